@@ -1,0 +1,36 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+
+namespace ccl::inline v1 {
+
+enum class Algorithm { automatic, ring, tree, direct };
+
+/// Each level includes those before it.
+enum class LogLevel { none, version, warn, info, trace };
+
+/// A field left unset is looked up in the environment and the settings files, under its name in
+/// upper case after `CCL_`. docs/settings.md describes each.
+struct Config {
+  std::optional<std::string> comm_id{};
+  std::optional<std::string> secret{};
+  std::optional<int> rank{};
+  std::optional<int> size{};
+  std::optional<int> local_rank{};
+  std::optional<std::chrono::milliseconds> timeout{};
+  std::optional<std::string> socket_ifname{};
+  std::optional<int> max_ctas{};
+  std::optional<LogLevel> debug{};
+  std::optional<std::string> debug_file{};
+  std::optional<bool> p2p_disable{};
+  std::optional<bool> shm_disable{};
+  std::optional<std::string> hostid{};
+  std::optional<Algorithm> algo{};
+  std::optional<bool> zero_copy{};
+  /// Tells apart communicators that are made at once from one `comm_id`. It has no variable.
+  std::optional<std::string> name{};
+};
+
+}  // namespace ccl::inline v1

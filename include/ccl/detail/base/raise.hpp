@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "../../error.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// The one place where an error reaches the user. Without exceptions it may return.
+[[gnu::cold, gnu::noinline]] inline void raise(const Error& error) {
+#if defined(__cpp_exceptions)
+  throw error;
+#else
+  if (const ErrorHandler handler = error_handler.load()) return handler(error);
+  (void)std::fprintf(stderr, "ccl: %s: %s\n", to_string(error.code()).data(), error.what());
+  std::abort();
+#endif
+}
+
+}  // namespace ccl::inline v1::detail

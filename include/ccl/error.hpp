@@ -1,0 +1,60 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace ccl::inline v1 {
+
+/// `invalid_argument` leaves a communicator usable. Every other code fails it on all ranks.
+enum class Errc { invalid_argument = 1, mismatch, peer_lost, timeout, aborted, system };
+
+constexpr std::string_view to_string(Errc code) noexcept {
+  switch (code) {
+    case Errc::invalid_argument:
+      return "invalid_argument";
+    case Errc::mismatch:
+      return "mismatch";
+    case Errc::peer_lost:
+      return "peer_lost";
+    case Errc::timeout:
+      return "timeout";
+    case Errc::aborted:
+      return "aborted";
+    case Errc::system:
+      return "system";
+  }
+  return "unknown";
+}
+
+class Error : public std::runtime_error {
+ public:
+  Error(Errc code, const std::string& message, std::optional<int> culprit = std::nullopt)
+      : std::runtime_error{message}, code_{code}, culprit_{culprit} {}
+
+  [[nodiscard]] Errc code() const noexcept { return code_; }
+
+  /// The rank at fault, where one is known.
+  [[nodiscard]] std::optional<int> culprit() const noexcept { return culprit_; }
+
+ private:
+  Errc code_;
+  std::optional<int> culprit_;
+};
+
+using ErrorHandler = void (*)(const Error&);
+
+namespace detail {
+// Sequentially consistent: it is cold, and a handler may rely on what its installer wrote.
+inline std::atomic<ErrorHandler> error_handler{nullptr};
+}  // namespace detail
+
+/// Sets what receives errors in a program built without exceptions, and returns the handler it
+/// replaces. With none, the error is printed and the program aborts.
+inline ErrorHandler set_error_handler(ErrorHandler handler) noexcept {
+  return detail::error_handler.exchange(handler);
+}
+
+}  // namespace ccl::inline v1
