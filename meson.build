@@ -1,0 +1,73 @@
+project(
+  'ccl',
+  'cpp',
+  version: '0.1.0',
+  meson_version: '>=1.0',
+  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'werror=true'],
+)
+
+threads_dep = dependency('threads')
+fmt_dep = dependency('fmt', include_type: 'system')
+ccl_include = include_directories('include')
+ccl_dep = declare_dependency(include_directories: ccl_include, dependencies: [fmt_dep, threads_dep])
+meson.override_dependency('ccl', ccl_dep)
+
+install_subdir('include/ccl', install_dir: get_option('includedir'))
+install_subdir('kernels', install_dir: get_option('includedir') / 'ccl')
+
+if meson.is_subproject()
+  subdir_done()
+endif
+
+add_project_arguments('-Wpedantic', '-Wshadow', '-Wconversion', language: 'cpp')
+
+# nvcc runs as a generator of objects. Meson 1.0's own CUDA support would not rebuild them when a
+# header changes, and would pass -G in a debug build, which makes kernels too slow to wait for.
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
+have_cuda = nvcc.found()
+if have_cuda
+  gpu_arch = get_option('gpu_arch')
+  if gpu_arch == 'auto'
+    nvidia_smi = find_program('nvidia-smi', required: false)
+    have_gpu = nvidia_smi.found() and run_command(nvidia_smi, '-L', check: false).returncode() == 0
+    gpu_arch = have_gpu ? 'native' : 'sm_90'
+  endif
+
+  # -Wpedantic would reject the line markers that nvcc emits.
+  nvcc_args = ['-std=c++20', '-arch=' + gpu_arch, '-Xcompiler=-Wall,-Wextra,-Wshadow,-Wconversion']
+  if get_option('werror')
+    nvcc_args += ['-Werror=all-warnings', '-Xcompiler=-Werror']
+  endif
+  nvcc_args += '-I' + meson.current_source_dir() / 'include'
+  fmt_includedir = fmt_dep.get_variable(pkgconfig: 'includedir', default_value: '/usr/include')
+  if fmt_includedir != '/usr/include'
+    nvcc_args += ['-isystem', fmt_includedir]
+  endif
+  cuda_objects = generator(
+    nvcc,
+    output: '@PLAINNAME@.o',
+    depfile: '@PLAINNAME@.d',
+    arguments: nvcc_args + ['@EXTRA_ARGS@', '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
+  )
+
+  # The static runtime, so that a program runs on any machine that has a driver.
+  cpp = meson.get_compiler('cpp')
+  toolkit = run_command('realpath', '-m', nvcc.full_path() / '../..', check: true).stdout().strip()
+  cudart_dep = [
+    cpp.find_library('cudart_static', dirs: [toolkit / 'lib64', toolkit / 'lib']),
+    cpp.find_library('dl', required: false),
+    cpp.find_library('rt', required: false),
+  ]
+endif
+
+# Asked for by name: the benchmark's launch flags are Open MPI's, whatever `mpicc` points to.
+mpi_dep = dependency('ompi-c', required: get_option('mpi'), include_type: 'system')
+if mpi_dep.found()
+  mpi_dep = declare_dependency(dependencies: mpi_dep, compile_args: '-DOMPI_SKIP_MPICXX')
+endif
+
+subdir('bench')
+subdir('examples')
+subdir('tests')
+
+summary({'CUDA': have_cuda ? gpu_arch : 'no', 'Open MPI': mpi_dep.found() ? 'yes' : 'no'})

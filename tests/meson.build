@@ -1,0 +1,51 @@
+# One line a file. tests/structure fails if a *_test file is missing here.
+host_tests = files(
+)
+gpu_tests = files(
+)
+
+catch_dep = dependency('catch2', required: get_option('tests'), include_type: 'system')
+if not catch_dep.found()
+  subdir_done()
+endif
+
+test_level = get_option('test_optimization')
+test_defaults = {
+  'build_by_default': false,
+  'include_directories': include_directories('.'),
+  'override_options': ['optimization=' + test_level],
+}
+host_defaults = test_defaults + {'dependencies': [ccl_dep, catch_dep]}
+test_main = static_library('test_main', 'support/main.cpp', kwargs: host_defaults)
+
+# The tests find their workers beside their own executable.
+host_programs = [executable('ccl-tests', host_tests, link_with: test_main, kwargs: host_defaults)]
+if import('fs').exists('workers/rank_worker.cpp')
+  host_programs += executable('rank_worker', 'workers/rank_worker.cpp', kwargs: host_defaults)
+endif
+alias_target('host-tests', host_programs)
+
+gpu_programs = []
+if have_cuda
+  gpu_defaults = test_defaults + {'dependencies': [ccl_dep, catch_dep, cudart_dep]}
+  gpu_args = ['-O' + test_level, '--extended-lambda', '-I' + meson.current_source_dir()]
+  catch_includedir = catch_dep.get_variable(pkgconfig: 'includedir', default_value: '/usr/include')
+  if catch_includedir != '/usr/include'
+    gpu_args += ['-isystem', catch_includedir]
+  endif
+  gpu_programs += executable(
+    'ccl-gpu-tests',
+    gpu_tests.length() > 0 ? cuda_objects.process(gpu_tests, extra_args: gpu_args) : [],
+    link_with: test_main,
+    kwargs: gpu_defaults,
+  )
+  if import('fs').exists('workers/gpu_rank_worker.cu')
+    gpu_programs += executable(
+      'gpu_rank_worker',
+      cuda_objects.process('workers/gpu_rank_worker.cu', extra_args: gpu_args),
+      kwargs: gpu_defaults,
+    )
+  endif
+  alias_target('gpu-tests', gpu_programs)
+endif
+alias_target('all-tests', host_programs + gpu_programs)
