@@ -1,0 +1,122 @@
+#pragma once
+
+#include <string>
+
+#include "../../config.hpp"
+#include "../../result.hpp"
+
+#if !defined(CCL_NO_LOG)
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <iterator>
+#include <memory>
+#include <string_view>
+#include <utility>
+
+// From fmt 11 on, core.h includes the large format.h, which nvcc cannot always compile.
+#if __has_include(<fmt/base.h>)
+#include <fmt/base.h>
+#else
+// fmt 9 turns constexpr off under nvcc, yet needs it in C++20. The macro is fmt's own: core.h
+// defines it in any case.
+#if defined(__NVCC__) && !defined(FMT_USE_CONSTEXPR)
+#define FMT_USE_CONSTEXPR 1
+#endif
+#include <fmt/core.h>
+#endif
+
+#include "log_sink.hpp"
+#include "text.hpp"
+
+#endif
+
+namespace ccl::inline v1::detail {
+
+#if defined(CCL_NO_LOG)
+
+class Log {
+ public:
+  static Result<Log> open(const Config& /*resolved*/, int /*rank*/) { return Log{}; }
+
+  [[nodiscard]] constexpr bool enabled(LogLevel /*level*/) const noexcept { return false; }
+  void version(const auto&... /*unused*/) const noexcept {}
+  void warn(const auto&... /*unused*/) const noexcept {}
+  void info(const auto&... /*unused*/) const noexcept {}
+  void trace(const auto&... /*unused*/) const noexcept {}
+  void warn_once(const std::string& /*message*/) const noexcept {}
+};
+
+#else
+
+/// Writes lines such as `node3:4711 [2] ccl WARN message`. Copies share one destination, and any
+/// thread may write. A default-made one is silent.
+class Log {
+ public:
+  /// `rank` is -1 where there is none yet.
+  static Result<Log> open(const Config& resolved, int rank) {
+    Log log;
+    log.level_ = resolved.debug.value_or(LogLevel::none);
+    if (log.level_ == LogLevel::none) return log;
+    auto shared = std::make_shared<Shared>();
+    shared->host = short_host_name();
+    shared->rank = rank < 0 ? "-" : text(rank);
+    const std::string path =
+        expand_log_path(resolved.debug_file.value_or(""), shared->host, ::getpid());
+    if (MaybeError error = shared->sink.open(path)) return *error;
+    log.shared_ = std::move(shared);
+    return log;
+  }
+
+  [[nodiscard]] bool enabled(LogLevel level) const noexcept { return level <= level_; }
+
+  template <class... Args>
+  void version(fmt::format_string<const Args&...> format, const Args&... args) const {
+    if (enabled(LogLevel::version)) write("VERSION", format, fmt::make_format_args(args...));
+  }
+  template <class... Args>
+  void warn(fmt::format_string<const Args&...> format, const Args&... args) const {
+    if (enabled(LogLevel::warn)) write("WARN", format, fmt::make_format_args(args...));
+  }
+  template <class... Args>
+  void info(fmt::format_string<const Args&...> format, const Args&... args) const {
+    if (enabled(LogLevel::info)) write("INFO", format, fmt::make_format_args(args...));
+  }
+  template <class... Args>
+  void trace(fmt::format_string<const Args&...> format, const Args&... args) const {
+    if (enabled(LogLevel::trace)) write("TRACE", format, fmt::make_format_args(args...));
+  }
+
+  /// For what is true of the process, and so would be repeated by every communicator.
+  void warn_once(const std::string& message) const {
+    if (enabled(LogLevel::warn)) once_per_process(message, [&] { warn("{}", message); });
+  }
+
+ private:
+  struct Shared {
+    LogSink sink;
+    std::string host;
+    std::string rank;
+  };
+
+  [[gnu::cold, gnu::noinline]] void write(std::string_view label, fmt::string_view format,
+                                          fmt::format_args args) const {
+    if (!shared_) return;
+    // The caller may be about to report errno.
+    const int saved_errno = errno;
+    std::string line =
+        text(shared_->host, ":", ::getpid(), " [", shared_->rank, "] ccl ", label, " ");
+    fmt::vformat_to(std::back_inserter(line), format, args);
+    line += '\n';
+    shared_->sink.write(line);
+    errno = saved_errno;
+  }
+
+  LogLevel level_ = LogLevel::none;
+  std::shared_ptr<const Shared> shared_;
+};
+
+#endif
+
+}  // namespace ccl::inline v1::detail
