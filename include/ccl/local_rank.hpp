@@ -1,0 +1,23 @@
+#pragma once
+
+#include "config.hpp"
+#include "detail/base/environment.hpp"
+#include "detail/base/raise.hpp"
+#include "detail/base/settings.hpp"
+#include "detail/control/launcher.hpp"
+#include "result.hpp"
+
+namespace ccl::inline v1 {
+
+/// This process's number among its job's ranks on this host, usually the GPU to use. It is 0
+/// without a launcher. docs/launching.md says where it comes from.
+inline int local_rank() {
+  const Result<Config> config = detail::resolve_settings({});
+  const Result<detail::Placement> placement =
+      config ? detail::find_placement(*config, detail::read_environment()) : config.error();
+  if (placement) return placement->launch.local_rank;
+  detail::raise(placement.error());
+  return 0;
+}
+
+}  // namespace ccl::inline v1
