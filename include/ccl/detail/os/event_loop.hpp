@@ -1,0 +1,227 @@
+#pragma once
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "../../result.hpp"
+#include "../base/deadline.hpp"
+#include "../base/text.hpp"
+#include "descriptor.hpp"
+#include "fork_guard.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Runs callbacks on one thread, and sleeps when there are none to run. `post` and `stop` may be
+/// called from anywhere; the rest on the loop's thread, or while the loop is not running.
+class EventLoop {
+ public:
+  /// Cancels a callback when destroyed, which that very callback may do. It must go before the
+  /// loop does, and before a watched descriptor is closed.
+  class [[nodiscard]] Handle {
+   public:
+    Handle() = default;
+    Handle(Handle&& other) noexcept
+        : loop_{std::exchange(other.loop_, nullptr)}, ticket_{other.ticket_} {}
+    Handle& operator=(Handle&& other) noexcept {
+      Handle taken{std::move(other)};
+      std::swap(loop_, taken.loop_);
+      std::swap(ticket_, taken.ticket_);
+      return *this;
+    }
+    ~Handle() {
+      if (loop_ != nullptr) loop_->cancel(ticket_);
+    }
+
+    explicit operator bool() const noexcept { return loop_ != nullptr; }
+
+   private:
+    friend EventLoop;
+    Handle(EventLoop* loop, std::uint64_t ticket) : loop_{loop}, ticket_{ticket} {}
+
+    EventLoop* loop_ = nullptr;
+    std::uint64_t ticket_ = 0;
+  };
+  using Watch = Handle;
+  using Timer = Handle;
+
+  static Result<std::unique_ptr<EventLoop>> create() {
+    std::unique_ptr<EventLoop> loop{new EventLoop};
+    loop->epoll_ = Descriptor{::epoll_create1(EPOLL_CLOEXEC)};
+    if (loop->epoll_) loop->bell_ = Descriptor{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    if (!loop->bell_ || !loop->control(EPOLL_CTL_ADD, loop->bell_.get(), EPOLLIN, bell_ticket)) {
+      return system_error(errno, "cannot make an event loop");
+    }
+    return loop;
+  }
+
+  [[gnu::noinline]] void post(std::function<void()> task) {
+    const std::lock_guard lock{mutex_};
+    posted_.push_back({0, {}, std::move(task)});
+    ring();
+  }
+
+  /// Ends the current `run`, or else the next one, once the tasks posted so far are done.
+  void stop() {
+    const std::lock_guard lock{mutex_};
+    stopping_ = true;
+    ring();
+  }
+
+  void run() {
+    while (run_posted()) {
+      std::array<epoll_event, 64> ready{};
+      const int count = ::epoll_wait(epoll_.get(), ready.data(), int{ready.size()}, sleep_time());
+      for (int i = 0; i < count; ++i) {
+        const epoll_event& event = ready[static_cast<std::size_t>(i)];
+        dispatch(event.data.u64, event.events);
+      }
+      run_timers();
+    }
+  }
+
+  /// Level-triggered. A new watch of a descriptor replaces the old one. If the kernel has no room
+  /// for it, the callback gets EPOLLERR once.
+  [[gnu::noinline]] Watch watch(int fd, std::uint32_t events,
+                                std::function<void(std::uint32_t)> callback) {
+    const std::uint64_t ticket = next_ticket(static_cast<std::uint32_t>(fd));
+    const auto index = static_cast<std::size_t>(fd);
+    if (index >= watchers_.size()) watchers_.resize(index + 1);
+    const bool replaced =
+        watchers_[index].ticket != 0 && control(EPOLL_CTL_MOD, fd, events, ticket);
+    if (!replaced && !control(EPOLL_CTL_ADD, fd, events, ticket)) {
+      post([this, ticket] { dispatch(ticket, EPOLLERR); });
+    }
+    watchers_[index].ticket = ticket;
+    watchers_[index].callback.swap(callback);
+    return {this, ticket};
+  }
+
+  /// Calls back once. A delay of zero means on the loop's next turn.
+  [[gnu::noinline]] Timer after(std::chrono::milliseconds delay, std::function<void()> callback) {
+    const std::uint64_t ticket = next_ticket(no_descriptor);
+    const Clock::time_point due = delay.count() > 0 ? deadline_after(delay) : Clock::now();
+    auto later = timers_.begin();
+    while (later != timers_.end() && later->due <= due) ++later;
+    timers_.insert(later, {ticket, due, std::move(callback)});
+    return {this, ticket};
+  }
+
+ private:
+  struct Watcher {
+    std::uint64_t ticket = 0;
+    std::function<void(std::uint32_t)> callback;
+  };
+  struct Task {
+    std::uint64_t ticket;
+    Clock::time_point due;
+    std::function<void()> callback;
+  };
+
+  static constexpr std::uint64_t bell_ticket = 0;
+  static constexpr std::uint32_t no_descriptor = std::numeric_limits<std::uint32_t>::max();
+
+  EventLoop() = default;
+
+  /// A serial number above the descriptor, so that an event never reaches a later user of it.
+  std::uint64_t next_ticket(std::uint32_t fd) {
+    if (++serial_ == 0) ++serial_;
+    return (std::uint64_t{serial_} << 32) | fd;
+  }
+
+  bool control(int operation, int fd, std::uint32_t events, std::uint64_t ticket) {
+    epoll_event event{};
+    event.events = events;
+    event.data.u64 = ticket;
+    return ::epoll_ctl(epoll_.get(), operation, fd, &event) == 0;
+  }
+
+  /// Called with the mutex held, since the loop may be destroyed as soon as it sees the news.
+  void ring() { ::eventfd_write(bell_.get(), 1); }
+
+  // Callbacks leave their container before they are called or destroyed: either may change it.
+
+  [[gnu::noinline]] void cancel(std::uint64_t ticket) {
+    const auto fd = static_cast<std::uint32_t>(ticket);
+    if (fd == no_descriptor) {
+      auto timer = timers_.begin();
+      while (timer != timers_.end() && timer->ticket != ticket) ++timer;
+      std::list<Task> cancelled;
+      if (timer != timers_.end()) cancelled.splice(cancelled.end(), timers_, timer);
+    } else if (watchers_[fd].ticket == ticket) {
+      const Watcher cancelled = std::exchange(watchers_[fd], {});
+      if (guard_.original()) control(EPOLL_CTL_DEL, static_cast<int>(fd), 0, 0);
+    }
+  }
+
+  void dispatch(std::uint64_t ticket, std::uint32_t events) {
+    if (ticket == bell_ticket) {
+      eventfd_t rings = 0;
+      ::eventfd_read(bell_.get(), &rings);
+      return;
+    }
+    const auto fd = static_cast<std::uint32_t>(ticket);
+    if (watchers_[fd].ticket != ticket) return;
+    std::function<void(std::uint32_t)> callback;
+    callback.swap(watchers_[fd].callback);
+    callback(events);
+    if (watchers_[fd].ticket == ticket) callback.swap(watchers_[fd].callback);
+  }
+
+  void run_timers() {
+    const Clock::time_point now = Clock::now();
+    while (!timers_.empty() && timers_.front().due < now) {
+      const std::function<void()> callback = std::move(timers_.front().callback);
+      timers_.pop_front();
+      callback();
+    }
+  }
+
+  /// False if the loop is to stop.
+  bool run_posted() {
+    std::list<Task> tasks;
+    std::unique_lock lock{mutex_};
+    tasks.swap(posted_);
+    const bool stopping = std::exchange(stopping_, false);
+    lock.unlock();
+    for (; !tasks.empty(); tasks.pop_front()) tasks.front().callback();
+    return !stopping;
+  }
+
+  /// In milliseconds, or -1 for no limit.
+  [[nodiscard]] int sleep_time() const {
+    if (timers_.empty()) return -1;
+    const auto left =
+        std::chrono::ceil<std::chrono::milliseconds>(timers_.front().due - Clock::now());
+    return static_cast<int>(
+        std::clamp<std::int64_t>(left.count(), 0, std::numeric_limits<int>::max()));
+  }
+
+  Descriptor epoll_;
+  Descriptor bell_;
+  ForkGuard guard_;
+  std::uint32_t serial_ = 0;
+  std::vector<Watcher> watchers_;  ///< By descriptor.
+  std::list<Task> timers_;         ///< Soonest first.
+
+  std::mutex mutex_;  ///< Guards what follows.
+  std::list<Task> posted_;
+  bool stopping_ = false;
+};
+
+using Watch = EventLoop::Watch;
+using Timer = EventLoop::Timer;
+
+}  // namespace ccl::inline v1::detail

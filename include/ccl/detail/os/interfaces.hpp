@@ -1,0 +1,137 @@
+#pragma once
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "../../result.hpp"
+#include "../base/text.hpp"
+#include "descriptor.hpp"
+#include "socket.hpp"
+#include "socket_address.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// One IP address of a network interface.
+struct Interface {
+  std::string name;
+  SocketAddress address;
+  bool running = true;
+};
+
+/// NCCL takes a value of one character for none.
+inline bool names_interfaces(std::string_view setting) { return setting.size() > 1; }
+
+/// `setting` lists prefixes between commas; a leading ^ excludes them, and = makes them exact.
+inline bool interface_matches(std::string_view setting, std::string_view name) {
+  const bool excluding = setting.starts_with('^');
+  if (excluding) setting.remove_prefix(1);
+  const bool exact = setting.starts_with('=');
+  if (exact) setting.remove_prefix(1);
+  while (!setting.empty()) {
+    const std::string_view entry = setting.substr(0, setting.find(','));
+    if (!entry.empty() && (exact ? name == entry : name.starts_with(entry))) return !excluding;
+    setting.remove_prefix(std::min(entry.size() + 1, setting.size()));
+  }
+  return excluding;
+}
+
+/// NCCL's default order; lower is better.
+inline int default_interface_order(const Interface& candidate) {
+  if (candidate.address.is_loopback()) return 3;
+  if (candidate.name.starts_with("ib")) return 0;
+  if (candidate.name.starts_with("docker")) return 2;
+  return candidate.name.starts_with("virbr") ? 4 : 1;
+}
+
+[[gnu::cold]] inline Error no_interface(std::span<const Interface> seen, std::string_view setting) {
+  std::string list;
+  for (const Interface& entry : seen) {
+    list +=
+        text(list.empty() ? "" : ", ", entry.name, " ", entry.address.host_text(),
+             entry.running ? "" : " (down)", entry.address.is_link_local() ? " (link-local)" : "");
+  }
+  if (list.empty()) list = "none with an IP address";
+  if (!names_interfaces(setting)) {
+    return {Errc::system, text("no network interface is usable; this host has ", list)};
+  }
+  return invalid_argument("no running network interface matches CCL_SOCKET_IFNAME=", setting,
+                          "; this host has ", list);
+}
+
+/// The best of `seen`, the first among equals. `route` is the local address that leads to the
+/// root, or empty.
+inline Result<SocketAddress> pick_interface(std::span<const Interface> seen,
+                                            std::string_view setting, const SocketAddress& route) {
+  const bool named = names_interfaces(setting);
+  if (!named && !route.empty()) return route;
+
+  const auto cost = [&](const Interface& candidate) {
+    const SocketAddress& address = candidate.address;
+    if (!named) return default_interface_order(candidate);
+    // A setting such as ^docker also matches lo, which would cut this rank off from other hosts.
+    return (address.is_loopback() ? 8 : 0) + (address.is_link_local() ? 4 : 0) +
+           (route.empty() || address.family() == route.family() ? 0 : 2) +
+           (address == route ? 0 : 1);
+  };
+  const Interface* best = nullptr;
+  for (const Interface& candidate : seen) {
+    const bool wanted =
+        named ? interface_matches(setting, candidate.name) : !candidate.address.is_link_local();
+    if (!wanted || !candidate.running) continue;
+    if (best == nullptr || cost(candidate) < cost(*best)) best = &candidate;
+  }
+  if (best == nullptr) return no_interface(seen, setting);
+  return best->address;
+}
+
+/// In the system's order.
+inline Result<std::vector<Interface>> list_interfaces() {
+  ifaddrs* first = nullptr;
+  while (::getifaddrs(&first) != 0) {
+    if (errno != EINTR) return system_error(errno, "cannot list the network interfaces");
+  }
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> entries{first, &::freeifaddrs};
+  std::vector<Interface> seen;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr) continue;
+    const SocketAddress address = SocketAddress::from_native(entry->ifa_addr);
+    if (address.empty()) continue;
+    seen.push_back({entry->ifa_name, address, (entry->ifa_flags & IFF_RUNNING) != 0});
+  }
+  return seen;
+}
+
+/// The local address that leads to `root`, or an empty one. Connecting a UDP socket consults the
+/// routing table and sends nothing.
+inline SocketAddress route_to(const SocketAddress& root) {
+  if (root.empty()) return {};
+  if (root.is_unix()) return SocketAddress::loopback();
+  NativeAddress target = root.native();
+  const Descriptor probe{::socket(root.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0)};
+  if (!probe || ::connect(probe.get(), target.get(), target.size) != 0) {
+    return root.is_loopback() ? SocketAddress::loopback() : SocketAddress{};
+  }
+  return local_address(probe.get()).with_port(0);
+}
+
+/// Where this rank should listen, with port 0. `root` may be empty.
+inline Result<SocketAddress> choose_interface(std::string_view ifname_setting,
+                                              const SocketAddress& root) {
+  const SocketAddress route = route_to(root);
+  // Listing the interfaces is the slow part, so it is left out where it cannot matter.
+  if (!names_interfaces(ifname_setting) && !route.empty()) return route;
+  const Result<std::vector<Interface>> seen = list_interfaces();
+  if (!seen) return seen.error();
+  return pick_interface(*seen, ifname_setting, route);
+}
+
+}  // namespace ccl::inline v1::detail

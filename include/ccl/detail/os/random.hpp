@@ -1,0 +1,22 @@
+#pragma once
+
+#include <sys/random.h>
+
+#include <cerrno>
+
+#include "../../result.hpp"
+#include "../base/siphash.hpp"
+#include "../base/text.hpp"
+
+namespace ccl::inline v1::detail {
+
+inline Result<Key> random_key() {
+  Key key{};
+  // The kernel never cuts short a request of up to 256 bytes.
+  while (::getrandom(key.data(), sizeof key, 0) < 0) {
+    if (errno != EINTR) return system_error(errno, "cannot get random bytes");
+  }
+  return key;
+}
+
+}  // namespace ccl::inline v1::detail
