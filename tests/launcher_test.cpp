@@ -69,7 +69,7 @@ void check_refusal(const std::string& words, const std::string& named, const Con
 
 TEST_CASE("without a launcher a process is one rank", "[launcher]") {
   CHECK(place("") == "0/1 0");
-  CHECK(launch("").job.ends_with(text(" ", ::getpid())));
+  CHECK(launch("").job.ends_with(text(":", ::getpid())));
 }
 
 TEST_CASE("launchers are asked in order", "[launcher]") {
@@ -131,11 +131,12 @@ TEST_CASE("torchrun's main variables are enough", "[launcher]") {
   CHECK(place("RANK=1 WORLD_SIZE=2 LOCAL_RANK=0 MASTER_ADDR=a MASTER_PORT=1") == "1/2 0 a:20001");
 }
 
-TEST_CASE("Open MPI's jobs differ by namespace or key", "[launcher]") {
+TEST_CASE("Open MPI's jobs differ by namespace, server or key", "[launcher]") {
   CHECK(place(open_mpi) == "1/4 1");
   const std::string job = launch(open_mpi).job;
   CHECK(launch(text(open_mpi, " OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_LOCAL_RANK=0")).job == job);
   CHECK(launch(text(open_mpi, " PMIX_NAMESPACE=2019688449")).job != job);
+  CHECK(launch(text(open_mpi, " PMIX_SERVER_URI2=tcp4://127.0.0.1:34409")).job != job);
   CHECK(launch(text(open_mpi, " OMPI_MCA_orte_precondition_transports=8a-1b")).job != job);
 }
 
@@ -146,7 +147,7 @@ TEST_CASE("MPICH's job is the process behind PMI_FD", "[launcher]") {
   const Descriptor proxy{ends[1]};
   const std::string words = text(mpich, " PMI_FD=", ours.get());
   CHECK(place(words) == "1/4 1");
-  CHECK(launch(words).job == text("MPICH 4 ", ::getpid()));
+  CHECK(launch(words).job == "MPICH 4 " + process_label(::getpid()));
   check_refusal(mpich, "PMI_FD");
   check_refusal(text(mpich, " PMI_FD=1000000"), "CCL_COMM_ID");
   CHECK(place(mpich, {.comm_id = "root:1"}) == "1/4 1 root:1");

@@ -55,7 +55,7 @@ class Log {
 class Log {
  public:
   /// `rank` is -1 where there is none yet.
-  static Result<Log> open(const Config& resolved, int rank) {
+  [[gnu::cold]] static Result<Log> open(const Config& resolved, int rank) {
     Log log;
     log.level_ = resolved.debug.value_or(LogLevel::none);
     if (log.level_ == LogLevel::none) return log;
@@ -73,19 +73,20 @@ class Log {
 
   template <class... Args>
   void version(fmt::format_string<const Args&...> format, const Args&... args) const {
-    if (enabled(LogLevel::version)) write("VERSION", format, fmt::make_format_args(args...));
+    if (enabled(LogLevel::version))
+      write("VERSION", view_of(format), fmt::make_format_args(args...));
   }
   template <class... Args>
   void warn(fmt::format_string<const Args&...> format, const Args&... args) const {
-    if (enabled(LogLevel::warn)) write("WARN", format, fmt::make_format_args(args...));
+    if (enabled(LogLevel::warn)) write("WARN", view_of(format), fmt::make_format_args(args...));
   }
   template <class... Args>
   void info(fmt::format_string<const Args&...> format, const Args&... args) const {
-    if (enabled(LogLevel::info)) write("INFO", format, fmt::make_format_args(args...));
+    if (enabled(LogLevel::info)) write("INFO", view_of(format), fmt::make_format_args(args...));
   }
   template <class... Args>
   void trace(fmt::format_string<const Args&...> format, const Args&... args) const {
-    if (enabled(LogLevel::trace)) write("TRACE", format, fmt::make_format_args(args...));
+    if (enabled(LogLevel::trace)) write("TRACE", view_of(format), fmt::make_format_args(args...));
   }
 
   /// For what is true of the process, and so would be repeated by every communicator.
@@ -99,6 +100,14 @@ class Log {
     std::string host;
     std::string rank;
   };
+
+  static fmt::string_view view_of(const auto& format) {
+#if FMT_VERSION >= 110000
+    return format.get();
+#else
+    return format;
+#endif
+  }
 
   [[gnu::cold, gnu::noinline]] void write(std::string_view label, fmt::string_view format,
                                           fmt::format_args args) const {

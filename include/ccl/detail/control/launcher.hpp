@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <climits>
@@ -122,7 +123,14 @@ inline int socket_peer_process(int descriptor) {
   return ::getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.pid : 0;
 }
 
-inline Result<Placement> place_by_settings(const Config& config) {
+/// Containers that share the host's network repeat process IDs, so the PID namespace counts too.
+inline std::string process_label(int pid) {
+  struct stat status{};
+  const bool known = ::stat("/proc/self/ns/pid", &status) == 0;
+  return text("process ", known ? status.st_ino : 0, ":", pid);
+}
+
+[[gnu::cold]] inline Result<Placement> place_by_settings(const Config& config) {
   if (!config.rank || !config.size) {
     return invalid_argument(
         config.rank ? "CCL_RANK is set but CCL_SIZE" : "CCL_SIZE is set but CCL_RANK",
@@ -139,7 +147,7 @@ inline Result<Placement> place_by_settings(const Config& config) {
                     .job = text(*config.size)}};
 }
 
-inline Result<Placement> place_by_torchrun(const Variables& environment) {
+[[gnu::cold]] inline Result<Placement> place_by_torchrun(const Variables& environment) {
   LauncherVariables variables{environment, "torchrun"};
   Launch launch = variables.ranks("RANK", "WORLD_SIZE");
   // Launchers that imitate torchrun often leave out the local variables.
@@ -169,7 +177,7 @@ inline Result<Placement> place_by_torchrun(const Variables& environment) {
 inline constexpr std::string_view mpirun_names_no_host =
     "its ranks are on several hosts, and mpirun does not say which has rank 0";
 
-inline Result<Placement> place_by_open_mpi(const Variables& environment) {
+[[gnu::cold]] inline Result<Placement> place_by_open_mpi(const Variables& environment) {
   LauncherVariables variables{environment, "Open MPI"};
   Launch launch = variables.ranks("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
   const int local_size = variables.count("OMPI_COMM_WORLD_LOCAL_SIZE", launch.size);
@@ -177,10 +185,12 @@ inline Result<Placement> place_by_open_mpi(const Variables& environment) {
   // Version 4 has only 16 bits to tell jobs apart in the namespace, but also gives a random key.
   launch.job += text(" ", variables["PMIX_NAMESPACE"], " ",
                      variables["OMPI_MCA_orte_precondition_transports"]);
+  // Version 5's is a host name and a process ID, which containers repeat; its server's port is not.
+  if (local_size == launch.size) launch.job += text(" ", variables["PMIX_SERVER_URI2"]);
   return variables.finish(launch, text(local_size < launch.size ? mpirun_names_no_host : ""));
 }
 
-inline Result<Placement> place_by_mpich(const Variables& environment, bool has_root) {
+[[gnu::cold]] inline Result<Placement> place_by_mpich(const Variables& environment, bool has_root) {
   LauncherVariables variables{environment, "MPICH"};
   Launch launch = variables.ranks("PMI_RANK", "PMI_SIZE");
   const int local_size = variables.count("MPI_LOCALNRANKS", launch.size);
@@ -194,7 +204,7 @@ inline Result<Placement> place_by_mpich(const Variables& environment, bool has_r
     // wrapper script, which the parent's process ID would not.
     const int proxy =
         variables.has("PMI_FD") ? socket_peer_process(variables.index("PMI_FD", INT_MAX)) : 0;
-    launch.job += text(" ", proxy != 0 ? proxy : ::getpid());
+    launch.job += text(" ", process_label(proxy != 0 ? proxy : ::getpid()));
     if (proxy == 0 && launch.size > 1) {
       obstacle = "PMI_FD does not lead to mpirun, so this job cannot be told from others";
     }
@@ -211,7 +221,7 @@ inline bool in_srun_step(const Variables& environment) {
   return !step.starts_with('-') && parse_digits(step).value_or(0) <= last_ordinary_step;
 }
 
-inline Result<Placement> place_by_srun(const Variables& environment) {
+[[gnu::cold]] inline Result<Placement> place_by_srun(const Variables& environment) {
   LauncherVariables variables{environment, "srun"};
   Launch launch = variables.ranks("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
   launch.local_rank = variables.index("SLURM_LOCALID", launch.size);
@@ -235,8 +245,9 @@ inline Result<Placement> place_by_srun(const Variables& environment) {
   return variables.finish(launch, obstacle);
 }
 
-inline Result<Placement> place_by_launcher(const Config& config, const Variables& environment,
-                                           bool has_root) {
+[[gnu::cold]] inline Result<Placement> place_by_launcher(const Config& config,
+                                                         const Variables& environment,
+                                                         bool has_root) {
   const auto has = [&](std::string_view name) { return environment.find(name) != nullptr; };
   if (config.rank || config.size) return place_by_settings(config);
   if (has("TORCHELASTIC_RUN_ID") || (has("RANK") && has("WORLD_SIZE"))) {
@@ -251,11 +262,12 @@ inline Result<Placement> place_by_launcher(const Config& config, const Variables
   // often export WORLD_SIZE. Running alone instead would give wrong sums in silence.
   if (has("RANK") || has("WORLD_SIZE")) return place_by_torchrun(environment);
   if (has("PMI_RANK") || has("PMI_SIZE")) return place_by_mpich(environment, has_root);
-  return Placement{{.launcher = "no launcher", .job = text("process ", ::getpid())}};
+  return Placement{{.launcher = "no launcher", .job = process_label(::getpid())}};
 }
 
 /// What the launcher says, overridden by the settings.
-inline Result<Placement> find_placement(const Config& resolved, const Variables& environment) {
+[[gnu::cold]] inline Result<Placement> find_placement(const Config& resolved,
+                                                      const Variables& environment) {
   const std::string comm_id = resolved.comm_id.value_or("");
   Result<Placement> placement = place_by_launcher(resolved, environment, !comm_id.empty());
   if (!placement) return placement;
@@ -267,7 +279,8 @@ inline Result<Placement> find_placement(const Config& resolved, const Variables&
   return placement;
 }
 
-inline Result<Launch> detect_launch(const Config& resolved, const Variables& environment) {
+[[gnu::cold]] inline Result<Launch> detect_launch(const Config& resolved,
+                                                  const Variables& environment) {
   Result<Placement> placement = find_placement(resolved, environment);
   if (!placement) return placement.error();
   if (!placement->obstacle.empty()) {
@@ -279,7 +292,7 @@ inline Result<Launch> detect_launch(const Config& resolved, const Variables& env
   return std::move(placement->launch);
 }
 
-inline Result<Launch> detect_launch(const Config& resolved) {
+[[gnu::cold]] inline Result<Launch> detect_launch(const Config& resolved) {
   return detect_launch(resolved, read_environment());
 }
 
