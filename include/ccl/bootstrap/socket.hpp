@@ -1,0 +1,127 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "../bootstrap.hpp"
+#include "../bytes.hpp"
+#include "../config.hpp"
+#include "../detail/base/deadline.hpp"
+#include "../detail/base/text.hpp"
+#include "../detail/control/rendezvous.hpp"
+#include "../detail/os/process_mark.hpp"
+#include "../detail/os/random.hpp"
+#include "../result.hpp"
+#include "../unique_id.hpp"
+
+namespace ccl::inline v1 {
+
+namespace detail {
+struct BootstrapAccess;
+}  // namespace detail
+
+/// Ranks meet at the root that an ID names, over IPv4, IPv6 or a unix socket.
+class SocketBootstrap {
+ public:
+  static constexpr int max_size = detail::max_rendezvous_ranks;
+  static constexpr std::size_t max_offer = detail::max_rendezvous_offer;
+
+  /// The arguments are checked by `exchange`.
+  SocketBootstrap(const UniqueId& id, int rank, int size) noexcept
+      : id_{id}, rank_{rank}, size_{size} {}
+
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+  [[nodiscard]] int size() const noexcept { return size_; }
+
+  Result<std::vector<Bytes>> exchange(ByteView offer, const Config& config) const {
+    return attend(offer, std::nullopt, config, detail::timeout_of(config));
+  }
+
+  /// Tells the ranks that are joining why this one will not. Gives up on a root that does not
+  /// answer in half a second.
+  void withdraw(const Error& cause, const Config& config) const {
+    const std::string_view words = cause.what();
+    const Error brief{cause.code(), std::string{words.substr(0, detail::max_withdrawal_text)}};
+    (void)attend({}, brief, config, std::chrono::milliseconds{500});
+  }
+
+ private:
+  friend detail::BootstrapAccess;
+
+  [[nodiscard]] MaybeError check(ByteView offer, const Config& config) const {
+    using detail::invalid_argument;
+    if (size_ < 1 || size_ > max_size) {
+      return invalid_argument("the size is ", size_, "; it must be from 1 to ", max_size);
+    }
+    if (rank_ < 0 || rank_ >= size_) {
+      return invalid_argument("the rank is ", rank_, "; it must be from 0 to ", size_ - 1);
+    }
+    if (offer.size() > max_offer) {
+      return invalid_argument("a rank offers ", offer.size(), " bytes; the limit is ", max_offer);
+    }
+    if (config.name && config.name->size() > detail::max_rendezvous_name) {
+      return invalid_argument("Config::name is longer than ", detail::max_rendezvous_name,
+                              " bytes");
+    }
+    return std::nullopt;
+  }
+
+  static std::string origin() {
+    std::array<char, 65> host{};
+    ::gethostname(host.data(), host.size() - 1);
+    return detail::text("process ", ::getpid(), " on ", host.data());
+  }
+
+  Result<std::vector<Bytes>> attend(ByteView offer, const MaybeError& withdrawal,
+                                    const Config& config,
+                                    std::chrono::milliseconds patience) const {
+    const Result<detail::RootContact> root = detail::IdAccess::contact(id_);
+    if (!root) return root.error();
+    if (const MaybeError error = check(offer, config)) return *error;
+    const Result<detail::Key> nonce = detail::random_key();
+    if (!nonce) return nonce.error();
+    const detail::JoinRequest join{
+        .nonce = *nonce,
+        .process = detail::process_mark(),
+        .thread = detail::thread_mark(),
+        .rank = rank_,
+        .size = size_,
+        // A rank may withdraw because its timeout is not valid.
+        .timeout = std::max(detail::timeout_of(config), std::chrono::milliseconds{0}),
+        .name = config.name.value_or(""),
+        .origin = origin(),
+        .offer = Bytes(offer.begin(), offer.end()),
+        .withdrawal = withdrawal};
+    return detail::Rendezvous::attend(*root, join, patience);
+  }
+
+  UniqueId id_;
+  int rank_;
+  int size_;
+};
+
+static_assert(Bootstrap<SocketBootstrap>);
+
+namespace detail {
+
+/// For an ID that `exchange` will refuse, these give zeros and an empty address.
+struct BootstrapAccess {
+  static const UniqueId& id(const SocketBootstrap& bootstrap) { return bootstrap.id_; }
+  static Key token(const SocketBootstrap& bootstrap) {
+    const Result<RootContact> contact = IdAccess::contact(bootstrap.id_);
+    return contact ? contact->token : Key{};
+  }
+  static SocketAddress root(const SocketBootstrap& bootstrap) {
+    const Result<RootContact> contact = IdAccess::contact(bootstrap.id_);
+    return contact ? contact->address : SocketAddress{};
+  }
+};
+
+}  // namespace detail
+}  // namespace ccl::inline v1

@@ -1,0 +1,229 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "../../bytes.hpp"
+#include "../../result.hpp"
+#include "../base/codec.hpp"
+#include "../base/deadline.hpp"
+#include "../base/text.hpp"
+#include "../os/event_loop.hpp"
+#include "../os/socket.hpp"
+#include "connection.hpp"
+#include "dial.hpp"
+#include "rendezvous_wire.hpp"
+#include "root.hpp"
+#include "root_contact.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// One rank's side of a meeting, on the caller's thread. The root decides when the meeting has
+/// timed out, since only it knows who is missing; this side watches that the root is there.
+class Rendezvous {
+ public:
+  /// Every rank's offer. `patience` is how long the root may be absent or silent; zero means for
+  /// ever.
+  static Result<std::vector<Bytes>> attend(const RootContact& root, const JoinRequest& join,
+                                           std::chrono::milliseconds patience) {
+    const Result<std::unique_ptr<EventLoop>> loop = EventLoop::create();
+    if (!loop) return loop.error();
+    Rendezvous visit{**loop, root, join, patience};
+    (*loop)->run();
+    if (visit.error_) return *visit.error_;
+    return std::move(visit.table_);
+  }
+
+ private:
+  using Milliseconds = std::chrono::milliseconds;
+
+  /// How long whatever holds rank 0's port has to prove that it is a root of this job.
+  static constexpr Milliseconds probe_time{2000};
+  /// Lets the root's verdict arrive before this rank gives up on the root.
+  static constexpr Milliseconds slack{1000};
+
+  Rendezvous(EventLoop& loop, const RootContact& root, const JoinRequest& join,
+             Milliseconds patience)
+      : loop_{loop}, root_{root}, join_{join}, patience_{patience} {
+    expect_word({});
+    pause_ = loop_.after({}, [this] { dial(); });
+  }
+
+  void dial() {
+    if (root_.fixed() && join_.rank == 0 && host_ < 0) {
+      if (const MaybeError error = open_root()) return fail(*error);
+    }
+    dial_.emplace(loop_, root_.address, root_.token, Bytes{}, [this](Result<Descriptor> socket) {
+      if (!socket) return on_unreachable(socket.error());
+      on_admitted(std::move(*socket));
+    });
+  }
+
+  /// A port that is taken is no error yet: a root of this job may hold it, or be about to let go.
+  MaybeError open_root() {
+    const bool anywhere = root_.kind == RootKind::fixed_any_interface;
+    Result<Listener> listener =
+        listen_on(anywhere ? root_.address.on_any_interface() : root_.address);
+    if (listener) {
+      end_probe();
+      return Root::start(std::move(*listener), root_.token,
+                         {.reusable = true, .patience = probe_time});
+    }
+    if (!port_taken_) probe_ = loop_.after(probe_time, [this] { fail(*port_taken_); });
+    port_taken_ = listener.error();
+    return std::nullopt;
+  }
+
+  void end_probe() {
+    port_taken_.reset();
+    probe_ = {};
+  }
+
+  void on_admitted(Descriptor socket) {
+    end_probe();
+    seated_ = false;
+    const std::size_t max_table =
+        static_cast<std::size_t>(join_.size) * (sizeof(std::uint32_t) + max_rendezvous_offer);
+    connection_.emplace(
+        loop_, std::move(socket), max_rendezvous_frame + max_table,
+        [this](ByteView frame) { on_reply(frame); }, [this] { on_hung_up(); });
+    connection_->send(join_.encode());
+  }
+
+  void on_unreachable(const Error& error) {
+    last_obstacle_ = error.what();
+    if (error.code() == Errc::timeout) return dial_later();
+    if (error.code() == Errc::system) return fail(port_taken_.value_or(error));
+    if (bound_to_root()) return fail(root_lost());
+    if (!root_.fixed()) return fail(no_such_root(error));
+    if (error.code() == Errc::mismatch) return fail(port_taken_.value_or(error));
+    dial_later();
+  }
+
+  void on_hung_up() {
+    if (seated_ && bound_to_root()) return fail(root_lost());
+    dial_later();
+  }
+
+  /// A fixed root that lives in no rank of this meeting may go, and rank 0 then opens another.
+  [[nodiscard]] bool bound_to_root() const { return root_.fixed() ? host_ >= 0 : heard_; }
+
+  void on_reply(ByteView frame) {
+    Decoder in{frame};
+    const auto kind = in.value<RootReply>();
+    if (kind == RootReply::table) {
+      table_ = std::vector<Bytes>(static_cast<std::size_t>(join_.size));
+      for (Bytes& entry : table_) {
+        const ByteView offer = in.bytes();
+        entry = Bytes(offer.begin(), offer.end());
+      }
+      if (in.finished()) return finish();
+    } else if (kind == RootReply::failure) {
+      const Error error = in.error();
+      if (in.finished()) return fail(error);
+    } else if (kind == RootReply::wait || kind == RootReply::come_back) {
+      const int host = in.value<int>();
+      if (in.finished()) return on_status(kind == RootReply::wait, host);
+    }
+    fail({Errc::mismatch,
+          text("the root at ", root_.address.to_string(), " sent a malformed reply")});
+  }
+
+  void on_status(bool seated, int host) {
+    heard_ = true;
+    seated_ = seated;
+    host_ = host;
+    expect_word(slack);
+    if (!seated) dial_later();
+  }
+
+  /// The pause is a small part of the time waited so far, so it adds little to start-up. Its cap
+  /// grows with the ranks that the root must hear, and each rank's differs to spread them out.
+  void dial_later() {
+    connection_.reset();
+    const auto waited = std::chrono::duration_cast<Milliseconds>(Clock::now() - start_).count();
+    const std::int64_t longest = std::min<std::int64_t>(waited / 8, 100 + join_.size / 8);
+    const auto share = static_cast<std::int64_t>(128 + join_.nonce[0] % 128);
+    pause_ = loop_.after(Milliseconds{1 + longest * share / 256}, [this] { dial(); });
+  }
+
+  void expect_word(Milliseconds extra) {
+    if (deadline_after(patience_) == Clock::time_point::max()) return;
+    silence_ =
+        loop_.after(patience_ + extra, [this] { fail(port_taken_.value_or(root_silent())); });
+  }
+
+  [[nodiscard]] std::optional<int> root_rank() const {
+    if (host_ >= 0) return host_;
+    return root_.fixed() ? std::optional{0} : std::nullopt;
+  }
+
+  [[nodiscard]] std::string root_name() const {
+    const std::optional<int> rank = root_rank();
+    const std::string place = text("the root at ", root_.address.to_string());
+    return rank ? text("rank ", *rank, " (", place, ")") : place;
+  }
+
+  [[gnu::cold]] [[nodiscard]] Error root_lost() const {
+    return {Errc::peer_lost, text(root_name(), " was lost while the ranks were joining"),
+            root_rank()};
+  }
+
+  [[gnu::cold]] [[nodiscard]] Error root_silent() const {
+    const bool explained = !connection_ && !last_obstacle_.empty();
+    return {Errc::timeout,
+            text(root_name(), " did not answer within ", duration_text(patience_),
+                 explained ? "; " : "", explained ? last_obstacle_.c_str() : ""),
+            root_rank()};
+  }
+
+  /// Only the process that made an ID can be sure why its root is gone.
+  [[gnu::cold]] [[nodiscard]] Error no_such_root(const Error& cause) const {
+    if (root_.maker == join_.process) return used_up_error();
+    return {cause.code(),
+            text("the ID is used up, its job has ended, or its root cannot be reached from here; ",
+                 cause.what())};
+  }
+
+  [[gnu::cold, gnu::noinline]] void fail(const Error& error) {
+    error_ = error;
+    finish();
+  }
+
+  /// Cancels every callback, so that the first outcome stands.
+  void finish() {
+    dial_.reset();
+    connection_.reset();
+    pause_ = {};
+    probe_ = {};
+    silence_ = {};
+    loop_.stop();
+  }
+
+  EventLoop& loop_;
+  const RootContact& root_;
+  const JoinRequest& join_;
+  Milliseconds patience_;
+  Clock::time_point start_ = Clock::now();
+  bool heard_ = false;
+  bool seated_ = false;
+  int host_ = -1;
+  MaybeError port_taken_;
+  std::string last_obstacle_;
+  std::vector<Bytes> table_;
+  MaybeError error_;
+  std::optional<Dial> dial_;
+  std::optional<Connection> connection_;
+  Timer pause_;
+  Timer probe_;
+  Timer silence_;
+};
+
+}  // namespace ccl::inline v1::detail

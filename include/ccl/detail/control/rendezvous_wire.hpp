@@ -1,0 +1,88 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "../../bytes.hpp"
+#include "../../result.hpp"
+#include "../base/codec.hpp"
+#include "../base/siphash.hpp"
+#include "../base/text.hpp"
+
+namespace ccl::inline v1::detail {
+
+inline constexpr int max_rendezvous_ranks = 16384;
+inline constexpr std::size_t max_rendezvous_offer = 8192;
+inline constexpr std::size_t max_rendezvous_name = 256;
+inline constexpr std::size_t max_withdrawal_text = 1024;
+/// Holds any frame but the table.
+inline constexpr std::size_t max_rendezvous_frame = max_rendezvous_offer + 4096;
+
+/// The one frame that a rank sends to the root.
+struct JoinRequest {
+  Key nonce{};  ///< Tells a rank that dials again from another that claims its number.
+  std::uint64_t process = 0;
+  std::uint64_t thread = 0;
+  int rank = 0;
+  int size = 0;
+  std::chrono::milliseconds timeout{};
+  std::string name{};
+  std::string origin{};  ///< Host and process id, for messages.
+  Bytes offer{};
+  MaybeError withdrawal{};  ///< Why this rank cannot take part.
+
+  [[nodiscard]] Bytes encode() const {
+    Encoder out;
+    out.value(nonce).value(process).value(thread).value(rank).value(size).value(timeout.count());
+    out.string(name).string(origin).bytes(offer).value(
+        static_cast<std::uint8_t>(withdrawal ? 1 : 0));
+    if (withdrawal) out.error(*withdrawal);
+    return out.take();
+  }
+
+  static std::optional<JoinRequest> decode(ByteView frame) {
+    Decoder in{frame};
+    JoinRequest join{in.value<Key>(),
+                     in.value<std::uint64_t>(),
+                     in.value<std::uint64_t>(),
+                     in.value<int>(),
+                     in.value<int>(),
+                     std::chrono::milliseconds{in.value<std::chrono::milliseconds::rep>()},
+                     in.string(),
+                     in.string()};
+    const ByteView offered = in.bytes();
+    join.offer = Bytes(offered.begin(), offered.end());
+    if (in.value<std::uint8_t>() != 0) join.withdrawal = in.error();
+    if (!in.finished() || join.rank < 0 || join.rank >= join.size ||
+        join.size > max_rendezvous_ranks || join.timeout.count() < 0 ||
+        join.name.size() > max_rendezvous_name || offered.size() > max_rendezvous_offer) {
+      return std::nullopt;
+    }
+    return join;
+  }
+};
+
+/// The first byte of a frame from the root.
+enum class RootReply : std::uint8_t {
+  wait = 1,   ///< Then a rank that lives in the root's process, or -1. More frames follow.
+  come_back,  ///< Then the same. The root hangs up.
+  table,      ///< Then every rank's offer.
+  failure     ///< Then the error.
+};
+
+inline Bytes status_reply(RootReply kind, int host) {
+  return Encoder{}.value(kind).value(host).take();
+}
+
+inline Bytes failure_reply(const Error& error) {
+  return Encoder{}.value(RootReply::failure).error(error).take();
+}
+
+[[gnu::cold]] inline Error used_up_error() {
+  return invalid_argument("the ID is used up: each communicator needs a new one");
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "../../config.hpp"
+#include "../../result.hpp"
+#include "../base/codec.hpp"
+#include "../base/id_bytes.hpp"
+#include "../base/siphash.hpp"
+#include "../base/text.hpp"
+#include "../os/address.hpp"
+#include "../os/interfaces.hpp"
+
+namespace ccl::inline v1::detail {
+
+enum class RootKind : std::uint8_t {
+  generated = 1,       ///< Already listening when the ID was made; serves one job once.
+  fixed,               ///< Rank 0 listens at the address whenever it joins.
+  fixed_any_interface  ///< The same, but at that port of every interface.
+};
+
+/// What an ID says: where the root is, and the token that it asks for.
+struct RootContact {
+  RootKind kind = RootKind::generated;
+  Key token{};
+  std::uint64_t maker = 0;  ///< The `process_mark` of a generated root.
+  SocketAddress address;
+
+  [[nodiscard]] bool fixed() const { return kind != RootKind::generated; }
+
+  [[nodiscard]] IdBytes to_id() const {
+    Encoder out;
+    address.encode(out.value(kind).value(token).value(maker));
+    return seal_id(out.take());
+  }
+
+  static Result<RootContact> from_id(const IdBytes& id) {
+    const Result<ByteView> payload = unseal_id(id);
+    if (!payload) return payload.error();
+    Decoder in{*payload};
+    RootContact contact{in.value<RootKind>(), in.value<Key>(), in.value<std::uint64_t>(),
+                        SocketAddress::decode(in)};
+    if (!in.ok() || contact.address.empty() || contact.kind < RootKind::generated ||
+        contact.kind > RootKind::fixed_any_interface) {
+      return invalid_argument("the ID is corrupted: it names no root");
+    }
+    return contact;
+  }
+};
+
+inline Key key_from_secret(const Config& config, std::string_view purpose, std::uint32_t number,
+                           std::string_view job = {}) {
+  Encoder input;
+  input.string(purpose).value(number).string(job).string(config.secret.value_or(""));
+  return derive_key({}, input.take());
+}
+
+/// Debian gives a host's own name the address 127.0.1.1, while other hosts know it by a real one.
+inline bool is_own_host_name(const WrittenAddress& written, const SocketAddress& resolved) {
+  return resolved.is_loopback() && !written.name.empty() &&
+         written.name.find("localhost") == std::string::npos;
+}
+
+/// The root at `comm_id`. Hosts may resolve a name differently, so only the port feeds the token.
+inline Result<RootContact> contact_at(std::string_view comm_id, const Config& config) {
+  const Result<WrittenAddress> written = read_address(comm_id);
+  const Result<SocketAddress> address = written ? resolve_address(*written) : written.error();
+  if (!address) return invalid_argument("CCL_COMM_ID: ", address.error().what());
+  RootContact contact{RootKind::fixed, key_from_secret(config, "port token", written->port), 0,
+                      *address};
+  if (is_own_host_name(*written, *address)) {
+    const Result<SocketAddress> outward = choose_interface(config.socket_ifname.value_or(""), {});
+    if (outward && !outward->is_loopback()) {
+      contact.kind = RootKind::fixed_any_interface;
+      contact.address = outward->with_port(written->port);
+    }
+  }
+  return contact;
+}
+
+/// The root of a job on one host, which needs no port. Anyone can list unix names, so the name
+/// and the token are separate hashes.
+inline RootContact contact_of_local_job(std::string_view job, const Config& config) {
+  const Key name = key_from_secret(config, "job name", ::geteuid(), job);
+  return {RootKind::fixed, key_from_secret(config, "job token", ::geteuid(), job), 0,
+          SocketAddress::unix_name(text("ccl-", hex_digits_of(std::as_bytes(std::span{name}))))};
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,206 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "../../bytes.hpp"
+#include "../../error.hpp"
+#include "../base/codec.hpp"
+#include "../base/deadline.hpp"
+#include "../base/text.hpp"
+#include "rendezvous_wire.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// The root's record of one communicator in the making: who came, what came of it, and who has
+/// been told. It does no I/O and reads no clock.
+///
+/// Ranks in the root's own process, its hosts, are told last: once told they may exit, and take
+/// the root with them.
+class Meeting {
+ public:
+  /// `reusable` means that another meeting of the same name may follow.
+  Meeting(const JoinRequest& first, bool reusable, Clock::time_point now)
+      : reusable_{reusable},
+        first_rank_{first.rank},
+        size_{first.size},
+        seats_(static_cast<std::size_t>(first.size)),
+        progress_{now} {}
+
+  /// False if the request is not for this meeting, but for one after it.
+  bool enrol(JoinRequest join, bool is_host, Clock::time_point now) {
+    const auto rank = static_cast<std::size_t>(join.rank);
+    if (rank < seats_.size() && seats_[rank].taken) {
+      if (seats_[rank].nonce == join.nonce) return true;
+      if (failure_ && reusable_ && seats_[rank].thread == join.thread) return false;
+    }
+    if (decided() && !failure_) return false;
+
+    // News of a death is not held back for the sake of latecomers.
+    if (failure_ != Errc::peer_lost) progress_ = now;
+    if (join.timeout.count() > 0) timeout_ = std::min(timeout_, join.timeout);
+    if (is_host && host_ < 0) host_ = join.rank;
+    ++arrivals_;
+    if (join.size > static_cast<int>(seats_.size()))
+      seats_.resize(static_cast<std::size_t>(join.size));
+    if (const MaybeError objection = objection_to(join)) fail(*objection, now);
+
+    if (seats_[rank].taken) return true;
+    seats_[rank] = {join.nonce, join.thread, std::move(join.origin), std::move(join.offer),
+                    true,       is_host};
+    ++taken_;
+    ++(is_host ? untold_hosts_ : untold_others_);
+    if (!decided() && taken_ == seats_.size()) complete();
+    return true;
+  }
+
+  /// `rank` has been told the outcome, or is gone.
+  void leave(int rank, Clock::time_point now) {
+    if (!decided()) {
+      fail({Errc::peer_lost, text("rank ", rank, " was lost while the ranks were joining"), rank},
+           now);
+    }
+    Seat& seat = seats_[static_cast<std::size_t>(rank)];
+    if (std::exchange(seat.told, true)) return;
+    --(seat.is_host ? untold_hosts_ : untold_others_);
+    if (!failure_) progress_ = now;
+  }
+
+  void check_timeout(Clock::time_point now) {
+    if (decided() || now < next_change(now)) return;
+    fail(timeout_error(), now);
+  }
+
+  [[nodiscard]] bool decided() const { return !outcome_.empty(); }
+
+  /// The frame that every rank gets.
+  [[nodiscard]] ByteView outcome() const { return outcome_; }
+
+  /// A rank that lives in the root's process, or -1.
+  [[nodiscard]] int host() const { return host_; }
+
+  /// The shortest that any rank asked for.
+  [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
+
+  [[nodiscard]] bool may_tell_hosts(Clock::time_point now) const {
+    return decided() && ((untold_others_ == 0 && !expects_more()) || now >= progress_ + hold());
+  }
+
+  /// Whether every rank that came, or may yet be expected to, has been told.
+  [[nodiscard]] bool all_told() const {
+    return untold_others_ + untold_hosts_ == 0 &&
+           (reusable_ ? !expects_more() : taken_ == seats_.size());
+  }
+
+  /// Whether those still untold have had their chance.
+  [[nodiscard]] bool stale(Clock::time_point now) const {
+    return decided() && now >= progress_ + memory();
+  }
+
+  /// When the mere passing of time next changes an answer.
+  [[nodiscard]] Clock::time_point next_change(Clock::time_point now) const {
+    if (!decided()) return deadline_after(timeout_, progress_);
+    return progress_ + (now < progress_ + hold() ? hold() : memory());
+  }
+
+ private:
+  struct Seat {
+    Key nonce{};
+    std::uint64_t thread = 0;
+    std::string origin;
+    Bytes offer;
+    bool taken = false;
+    bool is_host = false;
+    bool told = false;
+  };
+
+  /// Ranks that are still dialling should hear of a failure, unless it is that they never came.
+  [[nodiscard]] bool expects_more() const {
+    return taken_ < seats_.size() && failure_ != Errc::timeout;
+  }
+
+  /// How long hosts wait for the others to be told. Longer than a rank's pause between dials.
+  [[nodiscard]] std::chrono::milliseconds hold() const {
+    return std::chrono::milliseconds{failure_ ? 500 : 2000} + std::chrono::milliseconds{size_ / 8};
+  }
+
+  /// How long the outcome is kept. A failure must not linger where it would meet a new attempt.
+  [[nodiscard]] std::chrono::milliseconds memory() const {
+    if (failure_ && (reusable_ || arrivals_ >= seats_.size())) return hold();
+    return hold() + std::min(timeout_, std::chrono::milliseconds{30'000});
+  }
+
+  [[nodiscard]] MaybeError objection_to(const JoinRequest& join) const {
+    const Seat& seat = seats_[static_cast<std::size_t>(join.rank)];
+    if (join.withdrawal) {
+      return Error{Errc::peer_lost,
+                   text("rank ", join.rank, " could not join: ", join.withdrawal->what()),
+                   join.rank};
+    }
+    if (join.size != size_) {
+      return Error{Errc::mismatch,
+                   text("the ranks disagree on their number: rank ", first_rank_, " has size ",
+                        size_, " and rank ", join.rank, " has size ", join.size),
+                   join.rank};
+    }
+    if (!seat.taken) return std::nullopt;
+    return Error{Errc::mismatch,
+                 text("rank ", join.rank, " is claimed twice: by ", seat.origin.substr(0, 100),
+                      " and by ", join.origin.substr(0, 100)),
+                 join.rank};
+  }
+
+  [[nodiscard]] Error timeout_error() const {
+    constexpr std::size_t most_named = 16;
+    const std::size_t missing = seats_.size() - taken_;
+    std::string names;
+    int first = -1;
+    for (std::size_t rank = 0, named = 0; rank < seats_.size() && named < most_named; ++rank) {
+      if (seats_[rank].taken) continue;
+      if (named++ == 0) first = static_cast<int>(rank);
+      names += text(names.empty() ? "" : ", ", rank);
+    }
+    if (missing > most_named) names += text(" and ", missing - most_named, " more");
+    return {Errc::timeout,
+            text(missing == 1 ? "rank " : "ranks ", names, " did not join within ",
+                 duration_text(timeout_), "; ", taken_, " of ", size_, " did"),
+            first};
+  }
+
+  void complete() {
+    Encoder table;
+    table.value(RootReply::table);
+    for (Seat& seat : seats_) table.bytes(std::exchange(seat.offer, {}));
+    outcome_ = table.take();
+  }
+
+  /// The first cause stands.
+  void fail(const Error& error, Clock::time_point now) {
+    if (decided()) return;
+    outcome_ = failure_reply(error);
+    failure_ = error.code();
+    progress_ = now;
+  }
+
+  bool reusable_;
+  int first_rank_;
+  int size_;
+  std::vector<Seat> seats_;
+  Clock::time_point progress_;
+  std::chrono::milliseconds timeout_ = std::chrono::milliseconds::max();
+  int host_ = -1;
+  std::size_t arrivals_ = 0;  ///< Counts both claimants of one number.
+  std::size_t taken_ = 0;
+  std::size_t untold_hosts_ = 0;
+  std::size_t untold_others_ = 0;
+  Bytes outcome_;
+  std::optional<Errc> failure_;
+};
+
+}  // namespace ccl::inline v1::detail
