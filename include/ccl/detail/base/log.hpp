@@ -55,7 +55,7 @@ class Log {
 class Log {
  public:
   /// `rank` is -1 where there is none yet.
-  [[gnu::cold]] static Result<Log> open(const Config& resolved, int rank) {
+  static Result<Log> open(const Config& resolved, int rank) {
     Log log;
     log.level_ = resolved.debug.value_or(LogLevel::none);
     if (log.level_ == LogLevel::none) return log;

@@ -38,7 +38,7 @@ struct Settings {
 };
 
 /// The variable that `entry` was probably meant to be, or nothing if it is right or not ccl's.
-[[gnu::cold]] inline std::string likely_name(const Variable& entry, bool in_file) {
+inline std::string likely_name(const Variable& entry, bool in_file) {
   const std::string upper = upper_case(entry.name);
   const bool prefixed = upper.starts_with("CCL_");
   if (!prefixed && !in_file) return {};
@@ -59,7 +59,7 @@ struct Settings {
   return {};
 }
 
-[[gnu::cold]] inline void warn_of_near_misses(const Variables& source, Settings& settings) {
+inline void warn_of_near_misses(const Variables& source, Settings& settings) {
   for (const Variable& entry : source.entries) {
     const std::string likely = likely_name(entry, !source.path.empty());
     if (likely.empty()) continue;
@@ -68,8 +68,7 @@ struct Settings {
 }
 
 /// The first line wins, as in NCCL. A shell would take the last, so a conflict is worth a word.
-[[gnu::cold]] inline void warn_of_repeats(const Variables& source, const Variable& used,
-                                          Settings& settings) {
+inline void warn_of_repeats(const Variables& source, const Variable& used, Settings& settings) {
   for (const Variable& entry : source.entries) {
     if (entry.line > used.line && entry.name == used.name && entry.value != used.value) {
       settings.warn(text(source.source_of(entry), " is ignored; line ", used.line, " sets it"));
@@ -78,9 +77,8 @@ struct Settings {
 }
 
 /// Fills one unset field from the first source that has it.
-[[gnu::cold]] inline MaybeError look_up_setting(const Setting& row,
-                                                const std::vector<const Variables*>& sources,
-                                                Settings& settings) {
+inline MaybeError look_up_setting(const Setting& row, const std::vector<const Variables*>& sources,
+                                  Settings& settings) {
   const std::string name = text("CCL_", upper_case(row.field));
   for (const Variables* source : sources) {
     const Variable* own = source->find(name);
@@ -103,9 +101,8 @@ struct Settings {
 }
 
 /// The whole of the rules, with no I/O and no state.
-[[gnu::cold]] inline Result<Settings> merge_settings(const Config& given,
-                                                     const Variables& environment,
-                                                     const SettingsFiles& files) {
+inline Result<Settings> merge_settings(const Config& given, const Variables& environment,
+                                       const SettingsFiles& files) {
   Settings settings{.config = given, .warnings = files.warnings};
   std::vector<const Variables*> sources{&environment};
   for (const Variables& file : files.files) sources.push_back(&file);
@@ -128,7 +125,7 @@ struct Settings {
 }
 
 /// The settings of this process: the environment as it is now, the files as they were at first.
-[[gnu::cold]] inline Result<Settings> load_settings(const Config& given) {
+inline Result<Settings> load_settings(const Config& given) {
 #if defined(CCL_NO_ENV)
   return merge_settings(given, {}, {});
 #else
@@ -141,7 +138,7 @@ struct Settings {
 
 /// `given`, checked, with its unset fields filled from the environment and the files. Fields found
 /// nowhere stay unset.
-[[gnu::cold]] inline Result<Config> resolve_settings(const Config& given) {
+inline Result<Config> resolve_settings(const Config& given) {
   Result<Settings> settings = load_settings(given);
   if (!settings) return settings.error();
   if (!settings->warnings.empty()) {

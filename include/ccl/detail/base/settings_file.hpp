@@ -22,7 +22,7 @@ inline constexpr std::size_t largest_settings_file = std::size_t{16} << 20U;
 enum class FileOwner { ccl, nccl };
 
 /// What follows the `=`, without its quotes or its comment.
-[[gnu::cold]] inline Result<std::string> parse_file_value(std::string_view words) {
+inline Result<std::string> parse_file_value(std::string_view words) {
   const std::string_view value = trimmed(words);
   if (value.starts_with('"') || value.starts_with('\'')) {
     const std::size_t close = value.find(value.front(), 1);
@@ -40,7 +40,7 @@ enum class FileOwner { ccl, nccl };
 }
 
 /// Errors never quote the line: it may hold the secret.
-[[gnu::cold]] inline Result<Variable> parse_assignment(std::string_view line, int number) {
+inline Result<Variable> parse_assignment(std::string_view line, int number) {
   const std::size_t equals = line.find('=');
   const std::string before = upper_case(trimmed(line.substr(0, equals)));
   std::string_view name = before;
@@ -70,9 +70,8 @@ inline std::string_view take_line(std::string_view& rest) {
 }
 
 /// `path` is for messages only.
-[[gnu::cold]] inline Result<Variables> parse_settings_file(std::string_view contents,
-                                                           const std::string& path,
-                                                           FileOwner owner = FileOwner::ccl) {
+inline Result<Variables> parse_settings_file(std::string_view contents, const std::string& path,
+                                             FileOwner owner = FileOwner::ccl) {
   if (contents.size() > largest_settings_file) {
     int number = 0;
     for (auto rest = contents.substr(0, largest_settings_file + 1); !rest.empty(); ++number) {
@@ -104,7 +103,7 @@ struct SettingsPath {
 };
 
 /// The files to read, the one that wins first.
-[[gnu::cold]] inline std::vector<SettingsPath> settings_paths(const Variables& environment) {
+inline std::vector<SettingsPath> settings_paths(const Variables& environment) {
   std::vector<SettingsPath> paths;
   const auto add = [&](std::string_view variable, std::string_view name, FileOwner owner) {
     const std::string_view named = environment.value_of(variable);
@@ -127,8 +126,7 @@ struct SettingsFiles {
   std::vector<std::string> warnings{};
 };
 
-[[gnu::cold]] inline Result<SettingsFiles> read_settings_files(
-    const std::vector<SettingsPath>& paths) {
+inline Result<SettingsFiles> read_settings_files(const std::vector<SettingsPath>& paths) {
   SettingsFiles found;
   for (const SettingsPath& place : paths) {
     std::string contents;

@@ -130,7 +130,7 @@ inline std::string process_label(int pid) {
   return text("process ", known ? status.st_ino : 0, ":", pid);
 }
 
-[[gnu::cold]] inline Result<Placement> place_by_settings(const Config& config) {
+inline Result<Placement> place_by_settings(const Config& config) {
   if (!config.rank || !config.size) {
     return invalid_argument(
         config.rank ? "CCL_RANK is set but CCL_SIZE" : "CCL_SIZE is set but CCL_RANK",
@@ -147,7 +147,7 @@ inline std::string process_label(int pid) {
                     .job = text(*config.size)}};
 }
 
-[[gnu::cold]] inline Result<Placement> place_by_torchrun(const Variables& environment) {
+inline Result<Placement> place_by_torchrun(const Variables& environment) {
   LauncherVariables variables{environment, "torchrun"};
   Launch launch = variables.ranks("RANK", "WORLD_SIZE");
   // Launchers that imitate torchrun often leave out the local variables.
@@ -177,7 +177,7 @@ inline std::string process_label(int pid) {
 inline constexpr std::string_view mpirun_names_no_host =
     "its ranks are on several hosts, and mpirun does not say which has rank 0";
 
-[[gnu::cold]] inline Result<Placement> place_by_open_mpi(const Variables& environment) {
+inline Result<Placement> place_by_open_mpi(const Variables& environment) {
   LauncherVariables variables{environment, "Open MPI"};
   Launch launch = variables.ranks("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
   const int local_size = variables.count("OMPI_COMM_WORLD_LOCAL_SIZE", launch.size);
@@ -190,7 +190,7 @@ inline constexpr std::string_view mpirun_names_no_host =
   return variables.finish(launch, text(local_size < launch.size ? mpirun_names_no_host : ""));
 }
 
-[[gnu::cold]] inline Result<Placement> place_by_mpich(const Variables& environment, bool has_root) {
+inline Result<Placement> place_by_mpich(const Variables& environment, bool has_root) {
   LauncherVariables variables{environment, "MPICH"};
   Launch launch = variables.ranks("PMI_RANK", "PMI_SIZE");
   const int local_size = variables.count("MPI_LOCALNRANKS", launch.size);
@@ -221,7 +221,7 @@ inline bool in_srun_step(const Variables& environment) {
   return !step.starts_with('-') && parse_digits(step).value_or(0) <= last_ordinary_step;
 }
 
-[[gnu::cold]] inline Result<Placement> place_by_srun(const Variables& environment) {
+inline Result<Placement> place_by_srun(const Variables& environment) {
   LauncherVariables variables{environment, "srun"};
   Launch launch = variables.ranks("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
   launch.local_rank = variables.index("SLURM_LOCALID", launch.size);
@@ -245,9 +245,8 @@ inline bool in_srun_step(const Variables& environment) {
   return variables.finish(launch, obstacle);
 }
 
-[[gnu::cold]] inline Result<Placement> place_by_launcher(const Config& config,
-                                                         const Variables& environment,
-                                                         bool has_root) {
+inline Result<Placement> place_by_launcher(const Config& config, const Variables& environment,
+                                           bool has_root) {
   const auto has = [&](std::string_view name) { return environment.find(name) != nullptr; };
   if (config.rank || config.size) return place_by_settings(config);
   if (has("TORCHELASTIC_RUN_ID") || (has("RANK") && has("WORLD_SIZE"))) {
@@ -266,8 +265,7 @@ inline bool in_srun_step(const Variables& environment) {
 }
 
 /// What the launcher says, overridden by the settings.
-[[gnu::cold]] inline Result<Placement> find_placement(const Config& resolved,
-                                                      const Variables& environment) {
+inline Result<Placement> find_placement(const Config& resolved, const Variables& environment) {
   const std::string comm_id = resolved.comm_id.value_or("");
   Result<Placement> placement = place_by_launcher(resolved, environment, !comm_id.empty());
   if (!placement) return placement;
@@ -279,8 +277,7 @@ inline bool in_srun_step(const Variables& environment) {
   return placement;
 }
 
-[[gnu::cold]] inline Result<Launch> detect_launch(const Config& resolved,
-                                                  const Variables& environment) {
+inline Result<Launch> detect_launch(const Config& resolved, const Variables& environment) {
   Result<Placement> placement = find_placement(resolved, environment);
   if (!placement) return placement.error();
   if (!placement->obstacle.empty()) {
@@ -292,7 +289,7 @@ inline bool in_srun_step(const Variables& environment) {
   return std::move(placement->launch);
 }
 
-[[gnu::cold]] inline Result<Launch> detect_launch(const Config& resolved) {
+inline Result<Launch> detect_launch(const Config& resolved) {
   return detect_launch(resolved, read_environment());
 }
 
