@@ -21,6 +21,14 @@ endif
 
 add_project_arguments('-Wpedantic', '-Wshadow', '-Wconversion', language: 'cpp')
 
+cpp = meson.get_compiler('cpp')
+# At -O3 GCC sees an overflow inside fmt 9's own headers that is not there.
+fmt_workaround = []
+if cpp.get_id() == 'gcc' and fmt_dep.version().version_compare('<10')
+  fmt_workaround = ['-Wno-stringop-overflow']
+endif
+add_project_arguments(fmt_workaround, language: 'cpp')
+
 # nvcc runs as a generator of objects. Meson 1.0's own CUDA support would not rebuild them when a
 # header changes, and would pass -G in a debug build, which makes kernels too slow to wait for.
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
@@ -35,6 +43,9 @@ if have_cuda
 
   # -Wpedantic would reject the line markers that nvcc emits.
   nvcc_args = ['-std=c++20', '-arch=' + gpu_arch, '-Xcompiler=-Wall,-Wextra,-Wshadow,-Wconversion']
+  foreach flag : fmt_workaround
+    nvcc_args += '-Xcompiler=' + flag
+  endforeach
   if get_option('werror')
     nvcc_args += ['-Werror=all-warnings', '-Xcompiler=-Werror']
   endif
@@ -49,9 +60,11 @@ if have_cuda
     depfile: '@PLAINNAME@.d',
     arguments: nvcc_args + ['@EXTRA_ARGS@', '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
   )
+  # nvcc takes only numbered levels. They apply to host code; device code is always optimised.
+  level = get_option('optimization')
+  cuda_level = '-O' + {'plain': '0', 'g': '0', 's': '2'}.get(level, level)
 
   # The static runtime, so that a program runs on any machine that has a driver.
-  cpp = meson.get_compiler('cpp')
   toolkit = run_command('realpath', '-m', nvcc.full_path() / '../..', check: true).stdout().strip()
   cudart_dep = [
     cpp.find_library('cudart_static', dirs: [toolkit / 'lib64', toolkit / 'lib']),

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <system_error>
+
+namespace bench {
+
+/// Sleeps at once, so a rank that waits takes no core from one that is being timed.
+class ThreadBarrier {
+ public:
+  explicit ThreadBarrier(int threads) {
+    const int error = ::pthread_barrier_init(&barrier_, nullptr, static_cast<unsigned>(threads));
+    if (error != 0) throw std::system_error{error, std::generic_category(), "pthread_barrier_init"};
+  }
+  ThreadBarrier(const ThreadBarrier&) = delete;
+  ThreadBarrier& operator=(const ThreadBarrier&) = delete;
+  ~ThreadBarrier() { ::pthread_barrier_destroy(&barrier_); }
+
+  void arrive_and_wait() noexcept { ::pthread_barrier_wait(&barrier_); }
+
+ private:
+  pthread_barrier_t barrier_{};
+};
+
+}  // namespace bench

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "options.hpp"
+
+namespace bench {
+
+/// Runs the sweep, and tells whether every result was right.
+bool run_on_cpu(const Options& options);
+bool run_on_cuda(const Options& options);
+
+/// The collectives, types and ops that are compiled in.
+std::string describe_cpu_cases();
+std::string describe_cuda_cases();
+
+}  // namespace bench

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "../common/flags.hpp"
+
+namespace bench {
+
+/// How the ranks' times become one, numbered as by `-a`.
+enum class Average { first_rank, mean, fastest, slowest };
+
+struct Options {
+  std::string_view collective;
+  std::string_view type = "float";
+  std::string_view op = "sum";
+  int root = 0;
+  std::size_t min_bytes = 32 << 20;
+  std::size_t max_bytes = 32 << 20;
+  std::size_t step_bytes = 1 << 20;
+  /// Takes the place of `step_bytes` when above 1.
+  std::size_t step_factor = 1;
+  int iterations = 20;
+  int warmup_iterations = 1;
+  int checks = 1;
+  int cycles = 1;
+  int graph_launches = 0;
+  std::size_t unalign = 0;
+  Average average = Average::mean;
+  std::optional<std::chrono::milliseconds> timeout;
+  /// Unset, the launcher has started the ranks.
+  std::optional<int> ranks;
+  bool cuda = false;
+  bool json = false;
+
+  [[nodiscard]] std::vector<std::size_t> sizes() const;
+};
+
+/// Empty if the arguments asked for the help, which it has printed.
+std::optional<Options> parse_options(Arguments arguments);
+
+}  // namespace bench
