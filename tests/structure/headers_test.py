@@ -1,0 +1,50 @@
+"""Every header compiles as the only include of a program."""
+
+import tempfile
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from scripts.process import CORES, ROOT, run
+from scripts.toolchain import CUDA_ROOT, CXX, NVCC
+from tests.structure.layers import reachable_from, read_headers, source_path
+
+HEADERS = read_headers()
+TOOLKIT_PARTS = ("detail/cuda/", "detail/device/", "kernels/", "transport/cuda_p2p.hpp")
+
+# nvcc is several times slower than the host compiler, so it gets only what reaches device code.
+DEVICE_CODE = {
+    header
+    for header in HEADERS
+    if any(name.endswith(".cuh") for name in {header} | reachable_from(header, HEADERS))
+}
+WITH_TOOLKIT = {header for header in HEADERS if header.startswith(TOOLKIT_PARTS)} - DEVICE_CODE
+HOST_ONLY = set(HEADERS) - DEVICE_CODE - WITH_TOOLKIT
+
+
+class Headers(unittest.TestCase):
+    def assert_each_compiles(self, headers: set[str], compiler: list[str], suffix: str) -> None:
+        def complaint(header: str) -> str:
+            with tempfile.TemporaryDirectory() as scratch:
+                source = Path(scratch, "alone" + suffix)
+                source.write_text(f'#include "{ROOT / source_path(header)}"\n')
+                finished = run([*compiler, "-std=c++20", source, "-o", f"{source}.out"], 300)
+            return "" if finished.status == 0 else f"{header}:\n{finished.describe()}\n"
+
+        self.assertTrue(headers)
+        with ThreadPoolExecutor(CORES) as pool:
+            complaints = "".join(pool.map(complaint, sorted(headers)))
+        self.assertFalse(bool(complaints), complaints)
+
+    def test_host_headers(self) -> None:
+        self.assert_each_compiles(HOST_ONLY, [*CXX, "-fsyntax-only"], ".cpp")
+
+    @unittest.skipUnless(NVCC, "no CUDA toolkit")
+    def test_host_headers_that_call_cuda(self) -> None:
+        compiler = [*CXX, "-fsyntax-only", "-idirafter", f"{CUDA_ROOT}/include"]
+        self.assert_each_compiles(WITH_TOOLKIT, compiler, ".cpp")
+
+    @unittest.skipUnless(NVCC, "no CUDA toolkit")
+    def test_device_headers(self) -> None:
+        # The device pass alone parses host and device code, and costs a third of a full compile.
+        self.assert_each_compiles(DEVICE_CODE, [str(NVCC), "-ptx"], ".cu")
