@@ -1,0 +1,67 @@
+# shellcheck shell=bash
+# Installs what ./dev needs. It probes for the tool, not the package, so a tool from any source
+# counts and nothing touches the network when all are there.
+
+missing=()
+
+# probe PACKAGE COMMAND...: notes the package as missing unless the command succeeds.
+probe() {
+  "${@:2}" >/dev/null 2>&1 || missing+=("$1")
+}
+
+install_missing() {
+  local packages=("${missing[@]}") sudo=()
+  missing=()
+  ((${#packages[@]})) || return 0
+  if ! command -v apt-get >/dev/null; then
+    echo "dev: please install your system's equivalents of these Debian packages: ${packages[*]}" >&2
+    return 1
+  fi
+  echo "dev: installing ${packages[*]}" >&2
+  ((EUID == 0)) || sudo=(sudo)
+  local apt=("${sudo[@]}" env DEBIAN_FRONTEND=noninteractive timeout 900 apt-get -qq)
+  # One unreachable source fails the update, though the packages may come from another.
+  "${apt[@]}" update >&2 || true
+  "${apt[@]}" install -y --no-install-recommends "${packages[@]}" >&2 || {
+    echo "dev: could not install ${packages[*]}" >&2
+    return 1
+  }
+}
+
+need_build_tools() {
+  probe g++ command -v c++
+  probe meson command -v meson
+  probe ninja-build command -v ninja
+  probe pkg-config command -v pkg-config
+  probe python3 command -v python3
+  probe libfmt-dev pkg-config --exists fmt
+  install_missing
+}
+
+want_mpi() {
+  probe libopenmpi-dev pkg-config --exists ompi-c
+  probe openmpi-bin command -v ompi_info
+  install_missing || echo "dev: going on without Open MPI" >&2
+}
+
+need_test_tools() {
+  probe catch2 pkg-config --exists catch2
+  install_missing
+  want_mpi
+}
+
+# need_lint_tools DIRECTORY: Debian 12 has no ruff, so the Python linters go into a virtual
+# environment there.
+need_lint_tools() {
+  probe git command -v git
+  probe clang-format-19 command -v clang-format-19
+  probe clang-tidy-19 command -v clang-tidy-19
+  probe shellcheck command -v shellcheck
+  probe python3-venv python3 -c 'import ensurepip'
+  install_missing
+  [[ -x $1/bin/ruff && -x $1/bin/mypy ]] && return
+  local packages=(ruff==0.12.12 mypy==1.17.1)
+  echo "dev: installing ${packages[*]} into $1" >&2
+  python3 -m venv "$1"
+  timeout 900 "$1/bin/pip" install --quiet --disable-pip-version-check "${packages[@]}"
+}

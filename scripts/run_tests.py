@@ -1,0 +1,96 @@
+"""Runs the suites named as arguments, which ./dev has built, and counts their cases."""
+
+import functools
+import sys
+import time
+import unittest
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from scripts.catch_cases import catch_cases
+from scripts.outcome import Case, Outcome, Verdict, settled
+from scripts.process import CORES, ROOT, run
+from scripts.toolchain import built
+
+
+def run_unittest(test: unittest.TestCase) -> Outcome:
+    result = unittest.TestResult()
+    test.run(result)
+    if not result.wasSuccessful():
+        traces = (trace for _, trace in result.failures + result.errors)
+        return Outcome(Verdict.FAILED, "\n".join(traces))
+    if result.skipped:
+        return Outcome(Verdict.SKIPPED, result.skipped[0][1])
+    return Outcome(Verdict.PASSED)
+
+
+def flatten(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
+    for test in suite:
+        if isinstance(test, unittest.TestSuite):
+            yield from flatten(test)
+        else:
+            yield test
+
+
+def python_cases(pattern: str) -> list[Case]:
+    paths = (path.relative_to(ROOT).with_suffix("") for path in sorted(ROOT.glob(pattern)))
+    suite = unittest.defaultTestLoader.loadTestsFromNames([".".join(p.parts) for p in paths])
+    return [Case(test.id(), functools.partial(run_unittest, test)) for test in flatten(suite)]
+
+
+def gpu_cases() -> list[Case]:
+    program = built("tests/ccl-gpu-tests")
+    if program is None:
+        return [settled("all cases", Verdict.SKIPPED, "no CUDA toolkit")]
+    return catch_cases([program], {})
+
+
+def sanitized_cases(directory: str) -> list[Case]:
+    # The sanitizers of GCC 12 and 13 cannot start under the widest address randomisation.
+    fixed_layout = ["setarch", "-R"] if run(["setarch", "-R", "true"], 10).status == 0 else []
+    env = {"UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1", "TSAN_OPTIONS": "halt_on_error=1"}
+    return catch_cases([*fixed_layout, ROOT / directory / "tests/ccl-tests"], env)
+
+
+SUITES: dict[str, Callable[[], list[Case]]] = {
+    "host": lambda: catch_cases([ROOT / "build/tests/ccl-tests"], {}),
+    "gpu": gpu_cases,
+    "asan": lambda: sanitized_cases("build-asan"),
+    "tsan": lambda: sanitized_cases("build-tsan"),
+    "structure": lambda: python_cases("tests/structure/*_test.py"),
+    "programs": lambda: python_cases("scripts/program_checks.py"),
+}
+
+
+def summary(counts: Counter[Verdict]) -> str:
+    return ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in Verdict)
+
+
+def run_suite(suite: str) -> Counter[Verdict]:
+    start = time.monotonic()
+    cases = SUITES[suite]()
+    counts: Counter[Verdict] = Counter()
+    skips: Counter[str] = Counter()
+    # A case has several ranks, which need cores of their own; and there may be only one GPU.
+    with ThreadPoolExecutor(1 if suite in ("gpu", "programs") else max(1, CORES // 4)) as pool:
+        for case, outcome in zip(cases, pool.map(lambda case: case.run(), cases), strict=True):
+            counts[outcome.verdict] += 1
+            if outcome.verdict is Verdict.FAILED:
+                print(f"FAILED: {suite}: {case.name}\n{outcome.detail}\n", flush=True)
+            elif outcome.verdict is Verdict.SKIPPED:
+                skips[outcome.detail] += 1
+    for reason, count in skips.items():
+        print(f"{suite}: skipping {count}: {reason}")
+    print(f"{suite} ({time.monotonic() - start:.0f} s): {summary(counts)}", flush=True)
+    return counts
+
+
+def main() -> int:
+    counts = sum(map(run_suite, sys.argv[1:]), Counter[Verdict]())
+    print(summary(counts))
+    return 1 if counts[Verdict.FAILED] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,62 @@
+"""Runs clang-tidy over every source file, and so over every header that they include."""
+
+import re
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from scripts.process import CORES, ROOT, Finished, run
+from scripts.toolchain import CUDA_ROOT
+
+LIMIT_S = 900
+
+
+def compile_flags(source: Path, scratch: Path) -> list[str]:
+    flags = ["-std=c++20", *(f"-I{ROOT / folder}" for folder in ("include", "tests", "tests/gpu"))]
+    if source.suffix == ".cu":
+        # clang 19's wrapper includes a header that CUDA 13 dropped; the scratch folder has it.
+        cuda = ["-xcuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={CUDA_ROOT}"]
+        return [*flags, *cuda, "-Wno-unknown-cuda-version", f"-idirafter{scratch}"]
+    mpi = run(["pkg-config", "--cflags-only-I", "ompi-c"], 60)
+    if mpi.status == 0:
+        flags += ["-DOMPI_SKIP_MPICXX", *(f"-isystem{flag[2:]}" for flag in mpi.output.split())]
+    return flags
+
+
+def merge(tests: list[Path], merged: Path) -> None:
+    """Writes one source file that holds all the tests, each in a namespace of its own.
+
+    Nearly all of clang-tidy's time goes into the headers, which it then reads only once.
+    """
+    includes = (re.findall(r"^#include .*", test.read_text(), re.MULTILINE) for test in tests)
+    lines = list(dict.fromkeys(line for found in includes for line in found))
+    for number, test in enumerate(tests):
+        lines += [f"namespace file_{number} {{", f'#include "{test}"  // NOLINT', "}"]
+    merged.write_text("\n".join(lines) + "\n")
+
+
+def check(sources: list[Path], scratch: Path) -> list[Finished]:
+    source = sources[0]
+    if len(sources) > 1:
+        source = scratch / f"all_tests{source.suffix}"
+        merge(sources, source)
+    command = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(source)]
+    finished = run([*command, "--", *compile_flags(source, scratch)], LIMIT_S)
+    if len(sources) > 1 and "[clang-diagnostic-error]" in finished.output:
+        print(f"tidy: the {source.suffix} tests do not compile as one file, so this is slower")
+        return [result for one in sources for result in check([one], scratch)]
+    return [finished]
+
+
+def tidy(files: list[str]) -> list[Finished]:
+    sources = [ROOT / file for file in files]
+    if CUDA_ROOT is None:
+        print("tidy: no CUDA toolkit, so CUDA code is left out")
+        sources = [source for source in sources if source.suffix != ".cu"]
+    tests = [source for source in sources if source.stem.endswith("_test")]
+    groups = [[test for test in tests if test.suffix == suffix] for suffix in (".cu", ".cpp")]
+    groups += [[source] for source in sources if source not in tests]
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(CORES) as pool:
+        Path(scratch, "texture_fetch_functions.h").touch()
+        results = pool.map(lambda group: check(group, Path(scratch)), filter(None, groups))
+        return [finished for group in results for finished in group]
