@@ -147,7 +147,7 @@ class Meeting {
       return Error{Errc::mismatch,
                    text("the ranks disagree on their number: rank ", first_rank_, " has size ",
                         size_, " and rank ", join.rank, " has size ", join.size),
-                   join.rank};
+                   std::max(first_rank_, join.rank)};
     }
     if (!seat.taken) return std::nullopt;
     return Error{Errc::mismatch,

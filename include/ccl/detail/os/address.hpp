@@ -61,11 +61,13 @@ inline bool is_host_name(std::string_view host) {
 
 /// Checks the syntax, and looks up no host.
 inline Result<WrittenAddress> read_address(std::string_view written) {
+  if (const std::size_t zero = written.find('\0'); zero != std::string_view::npos) {
+    return bad_address(written.substr(0, zero), "goes on with a zero byte");
+  }
   const std::size_t colon = written.rfind(':');
   if (colon == std::string_view::npos || written.ends_with(']')) {
     return bad_address(written, "has no port");
   }
-  if (written.find('\0') != std::string_view::npos) return bad_address({}, "has a zero byte");
   const std::string host{written.substr(0, colon)};
   WrittenAddress out;
   in_addr four{};

@@ -30,7 +30,7 @@ class EventLoop {
  public:
   /// Cancels a callback when destroyed, which that very callback may do. It must go before the
   /// loop does, and before a watched descriptor is closed.
-  class [[nodiscard]] Handle {
+  class Handle {
    public:
     Handle() = default;
     Handle(Handle&& other) noexcept
@@ -64,7 +64,7 @@ class EventLoop {
     if (!loop->bell_ || !loop->control(EPOLL_CTL_ADD, loop->bell_.get(), EPOLLIN, bell_ticket)) {
       return system_error(errno, "cannot make an event loop");
     }
-    return loop;
+    return {std::move(loop)};
   }
 
   [[gnu::noinline]] void post(std::function<void()> task) {
@@ -94,8 +94,8 @@ class EventLoop {
 
   /// Level-triggered. A new watch of a descriptor replaces the old one. If the kernel has no room
   /// for it, the callback gets EPOLLERR once.
-  [[gnu::noinline]] Watch watch(int fd, std::uint32_t events,
-                                std::function<void(std::uint32_t)> callback) {
+  [[nodiscard, gnu::noinline]] Watch watch(int fd, std::uint32_t events,
+                                           std::function<void(std::uint32_t)> callback) {
     const std::uint64_t ticket = next_ticket(static_cast<std::uint32_t>(fd));
     const auto index = static_cast<std::size_t>(fd);
     if (index >= watchers_.size()) watchers_.resize(index + 1);
@@ -110,7 +110,8 @@ class EventLoop {
   }
 
   /// Calls back once. A delay of zero means on the loop's next turn.
-  [[gnu::noinline]] Timer after(std::chrono::milliseconds delay, std::function<void()> callback) {
+  [[nodiscard, gnu::noinline]] Timer after(std::chrono::milliseconds delay,
+                                           std::function<void()> callback) {
     const std::uint64_t ticket = next_ticket(no_descriptor);
     const Clock::time_point due = delay.count() > 0 ? deadline_after(delay) : Clock::now();
     auto later = timers_.begin();

@@ -50,7 +50,7 @@ class Thread {
 
     [[maybe_unused]] const Task* const owned_by_thread = task.release();
     thread.joinable_ = true;
-    return thread;
+    return {std::move(thread)};
   }
 
   explicit operator bool() const noexcept { return joinable_; }

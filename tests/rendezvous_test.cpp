@@ -1,0 +1,408 @@
+#include <algorithm>
+#include <array>
+#include <ccl/bootstrap/socket.hpp>
+#include <chrono>
+#include <future>
+#include <random>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "support/catch.hpp"
+#include "support/sockets.hpp"
+
+namespace {
+
+using namespace ccl;
+using namespace ccl::detail;
+using namespace ccl::testing;
+using namespace std::literals;
+
+using Table = Result<std::vector<Bytes>>;
+
+/// Long enough for ranks that were just started to have taken their seats.
+constexpr auto settling = 200ms;
+
+enum class Where { generated, ipv4, ipv6, unix_name };
+
+/// An ID, and ranks that join by it.
+struct Job {
+  explicit Job(Where where)
+      : port{where == Where::ipv6 ? loopback_addresses().back() : SocketAddress::loopback()} {
+    const std::string place = port.address().to_string();
+    id = where == Where::generated
+             ? UniqueId::generate(config)
+             : value_of(launch_id(where == Where::unix_name ? "" : place, place, config));
+  }
+
+  /// With a root that seats only so many ranks.
+  Job(bool reusable, std::size_t seats) {
+    Listener listener = value_of(listen_on(port.address()));
+    const RootContact contact{reusable ? RootKind::fixed : RootKind::generated,
+                              value_of(random_key()), 0, listener.address};
+    const MaybeError error =
+        Root::start(std::move(listener), contact.token, {.reusable = reusable, .seats = seats});
+    REQUIRE_FALSE(error);
+    id = value_of(IdAccess::make(contact));
+  }
+
+  [[nodiscard]] Bytes offer(int rank) const {
+    Bytes words = to_bytes(text(config.name.value_or(""), "/", round, "/", rank));
+    words.resize(std::max(words.size(), offer_size), static_cast<std::byte>(rank));
+    return words;
+  }
+
+  [[nodiscard]] bool is_right(const Table& table, int size) const {
+    bool right = table && std::ssize(*table) == size;
+    for (int rank = 0; right && rank < size; ++rank) {
+      right = (*table)[static_cast<std::size_t>(rank)] == offer(rank);
+    }
+    return right;
+  }
+
+  [[nodiscard]] Table join(int rank, int size) const {
+    return SocketBootstrap{id, rank, size}.exchange(offer(rank), config);
+  }
+
+  [[nodiscard]] std::future<Table> start(int rank, int size) const {
+    return std::async(std::launch::async,
+                      [bootstrap = SocketBootstrap{id, rank, size}, words = offer(rank),
+                       settings = config] { return bootstrap.exchange(words, settings); });
+  }
+
+  [[nodiscard]] bool meets(int size) const {
+    std::vector<std::future<Table>> ranks;
+    ranks.reserve(static_cast<std::size_t>(size));
+    for (int rank = 0; rank < size; ++rank) ranks.push_back(start(rank, size));
+    return std::all_of(ranks.begin(), ranks.end(),
+                       [&](auto& rank) { return is_right(rank.get(), size); });
+  }
+
+  [[nodiscard]] SocketAddress root() const { return BootstrapAccess::root({id, 0, 1}); }
+
+  ReservedPort port;
+  Config config{.timeout = 30s, .socket_ifname = "lo"};
+  UniqueId id;
+  int round = 0;
+  std::size_t offer_size = 0;
+};
+
+bool is_error(const Table& table, Errc code, std::optional<int> culprit, std::string_view words) {
+  return !table && table.error().code() == code && table.error().culprit() == culprit &&
+         mentions(table.error(), words);
+}
+
+void check_error(const Table& table, Errc code, std::optional<int> culprit,
+                 std::string_view words) {
+  CAPTURE(code, culprit.value_or(-1), std::string{words});
+  INFO((table ? "no error" : table.error().what()));
+  CHECK(is_error(table, code, culprit, words));
+}
+
+/// For the time that a step takes.
+struct Stopwatch {
+  [[nodiscard]] std::int64_t milliseconds() const { return (Clock::now() - start) / 1ms; }
+  Clock::time_point start = Clock::now();
+};
+
+bool meets_as_processes(const Job& job, int size) {
+  std::vector<ForkedChild> ranks;
+  ranks.reserve(static_cast<std::size_t>(size));
+  for (int rank = 0; rank < size; ++rank) {
+    ranks.emplace_back([&] { return job.is_right(job.join(rank, size), size); });
+  }
+  return std::all_of(ranks.begin(), ranks.end(),
+                     [](ForkedChild& rank) { return rank.succeeded(); });
+}
+
+}  // namespace
+
+TEST_CASE("every rank gets every offer, and the root leaves nothing behind", "[rendezvous]") {
+  REQUIRE(eventually(no_root_runs));
+  const auto descriptors = open_descriptors();
+  const Where where = GENERATE(Where::generated, Where::ipv4, Where::ipv6, Where::unix_name);
+  for (const int size : {1, 2, 9}) CHECK(Job{where}.meets(size));
+  CHECK(eventually([&] { return no_root_runs() && open_descriptors() == descriptors; }));
+}
+
+TEST_CASE("arguments are checked before anything is sent", "[rendezvous]") {
+  Job job{Where::generated};
+  check_error(job.join(2, 2), Errc::invalid_argument, {}, "from 0 to 1");
+  check_error(job.join(-1, 2), Errc::invalid_argument, {}, "the rank is -1");
+  check_error(job.join(0, 0), Errc::invalid_argument, {}, "the size is 0");
+  check_error(job.join(0, SocketBootstrap::max_size + 1), Errc::invalid_argument, {}, "16384");
+  job.offer_size = SocketBootstrap::max_offer + 1;
+  check_error(job.join(0, 1), Errc::invalid_argument, {}, "8192");
+  job.offer_size = SocketBootstrap::max_offer;
+  job.config.name = std::string(257, 'n');
+  check_error(job.join(0, 1), Errc::invalid_argument, {}, "Config::name");
+  job.config.name->pop_back();
+  job.config.timeout = 0ms;
+  CHECK(job.meets(3));
+}
+
+TEST_CASE("a timeout names the ranks that never came", "[rendezvous]") {
+  Job job{GENERATE(Where::generated, Where::ipv4)};
+  job.config.timeout = 400ms;
+  const Stopwatch watch;
+  std::array ranks{job.start(0, 5), job.start(1, 5), job.start(3, 5)};
+  for (auto& rank : ranks) check_error(rank.get(), Errc::timeout, 2, "ranks 2, 4 did not join");
+  CHECK(watch.milliseconds() >= 400);
+  CHECK(watch.milliseconds() < 1400);
+  CHECK(eventually(no_root_runs));
+}
+
+TEST_CASE("the timeout counts time without progress", "[rendezvous]") {
+  Job job{Where::generated};
+  job.config.timeout = 600ms;
+  constexpr int size = 11;
+  std::vector<std::future<Table>> ranks;
+  for (int rank = 0; rank < size; ++rank) {
+    ranks.push_back(job.start(rank, size));
+    std::this_thread::sleep_for(200ms);
+  }
+  for (auto& rank : ranks) CHECK(job.is_right(rank.get(), size));
+}
+
+TEST_CASE("ranks wait for a rank 0 that starts last, until the timeout", "[rendezvous]") {
+  Job job{GENERATE(Where::ipv4, Where::ipv6, Where::unix_name)};
+  std::array ranks{job.start(1, 3), job.start(2, 3)};
+  std::this_thread::sleep_for(settling);
+  CHECK(job.is_right(job.join(0, 3), 3));
+  for (auto& rank : ranks) CHECK(job.is_right(rank.get(), 3));
+
+  job.config.timeout = 100ms;
+  check_error(job.join(1, 3), Errc::timeout, 0, job.root().to_string());
+}
+
+TEST_CASE("a rank that withdraws tells the others why", "[rendezvous]") {
+  Job job{GENERATE(Where::generated, Where::ipv4)};
+  const int leaver = GENERATE(0, 2);
+  std::array ranks{job.start(1, 3), job.start(2 - leaver, 3)};
+  const Stopwatch watch;
+  SocketBootstrap{job.id, leaver, 3}.withdraw({Errc::system, "out of memory"}, job.config);
+  for (auto& rank : ranks) check_error(rank.get(), Errc::peer_lost, leaver, "out of memory");
+  CHECK(watch.milliseconds() < 1000);
+}
+
+TEST_CASE("withdrawing is brief when no one is there", "[rendezvous]") {
+  const Job job{Where::ipv4};
+  const Stopwatch watch;
+  SocketBootstrap{job.id, GENERATE(0, 1), 2}.withdraw({Errc::system, std::string(100'000, 'x')},
+                                                      job.config);
+  CHECK(watch.milliseconds() < 1500);
+  CHECK(eventually(no_root_runs));
+}
+
+TEST_CASE("a rank that is killed while waiting is named at once", "[rendezvous]") {
+  REQUIRE(eventually(no_root_runs));
+  const Job job{GENERATE(Where::ipv4, Where::unix_name)};
+  const int victim = GENERATE(0, 2);
+  ForkedChild child{[&] { return static_cast<bool>(job.join(victim, 4)); }};
+  std::array ranks{job.start(1, 4), job.start(2 - victim, 4)};
+  std::this_thread::sleep_for(2 * settling);
+  const Stopwatch watch;
+  child.kill();
+  for (auto& rank : ranks) check_error(rank.get(), Errc::peer_lost, victim, "was lost");
+  CHECK(watch.milliseconds() < 1000);
+}
+
+TEST_CASE("a root that is stopped is named after the timeout", "[rendezvous]") {
+  REQUIRE(eventually(no_root_runs));
+  Job job{Where::ipv4};
+  const ForkedChild child{[&] { return static_cast<bool>(job.join(0, 3)); }};
+  job.config.timeout = 800ms;
+  auto rank = job.start(1, 3);
+  std::this_thread::sleep_for(2 * settling);
+  child.stop();
+  check_error(rank.get(), Errc::timeout, 0, "did not answer");
+}
+
+TEST_CASE("disagreeing ranks all get a mismatch, latecomers too", "[rendezvous]") {
+  const Job job{GENERATE(Where::generated, Where::ipv4)};
+  SECTION("two claim one number") {
+    const int twice = GENERATE(0, 1);
+    std::array ranks{job.start(0, 3), job.start(1, 3), job.start(twice, 3)};
+    std::this_thread::sleep_for(settling);
+    check_error(job.join(2, 3), Errc::mismatch, twice, text("rank ", twice, " is claimed twice"));
+    for (auto& rank : ranks) check_error(rank.get(), Errc::mismatch, twice, "claimed twice");
+  }
+  SECTION("sizes differ") {
+    std::array ranks{job.start(0, 2), job.start(2, 3), std::future<Table>{}};
+    std::this_thread::sleep_for(settling);
+    ranks[2] = job.start(1, 2);
+    for (auto& rank : ranks) {
+      const Table table = rank.get();
+      REQUIRE_FALSE(table);
+      CHECK(table.error().code() == Errc::mismatch);
+      CHECK(mentions(table.error(), "rank 0 has size 2"));
+      CHECK(mentions(table.error(), "rank 2 has size 3"));
+    }
+  }
+}
+
+TEST_CASE("an error reaches the others before the root's process exits", "[rendezvous]") {
+  REQUIRE(eventually(no_root_runs));
+  const Job job{Where::ipv4};
+  ForkedChild host{[&] { return is_error(job.join(0, 3), Errc::mismatch, 1, "size"); }};
+  check_error(job.join(1, 2), Errc::mismatch, 1, "size");
+  check_error(job.join(2, 3), Errc::mismatch, 1, "size");
+  CHECK(host.succeeded());
+}
+
+TEST_CASE("ranks may try again at the same address after a failure", "[rendezvous]") {
+  const Job job{Where::ipv4};
+  auto other = std::async(std::launch::async,
+                          [&] { return !job.join(1, 3) && job.is_right(job.join(1, 2), 2); });
+  CHECK_FALSE(job.join(0, 2));
+  CHECK(job.is_right(job.join(0, 2), 2));
+  CHECK(other.get());
+}
+
+TEST_CASE("an ID that is used up, or whose job ended, fails at once", "[rendezvous]") {
+  REQUIRE(eventually(no_root_runs));
+  const Job job{Where::generated};
+  REQUIRE(job.meets(2));
+  const Stopwatch watch;
+  check_error(job.join(0, 2), Errc::invalid_argument, {}, "used up");
+  REQUIRE(eventually(no_root_runs));
+  CHECK(ForkedChild{[&] {
+          return is_error(job.join(1, 2), Errc::peer_lost, {}, "has ended");
+        }}.succeeded());
+  CHECK(watch.milliseconds() < 1000);
+}
+
+TEST_CASE("a root that no one visits ends by itself", "[rendezvous]") {
+  Listener listener = value_of(listen_on(SocketAddress::unix_name("")));
+  const SocketAddress address = listener.address;
+  const MaybeError error = Root::start(std::move(listener), {1, 2}, {.patience = 50ms});
+  REQUIRE_FALSE(error);
+  CHECK(eventually([&] { return !connect_to(address).socket; }));
+}
+
+TEST_CASE("a port that another program holds is named", "[rendezvous]") {
+  const Job job{Where::ipv4};
+  const Listener squatter = value_of(listen_on(job.root()));
+  const Stopwatch watch;
+  check_error(job.join(0, 2), Errc::system, {}, "cannot listen on " + job.root().to_string());
+  CHECK(watch.milliseconds() < 3000);
+}
+
+TEST_CASE("strangers and other jobs' ranks change nothing", "[rendezvous]") {
+  const Job job{Where::ipv4};
+  auto first = job.start(0, 2);
+  std::this_thread::sleep_for(settling);
+
+  std::vector<Descriptor> strangers(20);
+  for (Descriptor& socket : strangers) socket = connect_plainly(job.root());
+  send_some(strangers[0].get(), bytes_of("GET /health HTTP/1.1\r\n\r\n"));
+  strangers[1] = {};
+  const UniqueId other = value_of(launch_id(job.root().to_string(), "", {.secret = "wrong"}));
+  check_error(SocketBootstrap{other, 1, 2}.exchange({}, job.config), Errc::mismatch, {},
+              "CCL_SECRET");
+  check_error(SocketBootstrap{other, 0, 2}.exchange({}, job.config), Errc::system, {},
+              job.root().to_string());
+
+  const Stopwatch watch;
+  CHECK(job.is_right(job.join(1, 2), 2));
+  CHECK(job.is_right(first.get(), 2));
+  CHECK(watch.milliseconds() < 1000);
+}
+
+TEST_CASE("meetings in a row at one address do not mix", "[rendezvous]") {
+  REQUIRE(eventually(no_root_runs));
+  Job job{GENERATE(Where::ipv4, Where::unix_name)};
+  constexpr int size = 3;
+  std::vector<ForkedChild> ranks;
+  ranks.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    ranks.emplace_back([&] {
+      while (job.round < 100 && job.is_right(job.join(rank, size), size)) ++job.round;
+      return job.round == 100;
+    });
+  }
+  for (ForkedChild& rank : ranks) CHECK(rank.succeeded());
+}
+
+TEST_CASE("meetings at once under different names do not mix", "[rendezvous]") {
+  Job job{Where::ipv4};
+  const std::array names{"data", "model", "pipeline"};
+  std::vector<std::future<Table>> ranks;
+  for (int rank = 0; rank < 2; ++rank) {
+    for (const char* name : names) {
+      job.config.name = name;
+      ranks.push_back(job.start(rank, 2));
+    }
+  }
+  for (std::size_t i = 0; i < ranks.size(); ++i) {
+    job.config.name = names[i % names.size()];
+    CHECK(job.is_right(ranks[i].get(), 2));
+  }
+}
+
+TEST_CASE("a meeting outlives a root that another meeting's process took with it", "[rendezvous]") {
+  REQUIRE(eventually(no_root_runs));
+  Job job{Where::ipv4};
+  ForkedChild host{[&] { return job.is_right(job.join(0, 2), 2); }};
+  std::this_thread::sleep_for(settling);
+  job.config.name = "second";
+  std::array ranks{job.start(0, 3), job.start(1, 3)};
+  std::this_thread::sleep_for(settling);
+
+  job.config.name.reset();
+  CHECK(job.is_right(job.join(1, 2), 2));
+  CHECK(host.succeeded());
+  job.config.name = "second";
+  CHECK(job.is_right(job.join(2, 3), 3));
+  for (auto& rank : ranks) CHECK(job.is_right(rank.get(), 3));
+}
+
+TEST_CASE("ranks without a seat come back for the outcome", "[rendezvous]") {
+  Job job{GENERATE(false, true), 2};
+  SECTION("a table") { CHECK(job.meets(24)); }
+  SECTION("a timeout") {
+    job.config.timeout = 500ms;
+    std::vector<std::future<Table>> ranks(6);
+    int next = 0;
+    for (auto& rank : ranks) rank = job.start(next++, 7);
+    for (auto& rank : ranks) check_error(rank.get(), Errc::timeout, 6, "rank 6 did not join");
+  }
+  CHECK(eventually(no_root_runs));
+}
+
+TEST_CASE("a table larger than the socket buffers reaches every process", "[rendezvous]") {
+  REQUIRE(eventually(no_root_runs));
+  Job job{Where::unix_name};
+  job.offer_size = SocketBootstrap::max_offer;
+  CHECK(meets_as_processes(job, 48));
+}
+
+TEST_CASE("many processes meet under a low limit on descriptors", "[rendezvous]") {
+  REQUIRE(eventually(no_root_runs));
+  const Job job{Where::ipv4};
+  const int size = GENERATE(256, 100);
+  CHECK(ForkedChild{[&] {
+          return limit_descriptors(size == 256 ? 1024 : 80) && meets_as_processes(job, size);
+        }}.succeeded());
+}
+
+TEST_CASE("a damaged join request is refused or is within the limits", "[rendezvous]") {
+  const JoinRequest join{
+      {1, 2}, 3, 4, 5, 6, 7ms, "name", "origin", to_bytes("offer"), Error{Errc::system, "cause"}};
+  const Bytes wire = join.encode();
+  REQUIRE(JoinRequest::decode(wire).value().encode() == wire);
+  for (std::size_t size = 0; size < wire.size(); ++size) {
+    REQUIRE_FALSE(JoinRequest::decode(ByteView{wire}.first(size)));
+  }
+  std::mt19937 random{7};
+  for (int round = 0; round < 3000; ++round) {
+    Bytes damaged = wire;
+    for (int i = 0; i < 2; ++i) damaged[random() % wire.size()] = static_cast<std::byte>(random());
+    const std::optional<JoinRequest> read = JoinRequest::decode(damaged);
+    if (!read) continue;
+    REQUIRE((read->rank >= 0 && read->rank < read->size && read->size <= max_rendezvous_ranks));
+    Meeting meeting{join, false, {}};
+    REQUIRE(meeting.enrol(*read, false, {}));
+    REQUIRE(meeting.decided());
+  }
+}
