@@ -62,14 +62,14 @@ namespace detail {
 struct IdAccess {
   static Result<RootContact> contact(const UniqueId& id) { return RootContact::from_id(id.bytes_); }
 
-  static Result<UniqueId> make(const Result<RootContact>& contact) {
+  [[gnu::cold]] static Result<UniqueId> make(const Result<RootContact>& contact) {
     if (!contact) return contact.error();
     UniqueId id;
     id.bytes_ = contact->to_id();
     return id;
   }
 
-  static UniqueId make_or_raise(const Result<RootContact>& contact) {
+  [[gnu::cold]] static UniqueId make_or_raise(const Result<RootContact>& contact) {
     const Result<UniqueId> id = make(contact);
     if (id) return *id;
     detail::raise(id.error());
@@ -77,7 +77,7 @@ struct IdAccess {
   }
 };
 
-inline Result<RootContact> start_random_root(const Config& config) {
+[[gnu::cold]] inline Result<RootContact> start_random_root(const Config& config) {
   const Result<SocketAddress> address = choose_interface(config.socket_ifname.value_or(""), {});
   if (!address) return address.error();
   Result<Listener> listener = listen_on(*address);
@@ -93,7 +93,7 @@ inline Result<RootContact> start_random_root(const Config& config) {
   return contact;
 }
 
-inline Result<RootContact> generate_contact(const Config& given) {
+[[gnu::cold]] inline Result<RootContact> generate_contact(const Config& given) {
   const Result<Config> config = resolve_settings(given);
   if (!config) return config.error();
   return config->comm_id ? contact_at(*config->comm_id, *config) : start_random_root(*config);
@@ -101,14 +101,14 @@ inline Result<RootContact> generate_contact(const Config& given) {
 
 /// The ID that every rank of a launched job computes for itself: at `comm_id`, or if that is empty
 /// at a unix name for `job` on this host. `config` has been completed from the environment.
-inline Result<UniqueId> launch_id(std::string_view comm_id, std::string_view job,
-                                  const Config& config) {
+[[gnu::cold]] inline Result<UniqueId> launch_id(std::string_view comm_id, std::string_view job,
+                                                const Config& config) {
   if (comm_id.empty()) return IdAccess::make(contact_of_local_job(job, config));
   return IdAccess::make(contact_at(comm_id, config));
 }
 
 /// Names an ID in traces without giving its token away.
-inline std::string id_digest(const UniqueId& id) {
+[[gnu::cold]] inline std::string id_digest(const UniqueId& id) {
   const Result<RootContact> contact = IdAccess::contact(id);
   if (!contact) return id.empty() ? "empty" : "invalid";
   const auto digest = static_cast<std::uint32_t>(siphash(contact->token, bytes_of("id digest")));

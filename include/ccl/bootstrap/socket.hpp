@@ -54,7 +54,7 @@ class SocketBootstrap {
  private:
   friend detail::BootstrapAccess;
 
-  [[nodiscard]] MaybeError check(ByteView offer, const Config& config) const {
+  [[nodiscard, gnu::cold]] MaybeError check(ByteView offer, const Config& config) const {
     using detail::invalid_argument;
     if (size_ < 1 || size_ > max_size) {
       return invalid_argument("the size is ", size_, "; it must be from 1 to ", max_size);
@@ -72,15 +72,15 @@ class SocketBootstrap {
     return std::nullopt;
   }
 
-  static std::string origin() {
+  [[gnu::cold]] static std::string origin() {
     std::array<char, 65> host{};
     ::gethostname(host.data(), host.size() - 1);
     return detail::text("process ", ::getpid(), " on ", host.data());
   }
 
-  Result<std::vector<Bytes>> attend(ByteView offer, const MaybeError& withdrawal,
-                                    const Config& config,
-                                    std::chrono::milliseconds patience) const {
+  [[gnu::cold]] Result<std::vector<Bytes>> attend(ByteView offer, const MaybeError& withdrawal,
+                                                  const Config& config,
+                                                  std::chrono::milliseconds patience) const {
     const Result<detail::RootContact> root = detail::IdAccess::contact(id_);
     if (!root) return root.error();
     if (const MaybeError error = check(offer, config)) return *error;

@@ -32,7 +32,7 @@ inline std::uint64_t id_checksum(const IdBytes& id) {
   return siphash({}, ByteView{id}.first(id_checksum_offset)) | 1U;
 }
 
-inline IdBytes seal_id(ByteView payload, std::uint32_t version = id_version) {
+[[gnu::cold]] inline IdBytes seal_id(ByteView payload, std::uint32_t version = id_version) {
   const Bytes front = Encoder{}.value(id_magic).value(version).raw(payload).take();
   IdBytes id{};
   std::memcpy(id.data(), front.data(), std::min(front.size(), id_checksum_offset));
@@ -42,7 +42,7 @@ inline IdBytes seal_id(ByteView payload, std::uint32_t version = id_version) {
 }
 
 /// The payload, with the zeros after it.
-inline Result<ByteView> unseal_id(const IdBytes& id) {
+[[gnu::cold]] inline Result<ByteView> unseal_id(const IdBytes& id) {
   if (id == IdBytes{}) {
     return invalid_argument(
         "the ID is empty; make one with UniqueId::generate() and pass it to every rank");
@@ -67,7 +67,7 @@ inline Result<ByteView> unseal_id(const IdBytes& id) {
 inline constexpr std::string_view id_prefix = "ccl-";
 inline constexpr std::string_view id_digits = "0123456789abcdef";
 
-inline std::string hex_digits_of(ByteView bytes) {
+[[gnu::cold]] inline std::string hex_digits_of(ByteView bytes) {
   std::string out;
   for (const std::byte item : bytes) {
     out += id_digits[std::to_integer<std::size_t>(item) / 16];
@@ -80,7 +80,7 @@ inline std::string id_to_text(const IdBytes& id) { return text(id_prefix, hex_di
 
 /// Ignores white space around the word, which files and pipes add. An error never quotes the
 /// word, since it holds the token.
-inline Result<IdBytes> id_from_text(std::string_view word) {
+[[gnu::cold]] inline Result<IdBytes> id_from_text(std::string_view word) {
   constexpr std::string_view space = " \t\r\n";
   word.remove_prefix(std::min(word.find_first_not_of(space), word.size()));
   word = word.substr(0, word.find_last_not_of(space) + 1);

@@ -24,8 +24,8 @@ namespace ccl::inline v1::detail {
 /// `max_frame` closes the connection.
 class Connection {
  public:
-  Connection(EventLoop& loop, Descriptor socket, std::size_t max_frame,
-             std::function<void(ByteView)> on_frame, std::function<void()> on_closed)
+  [[gnu::cold]] Connection(EventLoop& loop, Descriptor socket, std::size_t max_frame,
+                           std::function<void(ByteView)> on_frame, std::function<void()> on_closed)
       : loop_{loop},
         socket_{std::move(socket)},
         max_frame_{max_frame},

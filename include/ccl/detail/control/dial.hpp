@@ -28,8 +28,8 @@ namespace ccl::inline v1::detail {
 /// `system` for a failure on this side.
 class Dial {
  public:
-  Dial(EventLoop& loop, SocketAddress address, Key key, Bytes greeting,
-       std::function<void(Result<Descriptor>)> on_done)
+  [[gnu::cold]] Dial(EventLoop& loop, SocketAddress address, Key key, Bytes greeting,
+                     std::function<void(Result<Descriptor>)> on_done)
       : loop_{loop},
         address_{std::move(address)},
         key_{key},
@@ -43,7 +43,7 @@ class Dial {
   /// They take about a second in all.
   static constexpr int max_redials = 10;
 
-  void connect() {
+  [[gnu::cold]] void connect() {
     if (greeting_.size() > max_greeting) {
       return finish(invalid_argument("a greeting has at most ", max_greeting, " bytes"));
     }
@@ -56,7 +56,7 @@ class Dial {
         loop_.watch(socket_.get(), EPOLLIN, [this](std::uint32_t events) { on_ready(events); });
   }
 
-  void on_ready(std::uint32_t events) {
+  [[gnu::cold]] void on_ready(std::uint32_t events) {
     const bool claimed = challenge_.whole();
     const SocketTransfer received =
         claimed ? proof_.read(socket_.get()) : challenge_.read(socket_.get());
@@ -72,7 +72,7 @@ class Dial {
     finish(std::move(socket_));
   }
 
-  void claim() {
+  [[gnu::cold]] void claim() {
     const HandshakeChallenge& challenge = challenge_.message;
     if (challenge.version != wire_version) {
       return reject(text("speaks version ", challenge.version,
@@ -92,7 +92,7 @@ class Dial {
     if (!send_whole(socket_.get(), own)) redial();
   }
 
-  void on_failure(int failure) {
+  [[gnu::cold]] void on_failure(int failure) {
     // An eviction, or the full backlog of a unix socket.
     if (failure == 0 || failure == ECONNRESET || failure == EPIPE || failure == EAGAIN) {
       return redial();
@@ -103,7 +103,7 @@ class Dial {
     finish(absent ? Error{Errc::peer_lost, error.what()} : error);
   }
 
-  void redial() {
+  [[gnu::cold]] void redial() {
     if (redials_ == max_redials) return reject("keeps hanging up", Errc::timeout);
     disconnect();
     timer_ = loop_.after(std::chrono::milliseconds{(1 << redials_++) - 1}, [this] { connect(); });

@@ -34,8 +34,8 @@ struct GateLimits {
 /// the gate.
 class Gate {
  public:
-  Gate(EventLoop& loop, Listener listener, Key key,
-       std::function<void(Descriptor, Bytes)> on_admitted, GateLimits limits = {})
+  [[gnu::cold]] Gate(EventLoop& loop, Listener listener, Key key,
+                     std::function<void(Descriptor, Bytes)> on_admitted, GateLimits limits = {})
       : loop_{loop},
         listener_{std::move(listener)},
         key_{key},
@@ -74,7 +74,7 @@ class Gate {
   }
 
   /// One caller a turn, so that in a flood members' claims are read before they can be evicted.
-  void accept() {
+  [[gnu::cold]] void accept() {
     SocketAttempt attempt = accept_from(listener_.socket.get());
     if (!attempt.socket) {
       if (attempt.failure != EAGAIN && attempt.failure != ECONNABORTED) pause();
@@ -96,7 +96,7 @@ class Gate {
   }
 
   /// Out of descriptors or memory. The listener stays ready, so watching it now would spin.
-  void pause() {
+  [[gnu::cold]] void pause() {
     if (!callers_.empty() && Clock::now() - callers_.front().since > pause_length) {
       return dismiss(callers_.begin());
     }
@@ -104,7 +104,7 @@ class Gate {
     pause_ = loop_.after(pause_length, [this] { listen(); });
   }
 
-  void read(Place caller) {
+  [[gnu::cold]] void read(Place caller) {
     const int socket = caller->socket.get();
     const HandshakeClaim& claim = caller->claim.message;
     if (caller->claim.read(socket).ended || claim.challenge.magic != wire_magic ||

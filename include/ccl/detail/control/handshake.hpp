@@ -41,8 +41,9 @@ struct HandshakeClaim {
 /// Part of each MAC, so that one end's proof cannot be reflected as the other's.
 enum class Prover : std::uint8_t { dial = 1, gate };
 
-inline Key handshake_mac(const Key& key, Prover prover, const HandshakeChallenge& challenge,
-                         const HandshakeClaim& claim) {
+[[gnu::cold]] inline Key handshake_mac(const Key& key, Prover prover,
+                                       const HandshakeChallenge& challenge,
+                                       const HandshakeClaim& claim) {
   Encoder transcript;
   transcript.value(prover).value(challenge).value(claim.challenge);
   return derive_key(key, transcript.value(claim.greeting_size).value(claim.greeting).take());

@@ -31,8 +31,9 @@ class Rendezvous {
  public:
   /// Every rank's offer. `patience` is how long the root may be absent or silent; zero means for
   /// ever.
-  static Result<std::vector<Bytes>> attend(const RootContact& root, const JoinRequest& join,
-                                           std::chrono::milliseconds patience) {
+  [[gnu::cold]] static Result<std::vector<Bytes>> attend(const RootContact& root,
+                                                         const JoinRequest& join,
+                                                         std::chrono::milliseconds patience) {
     const Result<std::unique_ptr<EventLoop>> loop = EventLoop::create();
     if (!loop) return loop.error();
     Rendezvous visit{**loop, root, join, patience};
@@ -49,14 +50,14 @@ class Rendezvous {
   /// Lets the root's verdict arrive before this rank gives up on the root.
   static constexpr Milliseconds slack{1000};
 
-  Rendezvous(EventLoop& loop, const RootContact& root, const JoinRequest& join,
-             Milliseconds patience)
+  [[gnu::cold]] Rendezvous(EventLoop& loop, const RootContact& root, const JoinRequest& join,
+                           Milliseconds patience)
       : loop_{loop}, root_{root}, join_{join}, patience_{patience} {
     expect_word({});
     pause_ = loop_.after({}, [this] { dial(); });
   }
 
-  void dial() {
+  [[gnu::cold]] void dial() {
     if (root_.fixed() && join_.rank == 0 && host_ < 0) {
       if (const MaybeError error = open_root()) return fail(*error);
     }
@@ -67,7 +68,7 @@ class Rendezvous {
   }
 
   /// A port that is taken is no error yet: a root of this job may hold it, or be about to let go.
-  MaybeError open_root() {
+  [[gnu::cold]] MaybeError open_root() {
     const bool anywhere = root_.kind == RootKind::fixed_any_interface;
     Result<Listener> listener =
         listen_on(anywhere ? root_.address.on_any_interface() : root_.address);
@@ -86,7 +87,7 @@ class Rendezvous {
     probe_ = {};
   }
 
-  void on_admitted(Descriptor socket) {
+  [[gnu::cold]] void on_admitted(Descriptor socket) {
     end_probe();
     seated_ = false;
     const std::size_t max_table =
@@ -97,7 +98,7 @@ class Rendezvous {
     connection_->send(join_.encode());
   }
 
-  void on_unreachable(const Error& error) {
+  [[gnu::cold]] void on_unreachable(const Error& error) {
     last_obstacle_ = error.what();
     if (error.code() == Errc::timeout) return dial_later();
     if (error.code() == Errc::system) return fail(port_taken_.value_or(error));
@@ -107,7 +108,7 @@ class Rendezvous {
     dial_later();
   }
 
-  void on_hung_up() {
+  [[gnu::cold]] void on_hung_up() {
     if (seated_ && bound_to_root()) return fail(root_lost());
     dial_later();
   }
@@ -115,7 +116,7 @@ class Rendezvous {
   /// A fixed root that lives in no rank of this meeting may go, and rank 0 then opens another.
   [[nodiscard]] bool bound_to_root() const { return root_.fixed() ? host_ >= 0 : heard_; }
 
-  void on_reply(ByteView frame) {
+  [[gnu::cold]] void on_reply(ByteView frame) {
     Decoder in{frame};
     const auto kind = in.value<RootReply>();
     if (kind == RootReply::table) {
@@ -146,7 +147,7 @@ class Rendezvous {
 
   /// The pause is a small part of the time waited so far, so it adds little to start-up. Its cap
   /// grows with the ranks that the root must hear, and each rank's differs to spread them out.
-  void dial_later() {
+  [[gnu::cold]] void dial_later() {
     connection_.reset();
     const auto waited = std::chrono::duration_cast<Milliseconds>(Clock::now() - start_).count();
     const std::int64_t longest = std::min<std::int64_t>(waited / 8, 100 + join_.size / 8);
@@ -154,7 +155,7 @@ class Rendezvous {
     pause_ = loop_.after(Milliseconds{1 + longest * share / 256}, [this] { dial(); });
   }
 
-  void expect_word(Milliseconds extra) {
+  [[gnu::cold]] void expect_word(Milliseconds extra) {
     if (deadline_after(patience_) == Clock::time_point::max()) return;
     silence_ =
         loop_.after(patience_ + extra, [this] { fail(port_taken_.value_or(root_silent())); });
@@ -165,18 +166,18 @@ class Rendezvous {
     return root_.fixed() ? std::optional{0} : std::nullopt;
   }
 
-  [[nodiscard]] std::string root_name() const {
+  [[nodiscard, gnu::cold]] std::string root_name() const {
     const std::optional<int> rank = root_rank();
     const std::string place = text("the root at ", root_.address.to_string());
     return rank ? text("rank ", *rank, " (", place, ")") : place;
   }
 
-  [[gnu::cold]] [[nodiscard]] Error root_lost() const {
+  [[nodiscard, gnu::cold]] Error root_lost() const {
     return {Errc::peer_lost, text(root_name(), " was lost while the ranks were joining"),
             root_rank()};
   }
 
-  [[gnu::cold]] [[nodiscard]] Error root_silent() const {
+  [[nodiscard, gnu::cold]] Error root_silent() const {
     const bool explained = !connection_ && !last_obstacle_.empty();
     return {Errc::timeout,
             text(root_name(), " did not answer within ", duration_text(patience_),
@@ -185,7 +186,7 @@ class Rendezvous {
   }
 
   /// Only the process that made an ID can be sure why its root is gone.
-  [[gnu::cold]] [[nodiscard]] Error no_such_root(const Error& cause) const {
+  [[nodiscard, gnu::cold]] Error no_such_root(const Error& cause) const {
     if (root_.maker == join_.process) return used_up_error();
     return {cause.code(),
             text("the ID is used up, its job has ended, or its root cannot be reached from here; ",
@@ -198,7 +199,7 @@ class Rendezvous {
   }
 
   /// Cancels every callback, so that the first outcome stands.
-  void finish() {
+  [[gnu::cold]] void finish() {
     dial_.reset();
     connection_.reset();
     pause_ = {};

@@ -34,7 +34,7 @@ struct JoinRequest {
   Bytes offer{};
   MaybeError withdrawal{};  ///< Why this rank cannot take part.
 
-  [[nodiscard]] Bytes encode() const {
+  [[nodiscard, gnu::cold]] Bytes encode() const {
     Encoder out;
     out.value(nonce).value(process).value(thread).value(rank).value(size).value(timeout.count());
     out.string(name).string(origin).bytes(offer).value(
@@ -43,7 +43,7 @@ struct JoinRequest {
     return out.take();
   }
 
-  static std::optional<JoinRequest> decode(ByteView frame) {
+  [[gnu::cold]] static std::optional<JoinRequest> decode(ByteView frame) {
     Decoder in{frame};
     JoinRequest join{in.value<Key>(),
                      in.value<std::uint64_t>(),
@@ -73,11 +73,11 @@ enum class RootReply : std::uint8_t {
   failure     ///< Then the error.
 };
 
-inline Bytes status_reply(RootReply kind, int host) {
+[[gnu::cold]] inline Bytes status_reply(RootReply kind, int host) {
   return Encoder{}.value(kind).value(host).take();
 }
 
-inline Bytes failure_reply(const Error& error) {
+[[gnu::cold]] inline Bytes failure_reply(const Error& error) {
   return Encoder{}.value(RootReply::failure).error(error).take();
 }
 

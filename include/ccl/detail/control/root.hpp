@@ -37,7 +37,8 @@ struct RootOptions {
 /// ends when the last meeting does.
 class Root {
  public:
-  static MaybeError start(Listener listener, const Key& token, const RootOptions& options) {
+  [[gnu::cold]] static MaybeError start(Listener listener, const Key& token,
+                                        const RootOptions& options) {
     Result<std::unique_ptr<EventLoop>> loop = EventLoop::create();
     if (!loop) return loop.error();
     Result<Thread> thread = Thread::start(
@@ -48,8 +49,8 @@ class Root {
     return std::nullopt;
   }
 
-  Root(std::unique_ptr<EventLoop> loop, Listener listener, const Key& token,
-       const RootOptions& options)
+  [[gnu::cold]] Root(std::unique_ptr<EventLoop> loop, Listener listener, const Key& token,
+                     const RootOptions& options)
       : loop_{std::move(loop)}, options_{options} {
     gate_.emplace(*loop_, std::move(listener), token,
                   [this](Descriptor socket, const Bytes&) { admit(std::move(socket)); });
@@ -80,7 +81,7 @@ class Root {
   /// Bounds the copies of a large table that wait to be sent.
   static constexpr std::size_t most_queued_bytes = std::size_t{64} << 20;
 
-  void admit(Descriptor socket) {
+  [[gnu::cold]] void admit(Descriptor socket) {
     if (guests_.size() >= options_.seats + standing_room) return hang_up(socket.get());
     const auto guest = guests_.emplace(guests_.end());
     guest->connection.emplace(
@@ -89,7 +90,7 @@ class Root {
         [this, guest] { on_gone(guest); });
   }
 
-  void on_request(Place guest, ByteView frame) {
+  [[gnu::cold]] void on_request(Place guest, ByteView frame) {
     std::optional<JoinRequest> join = JoinRequest::decode(frame);
     if (!join || guest->room != nullptr) return on_gone(guest);
     const Clock::time_point now = Clock::now();
@@ -105,14 +106,14 @@ class Root {
     serve(room);
   }
 
-  void on_gone(Place guest) {
+  [[gnu::cold]] void on_gone(Place guest) {
     Room* const room = guest->room;
     if (room != nullptr) room->meeting.leave(guest->rank, Clock::now());
     guests_.erase(guest);
     if (room != nullptr) serve(*room);
   }
 
-  Room& room_for(const JoinRequest& join, Clock::time_point now) {
+  [[gnu::cold]] Room& room_for(const JoinRequest& join, Clock::time_point now) {
     for (Room& room : rooms_) {
       if (room.name == join.name) return room;
     }
@@ -121,7 +122,7 @@ class Root {
   }
 
   /// Does whatever the state of a meeting calls for.
-  void serve(Room& room) {
+  [[gnu::cold]] void serve(Room& room) {
     const Clock::time_point now = Clock::now();
     Meeting& meeting = room.meeting;
     meeting.check_timeout(now);
@@ -194,7 +195,7 @@ class Root {
     guests_.erase(guest);
   }
 
-  void close(const Room& room) {
+  [[gnu::cold]] void close(const Room& room) {
     for (auto guest = guests_.begin(); guest != guests_.end();) {
       guest = guest->room == &room ? guests_.erase(guest) : std::next(guest);
     }
@@ -205,7 +206,7 @@ class Root {
   }
 
   /// Anyone still in the doorway dials again, and finds the next root or none.
-  void end() {
+  [[gnu::cold]] void end() {
     gate_.reset();
     guests_.clear();
     loop_->stop();

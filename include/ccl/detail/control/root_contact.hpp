@@ -32,13 +32,13 @@ struct RootContact {
 
   [[nodiscard]] bool fixed() const { return kind != RootKind::generated; }
 
-  [[nodiscard]] IdBytes to_id() const {
+  [[nodiscard, gnu::cold]] IdBytes to_id() const {
     Encoder out;
     address.encode(out.value(kind).value(token).value(maker));
     return seal_id(out.take());
   }
 
-  static Result<RootContact> from_id(const IdBytes& id) {
+  [[gnu::cold]] static Result<RootContact> from_id(const IdBytes& id) {
     const Result<ByteView> payload = unseal_id(id);
     if (!payload) return payload.error();
     Decoder in{*payload};
@@ -52,8 +52,8 @@ struct RootContact {
   }
 };
 
-inline Key key_from_secret(const Config& config, std::string_view purpose, std::uint32_t number,
-                           std::string_view job = {}) {
+[[gnu::cold]] inline Key key_from_secret(const Config& config, std::string_view purpose,
+                                         std::uint32_t number, std::string_view job = {}) {
   Encoder input;
   input.string(purpose).value(number).string(job).string(config.secret.value_or(""));
   return derive_key({}, input.take());
@@ -66,7 +66,8 @@ inline bool is_own_host_name(const WrittenAddress& written, const SocketAddress&
 }
 
 /// The root at `comm_id`. Hosts may resolve a name differently, so only the port feeds the token.
-inline Result<RootContact> contact_at(std::string_view comm_id, const Config& config) {
+[[gnu::cold]] inline Result<RootContact> contact_at(std::string_view comm_id,
+                                                    const Config& config) {
   const Result<WrittenAddress> written = read_address(comm_id);
   const Result<SocketAddress> address = written ? resolve_address(*written) : written.error();
   if (!address) return invalid_argument("CCL_COMM_ID: ", address.error().what());
@@ -84,7 +85,7 @@ inline Result<RootContact> contact_at(std::string_view comm_id, const Config& co
 
 /// The root of a job on one host, which needs no port. Anyone can list unix names, so the name
 /// and the token are separate hashes.
-inline RootContact contact_of_local_job(std::string_view job, const Config& config) {
+[[gnu::cold]] inline RootContact contact_of_local_job(std::string_view job, const Config& config) {
   const Key name = key_from_secret(config, "job name", ::geteuid(), job);
   return {RootKind::fixed, key_from_secret(config, "job token", ::geteuid(), job), 0,
           SocketAddress::unix_name(text("ccl-", hex_digits_of(std::as_bytes(std::span{name}))))};

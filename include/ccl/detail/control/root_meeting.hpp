@@ -34,7 +34,7 @@ class Meeting {
         progress_{now} {}
 
   /// False if the request is not for this meeting, but for one after it.
-  bool enrol(JoinRequest join, bool is_host, Clock::time_point now) {
+  [[gnu::cold]] bool enrol(JoinRequest join, bool is_host, Clock::time_point now) {
     const auto rank = static_cast<std::size_t>(join.rank);
     if (rank < seats_.size() && seats_[rank].taken) {
       if (seats_[rank].nonce == join.nonce) return true;
@@ -61,7 +61,7 @@ class Meeting {
   }
 
   /// `rank` has been told the outcome, or is gone.
-  void leave(int rank, Clock::time_point now) {
+  [[gnu::cold]] void leave(int rank, Clock::time_point now) {
     if (!decided()) {
       fail({Errc::peer_lost, text("rank ", rank, " was lost while the ranks were joining"), rank},
            now);
@@ -72,7 +72,7 @@ class Meeting {
     if (!failure_) progress_ = now;
   }
 
-  void check_timeout(Clock::time_point now) {
+  [[gnu::cold]] void check_timeout(Clock::time_point now) {
     if (decided() || now < next_change(now)) return;
     fail(timeout_error(), now);
   }
@@ -136,7 +136,7 @@ class Meeting {
     return hold() + std::min(timeout_, std::chrono::milliseconds{30'000});
   }
 
-  [[nodiscard]] MaybeError objection_to(const JoinRequest& join) const {
+  [[nodiscard, gnu::cold]] MaybeError objection_to(const JoinRequest& join) const {
     const Seat& seat = seats_[static_cast<std::size_t>(join.rank)];
     if (join.withdrawal) {
       return Error{Errc::peer_lost,
@@ -156,7 +156,7 @@ class Meeting {
                  join.rank};
   }
 
-  [[nodiscard]] Error timeout_error() const {
+  [[nodiscard, gnu::cold]] Error timeout_error() const {
     constexpr std::size_t most_named = 16;
     const std::size_t missing = seats_.size() - taken_;
     std::string names;
@@ -173,7 +173,7 @@ class Meeting {
             first};
   }
 
-  void complete() {
+  [[gnu::cold]] void complete() {
     Encoder table;
     table.value(RootReply::table);
     for (Seat& seat : seats_) table.bytes(std::exchange(seat.offer, {}));
@@ -181,7 +181,7 @@ class Meeting {
   }
 
   /// The first cause stands.
-  void fail(const Error& error, Clock::time_point now) {
+  [[gnu::cold]] void fail(const Error& error, Clock::time_point now) {
     if (decided()) return;
     outcome_ = failure_reply(error);
     failure_ = error.code();

@@ -38,7 +38,7 @@ inline std::uint32_t positive_number(std::string_view digits) {
 }
 
 /// Reads "ipv6" or "ipv6%interface". Empty if it is neither.
-inline SocketAddress read_ipv6(std::string_view host) {
+[[gnu::cold]] inline SocketAddress read_ipv6(std::string_view host) {
   const std::size_t percent = host.find('%');
   in6_addr six{};
   if (::inet_pton(AF_INET6, std::string{host.substr(0, percent)}.c_str(), &six) != 1) return {};
@@ -60,7 +60,7 @@ inline bool is_host_name(std::string_view host) {
 }
 
 /// Checks the syntax, and looks up no host.
-inline Result<WrittenAddress> read_address(std::string_view written) {
+[[gnu::cold]] inline Result<WrittenAddress> read_address(std::string_view written) {
   if (const std::size_t zero = written.find('\0'); zero != std::string_view::npos) {
     return bad_address(written.substr(0, zero), "goes on with a zero byte");
   }
@@ -89,7 +89,7 @@ inline Result<WrittenAddress> read_address(std::string_view written) {
   return out;
 }
 
-inline Result<SocketAddress> resolve_address(const WrittenAddress& written) {
+[[gnu::cold]] inline Result<SocketAddress> resolve_address(const WrittenAddress& written) {
   if (written.name.empty()) return written.numeric.with_port(written.port);
   // RFC 6761 fixes the meaning of these two names, so no server is asked.
   if (written.name == "localhost") return SocketAddress::loopback().with_port(written.port);

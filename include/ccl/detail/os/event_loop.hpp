@@ -57,7 +57,7 @@ class EventLoop {
   using Watch = Handle;
   using Timer = Handle;
 
-  static Result<std::unique_ptr<EventLoop>> create() {
+  [[gnu::cold]] static Result<std::unique_ptr<EventLoop>> create() {
     std::unique_ptr<EventLoop> loop{new EventLoop};
     loop->epoll_ = Descriptor{::epoll_create1(EPOLL_CLOEXEC)};
     if (loop->epoll_) loop->bell_ = Descriptor{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};

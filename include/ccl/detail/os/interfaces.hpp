@@ -69,8 +69,9 @@ inline int default_interface_order(const Interface& candidate) {
 
 /// The best of `seen`, the first among equals. `route` is the local address that leads to the
 /// root, or empty.
-inline Result<SocketAddress> pick_interface(std::span<const Interface> seen,
-                                            std::string_view setting, const SocketAddress& route) {
+[[gnu::cold]] inline Result<SocketAddress> pick_interface(std::span<const Interface> seen,
+                                                          std::string_view setting,
+                                                          const SocketAddress& route) {
   const bool named = names_interfaces(setting);
   if (!named && !route.empty()) return route;
 
@@ -94,7 +95,7 @@ inline Result<SocketAddress> pick_interface(std::span<const Interface> seen,
 }
 
 /// In the system's order.
-inline Result<std::vector<Interface>> list_interfaces() {
+[[gnu::cold]] inline Result<std::vector<Interface>> list_interfaces() {
   ifaddrs* first = nullptr;
   while (::getifaddrs(&first) != 0) {
     if (errno != EINTR) return system_error(errno, "cannot list the network interfaces");
@@ -112,7 +113,7 @@ inline Result<std::vector<Interface>> list_interfaces() {
 
 /// The local address that leads to `root`, or an empty one. Connecting a UDP socket consults the
 /// routing table and sends nothing.
-inline SocketAddress route_to(const SocketAddress& root) {
+[[gnu::cold]] inline SocketAddress route_to(const SocketAddress& root) {
   if (root.empty()) return {};
   if (root.is_unix()) return SocketAddress::loopback();
   NativeAddress target = root.native();
@@ -124,8 +125,8 @@ inline SocketAddress route_to(const SocketAddress& root) {
 }
 
 /// Where this rank should listen, with port 0. `root` may be empty.
-inline Result<SocketAddress> choose_interface(std::string_view ifname_setting,
-                                              const SocketAddress& root) {
+[[gnu::cold]] inline Result<SocketAddress> choose_interface(std::string_view ifname_setting,
+                                                            const SocketAddress& root) {
   const SocketAddress route = route_to(root);
   // Listing the interfaces is the slow part, so it is left out where it cannot matter.
   if (!names_interfaces(ifname_setting) && !route.empty()) return route;

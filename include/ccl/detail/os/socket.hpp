@@ -59,7 +59,7 @@ inline SocketAddress local_address(int socket) {
   return SocketAddress::from_native(own.get(), own.size);
 }
 
-inline Result<Listener> listen_on(const SocketAddress& address) {
+[[gnu::cold]] inline Result<Listener> listen_on(const SocketAddress& address) {
   constexpr int backlog = 65535;  // The kernel lowers it to net.core.somaxconn.
   NativeAddress target = address.native();
   SocketAttempt opened = open_socket(address);
@@ -79,7 +79,7 @@ inline SocketAttempt accept_from(int listener) {
 }
 
 /// Starts to connect. A later failure shows in the first transfer.
-inline SocketAttempt connect_to(const SocketAddress& address) {
+[[gnu::cold]] inline SocketAttempt connect_to(const SocketAddress& address) {
   SocketAttempt opened = open_socket(address);
   if (!opened.socket) return opened;
   NativeAddress target = address.native();
@@ -149,7 +149,7 @@ struct DescriptorMessage {
 };
 
 /// Passes a copy of `fd` over a unix socket that has room for one byte.
-inline MaybeError send_descriptor(int socket, int fd) {
+[[gnu::cold]] inline MaybeError send_descriptor(int socket, int fd) {
   DescriptorMessage message;
   cmsghdr* const rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_level = SOL_SOCKET;
@@ -166,7 +166,7 @@ inline MaybeError send_descriptor(int socket, int fd) {
 }
 
 /// An empty descriptor means that none has arrived yet.
-inline Result<Descriptor> receive_descriptor(int socket) {
+[[gnu::cold]] inline Result<Descriptor> receive_descriptor(int socket) {
   DescriptorMessage message;
   const SocketTransfer received = socket_transfer(
       [&] { return ::recvmsg(socket, &message.header, MSG_CMSG_CLOEXEC | MSG_DONTWAIT); });

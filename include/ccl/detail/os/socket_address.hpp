@@ -41,7 +41,7 @@ class SocketAddress {
   static SocketAddress unix_name(std::string_view name) { return {AF_UNIX, name}; }
 
   /// 127.0.0.1, or ::1 on a host without it.
-  static SocketAddress loopback() {
+  [[gnu::cold]] static SocketAddress loopback() {
     SocketAddress four = ipv4({htonl(INADDR_LOOPBACK)});
     NativeAddress target = four.native();
     const Descriptor probe{::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
@@ -50,7 +50,7 @@ class SocketAddress {
   }
 
   /// Empty for any other family. Only a unix address needs its `size`.
-  static SocketAddress from_native(const sockaddr* source, socklen_t size = 0) {
+  [[gnu::cold]] static SocketAddress from_native(const sockaddr* source, socklen_t size = 0) {
     if (source->sa_family == AF_INET) {
       sockaddr_in four{};
       std::memcpy(&four, source, sizeof four);
@@ -114,7 +114,7 @@ class SocketAddress {
   }
 
   /// Without the port.
-  [[nodiscard]] std::string host_text() const {
+  [[nodiscard, gnu::cold]] std::string host_text() const {
     if (empty()) return "(no address)";
     if (is_unix()) return text("@", host_);
     std::array<char, INET6_ADDRSTRLEN> digits{};
@@ -125,7 +125,7 @@ class SocketAddress {
     return text(digits.data(), "%", name.data());
   }
 
-  [[nodiscard]] std::string to_string() const {
+  [[nodiscard, gnu::cold]] std::string to_string() const {
     if (family_ == AF_INET6) return text("[", host_text(), "]:", port_);
     return family_ == AF_INET ? text(host_text(), ":", port_) : host_text();
   }
@@ -133,7 +133,7 @@ class SocketAddress {
   void encode(Encoder& out) const { out.value(family_).value(port_).value(scope_).string(host_); }
 
   /// Bytes that are no address give an empty one, and fail the decoder.
-  static SocketAddress decode(Decoder& in) {
+  [[gnu::cold]] static SocketAddress decode(Decoder& in) {
     SocketAddress out;
     out.family_ = in.value<sa_family_t>();
     out.port_ = in.value<std::uint16_t>();

@@ -33,7 +33,7 @@ class Thread {
   }
 
   /// Debuggers show the first 15 characters of `name`.
-  static Result<Thread> start(const char* name, std::function<void()> body) {
+  [[gnu::cold]] static Result<Thread> start(const char* name, std::function<void()> body) {
     auto task = std::make_unique<Task>();
     task->name = std::string_view{name}.substr(0, 15);
     task->body = std::move(body);
