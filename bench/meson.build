@@ -13,7 +13,7 @@ executable(
   dependencies: [ccl_dep, have_cuda ? cudart_dep : []],
 )
 
-configure_file(input: 'compare/ccl_compare.py', output: 'ccl-compare', copy: true)
+import('fs').copyfile('compare/ccl_compare.py', 'ccl-compare')
 if mpi_dep.found()
   executable(
     'ccl-compare-cpu',
