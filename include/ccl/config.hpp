@@ -29,6 +29,7 @@ struct Config {
   std::optional<std::string> hostid{};
   std::optional<Algorithm> algo{};
   std::optional<bool> zero_copy{};
+  std::optional<bool> reproducible{};
   /// Tells apart communicators that are made at once from one `comm_id`. It has no variable.
   std::optional<std::string> name{};
 };

@@ -15,7 +15,8 @@ using MaybeError = std::optional<Error>;
 template <class T>
 class [[nodiscard]] Result {
  public:
-  Result(T value) : state_{std::in_place_index<0>, std::move(value)} {}
+  Result(T&& value) : state_{std::in_place_index<0>, std::move(value)} {}
+  Result(const T& value) : state_{std::in_place_index<0>, value} {}
   Result(Error error) : state_{std::in_place_index<1>, std::move(error)} {}
 
   explicit operator bool() const noexcept { return state_.index() == 0; }

@@ -92,7 +92,7 @@ class LogSink {
   }
 
  private:
-  OwnedStream file_;
+  OwnedFile file_;
   int descriptor_ = STDOUT_FILENO;
 };
 

@@ -59,11 +59,12 @@ inline constexpr std::array settings_table{
     setting<&Config::hostid, TextValue>("hostid", InNccl::yes),
     setting<&Config::algo, AlgorithmValue>("algo", InNccl::yes),
     setting<&Config::zero_copy, SwitchValue>("zero_copy", InNccl::no),
+    setting<&Config::reproducible, SwitchValue>("reproducible", InNccl::no),
 };
 
 /// Names that are ccl's but have no field in Config. They are never reported as misspelt.
-inline constexpr std::array<std::string_view, 8> reserved_settings{
-    "conf_file",  "ib_disable",   "ib_gid_index",   "ib_hca",
-    "net_plugin", "reproducible", "topo_dump_file", "topo_file"};
+inline constexpr std::array<std::string_view, 7> reserved_settings{
+    "conf_file",  "ib_disable",     "ib_gid_index", "ib_hca",
+    "net_plugin", "topo_dump_file", "topo_file"};
 
 }  // namespace ccl::inline v1::detail

@@ -14,11 +14,11 @@ struct CloseStream {
 };
 
 /// Owns a C stream.
-using OwnedStream = std::unique_ptr<std::FILE, CloseStream>;
+using OwnedFile = std::unique_ptr<std::FILE, CloseStream>;
 
 /// Appends at most `limit` bytes of a file to `contents`. Returns 0, or an errno value.
 inline int read_file_start(const std::string& path, std::size_t limit, std::string& contents) {
-  const OwnedStream stream{std::fopen(path.c_str(), "re")};
+  const OwnedFile stream{std::fopen(path.c_str(), "re")};
   if (!stream) return errno;
   std::array<char, 4096> chunk{};
   while (limit > 0 && std::feof(stream.get()) == 0) {

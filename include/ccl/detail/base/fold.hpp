@@ -1,0 +1,186 @@
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <type_traits>
+
+#include "../../ops.hpp"
+#include "arithmetic.hpp"
+
+// A fold is an op bound to an element type, in the form that both executors run:
+//   lift(element, weight) -> accumulator     combine(accumulator, accumulator) -> accumulator
+//   lower(accumulator) -> element, for a partial result that travels on
+//   finish(accumulator) -> element, for the complete one
+namespace ccl::inline v1::detail {
+
+/// A rank's scale factor. It travels beside the unscaled input, so that whoever folds the input
+/// rounds only once. Zero stands for a factor of one.
+using Weight = std::uint64_t;
+
+template <class Factor>
+CCL_HOST_DEVICE Weight to_weight(Factor factor) {
+  using Bits = UnsignedOfSize<sizeof(Factor)>;
+  return static_cast<Bits>(same_bits<Bits>(factor) ^ same_bits<Bits>(Factor{1}));
+}
+
+template <class Factor>
+CCL_HOST_DEVICE Factor from_weight(Weight weight) {
+  using Bits = UnsignedOfSize<sizeof(Factor)>;
+  return same_bits<Factor>(static_cast<Bits>(weight ^ same_bits<Bits>(Factor{1})));
+}
+
+template <class T, OpCode Code>
+struct PlainFold {
+  using Value = T;
+  using Accumulator = typename Element<T>::Wide;
+
+  CCL_HOST_DEVICE static Accumulator lift(Value value, Weight /*weight*/) {
+    if constexpr (Code == OpCode::logical_and || Code == OpCode::logical_or) {
+      return static_cast<Accumulator>(value != Value{});
+    } else {
+      return widen(value);
+    }
+  }
+
+  CCL_HOST_DEVICE static Accumulator combine(Accumulator a, Accumulator b) {
+    if constexpr (Code == OpCode::sum) {
+      return add(a, b);
+    } else if constexpr (Code == OpCode::prod) {
+      return multiply(a, b);
+    } else if constexpr (Code == OpCode::min) {
+      return (static_cast<int>(b < a) | static_cast<int>(is_nan(b))) != 0 ? b : a;
+    } else if constexpr (Code == OpCode::max) {
+      return (static_cast<int>(a < b) | static_cast<int>(is_nan(b))) != 0 ? b : a;
+    } else if constexpr (Code == OpCode::bit_and || Code == OpCode::logical_and) {
+      return static_cast<Accumulator>(a & b);
+    } else if constexpr (Code == OpCode::bit_or || Code == OpCode::logical_or) {
+      return static_cast<Accumulator>(a | b);
+    } else {
+      return static_cast<Accumulator>(a ^ b);
+    }
+  }
+
+  CCL_HOST_DEVICE static Value lower(Accumulator total) { return narrow<T>(total); }
+  CCL_HOST_DEVICE static Value finish(Accumulator total) { return narrow<T>(total); }
+};
+
+template <class T>
+struct FactorOf {
+  using type = typename Element<T>::Wide;
+};
+template <class Real>
+struct FactorOf<Complex<Real>> {
+  using type = Real;
+};
+
+template <class T>
+struct WeightedSumFold : PlainFold<T, OpCode::sum> {
+  using Factor = typename FactorOf<T>::type;
+
+  CCL_HOST_DEVICE static typename Element<T>::Wide lift(T value, Weight weight) {
+    const auto factor = from_weight<Factor>(weight);
+    if constexpr (ComplexElement<T>) {
+      return {multiply(value.re, factor), multiply(value.im, factor)};
+    } else {
+      return multiply(widen(value), factor);
+    }
+  }
+};
+
+/// Inputs are weighted by a power of two, which is exact and keeps the sum from overflowing.
+template <class T>
+struct FloatMeanFold : WeightedSumFold<T> {
+  using Factor = typename FactorOf<T>::type;
+  Factor divisor;
+
+  CCL_HOST_DEVICE T finish(typename Element<T>::Wide total) const {
+    if constexpr (ComplexElement<T>) {
+      return {mean<Factor>(total.re), mean<Factor>(total.im)};
+    } else {
+      return mean<T>(total);
+    }
+  }
+
+  /// Rounding may carry a mean of finite values just past the largest one.
+  template <class Real>
+  CCL_HOST_DEVICE Real mean(Factor total) const {
+    constexpr Factor largest = Element<Real>::largest;
+    const Factor quotient = total / divisor;
+    const bool finite = -largest <= total && total <= largest;
+    return narrow<Real>(finite ? larger(-largest, smaller(quotient, largest)) : quotient);
+  }
+};
+
+__extension__ using Int128 = __int128;
+
+/// A partial sum would not fit the element, so all inputs must meet in one fold.
+template <class T>
+struct IntegerMeanFold {
+  using Value = T;
+  using Accumulator = std::conditional_t<sizeof(T) <= 4, std::int64_t, Int128>;
+  int ranks;
+
+  CCL_HOST_DEVICE static Accumulator lift(Value value, Weight /*weight*/) { return value; }
+  CCL_HOST_DEVICE static Accumulator combine(Accumulator a, Accumulator b) { return a + b; }
+  CCL_HOST_DEVICE static Value lower(Accumulator total) { return static_cast<T>(total); }
+  CCL_HOST_DEVICE Value finish(Accumulator total) const { return static_cast<T>(total / ranks); }
+};
+
+/// Has no `combine`: each executor calls `op` itself, since a functor that cannot run on the
+/// device is a compile error only when it is called from device-only code.
+template <class T, class Op>
+struct FunctorFold {
+  using Value = T;
+  using Accumulator = T;
+  Op op;
+
+  CCL_HOST_DEVICE static T lift(const T& value, Weight /*weight*/) { return value; }
+  CCL_HOST_DEVICE static T lower(const T& total) { return total; }
+  CCL_HOST_DEVICE static T finish(const T& total) { return total; }
+};
+
+template <class Fold>
+inline constexpr bool is_functor_fold = false;
+template <class T, class Op>
+inline constexpr bool is_functor_fold<FunctorFold<T, Op>> = true;
+
+/// Its one byte means nothing, and must not be compared.
+template <class Fold>
+inline constexpr bool is_stateless = std::is_empty_v<Fold>;
+template <class T, class Op>
+inline constexpr bool is_stateless<FunctorFold<T, Op>> = std::is_empty_v<Op>;
+
+template <class Fold>
+inline constexpr bool needs_single_fold = false;
+template <class T>
+inline constexpr bool needs_single_fold<IntegerMeanFold<T>> = true;
+
+template <class Fold>
+struct BoundFold {
+  Fold fold;
+  Weight weight = 0;
+};
+
+template <class T, class Op>
+auto bind_fold(const Op& op, [[maybe_unused]] int ranks) {
+  constexpr OpCode code = op_code<Op>;
+  if constexpr (code == OpCode::functor) {
+    return BoundFold<FunctorFold<T, Op>>{{op}};
+  } else {
+    using Stored = typename Element<T>::Stored;
+    using Factor = typename FactorOf<Stored>::type;
+    if constexpr (code == OpCode::scaled_sum) {
+      return BoundFold<WeightedSumFold<Stored>>{{}, to_weight(static_cast<Factor>(op.factor))};
+    } else if constexpr (code == OpCode::avg && IntegerElement<T>) {
+      return BoundFold<IntegerMeanFold<Stored>>{{ranks}};
+    } else if constexpr (code == OpCode::avg) {
+      const Factor scale = 1 / static_cast<Factor>(std::bit_ceil(static_cast<unsigned>(ranks)));
+      return BoundFold<FloatMeanFold<Stored>>{{{}, static_cast<Factor>(ranks) * scale},
+                                              to_weight(scale)};
+    } else {
+      return BoundFold<PlainFold<Stored, code>>{};
+    }
+  }
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,129 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "../../error.hpp"
+#include "../../ops.hpp"
+#include "text.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Sent between ranks: values are only ever appended.
+enum class Collective : std::uint8_t {
+  all_reduce,
+  reduce,
+  broadcast,
+  all_gather,
+  reduce_scatter,
+  all_to_all,
+  gather,
+  scatter,
+  all_gather_v,
+  reduce_scatter_v,
+  all_to_all_v,
+  barrier,
+  transfer,
+};
+
+/// What all ranks must agree on in a call. It rides in every message of that call.
+struct Signature {
+  /// Of one rank's part where the parts are equal, else of the whole.
+  std::uint64_t count = 0;
+  /// Counts a communicator's calls from 1, host and device apart. Transfers have 0.
+  std::uint32_t sequence = 0;
+  /// In a call whose ranks all pass the same list of counts, a negative digest of that list.
+  std::int32_t root = -1;
+  std::uint32_t element_size = 0;
+  ElementKind element = ElementKind::other;
+  OpCode op = OpCode::none;
+  Collective collective = Collective::all_reduce;
+  std::uint8_t unused = 0;
+
+  [[nodiscard]] std::uint64_t bytes() const { return count * element_size; }
+};
+static_assert(sizeof(Signature) == 24 && std::has_unique_object_representations_v<Signature>);
+
+template <class Code, std::size_t Size>
+std::string_view name_of(Code code, const std::array<std::string_view, Size>& names) {
+  const auto index = static_cast<std::size_t>(code);
+  return index < Size ? names[index] : "unknown";
+}
+
+inline std::string element_name(const Signature& call) {
+  const std::uint64_t bits = std::uint64_t{call.element_size} * 8;
+  switch (call.element) {
+    case ElementKind::boolean:
+      return "bool";
+    case ElementKind::signed_integer:
+      return text("int", bits);
+    case ElementKind::unsigned_integer:
+      return text("uint", bits);
+    case ElementKind::ieee_float:
+      return text("float", bits);
+    case ElementKind::brain_float:
+      return "bfloat16";
+    case ElementKind::complex_float:
+      return text("complex", bits);
+    case ElementKind::float8_e4m3:
+      return "float8_e4m3";
+    case ElementKind::float8_e5m2:
+      return "float8_e5m2";
+    case ElementKind::other:
+      break;
+  }
+  return text(call.element_size, "-byte type");
+}
+
+inline std::string_view name_of(Collective collective) {
+  return name_of(collective,
+                 std::to_array<std::string_view>({"all_reduce", "reduce", "broadcast", "all_gather",
+                                                  "reduce_scatter", "all_to_all", "gather",
+                                                  "scatter", "all_gather_v", "reduce_scatter_v",
+                                                  "all_to_all_v", "barrier", "send/recv"}));
+}
+
+/// "all_reduce(1024 x float32, sum)"
+inline std::string describe(const Signature& call) {
+  constexpr auto ops = std::to_array<std::string_view>(
+      {"", "a functor", "sum", "prod", "min", "max", "avg", "bit_and", "bit_or", "bit_xor",
+       "logical_and", "logical_or", "scaled_sum"});
+  if (call.collective == Collective::barrier) return "barrier()";
+  std::string out = text(name_of(call.collective), "(", call.count, " x ", element_name(call));
+  if (call.op != OpCode::none) out += text(", ", name_of(call.op, ops));
+  if (call.root >= 0) out += text(", root ", call.root);
+  if (call.root < -1) out += text(", counts with digest ", -2 - call.root);
+  return out + ")";
+}
+
+inline std::string describe_numbered(const Signature& call) {
+  if (call.collective == Collective::transfer) return describe(call);
+  return text("call ", call.sequence, ", ", describe(call));
+}
+
+[[gnu::cold]] inline Error mismatch_error(int rank, const Signature& own, int peer,
+                                          const Signature& other) {
+  return {Errc::mismatch,
+          text("ranks disagree: rank ", rank, " is in ", describe_numbered(own), ", but rank ",
+               peer, " is in ", describe_numbered(other)),
+          peer};
+}
+
+[[gnu::cold]] inline Error stall_error(int rank, const Signature& call, int peer,
+                                       std::string_view duration) {
+  return {Errc::timeout,
+          text("rank ", rank, " waited ", duration, " for rank ", peer, " in ",
+               describe_numbered(call)),
+          peer};
+}
+
+[[gnu::cold]] inline Error departure_error(int rank, const Signature& call, int peer) {
+  return {Errc::peer_lost,
+          text("rank ", peer, " destroyed its communicator without making ",
+               describe_numbered(call), ", in which rank ", rank, " waits"),
+          peer};
+}
+
+}  // namespace ccl::inline v1::detail

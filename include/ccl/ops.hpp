@@ -1,0 +1,93 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
+
+#include "detail/base/element.hpp"
+
+namespace ccl::inline v1 {
+namespace detail {
+
+/// Sent between ranks: values are only ever appended.
+enum class OpCode : std::uint8_t {
+  none,
+  functor,
+  sum,
+  prod,
+  min,
+  max,
+  avg,
+  bit_and,
+  bit_or,
+  bit_xor,
+  logical_and,
+  logical_or,
+  scaled_sum,
+};
+
+template <OpCode Code>
+struct BuiltinOp {};
+
+template <class Factor>
+struct ScaledSum {
+  Factor factor;
+};
+
+template <class Op>
+inline constexpr OpCode op_code = OpCode::functor;
+template <OpCode Code>
+inline constexpr OpCode op_code<BuiltinOp<Code>> = Code;
+template <class Factor>
+inline constexpr OpCode op_code<ScaledSum<Factor>> = OpCode::scaled_sum;
+
+template <class T, class Op>
+consteval bool op_fits() {
+  constexpr OpCode code = op_code<Op>;
+  if constexpr (code == OpCode::functor) {
+#if defined(__NVCC__) && defined(__CUDACC_EXTENDED_LAMBDA__)
+    // nvcc hides the signature of a __device__ lambda from host code. The kernel checks it.
+    if constexpr (__nv_is_extended_device_lambda_closure_type(Op))
+      return true;
+    else
+#endif
+      return std::is_invocable_r_v<T, const Op&, const T&, const T&>;
+  } else if constexpr (code == OpCode::sum || code == OpCode::prod) {
+    return NumberElement<T> || BooleanElement<T>;
+  } else if constexpr (code == OpCode::min || code == OpCode::max) {
+    return IntegerElement<T> || RealElement<T> || BooleanElement<T>;
+  } else if constexpr (code == OpCode::avg) {
+    return NumberElement<T>;
+  } else if constexpr (code == OpCode::scaled_sum) {
+    return NumberElement<T> && (!IntegerElement<T> || std::integral<decltype(Op::factor)>);
+  } else {
+    return IntegerElement<T> || BooleanElement<T>;
+  }
+}
+
+}  // namespace detail
+
+inline constexpr detail::BuiltinOp<detail::OpCode::sum> sum{};
+inline constexpr detail::BuiltinOp<detail::OpCode::prod> prod{};
+inline constexpr detail::BuiltinOp<detail::OpCode::min> min{};
+inline constexpr detail::BuiltinOp<detail::OpCode::max> max{};
+inline constexpr detail::BuiltinOp<detail::OpCode::avg> avg{};
+inline constexpr detail::BuiltinOp<detail::OpCode::bit_and> bit_and{};
+inline constexpr detail::BuiltinOp<detail::OpCode::bit_or> bit_or{};
+inline constexpr detail::BuiltinOp<detail::OpCode::bit_xor> bit_xor{};
+inline constexpr detail::BuiltinOp<detail::OpCode::logical_and> logical_and{};
+inline constexpr detail::BuiltinOp<detail::OpCode::logical_or> logical_or{};
+
+/// The sum of each rank's input times that rank's `factor`.
+template <class Factor>
+  requires(detail::IntegerElement<Factor> || detail::RealElement<Factor>)
+constexpr detail::ScaledSum<Factor> scaled_sum(Factor factor) {
+  return {factor};
+}
+
+/// Whether `Op` can reduce elements of type `T`.
+template <class T, class Op>
+concept reducible =
+    std::is_trivially_copyable_v<T> && detail::op_fits<std::remove_cv_t<T>, std::decay_t<Op>>();
+
+}  // namespace ccl::inline v1
