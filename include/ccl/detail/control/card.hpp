@@ -1,0 +1,106 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "../../peer.hpp"
+#include "../../result.hpp"
+#include "../base/codec.hpp"
+#include "../base/siphash.hpp"
+#include "../os/socket_address.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Rises with any change to what ranks send each other once they have met.
+inline constexpr std::uint32_t protocol_version = 1;
+
+struct Endpoints {
+  SocketAddress network;
+  SocketAddress local;
+};
+
+/// What a rank tells all others through the bootstrap.
+struct Card {
+  Peer peer{};
+  /// Lines of "name=value" on which all ranks must agree.
+  std::string terms{};
+  /// Rank 0's makes the communicator's key.
+  Key nonce{};
+  std::uint64_t beacon = 0;
+  Endpoints endpoints{};
+  Bytes cpus{};
+  Bytes transport_address{};
+};
+
+/// A rank that cannot join sends the reason in place of its card.
+inline Bytes encode_card(const Result<Card>& card) {
+  Encoder out;
+  out.value(protocol_version).value(static_cast<std::uint8_t>(card ? 1 : 0));
+  if (!card) return out.error(card.error()).take();
+  const Peer& peer = card->peer;
+  out.string(peer.host_name).value(peer.pid).value(peer.host).value(peer.process);
+  out.value(peer.network).string(peer.pci_bus_id);
+  out.string(card->terms).value(card->nonce).value(card->beacon);
+  card->endpoints.network.encode(out);
+  card->endpoints.local.encode(out);
+  return out.bytes(card->cpus).bytes(card->transport_address).take();
+}
+
+[[gnu::cold]] inline Error could_not_join(int rank, const Error& cause) {
+  return {cause.code(), text("rank ", rank, " could not join: ", cause.what()), rank};
+}
+
+inline Result<Card> decode_card(ByteView bytes, int rank) {
+  Decoder in{bytes};
+  if (const auto version = in.value<std::uint32_t>(); in.ok() && version != protocol_version) {
+    return Error{Errc::mismatch,
+                 text("rank ", rank, " speaks version ", version,
+                      " of ccl's protocol, but this rank speaks version ", protocol_version),
+                 rank};
+  }
+  Card card;
+  if (in.value<std::uint8_t>() == 0) {
+    const Error cause = in.error();
+    if (in.finished()) return could_not_join(rank, cause);
+  }
+  card.peer = {in.string(),
+               in.value<int>(),
+               in.value<std::uint64_t>(),
+               in.value<std::uint64_t>(),
+               in.value<std::uint64_t>(),
+               in.string()};
+  card.terms = in.string();
+  card.nonce = in.value<Key>();
+  card.beacon = in.value<std::uint64_t>();
+  card.endpoints = {SocketAddress::decode(in), SocketAddress::decode(in)};
+  for (Bytes* field : {&card.cpus, &card.transport_address}) {
+    const ByteView value = in.bytes();
+    field->assign(value.begin(), value.end());
+  }
+  if (in.finished()) return card;
+  return Error{Errc::system, text("the bootstrap damaged what rank ", rank, " sent"), rank};
+}
+
+/// Names the first term on which a rank differs from rank 0, so every rank gives the same error.
+inline MaybeError compare_terms(const std::vector<Card>& cards) {
+  for (std::size_t rank = 1; rank < cards.size(); ++rank) {
+    const std::string& first = cards[0].terms;
+    const std::string& other = cards[rank].terms;
+    if (first == other) continue;
+    std::size_t start = 0;
+    for (std::size_t i = 0; i < first.size() && i < other.size() && first[i] == other[i]; ++i) {
+      if (first[i] == '\n') start = i + 1;
+    }
+    const auto line = [start](const std::string& terms) {
+      return terms.substr(start, terms.find('\n', start) - start);
+    };
+    return Error{
+        Errc::mismatch,
+        text("ranks disagree: rank 0 has ", line(first), ", but rank ", rank, " has ", line(other)),
+        static_cast<int>(rank)};
+  }
+  return {};
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "../../config.hpp"
+#include "../base/log.hpp"
+#include "../os/interfaces.hpp"
+#include "card.hpp"
+#include "control_plane.hpp"
+#include "switchboard.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// One rank's standing among the others: who they are, and how to tell them things.
+struct Membership {
+  Membership(int rank, int size, Config resolved, Log own_log, std::shared_ptr<Mailbox> own_mailbox)
+      : config{std::move(resolved)},
+        log{std::move(own_log)},
+        mailbox{std::move(own_mailbox)},
+        control{rank, size, mailbox, log} {}
+  Membership(const Membership&) = delete;
+  Membership& operator=(const Membership&) = delete;
+  ~Membership() { control.leave({}); }
+
+  [[nodiscard]] const Card& card(int rank) const { return cards[static_cast<std::size_t>(rank)]; }
+
+  Switchboard& switchboard() {
+    if (!sockets) sockets = std::make_unique<Switchboard>(control);
+    return static_cast<Switchboard&>(*sockets);
+  }
+
+  /// Before the ranks meet. Asking again changes nothing.
+  MaybeError listen(SocketKind kind) {
+    if (switchboard().listens(kind)) return {};
+    if (kind == SocketKind::local) return switchboard().listen(kind, SocketAddress::unix_name(""));
+    const Result<SocketAddress> address = choose_interface(
+        config.socket_ifname.value_or(""), in_process ? SocketAddress::unix_name("") : root);
+    if (!address) return address.error();
+    return switchboard().listen(kind, *address);
+  }
+
+  Config config;
+  Log log;
+  std::shared_ptr<Mailbox> mailbox;
+  /// Whether the bootstrap promised that all ranks are threads of this process.
+  bool in_process = false;
+  /// Where the ranks met, if at a socket. It guides the choice of interface.
+  SocketAddress root;
+  Key key{};
+  Peer self;
+  /// Empty until the ranks have met.
+  std::vector<Card> cards;
+  ControlPlane control;
+  std::unique_ptr<SocketService> sockets;
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <utility>
+
+#include "../../transport_context.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Reports a link's trouble once.
+class LinkAlarm {
+ public:
+  LinkAlarm(TransportContext& context, int peer) : context_{&context}, peer_{peer} {}
+
+  [[nodiscard]] bool raised() const { return raised_; }
+
+  [[gnu::cold]] void peer_closed() {
+    raise_once(
+        {Errc::peer_lost,
+         text("rank ", peer_, " closed its link while rank ", context_->rank(), " still needed it"),
+         peer_});
+  }
+
+  [[gnu::cold]] void failed(const Error& cause) {
+    raise_once({cause.code(),
+                text("the link from rank ", context_->rank(), " to rank ", peer_,
+                     " failed: ", cause.what()),
+                cause.code() == Errc::system ? context_->rank() : peer_});
+  }
+
+ private:
+  void raise_once(const Error& error) {
+    if (!std::exchange(raised_, true)) context_->suspect(error);
+  }
+
+  TransportContext* context_;
+  int peer_;
+  bool raised_ = false;
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "../../result.hpp"
+#include "../base/text.hpp"
+#include "descriptor.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// May end early, on a signal.
+inline void sleep_on(std::span<pollfd> descriptors, std::chrono::nanoseconds longest) {
+  constexpr std::chrono::nanoseconds second = std::chrono::seconds{1};
+  const auto bounded = std::clamp(longest, {}, second - std::chrono::nanoseconds{1});
+  const timespec limit{0, static_cast<long>(bounded.count())};
+  (void)::ppoll(descriptors.data(), descriptors.size(), &limit, nullptr);
+}
+
+/// Lets any thread end another's sleep. A ring is remembered until `silence`.
+class Doorbell {
+ public:
+  static Result<std::shared_ptr<Doorbell>> create() {
+    Descriptor event{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    if (!event) return system_error(errno, "cannot create an eventfd");
+    return std::make_shared<Doorbell>(std::move(event));
+  }
+
+  explicit Doorbell(Descriptor event) : event_{std::move(event)} {}
+
+  void ring() const noexcept { (void)::eventfd_write(event_.get(), 1); }
+
+  void silence() const noexcept {
+    eventfd_t rings = 0;
+    (void)::eventfd_read(event_.get(), &rings);
+  }
+
+  [[nodiscard]] pollfd as_pollfd() const noexcept { return {event_.get(), POLLIN, 0}; }
+
+  void sleep(std::chrono::nanoseconds longest) const noexcept {
+    pollfd bell = as_pollfd();
+    sleep_on({&bell, 1}, longest);
+    silence();
+  }
+
+ private:
+  Descriptor event_;
+};
+
+}  // namespace ccl::inline v1::detail

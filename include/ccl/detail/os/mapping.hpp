@@ -1,0 +1,65 @@
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <memory>
+
+#include "../../result.hpp"
+#include "../base/text.hpp"
+#include "descriptor.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Owns zeroed pages, which take up memory only once they are touched.
+class Mapping {
+ public:
+  Mapping() = default;
+
+  static Result<Mapping> anonymous(std::size_t bytes) {
+    return map(-1, bytes, MAP_PRIVATE | MAP_ANONYMOUS);
+  }
+
+  static Result<Mapping> shared(const Descriptor& file, std::size_t bytes) {
+    struct stat status{};
+    if (::fstat(file.get(), &status) != 0) return system_error(errno, "cannot size shared memory");
+    if (static_cast<std::size_t>(status.st_size) < bytes) {
+      return Error{Errc::system, text("shared memory has ", status.st_size, " bytes, not ", bytes)};
+    }
+    return map(file.get(), bytes, MAP_SHARED);
+  }
+
+  [[nodiscard]] std::byte* data() const noexcept { return pages_.get(); }
+
+ private:
+  struct Unmap {
+    std::size_t bytes;
+    void operator()(std::byte* pages) const noexcept { ::munmap(pages, bytes); }
+  };
+
+  static Result<Mapping> map(int file, std::size_t bytes, int flags) {
+    void* pages = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
+    if (pages == MAP_FAILED) return system_error(errno, "cannot map ", bytes, " bytes");
+    Mapping mapping;
+    mapping.pages_ = {static_cast<std::byte*>(pages), Unmap{bytes}};
+    return mapping;
+  }
+
+  std::unique_ptr<std::byte, Unmap> pages_{nullptr, Unmap{0}};
+};
+
+/// Memory without a name, so it cannot outlive its users. Sealed, so none can shrink it under
+/// another, which would raise SIGBUS.
+inline Result<Descriptor> create_shared_memory(std::size_t bytes) {
+  Descriptor file{::memfd_create("ccl", MFD_CLOEXEC | MFD_ALLOW_SEALING)};
+  if (!file || ::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||
+      ::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
+    return system_error(errno, "cannot create ", bytes, " bytes of shared memory");
+  }
+  return file;
+}
+
+}  // namespace ccl::inline v1::detail

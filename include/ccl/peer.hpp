@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace ccl::inline v1 {
+
+/// What every rank knows of every other.
+struct Peer {
+  std::string host_name;
+  int pid = 0;
+  /// Equal for ranks that count as one host. `CCL_HOSTID` overrides it.
+  std::uint64_t host = 0;
+  /// Equal for ranks that share an address space.
+  std::uint64_t process = 0;
+  /// Equal for ranks of one host that share a network namespace, and so abstract unix sockets.
+  std::uint64_t network = 0;
+  /// Of the rank's GPU; empty if it has none.
+  std::string pci_bus_id;
+};
+
+}  // namespace ccl::inline v1

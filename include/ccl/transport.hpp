@@ -1,0 +1,55 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "bytes.hpp"
+#include "link.hpp"
+#include "result.hpp"
+
+namespace ccl::inline v1 {
+
+class TransportContext;
+
+/// A transport's verdict on a peer. Both ranks must come to the same one.
+struct Reach {
+  bool reached = false;
+  /// The transport that carries the data. Empty if none does.
+  std::string transport{};
+  /// Why it was chosen, or why the peer is out of reach.
+  std::string reason{};
+  /// Messages cost a few cache misses rather than a system call or a wire.
+  bool in_memory = false;
+
+  static Reach no(std::string reason) { return {.reason = std::move(reason)}; }
+};
+
+struct LinkSpec {
+  int peer = 0;
+  /// Tells apart the links between one pair of ranks.
+  std::uint32_t channel = 0;
+  std::size_t largest_payload = 0;
+};
+
+/// A way to join pairs of ranks. A communicator owns one, and calls:
+/// - `open` before the ranks meet. What it returns is given to the others as `address`.
+/// - `reach` once for each peer, after they have met.
+/// - `connect` on both ranks when they first need a link, not necessarily at the same time. It
+///   returns at once; the link finishes connecting in `Link::flush`.
+///
+/// The context outlives the transport, and the transport its links.
+template <class T>
+concept Transport =
+    std::default_initializable<T> && requires(T transport, TransportContext& context, int peer,
+                                              ByteView address, const LinkSpec& spec) {
+      { T::name() } -> std::convertible_to<std::string>;
+      { transport.open(context) } -> std::same_as<Result<Bytes>>;
+      { transport.reach(context, peer, address) } -> std::same_as<Reach>;
+      { transport.connect(context, spec, address) } -> std::same_as<Result<std::unique_ptr<Link>>>;
+    };
+
+}  // namespace ccl::inline v1

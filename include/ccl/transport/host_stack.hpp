@@ -1,0 +1,12 @@
+#pragma once
+
+#include "in_process.hpp"
+#include "shm.hpp"
+#include "stack.hpp"
+#include "tcp.hpp"
+
+namespace ccl::inline v1 {
+
+using HostStack = Stack<InProcess, Shm, Tcp>;
+
+}  // namespace ccl::inline v1

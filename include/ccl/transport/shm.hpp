@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "../detail/link/shm_link.hpp"
+#include "../transport_context.hpp"
+
+namespace ccl::inline v1 {
+
+/// Joins the processes of one host through shared memory that has no name in /dev/shm.
+class Shm {
+ public:
+  static std::string name() { return "Shm"; }
+
+  Result<Bytes> open(TransportContext& context) {
+    if (context.config().shm_disable.value_or(false)) {
+      obstacle_ = "CCL_SHM_DISABLE is set";
+    } else if (const auto probe = detail::create_shared_memory(1); !probe) {
+      obstacle_ = probe.error().what();
+    } else if (MaybeError error = context.listen(SocketKind::local)) {
+      return *error;
+    }
+    user_ = ::geteuid();
+    return detail::Encoder{}.value(user_).string(obstacle_).take();
+  }
+
+  Reach reach(TransportContext& context, int peer, ByteView address) const {
+    detail::Decoder other{address};
+    const auto user = other.value<uid_t>();
+    const std::string obstacle = other.string();
+    if (context.peer(peer).host != context.self().host) return Reach::no("another host");
+    if (!obstacle_.empty()) return Reach::no(obstacle_);
+    if (!obstacle.empty()) return Reach::no(detail::text(obstacle, " on rank ", peer));
+    if (context.peer(peer).network != context.self().network) {
+      return Reach::no("another network namespace, into which memory cannot be passed");
+    }
+    if (user != user_) return Reach::no("another user");
+    return {true, name(), "same host", true};
+  }
+
+  static Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
+                                               ByteView /*address*/) {
+    return std::unique_ptr<Link>{std::make_unique<detail::ShmLink>(context, spec)};
+  }
+
+ private:
+  uid_t user_ = 0;
+  std::string obstacle_;
+};
+
+}  // namespace ccl::inline v1

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "../detail/link/tcp_link.hpp"
+#include "../transport_context.hpp"
+
+namespace ccl::inline v1 {
+
+/// Joins any two ranks over IPv4 or IPv6. Traffic is not encrypted.
+class Tcp {
+ public:
+  static std::string name() { return "Tcp"; }
+
+  static Result<Bytes> open(TransportContext& context) {
+    if (MaybeError error = context.listen(SocketKind::network)) return *error;
+    return Bytes{};
+  }
+
+  static Reach reach(TransportContext& /*context*/, int /*peer*/, ByteView /*address*/) {
+    return {.reached = true, .transport = name(), .reason = "by the network"};
+  }
+
+  static Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
+                                               ByteView /*address*/) {
+    return detail::TcpLink::connect(context, spec);
+  }
+};
+
+}  // namespace ccl::inline v1

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "config.hpp"
+#include "detail/control/membership.hpp"
+#include "link.hpp"
+#include "peer.hpp"
+#include "transport.hpp"
+
+namespace ccl::inline v1 {
+
+/// Owns a descriptor: `get()` is its number, and it converts to false when there is none.
+using Socket = detail::Descriptor;
+
+/// What a communicator offers its transport. A `topic` tells apart the meetings of one pair of
+/// ranks: use the link's channel, with any further number in the bits from 32 to 55.
+class TransportContext {
+ public:
+  explicit TransportContext(detail::Membership& membership) : membership_{&membership} {}
+
+  [[nodiscard]] int rank() const { return membership_->control.rank(); }
+  [[nodiscard]] int size() const { return membership_->control.size(); }
+  [[nodiscard]] const Config& config() const { return membership_->config; }
+  [[nodiscard]] const Peer& self() const { return membership_->self; }
+
+  /// Not in `open`, when the ranks have not met.
+  [[nodiscard]] const Peer& peer(int rank) const { return membership_->card(rank).peer; }
+
+  /// Known already in `open`, but only if the bootstrap says so.
+  [[nodiscard]] bool all_in_process() const { return membership_->in_process; }
+
+  /// In `open`.
+  void set_gpu(std::string pci_bus_id) { membership_->self.pci_bus_id = std::move(pci_bus_id); }
+
+  /// In `open`, for each kind of socket that will be requested.
+  MaybeError listen(SocketKind kind) { return membership_->listen(kind); }
+
+  /// Both ranks call this to get the two ends of an authenticated, non-blocking stream socket.
+  void request_socket(int peer, SocketKind kind, std::uint64_t topic) {
+    if (rank() < peer) membership_->switchboard().dial(peer, kind, topic);
+  }
+
+  /// Empty until the socket is connected, which wakes this rank.
+  Socket take_socket(int peer, std::uint64_t topic) {
+    return membership_->switchboard().take(peer, topic);
+  }
+
+  /// Gives two ranks of one process the same object. Whichever asks first makes it.
+  template <class T>
+  Result<std::shared_ptr<T>> share(int peer, std::uint64_t topic,
+                                   const std::function<Result<std::shared_ptr<T>>()>& make) {
+    const auto erased = [&]() -> Result<std::shared_ptr<void>> {
+      Result<std::shared_ptr<T>> made = make();
+      if (!made) return made.error();
+      return std::shared_ptr<void>{std::move(*made)};
+    };
+    const int lower = rank() < peer ? rank() : peer;
+    const auto met =
+        membership_->control.mailbox_of(lower)->meet(rank() + peer - lower, topic, erased);
+    if (!met) return met.error();
+    return std::static_pointer_cast<T>(*met);
+  }
+
+  /// Ends the sleep of a rank in this process, this one included. Any thread.
+  void wake(int rank) const { membership_->control.mailbox_of(rank)->doorbell()->ring(); }
+
+  /// Reports a broken link. It fails the communicator unless the cause is heard of within a moment.
+  void suspect(const Error& symptom) { membership_->control.suspect(symptom); }
+
+  /// Sleeps until `ready`, which is asked about once a millisecond, or until the communicator
+  /// fails or `peer` has taken longer than the timeout. Not for links, which never block.
+  MaybeError await(int peer, const std::function<bool()>& ready) {
+    return membership_->control.await(peer, detail::timeout_of(config()), ready,
+                                      std::chrono::milliseconds{1});
+  }
+
+ private:
+  detail::Membership* membership_;
+};
+
+}  // namespace ccl::inline v1
