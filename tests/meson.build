@@ -1,5 +1,15 @@
 # One line a file. tests/structure fails if a *_test file is missing here.
 host_tests = files(
+  'address_test.cpp',
+  'connection_test.cpp',
+  'event_loop_test.cpp',
+  'interfaces_test.cpp',
+  'launcher_test.cpp',
+  'log_test.cpp',
+  'rendezvous_test.cpp',
+  'settings_test.cpp',
+  'siphash_test.cpp',
+  'unique_id_test.cpp',
 )
 gpu_tests = files(
 )

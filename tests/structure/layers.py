@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from scripts.process import ROOT
 
 VOCABULARY = (
-    "bootstrap bytes config data_type error float16 link ops peer result transport "
-    "transport_context version"
+    "bootstrap bytes config data_type error float8 float16 link ops peer registration result "
+    "transport version"
 )
 
 # Lowest first. An entry is a header, or a folder if it ends in a slash; kernels/ is named where it
@@ -16,10 +16,10 @@ VOCABULARY = (
 LAYERS = [
     ["detail/base/", *(f"{name}.hpp" for name in VOCABULARY.split())],
     ["detail/os/", "detail/schedule/"],
-    ["detail/cuda/", "detail/verbs/", "detail/topo/", "detail/control/"],
+    ["detail/cuda/", "detail/verbs/", "detail/topo/", "detail/control/", "transport_context.hpp"],
     ["bootstrap/", "transport/", "detail/link/", "unique_id.hpp", "local_rank.hpp"],
     ["kernels/", "detail/host/", "detail/device/"],
-    ["detail/core/"],
+    ["detail/core/", "group.hpp", "request.hpp"],
     ["communicator.hpp", "run_local.hpp", "ccl.hpp", "cuda.cuh"],
 ]
 

@@ -1,0 +1,299 @@
+#pragma once
+
+#include <concepts>
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "detail/core/issue.hpp"
+#include "detail/core/launching.hpp"
+#include "detail/core/split.hpp"
+#include "registration.hpp"
+#include "transport/host_stack.hpp"
+
+namespace ccl::inline v1 {
+namespace detail {
+struct CommunicatorAccess;
+}  // namespace detail
+
+/// One rank of a job. It takes calls from one thread at a time, `abort`, `check` and `status`
+/// aside.
+///
+/// An operation's last argument says how it runs: nothing (host memory, returns when done),
+/// `ccl::async` (host memory, returns a Request) or a `cudaStream_t` (device memory, in stream
+/// order). docs/reference.md has the rules for each.
+template <Transport T = HostStack>
+class Communicator {
+  using Blocking = detail::Blocking;
+  using Collective = detail::Collective;
+  using NoOp = detail::NoOp;
+  template <class How>
+  using Outcome = detail::Outcome<How>;
+
+ public:
+  /// An empty one.
+  Communicator() = default;
+
+  /// Returns when all `size` ranks have joined. A CUDA stack binds the current device.
+  Communicator(const UniqueId& id, int rank, int size, const Config& config = {})
+      : Communicator{SocketBootstrap{id, rank, size}, config} {}
+
+  template <class B>
+    requires Bootstrap<std::remove_reference_t<B>>
+  Communicator(B&& bootstrap, const Config& config = {})  // NOLINT(bugprone-forwarding-*)
+      : Communicator{detail::join<T>(bootstrap, config)} {}
+
+  /// Joins the job that mpirun, torchrun or srun started, or that `CCL_RANK` and `CCL_SIZE`
+  /// describe. With none of them, the program is one rank.
+  static Communicator from_environment(const Config& config = {}) {
+    return Communicator{detail::join_launched_job<T>(config)};
+  }
+
+  /// One rank for each device, for one thread to drive inside `ccl::group`.
+  static std::vector<Communicator> create_all(std::span<const int> devices,
+                                              const Config& config = {}) {
+    std::vector<Communicator> ranks(devices.size());
+    std::vector<MaybeError> errors(devices.size() + 1);
+    errors.back() = detail::join_as_threads<T>(devices, config, [&](int rank, auto core) {
+      if (core)
+        ranks[static_cast<std::size_t>(rank)] = Communicator{std::move(core)};
+      else
+        errors[static_cast<std::size_t>(rank)] = core.error();
+    });
+    for (const MaybeError& error : errors) {
+      if (!error) continue;
+      detail::raise(*error);
+      return {};
+    }
+    return ranks;
+  }
+  static std::vector<Communicator> create_all(std::initializer_list<int> devices,
+                                              const Config& config = {}) {
+    return create_all(std::span{devices.begin(), devices.size()}, config);
+  }
+
+  Communicator(Communicator&&) noexcept = default;
+  Communicator& operator=(Communicator&&) noexcept = default;
+  ~Communicator() = default;
+
+  explicit operator bool() const noexcept { return core() != nullptr; }
+
+  /// -1 if empty.
+  [[nodiscard]] int rank() const noexcept { return core() ? core()->rank() : -1; }
+  /// 0 if empty.
+  [[nodiscard]] int size() const noexcept { return core() ? core()->size() : 0; }
+
+  /// For people to read: each peer's transport and why, the rings and trees, the algorithms.
+  [[nodiscard]] std::string describe() const {
+    return core() ? detail::describe(*core()) : "an empty communicator\n";
+  }
+
+  template <detail::Range In, detail::Range Out, class Op, detail::Manner How = Blocking>
+  Outcome<How> all_reduce(In&& in, Out&& out, Op op, How how = {}) {
+    return issue<In, Out>({Collective::all_reduce}, in, out, op, how);
+  }
+
+  template <detail::Range InOut, class Op, detail::Manner How = Blocking>
+    requires(!detail::Range<Op>)
+  Outcome<How> all_reduce(InOut&& inout, Op op, How how = {}) {
+    return issue<InOut, InOut>({Collective::all_reduce}, inout, inout, op, how);
+  }
+
+  /// Reduces one host value, and returns the result.
+  template <class Value, class Op>
+    requires(!detail::Range<Value> && !std::is_pointer_v<Value>)
+  [[nodiscard]] Value all_reduce(Value value, Op op) {
+    if (detail::open_group == nullptr) {
+      all_reduce(std::span{&value, 1}, op);
+    } else {
+      detail::raise(detail::invalid_argument("all_reduce cannot return a value inside a group"));
+    }
+    return value;
+  }
+
+  template <detail::Range In, detail::Range Out, class Op, detail::Manner How = Blocking>
+  Outcome<How> reduce(In&& in, Out&& out, Op op, int root, How how = {}) {
+    return issue<In, Out>({.collective = Collective::reduce, .root = root}, in, out, op, how);
+  }
+
+  template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
+  Outcome<How> broadcast(In&& in, Out&& out, int root, How how = {}) {
+    return issue<In, Out>({.collective = Collective::broadcast, .root = root}, in, out, NoOp{},
+                          how);
+  }
+
+  template <detail::Range InOut, detail::Manner How = Blocking>
+  Outcome<How> broadcast(InOut&& inout, int root, How how = {}) {
+    return issue<InOut, InOut>({.collective = Collective::broadcast, .root = root}, inout, inout,
+                               NoOp{}, how);
+  }
+
+  template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
+  Outcome<How> all_gather(In&& in, Out&& out, How how = {}) {
+    return issue<In, Out>({Collective::all_gather}, in, out, NoOp{}, how);
+  }
+
+  template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
+  Outcome<How> gather(In&& in, Out&& out, int root, How how = {}) {
+    return issue<In, Out>({.collective = Collective::gather, .root = root}, in, out, NoOp{}, how);
+  }
+
+  template <detail::Range In, detail::Range Out, class Op, detail::Manner How = Blocking>
+  Outcome<How> reduce_scatter(In&& in, Out&& out, Op op, How how = {}) {
+    return issue<In, Out>({Collective::reduce_scatter}, in, out, op, how);
+  }
+
+  template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
+  Outcome<How> scatter(In&& in, Out&& out, int root, How how = {}) {
+    return issue<In, Out>({.collective = Collective::scatter, .root = root}, in, out, NoOp{}, how);
+  }
+
+  template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
+  Outcome<How> all_to_all(In&& in, Out&& out, How how = {}) {
+    return issue<In, Out>({Collective::all_to_all}, in, out, NoOp{}, how);
+  }
+
+  template <detail::Range In, detail::Range Out, detail::CountRange Counts,
+            detail::Manner How = Blocking>
+  Outcome<How> all_gather_v(In&& in, Out&& out, Counts&& counts, How how = {}) {
+    return issue<In, Out>(with_counts(Collective::all_gather_v, counts), in, out, NoOp{}, how);
+  }
+
+  template <detail::Range In, detail::Range Out, detail::CountRange Counts, class Op,
+            detail::Manner How = Blocking>
+  Outcome<How> reduce_scatter_v(In&& in, Out&& out, Counts&& counts, Op op, How how = {}) {
+    return issue<In, Out>(with_counts(Collective::reduce_scatter_v, counts), in, out, op, how);
+  }
+
+  template <detail::Range In, detail::CountRange InCounts, detail::Range Out,
+            detail::CountRange OutCounts, detail::Manner How = Blocking>
+  Outcome<How> all_to_all_v(In&& in, InCounts&& in_counts, Out&& out, OutCounts&& out_counts,
+                            How how = {}) {
+    return issue<In, Out>(with_counts(Collective::all_to_all_v, in_counts, out_counts), in, out,
+                          NoOp{}, how);
+  }
+
+  template <detail::Range In, detail::Manner How = Blocking>
+  Outcome<How> send(In&& in, int peer, How how = {}) {
+    using None = std::span<detail::ElementOf<In>>;
+    None none;
+    return issue<In, None>({.collective = Collective::transfer, .root = peer, .sends = true}, in,
+                           none, NoOp{}, how);
+  }
+
+  template <detail::Range Out, detail::Manner How = Blocking>
+  Outcome<How> recv(Out&& out, int peer, How how = {}) {
+    using None = std::span<detail::ElementOf<Out>>;
+    None none;
+    return issue<None, Out>({.collective = Collective::transfer, .root = peer}, none, out, NoOp{},
+                            how);
+  }
+
+  template <detail::Manner How = Blocking>
+  Outcome<How> barrier(How how = {}) {
+    using None = std::span<std::byte>;
+    None none;
+    return issue<None, None>({Collective::barrier}, none, none, NoOp{}, how);
+  }
+
+  /// Collective. The ranks of each colour form a communicator, ordered by key and then by rank. A
+  /// negative colour gives an empty one. Inside a group, it is empty until the group ends.
+  [[nodiscard]] Communicator split(int color, int key) {
+    Communicator child;
+    child.core_ = std::make_shared<detail::CoreSlot>();
+    detail::issue_errand(core_, [color, key, slot = child.core_](detail::Core& parent) {
+      return detail::split_into<T>(*slot, parent, color, key);
+    });
+    return child;
+  }
+
+  /// Collective. Lets ranks in other processes reach a device buffer directly, which saves large
+  /// calls a copy. Host buffers gain nothing.
+  template <detail::Range R>
+  Registration register_buffer(R&& range) {
+    const auto state = std::make_shared<std::shared_ptr<void>>();
+    if constexpr (detail::check_buffer<R>()) {
+      const ByteView bytes = std::as_bytes(std::span{range});
+      detail::issue_errand(
+          core_, [bytes, state](detail::Core& own) { return own.register_buffer(bytes, *state); });
+    }
+    return Registration{state};
+  }
+
+  /// Fails the communicator on every rank, and ends the calls that wait. Any thread.
+  void abort() noexcept {
+    if (!core()) return;
+    core()->control().fail({Errc::aborted, detail::text("rank ", rank(), " aborted"), rank()});
+  }
+
+  /// Throws a failure that happened in the background or on a stream. Any thread.
+  void check() const {
+    const MaybeError error = core() ? core()->failure() : detail::no_communicator();
+    if (error) detail::raise(*error);
+  }
+
+  /// What `check` would throw, if anything. Any thread.
+  [[nodiscard]] std::optional<Errc> status() const noexcept {
+    if (!core()) return Errc::invalid_argument;
+    const MaybeError error = core()->failure();
+    return error ? std::optional{error->code()} : std::nullopt;
+  }
+
+ private:
+  friend detail::CommunicatorAccess;
+
+  explicit Communicator(Result<detail::CoreSlot> joined) {
+    if (joined) {
+      core_ = std::make_shared<detail::CoreSlot>(std::move(*joined));
+    } else {
+      detail::raise(joined.error());
+    }
+  }
+
+  [[nodiscard]] detail::Core* core() const noexcept { return core_ ? core_->get() : nullptr; }
+
+  /// `In` and `Out` are the types as they were passed, so that a temporary is still seen as one.
+  template <class In, class Out, class Op, class How>
+  Outcome<How> issue(const detail::Arguments& given, std::remove_reference_t<In>& in,
+                     std::remove_reference_t<Out>& out, const Op& op, const How& how) {
+    return detail::issue<detail::HasDeviceTransport<T>>(core_, given, std::forward<In>(in),
+                                                        std::forward<Out>(out), op, how);
+  }
+
+  template <class First, class... Rest>
+  detail::Arguments with_counts(Collective collective, First& first, Rest&... rest) {
+    if (!core()) return {collective};
+    std::vector<std::int64_t>& counts = core()->counts;
+    const auto append = [&counts](auto& range) {
+      for (const auto count : range) counts.push_back(static_cast<std::int64_t>(count));
+    };
+    counts.clear();
+    append(first);
+    const std::size_t input_counts = counts.size();
+    (append(rest), ...);
+    return {.collective = collective, .counts = counts, .input_counts = input_counts};
+  }
+
+  detail::CoreHandle core_;
+};
+
+namespace detail {
+
+struct CommunicatorAccess {
+  template <Transport T>
+  static Communicator<T> adopt(Result<CoreSlot> joined) {
+    return Communicator<T>{std::move(joined)};
+  }
+
+  template <Transport T>
+  static Core& core(Communicator<T>& communicator) {
+    return *communicator.core();
+  }
+};
+
+}  // namespace detail
+}  // namespace ccl::inline v1

@@ -1,0 +1,215 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "../../result.hpp"
+#include "../base/codec.hpp"
+#include "../base/siphash.hpp"
+#include "../schedule/call.hpp"
+
+namespace ccl::inline v1::detail {
+
+struct Buffer {
+  const void* data = nullptr;
+  std::uint64_t count = 0;
+
+  [[nodiscard]] std::uintptr_t address() const { return reinterpret_cast<std::uintptr_t>(data); }
+};
+
+/// A call as the user made it.
+struct Arguments {
+  Collective collective = Collective::barrier;
+  Buffer input{};
+  Buffer output{};
+  /// Or the peer of a transfer.
+  int root = -1;
+  bool sends = false;
+  /// One a rank, or for all_to_all_v the input's and then the output's.
+  std::span<const std::int64_t> counts{};
+  /// How many of them describe the input of an all_to_all_v.
+  std::size_t input_counts = 0;
+  ElementKind element = ElementKind::other;
+  std::uint32_t element_size = 1;
+  OpCode op = OpCode::none;
+};
+
+/// Turns arguments into a call, or says what is wrong with them. Buffers that this rank does not
+/// use are emptied.
+class CallChecker {
+ public:
+  /// The call points into `parts`.
+  CallChecker(Arguments& given, int rank, int size, std::vector<Extent>& parts)
+      : given_{given},
+        in_{given.input},
+        out_{given.output},
+        rank_{rank},
+        size_{size},
+        parts_{parts} {}
+
+  MaybeError check(Call& call) {
+    call.signature = {.count = in_.count,
+                      .element_size = given_.element_size,
+                      .element = given_.element,
+                      .op = given_.op,
+                      .collective = given_.collective};
+    check_shape(call);
+    if (!error_) check_memory();
+    call.input = in_.address() - input_offset_;
+    call.output = out_.address() - output_offset_;
+    return std::move(error_);
+  }
+
+ private:
+  void check_shape(Call& call) {
+    switch (given_.collective) {
+      case Collective::barrier:
+        return;
+      case Collective::all_reduce:
+        return expect(out_, "output", in_.count, "as many as the input");
+      case Collective::reduce:
+        return expect_at_root(call, out_, "output", in_.count, "as many as the input");
+      case Collective::broadcast:
+        call.signature.count = out_.count;
+        return expect_at_root(call, in_, "input", out_.count, "as many as the output");
+      case Collective::all_gather:
+        input_offset_ = own_offset(in_);
+        return expect(out_, "output", for_all(in_), "size times the input");
+      case Collective::gather:
+        input_offset_ = own_offset(in_);
+        return expect_at_root(call, out_, "output", for_all(in_), "size times the input");
+      case Collective::reduce_scatter:
+        call.signature.count = out_.count;
+        output_offset_ = own_offset(out_);
+        return expect(in_, "input", for_all(out_), "size times the output");
+      case Collective::scatter:
+        call.signature.count = out_.count;
+        output_offset_ = own_offset(out_);
+        return expect_at_root(call, in_, "input", for_all(out_), "size times the output");
+      case Collective::all_to_all:
+        call.signature.count = in_.count / ranks();
+        if (in_.count % ranks() != 0) {
+          return refuse("the input has ", in_.count, " elements, which is no multiple of ", size_,
+                        " ranks");
+        }
+        return expect(out_, "output", in_.count, "as many as the input");
+      case Collective::all_gather_v:
+        input_offset_ = check_shared_counts(call, in_, "input", out_, "output");
+        return;
+      case Collective::reduce_scatter_v:
+        output_offset_ = check_shared_counts(call, out_, "output", in_, "input");
+        return;
+      case Collective::all_to_all_v:
+        return check_pairwise_counts(call);
+      case Collective::transfer:
+        call.signature.count = in_.count + out_.count;
+        call.peer = given_.root;
+        call.sends = given_.sends;
+        return expect_rank("peer");
+    }
+  }
+
+  void check_memory() {
+    if ((in_.data == nullptr && in_.count != 0) || (out_.data == nullptr && out_.count != 0)) {
+      return refuse("a buffer that is not empty is a null pointer");
+    }
+    const std::uint64_t in_end = in_.address() + in_.count * given_.element_size;
+    const std::uint64_t out_end = out_.address() + out_.count * given_.element_size;
+    if (larger<std::uint64_t>(in_.address(), out_.address()) >= smaller(in_end, out_end)) return;
+    if (in_.address() - input_offset_ == out_.address() - output_offset_ && parts_coincide_) return;
+    refuse(
+        "the input and the output overlap. In place, they must be the same, or the smaller must "
+        "be this rank's part of the larger");
+  }
+
+  /// Returns where this rank's part begins.
+  std::uint64_t check_shared_counts(Call& call, const Buffer& own, std::string_view own_name,
+                                    const Buffer& whole, std::string_view whole_name) {
+    parts_.clear();
+    add_parts(given_.counts, whole, whole_name);
+    if (error_) return 0;
+    expect(own, own_name, static_cast<std::uint64_t>(given_.counts[own_index()]),
+           "this rank's count");
+    const auto digest = static_cast<std::int32_t>(siphash({}, std::as_bytes(given_.counts)) >> 34);
+    call.signature.count = whole.count;
+    call.signature.root = -2 - digest;
+    call.parts = parts_;
+    return parts_[own_index()].offset;
+  }
+
+  void check_pairwise_counts(Call& call) {
+    const auto sent = given_.counts.first(given_.input_counts);
+    const auto received = given_.counts.subspan(given_.input_counts);
+    parts_.clear();
+    add_parts(sent, in_, "input");
+    add_parts(received, out_, "output");
+    if (error_) return;
+    if (sent[own_index()] != received[own_index()]) {
+      return refuse("this rank sends itself ", sent[own_index()], " elements but expects ",
+                    received[own_index()]);
+    }
+    parts_coincide_ = std::equal(sent.begin(), sent.end(), received.begin());
+    call.parts = parts_;
+  }
+
+  void add_parts(std::span<const std::int64_t> counts, const Buffer& whole, std::string_view name) {
+    if (counts.size() != ranks()) {
+      return refuse("there are ", counts.size(), " counts for ", size_, " ranks");
+    }
+    std::uint64_t total = 0;
+    for (const std::int64_t signed_count : counts) {
+      const auto count = static_cast<std::uint64_t>(signed_count);
+      parts_.push_back({total * given_.element_size, count * given_.element_size});
+      if (signed_count < 0) return refuse("a count is ", signed_count);
+      if (__builtin_add_overflow(total, count, &total)) return refuse("the counts' sum overflows");
+    }
+    expect(whole, name, total, "the sum of the counts");
+  }
+
+  void expect(const Buffer& buffer, std::string_view name, std::uint64_t count,
+              std::string_view rule) {
+    if (buffer.count == count) return;
+    refuse("the ", name, " has ", buffer.count, " elements, but must have ", rule, ": ", count);
+  }
+
+  void expect_at_root(Call& call, Buffer& buffer, std::string_view name, std::uint64_t count,
+                      std::string_view rule) {
+    expect_rank("root");
+    call.signature.root = given_.root;
+    if (rank_ == given_.root || buffer.count != 0) expect(buffer, name, count, rule);
+    if (rank_ != given_.root) buffer = {};
+  }
+
+  void expect_rank(std::string_view role) {
+    if (given_.root >= 0 && given_.root < size_) return;
+    refuse("the ", role, " is ", given_.root, ", but ranks go from 0 to ", size_ - 1);
+  }
+
+  template <class... Pieces>
+  [[gnu::cold, gnu::noinline]] void refuse(const Pieces&... pieces) {
+    if (!error_) error_ = invalid_argument(name_of(given_.collective), ": ", pieces...);
+  }
+
+  [[nodiscard]] std::uint64_t ranks() const { return static_cast<std::uint64_t>(size_); }
+  [[nodiscard]] std::size_t own_index() const { return static_cast<std::size_t>(rank_); }
+  [[nodiscard]] std::uint64_t for_all(const Buffer& part) const { return part.count * ranks(); }
+  [[nodiscard]] std::uint64_t own_offset(const Buffer& part) const {
+    return part.count * given_.element_size * own_index();
+  }
+
+  const Arguments& given_;
+  Buffer& in_;
+  Buffer& out_;
+  int rank_;
+  int size_;
+  std::vector<Extent>& parts_;
+  /// Where a buffer that holds only this rank's part would lie in the whole.
+  std::uint64_t input_offset_ = 0;
+  std::uint64_t output_offset_ = 0;
+  bool parts_coincide_ = true;
+  MaybeError error_;
+};
+
+}  // namespace ccl::inline v1::detail

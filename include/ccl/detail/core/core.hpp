@@ -1,0 +1,131 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "../../transport_context.hpp"
+#include "../device/interface.hpp"
+#include "../host/executor.hpp"
+#include "arguments.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// A transport with its type erased.
+class AnyTransport {
+ public:
+  AnyTransport() = default;
+  AnyTransport(const AnyTransport&) = delete;
+  AnyTransport& operator=(const AnyTransport&) = delete;
+  virtual ~AnyTransport() = default;
+
+  [[nodiscard]] virtual std::string name() const = 0;
+  virtual Result<Bytes> open(TransportContext& context) = 0;
+  virtual Reach reach(TransportContext& context, int peer, ByteView address) = 0;
+  virtual Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
+                                                ByteView address) = 0;
+
+  /// Null if it does not carry device memory.
+  virtual Result<std::unique_ptr<DeviceExecutor>> start_device(Membership& membership,
+                                                               TransportContext& context,
+                                                               const Plan& plan) = 0;
+};
+
+/// How the control plane reaches other processes. Null if all ranks share one, which keeps socket
+/// code out of such a program.
+struct ControlSockets {
+  MaybeError (*listen)(Membership&) = nullptr;
+  std::unique_ptr<Courier> (*make_courier)(Membership&) = nullptr;
+};
+
+/// Everything that a communicator owns, with no template parameter. `Joining` fills it in.
+struct Core {
+  Core(int rank, int size, Config config, Log log, std::shared_ptr<Mailbox> mailbox)
+      : membership{rank, size, std::move(config), std::move(log), std::move(mailbox)} {}
+  Core(const Core&) = delete;
+  Core& operator=(const Core&) = delete;
+
+  /// The goodbye goes out before the links close, so that peers know why they do.
+  ~Core() {
+    CallCounts calls;
+    if (host) {
+      host->stop();
+      calls.host = host->engine().completed_calls();
+    }
+    if (device) calls.device = device->drain();
+    control().leave(calls);
+  }
+
+  [[nodiscard]] ControlPlane& control() { return membership.control; }
+  [[nodiscard]] int rank() const { return membership.control.rank(); }
+  [[nodiscard]] int size() const { return membership.control.size(); }
+
+  /// Any thread.
+  MaybeError failure() {
+    if (device) device->collect_faults();
+    if (!control().health().failed()) return {};
+    return control().health().failure();
+  }
+
+  /// All that must hold before a call is queued. The call points into `parts`.
+  MaybeError admit(Arguments& given, bool on_device, Call& call) {
+    if (MaybeError error = failure()) return error;
+    if (MaybeError error = CallChecker{given, rank(), size(), parts}.check(call)) return error;
+    if (!device) return {};
+    for (const Buffer& buffer : {given.input, given.output}) {
+      if (buffer.count == 0) continue;
+      if (on_device) {
+        if (MaybeError error = device->check_buffer(buffer.data)) return error;
+      } else if (device->is_device_memory(buffer.data)) {
+        return invalid_argument(name_of(given.collective),
+                                ": a buffer is in device memory, so the call needs a stream");
+      }
+    }
+    return on_device ? device->check_joined() : std::nullopt;
+  }
+
+  /// For the library's own exchanges.
+  MaybeError run_on_host(Arguments given) {
+    HostJob job{};
+    if (MaybeError error = admit(given, false, job.call)) return error;
+    host->run(job);
+    return job.error;
+  }
+
+  Result<Bytes> all_gather(ByteView own) {
+    Bytes all(own.size() * static_cast<std::size_t>(size()));
+    const MaybeError error = run_on_host({.collective = Collective::all_gather,
+                                          .input = {own.data(), own.size()},
+                                          .output = {all.data(), all.size()}});
+    if (error) return *error;
+    return all;
+  }
+
+  /// `hold` keeps the buffer registered.
+  MaybeError register_buffer(ByteView buffer, std::shared_ptr<void>& hold) {
+    if (!device) return run_on_host({Collective::barrier});
+    auto held = device->register_buffer(buffer, [this](ByteView own) { return all_gather(own); });
+    if (!held) return held.error();
+    hold = std::move(*held);
+    return {};
+  }
+
+  Membership membership;
+  TransportContext context{membership};
+  std::unique_ptr<AnyTransport> transport;
+  ControlSockets control_sockets;
+  Plan plan;
+  std::unique_ptr<HostExecutor> host;
+  std::unique_ptr<DeviceExecutor> device;
+
+  /// Reused from call to call, so that calls stop allocating.
+  std::vector<std::int64_t> counts;
+  std::vector<Extent> parts;
+};
+
+/// What a Communicator points to. It is empty until a `split` inside a group has run.
+using CoreSlot = std::unique_ptr<Core>;
+
+}  // namespace ccl::inline v1::detail

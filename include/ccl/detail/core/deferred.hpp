@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <vector>
+
+#include "core.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// A call that runs after the function that made it has returned, with its own copy of all but the
+/// buffers.
+struct Deferred {
+  enum class Kind { host, device, errand };
+
+  Kind kind = Kind::host;
+  /// Held only until the call is started.
+  std::shared_ptr<CoreSlot> owner;
+  std::shared_ptr<const void> fold;
+  std::vector<Extent> parts;
+
+  HostJob host{};
+  Latch finished;
+  DeviceJob device{};
+  /// A blocking collective step, such as a split. Its error lands in `host.error`.
+  std::function<MaybeError()> errand;
+
+  [[nodiscard]] Core& core() const { return **owner; }
+
+  void keep(Call& kept, const Call& call) {
+    parts.assign(call.parts.begin(), call.parts.end());
+    kept = call;
+    kept.parts = parts;
+  }
+};
+
+using DeferredCalls = std::list<Deferred>;
+
+/// Where this thread's calls go while it is inside a group, else null. Visible to every library in
+/// the process, so that a group may span them.
+[[gnu::visibility("default")]] inline thread_local DeferredCalls* open_group = nullptr;
+
+}  // namespace ccl::inline v1::detail

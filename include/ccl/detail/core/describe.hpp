@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+
+#include "core.hpp"
+
+namespace ccl::inline v1::detail {
+
+inline std::string describe_rank(const Peer& peer, int rank) {
+  return text("rank ", rank, " (process ", peer.pid, " on ", peer.host_name,
+              peer.pci_bus_id.empty() ? "" : ", GPU ", peer.pci_bus_id, ")");
+}
+
+inline std::string describe(Core& core) {
+  std::string out = text(describe_rank(core.membership.self, core.rank()), " of ", core.size(),
+                         " over ", core.transport->name(), "\n");
+  for (int peer = 0; peer < core.size(); ++peer) {
+    if (peer == core.rank()) continue;
+    const Card& card = core.membership.card(peer);
+    const Reach reach = core.transport->reach(core.context, peer, card.transport_address);
+    out += text("to ", describe_rank(card.peer, peer), ": ", reach.transport, " (", reach.reason,
+                ")\n");
+  }
+  out += core.plan.describe(core.rank());
+  out += text("host all_reduce: ", describe_choices(core.host->engine().thresholds()), "\n");
+  return core.device ? out + core.device->describe() : out;
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <concepts>
+#include <memory>
+#include <string>
+#include <type_traits>
+
+#include "../../bootstrap.hpp"
+#include "../../bootstrap/socket.hpp"
+#include "../../transport/stack.hpp"
+#include "../control/socket_courier.hpp"
+#include "joining.hpp"
+
+// Where the choices made at compile time, a bootstrap and a transport, become plain values.
+namespace ccl::inline v1::detail {
+
+/// What a stack does about devices: nothing, unless it has a device transport.
+template <class T>
+struct DevicesOf {
+  static Result<int> count() { return 1; }
+  static MaybeError select(int /*device*/) { return {}; }
+  static int borrow(const DeviceExecutor* /*executor*/) { return 0; }
+  static Result<std::unique_ptr<DeviceExecutor>> start(Membership& /*membership*/,
+                                                       TransportContext& /*context*/,
+                                                       const Plan& /*plan*/) {
+    return std::unique_ptr<DeviceExecutor>{};
+  }
+};
+
+template <HasDeviceTransport T>
+struct DevicesOf<T> : DeviceSupport<typename DeviceTransportOf<T>::type> {};
+
+template <Transport T>
+class ErasedTransport final : public AnyTransport {
+ public:
+  [[nodiscard]] std::string name() const override { return T::name(); }
+  Result<Bytes> open(TransportContext& context) override { return transport_.open(context); }
+  Reach reach(TransportContext& context, int peer, ByteView address) override {
+    return transport_.reach(context, peer, address);
+  }
+  Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
+                                        ByteView address) override {
+    return transport_.connect(context, spec, address);
+  }
+  Result<std::unique_ptr<DeviceExecutor>> start_device(Membership& membership,
+                                                       TransportContext& context,
+                                                       const Plan& plan) override {
+    return DevicesOf<T>::start(membership, context, plan);
+  }
+
+ private:
+  T transport_;
+};
+
+inline void use_sockets(AnyBootstrap& erased) {
+  erased.sockets.listen = [](Membership& membership) {
+    const MaybeError error = membership.listen(SocketKind::local);
+    return error ? error : membership.listen(SocketKind::network);
+  };
+  erased.sockets.make_courier = [](Membership& membership) -> std::unique_ptr<Courier> {
+    return std::make_unique<SocketCourier>(membership.control, membership.switchboard(),
+                                           membership.cards);
+  };
+}
+
+/// It refers to `bootstrap`.
+template <Bootstrap B>
+AnyBootstrap erase_bootstrap(B& bootstrap) {
+  AnyBootstrap erased{.rank = bootstrap.rank(), .size = bootstrap.size()};
+  erased.exchange = [&bootstrap](ByteView offer, const Config& config) {
+    return bootstrap.exchange(offer, config);
+  };
+  if constexpr (requires(const Error& cause) { bootstrap.withdraw(cause, Config{}); }) {
+    erased.withdraw = [&bootstrap](const Error& cause, const Config& config) {
+      bootstrap.withdraw(cause, config);
+    };
+  }
+  if constexpr (std::same_as<std::remove_const_t<B>, SocketBootstrap>) {
+    erased.token = BootstrapAccess::token(bootstrap);
+    erased.root = BootstrapAccess::root(bootstrap);
+  }
+  if constexpr (!requires { requires B::in_process; }) use_sockets(erased);
+  return erased;
+}
+
+template <Transport T, Bootstrap B>
+Result<CoreSlot> join(B& bootstrap, const Config& config, Plan plan = {}) {
+  return Joining::run(erase_bootstrap(bootstrap), config, std::make_unique<ErasedTransport<T>>(),
+                      std::move(plan));
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "../os/parallel.hpp"
+#include "deferred.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Starts the calls of a group together. The latch of each opens when it is done, or for a device
+/// call enqueued.
+class GroupLaunch {
+ public:
+  /// If `wait`, the caller's thread does the work, and the calls may be done on return.
+  static void run(DeferredCalls& calls, bool wait) {
+    GroupLaunch launch{calls};
+    launch.enqueue_device_calls();
+    launch.start_host_calls(wait);
+    for (Deferred& call : calls) call.owner.reset();
+  }
+
+ private:
+  explicit GroupLaunch(DeferredCalls& calls) : calls_{calls} {}
+
+  [[nodiscard]] std::vector<Core*> cores_with(Deferred::Kind kind) const {
+    std::vector<Core*> cores;
+    for (const Deferred& call : calls_) {
+      if (call.kind == kind && !contains(cores, &call.core())) cores.push_back(&call.core());
+    }
+    return cores;
+  }
+
+  static bool contains(const std::vector<Core*>& cores, const Core* core) {
+    return std::find(cores.begin(), cores.end(), core) != cores.end();
+  }
+
+  void enqueue_device_calls() {
+    const std::vector<Core*> cores = cores_with(Deferred::Kind::device);
+    std::vector<Stream> taken;
+    std::vector<DeviceJob> jobs;
+    for (Core* core : cores) {
+      jobs.clear();
+      for (const Deferred& call : calls_) {
+        if (call.kind == Deferred::Kind::device && &call.core() == core)
+          jobs.push_back(call.device);
+      }
+      note(*core, core->device->fork(jobs, taken));
+    }
+    for (Core* core : cores) note(*core, core->device->launch_forked());
+    for (Core* core : cores) note(*core, core->device->join());
+    for (Deferred& call : calls_) {
+      if (call.kind == Deferred::Kind::device) call.finished.open();
+    }
+  }
+
+  void note(const Core& core, const MaybeError& error) {
+    if (!error) return;
+    for (Deferred& call : calls_) {
+      const bool affected = call.kind == Deferred::Kind::device && &call.core() == &core;
+      if (affected && !call.host.error) call.host.error = error;
+    }
+  }
+
+  void start_host_calls(bool wait) {
+    const std::vector<Core*> with_errands = cores_with(Deferred::Kind::errand);
+    std::vector<HostEngine*> engines;
+    bool crowded = false;
+    for (Core* core : cores_with(Deferred::Kind::host)) {
+      if (contains(with_errands, core)) continue;
+      const bool drive_here = wait && with_errands.empty() && !core->host->in_background();
+      start_in_order(*core, drive_here);
+      if (drive_here) engines.push_back(&core->host->engine());
+      crowded = crowded || core->host->crowded();
+    }
+    Driver{}.drive(engines, crowded, [] {});
+    run_errands(with_errands);
+  }
+
+  /// Errands block, so each communicator that has any gets a thread.
+  void run_errands(const std::vector<Core*>& cores) {
+    if (cores.empty()) return;
+    const MaybeError error = run_in_parallel(static_cast<int>(cores.size()), [&](int index) {
+      start_in_order(*cores[static_cast<std::size_t>(index)], false);
+    });
+    if (!error) return;
+    for (Deferred& call : calls_) {
+      if (call.kind == Deferred::Kind::device || !contains(cores, &call.core())) continue;
+      call.host.error = call.core().control().fail(*error);
+      call.finished.open();
+    }
+  }
+
+  void start_in_order(Core& core, bool drive_here) {
+    for (Deferred& call : calls_) {
+      if (call.kind == Deferred::Kind::device || &call.core() != &core) continue;
+      call.host.finished = &call.finished;
+      if (call.kind == Deferred::Kind::errand) {
+        call.host.error = call.errand();
+        call.finished.open();
+      } else if (drive_here) {
+        core.host->engine().enqueue(call.host);
+      } else {
+        core.host->submit(call.host);
+      }
+    }
+  }
+
+  DeferredCalls& calls_;
+};
+
+}  // namespace ccl::inline v1::detail

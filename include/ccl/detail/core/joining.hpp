@@ -1,0 +1,234 @@
+#pragma once
+
+#include <bit>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "../../version.hpp"
+#include "../base/settings.hpp"
+#include "../link/thread_link.hpp"
+#include "../os/identity.hpp"
+#include "../os/random.hpp"
+#include "describe.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// A bootstrap with its type erased.
+struct AnyBootstrap {
+  int rank = 0;
+  int size = 1;
+  std::function<Result<std::vector<Bytes>>(ByteView, const Config&)> exchange{};
+  /// Empty if the bootstrap has none.
+  std::function<void(const Error&, const Config&)> withdraw{};
+  /// Known to the ranks already, and so never sent.
+  Key token{};
+  SocketAddress root{};
+  ControlSockets sockets{};
+};
+
+/// Takes a rank from a bootstrap to a working communicator: prepare, meet, start the control
+/// plane, plan.
+class Joining {
+ public:
+  /// `plan` replaces the usual one if it has channels.
+  static Result<CoreSlot> run(const AnyBootstrap& bootstrap, const Config& given,
+                              std::unique_ptr<AnyTransport> transport, Plan plan = {}) {
+    Joining joining{bootstrap, given};
+    if (const MaybeError error = joining.prepare(std::move(transport))) {
+      joining.withdraw(*error);
+      return *error;
+    }
+    if (const MaybeError error = joining.meet()) return *error;
+    if (const MaybeError error = joining.settle(std::move(plan))) {
+      return joining.core_->control().fail(*error);
+    }
+    return std::move(joining.core_);
+  }
+
+ private:
+  Joining(const AnyBootstrap& bootstrap, Config given)
+      : bootstrap_{bootstrap}, config_{std::move(given)} {}
+
+  MaybeError prepare(std::unique_ptr<AnyTransport> transport) {
+    const int rank = bootstrap_.rank;
+    const int size = bootstrap_.size;
+    if (size < 1) return invalid_argument("the size is ", size, "; it must be at least 1");
+    if (rank < 0 || rank >= size) {
+      return invalid_argument("the rank is ", rank, "; it must be from 0 to ", size - 1);
+    }
+    Result<Config> config = resolve_settings(config_);
+    if (!config) return config.error();
+    config_ = std::move(*config);
+    const Result<Log> log = Log::open(config_, rank);
+    if (!log) return log.error();
+    if (rank == 0) log->version("ccl {}", version);
+    const auto mailbox = Mailbox::create();
+    if (!mailbox) return mailbox.error();
+    const Result<Key> nonce = random_key();
+    if (!nonce) return nonce.error();
+
+    core_ = std::make_unique<Core>(rank, size, config_, *log, *mailbox);
+    Membership& membership = core_->membership;
+    membership.self = identify_self(config_.hostid);
+    membership.in_process = bootstrap_.sockets.listen == nullptr || size == 1;
+    membership.root = bootstrap_.root;
+    core_->control_sockets = bootstrap_.sockets;
+    if (!membership.in_process) {
+      if (MaybeError error = bootstrap_.sockets.listen(membership)) return error;
+    }
+    core_->transport = std::move(transport);
+    Result<Bytes> address = core_->transport->open(core_->context);
+    if (!address) return address.error();
+
+    beacon_ = std::make_unique<Beacon>(*mailbox);
+    offer_ = encode_card(Card{membership.self, terms(), *nonce, beacon_->number(),
+                              membership.sockets ? membership.sockets->endpoints() : Endpoints{},
+                              allowed_cpus(), std::move(*address)});
+    return {};
+  }
+
+  void withdraw(const Error& cause) const {
+    if (bootstrap_.withdraw) return bootstrap_.withdraw(cause, config_);
+    (void)bootstrap_.exchange(encode_card(cause), config_);
+  }
+
+  /// Whatever changes the messages that a rank sends or expects.
+  [[nodiscard]] std::string terms() const {
+    constexpr auto algorithms = std::to_array<std::string_view>({"auto", "ring", "tree", "direct"});
+    const auto flag = [](std::optional<bool> value, bool otherwise) {
+      return value.value_or(otherwise) ? "1" : "0";
+    };
+    return text(
+        "the stack ", core_->transport->name(),
+        "\nCCL_ALGO=", name_of(config_.algo.value_or(Algorithm::automatic), algorithms),
+        "\nCCL_REPRODUCIBLE=", flag(config_.reproducible, false),
+        "\nCCL_ZERO_COPY=", flag(config_.zero_copy, true),
+        "\nCCL_P2P_DISABLE=", flag(config_.p2p_disable, false),
+        "\nCCL_MAX_CTAS=", config_.max_ctas ? text(*config_.max_ctas) : "(unset)",
+        // Threads without it leave their stack's other transports unopened.
+        core_->membership.in_process && config_.hostid ? "\na CCL_HOSTID" : "\nno CCL_HOSTID");
+  }
+
+  /// Every rank sees the same cards, so every rank comes to the same error.
+  MaybeError meet() {
+    const Result<std::vector<Bytes>> offers = bootstrap_.exchange(offer_, config_);
+    if (!offers) return offers.error();
+    if (offers->size() != static_cast<std::size_t>(core_->size())) {
+      return Error{Errc::system, text("the bootstrap returned ", offers->size(), " offers for ",
+                                      core_->size(), " ranks")};
+    }
+    Membership& membership = core_->membership;
+    std::vector<std::shared_ptr<Mailbox>> mailboxes;
+    for (const Bytes& offer : *offers) {
+      const int rank = static_cast<int>(mailboxes.size());
+      Result<Card> card = decode_card(offer, rank);
+      if (!card) return card.error();
+      const bool local = card->peer.process == membership.self.process;
+      mailboxes.push_back(local ? Beacon::follow(card->beacon) : nullptr);
+      membership.cards.push_back(std::move(*card));
+    }
+    if (MaybeError error = compare_terms(membership.cards)) return error;
+    for (int rank = 0; rank < core_->size(); ++rank) {
+      const bool local = membership.card(rank).peer.process == membership.self.process;
+      if ((local || membership.in_process) && !mailboxes[static_cast<std::size_t>(rank)]) {
+        return Error{Errc::peer_lost, text("rank ", rank, " gave up while joining"), rank};
+      }
+    }
+
+    membership.key = derive_key(bootstrap_.token, Encoder{}.value(membership.card(0).nonce).take());
+    if (membership.sockets) membership.sockets->open(membership.key, membership.cards);
+    return membership.control.start(
+        std::move(mailboxes),
+        membership.in_process ? nullptr : bootstrap_.sockets.make_courier(membership));
+  }
+
+  MaybeError settle(Plan plan) {
+    Core& core = *core_;
+    bool in_memory = true;
+    const MaybeError unreachable = reach_everyone(in_memory);
+    // From here on every rank listens to the control plane, and so hears of any failure.
+    const auto agreed = core.control().agree(in_memory ? 1 : 0, timeout_of(config_));
+    if (!agreed) return agreed.error();
+    beacon_->take_down();
+    if (unreachable) return unreachable;
+
+    core.plan = plan.channels.empty() ? plan_by_host(host_numbers()) : std::move(plan);
+    core.host = std::make_unique<HostExecutor>(
+        core.membership, core.plan, *agreed != 0, crowded(), [&core](const LinkSpec& spec) {
+          if (spec.peer == core.rank()) return ThreadLink::connect(core.context, spec);
+          return core.transport->connect(core.context, spec,
+                                         core.membership.card(spec.peer).transport_address);
+        });
+    auto device = core.transport->start_device(core.membership, core.context, core.plan);
+    if (!device)
+      return device.error().culprit() ? device.error()
+                                      : could_not_join(core.rank(), device.error());
+    core.device = std::move(*device);
+
+    if (const auto done = core.control().agree(0, timeout_of(config_)); !done) return done.error();
+    if (core.membership.log.enabled(LogLevel::info)) log_lines(describe(core));
+    return {};
+  }
+
+  MaybeError reach_everyone(bool& in_memory) const {
+    for (int peer = 0; peer < core_->size(); ++peer) {
+      if (peer == core_->rank()) continue;
+      const Reach reach = core_->transport->reach(core_->context, peer,
+                                                  core_->membership.card(peer).transport_address);
+      if (!reach.reached) {
+        return Error{Errc::invalid_argument,
+                     text(core_->transport->name(), " cannot join ",
+                          describe_rank(core_->membership.self, core_->rank()), " and ",
+                          describe_rank(core_->context.peer(peer), peer), ": ", reach.reason),
+                     peer};
+      }
+      in_memory = in_memory && reach.in_memory;
+    }
+    return {};
+  }
+
+  /// Numbers the hosts in the order in which they first appear.
+  [[nodiscard]] std::vector<int> host_numbers() const {
+    std::vector<std::uint64_t> hosts;
+    std::vector<int> numbers;
+    for (const Card& card : core_->membership.cards) {
+      auto found = hosts.size();
+      while (found > 0 && hosts[found - 1] != card.peer.host) --found;
+      if (found == 0) hosts.push_back(card.peer.host);
+      numbers.push_back(static_cast<int>(found == 0 ? hosts.size() : found) - 1);
+    }
+    return numbers;
+  }
+
+  /// Whether this machine's ranks outnumber the CPUs that they may use between them.
+  [[nodiscard]] bool crowded() const {
+    Bytes cpus;
+    int spare = 0;
+    for (const Card& card : core_->membership.cards) {
+      if (card.peer.host_name != core_->membership.self.host_name) continue;
+      --spare;
+      cpus.resize(larger(cpus.size(), card.cpus.size()));
+      for (std::size_t i = 0; i < card.cpus.size(); ++i) cpus[i] |= card.cpus[i];
+    }
+    for (const std::byte mask : cpus) spare += std::popcount(std::to_integer<unsigned>(mask));
+    return spare < 0;
+  }
+
+  void log_lines(std::string_view lines) const {
+    for (std::size_t end = lines.find('\n'); end != lines.npos; end = lines.find('\n')) {
+      core_->membership.log.info("{}", lines.substr(0, end));
+      lines.remove_prefix(end + 1);
+    }
+  }
+
+  const AnyBootstrap& bootstrap_;
+  Config config_;
+  CoreSlot core_;
+  std::unique_ptr<Beacon> beacon_;
+  Bytes offer_;
+};
+
+}  // namespace ccl::inline v1::detail

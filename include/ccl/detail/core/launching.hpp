@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "../../bootstrap/in_process.hpp"
+#include "../control/launcher.hpp"
+#include "../os/parallel.hpp"
+#include "erasure.hpp"
+
+// The ways to join that need no ID from the user.
+namespace ccl::inline v1::detail {
+
+template <Transport T>
+Result<CoreSlot> join_launched_job(const Config& given) {
+  const Result<Config> config = resolve_settings(given);
+  if (!config) return config.error();
+  const Result<Launch> launch = detect_launch(*config);
+  if (!launch) return launch.error();
+  if (launch->size == 1) return join<T>(InProcessBootstrap::create(1)[0], *config);
+  const Result<UniqueId> id = launch_id(launch->comm_id, launch->job, *config);
+  if (!id) return id.error();
+  const SocketBootstrap bootstrap{*id, launch->rank, launch->size};
+  return join<T>(bootstrap, *config);
+}
+
+/// Gives rank r a thread with `devices[r]` current, and calls `then(r, its core or error)` there.
+template <Transport T>
+MaybeError join_as_threads(std::span<const int> devices, const Config& config,
+                           const std::function<void(int, Result<CoreSlot>)>& then) {
+  const int size = static_cast<int>(devices.size());
+  if (size == 0) return invalid_argument("a communicator needs at least one rank");
+  const std::vector<InProcessBootstrap> bootstraps = InProcessBootstrap::create(size);
+  return run_in_parallel(size, [&](int rank) {
+    const auto index = static_cast<std::size_t>(rank);
+    const MaybeError error = DevicesOf<T>::select(devices[index]);
+    if (error) bootstraps[index].withdraw(*error, config);
+    then(rank, error ? Result<CoreSlot>{*error} : join<T>(bootstraps[index], config));
+  });
+}
+
+}  // namespace ccl::inline v1::detail

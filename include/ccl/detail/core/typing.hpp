@@ -1,0 +1,82 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <ranges>
+#include <type_traits>
+
+#include "../../ops.hpp"
+#include "../device/interface.hpp"
+#include "../host/reducer.hpp"
+#include "arguments.hpp"
+
+// The rules that a call's types must keep. Each broken rule is one static_assert, and the call is
+// then compiled no further.
+namespace ccl::inline v1 {
+
+struct Async;
+
+namespace detail {
+
+struct Blocking {};
+
+/// The op of a call that only moves data.
+struct NoOp {};
+
+/// A literal 0 is CUDA's default stream.
+template <class How>
+concept OnStream = std::convertible_to<How, Stream> || std::same_as<How, int>;
+
+template <class How>
+concept Manner = std::same_as<How, Blocking> || std::same_as<How, Async> || OnStream<How>;
+
+template <class R>
+concept Range = std::ranges::range<R>;
+
+template <class R>
+concept CountRange = Range<R> && std::integral<std::ranges::range_value_t<R>>;
+
+template <Range R>
+using ElementOf = std::ranges::range_value_t<R>;
+
+template <class R>
+concept Contiguous = std::ranges::contiguous_range<R> && std::ranges::sized_range<R>;
+
+template <class R>
+concept Writable = !std::is_const_v<std::remove_reference_t<std::ranges::range_reference_t<R>>>;
+
+template <class R>
+consteval bool check_buffer() {
+  static_assert(Contiguous<R>, "ccl: a buffer must be contiguous, like std::vector or std::span");
+  static_assert(!Contiguous<R> || std::ranges::borrowed_range<R>,
+                "ccl: a buffer must outlive the call, so it cannot be a temporary container");
+  static_assert(std::is_trivially_copyable_v<ElementOf<R>>,
+                "ccl: the elements must be trivially copyable");
+  return Contiguous<R> && std::ranges::borrowed_range<R> &&
+         std::is_trivially_copyable_v<ElementOf<R>>;
+}
+
+template <class In, class Out, class Op>
+consteval bool check_types() {
+  using T = ElementOf<Out>;
+  if constexpr (!check_buffer<In>() || !check_buffer<Out>()) {
+    return false;
+  } else {
+    constexpr bool same = std::same_as<ElementOf<In>, T>;
+    constexpr bool fits = std::same_as<Op, NoOp> || reducible<T, Op>;
+    constexpr bool small = std::same_as<Op, NoOp> || sizeof(T) <= largest_reducible_element;
+    static_assert(Writable<Out>, "ccl: the output buffer must not be const");
+    static_assert(same, "ccl: the input and the output must have the same element type");
+    static_assert(!same || fits, "ccl: this op does not fit the element type (see ccl::reducible)");
+    static_assert(small, "ccl: an element that is reduced can have at most 64 KiB");
+    return Writable<Out> && same && fits && small;
+  }
+}
+
+template <Contiguous R>
+Buffer buffer_of(R& range) {
+  return {std::ranges::data(range), static_cast<std::uint64_t>(std::ranges::size(range))};
+}
+
+}  // namespace detail
+}  // namespace ccl::inline v1

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "../../bytes.hpp"
+#include "../../result.hpp"
+#include "../schedule/call.hpp"
+
+/// What `cudaStream_t` points to. Naming it keeps CUDA's headers out of host programs.
+struct CUstream_st;  // NOLINT(readability-identifier-naming)
+
+namespace ccl::inline v1::detail {
+
+using Stream = CUstream_st*;
+
+/// The kernels of one fold, as cudaLaunchKernel takes them.
+struct KernelSet {
+  const void* one_shot = nullptr;
+  const void* eager = nullptr;
+  const void* bulk = nullptr;
+  const void* batch = nullptr;
+  /// Only where data is moved and not folded.
+  const void* few_transfers = nullptr;
+  const void* many_transfers = nullptr;
+  /// Slices are multiples of this: whole elements and whole vectors.
+  std::uint32_t granule = 512;
+};
+
+struct DeviceJob {
+  Call call;
+  const KernelSet* kernels = nullptr;
+  ByteView fold;
+  Stream stream = nullptr;
+};
+
+/// Gives every rank's bytes, in rank order. All ranks must offer equally many.
+using AllGather = std::function<Result<Bytes>(ByteView)>;
+
+/// What the rest of a communicator knows of its device side.
+class DeviceExecutor {
+ public:
+  DeviceExecutor() = default;
+  DeviceExecutor(const DeviceExecutor&) = delete;
+  DeviceExecutor& operator=(const DeviceExecutor&) = delete;
+  virtual ~DeviceExecutor() = default;
+
+  [[nodiscard]] virtual int device() const = 0;
+  [[nodiscard]] virtual std::string describe() const = 0;
+
+  [[nodiscard]] virtual bool is_device_memory(const void* buffer) const = 0;
+
+  /// `invalid_argument` unless this rank's kernels can use the buffer.
+  [[nodiscard]] virtual MaybeError check_buffer(const void* buffer) const = 0;
+
+  /// `invalid_argument` unless the ranks' devices are joined.
+  [[nodiscard]] virtual MaybeError check_joined() const = 0;
+
+  virtual MaybeError launch(const DeviceJob& job) = 0;
+
+  /// A group, in three passes over all its communicators, so that none waits for another that
+  /// shares its stream. `taken` lists the streams that already have kernels of this group.
+  virtual MaybeError fork(std::span<const DeviceJob> jobs, std::vector<Stream>& taken) = 0;
+  virtual MaybeError launch_forked() = 0;
+  virtual MaybeError join() = 0;
+
+  /// Collective. The buffer stays registered while the result lives.
+  virtual Result<std::shared_ptr<void>> register_buffer(ByteView buffer,
+                                                        const AllGather& all_gather) = 0;
+
+  /// Fails the communicator if a kernel has reported a fault. Any thread.
+  virtual void collect_faults() = 0;
+
+  /// Waits for the kernels launched so far, and returns how many collectives have run.
+  virtual std::uint32_t drain() = 0;
+};
+
+/// cuda.cuh defines these two.
+template <class DeviceTransport>
+struct DeviceSupport;
+template <class Fold>
+struct KernelsOf;
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,211 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <list>
+#include <utility>
+#include <vector>
+
+#include "../control/membership.hpp"
+#include "../os/latch.hpp"
+#include "../schedule/choice.hpp"
+#include "../schedule/plan.hpp"
+#include "operation.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// A call from the time it is queued. Its owner keeps it in place until it is done.
+struct HostJob {
+  Call call;
+  Reducer reducer;
+  HostJob* next = nullptr;
+  MaybeError error{};
+  /// For a job whose owner does not drive the engine.
+  Latch* finished = nullptr;
+};
+
+/// Runs a communicator's host calls. Collectives take turns; so do the sends to one peer and the
+/// receives from one peer; and none of these lines holds up another. One thread at a time.
+class HostEngine {
+ public:
+  /// `in_memory` says that every link of every rank is.
+  HostEngine(Membership& membership, const Plan& plan, bool in_memory, LinkTable::Connect connect)
+      : membership_{membership},
+        control_{membership.control},
+        rings_{plan.rings()},
+        thresholds_{thresholds(membership.config, control_.size(), in_memory)},
+        links_{control_.size(), transfer_channels + plan.trees(),
+               in_memory ? memory_slice : network_slice, std::move(connect)},
+        completed_{plan.first_count} {
+    for (int lane = 0; lane < plan.trees(); ++lane) {
+      places_.push_back(plan.place(control_.rank(), lane));
+    }
+  }
+
+  [[nodiscard]] const Doorbell& doorbell() const { return control_.doorbell(); }
+  [[nodiscard]] const Thresholds& thresholds() const { return thresholds_; }
+  [[nodiscard]] std::uint32_t completed_calls() const { return completed_; }
+  [[nodiscard]] bool busy() const { return collectives_.first != nullptr || !transfers_.empty(); }
+
+  void enqueue(HostJob& job) {
+    job.next = nullptr;
+    Line& line = job.call.is_transfer() ? transfer_line(job.call) : collectives_;
+    (line.first == nullptr ? line.first : line.last->next) = &job;
+    line.last = &job;
+  }
+
+  /// Returns whether anything moved.
+  bool advance() {
+    bool moved = advance(collectives_);
+    for (auto line = transfers_.begin(); line != transfers_.end();) {
+      moved = advance(*line) || moved;
+      const auto current = line++;
+      if (current->first == nullptr) spare_lines_.splice(spare_lines_.end(), transfers_, current);
+    }
+    return moved;
+  }
+
+  /// Prepares the links for a sleep, and lists what ends it.
+  void arm(std::vector<pollfd>& wakeups) {
+    armed_.clear();
+    each_running([this](const Line& line) { line.operation.list_blockers(armed_); });
+    for (const Blocker& blocker : armed_) {
+      const Wakeup wakeup = blocker.link->arm(blocker.need);
+      if (wakeup.descriptor >= 0) wakeups.push_back({wakeup.descriptor, wakeup.events, 0});
+    }
+    wakeups.push_back(doorbell().as_pollfd());
+  }
+
+  void disarm() {
+    for (const Blocker& blocker : armed_) blocker.link->disarm();
+    doorbell().silence();
+  }
+
+  /// Ends the waits that are hopeless or too long. Call it when `advance` has found nothing to do.
+  void inspect() {
+    const auto now = Clock::now();
+    each_running([&](Line& line) {
+      if (std::exchange(line.moved, false)) line.stalled_since = now;
+      if (const MaybeError error = verdict(line, now)) control_.fail(*error);
+    });
+  }
+
+ private:
+  /// Small enough that a slice is still in the cache when it is read.
+  static constexpr std::size_t memory_slice = 64 << 10;
+  static constexpr std::size_t network_slice = 256 << 10;
+  static_assert(memory_slice >= largest_reducible_element && Link::window >= schedule_window);
+  /// One each way, so that a receive never waits for a send to drain.
+  static constexpr int transfer_channels = 2;
+
+  struct Line {
+    HostJob* first = nullptr;
+    HostJob* last = nullptr;
+    bool started = false;
+    bool moved = false;
+    Clock::time_point stalled_since;
+    HostOperation operation;
+  };
+
+  static Thresholds thresholds(const Config& config, int size, bool in_memory) {
+    constexpr int most_direct_peers = 16;
+    return {.size = size,
+            .forced = config.algo.value_or(Algorithm::automatic),
+            .reproducible = config.reproducible.value_or(false),
+            .all_pairs = in_memory && size <= most_direct_peers,
+            // Two ranks move the same bytes either way, and in one hop they copy less.
+            .one_hop_bytes = size == 2 ? ~std::uint64_t{0} : (in_memory ? 8U << 10 : 64U << 10),
+            .ring_hop_bytes = in_memory ? 16U << 10 : 64U << 10};
+  }
+
+  Line& transfer_line(const Call& call) {
+    for (Line& line : transfers_) {
+      if (line.first->call.peer == call.peer && line.first->call.sends == call.sends) return line;
+    }
+    if (spare_lines_.empty()) spare_lines_.emplace_back();
+    transfers_.splice(transfers_.end(), spare_lines_, spare_lines_.begin());
+    return transfers_.back();
+  }
+
+  template <class Visit>
+  void each_running(const Visit& visit) {
+    if (collectives_.started) visit(collectives_);
+    for (Line& line : transfers_) {
+      if (line.started) visit(line);
+    }
+  }
+
+  bool advance(Line& line) {
+    bool moved = false;
+    while (line.first != nullptr) {
+      if (!line.started && !control_.health().failed()) start(line);
+      moved = (line.started && line.operation.advance()) || moved;
+      if (line.operation.error()) control_.fail(*line.operation.error());
+      if (line.started && !line.operation.error() && line.operation.done()) {
+        if (&line == &collectives_) ++completed_;
+      } else if (control_.health().failed()) {
+        line.first->error = control_.health().failure();
+      } else {
+        break;
+      }
+      line.started = false;
+      Latch* const finished = std::exchange(line.first, line.first->next)->finished;
+      if (finished != nullptr) finished->open();
+      moved = true;
+    }
+    line.moved = line.moved || moved;
+    return moved;
+  }
+
+  void start(Line& line) {
+    Call& call = line.first->call;
+    const Pattern pattern = choose_pattern(call, thresholds_);
+    int channel = transfer_channels;
+    if (call.is_transfer()) {
+      channel = call.peer != control_.rank() && call.sends == (control_.rank() < call.peer) ? 1 : 0;
+    } else {
+      call.signature.sequence = completed_ + 1;
+    }
+    if (membership_.log.enabled(LogLevel::trace)) {
+      membership_.log.trace("host {}", describe(call, pattern));
+    }
+    const auto lanes = static_cast<std::size_t>(lanes_for(call, pattern));
+    line.operation.start(call, line.first->reducer, pattern, std::span{places_}.first(lanes),
+                         links_, channel);
+    line.started = line.moved = true;
+  }
+
+  [[nodiscard]] int lanes_for(const Call& call, Pattern pattern) const {
+    constexpr std::uint64_t worth_splitting = 4096;
+    if (call.signature.bytes() < worth_splitting) return 1;
+    if (pattern == Pattern::tree_all_reduce) return static_cast<int>(places_.size());
+    return algorithm_of(pattern) == Algorithm::ring ? rings_ : 1;
+  }
+
+  MaybeError verdict(const Line& line, Clock::time_point now) {
+    const Signature& call = line.first->call.signature;
+    const auto departure = control_.health().departures().host;
+    if (&line == &collectives_ && departure && comes_before(departure->last_call, call.sequence)) {
+      return departure_error(control_.rank(), call, departure->rank);
+    }
+    const auto timeout = timeout_of(membership_.config);
+    if (now < deadline_after(timeout, line.stalled_since)) return {};
+    std::vector<Blocker> blockers;
+    line.operation.list_blockers(blockers);
+    return stall_error(control_.rank(), call, blockers.front().peer, duration_text(timeout));
+  }
+
+  Membership& membership_;
+  ControlPlane& control_;
+  int rings_;
+  std::vector<Place> places_;
+  Thresholds thresholds_;
+  LinkTable links_;
+  std::uint32_t completed_;
+  Line collectives_;
+  std::list<Line> transfers_;
+  std::list<Line> spare_lines_;
+  std::vector<Blocker> armed_;
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,169 @@
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <memory>
+#include <span>
+
+#include "../base/fold.hpp"
+
+namespace ccl::inline v1::detail {
+
+struct Operand {
+  const std::byte* data = nullptr;
+  Weight weight = 0;
+};
+
+/// `result` may be one of the operands.
+struct FoldTask {
+  std::span<const Operand> operands;
+  std::byte* result = nullptr;
+  std::size_t bytes = 0;
+  bool finish = false;
+};
+
+using FoldFunction = void (*)(const void* fold, const FoldTask& task);
+
+/// A fold with its type erased. Empty in a call that only moves data.
+struct Reducer {
+  FoldFunction run = nullptr;
+  const void* fold = nullptr;
+  /// Slices are multiples of this: whole elements, and whole cache lines where that is no burden.
+  std::size_t granule = 64;
+};
+
+inline constexpr std::size_t largest_reducible_element = 65536;
+
+template <class T>
+[[gnu::always_inline]] inline T load_unaligned(const std::byte* source) {
+  if constexpr (std::is_trivial_v<T>) {
+    T value;
+    std::memcpy(&value, source, sizeof value);
+    return value;
+  } else {
+    struct Raw {
+      std::byte bytes[sizeof(T)];
+    };
+    return __builtin_bit_cast(T, load_unaligned<Raw>(source));
+  }
+}
+
+template <class Fold, class Accumulator>
+[[gnu::always_inline]] inline Accumulator combine_on_host(const Fold& fold, const Accumulator& a,
+                                                          const Accumulator& b) {
+  if constexpr (is_functor_fold<Fold>) {
+    return static_cast<Accumulator>(fold.op(a, b));
+  } else {
+    return fold.combine(a, b);
+  }
+}
+
+template <class Fold>
+[[gnu::always_inline]] inline void fold_element(const Fold& fold, const FoldTask& task,
+                                                std::size_t offset) {
+  using Value = typename Fold::Value;
+  const Operand& first = task.operands[0];
+  auto total = fold.lift(load_unaligned<Value>(first.data + offset), first.weight);
+  for (const Operand& next : task.operands.subspan(1)) {
+    total = combine_on_host(fold, total,
+                            fold.lift(load_unaligned<Value>(next.data + offset), next.weight));
+  }
+  const Value result = task.finish ? fold.finish(total) : fold.lower(total);
+  std::memcpy(task.result + offset, &result, sizeof result);
+}
+
+/// Loops of a fixed length over a local array, which compilers vectorise even at -O2.
+template <std::size_t Count, class Fold>
+[[gnu::always_inline]] inline void fold_block(const Fold& fold, const FoldTask& task,
+                                              std::size_t offset) {
+  using Value = typename Fold::Value;
+  typename Fold::Accumulator totals[Count];
+  const Operand first = task.operands[0];
+  for (std::size_t i = 0; i < Count; ++i) {
+    totals[i] =
+        fold.lift(load_unaligned<Value>(first.data + offset + i * sizeof(Value)), first.weight);
+  }
+  for (const Operand next : task.operands.subspan(1)) {
+    for (std::size_t i = 0; i < Count; ++i) {
+      const auto value = load_unaligned<Value>(next.data + offset + i * sizeof(Value));
+      totals[i] = combine_on_host(fold, totals[i], fold.lift(value, next.weight));
+    }
+  }
+  Value results[Count];
+  if (task.finish) {
+    for (std::size_t i = 0; i < Count; ++i) results[i] = fold.finish(totals[i]);
+  } else {
+    for (std::size_t i = 0; i < Count; ++i) results[i] = fold.lower(totals[i]);
+  }
+  std::memcpy(task.result + offset, results, sizeof results);
+}
+
+template <class Fold, std::size_t VectorBytes>
+[[gnu::always_inline]] inline void fold_range(const void* erased, const FoldTask& shared_task) {
+  using Value = typename Fold::Value;
+  const Fold& fold = *static_cast<const Fold*>(erased);
+  // A copy, which the stores below cannot be suspected of changing.
+  const FoldTask task = shared_task;
+  std::size_t offset = 0;
+  if constexpr (std::is_trivial_v<Value> && VectorBytes % sizeof(Value) == 0) {
+    for (; offset + VectorBytes <= task.bytes; offset += VectorBytes) {
+      fold_block<VectorBytes / sizeof(Value)>(fold, task, offset);
+    }
+  }
+  for (; offset < task.bytes; offset += sizeof(Value)) fold_element(fold, task, offset);
+}
+
+// GCC would fuse products with sums where the CPU can, and ranks would then differ in their bits.
+#if defined(__GNUC__) && !defined(__clang__)
+#define CCL_UNFUSED __attribute__((optimize("fp-contract=off")))
+#else
+#define CCL_UNFUSED
+#endif
+
+template <class Fold>
+CCL_UNFUSED void fold_baseline(const void* fold, const FoldTask& task) {
+  fold_range<Fold, 32>(fold, task);
+}
+
+#if defined(__x86_64__)
+template <class Fold>
+CCL_UNFUSED __attribute__((target("avx2"))) void fold_avx2(const void* fold, const FoldTask& task) {
+  fold_range<Fold, 32>(fold, task);
+}
+
+template <class Fold>
+CCL_UNFUSED __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"))) void fold_avx512(
+    const void* fold, const FoldTask& task) {
+  fold_range<Fold, 64>(fold, task);
+}
+#endif
+
+#undef CCL_UNFUSED
+
+enum class VectorLevel { baseline, avx2, avx512 };
+
+inline VectorLevel best_vector_level() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    return VectorLevel::avx512;
+  }
+  if (__builtin_cpu_supports("avx2")) return VectorLevel::avx2;
+#endif
+  return VectorLevel::baseline;
+}
+
+/// It points to `fold`.
+template <class Fold>
+Reducer make_reducer(const Fold& fold, [[maybe_unused]] VectorLevel level = best_vector_level()) {
+  constexpr std::size_t element = sizeof(typename Fold::Value);
+  constexpr std::size_t lines = common_multiple(element, std::size_t{64});
+  Reducer reducer{&fold_baseline<Fold>, &fold, lines <= 4096 ? lines : element};
+#if defined(__x86_64__)
+  if (level == VectorLevel::avx2) reducer.run = &fold_avx2<Fold>;
+  if (level == VectorLevel::avx512) reducer.run = &fold_avx512<Fold>;
+#endif
+  return reducer;
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+namespace ccl::inline v1 {
+
+/// Keeps a buffer registered with a communicator. Destroy it before the buffer is freed, and after
+/// the last replay of any graph that was captured with it.
+class [[nodiscard]] Registration {
+ public:
+  Registration() = default;
+  explicit Registration(std::shared_ptr<void> state) : state_{std::move(state)} {}
+  Registration(Registration&&) noexcept = default;
+  Registration& operator=(Registration&&) noexcept = default;
+  ~Registration() = default;
+
+  /// False if default-made or moved from.
+  explicit operator bool() const noexcept { return state_ != nullptr; }
+
+ private:
+  std::shared_ptr<void> state_;
+};
+
+}  // namespace ccl::inline v1
