@@ -5,12 +5,25 @@ bench_common = static_library(
   dependencies: ccl_dep,
 )
 
+perf_common = static_library(
+  'perf_common',
+  ['perf/cpu.cpp', 'perf/layout.cpp', 'perf/main.cpp', 'perf/options.cpp', 'perf/report.cpp'],
+  link_with: bench_common,
+  dependencies: ccl_dep,
+)
 executable(
   'ccl-perf',
-  ['perf/cpu.cpp', 'perf/main.cpp', 'perf/options.cpp', 'perf/report.cpp'],
   have_cuda ? cuda_objects.process('perf/cuda.cu', extra_args: cuda_level) : 'perf/no_cuda.cpp',
-  link_with: bench_common,
+  link_with: perf_common,
   dependencies: [ccl_dep, have_cuda ? cudart_dep : []],
+)
+# Spares ./dev demo minutes of nvcc on a machine that has the toolkit but no GPU.
+executable(
+  'ccl-perf-cpu',
+  'perf/no_cuda.cpp',
+  link_with: perf_common,
+  dependencies: ccl_dep,
+  build_by_default: false,
 )
 
 import('fs').copyfile('compare/ccl_compare.py', 'ccl-compare')

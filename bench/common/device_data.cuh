@@ -25,7 +25,7 @@ __global__ void count_wrong_kernel(const T* elements, std::size_t count, Expecte
   unsigned long long wrong = 0;
   for (std::size_t i = blockIdx.x * data_threads + threadIdx.x; i < count;
        i += data_blocks * data_threads) {
-    if (!expected.accepts(widen(elements[i]), i)) ++wrong;
+    if (!expected.accepts(to_double(elements[i]), i)) ++wrong;
   }
   if (wrong > 0) atomicAdd(total, wrong);
 }

@@ -23,7 +23,7 @@ struct HostData {
   static std::uint64_t count_wrong(std::span<T> elements, const Expected expected) {
     std::uint64_t wrong = 0;
     for (std::size_t i = 0; i < elements.size(); ++i) {
-      if (!expected.accepts(widen(elements[i]), i)) ++wrong;
+      if (!expected.accepts(to_double(elements[i]), i)) ++wrong;
     }
     return wrong;
   }

@@ -31,6 +31,8 @@ struct Pattern {
   struct Input;
   /// What `count_wrong` asks for: the reduction over all ranks.
   struct Reduced;
+  /// Or a stretch of that, or of one rank's input.
+  struct Part;
 
   [[nodiscard]] BENCH_HOST_DEVICE std::uint32_t input(int rank, std::size_t index) const {
     return contribution(rank, hash(index));
@@ -94,7 +96,7 @@ struct Pattern::Input {
 
 /// The 16-bit floats convert through `float` only.
 template <class T>
-BENCH_HOST_DEVICE double widen(T element) {
+BENCH_HOST_DEVICE double to_double(T element) {
   if constexpr (std::is_arithmetic_v<T>) {
     return static_cast<double>(element);
   } else {
@@ -107,6 +109,21 @@ struct Pattern::Reduced {
 
   [[nodiscard]] BENCH_HOST_DEVICE bool accepts(double actual, std::size_t index) const {
     return pattern.accepts(actual, pattern.reduced(index));
+  }
+};
+
+struct Pattern::Part {
+  static constexpr int every_rank = -1;
+
+  Pattern pattern;
+  /// The rank whose input it is, or `every_rank` for the reduction.
+  int source;
+  /// The index in the input at which it begins.
+  std::size_t first;
+
+  [[nodiscard]] BENCH_HOST_DEVICE bool accepts(double actual, std::size_t index) const {
+    if (source != every_rank) return actual == pattern.input(source, first + index);
+    return pattern.accepts(actual, pattern.reduced(first + index));
   }
 };
 

@@ -2,14 +2,13 @@
 
 #include <ccl/ccl.hpp>
 #include <cstdint>
-#include <span>
-#include <sstream>
 #include <string>
 #include <string_view>
 #include <tuple>
 #include <vector>
 
-#include "collectives.hpp"
+#include "../common/pattern.hpp"
+#include "calls.hpp"
 #include "options.hpp"
 
 namespace bench {
@@ -20,33 +19,25 @@ struct ElementInfo {
   int digits;
 };
 
-using RawSpan = std::span<std::byte>;
+/// The op of the collectives that only move data.
+inline constexpr std::string_view no_op = "none";
 
-/// A collective on one type with one op. The sweep sees bytes; only these functions know types.
+/// One type with one op. The sweep sees bytes; only these functions know types.
 template <class Rank>
 struct Case {
-  std::string_view collective;
   std::string_view type;
   std::string_view op;
   std::size_t element_size;
-  bool rooted;
   /// Its `ranks` and `seed` are left for the sweep to set.
   Pattern pattern;
-  Layout (*layout)(std::size_t count, Place);
-  double (*bus_factor)(int ranks);
   void (*fill)(Rank&, RawSpan in, const Pattern::Input&);
-  void (*call)(Rank&, RawSpan in, RawSpan out, int root);
-  std::uint64_t (*count_wrong)(Rank&, RawSpan out, const Pattern&, Place);
+  void (*call)(Rank&, const Call&);
+  std::uint64_t (*count_wrong)(Rank&, RawSpan out, const Pattern::Part&);
 };
 
-template <class T>
-std::span<T> view_as(RawSpan bytes) {
-  return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
-}
-
-template <Reduction Kind>
+template <Reduction Op>
 constexpr auto library_op() {
-  return std::get<static_cast<std::size_t>(Kind)>(
+  return std::get<static_cast<std::size_t>(Op)>(
       std::tuple{ccl::sum, ccl::prod, ccl::min, ccl::max, ccl::avg});
 }
 
@@ -55,81 +46,72 @@ constexpr std::string_view name_of(Reduction reduction) {
   return names[static_cast<std::size_t>(reduction)];
 }
 
-template <class Rank, class Collective, class T, Reduction Kind>
-Case<Rank> make_case(ElementInfo element) {
+template <class Rank, class T>
+Case<Rank> moving_case(ElementInfo element) {
   return {
-      .collective = Collective::name,
       .type = element.name,
-      .op = name_of(Kind),
+      .op = no_op,
       .element_size = sizeof(T),
-      .rooted = Collective::rooted,
-      .pattern = {.reduction = Kind, .digits = element.digits, .integral = std::is_integral_v<T>},
-      .layout = Collective::layout,
-      .bus_factor = Collective::bus_factor,
+      .pattern = {.digits = element.digits, .integral = std::is_integral_v<T>},
       .fill = [](Rank& rank, RawSpan in,
                  const Pattern::Input& input) { rank.data().fill(view_as<T>(in), input); },
-      .call =
-          [](Rank& rank, RawSpan in, RawSpan out, int root) {
-            rank.template call<Collective>(view_as<T>(in), view_as<T>(out), library_op<Kind>(),
-                                           root);
-          },
+      .call = [](Rank& rank, const Call& call) { rank.template move<T>(call); },
       .count_wrong =
-          [](Rank& rank, RawSpan out, const Pattern& pattern, Place place) {
-            return rank.data().count_wrong(view_as<T>(out), Collective::expected(pattern, place));
+          [](Rank& rank, RawSpan out, const Pattern::Part& expected) {
+            return rank.data().count_wrong(view_as<T>(out), expected);
           },
   };
+}
+
+template <class T, Reduction Op, class Rank>
+Case<Rank> with_op(Case<Rank> one) {
+  one.op = name_of(Op);
+  one.pattern.reduction = Op;
+  one.call = [](Rank& rank, const Call& call) { rank.template reduce<T>(call, library_op<Op>()); };
+  return one;
 }
 
 /// The cases that are compiled in for one kind of rank.
 template <class Rank>
 class Catalogue {
  public:
-  /// Adds every collective on `T` with each of the ops.
-  template <class T, Reduction... Kinds>
+  /// Adds `T` to the collectives that move data, and with each of the ops to those that reduce.
+  template <class T, Reduction... Ops>
   void add(ElementInfo element) {
-    (add_op<T, Kinds>(element, Collectives{}), ...);
+    const Case<Rank> moving = moving_case<Rank, T>(element);
+    cases_.insert(cases_.end(), {moving, with_op<T, Ops>(moving)...});
   }
 
   [[nodiscard]] std::vector<Case<Rank>> select(const Options& options) const {
+    const bool reduces = options.collective.reduces;
     std::vector<Case<Rank>> chosen;
     for (const Case<Rank>& one : cases_) {
-      if (one.collective == options.collective &&
-          (options.type == "all" || one.type == options.type) &&
-          (options.op == "all" || one.op == options.op)) {
-        chosen.push_back(one);
-      }
+      const bool op_fits =
+          one.op == no_op ? !reduces : reduces && (options.op == "all" || one.op == options.op);
+      if (op_fits && (options.type == "all" || one.type == options.type)) chosen.push_back(one);
     }
     if (chosen.empty()) {
-      std::ostringstream message;
-      message << "no " << options.collective << " -d " << options.type << " -o " << options.op
-              << " on this device, which has\n"
-              << describe();
-      throw UsageError{message.str()};
+      std::string message = "no -d ";
+      message += options.type;
+      if (reduces) message.append(" -o ").append(options.op);
+      throw UsageError{message + " on this device, which has\n" + describe()};
     }
     return chosen;
   }
 
   [[nodiscard]] std::string describe() const {
-    std::ostringstream out;
-    out << "  collectives:";
-    std::apply([&](auto... each) { ((out << ' ' << each.name), ...); }, Collectives{});
-    std::string_view type;
+    std::string out;
     for (const Case<Rank>& one : cases_) {
-      if (one.collective != cases_.front().collective) continue;
-      if (one.type != type) out << "\n  -d " << one.type << " with -o";
-      type = one.type;
-      out << ' ' << one.op;
+      if (one.op == no_op) {
+        out.append(out.empty() ? "  -d " : "\n  -d ").append(one.type).append(" with -o");
+      } else {
+        out.append(" ").append(one.op);
+      }
     }
-    out << '\n';
-    return out.str();
+    return out + '\n';
   }
 
  private:
-  template <class T, Reduction Kind, class... Each>
-  void add_op(ElementInfo element, std::tuple<Each...> /*collectives*/) {
-    (cases_.push_back(make_case<Rank, Each, T, Kind>(element)), ...);
-  }
-
   std::vector<Case<Rank>> cases_;
 };
 

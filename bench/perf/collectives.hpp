@@ -1,50 +1,66 @@
 #pragma once
 
-#include <cstddef>
-#include <span>
+#include <array>
 #include <string_view>
-#include <tuple>
-
-#include "../common/pattern.hpp"
 
 namespace bench {
 
-/// A rank's buffers for one call, in elements. The offsets apply in place, where both buffers are
-/// parts of one.
-struct Layout {
-  std::size_t in_count = 0;
-  std::size_t out_count = 0;
-  std::size_t in_offset = 0;
-  std::size_t out_offset = 0;
+enum class Kind {
+  all_reduce,
+  reduce,
+  broadcast,
+  all_gather,
+  reduce_scatter,
+  all_to_all,
+  gather,
+  scatter,
+  all_gather_v,
+  reduce_scatter_v,
+  all_to_all_v,
+  barrier,
+  sendrecv,
 };
 
-/// Where a rank stands in a call.
-struct Place {
-  int rank;
-  int ranks;
-  int root;
-};
+/// How many times the message's size crosses a rank's link, not counting the rank's own part.
+enum class Traffic { whole, others_parts, others_parts_twice };
 
-struct AllReduce {
-  static constexpr std::string_view name = "all_reduce";
-  static constexpr bool rooted = false;
+struct Collective {
+  Kind kind;
+  std::string_view name;
+  Traffic traffic;
+  bool reduces = false;
+  bool rooted = false;
+  bool has_in_place = true;
 
-  /// `count` is the most elements that the larger buffer may have.
-  static Layout layout(std::size_t count, Place /*place*/) { return {count, count}; }
-
-  /// Bus bandwidth over algorithm bandwidth: the share of the message that a rank must send.
-  static double bus_factor(int ranks) { return 2.0 * (ranks - 1) / ranks; }
-
-  static Pattern::Reduced expected(const Pattern& pattern, Place /*place*/) { return {pattern}; }
-
-  /// `how` is nothing or a stream.
-  template <class Comm, class T, class Op, class... How>
-  static void call(Comm& comm, std::span<T> in, std::span<T> out, Op op, int /*root*/, How... how) {
-    comm.all_reduce(in, out, op, how...);
+  /// Bus bandwidth over algorithm bandwidth.
+  [[nodiscard]] constexpr double bus_factor(int ranks) const {
+    if (traffic == Traffic::whole) return 1;
+    return (traffic == Traffic::others_parts ? 1.0 : 2.0) * (ranks - 1) / ranks;
   }
 };
 
-/// A collective listed here runs on both devices.
-using Collectives = std::tuple<AllReduce>;
+/// Each has its buffers in layout.cpp and its call in calls.hpp, and then runs on both devices.
+inline constexpr auto collectives = [] {
+  using enum Kind;
+  using enum Traffic;
+  return std::to_array<Collective>({
+      {.kind = all_reduce, .name = "all_reduce", .traffic = others_parts_twice, .reduces = true},
+      {.kind = reduce, .name = "reduce", .traffic = whole, .reduces = true, .rooted = true},
+      {.kind = broadcast, .name = "broadcast", .traffic = whole, .rooted = true},
+      {.kind = all_gather, .name = "all_gather", .traffic = others_parts},
+      {.kind = reduce_scatter, .name = "reduce_scatter", .traffic = others_parts, .reduces = true},
+      {.kind = all_to_all, .name = "all_to_all", .traffic = others_parts},
+      {.kind = gather, .name = "gather", .traffic = others_parts, .rooted = true},
+      {.kind = scatter, .name = "scatter", .traffic = others_parts, .rooted = true},
+      {.kind = all_gather_v, .name = "all_gather_v", .traffic = others_parts},
+      {.kind = reduce_scatter_v,
+       .name = "reduce_scatter_v",
+       .traffic = others_parts,
+       .reduces = true},
+      {.kind = all_to_all_v, .name = "all_to_all_v", .traffic = others_parts},
+      {.kind = barrier, .name = "barrier", .traffic = whole, .has_in_place = false},
+      {.kind = sendrecv, .name = "sendrecv", .traffic = whole, .has_in_place = false},
+  });
+}();
 
 }  // namespace bench

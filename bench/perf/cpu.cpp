@@ -23,13 +23,18 @@ class HostRank {
   RawSpan buffer(std::size_t which) { return buffers_[which]; }
   static std::string device() { return "cpu"; }
 
-  template <class Collective, class... Arguments>
-  void call(Arguments... arguments) {
-    Collective::call(comm_, arguments...);
+  template <class T>
+  void move(const Call& call) {
+    move_data<T>(comm_, call);
   }
 
-  template <class Call>
-  static double seconds_per_call(int calls, bool /*timed*/, const Call& call) {
+  template <class T, class Op>
+  void reduce(const Call& call, Op op) {
+    reduce_data<T>(comm_, call, op);
+  }
+
+  template <class Body>
+  static double seconds_per_call(int calls, bool /*timed*/, const Body& call) {
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < calls; ++i) call();
     return std::chrono::duration<double>{std::chrono::steady_clock::now() - start}.count() / calls;

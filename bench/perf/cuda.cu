@@ -25,13 +25,18 @@ class DeviceRank {
   RawSpan buffer(std::size_t which) { return {buffers_[which].get(), capacity_}; }
   [[nodiscard]] const std::string& device() const { return device_; }
 
-  template <class Collective, class... Arguments>
-  void call(Arguments... arguments) {
-    Collective::call(comm_, arguments..., stream_.get());
+  template <class T>
+  void move(const Call& call) {
+    move_data<T>(comm_, call, stream_.get());
   }
 
-  template <class Call>
-  double seconds_per_call(int calls, bool timed, const Call& call) {
+  template <class T, class Op>
+  void reduce(const Call& call, Op op) {
+    reduce_data<T>(comm_, call, op, stream_.get());
+  }
+
+  template <class Body>
+  double seconds_per_call(int calls, bool timed, const Body& call) {
     const auto enqueue = [&] {
       for (int i = 0; i < calls; ++i) call();
     };
@@ -66,7 +71,8 @@ class DeviceRank {
                                                   allocate_on_device<std::byte>(capacity_)};
 };
 
-// Few, because each pair of type and op compiles its own kernels.
+// Few, because each pair of type and op compiles its own kernels. Calls that move data share
+// theirs.
 Catalogue<DeviceRank> catalogue() {
   Catalogue<DeviceRank> cases;
   cases.add<std::int32_t, Reduction::sum>({"int32", 24});

@@ -10,7 +10,7 @@ namespace bench {
 bool run_on_cpu(const Options& options);
 bool run_on_cuda(const Options& options);
 
-/// The collectives, types and ops that are compiled in.
+/// The types and ops that are compiled in.
 std::string describe_cpu_cases();
 std::string describe_cuda_cases();
 

@@ -1,4 +1,4 @@
-// Takes the place of cuda.cu in a build without the toolkit.
+// Takes the place of cuda.cu in a build without CUDA.
 
 #include "devices.hpp"
 

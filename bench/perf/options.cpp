@@ -2,6 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <cctype>
+#include <numeric>
+#include <string>
+
 #include "devices.hpp"
 
 namespace bench {
@@ -22,8 +26,37 @@ auto store_text(std::string_view& field) {
   return [&field](std::string_view text) { field = text; };
 }
 
+/// So that nccl-tests' `alltoall_perf` and `AlltoAll` both name `all_to_all`.
+std::string bare_name(std::string_view name) {
+  if (name.ends_with("_perf")) name.remove_suffix(5);
+  std::string bare;
+  for (const unsigned char letter : name) {
+    if (letter != '_' && letter != '-') bare += static_cast<char>(std::tolower(letter));
+  }
+  return bare;
+}
+
+std::string describe_collectives() {
+  std::string names = "collectives:";
+  for (const Collective& collective : collectives) names += fmt::format(" {}", collective.name);
+  return names;
+}
+
+Collective find_collective(std::string_view name) {
+  for (const Collective& collective : collectives) {
+    if (bare_name(collective.name) == bare_name(name)) return collective;
+  }
+  throw UsageError{fmt::format("'{}' is not one of the {}", name, describe_collectives())};
+}
+
+std::optional<int> parse_root(std::string_view text) {
+  if (text == "all" || text == "-1") return std::nullopt;
+  return parse_int(text, 0);
+}
+
 void print_help(std::span<const Flag> flags) {
-  fmt::print("usage: ccl-perf COLLECTIVE [FLAGS]\n\n{}\n", describe_flags(flags));
+  fmt::print("usage: ccl-perf COLLECTIVE [FLAGS]\n\n{}\n\n{}\n", describe_collectives(),
+             describe_flags(flags));
   fmt::print("With --device cpu:\n{}", describe_cpu_cases());
   fmt::print("With --device cuda:\n{}", describe_cuda_cases());
 }
@@ -41,6 +74,15 @@ std::vector<std::size_t> Options::sizes() const {
   }
 }
 
+std::vector<int> Options::roots(int size) const {
+  if (!collective.rooted) return {-1};
+  if (root && *root >= size) throw UsageError{"-r is not one of the ranks"};
+  if (root) return {*root};
+  std::vector<int> all(static_cast<std::size_t>(size));
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
 std::optional<Options> parse_options(Arguments arguments) {
   Options options;
   bool help = false;
@@ -53,8 +95,9 @@ std::optional<Options> parse_options(Arguments arguments) {
       {"-f", "--stepfactor", "N", "factor between sizes, in place of -i",
        store_int(options.step_factor, 1, 1 << 15)},
       {"-d", "--datatype", "TYPE|all", "element type (float)", store_text(options.type)},
-      {"-o", "--op", "OP|all", "reduction (sum)", store_text(options.op)},
-      {"-r", "--root", "RANK", "for collectives that have one (0)", store_int(options.root, 0)},
+      {"-o", "--op", "OP|all", "for collectives that reduce (sum)", store_text(options.op)},
+      {"-r", "--root", "RANK|all", "for collectives that have one (0)",
+       [&](std::string_view text) { options.root = parse_root(text); }},
       {"-n", "--iters", "N", "timed calls (20)", store_int(options.iterations, 1)},
       {"-w", "--warmup_iters", "N", "calls before those (1)",
        store_int(options.warmup_iterations, 0)},
@@ -84,7 +127,8 @@ std::optional<Options> parse_options(Arguments arguments) {
     return std::nullopt;
   }
   if (positional.size() != 1) throw UsageError{"name one collective, such as all_reduce; see -h"};
-  options.collective = positional.front();
+  options.collective = find_collective(positional.front());
+  if (options.collective.kind == Kind::barrier) options.min_bytes = options.max_bytes = 0;
 
   if (gpus > 0) options.cuda = true;
   // `-g 1` under a launcher means one rank for each of its processes.
@@ -92,6 +136,8 @@ std::optional<Options> parse_options(Arguments arguments) {
     if (options.ranks) throw UsageError{"give either --ranks, or -t and -g"};
     options.ranks = local;
   }
+  // Here a bad root is reported once, not by every rank.
+  if (options.ranks) (void)options.roots(*options.ranks);
   if (options.min_bytes > options.max_bytes) throw UsageError{"-b is larger than -e"};
   if (options.step_factor == 1 && options.step_bytes == 0) throw UsageError{"-i must not be 0"};
   if (options.graph_launches > 0 && !options.cuda) throw UsageError{"-G needs --device cuda"};

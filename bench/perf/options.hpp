@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "../common/flags.hpp"
+#include "collectives.hpp"
 
 namespace bench {
 
@@ -14,10 +15,11 @@ namespace bench {
 enum class Average { first_rank, mean, fastest, slowest };
 
 struct Options {
-  std::string_view collective;
+  Collective collective = collectives.front();
   std::string_view type = "float";
   std::string_view op = "sum";
-  int root = 0;
+  /// Unset, each rank in turn.
+  std::optional<int> root = 0;
   std::size_t min_bytes = 32 << 20;
   std::size_t max_bytes = 32 << 20;
   std::size_t step_bytes = 1 << 20;
@@ -37,6 +39,8 @@ struct Options {
   bool json = false;
 
   [[nodiscard]] std::vector<std::size_t> sizes() const;
+  /// Only -1 for a collective that has no root.
+  [[nodiscard]] std::vector<int> roots(int size) const;
 };
 
 /// Empty if the arguments asked for the help, which it has printed.

@@ -23,7 +23,9 @@ std::string fit(double value, std::size_t width) {
   }
 }
 
-std::string table_cells(const Row& row, const Measurement& measured) {
+std::string table_cells(const Row& row, const std::optional<Measurement>& cell) {
+  if (!cell) return fmt::format(right_columns, "N/A", "N/A", "N/A", "N/A");
+  const Measurement& measured = *cell;
   const double bandwidth = algorithm_bandwidth(row, measured);
   return fmt::format(right_columns, fit(measured.seconds * 1e6, 7), fit(bandwidth, 6),
                      fit(bandwidth * row.bus_factor, 6),
@@ -41,7 +43,8 @@ std::string json_object(const Row& row) {
   return fmt::format(R"({{"size": {}, "count": {}, "type": "{}", "redop": "{}", "root": {}, )"
                      R"("out_of_place": {}, "in_place": {}}})",
                      row.bytes, row.count, row.type, row.op, row.root,
-                     json_object(row, row.out_of_place), json_object(row, row.in_place));
+                     json_object(row, row.out_of_place),
+                     row.in_place ? json_object(row, *row.in_place) : "null");
 }
 
 void print_heading(const std::string& left, const std::string& right) {
@@ -53,7 +56,7 @@ void print_heading(const std::string& left, const std::string& right) {
 Report::Report(const Options& options, int ranks, std::string device)
     : options_{options}, ranks_{ranks}, device_{std::move(device)} {
   if (options_.json) return;
-  fmt::print("# ccl-perf {}: {} ranks on {}\n", options_.collective, ranks_, device_);
+  fmt::print("# ccl-perf {}: {} ranks on {}\n", options_.collective.name, ranks_, device_);
   fmt::print("# warmup iters: {} iters: {} validation: {} graph: {} unalign: {}\n#\n",
              options_.warmup_iterations, options_.iterations, options_.checks,
              options_.graph_launches, options_.unalign);
@@ -76,13 +79,16 @@ void Report::add(const Row& row) {
 void Report::finish() const {
   std::uint64_t wrong = 0;
   double bus_bandwidth = 0;
+  int measurements = 0;
   for (const Row& row : rows_) {
-    for (const Measurement& measured : {row.out_of_place, row.in_place}) {
-      wrong += measured.wrong.value_or(0);
-      bus_bandwidth += algorithm_bandwidth(row, measured) * row.bus_factor;
+    for (const auto& measured : {std::optional{row.out_of_place}, row.in_place}) {
+      if (!measured) continue;
+      wrong += measured->wrong.value_or(0);
+      bus_bandwidth += algorithm_bandwidth(row, *measured) * row.bus_factor;
+      ++measurements;
     }
   }
-  bus_bandwidth /= 2 * static_cast<double>(rows_.size());
+  bus_bandwidth /= measurements;
   const bool checked = options_.checks > 0;
 
   if (!options_.json) {
@@ -96,7 +102,7 @@ void Report::finish() const {
   for (const Row& row : rows_) objects.push_back(json_object(row));
   fmt::print(R"({{"collective": "{}", "ranks": {}, "device": "{}", "wrong": {}, )"
              "\"avg_busbw\": {:.6g}, \"results\": [\n  {}\n]}}\n",
-             options_.collective, ranks_, device_, checked ? std::to_string(wrong) : "null",
+             options_.collective.name, ranks_, device_, checked ? std::to_string(wrong) : "null",
              bus_bandwidth, fmt::join(objects, ",\n  "));
 }
 

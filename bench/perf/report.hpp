@@ -25,7 +25,8 @@ struct Row {
   int root;
   double bus_factor;
   Measurement out_of_place;
-  Measurement in_place;
+  /// Empty for a collective that has no such form.
+  std::optional<Measurement> in_place;
 };
 
 /// Prints a table with the columns of nccl-tests as the rows arrive, or JSON at the end.

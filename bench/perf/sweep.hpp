@@ -1,42 +1,51 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
+#include <optional>
+#include <thread>
 #include <vector>
 
 #include "cases.hpp"
+#include "layout.hpp"
 #include "options.hpp"
 #include "report.hpp"
 
 namespace bench {
 
+/// Not `barrier()`, since that is checked against this.
 template <class Comm>
 void host_barrier(Comm& comm) {
   (void)comm.all_reduce(0.0, ccl::sum);
 }
 
 /// Runs cases at every size on one rank. A `Rank` has `comm()`, `data()`, two `buffer(i)`,
-/// `device()`, `call<Collective>(...)` and `seconds_per_call(n, timed, call)`, which returns with
-/// the calls complete. Barriers keep work on the data apart from any rank's collectives.
+/// `device()`, `move<T>(call)`, `reduce<T>(call, op)` and `seconds_per_call(n, timed, call)`, which
+/// returns with the calls complete. Barriers keep work on the data apart from any rank's
+/// collectives.
 template <class Rank>
 class Sweep {
  public:
   Sweep(const Options& options, Rank& rank)
       : options_{options},
+        collective_{options.collective},
         rank_{rank},
-        place_{rank.comm().rank(), rank.comm().size(), options.root} {
-    if (place_.root >= place_.ranks) throw UsageError{"-r is not one of the ranks"};
-  }
+        place_{rank.comm().rank(), rank.comm().size(), 0} {}
 
   /// Tells whether every result was right.
   bool run(const std::vector<Case<Rank>>& cases) {
+    const std::vector<int> roots = options_.roots(place_.ranks);
     std::optional<Report> report;
     if (place_.rank == 0) report.emplace(options_, place_.ranks, rank_.device());
     for (int cycle = 0; cycle < options_.cycles; ++cycle) {
       for (const Case<Rank>& one : cases) {
-        for (const std::size_t bytes : options_.sizes()) {
-          const Row row = measure_row(one, bytes);
-          if (report) report->add(row);
+        for (const int root : roots) {
+          place_.root = root;
+          for (const std::size_t bytes : options_.sizes()) {
+            const Row row = measure_row(one, bytes);
+            if (report) report->add(row);
+          }
         }
       }
     }
@@ -46,39 +55,55 @@ class Sweep {
 
  private:
   Row measure_row(const Case<Rank>& one, std::size_t bytes) {
-    const Layout layout = one.layout(bytes / one.element_size, place_);
-    const auto part = [&](std::size_t buffer, std::size_t offset, std::size_t count) {
-      return rank_.buffer(buffer).subspan((options_.unalign + offset) * one.element_size,
-                                          count * one.element_size);
-    };
+    const Layout layout = lay_out(collective_.kind, bytes, one.element_size, place_);
     return {
-        .bytes = std::max(layout.in_count, layout.out_count) * one.element_size,
-        .count = std::min(layout.in_count, layout.out_count),
+        .bytes = std::max(layout.in.count, layout.out.count) * one.element_size,
+        .count = layout.reported_count,
         .type = one.type,
         .op = one.op,
-        .root = one.rooted ? place_.root : -1,
-        .bus_factor = one.bus_factor(place_.ranks),
-        .out_of_place =
-            measure(one, part(0, 0, layout.in_count), part(1, 0, layout.out_count), false),
-        .in_place = measure(one, part(1, layout.in_offset, layout.in_count),
-                            part(1, layout.out_offset, layout.out_count), true),
+        .root = place_.root,
+        .bus_factor = collective_.bus_factor(place_.ranks),
+        .out_of_place = measure(one, layout, false),
+        .in_place =
+            collective_.has_in_place ? std::optional{measure(one, layout, true)} : std::nullopt,
     };
   }
 
-  Measurement measure(const Case<Rank>& one, RawSpan in, RawSpan out, bool in_place) {
+  static RawSpan part(RawSpan buffer, const Case<Rank>& one, Extent extent) {
+    return buffer.subspan(extent.offset * one.element_size, extent.count * one.element_size);
+  }
+
+  Call make_call(const Case<Rank>& one, const Layout& layout, bool in_place) {
+    const auto buffer = [&](std::size_t which, Extent extent) {
+      const std::size_t offset = options_.unalign + (in_place ? extent.offset : 0);
+      return part(rank_.buffer(which), one, {offset, extent.count});
+    };
+    return {collective_.kind, buffer(in_place ? 1 : 0, layout.in), buffer(1, layout.out),
+            layout.counts, place_};
+  }
+
+  Measurement measure(const Case<Rank>& one, const Layout& layout, bool in_place) {
+    const Call call = make_call(one, layout, in_place);
+    const auto call_once = [&] { one.call(rank_, call); };
     Pattern pattern = one.pattern;
     pattern.ranks = place_.ranks;
     const auto run_calls = [&](int calls, bool timed) {
       pattern.seed = ++seed_;
-      rank_.data().poison(out);
-      one.fill(rank_, in, {pattern, place_.rank});
+      rank_.data().poison(call.out);
+      one.fill(rank_, call.in, {pattern, place_.rank});
       host_barrier(rank_.comm());
-      const auto call = [&] { one.call(rank_, in, out, place_.root); };
-      const double seconds = rank_.seconds_per_call(calls, timed, call);
+      const double seconds = rank_.seconds_per_call(calls, timed, call_once);
       host_barrier(rank_.comm());
       return seconds;
     };
-    const auto count_wrong = [&] { return one.count_wrong(rank_, out, pattern, place_); };
+    const auto count_wrong = [&] {
+      std::uint64_t found = 0;
+      for (const Piece& piece : layout.expected) {
+        found += one.count_wrong(rank_, part(call.out, one, piece.extent),
+                                 {pattern, piece.source, piece.first});
+      }
+      return found;
+    };
 
     if (options_.warmup_iterations > 0) run_calls(options_.warmup_iterations, false);
     const double seconds = combine(run_calls(options_.iterations, true));
@@ -87,13 +112,35 @@ class Sweep {
     // In place, each timed call has fed on the one before, so only a single call can be checked.
     std::uint64_t wrong = in_place ? 0 : count_wrong();
     for (int i = 0; i < options_.checks; ++i) {
-      run_calls(1, false);
-      wrong += count_wrong();
+      if (collective_.kind == Kind::barrier) {
+        wrong += count_early_exits(call_once);
+      } else {
+        run_calls(1, false);
+        wrong += count_wrong();
+      }
     }
     // The rank's own count decides too, since the total comes from the library under test.
     const std::uint64_t total = rank_.comm().all_reduce(wrong, ccl::sum);
     if (wrong > 0 || total > 0) correct_ = false;
     return {seconds, total};
+  }
+
+  /// Each rank in turn comes late, and none may be through before it has come. Every clock starts
+  /// before the delay does, so no clocks are compared and a busy machine cannot fail the check.
+  template <class Barrier>
+  std::uint64_t count_early_exits(const Barrier& barrier) {
+    constexpr std::chrono::milliseconds delay{10};
+    std::uint64_t early = 0;
+    for (int late = 0; late < place_.ranks; ++late) {
+      const auto start = std::chrono::steady_clock::now();
+      host_barrier(rank_.comm());
+      if (late == place_.rank) std::this_thread::sleep_for(delay);
+      rank_.seconds_per_call(1, false, barrier);
+      // Two hosts' clocks may run at slightly different rates.
+      if (std::chrono::steady_clock::now() - start < delay * 9 / 10) ++early;
+      host_barrier(rank_.comm());
+    }
+    return early;
   }
 
   double combine(double seconds) {
@@ -105,6 +152,7 @@ class Sweep {
   }
 
   const Options& options_;
+  const Collective& collective_;
   Rank& rank_;
   Place place_;
   std::uint32_t seed_ = 0;

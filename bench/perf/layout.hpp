@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "collectives.hpp"
+
+namespace bench {
+
+/// Where a rank stands in a call.
+struct Place {
+  int rank;
+  int ranks;
+  int root;
+
+  [[nodiscard]] int next() const { return (rank + 1) % ranks; }
+  [[nodiscard]] int previous() const { return (rank + ranks - 1) % ranks; }
+};
+
+/// In elements.
+struct Extent {
+  std::size_t offset = 0;
+  std::size_t count = 0;
+};
+
+/// A stretch of the output, and where its values come from.
+struct Piece {
+  Extent extent;
+  /// As in `Pattern::Part`.
+  int source;
+  std::size_t first;
+};
+
+/// A rank's buffers for one call.
+struct Layout {
+  /// The offsets apply in place, where both buffers are parts of one.
+  Extent in{};
+  Extent out{};
+  /// For the table: the whole message or, where it is divided, a rank's mean part.
+  std::size_t reported_count = 0;
+  /// For the `_v` forms.
+  std::vector<std::size_t> counts{};
+  /// Empty on a rank that gets no result.
+  std::vector<Piece> expected{};
+};
+
+/// `bytes` is the most that the larger buffer may have.
+Layout lay_out(Kind kind, std::size_t bytes, std::size_t element_size, Place place);
+
+}  // namespace bench
