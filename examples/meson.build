@@ -1,13 +1,21 @@
-executable('host_all_reduce', 'host_all_reduce.cpp', dependencies: ccl_dep)
+# Unoptimised, they compile in about half the time, and none of them is timed.
+defaults = {'dependencies': [ccl_dep], 'override_options': ['optimization=0']}
+
+executable('host_all_reduce', 'host_all_reduce.cpp', kwargs: defaults)
+executable('train', 'training/train.cpp', kwargs: defaults)
 
 if mpi_dep.found()
-  executable('mpi_bcast_id', 'mpi_bcast_id.cpp', dependencies: [ccl_dep, mpi_dep])
+  executable(
+    'mpi_bcast_id',
+    'mpi_bcast_id.cpp',
+    kwargs: defaults + {'dependencies': [ccl_dep, mpi_dep]},
+  )
 endif
 
 if have_cuda
   executable(
     'cuda_all_reduce',
-    cuda_objects.process('cuda_all_reduce.cu', extra_args: cuda_level),
+    cuda_objects.process('cuda_all_reduce.cu'),
     dependencies: [ccl_dep, cudart_dep],
   )
 endif

@@ -1,8 +1,11 @@
 """Runs the examples and benchmarks in build/ as a user would."""
 
 import json
+import re
 import shutil
+import socket
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +15,41 @@ from scripts.toolchain import built, has_gpu
 PERF = ROOT / "build/bench/ccl-perf"
 COMPARE = ROOT / "build/bench/ccl-compare"
 
+REDUCING = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v")
+MOVING = (
+    "broadcast",
+    "all_gather",
+    "all_to_all",
+    "gather",
+    "scatter",
+    "all_gather_v",
+    "all_to_all_v",
+    "barrier",
+    "sendrecv",
+)
+ROOTED = ("reduce", "broadcast", "gather", "scatter")
+
+
+def free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
 
 class ProgramCase(unittest.TestCase):
-    def output_of(self, command: Command, status: int = 0) -> str:
-        finished = run(command, 120, {"CCL_TIMEOUT": "60"})
+    def output_of(self, command: Command, status: int = 0, **env: str) -> str:
+        finished = run(command, 120, {"CCL_TIMEOUT": "60", **env})
         self.assertEqual(finished.status, status, finished.describe())
         return finished.output
+
+    def output_of_job(self, command: Command, ranks: int) -> str:
+        """Starts a process for each rank, with no launcher."""
+        job = {"CCL_SIZE": str(ranks), "CCL_COMM_ID": free_address()}
+
+        def output_of_rank(rank: int) -> str:
+            return self.output_of(command, 0, CCL_RANK=str(rank), **job)
+
+        with ThreadPoolExecutor(ranks) as pool:
+            return "".join(pool.map(output_of_rank, range(ranks)))
 
     def with_mpi(self, program: str) -> Path:
         path = built(program)
@@ -56,10 +88,24 @@ class Examples(ProgramCase):
         self.assertEqual(output.count("of 2: sum 3, correct"), 2, output)
 
 
+class Training(ProgramCase):
+    def losses(self, ranks: int) -> list[float]:
+        output = self.output_of_job([ROOT / "build/examples/train"], ranks)
+        return [float(loss) for loss in re.findall(rf"size {ranks}: loss (\S+)", output)]
+
+    def test_the_loss_falls_and_matches_the_one_rank_run(self) -> None:
+        alone = self.losses(1)
+        self.assertLess(alone[-1], alone[0] / 10, alone)
+        # Three ranks have unequal shares of the samples.
+        for ranks in (2, 3):
+            for loss, expected in zip(self.losses(ranks), alone, strict=True):
+                self.assertAlmostEqual(loss, expected, delta=expected / 1000, msg=f"{ranks} ranks")
+
+
 class Perf(ProgramCase):
     def checked_rows(self, flags: str) -> list[dict[str, Any]]:
-        report = json.loads(self.output_of([PERF, "all_reduce", "--json", *flags.split()]))
-        self.assertEqual(report["wrong"], 0)
+        report = json.loads(self.output_of([PERF, "--json", *flags.split()]))
+        self.assertEqual(report["wrong"], 0, flags)
         rows: list[dict[str, Any]] = report["results"]
         return rows
 
@@ -70,9 +116,43 @@ class Perf(ProgramCase):
         self.assertEqual([row[0] for row in rows], ["8", "512", "32768", "2097152"])
         self.assertEqual({(len(row), row[8], row[12]) for row in rows}, {(13, "0", "0")})
 
-    def test_every_type_and_op_on_the_cpu(self) -> None:
-        rows = self.checked_rows("--ranks 3 -d all -o all -b 40008 -e 40008 -n 2 -u 1")
-        self.assertEqual(len({(row["type"], row["redop"]) for row in rows}), 50)
+    def test_the_help_names_every_collective(self) -> None:
+        listed = re.findall(r"^collectives: (.*)", self.output_of([PERF, "-h"]), re.MULTILINE)
+        self.assertCountEqual(listed[0].split(), REDUCING + MOVING)
+
+    def test_every_collective_type_and_op_on_the_cpu(self) -> None:
+        for name in REDUCING + MOVING:
+            rows = self.checked_rows(
+                f"{name} --ranks 3 -d all -o all -r 2 -b 40008 -e 40008 -n 2 -u 1"
+            )
+            cases = {(row["type"], row["redop"]) for row in rows}
+            self.assertEqual(len(cases), 50 if name in REDUCING else 10, name)
+
+    def test_every_collective_from_every_root_and_from_no_bytes_up(self) -> None:
+        for name in REDUCING + MOVING:
+            for ranks in (1, 4):
+                rows = self.checked_rows(f"{name} --ranks {ranks} -r all -b 0 -e 1M -f 32 -n 2")
+                roots = set(range(ranks)) if name in ROOTED else {-1}
+                self.assertEqual({row["root"] for row in rows}, roots, name)
+
+    def test_sizes_and_bus_bandwidth_are_those_of_nccl_tests(self) -> None:
+        whole, divided = (1000, 250), (960, 60)
+        for name, (size, count), factor in [
+            ("all_reduce_perf", whole, 1.5),
+            ("reduce", whole, 1),
+            ("Broadcast", whole, 1),
+            ("sendrecv", whole, 1),
+            ("AllGather", divided, 0.75),
+            ("reduce_scatter", divided, 0.75),
+            ("alltoall", divided, 0.75),
+            ("gather", divided, 0.75),
+            ("scatter", divided, 0.75),
+        ]:
+            (row,) = self.checked_rows(f"{name} --ranks 4 -b 1000 -e 1000 -n 2")
+            self.assertEqual((row["size"], row["count"]), (size, count), name)
+            cell = row["out_of_place"]
+            self.assertAlmostEqual(cell["busbw"] / cell["algbw"], factor, 3, name)
+            self.assertEqual(row["in_place"] is None, name == "sendrecv", name)
 
     def test_ranks_from_a_launcher(self) -> None:
         output = self.output_of([*self.mpirun(2), PERF, "all_reduce", "-b", "1K", "-e", "1K"])
@@ -80,8 +160,16 @@ class Perf(ProgramCase):
 
     def test_every_type_and_op_in_a_cuda_graph(self) -> None:
         self.with_gpu("bench/ccl-compare-cuda")
-        rows = self.checked_rows("--device cuda --ranks 2 -d all -o all -b 8 -e 2M -f 512 -G 2")
+        flags = "--device cuda --ranks 2 -d all -o all -b 8 -e 2M -f 512 -G 2"
+        rows = self.checked_rows(f"all_reduce {flags}")
         self.assertEqual({row["size"] for row in rows}, {8, 4096, 2097152})
+
+    def test_every_collective_on_the_gpu(self) -> None:
+        self.with_gpu("bench/ccl-compare-cuda")
+        for name in REDUCING + MOVING:
+            self.checked_rows(
+                f"{name} --device cuda --ranks 3 -d all -o all -r 2 -b 8 -e 2M -f 512"
+            )
 
     def test_bad_flags_are_named(self) -> None:
         for flags, cause in {
@@ -91,6 +179,7 @@ class Perf(ProgramCase):
             "all_reduce -d quad": "-d bfloat16",
             "all_reduce --fast": "unknown flag --fast",
             "all_reduce -n": "-n needs a value",
+            "broadcast -r 2 --ranks 2": "-r is not one of the ranks",
             "all_shuffle": "collectives: all_reduce",
         }.items():
             self.assertIn(cause, self.output_of([PERF, *flags.split()], status=2))
