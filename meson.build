@@ -1,7 +1,10 @@
 project(
   'ccl',
   'cpp',
-  version: '0.1.0',
+  version: run_command(
+    'sed', '-n', 's/.* version = "\\(.*\\)";/\\1/p', files('include/ccl/version.hpp'),
+    check: true,
+  ).stdout().strip(),
   meson_version: '>=1.0',
   default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'werror=true'],
 )

@@ -1,5 +1,6 @@
 """The library builds and works with only the command lines that the documentation gives."""
 
+import json
 import re
 import tempfile
 import unittest
@@ -25,6 +26,12 @@ class Builds(unittest.TestCase):
         warnings = self.output_of([*compiler, *line.split(), "-o", self.program])
         self.assertEqual(warnings, "")
 
+    def configure(self) -> Path:
+        build = self.scratch / "build"
+        options = ["-Dcuda=disabled", "-Dmpi=disabled", "-Dtests=disabled"]
+        self.output_of(["meson", "setup", f"--prefix={self.scratch}", *options, build])
+        return build
+
     def test_bare_host_command_line(self) -> None:
         self.build(CXX, "-std=c++20 -I include examples/host_all_reduce.cpp -lfmt -pthread")
         self.assertIn("correct", self.output_of([self.program]))
@@ -45,17 +52,24 @@ class Builds(unittest.TestCase):
         env = {"CCL_ALGO": "no such algorithm", "CCL_DEBUG": "TRACE"}
         self.assertEqual(self.output_of([self.program], env), "correct\n")
 
+    def test_meson_has_the_version_of_the_header(self) -> None:
+        project = json.loads(
+            self.output_of(["meson", "introspect", "--projectinfo", self.configure()])
+        )
+        header = (ROOT / "include/ccl/version.hpp").read_text()
+        self.assertRegex(project["version"], r"^\d+\.\d+\.\d+$")
+        self.assertIn(f'version = "{project["version"]}";', header)
+
     @unittest.skipUnless(NVCC, "no CUDA toolkit")
     def test_installed_headers_find_the_kernels(self) -> None:
-        build = self.scratch / "build"
-        options = ["-Dcuda=disabled", "-Dmpi=disabled", "-Dtests=disabled"]
-        self.output_of(["meson", "setup", f"--prefix={self.scratch}", *options, build])
-        self.output_of(["meson", "install", "--no-rebuild", "-C", build])
+        self.output_of(["meson", "install", "--no-rebuild", "-C", self.configure()])
         include = self.scratch / "include"
         used = self.output_of(
             [str(NVCC), "-std=c++20", "-M", "-I", include, "examples/cuda_all_reduce.cu"]
         )
-        self.assertIn(include / "ccl/kernels/ring.cuh", {Path(p).resolve() for p in used.split()})
+        headers = {Path(word).resolve() for word in used.split() if word.endswith((".hpp", ".cuh"))}
+        self.assertIn(include / "ccl/kernels/entry.cuh", headers)
+        self.assertEqual([header for header in headers if header.is_relative_to(ROOT)], [])
 
     def test_every_test_file_is_built(self) -> None:
         tests = ROOT / "tests"

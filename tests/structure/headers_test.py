@@ -42,9 +42,9 @@ class Headers(unittest.TestCase):
     @unittest.skipUnless(NVCC, "no CUDA toolkit")
     def test_host_headers_that_call_cuda(self) -> None:
         compiler = [*CXX, "-fsyntax-only", "-idirafter", f"{CUDA_ROOT}/include"]
-        self.assert_each_compiles(WITH_TOOLKIT, compiler, ".cpp")
+        self.assert_each_compiles(WITH_TOOLKIT | {"cuda.cuh"}, compiler, ".cpp")
 
     @unittest.skipUnless(NVCC, "no CUDA toolkit")
     def test_device_headers(self) -> None:
         # The device pass alone parses host and device code, and costs a third of a full compile.
-        self.assert_each_compiles(DEVICE_CODE, [str(NVCC), "-ptx"], ".cu")
+        self.assert_each_compiles(DEVICE_CODE, [str(NVCC), "-ptx", "-I", "include"], ".cu")

@@ -48,14 +48,16 @@ def layer_of(header: str) -> int | None:
 
 
 def includes_of(header: str, headers: Headers) -> Iterator[tuple[str, str | None]]:
-    """Each quoted include and the header that it names, in the checkout or once installed."""
+    """Each include of the library as spelled, and the header that it names here or installed."""
+    for name in re.findall(r"^\s*#\s*include\s*<ccl/([^>]+)>", headers[header], re.MULTILINE):
+        yield f"<ccl/{name}>", name if name in headers else None
     for spelling in re.findall(r'^\s*#\s*include\s*"([^"]+)"', headers[header], re.MULTILINE):
         candidates = (
             posixpath.normpath(posixpath.join(posixpath.dirname(origin), spelling))
             for origin in (source_path(header), f"include/ccl/{header}")
         )
         names = (candidate.removeprefix("include/ccl/") for candidate in candidates)
-        yield spelling, next((name for name in names if name in headers), None)
+        yield f'"{spelling}"', next((name for name in names if name in headers), None)
 
 
 def reachable_from(header: str, headers: Headers) -> set[str]:
@@ -69,17 +71,23 @@ def reachable_from(header: str, headers: Headers) -> set[str]:
     return found
 
 
+def needs_include_path(header: str, target: str) -> bool:
+    """kernels/ moves when it is installed, so no relative path leads out of it in both places."""
+    return header.startswith("kernels/") and not target.startswith("kernels/")
+
+
 def violations(headers: Headers) -> Iterator[str]:
-    for header, text in headers.items():
+    for header in headers:
         layer = layer_of(header)
         if layer is None:
             yield f"{header} is in no layer"
             continue
-        for spelling in re.findall(r"^\s*#\s*include\s*(<ccl/[^>]+>)", text, re.MULTILINE):
-            yield f"{header} includes {spelling}, not a relative path"
         for spelling, target in includes_of(header, headers):
             if target is None:
-                yield f'{header} includes "{spelling}", which is no header of the library'
+                yield f"{header} includes {spelling}, which is no header of the library"
+            elif spelling.startswith("<") != needs_include_path(header, target):
+                wanted = "a relative path" if spelling.startswith("<") else f"<ccl/{target}>"
+                yield f"{header} includes {spelling}, not {wanted}"
             elif (layer_of(target) or 0) > layer:
                 yield f"{header} includes {target}, from a higher layer"
         if header in reachable_from(header, headers):

@@ -30,6 +30,28 @@ class Layers(unittest.TestCase):
                 "detail/cuda/a.hpp includes kernels/ring.cuh, from a higher layer",
             )
 
+    def test_includes_out_of_the_kernels_are_followed(self) -> None:
+        self.assert_finds({"kernels/a.cuh": "#include <ccl/error.hpp>", "error.hpp": ""})
+        self.assert_finds(
+            {"kernels/a.cuh": "#include <ccl/ccl.hpp>\n#include <ccl/gone.hpp>", "ccl.hpp": ""},
+            "kernels/a.cuh includes ccl.hpp, from a higher layer",
+            "kernels/a.cuh includes <ccl/gone.hpp>, which is no header of the library",
+        )
+        self.assert_finds(
+            {
+                "kernels/a.cuh": "#include <ccl/detail/device/b.hpp>",
+                "detail/device/b.hpp": '#include "../../kernels/a.cuh"',
+            },
+            "kernels/a.cuh is part of a cycle",
+            "detail/device/b.hpp is part of a cycle",
+        )
+
+    def test_a_relative_include_out_of_the_kernels_is_rejected(self) -> None:
+        self.assert_finds(
+            {"kernels/a.cuh": '#include "../error.hpp"', "error.hpp": ""},
+            'kernels/a.cuh includes "../error.hpp", not <ccl/error.hpp>',
+        )
+
     def test_a_cycle_within_a_layer_is_rejected(self) -> None:
         self.assert_finds(
             {"error.hpp": '#include "result.hpp"', "result.hpp": '#include "error.hpp"'},
