@@ -13,7 +13,7 @@ struct Peer {
   std::uint64_t host = 0;
   /// Equal for ranks that share an address space.
   std::uint64_t process = 0;
-  /// Equal for ranks of one host that share a network namespace, and so abstract unix sockets.
+  /// Equal for ranks that can use unix sockets: of one host, network namespace and user.
   std::uint64_t network = 0;
   /// Of the rank's GPU; empty if it has none.
   std::string pci_bus_id;

@@ -42,7 +42,8 @@ class TransportContext {
 
   /// Both ranks call this to get the two ends of an authenticated, non-blocking stream socket.
   void request_socket(int peer, SocketKind kind, std::uint64_t topic) {
-    if (rank() < peer) membership_->switchboard().dial(peer, kind, topic);
+    if (rank() < peer) return membership_->switchboard().dial(peer, kind, topic);
+    membership_->switchboard().expect(peer, kind, topic);
   }
 
   /// Empty until the socket is connected, which wakes this rank.
@@ -68,6 +69,12 @@ class TransportContext {
 
   /// Ends the sleep of a rank in this process, this one included. Any thread.
   void wake(int rank) const { membership_->control.mailbox_of(rank)->doorbell()->ring(); }
+
+  /// Whether a rank in this process has destroyed its communicator. If so, all that it wrote is
+  /// visible.
+  [[nodiscard]] bool has_left(int rank) const {
+    return membership_->control.mailbox_of(rank)->closed();
+  }
 
   /// Reports a broken link. It fails the communicator unless the cause is heard of within a moment.
   void suspect(const Error& symptom) { membership_->control.suspect(symptom); }

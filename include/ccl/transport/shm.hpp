@@ -32,10 +32,10 @@ class Shm {
     if (context.peer(peer).host != context.self().host) return Reach::no("another host");
     if (!obstacle_.empty()) return Reach::no(obstacle_);
     if (!obstacle.empty()) return Reach::no(detail::text(obstacle, " on rank ", peer));
+    if (user != user_) return Reach::no("another user");
     if (context.peer(peer).network != context.self().network) {
       return Reach::no("another network namespace, into which memory cannot be passed");
     }
-    if (user != user_) return Reach::no("another user");
     return {true, name(), "same host", true};
   }
 

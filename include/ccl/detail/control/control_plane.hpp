@@ -56,7 +56,7 @@ class ControlPlane {
   Error fail(const Error& error) {
     if (!health_.record(error)) return *health_.failure();
     log_.warn("{}: {}", to_string(error.code()), error.what());
-    loop().post([this, error] { spread(Encoder{}.value(Kind::failure).error(error).take()); });
+    loop().post([this] { spread_failure(); });
     doorbell().ring();
     return error;
   }
@@ -113,6 +113,7 @@ class ControlPlane {
   /// Tells the others that this rank is done, and ends the thread.
   void leave(CallCounts calls) {
     if (!thread_) return;
+    mailbox_->close();
     loop().post([this, calls] { say_goodbye(calls); });
     thread_ = {};
     courier_.reset();
@@ -175,18 +176,24 @@ class ControlPlane {
     inspect();
   }
 
+  /// Also before any news of a departure: that may be a consequence of the failure, and would be
+  /// taken for the cause if it arrived first.
+  void spread_failure() {
+    const MaybeError failure = health_.failure();
+    if (!failure || std::exchange(failure_spread_, true)) return;
+    spread(Encoder{}.value(Kind::failure).error(*failure).take());
+  }
+
   void note_departure(Leaving news, bool first_hand) {
     if (first_hand && courier_) courier_->dismiss(news.rank);
     if (!health_.record_departure(news.rank, news.calls)) return;
+    spread_failure();
     spread(Encoder{}.value(Kind::departure).value(news).take());
     doorbell().ring();
   }
 
   void say_goodbye(CallCounts calls) {
-    // A failure may be recorded and not yet spread, and must not be mistaken for a mere departure.
-    if (const MaybeError failure = health_.failure()) {
-      spread(Encoder{}.value(Kind::failure).error(*failure).take());
-    }
+    spread_failure();
     const Bytes goodbye = Encoder{}.value(Kind::goodbye).value(Leaving{rank_, calls}).take();
     send_to_local_neighbours(goodbye);
     if (!courier_) return loop().stop();
@@ -237,6 +244,7 @@ class ControlPlane {
 
   // The control thread's own.
   std::unique_ptr<Courier> courier_;
+  bool failure_spread_ = false;
   bool suspicious_ = false;
   Timer suspicion_;
   Timer next_inspection_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -41,6 +42,10 @@ class Mailbox {
   /// Only while the loop is not running.
   void set_reader(Reader reader) { reader_ = std::move(reader); }
 
+  /// Release and acquire: whoever finds it closed sees every message that the rank sent.
+  void close() { closed_.store(true, std::memory_order_release); }
+  [[nodiscard]] bool closed() const { return closed_.load(std::memory_order_acquire); }
+
   void deliver(Bytes message) {
     loop_->post([this, message = std::move(message)] { reader_(message); });
   }
@@ -71,6 +76,7 @@ class Mailbox {
   std::unique_ptr<EventLoop> loop_;
   std::shared_ptr<Doorbell> doorbell_;
   Reader reader_;
+  std::atomic<bool> closed_{false};
   std::mutex mutex_;
   std::vector<Waiting> waiting_;
 };

@@ -40,6 +40,7 @@ class SocketCourier final : public Courier {
   }
 
   void send_to_all(ByteView message) override {
+    news_.emplace_back(message.begin(), message.end());
     for (Edge& edge : edges_) edge.send(message);
   }
 
@@ -49,8 +50,8 @@ class SocketCourier final : public Courier {
 
   void close(ByteView farewell, std::function<void()> done) override {
     on_closed_ = std::move(done);
+    send_to_all(farewell);
     for (Edge& edge : edges_) {
-      edge.send(farewell);
       if (edge.connection) edge.connection->close_after_sending();
     }
     if (edges_.empty()) on_closed_();
@@ -81,7 +82,7 @@ class SocketCourier final : public Courier {
   void attach(int peer, Descriptor socket, bool dialled) {
     auto edge = edges_.begin();
     while (edge != edges_.end() && !(dialled && edge->dialled && edge->peer == peer)) ++edge;
-    if (edge == edges_.end()) edge = edges_.insert(edge, {peer, false});
+    if (edge == edges_.end()) edge = edges_.insert(edge, {.peer = peer, .backlog = news_});
     edge->connection = std::make_unique<Connection>(
         control_.loop(), std::move(socket), largest_message,
         [this](ByteView message) { control_.receive(message); }, [this, edge] { ended(edge); });
@@ -104,6 +105,8 @@ class SocketCourier final : public Courier {
   ControlPlane& control_;
   const std::vector<Card>& cards_;
   std::list<Edge> edges_;
+  /// All that was sent to all, for a rank that dials only afterwards.
+  std::vector<Bytes> news_;
   std::function<void()> on_closed_;
 };
 

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <list>
@@ -81,28 +83,25 @@ class Switchboard final : public SocketService {
   /// Any thread. Both ends then find their socket with `take`.
   void dial(int peer, SocketKind kind, std::uint64_t topic) {
     control_.loop().post([this, peer, kind, topic] {
-      const Endpoints& endpoints = (*cards_)[static_cast<std::size_t>(peer)].endpoints;
-      const auto dial = dials_.emplace(dials_.end());
-      *dial = std::make_unique<Dial>(
-          control_.loop(), kind == SocketKind::local ? endpoints.local : endpoints.network, key_,
-          Encoder{}.value(control_.rank()).value(peer).value(topic).take(),
-          [this, dial, peer, topic](Result<Descriptor> socket) {
-            if (socket) {
-              hand_over(peer, topic, std::move(*socket), true);
-            } else {
-              control_.suspect(unreachable(peer, socket.error()));
-            }
-            dials_.erase(dial);
-          });
+      call(peer, kind, topic, [this, peer, topic](Result<Descriptor> socket) {
+        if (!socket) return control_.suspect(unreachable(peer, socket.error()));
+        hand_over(peer, topic, std::move(*socket), true);
+      });
     });
+  }
+
+  /// Any thread, at the end that is dialled. Fails the communicator if the peer leaves instead.
+  void expect(int peer, SocketKind kind, std::uint64_t topic) {
+    const std::lock_guard lock{mutex_};
+    if (find(ready_, peer, topic) != ready_.end()) return;
+    expected_.push_back({peer, topic, kind});
+    if (!std::exchange(watching_, true)) control_.loop().post([this] { watch_expected(); });
   }
 
   /// Any thread. Empty until the socket is there, which rings the doorbell.
   Descriptor take(int peer, std::uint64_t topic) {
     const std::lock_guard lock{mutex_};
-    const auto found = std::find_if(ready_.begin(), ready_.end(), [&](const Ready& entry) {
-      return entry.peer == peer && entry.topic == topic;
-    });
+    const auto found = find(ready_, peer, topic);
     if (found == ready_.end()) return {};
     Descriptor socket = std::move(found->socket);
     ready_.erase(found);
@@ -115,6 +114,68 @@ class Switchboard final : public SocketService {
     std::uint64_t topic;
     Descriptor socket;
   };
+
+  struct Expected {
+    int peer;
+    std::uint64_t topic;
+    SocketKind kind;
+    bool probing = false;
+  };
+
+  /// A call that only asks whether the peer still listens.
+  static constexpr std::uint64_t probe_topic = control_topic - 1;
+  static constexpr std::chrono::milliseconds probe_interval{200};
+
+  template <class Entry>
+  static typename std::list<Entry>::iterator find(std::list<Entry>& entries, int peer,
+                                                  std::uint64_t topic) {
+    return std::find_if(entries.begin(), entries.end(), [&](const Entry& entry) {
+      return entry.peer == peer && entry.topic == topic;
+    });
+  }
+
+  void call(int peer, SocketKind kind, std::uint64_t topic,
+            std::function<void(Result<Descriptor>)> then) {
+    const Endpoints& endpoints = (*cards_)[static_cast<std::size_t>(peer)].endpoints;
+    const auto place = dials_.emplace(dials_.end());
+    *place = std::make_unique<Dial>(
+        control_.loop(), kind == SocketKind::local ? endpoints.local : endpoints.network, key_,
+        Encoder{}.value(control_.rank()).value(peer).value(topic).take(),
+        [this, place, then = std::move(then)](Result<Descriptor> socket) {
+          then(std::move(socket));
+          dials_.erase(place);
+        });
+  }
+
+  /// Only the earliest departure is spread, so once there is one, any peer may have left.
+  void watch_expected() {
+    const std::lock_guard lock{mutex_};
+    watching_ = !expected_.empty() && !control_.health().failed();
+    if (!watching_) return;
+    next_watch_ = control_.loop().after(probe_interval, [this] { watch_expected(); });
+    if (!control_.health().departures().host) return;
+    for (Expected& entry : expected_) {
+      if (std::exchange(entry.probing, true)) continue;
+      call(entry.peer, entry.kind, probe_topic,
+           [this, peer = entry.peer, topic = entry.topic](const Result<Descriptor>& answer) {
+             probed(peer, topic, answer);
+           });
+    }
+  }
+
+  void probed(int peer, std::uint64_t topic, const Result<Descriptor>& answer) {
+    const std::lock_guard lock{mutex_};
+    const auto entry = find(expected_, peer, topic);
+    if (entry == expected_.end()) return;
+    entry->probing = false;
+    // Another program may have the address by now, which is a mismatch.
+    if (answer || answer.error().code() == Errc::system || answer.error().code() == Errc::timeout) {
+      return;
+    }
+    control_.suspect({Errc::peer_lost,
+                      text("rank ", peer, " left while rank ", control_.rank(), " waited for it"),
+                      peer});
+  }
 
   [[nodiscard]] Error unreachable(int peer, const Error& cause) const {
     const bool own_fault = cause.code() == Errc::system;
@@ -129,7 +190,7 @@ class Switchboard final : public SocketService {
     const int callee = in.value<int>();
     const auto topic = in.value<std::uint64_t>();
     // One address can mean different ranks on different hosts.
-    if (!in.finished() || callee != control_.rank()) return;
+    if (!in.finished() || callee != control_.rank() || topic == probe_topic) return;
     if (caller >= 0 && caller < control_.size()) hand_over(caller, topic, std::move(socket), false);
   }
 
@@ -139,6 +200,9 @@ class Switchboard final : public SocketService {
       return;
     }
     const std::lock_guard lock{mutex_};
+    if (const auto entry = find(expected_, peer, topic); entry != expected_.end()) {
+      expected_.erase(entry);
+    }
     ready_.push_back({peer, topic, std::move(socket)});
     control_.doorbell().ring();
   }
@@ -150,8 +214,12 @@ class Switchboard final : public SocketService {
   ControlHandler on_control_;
   std::list<Gate> gates_;
   std::list<std::unique_ptr<Dial>> dials_;
-  std::mutex mutex_;
+  Timer next_watch_;
+
+  std::mutex mutex_;  ///< Guards what follows.
   std::list<Ready> ready_;
+  std::list<Expected> expected_;
+  bool watching_ = false;
 };
 
 }  // namespace detail

@@ -6,6 +6,12 @@
 
 namespace ccl::inline v1::detail {
 
+/// Whether a connected link has no message, or no room, as the case may be.
+inline bool lacks(Link& link, Need need) {
+  if (need == Need::room) return link.reserve(0) == nullptr;
+  return need == Need::message && !link.poll();
+}
+
 /// Reports a link's trouble once.
 class LinkAlarm {
  public:

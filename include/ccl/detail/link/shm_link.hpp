@@ -5,6 +5,7 @@
 #include <array>
 #include <utility>
 
+#include "../os/fork_guard.hpp"
 #include "../os/mapping.hpp"
 #include "../os/socket.hpp"
 #include "link_alarm.hpp"
@@ -21,7 +22,7 @@ class ShmLink final : public SlotLink {
     context.request_socket(spec.peer, SocketKind::local, spec.channel);
   }
   ~ShmLink() override {
-    if (attached()) announce_closing();
+    if (attached() && guard_.original()) announce_closing();
   }
 
   bool flush() override {
@@ -35,7 +36,8 @@ class ShmLink final : public SlotLink {
   Wakeup arm(Need need) override {
     if (attached()) {
       announce_sleep(need);
-      if (abandoned(need)) alarm_.peer_closed();
+      // A peer that died, or never mapped the memory, has closed only its socket.
+      if (hung_up_ ? lacks(*this, need) : abandoned(need)) alarm_.peer_closed();
     }
     if (!socket_ || hung_up_ || alarm_.raised()) return {};
     return {socket_.get(), POLLIN};
@@ -58,7 +60,9 @@ class ShmLink final : public SlotLink {
     Result<Mapping> memory = Mapping::shared(*file, bytes);
     if (!memory) return memory.error();
     if (maker) {
-      if (MaybeError error = send_descriptor(socket_.get(), file->get())) return error;
+      const Result<bool> sent = try_send_descriptor(socket_.get(), file->get());
+      if (!sent) return sent.error();
+      if (!*sent) return {};
     }
     memory_ = std::move(*memory);
     attach(memory_.data(), maker ? 0 : 1, maker ? 1 : 0);
@@ -76,6 +80,7 @@ class ShmLink final : public SlotLink {
   Socket socket_;
   bool hung_up_ = false;
   Mapping memory_;
+  ForkGuard guard_;
 };
 
 }  // namespace ccl::inline v1::detail

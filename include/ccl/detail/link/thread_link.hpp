@@ -42,7 +42,8 @@ class ThreadLink final : public SlotLink {
 
   Wakeup arm(Need need) override {
     announce_sleep(need);
-    if (abandoned(need)) alarm_.peer_closed();
+    // A peer that never made its end of the link has not closed it either.
+    if (context_.has_left(peer_) ? lacks(*this, need) : abandoned(need)) alarm_.peer_closed();
     return {};
   }
 

@@ -43,7 +43,8 @@ inline Peer identify_self(const std::optional<std::string>& host_override) {
   // Clones of a virtual machine share a boot ID, and containers may share a name.
   const std::string machine = text(self.host_name, " ", boot_id());
   self.host = siphash({}, bytes_of(host_override.value_or(machine)));
-  self.network = siphash({}, bytes_of(text(machine, " ", network_namespace())));
+  // Unix listeners turn other users away.
+  self.network = siphash({}, bytes_of(text(machine, " ", network_namespace(), " ", ::geteuid())));
   // A pid repeats across PID namespaces, but the random bytes that exec hands a process do not.
   Key process_key{};
   if (const auto random = ::getauxval(AT_RANDOM)) {

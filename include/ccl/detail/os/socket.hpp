@@ -148,8 +148,9 @@ struct DescriptorMessage {
   msghdr header{};
 };
 
-/// Passes a copy of `fd` over a unix socket that has room for one byte.
-[[gnu::cold]] inline MaybeError send_descriptor(int socket, int fd) {
+/// Passes a copy of `fd` over a unix socket that has room for one byte. False means not yet: the
+/// user has as many descriptors on their way as a process may have open.
+[[gnu::cold]] inline Result<bool> try_send_descriptor(int socket, int fd) {
   DescriptorMessage message;
   cmsghdr* const rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_level = SOL_SOCKET;
@@ -158,11 +159,18 @@ struct DescriptorMessage {
   std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
   const SocketTransfer sent = socket_transfer(
       [&] { return ::sendmsg(socket, &message.header, MSG_NOSIGNAL | MSG_DONTWAIT); });
-  if (sent.bytes == 1) return {};
+  if (sent.bytes == 1 || sent.failure == ETOOMANYREFS) return sent.bytes == 1;
   if (sent.failure == EPIPE || sent.failure == ECONNRESET) {
     return Error{Errc::peer_lost, "the peer hung up before it was passed a descriptor"};
   }
   return system_error(sent.ended ? sent.failure : EAGAIN, "cannot pass a descriptor");
+}
+
+[[gnu::cold]] inline MaybeError send_descriptor(int socket, int fd) {
+  const Result<bool> sent = try_send_descriptor(socket, fd);
+  if (!sent) return sent.error();
+  if (!*sent) return system_error(ETOOMANYREFS, "cannot pass a descriptor");
+  return {};
 }
 
 /// An empty descriptor means that none has arrived yet.
