@@ -1,14 +1,19 @@
 # One line a file. tests/structure fails if a *_test file is missing here.
 host_tests = files(
   'address_test.cpp',
+  'bootstrap_test.cpp',
   'connection_test.cpp',
   'event_loop_test.cpp',
+  'failure_test.cpp',
+  'from_environment_test.cpp',
   'interfaces_test.cpp',
+  'joining_test.cpp',
   'launcher_test.cpp',
   'log_test.cpp',
   'rendezvous_test.cpp',
   'settings_test.cpp',
   'siphash_test.cpp',
+  'transport_test.cpp',
   'unique_id_test.cpp',
 )
 gpu_tests = files(
@@ -30,9 +35,7 @@ test_main = static_library('test_main', 'support/main.cpp', kwargs: host_default
 
 # The tests find their workers beside their own executable.
 host_programs = [executable('ccl-tests', host_tests, link_with: test_main, kwargs: host_defaults)]
-if import('fs').exists('workers/rank_worker.cpp')
-  host_programs += executable('rank_worker', 'workers/rank_worker.cpp', kwargs: host_defaults)
-endif
+host_programs += executable('rank_worker', 'workers/rank_worker.cpp', kwargs: host_defaults)
 alias_target('host-tests', host_programs)
 
 gpu_programs = []
