@@ -28,6 +28,15 @@ CCL_HOST_DEVICE T add(T a, T b) {
   }
 }
 
+/// Hides where a value came from. GCC's vectoriser fuses a complex product even when told not to.
+template <class T>
+CCL_HOST_DEVICE T opaque(T value) {
+#if !defined(__CUDA_ARCH__)
+  asm("" : "+m"(value));
+#endif
+  return value;
+}
+
 template <class T>
 CCL_HOST_DEVICE T multiply(T a, T b) {
   if constexpr (BooleanElement<T>) {
@@ -35,7 +44,7 @@ CCL_HOST_DEVICE T multiply(T a, T b) {
   } else if constexpr (IntegerElement<T>) {
     return static_cast<T>(static_cast<Wrapping<T>>(a) * static_cast<Wrapping<T>>(b));
   } else if constexpr (ComplexElement<T>) {
-    return {multiply(a.re, b.re) - multiply(a.im, b.im),
+    return {opaque(multiply(a.re, b.re)) - opaque(multiply(a.im, b.im)),
             multiply(a.re, b.im) + multiply(a.im, b.re)};
 #if defined(__CUDA_ARCH__)
   } else if constexpr (std::same_as<T, float>) {

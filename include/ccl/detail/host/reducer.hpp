@@ -6,6 +6,7 @@
 #include <span>
 
 #include "../base/fold.hpp"
+#include "float_mode.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -102,6 +103,7 @@ template <class Fold, std::size_t VectorBytes>
 [[gnu::always_inline]] inline void fold_range(const void* erased, const FoldTask& shared_task) {
   using Value = typename Fold::Value;
   const Fold& fold = *static_cast<const Fold*>(erased);
+  const StandardFloatMode mode;
   // A copy, which the stores below cannot be suspected of changing.
   const FoldTask task = shared_task;
   std::size_t offset = 0;
@@ -115,7 +117,7 @@ template <class Fold, std::size_t VectorBytes>
 
 // GCC would fuse products with sums where the CPU can, and ranks would then differ in their bits.
 #if defined(__GNUC__) && !defined(__clang__)
-#define CCL_UNFUSED __attribute__((optimize("fp-contract=off")))
+#define CCL_UNFUSED __attribute__((optimize("O2", "fp-contract=off")))
 #else
 #define CCL_UNFUSED
 #endif
