@@ -56,7 +56,11 @@ class CallChecker {
                       .op = given_.op,
                       .collective = given_.collective};
     check_shape(call);
-    if (!error_) check_memory();
+    if (!error_) check_overlap();
+    if (unused_ != nullptr) *unused_ = {};
+    if ((in_.data == nullptr && in_.count != 0) || (out_.data == nullptr && out_.count != 0)) {
+      refuse("a buffer that is not empty is a null pointer");
+    }
     call.input = in_.address() - input_offset_;
     call.output = out_.address() - output_offset_;
     return std::move(error_);
@@ -111,10 +115,10 @@ class CallChecker {
     }
   }
 
-  void check_memory() {
-    if ((in_.data == nullptr && in_.count != 0) || (out_.data == nullptr && out_.count != 0)) {
-      return refuse("a buffer that is not empty is a null pointer");
-    }
+  /// A buffer that only the root uses counts too: ranks that make the same mistake must all refuse
+  /// the call, or those that did not would wait for the root.
+  void check_overlap() {
+    if (in_.data == nullptr || out_.data == nullptr) return;
     const std::uint64_t in_end = in_.address() + in_.count * given_.element_size;
     const std::uint64_t out_end = out_.address() + out_.count * given_.element_size;
     if (larger<std::uint64_t>(in_.address(), out_.address()) >= smaller(in_end, out_end)) return;
@@ -179,7 +183,7 @@ class CallChecker {
     expect_rank("root");
     call.signature.root = given_.root;
     if (rank_ == given_.root || buffer.count != 0) expect(buffer, name, count, rule);
-    if (rank_ != given_.root) buffer = {};
+    if (rank_ != given_.root) unused_ = &buffer;
   }
 
   void expect_rank(std::string_view role) {
@@ -209,6 +213,7 @@ class CallChecker {
   std::uint64_t input_offset_ = 0;
   std::uint64_t output_offset_ = 0;
   bool parts_coincide_ = true;
+  Buffer* unused_ = nullptr;
   MaybeError error_;
 };
 
