@@ -51,7 +51,8 @@ consteval bool op_fits() {
       return true;
     else
 #endif
-      return std::is_invocable_r_v<T, const Op&, const T&, const T&>;
+      return std::is_copy_constructible_v<Op> &&
+             std::is_invocable_r_v<T, const Op&, const T&, const T&>;
   } else if constexpr (code == OpCode::sum || code == OpCode::prod) {
     return NumberElement<T> || BooleanElement<T>;
   } else if constexpr (code == OpCode::min || code == OpCode::max) {

@@ -47,19 +47,23 @@ concept Writable = !std::is_const_v<std::remove_reference_t<std::ranges::range_r
 
 template <class R>
 consteval bool check_buffer() {
-  static_assert(Contiguous<R>, "ccl: a buffer must be contiguous, like std::vector or std::span");
-  static_assert(!Contiguous<R> || std::ranges::borrowed_range<R>,
+  constexpr bool contiguous = Contiguous<R>;
+  constexpr bool lasts = std::ranges::borrowed_range<R>;
+  constexpr bool plain = std::is_trivially_copyable_v<ElementOf<R>>;
+  static_assert(contiguous, "ccl: a buffer must be contiguous, like std::vector or std::span");
+  static_assert(!contiguous || lasts,
                 "ccl: a buffer must outlive the call, so it cannot be a temporary container");
-  static_assert(std::is_trivially_copyable_v<ElementOf<R>>,
-                "ccl: the elements must be trivially copyable");
-  return Contiguous<R> && std::ranges::borrowed_range<R> &&
-         std::is_trivially_copyable_v<ElementOf<R>>;
+  static_assert(!contiguous || !lasts || plain, "ccl: the elements must be trivially copyable");
+  return contiguous && lasts && plain;
 }
 
 template <class In, class Out, class Op>
 consteval bool check_types() {
   using T = ElementOf<Out>;
-  if constexpr (!check_buffer<In>() || !check_buffer<Out>()) {
+  // One at a time, or a fault that both buffers have would be reported twice.
+  if constexpr (!check_buffer<In>()) {  // NOLINT(bugprone-branch-clone)
+    return false;
+  } else if constexpr (!check_buffer<Out>()) {
     return false;
   } else {
     constexpr bool same = std::same_as<ElementOf<In>, T>;
