@@ -30,8 +30,14 @@ struct FoldState {
 
 template <class Fold>
 FoldState state_of(const BoundFold<Fold>& bound) {
-  const auto copy = [](const void* fold) -> std::shared_ptr<const void> {
-    return std::make_shared<Fold>(*static_cast<const Fold*>(fold));
+  const auto copy = []([[maybe_unused]] const void* fold) -> std::shared_ptr<const void> {
+    if constexpr (std::is_empty_v<Fold>) {
+      // Needs no allocation, and no control block compiled for each type and op.
+      static constexpr Fold stateless{};
+      return {std::shared_ptr<const void>{}, &stateless};
+    } else {
+      return std::make_shared<Fold>(*static_cast<const Fold*>(fold));
+    }
   };
   return {&bound.fold, copy, bound.weight, needs_single_fold<Fold>};
 }
