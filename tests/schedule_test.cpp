@@ -1,0 +1,262 @@
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <random>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "support/catch.hpp"
+#include "support/schedule_checker.hpp"
+
+namespace {
+
+using ccl::Algorithm;
+using ccl::detail::Pattern;
+using ccl::detail::Peers;
+using ccl::detail::Plan;
+using ccl::detail::Step;
+using ccl::testing::ScheduleCase;
+using ccl::testing::ScheduleChecker;
+
+constexpr int most_ranks = 130;
+
+enum class Shape { one_host, equal_hosts, unequal_hosts, interleaved_hosts, shuffled };
+constexpr int shapes = 5;
+
+std::vector<int> hosts_of(Shape shape, int size) {
+  std::vector<int> hosts;
+  for (int rank = 0, growing = 0; rank < size; ++rank) {
+    // Hosts of 1, 2, 3, ... ranks.
+    if (rank == (growing + 1) * (growing + 2) / 2) ++growing;
+    if (shape == Shape::unequal_hosts) {
+      hosts.push_back(growing);
+    } else if (shape == Shape::interleaved_hosts) {
+      hosts.push_back(rank % 3);
+    } else {
+      hosts.push_back(shape == Shape::equal_hosts ? rank / 4 : 0);
+    }
+  }
+  return hosts;
+}
+
+Plan plan_of(Shape shape, int size) {
+  Plan plan = ccl::detail::plan_by_host(hosts_of(shape, size));
+  if (shape != Shape::shuffled) return plan;
+  plan.channels.push_back(plan.channels[0]);
+  std::mt19937 random{static_cast<unsigned>(size)};
+  for (std::vector<int>& order : plan.channels) std::shuffle(order.begin(), order.end(), random);
+  return plan;
+}
+
+/// `send` stands for `receive` too: the checker runs them together.
+std::vector<Pattern> patterns_of(Algorithm algorithm) {
+  std::vector<Pattern> patterns;
+  for (int code = 0; code <= static_cast<int>(Pattern::tree_broadcast); ++code) {
+    const auto pattern = static_cast<Pattern>(code);
+    if (algorithm_of(pattern) == algorithm && pattern != Pattern::receive) {
+      patterns.push_back(pattern);
+    }
+  }
+  return patterns;
+}
+
+bool is_one_of(Pattern pattern, std::initializer_list<Pattern> patterns) {
+  return std::find(patterns.begin(), patterns.end(), pattern) != patterns.end();
+}
+
+bool has_ragged_form(Pattern pattern) {
+  return is_one_of(pattern, {Pattern::direct_all_gather, Pattern::ring_all_gather,
+                             Pattern::direct_reduce_scatter, Pattern::ring_reduce_scatter,
+                             Pattern::direct_all_to_all});
+}
+
+/// These cut the buffer into a part for each rank, so they need more elements to fill a round.
+std::uint64_t parts_of(Pattern pattern, int size) {
+  const bool cuts = is_one_of(pattern, {Pattern::two_shot_all_reduce, Pattern::ring_all_reduce});
+  return static_cast<std::uint64_t>(cuts ? size : 1);
+}
+
+void require_sound(ScheduleCase scenario) {
+  scenario.in_place = scenario.in_place && !is_transfer(scenario.pattern);
+  const std::string fault = ScheduleChecker::fault_in(scenario);
+  const auto size = scenario.plan->channels[0].size();
+  CAPTURE(scenario.pattern, size, scenario.root, scenario.count, scenario.lanes, scenario.in_place,
+          scenario.ragged, fault);
+  REQUIRE(fault.empty());
+}
+
+/// One round. The shape, the root and the placement take turns as the ranks grow.
+void check_every_size(Algorithm algorithm) {
+  for (int size = 1; size <= most_ranks; ++size) {
+    const Plan plan = plan_of(static_cast<Shape>(size % shapes), size);
+    for (const Pattern pattern : patterns_of(algorithm)) {
+      require_sound({.pattern = pattern,
+                     .plan = &plan,
+                     .root = (size - 1) * (size % 3) / 2,
+                     .count = parts_of(pattern, size),
+                     .in_place = size % 2 == 1});
+    }
+  }
+}
+
+/// Counts that leave every slice empty, some empty, the last short, and that overfill the links.
+void check_rounds_and_lanes(Algorithm algorithm) {
+  for (const int size : {1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 17}) {
+    int turn = 0;
+    for (const Pattern pattern : patterns_of(algorithm)) {
+      for (const int lanes : {1, 4}) {
+        const std::uint64_t round = ScheduleChecker::largest_slice * parts_of(pattern, size) *
+                                    static_cast<std::uint64_t>(lanes);
+        for (const std::uint64_t count : {0 * round, round / 2, round + 1, 7 * round - 1}) {
+          const Plan plan = plan_of(static_cast<Shape>(++turn % shapes), size);
+          for (const bool in_place : {false, true}) {
+            require_sound({pattern, &plan, turn % size, count, lanes, in_place});
+            if (!has_ragged_form(pattern)) continue;
+            require_sound({pattern, &plan, 0, count, lanes, in_place, true});
+          }
+        }
+      }
+    }
+  }
+}
+
+std::string fault_with(Pattern pattern, std::function<void(int, Step&)> tamper,
+                       std::uint64_t count = 8) {
+  const Plan plan = plan_of(Shape::one_host, 4);
+  ScheduleCase scenario{.pattern = pattern, .plan = &plan, .count = count, .in_place = true};
+  REQUIRE(ScheduleChecker::fault_in(scenario).empty());
+  scenario.tamper = std::move(tamper);
+  return ScheduleChecker::fault_in(scenario);
+}
+
+}  // namespace
+
+TEST_CASE("direct schedules are sound for 1 to 130 ranks") { check_every_size(Algorithm::direct); }
+TEST_CASE("ring schedules are sound for 1 to 130 ranks") { check_every_size(Algorithm::ring); }
+TEST_CASE("tree schedules are sound for 1 to 130 ranks") { check_every_size(Algorithm::tree); }
+
+TEST_CASE("schedules are sound over several rounds and lanes") {
+  check_rounds_and_lanes(GENERATE(Algorithm::direct, Algorithm::ring, Algorithm::tree));
+}
+
+TEST_CASE("schedules are sound over several rounds for many ranks") {
+  const int size = GENERATE(47, most_ranks);
+  const Plan plan = plan_of(Shape::shuffled, size);
+  for (const Algorithm algorithm : {Algorithm::direct, Algorithm::ring, Algorithm::tree}) {
+    for (const Pattern pattern : patterns_of(algorithm)) {
+      const std::uint64_t count = 9 * parts_of(pattern, size);
+      require_sound({pattern, &plan, size / 3, count, 1, true, has_ragged_form(pattern)});
+    }
+  }
+}
+
+TEST_CASE("rooted schedules are sound for every root and node shape") {
+  for (int size = 1; size <= 10; ++size) {
+    for (int shape = 0; shape < shapes; ++shape) {
+      const Plan plan = plan_of(static_cast<Shape>(shape), size);
+      for (const Pattern pattern :
+           {Pattern::direct_reduce, Pattern::direct_broadcast, Pattern::direct_gather,
+            Pattern::direct_scatter, Pattern::ring_reduce, Pattern::ring_broadcast,
+            Pattern::tree_reduce, Pattern::tree_broadcast, Pattern::send}) {
+        for (int root = 0; root < size; ++root) require_sound({pattern, &plan, root, 11});
+      }
+    }
+  }
+}
+
+TEST_CASE("deep trees do not deadlock when their lag exceeds the window") {
+  for (const int size : {31, 32, 33, 64, 65, 127, 128, 129, most_ranks}) {
+    const Plan plan = plan_of(Shape::shuffled, size);
+    require_sound({.pattern = Pattern::tree_all_reduce,
+                   .plan = &plan,
+                   .count = 40 * ScheduleChecker::largest_slice * 4,
+                   .lanes = 4,
+                   .in_place = true});
+  }
+}
+
+TEST_CASE("a ring by host enters each host once") {
+  for (const Shape shape : {Shape::equal_hosts, Shape::unequal_hosts, Shape::interleaved_hosts}) {
+    const std::vector<int> hosts = hosts_of(shape, 23);
+    const Plan plan = ccl::detail::plan_by_host(hosts);
+    int crossings = 0;
+    for (std::size_t rank = 0; rank < hosts.size(); ++rank) {
+      const int next = plan.place(static_cast<int>(rank), 0).next;
+      crossings += hosts[rank] != hosts[static_cast<std::size_t>(next)] ? 1 : 0;
+    }
+    CHECK(crossings == *std::max_element(hosts.begin(), hosts.end()) + 1);
+  }
+}
+
+TEST_CASE("at most one rank has children in both trees") {
+  for (int size = 1; size <= most_ranks; ++size) {
+    const Plan plan = plan_of(Shape::one_host, size);
+    const auto has_children = [&](int rank, int tree) {
+      const auto place = plan.place(rank, tree);
+      return place.first_child >= 0 || place.second_child >= 0;
+    };
+    int busy = 0;
+    for (int rank = 0; rank < size; ++rank) busy += has_children(rank, 0) && has_children(rank, 1);
+    CAPTURE(size);
+    CHECK(busy <= 1);
+  }
+}
+
+TEST_CASE("the checker rejects broken schedules") {
+  SECTION("a lost contribution") {
+    CHECK(fault_with(Pattern::ring_reduce, [](int rank, Step& step) {
+            if (rank == 2) step.load = false;
+          }) == "rank 0 has a wrong result");
+  }
+  SECTION("a doubled contribution") {
+    CHECK(fault_with(Pattern::ring_all_reduce, [](int rank, Step& step) {
+            if (rank == 0) step.load = true;
+          }) == "rank 0 has a wrong result");
+  }
+  SECTION("a contribution in the wrong place") {
+    CHECK(fault_with(Pattern::ring_reduce_scatter, [](int rank, Step& step) {
+            if (rank == 1 && step.part == 0) step.part = 2;
+          }) == "rank 0 has a wrong result");
+  }
+  SECTION("a second finish, and none") {
+    for (const bool finish : {true, false}) {
+      CHECK(fault_with(Pattern::tree_all_reduce, [finish](int, Step& step) {
+              step.finish = finish;
+            }) == "rank 0 has a wrong result");
+    }
+  }
+  SECTION("a result that is not stored") {
+    CHECK(fault_with(Pattern::ring_broadcast, [](int rank, Step& step) {
+            if (rank == 2) step.store = false;
+          }) == "rank 2 does not write an element exactly once");
+  }
+  SECTION("a write to a buffer that only the root has") {
+    CHECK(fault_with(Pattern::tree_reduce, [](int rank, Step& step) {
+            if (rank == 1) step.store = true;
+          }) == "rank 1 writes outside its output");
+  }
+  SECTION("ranks that all receive first") {
+    CHECK(fault_with(Pattern::ring_all_gather, [](int rank, Step& step) {
+            step.from = Peers::of((rank + 3) % 4);
+          }) == "rank 0 is deadlocked");
+  }
+  SECTION("a message that no one takes, until the link is full") {
+    const auto stray = [](int rank, Step& step) {
+      if (rank == 3 && step.store) step.to = Peers::of(1);
+    };
+    const std::uint64_t window = ccl::detail::schedule_window * ScheduleChecker::largest_slice;
+    CHECK(fault_with(Pattern::ring_broadcast, stray, window) == "rank 1 leaves a message");
+    CHECK(fault_with(Pattern::ring_broadcast, stray, window + 1) == "rank 3 is deadlocked");
+  }
+  SECTION("ends that disagree on a size") {
+    CHECK(fault_with(Pattern::direct_broadcast, [](int rank, Step& step) {
+            if (rank == 1) step.greeting = true;
+          }) == "rank 1 expects a message of another size");
+  }
+  SECTION("a root that hears from no one") {
+    CHECK(fault_with(Pattern::direct_broadcast, [](int, Step& step) {
+            if (step.greeting) step.from = step.to = {};
+          }) == "rank 0 hears from no one");
+  }
+}

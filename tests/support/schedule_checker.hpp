@@ -1,0 +1,405 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include <ccl/detail/schedule/call.hpp>
+#include <ccl/detail/schedule/plan.hpp>
+
+namespace ccl::testing {
+
+struct ScheduleCase {
+  detail::Pattern pattern{};
+  const detail::Plan* plan = nullptr;
+  /// In a transfer, every rank sends to the one this far ahead.
+  int root = 0;
+  /// Elements in each part, or the most that a ragged part has.
+  std::uint64_t count = 1;
+  int lanes = 1;
+  bool in_place = false;
+  /// The `_v` form, where the pattern has one.
+  bool ragged = false;
+  /// Breaks a rank's steps, to show that the checker notices.
+  std::function<void(int rank, detail::Step& step)> tamper{};
+};
+
+/// Runs a schedule on symbols. An element is a sum of hashes, one for each contribution and its
+/// place, and `finish` hashes that sum: so a contribution that is lost, doubled, misplaced or late
+/// changes the result, as does a second `finish`. A step runs only when all its messages have come
+/// and all its links have room. No step can disable another, so one order of ranks stands for all.
+class ScheduleChecker {
+ public:
+  static constexpr std::uint64_t largest_slice = 2;
+
+  /// The first fault, or nothing.
+  static std::string fault_in(const ScheduleCase& scenario) {
+    try {
+      ScheduleChecker checker{scenario};
+      for (int lane = 0; lane < scenario.lanes; ++lane) checker.run_lane(lane);
+      checker.check_outputs();
+      return {};
+    } catch (const std::logic_error& fault) {
+      return fault.what();
+    }
+  }
+
+ private:
+  using Collective = detail::Collective;
+  using Extent = detail::Extent;
+  using Pattern = detail::Pattern;
+  using Step = detail::Step;
+  using Symbol = std::uint64_t;
+
+  // Plain arrays and pointers, since millions of these pass through unoptimised code.
+  struct Packet {
+    std::uint64_t count;
+    Symbol symbols[largest_slice];
+  };
+  struct Queue {
+    int sent;
+    int received;
+    Packet slots[detail::schedule_window];
+  };
+  struct Cell {
+    Symbol input;
+    Symbol output;
+    int stores;
+  };
+  struct Rank {
+    std::vector<Extent> parts;
+    detail::Slicing slicing;
+    Extent readable;
+    Extent writable;
+    std::vector<Cell> memory;
+    Cell* cells = nullptr;
+    bool heard = false;
+  };
+  struct Walker {
+    int rank;
+    Rank* own;
+    detail::Cursor cursor;
+    bool running;
+  };
+
+  explicit ScheduleChecker(const ScheduleCase& scenario)
+      : scenario_{scenario},
+        size_{static_cast<int>(scenario.plan->channels[0].size())},
+        collective_{collective_of(scenario.pattern, scenario.ragged)},
+        ranks_(static_cast<std::size_t>(size_)) {
+    for (int rank = 0; rank < size_; ++rank) lay_out(rank);
+  }
+
+  static Collective collective_of(Pattern pattern, bool ragged) {
+    switch (pattern) {
+      case Pattern::direct_reduce:
+      case Pattern::ring_reduce:
+      case Pattern::tree_reduce:
+        return Collective::reduce;
+      case Pattern::direct_broadcast:
+      case Pattern::ring_broadcast:
+      case Pattern::tree_broadcast:
+        return Collective::broadcast;
+      case Pattern::direct_all_gather:
+      case Pattern::ring_all_gather:
+        return ragged ? Collective::all_gather_v : Collective::all_gather;
+      case Pattern::direct_reduce_scatter:
+      case Pattern::ring_reduce_scatter:
+        return ragged ? Collective::reduce_scatter_v : Collective::reduce_scatter;
+      case Pattern::direct_all_to_all:
+        return ragged ? Collective::all_to_all_v : Collective::all_to_all;
+      case Pattern::direct_gather:
+        return Collective::gather;
+      case Pattern::direct_scatter:
+        return Collective::scatter;
+      case Pattern::send:
+      case Pattern::receive:
+        return Collective::transfer;
+      default:
+        return Collective::all_reduce;
+    }
+  }
+
+  [[gnu::always_inline]] static Symbol hash(Symbol value) {
+    value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9U + 1;
+    value = (value ^ value >> 27) * 0x94d049bb133111ebU;
+    return value ^ value >> 31;
+  }
+
+  [[gnu::always_inline]] static Symbol contribution(int rank, std::uint64_t offset) {
+    return hash(static_cast<Symbol>(rank + 1) << 32 | offset);
+  }
+
+  [[noreturn]] static void fail(int rank, const char* what) {
+    throw std::logic_error{"rank " + std::to_string(rank) + " " + what};
+  }
+
+  Rank& at(int rank) { return ranks_[static_cast<std::size_t>(rank)]; }
+
+  [[nodiscard]] bool is(Collective equal, Collective ragged) const {
+    return collective_ == equal || collective_ == ragged;
+  }
+
+  /// In place, a pair must send each other equally much.
+  [[nodiscard]] std::uint64_t ragged_count(int from, int to) const {
+    const int mixed = scenario_.in_place ? 5 * (from + to) + from * to : 5 * from + 3 * to;
+    return static_cast<std::uint64_t>(mixed + 1) % (scenario_.count + 1);
+  }
+
+  /// Returns their sum.
+  template <class Count>
+  std::uint64_t add_parts(Rank& own, const Count& count_of) const {
+    std::uint64_t total = 0;
+    for (int part = 0; part < size_; ++part) {
+      own.parts.push_back({total, count_of(part)});
+      total += own.parts.back().bytes;
+    }
+    return total;
+  }
+
+  /// Offsets count from the start of the whole, also in a buffer that holds one part. In place,
+  /// equal offsets are then the same memory in every collective.
+  void lay_out(int rank) {
+    Rank& own = at(rank);
+    const std::uint64_t count = scenario_.count;
+    const auto copies = static_cast<std::uint64_t>(has_part_per_rank(collective_) ? size_ : 1);
+    detail::Call call{.signature = {.count = count, .element_size = 1, .collective = collective_}};
+    Extent own_part{count * static_cast<std::uint64_t>(rank), count};
+    own.readable = own.writable = {0, count * copies};
+    if (collective_ == Collective::all_to_all_v) {
+      own.readable.bytes = add_parts(own, [&](int peer) { return ragged_count(rank, peer); });
+      own.writable.bytes = add_parts(own, [&](int peer) { return ragged_count(peer, rank); });
+      call.signature.count = own.readable.bytes;
+    } else if (is(Collective::all_gather_v, Collective::reduce_scatter_v)) {
+      call.signature.count = add_parts(own, [&](int peer) { return ragged_count(peer, 0); });
+      own.readable = own.writable = {0, call.signature.count};
+      own_part = own.parts[static_cast<std::size_t>(rank)];
+    }
+    call.parts = own.parts;
+    own.slicing = slice_call(call, scenario_.pattern, size_, {scenario_.lanes, 1, largest_slice});
+
+    own.memory.resize(detail::larger(own.readable.bytes, own.writable.bytes));
+    own.cells = own.memory.data();
+    if (gathers()) own.readable = own_part;
+    if (scatters()) own.writable = own_part;
+    if (rank != scenario_.root) {
+      if (is(Collective::broadcast, Collective::scatter)) own.readable = {};
+      if (is(Collective::reduce, Collective::gather)) own.writable = {};
+    }
+    for (auto i = own.readable.offset; i < own.readable.offset + own.readable.bytes; ++i) {
+      own.cells[i].input = contribution(rank, i);
+    }
+  }
+
+  [[nodiscard]] bool gathers() const {
+    return collective_ == Collective::gather ||
+           is(Collective::all_gather, Collective::all_gather_v);
+  }
+  [[nodiscard]] bool scatters() const {
+    return collective_ == Collective::scatter ||
+           is(Collective::reduce_scatter, Collective::reduce_scatter_v);
+  }
+
+  void run_lane(int lane) {
+    lane_ = lane;
+    std::vector<Queue> queues(ranks_.size() * ranks_.size());
+    queues_ = queues.data();
+    std::vector<detail::Place> places(ranks_.size());
+    std::vector<Walker> walkers;
+    for (int rank = 0; rank < size_; ++rank) {
+      detail::Place& place = places[static_cast<std::size_t>(rank)];
+      place = scenario_.plan->place(rank, lane);
+      const auto start = [&](Pattern pattern, int root) {
+        walkers.push_back({rank, &at(rank), {{pattern, root}, place, at(rank).slicing.rounds}, {}});
+        walkers.back().running = walkers.back().cursor.advance();
+      };
+      if (collective_ == Collective::transfer) {
+        start(Pattern::send, (rank + scenario_.root) % size_);
+        start(Pattern::receive, (rank + size_ - scenario_.root) % size_);
+      } else {
+        start(scenario_.pattern, scenario_.root);
+      }
+    }
+    for (bool moved = true; moved;) {
+      moved = false;
+      for (Walker& walker : walkers) {
+        for (; walker.running && try_step(walker); moved = true) {
+          walker.running = walker.cursor.advance();
+        }
+      }
+    }
+    for (const Walker& walker : walkers) {
+      if (walker.running) fail(walker.rank, "is deadlocked");
+    }
+    for (int rank = 0; rank < size_; ++rank) {
+      for (int peer = 0; peer < size_ && in_flight_ != 0; ++peer) {
+        if (queue(peer, rank).sent != queue(peer, rank).received) fail(rank, "leaves a message");
+      }
+      if (size_ > 1 && !at(rank).heard) fail(rank, "hears from no one");
+      at(rank).heard = false;
+    }
+  }
+
+  [[gnu::always_inline]] Queue& queue(int from, int to) { return queues_[from * size_ + to]; }
+
+  bool try_step(Walker& walker) {
+    Step step = walker.cursor.step();
+    if (tampered_) scenario_.tamper(walker.rank, step);
+    const detail::Slicing& slicing = walker.own->slicing;
+    const std::int64_t round = walker.cursor.round();
+    const bool all_travel = step.action == detail::Action::fold || !slicing.pairwise();
+    const auto travels = [&](int part) {
+      return slicing.travels(slicing.slice(part, lane_, round), round);
+    };
+    for (int i = 0; i < step.from.count(); ++i) {
+      const int peer = step.from[i];
+      const Queue& link = queue(peer, walker.rank);
+      if (link.sent != link.received) continue;
+      if (all_travel || travels(slicing.output_part(step, peer))) return false;
+    }
+    for (int i = 0; i < step.to.count(); ++i) {
+      const Queue& link = queue(walker.rank, step.to[i]);
+      if (link.sent - link.received != detail::schedule_window) continue;
+      if (all_travel || travels(step.to[i])) return false;
+    }
+    if (step.action == detail::Action::fold) {
+      fold(walker, step, round);
+    } else {
+      scatter_or_gather(walker, step, round);
+    }
+    return true;
+  }
+
+  void fold(Walker& walker, const Step& step, std::int64_t round) {
+    const detail::Slicing& slicing = walker.own->slicing;
+    const Extent piece = step.greeting ? Extent{} : slicing.slice(step.part, lane_, round);
+    Packet total = step.load ? load(walker, piece) : Packet{piece.bytes, {}};
+    for (int i = 0; i < step.from.count(); ++i) {
+      const Packet& operand = receive(walker, step.from[i], piece);
+      for (std::uint64_t k = 0; k < piece.bytes; ++k) total.symbols[k] += operand.symbols[k];
+    }
+    for (std::uint64_t k = 0; k < piece.bytes && step.finish; ++k) {
+      total.symbols[k] = hash(total.symbols[k]);
+    }
+    for (int i = 0; i < step.to.count(); ++i) send(walker, step.to[i], total);
+    if (!step.store) return;
+    store(walker, slicing.slice(slicing.output_part(step, walker.rank), lane_, round), total);
+  }
+
+  void scatter_or_gather(Walker& walker, const Step& step, std::int64_t round) {
+    const detail::Slicing& slicing = walker.own->slicing;
+    for (int i = 0; i < step.to.count(); ++i) {
+      const int peer = step.to[i];
+      const Extent piece = slicing.slice(detail::Slicing::input_part(step, peer), lane_, round);
+      if (slicing.travels(piece, round)) send(walker, peer, load(walker, piece));
+    }
+    for (int i = 0; i < step.from.count(); ++i) {
+      const int peer = step.from[i];
+      const Extent piece = slicing.slice(slicing.output_part(step, peer), lane_, round);
+      if (slicing.travels(piece, round)) store(walker, piece, receive(walker, peer, piece));
+    }
+  }
+
+  void send(const Walker& walker, int peer, const Packet& packet) {
+    if (packet.count > largest_slice) fail(walker.rank, "sends more than a slot holds");
+    Queue& link = queue(walker.rank, peer);
+    link.slots[link.sent++ % detail::schedule_window] = packet;
+    ++in_flight_;
+  }
+
+  const Packet& receive(Walker& walker, int peer, Extent piece) {
+    Queue& link = queue(peer, walker.rank);
+    const Packet& packet = link.slots[link.received++ % detail::schedule_window];
+    if (packet.count != piece.bytes) fail(walker.rank, "expects a message of another size");
+    --in_flight_;
+    walker.own->heard = true;
+    return packet;
+  }
+
+  [[gnu::always_inline]] static bool outside(Extent piece, Extent buffer) {
+    return piece.bytes != 0 && (piece.offset < buffer.offset ||
+                                piece.offset + piece.bytes > buffer.offset + buffer.bytes);
+  }
+
+  static Packet load(const Walker& walker, Extent piece) {
+    if (piece.bytes > largest_slice) fail(walker.rank, "reads more than a slot holds");
+    if (outside(piece, walker.own->readable)) fail(walker.rank, "reads outside its input");
+    Packet packet{piece.bytes, {}};
+    for (std::uint64_t k = 0; k < piece.bytes; ++k) {
+      packet.symbols[k] = walker.own->cells[piece.offset + k].input;
+    }
+    return packet;
+  }
+
+  void store(Walker& walker, Extent piece, const Packet& packet) const {
+    if (outside(piece, walker.own->writable)) fail(walker.rank, "writes outside its output");
+    for (std::uint64_t k = 0; k < piece.bytes; ++k) {
+      Cell& cell = walker.own->cells[piece.offset + k];
+      cell.output = packet.symbols[k];
+      ++cell.stores;
+      if (scenario_.in_place) cell.input = cell.output;
+    }
+  }
+
+  /// The whole that every rank's output is a piece of, where there is one.
+  std::vector<Symbol> shared_result() {
+    std::vector<Symbol> whole(at(0).memory.size());
+    Symbol* const symbols = whole.data();
+    const bool from_root = is(Collective::broadcast, Collective::scatter);
+    for (int rank = 0; rank < size_; ++rank) {
+      const Extent input = at(rank).readable;
+      for (auto i = input.offset; i < input.offset + input.bytes; ++i) {
+        symbols[i] += contribution(rank, i);
+      }
+    }
+    if (!from_root && !gathers()) {
+      for (Symbol& symbol : whole) symbol = hash(symbol);
+    }
+    return whole;
+  }
+
+  void check_outputs() {
+    const bool pairs = is(Collective::all_to_all, Collective::all_to_all_v);
+    const bool transfer = collective_ == Collective::transfer;
+    const std::vector<Symbol> whole = pairs || transfer ? std::vector<Symbol>{} : shared_result();
+    const Symbol* const symbols = whole.data();
+    for (int rank = 0; rank < size_; ++rank) {
+      const Rank& own = at(rank);
+      const auto expect = [&](std::uint64_t offset, Symbol symbol) {
+        if (own.cells[offset].stores != 1) fail(rank, "does not write an element exactly once");
+        if (own.cells[offset].output != symbol) fail(rank, "has a wrong result");
+      };
+      if (!pairs) {
+        const int sender = (rank + size_ - scenario_.root) % size_;
+        for (auto i = own.writable.offset; i < own.writable.offset + own.writable.bytes; ++i) {
+          expect(i, transfer ? contribution(sender, i) : symbols[i]);
+        }
+        continue;
+      }
+      std::uint64_t offset = 0;
+      for (int peer = 0; peer < size_; ++peer) {
+        const Extent source =
+            scenario_.ragged
+                ? at(peer).parts[static_cast<std::size_t>(rank)]
+                : Extent{scenario_.count * static_cast<std::uint64_t>(rank), scenario_.count};
+        for (std::uint64_t k = 0; k < source.bytes; ++k) {
+          expect(offset++, contribution(peer, source.offset + k));
+        }
+      }
+    }
+  }
+
+  const ScheduleCase& scenario_;
+  bool tampered_ = static_cast<bool>(scenario_.tamper);
+  int size_;
+  Collective collective_;
+  std::vector<Rank> ranks_;
+  int lane_ = 0;
+  Queue* queues_ = nullptr;
+  std::int64_t in_flight_ = 0;
+};
+
+}  // namespace ccl::testing
