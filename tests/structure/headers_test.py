@@ -1,4 +1,4 @@
-"""Every header compiles as the only include of a program."""
+"""Every header compiles with nothing before it but what it includes itself."""
 
 import tempfile
 import unittest
@@ -22,19 +22,44 @@ WITH_TOOLKIT = {header for header in HEADERS if header.startswith(TOOLKIT_PARTS)
 HOST_ONLY = set(HEADERS) - DEVICE_CODE - WITH_TOOLKIT
 
 
+def chains(headers: set[str]) -> list[list[str]]:
+    """Divides headers into lists in which each includes, directly or not, all those before it.
+
+    A header then sees no more in its list than alone, so a list needs only one compilation. A
+    public header ends its list, since templates are instantiated at the end of a file.
+    """
+    below = {header: reachable_from(header, HEADERS) for header in headers}
+    found: list[list[str]] = []
+    for header in sorted(headers, key=lambda name: (-len(below[name]), name)):
+        private = header.startswith(("detail/", "kernels/"))
+        fitting = [chain for chain in found if private and header in below[chain[0]]]
+        if fitting:
+            min(fitting, key=lambda chain: len(below[chain[0]])).insert(0, header)
+        else:
+            found.append([header])
+    return found
+
+
 class Headers(unittest.TestCase):
     def assert_each_compiles(self, headers: set[str], compiler: list[str], suffix: str) -> None:
-        def complaint(header: str) -> str:
+        def complaint(chain: list[str]) -> str:
             with tempfile.TemporaryDirectory() as scratch:
                 source = Path(scratch, "alone" + suffix)
-                source.write_text(f'#include "{ROOT / source_path(header)}"\n')
+                source.write_text("".join(f'#include "{ROOT / source_path(h)}"\n' for h in chain))
                 finished = run([*compiler, "-std=c++20", source, "-o", f"{source}.out"], 300)
-            return "" if finished.status == 0 else f"{header}:\n{finished.describe()}\n"
+            return "" if finished.status == 0 else f"{chain}:\n{finished.describe()}\n"
 
         self.assertTrue(headers)
         with ThreadPoolExecutor(CORES) as pool:
-            complaints = "".join(pool.map(complaint, sorted(headers)))
+            complaints = "".join(pool.map(complaint, chains(headers)))
         self.assertFalse(bool(complaints), complaints)
+
+    def test_no_header_is_left_out_or_follows_one_that_it_does_not_include(self) -> None:
+        found = chains(set(HEADERS))
+        self.assertCountEqual([header for chain in found for header in chain], HEADERS)
+        for chain in found:
+            for index, header in enumerate(chain):
+                self.assertLessEqual(set(chain[:index]), reachable_from(header, HEADERS))
 
     def test_host_headers(self) -> None:
         self.assert_each_compiles(HOST_ONLY, [*CXX, "-fsyntax-only"], ".cpp")
