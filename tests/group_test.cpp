@@ -3,7 +3,6 @@
 #include <chrono>
 #include <cstddef>
 #include <functional>
-#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <thread>
@@ -45,6 +44,11 @@ Values gathered(Comm& comm, int own) {
   comm.all_gather(in, all);
   return all;
 }
+
+struct ModularSum {
+  int modulus;
+  int operator()(int a, int b) const { return (a + b) % modulus; }
+};
 
 }  // namespace
 
@@ -138,14 +142,13 @@ TEST_CASE("a group reports one communicator's failure and finishes the other's c
   std::vector<Comm> sound = create_ranks(2);
   std::array<Values, 4> values{Values(1), Values(2), Values(large_count, 1),
                                Values(large_count, 2)};
-  CHECK(code_thrown_by([&] {
-          ccl::group([&] {
-            for (std::size_t i = 0; i < 2; ++i) {
-              broken[i].all_reduce(values[i], ccl::sum);
-              sound[i].all_reduce(values[2 + i], ccl::sum);
-            }
-          });
-        }) == Errc::mismatch);
+  const auto issue = [&] {
+    for (std::size_t i = 0; i < 2; ++i) {
+      broken[i].all_reduce(values[i], ccl::sum);
+      sound[i].all_reduce(values[2 + i], ccl::sum);
+    }
+  };
+  CHECK(code_thrown_by([&] { ccl::group(issue); }) == Errc::mismatch);
   CHECK((values[2] == Values(large_count, 3) && values[3] == values[2]));
   CHECK_FALSE(sound[0].status());
 }
@@ -287,8 +290,9 @@ TEST_CASE("ops and counts are copied at the call") {
   const auto issue = [&](std::size_t i) {
     std::vector<short> counts{1, 2};
     ranks[i].all_gather_v(parts[i], wholes[i], counts);
-    ranks[i].all_reduce(
-        sums[i], [modulus = std::make_shared<int>(7)](int a, int b) { return (a + b) % *modulus; });
+    ModularSum modular{7};
+    ranks[i].all_reduce(sums[i], modular);
+    modular.modulus = 100;
     auto op = ccl::scaled_sum(ranks[i].rank() + 2);
     ranks[i].all_reduce(scaled[i], op);
     op.factor = 0;

@@ -93,7 +93,8 @@ void check_conversions(const Format& format) {
   expect_narrow(Limits<float>::max(), overflow);
   expect_narrow(infinity, overflow);
   wrong.resize(std::min<std::size_t>(wrong.size(), 8));
-  CHECK(wrong == std::vector<unsigned>{});
+  CAPTURE(wrong);
+  CHECK(wrong.empty());
   for (const std::uint32_t nan : {0x7f800001U, 0x7fc00000U, 0xffffffffU}) {
     CHECK(std::bit_cast<Bits>(T{std::bit_cast<float>(nan)}) == format.sign - 1);
   }

@@ -56,7 +56,9 @@ HOST_MISUSES = [
         "(void)comm.register_buffer(vec<long>)",
         TEMPORARY,
     ),
-    Misuse("comm.all_gather(deque<int>, vec<int>)", "comm.all_gather(vec<int>, vec<int>)", SCATTERED),
+    Misuse(
+        "comm.all_gather(deque<int>, vec<int>)", "comm.all_gather(vec<int>, vec<int>)", SCATTERED
+    ),
     Misuse("comm.broadcast(vec<bool>, 0)", "comm.broadcast(vec<char>, 0)", SCATTERED),
     Misuse(
         "comm.all_reduce(vec<int>, constant<int>, ccl::sum)",
@@ -70,7 +72,9 @@ HOST_MISUSES = [
         DIFFERENT,
     ),
     Misuse(
-        "comm.all_reduce(vec<float>, ccl::bit_xor)", "comm.all_reduce(vec<int>, ccl::bit_xor)", UNFIT
+        "comm.all_reduce(vec<float>, ccl::bit_xor)",
+        "comm.all_reduce(vec<int>, ccl::bit_xor)",
+        UNFIT,
     ),
     Misuse(
         "(void)comm.all_reduce(std::complex<float>{}, ccl::max)",
