@@ -84,7 +84,9 @@ class Mailbox {
 /// Lets the ranks of one process find a mailbox from a number that the bootstrap carried.
 class Beacon {
  public:
-  explicit Beacon(const std::shared_ptr<Mailbox>& mailbox) : post_{new Post{mailbox, nullptr}} {}
+  explicit Beacon(const std::shared_ptr<Mailbox>& mailbox) : post_{new Post{mailbox}} {
+    post_->visits.store(1, std::memory_order_release);
+  }
   Beacon(const Beacon&) = delete;
   Beacon& operator=(const Beacon&) = delete;
 
@@ -103,16 +105,26 @@ class Beacon {
 
   /// Null if the rank has given up.
   static std::shared_ptr<Mailbox> follow(std::uint64_t number) {
-    return reinterpret_cast<const Post*>(static_cast<std::uintptr_t>(number))->mailbox.lock();
+    Post& post = *reinterpret_cast<Post*>(static_cast<std::uintptr_t>(number));
+    (void)post.visits.load(std::memory_order_acquire);
+    std::shared_ptr<Mailbox> mailbox = post.mailbox.lock();
+    post.visits.fetch_add(1, std::memory_order_release);
+    return mailbox;
   }
 
   /// Once every rank has followed it.
-  void take_down() { post_.reset(); }
+  void take_down() {
+    (void)post_->visits.load(std::memory_order_acquire);
+    post_.reset();
+  }
 
  private:
   struct Post {
     std::weak_ptr<Mailbox> mailbox;
-    Post* next;
+    Post* next = nullptr;
+    /// Orders making, following and taking down. The messages that do so in fact may pass through
+    /// other processes, where neither the language nor ThreadSanitizer follows them.
+    std::atomic<int> visits{0};
   };
 
   std::unique_ptr<Post> post_;
