@@ -148,7 +148,7 @@ class Joining {
   MaybeError settle(Plan plan) {
     Core& core = *core_;
     bool in_memory = true;
-    const MaybeError unreachable = reach_everyone(in_memory);
+    MaybeError unreachable = reach_everyone(in_memory);
     // From here on every rank listens to the control plane, and so hears of any failure.
     const auto agreed = core.control().agree(in_memory ? 1 : 0, timeout_of(config_));
     if (!agreed) return agreed.error();

@@ -127,7 +127,7 @@ inline int default_interface_order(const Interface& candidate) {
 /// Where this rank should listen, with port 0. `root` may be empty.
 [[gnu::cold]] inline Result<SocketAddress> choose_interface(std::string_view ifname_setting,
                                                             const SocketAddress& root) {
-  const SocketAddress route = route_to(root);
+  SocketAddress route = route_to(root);
   // Listing the interfaces is the slow part, so it is left out where it cannot matter.
   if (!names_interfaces(ifname_setting) && !route.empty()) return route;
   const Result<std::vector<Interface>> seen = list_interfaces();
