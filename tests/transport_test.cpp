@@ -12,7 +12,7 @@ using ccl::detail::text;
 
 /// Nothing, fewer elements than ranks, an odd number, and more than a link holds at once.
 const std::string sums = "sum:0 sum:1 sum:2 sum:1001 sum:300007";
-const std::string all_calls = sums + " others:0 others:3 others:40009 split";
+const std::string all_calls = "sum:9001 others:0 others:3 others:9001 split";
 
 void check_transport(const WorkerJob& job, int a, int b, const std::string& transport) {
   job.check_said(a, text("to rank ", b, " "), text("): ", transport, " ("));
@@ -44,6 +44,10 @@ TEST_CASE("every operation is right over each stack", "[transport]") {
   for (int peer = 1; peer < size; ++peer) check_transport(job, 0, peer, transport);
 }
 
+TEST_CASE("parts that take several messages arrive whole", "[transport]") {
+  WorkerJob::over(GENERATE("in_process", "shm", "tcp"), 3, "others:40009").require_success(3);
+}
+
 TEST_CASE("threads can use the transports that are meant for processes", "[transport]") {
   const auto [stack, transport] =
       GENERATE(table<std::string, std::string>({{"shm", "Shm"}, {"tcp", "Tcp"}}));
@@ -61,7 +65,7 @@ TEST_CASE("Tcp uses IPv6 when the root does", "[transport]") {
   const std::string algorithm = GENERATE("ring", "tree", "direct", "auto");
   WorkerJob job{3,
                 "tcp",
-                all_calls + " sockets",
+                sums + " others:3 split sockets",
                 {{"CCL_COMM_ID", port.address().to_string()}, {"CCL_ALGO", algorithm}}};
   job.require_success(3);
   for (int rank = 0; rank < 3; ++rank) {
@@ -148,6 +152,15 @@ TEST_CASE("a job fits a limit of four descriptors a rank", "[transport]") {
   constexpr int size = 24;
   WorkerJob job = WorkerJob::over(stack, size, "sum:1 sum:20011 all_to_all:3",
                                   {{"RANK_WORKER_DESCRIPTORS", text(4 * size)}});
+  job.require_success(size);
+}
+
+TEST_CASE("Shm waits while too many descriptors are on their way to late ranks", "[transport]") {
+  // The first half passes 64 descriptors to the second.
+  constexpr int size = 16;
+  std::string steps;
+  for (int rank = size / 2; rank < size; ++rank) steps += text("sleep:500@", rank, " ");
+  WorkerJob job{size, "shm", steps + "all_to_all:3", {{"RANK_WORKER_DESCRIPTORS", "48"}}};
   job.require_success(size);
 }
 

@@ -9,9 +9,12 @@
 // Each rank ends by printing "rank R: done", or its error, which makes the exit status 1.
 // RANK_WORKER_DESCRIPTORS in the environment does what `ulimit -n` does.
 
+#include <linux/capability.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <ccl/ccl.hpp>
 #include <chrono>
@@ -97,6 +100,10 @@ void apply_descriptor_limit() {
   if (count == nullptr) return;
   const rlimit limit{std::stoul(count), std::stoul(count)};
   expect(::setrlimit(RLIMIT_NOFILE, &limit) == 0, "descriptor limit");
+  // The limit also bounds the descriptors in flight, but not for the privileged.
+  __user_cap_header_struct self{_LINUX_CAPABILITY_VERSION_3, 0};
+  const std::array<__user_cap_data_struct, 2> none{};
+  expect(::syscall(SYS_capset, &self, none.data()) == 0, "capabilities");
 }
 
 template <class Transport>
