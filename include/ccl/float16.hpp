@@ -5,7 +5,8 @@
 #include "detail/base/host_device.hpp"
 
 namespace ccl::inline v1 {
-namespace detail {
+// A namespace without functions, so that argument-dependent lookup finds none in users' calls.
+namespace detail::formats {
 
 // The host conversions select instead of branching, so that loops over them vectorise.
 struct HalfFormat {
@@ -83,12 +84,12 @@ class ShortFloat {
   typename Format::Bits bits_;
 };
 
-}  // namespace detail
+}  // namespace detail::formats
 
 /// IEEE 754 binary16.
-using float16 = detail::ShortFloat<detail::HalfFormat>;
+using float16 = detail::formats::ShortFloat<detail::formats::HalfFormat>;
 
 /// The upper half of a `float`.
-using bfloat16 = detail::ShortFloat<detail::BrainFormat>;
+using bfloat16 = detail::formats::ShortFloat<detail::formats::BrainFormat>;
 
 }  // namespace ccl::inline v1

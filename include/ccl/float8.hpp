@@ -5,7 +5,7 @@
 #include "float16.hpp"
 
 namespace ccl::inline v1 {
-namespace detail {
+namespace detail::formats {
 
 /// The two 8-bit formats of the Open Compute Project. What is too large saturates, infinity too.
 template <unsigned MantissaBits>
@@ -53,9 +53,9 @@ struct ByteFormat {
   }
 };
 
-}  // namespace detail
+}  // namespace detail::formats
 
-using float8_e4m3 = detail::ShortFloat<detail::ByteFormat<3>>;
-using float8_e5m2 = detail::ShortFloat<detail::ByteFormat<2>>;
+using float8_e4m3 = detail::formats::ShortFloat<detail::formats::ByteFormat<3>>;
+using float8_e5m2 = detail::formats::ShortFloat<detail::formats::ByteFormat<2>>;
 
 }  // namespace ccl::inline v1

@@ -26,6 +26,9 @@ enum class OpCode : std::uint8_t {
   scaled_sum,
 };
 
+// A namespace without functions, so that argument-dependent lookup finds none in users' calls.
+namespace ops {
+
 template <OpCode Code>
 struct BuiltinOp {};
 
@@ -33,6 +36,11 @@ template <class Factor>
 struct ScaledSum {
   Factor factor;
 };
+
+}  // namespace ops
+
+using ops::BuiltinOp;
+using ops::ScaledSum;
 
 template <class Op>
 inline constexpr OpCode op_code = OpCode::functor;
