@@ -68,7 +68,8 @@ inline Deferred& defer(DeferredCalls& calls, Deferred::Kind kind, const CoreHand
 
 inline void issue_on_host(const CoreHandle& core, Arguments& given, const FoldState& state,
                           const Reducer& reducer) {
-  HostJob job{.call = {}, .reducer = reducer};
+  HostJob job;
+  job.reducer = reducer;
   if (const MaybeError error = admit(core, given, state, false, job.call)) return raise(*error);
   if (open_group != nullptr) return defer_host(core, job, state);
   (*core)->host->run(job);

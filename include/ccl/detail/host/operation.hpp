@@ -29,6 +29,7 @@ class HostOperation {
     call_ = &call;
     reducer_ = &reducer;
     rank_ = places[0].rank;
+    sign(call.signature);
     const int lanes = static_cast<int>(places.size());
     slicing_ = slice_call(call, pattern, places[0].size,
                           {lanes, reducer.granule, links.largest_payload()});
@@ -37,10 +38,8 @@ class HostOperation {
     for (const Place& place : places) {
       const int index = static_cast<int>(lanes_.size());
       connect(call.schedule(pattern), place, links, first_channel + index);
-      lanes_.push_back({{call.schedule(pattern), place, slicing_.rounds},
-                        &links.row(first_channel + index),
-                        index});
-      lanes_.back().running = lanes_.back().cursor.advance();
+      lanes_.emplace_back(call.schedule(pattern), place, slicing_.rounds,
+                          links.row(first_channel + index), index);
     }
   }
 
@@ -75,11 +74,18 @@ class HostOperation {
   }
 
  private:
+  /// In an envelope's tag, it follows the signature.
+  static constexpr std::size_t weight_word = sizeof(Signature) / sizeof(std::uint64_t);
+
   struct Lane {
+    Lane(Schedule schedule, const Place& place, std::int64_t rounds, const LinkTable::Row& row,
+         int number)
+        : cursor{schedule, place, rounds}, links{&row}, index{number}, running{cursor.advance()} {}
+
     Cursor cursor;
     const LinkTable::Row* links;
     int index;
-    bool running = false;
+    bool running;
     /// How many of the step's peers are dealt with, or known to be ready.
     int ready = 0;
     Blocker blocker{};
@@ -168,7 +174,7 @@ class HostOperation {
       }
       sent = {result, 0};
     }
-    const Envelope outgoing = envelope(step.part, piece.bytes, sent.weight);
+    const Envelope& outgoing = envelope(step.part, piece.bytes, sent.weight);
     for (int i = 0; i < step.to.count(); ++i) post(lane, step.to[i], outgoing, sent.data);
     if (step.store) copy(stored, sent.data, piece.bytes);
     for (int i = 0; i < sources; ++i) (*lane.links)[step.from[i]]->release();
@@ -178,7 +184,7 @@ class HostOperation {
   bool take_operand(Lane& lane, const Step& step, int index, Extent piece) {
     const int peer = step.from[index];
     const Message message = receive(lane, peer, step.part, piece.bytes);
-    if (message) operand(step, peer) = {message.payload, message.envelope->tag[3]};
+    if (message) operand(step, peer) = {message.payload, message.envelope->tag[weight_word]};
     return static_cast<bool>(message);
   }
 
@@ -186,11 +192,15 @@ class HostOperation {
     return operands_[static_cast<std::size_t>(step.position_of(rank))];
   }
 
-  [[nodiscard]] Envelope envelope(int part, std::uint64_t bytes, Weight weight) const {
-    const auto words = same_bits<std::array<std::uint64_t, 3>>(
-        signature_of_part(call_->signature, slicing_, part));
-    return {{words[0], words[1], words[2], weight}, bytes};
+  /// Changed in place: building it anew for each message would stall behind the last one's stores.
+  const Envelope& envelope(int part, std::uint64_t bytes, Weight weight) {
+    if (slicing_.pairwise()) sign(signature_of_part(call_->signature, slicing_, part));
+    if (envelope_.payload_bytes != bytes) envelope_.payload_bytes = bytes;
+    if (envelope_.tag[weight_word] != weight) envelope_.tag[weight_word] = weight;
+    return envelope_;
   }
+
+  void sign(const Signature& call) { std::memcpy(envelope_.tag.data(), &call, sizeof call); }
 
   /// Only a message of this very call is handed on.
   Message receive(Lane& lane, int peer, int part, std::uint64_t bytes) {
@@ -200,7 +210,7 @@ class HostOperation {
       lane.blocker = {link, peer, Need::message};
       return {};
     }
-    const Envelope expected = envelope(part, bytes, 0);
+    const Envelope& expected = envelope(part, bytes, envelope_.tag[weight_word]);
     const Envelope& got = *message.envelope;
     if (std::memcmp(&got, &expected, sizeof(Signature)) == 0 && got.payload_bytes == bytes) {
       return message;
@@ -248,6 +258,7 @@ class HostOperation {
   const Reducer* reducer_ = nullptr;
   int rank_ = 0;
   Slicing slicing_;
+  Envelope envelope_;
   std::vector<Lane> lanes_;
   std::vector<Operand> operands_;
   /// Links that are still connecting or sending.
