@@ -1,0 +1,43 @@
+#include <array>
+#include <ccl/ccl.hpp>
+#include <cstdint>
+
+#include "support/catch.hpp"
+#include "support/sequence.hpp"
+
+namespace {
+
+using namespace ccl::testing;
+
+void run_seeds(std::uint64_t first, std::uint64_t count, bool separate_hosts) {
+  constexpr std::array sizes{1, 2, 3, 4, 5, 6, 7, 8, 17};
+  for (std::uint64_t seed = first; seed < first + count; ++seed) {
+    const int ranks = sizes[seed % sizes.size()];
+    const SequenceShape shape{
+        .seed = seed, .batches = 8, .most_bytes = 1U << (ranks > 8 ? 18 : 21)};
+    const auto bootstraps = ccl::InProcessBootstrap::create(ranks);
+    ccl::detail::FirstCause failures;
+    const auto rank_main = [&](int rank) {
+      ccl::Config config = config_for_seed(seed);
+      if (separate_hosts) config.hostid = ccl::detail::text("host", rank % 3);
+      ccl::Communicator<> comm;
+      failures.watch([&] {
+        comm = {bootstraps[static_cast<std::size_t>(rank)], config};
+        run_host_sequence(comm, shape);
+      });
+    };
+    CAPTURE(seed, ranks);
+    REQUIRE_FALSE(ccl::detail::run_in_parallel(ranks, rank_main));
+    REQUIRE_NOTHROW(failures.rethrow());
+  }
+}
+
+}  // namespace
+
+TEST_CASE("random sequences of operations match a serial reference, through memory") {
+  run_seeds(1, 36, false);
+}
+
+TEST_CASE("random sequences of operations match a serial reference, through memory and TCP") {
+  run_seeds(101, 36, true);
+}
