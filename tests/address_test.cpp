@@ -144,7 +144,7 @@ TEST_CASE("a descriptor crosses a unix socket", "[socket]") {
   const Descriptor receiver = accept_from(listener.socket.get()).socket;
   CHECK_FALSE(value_of(receive_descriptor(receiver.get())));
 
-  REQUIRE_FALSE(send_descriptor(sender.get(), listener.socket.get()));
+  REQUIRE(*try_send_descriptor(sender.get(), listener.socket.get()));
   const Descriptor copy = value_of(receive_descriptor(receiver.get()));
   CHECK(local_address(copy.get()) == listener.address);
   CHECK((::fcntl(copy.get(), F_GETFD) & FD_CLOEXEC) != 0);
@@ -154,5 +154,5 @@ TEST_CASE("a descriptor crosses a unix socket", "[socket]") {
 
   sender = {};
   CHECK(receive_descriptor(receiver.get()).error().code() == Errc::peer_lost);
-  CHECK(send_descriptor(receiver.get(), copy.get()).value().code() == Errc::peer_lost);
+  CHECK(try_send_descriptor(receiver.get(), copy.get()).error().code() == Errc::peer_lost);
 }

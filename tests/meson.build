@@ -13,6 +13,7 @@ host_tests = files(
   'launcher_test.cpp',
   'log_test.cpp',
   'numerics_test.cpp',
+  'property_test.cpp',
   'rendezvous_test.cpp',
   'schedule_test.cpp',
   'settings_test.cpp',
@@ -21,6 +22,9 @@ host_tests = files(
   'unique_id_test.cpp',
 )
 gpu_tests = files(
+  'gpu/calls_test.cu',
+  'gpu/numerics_test.cu',
+  'gpu/property_test.cu',
 )
 
 catch_dep = dependency('catch2', required: get_option('tests'), include_type: 'system')
@@ -52,17 +56,10 @@ if have_cuda
   endif
   gpu_programs += executable(
     'ccl-gpu-tests',
-    gpu_tests.length() > 0 ? cuda_objects.process(gpu_tests, extra_args: gpu_args) : [],
+    cuda_objects.process(gpu_tests, extra_args: gpu_args),
     link_with: test_main,
     kwargs: gpu_defaults,
   )
-  if import('fs').exists('workers/gpu_rank_worker.cu')
-    gpu_programs += executable(
-      'gpu_rank_worker',
-      cuda_objects.process('workers/gpu_rank_worker.cu', extra_args: gpu_args),
-      kwargs: gpu_defaults,
-    )
-  endif
   alias_target('gpu-tests', gpu_programs)
 endif
 alias_target('all-tests', host_programs + gpu_programs)

@@ -214,7 +214,7 @@ class Communicator {
   /// Collective. Lets ranks in other processes reach a device buffer directly, which saves large
   /// calls a copy. Host buffers gain nothing.
   template <detail::Range R>
-  Registration register_buffer(R&& range) {
+  [[nodiscard]] Registration register_buffer(R&& range) {
     const auto state = std::make_shared<std::shared_ptr<void>>();
     if constexpr (detail::check_buffer<R>()) {
       const ByteView bytes = std::as_bytes(std::span{range});

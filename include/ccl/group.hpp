@@ -50,7 +50,7 @@ void group(Function&& fn) {
 }
 
 template <std::invocable Function>
-Request group(Function&& fn, Async /*how*/) {
+[[nodiscard]] Request group(Function&& fn, Async /*how*/) {
   if (detail::open_group != nullptr) {
     detail::raise(detail::async_in_group());
     return {};

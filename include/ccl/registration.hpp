@@ -3,11 +3,13 @@
 #include <memory>
 #include <utility>
 
+#include "detail/base/nodiscard.hpp"
+
 namespace ccl::inline v1 {
 
 /// Keeps a buffer registered with a communicator. Destroy it before the buffer is freed, and after
 /// the last replay of any graph that was captured with it.
-class [[nodiscard]] Registration {
+class CCL_NODISCARD_CLASS Registration {
  public:
   Registration() = default;
   explicit Registration(std::shared_ptr<void> state) : state_{std::move(state)} {}

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "detail/base/nodiscard.hpp"
 #include "detail/base/raise.hpp"
 #include "detail/core/deferred.hpp"
 
@@ -16,7 +17,7 @@ struct Async {
 inline constexpr Async async{};
 
 /// Host calls in progress. A default-made one is complete.
-class [[nodiscard]] Request {
+class CCL_NODISCARD_CLASS Request {
  public:
   Request() = default;
   explicit Request(detail::DeferredCalls calls) : calls_{std::move(calls)} {}

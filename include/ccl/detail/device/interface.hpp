@@ -21,7 +21,9 @@ using Stream = CUstream_st*;
 
 /// The kernels of one fold, as cudaLaunchKernel takes them.
 struct KernelSet {
+  /// Null unless whole elements fill 8 bytes.
   const void* one_shot = nullptr;
+  const void* two_shot = nullptr;
   const void* eager = nullptr;
   const void* bulk = nullptr;
   const void* batch = nullptr;

@@ -166,13 +166,6 @@ struct DescriptorMessage {
   return system_error(sent.ended ? sent.failure : EAGAIN, "cannot pass a descriptor");
 }
 
-[[gnu::cold]] inline MaybeError send_descriptor(int socket, int fd) {
-  const Result<bool> sent = try_send_descriptor(socket, fd);
-  if (!sent) return sent.error();
-  if (!*sent) return system_error(ETOOMANYREFS, "cannot pass a descriptor");
-  return {};
-}
-
 /// An empty descriptor means that none has arrived yet.
 [[gnu::cold]] inline Result<Descriptor> receive_descriptor(int socket) {
   DescriptorMessage message;

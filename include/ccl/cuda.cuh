@@ -1,0 +1,26 @@
+#pragma once
+
+// All of ccl, for host and device memory. A file that passes a stream must be compiled by nvcc;
+// any other may include this with a host compiler and CUDA's headers.
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "ccl.hpp"
+#include "detail/device/executor.hpp"
+#include "detail/device/kernels.hpp"
+#include "transport/cuda_p2p.hpp"
+
+namespace ccl::inline v1::detail {
+
+template <>
+struct Element<__half> : Element<float16> {};
+template <>
+struct Element<__nv_bfloat16> : Element<bfloat16> {};
+template <>
+struct Element<__nv_fp8_e4m3> : Element<float8_e4m3> {};
+template <>
+struct Element<__nv_fp8_e5m2> : Element<float8_e5m2> {};
+
+}  // namespace ccl::inline v1::detail

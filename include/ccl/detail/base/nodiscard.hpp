@@ -1,0 +1,9 @@
+#pragma once
+
+// For a class. nvcc takes an assignment to a [[nodiscard]] class for a discarded result, and would
+// warn of `request = comm.send(...)` in users' code.
+#if defined(__NVCC__)
+#define CCL_NODISCARD_CLASS
+#else
+#define CCL_NODISCARD_CLASS [[nodiscard]]
+#endif

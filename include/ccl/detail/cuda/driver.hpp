@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <string_view>
+
+#include "runtime.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// The driver's functions, found through the runtime so that users need not link the driver.
+struct CudaDriver {
+  decltype(&cuGetErrorString) error_string = nullptr;
+  decltype(&cuPointerGetAttributes) pointer_attributes = nullptr;
+  decltype(&cuMemGetAllocationGranularity) granularity = nullptr;
+  decltype(&cuMemCreate) create = nullptr;
+  decltype(&cuMemRelease) release = nullptr;
+  decltype(&cuMemAddressReserve) reserve_addresses = nullptr;
+  decltype(&cuMemAddressFree) free_addresses = nullptr;
+  decltype(&cuMemMap) map = nullptr;
+  decltype(&cuMemUnmap) unmap = nullptr;
+  decltype(&cuMemSetAccess) set_access = nullptr;
+  decltype(&cuMemExportToShareableHandle) export_handle = nullptr;
+  decltype(&cuMemImportFromShareableHandle) import_handle = nullptr;
+
+  static Result<CudaDriver> load() {
+    CudaDriver driver;
+    MaybeError error;
+    const auto find = [&error]<class Function>(Function& function, const char* name) {
+      constexpr unsigned cuda_12 = 12000;
+      void* address = nullptr;
+      const cudaError_t status =
+          cudaGetDriverEntryPointByVersion(name, &address, cuda_12, cudaEnableDefault, nullptr);
+      if (!error && address == nullptr) {
+        error = cuda_failure(status == cudaSuccess ? cudaErrorSymbolNotFound : status,
+                             text("find ", name, " in the CUDA driver"));
+      }
+      function = reinterpret_cast<Function>(address);
+    };
+    find(driver.error_string, "cuGetErrorString");
+    find(driver.pointer_attributes, "cuPointerGetAttributes");
+    find(driver.granularity, "cuMemGetAllocationGranularity");
+    find(driver.create, "cuMemCreate");
+    find(driver.release, "cuMemRelease");
+    find(driver.reserve_addresses, "cuMemAddressReserve");
+    find(driver.free_addresses, "cuMemAddressFree");
+    find(driver.map, "cuMemMap");
+    find(driver.unmap, "cuMemUnmap");
+    find(driver.set_access, "cuMemSetAccess");
+    find(driver.export_handle, "cuMemExportToShareableHandle");
+    find(driver.import_handle, "cuMemImportFromShareableHandle");
+    if (error) return *error;
+    return driver;
+  }
+
+  [[nodiscard]] MaybeError failure(CUresult status, std::string_view what) const {
+    if (status == CUDA_SUCCESS) return {};
+    const char* meaning = nullptr;
+    error_string(status, &meaning);
+    return Error{Errc::system, text("cannot ", what, ": ", meaning ? meaning : "unknown error")};
+  }
+};
+
+/// What kind of memory an address is in. All zero for ordinary host memory.
+struct PointerFacts {
+  unsigned memory_type = 0;
+  unsigned managed = 0;
+  int device = 0;
+  /// It came from cudaMalloc, which peer access and IPC handles cover. Pools and virtual memory
+  /// need permissions of their own.
+  unsigned classic = 0;
+  CUdeviceptr allocation = 0;
+
+  [[nodiscard]] bool on_device() const {
+    return memory_type == CU_MEMORYTYPE_DEVICE && managed == 0;
+  }
+
+  static PointerFacts of(const CudaDriver& driver, const void* pointer) {
+    PointerFacts facts;
+    std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                          CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                          CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                          CU_POINTER_ATTRIBUTE_RANGE_START_ADDR};
+    std::array<void*, 5> values{&facts.memory_type, &facts.managed, &facts.device, &facts.classic,
+                                &facts.allocation};
+    const CUresult status =
+        driver.pointer_attributes(static_cast<unsigned>(attributes.size()), attributes.data(),
+                                  values.data(), reinterpret_cast<CUdeviceptr>(pointer));
+    return status == CUDA_SUCCESS ? facts : PointerFacts{};
+  }
+};
+
+}  // namespace ccl::inline v1::detail

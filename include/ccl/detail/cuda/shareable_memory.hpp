@@ -1,0 +1,107 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "../base/host_device.hpp"
+#include "../os/descriptor.hpp"
+#include "driver.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Device memory that other processes can map. The driver counts its users, so it stays valid for
+/// the peers of a process that has died.
+class ShareableMemory {
+ public:
+  static Result<std::shared_ptr<ShareableMemory>> create(const CudaDriver& driver, int device,
+                                                         std::size_t bytes) {
+    return make(driver, device, bytes, [&](CUmemGenericAllocationHandle* handle, std::size_t size) {
+      const CUmemAllocationProp kind = properties(device);
+      return driver.failure(driver.create(handle, size, &kind, 0),
+                            text("allocate ", size, " bytes of device memory"));
+    });
+  }
+
+  /// Maps what `export_descriptor` gave another process.
+  static Result<std::shared_ptr<ShareableMemory>> import(const CudaDriver& driver, int device,
+                                                         std::size_t bytes,
+                                                         const Descriptor& file) {
+    return make(driver, device, bytes, [&](CUmemGenericAllocationHandle* handle, std::size_t) {
+      void* const number = reinterpret_cast<void*>(static_cast<std::intptr_t>(file.get()));
+      return driver.failure(driver.import_handle(handle, number, handle_type),
+                            "import a peer's device memory");
+    });
+  }
+
+  explicit ShareableMemory(const CudaDriver& driver) : driver_{driver} {}
+  ShareableMemory(const ShareableMemory&) = delete;
+  ShareableMemory& operator=(const ShareableMemory&) = delete;
+  ~ShareableMemory() {
+    if (mapped_) driver_.unmap(address_, bytes_);
+    if (address_ != 0) driver_.free_addresses(address_, bytes_);
+    if (handle_) driver_.release(*handle_);
+  }
+
+  [[nodiscard]] std::byte* data() const { return reinterpret_cast<std::byte*>(address_); }
+
+  /// Lets a device of this process read and write it.
+  [[nodiscard]] MaybeError admit(int device) const {
+    CUmemAccessDesc access{};
+    access.location = properties(device).location;
+    access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    return driver_.failure(driver_.set_access(address_, bytes_, &access, 1),
+                           text("give device ", device, " access to the memory"));
+  }
+
+  [[nodiscard]] Result<Descriptor> export_descriptor() const {
+    int number = -1;
+    const CUresult status = driver_.export_handle(&number, *handle_, handle_type, 0);
+    if (MaybeError error = driver_.failure(status, "export device memory")) return *error;
+    return Descriptor{number};
+  }
+
+ private:
+  static constexpr CUmemAllocationHandleType handle_type = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+  static CUmemAllocationProp properties(int device) {
+    CUmemAllocationProp kind{};
+    kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    kind.requestedHandleTypes = handle_type;
+    kind.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    kind.location.id = device;
+    return kind;
+  }
+
+  template <class Obtain>
+  static Result<std::shared_ptr<ShareableMemory>> make(const CudaDriver& driver, int device,
+                                                       std::size_t bytes, const Obtain& obtain) {
+    const CUmemAllocationProp kind = properties(device);
+    std::size_t page = 0;
+    const CUresult status = driver.granularity(&page, &kind, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    if (MaybeError error = driver.failure(status, "query the device's page size")) return *error;
+    auto memory = std::make_shared<ShareableMemory>(driver);
+    memory->bytes_ = round_up(bytes, page);
+    CUmemGenericAllocationHandle handle{};
+    if (MaybeError error = obtain(&handle, memory->bytes_)) return *error;
+    memory->handle_ = handle;
+    if (MaybeError error = memory->map(device)) return *error;
+    return memory;
+  }
+
+  MaybeError map(int device) {
+    CUresult status = driver_.reserve_addresses(&address_, bytes_, 0, 0, 0);
+    if (status == CUDA_SUCCESS) status = driver_.map(address_, bytes_, 0, *handle_, 0);
+    mapped_ = status == CUDA_SUCCESS;
+    return mapped_ ? admit(device) : driver_.failure(status, "map device memory");
+  }
+
+  CudaDriver driver_;
+  std::size_t bytes_ = 0;
+  std::optional<CUmemGenericAllocationHandle> handle_;
+  CUdeviceptr address_ = 0;
+  bool mapped_ = false;
+};
+
+}  // namespace ccl::inline v1::detail

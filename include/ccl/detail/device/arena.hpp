@@ -1,0 +1,145 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <vector>
+
+#include "../link/peer_memory.hpp"
+#include "../schedule/plan.hpp"
+#include "layout.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Where everything lies in a rank's block of device memory. It is the same on every rank.
+class ArenaLayout {
+ public:
+  ArenaLayout(int size, int lanes, int rings)
+      : size_{size}, lanes_{lanes}, transfer_lanes_{std::clamp(lanes / (2 * size), 1, 8)} {
+    // However many queues there are, their slots fit a fixed budget.
+    const std::size_t slots = inboxes() * queue_slots;
+    bulk_slot_ = std::min(std::bit_floor(bulk_budget / slots), largest_bulk_slot);
+    eager_slot_ = header_bytes + std::min(bulk_slot_ / 2, largest_eager_payload);
+
+    std::size_t end = 0;
+    const auto add = [&end](std::size_t needed) {
+      return std::exchange(end, end + round_up<std::size_t>(needed, 256));
+    };
+    extras = add(sizeof(StationExtras));
+    lane_states = add(all_lanes() * sizeof(LaneState));
+    queues = add(all_lanes() * ranks() * sizeof(Queue));
+    ring_orders = add(static_cast<std::size_t>(rings) * ranks() * sizeof(int));
+    windows = add(most_windows * ranks() * sizeof(std::uintptr_t));
+    parts = add(sizeof(PartTable::parts));
+    probes = add(ranks() * sizeof(Extent));
+    eager_slots = add(slots * eager_slot_);
+    bulk_slots = add(slots * bulk_slot_);
+    bytes = end;
+  }
+
+  /// The most lanes that leave slots of a useful size.
+  static int most_lanes_for(int size) { return std::min(most_lanes, 512 / std::max(size - 1, 1)); }
+
+  /// For collectives. The lanes of transfers follow them.
+  [[nodiscard]] int lanes() const { return lanes_; }
+  [[nodiscard]] int transfer_lanes() const { return transfer_lanes_; }
+  [[nodiscard]] std::size_t eager_payload() const { return (eager_slot_ - header_bytes) / 2; }
+  [[nodiscard]] std::size_t bulk_payload() const { return bulk_slot_; }
+
+  [[nodiscard]] Station station(std::byte* own, int rank) const {
+    return {reinterpret_cast<Queue*>(own + queues),
+            reinterpret_cast<LaneState*>(own + lane_states),
+            reinterpret_cast<StationExtras*>(own + extras),
+            rank,
+            size_,
+            static_cast<std::uint32_t>(eager_slot_),
+            static_cast<std::uint32_t>(bulk_slot_)};
+  }
+
+  /// The first contents of a rank's arena, up to `probes`.
+  [[nodiscard]] Bytes image(const PeerMemory& memory, int rank, const Plan& plan,
+                            StationExtras rare) const {
+    Bytes out(probes);
+    const auto put = [&out]<class T>(std::size_t table, std::size_t index, const T& value) {
+      std::memcpy(out.data() + table + index * sizeof(T), &value, sizeof(T));
+    };
+    std::byte* const own = memory.of(rank);
+    rare.windows = reinterpret_cast<const std::uintptr_t*>(own + windows);
+    put(extras, 0, rare);
+    // Past the messages after which fresh slots would be wiped for nothing.
+    const std::uint32_t first_count = plan.first_count + queue_slots;
+    std::size_t next = 0;
+    for (const std::vector<int>& order : plan.channels) {
+      for (const int member : order) put(ring_orders, next++, member);
+    }
+    for (int lane = 0; lane < lanes_ + transfer_lanes_; ++lane) {
+      LaneState state{.calls = lane < lanes_ ? plan.first_count : 0,
+                      .place = plan.place(rank, lane)};
+      state.place.ring =
+          reinterpret_cast<const int*>(own + ring_orders) + lane % plan.rings() * size_;
+      put(lane_states, static_cast<std::size_t>(lane), state);
+      for (int peer = 0; peer < size_; ++peer) {
+        if (peer == rank && lane < lanes_) continue;
+        put(queues, queue_index(lane, peer),
+            queue(own, memory.of(peer), lane, rank, peer, first_count));
+      }
+    }
+    return out;
+  }
+
+  // Offsets. What comes before `bulk_slots` must start as zero or as in the image.
+  std::size_t extras = 0;
+  std::size_t lane_states = 0;
+  std::size_t queues = 0;
+  std::size_t ring_orders = 0;
+  std::size_t windows = 0;
+  std::size_t parts = 0;
+  std::size_t probes = 0;
+  std::size_t eager_slots = 0;
+  std::size_t bulk_slots = 0;
+  std::size_t bytes = 0;
+
+ private:
+  static constexpr std::size_t bulk_budget = 32 << 20;
+  static constexpr std::size_t largest_bulk_slot = 128 << 10;
+  static constexpr std::size_t largest_eager_payload = 32 << 10;
+
+  [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(size_); }
+  [[nodiscard]] std::size_t all_lanes() const {
+    return static_cast<std::size_t>(lanes_) + static_cast<std::size_t>(transfer_lanes_);
+  }
+  [[nodiscard]] std::size_t inboxes() const {
+    return all_lanes() * ranks() - static_cast<std::size_t>(lanes_);
+  }
+  [[nodiscard]] std::size_t queue_index(int lane, int peer) const {
+    return static_cast<std::size_t>(lane) * ranks() + static_cast<std::size_t>(peer);
+  }
+
+  /// Only transfers go from a rank to itself.
+  [[nodiscard]] std::size_t first_slot(int lane, int owner, int sender) const {
+    const int own_before = lane >= lanes_ ? lanes_ : lane + (sender > owner ? 1 : 0);
+    return (queue_index(lane, sender) - static_cast<std::size_t>(own_before)) * queue_slots;
+  }
+
+  [[nodiscard]] Queue queue(std::byte* own, std::byte* other, int lane, int rank, int peer,
+                            std::uint32_t count) const {
+    const std::size_t in = first_slot(lane, rank, peer);
+    const std::size_t out = first_slot(lane, peer, rank);
+    return {.sent = count,
+            .received = count,
+            .acknowledged = count,
+            .inbox = own + eager_slots + in * eager_slot_,
+            .outbox = other + eager_slots + out * eager_slot_,
+            .bulk_inbox = own + bulk_slots + in * bulk_slot_,
+            .bulk_outbox = other + bulk_slots + out * bulk_slot_,
+            .remote = reinterpret_cast<Queue*>(other + queues) + queue_index(lane, rank)};
+  }
+
+  int size_;
+  int lanes_;
+  int transfer_lanes_;
+  std::size_t bulk_slot_ = 0;
+  std::size_t eager_slot_ = 0;
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,231 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "group_chain.hpp"
+#include "launcher.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// A communicator's device side: checks calls, has them launched, and carries failures between the
+/// kernels and the control plane.
+class CudaExecutor final : public DeviceExecutor {
+ public:
+  CudaExecutor(Membership& membership, TransportContext& context, DeviceFabric fabric,
+               const Plan& plan)
+      : membership_{membership},
+        control_{membership.control},
+        first_call_{plan.first_count},
+        fabric_{std::move(fabric)},
+        windows_{fabric_, context, membership.config.zero_copy.value_or(true)} {
+    if (!fabric_.resources) {
+      membership.log.warn("device calls will fail: {}", unjoined().what());
+      return;
+    }
+    launcher_.emplace(membership, *fabric_.resources, windows_);
+    control_.set_inspector([this] { inspect(); });
+  }
+
+  ~CudaExecutor() override {
+    if (!launcher_) return;
+    control_.set_inspector({});
+    const DeviceScope scope{fabric_.device};
+    const RelaxedCapture relaxed;
+    // Replays of a graph that outlives the communicator return at once.
+    std::atomic_ref{bulletin().stop}.store(1, std::memory_order_relaxed);
+    if (launcher_->order()->is_idle()) {
+      launcher_->graphs().bequeath(std::move(fabric_.resources));
+    } else {
+      // A kernel is stuck behind the user's own work, and will need the memory when it runs.
+      [[maybe_unused]] const auto* leaked = new std::shared_ptr{std::move(fabric_.resources)};
+    }
+    launcher_.reset();
+  }
+
+  [[nodiscard]] int device() const override { return fabric_.device; }
+
+  [[nodiscard]] std::string describe() const override {
+    if (!launcher_) return text("device calls: none, since ", unjoined().what(), "\n");
+    const ArenaLayout& layout = fabric_.resources->layout;
+    return text("device all_reduce: ", describe_choices(launcher_->tuning().thresholds()),
+                "\ndevice calls: up to ", layout.lanes(), " blocks, ", layout.bytes >> 20,
+                " MiB of queues, zero copy ", zero_copy_scope(), "\n");
+  }
+
+  [[nodiscard]] bool is_device_memory(const void* buffer) const override {
+    return PointerFacts::of(fabric_.driver, buffer).on_device();
+  }
+
+  [[nodiscard]] MaybeError check_buffer(const void* buffer) const override {
+    const PointerFacts facts = PointerFacts::of(fabric_.driver, buffer);
+    if (facts.managed != 0 || (facts.on_device() && facts.device == fabric_.device)) return {};
+    if (!facts.on_device()) {
+      return invalid_argument(
+          "a call with a stream takes device memory, but a buffer is on the host");
+    }
+    return invalid_argument("a buffer is on device ", facts.device,
+                            ", but the communicator is bound to device ", fabric_.device);
+  }
+
+  [[nodiscard]] MaybeError check_joined() const override {
+    return launcher_ ? MaybeError{} : unjoined();
+  }
+
+  MaybeError launch(const DeviceJob& job) override {
+    const DeviceScope scope{fabric_.device};
+    return fatal(launcher_->launch({&job, 1}, job.stream));
+  }
+
+  MaybeError fork(std::span<const DeviceJob> jobs, std::vector<Stream>& taken) override {
+    for (const DeviceJob& job : jobs) chains_[job.call.is_transfer() ? 1 : 0].jobs.push_back(job);
+    return each_chain([&](GroupChain& chain) { return chain.fork(taken); });
+  }
+
+  MaybeError launch_forked() override {
+    return each_chain([this](GroupChain& chain) {
+      if (control_.health().failed()) return control_.health().failure();
+      return chain.jobs.empty() ? MaybeError{} : launcher_->launch(chain.jobs, chain.stream());
+    });
+  }
+
+  MaybeError join() override {
+    return each_chain([](GroupChain& chain) { return chain.join(); });
+  }
+
+  Result<std::shared_ptr<void>> register_buffer(ByteView buffer,
+                                                const AllGather& all_gather) override {
+    const DeviceScope scope{fabric_.device};
+    const RelaxedCapture relaxed;
+    const std::weak_ptr<StreamOrder> order = launcher_ ? launcher_->order() : nullptr;
+    return windows_.open(buffer, all_gather, [order, timeout = timeout_of(membership_.config)] {
+      if (const auto alive = order.lock()) await_idle(*alive, deadline_after(timeout), nullptr);
+    });
+  }
+
+  void collect_faults() override {
+    if (!launcher_ || control_.health().failed()) return;
+    Fault& fault = bulletin().fault;
+    // Acquire: the kernel wrote the rest of the report, and then a fence, before this.
+    const FaultKind kind = std::atomic_ref{fault.kind}.load(std::memory_order_acquire);
+    const int rank = control_.rank();
+    if (kind == FaultKind::none) return;
+    const Signature& own = fault.own;
+    if (kind == FaultKind::mismatch) {
+      control_.fail(mismatch_error(rank, own, fault.peer, fault.other));
+    } else if (kind == FaultKind::departure) {
+      control_.fail(departure_error(rank, own, fault.peer));
+    } else {
+      control_.fail(
+          stall_error(rank, own, fault.peer, duration_text(timeout_of(membership_.config))));
+    }
+  }
+
+  std::uint32_t drain() override {
+    if (!launcher_) return first_call_;
+    const DeviceScope scope{fabric_.device};
+    const RelaxedCapture relaxed;
+    await_idle(*launcher_->order(), deadline_after(timeout_of(membership_.config)),
+               &control_.health());
+    collect_faults();
+    std::uint32_t calls = first_call_ + launcher_->launched();
+    // Only the device knows how often a graph was replayed.
+    if (launcher_->graphs().was_captured() && !control_.health().failed()) {
+      (void)copy_now(&calls, &fabric_.resources->station.lanes->calls, sizeof calls);
+    }
+    return calls;
+  }
+
+ private:
+  /// Kernels end by themselves on a failure or a timeout, unless they are stuck behind other work.
+  static void await_idle(const StreamOrder& order, Clock::time_point deadline,
+                         const Health* health) {
+    while (!order.is_idle() && Clock::now() < deadline) {
+      if (health != nullptr && health->failed()) {
+        deadline = std::min(deadline, Clock::now() + std::chrono::seconds{1});
+      }
+      std::this_thread::sleep_for(std::chrono::microseconds{100});
+    }
+  }
+
+  [[nodiscard]] Bulletin& bulletin() const { return *fabric_.resources->bulletin; }
+
+  [[nodiscard]] Error unjoined() const {
+    return invalid_argument("CudaP2p cannot join the GPUs of all ranks: ", fabric_.obstacle);
+  }
+
+  [[nodiscard]] const char* zero_copy_scope() const {
+    if (!membership_.config.zero_copy.value_or(true)) return "off, because CCL_ZERO_COPY is 0";
+    return fabric_.shared_addresses ? "between the user's buffers" : "between registered buffers";
+  }
+
+  /// On the control thread. Relaxed: each word says all that a kernel needs to know.
+  void inspect() {
+    collect_faults();
+    if (control_.health().failed()) {
+      std::atomic_ref{bulletin().stop}.store(1, std::memory_order_relaxed);
+    } else if (const auto left = control_.health().departures().device) {
+      const std::uint64_t word = static_cast<std::uint64_t>(left->rank + 1) << 32 | left->last_call;
+      std::atomic_ref{bulletin().departure}.store(word, std::memory_order_relaxed);
+    }
+  }
+
+  /// The peers' kernels would wait for one that could not be launched.
+  MaybeError fatal(const MaybeError& error) {
+    if (!error) return {};
+    return control_.fail(
+        {error->code(), text("rank ", control_.rank(), ": ", error->what()), control_.rank()});
+  }
+
+  template <class Visit>
+  MaybeError each_chain(const Visit& visit) {
+    const DeviceScope scope{fabric_.device};
+    const MaybeError first = fatal(visit(chains_[0]));
+    const MaybeError second = fatal(visit(chains_[1]));
+    return first ? first : second;
+  }
+
+  Membership& membership_;
+  ControlPlane& control_;
+  std::uint32_t first_call_;
+  DeviceFabric fabric_;
+  Windows windows_;
+  std::optional<KernelLauncher> launcher_;
+  std::array<GroupChain, 2> chains_;
+};
+
+template <>
+struct DeviceSupport<CudaP2p> {
+  static Result<int> count() {
+    int devices = 0;
+    if (MaybeError error = cuda_failure(cudaGetDeviceCount(&devices), "count the GPUs"))
+      return *error;
+    return devices;
+  }
+
+  static MaybeError select(int device) {
+    const cudaError_t status = cudaSetDevice(device);
+    const MaybeError error = cuda_failure(status, text("use device ", device));
+    return status == cudaErrorInvalidDevice ? invalid_argument(error->what()) : error;
+  }
+
+  static DeviceScope borrow(const DeviceExecutor* executor) {
+    return DeviceScope{executor->device()};
+  }
+
+  static Result<std::unique_ptr<DeviceExecutor>> start(Membership& membership,
+                                                       TransportContext& context,
+                                                       const Plan& plan) {
+    Result<DeviceFabric> fabric = DeviceSetup::run(membership, context, plan);
+    if (!fabric) return fabric.error();
+    return std::unique_ptr<DeviceExecutor>{
+        std::make_unique<CudaExecutor>(membership, context, std::move(*fabric), plan)};
+  }
+};
+
+}  // namespace ccl::inline v1::detail

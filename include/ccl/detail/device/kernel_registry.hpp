@@ -1,0 +1,68 @@
+#pragma once
+
+#include "../cuda/runtime.hpp"
+#include "interface.hpp"
+#include "layout.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// CUDA loads a kernel at its first launch, and may then wait for a running kernel that is itself
+/// waiting for this rank. So each instantiation enlists before `main`, and a communicator loads
+/// them all when it is made. A shared library has a list of its own.
+class __attribute__((visibility("hidden"))) KernelRegistry {
+ public:
+  explicit KernelRegistry(const KernelSet& kernels) noexcept
+      : kernels_{kernels}, next_{std::exchange(first, this)} {}
+
+  static MaybeError load_all() {
+    for (const KernelRegistry* entry = first; entry != nullptr; entry = entry->next_) {
+      const KernelSet& set = entry->kernels_;
+      for (const void* kernel : {set.one_shot, set.two_shot, set.eager, set.bulk, set.batch,
+                                 set.few_transfers, set.many_transfers}) {
+        if (MaybeError error = load(kernel)) return error;
+      }
+    }
+    return load(upload);
+  }
+
+  /// Null in a program that nvcc has compiled no part of, and that so makes no device call.
+  static inline const void* upload = nullptr;
+
+ private:
+  static MaybeError load(const void* kernel) {
+    if (kernel == nullptr) return {};
+    cudaFuncAttributes attributes{};
+    cudaError_t status = cudaFuncGetAttributes(&attributes, kernel);
+    // A launch that needs more stack than any before it would also wait for the GPU.
+    std::size_t stack = 0;
+    if (status == cudaSuccess) status = cudaDeviceGetLimit(&stack, cudaLimitStackSize);
+    if (status == cudaSuccess && stack < attributes.localSizeBytes) {
+      status = cudaDeviceSetLimit(cudaLimitStackSize, attributes.localSizeBytes);
+    }
+    return cuda_failure(status, "load ccl's kernels (were they built for this GPU?)");
+  }
+
+  static inline const KernelRegistry* first = nullptr;
+
+  KernelSet kernels_;
+  const KernelRegistry* next_;
+};
+
+template <class... Parameters>
+MaybeError launch_kernel(const void* kernel, int blocks, int threads, Stream stream,
+                         const Parameters*... parameters) {
+  void* arguments[] = {const_cast<void*>(static_cast<const void*>(parameters))...};
+  return cuda_failure(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)),
+                                       dim3(static_cast<unsigned>(threads)), arguments, 0, stream),
+                      "launch a kernel");
+}
+
+/// Writes `parts` to device memory, in stream order.
+inline MaybeError upload_parts(const void* kernel, std::byte* target, std::span<const Extent> parts,
+                               Stream stream) {
+  PartTable table{};
+  for (const Extent& part : parts) table.parts[table.count++] = part;
+  return launch_kernel(kernel, 1, 2 * most_device_ranks, stream, &target, &table);
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <type_traits>
+
+#include "kernel_registry.hpp"
+
+#if defined(__CUDACC__)
+
+// kernels/ stands beside include/ in the source tree, and inside include/ccl/ once installed.
+#if __has_include("../../kernels/entry.cuh")
+#include "../../kernels/entry.cuh"
+#else
+#include "../../../../kernels/entry.cuh"
+#endif
+
+namespace ccl::inline v1::detail {
+
+template <class Fold>
+struct __attribute__((visibility("hidden"))) KernelsOf {
+  static const KernelSet& get() {
+    (void)&enlisted;
+    static const KernelSet kernels = gather();
+    return kernels;
+  }
+
+ private:
+  template <class Kernel>
+  static const void* address(Kernel* kernel) {
+    return reinterpret_cast<const void*>(kernel);
+  }
+
+  static KernelSet gather() {
+    KernelSet set{.eager = address(&kernels::eager<Fold>),
+                  .bulk = address(&kernels::bulk<Fold>),
+                  .batch = address(&kernels::batch<Fold>)};
+    if constexpr (kernels::Folds<Fold>) {
+      constexpr std::size_t granule = common_multiple(sizeof(typename Fold::Value), sizeof(uint4));
+      static_assert(granule <= 2048,
+                    "ccl: on a device, an element that is reduced can have at most "
+                    "128 bytes, or 2048 if its size is a multiple of 16");
+      static_assert(sizeof(Fold) <= 1024, "ccl: a functor for a device can have at most 1 KiB");
+      // Whole sectors of the cache, where that is no burden.
+      set.granule = static_cast<std::uint32_t>(512 % granule == 0 ? 512 : granule);
+      if constexpr (sizeof(kernels::Word) % sizeof(typename Fold::Value) == 0) {
+        set.one_shot = address(&kernels::quick<Fold, false>);
+        set.two_shot = address(&kernels::quick<Fold, true>);
+      }
+    } else {
+      set.few_transfers = address(&kernels::transfers<ShortWorkList, Fold>);
+      set.many_transfers = address(&kernels::transfers<LongWorkList, Fold>);
+    }
+    return set;
+  }
+
+  static inline const KernelRegistry enlisted{get()};
+};
+
+[[gnu::visibility("hidden")]] inline const void* const upload_kernel = KernelRegistry::upload =
+    reinterpret_cast<const void*>(&kernels::upload<PartTable>);
+
+}  // namespace ccl::inline v1::detail
+
+#else
+
+namespace ccl::inline v1::detail {
+
+template <class Fold>
+struct KernelsOf {
+  static_assert(std::is_void_v<Fold>, "ccl: a call with a stream must be compiled by nvcc");
+  static const KernelSet& get();
+};
+
+}  // namespace ccl::inline v1::detail
+
+#endif

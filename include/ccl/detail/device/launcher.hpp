@@ -1,0 +1,219 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "tuning.hpp"
+#include "windows.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Turns device calls into kernel launches.
+class KernelLauncher {
+ public:
+  KernelLauncher(const Membership& membership, const DeviceResources& resources,
+                 const Windows& windows)
+      : log_{membership.log},
+        resources_{resources},
+        windows_{windows},
+        tuning_{membership.config, resources.station.size, resources.layout},
+        order_{std::make_shared<StreamOrder>(1 + 2 * resources.station.size)} {}
+
+  [[nodiscard]] const DeviceTuning& tuning() const { return tuning_; }
+  [[nodiscard]] const std::shared_ptr<StreamOrder>& order() const { return order_; }
+  [[nodiscard]] GraphHold& graphs() { return graphs_; }
+
+  /// How many collectives were launched outside a capture.
+  [[nodiscard]] std::uint32_t launched() const { return launched_; }
+
+  /// The jobs are all collectives or all transfers.
+  MaybeError launch(std::span<const DeviceJob> jobs, Stream stream) {
+    const Result<Capture> capture = Capture::of(stream);
+    if (!capture) return capture.error();
+    const bool transfers = jobs.front().call.is_transfer();
+    lines_.clear();
+    for (const DeviceJob& job : jobs) {
+      if (std::find(lines_.begin(), lines_.end(), line_of(job)) == lines_.end()) {
+        lines_.push_back(line_of(job));
+      }
+    }
+    if (MaybeError error = graphs_.attach(*capture)) return error;
+    if (MaybeError error = order_->enter(lines_, stream, *capture)) return error;
+    if (MaybeError error =
+            transfers ? launch_transfers(jobs, stream) : launch_collectives(jobs, stream)) {
+      return error;
+    }
+    if (!transfers && capture->id == 0) launched_ += static_cast<std::uint32_t>(jobs.size());
+    return order_->leave(lines_, stream, *capture);
+  }
+
+ private:
+  /// Fewer calls are quicker launched one by one than as a long list.
+  static constexpr std::size_t fewest_batched = 4;
+
+  static int line_of(const DeviceJob& job) {
+    return job.call.is_transfer() ? 1 + 2 * job.call.peer + (job.call.sends ? 1 : 0) : 0;
+  }
+
+  /// A fold without state is still a parameter.
+  static const void* fold_of(const DeviceJob& job) {
+    static constexpr std::array<std::byte, 16> nothing{};
+    return job.fold.empty() ? nothing.data() : job.fold.data();
+  }
+
+  PlannedWork plan(const DeviceJob& job) const {
+    PlannedWork planned = tuning_.plan(job, windows_.may_share());
+    if (planned.work.protocol == Protocol::zero_copy)
+      planned.work.exposure = exposure(planned.work);
+    return planned;
+  }
+
+  void trace(const DeviceJob& job, const Work& work) const {
+    if (!log_.enabled(LogLevel::trace)) return;
+    const bool shared = work.exposure != Exposure::hidden;
+    log_.trace("device {}, {}, {} blocks", describe(job.call, work.schedule.pattern),
+               work.protocol == Protocol::eager ? "eager" : (shared ? "zero copy" : "staged"),
+               work.slicing.lanes);
+  }
+
+  [[nodiscard]] std::uint16_t exposure(const Work& work) const {
+    const Extent own = work.slicing.part(resources_.station.rank);
+    const Extent whole{0, work.slicing.total};
+    const auto view = [](std::uintptr_t buffer, Extent extent) {
+      return ByteView{reinterpret_cast<const std::byte*>(buffer + extent.offset), extent.bytes};
+    };
+    const Pattern pattern = work.schedule.pattern;
+    return windows_.exposure(
+        view(work.input, pattern == Pattern::direct_all_gather ? own : whole),
+        view(work.output, pattern == Pattern::direct_reduce_scatter ? own : whole));
+  }
+
+  MaybeError launch_collectives(std::span<const DeviceJob> jobs, Stream stream) {
+    while (!jobs.empty()) {
+      const std::size_t alike = jobs.size() < fewest_batched ? 0 : count_batchable(jobs);
+      const std::size_t count = alike < fewest_batched ? 1 : alike;
+      const MaybeError error =
+          count == 1 ? launch_one(jobs.front(), stream) : launch_batch(jobs.first(count), stream);
+      if (error) return error;
+      jobs = jobs.subspan(count);
+    }
+    return {};
+  }
+
+  MaybeError launch_one(const DeviceJob& job, Stream stream) {
+    auto [work, threads] = plan(job);
+    trace(job, work);
+    if (!job.call.parts.empty()) {
+      std::byte* const table = resources_.own(resources_.layout.parts);
+      work.slicing.table = reinterpret_cast<const Extent*>(table);
+      if (MaybeError error = upload_parts(KernelRegistry::upload, table, job.call.parts, stream)) {
+        return error;
+      }
+    }
+    const void* kernel = work.protocol == Protocol::eager ? job.kernels->eager : job.kernels->bulk;
+    if (const int quick_threads = tuning_.quick_threads(work);
+        quick_threads != 0 && job.kernels->one_shot != nullptr) {
+      const bool one_shot = work.schedule.pattern == Pattern::one_shot_all_reduce;
+      kernel = one_shot ? job.kernels->one_shot : job.kernels->two_shot;
+      threads = quick_threads;
+    }
+    return launch_kernel(kernel, work.slicing.lanes, threads, stream, &resources_.station, &work,
+                         fold_of(job));
+  }
+
+  [[nodiscard]] std::size_t count_batchable(std::span<const DeviceJob> jobs) const {
+    const DeviceJob& first = jobs.front();
+    std::size_t count = 0;
+    for (const DeviceJob& job : jobs) {
+      if (count == LongWorkList::capacity || job.kernels != first.kernels ||
+          !std::equal(job.fold.begin(), job.fold.end(), first.fold.begin()) ||
+          !job.call.parts.empty() || plan(job).work.protocol != Protocol::eager) {
+        break;
+      }
+      ++count;
+    }
+    return count;
+  }
+
+  MaybeError launch_batch(std::span<const DeviceJob> jobs, Stream stream) {
+    LongWorkList& list = empty_list();
+    int blocks = 1;
+    int threads = 0;
+    for (const DeviceJob& job : jobs) {
+      const PlannedWork planned = plan(job);
+      trace(job, planned.work);
+      list.works[list.count++] = planned.work;
+      blocks = std::max(blocks, planned.work.slicing.lanes);
+      threads = std::clamp(planned.threads, threads, bulk_threads);
+    }
+    return launch_kernel(jobs.front().kernels->batch, blocks, threads, stream, &resources_.station,
+                         &list, fold_of(jobs.front()));
+  }
+
+  /// Takes the first transfer of every line, then the second, and so on. So a group that needs
+  /// several launches never has a receive wait behind the sends that it would make room for.
+  MaybeError launch_transfers(std::span<const DeviceJob> jobs, Stream stream) {
+    std::array<int, 1 + 2 * most_device_ranks> seen{};
+    turns_.clear();
+    for (const DeviceJob& job : jobs) {
+      turns_.emplace_back(seen[static_cast<std::size_t>(line_of(job))]++, &job);
+    }
+    std::sort(turns_.begin(), turns_.end());
+    for (std::span rest{turns_}; !rest.empty();) {
+      std::size_t count = std::min<std::size_t>(rest.size(), LongWorkList::capacity);
+      while (count < rest.size() && rest[count].first == rest[count - 1].first) --count;
+      if (MaybeError error = launch_turns(rest.first(count), stream)) return error;
+      rest = rest.subspan(count);
+    }
+    return {};
+  }
+
+  using Turn = std::pair<int, const DeviceJob*>;
+
+  MaybeError launch_turns(std::span<const Turn> turns, Stream stream) {
+    LongWorkList& list = empty_list();
+    std::array<int, 1 + 2 * most_device_ranks> blocks_of_line{};
+    for (const auto& [turn, job] : turns) {
+      Work& work = list.works[list.count++] = plan(*job).work;
+      trace(*job, work);
+      int& most = blocks_of_line[static_cast<std::size_t>(line_of(*job))];
+      most = std::max(most, work.slicing.lanes);
+    }
+    int blocks = 0;
+    for (int& entry : blocks_of_line) blocks += std::exchange(entry, blocks);
+    for (std::size_t i = 0; i < turns.size(); ++i) {
+      const int first_block = blocks_of_line[static_cast<std::size_t>(line_of(*turns[i].second))];
+      list.works[i].first_block = static_cast<std::uint16_t>(first_block);
+      list.works[i].first_lane = static_cast<std::uint16_t>(resources_.layout.lanes());
+    }
+    // A short list is the start of a long one.
+    const DeviceJob& any = *turns.front().second;
+    const bool few = list.count <= ShortWorkList::capacity;
+    // More blocks than this rank's share of the GPU fit only if they are smaller.
+    const int threads = blocks > resources_.layout.lanes() ? bulk_threads / 4 : bulk_threads;
+    return launch_kernel(few ? any.kernels->few_transfers : any.kernels->many_transfers, blocks,
+                         threads, stream, &resources_.station, &list, fold_of(any));
+  }
+
+  LongWorkList& empty_list() {
+    if (!list_) list_ = std::make_unique<LongWorkList>();
+    list_->count = 0;
+    return *list_;
+  }
+
+  const Log& log_;
+  const DeviceResources& resources_;
+  const Windows& windows_;
+  DeviceTuning tuning_;
+  std::shared_ptr<StreamOrder> order_;
+  GraphHold graphs_;
+  std::uint32_t launched_ = 0;
+  std::vector<int> lines_;
+  std::vector<Turn> turns_;
+  std::unique_ptr<LongWorkList> list_;
+};
+
+}  // namespace ccl::inline v1::detail

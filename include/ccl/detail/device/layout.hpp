@@ -1,0 +1,140 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "../schedule/call.hpp"
+
+// What the host and the kernels share. Each block of a kernel is one lane, and has a queue to each
+// peer's block of the same number. Senders write into the receiver's memory, so all polling is
+// local.
+namespace ccl::inline v1::detail {
+
+inline constexpr int most_device_ranks = 64;
+inline constexpr int most_quick_ranks = 8;
+inline constexpr int most_lanes = 63;
+inline constexpr int most_windows = 64;
+inline constexpr std::uint32_t queue_slots = schedule_window;
+inline constexpr std::uint32_t header_bytes = 128;
+inline constexpr int most_eager_threads = 1024;
+inline constexpr int bulk_threads = 512;
+
+/// The counters wrap, and live in device memory so that a captured graph can be replayed.
+struct alignas(64) Queue {
+  std::uint32_t sent = 0;
+  std::uint32_t received = 0;
+  /// The peer writes these two: how many messages it has consumed, and that it has given up and
+  /// touches this rank's buffers no more.
+  std::uint32_t acknowledged = 0;
+  std::uint32_t closed = 0;
+  /// A ring of slots, each a header and then room for an eager payload.
+  std::byte* inbox = nullptr;
+  std::byte* outbox = nullptr;
+  std::byte* bulk_inbox = nullptr;
+  std::byte* bulk_outbox = nullptr;
+  /// The peer's end.
+  Queue* remote = nullptr;
+};
+
+struct alignas(64) LaneState {
+  std::uint32_t calls = 0;
+  std::uint32_t failed = 0;
+  Place place{};
+};
+
+enum class FaultKind : std::uint32_t { none, mismatch, timeout, departure };
+
+struct Fault {
+  Signature own{};
+  Signature other{};
+  int peer = -1;
+  /// Written last.
+  FaultKind kind = FaultKind::none;
+};
+
+/// In pinned host memory. Kernels look at it only when they have waited a while.
+struct Bulletin {
+  /// The communicator has failed, so every wait must end.
+  std::uint32_t stop = 0;
+  /// 0, or one more than a rank that has left in the upper half, and its last call in the lower.
+  std::uint64_t departure = 0;
+  Fault fault{};
+};
+
+/// What a kernel needs only rarely.
+struct StationExtras {
+  Bulletin* bulletin = nullptr;
+  /// 0 is for ever.
+  std::uint64_t timeout_ns = 0;
+  /// Where each rank's registered buffers are mapped here, by window and then by rank.
+  const std::uintptr_t* windows = nullptr;
+  /// Taken by the one block that reports a fault.
+  std::uint32_t fault_claim = 0;
+};
+
+/// A rank's device state, as kernels get it.
+struct Station {
+  /// By lane, and then by peer.
+  Queue* queues = nullptr;
+  LaneState* lanes = nullptr;
+  StationExtras* extras = nullptr;
+  int rank = 0;
+  int size = 1;
+  std::uint32_t eager_slot_bytes = 0;
+  std::uint32_t bulk_slot_bytes = 0;
+};
+
+enum class Protocol : std::uint8_t {
+  /// Every 8 bytes carry 4 of data and a flag, so no fence is needed: the least latency.
+  eager,
+  /// Data, a fence, and then the header: the full bandwidth.
+  bulk,
+  /// Ranks work in each other's buffers if all can reach them, and else as in `bulk`.
+  zero_copy,
+};
+
+/// How peers can reach a call's buffers: not at all, by their addresses, or through two windows.
+struct Exposure {
+  static constexpr std::uint16_t hidden = 0;
+  static constexpr std::uint16_t plain = 1;
+
+  static constexpr std::uint16_t through(int input_window, int output_window) {
+    return static_cast<std::uint16_t>(2 + input_window * most_windows + output_window);
+  }
+  CCL_HOST_DEVICE static constexpr int input_window(int code) { return (code - 2) / most_windows; }
+  CCL_HOST_DEVICE static constexpr int output_window(int code) { return (code - 2) % most_windows; }
+};
+
+/// One call, ready to run.
+struct Work {
+  Signature signature{};
+  Slicing slicing{};
+  std::uintptr_t input = 0;
+  std::uintptr_t output = 0;
+  Weight weight = 0;
+  Schedule schedule{};
+  Protocol protocol = Protocol::eager;
+  std::uint16_t exposure = Exposure::hidden;
+  /// Of a transfer, which has its own blocks and lanes.
+  std::uint16_t first_block = 0;
+  std::uint16_t first_lane = 0;
+};
+
+template <int Capacity>
+struct WorkList {
+  static constexpr int capacity = Capacity;
+  int count = 0;
+  Work works[static_cast<std::size_t>(Capacity)];
+};
+
+/// A launch copies all of its parameters, so the common case has a short list.
+using ShortWorkList = WorkList<16>;
+using LongWorkList = WorkList<240>;
+
+/// Carries the parts of a call with counts to the device, in a way that a graph can capture.
+struct PartTable {
+  int count = 0;
+  Extent parts[2 * most_device_ranks];
+};
+
+}  // namespace ccl::inline v1::detail

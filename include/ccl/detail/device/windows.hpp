@@ -1,0 +1,148 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "setup.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// The buffers that ranks have registered, and so mapped into each other's processes. A window has
+/// the same number on every rank, and is reused only once all have dropped it.
+class Windows {
+ public:
+  /// `settle` waits for this rank's kernels, which may be using the peers' buffers.
+  using Settle = std::function<void()>;
+
+  Windows(const DeviceFabric& fabric, TransportContext& context, bool enabled)
+      : fabric_{fabric}, context_{context}, enabled_{enabled} {}
+
+  /// Whether any rank's buffers can be within the others' reach. The same on every rank.
+  [[nodiscard]] bool may_share() const { return fabric_.shared_addresses || ever_registered_; }
+
+  /// `input` and `output` are the parts of the buffers that the peers would touch.
+  [[nodiscard]] std::uint16_t exposure(ByteView input, ByteView output) const {
+    if (fabric_.shared_addresses) {
+      const auto reachable = [&](ByteView buffer) {
+        return fabric_.one_gpu || PointerFacts::of(fabric_.driver, buffer.data()).classic != 0;
+      };
+      return reachable(input) && reachable(output) ? Exposure::plain : Exposure::hidden;
+    }
+    const int input_window = window_of(input);
+    const int output_window = window_of(output);
+    if (input_window < 0 || output_window < 0) return Exposure::hidden;
+    return Exposure::through(input_window, output_window);
+  }
+
+  /// Collective. Gives null, on every rank, if the buffers need no window or cannot have one.
+  Result<std::shared_ptr<void>> open(ByteView buffer, const AllGather& all_gather, Settle settle) {
+    const Result<Bytes> gathered = all_gather(std::as_bytes(std::span{&own_offer(buffer), 1}));
+    if (!gathered) return gathered.error();
+    std::vector<Offer> offers(static_cast<std::size_t>(context_.size()));
+    std::memcpy(offers.data(), gathered->data(), gathered->size());
+    std::uint64_t free = ~std::uint64_t{0};
+    for (const Offer& offer : offers) free &= offer.free_windows;
+    if (free == 0) return std::shared_ptr<void>{};
+
+    const int number = std::countr_zero(free);
+    auto window = std::make_shared<Window>(fabric_.device, buffer);
+    const std::byte mapped{map(number, offers, *window)};
+    const Result<Bytes> verdicts = all_gather({&mapped, 1});
+    if (!verdicts) return verdicts.error();
+    for (const std::byte verdict : *verdicts) {
+      if (verdict == std::byte{0}) return std::shared_ptr<void>{};
+    }
+    window->settle = std::move(settle);
+    windows_[static_cast<std::size_t>(number)] = window;
+    ever_registered_ = true;
+    return std::shared_ptr<void>{std::move(window)};
+  }
+
+ private:
+  struct Offer {
+    /// None if the buffer cannot be shared.
+    std::uint64_t free_windows;
+    std::uintptr_t allocation;
+    std::uintptr_t address;
+    cudaIpcMemHandle_t handle;
+  };
+
+  struct Window {
+    Window(int own_device, ByteView own_buffer) : device{own_device}, buffer{own_buffer} {}
+    ~Window() {
+      const DeviceScope scope{device};
+      const RelaxedCapture relaxed;
+      if (settle) settle();
+      mappings.clear();
+    }
+
+    int device;
+    ByteView buffer;
+    Settle settle;
+    std::vector<IpcMapping> mappings;
+  };
+
+  const Offer& own_offer(ByteView buffer) {
+    offer_ = {};
+    const PointerFacts facts = PointerFacts::of(fabric_.driver, buffer.data());
+    if (!enabled_ || !fabric_.resources || fabric_.one_process || buffer.empty() ||
+        !facts.on_device() || facts.device != fabric_.device ||
+        cuda_failure(cudaIpcGetMemHandle(&offer_.handle, reinterpret_cast<void*>(facts.allocation)),
+                     "")) {
+      return offer_;
+    }
+    offer_.allocation = facts.allocation;
+    offer_.address = reinterpret_cast<std::uintptr_t>(buffer.data());
+    for (std::size_t i = 0; i < windows_.size(); ++i) {
+      if (windows_[i].expired()) offer_.free_windows |= std::uint64_t{1} << i;
+    }
+    return offer_;
+  }
+
+  bool map(int number, const std::vector<Offer>& offers, Window& window) const {
+    std::vector<std::uintptr_t> bases;
+    for (const Offer& offer : offers) {
+      const Peer& peer = context_.peer(static_cast<int>(bases.size()));
+      bases.push_back(offer.address);
+      if (peer.process == context_.self().process) {
+        // A process cannot open its own handles, and its other GPUs need peer access.
+        if (peer.pci_bus_id != context_.self().pci_bus_id) return false;
+        continue;
+      }
+      void* mapped = nullptr;
+      if (cuda_failure(cudaIpcOpenMemHandle(&mapped, offer.handle, cudaIpcMemLazyEnablePeerAccess),
+                       "")) {
+        return false;
+      }
+      window.mappings.emplace_back(mapped);
+      bases.back() += reinterpret_cast<std::uintptr_t>(mapped) - offer.allocation;
+    }
+    const DeviceResources& own = *fabric_.resources;
+    const std::size_t bytes = bases.size() * sizeof(std::uintptr_t);
+    return !copy_now(own.own(own.layout.windows + static_cast<std::size_t>(number) * bytes),
+                     bases.data(), bytes);
+  }
+
+  [[nodiscard]] int window_of(ByteView buffer) const {
+    for (std::size_t i = 0; i < windows_.size(); ++i) {
+      const std::shared_ptr<const Window> window = windows_[i].lock();
+      if (window && std::less_equal{}(window->buffer.data(), buffer.data()) &&
+          std::less_equal{}(std::to_address(buffer.end()), std::to_address(window->buffer.end()))) {
+        return static_cast<int>(i);
+      }
+    }
+    return -1;
+  }
+
+  const DeviceFabric& fabric_;
+  TransportContext& context_;
+  bool enabled_;
+  bool ever_registered_ = false;
+  Offer offer_{};
+  std::array<std::weak_ptr<const Window>, most_windows> windows_;
+};
+
+}  // namespace ccl::inline v1::detail

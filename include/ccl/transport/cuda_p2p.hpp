@@ -1,0 +1,69 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string>
+
+#include "../detail/link/peer_memory.hpp"
+#include "host_stack.hpp"
+
+namespace ccl::inline v1 {
+
+/// Joins the GPUs of one host, for ranks that are threads or processes. Their kernels write
+/// straight into each other's memory. Host buffers go between the same ranks as with InProcess and
+/// Shm. Include <ccl/cuda.cuh> to make a communicator of it.
+class CudaP2p {
+ public:
+  using DeviceTransport = CudaP2p;
+
+  static std::string name() { return "CudaP2p"; }
+
+  static bool reaches_all(const TransportContext& context) {
+    return !disabled(context) && InProcess::reaches_all(context);
+  }
+
+  Result<Bytes> open(TransportContext& context) {
+    int device = 0;
+    std::array<char, 32> bus_id{};
+    cudaError_t status = cudaGetDevice(&device);
+    if (status == cudaSuccess) status = cudaDeviceGetPCIBusId(bus_id.data(), 32, device);
+    if (MaybeError error = detail::cuda_failure(status, "find the current GPU")) return *error;
+    context.set_gpu(bus_id.data());
+    if (!context.all_in_process()) {
+      if (MaybeError error = context.listen(SocketKind::local)) return *error;
+    }
+    return host_.open(context);
+  }
+
+  Reach reach(TransportContext& context, int peer, ByteView address) {
+    const std::string obstacle = device_obstacle(context, peer);
+    if (!obstacle.empty()) return Reach::no(obstacle);
+    Reach verdict = host_.reach(context, peer, address);
+    if (verdict.reached) verdict.transport = name() + ", host buffers by " + verdict.transport;
+    return verdict;
+  }
+
+  Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
+                                        ByteView address) {
+    return host_.connect(context, spec, address);
+  }
+
+  /// Why the peer's device memory cannot be mapped, as far as is known without trying; else empty.
+  static std::string device_obstacle(const TransportContext& context, int peer) {
+    if (disabled(context)) return "CCL_P2P_DISABLE is set";
+    if (context.peer(peer).host != context.self().host) return "another host";
+    if (context.peer(peer).network != context.self().network) return "another network namespace";
+    return {};
+  }
+
+ private:
+  static bool disabled(const TransportContext& context) {
+    return context.config().p2p_disable.value_or(false);
+  }
+
+  Stack<InProcess, Shm> host_;
+};
+
+using CudaStack = Stack<CudaP2p, HostStack>;
+
+}  // namespace ccl::inline v1

@@ -1,0 +1,167 @@
+#pragma once
+
+#include <type_traits>
+
+#include "lane.cuh"
+#include "pack.cuh"
+
+// The data of a step between plain buffers. A few blocks must keep the memory system busy, so every
+// thread has many loads in flight before it uses the first. That takes all the registers, so these
+// are real calls: what the caller needs afterwards is saved once, outside the loops.
+namespace ccl::inline v1::detail::kernels {
+
+/// Data is read once, so it should not push anything else out of the cache.
+template <class Unit>
+__device__ __forceinline__ Unit load_once(const std::byte* address) {
+  return __ldcs(reinterpret_cast<const Unit*>(address));
+}
+
+__device__ __forceinline__ std::uintptr_t address_bits(const Endpoint* endpoints, int count) {
+  std::uintptr_t bits = 0;
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) bits |= reinterpret_cast<std::uintptr_t>(endpoints[i].address);
+  return bits;
+}
+
+/// Copies the whole units from `offset` on, and returns where they end.
+template <class Unit, int InFlight>
+__device__ __forceinline__ std::uint64_t move_units(const Endpoint& from, const Endpoint* to,
+                                                    int fanout, std::uint64_t offset,
+                                                    const Team& team) {
+  const std::uint64_t end = from.bytes / sizeof(Unit) * sizeof(Unit);
+  // A warp takes a whole tile, so that its accesses differ only by constants.
+  constexpr std::uint32_t stride = 32 * sizeof(Unit);
+  constexpr std::uint32_t tile = InFlight * stride;
+  offset += team.thread / 32 * tile + team.thread % 32 * sizeof(Unit);
+#pragma unroll 1
+  for (; offset < end; offset += team.threads / 32 * tile) {
+    const auto left = static_cast<std::uint32_t>(smaller<std::uint64_t>(end - offset, tile));
+    const std::byte* const source = from.address + offset;
+    Unit units[InFlight]{};
+#pragma unroll
+    for (int i = 0; i < InFlight; ++i) {
+      if (i * stride < left) units[i] = load_once<Unit>(source + i * stride);
+    }
+#pragma unroll 1
+    for (int j = 0; j < fanout; ++j) {
+      Unit* const target = global<Unit>(to[j].address + offset);
+#pragma unroll
+      for (int i = 0; i < InFlight; ++i) {
+        if (i * stride < left) target[i * 32] = units[i];
+      }
+    }
+  }
+  return end;
+}
+
+/// Copies source r to the `fanout` destinations from r * fanout on.
+__device__ __noinline__ inline void move_bulk(int routes, int fanout) {
+  const Workspace& shared = workspace();
+  const Team team{routes};
+  for (int route = team.first_route; route < routes; route += team.warps) {
+    const Endpoint from = shared.sources[route];
+    const Endpoint* const to = shared.destinations + route * fanout;
+    // In place, a rank's own part is already where it belongs. It is the last destination.
+    const int count = fanout - (to[fanout - 1].address == from.address ? 1 : 0);
+    if (count == 0) continue;
+    const std::uintptr_t bits = address_bits(&from, 1) | address_bits(to, count);
+    std::uint64_t done = 0;
+    if (bits % sizeof(uint4) == 0) {
+      done = move_units<uint4, 8>(from, to, count, 0, team);
+    } else if (bits % sizeof(unsigned) == 0) {
+      done = move_units<unsigned, 16>(from, to, count, 0, team);
+    }
+    if (done < from.bytes) move_units<unsigned char, 8>(from, to, count, done, team);
+  }
+}
+
+/// Folds the whole packs from `offset` on, and returns where they end. A thread loads `Depth` packs
+/// from each of `Width` sources at a time.
+template <class Unit, int Width, int Depth, class Fold>
+__device__ __forceinline__ std::uint64_t fold_units(const Workspace& shared, const Fold& fold,
+                                                    int operands, int fanout, bool finish,
+                                                    std::uint64_t offset) {
+  using Totals = Pack<Fold, Unit>;
+  using Bits = typename Totals::Bits;
+  // Wide packs and wide totals leave room for fewer in the registers.
+  constexpr int depth = larger<int>(Depth * sizeof(uint4) / larger(Totals::total_bytes, 16U), 1);
+  constexpr int width = Totals::bytes > 64 ? 1 : (Totals::bytes > 32 ? smaller(Width, 4) : Width);
+  constexpr std::uint32_t stride = bulk_threads * Totals::bytes;
+  const std::uint64_t end = shared.sources[0].bytes / Totals::bytes * Totals::bytes;
+
+#pragma unroll 1
+  for (offset += threadIdx.x * Totals::bytes; offset < end; offset += depth * stride) {
+    const auto left = static_cast<std::uint32_t>(smaller<std::uint64_t>(end - offset, ~0U));
+    Totals totals[depth];
+    const auto add_sources = [&](int base, auto is_first) {
+      Bits bits[width][depth]{};
+#pragma unroll
+      for (int s = 0; s < width; ++s) {
+        const bool present = base + s < operands;
+        const std::byte* const source = shared.sources[present ? base + s : 0].address + offset;
+#pragma unroll
+        for (int i = 0; i < depth; ++i) {
+#pragma unroll
+          for (int u = 0; u < Totals::units; ++u) {
+            const std::byte* const at = source + i * stride + u * sizeof(Unit);
+            if (present && i * stride < left) bits[s][i].unit[u] = load_once<Unit>(at);
+          }
+        }
+      }
+#pragma unroll
+      for (int s = 0; s < width; ++s) {
+        if (base + s >= operands) break;
+        const Weight weight = shared.sources[base + s].weight;
+#pragma unroll
+        for (int i = 0; i < depth; ++i) {
+          totals[i].add(fold, bits[s][i], weight, decltype(is_first)::value && s == 0,
+                        i * stride < left ? Totals::elements : 0);
+        }
+      }
+    };
+    add_sources(0, std::true_type{});
+#pragma unroll 1
+    for (int base = width; base < operands; base += width) add_sources(base, std::false_type{});
+
+    Bits results[depth];
+#pragma unroll
+    for (int i = 0; i < depth; ++i) results[i] = totals[i].result(fold, finish);
+#pragma unroll 1
+    for (int to = 0; to < fanout; ++to) {
+      Unit* const target = global<Unit>(shared.destinations[to].address + offset);
+#pragma unroll
+      for (int i = 0; i < depth; ++i) {
+#pragma unroll
+        for (int u = 0; u < Totals::units; ++u) {
+          if (i * stride < left) target[i * stride / sizeof(Unit) + u] = results[i].unit[u];
+        }
+      }
+    }
+  }
+  return end;
+}
+
+template <class Fold>
+__device__ __noinline__ void fold_bulk(const Fold fold, int operands, int fanout, bool finish) {
+  const Workspace& shared = workspace();
+  const std::uintptr_t bits =
+      address_bits(shared.sources, operands) | address_bits(shared.destinations, fanout);
+  std::uint64_t done = 0;
+  if (bits % sizeof(uint4) == 0) {
+    if (operands <= 2) {
+      __builtin_assume(operands <= 2);
+      done = fold_units<uint4, 2, 6>(shared, fold, operands, fanout, finish, 0);
+    } else if (operands <= 4) {
+      __builtin_assume(operands <= 4);
+      done = fold_units<uint4, 4, 4>(shared, fold, operands, fanout, finish, 0);
+    } else {
+      done = fold_units<uint4, 8, 2>(shared, fold, operands, fanout, finish, 0);
+    }
+  }
+  using Narrow = UnsignedOfSize<smaller<std::size_t>(alignof(typename Fold::Value), 8)>;
+  if (done < shared.sources[0].bytes) {
+    fold_units<Narrow, 2, 4>(shared, fold, operands, fanout, finish, done);
+  }
+}
+
+}  // namespace ccl::inline v1::detail::kernels

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <ccl/detail/base/fold.hpp>
+
+namespace ccl::inline v1::detail::kernels {
+
+/// Device-only, so that a functor that cannot run here is a compile error and not an empty kernel.
+template <class Fold, class Accumulator>
+__device__ __forceinline__ Accumulator combine(const Fold& fold, const Accumulator& a,
+                                               const Accumulator& b) {
+  if constexpr (is_functor_fold<Fold>) {
+    return static_cast<Accumulator>(fold.op(a, b));
+  } else {
+    return fold.combine(a, b);
+  }
+}
+
+/// Holds a `T`, which need not have a default constructor.
+template <class T>
+union Uninitialised {
+  __device__ __forceinline__ Uninitialised() {}
+  T value;
+};
+
+/// The fewest `Unit`s of memory that hold whole elements, and their running totals.
+template <class Fold, class Unit>
+class Pack {
+  using Value = typename Fold::Value;
+
+ public:
+  static constexpr std::uint32_t bytes = common_multiple(sizeof(Value), sizeof(Unit));
+  static constexpr int units = bytes / sizeof(Unit);
+  static constexpr int elements = bytes / sizeof(Value);
+  /// Of the registers that the totals take.
+  static constexpr std::uint32_t total_bytes =
+      elements * round_up<std::uint32_t>(sizeof(typename Fold::Accumulator), 4);
+
+  struct Bits {
+    Unit unit[units];
+  };
+
+  /// A functor sees only the first `valid` elements: the rest are padding.
+  __device__ __forceinline__ void add(const Fold& fold, const Bits& bits, Weight weight, bool first,
+                                      int valid = elements) {
+#pragma unroll
+    for (int i = 0; i < elements; ++i) {
+      Uninitialised<Value> element;
+      memcpy(&element.value, reinterpret_cast<const std::byte*>(&bits) + i * sizeof(Value),
+             sizeof(Value));
+      const auto lifted = fold.lift(element.value, weight);
+      const bool skip = first || (is_functor_fold<Fold> && i >= valid);
+      totals_[i].value = skip ? lifted : combine(fold, totals_[i].value, lifted);
+    }
+  }
+
+  __device__ __forceinline__ Bits result(const Fold& fold, bool finish) const {
+    Bits bits;
+#pragma unroll
+    for (int i = 0; i < elements; ++i) {
+      const Value element = finish ? fold.finish(totals_[i].value) : fold.lower(totals_[i].value);
+      memcpy(reinterpret_cast<std::byte*>(&bits) + i * sizeof(Value), &element, sizeof(Value));
+    }
+    return bits;
+  }
+
+ private:
+  Uninitialised<typename Fold::Accumulator> totals_[elements];
+};
+
+}  // namespace ccl::inline v1::detail::kernels

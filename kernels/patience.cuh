@@ -1,0 +1,72 @@
+#pragma once
+
+#include <ccl/detail/device/layout.hpp>
+
+#include "memory.cuh"
+
+// How a wait ends when the peer does not answer. A kernel never traps, since that would take the
+// user's CUDA context with it: it reports to the host and returns.
+namespace ccl::inline v1::detail::kernels {
+
+/// What a block knows of its call, for reports. It lives in shared memory.
+struct Errand {
+  StationExtras* extras;
+  Signature signature;
+};
+
+__device__ __noinline__ inline void report(const Errand& errand, FaultKind kind, int peer,
+                                           Signature own, Signature other) {
+  if (atomicCAS(&errand.extras->fault_claim, 0U, 1U) != 0U) return;
+  Bulletin& bulletin = *errand.extras->bulletin;
+  bulletin.fault.own = own;
+  bulletin.fault.other = other;
+  bulletin.fault.peer = peer;
+  fence();
+  store_relaxed(reinterpret_cast<std::uint32_t*>(&bulletin.fault.kind),
+                static_cast<std::uint32_t>(kind));
+  // Blocks that stop without a report of their own must not finish before the host can see this
+  // one.
+  fence();
+  store_relaxed(&bulletin.stop, 1);
+}
+
+/// Returns when the wait began, which the next call is given, or 0 if it must end.
+__device__ __noinline__ inline std::uint64_t look_up(const Errand& errand, int peer,
+                                                     std::uint64_t since) {
+  const Bulletin& bulletin = *errand.extras->bulletin;
+  if (load_relaxed(&bulletin.stop) != 0) return 0;
+  const Signature& call = errand.signature;
+  const std::uint64_t departure = load_relaxed(&bulletin.departure);
+  // Only lane 0 takes part in every collective, so only its numbers can be compared.
+  if (departure != 0 && blockIdx.x == 0 && call.collective != Collective::transfer &&
+      static_cast<std::int32_t>(static_cast<std::uint32_t>(departure) - call.sequence) < 0) {
+    report(errand, FaultKind::departure, static_cast<int>(departure >> 32) - 1, call, {});
+    return 0;
+  }
+  const std::uint64_t now = nanoseconds();
+  if (since == 0 || now < since) return now;
+  const std::uint64_t timeout = errand.extras->timeout_ns;
+  if (timeout == 0 || now - since < timeout) return since;
+  report(errand, FaultKind::timeout, peer, call, {});
+  return 0;
+}
+
+/// Paces one wait.
+class Patience {
+ public:
+  /// Call it once for each poll.
+  __device__ __forceinline__ bool is_exhausted(const Errand& errand, int peer) {
+    if (++polls_ % polls_between_looks != 0) return false;
+    since_ = look_up(errand, peer, since_);
+    return since_ == 0;
+  }
+
+ private:
+  /// About a millisecond: a look crosses the bus to the host.
+  static constexpr std::uint32_t polls_between_looks = 2048;
+
+  std::uint32_t polls_ = 0;
+  std::uint64_t since_ = 0;
+};
+
+}  // namespace ccl::inline v1::detail::kernels

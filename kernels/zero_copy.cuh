@@ -1,0 +1,112 @@
+#pragma once
+
+#include "steps.cuh"
+
+namespace ccl::inline v1::detail::kernels {
+
+/// Runs the one step of a direct schedule that handles this rank's own part, with the peers'
+/// buffers in place of the queues. That leaves nothing for the other steps to carry.
+class ZeroCopy {
+ public:
+  enum class Outcome { done, failed, declined };
+
+  __device__ __forceinline__ ZeroCopy(Lane& lane, const Work& work)
+      : lane_{lane},
+        work_{work},
+        step_{own_part_step(work.schedule, {.rank = lane.station.rank, .size = lane.station.size})},
+        has_peer_{lane.attends() && lane.peer() != lane.station.rank},
+        opening_{has_peer_ ? lane.channel().received() : 0} {}
+
+  /// Every rank sees every offer, so all decline or none does.
+  template <class Fold>
+  __device__ __forceinline__ Outcome run(const Fold& fold) {
+    bool exposed = true;
+    if (__syncthreads_or(lane_.attends() && !meet(exposed))) return withdraw();
+    if (__syncthreads_or(!exposed)) return Outcome::declined;
+    run_bulk_data(fold, step_, 1, step_.to.count() + 1);
+    __syncthreads();
+    return __syncthreads_or(has_peer_ && !part()) ? withdraw() : Outcome::done;
+  }
+
+ private:
+  enum { input_word = 4, output_word, exposure_word, offer_words };
+
+  __device__ __forceinline__ bool meet(bool& exposed) {
+    const int peer = lane_.peer();
+    Header<offer_words> offer = lane_.header<offer_words>(work_, 0, work_.weight);
+    offer.words[input_word] = work_.input - base(Exposure::input_window, lane_.station.rank);
+    offer.words[output_word] = work_.output - base(Exposure::output_window, lane_.station.rank);
+    offer.words[exposure_word] = work_.exposure;
+    if (has_peer_) {
+      Channel channel = lane_.channel();
+      if (!channel.reserve()) return false;
+      // Releases what the stream's earlier work did to the buffers.
+      fence();
+      channel.post(offer);
+      if (!channel.receive<true>(offer)) return false;
+      channel.release();
+    }
+    exposed = work_.exposure != Exposure::hidden && offer.words[exposure_word] == work_.exposure;
+
+    const Extent piece = share();
+    if (!has_peer_ || step_.from.everyone()) {
+      lane_.shared.sources[step_.position_of(peer)] =
+          plain(offer.words[input_word] + base(Exposure::input_window, peer), piece,
+                offer.words[offer.weight]);
+    }
+    if (const int index = has_peer_ ? step_.to.index_of(peer) : step_.to.count(); index >= 0) {
+      lane_.shared.destinations[index] =
+          plain(offer.words[output_word] + base(Exposure::output_window, peer), piece);
+    }
+    return true;
+  }
+
+  __device__ __forceinline__ bool part() const {
+    Channel channel = lane_.channel();
+    Header<4> header = lane_.header(work_, 0, 0);
+    if (!channel.reserve()) return false;
+    fence();
+    channel.post(header);
+    if (!channel.receive<true>(header)) return false;
+    channel.release();
+    return true;
+  }
+
+  /// The user may free the buffers once this kernel ends, so peers that were invited into them must
+  /// have left. One that has not started sees the closed queue and never will.
+  __device__ __forceinline__ Outcome withdraw() const {
+    if (!has_peer_) return Outcome::failed;
+    constexpr std::uint64_t in_flight_ns = 1'000'000;
+    constexpr std::uint64_t longest_ns = 500'000'000;
+    Channel channel = lane_.channel();
+    channel.close();
+    const std::uint64_t start = nanoseconds();
+    while (!channel.is_closed() && channel.received() - opening_ < 2 &&
+           !channel.has_arrived(opening_ + 1)) {
+      const bool started = channel.received() != opening_ || channel.has_arrived(opening_);
+      if (nanoseconds() - start > (started ? longest_ns : in_flight_ns)) break;
+    }
+    return Outcome::failed;
+  }
+
+  __device__ __forceinline__ std::uintptr_t base(int (*window)(int), int rank) const {
+    if (work_.exposure <= Exposure::plain) return 0;
+    return lane_.station.extras->windows[window(work_.exposure) * lane_.station.size + rank];
+  }
+
+  /// All of this block's slices, in one stretch.
+  __device__ __forceinline__ Extent share() const {
+    Slicing whole = work_.slicing;
+    whole.slice_bytes *= static_cast<std::uint64_t>(whole.rounds);
+    return whole.slice(step_.part, static_cast<int>(blockIdx.x), 0);
+  }
+
+  Lane& lane_;
+  const Work& work_;
+  Step step_;
+  bool has_peer_;
+  /// The number of the peer's first message.
+  std::uint32_t opening_;
+};
+
+}  // namespace ccl::inline v1::detail::kernels

@@ -1,0 +1,327 @@
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <thread>
+
+#include "../support/catch.hpp"
+#include "../support/skip.hpp"
+#include "processes.hpp"
+#include "support.cuh"
+
+using namespace ccl::testing;
+using namespace std::chrono_literals;
+using ccl::Errc;
+
+namespace {
+
+/// Eager in one hop, eager in two, and zero copy.
+constexpr std::size_t small = 5;
+constexpr std::size_t medium = 100'000;
+constexpr std::size_t large = 3'000'001;
+constexpr std::size_t room = 4 * large * sizeof(float);
+
+std::span<float> filled(const Workbench& bench, std::size_t count, int value,
+                        std::size_t first = 0) {
+  return bench.upload(std::vector<float>(count, static_cast<float>(value)), first);
+}
+
+void expect_all(const Workbench& bench, std::span<float> buffer, int value) {
+  expect(bench.download(buffer) == std::vector<float>(buffer.size(), static_cast<float>(value)),
+         ccl::detail::text(buffer.size(), " times ", value));
+}
+
+void expect_error(const ccl::Error& error, Errc code, std::string_view words) {
+  expect(error.code() == code && std::string_view{error.what()}.find(words) != std::string::npos,
+         ccl::detail::text(to_string(code), " with '", words, "', not ", to_string(error.code()),
+                           ": ", error.what()));
+}
+
+std::size_t count_nodes(const Graph& graph) {
+  std::size_t nodes = 0;
+  must(cudaGraphGetNodes(graph.get(), nullptr, &nodes));
+  return nodes;
+}
+
+}  // namespace
+
+TEST_CASE("a graph captured as the very first call replays, mixed with plain calls") {
+  CCL_NEEDS_GPU();
+  const std::size_t count = GENERATE(+small, +medium, +large);
+  REQUIRE_NOTHROW(run_on_gpus(4, room, [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> data = filled(bench, count, 1);
+    const Graph graph = bench.capture([&] { comm.all_reduce(data, ccl::sum, bench.stream()); });
+    expect(count_nodes(graph) == 1, "one kernel for one call");
+    const Replay replay = Workbench::instantiate(graph);
+    comm.barrier();
+    for (int turn = 0; turn < 3; ++turn) {
+      bench.launch(replay);
+      bench.launch(replay);
+      comm.all_reduce(data, ccl::sum, bench.stream());
+    }
+    expect_all(bench, data, 1 << 18);
+    comm.check();
+    comm.barrier();
+  }));
+}
+
+TEST_CASE("a graph may outlive its communicator") {
+  CCL_NEEDS_GPU();
+  const Workbench bench{1024};
+  auto comm = GpuCommunicator::from_environment();
+  const std::span<float> data = filled(bench, small, 3);
+  const Replay replay = Workbench::instantiate(
+      bench.capture([&] { comm.all_reduce(data, ccl::sum, bench.stream()); }));
+  comm = {};
+  bench.launch(replay);
+  REQUIRE_NOTHROW(expect_all(bench, data, 3));
+}
+
+TEST_CASE("calls on different streams run in the order in which they were made") {
+  CCL_NEEDS_GPU();
+  const std::vector<Workbench> others = make_benches(3, 16);
+  REQUIRE_NOTHROW(run_on_gpus(3, room, [&](GpuCommunicator& comm, const Workbench& bench) {
+    const Workbench& other = others[static_cast<std::size_t>(comm.rank())];
+    const std::span<float> data = filled(bench, large, 1);
+    for (int turn = 0; turn < 4; ++turn) {
+      comm.all_reduce(data, ccl::sum, other.stream());
+      comm.all_reduce(data, ccl::sum, bench.stream());
+    }
+    expect_all(bench, data, 6561);
+    comm.check();
+  }));
+}
+
+TEST_CASE("a group of many small device calls is one launch") {
+  CCL_NEEDS_GPU();
+  REQUIRE_NOTHROW(run_on_gpus(4, room, [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> data = filled(bench, 200 * 199 / 2 * 3, comm.rank());
+    const Graph graph = bench.capture([&] {
+      ccl::group([&] {
+        for (std::size_t i = 0; i < 200; ++i) {
+          comm.all_reduce(data.subspan(i * (i - 1) / 2 * 3, i * 3), ccl::sum, bench.stream());
+        }
+      });
+    });
+    expect(count_nodes(graph) == 1, "one kernel for the group");
+    const Replay replay = Workbench::instantiate(graph);
+    comm.barrier();
+    bench.launch(replay);
+    expect_all(bench, data, 6);
+    comm.check();
+    comm.barrier();
+  }));
+}
+
+TEST_CASE("a group may hold more transfers than one launch") {
+  CCL_NEEDS_GPU();
+  REQUIRE_NOTHROW(run_on_gpus(2, room, [&](GpuCommunicator& comm, const Workbench& bench) {
+    constexpr std::size_t messages = 400;
+    const std::span<float> out = filled(bench, messages * 10, -1);
+    const std::span<float> in = filled(bench, messages * 10, comm.rank(), out.size());
+    const int peer = 1 - comm.rank();
+    ccl::group([&] {
+      for (std::size_t i = 0; i < messages; ++i)
+        comm.send(in.subspan(i * 10, 10), peer, bench.stream());
+      for (std::size_t i = 0; i < messages; ++i)
+        comm.recv(out.subspan(i * 10, 10), peer, bench.stream());
+    });
+    expect_all(bench, out, peer);
+    comm.check();
+  }));
+}
+
+TEST_CASE("a pending device transfer does not hold up collectives") {
+  CCL_NEEDS_GPU();
+  const std::vector<Workbench> others = make_benches(2, room);
+  REQUIRE_NOTHROW(run_on_gpus(2, room, [&](GpuCommunicator& comm, const Workbench& bench) {
+    const Workbench& other = others[static_cast<std::size_t>(comm.rank())];
+    const std::span<float> message = filled(other, large, 7 - comm.rank());
+    const std::span<float> data = filled(bench, small, 1);
+    if (comm.rank() == 0) comm.send(message, 1, other.stream());
+    comm.all_reduce(data, ccl::sum, bench.stream());
+    bench.wait();
+    if (comm.rank() == 1) comm.recv(message, 0, other.stream());
+    expect_all(other, message, 7);
+    expect_all(bench, data, 2);
+    comm.check();
+  }));
+}
+
+TEST_CASE("one thread creates, splits and drives all ranks") {
+  CCL_NEEDS_GPU();
+  std::vector<Workbench> benches;
+  for (int rank = 0; rank < 4; ++rank) benches.emplace_back(room);
+  auto comms = GpuCommunicator::create_all({0, 0, 0, 0}, patient());
+  std::vector<GpuCommunicator> halves(4);
+  std::vector<ccl::Registration> registrations(4);
+  std::vector<std::span<float>> data;
+  ccl::group([&] {
+    for (std::size_t r = 0; r < 4; ++r) {
+      data.push_back(filled(benches[r], large, comms[r].rank()));
+      halves[r] = comms[r].split(comms[r].rank() % 2, 0);
+      registrations[r] = comms[r].register_buffer(data[r]);
+    }
+  });
+  const bool one_stream = GENERATE(false, true);
+  for (auto* ranks : {&halves, &comms}) {
+    ccl::group([&] {
+      for (std::size_t r = 0; r < 4; ++r) {
+        (*ranks)[r].all_reduce(data[r], ccl::sum, benches[one_stream ? 0 : r].stream());
+      }
+    });
+  }
+  for (std::size_t r = 0; r < 4; ++r) {
+    CHECK_NOTHROW(expect_all(benches[r], data[r], 12));
+    CHECK_NOTHROW(comms[r].check());
+  }
+}
+
+TEST_CASE("a CUDA stack takes host buffers too, but no buffer in the wrong memory") {
+  CCL_NEEDS_GPU();
+  REQUIRE_NOTHROW(run_on_gpus(2, room, [&](GpuCommunicator& comm, const Workbench& bench) {
+    std::vector<float> host(small, 1);
+    const std::span<float> device = filled(bench, small, 1);
+    const auto refuses = [&](std::string_view words, const auto& call) {
+      expect_error(error_of(comm, bench, call), Errc::invalid_argument, words);
+    };
+    refuses("on the host", [&] { comm.all_reduce(host, ccl::sum, bench.stream()); });
+    refuses("needs a stream", [&] { comm.all_reduce(device, ccl::sum); });
+    refuses("overlap",
+            [&] { comm.all_reduce(device.first(3), device.last(3), ccl::sum, bench.stream()); });
+    comm.all_reduce(host, ccl::sum);
+    comm.all_reduce(device, ccl::sum, bench.stream());
+    expect(host == std::vector<float>(small, 2), "the host's sum");
+    expect_all(bench, device, 2);
+  }));
+}
+
+TEST_CASE("CudaP2p alone is a transport, and says why when it cannot join two ranks") {
+  CCL_NEEDS_GPU();
+  const auto sum = [](auto& comm) { expect(comm.all_reduce(1, ccl::sum) == 2, "the sum"); };
+  CHECK_NOTHROW(ccl::run_local<ccl::CudaP2p>(2, sum));
+  CHECK_THROWS_AS(ccl::run_local<ccl::CudaP2p>(2, sum, {.p2p_disable = true}), ccl::Error);
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    sum(comm);
+    expect_error(error_of(comm, bench, [&] { comm.barrier(bench.stream()); }),
+                 Errc::invalid_argument, "CCL_P2P_DISABLE");
+  };
+  CHECK_NOTHROW(run_on_gpus(2, 16, body, {.p2p_disable = true}));
+}
+
+TEST_CASE("ranks that disagree on the GPU get a mismatch that shows both calls") {
+  CCL_NEEDS_GPU();
+  const auto [usual, odd] = GENERATE(table<std::size_t, std::size_t>(
+      {{small, 0}, {small, large}, {medium, medium + 1}, {large, large - 1}}));
+  ccl::Config config;
+  config.algo = GENERATE(ccl::Algorithm::automatic, ccl::Algorithm::ring);
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> all = filled(bench, large + 1, 1);
+    const std::size_t count = comm.rank() == 2 ? odd : usual;
+    comm.barrier(bench.stream());
+    const ccl::Error error =
+        error_of(comm, bench, [&] { comm.all_reduce(all.first(count), ccl::sum, bench.stream()); });
+    for (const std::size_t shown : {usual, odd}) {
+      expect_error(error, Errc::mismatch,
+                   ccl::detail::text("all_reduce(", shown, " x float32, sum)"));
+    }
+    expect_all(bench, all, 1);
+  };
+  CAPTURE(usual, odd, *config.algo);
+  REQUIRE_NOTHROW(run_on_gpus(4, room, body, config));
+}
+
+TEST_CASE("a kernel that waits ends on abort, on a timeout, and when the peer leaves") {
+  CCL_NEEDS_GPU();
+  const std::size_t count = GENERATE(+small, +large);
+  const Errc ending = GENERATE(Errc::aborted, Errc::timeout, Errc::peer_lost);
+  ccl::Config config;
+  if (ending == Errc::timeout) config.timeout = 1s;
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> data = filled(bench, count, 1);
+    comm.all_reduce(data, ccl::sum, bench.stream());
+    bench.wait();
+    comm.barrier();
+    if (comm.rank() == 1) {
+      std::this_thread::sleep_for(50ms);
+      if (ending == Errc::aborted) comm.abort();
+      while (ending == Errc::timeout && !comm.status()) std::this_thread::sleep_for(10ms);
+      return;
+    }
+    const ccl::Error error = error_of(comm, bench, [&] {
+      for (int call = 0; call < 3; ++call) comm.all_reduce(data, ccl::sum, bench.stream());
+    });
+    expect_error(error, ending, "rank 1");
+    expect(error.culprit() == 1, "rank 1 to be the culprit");
+    expect_all(bench, data, 3);
+  };
+  CAPTURE(count, ending);
+  REQUIRE_NOTHROW(run_on_gpus(3, room, body, config));
+}
+
+TEST_CASE("a rank may leave while its last kernel still runs") {
+  CCL_NEEDS_GPU();
+  REQUIRE_NOTHROW(run_on_gpus(3, room, [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> data = filled(bench, large, 1);
+    if (comm.rank() == 2) std::this_thread::sleep_for(50ms);
+    comm.all_reduce(data, ccl::sum, bench.stream());
+    if (comm.rank() == 0) return;
+    expect_all(bench, data, 3);
+    comm.check();
+  }));
+}
+
+TEST_CASE("making and destroying a communicator does not wait for another's kernels") {
+  CCL_NEEDS_GPU();
+  REQUIRE_NOTHROW(run_on_gpus(2, room, [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> data = filled(bench, small, 1);
+    if (comm.rank() == 0) comm.all_reduce(data, ccl::sum, bench.stream());
+    comm.barrier();
+    expect(comm.split(0, 0).size() == 2, "a child of both ranks");
+    comm.barrier();
+    if (comm.rank() == 1) comm.all_reduce(data, ccl::sum, bench.stream());
+    bench.wait();
+    comm.check();
+    expect_all(bench, data, 2);
+  }));
+}
+
+TEST_CASE("communicators leave no device memory behind") {
+  CCL_NEEDS_GPU();
+  const auto free_memory_after = [](int turns) {
+    for (int turn = 0; turn < turns; ++turn) ccl::run_local<ccl::CudaStack>(2, [](auto&) {});
+    std::size_t free = 0;
+    std::size_t total = 0;
+    must(cudaMemGetInfo(&free, &total));
+    return free;
+  };
+  const std::size_t before = free_memory_after(1);
+  CHECK(free_memory_after(10) >= before);
+}
+
+TEST_CASE("a rank of the test of a killed process", "[.][doomed_rank]") {
+  select_gpu();
+  const Workbench bench{room};
+  auto comm = GpuCommunicator::from_environment();
+  const ccl::Registration registration = comm.register_buffer(bench.bytes());
+  const std::span<float> data = filled(bench, large, 0);
+  const ccl::Error error = error_of(comm, bench, [&] {
+    for (int call = 0;; ++call) {
+      comm.all_reduce(data, ccl::sum, bench.stream());
+      bench.wait();
+      if (call == 3) expect(std::puts("running") >= 0 && std::fflush(stdout) == 0, "to print");
+    }
+  });
+  CHECK(error.code() == Errc::peer_lost);
+  CHECK(error.culprit() == 1);
+  CHECK_NOTHROW(expect_all(bench, filled(bench, small, 4), 4));
+}
+
+TEST_CASE("a process that is killed in mid-call is named, and the survivor's GPU stays usable") {
+  CCL_NEEDS_GPU();
+  std::list<Process> ranks = start_ranks("[doomed_rank]", 2);
+  CHECK(ranks.back().wait_for("running"));
+  ranks.back().kill();
+  const auto status = ranks.front().wait();
+  CAPTURE(ranks.front().output(), ranks.back().output());
+  CHECK(status == 0);
+}

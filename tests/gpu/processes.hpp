@@ -1,0 +1,25 @@
+#pragma once
+
+#include <list>
+#include <string>
+
+#include "../support/process.hpp"
+
+namespace ccl::testing {
+
+/// Runs this program again as each rank of a job, on the hidden test case that has `tag`. That
+/// spares compiling the kernels into a second program.
+inline std::list<Process> start_ranks(const std::string& tag, int ranks, Environment extra = {}) {
+  extra["CCL_SIZE"] = std::to_string(ranks);
+  extra["CCL_SECRET"] = std::to_string(::getpid()) + tag;
+  extra.emplace("CCL_TIMEOUT", "30");
+  std::list<Process> processes;
+  for (int rank = 0; rank < ranks; ++rank) {
+    extra["CCL_RANK"] = std::to_string(rank);
+    processes.emplace_back(std::filesystem::read_symlink("/proc/self/exe"),
+                           std::vector<std::string>{tag}, extra);
+  }
+  return processes;
+}
+
+}  // namespace ccl::testing

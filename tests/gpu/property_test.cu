@@ -1,0 +1,118 @@
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+
+#include "../support/catch.hpp"
+#include "../support/skip.hpp"
+#include "processes.hpp"
+#include "sequence.cuh"
+
+using namespace ccl::testing;
+
+namespace {
+
+ccl::Config gpu_config(std::uint64_t seed) {
+  ccl::Config config = config_for_seed(seed);
+  config.timeout.reset();
+  config.zero_copy = seed / 4 % 2 == 0;
+  if (seed % 5 == 0) config.max_ctas = 1 + static_cast<int>(seed % 3);
+  return patient(config);
+}
+
+ccl::detail::Plan shuffled_plan(int ranks, std::uint64_t seed) {
+  std::mt19937_64 random{seed};
+  ccl::detail::Plan plan;
+  std::vector<int> order(static_cast<std::size_t>(ranks));
+  std::iota(order.begin(), order.end(), 0);
+  for (int channel = 0; channel < 2; ++channel) {
+    std::shuffle(order.begin(), order.end(), random);
+    plan.channels.push_back(order);
+  }
+  return plan;
+}
+
+void run_with_plan(const ccl::detail::Plan& plan, std::uint64_t seed) {
+  const int ranks = static_cast<int>(plan.channels[0].size());
+  const SequenceShape shape{.seed = seed, .batches = 12, .most_bytes = 4 << 20};
+  const std::vector<Workbench> benches = make_benches(ranks, shape.memory());
+  const auto bootstraps = ccl::InProcessBootstrap::create(ranks);
+  int devices = 0;
+  must(cudaGetDeviceCount(&devices));
+  ccl::detail::FirstCause failures;
+  const auto rank_main = [&](int rank) {
+    const auto index = static_cast<std::size_t>(rank);
+    GpuCommunicator comm;
+    failures.watch([&] {
+      must(cudaSetDevice(rank % devices));
+      comm = ccl::detail::CommunicatorAccess::adopt<ccl::CudaStack>(
+          ccl::detail::join<ccl::CudaStack>(bootstraps[index], gpu_config(seed), plan));
+      run_gpu_sequence(comm, benches[index], shape);
+    });
+  };
+  REQUIRE_FALSE(ccl::detail::run_in_parallel(ranks, rank_main));
+  REQUIRE_NOTHROW(failures.rethrow());
+}
+
+}  // namespace
+
+TEST_CASE("on the GPU, random sequences of operations match a serial reference") {
+  CCL_NEEDS_GPU();
+  // Every rank count meets every algorithm, with and without zero copy.
+  for (std::uint64_t seed = 0; seed < 64; ++seed) {
+    const int ranks = 1 + static_cast<int>(seed / 8);
+    const SequenceShape shape{.seed = seed, .batches = 12, .most_bytes = 6 << 20};
+    CAPTURE(seed, ranks);
+    const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+      run_gpu_sequence(comm, bench, shape);
+    };
+    REQUIRE_NOTHROW(run_on_gpus(ranks, shape.memory(), body, gpu_config(seed)));
+  }
+}
+
+TEST_CASE("on the GPU, a shuffled plan of two channels gives the same results") {
+  CCL_NEEDS_GPU();
+  for (const std::uint64_t seed : {101U, 102U, 105U, 106U}) {
+    CAPTURE(seed);
+    run_with_plan(shuffled_plan(4 + static_cast<int>(seed % 4), seed), seed);
+  }
+}
+
+TEST_CASE("on the GPU, the counters may wrap") {
+  CCL_NEEDS_GPU();
+  std::uint64_t seed = 200;
+  // Flags repeat at 2^31, and the counters at 2^32.
+  for (const std::uint32_t wrap : {1U << 31, 0U}) {
+    for (int algorithm = 0; algorithm < 3; ++algorithm) {
+      ccl::detail::Plan plan = shuffled_plan(3, ++seed);
+      plan.first_count = wrap - 12;
+      CAPTURE(seed, wrap);
+      run_with_plan(plan, seed);
+    }
+  }
+}
+
+TEST_CASE("a rank of the test of processes", "[.][sequence_rank]") {
+  const SequenceShape shape{.seed = 7, .batches = 24, .most_bytes = 6 << 20};
+  select_gpu();
+  const Workbench bench{shape.memory()};
+  auto comm = GpuCommunicator::from_environment();
+  run_gpu_sequence(comm, bench, shape);
+  const ccl::Registration registration = comm.register_buffer(bench.bytes());
+  comm.all_reduce(bench.span<float>(1 << 20), ccl::sum, bench.stream());
+  run_gpu_sequence(comm, bench, shape);
+  REQUIRE_FALSE(comm.status());
+}
+
+TEST_CASE("on the GPU, processes get the same results, with and without registered buffers") {
+  CCL_NEEDS_GPU();
+  const auto [ranks, algorithm] =
+      GENERATE(table<int, std::string>({{2, "auto"}, {2, "ring"}, {2, "tree"}, {3, "auto"}}));
+  for (Process& rank :
+       start_ranks("[sequence_rank]", ranks, {{"CCL_ALGO", algorithm}, {"CCL_DEBUG", "TRACE"}})) {
+    const auto status = rank.wait();
+    CAPTURE(ranks, algorithm, rank.output());
+    CHECK(status == 0);
+    CHECK(rank.printed(", staged,"));
+    if (algorithm == "auto") CHECK(rank.printed(", zero copy,"));
+  }
+}

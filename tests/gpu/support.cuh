@@ -1,0 +1,156 @@
+#pragma once
+
+#include <ccl/cuda.cuh>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+// Ranks that share a GPU deadlock if one allocates or frees while another's kernel waits for it, so
+// every rank gets all its memory before the first call and frees it after the last.
+namespace ccl::testing {
+
+using GpuCommunicator = Communicator<CudaStack>;
+
+inline void must(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error{cudaGetErrorString(status)};
+}
+
+/// Ranks cannot use Catch2's macros, which are not thread-safe.
+inline void expect(bool condition, const std::string& what) {
+  if (!condition) throw std::runtime_error{"expected " + what};
+}
+
+inline bool has_gpu() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
+}
+
+/// For a rank that is a process.
+inline void select_gpu() {
+  int count = 0;
+  must(cudaGetDeviceCount(&count));
+  must(cudaSetDevice(local_rank() % count));
+}
+
+template <class Handle, auto Destroy>
+using Owned = std::unique_ptr<Handle, detail::CudaDeleter<Destroy>>;
+using Graph = Owned<CUgraph_st, &cudaGraphDestroy>;
+using Replay = Owned<CUgraphExec_st, &cudaGraphExecDestroy>;
+
+/// A stream and some memory on the current device.
+class Workbench {
+ public:
+  explicit Workbench(std::size_t bytes) : bytes_{bytes} {
+    void* memory = nullptr;
+    must(cudaMalloc(&memory, bytes));
+    memory_.reset(memory);
+    cudaStream_t stream = nullptr;
+    must(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    stream_.reset(stream);
+  }
+
+  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
+  [[nodiscard]] std::span<std::byte> bytes() const {
+    return {static_cast<std::byte*>(memory_.get()), bytes_};
+  }
+
+  /// `count` elements from element `first` on.
+  template <class T>
+  [[nodiscard]] std::span<T> span(std::size_t count, std::size_t first = 0) const {
+    expect((first + count) * sizeof(T) <= bytes_, "the buffer to fit the workbench");
+    return {static_cast<T*>(memory_.get()) + first, count};
+  }
+
+  template <class T>
+  std::span<T> upload(const std::vector<T>& values, std::size_t first = 0) const {
+    const std::span<T> target = span<T>(values.size(), first);
+    copy(target.data(), values.data(), target.size_bytes());
+    return target;
+  }
+
+  template <class T>
+  [[nodiscard]] std::vector<T> download(std::span<T> source) const {
+    std::vector<T> values(source.size());
+    copy(values.data(), source.data(), source.size_bytes());
+    return values;
+  }
+
+  void wait() const { must(cudaStreamSynchronize(stream())); }
+
+  template <class Calls>
+  [[nodiscard]] Graph capture(const Calls& calls) const {
+    must(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal));
+    calls();
+    cudaGraph_t graph = nullptr;
+    must(cudaStreamEndCapture(stream(), &graph));
+    return Graph{graph};
+  }
+
+  [[nodiscard]] static Replay instantiate(const Graph& graph) {
+    cudaGraphExec_t replay = nullptr;
+    must(cudaGraphInstantiate(&replay, graph.get()));
+    return Replay{replay};
+  }
+
+  void launch(const Replay& replay) const { must(cudaGraphLaunch(replay.get(), stream())); }
+
+ private:
+  /// A copy of pageable memory holds a lock of the driver's while it waits for the stream.
+  void copy(void* to, const void* from, std::size_t bytes) const {
+    wait();
+    must(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()));
+    wait();
+  }
+
+  std::size_t bytes_;
+  Owned<void, &cudaFree> memory_;
+  detail::OwnedStream stream_;
+};
+
+/// One for each rank, on the device that `run_local` gives it.
+inline std::vector<Workbench> make_benches(int ranks, std::size_t bytes) {
+  int devices = 0;
+  must(cudaGetDeviceCount(&devices));
+  std::vector<Workbench> benches;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const detail::DeviceScope scope{rank % devices};
+    benches.emplace_back(bytes);
+  }
+  return benches;
+}
+
+inline Config patient(Config config = {}) {
+  config.timeout = config.timeout.value_or(std::chrono::seconds{10});
+  return config;
+}
+
+/// Runs `body(comm, bench)` on threads.
+template <class Body>
+void run_on_gpus(int ranks, std::size_t bytes, const Body& body, const Config& config = {}) {
+  const std::vector<Workbench> benches = make_benches(ranks, bytes);
+  run_local<CudaStack>(
+      ranks,
+      [&](GpuCommunicator& comm) { body(comm, benches[static_cast<std::size_t>(comm.rank())]); },
+      patient(config));
+}
+
+/// The error that `calls` ends in, on the host or on the stream.
+template <class Calls>
+Error error_of(GpuCommunicator& comm, const Workbench& bench, const Calls& calls) {
+  try {
+    calls();
+    bench.wait();
+    comm.check();
+  } catch (const Error& error) {
+    bench.wait();
+    return error;
+  }
+  throw std::runtime_error{detail::text("expected an error on rank ", comm.rank())};
+}
+
+}  // namespace ccl::testing
+
+#define CCL_NEEDS_GPU() \
+  if (!::ccl::testing::has_gpu()) CCL_SKIP("there is no GPU")
