@@ -39,6 +39,7 @@ class Lane {
       reinterpret_cast<uint4*>(&shared.state)[from_end] =
           reinterpret_cast<const uint4*>(&station.lanes[index])[from_end];
     }
+    if (from_end == 0) shared.errand.extras = station.extras;
     if (attends()) shared.queues[peer()] = load_queue(home());
     __syncthreads();
     sequence_ = shared.state.calls;
@@ -47,9 +48,9 @@ class Lane {
   /// Returns false if an earlier kernel failed, which leaves the queues in no known state.
   __device__ __forceinline__ bool begin(const Work& work) {
     if (only_peer_ < 0) ++sequence_;
-    // Read only by threads that have waited long, when these stores are long done.
+    // Read only by threads that have waited long, when this store is long done.
     if (threadIdx.x == blockDim.x - 1) {
-      shared.errand = {station.extras, signature(work)};
+      shared.errand.signature = signature(work);
       if (only_peer_ < 0) station.lanes[index_].calls = sequence_;
     }
     return shared.state.failed == 0;

@@ -116,3 +116,23 @@ TEST_CASE("on the GPU, processes get the same results, with and without register
     if (algorithm == "auto") CHECK(rank.printed(", zero copy,"));
   }
 }
+
+// Processes, since the sanitizer runs the kernels of one process one at a time. Threads have only
+// the guard regions round their buffers.
+TEST_CASE("memcheck finds no bad access in the kernels") {
+  CCL_NEEDS_GPU();
+  if (Process{"/usr/bin/env", {"compute-sanitizer", "--version"}}.wait() != 0) {
+    CCL_SKIP("compute-sanitizer is not on the PATH");
+  }
+  const auto [ranks, algorithm] =
+      GENERATE(table<int, std::string>({{1, "auto"}, {2, "auto"}, {3, "ring"}, {3, "tree"}}));
+  for (Process& rank : start_ranks("[sequence_rank]", ranks, {{"CCL_ALGO", algorithm}},
+                                   {"/usr/bin/env", "compute-sanitizer", "--tool", "memcheck",
+                                    "--report-api-errors", "no", "--error-exitcode", "1"})) {
+    const auto status = rank.wait();
+    if (rank.printed("Device not supported")) CCL_SKIP("compute-sanitizer cannot use this GPU");
+    CAPTURE(ranks, algorithm, rank.output());
+    CHECK(status == 0);
+    CHECK(rank.printed("ERROR SUMMARY: 0 errors"));
+  }
+}
