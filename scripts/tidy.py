@@ -1,10 +1,10 @@
 """Runs clang-tidy over every source file, and so over every header that they include."""
 
-import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from scripts.merge_tests import merge
 from scripts.process import CORES, ROOT, Finished, run
 from scripts.toolchain import CUDA_ROOT
 
@@ -21,18 +21,6 @@ def compile_flags(source: Path, scratch: Path) -> list[str]:
     if mpi.status == 0:
         flags += ["-DOMPI_SKIP_MPICXX", *(f"-isystem{flag[2:]}" for flag in mpi.output.split())]
     return flags
-
-
-def merge(tests: list[Path], merged: Path) -> None:
-    """Writes one source file that holds all the tests, each in a namespace of its own.
-
-    Nearly all of clang-tidy's time goes into the headers, which it then reads only once.
-    """
-    includes = (re.findall(r"^#include .*", test.read_text(), re.MULTILINE) for test in tests)
-    lines = list(dict.fromkeys(line for found in includes for line in found))
-    for number, test in enumerate(tests):
-        lines += [f"namespace file_{number} {{", f'#include "{test}"  // NOLINT', "}"]
-    merged.write_text("\n".join(lines) + "\n")
 
 
 def check(sources: list[Path], scratch: Path) -> list[Finished]:

@@ -12,14 +12,17 @@ host_tests = files(
   'joining_test.cpp',
   'launcher_test.cpp',
   'log_test.cpp',
-  'numerics_test.cpp',
   'property_test.cpp',
   'rendezvous_test.cpp',
-  'schedule_test.cpp',
   'settings_test.cpp',
-  'siphash_test.cpp',
   'transport_test.cpp',
   'unique_id_test.cpp',
+)
+# These check arithmetic and pure functions, in which ThreadSanitizer has nothing to find.
+pure_tests = files(
+  'numerics_test.cpp',
+  'schedule_test.cpp',
+  'siphash_test.cpp',
 )
 gpu_tests = files(
   'gpu/calls_test.cu',
@@ -41,8 +44,24 @@ test_defaults = {
 host_defaults = test_defaults + {'dependencies': [ccl_dep, catch_dep]}
 test_main = static_library('test_main', 'support/main.cpp', kwargs: host_defaults)
 
+# Sanitizers make the library slow to compile, so there many files share one compilation.
+sanitizer = '@0@'.format(get_option('b_sanitize'))
+host_groups = sanitizer.contains('thread') ? {'host': host_tests} : {'host': host_tests, 'pure': pure_tests}
+host_sources = []
+foreach name, group : host_groups
+  if sanitizer.contains('thread') or sanitizer.contains('address')
+    host_sources += custom_target(
+      input: group,
+      output: name + '_tests.cpp',
+      command: [find_program('../scripts/merge_tests.py'), '@OUTPUT@', '@INPUT@'],
+    )
+  else
+    host_sources += group
+  endif
+endforeach
+
 # The tests find their workers beside their own executable.
-host_programs = [executable('ccl-tests', host_tests, link_with: test_main, kwargs: host_defaults)]
+host_programs = [executable('ccl-tests', host_sources, link_with: test_main, kwargs: host_defaults)]
 host_programs += executable('rank_worker', 'workers/rank_worker.cpp', kwargs: host_defaults)
 alias_target('host-tests', host_programs)
 
