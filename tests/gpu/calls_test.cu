@@ -130,6 +130,27 @@ TEST_CASE("a group may hold more transfers than one launch") {
   }));
 }
 
+TEST_CASE("a group sends to and receives from every rank at once") {
+  CCL_NEEDS_GPU();
+  const int ranks = GENERATE(3, 8);
+  const std::size_t count = GENERATE(+small, 3 * medium);
+  REQUIRE_NOTHROW(run_on_gpus(ranks, room, [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> out = filled(bench, count * static_cast<std::size_t>(ranks), -1);
+    const std::span<float> in = filled(bench, count, comm.rank(), out.size());
+    const auto part = [&](int peer) {
+      return out.subspan(count * static_cast<std::size_t>(peer), count);
+    };
+    ccl::group([&] {
+      for (int peer = 0; peer < ranks; ++peer) {
+        comm.send(in, peer, bench.stream());
+        comm.recv(part(peer), peer, bench.stream());
+      }
+    });
+    for (int peer = 0; peer < ranks; ++peer) expect_all(bench, part(peer), peer);
+    comm.check();
+  }));
+}
+
 TEST_CASE("a pending device transfer does not hold up collectives") {
   CCL_NEEDS_GPU();
   const std::vector<Workbench> others = make_benches(2, room);

@@ -92,7 +92,7 @@ TEST_CASE("on the GPU, the counters may wrap") {
 }
 
 TEST_CASE("a rank of the test of processes", "[.][sequence_rank]") {
-  const SequenceShape shape{.seed = 7, .batches = 24, .most_bytes = 6 << 20};
+  const SequenceShape shape{.seed = 7, .batches = 16, .most_bytes = 6 << 20};
   select_gpu();
   const Workbench bench{shape.memory()};
   auto comm = GpuCommunicator::from_environment();

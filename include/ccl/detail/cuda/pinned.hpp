@@ -9,16 +9,23 @@
 
 namespace ccl::inline v1::detail {
 
-/// Small objects in host memory that kernels reach at the same address. They are reused and never
-/// freed: cudaFreeHost waits for every kernel in the process while it keeps other threads from
-/// launching theirs, and the kernels may be waiting for just those.
+/// Small objects in host memory that kernels reach at the same address. They are allocated many at
+/// a time and never freed: cudaFreeHost waits for every kernel in the process while it keeps other
+/// threads from launching theirs, and the kernels may be waiting for just those.
 template <class T>
   requires std::is_trivially_destructible_v<T>
 class PinnedPool {
+  struct Spare {
+    T* object;
+    unsigned long long allocation;
+  };
+
   struct GiveBack {
+    unsigned long long allocation;
+
     void operator()(T* object) const {
       const std::lock_guard lock{shelf().mutex};
-      shelf().spare.push_back(object);
+      shelf().spares.push_back({object, allocation});
     }
   };
 
@@ -26,22 +33,33 @@ class PinnedPool {
   using Loan = std::unique_ptr<T, GiveBack>;
 
   static Result<Loan> take(const CudaDriver& driver) {
-    void* memory = take_spare(driver);
-    if (memory == nullptr) {
-      const cudaError_t status =
-          cudaHostAlloc(&memory, sizeof(T), cudaHostAllocMapped | cudaHostAllocPortable);
-      if (MaybeError error = cuda_failure(status, "allocate pinned memory")) return *error;
-      const std::lock_guard lock{shelf().mutex};
-      shelf().identities.emplace_back(memory, identity(driver, memory));
+    const std::lock_guard lock{shelf().mutex};
+    std::vector<Spare>& spares = shelf().spares;
+    // cudaDeviceReset frees the memory, and its address may since have been given to the user.
+    while (!spares.empty() &&
+           allocation_of(driver, spares.back().object) != spares.back().allocation) {
+      spares.pop_back();
     }
-    return Loan{new (memory) T{}};
+    if (spares.empty()) {
+      void* memory = nullptr;
+      const cudaError_t status =
+          cudaHostAlloc(&memory, batch * sizeof(T), cudaHostAllocMapped | cudaHostAllocPortable);
+      if (MaybeError error = cuda_failure(status, "allocate pinned memory")) return *error;
+      const unsigned long long allocation = allocation_of(driver, memory);
+      for (std::size_t i = 0; i < batch; ++i)
+        spares.push_back({static_cast<T*>(memory) + i, allocation});
+    }
+    const Spare spare = spares.back();
+    spares.pop_back();
+    return Loan{new (spare.object) T{}, GiveBack{spare.allocation}};
   }
 
  private:
+  static constexpr std::size_t batch = 256;
+
   struct Shelf {
     std::mutex mutex;
-    std::vector<void*> spare;
-    std::vector<std::pair<void*, unsigned long long>> identities;
+    std::vector<Spare> spares;
   };
 
   /// Never destroyed, since a communicator may outlive any static.
@@ -50,27 +68,13 @@ class PinnedPool {
     return only;
   }
 
-  /// Unique among all allocations of the process; 0 for none.
-  static unsigned long long identity(const CudaDriver& driver, void* memory) {
+  /// Unique among all allocations that the process ever makes; 0 for none.
+  static unsigned long long allocation_of(const CudaDriver& driver, void* memory) {
     CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_BUFFER_ID;
     unsigned long long id = 0;
     void* value = &id;
     driver.pointer_attributes(1, &attribute, &value, reinterpret_cast<CUdeviceptr>(memory));
     return id;
-  }
-
-  /// cudaDeviceReset frees the memory, and its address may since have been given to the user.
-  static void* take_spare(const CudaDriver& driver) {
-    const std::lock_guard lock{shelf().mutex};
-    while (!shelf().spare.empty()) {
-      void* const memory = shelf().spare.back();
-      shelf().spare.pop_back();
-      const std::pair now{memory, identity(driver, memory)};
-      for (const auto& known : shelf().identities) {
-        if (known == now && now.second != 0) return memory;
-      }
-    }
-    return nullptr;
   }
 };
 
