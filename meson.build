@@ -28,7 +28,7 @@ cpp = meson.get_compiler('cpp')
 # At -O3 GCC sees an overflow inside fmt 9's own headers that is not there.
 fmt_workaround = []
 if cpp.get_id() == 'gcc' and fmt_dep.version().version_compare('<10')
-  fmt_workaround = ['-Wno-stringop-overflow']
+  fmt_workaround = ['-Wno-stringop-overflow', '-Wno-array-bounds']
 endif
 add_project_arguments(fmt_workaround, language: 'cpp')
 

@@ -13,7 +13,11 @@ namespace ccl::inline v1::detail::kernels {
 /// Data is read once, so it should not push anything else out of the cache.
 template <class Unit>
 __device__ __forceinline__ Unit load_once(const std::byte* address) {
+#if defined(__CUDA_ARCH__)
   return __ldcs(reinterpret_cast<const Unit*>(address));
+#else
+  return *reinterpret_cast<const Unit*>(address);
+#endif
 }
 
 __device__ __forceinline__ std::uintptr_t address_bits(const Endpoint* endpoints, int count) {
@@ -150,12 +154,12 @@ __device__ __noinline__ void fold_bulk(const Fold fold, int operands, int fanout
   if (bits % sizeof(uint4) == 0) {
     if (operands <= 2) {
       __builtin_assume(operands <= 2);
-      done = fold_units<uint4, 2, 6>(shared, fold, operands, fanout, finish, 0);
+      done = fold_units<uint4, 2, 4>(shared, fold, operands, fanout, finish, 0);
     } else if (operands <= 4) {
       __builtin_assume(operands <= 4);
-      done = fold_units<uint4, 4, 4>(shared, fold, operands, fanout, finish, 0);
+      done = fold_units<uint4, 4, 2>(shared, fold, operands, fanout, finish, 0);
     } else {
-      done = fold_units<uint4, 8, 2>(shared, fold, operands, fanout, finish, 0);
+      done = fold_units<uint4, 8, 1>(shared, fold, operands, fanout, finish, 0);
     }
   }
   using Narrow = UnsignedOfSize<smaller<std::size_t>(alignof(typename Fold::Value), 8)>;

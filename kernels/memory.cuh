@@ -75,7 +75,7 @@ __device__ __forceinline__ std::uint64_t nanoseconds() {
 /// The block's one `T`. The storage is raw, because a shared variable cannot have initialisers.
 template <class T>
 __device__ __forceinline__ T& shared_variable() {
-  __shared__ alignas(T) std::byte storage[sizeof(T)];
+  alignas(T) __shared__ std::byte storage[sizeof(T)];
   return *reinterpret_cast<T*>(storage);
 }
 

@@ -10,9 +10,14 @@ import sys
 from pathlib import Path
 
 
+def includes_of(test: Path) -> list[str]:
+    """Its #include lines, made to work from any folder."""
+    lines = re.findall(r"^#include .*", test.read_text(), re.MULTILINE)
+    return [line.replace('"', f'"{test.resolve().parent}/', 1) for line in lines]
+
+
 def merge(tests: list[Path], merged: Path) -> None:
-    includes = (re.findall(r"^#include .*", test.read_text(), re.MULTILINE) for test in tests)
-    lines = list(dict.fromkeys(line for found in includes for line in found))
+    lines = list(dict.fromkeys(line for test in tests for line in includes_of(test)))
     for number, test in enumerate(tests):
         lines += [f"namespace file_{number} {{", f'#include "{test.resolve()}"  // NOLINT', "}"]
     merged.write_text("\n".join(lines) + "\n")

@@ -72,8 +72,8 @@ def run_suite(suite: str) -> Counter[Verdict]:
     cases = SUITES[suite]()
     counts: Counter[Verdict] = Counter()
     skips: Counter[str] = Counter()
-    # A case has several ranks, which need cores of their own; and there may be only one GPU.
-    with ThreadPoolExecutor(1 if suite in ("gpu", "programs") else max(1, CORES // 4)) as pool:
+    # A case has several ranks, though they mostly wait; and there may be only one GPU.
+    with ThreadPoolExecutor(1 if suite in ("gpu", "programs") else max(2, CORES // 4)) as pool:
         for case, outcome in zip(cases, pool.map(lambda case: case.run(), cases), strict=True):
             counts[outcome.verdict] += 1
             if outcome.verdict is Verdict.FAILED:

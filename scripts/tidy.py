@@ -26,14 +26,19 @@ def compile_flags(source: Path, scratch: Path) -> list[str]:
 def check(sources: list[Path], scratch: Path) -> list[Finished]:
     source = sources[0]
     if len(sources) > 1:
-        source = scratch / f"all_tests{source.suffix}"
+        source = scratch / f"merged{source.suffix}"
         merge(sources, source)
     command = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(source)]
     finished = run([*command, "--", *compile_flags(source, scratch)], LIMIT_S)
     if len(sources) > 1 and "[clang-diagnostic-error]" in finished.output:
-        print(f"tidy: the {source.suffix} tests do not compile as one file, so this is slower")
+        print(f"tidy: the {source.suffix} files do not compile as one, so this is slower")
         return [result for one in sources for result in check([one], scratch)]
     return [finished]
+
+
+def stands_alone(source: Path) -> bool:
+    """Whether no other source file calls into it."""
+    return source.relative_to(ROOT).parts[0] != "bench" and source.parent.name != "support"
 
 
 def tidy(files: list[str]) -> list[Finished]:
@@ -41,9 +46,10 @@ def tidy(files: list[str]) -> list[Finished]:
     if CUDA_ROOT is None:
         print("tidy: no CUDA toolkit, so CUDA code is left out")
         sources = [source for source in sources if source.suffix != ".cu"]
-    tests = [source for source in sources if source.stem.endswith("_test")]
-    groups = [[test for test in tests if test.suffix == suffix] for suffix in (".cu", ".cpp")]
-    groups += [[source] for source in sources if source not in tests]
+    # The slowest first. A program of one file can be merged too: its `main` is then in a namespace.
+    merged = [source for source in sources if stands_alone(source)]
+    groups = [[one for one in merged if one.suffix == suffix] for suffix in (".cpp", ".cu")]
+    groups += [[source] for source in sources if source not in merged]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(CORES) as pool:
         Path(scratch, "texture_fetch_functions.h").touch()
         results = pool.map(lambda group: check(group, Path(scratch)), filter(None, groups))

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <concepts>
-#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <span>
@@ -54,7 +53,7 @@ class Communicator {
   }
 
   /// One rank for each device, for one thread to drive inside `ccl::group`.
-  static std::vector<Communicator> create_all(std::span<const int> devices,
+  static std::vector<Communicator> create_all(const std::vector<int>& devices,
                                               const Config& config = {}) {
     std::vector<Communicator> ranks(devices.size());
     std::vector<MaybeError> errors(devices.size() + 1);
@@ -71,9 +70,12 @@ class Communicator {
     }
     return ranks;
   }
-  static std::vector<Communicator> create_all(std::initializer_list<int> devices,
-                                              const Config& config = {}) {
-    return create_all(std::span{devices.begin(), devices.size()}, config);
+  template <detail::CountRange Devices>
+    requires(!std::same_as<Devices, std::vector<int>>)
+  static std::vector<Communicator> create_all(const Devices& devices, const Config& config = {}) {
+    std::vector<int> numbers;
+    for (const auto device : devices) numbers.push_back(static_cast<int>(device));
+    return create_all(numbers, config);
   }
 
   Communicator(Communicator&&) noexcept = default;

@@ -126,13 +126,31 @@ inline Config patient(Config config = {}) {
   return config;
 }
 
+/// A failed communicator explains wrong data.
+inline std::string failure_of(const GpuCommunicator& comm) {
+  try {
+    comm.check();
+  } catch (const Error& error) {
+    return std::string{", after: "} + error.what();
+  }
+  return {};
+}
+
 /// Runs `body(comm, bench)` on threads.
 template <class Body>
 void run_on_gpus(int ranks, std::size_t bytes, const Body& body, const Config& config = {}) {
   const std::vector<Workbench> benches = make_benches(ranks, bytes);
   run_local<CudaStack>(
       ranks,
-      [&](GpuCommunicator& comm) { body(comm, benches[static_cast<std::size_t>(comm.rank())]); },
+      [&](GpuCommunicator& comm) {
+        try {
+          body(comm, benches[static_cast<std::size_t>(comm.rank())]);
+        } catch (const Error&) {
+          throw;
+        } catch (const std::runtime_error& symptom) {
+          throw std::runtime_error{symptom.what() + failure_of(comm)};
+        }
+      },
       patient(config));
 }
 

@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <vector>
 
-#if defined(FMT_VERSION)
+#if defined(CCL_NO_LOG) && defined(FMT_VERSION)
 #error "CCL_NO_LOG must leave fmt out"
 #endif
 

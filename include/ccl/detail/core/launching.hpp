@@ -51,7 +51,7 @@ Result<CoreSlot> join_launched_job(const Config& given) {
 
 /// Gives rank r a thread with `devices[r]` current, and calls `then(r, its core or error)` there.
 template <Transport T>
-MaybeError join_as_threads(std::span<const int> devices, const Config& config,
+MaybeError join_as_threads(const std::vector<int>& devices, const Config& config,
                            const std::function<void(int, Result<CoreSlot>)>& then) {
   const int size = static_cast<int>(devices.size());
   if (size == 0) return invalid_argument("a communicator needs at least one rank");

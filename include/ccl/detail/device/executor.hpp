@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <memory>
+#include <new>
 #include <optional>
 #include <string>
 #include <thread>
@@ -43,7 +44,8 @@ class CudaExecutor final : public DeviceExecutor {
       launcher_->graphs().bequeath(std::move(fabric_.resources));
     } else {
       // A kernel is stuck behind the user's own work, and will need the memory when it runs.
-      [[maybe_unused]] const auto* leaked = new std::shared_ptr{std::move(fabric_.resources)};
+      [[maybe_unused]] const auto* leaked =
+          new (std::nothrow) std::shared_ptr{std::move(fabric_.resources)};
     }
     launcher_.reset();
   }

@@ -35,7 +35,7 @@ class GroupChain {
     }
     taken.push_back(stream_);
     std::erase(streams_, stream_);
-    for (const Stream other : streams_) {
+    for (Stream other : streams_) {
       if (MaybeError error = follow(stream_, other)) return error;
     }
     return {};
@@ -43,7 +43,7 @@ class GroupChain {
 
   MaybeError join() {
     jobs.clear();
-    for (const Stream other : std::exchange(streams_, {})) {
+    for (Stream other : std::exchange(streams_, {})) {
       if (MaybeError error = follow(other, stream_)) return error;
     }
     return {};

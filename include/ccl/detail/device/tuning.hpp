@@ -78,9 +78,9 @@ class DeviceTuning {
 
  private:
   /// The most that a rank sends in all under the one-shot schedule.
-  static constexpr std::uint64_t one_hop_bytes = 512 << 10;
+  static constexpr std::uint64_t one_hop_bytes = 384 << 10;
   /// The eager protocol saves two fences a hop, and doubles the traffic.
-  static constexpr std::uint64_t most_eager_bytes = 512 << 10;
+  static constexpr std::uint64_t most_eager_bytes = 384 << 10;
   static constexpr std::uint64_t most_eager_transfer = 64 << 10;
   /// A call takes one more lane for each of these in its largest part.
   static constexpr std::uint64_t eager_lane_bytes = 2048;
