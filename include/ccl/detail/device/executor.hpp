@@ -48,6 +48,7 @@ class CudaExecutor final : public DeviceExecutor {
           new (std::nothrow) std::shared_ptr{std::move(fabric_.resources)};
     }
     launcher_.reset();
+    GraphHold::free_unclaimed();
   }
 
   [[nodiscard]] int device() const override { return fabric_.device; }

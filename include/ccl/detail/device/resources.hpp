@@ -1,11 +1,12 @@
 #pragma once
 
 #include <memory>
-#include <string>
+#include <mutex>
 #include <utility>
+#include <vector>
 
 #include "../cuda/pinned.hpp"
-#include "../os/thread.hpp"
+
 #include "arena.hpp"
 #include "kernel_registry.hpp"
 #include "stream_order.hpp"
@@ -51,16 +52,33 @@ class GraphHold {
     if (estate_.use_count() > 1) estate_->resources = std::move(resources);
   }
 
+  /// Frees what the last graph has let go of. That happens at any moment, on a thread that must not
+  /// call CUDA, so it waits until a communicator is made or destroyed.
+  static void free_unclaimed() {
+    std::vector<std::shared_ptr<DeviceResources>> taken;
+    const std::lock_guard lock{unclaimed().mutex};
+    taken.swap(unclaimed().resources);
+  }
+
  private:
+  struct Unclaimed {
+    std::mutex mutex;
+    std::vector<std::shared_ptr<DeviceResources>> resources;
+  };
+
+  /// Never destroyed, since CUDA may drop a graph while the process exits.
+  static Unclaimed& unclaimed() {
+    static Unclaimed& only = *new Unclaimed;
+    return only;
+  }
+
   struct Estate {
     std::shared_ptr<DeviceResources> resources;
 
-    /// CUDA forbids calls to itself from the thread on which it drops a graph's objects.
     ~Estate() {
       if (!resources) return;
-      auto thread = Thread::start(
-          "ccl-release", [last = std::move(resources)] { (void)cudaSetDevice(last->device); });
-      if (thread) thread->detach();
+      const std::lock_guard lock{unclaimed().mutex};
+      unclaimed().resources.push_back(std::move(resources));
     }
   };
   using Share = std::shared_ptr<Estate>;

@@ -37,6 +37,7 @@ class DeviceSetup {
     if (MaybeError error = cuda_failure(status, "start CUDA")) return *error;
     const Result<CudaDriver> driver = CudaDriver::load();
     if (!driver) return driver.error();
+    GraphHold::free_unclaimed();
 
     DeviceSetup setup{membership, context, {*driver, device}};
     setup.survey();
