@@ -103,8 +103,10 @@ class Channel {
       if (i < signature_words) same &= got[i].word() == header.words[i];
     }
     if (signed_fully && !same) {
-      report(errand_, FaultKind::mismatch, peer_,
-             signature(header.words[0], header.words[1], header.words[2]),
+      const Signature own = signature(header.words[0], header.words[1], header.words[2]);
+      // A collective's first block finds it too, and knows the call's number.
+      if (blockIdx.x != 0 && own.collective != Collective::transfer) return Arrival::pending;
+      report(errand_, FaultKind::mismatch, peer_, own,
              signature(got[0].word(), got[1].word(), got[2].word()));
       return Arrival::wrong;
     }

@@ -30,6 +30,38 @@ __device__ __noinline__ inline void report(const Errand& errand, FaultKind kind,
   store_relaxed(&bulletin.stop, 1);
 }
 
+/// Only the first block takes part in every collective, so only its numbers are the calls'.
+__device__ __forceinline__ bool knows_number(const Signature& call) {
+  return blockIdx.x == 0 && call.collective != Collective::transfer;
+}
+
+/// The host decides who is at fault and when the wait is too long.
+__device__ __forceinline__ void give_notice(const Errand& errand, int peer, std::uint64_t waited,
+                                            std::uint64_t now) {
+  constexpr unsigned long long taken = ~0ULL;
+  const Signature& call = errand.signature;
+  const int kind = knows_number(call) ? 0 : (call.collective != Collective::transfer ? 1 : 2);
+  unsigned long long* const due = &errand.extras->notices_due[kind];
+  const unsigned long long seen = load_relaxed(reinterpret_cast<const std::uint64_t*>(due));
+  // A time too far ahead means that the clock was set back.
+  const bool is_due = now >= seen || seen - now > notice_interval_ns;
+  if (seen == taken || !is_due || atomicCAS(due, seen, taken) != seen) return;
+  fence();
+  Notice& notice = errand.extras->bulletin->notices[kind];
+  const std::uint64_t version = load_relaxed(&notice.version);
+  store_relaxed(&notice.version, version + 1);
+  fence();
+  for (int i = 0; i < 3; ++i) {
+    store_relaxed(&notice.signature[i], reinterpret_cast<const std::uint64_t*>(&call)[i]);
+  }
+  store_relaxed(&notice.waited_ns, waited);
+  store_relaxed(&notice.peer, static_cast<std::uint64_t>(peer));
+  fence();
+  store_relaxed(&notice.version, version + 2);
+  fence();
+  atomicExch(due, nanoseconds() + notice_interval_ns);
+}
+
 /// Returns when the wait began, which the next call is given, or 0 if it must end.
 __device__ __noinline__ inline std::uint64_t look_up(const Errand& errand, int peer,
                                                      std::uint64_t since) {
@@ -37,18 +69,15 @@ __device__ __noinline__ inline std::uint64_t look_up(const Errand& errand, int p
   if (load_relaxed(&bulletin.stop) != 0) return 0;
   const Signature& call = errand.signature;
   const std::uint64_t departure = load_relaxed(&bulletin.departure);
-  // Only lane 0 takes part in every collective, so only its numbers can be compared.
-  if (departure != 0 && blockIdx.x == 0 && call.collective != Collective::transfer &&
+  if (departure != 0 && knows_number(call) &&
       static_cast<std::int32_t>(static_cast<std::uint32_t>(departure) - call.sequence) < 0) {
     report(errand, FaultKind::departure, static_cast<int>(departure >> 32) - 1, call, {});
     return 0;
   }
   const std::uint64_t now = nanoseconds();
   if (since == 0 || now < since) return now;
-  const std::uint64_t timeout = errand.extras->timeout_ns;
-  if (timeout == 0 || now - since < timeout) return since;
-  report(errand, FaultKind::timeout, peer, call, {});
-  return 0;
+  if (now - since >= notice_interval_ns) give_notice(errand, peer, now - since, now);
+  return since;
 }
 
 /// Paces one wait.

@@ -3,6 +3,7 @@
 #include <concepts>
 #include <memory>
 #include <optional>
+#include <source_location>
 #include <span>
 #include <string>
 #include <utility>
@@ -10,6 +11,7 @@
 
 #include "detail/core/issue.hpp"
 #include "detail/core/launching.hpp"
+#include "detail/core/shrink.hpp"
 #include "detail/core/split.hpp"
 #include "registration.hpp"
 #include "transport/host_stack.hpp"
@@ -24,12 +26,13 @@ struct CommunicatorAccess;
 ///
 /// An operation's last argument says how it runs: nothing (host memory, returns when done),
 /// `ccl::async` (host memory, returns a Request) or a `cudaStream_t` (device memory, in stream
-/// order). docs/reference.md has the rules for each.
+/// order). docs/reference.md has the rules for each. `where` is for error messages.
 template <Transport T = HostStack>
 class Communicator {
   using Blocking = detail::Blocking;
   using Collective = detail::Collective;
   using NoOp = detail::NoOp;
+  using Where = std::source_location;
   template <class How>
   using Outcome = detail::Outcome<How>;
 
@@ -95,22 +98,22 @@ class Communicator {
   }
 
   template <detail::Range In, detail::Range Out, class Op, detail::Manner How = Blocking>
-  Outcome<How> all_reduce(In&& in, Out&& out, Op op, How how = {}) {
-    return issue<In, Out>({Collective::all_reduce}, in, out, op, how);
+  Outcome<How> all_reduce(In&& in, Out&& out, Op op, How how = {}, Where where = Where::current()) {
+    return issue<In, Out>({Collective::all_reduce}, in, out, op, how, where);
   }
 
   template <detail::Range InOut, class Op, detail::Manner How = Blocking>
     requires(!detail::Range<Op>)
-  Outcome<How> all_reduce(InOut&& inout, Op op, How how = {}) {
-    return issue<InOut, InOut>({Collective::all_reduce}, inout, inout, op, how);
+  Outcome<How> all_reduce(InOut&& inout, Op op, How how = {}, Where where = Where::current()) {
+    return issue<InOut, InOut>({Collective::all_reduce}, inout, inout, op, how, where);
   }
 
   /// Reduces one host value, and returns the result.
   template <class Value, class Op>
     requires(!detail::Range<Value> && !std::is_pointer_v<Value>)
-  [[nodiscard]] Value all_reduce(Value value, Op op) {
+  [[nodiscard]] Value all_reduce(Value value, Op op, Where where = Where::current()) {
     if (detail::open_group == nullptr) {
-      all_reduce(std::span{&value, 1}, op);
+      all_reduce(std::span{&value, 1}, op, Blocking{}, where);
     } else {
       detail::raise(detail::invalid_argument("all_reduce cannot return a value inside a group"));
     }
@@ -118,117 +121,141 @@ class Communicator {
   }
 
   template <detail::Range In, detail::Range Out, class Op, detail::Manner How = Blocking>
-  Outcome<How> reduce(In&& in, Out&& out, Op op, int root, How how = {}) {
-    return issue<In, Out>({.collective = Collective::reduce, .root = root}, in, out, op, how);
+  Outcome<How> reduce(In&& in, Out&& out, Op op, int root, How how = {},
+                      Where where = Where::current()) {
+    return issue<In, Out>({.collective = Collective::reduce, .root = root}, in, out, op, how,
+                          where);
   }
 
   template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
-  Outcome<How> broadcast(In&& in, Out&& out, int root, How how = {}) {
-    return issue<In, Out>({.collective = Collective::broadcast, .root = root}, in, out, NoOp{},
-                          how);
+  Outcome<How> broadcast(In&& in, Out&& out, int root, How how = {},
+                         Where where = Where::current()) {
+    return issue<In, Out>({.collective = Collective::broadcast, .root = root}, in, out, NoOp{}, how,
+                          where);
   }
 
   template <detail::Range InOut, detail::Manner How = Blocking>
-  Outcome<How> broadcast(InOut&& inout, int root, How how = {}) {
+  Outcome<How> broadcast(InOut&& inout, int root, How how = {}, Where where = Where::current()) {
     return issue<InOut, InOut>({.collective = Collective::broadcast, .root = root}, inout, inout,
-                               NoOp{}, how);
+                               NoOp{}, how, where);
   }
 
   template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
-  Outcome<How> all_gather(In&& in, Out&& out, How how = {}) {
-    return issue<In, Out>({Collective::all_gather}, in, out, NoOp{}, how);
+  Outcome<How> all_gather(In&& in, Out&& out, How how = {}, Where where = Where::current()) {
+    return issue<In, Out>({Collective::all_gather}, in, out, NoOp{}, how, where);
   }
 
   template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
-  Outcome<How> gather(In&& in, Out&& out, int root, How how = {}) {
-    return issue<In, Out>({.collective = Collective::gather, .root = root}, in, out, NoOp{}, how);
+  Outcome<How> gather(In&& in, Out&& out, int root, How how = {}, Where where = Where::current()) {
+    return issue<In, Out>({.collective = Collective::gather, .root = root}, in, out, NoOp{}, how,
+                          where);
   }
 
   template <detail::Range In, detail::Range Out, class Op, detail::Manner How = Blocking>
-  Outcome<How> reduce_scatter(In&& in, Out&& out, Op op, How how = {}) {
-    return issue<In, Out>({Collective::reduce_scatter}, in, out, op, how);
+  Outcome<How> reduce_scatter(In&& in, Out&& out, Op op, How how = {},
+                              Where where = Where::current()) {
+    return issue<In, Out>({Collective::reduce_scatter}, in, out, op, how, where);
   }
 
   template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
-  Outcome<How> scatter(In&& in, Out&& out, int root, How how = {}) {
-    return issue<In, Out>({.collective = Collective::scatter, .root = root}, in, out, NoOp{}, how);
+  Outcome<How> scatter(In&& in, Out&& out, int root, How how = {}, Where where = Where::current()) {
+    return issue<In, Out>({.collective = Collective::scatter, .root = root}, in, out, NoOp{}, how,
+                          where);
   }
 
   template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
-  Outcome<How> all_to_all(In&& in, Out&& out, How how = {}) {
-    return issue<In, Out>({Collective::all_to_all}, in, out, NoOp{}, how);
+  Outcome<How> all_to_all(In&& in, Out&& out, How how = {}, Where where = Where::current()) {
+    return issue<In, Out>({Collective::all_to_all}, in, out, NoOp{}, how, where);
   }
 
   template <detail::Range In, detail::Range Out, detail::CountRange Counts,
             detail::Manner How = Blocking>
-  Outcome<How> all_gather_v(In&& in, Out&& out, Counts&& counts, How how = {}) {
-    return issue<In, Out>(with_counts(Collective::all_gather_v, counts), in, out, NoOp{}, how);
+  Outcome<How> all_gather_v(In&& in, Out&& out, Counts&& counts, How how = {},
+                            Where where = Where::current()) {
+    return issue<In, Out>(with_counts(Collective::all_gather_v, counts), in, out, NoOp{}, how,
+                          where);
   }
 
   template <detail::Range In, detail::Range Out, detail::CountRange Counts, class Op,
             detail::Manner How = Blocking>
-  Outcome<How> reduce_scatter_v(In&& in, Out&& out, Counts&& counts, Op op, How how = {}) {
-    return issue<In, Out>(with_counts(Collective::reduce_scatter_v, counts), in, out, op, how);
+  Outcome<How> reduce_scatter_v(In&& in, Out&& out, Counts&& counts, Op op, How how = {},
+                                Where where = Where::current()) {
+    return issue<In, Out>(with_counts(Collective::reduce_scatter_v, counts), in, out, op, how,
+                          where);
   }
 
   template <detail::Range In, detail::CountRange InCounts, detail::Range Out,
             detail::CountRange OutCounts, detail::Manner How = Blocking>
   Outcome<How> all_to_all_v(In&& in, InCounts&& in_counts, Out&& out, OutCounts&& out_counts,
-                            How how = {}) {
+                            How how = {}, Where where = Where::current()) {
     return issue<In, Out>(with_counts(Collective::all_to_all_v, in_counts, out_counts), in, out,
-                          NoOp{}, how);
+                          NoOp{}, how, where);
   }
 
   template <detail::Range In, detail::Manner How = Blocking>
-  Outcome<How> send(In&& in, int peer, How how = {}) {
+  Outcome<How> send(In&& in, int peer, How how = {}, Where where = Where::current()) {
     using None = std::span<detail::ElementOf<In>>;
     None none;
     return issue<In, None>({.collective = Collective::transfer, .root = peer, .sends = true}, in,
-                           none, NoOp{}, how);
+                           none, NoOp{}, how, where);
   }
 
   template <detail::Range Out, detail::Manner How = Blocking>
-  Outcome<How> recv(Out&& out, int peer, How how = {}) {
+  Outcome<How> recv(Out&& out, int peer, How how = {}, Where where = Where::current()) {
     using None = std::span<detail::ElementOf<Out>>;
     None none;
     return issue<None, Out>({.collective = Collective::transfer, .root = peer}, none, out, NoOp{},
-                            how);
+                            how, where);
   }
 
   template <detail::Manner How = Blocking>
-  Outcome<How> barrier(How how = {}) {
+  Outcome<How> barrier(How how = {}, Where where = Where::current()) {
     using None = std::span<std::byte>;
     None none;
-    return issue<None, None>({Collective::barrier}, none, none, NoOp{}, how);
+    return issue<None, None>({Collective::barrier}, none, none, NoOp{}, how, where);
   }
 
   /// Collective. The ranks of each colour form a communicator, ordered by key and then by rank. A
   /// negative colour gives an empty one. Inside a group, it is empty until the group ends.
-  [[nodiscard]] Communicator split(int color, int key) {
+  [[nodiscard]] Communicator split(int color, int key, Where where = Where::current()) {
     Communicator child;
     child.core_ = std::make_shared<detail::CoreSlot>();
-    detail::issue_errand(core_, [color, key, slot = child.core_](detail::Core& parent) {
+    detail::issue_errand(core_, where, [color, key, slot = child.core_](detail::Core& parent) {
       return detail::split_into<T>(*slot, parent, color, key);
     });
+    return child;
+  }
+
+  /// Called by the survivors of a failure. Returns a working communicator of them, in their old
+  /// order. They must be a majority of the ranks not known to be dead, and a rank that is left out
+  /// gets an error. Inside a group, it is empty until the group ends.
+  [[nodiscard]] Communicator shrink() {
+    Communicator child;
+    child.core_ = std::make_shared<detail::CoreSlot>();
+    const auto step = [slot = child.core_](detail::Core& parent) {
+      return detail::shrink_into<T>(*slot, parent);
+    };
+    detail::issue_errand(core_, {}, step, true);
     return child;
   }
 
   /// Collective. Lets ranks in other processes reach a device buffer directly, which saves large
   /// calls a copy. Host buffers gain nothing.
   template <detail::Range R>
-  [[nodiscard]] Registration register_buffer(R&& range) {
+  [[nodiscard]] Registration register_buffer(R&& range, Where where = Where::current()) {
     const auto state = std::make_shared<std::shared_ptr<void>>();
     if constexpr (detail::check_buffer<R>()) {
       const ByteView bytes = std::as_bytes(std::span{range});
-      detail::issue_errand(
-          core_, [bytes, state](detail::Core& own) { return own.register_buffer(bytes, *state); });
+      detail::issue_errand(core_, where, [bytes, state](detail::Core& own) {
+        return own.register_buffer(bytes, *state);
+      });
     }
     return Registration{state};
   }
 
   /// Fails the communicator on every rank, and ends the calls that wait. Any thread.
   void abort() noexcept {
-    if (!core()) return;
+    if (!core() || !core()->guard.original()) return;
     core()->control().fail({Errc::aborted, detail::text("rank ", rank(), " aborted"), rank()});
   }
 
@@ -260,8 +287,10 @@ class Communicator {
 
   /// `In` and `Out` are the types as they were passed, so that a temporary is still seen as one.
   template <class In, class Out, class Op, class How>
-  Outcome<How> issue(const detail::Arguments& given, std::remove_reference_t<In>& in,
-                     std::remove_reference_t<Out>& out, const Op& op, const How& how) {
+  Outcome<How> issue(detail::Arguments given, std::remove_reference_t<In>& in,
+                     std::remove_reference_t<Out>& out, const Op& op, const How& how,
+                     const Where& where) {
+    given.where = where;
     return detail::issue<detail::HasDeviceTransport<T>>(core_, given, std::forward<In>(in),
                                                         std::forward<Out>(out), op, how);
   }

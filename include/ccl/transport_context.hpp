@@ -82,8 +82,7 @@ class TransportContext {
   /// Sleeps until `ready`, which is asked about once a millisecond, or until the communicator
   /// fails or `peer` has taken longer than the timeout. Not for links, which never block.
   MaybeError await(int peer, const std::function<bool()>& ready) {
-    return membership_->control.await(peer, detail::timeout_of(config()), ready,
-                                      std::chrono::milliseconds{1});
+    return membership_->agreement.await(peer, ready, std::chrono::milliseconds{1});
   }
 
  private:

@@ -78,18 +78,18 @@ struct IdAccess {
 };
 
 [[gnu::cold]] inline Result<RootContact> start_random_root(const Config& config) {
-  const Result<SocketAddress> address = choose_interface(config.socket_ifname.value_or(""), {});
-  if (!address) return address.error();
-  Result<Listener> listener = listen_on(*address);
+  Result<NetworkListener> listener = listen_for_peers(config.socket_ifname.value_or(""), {});
   if (!listener) return listener.error();
   const Result<Key> token = random_key();
   if (!token) return token.error();
-  RootContact contact{RootKind::generated, *token, process_mark(), listener->address};
+  const Routes& routes = listener->routes;
+  RootContact contact{RootKind::generated, *token, process_mark(), routes.front(),
+                      Routes(routes.begin() + 1, routes.end())};
 
   // A short timeout is meant for joining, and should not expire the ID before anyone tries.
   RootOptions options{.patience = timeout_of(config)};
   if (options.patience.count() != 0) options.patience = std::max(options.patience, default_timeout);
-  if (MaybeError error = Root::start(std::move(*listener), *token, options)) return *error;
+  if (MaybeError error = Root::start(std::move(listener->listener), *token, options)) return *error;
   return contact;
 }
 

@@ -11,12 +11,14 @@ VOCABULARY = (
     "transport version"
 )
 
+CONTROL_PLANE = ("detail/control/", "detail/diagnosis/", "detail/recovery/")
+
 # Lowest first. An entry is a header, or a folder if it ends in a slash; kernels/ is named where it
 # is installed. A header may include its own layer and those before it.
 LAYERS = [
     ["detail/base/", *(f"{name}.hpp" for name in VOCABULARY.split())],
     ["detail/os/", "detail/schedule/"],
-    ["detail/cuda/", "detail/verbs/", "detail/topo/", "detail/control/", "transport_context.hpp"],
+    ["detail/cuda/", "detail/verbs/", "detail/topo/", *CONTROL_PLANE, "transport_context.hpp"],
     ["bootstrap/", "transport/", "detail/link/", "unique_id.hpp", "local_rank.hpp"],
     ["kernels/", "detail/host/", "detail/device/"],
     ["detail/core/", "group.hpp", "request.hpp"],

@@ -76,6 +76,9 @@ class Decoder {
     return std::exchange(rest_, rest_.subspan(size)).first(size);
   }
 
+  /// For a value that was read whole, but is not allowed.
+  void reject() { ok_ = false; }
+
   [[nodiscard]] bool ok() const { return ok_; }
   [[nodiscard]] bool finished() const { return ok_ && rest_.empty(); }
 

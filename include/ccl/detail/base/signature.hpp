@@ -2,10 +2,10 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <string_view>
 
-#include "../../error.hpp"
 #include "../../ops.hpp"
 #include "text.hpp"
 
@@ -98,32 +98,11 @@ inline std::string describe(const Signature& call) {
   return out + ")";
 }
 
-inline std::string describe_numbered(const Signature& call) {
-  if (call.collective == Collective::transfer) return describe(call);
-  return text("call ", call.sequence, ", ", describe(call));
-}
-
-[[gnu::cold]] inline Error mismatch_error(int rank, const Signature& own, int peer,
-                                          const Signature& other) {
-  return {Errc::mismatch,
-          text("ranks disagree: rank ", rank, " is in ", describe_numbered(own), ", but rank ",
-               peer, " is in ", describe_numbered(other)),
-          peer};
-}
-
-[[gnu::cold]] inline Error stall_error(int rank, const Signature& call, int peer,
-                                       std::string_view duration) {
-  return {Errc::timeout,
-          text("rank ", rank, " waited ", duration, " for rank ", peer, " in ",
-               describe_numbered(call)),
-          peer};
-}
-
-[[gnu::cold]] inline Error departure_error(int rank, const Signature& call, int peer) {
-  return {Errc::peer_lost,
-          text("rank ", peer, " destroyed its communicator without making ",
-               describe_numbered(call), ", in which rank ", rank, " waits"),
-          peer};
+/// Whether two ranks make the same call, whatever its number. In all_to_all_v their counts differ.
+inline bool is_same_call(Signature a, Signature b) {
+  a.sequence = b.sequence;
+  if (a.collective == Collective::all_to_all_v) a.count = b.count;
+  return std::memcmp(&a, &b, sizeof a) == 0;
 }
 
 }  // namespace ccl::inline v1::detail

@@ -8,7 +8,7 @@
 #include "../../result.hpp"
 #include "../base/codec.hpp"
 #include "../base/siphash.hpp"
-#include "../os/socket_address.hpp"
+#include "../os/interfaces.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -16,7 +16,7 @@ namespace ccl::inline v1::detail {
 inline constexpr std::uint32_t protocol_version = 1;
 
 struct Endpoints {
-  SocketAddress network;
+  Routes network;
   SocketAddress local;
 };
 
@@ -33,6 +33,16 @@ struct Card {
   Bytes transport_address{};
 };
 
+inline std::string describe_rank(const Peer& peer, int rank) {
+  return text("rank ", rank, " (process ", peer.pid, " on ", peer.host_name,
+              peer.pci_bus_id.empty() ? "" : ", GPU ", peer.pci_bus_id, ")");
+}
+
+/// Whether unix sockets join the two.
+inline bool are_near(const Peer& a, const Peer& b) {
+  return a.host == b.host && a.network == b.network;
+}
+
 /// A rank that cannot join sends the reason in place of its card.
 inline Bytes encode_card(const Result<Card>& card) {
   Encoder out;
@@ -42,7 +52,8 @@ inline Bytes encode_card(const Result<Card>& card) {
   out.string(peer.host_name).value(peer.pid).value(peer.host).value(peer.process);
   out.value(peer.network).string(peer.pci_bus_id);
   out.string(card->terms).value(card->nonce).value(card->beacon);
-  card->endpoints.network.encode(out);
+  out.value(static_cast<std::uint8_t>(card->endpoints.network.size()));
+  for (const SocketAddress& route : card->endpoints.network) route.encode(out);
   card->endpoints.local.encode(out);
   return out.bytes(card->cpus).bytes(card->transport_address).take();
 }
@@ -73,7 +84,10 @@ inline Result<Card> decode_card(ByteView bytes, int rank) {
   card.terms = in.string();
   card.nonce = in.value<Key>();
   card.beacon = in.value<std::uint64_t>();
-  card.endpoints = {SocketAddress::decode(in), SocketAddress::decode(in)};
+  for (auto routes = in.value<std::uint8_t>(); routes > 0 && in.ok(); --routes) {
+    card.endpoints.network.push_back(SocketAddress::decode(in));
+  }
+  card.endpoints.local = SocketAddress::decode(in);
   for (Bytes* field : {&card.cpus, &card.transport_address}) {
     const ByteView value = in.bytes();
     field->assign(value.begin(), value.end());

@@ -55,6 +55,9 @@ class Connection {
   /// Whether the kernel has all that was sent, and so delivers it even if this process exits.
   [[nodiscard]] bool flushed() const { return output_.empty(); }
 
+  /// The errno value that broke it, or 0.
+  [[nodiscard]] int failure() const { return failure_; }
+
  private:
   [[gnu::noinline]] static void append(Bytes& queue, ByteView more) {
     queue.insert(queue.end(), more.begin(), more.end());
@@ -71,6 +74,7 @@ class Connection {
     sent_ += sent.bytes;
     if (sent.ended) {
       // The reading side reports it, after the frames that came before.
+      if (failure_ == 0) failure_ = sent.failure;
       closing_ = true;
       hang_up(socket_.get());
     }
@@ -96,6 +100,7 @@ class Connection {
       peer_finished_ = true;
       update_watch();
     } else if (received.ended || (events & EPOLLERR) != 0) {
+      if (failure_ == 0) failure_ = received.failure;
       close();
     }
   }
@@ -134,6 +139,7 @@ class Connection {
   Bytes input_;
   Bytes output_;
   std::size_t sent_ = 0;  ///< How much of `output_` the kernel has.
+  int failure_ = 0;
   bool closing_ = false;
   bool peer_finished_ = false;
   std::uint32_t watched_ = 0;

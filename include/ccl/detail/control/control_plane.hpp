@@ -1,6 +1,6 @@
 #pragma once
 
-#include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -12,6 +12,7 @@
 #include "../base/codec.hpp"
 #include "../base/deadline.hpp"
 #include "../base/log.hpp"
+#include "../os/latch.hpp"
 #include "../os/thread.hpp"
 #include "health.hpp"
 #include "mailbox.hpp"
@@ -19,9 +20,14 @@
 
 namespace ccl::inline v1::detail {
 
+/// Who, at a rank, a control message is for.
+enum class Desk : std::uint8_t { agreement, inquiry, recovery };
+
 /// A rank's lasting tie to the others: one sleeping thread that spreads failures and departures.
 class ControlPlane {
  public:
+  /// It must read the whole message, or that counts as a bad one.
+  using Clerk = std::function<void(int from, Decoder& message)>;
   ControlPlane(int rank, int size, std::shared_ptr<Mailbox> mailbox, Log log)
       : rank_{rank}, size_{size}, mailbox_{std::move(mailbox)}, log_{std::move(log)} {}
   ControlPlane(const ControlPlane&) = delete;
@@ -45,7 +51,10 @@ class ControlPlane {
     mailboxes_ = std::move(mailboxes);
     courier_ = std::move(courier);
     mailbox_->set_reader([this](ByteView message) { receive(message); });
-    auto thread = Thread::start("ccl-control", [this] { loop().run(); });
+    auto thread = Thread::start("ccl-control", [this] {
+      loop().run();
+      ended_->open();
+    });
     if (!thread) return thread.error();
     thread_ = std::move(*thread);
     return {};
@@ -77,37 +86,34 @@ class ControlPlane {
     if (inspector_) loop().post([this] { inspect_regularly(); });
   }
 
-  /// A barrier that also returns the bits that are set in every rank's `flags`.
-  Result<std::uint64_t> agree(std::uint64_t flags, std::chrono::milliseconds timeout) {
-    const std::vector<int> ahead = ranks_ahead(rank_, size_);
-    const std::vector<int> behind = ranks_behind(rank_, size_);
-    for (std::size_t round = 0; round < ahead.size(); ++round) {
-      const Vote own{++ballot_, flags};
-      loop().post([this, own, peer = ahead[round]] {
-        send(peer, Encoder{}.value(Kind::vote).value(own).take());
-      });
-      const auto heard = [&] { return take_vote(own.ballot, flags); };
-      if (MaybeError error = await(behind[round], timeout, heard)) return *error;
-    }
-    return flags;
+  /// Before `start`. `clerk` reads what is written to `desk`, on the control thread.
+  void staff(Desk desk, Clerk clerk) { clerks_[static_cast<std::size_t>(desk)] = std::move(clerk); }
+
+  /// Arrives if `peer` is one of the ranks ahead and nothing fails; else it may be lost. Any
+  /// thread.
+  void write(int peer, Desk desk, ByteView body) {
+    loop().post([this, peer, message = letter(desk, body)] { send(peer, message); });
   }
 
-  /// Sleeps until `ready`, for something that `peer` owes this rank while they join.
-  MaybeError await(int peer, std::chrono::milliseconds timeout, const std::function<bool()>& ready,
-                   std::chrono::milliseconds interval = std::chrono::seconds{1}) {
-    const auto deadline = deadline_after(timeout);
-    while (!ready()) {
-      if (health_.failed()) return health_.failure();
-      const auto now = Clock::now();
-      if (now >= deadline) {
-        return fail({Errc::timeout,
-                     text("rank ", rank_, " waited ", duration_text(timeout), " for rank ", peer,
-                          " to finish joining"),
-                     peer});
-      }
-      doorbell().sleep(std::min<Clock::duration>(deadline - now, interval));
-    }
-    return {};
+  /// Writes to all neighbours, also those that connect later. On the control thread.
+  void announce(Desk desk, ByteView body) { spread(letter(desk, body)); }
+
+  /// Whether the rank has surely died or left, and is not merely out of reach. Any thread.
+  [[nodiscard]] bool is_gone(int rank) const {
+    const Mailbox* mailbox = mailbox_of(rank);
+    return mailbox != nullptr ? mailbox->closed() : health_.is_gone(rank);
+  }
+  void note_gone(int rank) { health_.record_gone(rank); }
+
+  /// Room for every rank's card.
+  [[nodiscard]] std::size_t largest_message() const {
+    return (1U << 20) + (std::size_t{8} << 10) * static_cast<std::size_t>(size_);
+  }
+
+  /// For a process that exits with its communicator alive. The latch opens once the others know.
+  std::shared_ptr<Latch> announce_exit(CallCounts calls) {
+    loop().post([this, calls] { say_goodbye(calls); });
+    return ended_;
   }
 
   /// Tells the others that this rank is done, and ends the thread.
@@ -129,24 +135,21 @@ class ControlPlane {
     if (kind == Kind::failure) {
       const Error error = in.error();
       if (in.finished()) fail(error);
-    } else if (kind == Kind::vote) {
-      const auto vote = in.value<Vote>();
-      if (in.finished()) keep(vote);
+    } else if (kind == Kind::letter) {
+      const auto desk = in.value<std::uint8_t>();
+      const int from = in.value<int>();
+      if (in.ok() && desk < clerks_.size() && clerks_[desk] && is_rank(from))
+        clerks_[desk](from, in);
     } else if (kind == Kind::goodbye || kind == Kind::departure) {
       const auto news = in.value<Leaving>();
-      if (in.finished()) note_departure(news, kind == Kind::goodbye);
+      if (in.finished() && is_rank(news.rank)) note_departure(news, kind == Kind::goodbye);
     }
     if (!in.finished()) fail({Errc::system, text("rank ", rank_, " got a bad control message")});
   }
 
  private:
   /// A goodbye comes from the rank that leaves; others pass it on as a departure.
-  enum class Kind : std::uint8_t { failure = 1, vote, goodbye, departure };
-
-  struct Vote {
-    std::uint64_t ballot;
-    std::uint64_t flags;
-  };
+  enum class Kind : std::uint8_t { failure = 1, letter, goodbye, departure };
 
   struct Leaving {
     int rank;
@@ -157,7 +160,14 @@ class ControlPlane {
   static constexpr std::chrono::milliseconds goodbye_patience{250};
   static constexpr std::chrono::milliseconds inspection_interval{20};
 
+  [[nodiscard]] bool is_rank(int number) const { return number >= 0 && number < size_; }
+
+  [[nodiscard]] Bytes letter(Desk desk, ByteView body) const {
+    return Encoder{}.value(Kind::letter).value(desk).value(rank_).raw(body).take();
+  }
+
   void send(int peer, const Bytes& message) {
+    if (is_gone(peer)) return;
     if (Mailbox* mailbox = mailbox_of(peer)) return mailbox->deliver(message);
     courier_->send(peer, message);
   }
@@ -185,6 +195,7 @@ class ControlPlane {
   }
 
   void note_departure(Leaving news, bool first_hand) {
+    note_gone(news.rank);
     if (first_hand && courier_) courier_->dismiss(news.rank);
     if (!health_.record_departure(news.rank, news.calls)) return;
     spread_failure();
@@ -193,28 +204,13 @@ class ControlPlane {
   }
 
   void say_goodbye(CallCounts calls) {
+    if (std::exchange(leaving_, true)) return;
     spread_failure();
     const Bytes goodbye = Encoder{}.value(Kind::goodbye).value(Leaving{rank_, calls}).take();
     send_to_local_neighbours(goodbye);
     if (!courier_) return loop().stop();
     last_moment_ = loop().after(goodbye_patience, [this] { loop().stop(); });
     courier_->close(goodbye, [this] { loop().stop(); });
-  }
-
-  void keep(Vote vote) {
-    const std::lock_guard lock{votes_mutex_};
-    votes_.push_back(vote);
-    doorbell().ring();
-  }
-
-  bool take_vote(std::uint64_t ballot, std::uint64_t& flags) {
-    const std::lock_guard lock{votes_mutex_};
-    const auto found = std::find_if(votes_.begin(), votes_.end(),
-                                    [&](const Vote& vote) { return vote.ballot == ballot; });
-    if (found == votes_.end()) return false;
-    flags &= found->flags;
-    votes_.erase(found);
-    return true;
   }
 
   bool inspect() {
@@ -224,8 +220,9 @@ class ControlPlane {
   }
 
   void inspect_regularly() {
-    if (!inspect()) return;
-    next_inspection_ = loop().after(inspection_interval, [this] { inspect_regularly(); });
+    next_inspection_ = loop().every(inspection_interval, [this] {
+      if (!inspect()) next_inspection_ = {};
+    });
   }
 
   int rank_;
@@ -235,9 +232,8 @@ class ControlPlane {
   Health health_;
   std::vector<std::shared_ptr<Mailbox>> mailboxes_;
 
-  std::uint64_t ballot_ = 0;
-  std::mutex votes_mutex_;
-  std::vector<Vote> votes_;
+  std::array<Clerk, 3> clerks_;
+  std::shared_ptr<Latch> ended_ = std::make_shared<Latch>();
 
   std::mutex inspector_mutex_;
   std::function<void()> inspector_;
@@ -246,6 +242,7 @@ class ControlPlane {
   std::unique_ptr<Courier> courier_;
   bool failure_spread_ = false;
   bool suspicious_ = false;
+  bool leaving_ = false;
   Timer suspicion_;
   Timer next_inspection_;
   Timer last_moment_;

@@ -39,6 +39,9 @@ class Dial {
   Dial(const Dial&) = delete;
   Dial& operator=(const Dial&) = delete;
 
+  /// After a failure: whether the address answered that no gate of this job is there.
+  [[nodiscard]] bool refused() const { return refused_; }
+
  private:
   /// They take about a second in all.
   static constexpr int max_redials = 10;
@@ -97,8 +100,10 @@ class Dial {
     if (failure == 0 || failure == ECONNRESET || failure == EPIPE || failure == EAGAIN) {
       return redial();
     }
-    const bool absent = failure == ECONNREFUSED || failure == EHOSTUNREACH ||
-                        failure == ENETUNREACH || failure == ETIMEDOUT;
+    refused_ = failure == ECONNREFUSED;
+    // A host without the address's IP family has no route to it either.
+    const bool absent =
+        refused_ || is_unreachable(failure) || failure == EADDRNOTAVAIL || failure == EAFNOSUPPORT;
     const Error error = system_error(failure, "cannot connect to ", address_.to_string());
     finish(absent ? Error{Errc::peer_lost, error.what()} : error);
   }
@@ -110,6 +115,7 @@ class Dial {
   }
 
   [[gnu::cold]] void reject(std::string_view reason, Errc code = Errc::mismatch) {
+    refused_ = code == Errc::mismatch;
     finish(Error{code, text("the listener at ", address_.to_string(), " ", reason)});
   }
 
@@ -129,6 +135,7 @@ class Dial {
   Bytes greeting_;
   std::function<void(Result<Descriptor>)> on_done_;
   int redials_ = 0;
+  bool refused_ = false;
   Arriving<HandshakeChallenge> challenge_;
   Arriving<Key> proof_;
   Key expected_proof_{};

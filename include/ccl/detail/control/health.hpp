@@ -1,9 +1,11 @@
 #pragma once
 
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "../../result.hpp"
 
@@ -13,6 +15,8 @@ namespace ccl::inline v1::detail {
 struct CallCounts {
   std::uint32_t host = 0;
   std::uint32_t device = 0;
+  /// 0 where the device could not be asked.
+  std::uint32_t has_device = 0;
 };
 
 constexpr bool comes_before(std::uint32_t a, std::uint32_t b) {
@@ -54,13 +58,27 @@ class Health {
   bool record_departure(int rank, CallCounts calls) {
     const std::lock_guard lock{mutex_};
     const bool host_news = keep_earlier(departures_.host, {rank, calls.host});
-    const bool device_news = keep_earlier(departures_.device, {rank, calls.device});
+    const bool device_news =
+        calls.has_device != 0 && keep_earlier(departures_.device, {rank, calls.device});
     return host_news || device_news;
   }
 
   [[nodiscard]] Departures departures() const {
     const std::lock_guard lock{mutex_};
     return departures_;
+  }
+
+  void record_gone(int rank) {
+    const std::lock_guard lock{mutex_};
+    const auto index = static_cast<std::size_t>(rank);
+    if (index >= gone_.size()) gone_.resize(index + 1);
+    gone_[index] = 1;
+  }
+
+  [[nodiscard]] bool is_gone(int rank) const {
+    const std::lock_guard lock{mutex_};
+    const auto index = static_cast<std::size_t>(rank);
+    return index < gone_.size() && gone_[index] != 0;
   }
 
  private:
@@ -74,6 +92,7 @@ class Health {
   mutable std::mutex mutex_;
   MaybeError failure_;
   Departures departures_;
+  std::vector<char> gone_;
 };
 
 }  // namespace ccl::inline v1::detail

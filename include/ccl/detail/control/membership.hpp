@@ -7,6 +7,8 @@
 #include "../../config.hpp"
 #include "../base/log.hpp"
 #include "../os/interfaces.hpp"
+#include "../recovery/recovery.hpp"
+#include "agreement.hpp"
 #include "card.hpp"
 #include "control_plane.hpp"
 #include "switchboard.hpp"
@@ -15,11 +17,13 @@ namespace ccl::inline v1::detail {
 
 /// One rank's standing among the others: who they are, and how to tell them things.
 struct Membership {
-  Membership(int rank, int size, Config resolved, Log own_log, std::shared_ptr<Mailbox> own_mailbox)
+  Membership(int rank, int size, Config resolved, Log own_log, std::shared_ptr<Mailbox> own_mailbox,
+             bool has_device)
       : config{std::move(resolved)},
         log{std::move(own_log)},
         mailbox{std::move(own_mailbox)},
-        control{rank, size, mailbox, log} {}
+        control{rank, size, mailbox, log},
+        diagnosis{control, cards, log, timeout_of(config), has_device} {}
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
   ~Membership() { control.leave({}); }
@@ -34,11 +38,9 @@ struct Membership {
   /// Before the ranks meet. Asking again changes nothing.
   MaybeError listen(SocketKind kind) {
     if (switchboard().listens(kind)) return {};
-    if (kind == SocketKind::local) return switchboard().listen(kind, SocketAddress::unix_name(""));
-    const Result<SocketAddress> address = choose_interface(
-        config.socket_ifname.value_or(""), in_process ? SocketAddress::unix_name("") : root);
-    if (!address) return address.error();
-    return switchboard().listen(kind, *address);
+    if (kind == SocketKind::local) return switchboard().listen_locally();
+    return switchboard().listen_on_network(config.socket_ifname.value_or(""),
+                                           in_process ? SocketAddress::unix_name("") : root);
   }
 
   Config config;
@@ -53,6 +55,9 @@ struct Membership {
   /// Empty until the ranks have met.
   std::vector<Card> cards;
   ControlPlane control;
+  Diagnosis diagnosis;
+  Agreement agreement{control, diagnosis};
+  Recovery recovery{control, timeout_of(config)};
   std::unique_ptr<SocketService> sockets;
 };
 

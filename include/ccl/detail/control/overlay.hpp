@@ -32,7 +32,7 @@ class Courier {
   Courier& operator=(const Courier&) = delete;
   virtual ~Courier() = default;
 
-  /// `peer` is one of the ranks ahead.
+  /// A message to a rank ahead arrives unless the communicator fails. Any other may be lost.
   virtual void send(int peer, ByteView message) = 0;
   virtual void send_to_all(ByteView message) = 0;
 

@@ -18,10 +18,10 @@
 #include "../os/event_loop.hpp"
 #include "../os/socket.hpp"
 #include "connection.hpp"
-#include "dial.hpp"
 #include "rendezvous_wire.hpp"
 #include "root.hpp"
 #include "root_contact.hpp"
+#include "route_race.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -61,10 +61,12 @@ class Rendezvous {
     if (root_.fixed() && join_.rank == 0 && host_ < 0) {
       if (const MaybeError error = open_root()) return fail(*error);
     }
-    dial_.emplace(loop_, root_.address, root_.token, Bytes{}, [this](Result<Descriptor> socket) {
-      if (!socket) return on_unreachable(socket.error());
-      on_admitted(std::move(*socket));
-    });
+    dial_.emplace(loop_, routes_, root_.token, Bytes{},
+                  [this](Result<Descriptor> socket, SocketAddress route) {
+                    if (!socket) return on_unreachable(socket.error());
+                    routes_ = {std::move(route)};
+                    on_admitted(std::move(*socket));
+                  });
   }
 
   /// A port that is taken is no error yet: a root of this job may hold it, or be about to let go.
@@ -168,7 +170,7 @@ class Rendezvous {
 
   [[nodiscard, gnu::cold]] std::string root_name() const {
     const std::optional<int> rank = root_rank();
-    const std::string place = text("the root at ", root_.address.to_string());
+    const std::string place = text("the root at ", routes_text(routes_));
     return rank ? text("rank ", *rank, " (", place, ")") : place;
   }
 
@@ -212,6 +214,8 @@ class Rendezvous {
   const RootContact& root_;
   const JoinRequest& join_;
   Milliseconds patience_;
+  /// All of them, until one has worked.
+  Routes routes_ = root_.routes();
   Clock::time_point start_ = Clock::now();
   bool heard_ = false;
   bool seated_ = false;
@@ -220,7 +224,7 @@ class Rendezvous {
   std::string last_obstacle_;
   std::vector<Bytes> table_;
   MaybeError error_;
-  std::optional<Dial> dial_;
+  std::optional<RouteRace> dial_;
   std::optional<Connection> connection_;
   Timer pause_;
   Timer probe_;

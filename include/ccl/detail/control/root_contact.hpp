@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <bit>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -29,13 +30,28 @@ struct RootContact {
   Key token{};
   std::uint64_t maker = 0;  ///< The `process_mark` of a generated root.
   SocketAddress address;
+  /// The same port at further addresses of the root's host. An ID keeps as many as fit.
+  Routes detours{};
+
+  [[nodiscard]] Routes routes() const {
+    Routes all{address};
+    all.insert(all.end(), detours.begin(), detours.end());
+    return all;
+  }
 
   [[nodiscard]] bool fixed() const { return kind != RootKind::generated; }
 
   [[nodiscard, gnu::cold]] IdBytes to_id() const {
     Encoder out;
     address.encode(out.value(kind).value(token).value(maker));
-    return seal_id(out.take());
+    Bytes payload = out.take();
+    for (const SocketAddress& detour : detours) {
+      const ByteView host = detour.host_bytes();
+      if (payload.size() + 1 + host.size() >= max_id_payload) continue;
+      payload.push_back(static_cast<std::byte>(host.size()));
+      payload.insert(payload.end(), host.begin(), host.end());
+    }
+    return seal_id(payload);
   }
 
   [[gnu::cold]] static Result<RootContact> from_id(const IdBytes& id) {
@@ -44,6 +60,12 @@ struct RootContact {
     Decoder in{*payload};
     RootContact contact{in.value<RootKind>(), in.value<Key>(), in.value<std::uint64_t>(),
                         SocketAddress::decode(in)};
+    for (auto size = in.value<std::uint8_t>(); size != 0; size = in.value<std::uint8_t>()) {
+      const SocketAddress host =
+          size == sizeof(in_addr) ? SocketAddress::ipv4(in.value<in_addr>())
+                                  : SocketAddress::ipv6(std::bit_cast<in6_addr>(in.value<Key>()));
+      contact.detours.push_back(host.with_port(contact.address.port()));
+    }
     if (!in.ok() || contact.address.empty() || contact.kind < RootKind::generated ||
         contact.kind > RootKind::fixed_any_interface) {
       return invalid_argument("the ID is corrupted: it names no root");

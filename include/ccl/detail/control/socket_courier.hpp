@@ -1,14 +1,17 @@
 #pragma once
 
+#include <algorithm>
+#include <chrono>
 #include <functional>
 #include <list>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
-#include "connection.hpp"
+#include "../os/lifeline.hpp"
+#include "letters.hpp"
 #include "overlay.hpp"
-#include "switchboard.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -17,26 +20,31 @@ namespace ccl::inline v1::detail {
 /// loss.
 class SocketCourier final : public Courier {
  public:
-  SocketCourier(ControlPlane& control, Switchboard& switchboard, const std::vector<Card>& cards)
-      : control_{control}, cards_{cards} {
-    switchboard.set_control_handler([this](int peer, Descriptor socket, bool dialled) {
-      attach(peer, std::move(socket), dialled);
-    });
-    const Peer& self = peer_at(control.rank());
+  SocketCourier(ControlPlane& control, Switchboard& switchboard, const std::vector<Card>& cards,
+                std::chrono::milliseconds timeout)
+      : control_{control},
+        cards_{cards},
+        letters_{control, switchboard.dialler()},
+        silence_limit_{silence_limit(timeout)} {
+    switchboard.set_control_handler(
+        [this](int peer, std::uint64_t topic, Descriptor socket, bool dialled) {
+          if (topic == Switchboard::letter_topic) return letters_.accept(std::move(socket));
+          dialled ? on_answered(peer, std::move(socket)) : on_called(peer, std::move(socket));
+        });
     for (const int rank : ranks_ahead(control.rank(), control.size())) {
-      const Peer& peer = peer_at(rank);
-      if (peer.process == self.process) continue;
+      if (peer_at(rank).process == peer_at(control.rank()).process) continue;
       edges_.push_back({rank, true});
-      const bool near = peer.host == self.host && peer.network == self.network;
-      switchboard.dial(rank, near ? SocketKind::local : SocketKind::network,
-                       Switchboard::control_topic);
+      switchboard.dial(rank, switchboard.dialler().nearest_kind(rank), Switchboard::edge_topic);
     }
   }
 
   void send(int peer, ByteView message) override {
     for (Edge& edge : edges_) {
-      if (edge.peer == peer && edge.dialled) return edge.send(message);
+      // The edge of a rank that has failed to connect would keep the message for ever.
+      const bool usable = edge.connection || !control_.health().failed();
+      if (edge.peer == peer && usable) return edge.send(message);
     }
+    letters_.send(peer, message);
   }
 
   void send_to_all(ByteView message) override {
@@ -50,6 +58,7 @@ class SocketCourier final : public Courier {
 
   void close(ByteView farewell, std::function<void()> done) override {
     on_closed_ = std::move(done);
+    lifeline_.reset();
     send_to_all(farewell);
     for (Edge& edge : edges_) {
       if (edge.connection) edge.connection->close_after_sending();
@@ -58,7 +67,7 @@ class SocketCourier final : public Courier {
   }
 
  private:
-  static constexpr std::size_t largest_message = 1 << 20;
+  static constexpr std::chrono::milliseconds lifeline_interval{100};
 
   struct Edge {
     int peer = 0;
@@ -67,6 +76,10 @@ class SocketCourier final : public Courier {
     std::unique_ptr<Connection> connection{};
     /// What was sent while it was connecting.
     std::vector<Bytes> backlog{};
+    /// On one host, the first byte to a dialler brings the peer's lifeline.
+    Descriptor opening{};
+    Watch first_byte{};
+    LifelineEnd lifeline{};
 
     void send(ByteView message) {
       if (connection) return connection->send(message);
@@ -79,31 +92,97 @@ class SocketCourier final : public Courier {
     return cards_[static_cast<std::size_t>(rank)].peer;
   }
 
-  void attach(int peer, Descriptor socket, bool dialled) {
+  [[nodiscard]] bool is_near(int rank) const {
+    return are_near(peer_at(control_.rank()), peer_at(rank));
+  }
+
+  /// A host that is silent for this long has vanished. That of a stopped process still answers.
+  static std::chrono::seconds silence_limit(std::chrono::milliseconds timeout) {
+    constexpr std::chrono::seconds shortest{3};
+    constexpr std::chrono::seconds longest{60};
+    if (timeout.count() == 0 || timeout > longest) return longest;
+    return std::max(std::chrono::ceil<std::chrono::seconds>(timeout), shortest);
+  }
+
+  [[gnu::cold]] void on_called(int peer, Descriptor socket) {
+    if (is_near(peer)) {
+      if (!lifeline_ && !on_closed_) lifeline_.emplace();
+      const Result<bool> sent = lifeline_ && lifeline_->file()
+                                    ? try_send_descriptor(socket.get(), lifeline_->file().get())
+                                    : false;
+      const std::byte nothing{};
+      if (!sent || !*sent) (void)send_some(socket.get(), {&nothing, 1});
+    }
+    attach(edges_.insert(edges_.end(), {.peer = peer, .backlog = news_}), std::move(socket));
+  }
+
+  [[gnu::cold]] void on_answered(int peer, Descriptor socket) {
     auto edge = edges_.begin();
-    while (edge != edges_.end() && !(dialled && edge->dialled && edge->peer == peer)) ++edge;
-    if (edge == edges_.end()) edge = edges_.insert(edge, {.peer = peer, .backlog = news_});
+    while (!edge->dialled || edge->peer != peer) ++edge;
+    if (!is_near(peer)) return attach(edge, std::move(socket));
+    edge->opening = std::move(socket);
+    edge->first_byte = control_.loop().watch(edge->opening.get(), EPOLLIN,
+                                             [this, edge](std::uint32_t) { take_lifeline(edge); });
+  }
+
+  [[gnu::cold]] void take_lifeline(EdgePlace edge) {
+    const Result<Descriptor> file = receive_descriptor(edge->opening.get());
+    if (file && !*file) return;
+    if (file) edge->lifeline = LifelineEnd{*file};
+    if (!lifeline_checks_) {
+      lifeline_checks_ = control_.loop().every(lifeline_interval, [this] { check_lifelines(); });
+    }
+    edge->first_byte = {};
+    attach(edge, std::move(edge->opening));
+  }
+
+  void check_lifelines() {
+    for (Edge& edge : edges_) {
+      if (edge.dismissed || !edge.lifeline.is_cut()) continue;
+      edge.lifeline = {};
+      control_.note_gone(edge.peer);
+      // What it said last, such as why it is ending, may still be unread.
+      control_.suspect({Errc::peer_lost, text(name_of(edge), " died"), edge.peer});
+    }
+  }
+
+  [[nodiscard]] std::string name_of(const Edge& edge) const {
+    return describe_rank(peer_at(edge.peer), edge.peer);
+  }
+
+  [[gnu::cold]] void attach(EdgePlace edge, Descriptor socket) {
+    if (!is_near(edge->peer)) keep_alive(socket.get(), silence_limit_);
     edge->connection = std::make_unique<Connection>(
-        control_.loop(), std::move(socket), largest_message,
+        control_.loop(), std::move(socket), control_.largest_message(),
         [this](ByteView message) { control_.receive(message); }, [this, edge] { ended(edge); });
     for (const Bytes& message : std::exchange(edge->backlog, {})) edge->send(message);
     if (on_closed_) edge->connection->close_after_sending();
   }
 
-  void ended(EdgePlace edge) {
-    if (!edge->dismissed && !on_closed_) {
-      const Peer& peer = peer_at(edge->peer);
-      control_.fail({Errc::peer_lost,
-                     text("rank ", edge->peer, " (process ", peer.pid, " on ", peer.host_name,
-                          ") died or lost its connection to rank ", control_.rank()),
-                     edge->peer});
+  [[nodiscard, gnu::cold]] Error loss_of(const Edge& edge) const {
+    if (is_unreachable(edge.connection->failure())) {
+      return {Errc::timeout,
+              text("the host of ", name_of(edge), " has not answered rank ", control_.rank(),
+                   " for ", duration_text(silence_limit_), ": it is down, or the network is"),
+              edge.peer};
     }
+    return {Errc::peer_lost,
+            text(name_of(edge), " died or lost its connection to rank ", control_.rank()),
+            edge.peer};
+  }
+
+  void ended(EdgePlace edge) {
+    if (!edge->dismissed && !on_closed_) control_.fail(loss_of(*edge));
     edges_.erase(edge);
     if (on_closed_ && edges_.empty()) on_closed_();
   }
 
   ControlPlane& control_;
   const std::vector<Card>& cards_;
+  Letters letters_;
+  std::chrono::seconds silence_limit_;
+  std::optional<Lifeline> lifeline_;
+  Timer lifeline_checks_;
   std::list<Edge> edges_;
   /// All that was sent to all, for a rank that dials only afterwards.
   std::vector<Bytes> news_;

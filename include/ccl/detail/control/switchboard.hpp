@@ -8,24 +8,16 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <string_view>
 #include <utility>
 #include <vector>
 
-#include "card.hpp"
 #include "control_plane.hpp"
-#include "dial.hpp"
+#include "dialler.hpp"
 #include "gate.hpp"
 
-namespace ccl::inline v1 {
-
-enum class SocketKind {
-  /// TCP, over the chosen interface.
-  network,
-  /// An abstract unix socket, for peers with the same `Peer::network`. It can pass descriptors.
-  local,
-};
-
-namespace detail {
+namespace ccl::inline v1::detail {
 
 /// What a communicator must do with its switchboard, if it has one. Being an interface, it keeps
 /// socket code out of programs that never ask for one.
@@ -46,9 +38,11 @@ class SocketService {
 /// authenticated the same way and none waits for its rank to be in a call.
 class Switchboard final : public SocketService {
  public:
-  /// The control plane's own sockets.
-  static constexpr std::uint64_t control_topic = ~std::uint64_t{0};
-  using ControlHandler = std::function<void(int peer, Descriptor socket, bool dialled)>;
+  /// The control plane's own sockets: lasting edges, and those that bring a few letters.
+  static constexpr std::uint64_t edge_topic = Dialler::probe_topic - 1;
+  static constexpr std::uint64_t letter_topic = Dialler::probe_topic - 2;
+  using ControlHandler =
+      std::function<void(int peer, std::uint64_t topic, Descriptor socket, bool dialled)>;
 
   explicit Switchboard(ControlPlane& control) : control_{control} {}
 
@@ -56,20 +50,29 @@ class Switchboard final : public SocketService {
     return static_cast<bool>(listeners_[static_cast<std::size_t>(kind)].socket);
   }
 
-  MaybeError listen(SocketKind kind, const SocketAddress& address) {
-    Result<Listener> listener = listen_on(address);
+  MaybeError listen_locally() {
+    Result<Listener> listener = listen_on(SocketAddress::unix_name(""));
     if (!listener) return listener.error();
-    listeners_[static_cast<std::size_t>(kind)] = std::move(*listener);
+    endpoints_.local = listener->address;
+    listeners_[static_cast<std::size_t>(SocketKind::local)] = std::move(*listener);
     return {};
   }
 
-  [[nodiscard]] Endpoints endpoints() const override {
-    return {listeners_[0].address, listeners_[1].address};
+  MaybeError listen_on_network(std::string_view ifname_setting, const SocketAddress& root) {
+    Result<NetworkListener> made = listen_for_peers(ifname_setting, root);
+    if (!made) return made.error();
+    endpoints_.network = std::move(made->routes);
+    listeners_[static_cast<std::size_t>(SocketKind::network)] = std::move(made->listener);
+    return {};
   }
 
+  [[nodiscard]] Endpoints endpoints() const override { return endpoints_; }
+
+  /// Once it is open.
+  [[nodiscard]] Dialler& dialler() { return *dialler_; }
+
   void open(const Key& key, const std::vector<Card>& cards) override {
-    key_ = key;
-    cards_ = &cards;
+    dialler_.emplace(control_.loop(), control_.rank(), key, cards);
     for (Listener& listener : listeners_) {
       if (!listener.socket) continue;
       gates_.emplace_back(
@@ -122,8 +125,6 @@ class Switchboard final : public SocketService {
     bool probing = false;
   };
 
-  /// A call that only asks whether the peer still listens.
-  static constexpr std::uint64_t probe_topic = control_topic - 1;
   static constexpr std::chrono::milliseconds probe_interval{200};
 
   template <class Entry>
@@ -136,15 +137,12 @@ class Switchboard final : public SocketService {
 
   void call(int peer, SocketKind kind, std::uint64_t topic,
             std::function<void(Result<Descriptor>)> then) {
-    const Endpoints& endpoints = (*cards_)[static_cast<std::size_t>(peer)].endpoints;
-    const auto place = dials_.emplace(dials_.end());
-    *place = std::make_unique<Dial>(
-        control_.loop(), kind == SocketKind::local ? endpoints.local : endpoints.network, key_,
-        Encoder{}.value(control_.rank()).value(peer).value(topic).take(),
-        [this, place, then = std::move(then)](Result<Descriptor> socket) {
-          then(std::move(socket));
-          dials_.erase(place);
-        });
+    const auto place = calls_.emplace(calls_.end());
+    *place = dialler_->call(peer, kind, topic,
+                            [this, place, then = std::move(then)](Result<Descriptor> socket, bool) {
+                              then(std::move(socket));
+                              calls_.erase(place);
+                            });
   }
 
   /// Only the earliest departure is spread, so once there is one, any peer may have left.
@@ -156,7 +154,7 @@ class Switchboard final : public SocketService {
     if (!control_.health().departures().host) return;
     for (Expected& entry : expected_) {
       if (std::exchange(entry.probing, true)) continue;
-      call(entry.peer, entry.kind, probe_topic,
+      call(entry.peer, entry.kind, Dialler::probe_topic,
            [this, peer = entry.peer, topic = entry.topic](const Result<Descriptor>& answer) {
              probed(peer, topic, answer);
            });
@@ -190,13 +188,13 @@ class Switchboard final : public SocketService {
     const int callee = in.value<int>();
     const auto topic = in.value<std::uint64_t>();
     // One address can mean different ranks on different hosts.
-    if (!in.finished() || callee != control_.rank() || topic == probe_topic) return;
+    if (!in.finished() || callee != control_.rank() || topic == Dialler::probe_topic) return;
     if (caller >= 0 && caller < control_.size()) hand_over(caller, topic, std::move(socket), false);
   }
 
   void hand_over(int peer, std::uint64_t topic, Descriptor socket, bool dialled) {
-    if (topic == control_topic) {
-      if (on_control_) on_control_(peer, std::move(socket), dialled);
+    if (topic == edge_topic || topic == letter_topic) {
+      if (on_control_) on_control_(peer, topic, std::move(socket), dialled);
       return;
     }
     const std::lock_guard lock{mutex_};
@@ -209,11 +207,11 @@ class Switchboard final : public SocketService {
 
   ControlPlane& control_;
   std::array<Listener, 2> listeners_;
-  Key key_{};
-  const std::vector<Card>* cards_ = nullptr;
+  Endpoints endpoints_;
+  std::optional<Dialler> dialler_;
   ControlHandler on_control_;
   std::list<Gate> gates_;
-  std::list<std::unique_ptr<Dial>> dials_;
+  std::list<Dialler::Call> calls_;
   Timer next_watch_;
 
   std::mutex mutex_;  ///< Guards what follows.
@@ -222,5 +220,4 @@ class Switchboard final : public SocketService {
   bool watching_ = false;
 };
 
-}  // namespace detail
-}  // namespace ccl::inline v1
+}  // namespace ccl::inline v1::detail

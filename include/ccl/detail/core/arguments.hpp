@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <source_location>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -34,6 +35,7 @@ struct Arguments {
   ElementKind element = ElementKind::other;
   std::uint32_t element_size = 1;
   OpCode op = OpCode::none;
+  std::source_location where{};
 };
 
 /// Turns arguments into a call, or says what is wrong with them. Buffers that this rank does not
@@ -55,6 +57,7 @@ class CallChecker {
                       .element = given_.element,
                       .op = given_.op,
                       .collective = given_.collective};
+    call.where = given_.where;
     check_shape(call);
     if (!error_) check_overlap();
     if (unused_ != nullptr) *unused_ = {};

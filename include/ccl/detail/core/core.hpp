@@ -2,6 +2,8 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
+#include <source_location>
 #include <string>
 #include <utility>
 #include <vector>
@@ -9,6 +11,7 @@
 #include "../../transport_context.hpp"
 #include "../device/interface.hpp"
 #include "../host/executor.hpp"
+#include "../os/exit_hook.hpp"
 #include "arguments.hpp"
 
 namespace ccl::inline v1::detail {
@@ -22,6 +25,7 @@ class AnyTransport {
   virtual ~AnyTransport() = default;
 
   [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual bool has_device() const = 0;
   virtual Result<Bytes> open(TransportContext& context) = 0;
   virtual Reach reach(TransportContext& context, int peer, ByteView address) = 0;
   virtual Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
@@ -40,22 +44,26 @@ struct ControlSockets {
   std::unique_ptr<Courier> (*make_courier)(Membership&) = nullptr;
 };
 
+[[gnu::cold]] inline Error forked_error() {
+  return invalid_argument("the communicator belongs to the process that this one was forked from");
+}
+
 /// Everything that a communicator owns, with no template parameter. `Joining` fills it in.
 struct Core {
-  Core(int rank, int size, Config config, Log log, std::shared_ptr<Mailbox> mailbox)
-      : membership{rank, size, std::move(config), std::move(log), std::move(mailbox)} {}
+  explicit Core(std::shared_ptr<Membership> own) : standing{std::move(own)} {}
   Core(const Core&) = delete;
   Core& operator=(const Core&) = delete;
 
   /// The goodbye goes out before the links close, so that peers know why they do.
   ~Core() {
-    CallCounts calls;
+    exit_hook.reset();
+    CallCounts calls{.has_device = device ? 1U : 0U};
     if (host) {
       host->stop();
       calls.host = host->engine().completed_calls();
     }
     if (device) calls.device = device->drain();
-    control().leave(calls);
+    if (!has_heir) control().leave(calls);
   }
 
   [[nodiscard]] ControlPlane& control() { return membership.control; }
@@ -64,6 +72,7 @@ struct Core {
 
   /// Any thread.
   MaybeError failure() {
+    if (!guard.original()) return forked_error();
     if (device) device->collect_faults();
     if (!control().health().failed()) return {};
     return control().health().failure();
@@ -88,6 +97,7 @@ struct Core {
 
   /// For the library's own exchanges.
   MaybeError run_on_host(Arguments given) {
+    given.where = errand_place;
     HostJob job{};
     if (MaybeError error = admit(given, false, job.call)) return error;
     host->run(job);
@@ -112,20 +122,36 @@ struct Core {
     return {};
   }
 
-  Membership membership;
+  ForkGuard guard;
+  /// Those of communicators that this one was shrunk from. They tell ranks that were left out so,
+  /// which would otherwise take the closed listeners for deaths and go on alone.
+  std::vector<std::shared_ptr<Membership>> forebears;
+  bool has_heir = false;
+  std::shared_ptr<Membership> standing;
+  Membership& membership = *standing;
   TransportContext context{membership};
   std::unique_ptr<AnyTransport> transport;
   ControlSockets control_sockets;
   Plan plan;
   std::unique_ptr<HostExecutor> host;
   std::unique_ptr<DeviceExecutor> device;
+  std::optional<ExitHook> exit_hook;
+  /// Where the user made the call that the library's own exchanges serve.
+  std::source_location errand_place;
 
   /// Reused from call to call, so that calls stop allocating.
   std::vector<std::int64_t> counts;
   std::vector<Extent> parts;
 };
 
+/// A forked child's copy is abandoned: its locks may be held by threads that are not there.
+struct CoreDeleter {
+  void operator()(Core* core) const {
+    if (core->guard.original()) delete core;
+  }
+};
+
 /// What a Communicator points to. It is empty until a `split` inside a group has run.
-using CoreSlot = std::unique_ptr<Core>;
+using CoreSlot = std::unique_ptr<Core, CoreDeleter>;
 
 }  // namespace ccl::inline v1::detail

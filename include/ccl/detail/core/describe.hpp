@@ -6,11 +6,6 @@
 
 namespace ccl::inline v1::detail {
 
-inline std::string describe_rank(const Peer& peer, int rank) {
-  return text("rank ", rank, " (process ", peer.pid, " on ", peer.host_name,
-              peer.pci_bus_id.empty() ? "" : ", GPU ", peer.pci_bus_id, ")");
-}
-
 inline std::string describe(Core& core) {
   std::string out = text(describe_rank(core.membership.self, core.rank()), " of ", core.size(),
                          " over ", core.transport->name(), "\n");

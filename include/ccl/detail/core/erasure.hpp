@@ -34,6 +34,7 @@ template <Transport T>
 class ErasedTransport final : public AnyTransport {
  public:
   [[nodiscard]] std::string name() const override { return T::name(); }
+  [[nodiscard]] bool has_device() const override { return HasDeviceTransport<T>; }
   Result<Bytes> open(TransportContext& context) override { return transport_.open(context); }
   Reach reach(TransportContext& context, int peer, ByteView address) override {
     return transport_.reach(context, peer, address);
@@ -59,7 +60,7 @@ inline void use_sockets(AnyBootstrap& erased) {
   };
   erased.sockets.make_courier = [](Membership& membership) -> std::unique_ptr<Courier> {
     return std::make_unique<SocketCourier>(membership.control, membership.switchboard(),
-                                           membership.cards);
+                                           membership.cards, timeout_of(membership.config));
   };
 }
 

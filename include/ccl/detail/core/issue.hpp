@@ -90,13 +90,18 @@ inline void issue_on_device(const CoreHandle& core, Arguments& given, const Fold
 }
 
 /// Runs a blocking collective step now, or at the end of the open group.
-inline void issue_errand(const CoreHandle& core, std::function<MaybeError(Core&)> errand) {
+inline void issue_errand(const CoreHandle& core, const std::source_location& where,
+                         std::function<MaybeError(Core&)> step, bool after_failure = false) {
   if (!core || !*core) return raise(no_communicator());
-  if (const MaybeError error = (*core)->failure()) return raise(*error);
+  if (const MaybeError error = after_failure ? MaybeError{} : (*core)->failure())
+    return raise(*error);
+  auto errand = [step = std::move(step), where, &owner = **core] {
+    owner.errand_place = where;
+    return step(owner);
+  };
   if (open_group != nullptr) {
-    defer(*open_group, Deferred::Kind::errand, core).errand =
-        [errand = std::move(errand), &owner = **core] { return errand(owner); };
-  } else if (const MaybeError error = errand(**core)) {
+    defer(*open_group, Deferred::Kind::errand, core).errand = std::move(errand);
+  } else if (const MaybeError error = errand()) {
     raise(*error);
   }
 }

@@ -27,6 +27,8 @@ struct AnyBootstrap {
   Key token{};
   SocketAddress root{};
   ControlSockets sockets{};
+  /// If set, it can end the waits that follow the exchange.
+  std::function<MaybeError()> called_off{};
 };
 
 /// Takes a rank from a bootstrap to a working communicator: prepare, meet, start the control
@@ -70,11 +72,13 @@ class Joining {
     const Result<Key> nonce = random_key();
     if (!nonce) return nonce.error();
 
-    core_ = std::make_unique<Core>(rank, size, config_, *log, *mailbox);
+    core_ = CoreSlot{new Core{std::make_shared<Membership>(rank, size, config_, *log, *mailbox,
+                                                           transport->has_device())}};
     Membership& membership = core_->membership;
     membership.self = identify_self(config_.hostid);
     membership.in_process = bootstrap_.sockets.listen == nullptr || size == 1;
     membership.root = bootstrap_.root;
+    membership.agreement.called_off = bootstrap_.called_off;
     core_->control_sockets = bootstrap_.sockets;
     if (!membership.in_process) {
       if (MaybeError error = bootstrap_.sockets.listen(membership)) return error;
@@ -150,7 +154,7 @@ class Joining {
     bool in_memory = true;
     MaybeError unreachable = reach_everyone(in_memory);
     // From here on every rank listens to the control plane, and so hears of any failure.
-    const auto agreed = core.control().agree(in_memory ? 1 : 0, timeout_of(config_));
+    const auto agreed = core.membership.agreement.agree(in_memory ? 1 : 0);
     if (!agreed) return agreed.error();
     beacon_->take_down();
     if (unreachable) return unreachable;
@@ -168,7 +172,10 @@ class Joining {
                                       : could_not_join(core.rank(), device.error());
     core.device = std::move(*device);
 
-    if (const auto done = core.control().agree(0, timeout_of(config_)); !done) return done.error();
+    if (const auto done = core.membership.agreement.agree(0); !done) return done.error();
+    core.membership.agreement.called_off = {};
+    core.exit_hook.emplace(
+        [&core] { return core.control().announce_exit({core.host->engine().completed_calls()}); });
     if (core.membership.log.enabled(LogLevel::info)) log_lines(describe(core));
     return {};
   }
@@ -186,6 +193,12 @@ class Joining {
                      peer};
       }
       in_memory = in_memory && reach.in_memory;
+      const bool same_host = core_->context.peer(peer).host == core_->membership.self.host;
+      if (same_host && !reach.in_memory && !config_.shm_disable.value_or(false)) {
+        core_->membership.log.warn_once(text("ranks on this host use ", reach.transport,
+                                             ", which is slower than shared memory (", reach.reason,
+                                             ")"));
+      }
     }
     return {};
   }

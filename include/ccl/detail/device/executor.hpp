@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 #include <chrono>
 #include <memory>
 #include <new>
@@ -10,12 +9,12 @@
 #include <thread>
 
 #include "group_chain.hpp"
+#include "kernel_watch.hpp"
 #include "launcher.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// A communicator's device side: checks calls, has them launched, and carries failures between the
-/// kernels and the control plane.
+/// A communicator's device side: checks calls, and has them launched and watched.
 class CudaExecutor final : public DeviceExecutor {
  public:
   CudaExecutor(Membership& membership, TransportContext& context, DeviceFabric fabric,
@@ -29,17 +28,15 @@ class CudaExecutor final : public DeviceExecutor {
       membership.log.warn("device calls will fail: {}", unjoined().what());
       return;
     }
-    launcher_.emplace(membership, *fabric_.resources, windows_);
-    control_.set_inspector([this] { inspect(); });
+    launcher_.emplace(membership, *fabric_.resources, windows_, plan.first_count);
+    watch_.emplace(membership, *fabric_.resources->bulletin);
   }
 
   ~CudaExecutor() override {
     if (!launcher_) return;
-    control_.set_inspector({});
+    watch_.reset();
     const DeviceScope scope{fabric_.device};
     const RelaxedCapture relaxed;
-    // Replays of a graph that outlives the communicator return at once.
-    std::atomic_ref{bulletin().stop}.store(1, std::memory_order_relaxed);
     if (launcher_->order()->is_idle()) {
       launcher_->graphs().bequeath(std::move(fabric_.resources));
     } else {
@@ -112,31 +109,20 @@ class CudaExecutor final : public DeviceExecutor {
   }
 
   void collect_faults() override {
-    if (!launcher_ || control_.health().failed()) return;
-    Fault& fault = bulletin().fault;
-    // Acquire: the kernel wrote the rest of the report, and then a fence, before this.
-    const FaultKind kind = std::atomic_ref{fault.kind}.load(std::memory_order_acquire);
-    const int rank = control_.rank();
-    if (kind == FaultKind::none) return;
-    const Signature& own = fault.own;
-    if (kind == FaultKind::mismatch) {
-      control_.fail(mismatch_error(rank, own, fault.peer, fault.other));
-    } else if (kind == FaultKind::departure) {
-      control_.fail(departure_error(rank, own, fault.peer));
-    } else {
-      control_.fail(
-          stall_error(rank, own, fault.peer, duration_text(timeout_of(membership_.config))));
-    }
+    if (watch_) watch_->collect_faults();
   }
 
   std::uint32_t drain() override {
     if (!launcher_) return first_call_;
     const DeviceScope scope{fabric_.device};
     const RelaxedCapture relaxed;
-    await_idle(*launcher_->order(), deadline_after(timeout_of(membership_.config)),
+    // Longer than the timeout, so that a kernel that waits in vain is diagnosed first.
+    const auto timeout = timeout_of(membership_.config);
+    const auto slack = std::chrono::seconds{timeout.count() == 0 ? 0 : 2};
+    await_idle(*launcher_->order(), deadline_after(timeout, Clock::now() + slack),
                &control_.health());
     collect_faults();
-    std::uint32_t calls = first_call_ + launcher_->launched();
+    std::uint32_t calls = launcher_->last_call();
     // Only the device knows how often a graph was replayed.
     if (launcher_->graphs().was_captured() && !control_.health().failed()) {
       (void)copy_now(&calls, &fabric_.resources->station.lanes->calls, sizeof calls);
@@ -156,8 +142,6 @@ class CudaExecutor final : public DeviceExecutor {
     }
   }
 
-  [[nodiscard]] Bulletin& bulletin() const { return *fabric_.resources->bulletin; }
-
   [[nodiscard]] Error unjoined() const {
     return invalid_argument("CudaP2p cannot join the GPUs of all ranks: ", fabric_.obstacle);
   }
@@ -165,17 +149,6 @@ class CudaExecutor final : public DeviceExecutor {
   [[nodiscard]] const char* zero_copy_scope() const {
     if (!membership_.config.zero_copy.value_or(true)) return "off, because CCL_ZERO_COPY is 0";
     return fabric_.shared_addresses ? "between the user's buffers" : "between registered buffers";
-  }
-
-  /// On the control thread. Relaxed: each word says all that a kernel needs to know.
-  void inspect() {
-    collect_faults();
-    if (control_.health().failed()) {
-      std::atomic_ref{bulletin().stop}.store(1, std::memory_order_relaxed);
-    } else if (const auto left = control_.health().departures().device) {
-      const std::uint64_t word = static_cast<std::uint64_t>(left->rank + 1) << 32 | left->last_call;
-      std::atomic_ref{bulletin().departure}.store(word, std::memory_order_relaxed);
-    }
   }
 
   /// The peers' kernels would wait for one that could not be launched.
@@ -199,6 +172,7 @@ class CudaExecutor final : public DeviceExecutor {
   DeviceFabric fabric_;
   Windows windows_;
   std::optional<KernelLauncher> launcher_;
+  std::optional<KernelWatch> watch_;
   std::array<GroupChain, 2> chains_;
 };
 

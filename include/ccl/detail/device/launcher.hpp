@@ -14,20 +14,22 @@ namespace ccl::inline v1::detail {
 /// Turns device calls into kernel launches.
 class KernelLauncher {
  public:
-  KernelLauncher(const Membership& membership, const DeviceResources& resources,
-                 const Windows& windows)
+  KernelLauncher(Membership& membership, const DeviceResources& resources, const Windows& windows,
+                 std::uint32_t first_call)
       : log_{membership.log},
+        journals_{membership.diagnosis.journals()},
         resources_{resources},
         windows_{windows},
         tuning_{membership.config, resources.station.size, resources.layout},
-        order_{std::make_shared<StreamOrder>(1 + 2 * resources.station.size)} {}
+        order_{std::make_shared<StreamOrder>(1 + 2 * resources.station.size)},
+        last_call_{first_call} {}
 
   [[nodiscard]] const DeviceTuning& tuning() const { return tuning_; }
   [[nodiscard]] const std::shared_ptr<StreamOrder>& order() const { return order_; }
   [[nodiscard]] GraphHold& graphs() { return graphs_; }
 
-  /// How many collectives were launched outside a capture.
-  [[nodiscard]] std::uint32_t launched() const { return launched_; }
+  /// The number of the latest collective, if none was ever captured.
+  [[nodiscard]] std::uint32_t last_call() const { return last_call_; }
 
   /// The jobs are all collectives or all transfers.
   MaybeError launch(std::span<const DeviceJob> jobs, Stream stream) {
@@ -41,12 +43,12 @@ class KernelLauncher {
       }
     }
     if (MaybeError error = graphs_.attach(*capture)) return error;
+    for (const DeviceJob& job : jobs) record(job.call, capture->id != 0);
     if (MaybeError error = order_->enter(lines_, stream, *capture)) return error;
     if (MaybeError error =
             transfers ? launch_transfers(jobs, stream) : launch_collectives(jobs, stream)) {
       return error;
     }
-    if (!transfers && capture->id == 0) launched_ += static_cast<std::uint32_t>(jobs.size());
     return order_->leave(lines_, stream, *capture);
   }
 
@@ -56,6 +58,14 @@ class KernelLauncher {
 
   static int line_of(const DeviceJob& job) {
     return job.call.is_transfer() ? 1 + 2 * job.call.peer + (job.call.sends ? 1 : 0) : 0;
+  }
+
+  void record(const Call& call, bool captured) {
+    Signature signature = call.signature;
+    if (!call.is_transfer() && !captured) signature.sequence = ++last_call_;
+    (captured ? journals_.captured : journals_.device)
+        .record(signature, !call.is_transfer() && !graphs_.was_captured(), call.peer, call.sends,
+                call.where);
   }
 
   /// A fold without state is still a parameter.
@@ -205,12 +215,13 @@ class KernelLauncher {
   }
 
   const Log& log_;
+  Journals& journals_;
   const DeviceResources& resources_;
   const Windows& windows_;
   DeviceTuning tuning_;
   std::shared_ptr<StreamOrder> order_;
   GraphHold graphs_;
-  std::uint32_t launched_ = 0;
+  std::uint32_t last_call_;
   std::vector<int> lines_;
   std::vector<Turn> turns_;
   std::unique_ptr<LongWorkList> list_;

@@ -42,7 +42,7 @@ struct alignas(64) LaneState {
   Place place{};
 };
 
-enum class FaultKind : std::uint32_t { none, mismatch, timeout, departure };
+enum class FaultKind : std::uint32_t { none, mismatch, departure };
 
 struct Fault {
   Signature own{};
@@ -52,6 +52,19 @@ struct Fault {
   FaultKind kind = FaultKind::none;
 };
 
+/// That some thread of a kernel has waited long. It is renewed while the wait lasts.
+struct Notice {
+  /// Odd while the rest is being written.
+  std::uint64_t version = 0;
+  std::uint64_t signature[3]{};
+  std::uint64_t waited_ns = 0;
+  std::uint64_t peer = 0;
+};
+
+/// For the first block of a collective, its other blocks, and transfers.
+inline constexpr int notice_kinds = 3;
+inline constexpr std::uint64_t notice_interval_ns = 20'000'000;
+
 /// In pinned host memory. Kernels look at it only when they have waited a while.
 struct Bulletin {
   /// The communicator has failed, so every wait must end.
@@ -59,17 +72,18 @@ struct Bulletin {
   /// 0, or one more than a rank that has left in the upper half, and its last call in the lower.
   std::uint64_t departure = 0;
   Fault fault{};
+  Notice notices[notice_kinds]{};
 };
 
 /// What a kernel needs only rarely.
 struct StationExtras {
   Bulletin* bulletin = nullptr;
-  /// 0 is for ever.
-  std::uint64_t timeout_ns = 0;
   /// Where each rank's registered buffers are mapped here, by window and then by rank.
   const std::uintptr_t* windows = nullptr;
   /// Taken by the one block that reports a fault.
   std::uint32_t fault_claim = 0;
+  /// When each notice is due, which the thread that writes it takes in turn.
+  unsigned long long notices_due[notice_kinds]{};
 };
 
 /// A rank's device state, as kernels get it.

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
-#include <chrono>
 #include <memory>
 #include <string>
 #include <vector>
@@ -62,8 +62,26 @@ class DeviceSetup {
       if (other.pci_bus_id == context_.self().pci_bus_id) ++ranks_on_gpu_;
     }
     fabric_.one_gpu = ranks_on_gpu_ == context_.size();
+    if (ranks_on_gpu_ > 1) warn_of_idle_gpu();
     if (context_.size() > most_device_ranks) {
       fabric_.obstacle = text("it joins at most ", most_device_ranks, " ranks");
+    }
+  }
+
+  void warn_of_idle_gpu() const {
+    int devices = 0;
+    if (!membership_.log.enabled(LogLevel::warn) || cudaGetDeviceCount(&devices) != cudaSuccess)
+      return;
+    for (int device = 0; device < devices; ++device) {
+      std::array<char, 32> bus_id{};
+      if (cuda_failure(cudaDeviceGetPCIBusId(bus_id.data(), 32, device), "")) continue;
+      const auto uses_it = [&](const Card& card) {
+        return card.peer.host == context_.self().host && card.peer.pci_bus_id == bus_id.data();
+      };
+      if (std::any_of(membership_.cards.begin(), membership_.cards.end(), uses_it)) continue;
+      return membership_.log.warn_once(
+          text("ranks share device ", fabric_.device, " while none uses device ", device,
+               "; call cudaSetDevice(ccl::local_rank()) before making the communicator"));
     }
   }
 
@@ -106,11 +124,7 @@ class DeviceSetup {
 
   MaybeError initialise(const Plan& plan) const {
     const DeviceResources& own = *fabric_.resources;
-    const auto timeout =
-        std::min<std::chrono::milliseconds>(timeout_of(context_.config()), std::chrono::years{100});
-    const StationExtras extras{
-        own.bulletin.get(), static_cast<std::uint64_t>(std::chrono::nanoseconds{timeout}.count())};
-    const Bytes image = own.layout.image(own.memory, context_.rank(), plan, extras);
+    const Bytes image = own.layout.image(own.memory, context_.rank(), plan, {own.bulletin.get()});
     const Result<OwnedStream> stream = create_stream();
     if (!stream) return stream.error();
     cudaError_t status = cudaMemsetAsync(own.own(0), 0, own.layout.bulk_slots, stream->get());
@@ -183,9 +197,7 @@ class DeviceSetup {
     return true;
   }
 
-  Result<std::uint64_t> agree(std::uint64_t flags) {
-    return membership_.control.agree(flags, timeout_of(context_.config()));
-  }
+  Result<std::uint64_t> agree(std::uint64_t flags) { return membership_.agreement.agree(flags); }
 
   Membership& membership_;
   TransportContext& context_;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <chrono>
 #include <list>
 #include <utility>
@@ -44,7 +46,9 @@ class HostEngine {
 
   [[nodiscard]] const Doorbell& doorbell() const { return control_.doorbell(); }
   [[nodiscard]] const Thresholds& thresholds() const { return thresholds_; }
-  [[nodiscard]] std::uint32_t completed_calls() const { return completed_; }
+  [[nodiscard]] std::uint32_t completed_calls() const {
+    return completed_.load(std::memory_order_relaxed);
+  }
   [[nodiscard]] bool busy() const { return collectives_.first != nullptr || !transfers_.empty(); }
 
   void enqueue(HostJob& job) {
@@ -81,13 +85,21 @@ class HostEngine {
     doorbell().silence();
   }
 
-  /// Ends the waits that are hopeless or too long. Call it when `advance` has found nothing to do.
+  /// Ends the waits that are hopeless, and reports the long ones. Call it when `advance` has found
+  /// nothing to do.
   void inspect() {
     const auto now = Clock::now();
     each_running([&](Line& line) {
       if (std::exchange(line.moved, false)) line.stalled_since = now;
-      if (const MaybeError error = verdict(line, now)) control_.fail(*error);
     });
+    if (collectives_.started) check_departure();
+    const Line* longest = nullptr;
+    for (const Line& line : transfers_) {
+      if (line.started && (longest == nullptr || line.stalled_since < longest->stalled_since))
+        longest = &line;
+    }
+    if (collectives_.started) report(collectives_, now);
+    if (longest != nullptr) report(*longest, now);
   }
 
  private:
@@ -140,9 +152,11 @@ class HostEngine {
     while (line.first != nullptr) {
       if (!line.started && !control_.health().failed()) start(line);
       moved = (line.started && line.operation.advance()) || moved;
-      if (line.operation.error()) control_.fail(*line.operation.error());
-      if (line.started && !line.operation.error() && line.operation.done()) {
-        if (&line == &collectives_) ++completed_;
+      if (line.operation.halted()) on_halt(line);
+      if (line.started && !line.operation.halted() && line.operation.done()) {
+        // Relaxed: other threads read it only when the process exits.
+        if (&line == &collectives_)
+          completed_.store(completed_calls() + 1, std::memory_order_relaxed);
       } else if (control_.health().failed()) {
         line.first->error = control_.health().failure();
       } else {
@@ -154,6 +168,7 @@ class HostEngine {
       moved = true;
     }
     line.moved = line.moved || moved;
+    if (moved && reported(line) == &line) withdraw_report(line);
     return moved;
   }
 
@@ -164,8 +179,10 @@ class HostEngine {
     if (call.is_transfer()) {
       channel = call.peer != control_.rank() && call.sends == (control_.rank() < call.peer) ? 1 : 0;
     } else {
-      call.signature.sequence = completed_ + 1;
+      call.signature.sequence = completed_calls() + 1;
     }
+    membership_.diagnosis.journals().host.record(call.signature, !call.is_transfer(), call.peer,
+                                                 call.sends, call.where);
     if (membership_.log.enabled(LogLevel::trace)) {
       membership_.log.trace("host {}", describe(call, pattern));
     }
@@ -182,17 +199,48 @@ class HostEngine {
     return algorithm_of(pattern) == Algorithm::ring ? rings_ : 1;
   }
 
-  MaybeError verdict(const Line& line, Clock::time_point now) {
-    const Signature& call = line.first->call.signature;
-    const auto departure = control_.health().departures().host;
-    if (&line == &collectives_ && departure && comes_before(departure->last_call, call.sequence)) {
-      return departure_error(control_.rank(), call, departure->rank);
+  static Sighting sighting(const Call& call) {
+    return {Activity::host, call.signature, !call.is_transfer(),
+            call.peer,      call.sends,     place_of(call.where.file_name(), call.where.line())};
+  }
+
+  /// After a disagreement the line waits for the failure, which comes with the diagnosis.
+  [[gnu::cold]] void on_halt(Line& line) {
+    if (line.operation.error()) control_.fail(*line.operation.error());
+    if (const std::optional<Disagreement> found = line.operation.take_disagreement()) {
+      Sighting own = sighting(line.first->call);
+      own.call = found->own;
+      membership_.diagnosis.dispute(std::move(own), found->peer, found->other);
     }
-    const auto timeout = timeout_of(membership_.config);
-    if (now < deadline_after(timeout, line.stalled_since)) return {};
+  }
+
+  void check_departure() {
+    const Call& call = collectives_.first->call;
+    const auto departure = control_.health().departures().host;
+    if (departure && comes_before(departure->last_call, call.signature.sequence)) {
+      control_.fail(departure_error(control_.rank(), sighting(call), departure->rank));
+    }
+  }
+
+  const Line*& reported(const Line& line) { return reported_[&line == &collectives_ ? 0 : 1]; }
+
+  [[nodiscard]] WaitLine wait_line(const Line& line) const {
+    return &line == &collectives_ ? WaitLine::host_collective : WaitLine::host_transfer;
+  }
+
+  void report(const Line& line, Clock::time_point now) {
+    if (reported(line) != nullptr || now - line.stalled_since < Diagnosis::stall_threshold) return;
     std::vector<Blocker> blockers;
     line.operation.list_blockers(blockers);
-    return stall_error(control_.rank(), call, blockers.front().peer, duration_text(timeout));
+    if (blockers.empty()) return;
+    reported(line) = &line;
+    membership_.diagnosis.report(wait_line(line), Wait{sighting(line.first->call),
+                                                       blockers.front().peer, line.stalled_since});
+  }
+
+  [[gnu::cold]] void withdraw_report(const Line& line) {
+    reported(line) = nullptr;
+    membership_.diagnosis.report(wait_line(line), {});
   }
 
   Membership& membership_;
@@ -201,11 +249,13 @@ class HostEngine {
   std::vector<Place> places_;
   Thresholds thresholds_;
   LinkTable links_;
-  std::uint32_t completed_;
+  std::atomic<std::uint32_t> completed_;
   Line collectives_;
   std::list<Line> transfers_;
   std::list<Line> spare_lines_;
   std::vector<Blocker> armed_;
+  /// The collectives and the transfers whose wait the diagnosis knows of.
+  std::array<const Line*, 2> reported_{};
 };
 
 }  // namespace ccl::inline v1::detail

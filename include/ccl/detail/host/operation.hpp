@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "../schedule/call.hpp"
@@ -16,6 +18,13 @@ struct Blocker {
   Link* link = nullptr;
   int peer = -1;
   Need need = Need::message;
+};
+
+/// A message of another call than this rank's.
+struct Disagreement {
+  Signature own;
+  int peer;
+  Signature other;
 };
 
 /// One call on host memory, as a state machine: `advance` does what it can without waiting. It is
@@ -46,7 +55,7 @@ class HostOperation {
   /// Returns whether anything moved.
   bool advance() {
     moved_ = false;
-    if (error_) return false;
+    if (halted_) return false;
     if (!unflushed_.empty()) flush();
     for (Lane& lane : lanes_) {
       while (lane.running && run_step(lane)) {
@@ -54,7 +63,7 @@ class HostOperation {
         lane.running = lane.cursor.advance();
         moved_ = true;
       }
-      if (error_) break;
+      if (halted_) break;
     }
     return moved_;
   }
@@ -64,9 +73,15 @@ class HostOperation {
                                               [](const Lane& lane) { return lane.running; });
   }
 
+  /// Whether it has stopped for good, on an error or a disagreement.
+  [[nodiscard]] bool halted() const { return halted_; }
   [[nodiscard]] const MaybeError& error() const { return error_; }
+  [[nodiscard]] std::optional<Disagreement> take_disagreement() {
+    return std::exchange(disagreement_, {});
+  }
 
   void list_blockers(std::vector<Blocker>& out) const {
+    if (halted_) return;
     for (const Lane& lane : lanes_) {
       if (lane.running) out.push_back(lane.blocker);
     }
@@ -97,13 +112,14 @@ class HostOperation {
     if (!is_transfer(schedule.pattern) && row.linked == place.size - 1) return;
     for (Cursor cursor{schedule, place, 1}; cursor.advance();) {
       for (const Peers& peers : {cursor.step().from, cursor.step().to}) {
-        for (int i = 0; i < peers.count() && !error_; ++i) {
+        for (int i = 0; i < peers.count() && !halted_; ++i) {
           if (row[peers[i]] != nullptr) continue;
           const Result<Link*> link = links.connect(channel, peers[i]);
           if (link) {
             unflushed_.push_back({*link, peers[i], Need::flush});
           } else {
             error_ = Error{link.error().code(), link.error().what(), rank_};
+            halted_ = true;
           }
         }
       }
@@ -218,7 +234,8 @@ class HostOperation {
     const auto signature = [](const Envelope& of) {
       return load_unaligned<Signature>(reinterpret_cast<const std::byte*>(&of));
     };
-    error_ = mismatch_error(rank_, signature(expected), peer, signature(got));
+    disagreement_ = {signature(expected), peer, signature(got)};
+    halted_ = true;
     return {};
   }
 
@@ -264,7 +281,9 @@ class HostOperation {
   /// Links that are still connecting or sending.
   std::vector<Blocker> unflushed_;
   bool moved_ = false;
+  bool halted_ = false;
   MaybeError error_;
+  std::optional<Disagreement> disagreement_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "fork_watch.hpp"
+
 namespace ccl::inline v1::detail {
 
 /// Owns a file descriptor.
@@ -11,21 +13,48 @@ class Descriptor {
  public:
   Descriptor() = default;
   explicit Descriptor(int number) noexcept : number_{number} {}
-  Descriptor(Descriptor&& other) noexcept : number_{std::exchange(other.number_, -1)} {}
+  Descriptor(Descriptor&& other) noexcept { swap(other); }
   Descriptor& operator=(Descriptor&& other) noexcept {
-    Descriptor taken{std::move(other)};
-    std::swap(number_, taken.number_);
+    Descriptor{std::move(other)}.swap(*this);
     return *this;
   }
   ~Descriptor() {
-    if (number_ >= 0) ::close(number_);
+    if (number_ < 0) return;
+    if (watch_ == nullptr) {
+      ::close(number_);
+    } else if (watch_->generation() == generation_) {
+      const auto no_fork = watch_->hold();
+      watch_->mark(number_, false);
+      ::close(number_);
+    }
+  }
+
+  /// What `open()` returns, as a descriptor that no forked child inherits. Keeps its errno.
+  template <class Open>
+  static Descriptor uninherited(const Open& open) {
+    ForkWatch& watch = ForkWatch::get();
+    const auto no_fork = watch.hold();
+    Descriptor made{open()};
+    if (!made) return made;
+    watch.mark(made.number_, true);
+    made.watch_ = &watch;
+    made.generation_ = watch.generation();
+    return made;
   }
 
   explicit operator bool() const noexcept { return number_ >= 0; }
   [[nodiscard]] int get() const noexcept { return number_; }
 
  private:
+  void swap(Descriptor& other) noexcept {
+    std::swap(number_, other.number_);
+    std::swap(generation_, other.generation_);
+    std::swap(watch_, other.watch_);
+  }
+
   int number_ = -1;
+  unsigned generation_ = 0;
+  ForkWatch* watch_ = nullptr;
 };
 
 }  // namespace ccl::inline v1::detail

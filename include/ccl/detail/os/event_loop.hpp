@@ -112,12 +112,13 @@ class EventLoop {
   /// Calls back once. A delay of zero means on the loop's next turn.
   [[nodiscard, gnu::noinline]] Timer after(std::chrono::milliseconds delay,
                                            std::function<void()> callback) {
-    const std::uint64_t ticket = next_ticket(no_descriptor);
     const Clock::time_point due = delay.count() > 0 ? deadline_after(delay) : Clock::now();
-    auto later = timers_.begin();
-    while (later != timers_.end() && later->due <= due) ++later;
-    timers_.insert(later, {ticket, due, std::move(callback)});
-    return {this, ticket};
+    return add_timer(due, {}, std::move(callback));
+  }
+
+  /// Calls back at intervals, and allocates nothing meanwhile.
+  [[nodiscard]] Timer every(std::chrono::milliseconds interval, std::function<void()> callback) {
+    return add_timer(Clock::now() + interval, interval, std::move(callback));
   }
 
  private:
@@ -129,6 +130,7 @@ class EventLoop {
     std::uint64_t ticket;
     Clock::time_point due;
     std::function<void()> callback;
+    std::chrono::milliseconds interval{};
   };
 
   static constexpr std::uint64_t bell_ticket = 0;
@@ -157,6 +159,7 @@ class EventLoop {
   [[gnu::noinline]] void cancel(std::uint64_t ticket) {
     const auto fd = static_cast<std::uint32_t>(ticket);
     if (fd == no_descriptor) {
+      if (repeating_ == ticket) repeating_ = 0;
       auto timer = timers_.begin();
       while (timer != timers_.end() && timer->ticket != ticket) ++timer;
       std::list<Task> cancelled;
@@ -181,12 +184,30 @@ class EventLoop {
     if (watchers_[fd].ticket == ticket) callback.swap(watchers_[fd].callback);
   }
 
+  std::list<Task>::iterator timer_after(Clock::time_point time) {
+    auto later = timers_.begin();
+    while (later != timers_.end() && later->due <= time) ++later;
+    return later;
+  }
+
+  [[gnu::noinline]] Timer add_timer(Clock::time_point due, std::chrono::milliseconds interval,
+                                    std::function<void()> callback) {
+    const std::uint64_t ticket = next_ticket(no_descriptor);
+    timers_.insert(timer_after(due), {ticket, due, std::move(callback), interval});
+    return {this, ticket};
+  }
+
   void run_timers() {
     const Clock::time_point now = Clock::now();
     while (!timers_.empty() && timers_.front().due < now) {
-      const std::function<void()> callback = std::move(timers_.front().callback);
-      timers_.pop_front();
-      callback();
+      std::list<Task> running;
+      running.splice(running.end(), timers_, timers_.begin());
+      Task& task = running.front();
+      repeating_ = task.interval.count() != 0 ? task.ticket : 0;
+      task.callback();
+      if (std::exchange(repeating_, 0) == 0) continue;
+      task.due = now + task.interval;
+      timers_.splice(timer_after(task.due), running);
     }
   }
 
@@ -216,6 +237,7 @@ class EventLoop {
   std::uint32_t serial_ = 0;
   std::vector<Watcher> watchers_;  ///< By descriptor.
   std::list<Task> timers_;         ///< Soonest first.
+  std::uint64_t repeating_ = 0;    ///< The running timer, if it is to run again.
 
   std::mutex mutex_;  ///< Guards what follows.
   std::list<Task> posted_;

@@ -1,17 +1,18 @@
 #pragma once
 
-#include <unistd.h>
+#include "fork_watch.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Tells an object from its copy in a forked child. The copy shares sockets and epoll sets with
-/// the original, so its destructor must leave them as they are.
+/// Tells an object from its copy in a forked child. The copy has lost its threads and sockets, and
+/// shares its epoll sets with the original, so its destructor must leave them all as they are.
 class ForkGuard {
  public:
-  [[nodiscard]] bool original() const noexcept { return ::getpid() == process_; }
+  [[nodiscard]] bool original() const noexcept { return watch_->generation() == generation_; }
 
  private:
-  pid_t process_ = ::getpid();
+  const ForkWatch* watch_ = &ForkWatch::get();
+  unsigned generation_ = watch_->generation();
 };
 
 }  // namespace ccl::inline v1::detail

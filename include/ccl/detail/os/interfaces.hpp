@@ -44,12 +44,14 @@ inline bool interface_matches(std::string_view setting, std::string_view name) {
   return excluding;
 }
 
+inline constexpr int last_interface_order = 4;
+
 /// NCCL's default order; lower is better.
 inline int default_interface_order(const Interface& candidate) {
   if (candidate.address.is_loopback()) return 3;
   if (candidate.name.starts_with("ib")) return 0;
   if (candidate.name.starts_with("docker")) return 2;
-  return candidate.name.starts_with("virbr") ? 4 : 1;
+  return candidate.name.starts_with("virbr") ? last_interface_order : 1;
 }
 
 [[gnu::cold]] inline Error no_interface(std::span<const Interface> seen, std::string_view setting) {
@@ -133,6 +135,61 @@ inline int default_interface_order(const Interface& candidate) {
   const Result<std::vector<Interface>> seen = list_interfaces();
   if (!seen) return seen.error();
   return pick_interface(*seen, ifname_setting, route);
+}
+
+/// The addresses of one listener, the likeliest first.
+using Routes = std::vector<SocketAddress>;
+
+inline constexpr std::size_t most_routes = 8;
+
+inline std::string routes_text(const Routes& routes) {
+  std::string list;
+  for (const SocketAddress& route : routes)
+    list += text(list.empty() ? "" : ", ", route.to_string());
+  return list;
+}
+
+/// `first`, and then whichever of `seen` another host might reach.
+[[gnu::cold]] inline Routes routes_from(const SocketAddress& first,
+                                        std::span<const Interface> seen) {
+  Routes routes{first};
+  for (int order = 0; order <= last_interface_order; ++order) {
+    for (const Interface& candidate : seen) {
+      const SocketAddress& address = candidate.address;
+      if (default_interface_order(candidate) == order && candidate.running && address != first &&
+          !address.is_loopback() && !address.is_link_local() && routes.size() < most_routes) {
+        routes.push_back(address);
+      }
+    }
+  }
+  return routes;
+}
+
+struct NetworkListener {
+  Listener listener;
+  Routes routes;
+};
+
+/// Only a peer can tell which of a host's addresses it reaches, so this listens on all of them,
+/// unless the setting names an interface or the job is on loopback.
+[[gnu::cold]] inline Result<NetworkListener> listen_for_peers(std::string_view ifname_setting,
+                                                              const SocketAddress& root) {
+  const Result<SocketAddress> first = choose_interface(ifname_setting, root);
+  if (!first) return first.error();
+  Routes routes{*first};
+  if (!names_interfaces(ifname_setting) && !first->is_loopback()) {
+    if (const Result<std::vector<Interface>> seen = list_interfaces()) {
+      routes = routes_from(*first, *seen);
+    }
+  }
+  SocketAddress place = routes.size() == 1 ? *first : first->on_any_interface();
+  for (const SocketAddress& route : routes) {
+    if (route.family() == AF_INET6 && routes.size() > 1) place = route.on_any_interface();
+  }
+  Result<Listener> listener = listen_on(place);
+  if (!listener) return listener.error();
+  for (SocketAddress& route : routes) route = route.with_port(listener->address.port());
+  return NetworkListener{std::move(*listener), std::move(routes)};
 }
 
 }  // namespace ccl::inline v1::detail

@@ -43,6 +43,8 @@ class Mapping {
   static Result<Mapping> map(int file, std::size_t bytes, int flags) {
     void* pages = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
     if (pages == MAP_FAILED) return system_error(errno, "cannot map ", bytes, " bytes");
+    // A forked child would keep shared pages alive, and make the parent copy private ones.
+    (void)::madvise(pages, bytes, MADV_DONTFORK);
     Mapping mapping;
     mapping.pages_ = {static_cast<std::byte*>(pages), Unmap{bytes}};
     return mapping;

@@ -6,9 +6,12 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <span>
 #include <utility>
@@ -19,7 +22,7 @@
 #include "address.hpp"
 #include "descriptor.hpp"
 
-// Every socket here is a non-blocking stream that is closed on exec and raises no SIGPIPE.
+// Every socket here is a non-blocking stream that no child inherits, and raises no SIGPIPE.
 
 namespace ccl::inline v1::detail {
 
@@ -41,7 +44,8 @@ inline std::size_t descriptor_limit() {
 }
 
 inline SocketAttempt open_socket(const SocketAddress& address) {
-  Descriptor socket{::socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)};
+  Descriptor socket = Descriptor::uninherited(
+      [&] { return ::socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
   if (!socket) return {{}, errno};
   if (!address.is_unix()) {
     // Accepted sockets inherit both. Dialling ones allow reuse too, or what is left of them would
@@ -64,6 +68,10 @@ inline SocketAddress local_address(int socket) {
   NativeAddress target = address.native();
   SocketAttempt opened = open_socket(address);
   const int socket = opened.socket.get();
+  // On every interface of IPv6, it serves IPv4 too.
+  const int off = 0;
+  if (address.family() == AF_INET6)
+    ::setsockopt(socket, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
   if (socket < 0 || ::bind(socket, target.get(), target.size) != 0 ||
       ::listen(socket, backlog) != 0) {
     const int failure = socket < 0 ? opened.failure : errno;
@@ -73,7 +81,8 @@ inline SocketAddress local_address(int socket) {
 }
 
 inline SocketAttempt accept_from(int listener) {
-  Descriptor socket{::accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)};
+  Descriptor socket = Descriptor::uninherited(
+      [&] { return ::accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
   const int failure = socket ? 0 : errno;
   return {std::move(socket), failure};
 }
@@ -92,7 +101,26 @@ inline SocketAttempt accept_from(int listener) {
   return opened;
 }
 
-/// Ends the connection, or stops listening, even if a forked child holds a copy of the socket.
+/// Makes a TCP connection fail once the other host has been silent for `limit`, even while idle.
+inline void keep_alive(int socket, std::chrono::seconds limit) {
+  const auto set = [socket](int level, int option, std::int64_t number) {
+    const auto value = static_cast<int>(number);
+    ::setsockopt(socket, level, option, &value, sizeof value);
+  };
+  const std::int64_t interval = std::max<std::int64_t>(limit.count() / 6, 1);
+  set(IPPROTO_TCP, TCP_KEEPIDLE, interval);
+  set(IPPROTO_TCP, TCP_KEEPINTVL, interval);
+  set(IPPROTO_TCP, TCP_USER_TIMEOUT, std::chrono::milliseconds{limit}.count());
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
+/// Whether an errno value means that packets get no answer, which says nothing of the process.
+inline bool is_unreachable(int failure) {
+  return failure == ETIMEDOUT || failure == EHOSTUNREACH || failure == ENETUNREACH ||
+         failure == EHOSTDOWN || failure == ENETDOWN;
+}
+
+/// Ends the connection, or stops listening, even if a cloned process holds a copy of the socket.
 inline void hang_up(int socket) { ::shutdown(socket, SHUT_RDWR); }
 
 /// For unix sockets.

@@ -9,7 +9,6 @@
 #include <cerrno>
 #include <cstdint>
 #include <cstring>
-#include <limits>
 #include <string>
 #include <string_view>
 
@@ -91,6 +90,7 @@ class SocketAddress {
 
   [[nodiscard]] int family() const { return family_; }
   [[nodiscard]] std::uint16_t port() const { return port_; }
+  [[nodiscard]] ByteView host_bytes() const { return bytes_of(host_); }
   [[nodiscard]] bool empty() const { return family_ == AF_UNSPEC; }
   [[nodiscard]] bool is_unix() const { return family_ == AF_UNIX; }
   [[nodiscard]] bool is_loopback() const {
@@ -105,6 +105,13 @@ class SocketAddress {
   [[nodiscard]] SocketAddress with_port(std::uint16_t number) const {
     SocketAddress out = *this;
     out.port_ = number;
+    return out;
+  }
+
+  /// A link-local IPv6 address is scoped by an interface number, which differs from host to host.
+  [[nodiscard]] SocketAddress in_scope_of(const SocketAddress& own) const {
+    SocketAddress out = *this;
+    if (scope_ != 0 && own.scope_ != 0) out.scope_ = own.scope_;
     return out;
   }
 
@@ -140,7 +147,7 @@ class SocketAddress {
     out.scope_ = in.value<std::uint32_t>();
     out.host_ = in.string();
     if (in.ok() && out.well_formed()) return out;
-    in.raw(std::numeric_limits<std::size_t>::max());
+    in.reject();
     return {};
   }
 

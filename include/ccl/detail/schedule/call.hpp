@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <source_location>
 #include <span>
 
 #include "../base/fold.hpp"
@@ -27,6 +28,7 @@ struct Call {
   /// Of a transfer.
   int peer = -1;
   bool sends = false;
+  std::source_location where{};
 
   [[nodiscard]] bool is_transfer() const { return signature.collective == Collective::transfer; }
 

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "erasure.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Joins each communicator that the survivors try, and keeps the one on which they decide.
+class Shrink {
+ public:
+  using MakeTransport = std::unique_ptr<AnyTransport> (*)();
+
+  [[gnu::cold]] static Result<CoreSlot> run(Core& parent, MakeTransport make_transport) {
+    if (!parent.guard.original()) return forked_error();
+    if (!has_failed(parent)) return invalid_argument("shrink: the communicator has not failed");
+    Recovery& recovery = parent.membership.recovery;
+    if (!recovery.begin())
+      return invalid_argument("shrink: it was called on this communicator before");
+
+    std::vector<std::pair<std::uint64_t, CoreSlot>> joined;
+    for (std::uint64_t ballot = 0;;) {
+      const Result<Recovery::Turn> turn = recovery.turn_after(ballot);
+      if (!turn) return turn.error();
+      ballot = turn->attempt.ballot;
+      if (!turn->decided) {
+        Result<CoreSlot> child = join(parent, turn->attempt, make_transport());
+        recovery.report(ballot, child ? MaybeError{} : child.error());
+        if (child) joined.emplace_back(ballot, std::move(*child));
+        continue;
+      }
+      for (auto& [made_in, child] : joined) {
+        if (made_in == ballot) return inherit(std::move(child), parent, turn->attempt);
+      }
+      return Error{Errc::timeout,
+                   text("shrink: the other ranks went on without rank ", parent.rank(),
+                        ", which did not take part in time"),
+                   parent.rank()};
+    }
+  }
+
+ private:
+  /// The program may have learnt of the failure before the library.
+  static bool has_failed(Core& parent) {
+    const auto deadline = Clock::now() + std::chrono::seconds{1};
+    while (!parent.failure() && Clock::now() < deadline) {
+      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    }
+    return parent.failure().has_value();
+  }
+
+  static Result<CoreSlot> join(Core& parent, const Attempt& attempt,
+                               std::unique_ptr<AnyTransport> transport) {
+    Recovery& recovery = parent.membership.recovery;
+    const std::vector<int>& members = attempt.members;
+    const AnyBootstrap bootstrap{
+        .rank = static_cast<int>(std::find(members.begin(), members.end(), parent.rank()) -
+                                 members.begin()),
+        .size = static_cast<int>(members.size()),
+        .exchange = [&](ByteView card,
+                        const Config&) { return recovery.exchange(attempt.ballot, card); },
+        .token = parent.membership.key,
+        .root = parent.membership.root,
+        .sockets = parent.control_sockets,
+        .called_off = [&] { return recovery.called_off(attempt.ballot); }};
+    return Joining::run(bootstrap, parent.membership.config, std::move(transport));
+  }
+
+  static CoreSlot inherit(CoreSlot child, Core& parent, const Attempt& attempt) {
+    child->forebears = parent.forebears;
+    parent.has_heir = attempt.has_absentees;
+    if (parent.has_heir) child->forebears.push_back(parent.standing);
+    return child;
+  }
+};
+
+template <Transport T>
+MaybeError shrink_into(CoreSlot& child, Core& parent) {
+  [[maybe_unused]] const auto on_parents_device = DevicesOf<T>::borrow(parent.device.get());
+  Result<CoreSlot> joined = Shrink::run(parent, []() -> std::unique_ptr<AnyTransport> {
+    return std::make_unique<ErasedTransport<T>>();
+  });
+  if (!joined) return joined.error();
+  child = std::move(*joined);
+  return {};
+}
+
+}  // namespace ccl::inline v1::detail

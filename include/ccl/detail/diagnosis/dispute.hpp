@@ -1,0 +1,87 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "inquiry.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Turns two calls that differ into an error. The peer says where it made its call, and a few
+/// other ranks say which of the two is the odd one.
+class Dispute {
+ public:
+  /// So that the error comes within a second, whoever is late or stopped.
+  static constexpr std::chrono::milliseconds patience{500};
+
+  Dispute(int rank, int size, Sighting own, int peer, Sighting other)
+      : rank_{rank}, peer_{peer}, own_{std::move(own)}, other_{std::move(other)} {
+    constexpr std::size_t most_witnesses = 3;
+    if (!own_.numbered) return;
+    for (int step = 1; step < size && witnesses_.size() < most_witnesses; ++step) {
+      if ((rank + step) % size != peer) witnesses_.push_back((rank + step) % size);
+    }
+  }
+
+  /// Empty while answers are awaited.
+  [[gnu::cold]] MaybeError settle(Inquiry& inquiry, const ControlPlane& control) {
+    const bool located = hear_peer(inquiry) || control.is_gone(peer_);
+    int lead = 0;
+    int unheard = 0;
+    for (const int witness : witnesses_) {
+      const Sighting* call = inquiry.ask(witness, {own_}, interval).answer.counterpart_of(own_);
+      if (call == nullptr) {
+        unheard += control.is_gone(witness) ? 0 : 1;
+      } else {
+        lead += (is_same_call(call->call, own_.call) ? 1 : 0) -
+                (is_same_call(call->call, other_.call) ? 1 : 0);
+      }
+    }
+    const bool clear = unheard == 0 || std::max(lead, -lead) > unheard;
+    if (!(located && clear) && Clock::now() < deadline_) return {};
+    if (lead == 0 && !own_.is_transfer()) lead = peer_ - rank_;
+    return lead >= 0 ? verdict(peer_, other_, rank_, own_) : verdict(rank_, own_, peer_, other_);
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds interval{10};
+
+  /// Whether the peer has said where it made its call.
+  bool hear_peer(Inquiry& inquiry) {
+    if (!other_.place.empty()) return true;
+    const Answer& answer = inquiry.ask(peer_, {other_, own_}, interval).answer;
+    // A message of a later call shows that the peer did something else in this one.
+    const Sighting* earlier = answer.counterpart_of(own_);
+    if (earlier != nullptr && !own_.has_number_of(other_) &&
+        !is_same_call(earlier->call, own_.call)) {
+      other_ = *earlier;
+      return true;
+    }
+    for (const Sighting& seen : answer.lookalike) {
+      if (!is_same_call(seen.call, other_.call) || seen.call.sequence != other_.call.sequence)
+        continue;
+      other_.place = seen.place;
+      return true;
+    }
+    return false;
+  }
+
+  static Error verdict(int culprit, const Sighting& odd, int rank, const Sighting& usual) {
+    return {Errc::mismatch,
+            text("ranks disagree: rank ", culprit, " is in ", odd.to_string(), ", but rank ", rank,
+                 " is in ", usual.to_string()),
+            culprit};
+  }
+
+  int rank_;
+  int peer_;
+  Sighting own_;
+  Sighting other_;
+  std::vector<int> witnesses_;
+  Clock::time_point deadline_ = Clock::now() + patience;
+};
+
+}  // namespace ccl::inline v1::detail

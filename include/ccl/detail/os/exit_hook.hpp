@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "fork_guard.hpp"
+#include "latch.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Does something if the process exits while this lives, after all static objects are gone.
+class ExitHook {
+ public:
+  /// It must not block. The exit waits for the latch that it returns.
+  using Action = std::function<std::shared_ptr<Latch>()>;
+
+  explicit ExitHook(Action action) : action_{std::move(action)} {
+    const auto lock = hooks_.watch.hold();
+    place_ = hooks_.all.insert(hooks_.all.end(), this);
+  }
+  ExitHook(const ExitHook&) = delete;
+  ExitHook& operator=(const ExitHook&) = delete;
+  ~ExitHook() {
+    const auto lock = hooks_.watch.hold();
+    hooks_.all.erase(place_);
+  }
+
+  [[gnu::visibility("hidden")]] static void run_all() {
+    std::vector<std::shared_ptr<Latch>> pending;
+    {
+      const auto lock = hooks().watch.hold();
+      for (ExitHook* hook : hooks().all) {
+        if (!hook->guard_.original() || !hook->action_) continue;
+        pending.push_back(std::exchange(hook->action_, {})());
+      }
+    }
+    for (const std::shared_ptr<Latch>& latch : pending) latch->wait();
+  }
+
+ private:
+  struct Hooks {
+    ForkWatch& watch = ForkWatch::get();
+    std::list<ExitHook*> all;
+  };
+
+  /// One for each shared library, so that unloading one leaves the others' hooks alone.
+  [[gnu::visibility("hidden")]] static Hooks& hooks() {
+    static Hooks& only = *new Hooks;
+    return only;
+  }
+
+  Hooks& hooks_ = hooks();
+  Action action_;
+  ForkGuard guard_;
+  std::list<ExitHook*>::iterator place_;
+};
+
+[[gnu::destructor, gnu::visibility("hidden")]] inline void run_exit_hooks() { ExitHook::run_all(); }
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,165 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <numeric>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "attendance.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// The leader's part in the protocol of note.hpp.
+class RecoveryLeader {
+ public:
+  RecoveryLeader(ControlPlane& control, Attendance& attendance)
+      : control_{control},
+        attendance_{attendance},
+        ballot_{static_cast<std::uint64_t>(control.rank()) << 32} {
+    begin_round();
+  }
+
+  void hear(int from, Note note) {
+    const bool is_reply = static_cast<int>(note.kind) == static_cast<int>(request_.kind) + 1;
+    if (note.ballot == ballot_ && is_reply) reply_of(from) = std::move(note);
+  }
+
+  /// Goes on if every rank has replied that still might.
+  [[gnu::cold]] void advance() {
+    if (request_.kind >= NoteKind::decided) return;
+    std::vector<int> replied;
+    std::vector<int> pending;
+    for (const int rank : audience_) {
+      if (!reply_of(rank)) {
+        if (attendance_.expects(rank)) pending.push_back(rank);
+      } else if (!control_.is_gone(rank)) {
+        replied.push_back(rank);
+      }
+    }
+    const bool needs_all = request_.kind == NoteKind::roster || request_.kind == NoteKind::table;
+    if (needs_all && replied.size() + pending.size() < audience_.size()) return begin_round();
+    if (!pending.empty()) return repeat_to(pending);
+
+    if (request_.kind == NoteKind::poll) return on_polled(replied);
+    if (request_.kind == NoteKind::roster) return on_offered();
+    if (request_.kind == NoteKind::table) return on_joined();
+    if (!is_majority(replied)) return begin_round();
+    send({.kind = NoteKind::decided, .attempt = request_.attempt}, audience_);
+  }
+
+ private:
+  /// Rounds that fail although nobody is lost, as when a rank is out of memory.
+  static constexpr int most_vain_rounds = 3;
+
+  std::optional<Note>& reply_of(int rank) { return replies_[static_cast<std::size_t>(rank)]; }
+
+  void begin_round() {
+    ++ballot_;
+    std::vector<int> everyone(static_cast<std::size_t>(control_.size()));
+    std::iota(everyone.begin(), everyone.end(), 0);
+    send({NoteKind::poll}, std::move(everyone));
+  }
+
+  [[gnu::cold]] void send(Note request, std::vector<int> audience) {
+    request_ = std::move(request);
+    request_.ballot = ballot_;
+    audience_ = std::move(audience);
+    replies_.assign(static_cast<std::size_t>(control_.size()), std::nullopt);
+    next_repeat_ = {};
+    repeat_to(audience_);
+  }
+
+  void repeat_to(const std::vector<int>& ranks) {
+    if (Clock::now() < next_repeat_) return;
+    // Only a poll is ignored by a rank that gets it too early.
+    next_repeat_ =
+        Clock::now() + std::chrono::milliseconds{request_.kind == NoteKind::poll ? 100 : 1000};
+    const Bytes message = request_.encode();
+    for (const int rank : ranks) control_.write(rank, Desk::recovery, message);
+  }
+
+  [[nodiscard]] std::size_t maybe_alive() const {
+    std::size_t count = 0;
+    for (int rank = 0; rank < control_.size(); ++rank) count += control_.is_gone(rank) ? 0U : 1U;
+    return count;
+  }
+
+  [[nodiscard]] bool is_majority(const std::vector<int>& ranks) const {
+    return 2 * ranks.size() > maybe_alive();
+  }
+
+  void on_polled(const std::vector<int>& members) {
+    if (!is_majority(members))
+      return send({.kind = NoteKind::refused, .error = no_majority(members)}, members);
+    const Note* latest = &*reply_of(members.front());
+    for (const int rank : members) {
+      if (reply_of(rank)->accepted_in > latest->accepted_in) latest = &*reply_of(rank);
+    }
+    // An earlier leader may have decided on it.
+    if (latest->accepted_in != 0)
+      return send({.kind = NoteKind::accept, .attempt = latest->attempt}, members);
+
+    vain_rounds_ = members == last_members_ ? vain_rounds_ + 1 : 0;
+    last_members_ = members;
+    if (vain_rounds_ >= most_vain_rounds && last_error_) {
+      return send({.kind = NoteKind::refused, .error = last_error_}, members);
+    }
+    send({.kind = NoteKind::roster, .attempt = {ballot_, members, members.size() < maybe_alive()}},
+         members);
+  }
+
+  void on_offered() {
+    Note table{.kind = NoteKind::table, .attempt = request_.attempt};
+    for (const int rank : audience_)
+      table.cards.push_back(std::move(reply_of(rank)->cards.front()));
+    send(std::move(table), audience_);
+  }
+
+  void on_joined() {
+    for (const int rank : audience_) {
+      if (!reply_of(rank)->error) continue;
+      const Error& cause = *reply_of(rank)->error;
+      // Its numbers are those of the new communicator.
+      const auto index = static_cast<std::size_t>(cause.culprit().value_or(-1));
+      last_error_ = Error{cause.code(),
+                          text("the survivors could not join, by their new ranks: ", cause.what()),
+                          index < audience_.size() ? audience_[index] : rank};
+      return begin_round();
+    }
+    send({.kind = NoteKind::accept, .attempt = request_.attempt}, audience_);
+  }
+
+  [[nodiscard, gnu::cold]] Error no_majority(const std::vector<int>& members) const {
+    constexpr std::size_t longest_list = 80;
+    std::string names;
+    std::optional<int> first;
+    for (int rank = 0; rank < control_.size() && names.size() < longest_list; ++rank) {
+      if (control_.is_gone(rank) || std::binary_search(members.begin(), members.end(), rank))
+        continue;
+      names += text(first ? ", " : "", rank);
+      first = first.value_or(rank);
+    }
+    return {Errc::peer_lost,
+            text("shrink needs a majority of the ", maybe_alive(),
+                 " ranks that may be alive, and has ", members.size(), "; missing ranks: ", names,
+                 names.size() < longest_list ? "" : ", ..."),
+            first};
+  }
+
+  ControlPlane& control_;
+  Attendance& attendance_;
+  std::uint64_t ballot_;
+  Note request_;
+  std::vector<int> audience_;
+  std::vector<std::optional<Note>> replies_;
+  Clock::time_point next_repeat_;
+  std::vector<int> last_members_;
+  int vain_rounds_ = 0;
+  MaybeError last_error_;
+};
+
+}  // namespace ccl::inline v1::detail
