@@ -3,6 +3,7 @@ defaults = {'dependencies': [ccl_dep], 'override_options': ['optimization=0']}
 
 executable('host_all_reduce', 'host_all_reduce.cpp', kwargs: defaults)
 executable('train', 'training/train.cpp', kwargs: defaults)
+executable('elastic', 'training/elastic.cpp', kwargs: defaults)
 
 if mpi_dep.found()
   executable(

@@ -47,7 +47,16 @@ want_mpi() {
 need_test_tools() {
   probe catch2 pkg-config --exists catch2
   install_missing
+  probe iproute2 env PATH="$PATH:/usr/sbin" sh -c 'command -v ip'
+  probe nftables env PATH="$PATH:/usr/sbin" sh -c 'command -v nft'
+  install_missing || echo "dev: going on without the tools that build networks" >&2
   want_mpi
+}
+
+need_fuzz_tools() {
+  probe clang-19 command -v clang++-19
+  probe libclang-rt-19-dev compgen -G '/usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.fuzzer*'
+  install_missing
 }
 
 # need_lint_tools DIRECTORY: Debian 12 has no ruff, so the Python linters go into a virtual

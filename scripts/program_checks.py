@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import socket
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from scripts.process import ROOT, Command, run
 from scripts.toolchain import built, has_gpu
+from tests.faults.job import Child, eventually, free_address
 
 PERF = ROOT / "build/bench/ccl-perf"
 COMPARE = ROOT / "build/bench/ccl-compare"
@@ -28,11 +28,6 @@ MOVING = (
     "sendrecv",
 )
 ROOTED = ("reduce", "broadcast", "gather", "scatter")
-
-
-def free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
 
 
 class ProgramCase(unittest.TestCase):
@@ -100,6 +95,22 @@ class Training(ProgramCase):
         for ranks in (2, 3):
             for loss, expected in zip(self.losses(ranks), alone, strict=True):
                 self.assertAlmostEqual(loss, expected, delta=expected / 1000, msg=f"{ranks} ranks")
+
+    def test_training_outlives_two_ranks_with_the_losses_of_the_one_rank_run(self) -> None:
+        program = [ROOT / "build/examples/elastic"]
+        job = {"CCL_SIZE": "4", "CCL_COMM_ID": free_address(), "CCL_TIMEOUT": "60"}
+        ranks = [Child(program, {"CCL_RANK": str(rank), **job}) for rank in range(4)]
+        for child in ranks:
+            self.addCleanup(child.close)
+        for victim, moment in [(2, "step  50"), (0, "size 3")]:
+            self.assertTrue(eventually(lambda: moment in ranks[0].output()))  # noqa: B023
+            ranks[victim].kill()
+        self.assertEqual([ranks[rank].process.wait(120) for rank in (1, 3)], [0, 0])
+        self.assertRegex(ranks[1].output(), r"going on with 2 ranks(.|\n)*step 500, size 2")
+        row = r"step +(\d+), size \d: loss (\S+)"
+        alone = dict(re.findall(row, self.output_of(program)))
+        for step, loss in re.findall(row, ranks[0].output() + ranks[1].output()):
+            self.assertAlmostEqual(float(loss), float(alone[step]), delta=float(loss) / 1000)
 
 
 class Perf(ProgramCase):

@@ -5,7 +5,7 @@ import sys
 import time
 import unittest
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from scripts.catch_cases import catch_cases
@@ -33,33 +33,50 @@ def flatten(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
             yield test
 
 
-def python_cases(pattern: str) -> list[Case]:
+def python_tests(pattern: str) -> list[unittest.TestCase]:
     paths = (path.relative_to(ROOT).with_suffix("") for path in sorted(ROOT.glob(pattern)))
     suite = unittest.defaultTestLoader.loadTestsFromNames([".".join(p.parts) for p in paths])
-    return [Case(test.id(), functools.partial(run_unittest, test)) for test in flatten(suite)]
+    return list(flatten(suite))
+
+
+def as_cases(tests: Iterable[unittest.TestCase]) -> list[Case]:
+    return [Case(test.id(), functools.partial(run_unittest, test)) for test in tests]
+
+
+def fault_tests(on_gpu: bool) -> list[unittest.TestCase]:
+    tests = python_tests("tests/faults/*_test.py")
+    return [test for test in tests if (".Gpu" in test.id()) == on_gpu]
 
 
 def gpu_cases() -> list[Case]:
     program = built("tests/ccl-gpu-tests")
     if program is None:
         return [settled("all cases", Verdict.SKIPPED, "no CUDA toolkit")]
-    return catch_cases([program], {})
+    return catch_cases([program], {}) + as_cases(fault_tests(on_gpu=True))
 
 
 def sanitized_cases(directory: str) -> list[Case]:
     # The sanitizers of GCC 12 and 13 cannot start under the widest address randomisation.
     fixed_layout = ["setarch", "-R"] if run(["setarch", "-R", "true"], 10).status == 0 else []
     env = {"UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1", "TSAN_OPTIONS": "halt_on_error=1"}
-    return catch_cases([*fixed_layout, ROOT / directory / "tests/ccl-tests"], env)
+    faults = [
+        test for test in fault_tests(on_gpu=False) if getattr(test, "under_sanitizers", False)
+    ]
+    for test in faults:
+        vars(test).update(build=ROOT / directory, wrapper=fixed_layout, env=env)
+    return catch_cases([*fixed_layout, ROOT / directory / "tests/ccl-tests"], env) + as_cases(
+        faults
+    )
 
 
 SUITES: dict[str, Callable[[], list[Case]]] = {
     "host": lambda: catch_cases([ROOT / "build/tests/ccl-tests"], {}),
+    "faults": lambda: as_cases(fault_tests(on_gpu=False)),
     "gpu": gpu_cases,
     "asan": lambda: sanitized_cases("build-asan"),
     "tsan": lambda: sanitized_cases("build-tsan"),
-    "structure": lambda: python_cases("tests/structure/*_test.py"),
-    "programs": lambda: python_cases("scripts/program_checks.py"),
+    "structure": lambda: as_cases(python_tests("tests/structure/*_test.py")),
+    "programs": lambda: as_cases(python_tests("scripts/program_checks.py")),
 }
 
 
@@ -73,7 +90,7 @@ def run_suite(suite: str) -> Counter[Verdict]:
     counts: Counter[Verdict] = Counter()
     skips: Counter[str] = Counter()
     # A case has several ranks, though they mostly wait; and there may be only one GPU.
-    with ThreadPoolExecutor(1 if suite in ("gpu", "programs") else max(2, CORES // 4)) as pool:
+    with ThreadPoolExecutor(1 if suite in ("gpu", "programs") else max(3, CORES // 4)) as pool:
         for case, outcome in zip(cases, pool.map(lambda case: case.run(), cases), strict=True):
             counts[outcome.verdict] += 1
             if outcome.verdict is Verdict.FAILED:

@@ -23,17 +23,13 @@ def compile_flags(source: Path, scratch: Path) -> list[str]:
     return flags
 
 
-def check(sources: list[Path], scratch: Path) -> list[Finished]:
+def check(sources: list[Path], scratch: Path) -> Finished:
     source = sources[0]
     if len(sources) > 1:
         source = scratch / f"merged{source.suffix}"
         merge(sources, source)
     command = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(source)]
-    finished = run([*command, "--", *compile_flags(source, scratch)], LIMIT_S)
-    if len(sources) > 1 and "[clang-diagnostic-error]" in finished.output:
-        print(f"tidy: the {source.suffix} files do not compile as one, so this is slower")
-        return [result for one in sources for result in check([one], scratch)]
-    return [finished]
+    return run([*command, "--", *compile_flags(source, scratch)], LIMIT_S)
 
 
 def stands_alone(source: Path) -> bool:
@@ -52,5 +48,4 @@ def tidy(files: list[str]) -> list[Finished]:
     groups += [[source] for source in sources if source not in merged]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(CORES) as pool:
         Path(scratch, "texture_fetch_functions.h").touch()
-        results = pool.map(lambda group: check(group, Path(scratch)), filter(None, groups))
-        return [finished for group in results for finished in group]
+        return list(pool.map(lambda group: check(group, Path(scratch)), filter(None, groups)))

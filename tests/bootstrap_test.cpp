@@ -3,6 +3,7 @@
 #include <ccl/ccl.hpp>
 #include <cstring>
 #include <functional>
+#include <new>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -93,6 +94,49 @@ TEST_CASE("every bootstrap carries the news of a bad setting", "[bootstrap]") {
   CHECK(errors[1].starts_with("Config::max_ctas is -4"));
   CHECK(errors[0] == "rank 1 could not join: " + errors[1]);
   CHECK(errors[2] == errors[0]);
+}
+
+/// Rank 1 runs out of memory before the ranks meet, or after.
+template <bool Early>
+struct Starved : ccl::InProcess {
+  static ccl::Result<ccl::Bytes> open(ccl::TransportContext& context) {
+    if (Early && context.rank() == 1) throw std::bad_alloc{};
+    return ccl::Bytes{};
+  }
+  static ccl::Reach reach(ccl::TransportContext& context, int peer, ccl::ByteView address) {
+    if (context.rank() == 1) throw std::bad_alloc{};
+    return InProcess::reach(context, peer, address);
+  }
+};
+
+TEST_CASE("a rank that runs out of memory while joining tells the others", "[bootstrap]") {
+  const bool early = GENERATE(false, true);
+  const auto bootstraps = ccl::InProcessBootstrap::create(3);
+  const Outcomes outcomes = on_threads(3, [&](int rank) {
+    const auto& own = bootstraps[static_cast<std::size_t>(rank)];
+    return early ? ccl::Communicator<Starved<true>>{own, patient}.describe()
+                 : ccl::Communicator<Starved<false>>{own, patient}.describe();
+  });
+  CHECK(outcomes[0] == "rank 1 could not join: std::bad_alloc");
+  CHECK(outcomes[1].ends_with("std::bad_alloc"));
+  CHECK(outcomes[2] == outcomes[0]);
+}
+
+TEST_CASE("communicators may be destroyed in another order on each rank", "[bootstrap]") {
+  const ccl::UniqueId id = ccl::UniqueId::generate(patient);
+  std::barrier<> together{3};
+  const Outcomes totals = on_threads(3, [&](int rank) {
+    Comm parent{id, rank, 3, patient};
+    std::array children{parent.split(0, 0), parent.split(0, 0), parent.split(0, 0)};
+    for (Comm& child : children) child.barrier();
+    // One rank at a time, so a destructor that waited for another's would wait for ever.
+    for (int turn = 0; turn < 9; ++turn) {
+      if (turn / 3 == rank) children[static_cast<std::size_t>((rank + turn) % 3)] = {};
+      together.arrive_and_wait();
+    }
+    return total(std::move(parent), 1);
+  });
+  CHECK(totals == Outcomes(3, "3"));
 }
 
 TEST_CASE("an ID can be copied as plain bytes", "[bootstrap]") {

@@ -55,6 +55,20 @@ TEST_CASE("timers fire once, in order, unless cancelled", "[event_loop]") {
   CHECK(Clock::now() - start >= 20ms);
 }
 
+TEST_CASE("a repeating timer goes on until it cancels itself", "[event_loop]") {
+  const auto loop = value_of(EventLoop::create());
+  int turns = 0;
+  Timer timer;
+  timer = loop->every(1ms, [&] {
+    if (++turns < 5) return;
+    timer = {};
+    loop->stop();
+  });
+  loop->run();
+  run_for(*loop, 20ms);
+  CHECK(turns == 5);
+}
+
 TEST_CASE("a watch cancelled by another's callback gets no stale event", "[event_loop]") {
   const auto loop = value_of(EventLoop::create());
   const Descriptor one = readable();

@@ -26,6 +26,7 @@ pure_tests = files(
 )
 gpu_tests = files(
   'gpu/calls_test.cu',
+  'gpu/failure_test.cu',
   'gpu/numerics_test.cu',
   'gpu/property_test.cu',
 )
@@ -44,21 +45,13 @@ test_defaults = {
 host_defaults = test_defaults + {'dependencies': [ccl_dep, catch_dep]}
 test_main = static_library('test_main', 'support/main.cpp', kwargs: host_defaults)
 
-# Sanitizers make the library slow to compile, so there many files share one compilation.
-sanitizer = '@0@'.format(get_option('b_sanitize'))
-host_groups = sanitizer.contains('thread') ? {'host': host_tests} : {'host': host_tests, 'pure': pure_tests}
-host_sources = []
-foreach name, group : host_groups
-  if sanitizer.contains('thread') or sanitizer.contains('address')
-    host_sources += custom_target(
-      input: group,
-      output: name + '_tests.cpp',
-      command: [find_program('../scripts/merge_tests.py'), '@OUTPUT@', '@INPUT@'],
-    )
-  else
-    host_sources += group
-  endif
-endforeach
+# Nearly all of a compiler's time goes into the library, so many files share one compilation.
+merge = find_program('../scripts/merge_tests.py')
+merging = {'command': [merge, '@OUTPUT@', '@INPUT@']}
+host_sources = [custom_target(input: host_tests, output: 'host_tests.cpp', kwargs: merging)]
+if not '@0@'.format(get_option('b_sanitize')).contains('thread')
+  host_sources += custom_target(input: pure_tests, output: 'pure_tests.cpp', kwargs: merging)
+endif
 
 # The tests find their workers beside their own executable.
 host_programs = [executable('ccl-tests', host_sources, link_with: test_main, kwargs: host_defaults)]
@@ -73,9 +66,10 @@ if have_cuda
   if catch_includedir != '/usr/include'
     gpu_args += ['-isystem', catch_includedir]
   endif
+  gpu_source = custom_target(input: gpu_tests, output: 'gpu_tests.cu', kwargs: merging)
   gpu_programs += executable(
     'ccl-gpu-tests',
-    cuda_objects.process(gpu_tests, extra_args: gpu_args),
+    cuda_objects.process(gpu_source, extra_args: gpu_args),
     link_with: test_main,
     kwargs: gpu_defaults,
   )

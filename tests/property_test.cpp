@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "support/catch.hpp"
-#include "support/sequence.hpp"
+#include "support/chaos_rank.hpp"
 
 namespace {
 
@@ -40,4 +40,9 @@ TEST_CASE("random sequences of operations match a serial reference, through memo
 
 TEST_CASE("random sequences of operations match a serial reference, through memory and TCP") {
   run_seeds(101, 36, true);
+}
+
+TEST_CASE("a rank of the chaos test", "[.][chaos_rank]") {
+  using Comm = ccl::Communicator<>;
+  REQUIRE_NOTHROW(play_chaos<Comm>({.most_bytes = 1 << 19}, false, run_host_sequence<Comm>));
 }

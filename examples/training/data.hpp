@@ -34,4 +34,24 @@ inline std::vector<Sample> make_spirals(std::size_t count) {
   return samples;
 }
 
+/// The samples on which one rank trains.
+struct Share {
+  std::vector<float> points;
+  std::vector<std::size_t> labels;
+  /// Makes the mean over the ranks the mean over the samples, even where the shares differ.
+  float sample_weight = 0;
+};
+
+inline Share share_of(const std::vector<Sample>& samples, int rank, int size) {
+  const auto bound = [&](int index) {
+    return samples.size() * static_cast<std::size_t>(index) / static_cast<std::size_t>(size);
+  };
+  Share share{{}, {}, static_cast<float>(size) / static_cast<float>(samples.size())};
+  for (std::size_t i = bound(rank); i < bound(rank + 1); ++i) {
+    share.points.insert(share.points.end(), samples[i].point.begin(), samples[i].point.end());
+    share.labels.push_back(samples[i].label);
+  }
+  return share;
+}
+
 }  // namespace training

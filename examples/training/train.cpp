@@ -18,21 +18,11 @@ constexpr float momentum = 0.9F;
 
 int main() {
   auto comm = ccl::Communicator<>::from_environment();
-  const auto rank = static_cast<std::size_t>(comm.rank());
-  const auto size = static_cast<std::size_t>(comm.size());
-
-  const std::vector<Sample> samples = make_spirals(sample_count);
-  Batch points;
-  std::vector<std::size_t> labels;
-  for (std::size_t i = sample_count * rank / size; i < sample_count * (rank + 1) / size; ++i) {
-    points.insert(points.end(), samples[i].point.begin(), samples[i].point.end());
-    labels.push_back(samples[i].label);
-  }
-  // The mean over the ranks is then the mean over the samples, even where the shares differ.
-  const float sample_weight = static_cast<float>(size) / sample_count;
+  const auto [points, labels, sample_weight] =
+      share_of(make_spirals(sample_count), comm.rank(), comm.size());
 
   // Each rank draws different weights, and rank 0's replace them.
-  std::mt19937 random{rank};
+  std::mt19937 random{static_cast<unsigned>(comm.rank())};
   Layer first{features, hidden_units, random};
   Layer second{hidden_units, classes, random};
   comm.broadcast(first.weights(), 0);
@@ -55,7 +45,8 @@ int main() {
 
     if (step % 50 == 0) {
       const double mean_loss = comm.all_reduce(loss.value, ccl::avg);
-      if (rank == 0) std::printf("step %3d, size %zu: loss %.6f\n", step, size, mean_loss);
+      if (comm.rank() == 0)
+        std::printf("step %3d, size %d: loss %.6f\n", step, comm.size(), mean_loss);
     }
   }
 }

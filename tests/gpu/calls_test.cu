@@ -1,40 +1,15 @@
-#include <algorithm>
-#include <atomic>
-#include <cstdio>
+#include <array>
 #include <thread>
 
 #include "../support/catch.hpp"
 #include "../support/skip.hpp"
-#include "processes.hpp"
-#include "support.cuh"
+#include "floats.cuh"
 
 using namespace ccl::testing;
 using namespace std::chrono_literals;
 using ccl::Errc;
 
 namespace {
-
-/// Eager in one hop, eager in two, and zero copy.
-constexpr std::size_t small = 5;
-constexpr std::size_t medium = 100'000;
-constexpr std::size_t large = 3'000'001;
-constexpr std::size_t room = 4 * large * sizeof(float);
-
-std::span<float> filled(const Workbench& bench, std::size_t count, int value,
-                        std::size_t first = 0) {
-  return bench.upload(std::vector<float>(count, static_cast<float>(value)), first);
-}
-
-void expect_all(const Workbench& bench, std::span<float> buffer, int value) {
-  expect(bench.download(buffer) == std::vector<float>(buffer.size(), static_cast<float>(value)),
-         ccl::detail::text(buffer.size(), " times ", value));
-}
-
-void expect_error(const ccl::Error& error, Errc code, std::string_view words) {
-  expect(error.code() == code && std::string_view{error.what()}.find(words) != std::string::npos,
-         ccl::detail::text(to_string(code), " with '", words, "', not ", to_string(error.code()),
-                           ": ", error.what()));
-}
 
 std::size_t count_nodes(const Graph& graph) {
   std::size_t nodes = 0;
@@ -216,6 +191,41 @@ TEST_CASE("a CUDA stack takes host buffers too, but no buffer in the wrong memor
   }));
 }
 
+TEST_CASE("a buffer on another device is refused") {
+  CCL_NEEDS_GPU();
+  const std::vector<Workbench> benches = make_benches(2, 1024);
+  int devices = 0;
+  must(cudaGetDeviceCount(&devices));
+  if (devices < 2) CCL_SKIP("there is only one GPU");
+  auto comm = GpuCommunicator::from_environment();
+  const auto call = [&] {
+    comm.all_reduce(benches[1].span<float>(small), ccl::sum, benches[0].stream());
+  };
+  CHECK_NOTHROW(
+      expect_error(error_of(comm, benches[0], call), Errc::invalid_argument, "is on device 1"));
+}
+
+TEST_CASE("two communicators on two streams may be called and destroyed in any order") {
+  CCL_NEEDS_GPU();
+  const std::size_t count = GENERATE(+small, +large);
+  const std::vector<Workbench> others = make_benches(3, room);
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    const auto own = static_cast<std::size_t>(comm.rank());
+    const std::array benches{&bench, &others[own]};
+    std::array comms{comm.split(0, 0), comm.split(0, 0)};
+    const std::array data{filled(bench, count, 1), filled(others[own], count, 2)};
+    comm.barrier();
+    for (const std::size_t i : {own % 2, 1 - own % 2})
+      comms[i].all_reduce(data[i], ccl::sum, benches[i]->stream());
+    for (const std::size_t i : {own % 2, 1 - own % 2}) {
+      expect_all(*benches[i], data[i], 3 + 3 * static_cast<int>(i));
+      comms[i].check();
+      comms[i] = {};
+    }
+  };
+  REQUIRE_NOTHROW(run_on_gpus(3, room, body, {.max_ctas = 8}));
+}
+
 TEST_CASE("CudaP2p alone is a transport, and says why when it cannot join two ranks") {
   CCL_NEEDS_GPU();
   const auto sum = [](auto& comm) { expect(comm.all_reduce(1, ccl::sum) == 2, "the sum"); };
@@ -227,56 +237,6 @@ TEST_CASE("CudaP2p alone is a transport, and says why when it cannot join two ra
                  Errc::invalid_argument, "CCL_P2P_DISABLE");
   };
   CHECK_NOTHROW(run_on_gpus(2, 16, body, {.p2p_disable = true}));
-}
-
-TEST_CASE("ranks that disagree on the GPU get a mismatch that shows both calls") {
-  CCL_NEEDS_GPU();
-  const auto [usual, odd] = GENERATE(table<std::size_t, std::size_t>(
-      {{small, 0}, {small, large}, {medium, medium + 1}, {large, large - 1}}));
-  ccl::Config config;
-  config.algo = GENERATE(ccl::Algorithm::automatic, ccl::Algorithm::ring);
-  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
-    const std::span<float> all = filled(bench, large + 1, 1);
-    const std::size_t count = comm.rank() == 2 ? odd : usual;
-    comm.barrier(bench.stream());
-    const ccl::Error error =
-        error_of(comm, bench, [&] { comm.all_reduce(all.first(count), ccl::sum, bench.stream()); });
-    for (const std::size_t shown : {usual, odd}) {
-      expect_error(error, Errc::mismatch,
-                   ccl::detail::text("all_reduce(", shown, " x float32, sum)"));
-    }
-    expect_all(bench, all, 1);
-  };
-  CAPTURE(usual, odd, *config.algo);
-  REQUIRE_NOTHROW(run_on_gpus(4, room, body, config));
-}
-
-TEST_CASE("a kernel that waits ends on abort, on a timeout, and when the peer leaves") {
-  CCL_NEEDS_GPU();
-  const std::size_t count = GENERATE(+small, +large);
-  const Errc ending = GENERATE(Errc::aborted, Errc::timeout, Errc::peer_lost);
-  ccl::Config config;
-  if (ending == Errc::timeout) config.timeout = 1s;
-  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
-    const std::span<float> data = filled(bench, count, 1);
-    comm.all_reduce(data, ccl::sum, bench.stream());
-    bench.wait();
-    comm.barrier();
-    if (comm.rank() == 1) {
-      std::this_thread::sleep_for(50ms);
-      if (ending == Errc::aborted) comm.abort();
-      while (ending == Errc::timeout && !comm.status()) std::this_thread::sleep_for(10ms);
-      return;
-    }
-    const ccl::Error error = error_of(comm, bench, [&] {
-      for (int call = 0; call < 3; ++call) comm.all_reduce(data, ccl::sum, bench.stream());
-    });
-    expect_error(error, ending, "rank 1");
-    expect(error.culprit() == 1, "rank 1 to be the culprit");
-    expect_all(bench, data, 3);
-  };
-  CAPTURE(count, ending);
-  REQUIRE_NOTHROW(run_on_gpus(3, room, body, config));
 }
 
 TEST_CASE("a rank may leave while its last kernel still runs") {
@@ -317,32 +277,4 @@ TEST_CASE("communicators leave no device memory behind") {
   };
   const std::size_t before = free_memory_after(1);
   CHECK(free_memory_after(10) >= before);
-}
-
-TEST_CASE("a rank of the test of a killed process", "[.][doomed_rank]") {
-  select_gpu();
-  const Workbench bench{room};
-  auto comm = GpuCommunicator::from_environment();
-  const ccl::Registration registration = comm.register_buffer(bench.bytes());
-  const std::span<float> data = filled(bench, large, 0);
-  const ccl::Error error = error_of(comm, bench, [&] {
-    for (int call = 0;; ++call) {
-      comm.all_reduce(data, ccl::sum, bench.stream());
-      bench.wait();
-      if (call == 3) expect(std::puts("running") >= 0 && std::fflush(stdout) == 0, "to print");
-    }
-  });
-  CHECK(error.code() == Errc::peer_lost);
-  CHECK(error.culprit() == 1);
-  CHECK_NOTHROW(expect_all(bench, filled(bench, small, 4), 4));
-}
-
-TEST_CASE("a process that is killed in mid-call is named, and the survivor's GPU stays usable") {
-  CCL_NEEDS_GPU();
-  std::list<Process> ranks = start_ranks("[doomed_rank]", 2);
-  CHECK(ranks.back().wait_for("running"));
-  ranks.back().kill();
-  const auto status = ranks.front().wait();
-  CAPTURE(ranks.front().output(), ranks.back().output());
-  CHECK(status == 0);
 }

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "../support/catch.hpp"
+#include "../support/chaos_rank.hpp"
 #include "../support/skip.hpp"
 #include "processes.hpp"
 #include "sequence.cuh"
@@ -101,6 +102,50 @@ TEST_CASE("a rank of the test of processes", "[.][sequence_rank]") {
   comm.all_reduce(bench.span<float>(1 << 20), ccl::sum, bench.stream());
   run_gpu_sequence(comm, bench, shape);
   REQUIRE_FALSE(comm.status());
+}
+
+TEST_CASE("a rank of the chaos test on the GPU", "[.][chaos_rank]") {
+  const SequenceShape largest{.most_bytes = 1 << 20};
+  select_gpu();
+  const Workbench bench{largest.memory()};
+  const auto run = [&](GpuCommunicator& comm, const SequenceShape& shape) {
+    try {
+      run_gpu_sequence(comm, bench, shape);
+    } catch (const ccl::Error&) {
+      bench.wait();
+      throw;
+    }
+  };
+  REQUIRE_NOTHROW(play_chaos<GpuCommunicator>(largest, true, run));
+}
+
+TEST_CASE("on the GPU, processes work with CUDA_LAUNCH_BLOCKING") {
+  CCL_NEEDS_GPU();
+  for (Process& rank : start_ranks("[blocking_rank]", 2, {{"CUDA_LAUNCH_BLOCKING", "1"}})) {
+    const auto status = rank.wait();
+    CAPTURE(rank.output());
+    CHECK(status == 0);
+  }
+}
+
+TEST_CASE("a rank of the test of blocking launches", "[.][blocking_rank]") {
+  select_gpu();
+  const Workbench bench{4 << 20};
+  auto comm = GpuCommunicator::from_environment();
+  const int peer = 1 - comm.rank();
+  const std::span<float> data = bench.upload(std::vector<float>(1 << 19, 1));
+  const std::span<float> heard = bench.span<float>(data.size(), data.size());
+  comm.all_reduce(data.first(1), ccl::sum, bench.stream());
+  ccl::group([&] {
+    comm.all_reduce(data.subspan(1), ccl::sum, bench.stream());
+    comm.barrier(bench.stream());
+  });
+  ccl::group([&] {
+    comm.send(data, peer, bench.stream());
+    comm.recv(heard, peer, bench.stream());
+  });
+  CHECK(bench.download(heard) == std::vector<float>(data.size(), 2));
+  CHECK_FALSE(comm.status());
 }
 
 TEST_CASE("on the GPU, processes get the same results, with and without registered buffers") {

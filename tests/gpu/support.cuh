@@ -82,10 +82,18 @@ class Workbench {
   template <class Calls>
   [[nodiscard]] Graph capture(const Calls& calls) const {
     must(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal));
-    calls();
-    cudaGraph_t graph = nullptr;
-    must(cudaStreamEndCapture(stream(), &graph));
-    return Graph{graph};
+    const auto end = [this] {
+      cudaGraph_t graph = nullptr;
+      must(cudaStreamEndCapture(stream(), &graph));
+      return Graph{graph};
+    };
+    try {
+      calls();
+    } catch (const Error&) {
+      (void)end();
+      throw;
+    }
+    return end();
   }
 
   [[nodiscard]] static Replay instantiate(const Graph& graph) {

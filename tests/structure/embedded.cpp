@@ -30,6 +30,16 @@ void run_rank(ccl::Communicator<>& comm) {
   std::vector<int> out(in.size());
   comm.all_reduce(in, out, ccl::sum);
   if (std::ranges::count(out, 1 + 2 + 3) == std::ssize(out) && !comm.status()) ++correct_sums;
+
+  // So does a call that fails, and the survivors can shrink.
+  int last = 0;
+  if (comm.rank() != 2) comm.send(std::span{&last, 1}, 2);
+  for (int peer = 0; comm.rank() == 2 && peer < 2; ++peer) comm.recv(std::span{&last, 1}, peer);
+  if (comm.rank() == 2) return comm.abort();
+  comm.barrier();
+  if (comm.status() != ccl::Errc::aborted) return;
+  ccl::Communicator<> rest = comm.shrink();
+  if (rest.all_reduce(1, ccl::sum) == 2 && !rest.status()) ++correct_sums;
 }
 
 }  // namespace
@@ -37,7 +47,7 @@ void run_rank(ccl::Communicator<>& comm) {
 int main() {
   ccl::set_error_handler(count_error);
   ccl::run_local(ranks, run_rank, {.timeout = std::chrono::seconds{60}, .socket_ifname = "lo"});
-  if (invalid_arguments == ranks && other_errors == 0 && correct_sums == ranks) {
+  if (invalid_arguments == ranks && other_errors == 2 && correct_sums == ranks + 2) {
     std::puts("correct");
     return 0;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <stdexcept>
 #include <thread>
 
@@ -14,6 +15,9 @@ struct SequenceShape {
   std::size_t most_bytes = 1 << 20;
   /// In a batch, at most.
   bool one_transfer = false;
+
+  /// If set, it may change a batch's operations on this rank.
+  std::function<void(int batch, std::vector<Operation>&)> tamper{};
 
   static constexpr std::size_t most_operations = 6;
   /// Of one rank, for one batch.
@@ -33,6 +37,7 @@ void run_sequence(Comm& comm, const SequenceShape& shape, const Execute& execute
     Bytes expected;
     std::vector<RankPart> parts;
     std::vector<std::size_t> ends;
+    std::vector<Operation> operations;
     bool has_transfer = false;
     // Every other batch keeps to one type and small sizes, which a group can launch as one.
     const Arithmetic common = draw_operation(shared, comm.size(), 64).arithmetic;
@@ -48,6 +53,10 @@ void run_sequence(Comm& comm, const SequenceShape& shape, const Execute& execute
           std::exchange(has_transfer, shape.one_transfer)) {
         operation.collective = Collective::all_to_all;
       }
+      operations.push_back(operation);
+    }
+    if (shape.tamper) shape.tamper(batch, operations);
+    for (const Operation& operation : operations) {
       parts.emplace_back(operation, comm.rank(), comm.size(), image, expected);
       ends.push_back(image.size());
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bit>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <string>
@@ -39,13 +40,14 @@ class Joining {
   static Result<CoreSlot> run(const AnyBootstrap& bootstrap, const Config& given,
                               std::unique_ptr<AnyTransport> transport, Plan plan = {}) {
     Joining joining{bootstrap, given};
-    if (const MaybeError error = joining.prepare(std::move(transport))) {
+    if (const MaybeError error = catching([&] { return joining.prepare(std::move(transport)); })) {
       joining.withdraw(*error);
       return *error;
     }
     if (const MaybeError error = joining.meet()) return *error;
-    if (const MaybeError error = joining.settle(std::move(plan))) {
-      return joining.core_->control().fail(*error);
+    if (const MaybeError error = catching([&] { return joining.settle(std::move(plan)); })) {
+      return joining.core_->control().fail(
+          error->culprit() ? *error : could_not_join(bootstrap.rank, *error));
     }
     return std::move(joining.core_);
   }
@@ -88,8 +90,10 @@ class Joining {
     if (!address) return address.error();
 
     beacon_ = std::make_unique<Beacon>(*mailbox);
-    offer_ = encode_card(Card{membership.self, terms(), *nonce, beacon_->number(),
-                              membership.sockets ? membership.sockets->endpoints() : Endpoints{},
+    // Not a conditional expression, on which nvcc 13.0 crashes.
+    Endpoints endpoints;
+    if (membership.sockets) endpoints = membership.sockets->endpoints();
+    offer_ = encode_card(Card{membership.self, terms(), *nonce, beacon_->number(), endpoints,
                               allowed_cpus(), std::move(*address)});
     return {};
   }
@@ -167,17 +171,38 @@ class Joining {
                                          core.membership.card(spec.peer).transport_address);
         });
     auto device = core.transport->start_device(core.membership, core.context, core.plan);
-    if (!device)
-      return device.error().culprit() ? device.error()
-                                      : could_not_join(core.rank(), device.error());
+    if (!device) return device.error();
     core.device = std::move(*device);
 
-    if (const auto done = core.membership.agreement.agree(0); !done) return done.error();
+    // A rank may be through already, and die or abort. The rest then get the communicator too, so
+    // that they can shrink it.
+    const auto done = core.membership.agreement.agree(0);
+    if (!done && !can_follow_joining(done.error().code())) return done.error();
     core.membership.agreement.called_off = {};
     core.exit_hook.emplace(
         [&core] { return core.control().announce_exit({core.host->engine().completed_calls()}); });
     if (core.membership.log.enabled(LogLevel::info)) log_lines(describe(core));
     return {};
+  }
+
+  static bool can_follow_joining(Errc code) {
+    return code == Errc::peer_lost || code == Errc::aborted || code == Errc::mismatch;
+  }
+
+  /// A user's transport may throw, and so may any allocation. The others must hear of it.
+  template <class Step>
+  static MaybeError catching(const Step& step) {
+#if defined(__cpp_exceptions)
+    try {
+      return step();
+    } catch (const Error& error) {
+      return error;
+    } catch (const std::exception& error) {
+      return Error{Errc::system, error.what()};
+    }
+#else
+    return step();
+#endif
   }
 
   MaybeError reach_everyone(bool& in_memory) const {

@@ -31,7 +31,7 @@ class Shrink {
       ballot = turn->attempt.ballot;
       if (!turn->decided) {
         Result<CoreSlot> child = join(parent, turn->attempt, make_transport());
-        recovery.report(ballot, child ? MaybeError{} : child.error());
+        recovery.report(ballot, child ? (*child)->failure() : child.error());
         if (child) joined.emplace_back(ballot, std::move(*child));
         continue;
       }

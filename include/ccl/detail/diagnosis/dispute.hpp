@@ -28,7 +28,9 @@ class Dispute {
 
   /// Empty while answers are awaited.
   [[gnu::cold]] MaybeError settle(Inquiry& inquiry, const ControlPlane& control) {
-    const bool located = hear_peer(inquiry) || control.is_gone(peer_);
+    const bool located = hear_peer(inquiry);
+    // A peer that has left may have come to a verdict, which is then on its way.
+    if (control.is_gone(peer_)) deadline_ = std::min(deadline_, Clock::now() + 5 * interval);
     int lead = 0;
     int unheard = 0;
     for (const int witness : witnesses_) {

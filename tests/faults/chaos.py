@@ -1,0 +1,206 @@
+"""In each round 3 to 8 processes make random checked calls while one is killed, is stopped or
+disagrees. All must end in the right error, shrink to the same ranks and work again.
+
+A process plays many rounds. It is told "SEED RANK SIZE TIMEOUT_MS ODD_BATCH SECRET", and at the end
+"release". It writes "chaos TIME_NS" and then: idle, ready, disagrees, "error CODE CULPRIT TEXT",
+"shrunk RANK SIZE" or done.
+"""
+
+import argparse
+import random
+import secrets
+import statistics
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.faults.job import Child, eventually
+
+MOST_RANKS = 8
+# Seven, so that each meets every algorithm and transport, which the seed picks too.
+FAULTS = ("kill", "disagree", "kill twice", "stop", "disagree", "kill", "disagree")
+STOP_TIMEOUT_S = 3
+
+
+@dataclass(frozen=True)
+class Event:
+    time_ns: int
+    kind: str
+    words: list[str]
+
+
+class Player(Child):
+    round_start = 0
+
+    def events(self, kind: str) -> list[Event]:
+        lines = self.output(self.round_start).split("\n")[:-1]
+        rows = (line.split() for line in lines if line.startswith("chaos "))
+        return [Event(int(row[1]), row[2], row[3:]) for row in rows if row[2] == kind]
+
+    def first(self, kind: str) -> Event:
+        eventually(lambda: self.events(kind) or self.has_ended())
+        require(self.events(kind), f"a rank never said {kind}")
+        return self.events(kind)[0]
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise AssertionError(complaint)
+
+
+class Round:
+    def __init__(self, seed: int, players: list[Player]) -> None:
+        self.seed = seed
+        self.dice = random.Random(seed)
+        self.ranks = players[: self.dice.randint(3, MOST_RANKS)]
+        self.fault = FAULTS[seed % len(FAULTS)]
+        self.victim, self.second = self.dice.sample(range(len(self.ranks)), 2)
+        self.lost: set[int] = set()
+
+    def survivors(self) -> list[Player]:
+        return [player for rank, player in enumerate(self.ranks) if rank not in self.lost]
+
+    def play(self) -> float:
+        """Returns the seconds from the fault to the last error."""
+        self.start()
+        began_ns = self.strike()
+        errors = [player.first("error") for player in self.survivors()]
+        for error in errors:
+            self.check_error(error.words[0], int(error.words[1]), " ".join(error.words[2:]))
+        for player in self.survivors():
+            player.first("done")
+        self.check_recovery()
+        for player in self.survivors():
+            player.tell("release")
+        return (max(error.time_ns for error in errors) - began_ns) / 1e9
+
+    def start(self) -> None:
+        timeout_ms = 1000 * (STOP_TIMEOUT_S if self.fault == "stop" else 60)
+        secret = secrets.token_hex(8)
+        for player in self.ranks:
+            player.first("idle")
+        for rank, player in enumerate(self.ranks):
+            odd = self.dice.randrange(3) if self.fault == "disagree" and rank == self.victim else -1
+            player.round_start = len(player.output())
+            player.tell(f"{self.seed} {rank} {len(self.ranks)} {timeout_ms} {odd} {secret}")
+        for player in self.ranks:
+            player.first("ready")
+
+    def strike(self) -> int:
+        victim = self.ranks[self.victim]
+        if self.fault == "disagree":
+            return victim.first("disagrees").time_ns
+        time.sleep(self.dice.random() ** 2 / 5)
+        began_ns = time.monotonic_ns()
+        self.lost.add(self.victim)
+        victim.stop() if self.fault == "stop" else victim.kill()
+        if self.fault == "kill twice":
+            time.sleep(self.dice.random() ** 2 / 8)
+            self.lost.add(self.second)
+            self.ranks[self.second].kill()
+        return began_ns
+
+    def check_error(self, code: str, culprit: int, message: str) -> None:
+        wanted = {"disagree": "mismatch", "stop": "timeout"}.get(self.fault, "peer_lost")
+        require(code == wanted, f"the error is {code}, not {wanted}")
+        if self.fault == "disagree":
+            # Who is odd takes a third rank's word, and on a busy machine that may come too late.
+            require(f"rank {self.victim} is in" in message, "the odd call is not shown")
+        else:
+            require(culprit in self.lost, f"rank {culprit} is blamed")
+
+    def check_recovery(self) -> None:
+        told = [list(map(int, player.first("shrunk").words)) for player in self.survivors()]
+        # The second to die may have got in. It then has on every rank, and fails the new one.
+        choices = [self.lost, *([{self.victim}] if self.fault == "kill twice" else [])]
+        expected = []
+        for left_out in choices:
+            members = [rank for rank in range(len(self.ranks)) if rank not in left_out]
+            expected.append(
+                [[new, len(members)] for new, old in enumerate(members) if old not in self.lost]
+            )
+        require(told in expected, f"the new ranks and sizes are {told}")
+        for player in self.survivors():
+            later = [error.words[0] for error in player.events("error")[1:]]
+            require(
+                not later or (told != expected[0] and later == ["peer_lost"]), f"then came {later}"
+            )
+        if self.fault == "stop":
+            sleeper = self.ranks[self.victim]
+            sleeper.wake()
+            sleeper.first("done")
+            require("without" in sleeper.events("error")[-1].words, "the stopped rank was not told")
+            self.lost.clear()
+
+    def transcript(self) -> str:
+        title = f"seed {self.seed}: {self.fault}, rank {self.victim} of {len(self.ranks)}"
+        return title + "".join(
+            f"\n--- rank {rank}\n{player.output(player.round_start)}"
+            for rank, player in enumerate(self.ranks)
+        )
+
+
+def play(
+    command: Sequence[str | Path], seeds: Iterable[int], env: Mapping[str, str]
+) -> list[tuple[str, float]]:
+    """Each round's fault, and the time to detect it."""
+
+    def recruit() -> Player:
+        return Player([*command, "[chaos_rank]"], env)
+
+    # Two more, which start up while the others play.
+    players = [recruit() for _ in range(MOST_RANKS + 2)]
+    results = []
+    try:
+        for seed in seeds:
+            current = Round(seed, players)
+            try:
+                results.append((current.fault, current.play()))
+            except AssertionError as error:
+                raise AssertionError(f"{error}\n{current.transcript()}") from None
+            for rank in current.lost:
+                players.remove(current.ranks[rank])
+                current.ranks[rank].close()
+                players.append(recruit())
+        for player in players:
+            player.end_input()
+        for player in players:
+            eventually(player.has_ended)
+            require(player.process.returncode == 0, player.output()[-4000:])
+    finally:
+        for player in players:
+            player.close()
+    return results
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program", help="ccl-tests or ccl-gpu-tests")
+    parser.add_argument("rounds", type=int)
+    parser.add_argument("--seed", type=int, default=0, help="of the first round")
+    parser.add_argument("--jobs", type=int, default=1, help="how many rounds to play at once")
+    options = parser.parse_args()
+    seeds = range(options.seed, options.seed + options.rounds)
+    with ThreadPoolExecutor(options.jobs) as pool:
+        shares = [seeds[index :: options.jobs] for index in range(options.jobs)]
+        results = [
+            row
+            for rows in pool.map(lambda share: play([options.program], share, {}), shares)
+            for row in rows
+        ]
+    print(
+        f"{len(results)} rounds passed. Seconds to detect; a stop takes the timeout of {STOP_TIMEOUT_S} s."
+    )
+    for fault in dict.fromkeys(FAULTS):
+        if times := sorted(seconds for kind, seconds in results if kind == fault):
+            print(
+                f"{fault}: {len(times)} rounds, median {statistics.median(times):.3f}, longest {times[-1]:.3f}"
+            )
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

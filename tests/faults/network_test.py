@@ -1,0 +1,134 @@
+"""Hosts that vanish, networks that split, and hosts with more addresses than routes."""
+
+from tests.faults.job import FaultCase, Job, eventually
+from tests.faults.network import Host, Lab
+
+WORK = "sum:1 sum:100003 others:3"
+
+
+class NetworkCase(FaultCase):
+    def launch(self, hosts: list[Host], steps: str, root: str = "10.1.0.1:2000", **env: str) -> Job:
+        """A rank on each host. The choice of interface is ccl's, among those of the lab."""
+        job = Job(self, len(hosts), "host", **{"CCL_COMM_ID": root, "CCL_SOCKET_IFNAME": "", **env})
+        for rank, host in enumerate(hosts):
+            job.start_rank(rank, steps, host.enter)
+        return job
+
+    def launch_with_id(self, hosts: list[Host], steps: str, **env: str) -> Job:
+        job = Job(self, len(hosts), "host", CCL_SOCKET_IFNAME="", **env)
+        job.spawn(0, f"threads:0:1:{job.size} {steps}", hosts[0].enter)
+        job.hear([0], "id .* made")
+        word = job.output().split()[3]
+        for rank in job.others(0):
+            job.spawn(rank, f"threads:{rank}:1:{job.size}:{word} {steps}", hosts[rank].enter)
+        return job
+
+
+class Outages(NetworkCase):
+    def test_a_host_that_drops_every_packet_is_named_and_left_out(self) -> None:
+        hosts = Lab(self).cluster(4)
+        steps = f"sum:20011 ready sum_for_ever:20011 rescue shrink {WORK}"
+        job = self.launch(hosts, steps, CCL_TIMEOUT="4", CCL_ALGO="ring").ready()
+        for index, host in enumerate(hosts):
+            host.drop(*([] if index == 2 else ["ip saddr 10.1.0.3"]))
+        job.hear([0, 1, 3], "timeout by 2")
+        job.hear([0, 1, 3], "shrunk to 0 1 3[.]")
+        job.hear([2], "peer_lost .* needs a majority")
+        job.succeed(2)
+
+    def test_a_host_that_vanishes_is_noticed_by_idle_ranks(self) -> None:
+        hosts = Lab(self).cluster(3)
+        job = self.launch(hosts, "barrier ready watch", CCL_TIMEOUT="4").ready()
+        hosts[0].run("ip link set eth0 down")
+        job.hear([1, 2], "timeout by 0: the host of rank 0 .* has not answered")
+
+    def test_a_short_outage_harms_no_one(self) -> None:
+        hosts = Lab(self).cluster(2)
+        job = self.launch(hosts, f"barrier ready pause {WORK}").ready()
+        hosts[1].drop()
+        job.resume()
+        hosts[1].run("sleep 1")
+        hosts[1].heal()
+        job.succeed()
+
+    def test_a_partition_never_gives_two_communicators(self) -> None:
+        hosts = Lab(self).cluster(5)
+        steps = "barrier ready watch rescue pause@3 pause@4 shrink sum:5 pause"
+        job = self.launch(hosts, steps, CCL_TIMEOUT="4").ready()
+        for index, host in enumerate(hosts):
+            host.drop(f"ip saddr {'10.1.0.4-10.1.0.5' if index < 3 else '10.1.0.1-10.1.0.3'}")
+        job.hear([0, 1, 2], "shrunk to 0 1 2[.]")
+        # The others have destroyed the old communicator by the time that these two can reach them.
+        for host in hosts:
+            host.heal()
+        for rank in (3, 4):
+            job[rank].end_input()
+        job.hear([3, 4], "timeout .* went on without")
+
+
+class Interfaces(NetworkCase):
+    under_sanitizers = True
+
+    def awkward_hosts(self, lab: Lab) -> list[Host]:
+        """The one network that joins all is the last that each host lists."""
+        hosts = [lab.host(f"node{index}") for index in range(3)]
+        for index, host in enumerate(hosts):
+            host.add_dead_end("docker0", "172.17.0.1/16")
+            host.add_dead_end("tun0", f"10.8.0.{index + 1}/24")
+            host.add_dead_end("usb0", f"169.254.0.{index + 1}/16")
+            host.add_dead_end("ib0", f"10.9.0.{index + 1}/24", up=False)
+            if index < 2:
+                lab.plug(host, "eth0", f"10.2.0.{index + 1}/24", "storage")
+            lab.plug(host, "eth1", f"10.1.0.{index + 1}/24")
+        return hosts
+
+    def test_a_generated_id_works_on_awkward_hosts(self) -> None:
+        self.launch_with_id(self.awkward_hosts(Lab(self)), WORK).succeed()
+
+    def test_a_name_that_its_own_host_resolves_to_127_0_1_1(self) -> None:
+        hosts = self.awkward_hosts(Lab(self))
+        for index, host in enumerate(hosts):
+            host.set_hosts_file(f"127.0.1.1 node{index}\n" + ("10.1.0.1 node0\n" if index else ""))
+        self.launch([*hosts, hosts[0]], WORK, "node0:2000").succeed()
+
+    def test_ipv6_only(self) -> None:
+        lab = Lab(self)
+        hosts = [lab.host(f"node{index}") for index in range(2)]
+        for index, host in enumerate(hosts):
+            host.run("ip addr del 127.0.0.1/8 dev lo")
+            lab.plug(host, "eth0", f"fd00::{index + 1}/64")
+        self.launch_with_id(hosts, WORK).succeed()
+        self.launch(hosts, WORK, "[fd00::1]:2000").succeed()
+
+    def test_loopback_only(self) -> None:
+        host = Lab(self).host("alone")
+        self.launch_with_id([host, host], WORK, CCL_SHM_DISABLE="1").succeed()
+
+    def test_containers_that_share_a_name_use_tcp_and_warn_once(self) -> None:
+        lab = Lab(self)
+        hosts = [lab.host("twin") for _ in range(2)]
+        for index, host in enumerate(hosts):
+            lab.plug(host, "eth0", f"10.1.0.{index + 1}/24")
+        job = self.launch(hosts, f"{WORK} split", CCL_DEBUG="WARN")
+        job.succeed()
+        self.assertEqual(job[0].output().count("slower than shared memory"), 1, job.output())
+        self.assertIn("another network namespace", job[0].output())
+
+    def test_with_no_route_to_the_root_the_error_lists_what_was_tried(self) -> None:
+        lab = Lab(self)
+        hosts = [lab.host("near"), lab.host("far")]
+        lab.plug(hosts[0], "eth0", "10.1.0.1/24")
+        lab.plug(hosts[0], "eth1", "10.2.0.1/24", "storage")
+        lab.plug(hosts[1], "eth0", "10.3.0.1/24", "elsewhere")
+        job = self.launch_with_id(hosts, WORK)
+        self.assertTrue(eventually(job[1].has_ended))
+        self.assertRegex(
+            job[1].output(), r"peer_lost .*10\.1\.0\.1:\d+: Network is unreachable.*10\.2\.0\.1:"
+        )
+
+    def test_with_no_route_between_two_ranks_the_error_lists_what_was_tried(self) -> None:
+        hosts = Lab(self).cluster(3)
+        hosts[1].drop("ip saddr 10.1.0.3")
+        hosts[2].drop("ip saddr 10.1.0.2")
+        job = self.launch(hosts, WORK, CCL_TIMEOUT="4")
+        job.hear(range(3), r"timeout by [12]: .* does not answer at 10\.1\.0\.[23]:")

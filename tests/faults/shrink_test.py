@@ -1,0 +1,83 @@
+"""The survivors of a failure go on together."""
+
+from tests.faults.job import FaultCase, Job
+
+WORK = "sum:20011 others:3 split"
+
+
+class Shrink(FaultCase):
+    under_sanitizers = True
+
+    def test_after_a_kill(self) -> None:
+        for stack, victims, rest in [
+            ("shm", [0], "1 2 3 4"),
+            ("tcp", [2], "0 1 3 4"),
+            ("host", [0, 1, 4], "2 3"),
+            ("host", [0, 1, 2, 4], "3"),
+        ]:
+            job = Job(self, 5, stack).start(f"ready sum_for_ever:1001 rescue shrink {WORK}").ready()
+            for victim in victims:
+                job[victim].kill()
+            job.succeed(*victims)
+            job.hear(job.others(*victims), f"shrunk to {rest}[.]")
+
+    def test_after_an_abort_or_a_mismatch_all_go_on(self) -> None:
+        for stack in ("in_process", "tcp"):
+            for fault in ("abort@1 watch", "gather_to:0@2 barrier watch"):
+                job = Job(self, 4, stack).start(f"{fault} rescue shrink {WORK}")
+                job.succeed()
+                job.hear(range(4), "shrunk to 0 1 2 3[.]")
+
+    def test_a_rank_that_fails_as_soon_as_it_has_joined(self) -> None:
+        for _ in range(10):
+            Job(self, 5, "in_process").start("abort@1 watch rescue shrink sum:1").succeed()
+
+    def test_ranks_that_leave_are_not_waited_for(self) -> None:
+        for stack in ("in_process", "shm"):
+            job = Job(self, 4, stack).start(f"return@0 barrier rescue return@2 shrink {WORK}")
+            job.succeed()
+            job.hear([1, 3], "shrunk to 1 3[.]")
+
+    def test_again_and_again(self) -> None:
+        again = " ".join(f"barrier return@{rank} barrier rescue shrink" for rank in (3, 0, 1))
+        job = Job(self, 5, "host").start(f"{again} {WORK}")
+        job.succeed()
+        job.hear([2, 4], "shrunk to 2 4[.]")
+
+    def test_a_rank_that_dies_while_the_others_wait_for_it_is_left_out(self) -> None:
+        # Rank 1 leads, and rank 3 only follows.
+        for second, rest in [(1, "2 3 4"), (3, "1 2 4")]:
+            job = Job(self, 5, "tcp").start(f"ready watch rescue pause@{second} shrink {WORK}")
+            job.ready()[0].kill()
+            job.hear(job.others(0), "peer_lost by 0")
+            job[second].kill()
+            job.succeed(0, second)
+            job.hear(job.others(0, second), f"shrunk to {rest}[.]")
+
+    def test_a_stopped_rank_is_left_out_and_told_so(self) -> None:
+        jobs = [
+            (Job(self, 4, stack, CCL_TIMEOUT="3"), victim)
+            for stack, victim in [("shm", 0), ("tcp", 2)]
+        ]
+        for job, victim in jobs:
+            job.start(f"barrier freeze@{victim} barrier watch rescue shrink {WORK}")
+        for job, victim in jobs:
+            job.succeed(victim)
+            job.hear(job.others(victim), f"shrunk to {' '.join(map(str, job.others(victim)))}[.]")
+            # The others have ended, so all that it has is what they left in its sockets.
+            job[victim].wake()
+            job.hear([victim], f"timeout by {victim}: .* went on without rank {victim}")
+            job.end()
+
+    def test_half_of_the_ranks_are_no_majority(self) -> None:
+        steps = "barrier freeze@1 freeze@2 barrier watch rescue shrink rescue pause"
+        job = Job(self, 4, "shm", CCL_TIMEOUT="3").start(steps)
+        job.hear([0, 3], "peer_lost by 1: shrink needs a majority of the 4 .*missing ranks: 1, 2$")
+
+    def test_it_takes_a_failure_and_only_one_call(self) -> None:
+        job = Job(self, 2, "in_process").start(
+            "shrink rescue sum:5 abort rescue shrink_and_drop shrink rescue"
+        )
+        job.succeed()
+        job.hear(range(2), "invalid_argument .* has not failed")
+        job.hear(range(2), "invalid_argument .* was called on this communicator before")

@@ -1,0 +1,53 @@
+#include <ccl/detail/control/connection.hpp>
+#include <ccl/detail/control/membership.hpp>
+#include <ccl/detail/control/rendezvous_wire.hpp>
+
+#include "fuzz.hpp"
+
+using namespace ccl::detail;
+using namespace ccl::testing;
+
+static void check_join_request(ccl::ByteView bytes) {
+  const auto join = JoinRequest::decode(bytes);
+  insist(!join || (join->rank < join->size && JoinRequest::decode(join->encode())));
+}
+
+static void check_card(ccl::ByteView bytes) {
+  const auto card = decode_card(bytes, 1);
+  if (!card) return;
+  insist(encode_card(*decode_card(encode_card(*card), 1)) == encode_card(*card));
+  (void)compare_terms({Card{}, *card});
+}
+
+/// As a stream of frames, to the control plane of a rank that waits in a call, or shrinks.
+static void check_control_plane(ccl::ByteView bytes, bool shrinks) {
+  constexpr int size = 4;
+  std::vector<std::shared_ptr<Mailbox>> mailboxes(size);
+  for (auto& mailbox : mailboxes) mailbox = *Mailbox::create();
+  Membership rank{0, size, {}, {}, mailboxes[0], false};
+  rank.cards.resize(size);
+  rank.diagnosis.report(WaitLine::host_collective,
+                        Wait{{Activity::host, {}, true}, 1, Clock::now() - std::chrono::hours{1}});
+  if (shrinks) insist(rank.recovery.begin());
+
+  std::array<int, 2> ends{};
+  insist(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
+  (void)send_some(Descriptor{ends[1]}.get(), bytes);
+  Latch closed;
+  const Connection edge{rank.control.loop(), Descriptor{ends[0]}, 1024,
+                        [&](ccl::ByteView frame) { rank.control.receive(frame); },
+                        [&] { closed.open(); }};
+  insist(!rank.control.start(mailboxes, nullptr));
+  closed.wait();
+  rank.control.leave({});
+}
+
+static void check(FuzzInput input) {
+  if (input.size == 0) return;
+  const ccl::ByteView rest = input.bytes().subspan(1);
+  if (input.data[0] % 4 == 0) return check_join_request(rest);
+  if (input.data[0] % 4 == 1) return check_card(rest);
+  check_control_plane(rest, input.data[0] % 4 == 3);
+}
+
+CCL_FUZZ_WITH(check)

@@ -1,0 +1,160 @@
+#include <cstdio>
+#include <thread>
+
+#include "../support/catch.hpp"
+#include "../support/skip.hpp"
+#include "floats.cuh"
+#include "processes.hpp"
+
+using namespace ccl::testing;
+using namespace std::chrono_literals;
+using ccl::Errc;
+
+TEST_CASE("ranks that disagree on the GPU get a mismatch that shows both calls") {
+  CCL_NEEDS_GPU();
+  const auto [usual, odd] = GENERATE(table<std::size_t, std::size_t>(
+      {{small, 0}, {small, large}, {medium, medium + 1}, {large, large - 1}}));
+  ccl::Config config;
+  config.algo = GENERATE(ccl::Algorithm::automatic, ccl::Algorithm::ring);
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> all = filled(bench, large + 1, 1);
+    const std::size_t count = comm.rank() == 2 ? odd : usual;
+    comm.barrier(bench.stream());
+    const ccl::Error error =
+        error_of(comm, bench, [&] { comm.all_reduce(all.first(count), ccl::sum, bench.stream()); });
+    for (const std::size_t shown : {usual, odd}) {
+      expect_error(error, Errc::mismatch,
+                   ccl::detail::text("all_reduce(", shown, " x float32, sum)"));
+    }
+    expect_all(bench, all, 1);
+  };
+  CAPTURE(usual, odd, *config.algo);
+  REQUIRE_NOTHROW(run_on_gpus(4, room, body, config));
+}
+
+TEST_CASE("a kernel that waits ends on abort, on a timeout, and when the peer leaves") {
+  CCL_NEEDS_GPU();
+  const std::size_t count = GENERATE(+small, +large);
+  const Errc ending = GENERATE(Errc::aborted, Errc::timeout, Errc::peer_lost);
+  ccl::Config config;
+  if (ending == Errc::timeout) config.timeout = 1s;
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> data = filled(bench, count, 1);
+    comm.all_reduce(data, ccl::sum, bench.stream());
+    bench.wait();
+    comm.barrier();
+    if (comm.rank() == 1) {
+      std::this_thread::sleep_for(50ms);
+      if (ending == Errc::aborted) comm.abort();
+      while (ending == Errc::timeout && !comm.status()) std::this_thread::sleep_for(10ms);
+      return;
+    }
+    const ccl::Error error = error_of(comm, bench, [&] {
+      for (int call = 0; call < 3; ++call) comm.all_reduce(data, ccl::sum, bench.stream());
+    });
+    expect_error(error, ending, "rank 1");
+    expect(error.culprit() == 1, "rank 1 to be the culprit");
+    expect_all(bench, data, 3);
+  };
+  CAPTURE(count, ending);
+  REQUIRE_NOTHROW(run_on_gpus(3, room, body, config));
+}
+
+TEST_CASE("a rank of the test of a killed process", "[.][doomed_rank]") {
+  select_gpu();
+  const Workbench bench{room};
+  auto comm = GpuCommunicator::from_environment();
+  const ccl::Registration registration = comm.register_buffer(bench.bytes());
+  const std::span<float> data = filled(bench, large, 0);
+  const ccl::Error error = error_of(comm, bench, [&] {
+    for (int call = 0;; ++call) {
+      comm.all_reduce(data, ccl::sum, bench.stream());
+      bench.wait();
+      if (call == 3) expect(std::puts("running") >= 0 && std::fflush(stdout) == 0, "to print");
+    }
+  });
+  CHECK(error.code() == Errc::peer_lost);
+  CHECK(error.culprit() == 1);
+  CHECK_NOTHROW(expect_all(bench, filled(bench, small, 4), 4));
+}
+
+TEST_CASE("a process that is killed in mid-call is named, and the survivor's GPU stays usable") {
+  CCL_NEEDS_GPU();
+  std::list<Process> ranks = start_ranks("[doomed_rank]", 2);
+  CHECK(ranks.back().wait_for("running"));
+  ranks.back().kill();
+  const auto status = ranks.front().wait();
+  CAPTURE(ranks.front().output(), ranks.back().output());
+  CHECK(status == 0);
+}
+
+TEST_CASE("ranks whose kernels never meet get a mismatch with both lines, in graph replays too") {
+  CCL_NEEDS_GPU();
+  const bool captured = GENERATE(false, true);
+  const bool meet = GENERATE(false, true);
+  constexpr int line = __LINE__;
+  const auto call = [meet](GpuCommunicator& comm, std::span<float> data, cudaStream_t stream) {
+    if (comm.rank() != 0) return comm.broadcast(data, meet ? 1 : 0, stream);
+    comm.broadcast(data.first(meet ? 1 : data.size()), 1, stream);
+  };
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> data = filled(bench, large, 1);
+    const auto calls = [&] {
+      comm.barrier(bench.stream());
+      call(comm, data, bench.stream());
+    };
+    const Replay replay = captured ? Workbench::instantiate(bench.capture(calls)) : nullptr;
+    comm.barrier();
+    const ccl::Error error = error_of(comm, bench, [&] {
+      comm.barrier(bench.stream());
+      captured ? bench.launch(replay) : calls();
+      comm.barrier(bench.stream());
+    });
+    expect_error(error, Errc::mismatch, "rank 0 is in device call 3, broadcast(");
+    for (const int below : {2, 3})
+      expect_error(error, Errc::mismatch, ccl::detail::text("_test.cu:", line + below));
+    expect(error.culprit() == 0, std::string{"rank 0 to be the culprit: "} + error.what());
+  };
+  CAPTURE(captured, meet);
+  REQUIRE_NOTHROW(run_on_gpus(4, room, body));
+}
+
+TEST_CASE("a device send and recv that differ are a mismatch, and a recv ends if its peer leaves") {
+  CCL_NEEDS_GPU();
+  const bool leaves = GENERATE(false, true);
+  REQUIRE_NOTHROW(run_on_gpus(2, room, [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> data = filled(bench, small + 1, comm.rank());
+    comm.barrier();
+    if (comm.rank() == 0) {
+      if (!leaves) comm.send(data, 1, bench.stream());
+      return;
+    }
+    const ccl::Error error =
+        error_of(comm, bench, [&] { comm.recv(data.first(small), 0, bench.stream()); });
+    expect_error(error, leaves ? Errc::peer_lost : Errc::mismatch, "(5 x float32) from rank 0 at ");
+    expect(error.culprit() == 0, "rank 0 to be the culprit");
+    expect_all(bench, data, 1);
+  }));
+}
+
+TEST_CASE("a timeout on the GPU names the absent rank, and the rest shrink and go on") {
+  CCL_NEEDS_GPU();
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> data = filled(bench, large, 1);
+    comm.barrier();
+    if (comm.rank() == 2) {
+      while (!comm.status()) std::this_thread::sleep_for(10ms);
+      return;
+    }
+    const ccl::Error error =
+        error_of(comm, bench, [&] { comm.all_reduce(data, ccl::sum, bench.stream()); });
+    expect_error(error, Errc::timeout, "is late");
+    expect(error.culprit() == 2, std::string{"rank 2 to be the culprit: "} + error.what());
+    filled(bench, large, 1);
+    GpuCommunicator rest = comm.shrink();
+    rest.all_reduce(data, ccl::sum, bench.stream());
+    expect_all(bench, data, 4);
+    rest.check();
+  };
+  REQUIRE_NOTHROW(run_on_gpus(5, room, body, {.timeout = 2s, .algo = ccl::Algorithm::ring}));
+}

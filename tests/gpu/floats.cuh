@@ -1,0 +1,34 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "support.cuh"
+
+// Buffers of equal floats, for tests that are not about the arithmetic.
+namespace ccl::testing {
+
+/// Eager in one hop, eager in two, and zero copy.
+inline constexpr std::size_t small = 5;
+inline constexpr std::size_t medium = 100'000;
+inline constexpr std::size_t large = 3'000'001;
+inline constexpr std::size_t room = 4 * large * sizeof(float);
+
+inline std::span<float> filled(const Workbench& bench, std::size_t count, int value,
+                               std::size_t first = 0) {
+  return bench.upload(std::vector<float>(count, static_cast<float>(value)), first);
+}
+
+inline void expect_all(const Workbench& bench, std::span<float> buffer, int value) {
+  expect(bench.download(buffer) == std::vector<float>(buffer.size(), static_cast<float>(value)),
+         ccl::detail::text(buffer.size(), " times ", value));
+}
+
+inline void expect_error(const ccl::Error& error, Errc code, std::string_view words) {
+  expect(error.code() == code && std::string_view{error.what()}.find(words) != std::string::npos,
+         ccl::detail::text(to_string(code), " with '", words, "', not ", to_string(error.code()),
+                           ": ", error.what()));
+}
+
+}  // namespace ccl::testing

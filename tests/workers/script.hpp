@@ -1,0 +1,245 @@
+#pragma once
+
+#include <algorithm>
+#include <ccl/ccl.hpp>
+#include <chrono>
+#include <cstdlib>
+#include <sstream>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "checked_calls.hpp"
+#include "process_steps.hpp"
+#include "speech.hpp"
+
+namespace ccl::testing {
+
+using Words = std::vector<std::string>;
+
+inline Words split(const std::string& words, char separator) {
+  Words parts;
+  std::istringstream in{words};
+  for (std::string part; std::getline(in, part, separator);) parts.push_back(part);
+  return parts;
+}
+
+/// Takes a rank through its steps. After an error it goes on from the next step `rescue`, if any.
+template <class Transport>
+class Script {
+  using Comm = ccl::Communicator<Transport>;
+
+ public:
+  explicit Script(Comm& comm) : comm_{comm}, rank_{comm.rank()} {}
+
+  void run(const Words& steps) {
+    for (auto step = steps.begin(); step != steps.end(); ++step) {
+      try {
+        if (!take(*step)) break;
+      } catch (const Error& error) {
+        step = std::find(step, steps.end(), "rescue");
+        if (step == steps.end()) throw;
+        say_error(rank_, error);
+      }
+    }
+    say(rank_, "done");
+  }
+
+ private:
+  static constexpr std::size_t transfer_count = 100'003;
+
+  /// False if the rank is to return.
+  bool take(const std::string& step) {
+    const Words addressed = split(step, '@');
+    if (addressed.size() > 1 && std::stoi(addressed[1]) != rank_) return true;
+    const Words parts = split(addressed[0], ':');
+    if (parts[0] == "return") return false;
+    const int number = parts.size() > 1 ? std::stoi(parts[1]) : 0;
+    expect(parts[0] == "rescue" || call(parts[0], number) || call_unchecked(parts[0], number) ||
+               act(parts[0], number) || act_as_process(parts[0], number),
+           "step " + step);
+    return true;
+  }
+
+  /// The steps that are calls to other ranks.
+  bool call(const std::string& name, int number) {
+    const auto count = static_cast<std::size_t>(number);
+    if (name == "sum") {
+      check_sum(comm_, count);
+    } else if (name == "sum_for_ever") {
+      while (true) check_sum(comm_, count);
+    } else if (name == "all_to_all") {
+      check_all_to_all(comm_, count);
+    } else if (name == "others") {
+      check_equal_parts(comm_, count);
+      check_unequal_parts(comm_, count);
+      check_ring_of_sends(comm_, count);
+    } else if (name == "split") {
+      check_split(comm_);
+    } else if (name == "broadcast") {
+      Numbers numbers = held_by(comm_.rank(), count);
+      comm_.broadcast(numbers, 0);
+      expect(numbers == held_by(0, count), "broadcast");
+    } else if (name == "send_to") {
+      const Numbers numbers = held_by(rank_, transfer_count);
+      comm_.send(numbers, number);
+    } else if (name == "recv_from") {
+      Numbers numbers(transfer_count);
+      comm_.recv(numbers, number);
+      expect(numbers == held_by(number, transfer_count), "recv");
+    } else if (name == "shrink") {
+      comm_ = comm_.shrink();
+      std::vector<int> members(static_cast<std::size_t>(comm_.size()));
+      comm_.all_gather(std::span{&rank_, 1}, members);
+      std::string list;
+      for (const int member : members) list += text(" ", member);
+      say(rank_, text("shrunk to", list, "."));
+    } else if (name == "shrink_and_drop") {
+      Comm rest = comm_.shrink();
+      check_sum(rest, 1);
+    } else if (name == "fenced_sum") {
+      fenced<std::int64_t>(count, ccl::sum);
+    } else if (name == "fenced_max") {
+      fenced<std::int64_t>(count, ccl::max);
+    } else if (name == "fenced_double_sum") {
+      fenced<double>(count, ccl::sum);
+    } else if (name == "churn") {
+      churn(number);
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  /// Calls on which ranks are made to disagree. The number is the root, or a count.
+  bool call_unchecked(const std::string& name, int number) {
+    Numbers own(100);
+    Numbers all(own.size() * static_cast<std::size_t>(comm_.size()));
+    if (name == "broadcast_from") {
+      comm_.broadcast(own, number);
+    } else if (name == "reduce_to") {
+      comm_.reduce(own, own, sum, number);
+    } else if (name == "gather_to") {
+      comm_.gather(own, all, number);
+    } else if (name == "scatter_from") {
+      comm_.scatter(all, own, number);
+    } else if (name == "barrier") {
+      comm_.barrier();
+    } else if (name == "send_numbers") {
+      comm_.send(std::span{own}.first(static_cast<std::size_t>(number)), 1);
+    } else if (name == "send_doubles") {
+      const std::vector<double> doubles(static_cast<std::size_t>(number));
+      comm_.send(doubles, 1);
+    } else if (name == "recv_numbers") {
+      comm_.recv(std::span{own}.first(static_cast<std::size_t>(number)), 0);
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  bool act_as_process(const std::string& name, int number) {
+    if (name == "exit") {
+      say(rank_, "done");
+      std::exit(0);
+    } else if (name == "fork_loader") {
+      fork_loader(rank_);
+    } else if (name == "clone_loader") {
+      clone_loader();
+    } else if (name == "fork_and_call") {
+      run_in_child([this] {
+        report_errors(rank_, [this] { comm_.barrier(); });
+        comm_.abort();
+        comm_ = {};
+      });
+    } else if (name == "run_child") {
+      expect(std::system("ls -l /proc/self/fd") == 0, "status of the child");
+    } else if (name == "occupy_mib") {
+      occupy_memory(static_cast<std::size_t>(number) << 20);
+    } else if (name == "freeze") {
+      expect(std::raise(SIGSTOP) == 0, "signal");
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  /// The steps that a rank takes alone.
+  bool act(const std::string& name, int number) {
+    if (name == "describe") {
+      for (const std::string& line : split(comm_.describe(), '\n')) say(rank_, line);
+    } else if (name == "place") {
+      say(rank_, text("one of ", comm_.size(), ", local rank ", ccl::local_rank()));
+    } else if (name == "sockets") {
+      list_sockets(rank_);
+    } else if (name == "narrow") {
+      narrow_sockets(number);
+    } else if (name == "ready") {
+      say(rank_, "ready");
+    } else if (name == "pause") {
+      wait_for_end_of_input();
+    } else if (name == "sleep") {
+      std::this_thread::sleep_for(std::chrono::milliseconds{number});
+    } else if (name == "throw") {
+      throw std::runtime_error{"on purpose"};
+    } else if (name == "abort") {
+      comm_.abort();
+    } else if (name == "abort_after_pause") {
+      aborter_ = std::jthread{[this] {
+        wait_for_end_of_input();
+        comm_.abort();
+      }};
+    } else if (name == "healthy") {
+      expect(!comm_.status(), "status");
+      comm_.check();
+    } else if (name == "watch") {
+      wait_until([this] { return comm_.status().has_value(); }, "status");
+      say(rank_, text("status ", to_string(*comm_.status())));
+      comm_.check();
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  /// An all_reduce that may fail, but must keep inside its buffer.
+  template <class T, class Op>
+  void fenced(std::size_t count, Op op) {
+    constexpr std::size_t fence = 1 << 16;
+    std::vector<T> memory(fence + count + fence, T{7});
+    const std::span<T> all{memory};
+    const auto intact = [](T value) { return value == T{7}; };
+    report_errors(rank_, [&] { comm_.all_reduce(all.subspan(fence, count), op); });
+    expect(std::ranges::all_of(all.first(fence), intact), "memory before the buffer");
+    expect(std::ranges::all_of(all.last(fence), intact), "memory after the buffer");
+  }
+
+  /// For ranks that are processes.
+  void churn(int rounds) {
+    check_sum(comm_, 1);
+    check_split(comm_);
+    wait_until([] { return Resources::now().threads == 1; }, "threads at the start");
+    const Resources before = Resources::now();
+    for (int round = 0; round < rounds; ++round) {
+      Comm other = Comm::from_environment();
+      check_sum(other, 1001);
+      check_split(comm_);
+      if (round % 10 != 0) continue;
+      // Once it has heard from all here, they have all finished with the other.
+      comm_.barrier();
+      other.abort();
+      other = other.shrink();
+      check_sum(other, 1);
+    }
+    wait_until([&] { return Resources::now() == before; }, "resources at the end");
+    // A rank that left would take its sockets out of the others' count.
+    comm_.barrier();
+  }
+
+  Comm& comm_;
+  /// The first, which it keeps through a shrink.
+  int rank_;
+  std::jthread aborter_;
+};
+
+}  // namespace ccl::testing
