@@ -29,6 +29,9 @@ def check(sources: list[Path], scratch: Path) -> Finished:
         source = scratch / f"merged{source.suffix}"
         merge(sources, source)
     command = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(source)]
+    if source.suffix == ".cu":
+        # On CUDA's headers this one takes longer than all other checks together.
+        command.append("--checks=-performance-unnecessary-value-param")
     return run([*command, "--", *compile_flags(source, scratch)], LIMIT_S)
 
 

@@ -145,8 +145,7 @@ TEST_CASE("a pending device transfer does not hold up collectives") {
 
 TEST_CASE("one thread creates, splits and drives all ranks") {
   CCL_NEEDS_GPU();
-  std::vector<Workbench> benches;
-  for (int rank = 0; rank < 4; ++rank) benches.emplace_back(room);
+  const std::array benches{Workbench{room}, Workbench{room}, Workbench{room}, Workbench{room}};
   auto comms = GpuCommunicator::create_all({0, 0, 0, 0}, patient());
   std::vector<GpuCommunicator> halves(4);
   std::vector<ccl::Registration> registrations(4);

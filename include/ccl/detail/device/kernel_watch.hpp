@@ -78,7 +78,7 @@ class KernelWatch {
 
   [[nodiscard, gnu::cold]] Sighting sighting(const Signature& call, bool numbered, int peer) const {
     const Journals& journals = diagnosis_.journals();
-    const Sighting receiving = journals.located({Activity::device, call, numbered, peer, false});
+    Sighting receiving = journals.located({Activity::device, call, numbered, peer, false});
     if (!receiving.is_transfer() || !receiving.place.empty()) return receiving;
     return journals.located({Activity::device, call, numbered, peer, true});
   }
