@@ -43,11 +43,6 @@ class Channel {
                                      const Errand& errand, int peer)
       : station_{station}, local_{local}, home_{home}, errand_{errand}, peer_{peer} {}
 
-  /// Never 0, which fresh memory holds.
-  __device__ __forceinline__ static std::uint32_t flag_of(std::uint32_t count) {
-    return count | 0x80000000U;
-  }
-
   __device__ __forceinline__ std::uint32_t outgoing_flag() const { return flag_of(local_.sent); }
   __device__ __forceinline__ std::uint32_t incoming_flag() const {
     return flag_of(local_.received);

@@ -35,6 +35,33 @@ __device__ __forceinline__ bool knows_number(const Signature& call) {
   return blockIdx.x == 0 && call.collective != Collective::transfer;
 }
 
+/// A rank that disagrees may wait for one peer while another's message lies unread. Once graphs
+/// are replayed, no host knows what a rank that has finished did in this call.
+__device__ __forceinline__ void check_unread_headers(const Errand& errand) {
+  const StationExtras& extras = *errand.extras;
+#pragma unroll 1
+  for (int peer = 0; peer < extras.size; ++peer) {
+    const Queue& queue = extras.queues[peer];
+    if (queue.inbox == nullptr) continue;
+    const std::uint32_t count = load_relaxed(&queue.received);
+    const std::byte* const lines = queue.inbox + count % queue_slots * extras.eager_slot_bytes;
+    struct {
+      Word words[3];
+    } header;
+    bool whole = true;
+    for (int i = 0; i < 3; ++i) {
+      const Line line = load_line(lines, i);
+      whole &= line.has(flag_of(count));
+      header.words[i] = line.word();
+    }
+    const auto other = same_bits<Signature>(header);
+    if (whole && other.sequence == errand.signature.sequence &&
+        !is_same_call(other, errand.signature)) {
+      return report(errand, FaultKind::mismatch, peer, errand.signature, other);
+    }
+  }
+}
+
 /// The host decides who is at fault and when the wait is too long.
 __device__ __forceinline__ void give_notice(const Errand& errand, int peer, std::uint64_t waited,
                                             std::uint64_t now) {
@@ -59,6 +86,7 @@ __device__ __forceinline__ void give_notice(const Errand& errand, int peer, std:
   fence();
   store_relaxed(&notice.version, version + 2);
   fence();
+  if (knows_number(call)) check_unread_headers(errand);
   atomicExch(due, nanoseconds() + notice_interval_ns);
 }
 

@@ -23,6 +23,11 @@ class Stalls(FaultCase):
             job.hear([victim], f"timeout by {victim}")
             job.end()
 
+    def test_a_rank_that_was_late_is_not_blamed_for_one_that_is_stopped(self) -> None:
+        job = Job(self, 4, "shm", CCL_ALGO="direct", CCL_TIMEOUT="4")
+        job.start("broadcast:5 barrier freeze@2 sleep:400@1 broadcast:200003")
+        job.hear([0, 1, 3], "timeout by 2: rank 2 .* is stopped")
+
     def test_an_absent_rank_is_named_with_its_latest_call(self) -> None:
         jobs = [
             Job(self, 5, stack, CCL_ALGO="ring", CCL_TIMEOUT="4").start("barrier watch@2 sum:20011")

@@ -1,4 +1,5 @@
 #include <cstdio>
+#include <cstdlib>
 #include <thread>
 
 #include "../support/catch.hpp"
@@ -88,7 +89,7 @@ TEST_CASE("a process that is killed in mid-call is named, and the survivor's GPU
   CHECK(status == 0);
 }
 
-TEST_CASE("ranks whose kernels never meet get a mismatch with both lines, in graph replays too") {
+TEST_CASE("a mismatch on the GPU shows both lines, in graph replays too") {
   CCL_NEEDS_GPU();
   const bool captured = GENERATE(false, true);
   const bool meet = GENERATE(false, true);
@@ -117,6 +118,55 @@ TEST_CASE("ranks whose kernels never meet get a mismatch with both lines, in gra
   };
   CAPTURE(captured, meet);
   REQUIRE_NOTHROW(run_on_gpus(4, room, body));
+}
+
+TEST_CASE("a rank whose kernel waits for one that has finished gets a mismatch") {
+  CCL_NEEDS_GPU();
+  const bool captured = GENERATE(false, true);
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> data = filled(bench, small, comm.rank());
+    const auto call = [&] { comm.broadcast(data, comm.rank() == 2 ? 1 : 0, bench.stream()); };
+    const Replay replay = captured ? Workbench::instantiate(bench.capture(call)) : nullptr;
+    comm.barrier();
+    const ccl::Error error = error_of(comm, bench, [&] {
+      captured ? bench.launch(replay) : call();
+      while (!comm.status()) std::this_thread::sleep_for(1ms);
+    });
+    expect_error(error, Errc::mismatch,
+                 "rank 2 is in device call 1, broadcast(5 x float32, root 1) at");
+    expect_error(error, Errc::mismatch, "root 0) at");
+    expect(error.culprit() == 2, "rank 2 to be the culprit");
+  };
+  CAPTURE(captured);
+  REQUIRE_NOTHROW(run_on_gpus(4, room, body, {.algo = ccl::Algorithm::direct}));
+}
+
+TEST_CASE("a rank of the test of exit", "[.][exiting_rank]") {
+  select_gpu();
+  const Workbench bench{room};
+  auto comm = GpuCommunicator::from_environment();
+  const std::span<float> data = filled(bench, small, 1);
+  comm.all_reduce(data, ccl::sum, bench.stream());
+  expect_all(bench, data, 2);
+  if (comm.rank() == 0) {
+    // As at exit, only with time for the control thread to look at its memory again.
+    must(cudaDeviceReset());
+    std::this_thread::sleep_for(100ms);
+    std::exit(0);
+  }
+  const ccl::Error error = error_of(comm, bench, [&] { comm.barrier(bench.stream()); });
+  expect_error(error, Errc::peer_lost, "rank 0 destroyed its communicator or exited");
+  std::exit(0);
+}
+
+TEST_CASE(
+    "a process may exit with its communicator alive, and is named by kernels that wait for it") {
+  CCL_NEEDS_GPU();
+  for (Process& rank : start_ranks("[exiting_rank]", 2)) {
+    const auto status = rank.wait();
+    CAPTURE(rank.output());
+    CHECK(status == 0);
+  }
 }
 
 TEST_CASE("a device send and recv that differ are a mismatch, and a recv ends if its peer leaves") {

@@ -2,11 +2,11 @@
 
 #include <array>
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 
 #include "../../ops.hpp"
+#include "host_device.hpp"
 #include "text.hpp"
 
 namespace ccl::inline v1::detail {
@@ -99,10 +99,10 @@ inline std::string describe(const Signature& call) {
 }
 
 /// Whether two ranks make the same call, whatever its number. In all_to_all_v their counts differ.
-inline bool is_same_call(Signature a, Signature b) {
-  a.sequence = b.sequence;
-  if (a.collective == Collective::all_to_all_v) a.count = b.count;
-  return std::memcmp(&a, &b, sizeof a) == 0;
+CCL_HOST_DEVICE constexpr bool is_same_call(const Signature& a, const Signature& b) {
+  return a.collective == b.collective && a.root == b.root && a.op == b.op &&
+         a.element == b.element && a.element_size == b.element_size &&
+         (a.count == b.count || a.collective == Collective::all_to_all_v);
 }
 
 }  // namespace ccl::inline v1::detail

@@ -5,6 +5,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "../os/mapping.hpp"
 #include "driver.hpp"
 
 namespace ccl::inline v1::detail {
@@ -35,16 +36,15 @@ class PinnedPool {
   static Result<Loan> take(const CudaDriver& driver) {
     const std::lock_guard lock{shelf().mutex};
     std::vector<Spare>& spares = shelf().spares;
-    // cudaDeviceReset frees the memory, and its address may since have been given to the user.
+    // cudaDeviceReset unpins or frees the memory.
     while (!spares.empty() &&
            allocation_of(driver, spares.back().object) != spares.back().allocation) {
       spares.pop_back();
     }
     if (spares.empty()) {
-      void* memory = nullptr;
-      const cudaError_t status =
-          cudaHostAlloc(&memory, batch * sizeof(T), cudaHostAllocMapped | cudaHostAllocPortable);
-      if (MaybeError error = cuda_failure(status, "allocate pinned memory")) return *error;
+      const Result<void*> pinned = allocate(driver);
+      if (!pinned) return pinned.error();
+      void* const memory = *pinned;
       const unsigned long long allocation = allocation_of(driver, memory);
       for (std::size_t i = 0; i < batch; ++i)
         spares.push_back({static_cast<T*>(memory) + i, allocation});
@@ -60,7 +60,32 @@ class PinnedPool {
   struct Shelf {
     std::mutex mutex;
     std::vector<Spare> spares;
+    std::vector<Mapping> pages;
   };
+
+  /// Pages of the library's own stay readable when CUDA shuts down, as it does at exit under a
+  /// control thread that still runs. Not every system can register them.
+  static Result<void*> allocate(const CudaDriver& driver) {
+    constexpr std::size_t bytes = batch * sizeof(T);
+    if (Result<Mapping> pages = Mapping::anonymous(bytes)) {
+      void* const memory = pages->data();
+      void* on_device = nullptr;
+      const cudaError_t status =
+          cudaHostRegister(memory, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable);
+      if (!cuda_failure(status, "")) {
+        shelf().pages.push_back(std::move(*pages));
+        if (!cuda_failure(cudaHostGetDevicePointer(&on_device, memory, 0), "") &&
+            on_device == memory && allocation_of(driver, memory) != 0) {
+          return memory;
+        }
+      }
+    }
+    void* memory = nullptr;
+    const cudaError_t status =
+        cudaHostAlloc(&memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable);
+    if (MaybeError error = cuda_failure(status, "allocate pinned memory")) return *error;
+    return memory;
+  }
 
   /// Never destroyed, since a communicator may outlive any static.
   static Shelf& shelf() {

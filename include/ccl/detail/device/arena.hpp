@@ -65,6 +65,9 @@ class ArenaLayout {
     };
     std::byte* const own = memory.of(rank);
     rare.windows = reinterpret_cast<const std::uintptr_t*>(own + windows);
+    rare.queues = reinterpret_cast<const Queue*>(own + queues);
+    rare.size = size_;
+    rare.eager_slot_bytes = static_cast<std::uint32_t>(eager_slot_);
     put(extras, 0, rare);
     // Past the messages after which fresh slots would be wiped for nothing.
     const std::uint32_t first_count = plan.first_count + queue_slots;

@@ -40,7 +40,6 @@ class KernelWatch {
   struct Stall {
     std::uint64_t version = 0;
     std::optional<Wait> wait;
-    int notices_since_peer_left = 0;
   };
 
   /// A notice that is not renewed for this long is over. Processes may take turns on the GPU.
@@ -107,10 +106,20 @@ class KernelWatch {
     const std::optional<Notice> notice = read(bulletin_.notices[kind], stall.version);
     if (!notice) return;
     stall.version = notice->version;
+    check_peer(*notice, line == WaitLine::device_collective);
     // The first block's wait says the same, and more.
     if (line == WaitLine::device_lane && stalls_[0].wait) return;
     if (renew(stall, *notice, line == WaitLine::device_collective))
       diagnosis_.report(line, stall.wait);
+  }
+
+  /// By the third notice, a thread has surely looked again after all that a peer sent before it
+  /// left.
+  void check_peer(const Notice& notice, bool numbered) {
+    const auto peer = static_cast<int>(notice.peer);
+    if (!control_.is_gone(peer) || ++notices_since_leaving_[notice.peer] < 3) return;
+    const Sighting call = sighting(std::bit_cast<Signature>(notice.signature), numbered, peer);
+    control_.fail(departure_error(control_.rank(), call, peer));
   }
 
   /// Of the threads that wait, the one that began first is followed.
@@ -125,14 +134,9 @@ class KernelWatch {
     if (!moved_on && now - waited > wait->since + Diagnosis::stall_threshold) return false;
     if (moved_on || wait->awaited != peer || !is_same_call(wait->in.call, call)) {
       wait = Wait{sighting(call, numbered, peer), peer};
-      stall.notices_since_peer_left = 0;
     }
     wait->since = now - waited;
     wait->confirmed = now;
-    // By the third, the thread has surely looked again after all that the peer ever sent.
-    if (control_.is_gone(peer) && ++stall.notices_since_peer_left == 3) {
-      control_.fail(departure_error(control_.rank(), wait->in, peer));
-    }
     return true;
   }
 
@@ -142,6 +146,7 @@ class KernelWatch {
   std::atomic<bool> forwarded_{false};
   /// The control thread's own.
   std::array<Stall, notice_kinds> stalls_{};
+  std::array<int, most_device_ranks> notices_since_leaving_{};
 };
 
 }  // namespace ccl::inline v1::detail

@@ -36,6 +36,9 @@ struct alignas(64) Queue {
   Queue* remote = nullptr;
 };
 
+/// What the lines of a message carry. Never 0, which fresh memory holds.
+CCL_HOST_DEVICE constexpr std::uint32_t flag_of(std::uint32_t count) { return count | 0x80000000U; }
+
 struct alignas(64) LaneState {
   std::uint32_t calls = 0;
   std::uint32_t failed = 0;
@@ -80,6 +83,10 @@ struct StationExtras {
   Bulletin* bulletin = nullptr;
   /// Where each rank's registered buffers are mapped here, by window and then by rank.
   const std::uintptr_t* windows = nullptr;
+  /// Those of the first lane, by peer.
+  const Queue* queues = nullptr;
+  int size = 0;
+  std::uint32_t eager_slot_bytes = 0;
   /// Taken by the one block that reports a fault.
   std::uint32_t fault_claim = 0;
   /// When each notice is due, which the thread that writes it takes in turn.

@@ -119,6 +119,11 @@ class HostEngine {
     HostOperation operation;
   };
 
+  struct Report {
+    const Line* line = nullptr;
+    int peer = -1;
+  };
+
   static Thresholds thresholds(const Config& config, int size, bool in_memory) {
     constexpr int most_direct_peers = 16;
     return {.size = size,
@@ -168,7 +173,7 @@ class HostEngine {
       moved = true;
     }
     line.moved = line.moved || moved;
-    if (moved && reported(line) == &line) withdraw_report(line);
+    if (moved && reported(line).line == &line) withdraw_report(line);
     return moved;
   }
 
@@ -222,24 +227,27 @@ class HostEngine {
     }
   }
 
-  const Line*& reported(const Line& line) { return reported_[&line == &collectives_ ? 0 : 1]; }
+  Report& reported(const Line& line) { return reported_[&line == &collectives_ ? 0 : 1]; }
 
   [[nodiscard]] WaitLine wait_line(const Line& line) const {
     return &line == &collectives_ ? WaitLine::host_collective : WaitLine::host_transfer;
   }
 
   void report(const Line& line, Clock::time_point now) {
-    if (reported(line) != nullptr || now - line.stalled_since < Diagnosis::stall_threshold) return;
-    std::vector<Blocker> blockers;
-    line.operation.list_blockers(blockers);
-    if (blockers.empty()) return;
-    reported(line) = &line;
-    membership_.diagnosis.report(wait_line(line), Wait{sighting(line.first->call),
-                                                       blockers.front().peer, line.stalled_since});
+    if (now - line.stalled_since < Diagnosis::stall_threshold) return;
+    blockers_.clear();
+    line.operation.list_blockers(blockers_);
+    if (blockers_.empty()) return;
+    // A step that needs room at several peers can turn to the next one without moving.
+    const Report current{&line, blockers_.front().peer};
+    const Report before = std::exchange(reported(line), current);
+    if (before.line == current.line && before.peer == current.peer) return;
+    membership_.diagnosis.report(
+        wait_line(line), Wait{sighting(line.first->call), current.peer, line.stalled_since});
   }
 
   [[gnu::cold]] void withdraw_report(const Line& line) {
-    reported(line) = nullptr;
+    reported(line) = {};
     membership_.diagnosis.report(wait_line(line), {});
   }
 
@@ -255,7 +263,8 @@ class HostEngine {
   std::list<Line> spare_lines_;
   std::vector<Blocker> armed_;
   /// The collectives and the transfers whose wait the diagnosis knows of.
-  std::array<const Line*, 2> reported_{};
+  std::array<Report, 2> reported_{};
+  std::vector<Blocker> blockers_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -48,7 +48,10 @@ class RecoveryLeader {
     if (request_.kind == NoteKind::roster) return on_offered();
     if (request_.kind == NoteKind::table) return on_joined();
     if (!is_majority(replied)) return begin_round();
-    send({.kind = NoteKind::decided, .attempt = request_.attempt}, audience_);
+    // A member that has not accepted may never hear of the decision.
+    request_.attempt.has_absentees =
+        request_.attempt.has_absentees || replied.size() < maybe_alive();
+    send({NoteKind::decided, request_.attempt}, audience_);
   }
 
  private:
@@ -73,6 +76,12 @@ class RecoveryLeader {
     repeat_to(audience_);
   }
 
+  void refuse(const Error& error, const std::vector<int>& members) {
+    Note refusal{NoteKind::refused};
+    refusal.error = error;
+    send(std::move(refusal), members);
+  }
+
   void repeat_to(const std::vector<int>& ranks) {
     if (Clock::now() < next_repeat_) return;
     // Only a poll is ignored by a rank that gets it too early.
@@ -93,27 +102,24 @@ class RecoveryLeader {
   }
 
   void on_polled(const std::vector<int>& members) {
-    if (!is_majority(members))
-      return send({.kind = NoteKind::refused, .error = no_majority(members)}, members);
+    if (!is_majority(members)) return refuse(no_majority(members), members);
     const Note* latest = &*reply_of(members.front());
     for (const int rank : members) {
       if (reply_of(rank)->accepted_in > latest->accepted_in) latest = &*reply_of(rank);
     }
     // An earlier leader may have decided on it.
-    if (latest->accepted_in != 0)
-      return send({.kind = NoteKind::accept, .attempt = latest->attempt}, members);
+    if (latest->accepted_in != 0) return send({NoteKind::accept, latest->attempt}, members);
 
     vain_rounds_ = members == last_members_ ? vain_rounds_ + 1 : 0;
     last_members_ = members;
     if (vain_rounds_ >= most_vain_rounds && last_error_) {
-      return send({.kind = NoteKind::refused, .error = last_error_}, members);
+      return refuse(*last_error_, members);
     }
-    send({.kind = NoteKind::roster, .attempt = {ballot_, members, members.size() < maybe_alive()}},
-         members);
+    send({NoteKind::roster, Attempt{ballot_, members, members.size() < maybe_alive()}}, members);
   }
 
   void on_offered() {
-    Note table{.kind = NoteKind::table, .attempt = request_.attempt};
+    Note table{NoteKind::table, request_.attempt};
     for (const int rank : audience_)
       table.cards.push_back(std::move(reply_of(rank)->cards.front()));
     send(std::move(table), audience_);
@@ -130,7 +136,7 @@ class RecoveryLeader {
                           index < audience_.size() ? audience_[index] : rank};
       return begin_round();
     }
-    send({.kind = NoteKind::accept, .attempt = request_.attempt}, audience_);
+    send({NoteKind::accept, request_.attempt}, audience_);
   }
 
   [[nodiscard, gnu::cold]] Error no_majority(const std::vector<int>& members) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "../../result.hpp"
@@ -53,7 +54,11 @@ struct Attempt {
 };
 
 struct Note {
-  NoteKind kind = NoteKind::knock;
+  Note(NoteKind of_kind = NoteKind::knock, std::uint64_t in_ballot = 0)
+      : kind{of_kind}, ballot{in_ballot} {}
+  Note(NoteKind of_kind, Attempt about) : kind{of_kind}, attempt{std::move(about)} {}
+
+  NoteKind kind;
   /// The leader's rank and then its round. Ranks only ever turn to a higher leader, so it rises.
   std::uint64_t ballot = 0;
   Attempt attempt{};

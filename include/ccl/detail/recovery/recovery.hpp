@@ -53,7 +53,9 @@ class Recovery {
   /// The bootstrap of an attempt.
   [[gnu::cold]] Result<std::vector<Bytes>> exchange(std::uint64_t ballot, ByteView card) {
     std::unique_lock lock{mutex_};
-    reply({.kind = NoteKind::offer, .ballot = ballot, .cards = {Bytes(card.begin(), card.end())}});
+    Note offer{NoteKind::offer, ballot};
+    offer.cards.emplace_back(card.begin(), card.end());
+    reply(std::move(offer));
     changed_.wait(lock, [&] { return is_past(ballot) || table_.ballot == ballot; });
     if (is_past(ballot)) return given_up();
     return std::move(table_.cards);
@@ -66,7 +68,9 @@ class Recovery {
 
   void report(std::uint64_t ballot, MaybeError error) {
     const std::lock_guard lock{mutex_};
-    reply({.kind = NoteKind::joined, .ballot = ballot, .error = std::move(error)});
+    Note joined{NoteKind::joined, ballot};
+    joined.error = std::move(error);
+    reply(std::move(joined));
   }
 
  private:
@@ -119,7 +123,7 @@ class Recovery {
   }
 
   void answer_knock(int from) {
-    if (decision_) return write(from, {.kind = NoteKind::decided, .attempt = *decision_});
+    if (decision_) return write(from, {NoteKind::decided, *decision_});
     write(from,
           {refusal_ ? NoteKind::resigned : (attendance_ ? NoteKind::present : NoteKind::absent)});
   }
@@ -128,7 +132,10 @@ class Recovery {
     const bool answered = last_reply_.ballot == note.ballot && last_reply_.kind > note.kind;
     if (note.kind == NoteKind::poll) {
       promised_ = note.ballot;
-      write(leader_, {NoteKind::promise, promised_, accepted_, accepted_in_});
+      Note promise{NoteKind::promise, accepted_};
+      promise.ballot = promised_;
+      promise.accepted_in = accepted_in_;
+      write(leader_, promise);
     } else if ((note.kind == NoteKind::roster || note.kind == NoteKind::table) && answered) {
       write(leader_, last_reply_);
     } else if (note.kind == NoteKind::roster && note.attempt.includes(control_.rank())) {
