@@ -149,7 +149,8 @@ def play(
     """Each round's fault, and the time to detect it."""
 
     def recruit() -> Player:
-        return Player([*command, "[chaos_rank]"], env)
+        # With more hardware queues each, so many processes would exhaust a GPU's.
+        return Player([*command, "[chaos_rank]"], {"CUDA_DEVICE_MAX_CONNECTIONS": "4", **env})
 
     # Two more, which start up while the others play.
     players = [recruit() for _ in range(MOST_RANKS + 2)]

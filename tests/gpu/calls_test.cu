@@ -26,7 +26,7 @@ TEST_CASE("a graph captured as the very first call replays, mixed with plain cal
     const std::span<float> data = filled(bench, count, 1);
     const Graph graph = bench.capture([&] { comm.all_reduce(data, ccl::sum, bench.stream()); });
     expect(count_nodes(graph) == 1, "one kernel for one call");
-    const Replay replay = Workbench::instantiate(graph);
+    const Replay replay = bench.instantiate(graph);
     comm.barrier();
     for (int turn = 0; turn < 3; ++turn) {
       bench.launch(replay);
@@ -44,8 +44,8 @@ TEST_CASE("a graph may outlive its communicator") {
   const Workbench bench{1024};
   auto comm = GpuCommunicator::from_environment();
   const std::span<float> data = filled(bench, small, 3);
-  const Replay replay = Workbench::instantiate(
-      bench.capture([&] { comm.all_reduce(data, ccl::sum, bench.stream()); }));
+  const Replay replay =
+      bench.instantiate(bench.capture([&] { comm.all_reduce(data, ccl::sum, bench.stream()); }));
   comm = {};
   bench.launch(replay);
   REQUIRE_NOTHROW(expect_all(bench, data, 3));
@@ -78,7 +78,7 @@ TEST_CASE("a group of many small device calls is one launch") {
       });
     });
     expect(count_nodes(graph) == 1, "one kernel for the group");
-    const Replay replay = Workbench::instantiate(graph);
+    const Replay replay = bench.instantiate(graph);
     comm.barrier();
     bench.launch(replay);
     expect_all(bench, data, 6);

@@ -104,7 +104,7 @@ TEST_CASE("a mismatch on the GPU shows both lines, in graph replays too") {
       comm.barrier(bench.stream());
       call(comm, data, bench.stream());
     };
-    const Replay replay = captured ? Workbench::instantiate(bench.capture(calls)) : nullptr;
+    const Replay replay = captured ? bench.instantiate(bench.capture(calls)) : nullptr;
     comm.barrier();
     const ccl::Error error = error_of(comm, bench, [&] {
       comm.barrier(bench.stream());
@@ -126,7 +126,7 @@ TEST_CASE("a rank whose kernel waits for one that has finished gets a mismatch")
   const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
     const std::span<float> data = filled(bench, small, comm.rank());
     const auto call = [&] { comm.broadcast(data, comm.rank() == 2 ? 1 : 0, bench.stream()); };
-    const Replay replay = captured ? Workbench::instantiate(bench.capture(call)) : nullptr;
+    const Replay replay = captured ? bench.instantiate(bench.capture(call)) : nullptr;
     comm.barrier();
     const ccl::Error error = error_of(comm, bench, [&] {
       captured ? bench.launch(replay) : call();

@@ -16,7 +16,7 @@ inline void run_gpu_sequence(GpuCommunicator& comm, const Workbench& bench, Sequ
       group([&] { issue(memory.data(), bench.stream()); });
     };
     const bool captured = dice() % 3 == 0;
-    if (captured) replays.push_back(Workbench::instantiate(bench.capture(calls)));
+    if (captured) replays.push_back(bench.instantiate(bench.capture(calls)));
     // Making a graph can wait for the GPU, so no rank's kernel may be waiting yet.
     comm.barrier();
     captured ? bench.launch(replays.back()) : calls();

@@ -96,10 +96,14 @@ class Workbench {
     return end();
   }
 
-  [[nodiscard]] static Replay instantiate(const Graph& graph) {
+  /// Uploads it too. A first launch that has to do that can hold up another rank's stream.
+  [[nodiscard]] Replay instantiate(const Graph& graph) const {
     cudaGraphExec_t replay = nullptr;
     must(cudaGraphInstantiate(&replay, graph.get()));
-    return Replay{replay};
+    Replay owned{replay};
+    must(cudaGraphUpload(replay, stream()));
+    wait();
+    return owned;
   }
 
   void launch(const Replay& replay) const { must(cudaGraphLaunch(replay.get(), stream())); }
