@@ -37,7 +37,8 @@ class HostEngine {
         rings_{plan.rings()},
         thresholds_{thresholds(membership.config, control_.size(), in_memory)},
         links_{control_.size(), transfer_channels + plan.trees(),
-               in_memory ? memory_slice : network_slice, std::move(connect)},
+               in_memory ? memory_slice : network_slice, largest_reducible_element,
+               std::move(connect)},
         completed_{plan.first_count} {
     for (int lane = 0; lane < plan.trees(); ++lane) {
       places_.push_back(plan.place(control_.rank(), lane));
@@ -103,10 +104,11 @@ class HostEngine {
   }
 
  private:
-  /// Small enough that a slice is still in the cache when it is read.
-  static constexpr std::size_t memory_slice = 64 << 10;
+  /// Small enough that a slice is still in the cache when it is read. Only a larger element takes
+  /// more.
+  static constexpr std::size_t memory_slice = 32 << 10;
   static constexpr std::size_t network_slice = 256 << 10;
-  static_assert(memory_slice >= largest_reducible_element && Link::window >= schedule_window);
+  static_assert(Link::window >= schedule_window);
   /// One each way, so that a receive never waits for a send to drain.
   static constexpr int transfer_channels = 2;
 
@@ -130,8 +132,9 @@ class HostEngine {
             .forced = config.algo.value_or(Algorithm::automatic),
             .reproducible = config.reproducible.value_or(false),
             .all_pairs = in_memory && size <= most_direct_peers,
-            // Two ranks move the same bytes either way, and in one hop they copy less.
-            .one_hop_bytes = size == 2 ? ~std::uint64_t{0} : (in_memory ? 8U << 10 : 64U << 10),
+            // Two ranks send the same bytes either way. In two hops each folds only half, which
+            // counts where the link costs less than that.
+            .one_hop_bytes = in_memory ? 8U << 10 : (size == 2 ? ~std::uint64_t{0} : 64U << 10),
             .ring_hop_bytes = in_memory ? 16U << 10 : 64U << 10};
   }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -23,13 +24,18 @@ class LinkTable {
     Link* operator[](int peer) const { return links[static_cast<std::size_t>(peer)].get(); }
   };
 
-  LinkTable(int size, int channels, std::size_t largest_payload, Connect connect)
+  LinkTable(int size, int channels, std::size_t usual_payload, std::size_t largest_element,
+            Connect connect)
       : size_{size},
-        largest_payload_{largest_payload},
+        usual_payload_{usual_payload},
+        largest_payload_{std::max(usual_payload, largest_element)},
         connect_{std::move(connect)},
         rows_(static_cast<std::size_t>(channels)) {}
 
-  [[nodiscard]] std::size_t largest_payload() const { return largest_payload_; }
+  /// How much a message carries of data that must be cut at multiples of `granule`.
+  [[nodiscard]] std::size_t payload(std::size_t granule) const {
+    return std::max(usual_payload_, granule);
+  }
 
   Row& row(int channel) {
     Row& row = rows_[static_cast<std::size_t>(channel)];
@@ -46,6 +52,7 @@ class LinkTable {
 
  private:
   int size_;
+  std::size_t usual_payload_;
   std::size_t largest_payload_;
   Connect connect_;
   std::vector<Row> rows_;

@@ -41,7 +41,7 @@ class HostOperation {
     sign(call.signature);
     const int lanes = static_cast<int>(places.size());
     slicing_ = slice_call(call, pattern, places[0].size,
-                          {lanes, reducer.granule, links.largest_payload()});
+                          {lanes, reducer.granule, links.payload(reducer.granule)});
     operands_.resize(static_cast<std::size_t>(places[0].size) + 1);
     lanes_.clear();
     for (const Place& place : places) {
