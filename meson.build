@@ -82,8 +82,11 @@ if mpi_dep.found()
   mpi_dep = declare_dependency(dependencies: mpi_dep, compile_args: '-DOMPI_SKIP_MPICXX')
 endif
 
+# What the tests need of the programs where there is no GPU to run the rest.
+checked_programs = []
 subdir('bench')
 subdir('examples')
+alias_target('checked-programs', checked_programs)
 subdir('tests')
 
 summary({'CUDA': have_cuda ? gpu_arch : 'no', 'Open MPI': mpi_dep.found() ? 'yes' : 'no'})

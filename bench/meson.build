@@ -18,7 +18,7 @@ executable(
   dependencies: [ccl_dep, have_cuda ? cudart_dep : []],
 )
 # Spares ./dev demo minutes of nvcc on a machine that has the toolkit but no GPU.
-executable(
+checked_programs += executable(
   'ccl-perf-cpu',
   'perf/no_cuda.cpp',
   link_with: perf_common,
@@ -26,9 +26,9 @@ executable(
   build_by_default: false,
 )
 
-import('fs').copyfile('compare/ccl_compare.py', 'ccl-compare')
+checked_programs += import('fs').copyfile('compare/ccl_compare.py', 'ccl-compare')
 if mpi_dep.found()
-  executable(
+  checked_programs += executable(
     'ccl-compare-cpu',
     'compare/cpu.cpp',
     link_with: bench_common,
@@ -42,4 +42,13 @@ if have_cuda
     link_with: bench_common,
     dependencies: [ccl_dep, cudart_dep],
   )
+  # nvcc's device pass checks host and device code, in a third of the time of a build.
+  foreach name : ['perf', 'compare']
+    checked_programs += custom_target(
+      input: name / 'cuda.cu',
+      output: name + '.ptx',
+      depfile: name + '.d',
+      command: [nvcc, nvcc_args, '-MD', '-MF', '@DEPFILE@', '-ptx', '@INPUT@', '-o', '@OUTPUT@'],
+    )
+  endforeach
 endif

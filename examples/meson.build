@@ -1,12 +1,12 @@
 # Unoptimised, they compile in about half the time, and none of them is timed.
 defaults = {'dependencies': [ccl_dep], 'override_options': ['optimization=0']}
 
-executable('host_all_reduce', 'host_all_reduce.cpp', kwargs: defaults)
-executable('train', 'training/train.cpp', kwargs: defaults)
-executable('elastic', 'training/elastic.cpp', kwargs: defaults)
+checked_programs += executable('host_all_reduce', 'host_all_reduce.cpp', kwargs: defaults)
+checked_programs += executable('train', 'training/train.cpp', kwargs: defaults)
+checked_programs += executable('elastic', 'training/elastic.cpp', kwargs: defaults)
 
 if mpi_dep.found()
-  executable(
+  checked_programs += executable(
     'mpi_bcast_id',
     'mpi_bcast_id.cpp',
     kwargs: defaults + {'dependencies': [ccl_dep, mpi_dep]},

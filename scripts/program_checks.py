@@ -12,7 +12,7 @@ from scripts.process import ROOT, Command, run
 from scripts.toolchain import built, has_gpu
 from tests.faults.job import Child, eventually, free_address
 
-PERF = ROOT / "build/bench/ccl-perf"
+PERF = ROOT / "build/bench" / ("ccl-perf" if has_gpu() else "ccl-perf-cpu")
 COMPARE = ROOT / "build/bench/ccl-compare"
 
 REDUCING = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v")

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ccl/cuda.cuh>
+#include <map>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -39,16 +40,44 @@ using Owned = std::unique_ptr<Handle, detail::CudaDeleter<Destroy>>;
 using Graph = Owned<CUgraph_st, &cudaGraphDestroy>;
 using Replay = Owned<CUgraphExec_st, &cudaGraphExecDestroy>;
 
-/// A stream and some memory on the current device.
+static __global__ void do_nothing() {}
+
+/// A stream that has run a kernel, from a stock that is made at once and kept. A new stream's first
+/// kernel can queue behind another stream's, which ranks that share a GPU do not survive.
+class SeasonedStream {
+ public:
+  SeasonedStream() {
+    int device = 0;
+    must(cudaGetDevice(&device));
+    static auto& stocks = *new std::map<int, std::vector<cudaStream_t>>;
+    std::vector<cudaStream_t>& stock = stocks[device];
+    for (int left = stock.empty() ? 8 : 0; left > 0; --left) {
+      must(cudaStreamCreateWithFlags(&stock.emplace_back(), cudaStreamNonBlocking));
+      do_nothing<<<1, 1, 0, stock.back()>>>();
+      must(cudaStreamSynchronize(stock.back()));
+    }
+    loan_ = {stock.back(), {&stock}};
+    stock.pop_back();
+  }
+
+  [[nodiscard]] cudaStream_t get() const { return loan_.get(); }
+
+ private:
+  struct GiveBack {
+    std::vector<cudaStream_t>* stock;
+    void operator()(cudaStream_t stream) const { stock->push_back(stream); }
+  };
+
+  std::unique_ptr<CUstream_st, GiveBack> loan_{nullptr, {nullptr}};
+};
+
+/// A stream and some memory on the current device. Only the main thread makes and destroys them.
 class Workbench {
  public:
   explicit Workbench(std::size_t bytes) : bytes_{bytes} {
     void* memory = nullptr;
     must(cudaMalloc(&memory, bytes));
     memory_.reset(memory);
-    cudaStream_t stream = nullptr;
-    must(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    stream_.reset(stream);
   }
 
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
@@ -118,7 +147,7 @@ class Workbench {
 
   std::size_t bytes_;
   Owned<void, &cudaFree> memory_;
-  detail::OwnedStream stream_;
+  SeasonedStream stream_;
 };
 
 /// One for each rank, on the device that `run_local` gives it.

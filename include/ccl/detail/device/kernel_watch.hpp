@@ -119,7 +119,7 @@ class KernelWatch {
     const auto peer = static_cast<int>(notice.peer);
     if (!control_.is_gone(peer) || ++notices_since_leaving_[notice.peer] < 3) return;
     const Sighting call = sighting(std::bit_cast<Signature>(notice.signature), numbered, peer);
-    control_.fail(departure_error(control_.rank(), call, peer));
+    control_.suspect(departure_error(control_.rank(), call, peer));
   }
 
   /// Of the threads that wait, the one that began first is followed.

@@ -124,7 +124,10 @@ class Diagnosis {
                                overdue ? cards_.size() : warning_hops};
     const Trail trail{wait, limits, inquiry_, control_, cards_};
     if (!trail.has_ended()) return;
-    if (overdue) {
+    if (overdue && control_.is_gone(trail.culprit())) {
+      // It may have left because of a failure, news of which is on its way.
+      control_.suspect({Errc::peer_lost, trail.to_string(timeout_), trail.culprit()});
+    } else if (overdue) {
       control_.fail({Errc::timeout, trail.to_string(timeout_), trail.culprit()});
     } else {
       log_.warn("{}", trail.to_string(quiet));
