@@ -53,9 +53,14 @@ need_test_tools() {
   want_mpi
 }
 
-need_fuzz_tools() {
-  probe clang-19 command -v clang++-19
-  probe libclang-rt-19-dev compgen -G '/usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.fuzzer*'
+# With the libraries of its sanitizers and its fuzzer.
+has_clang() {
+  command -v clang++-19 >/dev/null && compgen -G "$(clang++-19 -print-resource-dir)/lib/*/libclang_rt.tsan*" >/dev/null
+}
+
+need_clang() {
+  probe clang-19 has_clang
+  probe libclang-rt-19-dev has_clang
   install_missing
 }
 

@@ -66,10 +66,14 @@ if have_cuda
   if catch_includedir != '/usr/include'
     gpu_args += ['-isystem', catch_includedir]
   endif
-  gpu_source = custom_target(input: gpu_tests, output: 'gpu_tests.cu', kwargs: merging)
+  # Apart they take nearly twice the work, but finish sooner where there are cores for it.
+  gpu_sources = gpu_tests
+  if run_command('nproc', check: true).stdout().strip().to_int() < 6
+    gpu_sources = custom_target(input: gpu_tests, output: 'gpu_tests.cu', kwargs: merging)
+  endif
   gpu_programs += executable(
     'ccl-gpu-tests',
-    cuda_objects.process(gpu_source, extra_args: gpu_args),
+    cuda_objects.process(gpu_sources, extra_args: gpu_args),
     link_with: test_main,
     kwargs: gpu_defaults,
   )

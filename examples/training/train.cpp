@@ -7,14 +7,9 @@
 
 #include "data.hpp"
 #include "model.hpp"
+#include "settings.hpp"
 
 using namespace training;
-
-constexpr std::size_t sample_count = 500;
-constexpr std::size_t hidden_units = 32;
-constexpr int steps = 500;
-constexpr float learning_rate = 0.2F;
-constexpr float momentum = 0.9F;
 
 int main() {
   auto comm = ccl::Communicator<>::from_environment();

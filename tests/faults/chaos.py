@@ -192,14 +192,11 @@ def main() -> int:
             for rows in pool.map(lambda share: play([options.program], share, {}), shares)
             for row in rows
         ]
-    print(
-        f"{len(results)} rounds passed. Seconds to detect; a stop takes the timeout of {STOP_TIMEOUT_S} s."
-    )
+    print(f"{len(results)} rounds passed. Seconds to detect, with a timeout of {STOP_TIMEOUT_S} s:")
     for fault in dict.fromkeys(FAULTS):
         if times := sorted(seconds for kind, seconds in results if kind == fault):
-            print(
-                f"{fault}: {len(times)} rounds, median {statistics.median(times):.3f}, longest {times[-1]:.3f}"
-            )
+            median = statistics.median(times)
+            print(f"{fault}: {len(times)} rounds, median {median:.3f}, longest {times[-1]:.3f}")
     return 0
 
 

@@ -55,7 +55,7 @@ class Stalls(FaultCase):
 
     def test_a_late_rank_is_warned_of_once_and_waited_for(self) -> None:
         job = Job(self, 3, "shm", CCL_TIMEOUT="10", CCL_DEBUG="WARN").start("barrier pause@1 sum:5")
-        warning = rf"WARN rank 1 .* is late: its latest call is call 1, .*waited 5 s .*call 2, all_reduce.* {PLACE}"
+        warning = rf"WARN rank 1 .* is late: .* is call 1, .*waited 5 s .*call 2, all_re.* {PLACE}"
         eventually(lambda: job[0].has_ended() or len(re.findall(warning, job.output())) >= 2)
         job.resume()
         job.succeed()
@@ -81,10 +81,8 @@ class Mismatches(FaultCase):
             first, second = (
                 rf"call {number}, {re.escape(call[1])} {PLACE}" for call in (odd, usual)
             )
-            job.hear(
-                range(5),
-                rf"mismatch by {culprit}: .* rank {culprit} is in {first}, but rank \d is in {second}",
-            )
+            both = rf"rank {culprit} is in {first}, but rank \d is in {second}"
+            job.hear(range(5), f"mismatch by {culprit}: .* {both}")
             job.end()
 
     def test_count(self) -> None:

@@ -96,7 +96,7 @@ class Job:
         return self.children[rank]
 
     def spawn(self, rank: int, words: str, prefix: Sequence[str] = (), **env: str) -> None:
-        worker = [*self.case.wrapper, self.case.build / "tests/rank_worker"]
+        worker = [*self.case.wrapper, str(self.case.build / "tests/rank_worker")]
         child = Child(
             [*prefix, *worker, self.stack, *words.split()], {**self.case.env, **self.env, **env}
         )

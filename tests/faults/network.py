@@ -24,7 +24,7 @@ class Host:
             "nsenter",
             f"--target={self.pid}",
             "--preserve-credentials",
-            *"-U -n -u -m".split(),
+            *(f"--{kind}" for kind in ("user", "net", "uts", "mount")),
         ]
         self.run("ip link set lo up")
 

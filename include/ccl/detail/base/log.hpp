@@ -116,7 +116,12 @@ class Log {
     const int saved_errno = errno;
     std::string line =
         text(shared_->host, ":", ::getpid(), " [", shared_->rank, "] ccl ", label, " ");
+#if FMT_VERSION >= 110000
     fmt::vformat_to(std::back_inserter(line), format, args);
+#else
+    // Not vformat_to, whose name clang 18 and later mangle otherwise than the GCC that built fmt.
+    line += fmt::vformat(format, args);
+#endif
     line += '\n';
     shared_->sink.write(line);
     errno = saved_errno;
