@@ -42,13 +42,12 @@ if have_cuda
     link_with: bench_common,
     dependencies: [ccl_dep, cudart_dep],
   )
-  # nvcc's device pass checks host and device code, in a third of the time of a build.
   foreach name : ['perf', 'compare']
     checked_programs += custom_target(
       input: name / 'cuda.cu',
       output: name + '.ptx',
       depfile: name + '.d',
-      command: [nvcc, nvcc_args, '-MD', '-MF', '@DEPFILE@', '-ptx', '@INPUT@', '-o', '@OUTPUT@'],
+      command: nvcc_check,
     )
   endforeach
 endif

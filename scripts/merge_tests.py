@@ -19,7 +19,10 @@ def includes_of(test: Path) -> list[str]:
 def merge(tests: list[Path], merged: Path) -> None:
     lines = list(dict.fromkeys(line for test in tests for line in includes_of(test)))
     for number, test in enumerate(tests):
-        lines += [f"namespace file_{number} {{", f'#include "{test.resolve()}"  // NOLINT', "}"]
+        lines.append(f"namespace file_{number} {{")
+        if "bench" in test.parts[-3:]:
+            lines.append("namespace bench { using namespace ::bench; }")
+        lines += [f'#include "{test.resolve()}"  // NOLINT', "}"]
     merged.write_text("\n".join(lines) + "\n")
 
 

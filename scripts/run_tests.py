@@ -1,6 +1,7 @@
 """Runs the suites named as arguments, which ./dev has built, and counts their cases."""
 
 import functools
+import re
 import sys
 import time
 import unittest
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from scripts.catch_cases import catch_cases
 from scripts.outcome import Case, Outcome, Verdict, settled
 from scripts.process import CORES, ROOT, run
-from scripts.toolchain import built
+from scripts.toolchain import built, has_gpu
 
 
 def run_unittest(test: unittest.TestCase) -> Outcome:
@@ -50,9 +51,15 @@ def fault_tests(on_gpu: bool) -> list[unittest.TestCase]:
 
 def gpu_cases() -> list[Case]:
     program = built("tests/ccl-gpu-tests")
-    if program is None:
-        return [settled("all cases", Verdict.SKIPPED, "no CUDA toolkit")]
-    return catch_cases([program], {}) + as_cases(fault_tests(on_gpu=True))
+    if program is None or not has_gpu():
+        reason = "no GPU" if program else "no CUDA toolkit"
+        sources = "".join(path.read_text() for path in ROOT.glob("tests/gpu/*_test.cu"))
+        # A case with tags is only a rank of another.
+        names = re.findall(r'^TEST_CASE\(\s*"([^"]+)"\)', sources, re.MULTILINE)
+        cases = [settled(name, Verdict.SKIPPED, reason) for name in names]
+    else:
+        cases = catch_cases([program], {})
+    return cases + as_cases(fault_tests(on_gpu=True))
 
 
 def sanitized_cases(directory: str) -> list[Case]:
@@ -90,7 +97,7 @@ def run_suite(suite: str) -> Counter[Verdict]:
     counts: Counter[Verdict] = Counter()
     skips: Counter[str] = Counter()
     # A case has several ranks, though they mostly wait; and there may be only one GPU.
-    with ThreadPoolExecutor(1 if suite in ("gpu", "programs") else max(3, CORES // 4)) as pool:
+    with ThreadPoolExecutor(1 if suite in ("gpu", "programs") else max(4, CORES // 4)) as pool:
         for case, outcome in zip(cases, pool.map(lambda case: case.run(), cases), strict=True):
             counts[outcome.verdict] += 1
             if outcome.verdict is Verdict.FAILED:

@@ -36,8 +36,10 @@ def check(sources: list[Path], scratch: Path) -> Finished:
 
 
 def stands_alone(source: Path) -> bool:
-    """Whether no other source file calls into it."""
-    return source.relative_to(ROOT).parts[0] != "bench" and source.parent.name != "support"
+    """Whether it defines no member of a header's class, which another namespace could not."""
+    if source.relative_to(ROOT).parts[0] == "bench":
+        return source.stem in ("cpu", "cuda", "no_cuda", "main")
+    return source.parent.name != "support"
 
 
 def tidy(files: list[str]) -> list[Finished]:

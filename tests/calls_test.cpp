@@ -388,7 +388,7 @@ void add_small_bytes(const void* /*fold*/, const ccl::detail::FoldTask& task) {
 
 /// Why this machine cannot give a test so much memory, or null.
 const char* lack_of_memory([[maybe_unused]] std::uint64_t bytes) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#if defined(CCL_TEST_SANITIZED)
   return "gigabytes take too long under a sanitizer";
 #else
   std::uint64_t available = 0;

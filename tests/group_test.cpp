@@ -95,6 +95,20 @@ TEST_CASE("a group may call communicators in another order on each rank") {
   });
 }
 
+TEST_CASE("two communicators on two threads may be called in another order on each rank") {
+  check_on_ranks(3, [](ccl::Communicator<>& comm, Findings& expect) {
+    std::array halves{comm.split(0, 0), comm.split(0, 0)};
+    std::vector<std::jthread> threads;
+    for (const int which : {comm.rank() % 2, 1 - comm.rank() % 2}) {
+      threads.emplace_back([&, which] {
+        auto& own = halves[static_cast<std::size_t>(which)];
+        for (int turn = 0; turn < 50; ++turn)
+          expect(own.all_reduce(turn + which, ccl::sum) == 3 * (turn + which));
+      });
+    }
+  });
+}
+
 TEST_CASE("a group whose function throws starts none of its calls") {
   std::vector<Comm> ranks = create_ranks(2);
   std::array<Values, 2> values{Values{1}, Values{2}};

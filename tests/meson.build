@@ -43,13 +43,17 @@ test_defaults = {
   'override_options': ['optimization=' + test_level],
 }
 host_defaults = test_defaults + {'dependencies': [ccl_dep, catch_dep]}
+sanitizers = '@0@'.format(get_option('b_sanitize'))
+if sanitizers.contains('address') or sanitizers.contains('thread')
+  host_defaults += {'cpp_args': '-DCCL_TEST_SANITIZED'}
+endif
 test_main = static_library('test_main', 'support/main.cpp', kwargs: host_defaults)
 
 # Nearly all of a compiler's time goes into the library, so many files share one compilation.
 merge = find_program('../scripts/merge_tests.py')
 merging = {'command': [merge, '@OUTPUT@', '@INPUT@']}
 host_sources = [custom_target(input: host_tests, output: 'host_tests.cpp', kwargs: merging)]
-if not '@0@'.format(get_option('b_sanitize')).contains('thread')
+if not sanitizers.contains('thread')
   host_sources += custom_target(input: pure_tests, output: 'pure_tests.cpp', kwargs: merging)
 endif
 
@@ -66,11 +70,10 @@ if have_cuda
   if catch_includedir != '/usr/include'
     gpu_args += ['-isystem', catch_includedir]
   endif
+  merged_gpu_tests = custom_target(input: gpu_tests, output: 'gpu_tests.cu', kwargs: merging)
   # Apart they take nearly twice the work, but finish sooner where there are cores for it.
-  gpu_sources = gpu_tests
-  if run_command('nproc', check: true).stdout().strip().to_int() < 6
-    gpu_sources = custom_target(input: gpu_tests, output: 'gpu_tests.cu', kwargs: merging)
-  endif
+  few_cores = run_command('nproc', check: true).stdout().strip().to_int() < 6
+  gpu_sources = few_cores ? merged_gpu_tests : gpu_tests
   gpu_programs += executable(
     'ccl-gpu-tests',
     cuda_objects.process(gpu_sources, extra_args: gpu_args),
@@ -78,5 +81,12 @@ if have_cuda
     kwargs: gpu_defaults,
   )
   alias_target('gpu-tests', gpu_programs)
+  checked_gpu_tests = custom_target(
+    input: merged_gpu_tests,
+    output: 'gpu_tests.ptx',
+    depfile: 'gpu_tests.d',
+    command: nvcc_check + gpu_args,
+  )
+  alias_target('checked-gpu-tests', checked_gpu_tests)
 endif
 alias_target('all-tests', host_programs + gpu_programs)
