@@ -42,7 +42,7 @@ class Player(Child):
 
     def first(self, kind: str) -> Event:
         eventually(lambda: self.events(kind) or self.has_ended())
-        require(self.events(kind), f"a rank never said {kind}")
+        require(self.events(kind), f"a rank never said {kind}; its status is {self.process.poll()}")
         return self.events(kind)[0]
 
 

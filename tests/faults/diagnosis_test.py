@@ -28,6 +28,12 @@ class Stalls(FaultCase):
         job.start("broadcast:5 barrier freeze@2 sleep:400@1 broadcast:200003")
         job.hear([0, 1, 3], "timeout by 2: rank 2 .* is stopped")
 
+    def test_a_circle_of_waits_is_left_by_a_ranks_other_wait(self) -> None:
+        # The send times out first. Rank 1 waits for rank 0 in the ring, and rank 0 for rank 2.
+        job = Job(self, 3, "shm", CCL_ALGO="ring", CCL_TIMEOUT="4")
+        job.start("sum:20011 freeze@2 send_in_background:1@0 sleep:1500 sum:20011")
+        job.hear([0, 1], "timeout by 2: rank 2 .* is stopped; rank 0 has waited .* to rank 1")
+
     def test_an_absent_rank_is_named_with_its_latest_call(self) -> None:
         jobs = [
             Job(self, 5, stack, CCL_ALGO="ring", CCL_TIMEOUT="4").start("barrier watch@2 sum:20011")

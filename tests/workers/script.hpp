@@ -127,6 +127,8 @@ class Script {
       comm_.barrier();
     } else if (name == "send_numbers") {
       comm_.send(std::span{own}.first(static_cast<std::size_t>(number)), 1);
+    } else if (name == "send_in_background") {
+      background_ = comm_.send(outgoing_, number, async);
     } else if (name == "send_doubles") {
       const std::vector<double> doubles(static_cast<std::size_t>(number));
       comm_.send(doubles, 1);
@@ -240,6 +242,8 @@ class Script {
   /// The first, which it keeps through a shrink.
   int rank_;
   std::jthread aborter_;
+  Numbers outgoing_ = Numbers(transfer_count);
+  Request background_;
 };
 
 }  // namespace ccl::testing

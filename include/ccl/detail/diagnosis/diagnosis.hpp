@@ -121,7 +121,7 @@ class Diagnosis {
                                timeout_.count() == 0
                                    ? milliseconds{1000}
                                    : std::clamp(timeout_, milliseconds{300}, milliseconds{1000}),
-                               overdue ? cards_.size() : warning_hops};
+                               overdue ? cards_.size() * wait_lines : warning_hops};
     const Trail trail{wait, limits, inquiry_, control_, cards_};
     if (!trail.has_ended()) return;
     if (overdue && control_.is_gone(trail.culprit())) {

@@ -30,9 +30,7 @@ class Trail {
     while (finding_.empty()) {
       const Wait wait = hops_.back().wait;
       culprit_ = wait.awaited;
-      if (has_visited(culprit_)) {
-        blame_odd_one();
-      } else if (control.is_gone(culprit_)) {
+      if (control.is_gone(culprit_)) {
         finding_ = " has left";
       } else if (hops_.size() > limits.hops) {
         finding_ = " may be waiting too";
@@ -76,9 +74,11 @@ class Trail {
 
   [[nodiscard]] const Card& card() const { return cards_[static_cast<std::size_t>(culprit_)]; }
 
-  [[nodiscard]] bool has_visited(int rank) const {
-    return std::any_of(hops_.begin(), hops_.end(),
-                       [&](const Hop& hop) { return hop.rank == rank; });
+  /// A rank may be passed again by another of its waits, which can lead out of the circle.
+  [[nodiscard]] bool has_followed(const Wait& wait) const {
+    return std::any_of(hops_.begin(), hops_.end(), [&](const Hop& hop) {
+      return hop.rank == culprit_ && hop.wait.awaited == wait.awaited;
+    });
   }
 
   /// False while the rank may yet answer.
@@ -91,7 +91,11 @@ class Trail {
                       : text(" does not answer at ", routes_text(card().endpoints.network),
                              ": it is stopped, or the network drops its packets");
     } else if (const Wait* next = excuse(contact.answer, wait)) {
-      hops_.push_back({culprit_, *next});
+      if (has_followed(*next)) {
+        blame_odd_one();
+      } else {
+        hops_.push_back({culprit_, *next});
+      }
     } else if (wait.in.activity == Activity::joining) {
       finding_ = " has not finished joining";
     } else if (contact.answer.latest.empty()) {
