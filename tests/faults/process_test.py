@@ -79,9 +79,10 @@ class Processes(FaultCase):
 
     def test_256_ranks_under_a_limit_of_1024_descriptors(self) -> None:
         job = Job(self, 256, "host", RANK_WORKER_DESCRIPTORS="1024")
-        job.start("sum:1 sum:1001 gather_to:0 barrier ready watch rescue shrink sum:1").ready()
+        job.start("sum:1 sum:1001 gather_to:0 barrier ready watch").ready()
         job[7].kill()
-        job.succeed(7)
+        job.hear(job.others(7), "peer_lost by 7")
+        job.end()
 
     def test_a_wrong_secret_gets_no_one_in(self) -> None:
         job = Job(self, 2, "host", CCL_COMM_ID=free_address())

@@ -21,6 +21,12 @@ class Shrink(FaultCase):
             job.succeed(*victims)
             job.hear(job.others(*victims), f"shrunk to {rest}[.]")
 
+    def test_with_ranks_that_are_no_neighbours_of_the_leader(self) -> None:
+        job = Job(self, 40, "host").start("ready watch rescue shrink sum:1").ready()
+        job[7].kill()
+        job.succeed(7)
+        job.hear(job.others(7), f"shrunk to {' '.join(map(str, job.others(7)))}[.]")
+
     def test_after_an_abort_or_a_mismatch_all_go_on(self) -> None:
         for stack in ("in_process", "tcp"):
             for fault in ("abort@1 watch", "gather_to:0@2 barrier watch"):

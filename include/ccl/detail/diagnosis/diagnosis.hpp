@@ -127,6 +127,9 @@ class Diagnosis {
     if (overdue && control_.is_gone(trail.culprit())) {
       // It may have left because of a failure, news of which is on its way.
       control_.suspect({Errc::peer_lost, trail.to_string(timeout_), trail.culprit()});
+    } else if (overdue && trail.is_circle()) {
+      // A rank in it may know better: that it cannot reach the next.
+      control_.suspect({Errc::timeout, trail.to_string(timeout_), trail.culprit()});
     } else if (overdue) {
       control_.fail({Errc::timeout, trail.to_string(timeout_), trail.culprit()});
     } else {

@@ -41,6 +41,7 @@ class Trail {
   }
 
   [[nodiscard]] bool has_ended() const { return !finding_.empty(); }
+  [[nodiscard]] bool is_circle() const { return is_circle_; }
   [[nodiscard]] int culprit() const { return culprit_; }
 
   [[nodiscard, gnu::cold]] std::string to_string(std::chrono::milliseconds waited) const {
@@ -123,6 +124,7 @@ class Trail {
 
   /// In a circle, the first rank that is in another call than this one.
   void blame_odd_one() {
+    is_circle_ = true;
     const auto odd = std::find_if(hops_.begin() + 1, hops_.end(), [&](const Hop& hop) {
       return !is_alike(hop.wait, hops_.front().wait);
     });
@@ -136,6 +138,7 @@ class Trail {
   Limits limits_;
   std::vector<Hop> hops_;
   int culprit_ = 0;
+  bool is_circle_ = false;
   std::string finding_;
 };
 

@@ -13,7 +13,11 @@ namespace ccl::inline v1::detail {
 /// Which ranks are still worth waiting for in a recovery.
 class Attendance {
  public:
-  static constexpr std::chrono::milliseconds knock_interval{200};
+  /// How long the leader is given to deal with one message from every rank. All paces and limits
+  /// grow by it, so that a large job does not bury its leader and then give it up.
+  static std::chrono::milliseconds crowd_time(int size) {
+    return std::chrono::milliseconds{5} * size;
+  }
 
   Attendance(ControlPlane& control, std::chrono::milliseconds timeout)
       : control_{control}, ranks_(static_cast<std::size_t>(control.size())) {
@@ -22,6 +26,7 @@ class Attendance {
     silence_limit_ = timeout.count() == 0
                          ? longest_silence
                          : std::clamp(timeout, milliseconds{1000}, longest_silence);
+    silence_limit_ += 10 * crowd_time(control.size());
     for (Record& record : ranks_) record.deadline = deadline_after(timeout);
     // It has been waited for already.
     const MaybeError failure = control.health().failure();
@@ -48,7 +53,7 @@ class Attendance {
     // Even a rank that is overdue is asked once: it may be present, or gone.
     const bool has_answered = record.knocked && !record.silent_since;
     if (has_answered && !record.present && now > record.deadline) return false;
-    if (!record.knocked || now - *record.knocked >= knock_interval) {
+    if (!record.knocked || now - *record.knocked >= knock_interval_) {
       record.knocked = now;
       if (!record.silent_since) record.silent_since = now;
       control_.write(rank, Desk::recovery, Note{}.encode());
@@ -58,7 +63,7 @@ class Attendance {
 
   [[nodiscard]] bool is_slow(int rank) {
     const Record& record = record_of(rank);
-    return record.silent_since && Clock::now() - *record.silent_since > knock_interval;
+    return record.silent_since && Clock::now() - *record.silent_since > knock_interval_;
   }
 
  private:
@@ -74,6 +79,8 @@ class Attendance {
   Record& record_of(int rank) { return ranks_[static_cast<std::size_t>(rank)]; }
 
   ControlPlane& control_;
+  std::chrono::milliseconds knock_interval_ =
+      std::chrono::milliseconds{200} + crowd_time(control_.size());
   std::chrono::milliseconds silence_limit_{};
   std::vector<Record> ranks_;
 };

@@ -85,8 +85,8 @@ class RecoveryLeader {
   void repeat_to(const std::vector<int>& ranks) {
     if (Clock::now() < next_repeat_) return;
     // Only a poll is ignored by a rank that gets it too early.
-    next_repeat_ =
-        Clock::now() + std::chrono::milliseconds{request_.kind == NoteKind::poll ? 100 : 1000};
+    next_repeat_ = Clock::now() + Attendance::crowd_time(control_.size()) +
+                   std::chrono::milliseconds{request_.kind == NoteKind::poll ? 100 : 1000};
     const Bytes message = request_.encode();
     for (const int rank : ranks) control_.write(rank, Desk::recovery, message);
   }
