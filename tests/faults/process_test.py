@@ -79,7 +79,7 @@ class Processes(FaultCase):
 
     def test_256_ranks_under_a_limit_of_1024_descriptors(self) -> None:
         job = Job(self, 256, "host", RANK_WORKER_DESCRIPTORS="1024")
-        job.start("sum:1 sum:1001 gather_to:0 barrier ready watch").ready()
+        job.start("sum:1 sum:1001 gather_to:0 barrier ready pause@7 barrier").ready()
         job[7].kill()
         job.hear(job.others(7), "peer_lost by 7")
         job.end()

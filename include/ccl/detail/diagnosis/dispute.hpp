@@ -29,19 +29,21 @@ class Dispute {
   /// Empty while answers are awaited.
   [[gnu::cold]] MaybeError settle(Inquiry& inquiry, const ControlPlane& control) {
     const bool located = hear_peer(inquiry);
-    // A peer that has left may have come to a verdict, which is then on its way.
-    if (control.is_gone(peer_)) deadline_ = std::min(deadline_, Clock::now() + 5 * interval);
+    bool someone_left = control.is_gone(peer_);
     int lead = 0;
     int unheard = 0;
     for (const int witness : witnesses_) {
       const Sighting* call = inquiry.ask(witness, {own_}, interval).answer.counterpart_of(own_);
       if (call == nullptr) {
-        unheard += control.is_gone(witness) ? 0 : 1;
+        ++unheard;
+        someone_left = someone_left || control.is_gone(witness);
       } else {
         lead += (is_same_call(call->call, own_.call) ? 1 : 0) -
                 (is_same_call(call->call, other_.call) ? 1 : 0);
       }
     }
+    // A rank that has left may have come to a verdict, which is then on its way.
+    if (someone_left) deadline_ = std::min(deadline_, Clock::now() + 15 * interval);
     const bool clear = unheard == 0 || std::max(lead, -lead) > unheard;
     if (!(located && clear) && Clock::now() < deadline_) return {};
     if (lead == 0 && !own_.is_transfer()) lead = peer_ - rank_;
