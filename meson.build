@@ -88,6 +88,7 @@ endif
 checked_programs = []
 subdir('bench')
 subdir('examples')
+subdir('tools')
 alias_target('checked-programs', checked_programs)
 subdir('tests')
 

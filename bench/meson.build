@@ -26,6 +26,8 @@ checked_programs += executable(
   build_by_default: false,
 )
 
+executable('ccl-scale', 'scale/main.cpp', link_with: bench_common, dependencies: ccl_dep)
+
 checked_programs += import('fs').copyfile('compare/ccl_compare.py', 'ccl-compare')
 if mpi_dep.found()
   checked_programs += executable(

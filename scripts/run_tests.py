@@ -83,7 +83,7 @@ SUITES: dict[str, Callable[[], list[Case]]] = {
     "asan": lambda: sanitized_cases("build-asan"),
     "tsan": lambda: sanitized_cases("build-tsan"),
     "structure": lambda: as_cases(python_tests("tests/structure/*_test.py")),
-    "programs": lambda: as_cases(python_tests("scripts/program_checks.py")),
+    "programs": lambda: as_cases(python_tests("tests/programs/*_test.py")),
 }
 
 

@@ -9,11 +9,11 @@
 #include <fstream>
 #include <functional>
 #include <list>
-#include <map>
+
 #include <memory>
-#include <mutex>
+
 #include <numeric>
-#include <set>
+
 #include <span>
 #include <string>
 #include <thread>
@@ -25,15 +25,14 @@
 #include "support/catch.hpp"
 #include "support/findings.hpp"
 #include "support/skip.hpp"
+#include "support/watched.hpp"
 
 namespace {
 
 using ccl::Algorithm;
 using ccl::Errc;
 using ccl::detail::Plan;
-using ccl::testing::check_on_ranks;
-using ccl::testing::code_thrown_by;
-using ccl::testing::Findings;
+using namespace ccl::testing;
 using Comm = ccl::Communicator<>;
 using Ints = std::span<int>;
 using Counts = std::vector<std::size_t>;
@@ -212,90 +211,6 @@ void tour(ccl::Communicator<T>& comm, Findings& expect, std::initializer_list<st
     for (const bool in_place : {false, true}) Tour<T>{comm, expect, count, in_place}.run();
   }
 }
-
-using Edges = std::set<std::pair<int, int>>;
-
-/// Who sent data to whom, by channel.
-struct Traffic {
-  std::mutex mutex;
-  std::map<std::uint32_t, Edges> edges;
-  int messages = 0;
-};
-
-/// InProcess, with its counters started anywhere and its messages recorded.
-class Watched : public ccl::InProcess {
- public:
-  static inline std::uint32_t first_count = 0;
-  static inline Traffic traffic;
-
-  static ccl::Result<std::unique_ptr<ccl::Link>> connect(ccl::TransportContext& context,
-                                                         const ccl::LinkSpec& spec,
-                                                         ccl::ByteView /*address*/) {
-    auto link = ccl::detail::ThreadLink::connect(context, spec, first_count);
-    if (!link) return link.error();
-    return std::unique_ptr<ccl::Link>{
-        std::make_unique<Tap>(std::move(*link), context.rank(), spec)};
-  }
-
- private:
-  class Tap final : public ccl::Link {
-   public:
-    Tap(std::unique_ptr<ccl::Link> link, int rank, const ccl::LinkSpec& spec)
-        : link_{std::move(link)}, rank_{rank}, spec_{spec} {}
-
-    bool post(const ccl::Envelope& envelope, const std::byte* payload) override {
-      const std::lock_guard lock{traffic.mutex};
-      ++traffic.messages;
-      if (envelope.payload_bytes != 0) traffic.edges[spec_.channel].emplace(rank_, spec_.peer);
-      return link_->post(envelope, payload);
-    }
-    std::byte* reserve(std::size_t bytes) override { return link_->reserve(bytes); }
-    ccl::Message poll() override { return link_->poll(); }
-    void release() override { link_->release(); }
-    bool flush() override { return link_->flush(); }
-    ccl::Wakeup arm(ccl::Need need) override { return link_->arm(need); }
-    void disarm() override { link_->disarm(); }
-
-   private:
-    std::unique_ptr<ccl::Link> link_;
-    int rank_;
-    ccl::LinkSpec spec_;
-  };
-};
-
-using WatchedComm = ccl::Communicator<Watched>;
-
-/// Returns who sent data to whom, for each channel that carried any.
-std::vector<Edges> run_with_plan(const Plan& plan, Algorithm algorithm,
-                                 const std::function<void(WatchedComm&, Findings&)>& body) {
-  Watched::first_count = plan.first_count;
-  Watched::traffic.edges.clear();
-  Watched::traffic.messages = 0;
-  const ccl::Config config{.timeout = std::chrono::seconds{120}, .algo = algorithm};
-  Findings findings;
-  std::vector<std::thread> threads;
-  for (const auto& bootstrap :
-       ccl::InProcessBootstrap::create(static_cast<int>(plan.channels[0].size()))) {
-    threads.emplace_back([&, bootstrap] {
-      try {
-        WatchedComm comm = ccl::detail::CommunicatorAccess::adopt<Watched>(
-            ccl::detail::join<Watched>(bootstrap, config, plan));
-        body(comm, findings);
-        findings(!comm.status());
-      } catch (const ccl::Error& error) {
-        findings(false, error.what());
-      }
-    });
-  }
-  for (std::thread& thread : threads) thread.join();
-  findings.report();
-  std::vector<Edges> used;
-  used.reserve(Watched::traffic.edges.size());
-  for (const auto& channel : Watched::traffic.edges) used.push_back(channel.second);
-  return used;
-}
-
-Plan shuffled_plan() { return {{{3, 0, 4, 1, 2}, {2, 4, 3, 1, 0}}}; }
 
 /// Makes calls that every one of three ranks must refuse.
 void make_bad_calls(WatchedComm& comm, Findings& expect) {
@@ -623,47 +538,4 @@ TEST_CASE("every collective is right under a shuffled plan of two channels") {
   run_with_plan(shuffled_plan(), algorithm, [](WatchedComm& comm, Findings& expect) {
     tour(comm, expect, {0, 3, 1031, 33001});
   });
-}
-
-TEST_CASE("data follows the plan's rings") {
-  const std::vector<Edges> rings{{{3, 0}, {0, 4}, {4, 1}, {1, 2}, {2, 3}},
-                                 {{2, 4}, {4, 3}, {3, 1}, {1, 0}, {0, 2}}};
-  const auto edges_of = [](const std::function<void(WatchedComm&, Ints, Ints)>& call) {
-    return run_with_plan(shuffled_plan(), Algorithm::ring, [&](WatchedComm& comm, Findings&) {
-      std::vector<int> whole(5 * 2048);
-      std::vector<int> part(2048);
-      call(comm, whole, part);
-    });
-  };
-  const auto without = [&](std::pair<int, int> first, std::pair<int, int> second) {
-    std::vector<Edges> chains = rings;
-    chains[0].erase(first);
-    chains[1].erase(second);
-    return chains;
-  };
-  CHECK(edges_of([](auto& comm, Ints all, Ints) { comm.all_reduce(all, ccl::sum); }) == rings);
-  CHECK(edges_of([](auto& comm, Ints all, Ints own) { comm.all_gather(own, all); }) == rings);
-  CHECK(edges_of([](auto& comm, Ints all, Ints own) { comm.reduce_scatter(all, own, ccl::sum); }) ==
-        rings);
-  CHECK(edges_of([](auto& comm, Ints all, Ints) { comm.broadcast(all, 1); }) ==
-        without({4, 1}, {3, 1}));
-  CHECK(edges_of([](auto& comm, Ints all, Ints) { comm.reduce(all, all, ccl::sum, 1); }) ==
-        without({1, 2}, {1, 0}));
-}
-
-TEST_CASE("data follows the plan's trees") {
-  const Plan plan = shuffled_plan();
-  std::vector<Edges> trees(4);
-  for (int tree = 0; Edges & edges : trees) {
-    for (int rank = 0; rank < 5; ++rank) {
-      const int parent = plan.place(rank, tree).parent;
-      if (parent >= 0) edges.insert({{rank, parent}, {parent, rank}});
-    }
-    ++tree;
-  }
-  REQUIRE(std::set<Edges>(trees.begin(), trees.end()).size() == trees.size());
-  CHECK(run_with_plan(plan, Algorithm::tree, [](WatchedComm& comm, Findings&) {
-          std::vector<int> values(8192);
-          comm.all_reduce(values, ccl::sum);
-        }) == trees);
 }

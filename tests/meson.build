@@ -12,6 +12,7 @@ host_tests = files(
   'joining_test.cpp',
   'launcher_test.cpp',
   'log_test.cpp',
+  'plan_test.cpp',
   'property_test.cpp',
   'rendezvous_test.cpp',
   'settings_test.cpp',
@@ -20,9 +21,12 @@ host_tests = files(
 )
 # These check arithmetic and pure functions, in which ThreadSanitizer has nothing to find.
 pure_tests = files(
+  'discovery_test.cpp',
   'numerics_test.cpp',
+  'routing_test.cpp',
   'schedule_test.cpp',
   'siphash_test.cpp',
+  'topology_file_test.cpp',
 )
 gpu_tests = files(
   'gpu/calls_test.cu',

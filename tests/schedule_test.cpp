@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "support/catch.hpp"
+#include "support/machines.hpp"
+#include "support/ring_follower.hpp"
 #include "support/schedule_checker.hpp"
 
 namespace {
@@ -41,7 +43,9 @@ std::vector<int> hosts_of(Shape shape, int size) {
 }
 
 Plan plan_of(Shape shape, int size) {
-  Plan plan = ccl::detail::plan_by_host(hosts_of(shape, size));
+  Plan plan = ccl::testing::routing_of_hosts(hosts_of(shape, size)).plan;
+  plan.chains = size % 4 == 3;
+  plan.alternates = size % 3 == 2;
   if (shape != Shape::shuffled) return plan;
   plan.channels.push_back(plan.channels[0]);
   std::mt19937 random{static_cast<unsigned>(size)};
@@ -159,7 +163,7 @@ TEST_CASE("rooted schedules are sound for every root and node shape") {
            {Pattern::direct_reduce, Pattern::direct_broadcast, Pattern::direct_gather,
             Pattern::direct_scatter, Pattern::ring_reduce, Pattern::ring_broadcast,
             Pattern::tree_reduce, Pattern::tree_broadcast, Pattern::send}) {
-        for (int root = 0; root < size; ++root) require_sound({pattern, &plan, root, 11});
+        for (int root = 0; root < size; ++root) require_sound({pattern, &plan, root, 23, 2});
       }
     }
   }
@@ -176,10 +180,18 @@ TEST_CASE("deep trees do not deadlock when their lag exceeds the window") {
   }
 }
 
+TEST_CASE("the schedules of 100,000 ranks are sound") {
+  const auto node = ccl::testing::routes_of({.links_to_nvswitch = 12}, false);
+  const Plan plan = ccl::testing::routing_of({12'500, &node}).plan;
+  REQUIRE(plan.size() == 100'000);
+  require_sound({.pattern = Pattern::tree_all_reduce, .plan = &plan, .count = 2});
+  CHECK(ccl::testing::fault_in_ring_part(plan, 1, 54'321).empty());
+}
+
 TEST_CASE("a ring by host enters each host once") {
   for (const Shape shape : {Shape::equal_hosts, Shape::unequal_hosts, Shape::interleaved_hosts}) {
     const std::vector<int> hosts = hosts_of(shape, 23);
-    const Plan plan = ccl::detail::plan_by_host(hosts);
+    const Plan plan = ccl::testing::routing_of_hosts(hosts).plan;
     int crossings = 0;
     for (std::size_t rank = 0; rank < hosts.size(); ++rank) {
       const int next = plan.place(static_cast<int>(rank), 0).next;
@@ -191,10 +203,9 @@ TEST_CASE("a ring by host enters each host once") {
 
 TEST_CASE("at most one rank has children in both trees") {
   for (int size = 1; size <= most_ranks; ++size) {
-    const Plan plan = plan_of(Shape::one_host, size);
+    const Plan plan = ccl::testing::routing_of_hosts(hosts_of(Shape::one_host, size)).plan;
     const auto has_children = [&](int rank, int tree) {
-      const auto place = plan.place(rank, tree);
-      return place.first_child >= 0 || place.second_child >= 0;
+      return plan.place(rank, tree).children.count() > 0;
     };
     int busy = 0;
     for (int rank = 0; rank < size; ++rank) busy += has_children(rank, 0) && has_children(rank, 1);

@@ -130,9 +130,9 @@ def print_table(mode: str, runs: list[Run]) -> None:
         for library, row in rows.items():
             times = (time_label(row[size]) if size in row else "" for size in sizes)
             print_row([f"{ranks} ranks: {library}", *times])
-        if len(rows) == 2:
-            ours, theirs = rows.values()
-            ratios = {size: theirs[size] / ours[size] for size in theirs}
+        if len(rows) > 1:
+            ours, *others = rows.values()
+            ratios = {size: min(row[size] for row in others) / ours[size] for size in others[-1]}
             print_row(["ratio", *(f"**{ratios[s]:.2f}**" if s in ratios else "" for s in sizes)])
             cells += [(ratio, ranks, size) for size, ratio in ratios.items()]
     if cells:
@@ -159,7 +159,8 @@ def print_preamble(options: argparse.Namespace, runs: list[Run]) -> None:
     hardware = facts.get("gpu") or f"{CORES} cores of {processor_name()}"
     print(f"## {' and '.join(names)} on {hardware}\n")
     print(f"Float sum all-reduce, out of place, every round checked. Median of {options.rounds}")
-    print("rounds of the slowest rank's time. A ratio is the peer's time over ccl's.")
+    other = "the best forced algorithm" if options.only == "algorithms" else "the peer"
+    print(f"rounds of the slowest rank's time. A ratio is {other}'s time over ccl's.")
     if options.device == "cuda":
         caps = (f"{run.facts['max_ctas']} at {run.ranks} ranks" for run in runs)
         print(f"Most blocks a rank: {', '.join(caps)}.")
@@ -189,7 +190,11 @@ def parse_options() -> argparse.Namespace:
     add("--ranks", type=rank_counts, help="default 2,4,8; on the cpu, those that have a core each")
     add("--sizes", help=f"default {SIZES['cpu']} (cpu) or {SIZES['cuda']} (cuda)")
     add("--rounds", default="7", help="default 7")
-    add("--only", choices=["ccl", "peer"], help="time one library alone")
+    add(
+        "--only",
+        choices=["ccl", "peer", "algorithms"],
+        help="time one library alone, or ccl beside each algorithm that CCL_ALGO can force",
+    )
     add("--timeout", default="30", metavar="SECONDS", help="limit on any one stage; default 30")
     add("--bind-to", metavar="WHAT", help="cpu: passed to mpirun, such as core or none")
     add("--nccl", type=Path, metavar="PREFIX", help="cuda: holds lib/libnccl.so.2")

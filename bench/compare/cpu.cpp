@@ -5,6 +5,7 @@
 #include <array>
 #include <ccl/ccl.hpp>
 #include <chrono>
+#include <list>
 #include <span>
 #include <string>
 #include <vector>
@@ -73,14 +74,18 @@ Turn make_turn(std::string_view library, const MpiSession& mpi, Buffers& buffers
 }
 
 void compare(const Plan& plan, const MpiSession& mpi, Watchdog& watchdog) {
-  ccl::UniqueId id;
-  if (mpi.rank == 0) id = ccl::UniqueId::generate();
-  MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
-  ccl::Communicator<> comm{id, mpi.rank, mpi.size};
-
-  const auto with_ccl = [&comm](Buffers& buffers) {
-    comm.all_reduce(buffers.in, buffers.out, ccl::sum);
+  const auto join = [&](const ccl::Config& config) {
+    ccl::UniqueId id;
+    if (mpi.rank == 0) id = ccl::UniqueId::generate();
+    MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
+    return ccl::Communicator<>{id, mpi.rank, mpi.size, config};
   };
+  std::list<std::pair<std::string_view, ccl::Communicator<>>> comms;
+  if (plan.with_ccl) comms.emplace_back("ccl", join({}));
+  for (const auto& [name, algorithm] : forced_algorithms) {
+    if (plan.with_algorithms) comms.emplace_back(name, join({.algo = algorithm}));
+  }
+
   const auto with_mpi = [](Buffers& buffers) {
     MPI_Allreduce(buffers.in.data(), buffers.out.data(), static_cast<int>(buffers.in.size()),
                   MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
@@ -89,7 +94,11 @@ void compare(const Plan& plan, const MpiSession& mpi, Watchdog& watchdog) {
     const std::size_t count = bytes / sizeof(float);
     Buffers buffers{std::vector<float>(count), std::vector<float>(count)};
     std::vector<Turn> turns;
-    if (plan.with_ccl) turns.push_back(make_turn("ccl", mpi, buffers, with_ccl));
+    for (auto& named : comms) {
+      turns.push_back(make_turn(named.first, mpi, buffers, [&named](Buffers& own) {
+        named.second.all_reduce(own.in, own.out, ccl::sum);
+      }));
+    }
     if (plan.with_peer) turns.push_back(make_turn("Open MPI", mpi, buffers, with_mpi));
     take_turns(plan, {"blocking", bytes}, turns, watchdog, mpi.rank == 0);
   }

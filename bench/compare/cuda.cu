@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <ccl/cuda.cuh>
 #include <functional>
+#include <list>
 #include <optional>
 #include <span>
 #include <string>
@@ -55,6 +56,9 @@ struct Job {
   std::vector<double> seconds;
   std::optional<Nccl> nccl;
   Nccl::Id nccl_id{};
+  ccl::Config config;
+  /// For each forced algorithm.
+  std::vector<std::vector<ccl::InProcessBootstrap>> bootstraps;
 };
 
 struct Library {
@@ -67,10 +71,13 @@ class Rank {
   Rank(Job& job, Communicator& comm) : job_{job}, comm_{comm} {
     // Streams get hardware queues in order of creation, so NCCL's come after all of ours.
     job_.barrier.arrive_and_wait();
-    if (plan().with_ccl) {
-      libraries_.push_back({"ccl", [this](std::span<float> in, std::span<float> out) {
-                              comm_.all_reduce(in, out, ccl::sum, stream_.get());
-                            }});
+    if (plan().with_ccl) add_library("ccl", comm_);
+    for (const auto& bootstraps : job_.bootstraps) {
+      const auto& [name, algorithm] = forced_algorithms.at(forced_.size());
+      ccl::Config config = job_.config;
+      config.algo = algorithm;
+      add_library(name,
+                  forced_.emplace_back(bootstraps[static_cast<std::size_t>(comm_.rank())], config));
     }
     if (job_.nccl) {
       job_.watchdog.enter("starting NCCL");
@@ -106,6 +113,12 @@ class Rank {
  private:
   /// Enqueues a number of calls.
   using Batch = std::function<void()>;
+
+  void add_library(std::string_view name, Communicator& comm) {
+    libraries_.push_back({name, [this, &comm](std::span<float> in, std::span<float> out) {
+                            comm.all_reduce(in, out, ccl::sum, stream_.get());
+                          }});
+  }
 
   [[nodiscard]] const Plan& plan() const { return job_.options.plan; }
 
@@ -161,6 +174,7 @@ class Rank {
   DeviceMemory<float> in_ = allocate_on_device<float>(capacity_);
   DeviceMemory<float> out_ = allocate_on_device<float>(capacity_);
   DeviceMemory<float> lead_in_ = allocate_on_device<float>(2 * lead_in_stride);
+  std::list<Communicator> forced_;
   Nccl::Comm nccl_comm_;
   std::vector<Library> libraries_;
   // Kept to the end: NCCL frees what a destroyed graph held during a later collective. Declared
@@ -236,10 +250,12 @@ int run(Arguments arguments) {
     print_fact("peer", "NCCL " + job.nccl->version());
     job.nccl_id = job.nccl->make_id();
   }
-  ccl::Config config;
-  config.max_ctas = max_ctas;
+  job.config.max_ctas = max_ctas;
+  while (options.plan.with_algorithms && job.bootstraps.size() < forced_algorithms.size()) {
+    job.bootstraps.push_back(ccl::InProcessBootstrap::create(options.ranks));
+  }
   ccl::run_local<ccl::CudaStack>(
-      options.ranks, [&job](Communicator& comm) { run_rank(job, comm); }, config);
+      options.ranks, [&job](Communicator& comm) { run_rank(job, comm); }, job.config);
   return 0;
 }
 

@@ -29,7 +29,8 @@ void print_line(const std::string& line) {
 Plan parse_plan(Arguments arguments, std::vector<Flag> more) {
   Plan plan;
   const auto choose = [&](std::string_view text) {
-    plan.with_ccl = parse_choice(text, {"ccl", "peer"}) == 0;
+    plan.with_ccl = parse_choice(text, {"ccl", "peer", "algorithms"}) != 1;
+    plan.with_algorithms = text == "algorithms";
     plan.with_peer = !plan.with_ccl;
   };
   more.insert(
@@ -37,7 +38,7 @@ Plan parse_plan(Arguments arguments, std::vector<Flag> more) {
       {{"", "--sizes", "LIST", "message sizes", [&](auto text) { plan.sizes = parse_sizes(text); }},
        {"", "--rounds", "N", "counted rounds",
         [&](auto text) { plan.rounds = parse_int(text, 1); }},
-       {"", "--only", "ccl|peer", "leave out the other library", choose},
+       {"", "--only", "ccl|peer|algorithms", "leave out the other library", choose},
        {"", "--timeout", "SECONDS", "limit on any one stage",
         [&](auto text) { plan.timeout = std::chrono::seconds{parse_int(text, 1)}; }}});
   if (!parse_flags(arguments, more).empty() || plan.sizes.empty()) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <ccl/config.hpp>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -7,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "../common/flags.hpp"
@@ -21,8 +24,15 @@ struct Plan {
   int rounds = 7;
   bool with_ccl = true;
   bool with_peer = true;
+  /// ccl's forced algorithms take the peer's place.
+  bool with_algorithms = false;
   std::chrono::seconds timeout{30};
 };
+
+inline constexpr std::array<std::pair<std::string_view, ccl::Algorithm>, 3> forced_algorithms{
+    {{"direct", ccl::Algorithm::direct},
+     {"ring", ccl::Algorithm::ring},
+     {"tree", ccl::Algorithm::tree}}};
 
 /// Reads the flags that both programs take, and those in `more`.
 Plan parse_plan(Arguments arguments, std::vector<Flag> more);

@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+
 #include <array>
 #include <ccl/ccl.hpp>
 #include <chrono>
@@ -70,7 +72,12 @@ Catalogue<HostRank> catalogue() {
 
 bool run_on_cpu(const Options& options) {
   const auto cases = catalogue().select(options);
+  const auto start = std::chrono::steady_clock::now();
   const auto sweep = [&](ccl::Communicator<>& comm) {
+    const std::chrono::duration<double, std::milli> joining =
+        std::chrono::steady_clock::now() - start;
+    if (comm.rank() == 0 && !options.json)
+      fmt::print("# started and joined in {:.1f} ms\n", joining.count());
     HostRank rank{options, comm};
     return Sweep{options, rank}.run(cases);
   };

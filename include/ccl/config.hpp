@@ -21,17 +21,24 @@ struct Config {
   std::optional<int> local_rank{};
   std::optional<std::chrono::milliseconds> timeout{};
   std::optional<std::string> socket_ifname{};
+  std::optional<std::string> ib_hca{};
+  std::optional<int> ib_gid_index{};
+  std::optional<std::string> net_plugin{};
+  std::optional<std::string> topo_file{};
+  std::optional<std::string> topo_dump_file{};
   std::optional<int> max_ctas{};
   std::optional<LogLevel> debug{};
   std::optional<std::string> debug_file{};
   std::optional<bool> p2p_disable{};
   std::optional<bool> shm_disable{};
+  std::optional<bool> ib_disable{};
   std::optional<std::string> hostid{};
   std::optional<Algorithm> algo{};
   std::optional<bool> zero_copy{};
   std::optional<bool> reproducible{};
   /// Tells apart communicators that are made at once from one `comm_id`. It has no variable.
   std::optional<std::string> name{};
+  std::optional<std::string> sysfs_root{};
 };
 
 }  // namespace ccl::inline v1

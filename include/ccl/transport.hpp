@@ -24,6 +24,8 @@ struct Reach {
   std::string reason{};
   /// Messages cost a few cache misses rather than a system call or a wire.
   bool in_memory = false;
+  /// The network card moves the data, so a message takes microseconds and no system call.
+  bool offloaded = false;
 
   static Reach no(std::string reason) { return {.reason = std::move(reason)}; }
 };
@@ -40,6 +42,9 @@ struct LinkSpec {
 /// - `reach` once for each peer, after they have met.
 /// - `connect` on both ranks when they first need a link, not necessarily at the same time. It
 ///   returns at once; the link finishes connecting in `Link::flush`.
+///
+/// It may also have `std::vector<std::string> nics(TransportContext&)`, which names the network
+/// interfaces or RDMA devices that it can use. The plan then picks among those.
 ///
 /// The context outlives the transport, and the transport its links.
 template <class T>

@@ -14,6 +14,10 @@
 
 namespace ccl::inline v1 {
 
+namespace detail {
+struct ContextAccess;
+}  // namespace detail
+
 /// Owns a descriptor: `get()` is its number, and it converts to false when there is none.
 using Socket = detail::Descriptor;
 
@@ -86,7 +90,15 @@ class TransportContext {
   }
 
  private:
+  friend detail::ContextAccess;
+
   detail::Membership* membership_;
+};
+
+struct detail::ContextAccess {
+  static const Card& own_card(const TransportContext& context) {
+    return context.membership_->card(context.rank());
+  }
 };
 
 }  // namespace ccl::inline v1

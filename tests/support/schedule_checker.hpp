@@ -9,6 +9,7 @@
 
 #include <ccl/detail/schedule/call.hpp>
 #include <ccl/detail/schedule/plan.hpp>
+#include <unordered_map>
 
 namespace ccl::testing {
 
@@ -53,6 +54,9 @@ class ScheduleChecker {
   using Pattern = detail::Pattern;
   using Step = detail::Step;
   using Symbol = std::uint64_t;
+
+  /// More ranks get only the queues that they use.
+  static constexpr int most_dense = 256;
 
   // Plain arrays and pointers, since millions of these pass through unoptimised code.
   struct Packet {
@@ -205,11 +209,13 @@ class ScheduleChecker {
 
   void run_lane(int lane) {
     lane_ = lane;
-    std::vector<Queue> queues(ranks_.size() * ranks_.size());
+    std::vector<Queue> queues(size_ <= most_dense ? ranks_.size() * ranks_.size() : 0);
     queues_ = queues.data();
+    sparse_.clear();
     std::vector<detail::Place> places(ranks_.size());
     std::vector<Walker> walkers;
-    for (int rank = 0; rank < size_; ++rank) {
+    // In the ring's order, so that one sweep takes a message all the way round.
+    for (const int rank : detail::item(scenario_.plan->channels, lane % scenario_.plan->rings())) {
       detail::Place& place = places[static_cast<std::size_t>(rank)];
       place = scenario_.plan->place(rank, lane);
       const auto start = [&](Pattern pattern, int root) {
@@ -231,9 +237,10 @@ class ScheduleChecker {
         }
       }
     }
-    for (const Walker& walker : walkers) {
-      if (walker.running) fail(walker.rank, "is deadlocked");
-    }
+    int stuck = size_;
+    for (const Walker& walker : walkers)
+      stuck = walker.running ? detail::smaller(stuck, walker.rank) : stuck;
+    if (stuck < size_) fail(stuck, "is deadlocked");
     for (int rank = 0; rank < size_; ++rank) {
       for (int peer = 0; peer < size_ && in_flight_ != 0; ++peer) {
         if (queue(peer, rank).sent != queue(peer, rank).received) fail(rank, "leaves a message");
@@ -243,7 +250,10 @@ class ScheduleChecker {
     }
   }
 
-  [[gnu::always_inline]] Queue& queue(int from, int to) { return queues_[from * size_ + to]; }
+  [[gnu::always_inline]] Queue& queue(int from, int to) {
+    return size_ <= most_dense ? queues_[from * size_ + to]
+                               : sparse_[std::int64_t{from} * size_ + to];
+  }
 
   bool try_step(Walker& walker) {
     Step step = walker.cursor.step();
@@ -399,6 +409,7 @@ class ScheduleChecker {
   std::vector<Rank> ranks_;
   int lane_ = 0;
   Queue* queues_ = nullptr;
+  std::unordered_map<std::int64_t, Queue> sparse_;
   std::int64_t in_flight_ = 0;
 };
 

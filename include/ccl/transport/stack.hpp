@@ -6,6 +6,7 @@
 #include <tuple>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "../detail/base/codec.hpp"
 #include "../transport_context.hpp"
@@ -40,6 +41,16 @@ struct DeviceTransportOf<Stack<>> : std::type_identity<void> {};
 
 template <class T>
 concept HasDeviceTransport = !std::is_void_v<typename DeviceTransportOf<T>::type>;
+
+template <class T>
+std::vector<std::string> nics_of([[maybe_unused]] T& transport,
+                                 [[maybe_unused]] TransportContext& context) {
+  if constexpr (requires { transport.nics(context); }) {
+    return transport.nics(context);
+  } else {
+    return {};
+  }
+}
 
 }  // namespace detail
 
@@ -85,6 +96,16 @@ class Stack {
     if (!verdict.reached) return Reach::no(refusals);
     if (!refusals.empty()) verdict.reason += "; " + refusals;
     return verdict;
+  }
+
+  /// Those of the first member that has any.
+  std::vector<std::string> nics(TransportContext& context) {
+    std::vector<std::string> names;
+    until([&](auto& member) {
+      names = detail::nics_of(member, context);
+      return !names.empty();
+    });
+    return names;
   }
 
   Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,

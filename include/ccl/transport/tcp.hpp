@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "../detail/link/tcp_link.hpp"
 #include "../transport_context.hpp"
@@ -20,6 +21,17 @@ class Tcp {
 
   static Reach reach(TransportContext& /*context*/, int /*peer*/, ByteView /*address*/) {
     return {.reached = true, .transport = name(), .reason = "by the network"};
+  }
+
+  /// The interface that peers try first. The kernel's routing table decides from there.
+  [[gnu::cold]] static std::vector<std::string> nics(TransportContext& context) {
+    const detail::Routes& routes = detail::ContextAccess::own_card(context).endpoints.network;
+    const Result<std::vector<detail::Interface>> interfaces = detail::list_interfaces();
+    if (routes.empty() || !interfaces) return {};
+    for (const detail::Interface& candidate : *interfaces) {
+      if (candidate.address == routes.front().with_port(0)) return {candidate.name};
+    }
+    return {};
   }
 
   static Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,

@@ -76,6 +76,8 @@ class Decoder {
     return std::exchange(rest_, rest_.subspan(size)).first(size);
   }
 
+  ByteView rest() { return raw(rest_.size()); }
+
   /// For a value that was read whole, but is not allowed.
   void reject() { ok_ = false; }
 

@@ -39,6 +39,13 @@ struct IndexValue {
   static std::string show(int value) { return text(value); }
 };
 
+struct IndexOrAutoValue : IndexValue {
+  static constexpr std::string_view accepted = "a whole number, 0 or more, or -1 for automatic";
+  static std::optional<int> parse(std::string_view words) {
+    return words == "-1" ? -1 : IndexValue::parse(words);
+  }
+};
+
 struct CountValue : IndexValue {
   static constexpr std::string_view accepted = "a whole number, 1 or more";
   static std::optional<int> parse(std::string_view words) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <cstddef>
 #include <optional>
 #include <string>
@@ -124,6 +126,24 @@ inline Result<Settings> merge_settings(const Config& given, const Variables& env
   return settings;
 }
 
+/// NCCL passes over a topology file that it cannot read, and machine images count on that. Some
+/// virtual machines publish theirs in a fixed place.
+[[gnu::cold]] inline void apply_nccl_topology_rules(Settings& settings) {
+  std::optional<std::string>& file = settings.config.topo_file;
+  const auto readable = [](const char* path) { return ::access(path, R_OK) == 0; };
+  for (auto origin = settings.origins.begin(); origin != settings.origins.end(); ++origin) {
+    if (!origin->source.starts_with("NCCL_TOPO_FILE") || readable(file->c_str())) continue;
+    settings.warn(text(origin->source, " cannot be read, so ccl ignores it"));
+    settings.origins.erase(origin);
+    file.reset();
+    break;
+  }
+  const char* const published = "/var/run/nvidia-topologyd/virtualTopology.xml";
+  if (file || !readable(published)) return;
+  file = published;
+  settings.origins.push_back({"CCL_TOPO_FILE", published, "the default, since the file is there"});
+}
+
 /// The settings of this process: the environment as it is now, the files as they were at first.
 inline Result<Settings> load_settings(const Config& given) {
 #if defined(CCL_NO_ENV)
@@ -132,7 +152,9 @@ inline Result<Settings> load_settings(const Config& given) {
   const Variables environment = read_environment();
   static const Result<SettingsFiles> files = read_settings_files(settings_paths(environment));
   if (!files) return files.error();
-  return merge_settings(given, environment, *files);
+  Result<Settings> settings = merge_settings(given, environment, *files);
+  if (settings) apply_nccl_topology_rules(*settings);
+  return settings;
 #endif
 }
 

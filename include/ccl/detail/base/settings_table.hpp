@@ -51,20 +51,25 @@ inline constexpr std::array settings_table{
     setting<&Config::local_rank, IndexValue>("local_rank", InNccl::no),
     setting<&Config::timeout, DurationValue>("timeout", InNccl::no),
     setting<&Config::socket_ifname, TextValue>("socket_ifname", InNccl::yes),
+    setting<&Config::ib_hca, TextValue>("ib_hca", InNccl::yes),
+    setting<&Config::ib_gid_index, IndexOrAutoValue>("ib_gid_index", InNccl::yes),
+    setting<&Config::net_plugin, TextValue>("net_plugin", InNccl::yes),
+    setting<&Config::topo_file, TextValue>("topo_file", InNccl::yes),
+    setting<&Config::topo_dump_file, TextValue>("topo_dump_file", InNccl::yes),
     setting<&Config::max_ctas, CountValue>("max_ctas", InNccl::yes),
     setting<&Config::debug, LogLevelValue>("debug", InNccl::yes),
     setting<&Config::debug_file, TextValue>("debug_file", InNccl::yes),
     setting<&Config::p2p_disable, SwitchValue>("p2p_disable", InNccl::yes),
     setting<&Config::shm_disable, SwitchValue>("shm_disable", InNccl::yes),
+    setting<&Config::ib_disable, SwitchValue>("ib_disable", InNccl::yes),
     setting<&Config::hostid, TextValue>("hostid", InNccl::yes),
     setting<&Config::algo, AlgorithmValue>("algo", InNccl::yes),
     setting<&Config::zero_copy, SwitchValue>("zero_copy", InNccl::no),
     setting<&Config::reproducible, SwitchValue>("reproducible", InNccl::no),
+    setting<&Config::sysfs_root, TextValue>("sysfs_root", InNccl::no),
 };
 
 /// Names that are ccl's but have no field in Config. They are never reported as misspelt.
-inline constexpr std::array<std::string_view, 7> reserved_settings{
-    "conf_file",  "ib_disable",     "ib_gid_index", "ib_hca",
-    "net_plugin", "topo_dump_file", "topo_file"};
+inline constexpr std::array<std::string_view, 1> reserved_settings{"conf_file"};
 
 }  // namespace ccl::inline v1::detail

@@ -17,20 +17,28 @@ class Agreement {
  public:
   Agreement(ControlPlane& control, Diagnosis& diagnosis)
       : control_{control}, diagnosis_{diagnosis} {
-    control.staff(Desk::agreement, [this](int, Decoder& in) { keep(in.value<Vote>()); });
+    control.staff(Desk::agreement, [this](int, Decoder& in) { keep(in); });
   }
 
   /// If set, it is asked during waits, and an error from it fails the communicator.
   std::function<MaybeError()> called_off;
 
-  /// A barrier that also returns the bits that are set in every rank's `flags`.
-  Result<std::uint64_t> agree(std::uint64_t flags) {
+  /// What some ranks have to tell all, by rank. Empty for the others.
+  using News = std::vector<Bytes>;
+
+  /// A barrier that also returns the bits that are set in every rank's `flags`. If `news` is given
+  /// with this rank's, it is completed with every other's.
+  Result<std::uint64_t> agree(std::uint64_t flags, News* news = nullptr) {
     const std::vector<int> ahead = ranks_ahead(control_.rank(), control_.size());
     const std::vector<int> behind = ranks_behind(control_.rank(), control_.size());
     for (std::size_t round = 0; round < ahead.size(); ++round) {
-      const Vote own{++ballot_, flags};
-      control_.write(ahead[round], Desk::agreement, Encoder{}.value(own).take());
-      const auto heard = [&] { return take_vote(own.ballot, flags); };
+      Encoder vote;
+      vote.value(++ballot_).value(flags);
+      for (std::size_t rank = 0; news != nullptr && rank < news->size(); ++rank) {
+        if (!(*news)[rank].empty()) vote.value(rank).bytes((*news)[rank]);
+      }
+      control_.write(ahead[round], Desk::agreement, vote.take());
+      const auto heard = [&] { return take_vote(flags, news); };
       if (MaybeError error = await(behind[round], heard, Diagnosis::stall_threshold)) return *error;
     }
     return flags;
@@ -55,32 +63,35 @@ class Agreement {
   }
 
  private:
-  struct Vote {
-    std::uint64_t ballot;
-    std::uint64_t flags;
-  };
-
-  void keep(Vote vote) {
+  void keep(Decoder& in) {
+    const ByteView vote = in.rest();
     const std::lock_guard lock{mutex_};
-    votes_.push_back(vote);
+    votes_.emplace_back(vote.begin(), vote.end());
     control_.doorbell().ring();
   }
 
-  bool take_vote(std::uint64_t ballot, std::uint64_t& flags) {
+  bool take_vote(std::uint64_t& flags, News* news) {
     const std::lock_guard lock{mutex_};
-    const auto found = std::find_if(votes_.begin(), votes_.end(),
-                                    [&](const Vote& vote) { return vote.ballot == ballot; });
-    if (found == votes_.end()) return false;
-    flags &= found->flags;
-    votes_.erase(found);
-    return true;
+    for (auto vote = votes_.begin(); vote != votes_.end(); ++vote) {
+      Decoder in{*vote};
+      if (in.value<std::uint64_t>() != ballot_) continue;
+      flags &= in.value<std::uint64_t>();
+      while (news != nullptr && in.ok() && !in.finished()) {
+        const auto rank = in.value<std::size_t>();
+        const ByteView told = in.bytes();
+        if (rank < news->size()) (*news)[rank].assign(told.begin(), told.end());
+      }
+      votes_.erase(vote);
+      return true;
+    }
+    return false;
   }
 
   ControlPlane& control_;
   Diagnosis& diagnosis_;
   std::uint64_t ballot_ = 0;
   std::mutex mutex_;
-  std::vector<Vote> votes_;
+  std::vector<Bytes> votes_;
 };
 
 }  // namespace ccl::inline v1::detail

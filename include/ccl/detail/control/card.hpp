@@ -31,6 +31,9 @@ struct Card {
   Endpoints endpoints{};
   Bytes cpus{};
   Bytes transport_address{};
+  /// The path of its topology file and a digest of what that says, or empty and 0.
+  std::string topology_file{};
+  std::uint64_t topology_digest = 0;
 };
 
 inline std::string describe_rank(const Peer& peer, int rank) {
@@ -51,6 +54,7 @@ inline Bytes encode_card(const Result<Card>& card) {
   const Peer& peer = card->peer;
   out.string(peer.host_name).value(peer.pid).value(peer.host).value(peer.process);
   out.value(peer.network).string(peer.pci_bus_id);
+  out.string(card->topology_file).value(card->topology_digest);
   out.string(card->terms).value(card->nonce).value(card->beacon);
   out.value(static_cast<std::uint8_t>(card->endpoints.network.size()));
   for (const SocketAddress& route : card->endpoints.network) route.encode(out);
@@ -81,6 +85,8 @@ inline Result<Card> decode_card(ByteView bytes, int rank) {
                in.value<std::uint64_t>(),
                in.value<std::uint64_t>(),
                in.string()};
+  card.topology_file = in.string();
+  card.topology_digest = in.value<std::uint64_t>();
   card.terms = in.string();
   card.nonce = in.value<Key>();
   card.beacon = in.value<std::uint64_t>();

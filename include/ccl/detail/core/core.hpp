@@ -13,6 +13,7 @@
 #include "../host/executor.hpp"
 #include "../os/exit_hook.hpp"
 #include "arguments.hpp"
+#include "planning.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -31,10 +32,14 @@ class AnyTransport {
   virtual Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
                                                 ByteView address) = 0;
 
+  virtual std::vector<std::string> nics(TransportContext& context) = 0;
+  /// Null if it does not carry device memory.
+  [[nodiscard]] virtual Planning::ReadGpus gpu_reader() const = 0;
   /// Null if it does not carry device memory.
   virtual Result<std::unique_ptr<DeviceExecutor>> start_device(Membership& membership,
                                                                TransportContext& context,
-                                                               const Plan& plan) = 0;
+                                                               const Routing& routing,
+                                                               Carriers carriers) = 0;
 };
 
 /// How the control plane reaches other processes. Null if all ranks share one, which keeps socket
@@ -132,7 +137,7 @@ struct Core {
   TransportContext context{membership};
   std::unique_ptr<AnyTransport> transport;
   ControlSockets control_sockets;
-  Plan plan;
+  Routing routing;
   std::unique_ptr<HostExecutor> host;
   std::unique_ptr<DeviceExecutor> device;
   std::optional<ExitHook> exit_hook;

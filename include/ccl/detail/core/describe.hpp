@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "../topo/explain.hpp"
 #include "core.hpp"
 
 namespace ccl::inline v1::detail {
@@ -16,8 +17,8 @@ inline std::string describe(Core& core) {
     out += text("to ", describe_rank(card.peer, peer), ": ", reach.transport, " (", reach.reason,
                 ")\n");
   }
-  out += core.plan.describe(core.rank());
-  out += text("host all_reduce: ", describe_choices(core.host->engine().thresholds()), "\n");
+  out += explain(core.routing, core.rank());
+  out += text("host all_reduce: ", core.host->engine().model().describe(), "\n");
   return core.device ? out + core.device->describe() : out;
 }
 

@@ -17,12 +17,15 @@ namespace ccl::inline v1::detail {
 /// What a stack does about devices: nothing, unless it has a device transport.
 template <class T>
 struct DevicesOf {
+  static constexpr Planning::ReadGpus read_gpus = nullptr;
+
   static Result<int> count() { return 1; }
   static MaybeError select(int /*device*/) { return {}; }
   static int borrow(const DeviceExecutor* /*executor*/) { return 0; }
   static Result<std::unique_ptr<DeviceExecutor>> start(Membership& /*membership*/,
                                                        TransportContext& /*context*/,
-                                                       const Plan& /*plan*/) {
+                                                       const Routing& /*routing*/,
+                                                       Carriers /*carriers*/) {
     return std::unique_ptr<DeviceExecutor>{};
   }
 };
@@ -43,10 +46,17 @@ class ErasedTransport final : public AnyTransport {
                                         ByteView address) override {
     return transport_.connect(context, spec, address);
   }
+  std::vector<std::string> nics(TransportContext& context) override {
+    return nics_of(transport_, context);
+  }
+
+  [[nodiscard]] Planning::ReadGpus gpu_reader() const override { return DevicesOf<T>::read_gpus; }
+
   Result<std::unique_ptr<DeviceExecutor>> start_device(Membership& membership,
                                                        TransportContext& context,
-                                                       const Plan& plan) override {
-    return DevicesOf<T>::start(membership, context, plan);
+                                                       const Routing& routing,
+                                                       Carriers carriers) override {
+    return DevicesOf<T>::start(membership, context, routing, carriers);
   }
 
  private:

@@ -90,11 +90,15 @@ class Joining {
     if (!address) return address.error();
 
     beacon_ = std::make_unique<Beacon>(*mailbox);
-    // Not a conditional expression, on which nvcc 13.0 crashes.
-    Endpoints endpoints;
-    if (membership.sockets) endpoints = membership.sockets->endpoints();
-    offer_ = encode_card(Card{membership.self, terms(), *nonce, beacon_->number(), endpoints,
-                              allowed_cpus(), std::move(*address)});
+    Card card{.peer = membership.self,
+              .terms = terms(),
+              .nonce = *nonce,
+              .beacon = beacon_->number(),
+              .cpus = allowed_cpus(),
+              .transport_address = std::move(*address)};
+    if (membership.sockets) card.endpoints = membership.sockets->endpoints();
+    if (MaybeError error = planning_.read_file(config_, card)) return error;
+    offer_ = encode_card(card);
     return {};
   }
 
@@ -139,6 +143,7 @@ class Joining {
       membership.cards.push_back(std::move(*card));
     }
     if (MaybeError error = compare_terms(membership.cards)) return error;
+    if (MaybeError error = planning_.find_nodes(membership.cards)) return error;
     for (int rank = 0; rank < core_->size(); ++rank) {
       const bool local = membership.card(rank).peer.process == membership.self.process;
       if ((local || membership.in_process) && !mailboxes[static_cast<std::size_t>(rank)]) {
@@ -155,22 +160,36 @@ class Joining {
 
   MaybeError settle(Plan plan) {
     Core& core = *core_;
-    bool in_memory = true;
-    MaybeError unreachable = reach_everyone(in_memory);
+    Carriers carriers{true, true};
+    MaybeError obstacle = reach_everyone(carriers);
+    Agreement::News news(static_cast<std::size_t>(core.size()));
+    if (!obstacle && planning_.is_leader(core.rank()))
+      obstacle = route_node(item(news, core.rank()));
     // From here on every rank listens to the control plane, and so hears of any failure.
-    const auto agreed = core.membership.agreement.agree(in_memory ? 1 : 0);
+    const auto agreed = core.membership.agreement.agree(
+        (obstacle ? 0U : 1U) | (carriers.memory_within_nodes ? 2U : 0U) |
+            (carriers.fast_network ? 4U : 0U),
+        &news);
     if (!agreed) return agreed.error();
     beacon_->take_down();
-    if (unreachable) return unreachable;
+    if (obstacle) return obstacle;
+    // The rank that met the obstacle fails the communicator with it.
+    if ((*agreed & 1) == 0) return await_failure();
+    carriers = {(*agreed & 2) != 0, (*agreed & 4) != 0};
 
-    core.plan = plan.channels.empty() ? plan_by_host(host_numbers()) : std::move(plan);
+    core.routing = planning_.join(news, core.rank());
+    if (!plan.channels.empty()) {
+      core.routing.terrain.rings = plan.rings();
+      core.routing.plan = std::move(plan);
+    }
     core.host = std::make_unique<HostExecutor>(
-        core.membership, core.plan, *agreed != 0, crowded(), [&core](const LinkSpec& spec) {
+        core.membership, core.routing, carriers, crowded(), [&core](const LinkSpec& spec) {
           if (spec.peer == core.rank()) return ThreadLink::connect(core.context, spec);
           return core.transport->connect(core.context, spec,
                                          core.membership.card(spec.peer).transport_address);
         });
-    auto device = core.transport->start_device(core.membership, core.context, core.plan);
+    auto device =
+        core.transport->start_device(core.membership, core.context, core.routing, carriers);
     if (!device) return device.error();
     core.device = std::move(*device);
 
@@ -183,6 +202,22 @@ class Joining {
         [&core] { return core.control().announce_exit({core.host->engine().completed_calls()}); });
     if (core.membership.log.enabled(LogLevel::info)) log_lines(describe(core));
     return {};
+  }
+
+  MaybeError route_node(Bytes& news) {
+    std::vector<std::string> nics;
+    if (planning_.has_several_nodes()) nics = core_->transport->nics(core_->context);
+    Result<NodeRoutes> routes =
+        planning_.route_node(core_->membership, nics, core_->transport->gpu_reader());
+    if (!routes) return routes.error();
+    for (const std::string& warning : routes->warnings) core_->membership.log.warn_once(warning);
+    news = encode_routes(std::move(*routes));
+    return {};
+  }
+
+  /// No barrier completes without the rank that has given up.
+  [[nodiscard]] MaybeError await_failure() const {
+    return core_->membership.agreement.agree(0).error();
   }
 
   static bool can_follow_joining(Errc code) {
@@ -205,7 +240,7 @@ class Joining {
 #endif
   }
 
-  MaybeError reach_everyone(bool& in_memory) const {
+  MaybeError reach_everyone(Carriers& carriers) const {
     for (int peer = 0; peer < core_->size(); ++peer) {
       if (peer == core_->rank()) continue;
       const Reach reach = core_->transport->reach(core_->context, peer,
@@ -217,28 +252,17 @@ class Joining {
                           describe_rank(core_->context.peer(peer), peer), ": ", reach.reason),
                      peer};
       }
-      in_memory = in_memory && reach.in_memory;
       const bool same_host = core_->context.peer(peer).host == core_->membership.self.host;
-      if (same_host && !reach.in_memory && !config_.shm_disable.value_or(false)) {
+      if (reach.in_memory) continue;
+      carriers.fast_network = carriers.fast_network && reach.offloaded;
+      if (same_host && std::exchange(carriers.memory_within_nodes, false) &&
+          !config_.shm_disable.value_or(false)) {
         core_->membership.log.warn_once(text("ranks on this host use ", reach.transport,
                                              ", which is slower than shared memory (", reach.reason,
                                              ")"));
       }
     }
     return {};
-  }
-
-  /// Numbers the hosts in the order in which they first appear.
-  [[nodiscard]] std::vector<int> host_numbers() const {
-    std::vector<std::uint64_t> hosts;
-    std::vector<int> numbers;
-    for (const Card& card : core_->membership.cards) {
-      auto found = hosts.size();
-      while (found > 0 && hosts[found - 1] != card.peer.host) --found;
-      if (found == 0) hosts.push_back(card.peer.host);
-      numbers.push_back(static_cast<int>(found == 0 ? hosts.size() : found) - 1);
-    }
-    return numbers;
   }
 
   /// Whether this machine's ranks outnumber the CPUs that they may use between them.
@@ -267,6 +291,7 @@ class Joining {
   CoreSlot core_;
   std::unique_ptr<Beacon> beacon_;
   Bytes offer_;
+  Planning planning_;
 };
 
 }  // namespace ccl::inline v1::detail

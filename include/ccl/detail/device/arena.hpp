@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "../link/peer_memory.hpp"
-#include "../schedule/plan.hpp"
+#include "../topo/executor_costs.hpp"
 #include "layout.hpp"
 
 namespace ccl::inline v1::detail {
@@ -14,12 +14,12 @@ namespace ccl::inline v1::detail {
 /// Where everything lies in a rank's block of device memory. It is the same on every rank.
 class ArenaLayout {
  public:
-  ArenaLayout(int size, int lanes, int rings)
-      : size_{size}, lanes_{lanes}, transfer_lanes_{std::clamp(lanes / (2 * size), 1, 8)} {
-    // However many queues there are, their slots fit a fixed budget.
+  ArenaLayout(int size, int lanes, int rings) : size_{size}, lanes_{lanes} {
+    const QueueSizes sizes = QueueSizes::of(size, lanes);
+    transfer_lanes_ = sizes.transfer_lanes;
+    bulk_slot_ = sizes.bulk_payload;
+    eager_slot_ = header_bytes + 2 * sizes.eager_payload;
     const std::size_t slots = inboxes() * queue_slots;
-    bulk_slot_ = std::min(std::bit_floor(bulk_budget / slots), largest_bulk_slot);
-    eager_slot_ = header_bytes + std::min(bulk_slot_ / 2, largest_eager_payload);
 
     std::size_t end = 0;
     const auto add = [&end](std::size_t needed) {
@@ -37,14 +37,8 @@ class ArenaLayout {
     bytes = end;
   }
 
-  /// The most lanes that leave slots of a useful size.
-  static int most_lanes_for(int size) { return std::min(most_lanes, 512 / std::max(size - 1, 1)); }
-
   /// For collectives. The lanes of transfers follow them.
   [[nodiscard]] int lanes() const { return lanes_; }
-  [[nodiscard]] int transfer_lanes() const { return transfer_lanes_; }
-  [[nodiscard]] std::size_t eager_payload() const { return (eager_slot_ - header_bytes) / 2; }
-  [[nodiscard]] std::size_t bulk_payload() const { return bulk_slot_; }
 
   [[nodiscard]] Station station(std::byte* own, int rank) const {
     return {reinterpret_cast<Queue*>(own + queues),
@@ -103,10 +97,6 @@ class ArenaLayout {
   std::size_t bytes = 0;
 
  private:
-  static constexpr std::size_t bulk_budget = 32 << 20;
-  static constexpr std::size_t largest_bulk_slot = 128 << 10;
-  static constexpr std::size_t largest_eager_payload = 32 << 10;
-
   [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(size_); }
   [[nodiscard]] std::size_t all_lanes() const {
     return static_cast<std::size_t>(lanes_) + static_cast<std::size_t>(transfer_lanes_);
@@ -140,7 +130,7 @@ class ArenaLayout {
 
   int size_;
   int lanes_;
-  int transfer_lanes_;
+  int transfer_lanes_ = 0;
   std::size_t bulk_slot_ = 0;
   std::size_t eager_slot_ = 0;
 };

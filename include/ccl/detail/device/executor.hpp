@@ -8,6 +8,7 @@
 #include <string>
 #include <thread>
 
+#include "../topo/nvml.hpp"
 #include "group_chain.hpp"
 #include "kernel_watch.hpp"
 #include "launcher.hpp"
@@ -18,17 +19,21 @@ namespace ccl::inline v1::detail {
 class CudaExecutor final : public DeviceExecutor {
  public:
   CudaExecutor(Membership& membership, TransportContext& context, DeviceFabric fabric,
-               const Plan& plan)
+               const Routing& routing, Carriers carriers)
       : membership_{membership},
         control_{membership.control},
-        first_call_{plan.first_count},
+        first_call_{routing.plan.first_count},
         fabric_{std::move(fabric)},
         windows_{fabric_, context, membership.config.zero_copy.value_or(true)} {
     if (!fabric_.resources) {
       membership.log.warn("device calls will fail: {}", unjoined().what());
       return;
     }
-    launcher_.emplace(membership, *fabric_.resources, windows_, plan.first_count);
+    const QueueSizes queues = QueueSizes::of(control_.size(), fabric_.resources->layout.lanes());
+    const ExecutorCosts costs = device_costs(routing.terrain, carriers, queues, true,
+                                             membership.config.zero_copy.value_or(true));
+    launcher_.emplace(membership, *fabric_.resources, windows_,
+                      CostModel{routing.terrain, costs, membership.config}, first_call_);
     watch_.emplace(membership, *fabric_.resources->bulletin);
   }
 
@@ -53,7 +58,7 @@ class CudaExecutor final : public DeviceExecutor {
   [[nodiscard]] std::string describe() const override {
     if (!launcher_) return text("device calls: none, since ", unjoined().what(), "\n");
     const ArenaLayout& layout = fabric_.resources->layout;
-    return text("device all_reduce: ", describe_choices(launcher_->tuning().thresholds()),
+    return text("device all_reduce: ", launcher_->tuning().model().describe(),
                 "\ndevice calls: up to ", layout.lanes(), " blocks, ", layout.bytes >> 20,
                 " MiB of queues, zero copy ", zero_copy_scope(), "\n");
   }
@@ -178,6 +183,8 @@ class CudaExecutor final : public DeviceExecutor {
 
 template <>
 struct DeviceSupport<CudaP2p> {
+  static constexpr auto read_gpus = &NvmlReader::read_installed;
+
   static Result<int> count() {
     int devices = 0;
     if (MaybeError error = cuda_failure(cudaGetDeviceCount(&devices), "count the GPUs"))
@@ -197,11 +204,11 @@ struct DeviceSupport<CudaP2p> {
 
   static Result<std::unique_ptr<DeviceExecutor>> start(Membership& membership,
                                                        TransportContext& context,
-                                                       const Plan& plan) {
-    Result<DeviceFabric> fabric = DeviceSetup::run(membership, context, plan);
+                                                       const Routing& routing, Carriers carriers) {
+    Result<DeviceFabric> fabric = DeviceSetup::run(membership, context, routing.plan);
     if (!fabric) return fabric.error();
     return std::unique_ptr<DeviceExecutor>{
-        std::make_unique<CudaExecutor>(membership, context, std::move(*fabric), plan)};
+        std::make_unique<CudaExecutor>(membership, context, std::move(*fabric), routing, carriers)};
   }
 };
 

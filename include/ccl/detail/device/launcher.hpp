@@ -15,12 +15,12 @@ namespace ccl::inline v1::detail {
 class KernelLauncher {
  public:
   KernelLauncher(Membership& membership, const DeviceResources& resources, const Windows& windows,
-                 std::uint32_t first_call)
+                 const CostModel& model, std::uint32_t first_call)
       : log_{membership.log},
         journals_{membership.diagnosis.journals()},
         resources_{resources},
         windows_{windows},
-        tuning_{membership.config, resources.station.size, resources.layout},
+        tuning_{model},
         order_{std::make_shared<StreamOrder>(1 + 2 * resources.station.size)},
         last_call_{first_call} {}
 
@@ -74,7 +74,7 @@ class KernelLauncher {
     return job.fold.empty() ? nothing.data() : job.fold.data();
   }
 
-  PlannedWork plan(const DeviceJob& job) const {
+  PlannedWork plan(const DeviceJob& job) {
     PlannedWork planned = tuning_.plan(job, windows_.may_share());
     if (planned.work.protocol == Protocol::zero_copy)
       planned.work.exposure = exposure(planned.work);
@@ -134,7 +134,7 @@ class KernelLauncher {
                          fold_of(job));
   }
 
-  [[nodiscard]] std::size_t count_batchable(std::span<const DeviceJob> jobs) const {
+  [[nodiscard]] std::size_t count_batchable(std::span<const DeviceJob> jobs) {
     const DeviceJob& first = jobs.front();
     std::size_t count = 0;
     for (const DeviceJob& job : jobs) {

@@ -12,7 +12,7 @@ namespace ccl::inline v1::detail {
 
 inline constexpr int most_device_ranks = 64;
 inline constexpr int most_quick_ranks = 8;
-inline constexpr int most_lanes = 63;
+
 inline constexpr int most_windows = 64;
 inline constexpr std::uint32_t queue_slots = schedule_window;
 inline constexpr std::uint32_t header_bytes = 128;

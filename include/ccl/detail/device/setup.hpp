@@ -109,14 +109,14 @@ class DeviceSetup {
 
   /// All blocks of all ranks on a GPU must fit on it at once, and a block fills a multiprocessor.
   Result<int> agree_on_lanes() {
-    constexpr int usual_lanes = 32;
     int processors = 0;
     const cudaError_t status =
         cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, fabric_.device);
     if (MaybeError error = cuda_failure(status, "query the GPU")) return *error;
-    const int lanes = std::clamp(
-        std::min(context_.config().max_ctas.value_or(usual_lanes), processors / ranks_on_gpu_), 1,
-        ArenaLayout::most_lanes_for(context_.size()));
+    const int lanes =
+        std::clamp(std::min(context_.config().max_ctas.value_or(QueueSizes::usual_lanes),
+                            processors / ranks_on_gpu_),
+                   1, QueueSizes::most_lanes(context_.size()));
     const Result<std::uint64_t> least = agree((std::uint64_t{1} << lanes) - 1);
     if (!least) return least.error();
     return std::popcount(*least);

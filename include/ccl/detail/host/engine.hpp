@@ -10,8 +10,8 @@
 
 #include "../control/membership.hpp"
 #include "../os/latch.hpp"
-#include "../schedule/choice.hpp"
-#include "../schedule/plan.hpp"
+#include "../topo/chooser.hpp"
+#include "../topo/executor_costs.hpp"
 #include "operation.hpp"
 
 namespace ccl::inline v1::detail {
@@ -30,23 +30,22 @@ struct HostJob {
 /// receives from one peer; and none of these lines holds up another. One thread at a time.
 class HostEngine {
  public:
-  /// `in_memory` says that every link of every rank is.
-  HostEngine(Membership& membership, const Plan& plan, bool in_memory, LinkTable::Connect connect)
+  HostEngine(Membership& membership, const Routing& routing, Carriers carriers,
+             LinkTable::Connect connect)
       : membership_{membership},
         control_{membership.control},
-        rings_{plan.rings()},
-        thresholds_{thresholds(membership.config, control_.size(), in_memory)},
-        links_{control_.size(), transfer_channels + plan.trees(),
-               in_memory ? memory_slice : network_slice, largest_reducible_element,
+        chooser_{{routing.terrain, host_costs(routing.terrain, carriers), membership.config}},
+        links_{control_.size(), transfer_channels + routing.plan.trees(),
+               std::max(host_slice(routing.terrain, carriers), largest_reducible_element),
                std::move(connect)},
-        completed_{plan.first_count} {
-    for (int lane = 0; lane < plan.trees(); ++lane) {
-      places_.push_back(plan.place(control_.rank(), lane));
+        completed_{routing.plan.first_count} {
+    for (int lane = 0; lane < routing.plan.trees(); ++lane) {
+      places_.push_back(routing.plan.place(control_.rank(), lane));
     }
   }
 
   [[nodiscard]] const Doorbell& doorbell() const { return control_.doorbell(); }
-  [[nodiscard]] const Thresholds& thresholds() const { return thresholds_; }
+  [[nodiscard]] const CostModel& model() const { return chooser_.model(); }
   [[nodiscard]] std::uint32_t completed_calls() const {
     return completed_.load(std::memory_order_relaxed);
   }
@@ -104,10 +103,6 @@ class HostEngine {
   }
 
  private:
-  /// Small enough that a slice is still in the cache when it is read. Only a larger element takes
-  /// more.
-  static constexpr std::size_t memory_slice = 32 << 10;
-  static constexpr std::size_t network_slice = 256 << 10;
   static_assert(Link::window >= schedule_window);
   /// One each way, so that a receive never waits for a send to drain.
   static constexpr int transfer_channels = 2;
@@ -125,18 +120,6 @@ class HostEngine {
     const Line* line = nullptr;
     int peer = -1;
   };
-
-  static Thresholds thresholds(const Config& config, int size, bool in_memory) {
-    constexpr int most_direct_peers = 16;
-    return {.size = size,
-            .forced = config.algo.value_or(Algorithm::automatic),
-            .reproducible = config.reproducible.value_or(false),
-            .all_pairs = in_memory && size <= most_direct_peers,
-            // Two ranks send the same bytes either way. In two hops each folds only half, which
-            // counts where the link costs less than that.
-            .one_hop_bytes = in_memory ? 8U << 10 : (size == 2 ? ~std::uint64_t{0} : 64U << 10),
-            .ring_hop_bytes = in_memory ? 16U << 10 : 64U << 10};
-  }
 
   Line& transfer_line(const Call& call) {
     for (Line& line : transfers_) {
@@ -182,7 +165,7 @@ class HostEngine {
 
   void start(Line& line) {
     Call& call = line.first->call;
-    const Pattern pattern = choose_pattern(call, thresholds_);
+    const Choice choice = chooser_.choose(call);
     int channel = transfer_channels;
     if (call.is_transfer()) {
       channel = call.peer != control_.rank() && call.sends == (control_.rank() < call.peer) ? 1 : 0;
@@ -192,19 +175,10 @@ class HostEngine {
     membership_.diagnosis.journals().host.record(call.signature, !call.is_transfer(), call.peer,
                                                  call.sends, call.where);
     if (membership_.log.enabled(LogLevel::trace)) {
-      membership_.log.trace("host {}", describe(call, pattern));
+      membership_.log.trace("host {}", describe(call, choice.pattern));
     }
-    const auto lanes = static_cast<std::size_t>(lanes_for(call, pattern));
-    line.operation.start(call, line.first->reducer, pattern, std::span{places_}.first(lanes),
-                         links_, channel);
+    line.operation.start(call, line.first->reducer, choice, places_, links_, channel);
     line.started = line.moved = true;
-  }
-
-  [[nodiscard]] int lanes_for(const Call& call, Pattern pattern) const {
-    constexpr std::uint64_t worth_splitting = 4096;
-    if (call.signature.bytes() < worth_splitting) return 1;
-    if (pattern == Pattern::tree_all_reduce) return static_cast<int>(places_.size());
-    return algorithm_of(pattern) == Algorithm::ring ? rings_ : 1;
   }
 
   static Sighting sighting(const Call& call) {
@@ -256,9 +230,9 @@ class HostEngine {
 
   Membership& membership_;
   ControlPlane& control_;
-  int rings_;
+
   std::vector<Place> places_;
-  Thresholds thresholds_;
+  Chooser chooser_;
   LinkTable links_;
   std::atomic<std::uint32_t> completed_;
   Line collectives_;

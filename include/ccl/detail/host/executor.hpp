@@ -15,10 +15,10 @@ namespace ccl::inline v1::detail {
 /// asynchronous call until the engine is idle again, when it is a thread of its own.
 class HostExecutor {
  public:
-  HostExecutor(Membership& membership, const Plan& plan, bool in_memory, bool crowded,
+  HostExecutor(Membership& membership, const Routing& routing, Carriers carriers, bool crowded,
                LinkTable::Connect connect)
       : control_{membership.control},
-        engine_{membership, plan, in_memory, std::move(connect)},
+        engine_{membership, routing, carriers, std::move(connect)},
         crowded_{crowded} {}
   HostExecutor(const HostExecutor&) = delete;
   HostExecutor& operator=(const HostExecutor&) = delete;

@@ -24,18 +24,11 @@ class LinkTable {
     Link* operator[](int peer) const { return links[static_cast<std::size_t>(peer)].get(); }
   };
 
-  LinkTable(int size, int channels, std::size_t usual_payload, std::size_t largest_element,
-            Connect connect)
+  LinkTable(int size, int channels, std::size_t largest_payload, Connect connect)
       : size_{size},
-        usual_payload_{usual_payload},
-        largest_payload_{std::max(usual_payload, largest_element)},
+        largest_payload_{largest_payload},
         connect_{std::move(connect)},
         rows_(static_cast<std::size_t>(channels)) {}
-
-  /// How much a message carries of data that must be cut at multiples of `granule`.
-  [[nodiscard]] std::size_t payload(std::size_t granule) const {
-    return std::max(usual_payload_, granule);
-  }
 
   Row& row(int channel) {
     Row& row = rows_[static_cast<std::size_t>(channel)];
@@ -52,7 +45,7 @@ class LinkTable {
 
  private:
   int size_;
-  std::size_t usual_payload_;
+
   std::size_t largest_payload_;
   Connect connect_;
   std::vector<Row> rows_;

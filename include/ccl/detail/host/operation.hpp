@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "../schedule/call.hpp"
+#include "../topo/cost_model.hpp"
 #include "link_table.hpp"
 #include "reducer.hpp"
 
@@ -33,18 +33,19 @@ class HostOperation {
  public:
   /// Lane i runs at `places[i]`, over the links of channel `first_channel + i`. The arguments must
   /// outlive the operation.
-  void start(const Call& call, const Reducer& reducer, Pattern pattern,
+  void start(const Call& call, const Reducer& reducer, const Choice& choice,
              std::span<const Place> places, LinkTable& links, int first_channel) {
     call_ = &call;
     reducer_ = &reducer;
     rank_ = places[0].rank;
     sign(call.signature);
-    const int lanes = static_cast<int>(places.size());
-    slicing_ = slice_call(call, pattern, places[0].size,
-                          {lanes, reducer.granule, links.payload(reducer.granule)});
+    const Pattern pattern = choice.pattern;
+    slicing_ = slice_call(
+        call, pattern, places[0].size,
+        {choice.lanes, reducer.granule, larger<std::uint64_t>(choice.chunk, reducer.granule)});
     operands_.resize(static_cast<std::size_t>(places[0].size) + 1);
     lanes_.clear();
-    for (const Place& place : places) {
+    for (const Place& place : places.first(static_cast<std::size_t>(choice.lanes))) {
       const int index = static_cast<int>(lanes_.size());
       connect(call.schedule(pattern), place, links, first_channel + index);
       lanes_.emplace_back(call.schedule(pattern), place, slicing_.rounds,

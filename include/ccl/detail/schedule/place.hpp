@@ -1,5 +1,7 @@
 #pragma once
 
+#include "step.hpp"
+
 namespace ccl::inline v1::detail {
 
 /// A rank's neighbours in one lane of a plan; -1 where there is none.
@@ -14,9 +16,11 @@ struct Place {
   int next = -1;
 
   int parent = -1;
-  int first_child = -1;
-  int second_child = -1;
+  Peers children{};
   int depth = 0;
+  /// The rank that has no parent.
+  int top = 0;
+  bool next_is_leaf = false;
 };
 
 }  // namespace ccl::inline v1::detail

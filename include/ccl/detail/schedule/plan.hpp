@@ -1,86 +1,99 @@
 #pragma once
 
-#include <algorithm>
-#include <cstddef>
 #include <cstdint>
-#include <string>
 #include <vector>
 
-#include "../base/text.hpp"
+#include "../base/lists.hpp"
 #include "binary_tree.hpp"
 #include "place.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// The routes of a communicator, the same on every rank. A channel is an order of all ranks, which
-/// gives one ring and two trees. A call splits its data over lanes that run independently: lane i
-/// follows the i-th ring or tree, starting over when there are more lanes than those.
+/// The routes of a communicator, the same on every rank. A channel is an order of all ranks that
+/// visits the nodes one by one. It gives one ring and two trees. A call splits its data over lanes
+/// that run independently: lane i follows the i-th ring or tree, starting over when there are more
+/// lanes than those.
+///
+/// A tree goes level by level: each node's ranks hang from its head, and the heads form a binary
+/// tree.
 struct Plan {
   std::vector<std::vector<int>> channels;
   /// Where the counts of calls and device messages start. Tests start them just short of wrapping.
   std::uint32_t first_count = 0;
+  /// Each rank's node, and where each node starts in a channel, with the end. Both may be empty for
+  /// one node.
+  std::vector<int> node_of{};
+  std::vector<int> node_starts{};
+  /// Within a node, trees are chains along the ring, since other pairs have worse links.
+  bool chains = false;
+  /// Rings pass through every other node backward, and so leave one node and enter the next by
+  /// NICs of the same number, which clusters put on one switch.
+  bool alternates = false;
 
-  [[nodiscard]] int rings() const { return static_cast<int>(channels.size()); }
+  [[nodiscard]] int size() const { return count_of(channels.front()); }
+  [[nodiscard]] int rings() const { return count_of(channels); }
   [[nodiscard]] int trees() const { return 2 * rings(); }
+  [[nodiscard]] int nodes() const { return node_of.empty() ? 1 : count_of(node_starts) - 1; }
+  [[nodiscard]] bool runs_backward(int node) const { return alternates && node % 2 == 1; }
 
   /// It points into the plan.
-  [[nodiscard]] Place place(int rank, int lane) const {
-    const std::vector<int>& ring = channels[static_cast<std::size_t>(lane % rings())];
-    const std::vector<int>& order = channels[static_cast<std::size_t>(lane / 2 % rings())];
-    const int size = static_cast<int>(ring.size());
-    const int in_ring = position_in(ring, rank);
-    const int in_tree = position_in(order, rank);
-    const BinaryTree tree{size, lane % 2 == 1};
-    return {.rank = rank,
-            .size = size,
-            .ring = ring.data(),
-            .ring_position = in_ring,
-            .previous = rank_at(ring, (in_ring + size - 1) % size),
-            .next = rank_at(ring, (in_ring + 1) % size),
-            .parent = rank_at(order, tree.parent(in_tree)),
-            .first_child = rank_at(order, tree.left_child(in_tree)),
-            .second_child = rank_at(order, tree.right_child(in_tree)),
-            .depth = tree.depth(in_tree)};
-  }
-
-  /// The rings, and the trees as `rank` sees them.
-  [[nodiscard]] std::string describe(int rank) const {
-    std::string out;
-    for (int ring = 0; ring < rings(); ++ring) {
-      out += text("ring ", ring, ":");
-      for (const int member : channels[static_cast<std::size_t>(ring)]) out += text(" ", member);
-      out += "\n";
-    }
-    const auto name = [](int other) { return other < 0 ? "none" : text(other); };
-    for (int tree = 0; tree < trees(); ++tree) {
-      const Place own = place(rank, tree);
-      out += text("tree ", tree, ": parent ", name(own.parent), ", children ",
-                  name(own.first_child), " and ", name(own.second_child), "\n");
-    }
-    return out;
+  [[nodiscard, gnu::cold]] Place place(int rank, int lane) const {
+    const std::vector<int>& ring = item(channels, lane % rings());
+    const bool second = lane / rings() % 2 == 1;
+    Place place = in_tree(rank, ring, second);
+    place.ring = ring.data();
+    place.previous = item(ring, (place.ring_position + size() - 1) % size());
+    place.next = item(ring, (place.ring_position + 1) % size());
+    place.next_is_leaf = in_tree(place.next, ring, second).children.count() == 0;
+    return place;
   }
 
  private:
-  static int position_in(const std::vector<int>& order, int rank) {
-    return static_cast<int>(std::find(order.begin(), order.end(), rank) - order.begin());
+  /// One node's ranks, numbered in the order of a tree.
+  struct Members {
+    const int* ranks;
+    int count;
+    bool backward;
+
+    [[nodiscard]] int operator[](int index) const {
+      return index < 0 || index >= count ? -1 : ranks[backward ? count - 1 - index : index];
+    }
+  };
+
+  /// The second tree has its heads at the other end, where the ring leaves the node.
+  [[nodiscard]] Members members(int node, const std::vector<int>& ring, bool second) const {
+    if (node < 0) return {nullptr, 0, false};
+    if (nodes() == 1) return {ring.data(), size(), second && chains};
+    const int start = item(node_starts, node);
+    return {ring.data() + start, item(node_starts, node + 1) - start,
+            second != runs_backward(node)};
   }
-  static int rank_at(const std::vector<int>& order, int position) {
-    return position < 0 ? -1 : order[static_cast<std::size_t>(position)];
+
+  [[nodiscard]] Place in_tree(int rank, const std::vector<int>& ring, bool second) const {
+    const int node = node_of.empty() ? 0 : item(node_of, rank);
+    const Members own = members(node, ring, second);
+    int position = 0;
+    while (own.ranks[position] != rank) ++position;
+    const int index = own.backward ? own.count - 1 - position : position;
+    const BinaryTree within{own.count, second && nodes() == 1};
+    const BinaryTree between{nodes(), second};
+    const auto head = [&](int of) { return members(of, ring, second)[chains ? 0 : within.top()]; };
+
+    Place place{.rank = rank,
+                .size = size(),
+                .ring_position = static_cast<int>(own.ranks - ring.data()) + position,
+                .parent = own[chains ? index - 1 : within.parent(index)],
+                .depth = between.depth(node) + (chains ? index : within.depth(index)),
+                .top = head(between.top())};
+    if (place.parent < 0) {
+      place.parent = head(between.parent(node));
+      place.children.add(head(between.left_child(node)));
+      place.children.add(head(between.right_child(node)));
+    }
+    place.children.add(chains ? -1 : own[within.left_child(index)]);
+    place.children.add(own[chains ? index + 1 : within.right_child(index)]);
+    return place;
   }
 };
-
-/// One channel that visits the hosts one by one, so that a ring enters and leaves each once.
-/// `host_of` numbers the hosts from 0.
-inline Plan plan_by_host(const std::vector<int>& host_of) {
-  std::vector<std::vector<int>> members(host_of.size());
-  for (std::size_t rank = 0; rank < host_of.size(); ++rank) {
-    members[static_cast<std::size_t>(host_of[rank])].push_back(static_cast<int>(rank));
-  }
-  std::vector<int> order;
-  for (const std::vector<int>& ranks : members) {
-    for (const int rank : ranks) order.push_back(rank);
-  }
-  return {{order}};
-}
 
 }  // namespace ccl::inline v1::detail

@@ -22,6 +22,7 @@ CCL_HOST_DEVICE constexpr Program greeted(const Place& place, int index, const P
   return {steps,
           {.from = Peers::of(index > 0 && only_sends && !alone ? place.previous : -1),
            .to = Peers::of(index == 0 && next_only_sends && !alone ? place.next : -1),
+           .lag = index > 0 ? inner.step.lag : 0,
            .greeting = true}};
 }
 

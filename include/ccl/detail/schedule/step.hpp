@@ -6,19 +6,23 @@
 
 namespace ccl::inline v1::detail {
 
-/// Up to two named ranks, or every rank but one's own.
+/// Up to three named ranks, or every rank but one's own.
 class Peers {
  public:
   constexpr Peers() = default;
 
   /// A negative rank is left out.
-  CCL_HOST_DEVICE static constexpr Peers of(int first, int second = -1) {
-    if (first < 0) return {second < 0 ? 0 : 1, second, -1, false};
-    return {second < 0 ? 1 : 2, first, second, false};
-  }
+  CCL_HOST_DEVICE static constexpr Peers of(int rank) { return {rank < 0 ? 0 : 1, rank, false}; }
 
   CCL_HOST_DEVICE static constexpr Peers all_but(int rank, int size) {
-    return {size - 1, rank, -1, true};
+    return {size - 1, rank, true};
+  }
+
+  /// Names one more rank, unless it is negative.
+  constexpr void add(int rank) {
+    if (rank < 0) return;
+    (count_ == 0 ? first_ : (count_ == 1 ? second_ : third_)) = rank;
+    ++count_;
   }
 
   [[nodiscard]] CCL_HOST_DEVICE constexpr int count() const { return count_; }
@@ -26,25 +30,26 @@ class Peers {
 
   /// Everyone is listed from the next rank on, so that ranks do not all turn to rank 0 first.
   CCL_HOST_DEVICE constexpr int operator[](int index) const {
-    if (!everyone_) return index == 0 ? first_ : second_;
+    if (!everyone_) return index == 0 ? first_ : (index == 1 ? second_ : third_);
     const int rank = first_ + 1 + index;
     return rank > count_ ? rank - count_ - 1 : rank;
   }
 
   /// The inverse of `operator[]`, or -1.
   [[nodiscard]] CCL_HOST_DEVICE constexpr int index_of(int rank) const {
-    if (!everyone_) return rank == first_ ? 0 : (rank == second_ ? 1 : -1);
+    if (!everyone_) return rank == first_ ? 0 : (rank == second_ ? 1 : (rank == third_ ? 2 : -1));
     if (rank > count_) return -1;
     return rank < first_ ? rank + count_ - first_ : rank - first_ - 1;
   }
 
  private:
-  CCL_HOST_DEVICE constexpr Peers(int count, int first, int second, bool everyone)
-      : count_{count}, first_{first}, second_{second}, everyone_{everyone} {}
+  CCL_HOST_DEVICE constexpr Peers(int count, int first, bool everyone)
+      : count_{count}, first_{first}, everyone_{everyone} {}
 
   int count_ = 0;
   int first_ = -1;
   int second_ = -1;
+  int third_ = -1;
   bool everyone_ = false;
 };
 

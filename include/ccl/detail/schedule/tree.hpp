@@ -1,13 +1,12 @@
 #pragma once
 
-#include "binary_tree.hpp"
 #include "program.hpp"
 
 namespace ccl::inline v1::detail {
 
 /// Contributions climb to the top of the lane's tree, and the result comes back down.
 CCL_HOST_DEVICE constexpr Program tree_all_reduce(const Place& place, int index) {
-  const Peers children = Peers::of(place.first_child, place.second_child);
+  const Peers& children = place.children;
   const Peers parent = Peers::of(place.parent);
   if (place.parent < 0) {
     return {1, {.from = children, .to = children, .load = true, .store = true, .finish = true}};
@@ -17,55 +16,40 @@ CCL_HOST_DEVICE constexpr Program tree_all_reduce(const Place& place, int index)
   return {2, {.from = parent, .to = children, .store = true, .lag = 2 * place.depth}};
 }
 
-/// A tree over the ranks in their own order, turned so that `root` is on top.
-class RootedTree {
- public:
-  CCL_HOST_DEVICE constexpr RootedTree(int size, int root)
-      : tree_{size, false}, size_{size}, root_{root} {}
-
-  [[nodiscard]] CCL_HOST_DEVICE constexpr Peers parent(int rank) const {
-    return Peers::of(rank_at(tree_.parent(position_of(rank))));
-  }
-
-  [[nodiscard]] CCL_HOST_DEVICE constexpr Peers children(int rank) const {
-    const int position = position_of(rank);
-    return Peers::of(rank_at(tree_.right_child(position)), rank_at(tree_.left_child(position)));
-  }
-
- private:
-  [[nodiscard]] CCL_HOST_DEVICE constexpr int position_of(int rank) const {
-    return rank < root_ ? rank - root_ + size_ : rank - root_;
-  }
-  [[nodiscard]] CCL_HOST_DEVICE constexpr int rank_at(int position) const {
-    if (position < 0) return -1;
-    return position + root_ < size_ ? position + root_ : position + root_ - size_;
-  }
-
-  BinaryTree tree_;
-  int size_;
-  int root_;
-};
-
+/// The root hands its data to the top of the tree, from where it comes down to all.
 CCL_HOST_DEVICE constexpr Program tree_broadcast(const Place& place, int root, int index) {
-  const RootedTree tree{place.size, root};
-  const bool is_root = place.rank == root;
-  const Step step{.from = tree.parent(place.rank),
-                  .to = tree.children(place.rank),
-                  .load = is_root,
-                  .store = true};
-  return greeted(place, index, {1, step}, is_root, place.next == root);
+  const bool is_top = place.parent < 0;
+  const bool starts = is_top && place.rank == root;
+  Program inner{1,
+                {.from = Peers::of(starts ? -1 : (is_top ? root : place.parent)),
+                 .to = place.children,
+                 .load = starts,
+                 .store = true}};
+  if (place.rank == root && !is_top) {
+    inner.steps = 2;
+    inner.step.lag = place.depth + 1;
+    if (index == 1) inner.step = {.to = Peers::of(place.top), .load = true};
+  }
+  return greeted(place, index, inner, starts, place.next == root && root == place.top);
 }
 
+/// Contributions climb to the top of the tree, which hands the result to the root.
 CCL_HOST_DEVICE constexpr Program tree_reduce(const Place& place, int root, int index) {
-  const RootedTree tree{place.size, root};
+  const bool is_top = place.parent < 0;
   const bool is_root = place.rank == root;
-  const Step step{.from = tree.children(place.rank),
-                  .to = tree.parent(place.rank),
-                  .load = true,
-                  .store = is_root,
-                  .finish = is_root};
-  return greeted(place, index, {1, step}, step.from.count() == 0,
-                 tree.children(place.next).count() == 0);
+  Program inner{1,
+                {.from = place.children,
+                 .to = Peers::of(is_top ? (is_root ? -1 : root) : place.parent),
+                 .load = true,
+                 .store = is_top && is_root,
+                 .finish = is_top}};
+  if (is_root && !is_top) {
+    inner.steps = 2;
+    if (index > 1)
+      inner.step = {.from = Peers::of(place.top), .store = true, .lag = place.depth + 1};
+  }
+  return greeted(place, index, inner, place.children.count() == 0 && !is_root,
+                 place.next_is_leaf && place.next != root);
 }
 
 }  // namespace ccl::inline v1::detail

@@ -1,0 +1,174 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "../control/membership.hpp"
+#include "../topo/node_router.hpp"
+#include "../topo/routing.hpp"
+#include "../topo/seating.hpp"
+#include "../topo/survey.hpp"
+#include "../topo/topology_file.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Gives a joining rank its routing. The first rank of each node looks at the machine and routes
+/// that node, and every rank joins what they tell into the same plan.
+class Planning {
+ public:
+  using ReadGpus = std::vector<XmlElement> (*)();
+
+  /// Before the ranks meet, so that a bad file is this rank's error.
+  [[gnu::cold]] MaybeError read_file(const Config& config, Card& card) {
+    if (!config.topo_file) return {};
+    Result<XmlElement> system = read_topology_file(*config.topo_file);
+    if (!system) return system.error();
+    file_ = std::move(*system);
+    card.topology_file = *config.topo_file;
+    card.topology_digest = siphash({}, bytes_of(write_xml(file_)));
+    return {};
+  }
+
+  /// After they have met. Every rank comes to the same error.
+  [[gnu::cold]] MaybeError find_nodes(const std::vector<Card>& cards) {
+    for (int rank = 0; rank < count_of(cards); ++rank) {
+      const Card& card = item(cards, rank);
+      int node = count_of(leaders_) - 1;
+      while (node >= 0 && item(cards, item(leaders_, node)).peer.host != card.peer.host) --node;
+      if (node < 0) leaders_.push_back(rank);
+      node_of_.push_back(node < 0 ? count_of(leaders_) - 1 : node);
+      const int leader = item(leaders_, node_of_.back());
+      if (card.topology_digest == item(cards, leader).topology_digest) continue;
+      const auto file = [&](int of) {
+        const std::string& path = item(cards, of).topology_file;
+        return text("rank ", of, " has CCL_TOPO_FILE=", path.empty() ? "(unset)" : path);
+      };
+      return Error{
+          Errc::mismatch,
+          text("ranks of one host disagree on its topology: ", file(leader), ", but ", file(rank)),
+          rank};
+    }
+    return {};
+  }
+
+  [[nodiscard]] bool is_leader(int rank) const {
+    return item(leaders_, item(node_of_, rank)) == rank;
+  }
+  [[nodiscard]] bool has_several_nodes() const { return leaders_.size() > 1; }
+
+  /// On a leader. `nics` names those that the transport can use.
+  [[gnu::cold]] Result<NodeRoutes> route_node(const Membership& membership,
+                                              const std::vector<std::string>& nics,
+                                              ReadGpus read_gpus) {
+    const Config& config = membership.config;
+    std::vector<int> members;
+    std::vector<Occupant> ranks;
+    bool spread = false;
+    for (int rank = 0; rank < count_of(node_of_); ++rank) {
+      const Card& card = membership.card(rank);
+      if (card.peer.host != membership.self.host) continue;
+      members.push_back(rank);
+      ranks.push_back({canonical_bus_id(card.peer.pci_bus_id), card.cpus});
+      spread = spread ||
+               (ranks.back().bus_id.empty() ? card.cpus != membership.card(members.front()).cpus
+                                            : ranks.back().bus_id != ranks.front().bus_id);
+    }
+    const bool dumps = config.topo_dump_file && members.front() == 0;
+    // Reading sysfs and starting NVML would take longer than all the rest of joining.
+    if (!spread && !dumps && !has_several_nodes() && !config.topo_file) return in_one_place(ranks);
+
+    const std::string path = config.topo_file.value_or("the detected topology");
+    const bool is_foreign = config.topo_file && seat_as_stand_ins(path, ranks);
+    std::vector<XmlElement> gpus;
+    if (!is_foreign && read_gpus != nullptr && (spread || dumps)) gpus = read_gpus();
+    for (const Occupant& rank : ranks) {
+      if (!rank.bus_id.empty()) gpus.push_back({"pci", {{"busid", rank.bus_id}}, {{"gpu"}}});
+    }
+    XmlElement system = file_;
+    if (!is_foreign)
+      system = Survey::complete(file_, Sysfs{config.sysfs_root.value_or("/sys")}, gpus, nics);
+    const Result<Machine> machine = MachineBuilder::build(system, path);
+    if (!machine) return machine.error();
+
+    std::vector<int> places;
+    for (const Occupant& rank : ranks) {
+      const int gpu = machine->find(DeviceKind::gpu, rank.bus_id);
+      if (gpu >= 0 && dumps) number_gpu(system, rank.bus_id, item(members, count_of(places)));
+      places.push_back(gpu >= 0 ? gpu : nearest_cpu(*machine, rank.cpus));
+    }
+    if (dumps) {
+      if (MaybeError error = write_file(*config.topo_dump_file, write_xml(system))) return *error;
+    }
+    NodeRoutes routes =
+        NodeRouter::run(*machine, places, ports_named(*machine, nics), !has_several_nodes());
+    if (is_foreign) {
+      routes.warnings.push_back(
+          text("the GPUs in ", path, " are not the ranks' own, so the ranks stand in for them"));
+    } else if (has_several_nodes() && !config.ib_disable.value_or(false)) {
+      warn_of_unused_rdma(*machine, nics, routes);
+    }
+    return routes;
+  }
+
+  /// `news` has the encoded routes of each leader.
+  [[gnu::cold]] Routing join(const std::vector<Bytes>& news, int rank) {
+    std::vector<NodeRoutes> kinds;
+    kinds.reserve(leaders_.size());
+    std::vector<const NodeRoutes*> nodes;
+    const Bytes* previous = nullptr;
+    for (const int leader : leaders_) {
+      if (previous == nullptr || *previous != item(news, leader))
+        kinds.push_back(decode_routes(item(news, leader)));
+      previous = &item(news, leader);
+      nodes.push_back(&kinds.back());
+    }
+    return ClusterRouter::run(node_of_, nodes, rank);
+  }
+
+ private:
+  static NodeRoutes in_one_place(const std::vector<Occupant>& ranks) {
+    const std::string& gpu = ranks.front().bus_id;
+    NodeRoutes routes{.seat_of = std::vector<int>(ranks.size())};
+    routes.seats.push_back({gpu.empty() ? "the same CPUs" : "GPU " + gpu});
+    routes.seats.back().hops.emplace_back();
+    routes.rings.rings.emplace_back().seats.push_back(0);
+    routes.rings.bandwidth = unlimited_bandwidth;
+    return routes;
+  }
+
+  bool seat_as_stand_ins(const std::string& path, std::vector<Occupant>& ranks) const {
+    const std::vector<std::string> gpus = stand_ins(*MachineBuilder::build(file_, path), ranks);
+    for (std::size_t index = 0; index < gpus.size(); ++index) ranks[index].bus_id = gpus[index];
+    return !gpus.empty();
+  }
+
+  /// NCCL leaves out a GPU that has no rank.
+  static void number_gpu(XmlElement& system, const std::string& bus_id, int rank) {
+    for (XmlElement& gpu : Survey::find_pci(system, bus_id)->children) {
+      if (gpu.name == "gpu") gpu.set("rank", text(rank));
+    }
+  }
+
+  static void warn_of_unused_rdma(const Machine& machine, const std::vector<std::string>& nics,
+                                  NodeRoutes& routes) {
+    std::string idle;
+    for (const int port : machine.ports) {
+      if (!machine[port].rdma || machine[port].assumed) continue;
+      if (index_of(nics, machine[port].name) >= 0) return;
+      if (idle.empty()) idle = machine[port].name;
+    }
+    if (idle.empty()) return;
+    routes.warnings.push_back(
+        text("the RDMA device ", idle,
+             " is active but unused; it takes a stack with Verbs, such as ccl::RdmaStack"));
+  }
+
+  XmlElement file_;
+  std::vector<int> node_of_;
+  /// The first rank of each node.
+  std::vector<int> leaders_;
+};
+
+}  // namespace ccl::inline v1::detail

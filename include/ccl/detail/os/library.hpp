@@ -1,0 +1,42 @@
+#pragma once
+
+#include <dlfcn.h>
+
+#include <memory>
+#include <string>
+
+#include "../../result.hpp"
+#include "../base/text.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// A shared library that was loaded at run time.
+class Library {
+ public:
+  Library() = default;
+
+  /// Its code stays mapped, since vendors' libraries leave threads and exit handlers behind.
+  [[gnu::cold]] static Result<Library> open(const std::string& name) {
+    Library library;
+    library.handle_.reset(::dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE));
+    if (library.handle_) return library;
+    const char* const cause = ::dlerror();
+    return Error{Errc::system, cause != nullptr ? cause : name};
+  }
+
+  /// Sets `target` to a function or a variable of the library, or to null. Returns which.
+  template <class T>
+  bool find(T*& target, const char* name) const {
+    target = reinterpret_cast<T*>(::dlsym(handle_.get(), name));
+    return target != nullptr;
+  }
+
+ private:
+  struct Close {
+    void operator()(void* handle) const noexcept { ::dlclose(handle); }
+  };
+
+  std::unique_ptr<void, Close> handle_;
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string_view>
+
+#include "../base/words.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// `setting` lists `name[:port[:...]]` between commas. Names are prefixes; a leading ^ excludes
+/// them, and = makes them exact. A `port` of 0 stands for any of the device's.
+[[gnu::cold]] inline bool hca_matches(std::string_view setting, std::string_view name,
+                                      int port = 0) {
+  if (setting.empty()) return true;
+  const bool excluding = setting.starts_with('^');
+  if (excluding) setting.remove_prefix(1);
+  const bool exact = setting.starts_with('=');
+  if (exact) setting.remove_prefix(1);
+  const auto take = [](std::string_view& words, char separator) {
+    const std::string_view first = words.substr(0, words.find(separator));
+    words.remove_prefix(first.size() == words.size() ? first.size() : first.size() + 1);
+    return trimmed(first);
+  };
+  while (!setting.empty()) {
+    std::string_view entry = take(setting, ',');
+    const std::string_view prefix = take(entry, ':');
+    const auto number = parse_digits(take(entry, ':'));
+    const bool is_named = !prefix.empty() && (exact ? name == prefix : name.starts_with(prefix));
+    if (is_named && (!number || (port == 0 ? !excluding : *number == port))) return !excluding;
+  }
+  return excluding;
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,206 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "../os/library.hpp"
+#include "bus_id.hpp"
+#include "machine.hpp"
+#include "xml.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// The part of NVIDIA's management library that tells how GPUs are wired. Each function returns 0
+/// on success, and may be null in an old driver.
+struct Nvml {
+  using Gpu = void*;
+
+  struct PciInfo {
+    std::array<char, 16> short_bus_id;
+    unsigned domain;
+    unsigned bus;
+    unsigned device;
+    unsigned device_and_vendor;
+    unsigned subsystem;
+    std::array<char, 32> bus_id;
+  };
+
+  struct Field {
+    unsigned id;
+    unsigned scope;
+    std::array<std::int64_t, 2> times;
+    int type;
+    int status;
+    /// The first half of a union.
+    unsigned value;
+    unsigned rest;
+  };
+
+  enum FieldId : unsigned { nvlink_state = 165, c2c_links = 170, c2c_state = 171, c2c_speed = 172 };
+  enum RemoteType : int { remote_gpu = 0, remote_cpu = 1, remote_switch = 2 };
+
+  int (*count)(unsigned*) = nullptr;
+  int (*handle)(unsigned, Gpu*) = nullptr;
+  int (*pci)(Gpu, PciInfo*) = nullptr;
+  int (*name)(Gpu, char*, unsigned) = nullptr;
+  int (*capability)(Gpu, int*, int*) = nullptr;
+  int (*generation)(Gpu, unsigned*) = nullptr;
+  int (*width)(Gpu, unsigned*) = nullptr;
+  int (*link_state)(Gpu, unsigned, int*) = nullptr;
+  int (*link_target)(Gpu, unsigned, PciInfo*) = nullptr;
+  int (*link_target_type)(Gpu, unsigned, int*) = nullptr;
+  int (*peer_status)(Gpu, Gpu, int, int*) = nullptr;
+  int (*fields)(Gpu, int, Field*) = nullptr;
+};
+
+/// Describes each GPU as a <pci> with its <gpu>.
+class NvmlReader {
+ public:
+  /// Empty where there is no NVML.
+  [[gnu::cold]] static std::vector<XmlElement> read_installed() {
+    const Result<Library> library = Library::open("libnvidia-ml.so.1");
+    int (*start)() = nullptr;
+    int (*stop)() = nullptr;
+    if (!library || !library->find(start, "nvmlInit_v2") || !library->find(stop, "nvmlShutdown") ||
+        start() != 0) {
+      return {};
+    }
+    const auto shut_down = [](int (**function)()) { (*function)(); };
+    const std::unique_ptr<int (*)(), decltype(shut_down)> session{&stop, shut_down};
+    Nvml nvml;
+    library->find(nvml.count, "nvmlDeviceGetCount_v2");
+    library->find(nvml.handle, "nvmlDeviceGetHandleByIndex_v2");
+    library->find(nvml.pci, "nvmlDeviceGetPciInfo_v3");
+    library->find(nvml.name, "nvmlDeviceGetName");
+    library->find(nvml.capability, "nvmlDeviceGetCudaComputeCapability");
+    library->find(nvml.generation, "nvmlDeviceGetMaxPcieLinkGeneration");
+    library->find(nvml.width, "nvmlDeviceGetCurrPcieLinkWidth");
+    library->find(nvml.link_state, "nvmlDeviceGetNvLinkState");
+    library->find(nvml.link_target, "nvmlDeviceGetNvLinkRemotePciInfo_v2");
+    library->find(nvml.link_target_type, "nvmlDeviceGetNvLinkRemoteDeviceType");
+    library->find(nvml.peer_status, "nvmlDeviceGetP2PStatus");
+    library->find(nvml.fields, "nvmlDeviceGetFieldValues");
+    return read(nvml);
+  }
+
+  [[gnu::cold]] static std::vector<XmlElement> read(const Nvml& nvml) {
+    NvmlReader reader{nvml};
+    unsigned count = 0;
+    if (!ask(nvml.count, &count)) return {};
+    for (unsigned index = 0; index < count; ++index) {
+      Found gpu{index};
+      if (ask(nvml.handle, index, &gpu.handle) && ask(nvml.pci, gpu.handle, &gpu.pci))
+        reader.gpus_.push_back(gpu);
+    }
+    std::vector<XmlElement> described;
+    for (const Found& gpu : reader.gpus_) described.push_back(reader.describe(gpu));
+    return described;
+  }
+
+ private:
+  static constexpr unsigned most_links = 36;
+
+  struct Found {
+    unsigned index;
+    Nvml::Gpu handle = nullptr;
+    Nvml::PciInfo pci{};
+  };
+
+  explicit NvmlReader(const Nvml& nvml) : nvml_{nvml} {}
+
+  template <class Function, class... Arguments>
+  static bool ask(Function* function, Arguments... arguments) {
+    return function != nullptr && function(arguments...) == 0;
+  }
+
+  static std::string bus_id_of(const Nvml::PciInfo& pci) {
+    return canonical_bus_id(pci.bus_id.data());
+  }
+
+  [[nodiscard]] XmlElement describe(const Found& found) const {
+    XmlElement pci{"pci"};
+    pci.set("busid", bus_id_of(found.pci)).set("class", "0x030200").set("vendor", "0x10de");
+    pci.set("device", "0x" + hexadecimal(found.pci.device_and_vendor >> 16, 4));
+    unsigned number = 0;
+    if (ask(nvml_.generation, found.handle, &number) && number >= 1 && number <= 7) {
+      pci.set("link_speed", number < 3 ? (number == 1 ? "2.5 GT/s PCIe" : "5.0 GT/s PCIe")
+                                       : text(1U << number, ".0 GT/s PCIe"));
+    }
+    if (ask(nvml_.width, found.handle, &number) && number <= 32)
+      pci.set("link_width", text(number));
+    XmlElement& gpu = pci.add("gpu").set("dev", text(found.index));
+    int major = 0;
+    int minor = 0;
+    if (ask(nvml_.capability, found.handle, &major, &minor))
+      gpu.set("sm", text(10 * major + minor));
+    std::array<char, 97> name{};
+    if (ask(nvml_.name, found.handle, name.data(), 96U)) gpu.set("name", name.data());
+    gpu.set("gdr", "1");
+    for (unsigned link = 0; link < most_links; ++link) add_nvlink(gpu, found.handle, link);
+    add_link_to_cpu(gpu, found.handle);
+    for (const Found& other : gpus_) {
+      constexpr int writes = 1;
+      int status = 0;
+      if (&other != &found && ask(nvml_.peer_status, found.handle, other.handle, writes, &status) &&
+          status != 0) {
+        gpu.add("nop2p").set("target", bus_id_of(other.pci));
+      }
+    }
+    return pci;
+  }
+
+  void add_nvlink(XmlElement& gpu, Nvml::Gpu handle, unsigned link) const {
+    int state = 0;
+    if (!ask(nvml_.link_state, handle, link, &state))
+      state = static_cast<int>(field(handle, Nvml::nvlink_state, link));
+    if (state != 1) return;
+    Nvml::PciInfo remote{};
+    // A virtual machine may hide its NVSwitches, which NCCL's files mark with this name.
+    const bool visible =
+        ask(nvml_.link_target, handle, link, &remote) && parse_bus_id(remote.bus_id.data());
+    const std::string target = visible ? bus_id_of(remote) : "fffffff:ffff:ff";
+    for (XmlElement& known : gpu.children) {
+      if (known["target"] != target) continue;
+      known.set("count", text(parse_digits(known["count"]).value_or(0) + 1));
+      return;
+    }
+    int type = Nvml::remote_switch;
+    ask(nvml_.link_target_type, handle, link, &type);
+    for (const Found& other : gpus_) {
+      if (bus_id_of(other.pci) == target) type = Nvml::remote_gpu;
+    }
+    const char* const others = type == Nvml::remote_cpu ? "0x068001" : "0x068000";
+    gpu.add("nvlink")
+        .set("target", target)
+        .set("count", "1")
+        .set("tclass", type == Nvml::remote_gpu ? "0x030200" : others);
+  }
+
+  void add_link_to_cpu(XmlElement& gpu, Nvml::Gpu handle) const {
+    unsigned active = 0;
+    unsigned speed = 0;
+    const unsigned links = field(handle, Nvml::c2c_links, 0);
+    for (unsigned link = 0; link < links && link < most_links; ++link) {
+      if (field(handle, Nvml::c2c_state, link) != 1) continue;
+      ++active;
+      speed = field(handle, Nvml::c2c_speed, link);
+    }
+    if (active > 0) gpu.add("c2c").set("count", text(active)).set("bw", text(speed));
+  }
+
+  /// 0 if it cannot be had.
+  [[nodiscard]] unsigned field(Nvml::Gpu handle, Nvml::FieldId id, unsigned scope) const {
+    Nvml::Field query{};
+    query.id = id;
+    query.scope = scope;
+    return ask(nvml_.fields, handle, 1, &query) && query.status == 0 ? query.value : 0;
+  }
+
+  const Nvml& nvml_;
+  std::vector<Found> gpus_;
+};
+
+}  // namespace ccl::inline v1::detail

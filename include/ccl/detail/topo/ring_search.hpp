@@ -1,0 +1,255 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "paths.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// A ring's way through one node.
+struct NodeRing {
+  std::vector<int> seats{};
+  /// The ports by which it comes and goes, or -1.
+  int entry = -1;
+  int exit = -1;
+};
+
+struct RingSet {
+  std::vector<NodeRing> rings{};
+  /// Of all together, when each carries an equal share.
+  Bandwidth bandwidth = 0;
+};
+
+/// Looks for the rings with the most bandwidth, over the best kind of path that gives it. It asks
+/// again and again for rings that beat the best so far, and each answer may take only so many
+/// steps, so the result does not depend on the machine that searches.
+class RingSearch {
+ public:
+  static constexpr int most_rings = 16;
+
+  /// With ports in the table, the rings pass through them. Otherwise they close within the node.
+  [[gnu::cold]] static RingSet run(const Machine& machine, const PathTable& paths) {
+    RingSearch search{machine, paths};
+    for (auto type = PathType::loc; type < PathType::net;
+         type = static_cast<PathType>(static_cast<int>(type) + 1)) {
+      if (search.has_paths_of(type)) search.improve_with(type);
+    }
+    return std::move(search.best_);
+  }
+
+ private:
+  /// A step is one path that is tried.
+  static constexpr int steps_per_attempt = 20'000;
+
+  RingSearch(const Machine& machine, const PathTable& paths)
+      : machine_{machine},
+        paths_{paths},
+        seats_{paths.seats()},
+        ends_{seats_ + paths.ports()},
+        load_(machine.wires.size()),
+        room_(machine.wires.size()) {}
+
+  [[nodiscard]] bool has_paths_of(PathType type) const {
+    for (int seat = 0; seat < seats_; ++seat) {
+      for (int other = 0; other < ends_; ++other) {
+        if ((other != seat || ends_ == 1) && paths_(seat, other).type == type) return true;
+      }
+    }
+    return false;
+  }
+
+  /// More rings must gain 3%, and a worse kind of path 12%. Where a ring has a reverse, there are
+  /// at least two.
+  void improve_with(PathType worst) {
+    worst_ = worst;
+    Bandwidth goal = best_.bandwidth + best_.bandwidth / 8 + 1;
+    const bool has_reverse = seats_ > (ends_ > seats_ ? 1 : 2);
+    for (int count = has_reverse ? 2 : 1; count <= most_rings; ++count) {
+      while (goal <= unlimited_bandwidth && attempt(count, goal)) {
+        best_ = {rings_, bandwidth_of_rings()};
+        goal = best_.bandwidth + best_.bandwidth / 32 + 1;
+      }
+    }
+  }
+
+  bool attempt(int count, Bandwidth goal) {
+    for (int wire = 0; wire < count_of(load_); ++wire) {
+      item(load_, wire) = 0;
+      item(room_, wire) = static_cast<int>(smaller<Bandwidth>(
+          item(machine_.wires, wire).bandwidth * static_cast<Bandwidth>(count) / goal, 1 << 20));
+    }
+    rings_.clear();
+    rings_.resize(static_cast<std::size_t>(count));
+    // The first descent through a large node must not use up the steps.
+    steps_ = steps_per_attempt + count * seats_ * ends_;
+    return may_succeed() && start_ring(0);
+  }
+
+  /// Every ring must leave every seat, and the node.
+  [[nodiscard]] bool may_succeed() const {
+    const int count = count_of(rings_);
+    int through_ports = 0;
+    for (int from = 0; from < ends_ && ends_ > 1; ++from) {
+      std::vector<int> first_wires;
+      int room = 0;
+      for (int to = 0; to < (from < seats_ ? ends_ : seats_); ++to) {
+        if (to == from || !fits(paths_(from, to))) continue;
+        const int wire = paths_(from, to).wires.front();
+        if (index_of(first_wires, wire) >= 0) continue;
+        first_wires.push_back(wire);
+        room += item(room_, wire);
+      }
+      if (from < seats_ && room < count) return false;
+      if (from >= seats_) through_ports += room;
+    }
+    return ends_ == seats_ || through_ports >= count;
+  }
+
+  [[nodiscard]] Bandwidth bandwidth_of_rings() const {
+    Bandwidth least = unlimited_bandwidth;
+    for (int wire = 0; wire < count_of(load_); ++wire) {
+      const auto load = static_cast<Bandwidth>(item(load_, wire));
+      if (load != 0)
+        least = smaller(least, item(machine_.wires, wire).bandwidth * rings_.size() / load);
+    }
+    return least;
+  }
+
+  bool start_ring(int index) {
+    if (index == count_of(rings_)) return true;
+    if (index % 2 == 1 && reverse_previous(index)) return true;
+    NodeRing& ring = item(rings_, index);
+    ring.seats.clear();
+    if (ends_ == seats_) {
+      ring.seats.push_back(0);
+      return extend(index, 0);
+    }
+    // Both ends are fixed first, since few seats are near a port that is still free.
+    for (const Option& in : gateways(-1, -1)) {
+      take(paths_(in.port, in.seat), 1);
+      for (const Option& out : gateways(in.seat, in.port)) {
+        take(paths_(out.seat, out.port), 1);
+        ring = {{in.seat}, in.port - seats_, out.port - seats_};
+        if (extend(index, out.seat)) return true;
+        take(paths_(out.seat, out.port), -1);
+        if (steps_ < 0) return false;
+      }
+      take(paths_(in.port, in.seat), -1);
+    }
+    return false;
+  }
+
+  /// Links carry as much one way as the other, so the reverse of a ring nearly always fits.
+  bool reverse_previous(int index) {
+    const NodeRing& before = item(rings_, index - 1);
+    std::vector<int> stops{before.seats.rbegin(), before.seats.rend()};
+    if (before.entry < 0) {
+      stops.insert(stops.begin(), 0);
+      item(rings_, index) = {{stops.begin(), stops.end() - 1}};
+    } else {
+      item(rings_, index) = {stops, before.exit, before.entry};
+      stops.insert(stops.begin(), seats_ + before.exit);
+      stops.push_back(seats_ + before.entry);
+    }
+    int taken = 1;
+    const auto hop = [&]() -> const Path& {
+      return paths_(item(stops, taken - 1), item(stops, taken));
+    };
+    for (; taken < count_of(stops) && fits(hop()); ++taken) take(hop(), 1);
+    if (taken == count_of(stops) && start_ring(index + 1)) return true;
+    while (--taken > 0) take(hop(), -1);
+    return false;
+  }
+
+  /// Visits the other seats, and then goes to `last`.
+  bool extend(int index, int last) {
+    std::vector<int>& order = item(rings_, index).seats;
+    const int here = order.back();
+    std::vector<Option> options;
+    const bool closes = order.front() == last;
+    const bool is_final = count_of(order) >= seats_ - (closes ? 0 : 1);
+    for (int ahead = 1; ahead <= seats_; ++ahead) {
+      const int seat = (here + ahead) % seats_;
+      const bool is_due = is_final ? seat == last : seat != last && index_of(order, seat) < 0;
+      if (is_due) consider(options, {seat, -1}, paths_(here, seat), 0);
+    }
+    for (const Option& next : options) {
+      take(paths_(here, next.seat), 1);
+      const bool is_new = !is_final || !closes;
+      if (is_new) order.push_back(next.seat);
+      if (is_final ? start_ring(index + 1) : extend(index, last)) return true;
+      if (is_new) order.pop_back();
+      take(paths_(here, next.seat), -1);
+      if (steps_ < 0) return false;
+    }
+    return false;
+  }
+
+  struct Option {
+    int seat;
+    int port;
+    /// Lower is tried first.
+    std::int64_t cost = 0;
+  };
+
+  /// The ways in, or given the way in, the ways out.
+  std::vector<Option> gateways(int first_seat, int entry) {
+    std::vector<Option> options;
+    for (int port = seats_; port < ends_; ++port) {
+      for (int seat = 0; seat < seats_; ++seat) {
+        if (seat == first_seat && seats_ > 1) continue;
+        consider(options, {seat, port}, entry < 0 ? paths_(port, seat) : paths_(seat, port),
+                 port == entry ? 0 : 1);
+      }
+    }
+    return options;
+  }
+
+  /// Keeps the best few in order: by kind of path, then the least used, then the widest.
+  void consider(std::vector<Option>& options, Option option, const Path& path, int tie_break) {
+    constexpr std::size_t most_options = 16;
+    --steps_;
+    if (!fits(path)) return;
+    int load = 0;
+    int room = 0xff;
+    for (const int wire : path.wires) {
+      load = larger(load, item(load_, wire));
+      room = smaller(room, item(room_, wire) - item(load_, wire));
+    }
+    const bool is_gateway = option.port >= 0;
+    option.cost = static_cast<std::int64_t>(path.type) << 32 | (is_gateway ? load : 0) << 16 |
+                  (path.type == PathType::nvl || is_gateway ? 0xff - room : 0) << 8 | tie_break;
+    auto place = options.end();
+    while (place != options.begin() && (place - 1)->cost > option.cost) --place;
+    options.insert(place, option);
+    if (options.size() > most_options) options.pop_back();
+  }
+
+  [[nodiscard]] bool fits(const Path& path) const {
+    if (path.type > worst_) return false;
+    for (const int wire : path.wires) {
+      if (item(load_, wire) >= item(room_, wire)) return false;
+    }
+    return true;
+  }
+
+  void take(const Path& path, int rings) {
+    for (const int wire : path.wires) item(load_, wire) += rings;
+  }
+
+  const Machine& machine_;
+  const PathTable& paths_;
+  int seats_;
+  int ends_;
+  PathType worst_ = PathType::loc;
+  /// How many rings cross each wire, and how many may.
+  std::vector<int> load_;
+  std::vector<int> room_;
+  std::vector<NodeRing> rings_;
+  int steps_ = 0;
+  RingSet best_;
+};
+
+}  // namespace ccl::inline v1::detail

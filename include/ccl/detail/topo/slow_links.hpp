@@ -1,0 +1,109 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "paths.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Says which of the links that some seats and ports would use are slower than they should be.
+class SlowLinks {
+ public:
+  [[gnu::cold]] static std::vector<std::string> find(const Machine& machine, const PathTable& paths,
+                                                     const std::vector<int>& seats,
+                                                     const std::vector<int>& ports) {
+    SlowLinks finder{machine};
+    for (const std::vector<int>* ends : {&seats, &ports}) {
+      for (const int end : *ends) finder.check_way_up(end);
+    }
+    finder.check_gpus(seats);
+    finder.check_distance_to_ports(paths, seats);
+    return std::move(finder.warnings_);
+  }
+
+ private:
+  explicit SlowLinks(const Machine& machine) : machine_{machine}, warnings_{machine.remarks} {}
+
+  void check_way_up(int end) {
+    if (machine_[end].assumed) {
+      warn(
+          machine_[end].kind == DeviceKind::gpu
+              ? "only the place of some GPUs is known, so any NVLinks of theirs are not planned "
+                "with"
+              : "only the place of some NICs is known, so they are taken to fill their PCIe links");
+    }
+    Bandwidth below = 0;
+    for (int index = end; machine_[index].parent >= 0; index = machine_[index].parent) {
+      const Device& device = machine_[index];
+      if (device.kind == DeviceKind::port) below = device.speed;
+      if (device.kind == DeviceKind::port || device.name.empty()) continue;
+      check_link(index, below);
+      below = device.link.rate == 0 ? 0 : device.link.bandwidth();
+    }
+  }
+
+  /// `below` is what the device beneath could send through it.
+  void check_link(int index, Bandwidth below) {
+    const Device& device = machine_[index];
+    const PciLink& link = device.link;
+    const int full_width =
+        link.full_width == 0 && device.kind == DeviceKind::gpu ? 16 : link.full_width;
+    const std::string speed = bandwidth_text(link.bandwidth());
+    if (link.width != 0 && link.width < full_width) {
+      warn(text("the PCIe link of ", machine_.label(index), " is narrowed to x", link.width,
+                " of x", full_width, " (", speed, ")"));
+    } else if (link.rate != 0 && link.bandwidth() <= below * 3 / 4) {
+      warn(text("the PCIe link of ", machine_.label(index), " carries ", speed, ", but what is ",
+                "behind it could use ", bandwidth_text(below)));
+    }
+  }
+
+  void check_gpus(const std::vector<int>& seats) {
+    Bandwidth most = 0;
+    for (const int seat : seats) most = larger(most, nvlink_bandwidth(seat));
+    for (const int seat : seats) {
+      if (nvlink_bandwidth(seat) < most) {
+        warn(text(machine_.label(seat), " has ", bandwidth_text(nvlink_bandwidth(seat)),
+                  " of NVLink, where another has ", bandwidth_text(most)));
+      }
+      for (const int other : machine_[seat].barred) {
+        if (index_of(seats, other) < 0) continue;
+        warn(
+            "some GPUs have no peer access to each other, so data between them passes through host "
+            "memory");
+      }
+    }
+  }
+
+  [[nodiscard]] Bandwidth nvlink_bandwidth(int gpu) const {
+    Bandwidth total = 0;
+    for (const int index : machine_[gpu].wires) {
+      const Wire& wire = item(machine_.wires, index);
+      if (wire.kind == WireKind::nvlink) total += wire.bandwidth;
+    }
+    return total;
+  }
+
+  void check_distance_to_ports(const PathTable& paths, const std::vector<int>& seats) {
+    std::string far;
+    for (int seat = 0; seat < paths.seats() && paths.ports() > 0; ++seat) {
+      PathType best = PathType::sys;
+      for (int port = 0; port < paths.ports(); ++port) {
+        best = smaller(best, paths(seat, paths.seats() + port).type);
+      }
+      if (best == PathType::sys)
+        far += text(far.empty() ? "" : ", ", machine_.label(item(seats, seat)));
+    }
+    if (!far.empty()) warn(text("every NIC is across sockets (NUMA nodes) from ", far));
+  }
+
+  void warn(std::string warning) {
+    if (index_of(warnings_, warning) < 0) warnings_.push_back(std::move(warning));
+  }
+
+  const Machine& machine_;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,210 @@
+#include <algorithm>
+#include <bit>
+#include <ccl/detail/topo/chooser.hpp>
+#include <ccl/detail/topo/executor_costs.hpp>
+#include <random>
+#include <set>
+#include <vector>
+
+#include "support/catch.hpp"
+#include "support/machines.hpp"
+
+namespace {
+
+using namespace ccl::detail;
+using namespace ccl::testing;
+
+int cube(int a, int b) { return std::has_single_bit(static_cast<unsigned>(a ^ b)) ? 2 : 0; }
+
+/// Books the rings on the machine's wires anew, and returns the worst kind of path that they take.
+PathType require_feasible(const Server& server, const NodeRoutes& routes) {
+  const Machine machine = machine_of(server.xml());
+  PathFinder finder{machine};
+  std::vector<Bandwidth> load(machine.wires.size());
+  PathType worst = PathType::loc;
+  REQUIRE_FALSE(routes.rings.rings.empty());
+  for (const NodeRing& ring : routes.rings.rings) {
+    std::vector<int> stops;
+    stops.reserve(ring.seats.size() + 2);
+    for (const int seat : ring.seats) stops.push_back(item(machine.gpus, seat));
+    REQUIRE(
+        std::is_permutation(stops.begin(), stops.end(), machine.gpus.begin(), machine.gpus.end()));
+    stops.push_back(ring.exit < 0 ? stops.front() : item(machine.ports, ring.exit));
+    if (ring.entry >= 0) stops.insert(stops.begin(), item(machine.ports, ring.entry));
+    for (std::size_t hop = 1; hop < stops.size(); ++hop) {
+      const Path path = finder.between(stops[hop - 1], stops[hop]);
+      worst = std::max(worst, path.type);
+      for (const int wire : path.wires) item(load, wire) += routes.rings.bandwidth;
+    }
+  }
+  for (std::size_t wire = 0; wire < load.size(); ++wire) {
+    REQUIRE(load[wire] <= machine.wires[wire].bandwidth * routes.rings.rings.size());
+  }
+  return worst;
+}
+
+CostModel device_model(const Terrain& terrain, const ccl::Config& config = {}) {
+  return {terrain,
+          device_costs(terrain, {true, true}, QueueSizes::of(terrain.widest, 32), true, true),
+          config};
+}
+
+std::set<ccl::Algorithm> algorithms_of(const CostModel& model,
+                                       Collective collective = Collective::all_reduce) {
+  std::set<ccl::Algorithm> used;
+  for (int power = 3; power < 34; ++power)
+    used.insert(algorithm_of(model.choose(collective, 1ULL << power, false).pattern));
+  return used;
+}
+
+}  // namespace
+
+TEST_CASE("the search fills every NVLink of a cube, a hypercube and a switch") {
+  for (const auto& [server, bandwidth] : std::vector<std::pair<Server, Bandwidth>>{
+           {{.nvlinks = cube}, 120'000},
+           {{.gpus = 16, .nvlinks = cube}, 160'000},
+           {{.gpus = 4, .nvlinks = [](int, int) { return 4; }}, 240'000},
+           {{.gpus = 16, .links_to_nvswitch = 12}, 240'000}}) {
+    const NodeRoutes routes = routes_of(server, true);
+    CAPTURE(server.gpus);
+    CHECK(require_feasible(server, routes) == PathType::nvl);
+    CHECK(routes.rings.bandwidth == bandwidth);
+  }
+}
+
+TEST_CASE("a ring over PCIe crosses each socket once, and takes the NVLinks that there are") {
+  const Server pairs{.nvlinks = [](int a, int b) { return (a ^ b) == 1 ? 4 : 0; }};
+  const NodeRoutes routes = routes_of(pairs, true);
+  CHECK(require_feasible(pairs, routes) == PathType::sys);
+  CHECK(routes.rings.bandwidth == 16'000);
+  CHECK(routes.rings.rings.at(0).seats == std::vector{0, 1, 2, 3, 4, 5, 6, 7});
+}
+
+TEST_CASE("between nodes every NIC carries a ring, entered and left by the GPUs beside it") {
+  for (const Server& server :
+       {Server{.switches = 8, .links_to_nvswitch = 12}, Server{.links_to_nvswitch = 12},
+        Server{.gpus = 3, .switches = 3, .links_to_nvswitch = 12}}) {
+    const NodeRoutes routes = routes_of(server, false);
+    CAPTURE(server.gpus, server.switches);
+    CHECK(require_feasible(server, routes) == PathType::pix);
+    CHECK(routes.rings.bandwidth == 24'000 * static_cast<Bandwidth>(server.switches));
+  }
+}
+
+TEST_CASE("the search never overbooks a random machine, and always gives the same rings") {
+  std::mt19937 random{11};
+  for (int round = 0; round < 24; ++round) {
+    const auto salt = static_cast<int>(random() % 1000);
+    const auto below = [&](unsigned limit) { return static_cast<int>(random() % limit); };
+    const Server server{1 + below(7), 1 + below(4), below(3),
+                        [salt](int a, int b) { return (a * b * salt + a + b) % 5 / 2; },
+                        below(4) == 0 ? 6 : 0};
+    const NodeRoutes routes = routes_of(server, round % 2 == 0);
+    CAPTURE(round, server.xml());
+    require_feasible(server, routes);
+    REQUIRE(encode_routes(decode_routes(encode_routes(routes))) ==
+            encode_routes(routes_of(server, round % 2 == 0)));
+  }
+}
+
+TEST_CASE("rings cross between nodes on NICs of the same number") {
+  const NodeRoutes node = routes_of({.switches = 8, .links_to_nvswitch = 12}, false);
+  std::vector<Routing> nodes;
+  nodes.reserve(4);
+  for (int index = 0; index < 4; ++index) nodes.push_back(routing_of({4, &node}, 8 * index));
+  for (int ring = 0; ring < nodes[0].plan.rings(); ++ring) {
+    for (int rank = 0; rank < 32; ++rank) {
+      const int next = nodes[0].plan.place(rank, ring).next;
+      if (next / 8 == rank / 8) continue;
+      CHECK(item(nodes, rank / 8).port_of(rank, ring, true) ==
+            item(nodes, next / 8).port_of(next, ring, false));
+    }
+  }
+}
+
+TEST_CASE("unequal nodes join into rings and trees that enter each node once") {
+  const NodeRoutes large = routes_of({.nvlinks = cube}, false);
+  const NodeRoutes small = routes_of({.gpus = 3, .switches = 3, .links_to_nvswitch = 12}, false);
+  const NodeRoutes single = routes_of({.gpus = 1, .switches = 1, .nics = 0}, false);
+  CHECK(routing_of({&large, &small}).terrain.ring_bandwidth == 72'000);
+  const Plan plan = routing_of({&large, &small, &single, &large, &small}).plan;
+  const auto crosses = [&](int one, int other) {
+    return other >= 0 && item(plan.node_of, one) != item(plan.node_of, other);
+  };
+  for (int lane = 0; lane < plan.trees(); ++lane) {
+    int ring_crossings = 0;
+    int tree_crossings = 0;
+    for (int rank = 0; rank < plan.size(); ++rank) {
+      const Place place = plan.place(rank, lane);
+      ring_crossings += crosses(rank, place.next) ? 1 : 0;
+      tree_crossings += crosses(rank, place.parent) ? 1 : 0;
+      CHECK((place.parent < 0 ? rank == place.top
+                              : plan.place(place.parent, lane).children.index_of(rank) >= 0));
+    }
+    CHECK(ring_crossings == 5);
+    CHECK(tree_crossings == 4);
+  }
+}
+
+TEST_CASE("trees keep to NVLink where not all pairs have it") {
+  const NodeRoutes node = routes_of({.nvlinks = cube}, true);
+  const Plan plan = routing_of({&node}).plan;
+  for (int tree = 0; tree < plan.trees(); ++tree) {
+    for (int rank = 0; rank < 8; ++rank) {
+      const int parent = plan.place(rank, tree).parent;
+      CHECK((parent < 0 || cube(rank, parent) > 0));
+    }
+  }
+}
+
+TEST_CASE("the model picks direct only where every pair has a direct link") {
+  using enum ccl::Algorithm;
+  const NodeRoutes switched = routes_of({.links_to_nvswitch = 12}, true);
+  const NodeRoutes meshed = routes_of({.nvlinks = cube}, true);
+  const NodeRoutes joined = routes_of({.links_to_nvswitch = 12}, false);
+  CHECK(algorithms_of(device_model(routing_of({&switched}).terrain)) == std::set{direct});
+  for (const Terrain& terrain : {routing_of({&meshed}).terrain, routing_of({2, &joined}).terrain}) {
+    for (const Collective collective :
+         {Collective::all_reduce, Collective::broadcast, Collective::all_gather}) {
+      CHECK_FALSE(algorithms_of(device_model(terrain), collective).contains(direct));
+    }
+    CHECK(algorithms_of(device_model(terrain, {.algo = direct})) == std::set{direct});
+    CHECK(algorithms_of(device_model(terrain, {.algo = tree}), Collective::all_gather) ==
+          std::set{ring});
+    CHECK(algorithms_of(device_model(terrain, {.algo = ring}), Collective::gather) ==
+          std::set{direct});
+  }
+}
+
+TEST_CASE("the model takes more lanes, the bulk protocol and larger chunks as a call grows") {
+  const NodeRoutes node = routes_of({.links_to_nvswitch = 12}, false);
+  const CostModel model = device_model(routing_of({128, &node}).terrain);
+  const Choice small = model.choose(Collective::all_reduce, 64, false);
+  const Choice medium = model.choose(Collective::all_reduce, 4 << 20, false);
+  const Choice large = model.choose(Collective::all_reduce, 1ULL << 33, false);
+  CHECK((small.pattern == Pattern::tree_all_reduce && small.eager && small.lanes == 1));
+  CHECK(
+      (medium.pattern == Pattern::tree_all_reduce && !medium.eager && medium.chunk < large.chunk));
+  CHECK(large.lanes == 32);
+  CHECK(model.bus_bandwidth() <= 96'000);
+  CHECK(model.bus_bandwidth() > 90'000);
+}
+
+TEST_CASE("a choice depends on the call alone, and not on the calls before it") {
+  const NodeRoutes node = routes_of({.nvlinks = cube}, true);
+  const CostModel model = device_model(routing_of({&node}).terrain);
+  Chooser seasoned{model};
+  std::mt19937_64 random{3};
+  for (int round = 0; round < 3000; ++round) {
+    const Call call{.signature = {.count = random() >> (20 + random() % 44),
+                                  .element_size = 1,
+                                  .collective = static_cast<Collective>(random() % 13)},
+                    .single_fold = random() % 4 == 0};
+    const Choice choice = seasoned.choose(call);
+    const Choice fresh = Chooser{model}.choose(call);
+    REQUIRE((choice.pattern == fresh.pattern && choice.eager == fresh.eager &&
+             choice.lanes == fresh.lanes && choice.chunk == fresh.chunk));
+    REQUIRE((choice.lanes >= 1 && choice.lanes <= 32));
+    if (call.single_fold) REQUIRE(algorithm_of(choice.pattern) == ccl::Algorithm::direct);
+  }
+}

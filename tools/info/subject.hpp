@@ -1,0 +1,136 @@
+#pragma once
+
+#include <ccl/detail/topo/executor_costs.hpp>
+#include <ccl/detail/topo/hca_setting.hpp>
+#include <ccl/detail/topo/node_router.hpp>
+#include <ccl/detail/topo/nvml.hpp>
+
+#include <ccl/detail/topo/survey.hpp>
+#include <ccl/detail/topo/topology_file.hpp>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "../../bench/common/flags.hpp"
+
+namespace info {
+
+using namespace ccl::detail;
+
+template <class T>
+T value_of(ccl::Result<T> result) {
+  if (!result) throw bench::UsageError{result.error().what()};
+  return std::move(*result);
+}
+
+struct Question {
+  /// A file to take as it is, in place of this machine.
+  std::optional<std::string> file;
+  int nodes = 1;
+  /// Ranks a node that use no GPU, or 0 for a rank on each GPU.
+  int host_ranks = 0;
+};
+
+/// A machine, and the plan for a job on some copies of it.
+class Subject {
+ public:
+  Subject(const Question& question, const ccl::Config& config)
+      : source{question.file.value_or("this machine")},
+        description{question.file ? value_of(read_topology_file(*question.file)) : detect(config)},
+        machine{value_of(MachineBuilder::build(description, source))},
+        ports{usable_ports(config)},
+        nodes{question.nodes},
+        config_{config} {
+    for (int rank = 0; rank < question.host_ranks; ++rank) {
+      places.push_back(item(machine.cpus, rank * count_of(machine.cpus) / question.host_ranks));
+    }
+    if (places.empty()) places = machine.gpus;
+    if (places.empty()) return;
+    constexpr int most_ranks = 1 << 20;
+    if (nodes > most_ranks / count_of(places)) {
+      throw bench::UsageError{
+          text(nodes, " nodes of ", places.size(), " ranks are over ", most_ranks, " ranks")};
+    }
+    const NodeRoutes routes = NodeRouter::run(machine, places, ports, nodes == 1);
+    std::vector<int> node_of;
+    for (int node = 0; node < nodes; ++node) node_of.insert(node_of.end(), places.size(), node);
+    routing = ClusterRouter::run(node_of, {static_cast<std::size_t>(nodes), &routes}, 0);
+  }
+
+  [[nodiscard]] bool on_gpus() const { return routing && routing->own_node.on_gpus; }
+
+  [[nodiscard]] std::vector<std::string> warnings() const {
+    // Those of the NICs hold for any job that leaves the node.
+    if (places.empty()) return machine.remarks;
+    std::vector<int> seats;
+    for (const int place : places) {
+      if (index_of(seats, place) < 0) seats.push_back(place);
+    }
+    return SlowLinks::find(machine, {machine, seats, ports}, seats, ports);
+  }
+
+  /// With a plan.
+  [[nodiscard]] CostModel model() const {
+    const Terrain& terrain = routing->terrain;
+    const Carriers carriers{true, !ports.empty() && machine[ports.front()].rdma};
+    if (!on_gpus()) return {terrain, host_costs(terrain, carriers), config_};
+    const int lanes = std::min(config_.max_ctas.value_or(QueueSizes::usual_lanes),
+                               QueueSizes::most_lanes(terrain.widest));
+    const bool mapped = !config_.p2p_disable.value_or(false);
+    return {terrain,
+            device_costs(terrain, carriers, QueueSizes::of(terrain.widest, lanes), mapped,
+                         config_.zero_copy.value_or(true)),
+            config_};
+  }
+
+  static std::vector<std::uint64_t> sizes() {
+    std::vector<std::uint64_t> bytes;
+    for (int power = 3; power <= 33; power += 3) bytes.push_back(std::uint64_t{1} << power);
+    return bytes;
+  }
+
+  /// Of an all-reduce.
+  [[nodiscard]] Choice choice_for(std::uint64_t bytes) const {
+    return model().choose(Collective::all_reduce, bytes, config_.reproducible.value_or(false));
+  }
+
+  std::string source;
+  XmlElement description;
+  Machine machine;
+  /// Those that a job would use.
+  std::vector<int> ports;
+  int nodes;
+  /// Where each rank of a node is.
+  std::vector<int> places;
+  /// Empty if there are no ranks.
+  std::optional<Routing> routing;
+
+ private:
+  static XmlElement detect(const ccl::Config& config) {
+    XmlElement file =
+        config.topo_file ? value_of(read_topology_file(*config.topo_file)) : XmlElement{};
+    // NVML would describe the real GPUs, whichever folder stands for sysfs.
+    const auto gpus = config.sysfs_root ? std::vector<XmlElement>{} : NvmlReader::read_installed();
+    return Survey::complete(std::move(file), Sysfs{config.sysfs_root.value_or("/sys")}, gpus, {});
+  }
+
+  /// RDMA if there is any, else the interfaces on PCI, else the virtual ones.
+  [[nodiscard]] std::vector<int> usable_ports(const ccl::Config& config) const {
+    std::vector<int> usable;
+    for (int tier = 0; tier < 3 && usable.empty(); ++tier) {
+      for (const int index : machine.ports) {
+        const Device& port = machine[index];
+        const int own_tier = port.rdma ? 0 : (machine[port.parent].name.empty() ? 2 : 1);
+        const bool named = port.assumed || hca_matches(config.ib_hca.value_or(""), port.name);
+        const bool allowed = !port.rdma || (named && !config.ib_disable.value_or(false));
+        if (own_tier == tier && allowed) usable.push_back(index);
+      }
+    }
+    return usable;
+  }
+
+  ccl::Config config_;
+};
+
+}  // namespace info

@@ -1,0 +1,179 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <ccl/detail/base/settings.hpp>
+#include <ccl/detail/topo/explain.hpp>
+#include <string>
+#include <vector>
+
+#include "subject.hpp"
+
+namespace info {
+
+inline std::string link_text(const PciLink& link) {
+  if (link.rate == 0 && link.width == 0)
+    return "PCIe, taken as " + bandwidth_text(link.bandwidth());
+  return fmt::format("PCIe {}x{}, {}",
+                     link.rate == 0 ? "" : fmt::format("{} GT/s ", link.rate / 10.0),
+                     link.width == 0 ? 16 : link.width, bandwidth_text(link.bandwidth()));
+}
+
+inline std::string size_text(std::uint64_t bytes) {
+  int unit = 0;
+  for (; bytes % 1024 == 0 && unit < 3; ++unit) bytes /= 1024;
+  constexpr const char* units[] = {"B", "KiB", "MiB", "GiB"};
+  return text(bytes, " ", units[unit]);
+}
+
+inline double bus_bandwidth_of(const Subject& subject, std::uint64_t bytes, const Choice& choice) {
+  const double size = subject.routing->terrain.size;
+  return 2 * (size - 1) / size * static_cast<double>(bytes) /
+         static_cast<double>(choice.nanoseconds);
+}
+
+/// For people to read.
+class TextReport {
+ public:
+  static void print(const Subject& subject) {
+    const TextReport report{subject};
+    fmt::print("Devices of {}\n", subject.source);
+    for (const int cpu : subject.machine.cpus) report.print_device(cpu, 1);
+    if (subject.routing) {
+      report.print_paths();
+      report.print_rings();
+      report.print_trees();
+      report.print_times();
+    } else {
+      fmt::print("\nThere is no GPU. --ranks N shows the plan for N ranks on the CPUs.\n");
+    }
+    const std::vector<std::string> warnings = subject.warnings();
+    if (!warnings.empty()) fmt::print("\n");
+    for (const std::string& warning : warnings) fmt::print("warning: {}\n", warning);
+  }
+
+ private:
+  explicit TextReport(const Subject& subject) : subject_{subject}, machine_{subject.machine} {}
+
+  void print_device(int index, int depth) const {
+    const Device& device = machine_[index];
+    const bool is_virtual = device.kind == DeviceKind::nic && device.name.empty();
+    if (!is_virtual) fmt::print("{:{}}{}\n", "", 2 * depth, line_of(index));
+    for (int child = 0; child < count_of(machine_.devices); ++child) {
+      if (machine_[child].parent == index) print_device(child, depth + (is_virtual ? 0 : 1));
+    }
+  }
+
+  [[nodiscard]] std::string line_of(int index) const {
+    const Device& device = machine_[index];
+    if (device.kind == DeviceKind::port) {
+      if (device.assumed) return "no port is described";
+      return fmt::format("port {}: {}, {} Gb/s", device.name, device.rdma ? "RDMA" : "sockets",
+                         static_cast<double>(device.speed) / 125);
+    }
+    std::string line =
+        machine_.label(index) + (device.model.empty() ? "" : text(" (", device.model, ")"));
+    if (device.kind == DeviceKind::cpu) return line;
+    line += ": " + link_text(device.link);
+    if (device.kind != DeviceKind::gpu) return line;
+    if (device.sm != 0) line += text("; sm ", device.sm);
+    for (const WireKind kind : {WireKind::nvlink, WireKind::chip_to_chip}) {
+      Bandwidth total = 0;
+      for (const int wire : device.wires) {
+        if (item(machine_.wires, wire).kind == kind) total += item(machine_.wires, wire).bandwidth;
+      }
+      if (total != 0)
+        line +=
+            text(kind == WireKind::nvlink ? "; NVLink " : "; to its CPU ", bandwidth_text(total));
+    }
+    return subject_.on_gpus() ? text(line, "; rank ", index_of(subject_.places, index)) : line;
+  }
+
+  void print_paths() const {
+    const std::vector<int>& seats = subject_.on_gpus() ? machine_.gpus : machine_.cpus;
+    const PathTable paths{machine_, seats, subject_.ports};
+    const char* const seat = subject_.on_gpus() ? "GPU " : "NUMA ";
+    fmt::print("\nPaths, in GB/s\n{:14}", "");
+    for (int to = 0; to < paths.seats(); ++to) fmt::print("{:>10}", text(seat, to));
+    std::vector<PathType> seen;
+    for (int from = 0; from < paths.seats() + paths.ports(); ++from) {
+      fmt::print("\n  {:12}", from < paths.seats()
+                                  ? text(seat, from)
+                                  : machine_[item(subject_.ports, from - paths.seats())].name);
+      for (int to = 0; to < paths.seats(); ++to) {
+        const Path& path = paths(from, to);
+        fmt::print("{:>10}", from == to ? "-"
+                                        : fmt::format("{} {:.4g}", name_of(path.type),
+                                                      static_cast<double>(path.bandwidth) / 1000));
+        if (from != to && index_of(seen, path.type) < 0) seen.push_back(path.type);
+      }
+    }
+    fmt::print("\n");
+    for (const PathType type : seen) fmt::print("  {}: {}\n", name_of(type), meaning_of(type));
+  }
+
+  void print_rings() const {
+    const Routing& routing = *subject_.routing;
+    const Terrain& terrain = routing.terrain;
+    fmt::print("\nRings, for {} ranks on {} {}", terrain.size, terrain.nodes,
+               terrain.nodes == 1 ? "node" : "nodes");
+    if (terrain.ring_bandwidth < unlimited_bandwidth)
+      fmt::print(": {} together", bandwidth_text(terrain.ring_bandwidth));
+    fmt::print("\n");
+    for (int ring = 0; ring < routing.plan.rings(); ++ring) {
+      fmt::print("  ring {}:{}\n", ring, abridge(item(routing.plan.channels, ring)));
+    }
+    if (terrain.size > 1)
+      fmt::print("\nWhy each link{}\n", terrain.nodes > 1 ? ", on the first node" : "");
+    for (const int rank : routing.neighbours) {
+      const std::string lines = explain_links(routing, rank);
+      for (std::string_view rest = lines; !rest.empty();) fmt::print("  {}\n", take_line(rest));
+    }
+  }
+
+  void print_trees() const {
+    const Plan& plan = subject_.routing->plan;
+    fmt::print("\nTrees, as each rank's parent{}\n",
+               plan.chains ? "; within a node they follow the rings" : "");
+    constexpr int most_shown = 32;
+    for (int tree = 0; tree < plan.trees(); ++tree) {
+      fmt::print("  tree {}:", tree);
+      for (int rank = 0; rank < std::min(plan.size(), most_shown); ++rank) {
+        const int parent = plan.place(rank, tree).parent;
+        fmt::print(" {}", parent < 0 ? "-" : text(parent));
+      }
+      fmt::print("{}\n", plan.size() > most_shown ? " ..." : "");
+    }
+  }
+
+  void print_times() const {
+    fmt::print("\nPredicted all-reduce of {} memory; a model's figures, not measurements\n",
+               subject_.on_gpus() ? "device" : "host");
+    constexpr auto row = "{:>10}  {:19}{:10}{:>6}{:>10}{:>14}{:>10}\n";
+    fmt::print(row, "size", "algorithm", "protocol", "lanes", "chunk", "time (us)", "bus GB/s");
+    for (const std::uint64_t bytes : Subject::sizes()) {
+      const Choice choice = subject_.choice_for(bytes);
+      fmt::print(row, size_text(bytes), algorithm_name(choice.pattern),
+                 choice.eager ? "eager" : "bulk", choice.lanes, size_text(choice.chunk),
+                 fmt::format("{:.1f}", static_cast<double>(choice.nanoseconds) / 1000),
+                 fmt::format("{:.1f}", bus_bandwidth_of(subject_, bytes, choice)));
+    }
+    fmt::print("  all_reduce: {}\n", subject_.model().describe());
+  }
+
+  const Subject& subject_;
+  const Machine& machine_;
+};
+
+inline void print_settings(const Settings& settings) {
+  for (const Setting& row : settings_table) {
+    SettingOrigin shown{"CCL_" + upper_case(row.field), "(unset)", "the default"};
+    for (const SettingOrigin& origin : settings.origins) {
+      if (origin.name == shown.name) shown = origin;
+    }
+    fmt::print("{:20} {:24} {}\n", shown.name, shown.value, shown.source);
+  }
+  for (const std::string& warning : settings.warnings) fmt::print("warning: {}\n", warning);
+}
+
+}  // namespace info
