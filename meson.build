@@ -84,6 +84,8 @@ if mpi_dep.found()
   mpi_dep = declare_dependency(dependencies: mpi_dep, compile_args: '-DOMPI_SKIP_MPICXX')
 endif
 
+verbs_dep = dependency('libibverbs', version: '>=1.12', required: get_option('verbs'))
+
 # What the tests need of the programs where there is no GPU to run the rest.
 checked_programs = []
 subdir('bench')

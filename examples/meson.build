@@ -2,13 +2,14 @@
 defaults = {'dependencies': [ccl_dep], 'override_options': ['optimization=0']}
 
 checked_programs += executable('host_all_reduce', 'host_all_reduce.cpp', kwargs: defaults)
+checked_programs += executable('own_transport', 'own_transport.cpp', kwargs: defaults)
 checked_programs += executable('train', 'training/train.cpp', kwargs: defaults)
 checked_programs += executable('elastic', 'training/elastic.cpp', kwargs: defaults)
 
 if mpi_dep.found()
   checked_programs += executable(
-    'mpi_bcast_id',
-    'mpi_bcast_id.cpp',
+    'mpi_join',
+    'mpi_join.cpp',
     kwargs: defaults + {'dependencies': [ccl_dep, mpi_dep]},
   )
 endif

@@ -30,7 +30,8 @@ __device__ __forceinline__ Queue load_queue(const Queue& home) {
           home.outbox,
           home.bulk_inbox,
           home.bulk_outbox,
-          home.remote};
+          home.remote,
+          home.forwarded};
 }
 
 enum class Arrival { pending, right, wrong };
@@ -57,12 +58,21 @@ class Channel {
                  : bulk_slot(local_.bulk_inbox, local_.received);
   }
 
+  __device__ __forceinline__ bool is_proxied() const { return local_.forwarded != nullptr; }
+
+  /// Before `post`, to a proxy.
+  __device__ __forceinline__ void declare(std::uint32_t bytes, bool eager) const {
+    store_line(slot(local_.outbox, local_.sent), manifest_line, 2 * bytes + (eager ? 1 : 0),
+               outgoing_flag());
+  }
+
   /// Waits for free slots. Like every wait, it returns false if the communicator has failed.
   __device__ __forceinline__ bool reserve(std::uint32_t slots = 1) {
     Patience patience;
     while (local_.sent - local_.acknowledged > queue_slots - slots) {
       if (patience.is_exhausted(errand_, peer_)) return false;
-      local_.acknowledged = load_relaxed(&home_.acknowledged);
+      local_.acknowledged = load_relaxed(is_proxied() ? local_.forwarded : &home_.acknowledged);
+      if (is_proxied()) home_.acknowledged = local_.acknowledged;
     }
     return true;
   }
@@ -123,7 +133,7 @@ class Channel {
   /// Frees the oldest slot, once a barrier has shown that the block's loads from it have returned.
   /// The store needs no fence: a load that has returned cannot see what the peer writes later.
   __device__ __forceinline__ void release() {
-    if (local_.received % cleaning_period < queue_slots) {
+    if (is_due_for_wiping(local_.received)) {
       clean(slot(local_.inbox, local_.received), station_.eager_slot_bytes);
     }
     home_.received = ++local_.received;
@@ -144,10 +154,6 @@ class Channel {
   }
 
  private:
-  /// Flags repeat after 2^31 messages. Slots are wiped more often than that, so the tail of an old,
-  /// longer message is never taken for a new one.
-  static constexpr std::uint32_t cleaning_period = 1U << 30;
-
   __device__ __noinline__ static void clean(std::byte* lines, std::uint32_t bytes) {
     for (std::uint32_t i = 0; i < bytes / sizeof(Line); ++i) store_line(lines, i, 0, 0);
     fence();

@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(most_eager_threads)
           const __grid_constant__ Fold fold) {
   const int block = static_cast<int>(blockIdx.x);
   Lane lane{station, block};
-  if (lane.begin(work) && !run_schedule<true>(lane, work, fold, block)) lane.fail();
+  if (lane.begin(work) && !(run_schedule<true>(lane, work, fold, block) && lane.see_off()))
+    lane.fail();
 }
 
 template <class Fold>
@@ -34,7 +35,7 @@ __global__ void __launch_bounds__(bulk_threads, 1)
     if (outcome == ZeroCopy::Outcome::failed) lane.fail();
     if (outcome != ZeroCopy::Outcome::declined) return;
   }
-  if (!run_schedule<false>(lane, work, fold, block)) lane.fail();
+  if (!(run_schedule<false>(lane, work, fold, block) && lane.see_off())) lane.fail();
 }
 
 /// Many small collectives, one after the other.
@@ -50,6 +51,7 @@ __global__ void __launch_bounds__(bulk_threads)
     if (!lane.begin(work)) return;
     if (!run_schedule<true>(lane, work, fold, block)) return lane.fail();
   }
+  if (!lane.see_off()) lane.fail();
 }
 
 /// Sends and receives. Each peer and direction has its own blocks, so none waits for another.
@@ -68,7 +70,7 @@ __global__ void __launch_bounds__(bulk_threads, 1)
     const bool done = work.protocol == Protocol::eager
                           ? run_schedule<true>(lane, work, fold, share)
                           : run_schedule<false>(lane, work, fold, share);
-    if (!done) return lane.fail();
+    if (!done || !lane.see_off()) return lane.fail();
   }
 }
 

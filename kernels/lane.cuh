@@ -56,6 +56,13 @@ class Lane {
     return shared.state.failed == 0;
   }
 
+  /// A kernel ends only when its proxy has sent everything on, so the program may then exit.
+  __device__ __forceinline__ bool see_off() const {
+    if (!station.has_proxy) return true;
+    return !__syncthreads_or(attends() && channel().is_proxied() &&
+                             !channel().reserve(queue_slots));
+  }
+
   __device__ __forceinline__ void fail() {
     if (threadIdx.x == 0) station.lanes[index_].failed = 1;
     if (attends() && peer() != station.rank) channel().close();

@@ -68,6 +68,7 @@ class StepRun {
     if (const int index = step_.to.index_of(peer); index >= 0) {
       if (!is_fold) shared.sources[index] = plain(work_.input, piece);
       sends_ = travels;
+      bytes_ = step_.greeting ? 0 : static_cast<std::uint32_t>(piece.bytes);
       if (sends_ && !channel.reserve()) return false;
       shared.destinations[index] = {channel.outgoing_payload(Eager), 0, 0,
                                     Eager ? channel.outgoing_flag() : 0, peer};
@@ -103,6 +104,7 @@ class StepRun {
 
   __device__ __forceinline__ void post() const {
     const bool is_raw_input = step_.action == Action::scatter || (step_.load && step_.only_moves());
+    if (lane_.channel().is_proxied()) lane_.channel().declare(bytes_, Eager);
     lane_.channel().post(lane_.header(work_, work_.slicing.input_part(step_, lane_.peer()),
                                       is_raw_input ? work_.weight : 0));
   }
@@ -116,6 +118,7 @@ class StepRun {
   const Step& step_;
   int share_;
   std::int64_t round_;
+  std::uint32_t bytes_ = 0;
   bool sends_ = false;
   bool receives_ = false;
 };

@@ -23,7 +23,16 @@ def lint_format() -> list[Finished]:
 
 
 def lint_shell() -> list[Finished]:
-    return [run(["shellcheck", "--external-sources", *files("dev", ".ci/run", "*.sh")], LIMIT_S)]
+    return [
+        run(
+            [
+                "shellcheck",
+                "--external-sources",
+                *files("dev", ".ci/run", "*.sh", "scripts/softroce-run"),
+            ],
+            LIMIT_S,
+        )
+    ]
 
 
 def lint_python() -> list[Finished]:

@@ -50,7 +50,17 @@ need_test_tools() {
   probe iproute2 env PATH="$PATH:/usr/sbin" sh -c 'command -v ip'
   probe nftables env PATH="$PATH:/usr/sbin" sh -c 'command -v nft'
   install_missing || echo "dev: going on without the tools that build networks" >&2
+  probe libibverbs-dev pkg-config --exists libibverbs
+  install_missing || echo "dev: going on without rdma-core" >&2
   want_mpi
+}
+
+want_soft_roce() {
+  [[ $(uname -m) == x86_64 ]] || return 0
+  probe qemu-system-x86 command -v qemu-system-x86_64
+  probe kmod test -x /sbin/depmod
+  probe ibverbs-providers test -d /etc/libibverbs.d
+  install_missing || echo "dev: going on without Soft-RoCE" >&2
 }
 
 # With the libraries of its sanitizers and its fuzzer.

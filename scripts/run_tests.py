@@ -1,47 +1,20 @@
 """Runs the suites named as arguments, which ./dev has built, and counts their cases."""
 
-import functools
+import json
 import re
+import shutil
 import sys
 import time
 import unittest
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from scripts.catch_cases import catch_cases
-from scripts.outcome import Case, Outcome, Verdict, settled
+from scripts.outcome import Case, Verdict, settled
 from scripts.process import CORES, ROOT, run
-from scripts.toolchain import built, has_gpu
-
-
-def run_unittest(test: unittest.TestCase) -> Outcome:
-    result = unittest.TestResult()
-    test.run(result)
-    if not result.wasSuccessful():
-        traces = (trace for _, trace in result.failures + result.errors)
-        return Outcome(Verdict.FAILED, "\n".join(traces))
-    if result.skipped:
-        return Outcome(Verdict.SKIPPED, result.skipped[0][1])
-    return Outcome(Verdict.PASSED)
-
-
-def flatten(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
-    for test in suite:
-        if isinstance(test, unittest.TestSuite):
-            yield from flatten(test)
-        else:
-            yield test
-
-
-def python_tests(pattern: str) -> list[unittest.TestCase]:
-    paths = (path.relative_to(ROOT).with_suffix("") for path in sorted(ROOT.glob(pattern)))
-    suite = unittest.defaultTestLoader.loadTestsFromNames([".".join(p.parts) for p in paths])
-    return list(flatten(suite))
-
-
-def as_cases(tests: Iterable[unittest.TestCase]) -> list[Case]:
-    return [Case(test.id(), functools.partial(run_unittest, test)) for test in tests]
+from scripts.toolchain import built, has_gpu, has_verbs
+from scripts.unittest_cases import as_cases, python_tests
 
 
 def fault_tests(on_gpu: bool) -> list[unittest.TestCase]:
@@ -62,6 +35,21 @@ def gpu_cases() -> list[Case]:
     return cases + as_cases(fault_tests(on_gpu=True))
 
 
+def rdma_cases() -> list[Case]:
+    """They all run in one guest, since it takes longer to boot than most of them take."""
+    pattern = "tests/faults/rdma_cases.py"
+    names = [test.id() for test in python_tests(pattern)]
+    if not has_verbs() or shutil.which("qemu-system-x86_64") is None:
+        return [settled(name, Verdict.SKIPPED, "no rdma-core, or no QEMU") for name in names]
+    boot = [ROOT / "scripts/softroce-run", "--timeout", "600", "--"]
+    guest = run([*boot, "python3", "-m", "scripts.unittest_cases", pattern], 900)
+    lines = (json.loads(line) for line in guest.output.splitlines() if line.startswith('["'))
+    cases = {name: settled(name, Verdict(verdict), detail) for name, verdict, detail in lines}
+    lacking = re.search("softroce-run: (cannot download|Debian package).*", guest.output)
+    rest = (Verdict.SKIPPED, lacking[0]) if lacking else (Verdict.FAILED, guest.describe())
+    return [cases.get(name) or settled(name, *rest) for name in names]
+
+
 def sanitized_cases(directory: str) -> list[Case]:
     # The sanitizers of GCC 12 and 13 cannot start under the widest address randomisation.
     fixed_layout = ["setarch", "-R"] if run(["setarch", "-R", "true"], 10).status == 0 else []
@@ -79,6 +67,7 @@ def sanitized_cases(directory: str) -> list[Case]:
 SUITES: dict[str, Callable[[], list[Case]]] = {
     "host": lambda: catch_cases([ROOT / "build/tests/ccl-tests"], {}),
     "faults": lambda: as_cases(fault_tests(on_gpu=False)),
+    "rdma": rdma_cases,
     "gpu": gpu_cases,
     "asan": lambda: sanitized_cases("build-asan"),
     "tsan": lambda: sanitized_cases("build-tsan"),

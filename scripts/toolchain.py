@@ -19,6 +19,11 @@ def has_gpu() -> bool:
     return shutil.which("nvidia-smi") is not None and run(["nvidia-smi", "-L"], 60).status == 0
 
 
+@functools.cache
+def has_verbs() -> bool:
+    return run(["pkg-config", "--atleast-version=1.12", "libibverbs"], 60).status == 0
+
+
 def built(program: str) -> Path | None:
     """The path of a program in build/, unless this machine's configuration leaves it out."""
     path = ROOT / "build" / program

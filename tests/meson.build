@@ -22,6 +22,7 @@ host_tests = files(
 # These check arithmetic and pure functions, in which ThreadSanitizer has nothing to find.
 pure_tests = files(
   'discovery_test.cpp',
+  'gpu_direct_test.cpp',
   'numerics_test.cpp',
   'routing_test.cpp',
   'schedule_test.cpp',
@@ -33,6 +34,7 @@ gpu_tests = files(
   'gpu/failure_test.cu',
   'gpu/numerics_test.cu',
   'gpu/property_test.cu',
+  'gpu/proxy_test.cu',
 )
 
 catch_dep = dependency('catch2', required: get_option('tests'), include_type: 'system')
@@ -63,7 +65,39 @@ endif
 
 # The tests find their workers beside their own executable.
 host_programs = [executable('ccl-tests', host_sources, link_with: test_main, kwargs: host_defaults)]
-host_programs += executable('rank_worker', 'workers/rank_worker.cpp', kwargs: host_defaults)
+worker_deps = [ccl_dep]
+if verbs_dep.found()
+  worker_deps += declare_dependency(dependencies: verbs_dep, compile_args: '-DCCL_TEST_VERBS')
+endif
+if have_cuda
+  nvtx_dep = declare_dependency(compile_args: ['-idirafter', toolkit / 'include'])
+  worker_deps += nvtx_dep
+  host_programs += shared_module(
+    'range-printer',
+    'plugins/range_printer.cpp',
+    kwargs: test_defaults + {'dependencies': nvtx_dep},
+  )
+endif
+host_programs += executable(
+  'rank_worker',
+  'workers/rank_worker.cpp',
+  kwargs: host_defaults + {'dependencies': worker_deps},
+)
+foreach version : ['6', '7', '8', '9', '10', '11', '12']
+  host_programs += shared_module(
+    'nccl-net-v' + version,
+    'plugins/loopback_net.cpp',
+    cpp_args: '-DCCL_TEST_PLUGIN_VERSION=' + version,
+    kwargs: test_defaults,
+  )
+endforeach
+if mpi_dep.found()
+  host_programs += executable(
+    'mpi_absentee',
+    'workers/mpi_absentee.cpp',
+    kwargs: test_defaults + {'dependencies': [ccl_dep, mpi_dep]},
+  )
+endif
 alias_target('host-tests', host_programs)
 
 gpu_programs = []

@@ -45,7 +45,8 @@ PathType require_feasible(const Server& server, const NodeRoutes& routes) {
 
 CostModel device_model(const Terrain& terrain, const ccl::Config& config = {}) {
   return {terrain,
-          device_costs(terrain, {true, true}, QueueSizes::of(terrain.widest, 32), true, true),
+          device_costs(terrain, {true, true}, QueueSizes::of(terrain, true, 32),
+                       PeerAccess::all_pairs, true),
           config};
 }
 

@@ -69,6 +69,7 @@ def cpu_command(options: argparse.Namespace, ranks: int) -> list[str]:
 
 def cuda_command(options: argparse.Namespace, ranks: int) -> list[str]:
     command = [program("cuda"), "--ranks", str(ranks), "--modes", options.modes]
+    command += ["--nodes", options.nodes]
     if options.nccl:
         command += ["--nccl", str(options.nccl.resolve() / "lib/libnccl.so.2")]
     if options.max_ctas:
@@ -163,7 +164,7 @@ def print_preamble(options: argparse.Namespace, runs: list[Run]) -> None:
     print(f"rounds of the slowest rank's time. A ratio is {other}'s time over ccl's.")
     if options.device == "cuda":
         caps = (f"{run.facts['max_ctas']} at {run.ranks} ranks" for run in runs)
-        print(f"Most blocks a rank: {', '.join(caps)}.")
+        print(f"Most blocks a rank: {', '.join(caps)}. Nodes: {options.nodes}.")
     if any(run.facts.get("ranks_per_gpu", "1") != "1" for run in runs):
         print("Ranks are threads that share a GPU, so these figures show protocol, launch and")
         print("memory efficiency, **not NVLink**.")
@@ -198,6 +199,7 @@ def parse_options() -> argparse.Namespace:
     add("--timeout", default="30", metavar="SECONDS", help="limit on any one stage; default 30")
     add("--bind-to", metavar="WHAT", help="cpu: passed to mpirun, such as core or none")
     add("--nccl", type=Path, metavar="PREFIX", help="cuda: holds lib/libnccl.so.2")
+    add("--nodes", default="1", help="cuda: hosts that the ranks pretend to be on; default 1")
     add("--modes", default="graph,plain", help="cuda: graph, plain or both")
     add(
         "--max-ctas",

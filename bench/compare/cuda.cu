@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <ccl/cuda.cuh>
+#include <deque>
 #include <functional>
 #include <list>
 #include <optional>
 #include <span>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "../common/device_data.cuh"
@@ -36,10 +38,13 @@ constexpr int most_plain_calls = 64;
 struct Options {
   Plan plan;
   int ranks = 2;
+  int nodes = 1;
   std::optional<int> max_ctas;
   std::string nccl_path = "libnccl.so.2";
   /// Plain first, since NCCL may add work to every launch once a communicator has been captured.
   std::vector<std::string_view> modes{"plain", "graph"};
+
+  [[nodiscard]] int node_of(int rank) const { return rank * nodes / ranks; }
 };
 
 /// What the ranks' threads share.
@@ -54,10 +59,11 @@ struct Job {
   Watchdog watchdog;
   ThreadBarrier barrier;
   std::vector<double> seconds;
-  std::optional<Nccl> nccl;
+  /// One for each node.
+  std::deque<Nccl> nccl;
   Nccl::Id nccl_id{};
-  ccl::Config config;
-  /// For each forced algorithm.
+  std::optional<int> max_ctas;
+  /// For ccl, and then for each forced algorithm.
   std::vector<std::vector<ccl::InProcessBootstrap>> bootstraps;
 };
 
@@ -68,22 +74,20 @@ struct Library {
 
 class Rank {
  public:
-  Rank(Job& job, Communicator& comm) : job_{job}, comm_{comm} {
+  Rank(Job& job, int rank) : job_{job}, comm_{join(job, rank, 0, {})} {
     // Streams get hardware queues in order of creation, so NCCL's come after all of ours.
     job_.barrier.arrive_and_wait();
     if (plan().with_ccl) add_library("ccl", comm_);
-    for (const auto& bootstraps : job_.bootstraps) {
-      const auto& [name, algorithm] = forced_algorithms.at(forced_.size());
-      ccl::Config config = job_.config;
-      config.algo = algorithm;
-      add_library(name,
-                  forced_.emplace_back(bootstraps[static_cast<std::size_t>(comm_.rank())], config));
+    for (const auto& [name, algorithm] : forced_algorithms) {
+      if (plan().with_algorithms)
+        add_library(name, forced_.emplace_back(join(job, rank, forced_.size() + 1, algorithm)));
     }
-    if (job_.nccl) {
+    if (!job_.nccl.empty()) {
       job_.watchdog.enter("starting NCCL");
-      nccl_comm_ = job_.nccl->join(job_.nccl_id, comm_.rank(), comm_.size());
-      libraries_.push_back({"NCCL", [this](std::span<float> in, std::span<float> out) {
-                              job_.nccl->sum(nccl_comm_, in, out, stream_.get());
+      const Nccl& nccl = job_.nccl.at(static_cast<std::size_t>(job.options.node_of(rank)));
+      nccl_comm_ = nccl.join(job_.nccl_id, rank, comm_.size());
+      libraries_.push_back({"NCCL", [this, &nccl](std::span<float> in, std::span<float> out) {
+                              nccl.sum(nccl_comm_, in, out, stream_.get());
                             }});
     }
     data_.fill(lead_in_buffer(0), {Pattern{}, 0});
@@ -113,6 +117,15 @@ class Rank {
  private:
   /// Enqueues a number of calls.
   using Batch = std::function<void()>;
+
+  static Communicator join(Job& job, int rank, std::size_t which,
+                           std::optional<ccl::Algorithm> algorithm) {
+    ccl::Config config{.max_ctas = job.max_ctas, .algo = algorithm};
+    if (job.options.nodes > 1) config.hostid = "node" + std::to_string(job.options.node_of(rank));
+    Communicator comm{job.bootstraps.at(which).at(static_cast<std::size_t>(rank)), config};
+    job.barrier.arrive_and_wait();
+    return comm;
+  }
 
   void add_library(std::string_view name, Communicator& comm) {
     libraries_.push_back({name, [this, &comm](std::span<float> in, std::span<float> out) {
@@ -166,7 +179,7 @@ class Rank {
   static constexpr std::size_t lead_in_stride = 256 / sizeof(float);
 
   Job& job_;
-  Communicator& comm_;
+  Communicator comm_;
   std::size_t capacity_ = std::ranges::max(plan().sizes) / sizeof(float);
   Stream stream_ = make_stream();
   StreamTimer timer_;
@@ -182,17 +195,17 @@ class Rank {
   std::vector<Graph> graphs_;
 };
 
-void run_rank(Job& job, Communicator& comm) {
+void run_rank(Job& job, int number, int device) {
   // Outside the `try`, so that a failure is reported before anything waits to free its memory.
   std::optional<Rank> rank;
   try {
-    job.barrier.arrive_and_wait();
-    rank.emplace(job, comm);
+    check(cudaSetDevice(device), "cudaSetDevice");
+    rank.emplace(job, number);
     for (const std::string_view mode : job.options.modes) {
       for (const std::size_t bytes : job.options.plan.sizes) rank->compare({mode, bytes});
     }
   } catch (const std::exception& error) {
-    fail_now("rank " + std::to_string(comm.rank()) + ": " + error.what());
+    fail_now("rank " + std::to_string(number) + ": " + error.what());
   }
   job.barrier.arrive_and_wait();
   job.watchdog.enter("shutting down");
@@ -208,6 +221,8 @@ Options parse_options(Arguments arguments) {
   options.plan = parse_plan(
       arguments, {{"", "--ranks", "N", "threads, spread over the GPUs",
                    [&](std::string_view text) { options.ranks = parse_int(text, 1, 128); }},
+                  {"", "--nodes", "N", "hosts that the ranks pretend to be on",
+                   [&](std::string_view text) { options.nodes = parse_int(text, 1, 128); }},
                   {"", "--max-ctas", "N", "blocks a rank, for both libraries",
                    [&](std::string_view text) { options.max_ctas = parse_int(text, 1); }},
                   {"", "--nccl", "FILE", "the libnccl.so.2 to load",
@@ -239,23 +254,30 @@ int run(Arguments arguments) {
   // The blocks of all ranks on a GPU must be resident at once.
   const int ranks_per_gpu = (options.ranks + devices - 1) / devices;
   std::optional<int> max_ctas = options.max_ctas;
-  if (!max_ctas && ranks_per_gpu > 1) max_ctas = std::min(32, 128 / ranks_per_gpu);
+  // Through host memory, each library does best with its own few.
+  const bool by_proxy = options.nodes > 1 || std::getenv("NCCL_P2P_DISABLE") != nullptr;
+  if (!max_ctas && ranks_per_gpu > 1 && !by_proxy) max_ctas = std::min(32, 128 / ranks_per_gpu);
   print_fact("gpu", device_name(0));
   print_fact("ranks_per_gpu", std::to_string(ranks_per_gpu));
   print_fact("max_ctas", max_ctas ? std::to_string(*max_ctas) : "default");
 
   if (options.plan.with_peer) {
     configure_nccl(ranks_per_gpu > 1, max_ctas);
-    job.nccl.emplace(options.nccl_path);
-    print_fact("peer", "NCCL " + job.nccl->version());
-    job.nccl_id = job.nccl->make_id();
+    for (int node = 0; node < options.nodes; ++node) {
+      job.nccl.push_back(options.nodes == 1
+                             ? Nccl{options.nccl_path}
+                             : Nccl::as_host(options.nccl_path, "node" + std::to_string(node)));
+    }
+    print_fact("peer", "NCCL " + job.nccl.front().version());
+    job.nccl_id = job.nccl.front().make_id();
   }
-  job.config.max_ctas = max_ctas;
-  while (options.plan.with_algorithms && job.bootstraps.size() < forced_algorithms.size()) {
+  job.max_ctas = max_ctas;
+  while (job.bootstraps.size() <= forced_algorithms.size())
     job.bootstraps.push_back(ccl::InProcessBootstrap::create(options.ranks));
-  }
-  ccl::run_local<ccl::CudaStack>(
-      options.ranks, [&job](Communicator& comm) { run_rank(job, comm); }, job.config);
+  std::vector<std::jthread> threads;
+  threads.reserve(static_cast<std::size_t>(options.ranks));
+  for (int rank = 0; rank < options.ranks; ++rank)
+    threads.emplace_back(run_rank, std::ref(job), rank, rank % devices);
   return 0;
 }
 

@@ -2,8 +2,11 @@
 
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <array>
+#include <cstdlib>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <span>
@@ -32,6 +35,20 @@ class Nccl {
     find(comm_init_rank_, "ncclCommInitRank");
     find(comm_destroy_, "ncclCommDestroy");
     find(all_reduce_, "ncclAllReduce");
+  }
+
+  /// NCCL reads its host's identity once, so each host of a process needs a copy of the library.
+  static Nccl as_host(const std::string& path, const std::string& host) {
+    const std::filesystem::path copy = std::filesystem::temp_directory_path() /
+                                       ("libnccl-" + std::to_string(::getpid()) + host + ".so");
+    std::filesystem::copy_file(path, copy);
+    const auto remove = [](const std::filesystem::path* file) { ::unlink(file->c_str()); };
+    const std::unique_ptr<const std::filesystem::path, decltype(remove)> temporary{&copy, remove};
+    Nccl nccl{copy};
+    ::setenv("NCCL_HOSTID", host.c_str(), 1);
+    (void)nccl.join(nccl.make_id(), 0, 1);
+    ::unsetenv("NCCL_HOSTID");
+    return nccl;
   }
 
   [[nodiscard]] std::string version() const {

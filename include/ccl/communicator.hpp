@@ -240,7 +240,7 @@ class Communicator {
   }
 
   /// Collective. Lets ranks in other processes reach a device buffer directly, which saves large
-  /// calls a copy. Host buffers gain nothing.
+  /// calls a copy. RDMA sends straight from a host buffer. The buffer must outlive the result.
   template <detail::Range R>
   [[nodiscard]] Registration register_buffer(R&& range, Where where = Where::current()) {
     const auto state = std::make_shared<std::shared_ptr<void>>();

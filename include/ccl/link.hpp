@@ -62,6 +62,26 @@ class Link {
   /// Brackets a sleep. The link is polled once more after `arm`.
   virtual Wakeup arm(Need need) = 0;
   virtual void disarm() {}
+
+  // The rest is for links that can do without a copy.
+
+  /// Like `post`, but the payload stays as it is until the message is finished.
+  virtual bool lend(const Envelope& envelope, const std::byte* payload) {
+    return post(envelope, payload);
+  }
+  /// How many of the latest messages may not be finished, in the sense of `flush`.
+  virtual std::size_t unfinished() { return ~std::size_t{0}; }
+
+  /// Whether the peer gave a `LinkSpec::landing`, once the link is connected.
+  [[nodiscard]] virtual bool can_put() const { return false; }
+  /// Like `lend`, but the payload goes to `offset` in the peer's landing, and the message arrives
+  /// after it, with none.
+  virtual bool put(const Envelope& /*envelope*/, const std::byte* /*payload*/,
+                   std::size_t /*offset*/) {
+    return false;
+  }
+  /// Makes what was put before the oldest message visible to the GPU.
+  virtual void settle() {}
 };
 
 }  // namespace ccl::inline v1

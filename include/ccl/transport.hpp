@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "bytes.hpp"
 #include "link.hpp"
@@ -26,6 +28,8 @@ struct Reach {
   bool in_memory = false;
   /// The network card moves the data, so a message takes microseconds and no system call.
   bool offloaded = false;
+  /// Its links take the device memory that `register_memory` has accepted.
+  bool takes_device_memory = false;
 
   static Reach no(std::string reason) { return {.reason = std::move(reason)}; }
 };
@@ -35,6 +39,21 @@ struct LinkSpec {
   /// Tells apart the links between one pair of ranks.
   std::uint32_t channel = 0;
   std::size_t largest_payload = 0;
+  /// The NICs that the plan gives this end, or none if any will do.
+  std::vector<std::string> nics{};
+  /// Registered memory that the peer may `put` into, or none.
+  std::span<std::byte> landing{};
+};
+
+/// What links will `lend` from or `put` into.
+struct Memory {
+  ByteView bytes{};
+  /// If any NIC is named, only those need to reach it.
+  std::vector<std::string> nics{};
+  bool is_landing = false;
+  bool on_device = false;
+  /// Of device memory that can be had as one.
+  int dma_buf = -1;
 };
 
 /// A way to join pairs of ranks. A communicator owns one, and calls:
@@ -43,9 +62,13 @@ struct LinkSpec {
 /// - `connect` on both ranks when they first need a link, not necessarily at the same time. It
 ///   returns at once; the link finishes connecting in `Link::flush`.
 ///
-/// It may also have `std::vector<std::string> nics(TransportContext&)`, which names the network
-/// interfaces or RDMA devices that it can use. The plan then picks among those.
+/// It may also have:
+/// - `std::vector<std::string> nics(TransportContext&)`, which names the network interfaces or RDMA
+///   devices that it can use. The plan then picks among those.
+/// - `Result<std::shared_ptr<void>> register_memory(TransportContext&, const Memory&)`. The memory
+///   stays registered while the result lives, which may be longer than the transport.
 ///
+/// It takes one call at a time, but its links may be in use on other threads meanwhile.
 /// The context outlives the transport, and the transport its links.
 template <class T>
 concept Transport =

@@ -1,6 +1,7 @@
 """Hosts made of namespaces, on networks that reach nothing else."""
 
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -102,4 +103,20 @@ class Lab:
         hosts = [self.host(f"node{index}") for index in range(count)]
         for index, host in enumerate(hosts):
             self.plug(host, "eth0", f"10.1.0.{index + 1}/24")
+        return hosts
+
+    def distant_cluster(self, count: int, delay_ms: int) -> list[Host]:
+        """Like `cluster`, but every packet takes that long."""
+        taps = [f"tap{index}" for index in range(count)]
+        program = [sys.executable, str(Path(__file__).with_name("slow_switch.py")), str(delay_ms)]
+        switch = Child([*self.hub.enter, *program, *taps], {})
+        self.case.addCleanup(switch.close)
+        eventually(lambda: switch.output() or switch.has_ended())
+        if switch.output() != "up\n":
+            self.case.skipTest("this system has no TAP devices to delay packets with")
+        hosts = [self.host(f"node{index}") for index in range(count)]
+        for index, (host, tap) in enumerate(zip(hosts, taps, strict=True)):
+            self.hub.run(f"ip link set {tap} netns {host.pid}")
+            host.run(f"ip link set {tap} name eth0 mtu 9000; ip link set eth0 up")
+            host.run(f"ip addr add 10.1.0.{index + 1}/24 dev eth0")
         return hosts

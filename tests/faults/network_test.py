@@ -1,6 +1,8 @@
 """Hosts that vanish, networks that split, and hosts with more addresses than routes."""
 
-from tests.faults.job import FaultCase, Job, eventually
+import shutil
+
+from tests.faults.job import Child, FaultCase, Job, eventually
 from tests.faults.network import Host, Lab
 
 WORK = "sum:1 sum:100003 others:3"
@@ -132,3 +134,26 @@ class Interfaces(NetworkCase):
         hosts[2].drop("ip saddr 10.1.0.2")
         job = self.launch(hosts, WORK, CCL_TIMEOUT="4")
         job.hear(range(3), r"timeout by [12]: .* does not answer at 10\.1\.0\.[23]:")
+
+
+class Distance(FaultCase):
+    def test_four_distant_hosts_of_two_ranks_under_mpirun(self) -> None:
+        mpirun = shutil.which("mpirun.openmpi")
+        if mpirun is None:
+            self.skipTest("no Open MPI")
+        worker = [self.build / "tests/rank_worker", "host", "launched", *WORK.split(), "describe"]
+        command = [
+            mpirun,
+            *"--oversubscribe --allow-run-as-root --mca oob_tcp_if_include lo".split(),
+        ]
+        for host in Lab(self).distant_cluster(4, delay_ms=5):
+            command += ["-np", "2", *host.enter, *map(str, worker), ":"]
+        env = {"CCL_COMM_ID": "10.1.0.1:2000", "CCL_SOCKET_IFNAME": "eth0", "CCL_TIMEOUT": "60"}
+        job = Child(command[:-1], env)
+        self.addCleanup(job.close)
+        eventually(job.has_ended)
+        self.assertEqual(job.process.returncode, 0, job.output())
+        self.assertEqual(job.output().count(": done"), 8, job.output())
+        self.assertRegex(job.output(), "rank 2: to rank 3 .*node1.*: Shm")
+        self.assertRegex(job.output(), "rank 2: to rank 7 .*node3.*: Tcp")
+        self.assertRegex(job.output(), "rank 2: host all_reduce: tree")

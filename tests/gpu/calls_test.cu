@@ -230,24 +230,21 @@ TEST_CASE("CudaP2p alone is a transport, and says why when it cannot join two ra
   const auto sum = [](auto& comm) { expect(comm.all_reduce(1, ccl::sum) == 2, "the sum"); };
   CHECK_NOTHROW(ccl::run_local<ccl::CudaP2p>(2, sum));
   CHECK_THROWS_AS(ccl::run_local<ccl::CudaP2p>(2, sum, {.p2p_disable = true}), ccl::Error);
-  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
-    sum(comm);
-    expect_error(error_of(comm, bench, [&] { comm.barrier(bench.stream()); }),
-                 Errc::invalid_argument, "CCL_P2P_DISABLE");
-  };
-  CHECK_NOTHROW(run_on_gpus(2, 16, body, {.p2p_disable = true}));
 }
 
 TEST_CASE("a rank may leave while its last kernel still runs") {
   CCL_NEEDS_GPU();
-  REQUIRE_NOTHROW(run_on_gpus(3, room, [&](GpuCommunicator& comm, const Workbench& bench) {
-    const std::span<float> data = filled(bench, large, 1);
-    if (comm.rank() == 2) std::this_thread::sleep_for(50ms);
-    comm.all_reduce(data, ccl::sum, bench.stream());
-    if (comm.rank() == 0) return;
-    expect_all(bench, data, 3);
-    comm.check();
-  }));
+  REQUIRE_NOTHROW(run_on_gpus(
+      3, room,
+      [&](GpuCommunicator& comm, const Workbench& bench) {
+        const std::span<float> data = filled(bench, large, 1);
+        if (comm.rank() == 2) std::this_thread::sleep_for(50ms);
+        comm.all_reduce(data, ccl::sum, bench.stream());
+        if (comm.rank() == 0) return;
+        expect_all(bench, data, 3);
+        comm.check();
+      },
+      {}, GENERATE(1, 2)));
 }
 
 TEST_CASE("making and destroying a communicator does not wait for another's kernels") {

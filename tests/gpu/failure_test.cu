@@ -29,8 +29,9 @@ TEST_CASE("ranks that disagree on the GPU get a mismatch that shows both calls")
     }
     expect_all(bench, all, 1);
   };
-  CAPTURE(usual, odd, *config.algo);
-  REQUIRE_NOTHROW(run_on_gpus(4, room, body, config));
+  const int hosts = GENERATE(1, 2);
+  CAPTURE(usual, odd, *config.algo, hosts);
+  REQUIRE_NOTHROW(run_on_gpus(4, room, body, config, hosts));
 }
 
 TEST_CASE("a kernel that waits ends on abort, on a timeout, and when the peer leaves") {
@@ -57,8 +58,9 @@ TEST_CASE("a kernel that waits ends on abort, on a timeout, and when the peer le
     expect(error.culprit() == 1, "rank 1 to be the culprit");
     expect_all(bench, data, 3);
   };
-  CAPTURE(count, ending);
-  REQUIRE_NOTHROW(run_on_gpus(3, room, body, config));
+  const int hosts = GENERATE(1, 2);
+  CAPTURE(count, ending, hosts);
+  REQUIRE_NOTHROW(run_on_gpus(3, room, body, config, hosts));
 }
 
 TEST_CASE("a rank of the test of a killed process", "[.][doomed_rank]") {
@@ -81,7 +83,8 @@ TEST_CASE("a rank of the test of a killed process", "[.][doomed_rank]") {
 
 TEST_CASE("a process that is killed in mid-call is named, and the survivor's GPU stays usable") {
   CCL_NEEDS_GPU();
-  std::list<Process> ranks = start_ranks("[doomed_rank]", 2);
+  std::list<Process> ranks =
+      start_ranks("[doomed_rank]", 2, {{"CCL_P2P_DISABLE", GENERATE("0", "1")}});
   CHECK(ranks.back().wait_for("running"));
   ranks.back().kill();
   const auto status = ranks.front().wait();
@@ -116,8 +119,9 @@ TEST_CASE("a mismatch on the GPU shows both lines, in graph replays too") {
       expect_error(error, Errc::mismatch, ccl::detail::text("_test.cu:", line + below));
     expect(error.culprit() == 0, std::string{"rank 0 to be the culprit: "} + error.what());
   };
-  CAPTURE(captured, meet);
-  REQUIRE_NOTHROW(run_on_gpus(4, room, body));
+  const int hosts = GENERATE(1, 2);
+  CAPTURE(captured, meet, hosts);
+  REQUIRE_NOTHROW(run_on_gpus(4, room, body, {}, hosts));
 }
 
 TEST_CASE("a rank whose kernel waits for one that has finished gets a mismatch") {
@@ -162,7 +166,9 @@ TEST_CASE("a rank of the test of exit", "[.][exiting_rank]") {
 TEST_CASE(
     "a process may exit with its communicator alive, and is named by kernels that wait for it") {
   CCL_NEEDS_GPU();
-  for (Process& rank : start_ranks("[exiting_rank]", 2)) {
+  const std::string by_proxy = GENERATE("0", "1");
+  for (Process& rank : start_ranks(
+           "[exiting_rank]", 2, {{"CCL_P2P_DISABLE", by_proxy}, {"CCL_SHM_DISABLE", by_proxy}})) {
     const auto status = rank.wait();
     CAPTURE(rank.output());
     CHECK(status == 0);
@@ -206,5 +212,6 @@ TEST_CASE("a timeout on the GPU names the absent rank, and the rest shrink and g
     expect_all(bench, data, 4);
     rest.check();
   };
-  REQUIRE_NOTHROW(run_on_gpus(5, room, body, {.timeout = 2s, .algo = ccl::Algorithm::ring}));
+  REQUIRE_NOTHROW(
+      run_on_gpus(5, room, body, {.timeout = 2s, .algo = ccl::Algorithm::ring}, GENERATE(1, 2)));
 }

@@ -32,26 +32,15 @@ ccl::detail::Plan shuffled_plan(int ranks, std::uint64_t seed) {
   return plan;
 }
 
-void run_with_plan(const ccl::detail::Plan& plan, std::uint64_t seed) {
+void run_with_plan(const ccl::detail::Plan& plan, std::uint64_t seed, bool by_proxy = false) {
   const int ranks = static_cast<int>(plan.channels[0].size());
   const SequenceShape shape{.seed = seed, .batches = 12, .most_bytes = 4 << 20};
-  const std::vector<Workbench> benches = make_benches(ranks, shape.memory());
-  const auto bootstraps = ccl::InProcessBootstrap::create(ranks);
-  int devices = 0;
-  must(cudaGetDeviceCount(&devices));
-  ccl::detail::FirstCause failures;
-  const auto rank_main = [&](int rank) {
-    const auto index = static_cast<std::size_t>(rank);
-    GpuCommunicator comm;
-    failures.watch([&] {
-      must(cudaSetDevice(rank % devices));
-      comm = ccl::detail::CommunicatorAccess::adopt<ccl::CudaStack>(
-          ccl::detail::join<ccl::CudaStack>(bootstraps[index], gpu_config(seed), plan));
-      run_gpu_sequence(comm, benches[index], shape);
-    });
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    run_gpu_sequence(comm, bench, shape);
   };
-  REQUIRE_FALSE(ccl::detail::run_in_parallel(ranks, rank_main));
-  REQUIRE_NOTHROW(failures.rethrow());
+  ccl::Config config = gpu_config(seed);
+  config.p2p_disable = by_proxy;
+  REQUIRE_NOTHROW(run_on_gpus(ranks, shape.memory(), body, config, 1, plan));
 }
 
 }  // namespace
@@ -67,6 +56,24 @@ TEST_CASE("on the GPU, random sequences of operations match a serial reference")
       run_gpu_sequence(comm, bench, shape);
     };
     REQUIRE_NOTHROW(run_on_gpus(ranks, shape.memory(), body, gpu_config(seed)));
+  }
+}
+
+TEST_CASE("through the proxy, random sequences of operations match a serial reference") {
+  CCL_NEEDS_GPU();
+  // Two nodes of two, unequal nodes, a node a rank, and one node without peer access.
+  const auto [ranks, hosts] =
+      GENERATE(table<int, int>({{4, 2}, {5, 2}, {7, 3}, {2, 2}, {4, 4}, {2, 1}, {3, 1}}));
+  for (std::uint64_t seed = 300; seed < 304; ++seed) {
+    const SequenceShape shape{
+        .seed = seed + 4 * static_cast<std::uint64_t>(ranks), .batches = 10, .most_bytes = 6 << 20};
+    ccl::Config config = gpu_config(shape.seed);
+    config.p2p_disable = hosts == 1;
+    CAPTURE(seed, ranks, hosts);
+    const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+      run_gpu_sequence(comm, bench, shape);
+    };
+    REQUIRE_NOTHROW(run_on_gpus(ranks, shape.memory(), body, config, hosts));
   }
 }
 
@@ -88,6 +95,7 @@ TEST_CASE("on the GPU, the counters may wrap") {
       plan.first_count = wrap - 12;
       CAPTURE(seed, wrap);
       run_with_plan(plan, seed);
+      run_with_plan(plan, seed, true);
     }
   }
 }
@@ -116,7 +124,7 @@ TEST_CASE("a rank of the chaos test on the GPU", "[.][chaos_rank]") {
       throw;
     }
   };
-  REQUIRE_NOTHROW(play_chaos<GpuCommunicator>(largest, true, run));
+  REQUIRE_NOTHROW(play_chaos<GpuCommunicator>(largest, run));
 }
 
 TEST_CASE("on the GPU, processes work with CUDA_LAUNCH_BLOCKING") {
@@ -159,6 +167,20 @@ TEST_CASE("on the GPU, processes get the same results, with and without register
     CHECK(status == 0);
     CHECK(rank.printed(", staged,"));
     if (algorithm == "auto") CHECK(rank.printed(", zero copy,"));
+  }
+}
+
+TEST_CASE("through the proxy, processes get the same results over Shm and Tcp") {
+  CCL_NEEDS_GPU();
+  const std::string without_shm = GENERATE("0", "1");
+  for (Process& rank : start_ranks(
+           "[sequence_rank]", 2,
+           {{"CCL_P2P_DISABLE", "1"}, {"CCL_SHM_DISABLE", without_shm}, {"CCL_DEBUG", "INFO"}})) {
+    const auto status = rank.wait();
+    CAPTURE(without_shm, rank.output());
+    CHECK(status == 0);
+    CHECK(rank.printed("device proxy: for ranks"));
+    CHECK(rank.printed(without_shm == "1" ? ": Tcp" : ": Shm"));
   }
 }
 

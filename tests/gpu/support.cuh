@@ -177,22 +177,34 @@ inline std::string failure_of(const GpuCommunicator& comm) {
   return {};
 }
 
-/// Runs `body(comm, bench)` on threads.
+/// Runs `body(comm, bench)` on threads. With several `hosts`, ranks are dealt to them in turn.
 template <class Body>
-void run_on_gpus(int ranks, std::size_t bytes, const Body& body, const Config& config = {}) {
+void run_on_gpus(int ranks, std::size_t bytes, const Body& body, const Config& config = {},
+                 int hosts = 1, const detail::Plan& plan = {}) {
   const std::vector<Workbench> benches = make_benches(ranks, bytes);
-  run_local<CudaStack>(
-      ranks,
-      [&](GpuCommunicator& comm) {
-        try {
-          body(comm, benches[static_cast<std::size_t>(comm.rank())]);
-        } catch (const Error&) {
-          throw;
-        } catch (const std::runtime_error& symptom) {
-          throw std::runtime_error{symptom.what() + failure_of(comm)};
-        }
-      },
-      patient(config));
+  const auto bootstraps = InProcessBootstrap::create(ranks);
+  int devices = 0;
+  must(cudaGetDeviceCount(&devices));
+  detail::FirstCause failures;
+  const auto rank_main = [&](int rank) {
+    Config own = patient(config);
+    if (hosts > 1) own.hostid = detail::text("host", rank % hosts);
+    GpuCommunicator comm;
+    failures.watch([&] {
+      must(cudaSetDevice(rank % devices));
+      comm = detail::CommunicatorAccess::adopt<CudaStack>(
+          detail::join<CudaStack>(detail::item(bootstraps, rank), own, plan));
+      try {
+        body(comm, detail::item(benches, rank));
+      } catch (const Error&) {
+        throw;
+      } catch (const std::runtime_error& symptom) {
+        throw std::runtime_error{symptom.what() + failure_of(comm)};
+      }
+    });
+  };
+  expect(!detail::run_in_parallel(ranks, rank_main), "the threads to start");
+  failures.rethrow();
 }
 
 /// The error that `calls` ends in, on the host or on the stream.

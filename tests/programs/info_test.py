@@ -98,7 +98,8 @@ class Info(unittest.TestCase):
             self.assertEqual(len({nics[way] for nics in plan["ring_nics"]}), 16)
 
     def test_the_example_is_explained(self) -> None:
-        self.assertEqual(self.plan_of(EXAMPLE)["bus_bandwidth"] // 1, 79)
+        # Two rings round the square, each as wide as the two NVLinks of its narrow sides.
+        self.assertAlmostEqual(self.plan_of(EXAMPLE)["bus_bandwidth"], 2 * 2 * 20, delta=0.1)
         output = self.output_of("--topo", EXAMPLE, "--nodes", "2")
         self.assertRegex(output, r"link 0 -> \d: NVL, \d+ GB/s \(NVLink; no better")
         self.assertRegex(output, r"NIC mlx5_0: PIX, 24 GB/s")

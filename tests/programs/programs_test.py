@@ -59,7 +59,7 @@ class ProgramCase(unittest.TestCase):
         return path
 
     def mpirun(self, ranks: int) -> list[str]:
-        self.with_mpi("examples/mpi_bcast_id")
+        self.with_mpi("examples/mpi_join")
         launcher = shutil.which("mpirun.openmpi") or "mpirun"
         flags = "--oversubscribe --allow-run-as-root --mca pml ob1 --mca btl self,vader"
         return [launcher, "-np", str(ranks), *flags.split(), "--mca", "oob_tcp_if_include", "lo"]
@@ -74,8 +74,18 @@ class Examples(ProgramCase):
         output = self.output_of([*self.mpirun(3), ROOT / "build/examples/host_all_reduce"])
         self.assertEqual(output.count("of 3: sum 6, correct"), 3, output)
 
-    def test_id_sent_by_mpi(self) -> None:
-        output = self.output_of([*self.mpirun(3), self.with_mpi("examples/mpi_bcast_id")])
+    def test_own_transport(self) -> None:
+        output = self.output_of([ROOT / "build/examples/own_transport"])
+        self.assertEqual(output, "sum 6 by Queues, correct\n")
+
+    def test_mpi_bootstrap_names_a_missing_rank(self) -> None:
+        program = self.with_mpi("tests/mpi_absentee")
+        for absent in (0, 2):
+            output = self.output_of([*self.mpirun(3), program, str(absent)])
+            self.assertEqual(output.count(f"rank {absent} did not join within 1 s"), 2, output)
+
+    def test_joined_through_mpi(self) -> None:
+        output = self.output_of([*self.mpirun(3), self.with_mpi("examples/mpi_join")])
         self.assertEqual(output.count("of 3: sum 6, correct"), 3, output)
 
     def test_cuda_under_mpirun(self) -> None:

@@ -19,7 +19,11 @@ DEVICE_CODE = {
     if any(name.endswith(".cuh") for name in {header} | reachable_from(header, HEADERS))
 }
 WITH_TOOLKIT = {header for header in HEADERS if header.startswith(TOOLKIT_PARTS)} - DEVICE_CODE
-HOST_ONLY = set(HEADERS) - DEVICE_CODE - WITH_TOOLKIT
+WITH_PACKAGE = {
+    "libibverbs": {name for name in HEADERS if "verbs" in name},
+    "ompi-c": {"bootstrap/mpi.hpp"},
+}
+HOST_ONLY = set(HEADERS).difference(DEVICE_CODE, WITH_TOOLKIT, *WITH_PACKAGE.values())
 
 
 def chains(headers: set[str]) -> list[list[str]]:
@@ -63,6 +67,19 @@ class Headers(unittest.TestCase):
 
     def test_host_headers(self) -> None:
         self.assert_each_compiles(HOST_ONLY, [*CXX, "-fsyntax-only"], ".cpp")
+
+    def assert_compiles_with(self, package: str) -> None:
+        flags = run(["pkg-config", "--cflags", package], 60)
+        if flags.status != 0:
+            self.skipTest(f"no {package}")
+        compiler = [*CXX, "-fsyntax-only", "-DOMPI_SKIP_MPICXX", *flags.output.split()]
+        self.assert_each_compiles(WITH_PACKAGE[package], compiler, ".cpp")
+
+    def test_verbs_headers(self) -> None:
+        self.assert_compiles_with("libibverbs")
+
+    def test_mpi_header(self) -> None:
+        self.assert_compiles_with("ompi-c")
 
     @unittest.skipUnless(NVCC, "no CUDA toolkit")
     def test_host_headers_that_call_cuda(self) -> None:

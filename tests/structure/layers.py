@@ -18,9 +18,16 @@ CONTROL_PLANE = ("detail/control/", "detail/diagnosis/", "detail/recovery/")
 LAYERS = [
     ["detail/base/", *(f"{name}.hpp" for name in VOCABULARY.split())],
     ["detail/os/", "detail/schedule/"],
-    ["detail/cuda/", "detail/verbs/", "detail/topo/", *CONTROL_PLANE, "transport_context.hpp"],
+    [
+        "detail/cuda/",
+        "detail/verbs/",
+        "detail/plugin/",
+        "detail/topo/",
+        *CONTROL_PLANE,
+        "transport_context.hpp",
+    ],
     ["bootstrap/", "transport/", "detail/link/", "unique_id.hpp", "local_rank.hpp"],
-    ["kernels/", "detail/host/", "detail/device/"],
+    ["kernels/", "detail/host/", "detail/proxy/", "detail/device/"],
     ["detail/core/", "group.hpp", "request.hpp"],
     ["communicator.hpp", "run_local.hpp", "ccl.hpp", "cuda.cuh"],
 ]

@@ -73,23 +73,22 @@ inline bool succeeds(const std::function<void()>& body) {
   }
 }
 
-inline Config chaos_config(const ChaosRound& round, bool on_device) {
+inline Config chaos_config(const ChaosRound& round) {
   Config config = config_for_seed(round.seed);
   config.secret = round.secret;
   config.rank = round.rank;
   config.size = round.size;
   config.timeout = std::chrono::milliseconds{round.timeout_ms};
   // Through memory, over TCP, or both.
-  const int hosts = on_device ? 1 : std::array{1, 2, round.size}[round.seed / 4 % 3];
+  const int hosts = std::array{1, 2, round.size}[round.seed / 4 % 3];
   config.hostid = detail::text("host", round.rank % hosts);
   return config;
 }
 
 /// `run(comm, shape)` makes the calls of a sequence, and checks their results.
 template <class Comm, class Run>
-void play_chaos_round(const ChaosRound& round, SequenceShape shape, bool on_device,
-                      const Run& run) {
-  Comm comm = Comm::from_environment(chaos_config(round, on_device));
+void play_chaos_round(const ChaosRound& round, SequenceShape shape, const Run& run) {
+  Comm comm = Comm::from_environment(chaos_config(round));
   chaos_line("ready");
   std::mt19937_64 random{round.seed};
   shape.seed = round.seed;
@@ -117,13 +116,13 @@ void play_chaos_round(const ChaosRound& round, SequenceShape shape, bool on_devi
 
 /// Returns the number of rounds.
 template <class Comm, class Run>
-int play_chaos(const SequenceShape& shape, bool on_device, const Run& run) {
+int play_chaos(const SequenceShape& shape, const Run& run) {
   int rounds = 0;
   chaos_line("idle");
   for (ChaosRound round; std::cin >> round.seed >> round.rank >> round.size >> round.timeout_ms >>
                          round.odd_batch >> round.secret;
        ++rounds) {
-    play_chaos_round<Comm>(round, shape, on_device, run);
+    play_chaos_round<Comm>(round, shape, run);
     chaos_line("idle");
   }
   return rounds;

@@ -131,12 +131,4 @@ inline void run_in_child(const std::function<void()>& body) {
   expect(::waitpid(child, &status, 0) == child && status == 0, "status of the child");
 }
 
-/// In small pages, which take longest to tear down. They stay until the process ends.
-inline void occupy_memory(std::size_t bytes) {
-  void* const pages =
-      ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  expect(pages != MAP_FAILED && ::madvise(pages, bytes, MADV_NOHUGEPAGE) == 0, "memory");
-  for (std::size_t at = 0; at < bytes; at += 4096) static_cast<volatile char*>(pages)[at] = 1;
-}
-
 }  // namespace ccl::testing

@@ -1,6 +1,6 @@
 // rank_worker STACK RANKS STEP...
 //
-// STACK  host, in_process, shm, tcp or nested
+// STACK  host, in_process, shm, tcp, nested, plugin, and where rdma-core is installed, rdma
 // RANKS  launched                       one rank, from the environment
 //        local:SIZE                     run_local
 //        threads:FIRST:COUNT:SIZE[:ID]  some ranks of a job; without an ID it makes and prints one
@@ -11,6 +11,7 @@
 // more.
 
 #include <ccl/ccl.hpp>
+#include <ccl/transport/net_plugin.hpp>
 #include <cstdlib>
 #include <map>
 #include <string>
@@ -18,6 +19,10 @@
 #include <vector>
 
 #include "script.hpp"
+
+#if defined(CCL_TEST_VERBS)
+#include <ccl/transport/verbs.hpp>
+#endif
 
 namespace {
 
@@ -55,10 +60,14 @@ void run(const Words& ranks, const Words& steps) {
 int main(int argc, char** argv) {
   using Nested = ccl::Stack<ccl::Stack<ccl::InProcess>, ccl::Stack<ccl::Shm, ccl::Tcp>>;
   const std::map<std::string, void (*)(const Words&, const Words&)> stacks{
+#if defined(CCL_TEST_VERBS)
+      {"rdma", run<ccl::RdmaStack>},
+#endif
       {"host", run<ccl::HostStack>},
       {"in_process", run<ccl::InProcess>},
       {"shm", run<ccl::Shm>},
       {"tcp", run<ccl::Tcp>},
+      {"plugin", run<ccl::Stack<ccl::NetPlugin, ccl::Tcp>>},
       {"nested", run<Nested>}};
   const Words words(argv + 1, argv + argc);
   const char* const rank = std::getenv("CCL_RANK");

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "checked_calls.hpp"
+#include "mock_kernel.hpp"
 #include "process_steps.hpp"
 #include "speech.hpp"
 
@@ -56,7 +57,7 @@ class Script {
     if (parts[0] == "return") return false;
     const int number = parts.size() > 1 ? std::stoi(parts[1]) : 0;
     expect(parts[0] == "rescue" || call(parts[0], number) || call_unchecked(parts[0], number) ||
-               act(parts[0], number) || act_as_process(parts[0], number),
+               act(parts[0], number) || act_as_process(parts[0]),
            "step " + step);
     return true;
   }
@@ -103,6 +104,15 @@ class Script {
       fenced<std::int64_t>(count, ccl::max);
     } else if (name == "fenced_double_sum") {
       fenced<double>(count, ccl::sum);
+    } else if (name == "proxy" || name == "direct_proxy") {
+      MockKernel{detail::CommunicatorAccess::core(comm_), name != "proxy"}.run(
+          static_cast<std::uint32_t>(number));
+    } else if (name == "registered") {
+      check_registered(count);
+    } else if (name == "send_unreadable_to") {
+      send_unreadable(number);
+    } else if (name == "register_nothing") {
+      const Registration registration = comm_.register_buffer(std::span<int>{});
     } else if (name == "churn") {
       churn(number);
     } else {
@@ -140,7 +150,7 @@ class Script {
     return true;
   }
 
-  bool act_as_process(const std::string& name, int number) {
+  bool act_as_process(const std::string& name) {
     if (name == "exit") {
       say(rank_, "done");
       std::exit(0);
@@ -156,8 +166,7 @@ class Script {
       });
     } else if (name == "run_child") {
       expect(std::system("ls -l /proc/self/fd") == 0, "status of the child");
-    } else if (name == "occupy_mib") {
-      occupy_memory(static_cast<std::size_t>(number) << 20);
+
     } else if (name == "freeze") {
       expect(std::raise(SIGSTOP) == 0, "signal");
     } else {
@@ -214,6 +223,38 @@ class Script {
     report_errors(rank_, [&] { comm_.all_reduce(all.subspan(fence, count), op); });
     expect(std::ranges::all_of(all.first(fence), intact), "memory before the buffer");
     expect(std::ranges::all_of(all.last(fence), intact), "memory after the buffer");
+  }
+
+  /// In place and out of place, in memory that a link may send from without a copy.
+  void check_registered(std::size_t part) {
+    const auto size = static_cast<std::size_t>(comm_.size());
+    const auto rank = static_cast<std::size_t>(comm_.rank());
+    std::vector<std::size_t> memory(2 * size * part);
+    const Registration registration = comm_.register_buffer(memory);
+    const std::span in = std::span{memory}.first(size * part);
+    for (const std::span<std::size_t> out : {std::span{memory}.last(in.size()), in}) {
+      for (const bool reduces : {true, false}) {
+        for (std::size_t i = 0; i < in.size(); ++i) in[i] = i * size + rank;
+        reduces ? comm_.all_reduce(in, out, sum) : comm_.all_to_all(in, out);
+        for (std::size_t i = 0; i < out.size(); ++i) {
+          expect(out[i] == (reduces ? i * size * size + size * (size - 1) / 2
+                                    : (rank * part + i % part) * size + i / part),
+                 "registered buffer");
+        }
+      }
+    }
+  }
+
+  /// Only a NIC can send this, from the pages that were registered.
+  void send_unreadable(int peer) {
+    const Numbers numbers = held_by(rank_, transfer_count);
+    const std::size_t bytes = std::span{numbers}.size_bytes();
+    const Result<detail::Mapping> pages = detail::Mapping::anonymous(bytes);
+    const std::span copy{reinterpret_cast<Numbers::value_type*>(pages->data()), numbers.size()};
+    std::ranges::copy(numbers, copy.begin());
+    const Registration registration = comm_.register_buffer(copy);
+    expect(::mprotect(pages->data(), bytes, PROT_NONE) == 0, "protection");
+    comm_.send(copy, peer);
   }
 
   /// For ranks that are processes.

@@ -75,11 +75,11 @@ class Subject {
     const Terrain& terrain = routing->terrain;
     const Carriers carriers{true, !ports.empty() && machine[ports.front()].rdma};
     if (!on_gpus()) return {terrain, host_costs(terrain, carriers), config_};
-    const int lanes = std::min(config_.max_ctas.value_or(QueueSizes::usual_lanes),
-                               QueueSizes::most_lanes(terrain.widest));
-    const bool mapped = !config_.p2p_disable.value_or(false);
+    const bool may_map = !config_.p2p_disable.value_or(false);
+    const int lanes = QueueSizes::most_lanes(terrain, carriers, may_map, config_.max_ctas);
+    const PeerAccess access = may_map ? PeerAccess::all_pairs : PeerAccess::none;
     return {terrain,
-            device_costs(terrain, carriers, QueueSizes::of(terrain.widest, lanes), mapped,
+            device_costs(terrain, carriers, QueueSizes::of(terrain, may_map, lanes), access,
                          config_.zero_copy.value_or(true)),
             config_};
   }

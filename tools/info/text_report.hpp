@@ -115,8 +115,8 @@ class TextReport {
   void print_rings() const {
     const Routing& routing = *subject_.routing;
     const Terrain& terrain = routing.terrain;
-    fmt::print("\nRings, for {} ranks on {} {}", terrain.size, terrain.nodes,
-               terrain.nodes == 1 ? "node" : "nodes");
+    fmt::print("\nRings, for {} {} on {} {}", terrain.size, terrain.size == 1 ? "rank" : "ranks",
+               terrain.nodes, terrain.nodes == 1 ? "node" : "nodes");
     if (terrain.ring_bandwidth < unlimited_bandwidth)
       fmt::print(": {} together", bandwidth_text(terrain.ring_bandwidth));
     fmt::print("\n");

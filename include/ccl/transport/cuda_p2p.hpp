@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <memory>
 #include <string>
 
@@ -24,11 +23,11 @@ class CudaP2p {
 
   Result<Bytes> open(TransportContext& context) {
     int device = 0;
-    std::array<char, 32> bus_id{};
-    cudaError_t status = cudaGetDevice(&device);
-    if (status == cudaSuccess) status = cudaDeviceGetPCIBusId(bus_id.data(), 32, device);
-    if (MaybeError error = detail::cuda_failure(status, "find the current GPU")) return *error;
-    context.set_gpu(bus_id.data());
+    if (MaybeError error = detail::cuda_failure(cudaGetDevice(&device), "find the current GPU"))
+      return *error;
+    const Result<std::string> bus_id = detail::bus_id_of(device);
+    if (!bus_id) return bus_id.error();
+    context.set_gpu(*bus_id);
     if (!context.all_in_process()) {
       if (MaybeError error = context.listen(SocketKind::local)) return *error;
     }

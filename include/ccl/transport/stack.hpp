@@ -52,6 +52,18 @@ std::vector<std::string> nics_of([[maybe_unused]] T& transport,
   }
 }
 
+/// Null for a transport that registers nothing.
+template <class T>
+Result<std::shared_ptr<void>> register_with([[maybe_unused]] T& transport,
+                                            [[maybe_unused]] TransportContext& context,
+                                            [[maybe_unused]] const Memory& memory) {
+  if constexpr (requires { transport.register_memory(context, memory); }) {
+    return transport.register_memory(context, memory);
+  } else {
+    return std::shared_ptr<void>{};
+  }
+}
+
 }  // namespace detail
 
 /// Gives each pair of ranks the first member that reaches both. Stacks nest.
@@ -106,6 +118,16 @@ class Stack {
       return !names.empty();
     });
     return names;
+  }
+
+  /// With the first member that registers anything.
+  Result<std::shared_ptr<void>> register_memory(TransportContext& context, const Memory& memory) {
+    Result<std::shared_ptr<void>> hold = std::shared_ptr<void>{};
+    until([&](auto& member) {
+      hold = detail::register_with(member, context, memory);
+      return !hold || *hold != nullptr;
+    });
+    return hold;
   }
 
   Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,

@@ -77,12 +77,19 @@ inline std::string element_name(const Signature& call) {
   return text(call.element_size, "-byte type");
 }
 
+/// As a profiler shows it: "ccl all_reduce".
+inline const char* range_name_of(Collective collective) {
+  static constexpr std::array names{
+      "ccl all_reduce",     "ccl reduce",           "ccl broadcast",    "ccl all_gather",
+      "ccl reduce_scatter", "ccl all_to_all",       "ccl gather",       "ccl scatter",
+      "ccl all_gather_v",   "ccl reduce_scatter_v", "ccl all_to_all_v", "ccl barrier",
+      "ccl send/recv"};
+  const auto index = static_cast<std::size_t>(collective);
+  return index < names.size() ? names[index] : "ccl unknown";
+}
+
 inline std::string_view name_of(Collective collective) {
-  return name_of(collective,
-                 std::to_array<std::string_view>({"all_reduce", "reduce", "broadcast", "all_gather",
-                                                  "reduce_scatter", "all_to_all", "gather",
-                                                  "scatter", "all_gather_v", "reduce_scatter_v",
-                                                  "all_to_all_v", "barrier", "send/recv"}));
+  return std::string_view{range_name_of(collective)}.substr(4);
 }
 
 /// "all_reduce(1024 x float32, sum)"

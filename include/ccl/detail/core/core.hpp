@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <source_location>
 #include <string>
@@ -9,8 +10,10 @@
 #include <vector>
 
 #include "../../transport_context.hpp"
+#include "../base/profiler_range.hpp"
 #include "../device/interface.hpp"
 #include "../host/executor.hpp"
+#include "../link/thread_link.hpp"
 #include "../os/exit_hook.hpp"
 #include "arguments.hpp"
 #include "planning.hpp"
@@ -32,14 +35,13 @@ class AnyTransport {
   virtual Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
                                                 ByteView address) = 0;
 
+  virtual Result<std::shared_ptr<void>> register_memory(TransportContext& context,
+                                                        const Memory& memory) = 0;
   virtual std::vector<std::string> nics(TransportContext& context) = 0;
   /// Null if it does not carry device memory.
   [[nodiscard]] virtual Planning::ReadGpus gpu_reader() const = 0;
   /// Null if it does not carry device memory.
-  virtual Result<std::unique_ptr<DeviceExecutor>> start_device(Membership& membership,
-                                                               TransportContext& context,
-                                                               const Routing& routing,
-                                                               Carriers carriers) = 0;
+  virtual Result<std::unique_ptr<DeviceExecutor>> start_device(const DeviceStart& start) = 0;
 };
 
 /// How the control plane reaches other processes. Null if all ranks share one, which keeps socket
@@ -54,20 +56,21 @@ struct ControlSockets {
 }
 
 /// Everything that a communicator owns, with no template parameter. `Joining` fills it in.
-struct Core {
+struct Core final : Network {
   explicit Core(std::shared_ptr<Membership> own) : standing{std::move(own)} {}
-  Core(const Core&) = delete;
-  Core& operator=(const Core&) = delete;
 
   /// The goodbye goes out before the links close, so that peers know why they do.
-  ~Core() {
+  ~Core() override {
     exit_hook.reset();
     CallCounts calls{.has_device = device ? 1U : 0U};
     if (host) {
       host->stop();
       calls.host = host->engine().completed_calls();
     }
-    if (device) calls.device = device->drain();
+    if (device) {
+      calls.device = device->drain();
+      device->stop_sending();
+    }
     if (!has_heir) control().leave(calls);
   }
 
@@ -120,11 +123,40 @@ struct Core {
 
   /// `hold` keeps the buffer registered.
   MaybeError register_buffer(ByteView buffer, std::shared_ptr<void>& hold) {
+    if (!device || !device->is_device_memory(buffer.data())) register_host_buffer(buffer, hold);
     if (!device) return run_on_host({Collective::barrier});
     auto held = device->register_buffer(buffer, [this](ByteView own) { return all_gather(own); });
     if (!held) return held.error();
-    hold = std::move(*held);
+    if (*held) hold = std::move(*held);
     return {};
+  }
+
+  /// Calls work without it, so a failure is only worth a warning.
+  void register_host_buffer(ByteView buffer, std::shared_ptr<void>& hold) {
+    if (buffer.empty()) return;
+    Result<std::shared_ptr<void>> held = register_memory({buffer, routing.nearest_nics(rank())});
+    if (held) {
+      hold = std::move(*held);
+    } else {
+      membership.log.warn("a registered buffer will be copied all the same: {}",
+                          held.error().what());
+    }
+  }
+
+  Reach reach(int peer) override {
+    const std::lock_guard lock{transport_mutex};
+    return transport->reach(context, peer, membership.card(peer).transport_address);
+  }
+
+  Result<std::unique_ptr<Link>> connect(const LinkSpec& spec) override {
+    if (spec.peer == rank()) return ThreadLink::connect(context, spec);
+    const std::lock_guard lock{transport_mutex};
+    return transport->connect(context, spec, membership.card(spec.peer).transport_address);
+  }
+
+  Result<std::shared_ptr<void>> register_memory(const Memory& memory) override {
+    const std::lock_guard lock{transport_mutex};
+    return transport->register_memory(context, memory);
   }
 
   ForkGuard guard;
@@ -136,6 +168,8 @@ struct Core {
   Membership& membership = *standing;
   TransportContext context{membership};
   std::unique_ptr<AnyTransport> transport;
+  /// The caller, the progress thread and the proxy all use the transport.
+  std::mutex transport_mutex;
   ControlSockets control_sockets;
   Routing routing;
   std::unique_ptr<HostExecutor> host;

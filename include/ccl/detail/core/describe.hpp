@@ -13,7 +13,7 @@ inline std::string describe(Core& core) {
   for (int peer = 0; peer < core.size(); ++peer) {
     if (peer == core.rank()) continue;
     const Card& card = core.membership.card(peer);
-    const Reach reach = core.transport->reach(core.context, peer, card.transport_address);
+    const Reach reach = core.reach(peer);
     out += text("to ", describe_rank(card.peer, peer), ": ", reach.transport, " (", reach.reason,
                 ")\n");
   }

@@ -22,10 +22,7 @@ struct DevicesOf {
   static Result<int> count() { return 1; }
   static MaybeError select(int /*device*/) { return {}; }
   static int borrow(const DeviceExecutor* /*executor*/) { return 0; }
-  static Result<std::unique_ptr<DeviceExecutor>> start(Membership& /*membership*/,
-                                                       TransportContext& /*context*/,
-                                                       const Routing& /*routing*/,
-                                                       Carriers /*carriers*/) {
+  static Result<std::unique_ptr<DeviceExecutor>> start(const DeviceStart& /*start*/) {
     return std::unique_ptr<DeviceExecutor>{};
   }
 };
@@ -52,11 +49,13 @@ class ErasedTransport final : public AnyTransport {
 
   [[nodiscard]] Planning::ReadGpus gpu_reader() const override { return DevicesOf<T>::read_gpus; }
 
-  Result<std::unique_ptr<DeviceExecutor>> start_device(Membership& membership,
-                                                       TransportContext& context,
-                                                       const Routing& routing,
-                                                       Carriers carriers) override {
-    return DevicesOf<T>::start(membership, context, routing, carriers);
+  Result<std::shared_ptr<void>> register_memory(TransportContext& context,
+                                                const Memory& memory) override {
+    return register_with(transport_, context, memory);
+  }
+
+  Result<std::unique_ptr<DeviceExecutor>> start_device(const DeviceStart& start) override {
+    return DevicesOf<T>::start(start);
   }
 
  private:

@@ -14,6 +14,7 @@ class GroupLaunch {
  public:
   /// If `wait`, the caller's thread does the work, and the calls may be done on return.
   static void run(DeferredCalls& calls, bool wait) {
+    const ProfilerRange range{"ccl group"};
     GroupLaunch launch{calls};
     launch.enqueue_device_calls();
     launch.start_host_calls(wait);

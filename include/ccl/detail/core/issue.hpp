@@ -68,6 +68,7 @@ inline Deferred& defer(DeferredCalls& calls, Deferred::Kind kind, const CoreHand
 
 inline void issue_on_host(const CoreHandle& core, Arguments& given, const FoldState& state,
                           const Reducer& reducer) {
+  const ProfilerRange range{range_name_of(given.collective)};
   HostJob job;
   job.reducer = reducer;
   if (const MaybeError error = admit(core, given, state, false, job.call)) return raise(*error);
@@ -78,6 +79,7 @@ inline void issue_on_host(const CoreHandle& core, Arguments& given, const FoldSt
 
 inline void issue_on_device(const CoreHandle& core, Arguments& given, const FoldState& state,
                             DeviceJob job) {
+  const ProfilerRange range{range_name_of(given.collective)};
   if (const MaybeError error = admit(core, given, state, true, job.call)) return raise(*error);
   if (open_group == nullptr) {
     if (const MaybeError error = (*core)->device->launch(job)) raise(*error);

@@ -10,7 +10,7 @@
 
 #include "../../version.hpp"
 #include "../base/settings.hpp"
-#include "../link/thread_link.hpp"
+
 #include "../os/identity.hpp"
 #include "../os/random.hpp"
 #include "describe.hpp"
@@ -39,6 +39,7 @@ class Joining {
   /// `plan` replaces the usual one if it has channels.
   static Result<CoreSlot> run(const AnyBootstrap& bootstrap, const Config& given,
                               std::unique_ptr<AnyTransport> transport, Plan plan = {}) {
+    const ProfilerRange range{"ccl join"};
     Joining joining{bootstrap, given};
     if (const MaybeError error = catching([&] { return joining.prepare(std::move(transport)); })) {
       joining.withdraw(*error);
@@ -182,14 +183,10 @@ class Joining {
       core.routing.terrain.rings = plan.rings();
       core.routing.plan = std::move(plan);
     }
-    core.host = std::make_unique<HostExecutor>(
-        core.membership, core.routing, carriers, crowded(), [&core](const LinkSpec& spec) {
-          if (spec.peer == core.rank()) return ThreadLink::connect(core.context, spec);
-          return core.transport->connect(core.context, spec,
-                                         core.membership.card(spec.peer).transport_address);
-        });
+    core.host =
+        std::make_unique<HostExecutor>(core.membership, core.routing, carriers, crowded(), core);
     auto device =
-        core.transport->start_device(core.membership, core.context, core.routing, carriers);
+        core.transport->start_device({core.membership, core.context, core, core.routing, carriers});
     if (!device) return device.error();
     core.device = std::move(*device);
 
@@ -198,8 +195,10 @@ class Joining {
     const auto done = core.membership.agreement.agree(0);
     if (!done && !can_follow_joining(done.error().code())) return done.error();
     core.membership.agreement.called_off = {};
-    core.exit_hook.emplace(
-        [&core] { return core.control().announce_exit({core.host->engine().completed_calls()}); });
+    core.exit_hook.emplace([&core] {
+      if (core.device) core.device->stop_sending();
+      return core.control().announce_exit({core.host->engine().completed_calls()});
+    });
     if (core.membership.log.enabled(LogLevel::info)) log_lines(describe(core));
     return {};
   }
@@ -210,9 +209,20 @@ class Joining {
     Result<NodeRoutes> routes =
         planning_.route_node(core_->membership, nics, core_->transport->gpu_reader());
     if (!routes) return routes.error();
+    if (!planning_.idle_rdma_device().empty())
+      routes->warnings.push_back(why_no_rdma(planning_.idle_rdma_device()));
     for (const std::string& warning : routes->warnings) core_->membership.log.warn_once(warning);
     news = encode_routes(std::move(*routes));
     return {};
+  }
+
+  [[nodiscard]] std::string why_no_rdma(const std::string& device) const {
+    int peer = 0;
+    while (core_->context.peer(peer).host == core_->membership.self.host) ++peer;
+    const bool has_verbs = core_->transport->name().find("Verbs") != std::string::npos;
+    return text("the RDMA device ", device, " is active but unused",
+                has_verbs ? text(" (", core_->reach(peer).reason, ")")
+                          : "; it takes a stack with Verbs, such as ccl::RdmaStack");
   }
 
   /// No barrier completes without the rank that has given up.
@@ -243,8 +253,7 @@ class Joining {
   MaybeError reach_everyone(Carriers& carriers) const {
     for (int peer = 0; peer < core_->size(); ++peer) {
       if (peer == core_->rank()) continue;
-      const Reach reach = core_->transport->reach(core_->context, peer,
-                                                  core_->membership.card(peer).transport_address);
+      const Reach reach = core_->reach(peer);
       if (!reach.reached) {
         return Error{Errc::invalid_argument,
                      text(core_->transport->name(), " cannot join ",

@@ -58,6 +58,9 @@ class Planning {
   }
   [[nodiscard]] bool has_several_nodes() const { return leaders_.size() > 1; }
 
+  /// After `route_node`: one that the job could use between nodes, if it uses none.
+  [[nodiscard]] const std::string& idle_rdma_device() const { return idle_rdma_device_; }
+
   /// On a leader. `nics` names those that the transport can use.
   [[gnu::cold]] Result<NodeRoutes> route_node(const Membership& membership,
                                               const std::vector<std::string>& nics,
@@ -107,7 +110,7 @@ class Planning {
       routes.warnings.push_back(
           text("the GPUs in ", path, " are not the ranks' own, so the ranks stand in for them"));
     } else if (has_several_nodes() && !config.ib_disable.value_or(false)) {
-      warn_of_unused_rdma(*machine, nics, routes);
+      idle_rdma_device_ = find_idle_rdma_device(*machine, nics);
     }
     return routes;
   }
@@ -151,20 +154,18 @@ class Planning {
     }
   }
 
-  static void warn_of_unused_rdma(const Machine& machine, const std::vector<std::string>& nics,
-                                  NodeRoutes& routes) {
+  static std::string find_idle_rdma_device(const Machine& machine,
+                                           const std::vector<std::string>& nics) {
     std::string idle;
     for (const int port : machine.ports) {
       if (!machine[port].rdma || machine[port].assumed) continue;
-      if (index_of(nics, machine[port].name) >= 0) return;
+      if (index_of(nics, machine[port].name) >= 0) return {};
       if (idle.empty()) idle = machine[port].name;
     }
-    if (idle.empty()) return;
-    routes.warnings.push_back(
-        text("the RDMA device ", idle,
-             " is active but unused; it takes a stack with Verbs, such as ccl::RdmaStack"));
+    return idle;
   }
 
+  std::string idle_rdma_device_;
   XmlElement file_;
   std::vector<int> node_of_;
   /// The first rank of each node.

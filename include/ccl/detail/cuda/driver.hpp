@@ -24,6 +24,9 @@ struct CudaDriver {
   decltype(&cuMemExportToShareableHandle) export_handle = nullptr;
   decltype(&cuMemImportFromShareableHandle) import_handle = nullptr;
 
+  decltype(&cuMemGetHandleForAddressRange) range_handle = nullptr;
+  decltype(&cuDeviceGetAttribute) device_attribute = nullptr;
+
   static Result<CudaDriver> load() {
     CudaDriver driver;
     MaybeError error;
@@ -50,8 +53,15 @@ struct CudaDriver {
     find(driver.set_access, "cuMemSetAccess");
     find(driver.export_handle, "cuMemExportToShareableHandle");
     find(driver.import_handle, "cuMemImportFromShareableHandle");
+    find(driver.range_handle, "cuMemGetHandleForAddressRange");
+    find(driver.device_attribute, "cuDeviceGetAttribute");
     if (error) return *error;
     return driver;
+  }
+
+  [[nodiscard]] bool supports(int device, CUdevice_attribute attribute) const {
+    int value = 0;
+    return device_attribute(&value, attribute, device) == CUDA_SUCCESS && value != 0;
   }
 
   [[nodiscard]] MaybeError failure(CUresult status, std::string_view what) const {

@@ -1,61 +1,68 @@
 #pragma once
 
+#include <cstring>
 #include <memory>
 #include <mutex>
 #include <type_traits>
 #include <vector>
 
+#include "../base/host_device.hpp"
 #include "../os/mapping.hpp"
 #include "driver.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Small objects in host memory that kernels reach at the same address. They are allocated many at
-/// a time and never freed: cudaFreeHost waits for every kernel in the process while it keeps other
-/// threads from launching theirs, and the kernels may be waiting for just those.
-template <class T>
-  requires std::is_trivially_destructible_v<T>
+/// Host memory that kernels reach at the same address. It is kept for the next taker and never
+/// freed: cudaFreeHost waits for every kernel in the process while it keeps other threads from
+/// launching theirs, and the kernels may be waiting for just those.
 class PinnedPool {
   struct Spare {
-    T* object;
+    std::byte* memory;
+    std::size_t bytes;
     unsigned long long allocation;
   };
 
   struct GiveBack {
-    unsigned long long allocation;
-
-    void operator()(T* object) const {
+    Spare spare;
+    void operator()(std::byte* /*memory*/) const {
       const std::lock_guard lock{shelf().mutex};
-      shelf().spares.push_back({object, allocation});
+      shelf().spares.push_back(spare);
     }
   };
 
  public:
-  using Loan = std::unique_ptr<T, GiveBack>;
+  using Loan = std::unique_ptr<std::byte, GiveBack>;
 
-  static Result<Loan> take(const CudaDriver& driver) {
-    const std::lock_guard lock{shelf().mutex};
-    std::vector<Spare>& spares = shelf().spares;
-    // cudaDeviceReset unpins or frees the memory.
-    while (!spares.empty() &&
-           allocation_of(driver, spares.back().object) != spares.back().allocation) {
-      spares.pop_back();
-    }
-    if (spares.empty()) {
-      const Result<void*> pinned = allocate(driver);
-      if (!pinned) return pinned.error();
-      void* const memory = *pinned;
-      const unsigned long long allocation = allocation_of(driver, memory);
-      for (std::size_t i = 0; i < batch; ++i)
-        spares.push_back({static_cast<T*>(memory) + i, allocation});
-    }
-    const Spare spare = spares.back();
-    spares.pop_back();
-    return Loan{new (spare.object) T{}, GiveBack{spare.allocation}};
+  /// Zeroed.
+  static Result<Loan> take(const CudaDriver& driver, std::size_t wanted) {
+    const std::size_t bytes = round_up(wanted, wanted < least_allocation ? 256 : least_allocation);
+    const Result<Spare> spare = find_or_allocate(driver, bytes);
+    if (!spare) return spare.error();
+    std::memset(spare->memory, 0, bytes);
+    return Loan{spare->memory, GiveBack{*spare}};
   }
 
  private:
-  static constexpr std::size_t batch = 256;
+  static constexpr std::size_t least_allocation = 64 << 10;
+
+  static Result<Spare> find_or_allocate(const CudaDriver& driver, std::size_t bytes) {
+    const std::lock_guard lock{shelf().mutex};
+    std::vector<Spare>& spares = shelf().spares;
+    for (std::size_t index = spares.size(); index-- > 0;) {
+      const Spare spare = spares[index];
+      if (spare.bytes < bytes || spare.bytes > 2 * bytes) continue;
+      spares.erase(spares.begin() + static_cast<std::ptrdiff_t>(index));
+      // cudaDeviceReset unpins or frees the memory.
+      if (allocation_of(driver, spare.memory) == spare.allocation) return spare;
+    }
+    const std::size_t whole = larger(bytes, least_allocation);
+    const Result<void*> pinned = allocate(driver, whole);
+    if (!pinned) return pinned.error();
+    const Spare first{static_cast<std::byte*>(*pinned), bytes, allocation_of(driver, *pinned)};
+    for (std::size_t end = 2 * bytes; end <= whole; end += bytes)
+      spares.push_back({first.memory + end - bytes, bytes, first.allocation});
+    return first;
+  }
 
   struct Shelf {
     std::mutex mutex;
@@ -65,8 +72,7 @@ class PinnedPool {
 
   /// Pages of the library's own stay readable when CUDA shuts down, as it does at exit under a
   /// control thread that still runs. Not every system can register them.
-  static Result<void*> allocate(const CudaDriver& driver) {
-    constexpr std::size_t bytes = batch * sizeof(T);
+  static Result<void*> allocate(const CudaDriver& driver, std::size_t bytes) {
     if (Result<Mapping> pages = Mapping::anonymous(bytes)) {
       void* const memory = pages->data();
       void* on_device = nullptr;

@@ -2,7 +2,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <memory>
+#include <string>
 #include <string_view>
 
 #include "../../result.hpp"
@@ -43,6 +45,14 @@ inline Result<OwnedStream> create_stream() {
   return OwnedStream{stream};
 }
 
+inline Result<std::string> bus_id_of(int device) {
+  std::array<char, 32> id{};
+  if (MaybeError error =
+          cuda_failure(cudaDeviceGetPCIBusId(id.data(), id.size(), device), "find the GPU"))
+    return *error;
+  return std::string{id.data()};
+}
+
 /// Makes a device current, and then the one that was.
 class DeviceScope {
  public:
@@ -71,6 +81,15 @@ class RelaxedCapture {
  private:
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
+
+/// Like `copy_now`.
+inline MaybeError zero_now(void* memory, std::size_t bytes) {
+  const Result<OwnedStream> stream = create_stream();
+  if (!stream) return stream.error();
+  const cudaError_t status = cudaMemsetAsync(memory, 0, bytes, stream->get());
+  return cuda_failure(status == cudaSuccess ? cudaStreamSynchronize(stream->get()) : status,
+                      "clear device memory");
+}
 
 /// Copies on a stream of its own, so it waits for no kernel. The stream is not kept, since it would
 /// take up one of the few hardware queues.

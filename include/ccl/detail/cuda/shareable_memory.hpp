@@ -15,10 +15,12 @@ namespace ccl::inline v1::detail {
 /// the peers of a process that has died.
 class ShareableMemory {
  public:
+  /// `for_pci` lets a NIC or GDRCopy pin it.
   static Result<std::shared_ptr<ShareableMemory>> create(const CudaDriver& driver, int device,
-                                                         std::size_t bytes) {
+                                                         std::size_t bytes, bool for_pci = false) {
     return make(driver, device, bytes, [&](CUmemGenericAllocationHandle* handle, std::size_t size) {
-      const CUmemAllocationProp kind = properties(device);
+      CUmemAllocationProp kind = properties(device);
+      kind.allocFlags.gpuDirectRDMACapable = for_pci ? 1 : 0;
       return driver.failure(driver.create(handle, size, &kind, 0),
                             text("allocate ", size, " bytes of device memory"));
     });
@@ -45,6 +47,17 @@ class ShareableMemory {
   }
 
   [[nodiscard]] std::byte* data() const { return reinterpret_cast<std::byte*>(address_); }
+
+  /// Whole pages, so perhaps more than was asked for.
+  [[nodiscard]] std::size_t size() const { return bytes_; }
+
+  /// Empty where the driver has none to give.
+  [[nodiscard]] Descriptor export_dma_buf() const {
+    int number = -1;
+    const CUresult status =
+        driver_.range_handle(&number, address_, bytes_, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+    return Descriptor{status == CUDA_SUCCESS ? number : -1};
+  }
 
   /// Lets a device of this process read and write it.
   [[nodiscard]] MaybeError admit(int device) const {

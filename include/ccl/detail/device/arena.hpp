@@ -1,11 +1,9 @@
 #pragma once
 
-#include <algorithm>
-#include <bit>
 #include <cstring>
+#include <functional>
 #include <vector>
 
-#include "../link/peer_memory.hpp"
 #include "../topo/executor_costs.hpp"
 #include "layout.hpp"
 
@@ -14,13 +12,9 @@ namespace ccl::inline v1::detail {
 /// Where everything lies in a rank's block of device memory. It is the same on every rank.
 class ArenaLayout {
  public:
-  ArenaLayout(int size, int lanes, int rings) : size_{size}, lanes_{lanes} {
-    const QueueSizes sizes = QueueSizes::of(size, lanes);
-    transfer_lanes_ = sizes.transfer_lanes;
-    bulk_slot_ = sizes.bulk_payload;
-    eager_slot_ = header_bytes + 2 * sizes.eager_payload;
+  ArenaLayout(int size, const QueueSizes& sizes, int rings)
+      : size_{size}, sizes_{sizes}, eager_slot_{header_bytes + 2 * sizes.eager_payload} {
     const std::size_t slots = inboxes() * queue_slots;
-
     std::size_t end = 0;
     const auto add = [&end](std::size_t needed) {
       return std::exchange(end, end + round_up<std::size_t>(needed, 256));
@@ -33,12 +27,13 @@ class ArenaLayout {
     parts = add(sizeof(PartTable::parts));
     probes = add(ranks() * sizeof(Extent));
     eager_slots = add(slots * eager_slot_);
-    bulk_slots = add(slots * bulk_slot_);
+    bulk_slots = add(slots * sizes.bulk_payload);
     bytes = end;
   }
 
   /// For collectives. The lanes of transfers follow them.
-  [[nodiscard]] int lanes() const { return lanes_; }
+  [[nodiscard]] int lanes() const { return sizes_.lanes; }
+  [[nodiscard]] const QueueSizes& sizes() const { return sizes_; }
 
   [[nodiscard]] Station station(std::byte* own, int rank) const {
     return {reinterpret_cast<Queue*>(own + queues),
@@ -47,41 +42,61 @@ class ArenaLayout {
             rank,
             size_,
             static_cast<std::uint32_t>(eager_slot_),
-            static_cast<std::uint32_t>(bulk_slot_)};
+            static_cast<std::uint32_t>(sizes_.bulk_payload)};
   }
 
-  /// The first contents of a rank's arena, up to `probes`.
-  [[nodiscard]] Bytes image(const PeerMemory& memory, int rank, const Plan& plan,
-                            StationExtras rare) const {
+  /// The first contents of a rank's arena, up to `probes`. `queue_to` takes a lane and a peer.
+  [[nodiscard]] Bytes image(std::byte* own, int rank, const Plan& plan, StationExtras rare,
+                            const std::function<Queue(int, int)>& queue_to) const {
     Bytes out(probes);
     const auto put = [&out]<class T>(std::size_t table, std::size_t index, const T& value) {
       std::memcpy(out.data() + table + index * sizeof(T), &value, sizeof(T));
     };
-    std::byte* const own = memory.of(rank);
+
     rare.windows = reinterpret_cast<const std::uintptr_t*>(own + windows);
     rare.queues = reinterpret_cast<const Queue*>(own + queues);
     rare.size = size_;
     rare.eager_slot_bytes = static_cast<std::uint32_t>(eager_slot_);
     put(extras, 0, rare);
-    // Past the messages after which fresh slots would be wiped for nothing.
-    const std::uint32_t first_count = plan.first_count + queue_slots;
     std::size_t next = 0;
     for (const std::vector<int>& order : plan.channels) {
       for (const int member : order) put(ring_orders, next++, member);
     }
-    for (int lane = 0; lane < lanes_ + transfer_lanes_; ++lane) {
-      LaneState state{.calls = lane < lanes_ ? plan.first_count : 0,
+    for (int lane = 0; lane < lanes() + sizes_.transfer_lanes; ++lane) {
+      LaneState state{.calls = lane < lanes() ? plan.first_count : 0,
                       .place = plan.place(rank, lane)};
       state.place.ring =
           reinterpret_cast<const int*>(own + ring_orders) + lane % plan.rings() * size_;
       put(lane_states, static_cast<std::size_t>(lane), state);
       for (int peer = 0; peer < size_; ++peer) {
-        if (peer == rank && lane < lanes_) continue;
-        put(queues, queue_index(lane, peer),
-            queue(own, memory.of(peer), lane, rank, peer, first_count));
+        if (peer != rank || lane >= lanes())
+          put(queues, queue_index(lane, peer), queue_to(lane, peer));
       }
     }
     return out;
+  }
+
+  /// A rank whose arena is mapped here.
+  struct End {
+    std::byte* arena;
+    int rank;
+    /// Its number among those that may write into each other's arenas.
+    int inbox;
+  };
+
+  [[nodiscard]] Queue queue(End own, End other, int lane, const Plan& plan) const {
+    // Past the messages after which fresh slots would be wiped for nothing.
+    const std::uint32_t count = plan.first_count + queue_slots;
+    const std::size_t in = first_slot(lane, own.inbox, other.inbox);
+    const std::size_t out = first_slot(lane, other.inbox, own.inbox);
+    return {.sent = count,
+            .received = count,
+            .acknowledged = count,
+            .inbox = own.arena + eager_slots + in * eager_slot_,
+            .outbox = other.arena + eager_slots + out * eager_slot_,
+            .bulk_inbox = own.arena + bulk_slots + in * sizes_.bulk_payload,
+            .bulk_outbox = other.arena + bulk_slots + out * sizes_.bulk_payload,
+            .remote = reinterpret_cast<Queue*>(other.arena + queues) + queue_index(lane, own.rank)};
   }
 
   // Offsets. What comes before `bulk_slots` must start as zero or as in the image.
@@ -99,40 +114,27 @@ class ArenaLayout {
  private:
   [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(size_); }
   [[nodiscard]] std::size_t all_lanes() const {
-    return static_cast<std::size_t>(lanes_) + static_cast<std::size_t>(transfer_lanes_);
+    return static_cast<std::size_t>(lanes()) + static_cast<std::size_t>(sizes_.transfer_lanes);
   }
   [[nodiscard]] std::size_t inboxes() const {
-    return all_lanes() * ranks() - static_cast<std::size_t>(lanes_);
+    return all_lanes() * static_cast<std::size_t>(sizes_.mapped_ranks) -
+           static_cast<std::size_t>(lanes());
   }
+
   [[nodiscard]] std::size_t queue_index(int lane, int peer) const {
     return static_cast<std::size_t>(lane) * ranks() + static_cast<std::size_t>(peer);
   }
 
   /// Only transfers go from a rank to itself.
   [[nodiscard]] std::size_t first_slot(int lane, int owner, int sender) const {
-    const int own_before = lane >= lanes_ ? lanes_ : lane + (sender > owner ? 1 : 0);
-    return (queue_index(lane, sender) - static_cast<std::size_t>(own_before)) * queue_slots;
-  }
-
-  [[nodiscard]] Queue queue(std::byte* own, std::byte* other, int lane, int rank, int peer,
-                            std::uint32_t count) const {
-    const std::size_t in = first_slot(lane, rank, peer);
-    const std::size_t out = first_slot(lane, peer, rank);
-    return {.sent = count,
-            .received = count,
-            .acknowledged = count,
-            .inbox = own + eager_slots + in * eager_slot_,
-            .outbox = other + eager_slots + out * eager_slot_,
-            .bulk_inbox = own + bulk_slots + in * bulk_slot_,
-            .bulk_outbox = other + bulk_slots + out * bulk_slot_,
-            .remote = reinterpret_cast<Queue*>(other + queues) + queue_index(lane, rank)};
+    const int own_before = lane >= lanes() ? lanes() : lane + (sender > owner ? 1 : 0);
+    const int inbox = lane * sizes_.mapped_ranks + sender - own_before;
+    return static_cast<std::size_t>(inbox) * queue_slots;
   }
 
   int size_;
-  int lanes_;
-  int transfer_lanes_ = 0;
-  std::size_t bulk_slot_ = 0;
-  std::size_t eager_slot_ = 0;
+  QueueSizes sizes_;
+  std::size_t eager_slot_;
 };
 
 }  // namespace ccl::inline v1::detail

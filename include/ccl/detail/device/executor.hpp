@@ -8,6 +8,7 @@
 #include <string>
 #include <thread>
 
+#include "../topo/explain.hpp"
 #include "../topo/nvml.hpp"
 #include "group_chain.hpp"
 #include "kernel_watch.hpp"
@@ -18,28 +19,29 @@ namespace ccl::inline v1::detail {
 /// A communicator's device side: checks calls, and has them launched and watched.
 class CudaExecutor final : public DeviceExecutor {
  public:
-  CudaExecutor(Membership& membership, TransportContext& context, DeviceFabric fabric,
-               const Routing& routing, Carriers carriers)
-      : membership_{membership},
-        control_{membership.control},
-        first_call_{routing.plan.first_count},
+  CudaExecutor(const DeviceStart& start, DeviceFabric fabric)
+      : membership_{start.membership},
+        control_{membership_.control},
+        first_call_{start.routing.plan.first_count},
         fabric_{std::move(fabric)},
-        windows_{fabric_, context, membership.config.zero_copy.value_or(true)} {
+        windows_{fabric_, start.context, zero_copy()} {
     if (!fabric_.resources) {
-      membership.log.warn("device calls will fail: {}", unjoined().what());
+      membership_.log.warn("device calls will fail: {}", unjoined().what());
       return;
     }
-    const QueueSizes queues = QueueSizes::of(control_.size(), fabric_.resources->layout.lanes());
-    const ExecutorCosts costs = device_costs(routing.terrain, carriers, queues, true,
-                                             membership.config.zero_copy.value_or(true));
-    launcher_.emplace(membership, *fabric_.resources, windows_,
-                      CostModel{routing.terrain, costs, membership.config}, first_call_);
-    watch_.emplace(membership, *fabric_.resources->bulletin);
+    const Terrain& terrain = start.routing.terrain;
+    const ExecutorCosts costs =
+        device_costs(terrain, start.carriers, fabric_.resources->layout.sizes(),
+                     fabric_.peers.access(start.routing.plan), zero_copy());
+    launcher_.emplace(membership_, fabric_, windows_, CostModel{terrain, costs, membership_.config},
+                      first_call_);
+    watch_.emplace(membership_, fabric_.resources->bulletin());
   }
 
   ~CudaExecutor() override {
     if (!launcher_) return;
     watch_.reset();
+    fabric_.proxy.reset();
     const DeviceScope scope{fabric_.device};
     const RelaxedCapture relaxed;
     if (launcher_->order()->is_idle()) {
@@ -60,7 +62,7 @@ class CudaExecutor final : public DeviceExecutor {
     const ArenaLayout& layout = fabric_.resources->layout;
     return text("device all_reduce: ", launcher_->tuning().model().describe(),
                 "\ndevice calls: up to ", layout.lanes(), " blocks, ", layout.bytes >> 20,
-                " MiB of queues, zero copy ", zero_copy_scope(), "\n");
+                " MiB of queues, zero copy ", zero_copy_scope(), "\n", describe_proxy());
   }
 
   [[nodiscard]] bool is_device_memory(const void* buffer) const override {
@@ -135,6 +137,10 @@ class CudaExecutor final : public DeviceExecutor {
     return calls;
   }
 
+  void stop_sending() override {
+    if (fabric_.proxy) fabric_.proxy->stop();
+  }
+
  private:
   /// Kernels end by themselves on a failure or a timeout, unless they are stuck behind other work.
   static void await_idle(const StreamOrder& order, Clock::time_point deadline,
@@ -148,11 +154,22 @@ class CudaExecutor final : public DeviceExecutor {
   }
 
   [[nodiscard]] Error unjoined() const {
-    return invalid_argument("CudaP2p cannot join the GPUs of all ranks: ", fabric_.obstacle);
+    return invalid_argument("device calls take at most ", most_device_ranks,
+                            " ranks, and there are ", control_.size());
+  }
+
+  [[nodiscard]] bool zero_copy() const { return membership_.config.zero_copy.value_or(true); }
+
+  [[nodiscard]] std::string describe_proxy() const {
+    if (!fabric_.proxy) return {};
+    const ProxyResources& proxy = fabric_.resources->proxy;
+    return text("device proxy: for ranks", abridge(fabric_.peers.apart_from(control_.rank())),
+                "; payloads ", proxy.payloads, "; flags ", proxy.flags, "\n");
   }
 
   [[nodiscard]] const char* zero_copy_scope() const {
-    if (!membership_.config.zero_copy.value_or(true)) return "off, because CCL_ZERO_COPY is 0";
+    if (!zero_copy()) return "off, because CCL_ZERO_COPY is 0";
+    if (!fabric_.all_mapped) return "off, because not all GPUs reach each other";
     return fabric_.shared_addresses ? "between the user's buffers" : "between registered buffers";
   }
 
@@ -202,13 +219,11 @@ struct DeviceSupport<CudaP2p> {
     return DeviceScope{executor->device()};
   }
 
-  static Result<std::unique_ptr<DeviceExecutor>> start(Membership& membership,
-                                                       TransportContext& context,
-                                                       const Routing& routing, Carriers carriers) {
-    Result<DeviceFabric> fabric = DeviceSetup::run(membership, context, routing.plan);
+  static Result<std::unique_ptr<DeviceExecutor>> start(const DeviceStart& start) {
+    Result<DeviceFabric> fabric = DeviceSetup::run(start);
     if (!fabric) return fabric.error();
     return std::unique_ptr<DeviceExecutor>{
-        std::make_unique<CudaExecutor>(membership, context, std::move(*fabric), routing, carriers)};
+        std::make_unique<CudaExecutor>(start, std::move(*fabric))};
   }
 };
 

@@ -10,7 +10,10 @@
 
 #include "../../bytes.hpp"
 #include "../../result.hpp"
+#include "../../transport_context.hpp"
+#include "../link/network.hpp"
 #include "../schedule/call.hpp"
+#include "../topo/executor_costs.hpp"
 
 /// What `cudaStream_t` points to. Naming it keeps CUDA's headers out of host programs.
 struct CUstream_st;  // NOLINT(readability-identifier-naming)
@@ -80,6 +83,18 @@ class DeviceExecutor {
 
   /// Waits for the kernels launched so far, and returns how many collectives have run.
   virtual std::uint32_t drain() = 0;
+
+  /// Ends the proxy, so that its links can close without losing data. It makes no CUDA call.
+  virtual void stop_sending() = 0;
+};
+
+/// What a device executor is started with. All of it outlives the executor.
+struct DeviceStart {
+  Membership& membership;
+  TransportContext& context;
+  Network& network;
+  const Routing& routing;
+  Carriers carriers;
 };
 
 /// cuda.cuh defines these two.

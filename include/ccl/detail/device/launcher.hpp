@@ -14,14 +14,15 @@ namespace ccl::inline v1::detail {
 /// Turns device calls into kernel launches.
 class KernelLauncher {
  public:
-  KernelLauncher(Membership& membership, const DeviceResources& resources, const Windows& windows,
+  KernelLauncher(Membership& membership, const DeviceFabric& fabric, const Windows& windows,
                  const CostModel& model, std::uint32_t first_call)
       : log_{membership.log},
         journals_{membership.diagnosis.journals()},
-        resources_{resources},
+        fabric_{fabric},
+        resources_{*fabric.resources},
         windows_{windows},
         tuning_{model},
-        order_{std::make_shared<StreamOrder>(1 + 2 * resources.station.size)},
+        order_{std::make_shared<StreamOrder>(1 + 2 * resources_.station.size)},
         last_call_{first_call} {}
 
   [[nodiscard]] const DeviceTuning& tuning() const { return tuning_; }
@@ -81,7 +82,8 @@ class KernelLauncher {
     return planned;
   }
 
-  void trace(const DeviceJob& job, const Work& work) const {
+  void announce(const DeviceJob& job, const Work& work) const {
+    if (fabric_.proxy) fabric_.proxy->prepare(work.schedule, work.slicing.lanes);
     if (!log_.enabled(LogLevel::trace)) return;
     const bool shared = work.exposure != Exposure::hidden;
     log_.trace("device {}, {}, {} blocks", describe(job.call, work.schedule.pattern),
@@ -115,7 +117,7 @@ class KernelLauncher {
 
   MaybeError launch_one(const DeviceJob& job, Stream stream) {
     auto [work, threads] = plan(job);
-    trace(job, work);
+    announce(job, work);
     if (!job.call.parts.empty()) {
       std::byte* const table = resources_.own(resources_.layout.parts);
       work.slicing.table = reinterpret_cast<const Extent*>(table);
@@ -125,7 +127,7 @@ class KernelLauncher {
     }
     const void* kernel = work.protocol == Protocol::eager ? job.kernels->eager : job.kernels->bulk;
     if (const int quick_threads = tuning_.quick_threads(work);
-        quick_threads != 0 && job.kernels->one_shot != nullptr) {
+        quick_threads != 0 && !fabric_.proxy && job.kernels->one_shot != nullptr) {
       const bool one_shot = work.schedule.pattern == Pattern::one_shot_all_reduce;
       kernel = one_shot ? job.kernels->one_shot : job.kernels->two_shot;
       threads = quick_threads;
@@ -154,7 +156,7 @@ class KernelLauncher {
     int threads = 0;
     for (const DeviceJob& job : jobs) {
       const PlannedWork planned = plan(job);
-      trace(job, planned.work);
+      announce(job, planned.work);
       list.works[list.count++] = planned.work;
       blocks = std::max(blocks, planned.work.slicing.lanes);
       threads = std::clamp(planned.threads, threads, bulk_threads);
@@ -188,7 +190,7 @@ class KernelLauncher {
     std::array<int, 1 + 2 * most_device_ranks> blocks_of_line{};
     for (const auto& [turn, job] : turns) {
       Work& work = list.works[list.count++] = plan(*job).work;
-      trace(*job, work);
+      announce(*job, work);
       int& most = blocks_of_line[static_cast<std::size_t>(line_of(*job))];
       most = std::max(most, work.slicing.lanes);
     }
@@ -216,6 +218,7 @@ class KernelLauncher {
 
   const Log& log_;
   Journals& journals_;
+  const DeviceFabric& fabric_;
   const DeviceResources& resources_;
   const Windows& windows_;
   DeviceTuning tuning_;

@@ -34,7 +34,19 @@ struct alignas(64) Queue {
   std::byte* bulk_outbox = nullptr;
   /// The peer's end.
   Queue* remote = nullptr;
+  /// Null, unless a proxy stands in for the peer. It then counts here, in place of `acknowledged`,
+  /// the messages that it has sent on.
+  const std::uint32_t* forwarded = nullptr;
 };
+
+/// In this line of a header, a proxy is told the payload's size, doubled, plus 1 if it is eager.
+inline constexpr std::uint32_t manifest_line = 7;
+
+/// Flags repeat after 2^31 messages. Slots are wiped more often than that, so the tail of an old,
+/// longer message is never taken for a new one.
+CCL_HOST_DEVICE constexpr bool is_due_for_wiping(std::uint32_t count) {
+  return count % (1U << 30) < queue_slots;
+}
 
 /// What the lines of a message carry. Never 0, which fresh memory holds.
 CCL_HOST_DEVICE constexpr std::uint32_t flag_of(std::uint32_t count) { return count | 0x80000000U; }
@@ -103,6 +115,7 @@ struct Station {
   int size = 1;
   std::uint32_t eager_slot_bytes = 0;
   std::uint32_t bulk_slot_bytes = 0;
+  bool has_proxy = false;
 };
 
 enum class Protocol : std::uint8_t {

@@ -7,8 +7,10 @@
 
 #include "../cuda/pinned.hpp"
 
+#include "../link/peer_memory.hpp"
 #include "arena.hpp"
 #include "kernel_registry.hpp"
+#include "proxy_resources.hpp"
 #include "stream_order.hpp"
 
 namespace ccl::inline v1::detail {
@@ -19,8 +21,13 @@ struct DeviceResources {
   int device;
   ArenaLayout layout;
   PeerMemory memory;
-  PinnedPool<Bulletin>::Loan bulletin;
+  PinnedPool::Loan bulletin_memory;
   Station station;
+  ProxyResources proxy{};
+
+  [[nodiscard]] Bulletin& bulletin() const {
+    return *reinterpret_cast<Bulletin*>(bulletin_memory.get());
+  }
 
   [[nodiscard]] std::byte* own(std::size_t offset) const {
     return memory.of(station.rank) + offset;

@@ -1,13 +1,17 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <bit>
+#include <cstdint>
 #include <memory>
+
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "../../transport/cuda_p2p.hpp"
+#include "../proxy/proxy.hpp"
+#include "peer_map.hpp"
 #include "resources.hpp"
 
 namespace ccl::inline v1::detail {
@@ -16,20 +20,23 @@ namespace ccl::inline v1::detail {
 struct DeviceFabric {
   CudaDriver driver;
   int device = 0;
-  /// Null if the GPUs are not all joined, and `obstacle` then says why.
+  /// Null if there are too many ranks.
   std::shared_ptr<DeviceResources> resources{};
-  std::string obstacle{};
+  PeerMap peers{};
+  /// Null if this rank's GPU reaches all others.
+  std::unique_ptr<Proxy> proxy{};
   bool one_process = true;
   bool one_gpu = true;
+  bool all_mapped = false;
   /// Every rank's kernels can use any address that another got from cudaMalloc.
   bool shared_addresses = false;
 };
 
-/// Collective: sizes the arenas, maps them on every GPU and tests the mappings.
+/// Collective: sizes the arenas, maps them on the GPUs that can, tests the mappings, and starts a
+/// proxy for the other peers.
 class DeviceSetup {
  public:
-  static Result<DeviceFabric> run(Membership& membership, TransportContext& context,
-                                  const Plan& plan) {
+  static Result<DeviceFabric> run(const DeviceStart& start) {
     const RelaxedCapture relaxed;
     int device = 0;
     cudaError_t status = cudaGetDevice(&device);
@@ -38,73 +45,82 @@ class DeviceSetup {
     const Result<CudaDriver> driver = CudaDriver::load();
     if (!driver) return driver.error();
     GraphHold::free_unclaimed();
-
-    DeviceSetup setup{membership, context, {*driver, device}};
+    DeviceSetup setup{start, {*driver, device}};
+    if (start.context.size() > most_device_ranks) return std::move(setup.fabric_);
     setup.survey();
-    if (setup.fabric_.obstacle.empty()) {
-      if (MaybeError error = setup.connect(plan)) return *error;
+    for (const auto stage :
+         {&DeviceSetup::map_arenas, &DeviceSetup::test_mappings, &DeviceSetup::lay_queues}) {
+      if (MaybeError error = (setup.*stage)()) return *error;
     }
-    if (!setup.fabric_.obstacle.empty()) setup.fabric_.resources.reset();
     return std::move(setup.fabric_);
   }
 
  private:
-  DeviceSetup(Membership& membership, TransportContext& context, DeviceFabric fabric)
-      : membership_{membership}, context_{context}, fabric_{std::move(fabric)} {}
+  /// Flags that all ranks must have.
+  static constexpr std::uint64_t has_kernels = 1;
+  static constexpr std::uint64_t has_peer_access = 2;
+
+  DeviceSetup(const DeviceStart& start, DeviceFabric fabric)
+      : start_{start},
+        context_{start.context},
+        agreement_{start.membership.agreement},
+        fabric_{std::move(fabric)} {}
+
+  /// Also where CCL_HOSTID says that they are apart.
+  [[nodiscard]] bool is_on_this_machine(const Peer& other) const {
+    return other.host_name == context_.self().host_name;
+  }
 
   void survey() {
     for (int peer = 0; peer < context_.size(); ++peer) {
       if (peer == context_.rank()) continue;
       const Peer& other = context_.peer(peer);
-      const std::string obstacle = CudaP2p::device_obstacle(context_, peer);
-      if (!obstacle.empty()) fabric_.obstacle = text("rank ", peer, " is out of reach: ", obstacle);
+      if (CudaP2p::device_obstacle(context_, peer).empty()) candidates_.push_back(peer);
       fabric_.one_process = fabric_.one_process && other.process == context_.self().process;
-      if (other.pci_bus_id == context_.self().pci_bus_id) ++ranks_on_gpu_;
+      if (is_on_this_machine(other) && other.pci_bus_id == context_.self().pci_bus_id)
+        ++ranks_on_gpu_;
     }
     fabric_.one_gpu = ranks_on_gpu_ == context_.size();
     if (ranks_on_gpu_ > 1) warn_of_idle_gpu();
-    if (context_.size() > most_device_ranks) {
-      fabric_.obstacle = text("it joins at most ", most_device_ranks, " ranks");
-    }
   }
 
   void warn_of_idle_gpu() const {
+    const Membership& membership = start_.membership;
     int devices = 0;
-    if (!membership_.log.enabled(LogLevel::warn) || cudaGetDeviceCount(&devices) != cudaSuccess)
+    if (!membership.log.enabled(LogLevel::warn) || cudaGetDeviceCount(&devices) != cudaSuccess)
       return;
     for (int device = 0; device < devices; ++device) {
-      std::array<char, 32> bus_id{};
-      if (cuda_failure(cudaDeviceGetPCIBusId(bus_id.data(), 32, device), "")) continue;
+      const Result<std::string> bus_id = bus_id_of(device);
       const auto uses_it = [&](const Card& card) {
-        return card.peer.host == context_.self().host && card.peer.pci_bus_id == bus_id.data();
+        return is_on_this_machine(card.peer) && card.peer.pci_bus_id == *bus_id;
       };
-      if (std::any_of(membership_.cards.begin(), membership_.cards.end(), uses_it)) continue;
-      return membership_.log.warn_once(
+      if (!bus_id || std::any_of(membership.cards.begin(), membership.cards.end(), uses_it))
+        continue;
+      return membership.log.warn_once(
           text("ranks share device ", fabric_.device, " while none uses device ", device,
                "; call cudaSetDevice(ccl::local_rank()) before making the communicator"));
     }
   }
 
-  MaybeError connect(const Plan& plan) {
+  [[nodiscard]] bool may_map() const { return !context_.config().p2p_disable.value_or(false); }
+
+  MaybeError map_arenas() {
     if (MaybeError error = KernelRegistry::load_all()) return error;
     const Result<int> lanes = agree_on_lanes();
     if (!lanes) return lanes.error();
-    const ArenaLayout layout{context_.size(), *lanes, plan.rings()};
-    auto memory = PeerMemoryExchange::run(context_, fabric_.driver, fabric_.device, layout.bytes);
+    const ArenaLayout layout{context_.size(),
+                             QueueSizes::of(start_.routing.terrain, may_map(), *lanes),
+                             start_.routing.plan.rings()};
+    auto memory = PeerMemoryExchange::run(context_, fabric_.driver, fabric_.device, layout.bytes,
+                                          candidates_);
     if (!memory) return memory.error();
-    auto bulletin = PinnedPool<Bulletin>::take(fabric_.driver);
+    auto bulletin = PinnedPool::take(fabric_.driver, sizeof(Bulletin));
     if (!bulletin) return bulletin.error();
-    fabric_.obstacle = memory->obstacle;
+    new (bulletin->get()) Bulletin{};
     const Station station = layout.station(memory->of(context_.rank()), context_.rank());
     fabric_.resources = std::make_shared<DeviceResources>(DeviceResources{
         fabric_.driver, fabric_.device, layout, std::move(*memory), std::move(*bulletin), station});
-
-    if (fabric_.obstacle.empty()) {
-      if (MaybeError error = initialise(plan)) return error;
-    }
-    if (MaybeError error = agree_on_reach("some GPUs have no peer access to each other"))
-      return error;
-    return fabric_.obstacle.empty() ? self_test() : std::nullopt;
+    return zero_now(fabric_.resources->own(0), layout.bulk_slots);
   }
 
   /// All blocks of all ranks on a GPU must fit on it at once, and a block fills a multiprocessor.
@@ -113,80 +129,81 @@ class DeviceSetup {
     const cudaError_t status =
         cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, fabric_.device);
     if (MaybeError error = cuda_failure(status, "query the GPU")) return *error;
-    const int lanes =
-        std::clamp(std::min(context_.config().max_ctas.value_or(QueueSizes::usual_lanes),
-                            processors / ranks_on_gpu_),
-                   1, QueueSizes::most_lanes(context_.size()));
-    const Result<std::uint64_t> least = agree((std::uint64_t{1} << lanes) - 1);
+    const int most = QueueSizes::most_lanes(start_.routing.terrain, start_.carriers, may_map(),
+                                            context_.config().max_ctas);
+    const int lanes = std::clamp(processors / ranks_on_gpu_, 1, most);
+    const Result<std::uint64_t> least = agreement_.agree((std::uint64_t{1} << lanes) - 1);
     if (!least) return least.error();
     return std::popcount(*least);
   }
 
-  MaybeError initialise(const Plan& plan) const {
-    const DeviceResources& own = *fabric_.resources;
-    const Bytes image = own.layout.image(own.memory, context_.rank(), plan, {own.bulletin.get()});
-    const Result<OwnedStream> stream = create_stream();
-    if (!stream) return stream.error();
-    cudaError_t status = cudaMemsetAsync(own.own(0), 0, own.layout.bulk_slots, stream->get());
-    if (status == cudaSuccess) {
-      status = cudaMemcpyAsync(own.own(0), image.data(), image.size(), cudaMemcpyHostToDevice,
-                               stream->get());
+  /// A mapping can succeed and stores through it still be lost, as behind some IOMMUs.
+  MaybeError test_mappings() {
+    DeviceResources& own = *fabric_.resources;
+    std::uint64_t reached = 0;
+    for (int peer = 0; peer < context_.size(); ++peer)
+      reached |= std::uint64_t{item(own.memory.blocks, peer) != nullptr} << peer;
+    const Result<std::uint64_t> all =
+        share_reach(reached, (KernelRegistry::upload != nullptr ? has_kernels : 0) |
+                                 (enable_peer_access() ? has_peer_access : 0));
+    if (!all) return all.error();
+    if ((*all & has_kernels) != 0) {
+      if (MaybeError error = write_probes()) return error;
+      if (const auto written = agreement_.agree(0); !written) return written.error();
+      std::vector<Extent> probes(static_cast<std::size_t>(context_.size()));
+      if (MaybeError error =
+              copy_now(probes.data(), own.own(own.layout.probes), probes.size() * sizeof(Extent)))
+        return error;
+      for (const int peer : candidates_) {
+        if (!fabric_.peers.joins(context_.rank(), peer) || item(probes, peer).offset != 0) continue;
+        reached &= ~(std::uint64_t{1} << peer);
+        own.memory.obstacle =
+            text("stores from the GPU of rank ", peer, " do not arrive at rank ", context_.rank());
+      }
+      if (const auto shared = share_reach(reached, 0); !shared) return shared.error();
     }
-    if (status == cudaSuccess) status = cudaStreamSynchronize(stream->get());
-    return cuda_failure(status, "initialise device memory");
+    fabric_.all_mapped = fabric_.peers.is_whole();
+    fabric_.shared_addresses = fabric_.all_mapped && (*all & has_peer_access) != 0;
+    if (!own.memory.obstacle.empty()) {
+      start_.membership.log.warn_once(
+          text("data between some GPUs of this host passes through host memory, since ",
+               own.memory.obstacle));
+    }
+    return {};
   }
 
-  /// A mapping can succeed and stores through it still be lost, as behind some IOMMUs.
-  MaybeError self_test() {
-    const DeviceResources& own = *fabric_.resources;
-    const Result<std::uint64_t> able = agree(KernelRegistry::upload != nullptr ? 1 : 0);
-    if (!able) return able.error();
-    if (*able == 0) return {};
-    if (MaybeError error = write_probes()) return error;
-    if (const Result<std::uint64_t> written = agree(0); !written) return written.error();
-
-    std::vector<Extent> probes(static_cast<std::size_t>(context_.size()));
-    const std::size_t bytes = probes.size() * sizeof(Extent);
-    if (MaybeError error = copy_now(probes.data(), own.own(own.layout.probes), bytes)) return error;
-    for (std::size_t peer = 0; peer < probes.size(); ++peer) {
-      if (probes[peer].offset == peer + 1) continue;
-      fabric_.obstacle =
-          text("stores from the GPU of rank ", peer, " do not arrive at rank ", context_.rank());
-    }
-    return agree_on_reach("stores between some GPUs do not arrive");
+  /// Returns the flags that every rank has.
+  Result<std::uint64_t> share_reach(std::uint64_t reached, std::uint64_t flags) {
+    Agreement::News news(static_cast<std::size_t>(context_.size()));
+    item(news, context_.rank()) = Encoder{}.value(reached).take();
+    Result<std::uint64_t> all = agreement_.agree(flags, &news);
+    std::vector<std::uint64_t> masks;
+    for (const Bytes& told : news) masks.push_back(Decoder{told}.value<std::uint64_t>());
+    fabric_.peers = PeerMap{std::move(masks)};
+    return all;
   }
 
   [[nodiscard]] MaybeError write_probes() const {
     const DeviceResources& own = *fabric_.resources;
     const Result<OwnedStream> stream = create_stream();
     if (!stream) return stream.error();
-    const auto rank = static_cast<std::size_t>(context_.rank());
-    const Extent probe{rank + 1, 0};
-    for (int peer = 0; peer < context_.size(); ++peer) {
-      std::byte* const target = own.memory.of(peer) + own.layout.probes + rank * sizeof probe;
+    const Extent probe{1, 0};
+    for (const int peer : candidates_) {
+      if (!fabric_.peers.joins(context_.rank(), peer)) continue;
+      std::byte* const target = own.memory.of(peer) + own.layout.probes +
+                                static_cast<std::size_t>(context_.rank()) * sizeof probe;
       if (MaybeError error =
-              upload_parts(KernelRegistry::upload, target, {&probe, 1}, stream->get())) {
+              upload_parts(KernelRegistry::upload, target, {&probe, 1}, stream->get()))
         return error;
-      }
     }
     return cuda_failure(cudaStreamSynchronize(stream->get()), "write to the peers' GPUs");
   }
 
-  MaybeError agree_on_reach(const char* obstacle_elsewhere) {
-    constexpr std::uint64_t reached = 1;
-    constexpr std::uint64_t addressable = 2;
-    const bool fine = fabric_.obstacle.empty();
-    const Result<std::uint64_t> all =
-        agree((fine ? reached : 0) | (fine && enable_peer_access() ? addressable : 0));
-    if (!all) return all.error();
-    if (fine && (*all & reached) == 0) fabric_.obstacle = obstacle_elsewhere;
-    fabric_.shared_addresses = (*all & addressable) != 0;
-    return {};
-  }
-
   [[nodiscard]] bool enable_peer_access() const {
-    if (!fabric_.one_process || !context_.config().zero_copy.value_or(true)) return false;
-    for (int peer = 0; peer < context_.size(); ++peer) {
+    if (!fabric_.one_process || !context_.config().zero_copy.value_or(true) ||
+        count_of(candidates_) + 1 < context_.size())
+      return false;
+    for (const int peer : candidates_) {
       const std::string& bus_id = context_.peer(peer).pci_bus_id;
       if (bus_id == context_.self().pci_bus_id) continue;
       int device = 0;
@@ -197,11 +214,43 @@ class DeviceSetup {
     return true;
   }
 
-  Result<std::uint64_t> agree(std::uint64_t flags) { return membership_.agreement.agree(flags); }
+  /// No peer launches a kernel before the barrier that ends joining.
+  MaybeError lay_queues() {
+    DeviceResources& own = *fabric_.resources;
+    const Plan& plan = start_.routing.plan;
+    const int rank = context_.rank();
+    // Several links to a peer help only where each has a NIC to move its data.
+    const int channels = start_.carriers.fast_network && plan.nodes() > 1 ? plan.rings() : 1;
+    ProxyLayout proxied{plan, rank, own.layout.sizes(), fabric_.peers.apart_from(rank), channels};
+    own.station.has_proxy = !proxied.groups().empty();
+    if (own.station.has_proxy) {
+      if (MaybeError error = own.proxy.allocate(start_, fabric_.driver, fabric_.device, proxied))
+        return error;
+    }
+    const auto end = [&](int of) {
+      return ArenaLayout::End{own.memory.of(of), of,
+                              may_map() ? index_of(start_.routing.neighbours, of) : 0};
+    };
+    const Bytes image =
+        own.layout.image(own.own(0), rank, plan, {&own.bulletin()}, [&](int lane, int peer) {
+          return fabric_.peers.joins(rank, peer)
+                     ? own.layout.queue(end(rank), end(peer), lane, plan)
+                     : proxied.queue(own.proxy.memory, lane, peer, true);
+        });
+    if (MaybeError error = copy_now(own.own(0), image.data(), image.size())) return error;
+    if (!own.station.has_proxy) return {};
+    auto proxy = Proxy::start(start_, std::move(proxied), own.proxy.memory);
+    if (!proxy) return proxy.error();
+    fabric_.proxy = std::move(*proxy);
+    return {};
+  }
 
-  Membership& membership_;
+  const DeviceStart& start_;
   TransportContext& context_;
+  Agreement& agreement_;
   DeviceFabric fabric_;
+  /// The peers whose memory may turn out to be mappable.
+  std::vector<int> candidates_;
   int ranks_on_gpu_ = 1;
 };
 

@@ -88,7 +88,7 @@ class Windows {
   const Offer& own_offer(ByteView buffer) {
     offer_ = {};
     const PointerFacts facts = PointerFacts::of(fabric_.driver, buffer.data());
-    if (!enabled_ || !fabric_.resources || fabric_.one_process || buffer.empty() ||
+    if (!enabled_ || !fabric_.all_mapped || fabric_.one_process || buffer.empty() ||
         !facts.on_device() || facts.device != fabric_.device ||
         cuda_failure(cudaIpcGetMemHandle(&offer_.handle, reinterpret_cast<void*>(facts.allocation)),
                      "")) {

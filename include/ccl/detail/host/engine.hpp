@@ -30,14 +30,16 @@ struct HostJob {
 /// receives from one peer; and none of these lines holds up another. One thread at a time.
 class HostEngine {
  public:
-  HostEngine(Membership& membership, const Routing& routing, Carriers carriers,
-             LinkTable::Connect connect)
+  HostEngine(Membership& membership, const Routing& routing, Carriers carriers, Network& network)
       : membership_{membership},
         control_{membership.control},
         chooser_{{routing.terrain, host_costs(routing.terrain, carriers), membership.config}},
-        links_{control_.size(), transfer_channels + routing.plan.trees(),
-               std::max(host_slice(routing.terrain, carriers), largest_reducible_element),
-               std::move(connect)},
+        links_{control_.size(),
+               transfer_channels + routing.plan.trees(),
+               {.largest_payload =
+                    std::max(host_slice(routing.terrain, carriers), largest_reducible_element),
+                .nics = routing.nearest_nics(control_.rank())},
+               network},
         completed_{routing.plan.first_count} {
     for (int lane = 0; lane < routing.plan.trees(); ++lane) {
       places_.push_back(routing.plan.place(control_.rank(), lane));

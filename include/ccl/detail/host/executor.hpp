@@ -16,9 +16,9 @@ namespace ccl::inline v1::detail {
 class HostExecutor {
  public:
   HostExecutor(Membership& membership, const Routing& routing, Carriers carriers, bool crowded,
-               LinkTable::Connect connect)
+               Network& network)
       : control_{membership.control},
-        engine_{membership, routing, carriers, std::move(connect)},
+        engine_{membership, routing, carriers, network},
         crowded_{crowded} {}
   HostExecutor(const HostExecutor&) = delete;
   HostExecutor& operator=(const HostExecutor&) = delete;

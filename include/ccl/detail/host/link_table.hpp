@@ -1,21 +1,18 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
-#include <functional>
+
 #include <memory>
 #include <utility>
 #include <vector>
 
-#include "../../transport.hpp"
+#include "../link/network.hpp"
 
 namespace ccl::inline v1::detail {
 
 /// A communicator's links, made when first needed.
 class LinkTable {
  public:
-  using Connect = std::function<Result<std::unique_ptr<Link>>(const LinkSpec&)>;
-
   /// The links of one channel, by peer.
   struct Row {
     std::vector<std::unique_ptr<Link>> links;
@@ -24,10 +21,10 @@ class LinkTable {
     Link* operator[](int peer) const { return links[static_cast<std::size_t>(peer)].get(); }
   };
 
-  LinkTable(int size, int channels, std::size_t largest_payload, Connect connect)
+  LinkTable(int size, int channels, LinkSpec usual, Network& network)
       : size_{size},
-        largest_payload_{largest_payload},
-        connect_{std::move(connect)},
+        usual_{std::move(usual)},
+        network_{network},
         rows_(static_cast<std::size_t>(channels)) {}
 
   Row& row(int channel) {
@@ -37,7 +34,9 @@ class LinkTable {
   }
 
   Result<Link*> connect(int channel, int peer) {
-    auto link = connect_({peer, static_cast<std::uint32_t>(channel), largest_payload_});
+    usual_.peer = peer;
+    usual_.channel = static_cast<std::uint32_t>(channel);
+    auto link = network_.connect(usual_);
     if (!link) return link.error();
     ++row(channel).linked;
     return (row(channel).links[static_cast<std::size_t>(peer)] = std::move(*link)).get();
@@ -46,8 +45,9 @@ class LinkTable {
  private:
   int size_;
 
-  std::size_t largest_payload_;
-  Connect connect_;
+  /// What the links have in common.
+  LinkSpec usual_;
+  Network& network_;
   std::vector<Row> rows_;
 };
 

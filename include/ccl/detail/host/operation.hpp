@@ -38,6 +38,10 @@ class HostOperation {
     call_ = &call;
     reducer_ = &reducer;
     rank_ = places[0].rank;
+    // Elsewhere, an element is overwritten only with what came of it having arrived.
+    const bool swaps = choice.pattern == Pattern::one_shot_all_reduce ||
+                       choice.pattern == Pattern::direct_all_to_all;
+    may_lend_ = !swaps || call.input != call.output;
     sign(call.signature);
     const Pattern pattern = choice.pattern;
     slicing_ = slice_call(
@@ -93,6 +97,9 @@ class HostOperation {
   /// In an envelope's tag, it follows the signature.
   static constexpr std::size_t weight_word = sizeof(Signature) / sizeof(std::uint64_t);
 
+  /// Copying less is quicker than looking up whether it is registered.
+  static constexpr std::size_t fewest_lent_bytes = 4096;
+
   struct Lane {
     Lane(Schedule schedule, const Place& place, std::int64_t rounds, const LinkTable::Row& row,
          int number)
@@ -144,7 +151,7 @@ class HostOperation {
       const Extent piece = slice(lane, peer);
       if (!slicing_.travels(piece, lane.cursor.round())) continue;
       if (reserve(lane, peer, piece.bytes) == nullptr) return false;
-      post(lane, peer, envelope(peer, piece.bytes, call_->weight), input(piece));
+      post(lane, peer, envelope(peer, piece.bytes, call_->weight), input(piece), may_lend_);
     }
     return true;
   }
@@ -192,7 +199,9 @@ class HostOperation {
       sent = {result, 0};
     }
     const Envelope& outgoing = envelope(step.part, piece.bytes, sent.weight);
-    for (int i = 0; i < step.to.count(); ++i) post(lane, step.to[i], outgoing, sent.data);
+    const bool is_in_buffer = step.only_moves() ? step.load : step.store;
+    for (int i = 0; i < step.to.count(); ++i)
+      post(lane, step.to[i], outgoing, sent.data, may_lend_ && is_in_buffer);
     if (step.store) copy(stored, sent.data, piece.bytes);
     for (int i = 0; i < sources; ++i) (*lane.links)[step.from[i]]->release();
     return true;
@@ -247,9 +256,11 @@ class HostOperation {
     return room;
   }
 
-  void post(const Lane& lane, int peer, const Envelope& outgoing, const std::byte* payload) {
+  void post(const Lane& lane, int peer, const Envelope& outgoing, const std::byte* payload,
+            bool stays) {
     Link* const link = (*lane.links)[peer];
-    if (link->post(outgoing, payload)) return;
+    const bool lends = stays && outgoing.payload_bytes >= fewest_lent_bytes;
+    if (lends ? link->lend(outgoing, payload) : link->post(outgoing, payload)) return;
     const auto same = [link](const Blocker& blocker) { return blocker.link == link; };
     if (std::none_of(unflushed_.begin(), unflushed_.end(), same)) {
       unflushed_.push_back({link, peer, Need::flush});
@@ -281,6 +292,7 @@ class HostOperation {
   std::vector<Operand> operands_;
   /// Links that are still connecting or sending.
   std::vector<Blocker> unflushed_;
+  bool may_lend_ = false;
   bool moved_ = false;
   bool halted_ = false;
   MaybeError error_;

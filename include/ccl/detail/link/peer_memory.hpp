@@ -11,8 +11,9 @@
 
 namespace ccl::inline v1::detail {
 
-/// A block of device memory on every rank, each mapped on this rank's device.
+/// Some ranks' blocks of device memory, mapped on this rank's device.
 struct PeerMemory {
+  /// Null where there is none.
   std::vector<std::shared_ptr<ShareableMemory>> blocks;
   /// Why some peer's block could not be mapped, or empty.
   std::string obstacle;
@@ -27,15 +28,14 @@ struct PeerMemory {
 class PeerMemoryExchange {
  public:
   static Result<PeerMemory> run(TransportContext& context, const CudaDriver& driver, int device,
-                                std::size_t bytes) {
+                                std::size_t bytes, const std::vector<int>& peers) {
     auto own = ShareableMemory::create(driver, device, bytes);
     if (!own) return own.error();
     PeerMemoryExchange exchange{context, driver, device, bytes, *own};
     // All offers go out before any is awaited, so no rank waits for one that waits for it.
     for (const auto phase :
          {&PeerMemoryExchange::request, &PeerMemoryExchange::offer, &PeerMemoryExchange::accept}) {
-      for (int peer = 0; peer < context.size(); ++peer) {
-        if (peer == context.rank()) continue;
+      for (const int peer : peers) {
         if (MaybeError error = (exchange.*phase)(peer)) return *error;
       }
     }
@@ -136,6 +136,7 @@ class PeerMemoryExchange {
   }
 
   void note_obstacle(int peer, const Error& cause) {
+    block(peer).reset();
     memory_.obstacle = text("there is no peer access from the GPU of rank ", context_.rank(),
                             " to that of rank ", peer, " (", cause.what(), ")");
   }

@@ -67,6 +67,8 @@ class TcpLink final : public Link {
     return true;
   }
 
+  std::size_t unfinished() override { return static_cast<std::size_t>(queued_); }
+
   Message poll() override {
     if (!has_message() && socket_ && !alarm_.raised()) receive();
     if (!has_message()) return {};

@@ -37,6 +37,8 @@ struct ExecutorCosts {
   ProtocolCosts bulk{};
   /// Lanes that run at the same time, or 0 if one thread runs them all in turn.
   int lanes = 0;
+  /// Those that reach every peer, and not only the neighbours in their ring and tree.
+  int dense_lanes = 0;
   int transfer_lanes = 1;
   /// Beyond it, the links to every peer take too much memory.
   int most_direct_ranks = 0;
@@ -236,6 +238,13 @@ class CostModel {
     }
   }
 
+  [[nodiscard]] int most_lanes_for(Pattern pattern) const {
+    if (is_transfer(pattern)) return costs_.transfer_lanes;
+    const bool stays_with_neighbours =
+        algorithm_of(pattern) == Algorithm::ring || pattern == Pattern::tree_all_reduce;
+    return stays_with_neighbours ? costs_.lanes : costs_.dense_lanes;
+  }
+
   /// Each ring or tree gets equally many lanes.
   [[nodiscard]] int lanes_for(Pattern pattern, std::uint64_t wanted) const {
     const Algorithm algorithm = algorithm_of(pattern);
@@ -243,8 +252,7 @@ class CostModel {
         costs_.lanes == 0 ? smaller(terrain_.rings, most_serial_rings) : terrain_.rings;
     const int routes =
         algorithm == Algorithm::direct ? 1 : rings * (algorithm == Algorithm::tree ? 2 : 1);
-    int most = costs_.lanes == 0 ? routes : costs_.lanes;
-    if (is_transfer(pattern)) most = costs_.transfer_lanes;
+    const int most = costs_.lanes == 0 ? routes : most_lanes_for(pattern);
     const auto lanes = static_cast<int>(
         smaller(larger<std::uint64_t>(wanted, 1), static_cast<std::uint64_t>(most)));
     return lanes < routes ? lanes : lanes - lanes % routes;
@@ -288,7 +296,7 @@ class CostModel {
           demand.network_hops * time_for(chunk, smaller(links, costs_.network_bandwidth));
     }
     std::uint64_t round_time =
-        demand.steps * protocol.step +
+        (unstaged ? 1 : demand.steps) * protocol.step +
         demand.messages * (networked ? protocol.network_message : protocol.message);
     // A ring's every step waits for the one before.
     const bool in_step = algorithm == Algorithm::ring && !demand.pipelined;
@@ -297,8 +305,10 @@ class CostModel {
     const std::uint64_t moved =
         unstaged ? demand.sent / 2 + demand.kept / 2 : demand.sent + demand.kept / 2;
     if (costs_.lanes == 0) round_time *= lanes;
+    // A call leaves lanes idle only while the work of each is too little to count.
+    const auto workers = static_cast<Bandwidth>(larger(most_lanes_for(choice.pattern), 1));
     const std::uint64_t working =
-        time_for(moved, protocol.lane_bandwidth * (costs_.lanes == 0 ? 1 : lanes));
+        time_for(moved, protocol.lane_bandwidth * (costs_.lanes == 0 ? 1 : workers));
     // Of two nodes neither is inner, so a tree's data crosses the network once each way.
     const bool crosses_once = choice.pattern == Pattern::tree_all_reduce && terrain_.nodes == 2;
     const std::uint64_t carrying =

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstddef>
+#include <optional>
 
 #include "cost_model.hpp"
 
@@ -35,59 +36,82 @@ constexpr ExecutorCosts host_costs(const Terrain& terrain, Carriers carriers) {
           .network_bandwidth = fast ? 8000U : 2500U};
 }
 
+/// Which GPUs of a node can map each other's memory. The others' data goes through their proxies.
+enum class PeerAccess { none, along_rings, all_pairs };
+
 /// The queues between the ranks' kernels.
 struct QueueSizes {
   int lanes;
+  /// The first lanes, which have a queue to every peer. To a peer that is reached by proxy, the
+  /// others have one only if it is a neighbour in their ring or tree.
+  int dense_lanes;
   int transfer_lanes;
+  /// How many ranks may write into one rank's device memory, itself included.
+  int mapped_ranks;
   std::size_t eager_payload;
   std::size_t bulk_payload;
 
-  static constexpr int usual_lanes = 32;
-
-  /// The most lanes that leave slots of a useful size.
-  static constexpr int most_lanes(int size) {
-    return smaller(63, larger(512 / larger(size - 1, 1), 1));
+  /// `may_map` is false if peer access is turned off.
+  static constexpr int most_lanes(const Terrain& terrain, Carriers carriers, bool may_map,
+                                  std::optional<int> asked) {
+    // A few blocks fill a socket, or a proxy that copies.
+    const bool is_fast = may_map && (terrain.nodes == 1 || carriers.fast_network);
+    // More would leave slots too small to be of use.
+    const int fitting = smaller(63, 512 / larger(terrain.widest - 1, 1));
+    return larger(smaller(asked.value_or(is_fast ? 32 : 8), fitting), 1);
   }
 
   /// However many queues there are, their slots fit a fixed budget.
-  static constexpr QueueSizes of(int size, int lanes) {
-    constexpr std::size_t budget = 32 << 20;
-    const int transfer_lanes = smaller(larger(lanes / (2 * size), 1), 8);
-    const auto slots =
-        static_cast<std::size_t>(((lanes + transfer_lanes) * size - lanes) * schedule_window);
-    const std::size_t bulk = smaller<std::size_t>(std::bit_floor(budget / slots), 128 << 10);
-    return {lanes, transfer_lanes, smaller<std::size_t>(bulk / 4, 16 << 10), bulk};
+  static constexpr QueueSizes of(const Terrain& terrain, bool may_map, int lanes) {
+    constexpr std::size_t device_budget = 32 << 20;
+    constexpr std::size_t proxy_budget = 64 << 20;
+    const int size = smaller(terrain.size, 64);
+    const int mapped = may_map ? terrain.widest : 1;
+    const bool has_proxy = mapped < terrain.size;
+    const int dense = has_proxy ? smaller(larger(32 / size, 1), lanes) : lanes;
+    const int transfers = smaller(larger(lanes / (2 * size), 1), 8);
+    const auto fitting = [](std::size_t budget, int queues) {
+      return std::bit_floor(budget / static_cast<std::size_t>(larger(queues, 1) * schedule_window));
+    };
+    const int proxied = has_proxy ? (size - 1) * (dense + transfers) + 3 * (lanes - dense) : 0;
+    const std::size_t bulk =
+        smaller(smaller(fitting(device_budget, (lanes + transfers) * mapped - lanes),
+                        fitting(proxy_budget, 2 * proxied)),
+                std::size_t{has_proxy ? 256U : 128U} << 10);
+    return {lanes, dense, transfers, mapped, smaller<std::size_t>(bulk / 4, 16 << 10), bulk};
   }
 };
 
-/// `mapped` says that the GPUs of each node can map each other's memory.
 constexpr ExecutorCosts device_costs(const Terrain& terrain, Carriers carriers, QueueSizes queues,
-                                     bool mapped, bool zero_copy) {
-  const bool all_mapped = mapped && terrain.nodes == 1;
+                                     PeerAccess access, bool zero_copy) {
+  const bool all_mapped = access == PeerAccess::all_pairs && terrain.nodes == 1;
+  const bool proxied = access == PeerAccess::none || terrain.nodes > 1;
   const bool slow = !carriers.fast_network && (terrain.nodes > 1 || !carriers.memory_within_nodes);
   const std::uint64_t network_hop = slow ? 20'000 : 6000;
   const std::uint64_t network_message = slow ? 4000 : 300;
+  const Bandwidth copying = terrain.nodes == 1 ? 5000 : unlimited_bandwidth;
   return {.start = 1700,
           .eager = {.hop = 1000,
                     .network_hop = network_hop,
                     .network_message = network_message,
                     .lane_bandwidth = 7000,
-                    .inflation = all_mapped ? 2U : 1U,
-                    .most_bytes = all_mapped ? 384U << 10 : 32U << 10,
-                    .lane_bytes = all_mapped ? 2048U : 32U << 10,
+                    .inflation = proxied ? 1U : 2U,
+                    .most_bytes = proxied ? 16U << 10 : 384U << 10,
+                    .lane_bytes = proxied ? 16U << 10 : 2048U,
                     .largest_chunk = queues.eager_payload},
           .bulk = {.hop = 1200,
                    .network_hop = network_hop + 3000,
                    .step = 700,
                    .network_message = network_message,
                    .lane_bandwidth = 16'000,
-                   .lane_bytes = all_mapped ? 8192U : 64U << 10,
+                   .lane_bytes = proxied ? 64U << 10 : 8192U,
                    .largest_chunk = queues.bulk_payload},
           .lanes = queues.lanes,
+          .dense_lanes = queues.dense_lanes,
           .transfer_lanes = queues.transfer_lanes,
-          .most_direct_ranks = all_mapped ? 64 : 8,
-          .all_by_network = !mapped,
-          .network_bandwidth = slow ? 2500 : unlimited_bandwidth,
+          .most_direct_ranks = all_mapped ? 64 : (proxied ? 8 : 0),
+          .all_by_network = access == PeerAccess::none,
+          .network_bandwidth = slow ? 2500 : copying,
           .zero_copy = zero_copy && all_mapped};
 }
 

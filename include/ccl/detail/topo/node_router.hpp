@@ -81,7 +81,9 @@ class NodeRouter {
     std::vector<Bandwidth> load(machine_.wires.size());
     for (int pair = 0; pair < seats * seats; ++pair) {
       const Path& path = paths_(pair / seats, pair % seats);
-      routes_.all_direct = routes_.all_direct && path.type <= PathType::pix;
+      // Where only some pairs have NVLink, the others' PCIe would hold everyone up.
+      routes_.all_direct = routes_.all_direct && path.type <= PathType::pix &&
+                           (path.wires.empty() || path.type == paths_(0, 1).type);
       for (const int wire : path.wires) {
         const Bandwidth share =
             item(machine_.wires, wire).bandwidth * static_cast<Bandwidth>(seats - 1);

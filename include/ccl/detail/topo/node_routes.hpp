@@ -35,7 +35,7 @@ struct NodeRoutes {
   Bandwidth local_bandwidth = unlimited_bandwidth;
   /// What a rank can send while all send to all.
   Bandwidth direct_bandwidth = unlimited_bandwidth;
-  /// Every pair of seats is joined by NVLink, one PCIe switch, or memory.
+  /// All pairs of seats are joined by NVLink, all by one PCIe switch, or all by memory.
   bool all_direct = true;
   bool on_gpus = false;
   std::vector<std::string> warnings{};

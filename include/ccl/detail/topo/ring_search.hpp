@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -32,16 +33,15 @@ class RingSearch {
   /// With ports in the table, the rings pass through them. Otherwise they close within the node.
   [[gnu::cold]] static RingSet run(const Machine& machine, const PathTable& paths) {
     RingSearch search{machine, paths};
-    for (auto type = PathType::loc; type < PathType::net;
-         type = static_cast<PathType>(static_cast<int>(type) + 1)) {
-      if (search.has_paths_of(type)) search.improve_with(type);
-    }
+    search.improve(PathType::nvl, 0);
+    // A ring that leaves NVLink is slower at every hop, and needs peer access that may be missing.
+    search.improve(PathType::sys, 2 * search.best_.bandwidth);
     return std::move(search.best_);
   }
 
  private:
   /// A step is one path that is tried.
-  static constexpr int steps_per_attempt = 20'000;
+  static constexpr int steps_per_attempt = 10'000;
 
   RingSearch(const Machine& machine, const PathTable& paths)
       : machine_{machine},
@@ -51,26 +51,36 @@ class RingSearch {
         load_(machine.wires.size()),
         room_(machine.wires.size()) {}
 
-  [[nodiscard]] bool has_paths_of(PathType type) const {
+  /// Allows one kind of path after the other, between GPUs up to `worst_between_gpus`. A worse kind
+  /// must gain 12%.
+  void improve(PathType worst_between_gpus, Bandwidth to_beat) {
+    std::array<bool, static_cast<std::size_t>(PathType::net)> occurs{};
     for (int seat = 0; seat < seats_; ++seat) {
       for (int other = 0; other < ends_; ++other) {
-        if ((other != seat || ends_ == 1) && paths_(seat, other).type == type) return true;
+        const PathType type = paths_(seat, other).type;
+        if ((other != seat || ends_ == 1) && (other >= seats_ || type <= worst_between_gpus)) {
+          item(occurs, static_cast<int>(type)) = true;
+        }
       }
     }
-    return false;
+    for (int type = 0; type < count_of(occurs); ++type) {
+      worst_ = static_cast<PathType>(type);
+      worst_between_gpus_ = smaller(worst_, worst_between_gpus);
+      if (item(occurs, type))
+        improve_from(larger(to_beat, best_.bandwidth + best_.bandwidth / 8) + 1);
+    }
   }
 
-  /// More rings must gain 3%, and a worse kind of path 12%. Where a ring has a reverse, there are
-  /// at least two.
-  void improve_with(PathType worst) {
-    worst_ = worst;
-    Bandwidth goal = best_.bandwidth + best_.bandwidth / 8 + 1;
+  /// More rings must gain 3%. Where a ring has a reverse, there are at least two.
+  void improve_from(Bandwidth goal) {
     const bool has_reverse = seats_ > (ends_ > seats_ ? 1 : 2);
     for (int count = has_reverse ? 2 : 1; count <= most_rings; ++count) {
       while (goal <= unlimited_bandwidth && attempt(count, goal)) {
         best_ = {rings_, bandwidth_of_rings()};
         goal = best_.bandwidth + best_.bandwidth / 32 + 1;
       }
+      // No more rings can be found where not even the thinnest are.
+      if (best_.rings.empty()) return;
     }
   }
 
@@ -95,7 +105,10 @@ class RingSearch {
       std::vector<int> first_wires;
       int room = 0;
       for (int to = 0; to < (from < seats_ ? ends_ : seats_); ++to) {
-        if (to == from || !fits(paths_(from, to))) continue;
+        const bool between_gpus = from < seats_ && to < seats_;
+        if (to == from || !fits(paths_(from, to)) ||
+            (between_gpus && paths_(from, to).type > worst_between_gpus_))
+          continue;
         const int wire = paths_(from, to).wires.front();
         if (index_of(first_wires, wire) >= 0) continue;
         first_wires.push_back(wire);
@@ -173,7 +186,8 @@ class RingSearch {
     for (int ahead = 1; ahead <= seats_; ++ahead) {
       const int seat = (here + ahead) % seats_;
       const bool is_due = is_final ? seat == last : seat != last && index_of(order, seat) < 0;
-      if (is_due) consider(options, {seat, -1}, paths_(here, seat), 0);
+      if (is_due && paths_(here, seat).type <= worst_between_gpus_)
+        consider(options, {seat, -1}, paths_(here, seat), 0);
     }
     for (const Option& next : options) {
       take(paths_(here, next.seat), 1);
@@ -244,6 +258,7 @@ class RingSearch {
   int seats_;
   int ends_;
   PathType worst_ = PathType::loc;
+  PathType worst_between_gpus_ = PathType::loc;
   /// How many rings cross each wire, and how many may.
   std::vector<int> load_;
   std::vector<int> room_;

@@ -41,6 +41,14 @@ struct Routing {
     return item(own_node.seat_of, index_of(neighbours, rank));
   }
 
+  /// What a rank of this node spreads its host traffic over.
+  [[nodiscard, gnu::cold]] std::vector<std::string> nearest_nics(int rank) const {
+    std::vector<std::string> names;
+    for (const int port : item(own_node.seats, seat_of(rank)).nearest)
+      names.push_back(item(own_node.ports, port));
+    return names;
+  }
+
   /// The port by which a rank of this node sends or receives on a channel, or -1.
   [[nodiscard, gnu::cold]] int port_of(int rank, int channel, bool sends) const {
     const NodeRing& ring = item(own_node.rings.rings, channel % count_of(own_node.rings.rings));

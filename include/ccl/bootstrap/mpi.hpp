@@ -1,0 +1,148 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <algorithm>
+#include <chrono>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "../bootstrap.hpp"
+#include "../detail/base/codec.hpp"
+#include "../detail/base/deadline.hpp"
+#include "../detail/base/lists.hpp"
+
+namespace ccl::inline v1 {
+
+/// Ranks meet through an MPI communicator, and keep its ranks. Only joining uses MPI, on the
+/// calling thread. No receive for `MPI_ANY_TAG` may be pending on the communicator meanwhile.
+class MpiBootstrap {
+ public:
+  /// The largest that every MPI allows.
+  static constexpr int tag = 32767;
+
+  explicit MpiBootstrap(MPI_Comm comm) : comm_{comm} {
+    int started = 0;
+    int ended = 0;
+    MPI_Initialized(&started);
+    MPI_Finalized(&ended);
+    usable_ = started != 0 && ended == 0 && comm != MPI_COMM_NULL &&
+              MPI_Comm_rank(comm, &rank_) == MPI_SUCCESS &&
+              MPI_Comm_size(comm, &size_) == MPI_SUCCESS;
+  }
+
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+  [[nodiscard]] int size() const noexcept { return size_; }
+
+  /// By messages to and from rank 0, since a collective could not tell who is missing.
+  [[gnu::cold]] Result<std::vector<Bytes>> exchange(ByteView offer, const Config& config) const {
+    if (!usable_)
+      return detail::invalid_argument(
+          "MpiBootstrap needs a communicator, between MPI_Init and MPI_Finalize");
+    const std::chrono::milliseconds timeout = detail::timeout_of(config);
+    Bytes answer;
+    if (rank_ == 0) {
+      answer = answer_all(offer, timeout);
+    } else {
+      // Longer than rank 0 waits, which then says who is missing.
+      const auto deadline = detail::deadline_after(
+          timeout, detail::Clock::now() +
+                       std::min<std::chrono::milliseconds>(timeout, std::chrono::hours{1}));
+      send({offer.begin(), offer.end()}, {0}, deadline);
+      while (!receive(0, answer) && wait_until(deadline)) {
+      }
+    }
+    if (answer.empty())
+      return Error{Errc::timeout,
+                   detail::text("rank 0 did not join within ", detail::duration_text(timeout)), 0};
+    detail::Decoder in{answer};
+    if (in.value<std::uint8_t>() == 0) return in.error();
+    std::vector<Bytes> offers;
+    while (in.ok() && !in.finished()) {
+      const ByteView one = in.bytes();
+      offers.emplace_back(one.begin(), one.end());
+    }
+    return offers;
+  }
+
+ private:
+  [[nodiscard]] Bytes answer_all(ByteView own, std::chrono::milliseconds timeout) const {
+    std::vector<Bytes> offers(static_cast<std::size_t>(size_));
+    offers[0].assign(own.begin(), own.end());
+    std::vector<int> present;
+    std::vector<int> missing;
+    for (int rank = 1; rank < size_; ++rank) missing.push_back(rank);
+    const auto has_come = [&](int rank) {
+      if (!receive(rank, detail::item(offers, rank))) return false;
+      present.push_back(rank);
+      return true;
+    };
+    const auto deadline = detail::deadline_after(timeout);
+    while (std::erase_if(missing, has_come), !missing.empty() && wait_until(deadline)) {
+    }
+    detail::Encoder out;
+    out.value(static_cast<std::uint8_t>(missing.empty() ? 1 : 0));
+    if (missing.empty()) {
+      for (const Bytes& offer : offers) out.bytes(offer);
+    } else {
+      const std::string more =
+          missing.size() > 1 ? detail::text(" and ", missing.size() - 1, " more") : "";
+      out.error({Errc::timeout,
+                 detail::text("rank ", missing[0], more, " did not join within ",
+                              detail::duration_text(timeout)),
+                 missing[0]});
+    }
+    Bytes answer = out.take();
+    send(answer, present, detail::deadline_after(timeout));
+    return answer;
+  }
+
+  void send(Bytes message, const std::vector<int>& ranks,
+            detail::Clock::time_point deadline) const {
+    auto kept = std::make_unique<Bytes>(std::move(message));
+    std::vector<MPI_Request> requests(ranks.size(), MPI_REQUEST_NULL);
+    for (std::size_t i = 0; i < ranks.size(); ++i) {
+      MPI_Isend(kept->data(), detail::count_of(*kept), MPI_BYTE, ranks[i], tag, comm_,
+                &requests[i]);
+    }
+    int done = 0;
+    while (MPI_Testall(detail::count_of(requests), requests.data(), &done, MPI_STATUSES_IGNORE) ==
+               MPI_SUCCESS &&
+           done == 0 && wait_until(deadline)) {
+    }
+    if (done != 0) return;
+    // A send cannot be called back, so MPI keeps the bytes.
+    for (MPI_Request& request : requests) {
+      if (request != MPI_REQUEST_NULL) MPI_Request_free(&request);
+    }
+    [[maybe_unused]] const Bytes* const left_to_mpi = kept.release();
+  }
+
+  bool receive(int rank, Bytes& message) const {
+    int found = 0;
+    int bytes = 0;
+    MPI_Status status;
+    if (MPI_Iprobe(rank, tag, comm_, &found, &status) != MPI_SUCCESS || found == 0) return false;
+    MPI_Get_count(&status, MPI_BYTE, &bytes);
+    message.resize(static_cast<std::size_t>(bytes));
+    return MPI_Recv(message.data(), bytes, MPI_BYTE, rank, tag, comm_, MPI_STATUS_IGNORE) ==
+           MPI_SUCCESS;
+  }
+
+  /// Pauses, and returns whether there is time left.
+  static bool wait_until(detail::Clock::time_point deadline) {
+    std::this_thread::sleep_for(std::chrono::microseconds{100});
+    return detail::Clock::now() < deadline;
+  }
+
+  MPI_Comm comm_;
+  int rank_ = 0;
+  int size_ = 1;
+  bool usable_ = false;
+};
+
+static_assert(Bootstrap<MpiBootstrap>);
+
+}  // namespace ccl::inline v1

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "../detail/link/plugin_link.hpp"
+
+namespace ccl::inline v1 {
+
+/// Joins ranks through one of NCCL's network plugins, the way clouds supply their own networks.
+/// `CCL_NET_PLUGIN` names it. Without that, it takes libnccl-net.so if there is one that works.
+class NetPlugin {
+ public:
+  static std::string name() { return "NetPlugin"; }
+
+  [[gnu::cold]] Result<Bytes> open(TransportContext& context) {
+    const std::optional<std::string>& asked = context.config().net_plugin;
+    if (detail::upper_case(asked.value_or("")) == "NONE") {
+      obstacle_ = "CCL_NET_PLUGIN is none";
+    } else if (!load_any(asked.value_or("libnccl-net.so")) && asked) {
+      return detail::invalid_argument("CCL_NET_PLUGIN is ", *asked, ", but ", obstacle_);
+    }
+    if (!plugin_) return Bytes{};
+    if (MaybeError error = context.listen(SocketKind::network)) return *error;
+    return detail::Encoder{}.string(plugin_->name()).take();
+  }
+
+  Reach reach(TransportContext& /*context*/, int peer, ByteView address) const {
+    if (!plugin_) return Reach::no(obstacle_);
+    if (address.empty() || detail::Decoder{address}.string() != plugin_->name()) {
+      return Reach::no(detail::text("rank ", peer, " does not have the plugin ", plugin_->name()));
+    }
+    return {.reached = true,
+            .transport = name(),
+            .reason = detail::text(plugin_->name(), ", by version ", plugin_->version(),
+                                   " of the interface"),
+            .offloaded = true};
+  }
+
+  [[nodiscard]] std::vector<std::string> nics(TransportContext& /*context*/) const {
+    return plugin_ ? plugin_->devices() : std::vector<std::string>{};
+  }
+
+  /// A link has one device, so it is the links that take turns at them.
+  Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
+                                        ByteView /*address*/) {
+    const std::vector<std::string>& devices = plugin_->devices();
+    const int planned = spec.nics.empty()
+                            ? -1
+                            : detail::index_of(devices, spec.nics[spec.channel % spec.nics.size()]);
+    return detail::PluginLink::connect(
+        context, spec, *plugin_,
+        planned >= 0 ? planned : static_cast<int>(spec.channel % devices.size()));
+  }
+
+ private:
+  bool load_any(std::string_view names) {
+    while (!names.empty() && !plugin_) {
+      const std::string first{names.substr(0, names.find(','))};
+      names.remove_prefix(std::min(first.size() + 1, names.size()));
+      auto loaded = detail::Plugin::load(std::string{detail::trimmed(first)});
+      if (loaded) {
+        plugin_ = std::move(*loaded);
+      } else {
+        obstacle_ += detail::text(obstacle_.empty() ? "" : "; ", first,
+                                  " cannot be used: ", loaded.error().what());
+      }
+    }
+    return plugin_ != nullptr;
+  }
+
+  std::unique_ptr<detail::Plugin> plugin_;
+  std::string obstacle_;
+};
+
+}  // namespace ccl::inline v1

@@ -1,0 +1,114 @@
+#include <ccl/detail/device/peer_map.hpp>
+#include <ccl/detail/proxy/gdrcopy.hpp>
+#include <ccl/detail/proxy/gpu_direct.hpp>
+#include <ccl/detail/proxy/layout.hpp>
+#include <cerrno>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "support/catch.hpp"
+#include "support/machines.hpp"
+
+namespace {
+
+using namespace ccl::detail;
+using namespace ccl::testing;
+
+/// "Maps" memory at its own address, or at one that leads nowhere.
+struct FakeGdrcopy {
+  static inline int held = 0;
+  static inline std::string fault;
+  static inline std::uint64_t nowhere = 0;
+
+  static GdrcopyApi api() {
+    using Pin = GdrcopyApi::Pin;
+    return {[]() -> void* { return fault == "open" ? nullptr : (++held, &held); },
+            [](void*) { return --held, 0; },
+            [](void*, unsigned long address, std::size_t, std::uint64_t, std::uint32_t, Pin* pin) {
+              return fault == "pin" ? EINVAL : (++held, pin->handle = address, 0);
+            },
+            [](void*, Pin) { return --held, 0; },
+            [](void*, Pin pin, void** address, std::size_t) {
+              *address = fault == "lost" ? &nowhere : reinterpret_cast<void*>(pin.handle);
+              return ++held, 0;
+            },
+            [](void*, Pin, void*, std::size_t) { return --held, 0; }};
+  }
+};
+
+}  // namespace
+
+TEST_CASE("GPUDirect RDMA is tried only where no CPU lies between the GPU and its NICs") {
+  const NodeRoutes near = routes_of({.links_to_nvswitch = 12}, false);
+  const GpuDirectRoute route = GpuDirectRoute::of(routing_of({2, &near}, 5), 5);
+  CHECK(route.obstacle.empty());
+  CHECK(route.nics == std::vector<std::string>{"ib2"});
+
+  const Machine machine = machine_of(Server{.links_to_nvswitch = 12}.xml());
+  const NodeRoutes one_nic = NodeRouter::run(machine, machine.gpus, {machine.ports[0]}, false);
+  const Routing routing = routing_of({2, &one_nic});
+  CHECK(GpuDirectRoute::of(routing, 1).obstacle.empty());
+  CHECK(GpuDirectRoute::of(routing, 2).obstacle == "the path to ib0 is PHB (PCIe through a CPU)");
+  CHECK(GpuDirectRoute::of(routing, 7).obstacle == "the path to ib0 is SYS (across NUMA nodes)");
+
+  const NodeRoutes no_nic = routes_of({.nics = 0}, false);
+  CHECK(GpuDirectRoute::of(routing_of({2, &no_nic}), 0).obstacle ==
+        "the topology does not say where the NIC is");
+}
+
+TEST_CASE("GDRCopy is used only if its test passes, and leaves nothing behind") {
+  const auto [fault, outcome] = GENERATE(table<std::string, std::string>(
+      {{"", "mapped"},
+       {"open", "the driver gdrdrv is not loaded"},
+       {"pin", "it cannot map device memory: Invalid argument"},
+       {"lost", "what the CPU writes through it does not arrive"}}));
+  FakeGdrcopy::fault = fault;
+  std::uint64_t device = 0;
+  const auto read_back = [](void* to, const void* from, std::size_t bytes) {
+    return std::memcpy(to, from, bytes), ccl::MaybeError{};
+  };
+  {
+    const auto mapping = GdrcopyMapping::create(
+        FakeGdrcopy::api(), reinterpret_cast<std::byte*>(&device), sizeof device, read_back);
+    CHECK((mapping ? "mapped" : mapping.error().what()) == outcome);
+  }
+  CHECK(device == 0);
+  CHECK(FakeGdrcopy::held == 0);
+}
+
+TEST_CASE("both ends of a proxy's link have the same queues, within the budget") {
+  const NodeRoutes large = routes_of({.switches = 8, .links_to_nvswitch = 12}, false);
+  const NodeRoutes small = routes_of({.gpus = 3}, false);
+  const Routing routing = routing_of({&large, &large, &small, &large});
+  const Plan& plan = routing.plan;
+  const QueueSizes sizes = QueueSizes::of(routing.terrain, true, 32);
+  std::vector<ProxyLayout> layouts;
+  for (int rank = 0; rank < plan.size(); ++rank) {
+    std::vector<int> far;
+    for (int peer = 0; peer < plan.size(); ++peer) {
+      if (item(plan.node_of, peer) != item(plan.node_of, rank)) far.push_back(peer);
+    }
+    const ProxyLayout& layout = layouts.emplace_back(plan, rank, sizes, far, plan.rings());
+    CHECK(layout.staged_bytes() <= 64 << 20);
+  }
+  for (int rank = 0; rank < plan.size(); ++rank) {
+    for (const ProxyLayout::Group& group : item(layouts, rank).groups()) {
+      const ProxyLayout& other = item(layouts, group.peer);
+      REQUIRE(
+          other.groups().at(static_cast<std::size_t>(other.group_of(group.channel, rank))).lanes ==
+          group.lanes);
+    }
+  }
+}
+
+TEST_CASE("GPUs are joined only if each reaches the other") {
+  const Plan square{{{0, 1, 2, 3}}};
+  CHECK(PeerMap{{15, 15, 15, 15}}.access(square) == PeerAccess::all_pairs);
+  const PeerMap no_diagonal{{0b1011, 15, 15, 15}};
+  CHECK(no_diagonal.apart_from(2) == std::vector{0});
+  CHECK(no_diagonal.access(square) == PeerAccess::along_rings);
+  CHECK(no_diagonal.access({{{0, 2, 1, 3}}}) == PeerAccess::none);
+  CHECK(PeerMap{{3, 3, 12, 12}}.access(routing_of_hosts({0, 0, 1, 1}).plan) ==
+        PeerAccess::all_pairs);
+}

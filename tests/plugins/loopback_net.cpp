@@ -1,0 +1,262 @@
+// A network plugin in NCCL's manner, over loopback sockets. It is written from NCCL's description
+// and shares no code with ccl's loader. CCL_TEST_PLUGIN_VERSION says which interface it exports.
+//
+// LOOPBACK_NET_FAULT in the environment makes it fail: in init, in devices, or in isend.
+
+#include <arpa/inet.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <string_view>
+
+#if !defined(CCL_TEST_PLUGIN_VERSION)
+#define CCL_TEST_PLUGIN_VERSION 8
+#endif
+
+namespace {
+
+constexpr int version = CCL_TEST_PLUGIN_VERSION;
+constexpr int system_failure = 2;
+constexpr int misuse = 5;
+constexpr int remote_failure = 6;
+
+using Logger = void (*)(int, unsigned long, const char*, int, const char*, ...);
+Logger logger = nullptr;
+
+bool has_fault(std::string_view name) {
+  const char* const fault = std::getenv("LOOPBACK_NET_FAULT");
+  if (fault == nullptr || name != fault) return false;
+  logger(2, 16, __FILE__, __LINE__, "the cable is out in %s", fault);
+  return true;
+}
+
+struct End;
+
+struct Request {
+  End* end;
+  char* data;
+  std::uint64_t size;
+  std::size_t moved = 0;
+};
+
+struct End {
+  explicit End(int own, bool sending = false) : socket{own}, sends{sending} {}
+  End(const End&) = delete;
+  End& operator=(const End&) = delete;
+  ~End() { ::close(socket); }
+
+  /// Real plugins say "not yet" too.
+  bool stalls() { return ++calls % 3 == 1; }
+
+  int socket;
+  bool sends;
+  int calls = 0;
+  std::deque<Request> requests;
+  std::string_view registered;
+};
+
+End& end_of(void* end) { return *static_cast<End*>(end); }
+
+int init(Logger log) {
+  logger = log;
+  return has_fault("init") ? system_failure : 0;
+}
+
+int devices(int* count) {
+  *count = has_fault("devices") ? 0 : 2;
+  return 0;
+}
+
+struct Properties {
+  const char* name;
+  const char* pci_path;
+  std::uint64_t guid;
+  int pointer_support;
+};
+
+int properties(int device, Properties* out) {
+  *out = {device == 0 ? "loop0" : "loop1", nullptr, 0, 1};
+  return 0;
+}
+
+int listen_on(int /*device*/, void* handle, void** listener) {
+  auto* const end = new End{::socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)};
+  *listener = end;
+  sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
+  socklen_t length = sizeof address;
+  auto* const generic = reinterpret_cast<sockaddr*>(&address);
+  if (::bind(end->socket, generic, length) != 0 || ::listen(end->socket, 1) != 0 ||
+      ::getsockname(end->socket, generic, &length) != 0) {
+    return system_failure;
+  }
+  std::memset(handle, 0, 128);
+  std::memcpy(handle, &address, sizeof address);
+  return 0;
+}
+
+/// It keeps its progress in the handle, as real plugins do.
+int connect_to(int /*device*/, void* handle, void** out) {
+  if (static_cast<char*>(handle)[127]++ == 0) return 0;
+  auto* const end = new End{::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), true};
+  *out = end;
+  const int on = 1;
+  ::setsockopt(end->socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  return ::connect(end->socket, static_cast<sockaddr*>(handle), sizeof(sockaddr_in)) == 0
+             ? 0
+             : remote_failure;
+}
+
+int accept_from(void* listener, void** out) {
+  const int socket = ::accept4(end_of(listener).socket, nullptr, nullptr, SOCK_CLOEXEC);
+  if (socket >= 0) *out = new End{socket};
+  return 0;
+}
+
+template <class Size>
+int register_memory(void* end, void* data, Size size, int type, void** region) {
+  end_of(end).registered = {static_cast<char*>(data), static_cast<std::size_t>(size)};
+  *region = &end_of(end).registered;
+  return type == 1 ? 0 : misuse;
+}
+
+int deregister_memory(void* end, void* /*region*/) {
+  end_of(end).registered = {};
+  return 0;
+}
+
+int start(End& end, void* data, std::uint64_t size, void* region, void** request) {
+  char* const bytes = static_cast<char*>(data);
+  const std::string_view known = end.registered;
+  if (region != &end.registered || bytes < known.data() ||
+      bytes + size > known.data() + known.size())
+    return misuse;
+  *request = end.stalls() ? nullptr : &end.requests.emplace_back(Request{&end, bytes, size});
+  return 0;
+}
+
+template <class Size>
+int send_from(void* end, void* data, Size size, int /*tag*/, void* region, void** request) {
+  if (has_fault("isend")) return system_failure;
+  return start(end_of(end), data, static_cast<std::uint64_t>(size), region, request);
+}
+
+template <class Size>
+int receive_into(void* end, int count, void** data, Size* sizes, int* /*tags*/, void** regions,
+                 void** request) {
+  return count != 1
+             ? misuse
+             : start(end_of(end), *data, static_cast<std::uint64_t>(*sizes), *regions, request);
+}
+
+/// A message is its size and then its bytes.
+int test(void* handle, int* done, int* size) {
+  Request& request = *static_cast<Request*>(handle);
+  End& end = *request.end;
+  *done = 0;
+  if (&request != &end.requests.front()) return 0;
+  constexpr std::size_t prefix = sizeof request.size;
+  while (request.moved < prefix || request.moved < prefix + request.size) {
+    const bool in_prefix = request.moved < prefix;
+    char* const at = in_prefix ? reinterpret_cast<char*>(&request.size) + request.moved
+                               : request.data + request.moved - prefix;
+    const std::size_t left = prefix + (in_prefix ? 0 : request.size) - request.moved;
+    const ssize_t moved = end.sends ? ::send(end.socket, at, left, MSG_DONTWAIT | MSG_NOSIGNAL)
+                                    : ::recv(end.socket, at, left, MSG_DONTWAIT);
+    if (moved <= 0) return moved < 0 && (errno == EAGAIN || errno == EINTR) ? 0 : remote_failure;
+    request.moved += static_cast<std::size_t>(moved);
+  }
+  *done = 1;
+  *size = static_cast<int>(request.size);
+  end.requests.pop_front();
+  return 0;
+}
+
+int close_end(void* end) {
+  delete static_cast<End*>(end);
+  return 0;
+}
+
+// What later versions add to the parameters.
+
+struct Settings {
+  int traffic_class;
+};
+
+int own_context = 0;
+
+int init_with_profiler(Logger log, void* /*profiler*/) { return init(log); }
+int init_with_context(void** context, std::uint64_t /*id*/, Settings* settings, Logger log,
+                      void* /*profiler*/) {
+  *context = &own_context;
+  return settings->traffic_class == -1 ? init(log) : misuse;
+}
+int finalize(void* context) { return context == &own_context ? 0 : misuse; }
+int listen_in(void* context, int device, void* handle, void** listener) {
+  return context == &own_context ? listen_on(device, handle, listener) : misuse;
+}
+int connect_offloading(int device, void* handle, void** out, void** offload) {
+  return *offload == nullptr ? connect_to(device, handle, out) : misuse;
+}
+int connect_with_settings(int device, Settings* settings, void* handle, void** out,
+                          void** offload) {
+  return settings->traffic_class == -1 ? connect_offloading(device, handle, out, offload) : misuse;
+}
+int connect_in(void* context, int device, void* handle, void** out, void** offload) {
+  return context == &own_context ? connect_offloading(device, handle, out, offload) : misuse;
+}
+int accept_offloading(void* listener, void** out, void** offload) {
+  return *offload == nullptr ? accept_from(listener, out) : misuse;
+}
+int send_profiled(void* end, void* data, std::size_t size, int tag, void* region, void* /*profile*/,
+                  void** request) {
+  return send_from(end, data, size, tag, region, request);
+}
+int receive_profiled(void* end, int count, void** data, std::size_t* sizes, int* tags,
+                     void** regions, void** /*profiles*/, void** request) {
+  return receive_into(end, count, data, sizes, tags, regions, request);
+}
+
+template <class Function>
+const void* any(Function* function) {
+  return reinterpret_cast<const void*>(function);
+}
+
+}  // namespace
+
+#define CCL_TEST_SYMBOL_OF(number) ncclNetPlugin_v##number
+#define CCL_TEST_SYMBOL(number) CCL_TEST_SYMBOL_OF(number)
+
+extern "C" {
+const void* CCL_TEST_SYMBOL(CCL_TEST_PLUGIN_VERSION)[22] = {
+    "Loopback",
+    version >= 11 ? any(init_with_context) : (version == 10 ? any(init_with_profiler) : any(init)),
+    any(devices),
+    any(properties),
+    version >= 11 ? any(listen_in) : any(listen_on),
+    version >= 10 ? (version == 10 ? any(connect_with_settings) : any(connect_in))
+                  : (version >= 7 ? any(connect_offloading) : any(connect_to)),
+    version >= 7 ? any(accept_offloading) : any(accept_from),
+    version >= 8 ? any(register_memory<std::size_t>) : any(register_memory<int>),
+    nullptr,
+    any(deregister_memory),
+    version >= 10 ? any(send_profiled)
+                  : (version == 9 ? any(send_from<std::size_t>) : any(send_from<int>)),
+    version >= 10 ? any(receive_profiled)
+                  : (version == 9 ? any(receive_into<std::size_t>) : any(receive_into<int>)),
+    nullptr,
+    any(test),
+    any(close_end),
+    any(close_end),
+    any(close_end),
+    nullptr,
+    nullptr,
+    nullptr,
+    any(finalize),
+    nullptr};
+}

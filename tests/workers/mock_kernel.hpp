@@ -1,0 +1,155 @@
+#pragma once
+
+#include <atomic>
+#include <ccl/ccl.hpp>
+#include <ccl/detail/proxy/proxy.hpp>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "speech.hpp"
+
+namespace ccl::testing {
+
+/// Drives a real proxy as kernels would, from the CPU, with host memory in the place of the GPU's.
+class MockKernel {
+ public:
+  /// `direct` has the NIC reach the payloads where it can, as it would on a GPU.
+  MockKernel(detail::Core& core, bool direct)
+      : core_{core},
+        sizes_{4, 2, 1, 1, 1024, 16 << 10},
+        plan_{core.routing.plan},
+        layout_{wrapping(plan_), core.rank(), sizes_, peers(), 2} {
+    if (direct) layout_.keep_on_device(peers());
+    const std::size_t flags = layout_.flag_bytes();
+    memory_ = std::move(
+        *detail::Mapping::anonymous(2 * flags + layout_.staged_bytes() + layout_.direct_bytes()));
+    std::byte* const start = memory_.data();
+    const detail::ProxyMemory memory{
+        start, {start + flags, start + flags}, start + 2 * flags, start + 2 * flags};
+    if (direct) {
+      const auto held =
+          core.register_memory({{memory.direct, layout_.direct_bytes()}, {}, true, true});
+      if (!held) throw Error{held.error()};
+      hold_ = *held;
+    }
+    for (const int peer : peers()) {
+      for (int lane = 0; lane <= sizes_.lanes; ++lane) {
+        const detail::Queue queue = layout_.queue(memory, lane, peer, true);
+        if (queue.inbox != nullptr) ends_.push_back({queue, lane, peer});
+      }
+    }
+    proxy_ = std::move(*detail::Proxy::start(
+        {core.membership, core.context, core, core.routing, {}}, layout_, memory));
+    proxy_->prepare({detail::Pattern::one_shot_all_reduce}, sizes_.dense_lanes);
+  }
+
+  /// Sends that many messages on every queue, and checks as many from it. Queues take turns at
+  /// random, so some fill up while others drain.
+  void run(std::uint32_t messages) {
+    std::mt19937 random{static_cast<unsigned>(core_.rank())};
+    const std::uint32_t last = layout_.first_count() + messages;
+    for (bool done = false; !done; std::this_thread::yield()) {
+      if (const MaybeError error = core_.failure()) throw Error{*error};
+      done = true;
+      for (End& end : ends_) {
+        detail::Queue& queue = end.queue;
+        const std::uint32_t forwarded =
+            std::atomic_ref{*const_cast<std::uint32_t*>(queue.forwarded)}.load();
+        if (queue.sent != last && queue.sent - forwarded < detail::queue_slots) send(end);
+        if (queue.received != last && random() % 4 == 0) receive(end);
+        done = done && forwarded == last && queue.received == last;
+      }
+    }
+  }
+
+ private:
+  struct End {
+    detail::Queue queue;
+    int lane;
+    int peer;
+  };
+
+  struct Letter {
+    bool eager;
+    std::vector<std::uint64_t> words;
+  };
+
+  static const detail::Plan& wrapping(detail::Plan& plan) {
+    plan.first_count = 0U - 16;
+    return plan;
+  }
+
+  [[nodiscard]] std::vector<int> peers() const {
+    std::vector<int> others;
+    for (int peer = 0; peer < core_.size(); ++peer) {
+      if (peer != core_.rank()) others.push_back(peer);
+    }
+    return others;
+  }
+
+  [[nodiscard]] Letter letter(int from, int to, int lane, std::uint32_t count) const {
+    std::mt19937_64 random{std::uint64_t{count} << 32 |
+                           static_cast<unsigned>(from << 16 | to << 8 | lane)};
+    const bool eager = random() % 2 == 0;
+    const std::size_t most = (eager ? sizes_.eager_payload : sizes_.bulk_payload) / 8;
+    const std::size_t words = random() % 3 == 0 ? most * (random() % 2) : random() % most;
+    Letter made{eager, std::vector<std::uint64_t>(words, random())};
+    for (std::size_t i = 0; i < words; ++i) made.words[i] += i;
+    return made;
+  }
+
+  [[nodiscard]] std::byte* slot(std::byte* ring, std::uint32_t count) const {
+    return ring + count % detail::queue_slots * layout_.eager_slot();
+  }
+  [[nodiscard]] std::byte* payload(std::byte* ring, std::uint32_t count) const {
+    return ring + count % detail::queue_slots * sizes_.bulk_payload;
+  }
+
+  void send(End& end) const {
+    const std::uint32_t count = end.queue.sent++;
+    const std::uint32_t flag = detail::flag_of(count);
+    const Letter out = letter(core_.rank(), end.peer, end.lane, count);
+    const std::size_t bytes = 8 * out.words.size();
+    std::byte* const lines = slot(end.queue.outbox, count);
+    if (!out.eager && bytes != 0)
+      std::memcpy(payload(end.queue.bulk_outbox, count), out.words.data(), bytes);
+    detail::write_line(lines, detail::manifest_line, flag, 2 * bytes + (out.eager ? 1 : 0));
+    for (std::size_t line = 0; line < 4; ++line)
+      detail::write_line(lines, line, flag, count + line);
+    for (std::size_t i = 0; out.eager && i < out.words.size(); ++i)
+      detail::write_line(lines + detail::header_bytes, i, flag, out.words[i]);
+  }
+
+  void receive(End& end) const {
+    const std::uint32_t count = end.queue.received;
+    const std::uint32_t flag = detail::flag_of(count);
+    std::byte* const lines = slot(end.queue.inbox, count);
+    for (std::size_t line = 0; line < 4; ++line) {
+      std::uint64_t word = 0;
+      if (!detail::read_line(lines, line, flag, word)) return;
+      expect(word == count + line, "header through the proxy");
+    }
+    const Letter in = letter(end.peer, core_.rank(), end.lane, count);
+    std::vector<std::uint64_t> got(in.words.size());
+    if (!in.eager && !got.empty())
+      std::memcpy(got.data(), payload(end.queue.bulk_inbox, count), 8 * got.size());
+    for (std::size_t i = 0; in.eager && i < got.size(); ++i)
+      expect(detail::read_line(lines + detail::header_bytes, i, flag, got[i]), "flag");
+    expect(got == in.words, "payload through the proxy");
+    std::atomic_ref{end.queue.remote->acknowledged}.store(++end.queue.received);
+  }
+
+  detail::Core& core_;
+  detail::QueueSizes sizes_;
+  detail::Plan plan_;
+  detail::ProxyLayout layout_;
+  detail::Mapping memory_;
+  std::shared_ptr<void> hold_;
+  std::vector<End> ends_;
+  std::unique_ptr<detail::Proxy> proxy_;
+};
+
+}  // namespace ccl::testing
