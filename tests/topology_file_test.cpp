@@ -62,6 +62,7 @@ TEST_CASE("a topology file gives devices, wires and their bandwidths") {
   const Machine machine = machine_of(clean);
   CHECK(machine[machine.gpus[0]].name == "0000:0a:00.0");
   CHECK(machine[machine.cpus[0]].cpus[0] == std::byte{0xf1});
+  CHECK(machine_of(replaced(clean, "0000,000000f1", "0,4-7"))[0].cpus[0] == std::byte{0xf1});
 }
 
 TEST_CASE("a topology file reads the same however it is spelled") {

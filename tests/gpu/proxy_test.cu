@@ -3,10 +3,10 @@
 #include <thread>
 
 #include "../support/catch.hpp"
+#include "../support/environment.hpp"
+#include "../support/machines.hpp"
 #include "../support/skip.hpp"
 #include "floats.cuh"
-#include "support/environment.hpp"
-#include "support/machines.hpp"
 
 using namespace ccl::testing;
 

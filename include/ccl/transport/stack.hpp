@@ -122,12 +122,12 @@ class Stack {
 
   /// With the first member that registers anything.
   Result<std::shared_ptr<void>> register_memory(TransportContext& context, const Memory& memory) {
-    Result<std::shared_ptr<void>> hold = std::shared_ptr<void>{};
+    std::optional<Result<std::shared_ptr<void>>> hold;
     until([&](auto& member) {
-      hold = detail::register_with(member, context, memory);
-      return !hold || *hold != nullptr;
+      const auto& held = hold.emplace(detail::register_with(member, context, memory));
+      return !held || *held != nullptr;
     });
-    return hold;
+    return std::move(*hold);
   }
 
   Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,

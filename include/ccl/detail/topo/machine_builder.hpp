@@ -78,6 +78,7 @@ class MachineBuilder {
 
   Bytes parse_mask(const XmlElement& cpu) {
     const std::string_view mask = cpu["affinity"];
+    if (mask.find('-') != mask.npos) return parse_ranges(cpu);
     Bytes bits;
     std::size_t digits = 0;
     for (std::size_t i = mask.size(); i-- > 0;) {
@@ -89,6 +90,23 @@ class MachineBuilder {
       if (!digit) return fail_value(cpu, "affinity", "a hexadecimal mask"), Bytes{};
       bits.resize(digits / 2 + 1);
       bits.back() |= static_cast<std::byte>(*digit << digits++ % 2 * 4);
+    }
+    return bits;
+  }
+
+  /// "0-15,32-47", as people write it.
+  Bytes parse_ranges(const XmlElement& cpu) {
+    constexpr std::int64_t most = 8192;
+    Bytes bits(most / 8);
+    for (std::string_view rest = cpu["affinity"]; !rest.empty();) {
+      const std::string_view range = rest.substr(0, rest.find(','));
+      rest.remove_prefix(smaller(range.size() + 1, rest.size()));
+      const auto first = parse_digits(range.substr(0, range.find('-')));
+      const auto last = parse_digits(range.substr(range.find('-') + 1));
+      if (!first || !last || *last >= most)
+        return fail_value(cpu, "affinity", "a hexadecimal mask"), Bytes{};
+      for (auto bit = static_cast<int>(*first); bit <= *last; ++bit)
+        item(bits, bit / 8) |= std::byte{1} << bit % 8;
     }
     return bits;
   }
@@ -166,7 +184,8 @@ class MachineBuilder {
   int add_port(const XmlElement& net, int nic, Bandwidth otherwise = assumed_port_bandwidth) {
     const int own = add(DeviceKind::port, net["name"], nic, net);
     if (at(own).name.empty()) at(own).name = text("net", machine_.ports.size());
-    const auto megabits = static_cast<Bandwidth>(number(net, "speed", 40'000'000));
+    const auto megabits = smaller(static_cast<Bandwidth>(number(net, "speed", 2'000'000'000)),
+                                  8 * unlimited_bandwidth);
     at(own).speed = megabits == 0 ? otherwise : divide_up<Bandwidth>(megabits, 8);
     at(own).rdma = number(net, "port", 0xffff) > 0;
     connect(own, nic, WireKind::port, at(own).speed);
