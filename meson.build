@@ -86,6 +86,40 @@ endif
 
 verbs_dep = dependency('libibverbs', version: '>=1.12', required: get_option('verbs'))
 
+# clang can compile a header's inline functions once, which leaves a program a tenth of its time.
+whole_ccl_dep = ccl_dep
+if get_option('precompile')
+  shared_flags = ['-std=c++20', '-pthread', '-D_FILE_OFFSET_BITS=64', '-fPIC']
+  if get_option('b_sanitize') != 'none'
+    shared_flags += ['-fsanitize=@0@'.format(get_option('b_sanitize')), '-fno-omit-frame-pointer', '-g1']
+  endif
+  if have_cuda
+    shared_flags += ['-idirafter', toolkit / 'include']
+  endif
+  precompiled = custom_target(
+    input: 'include/ccl/ccl.hpp',
+    output: 'ccl.pch',
+    depfile: 'ccl.d',
+    command: [
+      cpp.cmd_array(),
+      shared_flags,
+      ['-fpch-instantiate-templates', '-fpch-codegen', '-MD', '-MF', '@DEPFILE@'],
+      ['-xc++-header', '@INPUT@', '-o', '@OUTPUT@'],
+    ],
+  )
+  compiled = custom_target(
+    input: precompiled,
+    output: 'ccl.o',
+    command: [cpp.cmd_array(), shared_flags, '-w', '-c', '@INPUT@', '-o', '@OUTPUT@'],
+  )
+  whole_ccl_dep = declare_dependency(
+    sources: precompiled,
+    compile_args: ['-fPIC', '-include-pch', precompiled.full_path()],
+    link_with: static_library('ccl_precompiled', compiled, link_language: 'cpp'),
+    dependencies: ccl_dep,
+  )
+endif
+
 # What the tests need of the programs where there is no GPU to run the rest.
 checked_programs = []
 subdir('bench')

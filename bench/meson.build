@@ -9,7 +9,7 @@ perf_common = static_library(
   'perf_common',
   ['perf/cpu.cpp', 'perf/layout.cpp', 'perf/main.cpp', 'perf/options.cpp', 'perf/report.cpp'],
   link_with: bench_common,
-  dependencies: ccl_dep,
+  dependencies: whole_ccl_dep,
 )
 executable(
   'ccl-perf',
@@ -22,11 +22,16 @@ checked_programs += executable(
   'ccl-perf-cpu',
   'perf/no_cuda.cpp',
   link_with: perf_common,
-  dependencies: ccl_dep,
+  dependencies: whole_ccl_dep,
   build_by_default: false,
 )
 
-executable('ccl-scale', 'scale/main.cpp', link_with: bench_common, dependencies: ccl_dep)
+checked_programs += executable(
+  'ccl-scale',
+  'scale/main.cpp',
+  link_with: bench_common,
+  dependencies: whole_ccl_dep,
+)
 
 checked_programs += import('fs').copyfile('compare/ccl_compare.py', 'ccl-compare')
 if mpi_dep.found()
@@ -34,7 +39,7 @@ if mpi_dep.found()
     'ccl-compare-cpu',
     'compare/cpu.cpp',
     link_with: bench_common,
-    dependencies: [ccl_dep, mpi_dep],
+    dependencies: [whole_ccl_dep, mpi_dep],
   )
 endif
 if have_cuda
@@ -44,12 +49,5 @@ if have_cuda
     link_with: bench_common,
     dependencies: [ccl_dep, cudart_dep],
   )
-  foreach name : ['perf', 'compare']
-    checked_programs += custom_target(
-      input: name / 'cuda.cu',
-      output: name + '.ptx',
-      depfile: name + '.d',
-      command: nvcc_check,
-    )
-  endforeach
+  gpu_benchmarks = files('compare/cuda.cu', 'perf/cuda.cu')
 endif

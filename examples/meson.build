@@ -1,5 +1,5 @@
 # Unoptimised, they compile in about half the time, and none of them is timed.
-defaults = {'dependencies': [ccl_dep], 'override_options': ['optimization=0']}
+defaults = {'dependencies': [whole_ccl_dep], 'override_options': ['optimization=0']}
 
 checked_programs += executable('host_all_reduce', 'host_all_reduce.cpp', kwargs: defaults)
 checked_programs += executable('own_transport', 'own_transport.cpp', kwargs: defaults)
@@ -10,7 +10,7 @@ if mpi_dep.found()
   checked_programs += executable(
     'mpi_join',
     'mpi_join.cpp',
-    kwargs: defaults + {'dependencies': [ccl_dep, mpi_dep]},
+    kwargs: defaults + {'dependencies': [whole_ccl_dep, mpi_dep]},
   )
 endif
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from scripts.process import ROOT, Finished, run
 from scripts.tidy import tidy
 
-LIMIT_S = 300
+LIMIT_S = 1200
 
 
 def files(*patterns: str) -> list[str]:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+# Where ./dev has built the programs under test.
+BUILD = ROOT / os.environ.get("DEV_BUILD", "build")
 CORES = len(os.sched_getaffinity(0))
 
 Command = Sequence[str | Path]
@@ -43,7 +45,7 @@ def run(command: Command, timeout: float, env: Mapping[str, str] | None = None) 
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
+            process_group=0,
         )
         try:
             status: int | None = process.wait(timeout)

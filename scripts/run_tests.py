@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from scripts.catch_cases import catch_cases
 from scripts.outcome import Case, Verdict, settled
-from scripts.process import CORES, ROOT, run
+from scripts.process import BUILD, CORES, ROOT, run
 from scripts.toolchain import built, has_gpu, has_verbs
 from scripts.unittest_cases import as_cases, python_tests
 
@@ -65,7 +65,7 @@ def sanitized_cases(directory: str) -> list[Case]:
 
 
 SUITES: dict[str, Callable[[], list[Case]]] = {
-    "host": lambda: catch_cases([ROOT / "build/tests/ccl-tests"], {}),
+    "host": lambda: catch_cases([BUILD / "tests/ccl-tests"], {}),
     "faults": lambda: as_cases(fault_tests(on_gpu=False)),
     "rdma": rdma_cases,
     "gpu": gpu_cases,

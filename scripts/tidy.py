@@ -8,7 +8,7 @@ from scripts.merge_tests import merge
 from scripts.process import CORES, ROOT, Finished, run
 from scripts.toolchain import CUDA_ROOT
 
-LIMIT_S = 900
+LIMIT_S = 1800
 
 
 def compile_flags(source: Path, scratch: Path) -> list[str]:

@@ -7,9 +7,10 @@ import shlex
 import shutil
 from pathlib import Path
 
-from scripts.process import ROOT, run
+from scripts.process import BUILD, run
 
 CXX = shlex.split(os.environ.get("CXX", "c++"))
+QUICKEST_CXX = ["clang++-19"] if shutil.which("clang++-19") else CXX
 NVCC = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
 CUDA_ROOT = Path(NVCC).resolve().parent.parent if NVCC else None
 
@@ -26,7 +27,7 @@ def has_verbs() -> bool:
 
 def built(program: str) -> Path | None:
     """The path of a program in build/, unless this machine's configuration leaves it out."""
-    path = ROOT / "build" / program
-    targets = json.loads((ROOT / "build/meson-info/intro-targets.json").read_text())
+    path = BUILD / program
+    targets = json.loads((BUILD / "meson-info/intro-targets.json").read_text())
     defined = {Path(name).resolve() for target in targets for name in target["filename"]}
     return path if path.resolve() in defined else None

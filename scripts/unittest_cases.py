@@ -1,4 +1,4 @@
-"""Finds and runs Python's test cases. As a program, it runs some and prints each outcome as JSON."""
+"""Finds and runs Python test cases. As a program, it runs some and prints each outcome as JSON."""
 
 import functools
 import json

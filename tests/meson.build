@@ -48,7 +48,7 @@ test_defaults = {
   'include_directories': include_directories('.'),
   'override_options': ['optimization=' + test_level],
 }
-host_defaults = test_defaults + {'dependencies': [ccl_dep, catch_dep]}
+host_defaults = test_defaults + {'dependencies': [whole_ccl_dep, catch_dep]}
 sanitizers = '@0@'.format(get_option('b_sanitize'))
 if sanitizers.contains('address') or sanitizers.contains('thread')
   host_defaults += {'cpp_args': '-DCCL_TEST_SANITIZED'}
@@ -65,7 +65,7 @@ endif
 
 # The tests find their workers beside their own executable.
 host_programs = [executable('ccl-tests', host_sources, link_with: test_main, kwargs: host_defaults)]
-worker_deps = [ccl_dep]
+worker_deps = [whole_ccl_dep]
 if verbs_dep.found()
   worker_deps += declare_dependency(dependencies: verbs_dep, compile_args: '-DCCL_TEST_VERBS')
 endif
@@ -119,10 +119,11 @@ if have_cuda
     kwargs: gpu_defaults,
   )
   alias_target('gpu-tests', gpu_programs)
+  # The benchmarks' device code comes along, which spares nvcc two more passes over the library.
   checked_gpu_tests = custom_target(
-    input: merged_gpu_tests,
-    output: 'gpu_tests.ptx',
-    depfile: 'gpu_tests.d',
+    input: custom_target(input: gpu_tests + gpu_benchmarks, output: 'gpu_code.cu', kwargs: merging),
+    output: 'gpu_code.ptx',
+    depfile: 'gpu_code.d',
     command: nvcc_check + gpu_args,
   )
   alias_target('checked-gpu-tests', checked_gpu_tests)

@@ -72,7 +72,7 @@ class Link {
   /// How many of the latest messages may not be finished, in the sense of `flush`.
   virtual std::size_t unfinished() { return ~std::size_t{0}; }
 
-  /// Whether the peer gave a `LinkSpec::landing`, once the link is connected.
+  /// Whether it can write to the peer's `LinkSpec::landing`, once it is connected.
   [[nodiscard]] virtual bool can_put() const { return false; }
   /// Like `lend`, but the payload goes to `offset` in the peer's landing, and the message arrives
   /// after it, with none.

@@ -41,7 +41,8 @@ struct LinkSpec {
   std::size_t largest_payload = 0;
   /// The NICs that the plan gives this end, or none if any will do.
   std::vector<std::string> nics{};
-  /// Registered memory that the peer may `put` into, or none.
+  /// Memory that the peer may `put` into. Both ends give equally much, or none. It is on the device
+  /// only if `register_memory` has accepted that.
   std::span<std::byte> landing{};
 };
 

@@ -12,7 +12,7 @@ import unittest
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from scripts.process import ROOT
+from scripts.process import BUILD
 
 PATIENCE_S = 90
 STEERING = ("CCL_", "NCCL_", "RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "OMPI_", "PMI", "SLURM_")
@@ -162,6 +162,6 @@ class FaultCase(unittest.TestCase):
 
     under_sanitizers = False
 
-    build = ROOT / "build"
+    build = BUILD
     wrapper: Sequence[str] = ()
     env: Mapping[str, str] = {}

@@ -144,7 +144,7 @@ class Distance(FaultCase):
         worker = [self.build / "tests/rank_worker", "host", "launched", *WORK.split(), "describe"]
         command = [
             mpirun,
-            *"--oversubscribe --allow-run-as-root --mca oob_tcp_if_include lo".split(),
+            *["--oversubscribe", "--allow-run-as-root", "--mca", "oob_tcp_if_include", "lo"],
         ]
         for host in Lab(self).distant_cluster(4, delay_ms=5):
             command += ["-np", "2", *host.enter, *map(str, worker), ":"]

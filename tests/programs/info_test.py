@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from scripts.process import ROOT, run
+from scripts.process import BUILD, ROOT, run
 
-INFO = ROOT / "build/tools/ccl-info"
+INFO = BUILD / "tools/ccl-info"
 EXAMPLE = ROOT / "docs/example-server.xml"
 # Real machines' files have licences of their own, so they are kept beside the project.
 PUBLISHED = ROOT.parent / "shared/topologies"

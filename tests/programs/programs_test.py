@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from scripts.process import ROOT, Command, run
+from scripts.process import BUILD, Command, run
 from scripts.toolchain import built, has_gpu
 from tests.faults.job import Child, eventually, free_address
 
-PERF = ROOT / "build/bench" / ("ccl-perf" if has_gpu() else "ccl-perf-cpu")
-COMPARE = ROOT / "build/bench/ccl-compare"
+PERF = BUILD / "bench" / ("ccl-perf" if has_gpu() else "ccl-perf-cpu")
+COMPARE = BUILD / "bench/ccl-compare"
 
 REDUCING = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v")
 MOVING = (
@@ -67,15 +67,15 @@ class ProgramCase(unittest.TestCase):
 
 class Examples(ProgramCase):
     def test_host_alone(self) -> None:
-        output = self.output_of([ROOT / "build/examples/host_all_reduce"])
+        output = self.output_of([BUILD / "examples/host_all_reduce"])
         self.assertEqual(output, "rank 0 of 1: sum 1, correct\n")
 
     def test_host_under_mpirun(self) -> None:
-        output = self.output_of([*self.mpirun(3), ROOT / "build/examples/host_all_reduce"])
+        output = self.output_of([*self.mpirun(3), BUILD / "examples/host_all_reduce"])
         self.assertEqual(output.count("of 3: sum 6, correct"), 3, output)
 
     def test_own_transport(self) -> None:
-        output = self.output_of([ROOT / "build/examples/own_transport"])
+        output = self.output_of([BUILD / "examples/own_transport"])
         self.assertEqual(output, "sum 6 by Queues, correct\n")
 
     def test_mpi_bootstrap_names_a_missing_rank(self) -> None:
@@ -95,7 +95,7 @@ class Examples(ProgramCase):
 
 class Training(ProgramCase):
     def losses(self, ranks: int) -> list[float]:
-        output = self.output_of_job([ROOT / "build/examples/train"], ranks)
+        output = self.output_of_job([BUILD / "examples/train"], ranks)
         return [float(loss) for loss in re.findall(rf"size {ranks}: loss (\S+)", output)]
 
     def test_the_loss_falls_and_matches_the_one_rank_run(self) -> None:
@@ -107,7 +107,7 @@ class Training(ProgramCase):
                 self.assertAlmostEqual(loss, expected, delta=expected / 1000, msg=f"{ranks} ranks")
 
     def test_training_outlives_two_ranks_with_the_losses_of_the_one_rank_run(self) -> None:
-        program = [ROOT / "build/examples/elastic"]
+        program = [BUILD / "examples/elastic"]
         job = {"CCL_SIZE": "4", "CCL_COMM_ID": free_address(), "CCL_TIMEOUT": "60"}
         ranks = [Child(program, {"CCL_RANK": str(rank), **job}) for rank in range(4)]
         for child in ranks:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from scripts.process import CORES, ROOT, run
-from scripts.toolchain import CUDA_ROOT, CXX, NVCC
+from scripts.toolchain import CUDA_ROOT, NVCC, QUICKEST_CXX
 from tests.structure.layers import reachable_from, read_headers, source_path
 
 HEADERS = read_headers()
@@ -66,13 +66,13 @@ class Headers(unittest.TestCase):
                 self.assertLessEqual(set(chain[:index]), reachable_from(header, HEADERS))
 
     def test_host_headers(self) -> None:
-        self.assert_each_compiles(HOST_ONLY, [*CXX, "-fsyntax-only"], ".cpp")
+        self.assert_each_compiles(HOST_ONLY, [*QUICKEST_CXX, "-fsyntax-only"], ".cpp")
 
     def assert_compiles_with(self, package: str) -> None:
         flags = run(["pkg-config", "--cflags", package], 60)
         if flags.status != 0:
             self.skipTest(f"no {package}")
-        compiler = [*CXX, "-fsyntax-only", "-DOMPI_SKIP_MPICXX", *flags.output.split()]
+        compiler = [*QUICKEST_CXX, "-fsyntax-only", "-DOMPI_SKIP_MPICXX", *flags.output.split()]
         self.assert_each_compiles(WITH_PACKAGE[package], compiler, ".cpp")
 
     def test_verbs_headers(self) -> None:
@@ -83,7 +83,7 @@ class Headers(unittest.TestCase):
 
     @unittest.skipUnless(NVCC, "no CUDA toolkit")
     def test_host_headers_that_call_cuda(self) -> None:
-        compiler = [*CXX, "-fsyntax-only", "-idirafter", f"{CUDA_ROOT}/include"]
+        compiler = [*QUICKEST_CXX, "-fsyntax-only", "-idirafter", f"{CUDA_ROOT}/include"]
         self.assert_each_compiles(WITH_TOOLKIT | {"cuda.cuh"}, compiler, ".cpp")
 
     @unittest.skipUnless(NVCC, "no CUDA toolkit")

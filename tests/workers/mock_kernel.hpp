@@ -41,8 +41,9 @@ class MockKernel {
         if (queue.inbox != nullptr) ends_.push_back({queue, lane, peer});
       }
     }
-    proxy_ = std::move(*detail::Proxy::start(
-        {core.membership, core.context, core, core.routing, {}}, layout_, memory));
+    proxy_ =
+        std::move(*detail::Proxy::start({core.membership, core.context, core, core.routing, {}},
+                                        layout_, memory, 1 + core.rank() % 2));
     proxy_->prepare({detail::Pattern::one_shot_all_reduce}, sizes_.dense_lanes);
   }
 

@@ -44,7 +44,8 @@ class ProxyResources {
       memory.incoming.proxy = memory.incoming.kernel = memory.outgoing + layout.flag_bytes();
     // Without it, a link copies the payloads once more.
     if (layout.staged_bytes() == 0) return {};
-    if (const auto held = start.network.register_memory({{memory.staged, layout.staged_bytes()}}))
+    if (const auto held =
+            start.network.register_memory({{memory.staged, layout.staged_bytes()}, {}, true}))
       staged_hold_ = *held;
     return {};
   }

@@ -214,13 +214,24 @@ class DeviceSetup {
     return true;
   }
 
+  [[nodiscard]] bool has_cores_to_spare() const {
+    constexpr int wanted = 4;
+    const Bytes& own = start_.membership.card(context_.rank()).cpus;
+    int spare = 0;
+    for (const std::byte mask : own) spare += std::popcount(std::to_integer<unsigned>(mask));
+    for (const Card& card : start_.membership.cards)
+      spare -= is_on_this_machine(card.peer) && card.cpus == own ? wanted : 0;
+    return spare >= 0;
+  }
+
   /// No peer launches a kernel before the barrier that ends joining.
   MaybeError lay_queues() {
     DeviceResources& own = *fabric_.resources;
     const Plan& plan = start_.routing.plan;
     const int rank = context_.rank();
-    // Several links to a peer help only where each has a NIC to move its data.
-    const int channels = start_.carriers.fast_network && plan.nodes() > 1 ? plan.rings() : 1;
+    // A NIC for each ring; or where the CPU moves the data, a link for each of two threads.
+    const bool offloaded = start_.carriers.fast_network && plan.nodes() > 1;
+    const int channels = offloaded ? plan.rings() : 2;
     ProxyLayout proxied{plan, rank, own.layout.sizes(), fabric_.peers.apart_from(rank), channels};
     own.station.has_proxy = !proxied.groups().empty();
     if (own.station.has_proxy) {
@@ -239,7 +250,8 @@ class DeviceSetup {
         });
     if (MaybeError error = copy_now(own.own(0), image.data(), image.size())) return error;
     if (!own.station.has_proxy) return {};
-    auto proxy = Proxy::start(start_, std::move(proxied), own.proxy.memory);
+    auto proxy = Proxy::start(start_, std::move(proxied), own.proxy.memory,
+                              !offloaded && has_cores_to_spare() ? 2 : 1);
     if (!proxy) return proxy.error();
     fabric_.proxy = std::move(*proxy);
     return {};

@@ -2,6 +2,7 @@
 
 #include <sys/epoll.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -163,7 +164,12 @@ class VerbsLink final : public Link {
     if (!memory) return memory.error();
     memory_ = std::move(*memory);
     own_.slots = reinterpret_cast<std::uintptr_t>(memory_.data());
-    own_.landing = reinterpret_cast<std::uintptr_t>(spec.landing.data());
+    const auto takes_landing = [&](const auto& port) {
+      return registry_.find(*port, spec.landing).has_value();
+    };
+    const ByteView landing =
+        std::all_of(ports.begin(), ports.end(), takes_landing) ? spec.landing : ByteView{};
+    own_.landing = reinterpret_cast<std::uintptr_t>(landing.data());
     events_ = Descriptor{::epoll_create1(EPOLL_CLOEXEC)};
     for (const auto& port : ports) {
       if (rails_.size() == most_rails) break;
@@ -174,7 +180,7 @@ class VerbsLink final : public Link {
       if (!pair) return pair.error();
       Rail& rail = rails_.emplace_back(Rail{port, std::move(*region), std::move(*pair)});
       own_.rails[own_.count] = {rail.pair.address(), rail.region->rkey};
-      if (MaybeError error = equip(rail, spec.landing, own_.rails[own_.count++].landing_key))
+      if (MaybeError error = equip(rail, landing, own_.rails[own_.count++].landing_key))
         return error;
     }
     return {};
@@ -191,8 +197,8 @@ class VerbsLink final : public Link {
     }
     if (landing.empty()) return {};
     const auto keys = registry_.find(*rail.port, landing);
-    if (!keys) return invalid_argument("the landing is not registered with ", rail.port->device);
     landing_key = keys->remote;
+    if (!keys->on_device) return {};
     Result<Loopback> loopback = Loopback::create(rail.port);
     if (!loopback) return loopback.error();
     rail.loopback.emplace(std::move(*loopback));

@@ -28,7 +28,7 @@ class Conduit {
         spec_{group.peer, first_channel + static_cast<std::uint32_t>(group.channel),
               layout.sizes().bulk_payload, std::move(nics)},
         eager_slot_{layout.eager_slot()} {
-    if (group.direct) spec_.landing = layout.bulk_inboxes(memory, group);
+    spec_.landing = layout.bulk_inboxes(memory, group);
     const std::uint32_t first = layout.first_count();
     for (const int lane : group.lanes) {
       Lane& added =
@@ -244,9 +244,9 @@ class Conduit {
           smaller(envelope.payload_bytes / 8 - 1, (eager_slot_ - header_bytes) / line_bytes);
       for (std::size_t line = 0; line < words; ++line)
         write_line(slot + header_bytes, line, flag, word(1 + line));
-    } else if (!spec_.landing.empty()) {
+    } else if (envelope.payload_bytes == 0) {
       link_->settle();
-    } else if (envelope.payload_bytes != 0) {
+    } else {
       std::memcpy(queue.bulk_inbox + bulk_offset(queue.received), payload, envelope.payload_bytes);
     }
     drain_write_buffers();

@@ -311,9 +311,13 @@ class CostModel {
         time_for(moved, protocol.lane_bandwidth * (costs_.lanes == 0 ? 1 : workers));
     // Of two nodes neither is inner, so a tree's data crosses the network once each way.
     const bool crosses_once = choice.pattern == Pattern::tree_all_reduce && terrain_.nodes == 2;
-    const std::uint64_t carrying =
+    std::uint64_t carrying =
         protocol.inflation * larger(time_for(crosses_once ? demand.part : demand.sent, links),
                                     time_for(demand.sent, terrain_.local_bandwidth));
+    // One thread of each sender posts all its lanes' messages, and cannot copy meanwhile.
+    if (networked)
+      carrying +=
+          (rounds * lanes - 1) * demand.messages * protocol.network_message / senders(choice);
     return costs_.start + latency + round_time +
            larger(working + (rounds - 1) * round_time + stalls, carrying) + 1;
   }
@@ -329,9 +333,14 @@ class CostModel {
     }
     const auto used = static_cast<Bandwidth>(smaller(choice.lanes, terrain_.rings));
     const Bandwidth links = terrain_.ring_bandwidth * used / static_cast<Bandwidth>(terrain_.rings);
-    const Bandwidth senders =
-        costs_.all_by_network ? 1 : smaller(used, static_cast<Bandwidth>(terrain_.widest));
-    return networked ? smaller(links, costs_.network_bandwidth * senders) : links;
+    return networked ? smaller(links, costs_.network_bandwidth * senders(choice)) : links;
+  }
+
+  /// How many ranks of a node share what one rank's links would carry.
+  [[nodiscard]] std::uint64_t senders(const Choice& choice) const {
+    if (costs_.all_by_network || algorithm_of(choice.pattern) == Algorithm::direct) return 1;
+    return static_cast<std::uint64_t>(
+        smaller(smaller(choice.lanes, terrain_.rings), terrain_.widest));
   }
 
   Terrain terrain_;

@@ -87,8 +87,8 @@ constexpr ExecutorCosts device_costs(const Terrain& terrain, Carriers carriers, 
   const bool all_mapped = access == PeerAccess::all_pairs && terrain.nodes == 1;
   const bool proxied = access == PeerAccess::none || terrain.nodes > 1;
   const bool slow = !carriers.fast_network && (terrain.nodes > 1 || !carriers.memory_within_nodes);
-  const std::uint64_t network_hop = slow ? 20'000 : 6000;
-  const std::uint64_t network_message = slow ? 4000 : 300;
+  const std::uint64_t network_hop = slow ? 14'000 : 6000;
+  const std::uint64_t network_message = slow ? 6000 : 300;
   const Bandwidth copying = terrain.nodes == 1 ? 5000 : unlimited_bandwidth;
   return {.start = 1700,
           .eager = {.hop = 1000,
