@@ -41,7 +41,7 @@ def rdma_cases() -> list[Case]:
     names = [test.id() for test in python_tests(pattern)]
     if not has_verbs() or shutil.which("qemu-system-x86_64") is None:
         return [settled(name, Verdict.SKIPPED, "no rdma-core, or no QEMU") for name in names]
-    boot = [ROOT / "scripts/softroce-run", "--timeout", "600", "--"]
+    boot = [str(ROOT / "scripts/softroce-run"), "--timeout", "600", "--"]
     guest = run([*boot, "python3", "-m", "scripts.unittest_cases", pattern], 900)
     lines = (json.loads(line) for line in guest.output.splitlines() if line.startswith('["'))
     cases = {name: settled(name, Verdict(verdict), detail) for name, verdict, detail in lines}

@@ -30,7 +30,8 @@ auto store_text(std::string_view& field) {
 std::string bare_name(std::string_view name) {
   if (name.ends_with("_perf")) name.remove_suffix(5);
   std::string bare;
-  for (const unsigned char letter : name) {
+  for (const char signed_letter : name) {
+    const auto letter = static_cast<unsigned char>(signed_letter);
     if (letter != '_' && letter != '-') bare += static_cast<char>(std::tolower(letter));
   }
   return bare;

@@ -17,7 +17,8 @@ class FakeSysfs {
 
   void put(const std::string& directory, const Files& files) const {
     std::filesystem::create_directories(folder_.path(directory));
-    for (const auto& [name, line] : files) folder_.write(directory + "/" + name, line + "\n");
+    for (const auto& [name, line] : files)
+      folder_.write(detail::text(directory, "/", name), line + "\n");
   }
 
   void add_node(int number, const std::string& cpus) const {

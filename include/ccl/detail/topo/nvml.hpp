@@ -96,6 +96,7 @@ class NvmlReader {
         reader.gpus_.push_back(gpu);
     }
     std::vector<XmlElement> described;
+    described.reserve(reader.gpus_.size());
     for (const Found& gpu : reader.gpus_) described.push_back(reader.describe(gpu));
     return described;
   }
