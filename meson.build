@@ -125,6 +125,9 @@ checked_programs = []
 subdir('bench')
 subdir('examples')
 subdir('tools')
+if have_cuda and get_option('compat')
+  subdir('compat')
+endif
 alias_target('checked-programs', checked_programs)
 subdir('tests')
 

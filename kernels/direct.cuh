@@ -135,6 +135,7 @@ class QuickAllReduce {
   __device__ __forceinline__ void fail() const {
     if (threadIdx.x == 0) station_.lanes[blockIdx.x].failed = 1;
     if (has_peer()) channel().close();
+    hold_stream(*station_.extras);
   }
 
   /// Unrolled, so that arrays indexed by rank stay in registers.

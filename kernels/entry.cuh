@@ -74,6 +74,28 @@ __global__ void __launch_bounds__(bulk_threads, 1)
   }
 }
 
+/// One thread counts its rank in at the turnstile. The last to arrive opens every gate, so none
+/// opens before its owner has shut it here.
+template <class Pass>
+__global__ void arrive(const __grid_constant__ Station station,
+                       const __grid_constant__ Pass ticket) {
+  const auto gate = [&](int rank) {
+    return reinterpret_cast<std::uint32_t*>(&ticket.gates[rank].open);
+  };
+  StreamGate& own = ticket.gates[station.rank];
+  Signature call = ticket.signature;
+  call.sequence = station.lanes[0].calls;
+  const auto words = same_bits<Header<3>>(call);
+  for (int i = 0; i < 3; ++i) store_relaxed(&own.signature[i], words.words[i]);
+  store_relaxed(gate(station.rank), 0);
+  fence();
+  const unsigned long long before = atomicAdd_system(ticket.tally, 1ULL);
+  store_relaxed(&own.arrivals, before / station.size + 1);
+  if ((before + 1) % station.size != 0) return;
+  fence();
+  for (int rank = 0; rank < station.size; ++rank) store_relaxed(gate(rank), 1);
+}
+
 template <class Table>
 __global__ void upload(Extent* target, const __grid_constant__ Table table) {
   if (static_cast<int>(threadIdx.x) < table.count) target[threadIdx.x] = table.parts[threadIdx.x];

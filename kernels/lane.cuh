@@ -47,13 +47,15 @@ class Lane {
 
   /// Returns false if an earlier kernel failed, which leaves the queues in no known state.
   __device__ __forceinline__ bool begin(const Work& work) {
-    if (only_peer_ < 0) ++sequence_;
+    if (only_peer_ < 0 && work.pass <= 0) ++sequence_;
     // Read only by threads that have waited long, when this store is long done.
     if (threadIdx.x == blockDim.x - 1) {
       shared.errand.signature = signature(work);
       if (only_peer_ < 0) station.lanes[index_].calls = sequence_;
     }
-    return shared.state.failed == 0;
+    if (shared.state.failed == 0) return true;
+    hold_stream(*station.extras);
+    return false;
   }
 
   /// A kernel ends only when its proxy has sent everything on, so the program may then exit.
@@ -66,6 +68,7 @@ class Lane {
   __device__ __forceinline__ void fail() {
     if (threadIdx.x == 0) station.lanes[index_].failed = 1;
     if (attends() && peer() != station.rank) channel().close();
+    hold_stream(*station.extras);
   }
 
   __device__ __forceinline__ int peer() const { return static_cast<int>(threadIdx.x); }

@@ -108,6 +108,12 @@ __device__ __noinline__ inline std::uint64_t look_up(const Errand& errand, int p
   return since;
 }
 
+/// The last thing that a thread of a failed kernel does.
+__device__ __noinline__ inline void hold_stream(const StationExtras& extras) {
+  constexpr unsigned millisecond = 1'000'000;
+  while (load_relaxed(&extras.bulletin->hold) != 0) __nanosleep(millisecond);
+}
+
 /// Paces one wait.
 class Patience {
  public:

@@ -127,7 +127,7 @@ class StepRun {
 template <bool Eager, class Fold>
 __device__ __forceinline__ bool run_schedule(Lane& lane, const Work& work, const Fold& fold,
                                              int share) {
-  for (Cursor cursor{work.schedule, lane.shared.state.place, work.slicing.rounds};
+  for (Cursor cursor{work.schedule, lane.shared.state.place, work.slicing.rounds, work.pass};
        cursor.advance();) {
     if (!StepRun<Eager>{lane, work, cursor.step(), share, cursor.round()}.run(fold)) {
       return false;

@@ -18,7 +18,7 @@ def files(*patterns: str) -> list[str]:
 
 
 def lint_format() -> list[Finished]:
-    sources = files("*.hpp", "*.cpp", "*.cuh", "*.cu")
+    sources = files("*.hpp", "*.cpp", "*.cuh", "*.cu", "*.h")
     return [run(["clang-format-19", "--dry-run", "--Werror", *sources], LIMIT_S)]
 
 

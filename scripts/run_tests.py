@@ -35,6 +35,13 @@ def gpu_cases() -> list[Case]:
     return cases + as_cases(fault_tests(on_gpu=True))
 
 
+def compat_cases() -> list[Case]:
+    program = built("tests/ccl-compat-tests")
+    missing = [settled("the C interface", Verdict.SKIPPED, "no CUDA toolkit")]
+    cases = catch_cases([program], {}) if program else missing
+    return cases + as_cases(python_tests("tests/compat/*_test.py"))
+
+
 def rdma_cases() -> list[Case]:
     """They all run in one guest, since it takes longer to boot than most of them take."""
     pattern = "tests/faults/rdma_cases.py"
@@ -69,6 +76,7 @@ SUITES: dict[str, Callable[[], list[Case]]] = {
     "faults": lambda: as_cases(fault_tests(on_gpu=False)),
     "rdma": rdma_cases,
     "gpu": gpu_cases,
+    "compat": compat_cases,
     "asan": lambda: sanitized_cases("build-asan"),
     "tsan": lambda: sanitized_cases("build-tsan"),
     "structure": lambda: as_cases(python_tests("tests/structure/*_test.py")),
@@ -86,7 +94,9 @@ def run_suite(suite: str) -> Counter[Verdict]:
     counts: Counter[Verdict] = Counter()
     skips: Counter[str] = Counter()
     # A case has several ranks, though they mostly wait; and there may be only one GPU.
-    with ThreadPoolExecutor(1 if suite in ("gpu", "programs") else max(4, CORES // 4)) as pool:
+    with ThreadPoolExecutor(
+        1 if suite in ("gpu", "compat", "programs") else max(4, CORES // 4)
+    ) as pool:
         for case, outcome in zip(cases, pool.map(lambda case: case.run(), cases), strict=True):
             counts[outcome.verdict] += 1
             if outcome.verdict is Verdict.FAILED:

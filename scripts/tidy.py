@@ -13,6 +13,9 @@ LIMIT_S = 1800
 
 def compile_flags(source: Path, scratch: Path) -> list[str]:
     flags = ["-std=c++20", *(f"-I{ROOT / folder}" for folder in ("include", "tests", "tests/gpu"))]
+    # The names in nccl.h are NCCL's.
+    flags += [f"-isystem{ROOT / 'compat'}", f"-idirafter{CUDA_ROOT}/include"]
+    flags.append("-DCCL_COMPAT_TYPE=ncclInt8")
     if source.suffix == ".cu":
         # clang 19's wrapper includes a header that CUDA 13 dropped; the scratch folder has it.
         cuda = ["-xcuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={CUDA_ROOT}"]
@@ -43,10 +46,14 @@ def stands_alone(source: Path) -> bool:
 
 
 def tidy(files: list[str]) -> list[Finished]:
-    sources = [ROOT / file for file in files]
+    sources = [ROOT / file for file in files if file != "compat/library.cpp"]
     if CUDA_ROOT is None:
         print("tidy: no CUDA toolkit, so CUDA code is left out")
-        sources = [source for source in sources if source.suffix != ".cu"]
+        sources = [
+            source
+            for source in sources
+            if source.suffix != ".cu" and "compat" not in source.parts[-2:]
+        ]
     # The slowest first. A program of one file can be merged too: its `main` is then in a namespace.
     merged = [source for source in sources if stands_alone(source)]
     groups = [[one for one in merged if one.suffix == suffix] for suffix in (".cpp", ".cu")]

@@ -37,6 +37,11 @@ gpu_tests = files(
   'gpu/proxy_test.cu',
 )
 
+compat_tests = files(
+  'compat/lifecycle_test.cpp',
+  'compat/operations_test.cpp',
+)
+
 catch_dep = dependency('catch2', required: get_option('tests'), include_type: 'system')
 if not catch_dep.found()
   subdir_done()
@@ -127,5 +132,15 @@ if have_cuda
     command: nvcc_check + gpu_args,
   )
   alias_target('checked-gpu-tests', checked_gpu_tests)
+endif
+if have_cuda and get_option('compat')
+  gpu_programs += executable(
+    'ccl-compat-tests',
+    custom_target(input: compat_tests, output: 'compat_tests.cpp', kwargs: merging),
+    cpp_args: ['-isystem', toolkit / 'include', '-I' + meson.project_source_root() / 'compat'],
+    link_with: [test_main, compat_library],
+    kwargs: test_defaults + {'dependencies': [ccl_dep, catch_dep, cudart_dep]},
+  )
+  alias_target('compat-tests', gpu_programs[-1])
 endif
 alias_target('all-tests', host_programs + gpu_programs)

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <random>
 #include <string>
 #include <utility>
@@ -269,5 +270,46 @@ TEST_CASE("the checker rejects broken schedules") {
     CHECK(fault_with(Pattern::direct_broadcast, [](int, Step& step) {
             if (step.greeting) step.from = step.to = {};
           }) == "rank 0 hears from no one");
+  }
+}
+
+TEST_CASE("in separate passes, a direct schedule has the same steps and none of them waits") {
+  using ccl::detail::Cursor;
+  const int size = GENERATE(2, 3, 5);
+  const std::int64_t rounds = GENERATE(1, 2, 7);
+  const Plan plan = plan_of(Shape::one_host, size);
+  for (const Pattern pattern : patterns_of(Algorithm::direct)) {
+    if (is_transfer(pattern)) continue;
+    CAPTURE(size, rounds, pattern);
+    // The rounds of the messages on each link, in order, and how many steps there were.
+    struct Traffic {
+      std::map<std::pair<int, int>, std::vector<std::int64_t>> sent, received;
+      int steps = 0;
+    };
+    const auto walk = [&](Traffic& traffic, int pass) {
+      for (int rank = 0; rank < size; ++rank) {
+        const ccl::detail::Place place = plan.place(rank, 0);
+        for (Cursor cursor{{pattern, 1}, place, rounds, pass}; cursor.advance(); ++traffic.steps) {
+          const Step& step = cursor.step();
+          for (int i = 0; i < step.to.count(); ++i)
+            traffic.sent[{rank, step.to[i]}].push_back(cursor.round());
+          for (int i = 0; i < step.from.count(); ++i)
+            traffic.received[{step.from[i], rank}].push_back(cursor.round());
+        }
+      }
+    };
+    Traffic whole;
+    walk(whole, ccl::detail::all_passes);
+    Traffic now;
+    for (int pass = 0; pass < separate_passes(pattern, rounds); ++pass) {
+      Traffic before = now;
+      walk(now, pass);
+      for (const auto& [link, messages] : now.received) REQUIRE(messages == before.sent[link]);
+      for (const auto& [link, messages] : now.sent)
+        REQUIRE(messages.size() - before.received[link].size() <= ccl::detail::schedule_window);
+    }
+    CHECK(now.steps == whole.steps);
+    CHECK(now.sent == whole.sent);
+    CHECK(now.received == whole.received);
   }
 }

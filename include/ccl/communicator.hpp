@@ -228,12 +228,13 @@ class Communicator {
 
   /// Called by the survivors of a failure. Returns a working communicator of them, in their old
   /// order. They must be a majority of the ranks not known to be dead, and a rank that is left out
-  /// gets an error. Inside a group, it is empty until the group ends.
-  [[nodiscard]] Communicator shrink() {
+  /// gets an error. Nobody waits for the `excluded`, who must be the same on all. Inside a group,
+  /// it is empty until the group ends.
+  [[nodiscard]] Communicator shrink(const std::vector<int>& excluded = {}) {
     Communicator child;
     child.core_ = std::make_shared<detail::CoreSlot>();
-    const auto step = [slot = child.core_](detail::Core& parent) {
-      return detail::shrink_into<T>(*slot, parent);
+    const auto step = [excluded, slot = child.core_](detail::Core& parent) {
+      return detail::shrink_into<T>(*slot, parent, excluded);
     };
     detail::issue_errand(core_, {}, step, true);
     return child;
@@ -257,6 +258,13 @@ class Communicator {
   void abort() noexcept {
     if (!core() || !core()->guard.original()) return;
     core()->control().fail({Errc::aborted, detail::text("rank ", rank(), " aborted"), rank()});
+    if (core()->device) core()->device->release_streams();
+  }
+
+  /// Waits for the calls that were given a stream, but for those in graphs, and then does `check`.
+  void synchronize() {
+    if (core() && core()->guard.original() && core()->device) core()->device->synchronize();
+    check();
   }
 
   /// Throws a failure that happened in the background or on a stream. Any thread.

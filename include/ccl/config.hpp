@@ -39,6 +39,8 @@ struct Config {
   /// Tells apart communicators that are made at once from one `comm_id`. It has no variable.
   std::optional<std::string> name{};
   std::optional<std::string> sysfs_root{};
+  std::optional<bool> take_turns{};
+  std::optional<bool> hold_on_failure{};
 };
 
 }  // namespace ccl::inline v1

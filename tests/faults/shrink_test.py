@@ -34,6 +34,13 @@ class Shrink(FaultCase):
                 job.succeed()
                 job.hear(range(4), "shrunk to 0 1 2 3[.]")
 
+    def test_an_excluded_rank_is_neither_waited_for_nor_counted(self) -> None:
+        for size, excluded, rest in [(2, 0, "1"), (4, 2, "0 1 3")]:
+            steps = f"ready pause@{excluded} abort@1 watch rescue shrink_without:{excluded} {WORK}"
+            job = Job(self, size, "shm").start(steps)
+            job.succeed(excluded)
+            job.hear(job.others(excluded), f"shrunk to {rest}[.]")
+
     def test_a_rank_that_fails_as_soon_as_it_has_joined(self) -> None:
         for _ in range(10):
             Job(self, 5, "in_process").start("abort@1 watch rescue shrink sum:1").succeed()

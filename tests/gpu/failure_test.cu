@@ -83,8 +83,9 @@ TEST_CASE("a rank of the test of a killed process", "[.][doomed_rank]") {
 
 TEST_CASE("a process that is killed in mid-call is named, and the survivor's GPU stays usable") {
   CCL_NEEDS_GPU();
-  std::list<Process> ranks =
-      start_ranks("[doomed_rank]", 2, {{"CCL_P2P_DISABLE", GENERATE("0", "1")}});
+  const auto [name, value] = GENERATE(table<std::string, std::string>(
+      {{"CCL_P2P_DISABLE", "1"}, {"CCL_TAKE_TURNS", "0"}, {"CCL_TAKE_TURNS", "1"}}));
+  std::list<Process> ranks = start_ranks("[doomed_rank]", 2, {{name, value}});
   CHECK(ranks.back().wait_for("running"));
   ranks.back().kill();
   const auto status = ranks.front().wait();
@@ -214,4 +215,26 @@ TEST_CASE("a timeout on the GPU names the absent rank, and the rest shrink and g
   };
   REQUIRE_NOTHROW(
       run_on_gpus(5, room, body, {.timeout = 2s, .algo = ccl::Algorithm::ring}, GENERATE(1, 2)));
+}
+
+TEST_CASE("with hold_on_failure, a failed call holds its stream until this rank aborts") {
+  CCL_NEEDS_GPU();
+  const std::size_t count = GENERATE(+small, +medium, +large);
+  const bool transfer = GENERATE(false, true);
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> data = filled(bench, count, 1);
+    comm.all_reduce(data, ccl::sum, bench.stream());
+    comm.synchronize();
+    expect(cudaStreamQuery(bench.stream()) == cudaSuccess, "synchronize to wait for the kernel");
+    if (comm.rank() == 0 && transfer) comm.recv(data, 1, bench.stream());
+    if (comm.rank() == 0 && !transfer) comm.all_reduce(data, ccl::sum, bench.stream());
+    while (comm.rank() == 0 && !comm.status()) std::this_thread::sleep_for(10ms);
+    std::this_thread::sleep_for(200ms);
+    const bool is_held = cudaStreamQuery(bench.stream()) == cudaErrorNotReady;
+    comm.abort();
+    bench.wait();
+    expect(is_held == (comm.rank() == 0), "the stream to be held on the rank that made the call");
+  };
+  CAPTURE(count, transfer);
+  REQUIRE_NOTHROW(run_on_gpus(2, room, body, {.hold_on_failure = true}));
 }

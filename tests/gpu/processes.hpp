@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdlib>
 #include <list>
 #include <string>
 #include <vector>
@@ -7,6 +8,12 @@
 #include "../support/process.hpp"
 
 namespace ccl::testing {
+
+inline std::string first_visible_gpu() {
+  const char* const listed = std::getenv("CUDA_VISIBLE_DEVICES");
+  const std::string all = listed != nullptr ? listed : "0";
+  return all.substr(0, all.find(','));
+}
 
 /// Runs this program again as each rank of a job, on the hidden test case that has `tag`. That
 /// spares compiling the kernels into a second program. `wrapper` is a command to run it under.

@@ -161,12 +161,27 @@ TEST_CASE("on the GPU, processes get the same results, with and without register
   const auto [ranks, algorithm] =
       GENERATE(table<int, std::string>({{2, "auto"}, {2, "ring"}, {2, "tree"}, {3, "auto"}}));
   for (Process& rank :
-       start_ranks("[sequence_rank]", ranks, {{"CCL_ALGO", algorithm}, {"CCL_DEBUG", "TRACE"}})) {
+       start_ranks("[sequence_rank]", ranks,
+                   {{"CCL_ALGO", algorithm}, {"CCL_TAKE_TURNS", "0"}, {"CCL_DEBUG", "TRACE"}})) {
     const auto status = rank.wait();
     CAPTURE(ranks, algorithm, rank.output());
     CHECK(status == 0);
     CHECK(rank.printed(", staged,"));
     if (algorithm == "auto") CHECK(rank.printed(", zero copy,"));
+  }
+}
+
+TEST_CASE("processes that take turns on one GPU get the same results") {
+  CCL_NEEDS_GPU();
+  const auto [ranks, blocks] = GENERATE(table<int, std::string>({{2, "32"}, {3, "2"}, {4, "32"}}));
+  const Environment settings{{"CUDA_VISIBLE_DEVICES", first_visible_gpu()},
+                             {"CCL_MAX_CTAS", blocks},
+                             {"CCL_DEBUG", "INFO"}};
+  for (Process& rank : start_ranks("[sequence_rank]", ranks, settings)) {
+    const auto status = rank.wait();
+    CAPTURE(ranks, rank.output());
+    CHECK(status == 0);
+    CHECK(rank.printed("the processes take turns"));
   }
 }
 

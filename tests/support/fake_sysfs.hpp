@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ccl/detail/base/text.hpp>
 #include <filesystem>
 #include <map>
 #include <string>

@@ -88,8 +88,8 @@ class Script {
       Numbers numbers(transfer_count);
       comm_.recv(numbers, number);
       expect(numbers == held_by(number, transfer_count), "recv");
-    } else if (name == "shrink") {
-      comm_ = comm_.shrink();
+    } else if (name == "shrink" || name == "shrink_without") {
+      comm_ = name == "shrink" ? comm_.shrink() : comm_.shrink({number});
       std::vector<int> members(static_cast<std::size_t>(comm_.size()));
       comm_.all_gather(std::span{&rank_, 1}, members);
       std::string list;

@@ -67,6 +67,8 @@ inline constexpr std::array settings_table{
     setting<&Config::zero_copy, SwitchValue>("zero_copy", InNccl::no),
     setting<&Config::reproducible, SwitchValue>("reproducible", InNccl::no),
     setting<&Config::sysfs_root, TextValue>("sysfs_root", InNccl::no),
+    setting<&Config::take_turns, SwitchValue>("take_turns", InNccl::no),
+    setting<&Config::hold_on_failure, SwitchValue>("hold_on_failure", InNccl::no),
 };
 
 /// Names that are ccl's but have no field in Config. They are never reported as misspelt.

@@ -17,11 +17,17 @@ class Shrink {
  public:
   using MakeTransport = std::unique_ptr<AnyTransport> (*)();
 
-  [[gnu::cold]] static Result<CoreSlot> run(Core& parent, MakeTransport make_transport) {
+  [[gnu::cold]] static Result<CoreSlot> run(Core& parent, const std::vector<int>& excluded,
+                                            MakeTransport make_transport) {
     if (!parent.guard.original()) return forked_error();
+    for (const int rank : excluded) {
+      if (rank < 0 || rank >= parent.size() || rank == parent.rank())
+        return invalid_argument("shrink: rank ", parent.rank(), " of ", parent.size(),
+                                " cannot exclude rank ", rank);
+    }
     if (!has_failed(parent)) return invalid_argument("shrink: the communicator has not failed");
     Recovery& recovery = parent.membership.recovery;
-    if (!recovery.begin())
+    if (!recovery.begin(excluded))
       return invalid_argument("shrink: it was called on this communicator before");
 
     std::vector<std::pair<std::uint64_t, CoreSlot>> joined;
@@ -81,9 +87,9 @@ class Shrink {
 };
 
 template <Transport T>
-MaybeError shrink_into(CoreSlot& child, Core& parent) {
+MaybeError shrink_into(CoreSlot& child, Core& parent, const std::vector<int>& excluded) {
   [[maybe_unused]] const auto on_parents_device = DevicesOf<T>::borrow(parent.device.get());
-  Result<CoreSlot> joined = Shrink::run(parent, []() -> std::unique_ptr<AnyTransport> {
+  Result<CoreSlot> joined = Shrink::run(parent, excluded, []() -> std::unique_ptr<AnyTransport> {
     return std::make_unique<ErasedTransport<T>>();
   });
   if (!joined) return joined.error();

@@ -27,6 +27,8 @@ struct CudaDriver {
   decltype(&cuMemGetHandleForAddressRange) range_handle = nullptr;
   decltype(&cuDeviceGetAttribute) device_attribute = nullptr;
 
+  decltype(&cuStreamWaitValue64) wait_value = nullptr;
+
   static Result<CudaDriver> load() {
     CudaDriver driver;
     MaybeError error;
@@ -55,6 +57,7 @@ struct CudaDriver {
     find(driver.import_handle, "cuMemImportFromShareableHandle");
     find(driver.range_handle, "cuMemGetHandleForAddressRange");
     find(driver.device_attribute, "cuDeviceGetAttribute");
+    find(driver.wait_value, "cuStreamWaitValue64");
     if (error) return *error;
     return driver;
   }

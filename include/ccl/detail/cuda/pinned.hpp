@@ -42,6 +42,15 @@ class PinnedPool {
     return Loan{spare->memory, GiveBack{*spare}};
   }
 
+  /// Pins pages that other processes share, for as long as this one lives.
+  static Result<std::byte*> adopt(Mapping pages, std::size_t bytes) {
+    const cudaError_t status =
+        cudaHostRegister(pages.data(), bytes, cudaHostRegisterMapped | cudaHostRegisterPortable);
+    if (MaybeError error = cuda_failure(status, "pin shared memory")) return *error;
+    const std::lock_guard lock{shelf().mutex};
+    return shelf().pages.emplace_back(std::move(pages)).data();
+  }
+
  private:
   static constexpr std::size_t least_allocation = 64 << 10;
 

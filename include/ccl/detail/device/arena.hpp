@@ -26,6 +26,7 @@ class ArenaLayout {
     windows = add(most_windows * ranks() * sizeof(std::uintptr_t));
     parts = add(sizeof(PartTable::parts));
     probes = add(ranks() * sizeof(Extent));
+    tally = add(sizeof(*Ticket::tally));
     eager_slots = add(slots * eager_slot_);
     bulk_slots = add(slots * sizes.bulk_payload);
     bytes = end;
@@ -107,6 +108,7 @@ class ArenaLayout {
   std::size_t windows = 0;
   std::size_t parts = 0;
   std::size_t probes = 0;
+  std::size_t tally = 0;
   std::size_t eager_slots = 0;
   std::size_t bulk_slots = 0;
   std::size_t bytes = 0;

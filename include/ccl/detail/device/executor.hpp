@@ -33,9 +33,11 @@ class CudaExecutor final : public DeviceExecutor {
     const ExecutorCosts costs =
         device_costs(terrain, start.carriers, fabric_.resources->layout.sizes(),
                      fabric_.peers.access(start.routing.plan), zero_copy());
-    launcher_.emplace(membership_, fabric_, windows_, CostModel{terrain, costs, membership_.config},
-                      first_call_);
-    watch_.emplace(membership_, fabric_.resources->bulletin());
+    launcher_.emplace(
+        membership_, fabric_, windows_,
+        CostModel{terrain, takes_turns() ? in_turns(costs) : costs, membership_.config},
+        first_call_);
+    watch_.emplace(membership_, *fabric_.resources);
   }
 
   ~CudaExecutor() override {
@@ -119,8 +121,20 @@ class CudaExecutor final : public DeviceExecutor {
     if (watch_) watch_->collect_faults();
   }
 
+  void release_streams() override {
+    if (watch_) watch_->release_streams();
+  }
+
+  void synchronize() override {
+    if (!launcher_) return;
+    const DeviceScope scope{fabric_.device};
+    const RelaxedCapture relaxed;
+    await_idle(*launcher_->order(), Clock::time_point::max(), &control_.health());
+  }
+
   std::uint32_t drain() override {
     if (!launcher_) return first_call_;
+    release_streams();
     const DeviceScope scope{fabric_.device};
     const RelaxedCapture relaxed;
     // Longer than the timeout, so that a kernel that waits in vain is diagnosed first.
@@ -158,7 +172,13 @@ class CudaExecutor final : public DeviceExecutor {
                             " ranks, and there are ", control_.size());
   }
 
-  [[nodiscard]] bool zero_copy() const { return membership_.config.zero_copy.value_or(true); }
+  [[nodiscard]] bool takes_turns() const {
+    return fabric_.resources && fabric_.resources->turnstile;
+  }
+
+  [[nodiscard]] bool zero_copy() const {
+    return membership_.config.zero_copy.value_or(true) && !takes_turns();
+  }
 
   [[nodiscard]] std::string describe_proxy() const {
     if (!fabric_.proxy) return {};
@@ -168,6 +188,7 @@ class CudaExecutor final : public DeviceExecutor {
   }
 
   [[nodiscard]] const char* zero_copy_scope() const {
+    if (takes_turns()) return "off, because the processes take turns on one GPU";
     if (!zero_copy()) return "off, because CCL_ZERO_COPY is 0";
     if (!fabric_.all_mapped) return "off, because not all GPUs reach each other";
     return fabric_.shared_addresses ? "between the user's buffers" : "between registered buffers";

@@ -81,7 +81,14 @@ class DeviceExecutor {
   /// Fails the communicator if a kernel has reported a fault. Any thread.
   virtual void collect_faults() = 0;
 
-  /// Waits for the kernels launched so far, and returns how many collectives have run.
+  /// Lets kernels that have failed end, in spite of `hold_on_failure`. Any thread.
+  virtual void release_streams() = 0;
+
+  /// Waits for the kernels launched so far, or for a failure.
+  virtual void synchronize() = 0;
+
+  /// Before leaving: waits for them no longer than the timeout, and returns how many collectives
+  /// have run.
   virtual std::uint32_t drain() = 0;
 
   /// Ends the proxy, so that its links can close without losing data. It makes no CUDA call.

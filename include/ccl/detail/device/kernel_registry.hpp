@@ -22,11 +22,13 @@ class __attribute__((visibility("hidden"))) KernelRegistry {
         if (MaybeError error = load(kernel)) return error;
       }
     }
+    if (MaybeError error = load(arrive)) return error;
     return load(upload);
   }
 
   /// Null in a program that nvcc has compiled no part of, and that so makes no device call.
   static inline const void* upload = nullptr;
+  static inline const void* arrive = nullptr;
 
  private:
   static MaybeError load(const void* kernel) {

@@ -9,15 +9,18 @@
 #include <thread>
 
 #include "../control/membership.hpp"
-#include "layout.hpp"
+#include "resources.hpp"
 
 namespace ccl::inline v1::detail {
 
 /// Carries news between a rank's kernels and its control plane, through the bulletin.
 class KernelWatch {
  public:
-  KernelWatch(Membership& membership, Bulletin& bulletin)
-      : control_{membership.control}, diagnosis_{membership.diagnosis}, bulletin_{bulletin} {
+  KernelWatch(Membership& membership, DeviceResources& resources)
+      : control_{membership.control},
+        diagnosis_{membership.diagnosis},
+        bulletin_{resources.bulletin()},
+        turnstile_{resources.turnstile} {
     control_.set_inspector([this] { inspect(); });
   }
   KernelWatch(const KernelWatch&) = delete;
@@ -28,6 +31,9 @@ class KernelWatch {
     control_.set_inspector({});
     stop_kernels();
   }
+
+  // Relaxed: as in `stop_kernels`.
+  void release_streams() { std::atomic_ref{bulletin_.hold}.store(0, std::memory_order_relaxed); }
 
   /// If a kernel has reported a fault, the communicator has failed when this returns. Any thread
   /// but the control thread.
@@ -46,7 +52,10 @@ class KernelWatch {
   static constexpr std::chrono::milliseconds notice_life{250};
 
   // Relaxed: each word says all that a kernel needs to know.
-  void stop_kernels() { std::atomic_ref{bulletin_.stop}.store(1, std::memory_order_relaxed); }
+  void stop_kernels() {
+    std::atomic_ref{bulletin_.stop}.store(1, std::memory_order_relaxed);
+    if (turnstile_) turnstile_->unlock();
+  }
 
   void inspect() {
     if (!control_.health().failed()) forward_fault();
@@ -103,9 +112,13 @@ class KernelWatch {
       stall.wait.reset();
       diagnosis_.report(line, {});
     }
-    const std::optional<Notice> notice = read(bulletin_.notices[kind], stall.version);
+    std::optional<Notice> notice = read(bulletin_.notices[kind], stall.version);
+    if (notice) {
+      stall.version = notice->version;
+    } else if (turnstile_ && line == WaitLine::device_collective) {
+      notice = turnstile_->notice([this](int peer) { return control_.is_gone(peer); });
+    }
     if (!notice) return;
-    stall.version = notice->version;
     check_peer(*notice, line == WaitLine::device_collective);
     // The first block's wait says the same, and more.
     if (line == WaitLine::device_lane && stalls_[0].wait) return;
@@ -143,6 +156,7 @@ class KernelWatch {
   ControlPlane& control_;
   Diagnosis& diagnosis_;
   Bulletin& bulletin_;
+  std::optional<Turnstile>& turnstile_;
   std::atomic<bool> forwarded_{false};
   /// The control thread's own.
   std::array<Stall, notice_kinds> stalls_{};

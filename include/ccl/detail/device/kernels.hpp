@@ -57,6 +57,8 @@ struct __attribute__((visibility("hidden"))) KernelsOf {
 
 [[gnu::visibility("hidden")]] inline const void* const upload_kernel = KernelRegistry::upload =
     reinterpret_cast<const void*>(&kernels::upload<PartTable>);
+[[gnu::visibility("hidden")]] inline const void* const arrive_kernel = KernelRegistry::arrive =
+    reinterpret_cast<const void*>(&kernels::arrive<Ticket>);
 
 }  // namespace ccl::inline v1::detail
 

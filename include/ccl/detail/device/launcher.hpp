@@ -105,7 +105,8 @@ class KernelLauncher {
 
   MaybeError launch_collectives(std::span<const DeviceJob> jobs, Stream stream) {
     while (!jobs.empty()) {
-      const std::size_t alike = jobs.size() < fewest_batched ? 0 : count_batchable(jobs);
+      const std::size_t alike =
+          jobs.size() < fewest_batched || resources_.turnstile ? 0 : count_batchable(jobs);
       const std::size_t count = alike < fewest_batched ? 1 : alike;
       const MaybeError error =
           count == 1 ? launch_one(jobs.front(), stream) : launch_batch(jobs.first(count), stream);
@@ -126,6 +127,10 @@ class KernelLauncher {
       }
     }
     const void* kernel = work.protocol == Protocol::eager ? job.kernels->eager : job.kernels->bulk;
+    // With counts for each pair, the ranks do not agree on the number of rounds.
+    if (resources_.turnstile && algorithm_of(work.schedule.pattern) == Algorithm::direct &&
+        !work.slicing.pairwise())
+      return launch_passes(kernel, work, threads, job, stream);
     if (const int quick_threads = tuning_.quick_threads(work);
         quick_threads != 0 && !fabric_.proxy && job.kernels->one_shot != nullptr) {
       const bool one_shot = work.schedule.pattern == Pattern::one_shot_all_reduce;
@@ -134,6 +139,21 @@ class KernelLauncher {
     }
     return launch_kernel(kernel, work.slicing.lanes, threads, stream, &resources_.station, &work,
                          fold_of(job));
+  }
+
+  /// Each pass finds its messages there, so no kernel waits.
+  MaybeError launch_passes(const void* kernel, Work work, int threads, const DeviceJob& job,
+                           Stream stream) {
+    MaybeError error;
+    const std::int64_t passes = separate_passes(work.schedule.pattern, work.slicing.rounds);
+    for (work.pass = 0; !error && work.pass < passes; ++work.pass) {
+      if (work.pass > 0) error = resources_.turnstile->pass(fabric_.driver, work.signature, stream);
+      if (!error) {
+        error = launch_kernel(kernel, work.slicing.lanes, threads, stream, &resources_.station,
+                              &work, fold_of(job));
+      }
+    }
+    return error;
   }
 
   [[nodiscard]] std::size_t count_batchable(std::span<const DeviceJob> jobs) {

@@ -84,10 +84,30 @@ inline constexpr std::uint64_t notice_interval_ns = 20'000'000;
 struct Bulletin {
   /// The communicator has failed, so every wait must end.
   std::uint32_t stop = 0;
+  /// A kernel that has failed does not end, so that nothing runs on its unfinished results.
+  std::uint32_t hold = 0;
   /// 0, or one more than a rank that has left in the upper half, and its last call in the lower.
   std::uint64_t departure = 0;
   Fault fault{};
   Notice notices[notice_kinds]{};
+};
+
+/// A rank's place at the turnstile, in host memory that the processes share.
+struct alignas(64) StreamGate {
+  /// The stream waits until this is not 0. Kernels write the lower half, and the upper opens it for
+  /// good.
+  std::uint64_t open = 0;
+  std::uint64_t arrivals = 0;
+  /// Of the call in which it last arrived.
+  std::uint64_t signature[3]{};
+};
+
+/// What a rank's stream brings to the turnstile.
+struct Ticket {
+  StreamGate* gates = nullptr;
+  /// The arrivals of all ranks, in the memory of the GPU that they share.
+  unsigned long long* tally = nullptr;
+  Signature signature{};
 };
 
 /// What a kernel needs only rarely.
@@ -152,6 +172,7 @@ struct Work {
   /// Of a transfer, which has its own blocks and lanes.
   std::uint16_t first_block = 0;
   std::uint16_t first_lane = 0;
+  int pass = all_passes;
 };
 
 template <int Capacity>

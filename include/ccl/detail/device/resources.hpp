@@ -2,16 +2,17 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "../cuda/pinned.hpp"
-
 #include "../link/peer_memory.hpp"
 #include "arena.hpp"
 #include "kernel_registry.hpp"
 #include "proxy_resources.hpp"
 #include "stream_order.hpp"
+#include "turnstile.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -24,6 +25,8 @@ struct DeviceResources {
   PinnedPool::Loan bulletin_memory;
   Station station;
   ProxyResources proxy{};
+  /// Only where the ranks are processes that take turns on one GPU.
+  std::optional<Turnstile> turnstile{};
 
   [[nodiscard]] Bulletin& bulletin() const {
     return *reinterpret_cast<Bulletin*>(bulletin_memory.get());

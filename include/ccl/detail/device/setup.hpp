@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstdint>
 #include <memory>
-
 #include <string>
 #include <utility>
 #include <vector>
@@ -48,8 +47,8 @@ class DeviceSetup {
     DeviceSetup setup{start, {*driver, device}};
     if (start.context.size() > most_device_ranks) return std::move(setup.fabric_);
     setup.survey();
-    for (const auto stage :
-         {&DeviceSetup::map_arenas, &DeviceSetup::test_mappings, &DeviceSetup::lay_queues}) {
+    for (const auto stage : {&DeviceSetup::map_arenas, &DeviceSetup::test_mappings,
+                             &DeviceSetup::lay_queues, &DeviceSetup::open_turnstile}) {
       if (MaybeError error = (setup.*stage)()) return *error;
     }
     return std::move(setup.fabric_);
@@ -116,7 +115,8 @@ class DeviceSetup {
     if (!memory) return memory.error();
     auto bulletin = PinnedPool::take(fabric_.driver, sizeof(Bulletin));
     if (!bulletin) return bulletin.error();
-    new (bulletin->get()) Bulletin{};
+    new (bulletin->get())
+        Bulletin{.hold = context_.config().hold_on_failure.value_or(false) ? 1U : 0U};
     const Station station = layout.station(memory->of(context_.rank()), context_.rank());
     fabric_.resources = std::make_shared<DeviceResources>(DeviceResources{
         fabric_.driver, fabric_.device, layout, std::move(*memory), std::move(*bulletin), station});
@@ -254,6 +254,39 @@ class DeviceSetup {
                               !offloaded && has_cores_to_spare() ? 2 : 1);
     if (!proxy) return proxy.error();
     fabric_.proxy = std::move(*proxy);
+    return {};
+  }
+
+  [[nodiscard]] bool has_one_rank_in_each_process() const {
+    for (int rank = 0; rank < context_.size(); ++rank) {
+      for (int other = 0; other < rank; ++other) {
+        if (context_.peer(rank).process == context_.peer(other).process) return false;
+      }
+    }
+    return true;
+  }
+
+  /// Calls work without it, only more slowly.
+  MaybeError open_turnstile() {
+    if (fabric_.one_process || !fabric_.all_mapped || !has_one_rank_in_each_process()) return {};
+    const bool suits = fabric_.one_gpu && context_.config().take_turns.value_or(true) &&
+                       Turnstile::suits(fabric_.driver, fabric_.device);
+    const Result<std::uint64_t> suits_all = agreement_.agree(suits ? 1 : 0);
+    if (!suits_all) return suits_all.error();
+    if (*suits_all == 0) return {};
+    const Result<Descriptor> gates = Turnstile::share_gates(context_);
+    if (!gates) return gates.error();
+    DeviceResources& own = *fabric_.resources;
+    const Result<Turnstile> opened =
+        Turnstile::open(*gates, own.station, own.memory.of(0) + own.layout.tally);
+    if (!opened) {
+      start_.membership.log.warn_once(
+          text("processes that share the GPU will wait out each other's time slices, since they ",
+               opened.error().what()));
+    }
+    const Result<std::uint64_t> open_on_all = agreement_.agree(opened ? 1 : 0);
+    if (!open_on_all) return open_on_all.error();
+    if (*open_on_all != 0) own.turnstile = *opened;
     return {};
   }
 

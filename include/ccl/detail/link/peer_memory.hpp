@@ -8,6 +8,7 @@
 
 #include "../../transport_context.hpp"
 #include "../cuda/shareable_memory.hpp"
+#include "descriptor_passing.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -85,18 +86,12 @@ class PeerMemoryExchange {
       context_.wake(peer);
       return {};
     }
-    const auto connected = [&] {
-      place.socket = context_.take_socket(peer, topic);
-      return static_cast<bool>(place.socket);
-    };
-    if (MaybeError error = context_.await(peer, connected)) return error;
+    Result<Socket> socket = await_socket(context_, peer, topic);
+    if (!socket) return socket.error();
+    place.socket = std::move(*socket);
     const Result<Descriptor> file = block(context_.rank())->export_descriptor();
     if (!file) return file.error();
-    return context_.await(peer, [&] {
-      const Result<bool> sent = try_send_descriptor(place.socket.get(), file->get());
-      if (!sent) context_.suspect({sent.error().code(), sent.error().what(), peer});
-      return sent && *sent;
-    });
+    return hand_over(context_, peer, place.socket, *file);
   }
 
   MaybeError accept(int peer) {
@@ -117,17 +112,9 @@ class PeerMemoryExchange {
   }
 
   MaybeError accept_from_process(int peer) {
-    Descriptor file;
-    const auto arrived = [&] {
-      Result<Descriptor> received = receive_descriptor(meeting(peer).socket.get());
-      if (received)
-        file = std::move(*received);
-      else
-        context_.suspect({received.error().code(), received.error().what(), peer});
-      return static_cast<bool>(file);
-    };
-    if (MaybeError error = context_.await(peer, arrived)) return error;
-    auto imported = ShareableMemory::import(driver_, device_, bytes_, file);
+    const Result<Descriptor> file = take_over(context_, peer, meeting(peer).socket);
+    if (!file) return file.error();
+    auto imported = ShareableMemory::import(driver_, device_, bytes_, *file);
     if (imported)
       block(peer) = std::move(*imported);
     else

@@ -23,11 +23,7 @@ class Plugin {
  public:
   /// `name` is a path, a library's file name, or the NAME of libnccl-net-NAME.so.
   [[gnu::cold]] static Result<std::unique_ptr<Plugin>> load(const std::string& name) {
-    Result<Library> library = Library::open(name);
-    if (!library && name.find('/') == std::string::npos) {
-      Result<Library> by_suffix = Library::open(text("libnccl-net-", name, ".so"));
-      if (by_suffix || name.find(".so") == std::string::npos) library = std::move(by_suffix);
-    }
+    Result<Library> library = open_library(name);
     if (!library) return library.error();
     auto plugin = std::make_unique<Plugin>();
     while (!library->find(plugin->table_, text("ncclNetPlugin_v", plugin->version_).c_str())) {
@@ -115,6 +111,14 @@ class Plugin {
   }
 
  private:
+  static Result<Library> open_library(const std::string& name) {
+    Result<Library> as_named = Library::open(name);
+    if (as_named || name.find('/') != std::string::npos) return as_named;
+    Result<Library> by_suffix = Library::open(text("libnccl-net-", name, ".so"));
+    if (by_suffix || name.find(".so") == std::string::npos) return by_suffix;
+    return as_named;
+  }
+
   template <class... Arguments>
   static int call(PluginTable::Varies function, Arguments... arguments) {
     return reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);

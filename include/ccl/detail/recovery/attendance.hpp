@@ -36,6 +36,11 @@ class Attendance {
       record_of(late).deadline = Clock::now() + silence_limit_;
   }
 
+  void exclude(int rank) { record_of(rank).excluded = true; }
+  [[nodiscard]] bool is_excluded(int rank) const {
+    return ranks_[static_cast<std::size_t>(rank)].excluded;
+  }
+
   void hear(int rank, NoteKind kind) {
     Record& record = record_of(rank);
     record.silent_since.reset();
@@ -48,7 +53,7 @@ class Attendance {
     if (rank == control_.rank()) return true;
     Record& record = record_of(rank);
     const Clock::time_point now = Clock::now();
-    if (control_.is_gone(rank) || record.resigned) return false;
+    if (control_.is_gone(rank) || record.resigned || record.excluded) return false;
     if (record.silent_since && now - *record.silent_since > silence_limit_) return false;
     // Even a rank that is overdue is asked once: it may be present, or gone.
     const bool has_answered = record.knocked && !record.silent_since;
@@ -70,6 +75,7 @@ class Attendance {
   struct Record {
     bool present = false;
     bool resigned = false;
+    bool excluded = false;
     std::optional<Clock::time_point> knocked;
     std::optional<Clock::time_point> silent_since;
     /// For calling `shrink`.

@@ -64,6 +64,7 @@ class RecoveryLeader {
     ++ballot_;
     std::vector<int> everyone(static_cast<std::size_t>(control_.size()));
     std::iota(everyone.begin(), everyone.end(), 0);
+    std::erase_if(everyone, [this](int rank) { return attendance_.is_excluded(rank); });
     send({NoteKind::poll}, std::move(everyone));
   }
 
@@ -97,8 +98,18 @@ class RecoveryLeader {
     return count;
   }
 
+  [[nodiscard]] bool may_vote(int rank) const {
+    return !control_.is_gone(rank) && !attendance_.is_excluded(rank);
+  }
+
+  [[nodiscard]] std::size_t voters() const {
+    std::size_t count = 0;
+    for (int rank = 0; rank < control_.size(); ++rank) count += may_vote(rank) ? 1U : 0U;
+    return count;
+  }
+
   [[nodiscard]] bool is_majority(const std::vector<int>& ranks) const {
-    return 2 * ranks.size() > maybe_alive();
+    return 2 * ranks.size() > voters();
   }
 
   void on_polled(const std::vector<int>& members) {
@@ -144,14 +155,13 @@ class RecoveryLeader {
     std::string names;
     std::optional<int> first;
     for (int rank = 0; rank < control_.size() && names.size() < longest_list; ++rank) {
-      if (control_.is_gone(rank) || std::binary_search(members.begin(), members.end(), rank))
-        continue;
+      if (!may_vote(rank) || std::binary_search(members.begin(), members.end(), rank)) continue;
       names += text(first ? ", " : "", rank);
       first = first.value_or(rank);
     }
     return {Errc::peer_lost,
-            text("shrink needs a majority of the ", maybe_alive(),
-                 " ranks that may be alive, and has ", members.size(), "; missing ranks: ", names,
+            text("shrink needs a majority of the ", voters(), " ranks that may be alive, and has ",
+                 members.size(), "; missing ranks: ", names,
                  names.size() < longest_list ? "" : ", ..."),
             first};
   }

@@ -31,10 +31,11 @@ class Recovery {
   }
 
   /// False if this rank has taken part before.
-  [[gnu::cold]] bool begin() {
+  [[gnu::cold]] bool begin(const std::vector<int>& excluded) {
     const std::lock_guard lock{mutex_};
     if (attendance_) return false;
     attendance_.emplace(control_, timeout_);
+    for (const int rank : excluded) attendance_->exclude(rank);
     control_.loop().post([this] {
       ticks_ = control_.loop().every(tick_interval, [this] { tick(); });
       tick();

@@ -110,19 +110,29 @@ CCL_HOST_DEVICE constexpr Step own_part_step(Schedule schedule, const Place& pla
   return direct_reduce_scatter(place, 1).step;
 }
 
+/// How many passes a direct schedule takes, if no step may wait for one of the same pass.
+constexpr std::int64_t separate_passes(Pattern pattern, std::int64_t rounds) {
+  return rounds + (pattern == Pattern::two_shot_all_reduce ? 2 : 1);
+}
+
+inline constexpr int all_passes = -1;
+
 /// Walks one rank's steps for all rounds, in the order in which they must run. The host executor,
 /// the kernels and the tests' checker all follow it.
 class Cursor {
  public:
-  CCL_HOST_DEVICE constexpr Cursor(Schedule schedule, const Place& place, std::int64_t rounds)
-      : schedule_{schedule}, place_{&place}, rounds_{rounds} {}
+  /// `only_pass` picks one of the `separate_passes`.
+  CCL_HOST_DEVICE constexpr Cursor(Schedule schedule, const Place& place, std::int64_t rounds,
+                                   int only_pass = all_passes)
+      : schedule_{schedule}, place_{&place}, rounds_{rounds}, only_pass_{only_pass} {}
 
   /// Moves to the first step, or the next. Returns false when there is none.
   CCL_HOST_DEVICE constexpr bool advance() {
     do {
       if (++index_ == current_.steps) {
         // With one round there is nothing to overlap, and the steps simply run in order.
-        if (rounds_ == 1 || ++pass_ == rounds_ + current_.step.lag) return false;
+        if (rounds_ == 1 || only_pass_ != all_passes || ++pass_ == rounds_ + current_.step.lag)
+          return false;
         index_ = 0;
       }
       current_ = schedule_.at(*place_, index_);
@@ -133,6 +143,7 @@ class Cursor {
   [[nodiscard]] CCL_HOST_DEVICE constexpr const Step& step() const { return current_.step; }
 
   [[nodiscard]] CCL_HOST_DEVICE constexpr std::int64_t round() const {
+    if (only_pass_ != all_passes) return only_pass_ - step().patient_lag();
     return rounds_ == 1 ? 0 : pass_ - step().lag;
   }
 
@@ -145,6 +156,7 @@ class Cursor {
   Schedule schedule_;
   const Place* place_;
   std::int64_t rounds_;
+  int only_pass_;
   std::int64_t pass_ = 0;
   int index_ = -1;
   Program current_{1};

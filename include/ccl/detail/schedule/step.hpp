@@ -83,6 +83,11 @@ struct Step {
     return from.count() + (load ? 1 : 0);
   }
 
+  /// In a direct schedule, the least lag at which all that it receives was sent in an earlier pass.
+  [[nodiscard]] CCL_HOST_DEVICE constexpr int patient_lag() const {
+    return lag == 0 && from.count() > 0 ? 1 : lag;
+  }
+
   /// Whether the bytes pass through untouched.
   [[nodiscard]] CCL_HOST_DEVICE constexpr bool only_moves() const {
     return action != Action::fold || (operands() <= 1 && !finish);

@@ -46,6 +46,10 @@ struct ExecutorCosts {
   bool all_by_network = false;
   /// What a rank can push through the network.
   Bandwidth network_bandwidth = unlimited_bandwidth;
+  /// The network moves the data itself, while the next messages are posted.
+  bool network_offloads = false;
+  /// Rings and trees are used only if they are asked for.
+  bool prefers_direct = false;
   /// Direct calls may skip the queues.
   bool zero_copy = false;
 };
@@ -81,6 +85,7 @@ class CostModel {
                                          bool direct_only) const {
     const Candidates candidates = candidates_for(collective);
     Algorithm only = direct_only || terrain_.size == 1 ? Algorithm::direct : forced_;
+    if (only == Algorithm::automatic && costs_.prefers_direct) only = Algorithm::direct;
     bool is_offered = false;
     for (int i = 0; i < candidates.count; ++i)
       is_offered |= algorithm_of(candidates.patterns[i]) == only;
@@ -315,9 +320,10 @@ class CostModel {
         protocol.inflation * larger(time_for(crosses_once ? demand.part : demand.sent, links),
                                     time_for(demand.sent, terrain_.local_bandwidth));
     // One thread of each sender posts all its lanes' messages, and cannot copy meanwhile.
+    const std::uint64_t posting =
+        (rounds * lanes - 1) * demand.messages * protocol.network_message / senders(choice);
     if (networked)
-      carrying +=
-          (rounds * lanes - 1) * demand.messages * protocol.network_message / senders(choice);
+      carrying = costs_.network_offloads ? larger(carrying, posting) : carrying + posting;
     return costs_.start + latency + round_time +
            larger(working + (rounds - 1) * round_time + stalls, carrying) + 1;
   }

@@ -33,7 +33,8 @@ constexpr ExecutorCosts host_costs(const Terrain& terrain, Carriers carriers) {
                    .largest_chunk = host_slice(terrain, carriers)},
           .most_direct_ranks = 16,
           .all_by_network = !carriers.memory_within_nodes,
-          .network_bandwidth = fast ? 8000U : 2500U};
+          .network_bandwidth = fast ? 8000U : 2500U,
+          .network_offloads = fast};
 }
 
 /// Which GPUs of a node can map each other's memory. The others' data goes through their proxies.
@@ -112,7 +113,19 @@ constexpr ExecutorCosts device_costs(const Terrain& terrain, Carriers carriers, 
           .most_direct_ranks = all_mapped ? 64 : (proxied ? 8 : 0),
           .all_by_network = access == PeerAccess::none,
           .network_bandwidth = slow ? 2500 : copying,
+          .network_offloads = carriers.fast_network && terrain.nodes > 1,
           .zero_copy = zero_copy && all_mapped};
+}
+
+/// For processes that take turns on a GPU, where each hop and each round costs a switch of process.
+constexpr ExecutorCosts in_turns(ExecutorCosts costs) {
+  constexpr std::uint64_t turn = 150'000;
+  for (ProtocolCosts* protocol : {&costs.eager, &costs.bulk}) {
+    protocol->hop = turn;
+    protocol->step = turn / 2;
+  }
+  costs.prefers_direct = true;
+  return costs;
 }
 
 }  // namespace ccl::inline v1::detail

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "comm.hpp"
+
+namespace compat {
+
+enum class Kind {
+  all_reduce,
+  reduce,
+  reduce_scatter,
+  broadcast,
+  all_gather,
+  all_to_all,
+  gather,
+  scatter,
+  send,
+  recv
+};
+
+/// A call whose arguments have been checked. A buffer that this rank does not use is empty.
+struct Operation {
+  Kind kind = Kind::all_reduce;
+  std::shared_ptr<Comm> comm{};
+  std::span<const std::byte> in{};
+  std::span<std::byte> out{};
+  ncclDataType_t type = ncclUint8;
+  ncclRedOp_t op = ncclSum;
+  /// A copy, since the op may be destroyed before its group ends.
+  std::optional<Multiplier> multiplier{};
+  /// Or the peer.
+  int root = 0;
+  cudaStream_t stream = nullptr;
+
+  [[nodiscard]] bool reduces() const { return kind <= Kind::reduce_scatter; }
+};
+
+/// What must go on the streams once the operations are on them. A step owns the memory it needs.
+using FollowUps = std::vector<std::function<void()>>;
+
+/// The reductions of one type. Each type is compiled apart, and enters itself before `main`.
+struct Reductions {
+  void (*issue)(const Operation&, FollowUps&) = nullptr;
+  /// A kernel that is loaded at its first launch may wait for one that is waiting for this rank.
+  void (*load_kernels)() = nullptr;
+};
+inline constinit std::array<Reductions, ncclNumTypes> reductions_by_type{};
+
+/// Issues an operation that only moves bytes.
+void issue_move(const Operation& operation);
+
+/// Throws if there is no such type.
+std::size_t size_of(ncclDataType_t type);
+
+}  // namespace compat

@@ -1,0 +1,135 @@
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "support.hpp"
+
+using namespace ccl::testing;
+using Floats = std::vector<float>;
+
+namespace {
+
+/// Rank r holds 10r, 10r + 1 and 10r + 2.
+void join_and_fill(Trio& trio) {
+  trio.join();
+  for (const NcclRank& rank : trio.ranks) {
+    const auto base = static_cast<float>(10 * rank.number);
+    rank.write(Floats{base, base + 1, base + 2});
+  }
+}
+
+}  // namespace
+
+TEST_CASE("data moves whatever type each rank calls it, and unused buffers may be null") {
+  CCL_COMPAT_NEEDS_GPU();
+  Trio trio;
+  join_and_fill(trio);
+  const auto move = [&](const auto& call) {
+    trio.together([&](NcclRank& r) {
+      return r.number == 0 ? call(r, 4U, ncclInt8) : call(r, 1U, ncclFloat);
+    });
+    return trio.ranks[1].read<float>(3);
+  };
+  CHECK(move([](NcclRank& r, std::size_t count, ncclDataType_t type) {
+          return ncclAllGather(r.in(), r.out(), count, type, r.comm, r.stream());
+        }) == Floats{0, 10, 20});
+  CHECK(move([](NcclRank& r, std::size_t count, ncclDataType_t type) {
+          return ncclAlltoAll(r.in(), r.out(), count, type, r.comm, r.stream());
+        }) == Floats{1, 11, 21});
+  CHECK(move([](NcclRank& r, std::size_t count, ncclDataType_t type) {
+          return ncclGather(r.in(), r.number == 1 ? r.out() : nullptr, count, type, 1, r.comm,
+                            r.stream());
+        }) == Floats{0, 10, 20});
+  CHECK(move([](NcclRank& r, std::size_t count, ncclDataType_t type) {
+          return ncclScatter(r.number == 2 ? r.in() : nullptr, r.out(), count, type, 2, r.comm,
+                             r.stream());
+        }) == Floats{21, 10, 20});
+  CHECK(move([](NcclRank& r, std::size_t count, ncclDataType_t type) {
+          return ncclBroadcast(r.number == 0 ? r.in() : nullptr, r.out(), 2 * count, type, 0,
+                               r.comm, r.stream());
+        }) == Floats{0, 1, 20});
+  CHECK(move([](NcclRank& r, std::size_t count, ncclDataType_t type) {
+          return ncclBcast(r.number == 2 ? r.in() : r.out(), 3 * count, type, 2, r.comm,
+                           r.stream());
+        }) == Floats{20, 21, 22});
+  CHECK(move([](NcclRank& r, std::size_t count, ncclDataType_t type) {
+          ok(ncclSend(r.in(), count, type, (r.number + 1) % 3, r.comm, r.stream()));
+          return ncclRecv(r.out(), count, type, (r.number + 2) % 3, r.comm, r.stream());
+        }) == Floats{0, 21, 22});
+}
+
+TEST_CASE("reductions take every op") {
+  CCL_COMPAT_NEEDS_GPU();
+  Trio trio;
+  join_and_fill(trio);
+  const auto [op, expected] = GENERATE(table<ncclRedOp_t, float>(
+      {{ncclSum, 33.F}, {ncclProd, 231.F}, {ncclMax, 21.F}, {ncclMin, 1.F}, {ncclAvg, 11.F}}));
+  trio.together([code = op](NcclRank& r) {
+    return ncclReduceScatter(r.in(), r.out(), 1, ncclFloat, code, r.comm, r.stream());
+  });
+  CHECK(trio.ranks[1].read<float>(1)[0] == expected);
+  trio.together([code = op](NcclRank& r) {
+    return ncclReduce(r.in(), r.number == 2 ? r.out() : nullptr, 3, ncclFloat, code, 2, r.comm,
+                      r.stream());
+  });
+  CHECK(trio.ranks[2].read<float>(3)[1] == expected);
+}
+
+TEST_CASE("an integer average divides the wrapped sum, as in NCCL") {
+  CCL_COMPAT_NEEDS_GPU();
+  Trio trio;
+  trio.join();
+  for (const NcclRank& rank : trio.ranks) rank.write<std::int8_t>({-5, 100});
+  trio.together([](NcclRank& r) {
+    return ncclAllReduce(r.in(), r.out(), 2, ncclInt8, ncclAvg, r.comm, r.stream());
+  });
+  CHECK(trio.ranks[0].read<std::int8_t>(2) == std::vector<std::int8_t>{-5, (300 - 256) / 3});
+}
+
+TEST_CASE("each rank's PreMulSum has its own scalar, on the host or the device") {
+  CCL_COMPAT_NEEDS_GPU();
+  Trio trio;
+  join_and_fill(trio);
+  const int on_device = GENERATE(0, 1, 3);
+  trio.together([&](NcclRank& r) {
+    auto scalar = static_cast<float>(10 * r.number + 2);
+    ncclRedOp_t op = ncclSum;
+    ok(r.number < on_device
+           ? ncclRedOpCreatePreMulSum(&op, static_cast<float*>(r.in()) + 2, ncclFloat,
+                                      ncclScalarDevice, r.comm)
+           : ncclRedOpCreatePreMulSum(&op, &scalar, ncclFloat, ncclScalarHostImmediate, r.comm));
+    ok(ncclAllReduce(r.in(), r.out(), 2, ncclFloat, op, r.comm, r.stream()));
+    return ncclRedOpDestroy(op, r.comm);
+  });
+  CHECK(trio.ranks[0].read<float>(2) == Floats{10 * 12 + 20 * 22, 2 + 11 * 12 + 21 * 22});
+}
+
+TEST_CASE("buffers and windows are registered once, and bad calls leave the communicator usable") {
+  CCL_COMPAT_NEEDS_GPU();
+  Trio trio;
+  trio.join();
+  std::array<ncclWindow_t, 3> windows{};
+  trio.together([&](NcclRank& r) {
+    return ncclCommWindowRegister(r.comm, r.in(), 2 * NcclRank::room,
+                                  &windows.at(static_cast<std::size_t>(r.number)),
+                                  NCCL_WIN_COLL_SYMMETRIC);
+  });
+  NcclRank& r = trio.ranks[0];
+  void* handle = nullptr;
+  ok(ncclCommRegister(r.comm, r.in(), 8, &handle));
+  trio.check_sums({6, 6, 6});
+  ok(ncclCommDeregister(r.comm, handle));
+  ok(ncclCommWindowDeregister(r.comm, windows[0]));
+  refused(ncclCommDeregister(r.comm, handle), ncclInvalidArgument, "not registered");
+  refused(ncclCommWindowDeregister(r.comm, windows[1]), ncclInvalidArgument, "not registered");
+
+  float on_host = 0;
+  refused(ncclBcast(&on_host, 1, ncclFloat, 0, r.comm, r.stream()), ncclInvalidArgument, "host");
+  refused(ncclBcast(r.in(), 1, ncclNumTypes, 0, r.comm, r.stream()), ncclInvalidArgument, "type");
+  refused(ncclBcast(r.in(), 1, ncclFloat, 3, r.comm, r.stream()), ncclInvalidArgument, "rank 3");
+  refused(ncclBcast(r.in(), SIZE_MAX, ncclFloat, 0, r.comm, r.stream()), ncclInvalidArgument,
+          "too large");
+  refused(ncclAllReduce(r.in(), r.out(), 1, ncclFloat, ncclNumOps, r.comm, r.stream()),
+          ncclInvalidArgument, "not an op");
+  trio.check_sums({6, 6, 6});
+}

@@ -1,0 +1,47 @@
+"""PyTorch's nccl back end, with the library preloaded."""
+
+import importlib.util
+import sys
+import tempfile
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+
+from scripts.process import Finished, run
+from scripts.toolchain import built, has_gpu
+
+LIBRARY = built("compat/libnccl.so.2")
+
+
+def run_ranks(size: int, script: str, scenario: str) -> list[Finished]:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(size) as pool:
+        command = [sys.executable, script, scenario, f"file://{scratch}/store"]
+        env = {"WORLD_SIZE": str(size), "LD_PRELOAD": str(LIBRARY), "CCL_DEBUG": "VERSION"}
+        return list(pool.map(lambda r: run(command, 150, {**env, "RANK": str(r)}), range(size)))
+
+
+@unittest.skipUnless(LIBRARY and has_gpu(), "no GPU")
+@unittest.skipUnless(importlib.util.find_spec("torch"), "no PyTorch")
+class Torch(unittest.TestCase):
+    def succeeds(self, script: str, scenario: str) -> None:
+        for size in (2, 4):
+            ranks = run_ranks(size, script, scenario)
+            for rank in ranks:
+                self.assertEqual(rank.status, 0, rank.describe())
+            self.assertRegex(ranks[0].output, "VERSION.*ccl")
+
+    def test_collectives(self) -> None:
+        self.succeeds("tests/compat/torch_rank.py", "collectives")
+
+    def test_distributed_data_parallel_trains_as_one_process_does(self) -> None:
+        self.succeeds("bench/torch/train.py", "ddp")
+
+    def test_fully_shard_trains_as_one_process_does(self) -> None:
+        self.succeeds("bench/torch/train.py", "fully_shard")
+
+    def test_a_killed_rank_is_named_and_nothing_runs_on_a_partial_sum(self) -> None:
+        for size in (2, 4):
+            for rank in run_ranks(size, "tests/compat/torch_rank.py", "last_rank_dies")[:-1]:
+                self.assertNotIn(rank.status, (0, None), rank.describe())
+                self.assertRegex(rank.output, f"ccl: .*rank {size - 1}\\b")
+                self.assertIn("step 3 gave", rank.output)
+                self.assertNotIn("step 5 gave", rank.output)
