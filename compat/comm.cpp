@@ -28,6 +28,11 @@ Handles& handles() {
 
 }  // namespace
 
+// A window waits for the streams as it goes, and a failed operation is holding them.
+Comm::~Comm() {
+  if (communicator_ && communicator_->status()) communicator_->abort();
+}
+
 ncclComm_t Comm::publish(std::shared_ptr<Comm> comm) {
   const std::lock_guard lock{handles().mutex};
   auto* const handle = reinterpret_cast<ncclComm_t>(handles().last += alignof(std::max_align_t));

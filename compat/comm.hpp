@@ -43,6 +43,9 @@ struct Multiplier {
 class Comm {
  public:
   explicit Comm(int on_device) : device{on_device} {}
+  Comm(const Comm&) = delete;
+  Comm& operator=(const Comm&) = delete;
+  ~Comm();
 
   /// Gives it a handle.
   static ncclComm_t publish(std::shared_ptr<Comm> comm);

@@ -2,7 +2,6 @@
 
 #include <future>
 #include <map>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -42,13 +41,8 @@ ncclResult_t run(std::vector<Task> tasks) {
   ncclResult_t result = ncclSuccess;
   std::map<Comm*, std::vector<Task>> queues;
   for (Task& task : tasks) {
-    if (!task.in_background) {
-      queues[task.comm.get()].push_back(std::move(task));
-      continue;
-    }
-    // Nothing can wait for it: ncclCommAbort must return while a rank is still missing.
-    std::thread{[alone = std::move(task)] { alone.run(); }}.detach();
-    result = ncclInProgress;
+    if (task.in_background) result = ncclInProgress;
+    queues[task.comm.get()].push_back(std::move(task));
   }
   std::vector<std::future<void>> running;
   running.reserve(queues.size());

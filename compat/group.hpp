@@ -13,7 +13,7 @@ struct Task {
   /// The tasks of one communicator run in order, on its device.
   std::shared_ptr<Comm> comm;
   std::function<void()> run;
-  /// The caller is told ncclInProgress, and `run` throws nothing.
+  /// `run` only starts it, so the caller is told ncclInProgress.
   bool in_background = false;
 };
 

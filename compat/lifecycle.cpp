@@ -2,6 +2,7 @@
 #include <bit>
 #include <cstddef>
 #include <numeric>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -90,7 +91,7 @@ ncclResult_t join(ncclComm_t* place, int size, const ncclUniqueId& given_id, int
     return joined;
   };
   if (options.blocking) return submit(making(*place, comm, comm, make));
-  *place = Comm::publish(comm);
+  const auto promise = std::make_shared<Promise>(*place, comm);
   const auto settle = [comm, make] {
     try {
       comm->settle(make());
@@ -98,7 +99,14 @@ ncclResult_t join(ncclComm_t* place, int size, const ncclUniqueId& given_id, int
       comm->settle(std::current_exception());
     }
   };
-  return submit(Task{comm, settle, true});
+  return submit(Task{comm,
+                     [promise, settle] {
+                       promise->keep();
+                       // Nothing can wait for it: ncclCommAbort must return while a rank is still
+                       // missing.
+                       std::thread{settle}.detach();
+                     },
+                     true});
 }
 
 /// The excluded ranks make no call, so the first of the others sends each of them a new ID.

@@ -20,8 +20,10 @@ def merge(tests: list[Path], merged: Path) -> None:
     lines = list(dict.fromkeys(line for test in tests for line in includes_of(test)))
     for number, test in enumerate(tests):
         # The C interface has to be defined where it is declared.
-        is_global = test.resolve().parent == Path(__file__).resolve().parent.parent / "compat"
-        lines.append('extern "C++" {' if is_global else f"namespace file_{number} {{")
+        if test.resolve().parent == Path(__file__).resolve().parent.parent / "compat":
+            lines.append(f'#include "{test.resolve()}"  // NOLINT')
+            continue
+        lines.append(f"namespace file_{number} {{")
         if "bench" in test.parts[-3:]:
             lines.append("namespace bench { using namespace ::bench; }")
         lines += [f'#include "{test.resolve()}"  // NOLINT', "}"]

@@ -13,10 +13,9 @@ LIMIT_S = 1800
 
 def compile_flags(source: Path, scratch: Path) -> list[str]:
     flags = ["-std=c++20", *(f"-I{ROOT / folder}" for folder in ("include", "tests", "tests/gpu"))]
-    # The names in nccl.h are NCCL's.
-    flags += [f"-isystem{ROOT / 'compat'}", f"-idirafter{CUDA_ROOT}/include"]
-    flags.append("-DCCL_COMPAT_TYPE=ncclInt8")
     if source.suffix == ".cu":
+        # The names in nccl.h are NCCL's.
+        flags += [f"-isystem{ROOT / 'compat'}", "-DCCL_COMPAT_TYPE=ncclInt8"]
         # clang 19's wrapper includes a header that CUDA 13 dropped; the scratch folder has it.
         cuda = ["-xcuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={CUDA_ROOT}"]
         return [*flags, *cuda, "-Wno-unknown-cuda-version", f"-idirafter{scratch}"]
@@ -26,10 +25,14 @@ def compile_flags(source: Path, scratch: Path) -> list[str]:
     return flags
 
 
+def language_of(source: Path) -> str:
+    return ".cu" if source.parent.name == "compat" else source.suffix
+
+
 def check(sources: list[Path], scratch: Path) -> Finished:
     source = sources[0]
     if len(sources) > 1:
-        source = scratch / f"merged{source.suffix}"
+        source = scratch / f"merged{language_of(source)}"
         merge(sources, source)
     command = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(source)]
     if source.suffix == ".cu":
@@ -49,14 +52,10 @@ def tidy(files: list[str]) -> list[Finished]:
     sources = [ROOT / file for file in files if file != "compat/library.cpp"]
     if CUDA_ROOT is None:
         print("tidy: no CUDA toolkit, so CUDA code is left out")
-        sources = [
-            source
-            for source in sources
-            if source.suffix != ".cu" and "compat" not in source.parts[-2:]
-        ]
+        sources = [source for source in sources if language_of(source) != ".cu"]
     # The slowest first. A program of one file can be merged too: its `main` is then in a namespace.
     merged = [source for source in sources if stands_alone(source)]
-    groups = [[one for one in merged if one.suffix == suffix] for suffix in (".cpp", ".cu")]
+    groups = [[one for one in merged if language_of(one) == suffix] for suffix in (".cpp", ".cu")]
     groups += [[source] for source in sources if source not in merged]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(CORES) as pool:
         Path(scratch, "texture_fetch_functions.h").touch()

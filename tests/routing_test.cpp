@@ -191,6 +191,27 @@ TEST_CASE("the model takes more lanes, the bulk protocol and larger chunks as a 
   CHECK(model.bus_bandwidth() > 90'000);
 }
 
+TEST_CASE("on one Hopper GPU, the model makes the choices that were measured to be fastest") {
+  const auto [ranks, lanes, kib, pattern, eager] =
+      GENERATE(table<int, int, std::uint64_t, Pattern, bool>(
+          {{2, 32, 256, Pattern::one_shot_all_reduce, true},
+           {2, 32, 512, Pattern::two_shot_all_reduce, false},
+           {4, 32, 32, Pattern::one_shot_all_reduce, true},
+           {4, 32, 256, Pattern::two_shot_all_reduce, true},
+           {4, 32, 1024, Pattern::two_shot_all_reduce, false},
+           {8, 16, 32, Pattern::one_shot_all_reduce, true},
+           {8, 16, 256, Pattern::two_shot_all_reduce, true},
+           {8, 16, 1024, Pattern::two_shot_all_reduce, false}}));
+  const Terrain terrain = routing_of_hosts(std::vector(static_cast<std::size_t>(ranks), 0)).terrain;
+  const ExecutorCosts costs =
+      device_costs(terrain, {}, QueueSizes::of(terrain, true, lanes), PeerAccess::all_pairs, true);
+  const Choice choice =
+      CostModel{terrain, costs, {}}.choose(Collective::all_reduce, kib << 10, false);
+  CAPTURE(ranks, kib);
+  CHECK(choice.pattern == pattern);
+  CHECK(choice.eager == eager);
+}
+
 TEST_CASE("a choice depends on the call alone, and not on the calls before it") {
   const NodeRoutes node = routes_of({.nvlinks = cube}, true);
   const CostModel model = device_model(routing_of({&node}).terrain);

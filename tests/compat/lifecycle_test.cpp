@@ -112,6 +112,10 @@ TEST_CASE("joining that fails leaves no handle, or one that tells why") {
   CHECK(state_after(comm, ncclInProgress) == ncclInvalidArgument);
   ok(ncclCommAbort(comm));
   refused(ncclCommAbort(comm), ncclInvalidArgument, "destroyed");
+  ok(ncclGroupStart());
+  ok(ncclCommInitRankConfig(&comm, 2, {}, 0, &config));
+  CHECK(ncclGroupSimulateEnd(nullptr) == ncclInvalidUsage);
+  CHECK(comm == nullptr);
 }
 
 TEST_CASE("communicators split and shrink") {

@@ -16,6 +16,8 @@ def run_ranks(size: int, script: str, scenario: str) -> list[Finished]:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(size) as pool:
         command = [sys.executable, script, scenario, f"file://{scratch}/store"]
         env = {"WORLD_SIZE": str(size), "LD_PRELOAD": str(LIBRARY), "CCL_DEBUG": "VERSION"}
+        # PyTorch would otherwise wait a minute for its own dump before it raises an error.
+        env["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "100"
         return list(pool.map(lambda r: run(command, 150, {**env, "RANK": str(r)}), range(size)))
 
 
