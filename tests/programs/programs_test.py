@@ -206,6 +206,11 @@ class Perf(ProgramCase):
             self.assertIn(cause, self.output_of([PERF, *flags.split()], status=2))
 
 
+class Scale(ProgramCase):
+    def test_it_plans_and_checks_a_small_cluster(self) -> None:
+        self.assertRegex(self.output_of([BUILD / "bench/ccl-scale", "32"]), r"\n\| 32 \| \d")
+
+
 class Compare(ProgramCase):
     def test_beside_open_mpi(self) -> None:
         self.with_mpi("bench/ccl-compare-cpu")
