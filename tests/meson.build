@@ -88,11 +88,13 @@ host_programs += executable(
   'workers/rank_worker.cpp',
   kwargs: host_defaults + {'dependencies': worker_deps},
 )
+# A plugin declares the interface's structures for itself, which clang would take for other types.
+foreign_types = cpp.get_supported_arguments('-fno-sanitize=function')
 foreach version : ['6', '7', '8', '9', '10', '11', '12']
   host_programs += shared_module(
     'nccl-net-v' + version,
     'plugins/loopback_net.cpp',
-    cpp_args: '-DCCL_TEST_PLUGIN_VERSION=' + version,
+    cpp_args: foreign_types + ['-DCCL_TEST_PLUGIN_VERSION=' + version],
     kwargs: test_defaults,
   )
 endforeach

@@ -33,7 +33,11 @@ class ProfilerRange {
 #if __has_include(<nvtx3/nvToolsExt.h>) && !defined(CCL_NO_NVTX)
 inline const bool has_nvtx = [] {
   if (ProfilerRange::pop != nullptr) return true;
-  ProfilerRange::push = [](const char* name) { return nvtxRangePushA(name); };
+  ProfilerRange::push = [](const char* name) {
+    // NVTX would start itself at its first call, with a data race if threads get there together.
+    [[maybe_unused]] static const bool started = (nvtxInitialize(nullptr), true);
+    return nvtxRangePushA(name);
+  };
   ProfilerRange::pop = [] { return nvtxRangePop(); };
   return true;
 }();
