@@ -162,10 +162,13 @@ class Joining {
   MaybeError settle(Plan plan) {
     Core& core = *core_;
     Carriers carriers{true, true};
-    MaybeError obstacle = reach_everyone(carriers);
     Agreement::News news(static_cast<std::size_t>(core.size()));
-    if (!obstacle && planning_.is_leader(core.rank()))
-      obstacle = route_node(item(news, core.rank()));
+    // A rank that left at once, on an exception too, could be gone before a peer had met it.
+    MaybeError obstacle = catching([&]() -> MaybeError {
+      if (MaybeError error = reach_everyone(carriers)) return error;
+      if (!planning_.is_leader(core.rank())) return {};
+      return route_node(item(news, core.rank()));
+    });
     // From here on every rank listens to the control plane, and so hears of any failure.
     const auto agreed = core.membership.agreement.agree(
         (obstacle ? 0U : 1U) | (carriers.memory_within_nodes ? 2U : 0U) |
