@@ -8,7 +8,8 @@ from scripts.merge_tests import merge
 from scripts.process import CORES, ROOT, Finished, run
 from scripts.toolchain import CUDA_ROOT
 
-LIMIT_S = 1800
+# It runs behind the tests in CI, and so may wait for all of them.
+LIMIT_S = 3600
 
 
 def compile_flags(source: Path, scratch: Path) -> list[str]:

@@ -28,7 +28,7 @@ static void check_control_plane(ccl::ByteView bytes, bool shrinks) {
   rank.cards.resize(size);
   rank.diagnosis.report(WaitLine::host_collective,
                         Wait{{Activity::host, {}, true}, 1, Clock::now() - std::chrono::hours{1}});
-  if (shrinks) insist(rank.recovery.begin());
+  if (shrinks) insist(rank.recovery.begin({}));
 
   std::array<int, 2> ends{};
   insist(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);

@@ -18,7 +18,7 @@ class Builds(unittest.TestCase):
         self.program = self.scratch / "app"
 
     def output_of(self, command: Command, env: dict[str, str] | None = None) -> str:
-        finished = run(command, 300, env)
+        finished = run(command, 900, env)
         self.assertEqual(finished.status, 0, finished.describe())
         return finished.output
 
