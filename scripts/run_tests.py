@@ -49,7 +49,9 @@ def rdma_cases() -> list[Case]:
     if not has_verbs() or shutil.which("qemu-system-x86_64") is None:
         return [settled(name, Verdict.SKIPPED, "no rdma-core, or no QEMU") for name in names]
     boot = [str(ROOT / "scripts/softroce-run"), "--timeout", "600", "--"]
-    guest = run([*boot, "python3", "-m", "scripts.unittest_cases", pattern], 900)
+    # The guest starts with an environment of its own.
+    tests = ["env", f"DEV_BUILD={BUILD}", "python3", "-m", "scripts.unittest_cases", pattern]
+    guest = run([*boot, *tests], 900)
     lines = (json.loads(line) for line in guest.output.splitlines() if line.startswith('["'))
     cases = {name: settled(name, Verdict(verdict), detail) for name, verdict, detail in lines}
     lacking = re.search("softroce-run: (cannot download|Debian package).*", guest.output)
