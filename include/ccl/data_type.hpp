@@ -37,43 +37,43 @@ enum class DataType {
 #pragma GCC diagnostic pop
 
 /// Calls `fn(std::type_identity<T>{})` with the type that `type` names, and returns its result.
-template <class Function>
-decltype(auto) visit(DataType type, Function&& fn) {
+template <class Body>
+decltype(auto) visit(DataType type, Body&& fn) {
   switch (type) {
     case DataType::int8:
-      return std::forward<Function>(fn)(std::type_identity<std::int8_t>{});
+      return std::forward<Body>(fn)(std::type_identity<std::int8_t>{});
     case DataType::uint8:
-      return std::forward<Function>(fn)(std::type_identity<std::uint8_t>{});
+      return std::forward<Body>(fn)(std::type_identity<std::uint8_t>{});
     case DataType::int16:
-      return std::forward<Function>(fn)(std::type_identity<std::int16_t>{});
+      return std::forward<Body>(fn)(std::type_identity<std::int16_t>{});
     case DataType::uint16:
-      return std::forward<Function>(fn)(std::type_identity<std::uint16_t>{});
+      return std::forward<Body>(fn)(std::type_identity<std::uint16_t>{});
     case DataType::int32:
-      return std::forward<Function>(fn)(std::type_identity<std::int32_t>{});
+      return std::forward<Body>(fn)(std::type_identity<std::int32_t>{});
     case DataType::uint32:
-      return std::forward<Function>(fn)(std::type_identity<std::uint32_t>{});
+      return std::forward<Body>(fn)(std::type_identity<std::uint32_t>{});
     case DataType::int64:
-      return std::forward<Function>(fn)(std::type_identity<std::int64_t>{});
+      return std::forward<Body>(fn)(std::type_identity<std::int64_t>{});
     case DataType::uint64:
-      return std::forward<Function>(fn)(std::type_identity<std::uint64_t>{});
+      return std::forward<Body>(fn)(std::type_identity<std::uint64_t>{});
     case DataType::float16:
-      return std::forward<Function>(fn)(std::type_identity<float16>{});
+      return std::forward<Body>(fn)(std::type_identity<float16>{});
     case DataType::bfloat16:
-      return std::forward<Function>(fn)(std::type_identity<bfloat16>{});
+      return std::forward<Body>(fn)(std::type_identity<bfloat16>{});
     case DataType::float32:
-      return std::forward<Function>(fn)(std::type_identity<float>{});
+      return std::forward<Body>(fn)(std::type_identity<float>{});
     case DataType::float64:
-      return std::forward<Function>(fn)(std::type_identity<double>{});
+      return std::forward<Body>(fn)(std::type_identity<double>{});
     case DataType::float8_e4m3:
-      return std::forward<Function>(fn)(std::type_identity<float8_e4m3>{});
+      return std::forward<Body>(fn)(std::type_identity<float8_e4m3>{});
     case DataType::float8_e5m2:
-      return std::forward<Function>(fn)(std::type_identity<float8_e5m2>{});
+      return std::forward<Body>(fn)(std::type_identity<float8_e5m2>{});
     case DataType::boolean:
-      return std::forward<Function>(fn)(std::type_identity<bool>{});
+      return std::forward<Body>(fn)(std::type_identity<bool>{});
   }
   detail::raise(detail::invalid_argument(static_cast<int>(type), " is no ccl::DataType"));
   // An error handler has returned, and there is no result to give.
-  if constexpr (!std::is_void_v<std::invoke_result_t<Function, std::type_identity<bool>>>) {
+  if constexpr (!std::is_void_v<std::invoke_result_t<Body, std::type_identity<bool>>>) {
     std::abort();
   }
 }

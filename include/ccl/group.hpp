@@ -42,21 +42,21 @@ inline Error async_in_group() {
 
 /// Starts every operation that `fn` issues together, on any number of communicators. Returns when
 /// the host ones are done and the device ones are enqueued. If `fn` throws, none is started.
-template <std::invocable Function>
-void group(Function&& fn) {
+template <std::invocable Body>
+void group(Body&& fn) {
   detail::GroupScope scope;
-  std::forward<Function>(fn)();
+  std::forward<Body>(fn)();
   scope.close(true).wait();
 }
 
-template <std::invocable Function>
-[[nodiscard]] Request group(Function&& fn, Async /*how*/) {
+template <std::invocable Body>
+[[nodiscard]] Request group(Body&& fn, Async /*how*/) {
   if (detail::open_group != nullptr) {
     detail::raise(detail::async_in_group());
     return {};
   }
   detail::GroupScope scope;
-  std::forward<Function>(fn)();
+  std::forward<Body>(fn)();
   return scope.close(false);
 }
 

@@ -1,8 +1,9 @@
 #pragma once
 
+#include <new>
 #include <optional>
+#include <type_traits>
 #include <utility>
-#include <variant>
 
 #include "error.hpp"
 
@@ -15,28 +16,62 @@ using MaybeError = std::optional<Error>;
 template <class T>
 class [[nodiscard]] Result {
  public:
-  Result(T&& value) : state_{std::in_place_index<0>, std::move(value)} {}
-  Result(const T& value) : state_{std::in_place_index<0>, value} {}
-  Result(Error error) : state_{std::in_place_index<1>, std::move(error)} {}
+  Result(T&& value) : value_(std::move(value)), has_value_{true} {}
+  Result(const T& value) : value_(value), has_value_{true} {}
+  Result(const Error& error) noexcept : error_{error}, has_value_{false} {}
+  Result(const Result& other)
+    requires std::is_copy_constructible_v<T>
+  {
+    take(other);
+  }
+  Result(Result&& other) noexcept { take(std::move(other)); }
+  Result& operator=(Result other) noexcept {
+    destroy();
+    take(std::move(other));
+    return *this;
+  }
+  ~Result() { destroy(); }
 
-  explicit operator bool() const noexcept { return state_.index() == 0; }
+  explicit operator bool() const noexcept { return has_value_; }
 
-  T& operator*() noexcept { return *operator->(); }
-  const T& operator*() const noexcept { return *operator->(); }
-  T* operator->() noexcept { return held<0>(state_); }
-  const T* operator->() const noexcept { return held<0>(state_); }
-
-  [[nodiscard]] const Error& error() const noexcept { return *held<1>(state_); }
-
- private:
-  template <std::size_t Index, class State>
-  static auto* held(State& state) noexcept {
-    auto* alternative = std::get_if<Index>(&state);
-    if (alternative == nullptr) __builtin_trap();
-    return alternative;
+  T& operator*() noexcept {
+    expect(true);
+    return value_;
+  }
+  const T& operator*() const noexcept {
+    expect(true);
+    return value_;
+  }
+  T* operator->() noexcept { return __builtin_addressof(**this); }
+  const T* operator->() const noexcept { return __builtin_addressof(**this); }
+  [[nodiscard]] const Error& error() const noexcept {
+    expect(false);
+    return error_;
   }
 
-  std::variant<T, Error> state_;
+ private:
+  void expect(bool value) const noexcept {
+    if (has_value_ != value) __builtin_trap();
+  }
+
+  template <class Other>
+  void take(Other&& other) {
+    has_value_ = other.has_value_;
+    if (has_value_) {
+      ::new (static_cast<void*>(__builtin_addressof(value_))) T(std::forward<Other>(other).value_);
+    } else {
+      ::new (static_cast<void*>(&error_)) Error{other.error_};
+    }
+  }
+
+  void destroy() noexcept { has_value_ ? value_.~T() : error_.~Error(); }
+
+  // Not a std::variant, of which each kind adds 40 functions to every user's build.
+  union {
+    T value_;
+    Error error_;
+  };
+  bool has_value_;
 };
 
 }  // namespace ccl::inline v1

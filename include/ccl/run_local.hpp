@@ -48,8 +48,8 @@ class FirstCause {
 
 /// Runs `fn(comm)` on `size` threads, joins them and rethrows the first cause of failure. With a
 /// CUDA stack, rank r gets device r modulo the number of devices.
-template <Transport T = HostStack, std::invocable<Communicator<T>&> Function>
-void run_local(int size, Function&& fn, const Config& config = {}) {
+template <Transport T = HostStack, std::invocable<Communicator<T>&> Body>
+void run_local(int size, Body&& fn, const Config& config = {}) {
   if (size < 1) {
     return detail::raise(detail::invalid_argument("the size is ", size, "; it must be at least 1"));
   }

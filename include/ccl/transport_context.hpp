@@ -1,12 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
 
 #include "config.hpp"
+#include "detail/base/function.hpp"
 #include "detail/control/membership.hpp"
 #include "link.hpp"
 #include "peer.hpp"
@@ -58,7 +58,7 @@ class TransportContext {
   /// Gives two ranks of one process the same object. Whichever asks first makes it.
   template <class T>
   Result<std::shared_ptr<T>> share(int peer, std::uint64_t topic,
-                                   const std::function<Result<std::shared_ptr<T>>()>& make) {
+                                   const detail::Function<Result<std::shared_ptr<T>>()>& make) {
     const auto erased = [&]() -> Result<std::shared_ptr<void>> {
       Result<std::shared_ptr<T>> made = make();
       if (!made) return made.error();
@@ -85,7 +85,7 @@ class TransportContext {
 
   /// Sleeps until `ready`, which is asked about once a millisecond, or until the communicator
   /// fails or `peer` has taken longer than the timeout. Not for links, which never block.
-  MaybeError await(int peer, const std::function<bool()>& ready) {
+  MaybeError await(int peer, const detail::Function<bool()>& ready) {
     return membership_->agreement.await(peer, ready, std::chrono::milliseconds{1});
   }
 

@@ -150,6 +150,14 @@ inline constexpr bool is_stateless = std::is_empty_v<Fold>;
 template <class T, class Op>
 inline constexpr bool is_stateless<FunctorFold<T, Op>> = std::is_empty_v<Op>;
 
+/// Only in these does `finish` differ from `lower`.
+template <class Fold>
+inline constexpr bool is_mean_fold = false;
+template <class T>
+inline constexpr bool is_mean_fold<FloatMeanFold<T>> = true;
+template <class T>
+inline constexpr bool is_mean_fold<IntegerMeanFold<T>> = true;
+
 template <class Fold>
 inline constexpr bool needs_single_fold = false;
 template <class T>

@@ -9,6 +9,15 @@
 #define CCL_HOST_DEVICE [[gnu::always_inline]] inline
 #endif
 
+// The same for a large function, of which the host should have one copy.
+#if defined(__CUDA_ARCH__)
+#define CCL_HOST_DEVICE_LARGE CCL_HOST_DEVICE
+#elif defined(__CUDACC__)
+#define CCL_HOST_DEVICE_LARGE __host__ __device__ inline
+#else
+#define CCL_HOST_DEVICE_LARGE inline
+#endif
+
 namespace ccl::inline v1::detail {
 
 template <class T>

@@ -13,30 +13,37 @@ namespace ccl::inline v1::detail {
 /// One piece of a message. Messages are built without fmt, which `CCL_NO_LOG` leaves out.
 class TextPiece {
  public:
-  TextPiece(const char* words) : words_{words} {}
-  TextPiece(std::string_view words) : words_{words} {}
-  TextPiece(const std::string& words) : words_{words} {}
+  TextPiece(const char* words) : words_{words}, size_{terminated} {}
+  TextPiece(std::string_view words) : words_{words.data()}, size_{words.size()} {}
+  TextPiece(const std::string& words) : words_{words.data()}, size_{words.size()} {}
+
   template <std::integral Number>
     requires(sizeof(Number) > 1)
   TextPiece(Number number)
-      : kind_{std::signed_integral<Number> ? Kind::signed_number : Kind::unsigned_number},
-        number_{static_cast<unsigned long long>(number)} {}
+      : number_{static_cast<unsigned long long>(number)},
+        size_{std::signed_integral<Number> ? signed_number : unsigned_number} {}
 
   void append_to(std::string& out) const {
-    if (kind_ == Kind::words) {
-      out += words_;
-    } else if (kind_ == Kind::signed_number) {
+    if (size_ == signed_number) {
       out += std::to_string(static_cast<long long>(number_));
-    } else {
+    } else if (size_ == unsigned_number) {
       out += std::to_string(number_);
+    } else {
+      out += size_ == terminated ? std::string_view{words_} : std::string_view{words_, size_};
     }
   }
 
  private:
-  enum class Kind { words, signed_number, unsigned_number };
-  Kind kind_ = Kind::words;
-  std::string_view words_;
-  unsigned long long number_ = 0;
+  // Sizes that no text has. Two words a piece keep the hundreds of messages' code small.
+  static constexpr std::size_t terminated = ~std::size_t{0};
+  static constexpr std::size_t signed_number = terminated - 1;
+  static constexpr std::size_t unsigned_number = terminated - 2;
+
+  union {
+    const char* words_;
+    unsigned long long number_;
+  };
+  std::size_t size_;
 };
 
 [[gnu::noinline]] inline std::string join_pieces(std::initializer_list<TextPiece> pieces) {
@@ -51,15 +58,23 @@ std::string text(const Pieces&... pieces) {
   return join_pieces({TextPiece{pieces}...});
 }
 
+[[gnu::cold, gnu::noinline]] inline Error error_of(Errc code,
+                                                   std::initializer_list<TextPiece> pieces,
+                                                   int errno_value = 0) {
+  std::string message = join_pieces(pieces);
+  if (code == Errc::system) message += ": " + std::generic_category().message(errno_value);
+  return {code, message};
+}
+
 template <class... Pieces>
-[[gnu::cold]] Error invalid_argument(const Pieces&... pieces) {
-  return {Errc::invalid_argument, text(pieces...)};
+Error invalid_argument(const Pieces&... pieces) {
+  return error_of(Errc::invalid_argument, {TextPiece{pieces}...});
 }
 
 /// "<pieces>: <what errno_value means>".
 template <class... Pieces>
-[[gnu::cold]] Error system_error(int errno_value, const Pieces&... pieces) {
-  return {Errc::system, text(pieces..., ": ", std::generic_category().message(errno_value))};
+Error system_error(int errno_value, const Pieces&... pieces) {
+  return error_of(Errc::system, {TextPiece{pieces}...}, errno_value);
 }
 
 }  // namespace ccl::inline v1::detail

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
-#include <functional>
 #include <mutex>
 #include <vector>
 
+#include "../base/function.hpp"
 #include "../diagnosis/diagnosis.hpp"
 #include "control_plane.hpp"
 
@@ -21,7 +21,7 @@ class Agreement {
   }
 
   /// If set, it is asked during waits, and an error from it fails the communicator.
-  std::function<MaybeError()> called_off;
+  Function<MaybeError()> called_off;
 
   /// What some ranks have to tell all, by rank. Empty for the others.
   using News = std::vector<Bytes>;
@@ -45,8 +45,7 @@ class Agreement {
   }
 
   /// Sleeps until `ready`, for something that `peer` owes this rank, or until a failure.
-  MaybeError await(int peer, const std::function<bool()>& ready,
-                   std::chrono::milliseconds interval) {
+  MaybeError await(int peer, const Function<bool()>& ready, std::chrono::milliseconds interval) {
     const Clock::time_point start = Clock::now();
     bool reported = false;
     while (!ready()) {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <utility>
+#include "../base/function.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -10,8 +10,8 @@ namespace ccl::inline v1::detail {
 template <class... Arguments>
 class Callback {
  public:
-  explicit Callback(std::function<void(Arguments...)> function)
-      : function_{std::make_shared<std::function<void(Arguments...)>>(std::move(function))} {}
+  explicit Callback(Function<void(Arguments...)> function)
+      : function_{std::make_shared<Function<void(Arguments...)>>(std::move(function))} {}
   Callback(const Callback&) = delete;
   Callback& operator=(const Callback&) = delete;
 
@@ -23,7 +23,7 @@ class Callback {
   }
 
  private:
-  std::shared_ptr<std::function<void(Arguments...)>> function_;
+  std::shared_ptr<Function<void(Arguments...)>> function_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -6,11 +6,11 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <utility>
 
 #include "../../bytes.hpp"
 #include "../base/codec.hpp"
+#include "../base/function.hpp"
 #include "../os/descriptor.hpp"
 #include "../os/event_loop.hpp"
 #include "../os/fork_guard.hpp"
@@ -25,7 +25,7 @@ namespace ccl::inline v1::detail {
 class Connection {
  public:
   [[gnu::cold]] Connection(EventLoop& loop, Descriptor socket, std::size_t max_frame,
-                           std::function<void(ByteView)> on_frame, std::function<void()> on_closed)
+                           Function<void(ByteView)> on_frame, Function<void()> on_closed)
       : loop_{loop},
         socket_{std::move(socket)},
         max_frame_{max_frame},
@@ -135,7 +135,7 @@ class Connection {
   ForkGuard guard_;
   std::size_t max_frame_;
   Callback<ByteView> on_frame_;
-  std::function<void()> on_closed_;
+  Function<void()> on_closed_;
   Bytes input_;
   Bytes output_;
   std::size_t sent_ = 0;  ///< How much of `output_` the kernel has.

@@ -3,7 +3,6 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -11,6 +10,7 @@
 
 #include "../base/codec.hpp"
 #include "../base/deadline.hpp"
+#include "../base/function.hpp"
 #include "../base/log.hpp"
 #include "../os/latch.hpp"
 #include "../os/thread.hpp"
@@ -27,7 +27,7 @@ enum class Desk : std::uint8_t { agreement, inquiry, recovery };
 class ControlPlane {
  public:
   /// It must read the whole message, or that counts as a bad one.
-  using Clerk = std::function<void(int from, Decoder& message)>;
+  using Clerk = Function<void(int from, Decoder& message)>;
   ControlPlane(int rank, int size, std::shared_ptr<Mailbox> mailbox, Log log)
       : rank_{rank}, size_{size}, mailbox_{std::move(mailbox)}, log_{std::move(log)} {}
   ControlPlane(const ControlPlane&) = delete;
@@ -80,7 +80,7 @@ class ControlPlane {
 
   /// Calls `inspect` on the control thread after any news, and at intervals. An empty one ends
   /// that; the old one is not running when this returns.
-  void set_inspector(std::function<void()> inspect) {
+  void set_inspector(Function<void()> inspect) {
     const std::lock_guard lock{inspector_mutex_};
     inspector_ = std::move(inspect);
     if (inspector_) loop().post([this] { inspect_regularly(); });
@@ -236,7 +236,7 @@ class ControlPlane {
   std::shared_ptr<Latch> ended_ = std::make_shared<Latch>();
 
   std::mutex inspector_mutex_;
-  std::function<void()> inspector_;
+  Function<void()> inspector_;
 
   // The control thread's own.
   std::unique_ptr<Courier> courier_;

@@ -6,12 +6,12 @@
 #include <cerrno>
 #include <chrono>
 #include <cstdint>
-#include <functional>
 #include <string_view>
 #include <utility>
 
 #include "../../bytes.hpp"
 #include "../../result.hpp"
+#include "../base/function.hpp"
 #include "../base/siphash.hpp"
 #include "../base/text.hpp"
 #include "../os/event_loop.hpp"
@@ -29,7 +29,7 @@ namespace ccl::inline v1::detail {
 class Dial {
  public:
   [[gnu::cold]] Dial(EventLoop& loop, SocketAddress address, Key key, Bytes greeting,
-                     std::function<void(Result<Descriptor>)> on_done)
+                     Function<void(Result<Descriptor>)> on_done)
       : loop_{loop},
         address_{std::move(address)},
         key_{key},
@@ -133,7 +133,7 @@ class Dial {
   SocketAddress address_;
   Key key_;
   Bytes greeting_;
-  std::function<void(Result<Descriptor>)> on_done_;
+  Function<void(Result<Descriptor>)> on_done_;
   int redials_ = 0;
   bool refused_ = false;
   Arriving<HandshakeChallenge> challenge_;

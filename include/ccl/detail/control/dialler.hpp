@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "../base/function.hpp"
 #include "card.hpp"
 #include "route_race.hpp"
 
@@ -30,7 +30,7 @@ class Dialler {
   static constexpr std::uint64_t probe_topic = ~std::uint64_t{0};
 
   /// `refused` means that the peer is surely gone.
-  using Done = std::function<void(Result<Descriptor>, bool refused)>;
+  using Done = Function<void(Result<Descriptor>, bool refused)>;
   /// Cancels the call when destroyed, which `Done` may do.
   using Call = std::unique_ptr<std::optional<RouteRace>>;
 

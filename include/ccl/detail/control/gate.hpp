@@ -7,12 +7,12 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <list>
 #include <utility>
 
 #include "../../bytes.hpp"
 #include "../base/deadline.hpp"
+#include "../base/function.hpp"
 #include "../base/siphash.hpp"
 #include "../os/event_loop.hpp"
 #include "../os/fork_guard.hpp"
@@ -35,7 +35,7 @@ struct GateLimits {
 class Gate {
  public:
   [[gnu::cold]] Gate(EventLoop& loop, Listener listener, Key key,
-                     std::function<void(Descriptor, Bytes)> on_admitted, GateLimits limits = {})
+                     Function<void(Descriptor, Bytes)> on_admitted, GateLimits limits = {})
       : loop_{loop},
         listener_{std::move(listener)},
         key_{key},

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <utility>
 #include <vector>
 
 #include "../../bytes.hpp"
+#include "../base/function.hpp"
 #include "../os/doorbell.hpp"
 #include "../os/event_loop.hpp"
 
@@ -19,8 +19,8 @@ namespace ccl::inline v1::detail {
 /// they can still write to a rank that has gone.
 class Mailbox {
  public:
-  using Reader = std::function<void(ByteView)>;
-  using Maker = std::function<Result<std::shared_ptr<void>>()>;
+  using Reader = Function<void(ByteView)>;
+  using Maker = Function<Result<std::shared_ptr<void>>()>;
 
   static Result<std::shared_ptr<Mailbox>> create() {
     auto loop = EventLoop::create();

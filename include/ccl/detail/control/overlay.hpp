@@ -1,9 +1,9 @@
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include "../../bytes.hpp"
+#include "../base/function.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -40,7 +40,7 @@ class Courier {
   virtual void dismiss(int peer) = 0;
 
   /// Ends every edge with `farewell`, and calls `done` once the peers have read it.
-  virtual void close(ByteView farewell, std::function<void()> done) = 0;
+  virtual void close(ByteView farewell, Function<void()> done) = 0;
 };
 
 }  // namespace ccl::inline v1::detail

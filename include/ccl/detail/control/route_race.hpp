@@ -2,12 +2,12 @@
 
 #include <chrono>
 #include <cstddef>
-#include <functional>
 #include <list>
 #include <optional>
 #include <string>
 #include <utility>
 
+#include "../base/function.hpp"
 #include "../os/interfaces.hpp"
 #include "dial.hpp"
 
@@ -17,7 +17,7 @@ namespace ccl::inline v1::detail {
 /// gate may admit more than one. Destroying it, which `on_done` may do, cancels it.
 class RouteRace {
  public:
-  using Done = std::function<void(Result<Descriptor>, SocketAddress route)>;
+  using Done = Function<void(Result<Descriptor>, SocketAddress route)>;
 
   [[gnu::cold]] RouteRace(EventLoop& loop, Routes routes, Key key, Bytes greeting, Done on_done)
       : loop_{loop},

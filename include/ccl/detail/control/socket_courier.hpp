@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <chrono>
-#include <functional>
 #include <list>
 #include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "../base/function.hpp"
 #include "../os/lifeline.hpp"
 #include "letters.hpp"
 #include "overlay.hpp"
@@ -56,7 +56,7 @@ class SocketCourier final : public Courier {
     for (Edge& edge : edges_) edge.dismissed = edge.dismissed || edge.peer == peer;
   }
 
-  void close(ByteView farewell, std::function<void()> done) override {
+  void close(ByteView farewell, Function<void()> done) override {
     on_closed_ = std::move(done);
     lifeline_.reset();
     send_to_all(farewell);
@@ -186,7 +186,7 @@ class SocketCourier final : public Courier {
   std::list<Edge> edges_;
   /// All that was sent to all, for a rank that dials only afterwards.
   std::vector<Bytes> news_;
-  std::function<void()> on_closed_;
+  Function<void()> on_closed_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -4,7 +4,6 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
-#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -13,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "../base/function.hpp"
 #include "control_plane.hpp"
 #include "dialler.hpp"
 #include "gate.hpp"
@@ -42,7 +42,7 @@ class Switchboard final : public SocketService {
   static constexpr std::uint64_t edge_topic = Dialler::probe_topic - 1;
   static constexpr std::uint64_t letter_topic = Dialler::probe_topic - 2;
   using ControlHandler =
-      std::function<void(int peer, std::uint64_t topic, Descriptor socket, bool dialled)>;
+      Function<void(int peer, std::uint64_t topic, Descriptor socket, bool dialled)>;
 
   explicit Switchboard(ControlPlane& control) : control_{control} {}
 
@@ -136,7 +136,7 @@ class Switchboard final : public SocketService {
   }
 
   void call(int peer, SocketKind kind, std::uint64_t topic,
-            std::function<void(Result<Descriptor>)> then) {
+            Function<void(Result<Descriptor>)> then) {
     const auto place = calls_.emplace(calls_.end());
     *place = dialler_->call(peer, kind, topic,
                             [this, place, then = std::move(then)](Result<Descriptor> socket, bool) {

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <functional>
 #include <list>
 #include <memory>
 #include <vector>
 
+#include "../base/function.hpp"
 #include "core.hpp"
 
 namespace ccl::inline v1::detail {
@@ -24,7 +24,7 @@ struct Deferred {
   Latch finished;
   DeviceJob device{};
   /// A blocking collective step, such as a split. Its error lands in `host.error`.
-  std::function<MaybeError()> errand;
+  Function<MaybeError()> errand;
 
   [[nodiscard]] Core& core() const { return **owner; }
 

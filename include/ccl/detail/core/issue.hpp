@@ -1,12 +1,12 @@
 #pragma once
 
 #include <concepts>
-#include <functional>
 #include <memory>
 #include <type_traits>
 #include <utility>
 
 #include "../../group.hpp"
+#include "../base/function.hpp"
 #include "typing.hpp"
 
 // Sends a typed call on its way: at once, into the open group, or into the background.
@@ -93,7 +93,7 @@ inline void issue_on_device(const CoreHandle& core, Arguments& given, const Fold
 
 /// Runs a blocking collective step now, or at the end of the open group.
 inline void issue_errand(const CoreHandle& core, const std::source_location& where,
-                         std::function<MaybeError(Core&)> step, bool after_failure = false) {
+                         Function<MaybeError(Core&)> step, bool after_failure = false) {
   if (!core || !*core) return raise(no_communicator());
   if (const MaybeError error = after_failure ? MaybeError{} : (*core)->failure())
     return raise(*error);

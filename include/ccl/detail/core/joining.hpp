@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <exception>
-#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -11,6 +10,7 @@
 #include "../../version.hpp"
 #include "../base/settings.hpp"
 
+#include "../base/function.hpp"
 #include "../os/identity.hpp"
 #include "../os/random.hpp"
 #include "describe.hpp"
@@ -21,15 +21,15 @@ namespace ccl::inline v1::detail {
 struct AnyBootstrap {
   int rank = 0;
   int size = 1;
-  std::function<Result<std::vector<Bytes>>(ByteView, const Config&)> exchange{};
+  Function<Result<std::vector<Bytes>>(ByteView, const Config&)> exchange{};
   /// Empty if the bootstrap has none.
-  std::function<void(const Error&, const Config&)> withdraw{};
+  Function<void(const Error&, const Config&)> withdraw{};
   /// Known to the ranks already, and so never sent.
   Key token{};
   SocketAddress root{};
   ControlSockets sockets{};
   /// If set, it can end the waits that follow the exchange.
-  std::function<MaybeError()> called_off{};
+  Function<MaybeError()> called_off{};
 };
 
 /// Takes a rank from a bootstrap to a working communicator: prepare, meet, start the control

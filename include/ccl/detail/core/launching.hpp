@@ -1,11 +1,11 @@
 #pragma once
 
-#include <functional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "../../bootstrap/in_process.hpp"
+#include "../base/function.hpp"
 #include "../control/launcher.hpp"
 #include "../os/parallel.hpp"
 #include "erasure.hpp"
@@ -52,7 +52,7 @@ Result<CoreSlot> join_launched_job(const Config& given) {
 /// Gives rank r a thread with `devices[r]` current, and calls `then(r, its core or error)` there.
 template <Transport T>
 MaybeError join_as_threads(const std::vector<int>& devices, const Config& config,
-                           const std::function<void(int, Result<CoreSlot>)>& then) {
+                           const Function<void(int, Result<CoreSlot>)>& then) {
   const int size = static_cast<int>(devices.size());
   if (size == 0) return invalid_argument("a communicator needs at least one rank");
   const std::vector<InProcessBootstrap> bootstraps = InProcessBootstrap::create(size);

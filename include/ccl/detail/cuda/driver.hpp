@@ -32,7 +32,7 @@ struct CudaDriver {
   static Result<CudaDriver> load() {
     CudaDriver driver;
     MaybeError error;
-    const auto find = [&error]<class Function>(Function& function, const char* name) {
+    const auto find = [&error]<class Pointer>(Pointer& function, const char* name) {
       constexpr unsigned cuda_12 = 12000;
       void* address = nullptr;
       const cudaError_t status =
@@ -41,7 +41,7 @@ struct CudaDriver {
         error = cuda_failure(status == cudaSuccess ? cudaErrorSymbolNotFound : status,
                              text("find ", name, " in the CUDA driver"));
       }
-      function = reinterpret_cast<Function>(address);
+      function = reinterpret_cast<Pointer>(address);
     };
     find(driver.error_string, "cuGetErrorString");
     find(driver.pointer_attributes, "cuPointerGetAttributes");

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstring>
-#include <functional>
 #include <vector>
 
+#include "../base/function.hpp"
 #include "../topo/executor_costs.hpp"
 #include "layout.hpp"
 
@@ -48,7 +48,7 @@ class ArenaLayout {
 
   /// The first contents of a rank's arena, up to `probes`. `queue_to` takes a lane and a peer.
   [[nodiscard]] Bytes image(std::byte* own, int rank, const Plan& plan, StationExtras rare,
-                            const std::function<Queue(int, int)>& queue_to) const {
+                            const Function<Queue(int, int)>& queue_to) const {
     Bytes out(probes);
     const auto put = [&out]<class T>(std::size_t table, std::size_t index, const T& value) {
       std::memcpy(out.data() + table + index * sizeof(T), &value, sizeof(T));

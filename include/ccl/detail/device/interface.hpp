@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -11,6 +10,7 @@
 #include "../../bytes.hpp"
 #include "../../result.hpp"
 #include "../../transport_context.hpp"
+#include "../base/function.hpp"
 #include "../link/network.hpp"
 #include "../schedule/call.hpp"
 #include "../topo/executor_costs.hpp"
@@ -45,7 +45,7 @@ struct DeviceJob {
 };
 
 /// Gives every rank's bytes, in rank order. All ranks must offer equally many.
-using AllGather = std::function<Result<Bytes>(ByteView)>;
+using AllGather = Function<Result<Bytes>(ByteView)>;
 
 /// What the rest of a communicator knows of its device side.
 class DeviceExecutor {

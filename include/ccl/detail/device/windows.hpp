@@ -2,10 +2,12 @@
 
 #include <array>
 #include <bit>
+#include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
 
+#include "../base/function.hpp"
 #include "setup.hpp"
 
 namespace ccl::inline v1::detail {
@@ -15,7 +17,7 @@ namespace ccl::inline v1::detail {
 class Windows {
  public:
   /// `settle` waits for this rank's kernels, which may be using the peers' buffers.
-  using Settle = std::function<void()>;
+  using Settle = Function<void()>;
 
   Windows(const DeviceFabric& fabric, TransportContext& context, bool enabled)
       : fabric_{fabric}, context_{context}, enabled_{enabled} {}

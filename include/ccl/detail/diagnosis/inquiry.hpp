@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
-#include <functional>
 #include <list>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "../base/function.hpp"
 #include "../control/control_plane.hpp"
 #include "journal.hpp"
 
@@ -67,7 +67,7 @@ class Inquiry {
   };
 
   Inquiry(ControlPlane& control, const Journals& journals, std::chrono::milliseconds timeout,
-          std::function<void()> on_answer)
+          Function<void()> on_answer)
       : control_{control},
         journals_{journals},
         timeout_{timeout},
@@ -160,7 +160,7 @@ class Inquiry {
   ControlPlane& control_;
   const Journals& journals_;
   std::chrono::milliseconds timeout_;
-  std::function<void()> on_answer_;
+  Function<void()> on_answer_;
   std::list<Contact> contacts_;
 };
 

@@ -5,12 +5,12 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <source_location>
 #include <string>
 #include <vector>
 
+#include "../base/function.hpp"
 #include "sighting.hpp"
 
 namespace ccl::inline v1::detail {
@@ -120,7 +120,7 @@ class Journals {
   }
 
  private:
-  using Visit = std::function<bool(const Sighting&, Journal::Place)>;
+  using Visit = Function<bool(const Sighting&, Journal::Place)>;
 
   void search(Activity activity, const Visit& visit) const {
     bool done = false;

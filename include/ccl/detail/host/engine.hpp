@@ -39,6 +39,7 @@ class HostEngine {
                {.largest_payload =
                     std::max(host_slice(routing.terrain, carriers), largest_reducible_element),
                 .nics = routing.nearest_nics(control_.rank())},
+               is_all_in_memory(routing.terrain, carriers),
                network},
         completed_{routing.plan.first_count} {
     for (int lane = 0; lane < routing.plan.trees(); ++lane) {
@@ -167,20 +168,25 @@ class HostEngine {
 
   void start(Line& line) {
     Call& call = line.first->call;
-    const Choice choice = chooser_.choose(call);
-    int channel = transfer_channels;
-    if (call.is_transfer()) {
-      channel = call.peer != control_.rank() && call.sends == (control_.rank() < call.peer) ? 1 : 0;
-    } else {
-      call.signature.sequence = completed_calls() + 1;
+    const bool numbered = !call.is_transfer();
+    if (numbered) call.signature.sequence = completed_calls() + 1;
+    membership_.diagnosis.journals().host.record(call.signature, numbered, call.peer, call.sends,
+                                                 call.where);
+    if (!line.operation.repeat(call, line.first->reducer)) {
+      line.operation.start(call, line.first->reducer, chooser_.choose(call), places_, links_,
+                           first_channel(call));
     }
-    membership_.diagnosis.journals().host.record(call.signature, !call.is_transfer(), call.peer,
-                                                 call.sends, call.where);
-    if (membership_.log.enabled(LogLevel::trace)) {
-      membership_.log.trace("host {}", describe(call, choice.pattern));
-    }
-    line.operation.start(call, line.first->reducer, choice, places_, links_, channel);
+    if (membership_.log.enabled(LogLevel::trace)) trace(line);
     line.started = line.moved = true;
+  }
+
+  [[nodiscard]] int first_channel(const Call& call) const {
+    if (!call.is_transfer()) return transfer_channels;
+    return call.peer != control_.rank() && call.sends == (control_.rank() < call.peer) ? 1 : 0;
+  }
+
+  [[gnu::cold]] void trace(const Line& line) const {
+    membership_.log.trace("host {}", describe(line.first->call, line.operation.pattern()));
   }
 
   static Sighting sighting(const Call& call) {

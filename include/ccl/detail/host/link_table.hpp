@@ -21,11 +21,15 @@ class LinkTable {
     Link* operator[](int peer) const { return links[static_cast<std::size_t>(peer)].get(); }
   };
 
-  LinkTable(int size, int channels, LinkSpec usual, Network& network)
+  LinkTable(int size, int channels, LinkSpec usual, bool in_memory, Network& network)
       : size_{size},
+        in_memory_{in_memory},
         usual_{std::move(usual)},
         network_{network},
         rows_(static_cast<std::size_t>(channels)) {}
+
+  /// Whether all of them are.
+  [[nodiscard]] bool in_memory() const { return in_memory_; }
 
   Row& row(int channel) {
     Row& row = rows_[static_cast<std::size_t>(channel)];
@@ -44,6 +48,7 @@ class LinkTable {
 
  private:
   int size_;
+  bool in_memory_;
 
   /// What the links have in common.
   LinkSpec usual_;

@@ -7,9 +7,11 @@
 #include <utility>
 #include <vector>
 
+#include "../os/copying.hpp"
 #include "../topo/cost_model.hpp"
 #include "link_table.hpp"
 #include "reducer.hpp"
+#include "script.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -31,29 +33,48 @@ struct Disagreement {
 /// reused from call to call, so that it stops allocating.
 class HostOperation {
  public:
-  /// Lane i runs at `places[i]`, over the links of channel `first_channel + i`. The arguments must
-  /// outlive the operation.
-  void start(const Call& call, const Reducer& reducer, const Choice& choice,
-             std::span<const Place> places, LinkTable& links, int first_channel) {
-    call_ = &call;
-    reducer_ = &reducer;
+  /// Starts a call that is like one of the latest short ones, if it is. The arguments must outlive
+  /// the operation.
+  bool repeat(const Call& call, const Reducer& reducer) {
+    const Repertoire::Entry* const known = call.parts.empty() ? repertoire_.find(call) : nullptr;
+    if (known == nullptr) return false;
+    begin(call, reducer, known->pattern, 1);
+    lanes_[0].play(known->script);
+    return true;
+  }
+
+  /// Starts any call. Lane i runs at `places[i]`, over the links of channel `first_channel + i`.
+  [[gnu::noinline]] void start(const Call& call, const Reducer& reducer, const Choice& choice,
+                               std::span<const Place> places, LinkTable& links, int first_channel) {
     rank_ = places[0].rank;
-    // Elsewhere, an element is overwritten only with what came of it having arrived.
-    const bool swaps = choice.pattern == Pattern::one_shot_all_reduce ||
-                       choice.pattern == Pattern::direct_all_to_all;
-    may_lend_ = !swaps || call.input != call.output;
-    sign(call.signature);
-    const Pattern pattern = choice.pattern;
+    const int size = places[0].size;
+    const int peers = call.is_transfer() ? 1 : size - 1;
+    if (count_of(lanes_) < choice.lanes) lanes_.resize(static_cast<std::size_t>(choice.lanes));
+    operands_.resize(static_cast<std::size_t>(peers) + 2);
+    begin(call, reducer, choice.pattern, choice.lanes);
     slicing_ = slice_call(
-        call, pattern, places[0].size,
+        call, pattern_, size,
         {choice.lanes, reducer.granule, larger<std::uint64_t>(choice.chunk, reducer.granule)});
-    operands_.resize(static_cast<std::size_t>(places[0].size) + 1);
-    lanes_.clear();
-    for (const Place& place : places.first(static_cast<std::size_t>(choice.lanes))) {
-      const int index = static_cast<int>(lanes_.size());
-      connect(call.schedule(pattern), place, links, first_channel + index);
-      lanes_.emplace_back(call.schedule(pattern), place, slicing_.rounds,
-                          links.row(first_channel + index), index);
+    const Schedule schedule = call.schedule(pattern_);
+    for (int index = 0; index < choice.lanes; ++index) {
+      const Place& place = item(places, index);
+      connect(schedule, place, links, first_channel + index);
+      Lane& lane = item(lanes_, index);
+      lane.cursor.emplace(schedule, place, slicing_.rounds);
+      lane.links = &links.row(first_channel + index);
+      lane.index = index;
+      lane.current.reserve(peers);
+    }
+    if (halted_) return;
+    streams_output_ = links.in_memory() && outgrows_cache(call, peers);
+    if (streams_output_) draft_.resize(larger<std::size_t>(draft_.size(), slicing_.slice_bytes));
+    if (choice.lanes == 1 && slicing_.rounds == 1 && call.parts.empty()) {
+      Script& script = repertoire_.add(call, pattern_, peers);
+      while (write_step(lanes_[0], script)) {
+      }
+      lanes_[0].play(script);
+    } else {
+      for (Lane& lane : used_lanes()) refill(lane);
     }
   }
 
@@ -62,21 +83,21 @@ class HostOperation {
     moved_ = false;
     if (halted_) return false;
     if (!unflushed_.empty()) flush();
-    for (Lane& lane : lanes_) {
-      while (lane.running && run_step(lane)) {
+    running_ = false;
+    for (Lane& lane : used_lanes()) {
+      while (lane.running() && !halted_ && run(lane, *lane.beat)) {
         lane.ready = 0;
-        lane.running = lane.cursor.advance();
         moved_ = true;
+        if (++lane.beat == lane.end && lane.cursor) refill(lane);
       }
-      if (halted_) break;
+      running_ = running_ || lane.running();
     }
     return moved_;
   }
 
-  [[nodiscard]] bool done() const {
-    return unflushed_.empty() && std::none_of(lanes_.begin(), lanes_.end(),
-                                              [](const Lane& lane) { return lane.running; });
-  }
+  [[nodiscard]] Pattern pattern() const { return pattern_; }
+  /// After `advance`.
+  [[nodiscard]] bool done() const { return !running_ && unflushed_.empty(); }
 
   /// Whether it has stopped for good, on an error or a disagreement.
   [[nodiscard]] bool halted() const { return halted_; }
@@ -87,8 +108,8 @@ class HostOperation {
 
   void list_blockers(std::vector<Blocker>& out) const {
     if (halted_) return;
-    for (const Lane& lane : lanes_) {
-      if (lane.running) out.push_back(lane.blocker);
+    for (const Lane& lane : std::span{lanes_.data(), lane_count_}) {
+      if (lane.running()) out.push_back(lane.blocker);
     }
     for (const Blocker& blocker : unflushed_) out.push_back(blocker);
   }
@@ -101,18 +122,66 @@ class HostOperation {
   static constexpr std::size_t fewest_lent_bytes = 4096;
 
   struct Lane {
-    Lane(Schedule schedule, const Place& place, std::int64_t rounds, const LinkTable::Row& row,
-         int number)
-        : cursor{schedule, place, rounds}, links{&row}, index{number}, running{cursor.advance()} {}
-
-    Cursor cursor;
-    const LinkTable::Row* links;
-    int index;
-    bool running;
-    /// How many of the step's peers are dealt with, or known to be ready.
+    const Beat* beat = nullptr;
+    const Beat* end = nullptr;
+    const Party* parties = nullptr;
+    /// How many of the beat's sources are known to be ready.
     int ready = 0;
     Blocker blocker{};
+    /// While there are steps that no script has yet. `current` then takes one at a time.
+    std::optional<Cursor> cursor{};
+    Script current{};
+    const LinkTable::Row* links = nullptr;
+    int index = 0;
+
+    [[nodiscard]] bool running() const { return beat != end; }
+
+    void play(const Script& script) {
+      beat = script.beats.data();
+      end = beat + script.beats.size();
+      parties = script.parties.data();
+    }
   };
+
+  std::span<Lane> used_lanes() { return {lanes_.data(), lane_count_}; }
+
+  void begin(const Call& call, const Reducer& reducer, Pattern pattern, int lanes) {
+    call_ = &call;
+    reducer_ = &reducer;
+    pattern_ = pattern;
+    lane_count_ = static_cast<std::size_t>(lanes);
+    streams_output_ = false;
+    std::memcpy(envelope_.tag.data(), &call.signature, sizeof call.signature);
+  }
+
+  bool write_step(Lane& lane, Script& script) const {
+    if (!lane.cursor) return false;
+    if (!lane.cursor->advance()) {
+      lane.cursor.reset();
+      return false;
+    }
+    ScriptWriter{call_->signature, slicing_, *lane.links, rank_, lane.index}.append(*lane.cursor,
+                                                                                    script);
+    return true;
+  }
+
+  [[gnu::noinline]] void refill(Lane& lane) const {
+    lane.current.clear();
+    while (write_step(lane, lane.current) && lane.current.beats.empty()) {
+    }
+    lane.play(lane.current);
+  }
+
+  /// Whether the output is best written past the caches. In place, it has just been read.
+  [[nodiscard]] bool outgrows_cache(const Call& call, int peers) const {
+    constexpr std::uint64_t fewest_bytes = 4 << 20;
+    if (slicing_.total < fewest_bytes) return false;
+    const bool was_read =
+        call.signature.op != OpCode::none || pattern_ == Pattern::direct_all_to_all;
+    if (was_read && call.input == call.output) return false;
+    static const std::uint64_t cache = cache_bytes();
+    return 2 * slicing_.total > cache / static_cast<std::uint64_t>(peers + 1);
+  }
 
   /// All at the start: a peer may need this end to connect before it can take its first step.
   void connect(Schedule schedule, const Place& place, LinkTable& links, int channel) {
@@ -139,160 +208,120 @@ class HostOperation {
     moved_ = std::erase_if(unflushed_, finished) != 0;
   }
 
-  bool run_step(Lane& lane) {
-    const Step& step = lane.cursor.step();
-    if (step.action == Action::fold) return fold(lane, step);
-    return step.action == Action::scatter ? scatter(lane, step) : gather(lane, step);
-  }
-
-  bool scatter(Lane& lane, const Step& step) {
-    for (; lane.ready < step.to.count(); ++lane.ready, moved_ = true) {
-      const int peer = step.to[lane.ready];
-      const Extent piece = slice(lane, peer);
-      if (!slicing_.travels(piece, lane.cursor.round())) continue;
-      if (reserve(lane, peer, piece.bytes) == nullptr) return false;
-      post(lane, peer, envelope(peer, piece.bytes, call_->weight), input(piece), may_lend_);
-    }
-    return true;
-  }
-
-  bool gather(Lane& lane, const Step& step) {
-    for (; lane.ready < step.from.count(); ++lane.ready, moved_ = true) {
-      const int peer = step.from[lane.ready];
-      const int part = slicing_.output_part(step, peer);
-      const Extent piece = slice(lane, part);
-      if (!slicing_.travels(piece, lane.cursor.round())) continue;
-      const Message message = receive(lane, peer, part, piece.bytes);
-      if (!message) return false;
-      copy(output(piece), message.payload, piece.bytes);
-      (*lane.links)[peer]->release();
-    }
-    return true;
-  }
-
-  bool fold(Lane& lane, const Step& step) {
-    const Extent piece = step.greeting ? Extent{} : slice(lane, step.part);
-    const int sources = step.from.count();
+  bool run(Lane& lane, const Beat& beat) {
+    const Party* const sources = lane.parties + beat.first_party;
+    const Party* const targets = sources + beat.sources;
     const int known_ready = lane.ready;
-    for (; lane.ready < sources; ++lane.ready, moved_ = true) {
-      if (!take_operand(lane, step, lane.ready, piece)) return false;
+    for (; lane.ready < beat.sources; ++lane.ready, moved_ = true) {
+      if (!take_operand(lane, beat, sources[lane.ready])) return false;
     }
-    std::byte* result = nullptr;
-    for (int i = 0; i < step.to.count(); ++i) {
-      result = reserve(lane, step.to[i], piece.bytes);
-      if (result == nullptr) return false;
+    std::byte* room = nullptr;
+    for (int i = 0; i < beat.targets; ++i) {
+      room = targets[i].link->reserve(beat.bytes);
+      if (room != nullptr) continue;
+      lane.blocker = {targets[i].link, targets[i].peer, Need::room};
+      return false;
     }
     // The lanes share the list of operands, so those found in an earlier turn are fetched again.
-    for (int i = 0; i < known_ready; ++i) take_operand(lane, step, i, piece);
-    if (step.load) operand(step, rank_) = {input(piece), call_->weight};
+    for (int i = 0; i < known_ready; ++i) take_operand(lane, beat, sources[i]);
+    if (beat.load) item(operands_, beat.own_position) = {input(beat), call_->weight};
 
-    Operand sent = operand(step, step.load ? rank_ : step.from[0]);
-    std::byte* const stored =
-        step.store ? output(slice(lane, slicing_.output_part(step, rank_))) : nullptr;
-    if (!step.only_moves()) {
-      if (step.store) result = stored;
-      const auto count = static_cast<std::size_t>(step.operands());
-      if (piece.bytes != 0) {
-        reducer_->run(reducer_->fold,
-                      {{operands_.data(), count}, result, piece.bytes, step.finish});
-      }
-      sent = {result, 0};
-    }
-    const Envelope& outgoing = envelope(step.part, piece.bytes, sent.weight);
-    const bool is_in_buffer = step.only_moves() ? step.load : step.store;
-    for (int i = 0; i < step.to.count(); ++i)
-      post(lane, step.to[i], outgoing, sent.data, may_lend_ && is_in_buffer);
-    if (step.store) copy(stored, sent.data, piece.bytes);
-    for (int i = 0; i < sources; ++i) (*lane.links)[step.from[i]]->release();
+    const std::byte* const result = beat.folds ? fold(beat, room) : operands_[0].data;
+    for (int i = 0; i < beat.targets; ++i) post(beat, targets[i], result);
+    if (beat.store) store(beat, result);
+    for (int i = 0; i < beat.sources; ++i) sources[i].link->release();
     return true;
   }
 
-  bool take_operand(Lane& lane, const Step& step, int index, Extent piece) {
-    const int peer = step.from[index];
-    const Message message = receive(lane, peer, step.part, piece.bytes);
-    if (message) operand(step, peer) = {message.payload, message.envelope->tag[weight_word]};
-    return static_cast<bool>(message);
-  }
-
-  Operand& operand(const Step& step, int rank) {
-    return operands_[static_cast<std::size_t>(step.position_of(rank))];
-  }
-
-  /// Changed in place: building it anew for each message would stall behind the last one's stores.
-  const Envelope& envelope(int part, std::uint64_t bytes, Weight weight) {
-    if (slicing_.pairwise()) sign(signature_of_part(call_->signature, slicing_, part));
-    if (envelope_.payload_bytes != bytes) envelope_.payload_bytes = bytes;
-    if (envelope_.tag[weight_word] != weight) envelope_.tag[weight_word] = weight;
-    return envelope_;
-  }
-
-  void sign(const Signature& call) { std::memcpy(envelope_.tag.data(), &call, sizeof call); }
-
-  /// Only a message of this very call is handed on.
-  Message receive(Lane& lane, int peer, int part, std::uint64_t bytes) {
-    Link* const link = (*lane.links)[peer];
-    const Message message = link->poll();
+  /// Only a message of this very call is taken.
+  bool take_operand(Lane& lane, const Beat& beat, const Party& source) {
+    const Message message = source.link->poll();
     if (!message) {
-      lane.blocker = {link, peer, Need::message};
-      return {};
+      lane.blocker = {source.link, source.peer, Need::message};
+      return false;
     }
-    const Envelope& expected = envelope(part, bytes, envelope_.tag[weight_word]);
     const Envelope& got = *message.envelope;
-    if (std::memcmp(&got, &expected, sizeof(Signature)) == 0 && got.payload_bytes == bytes) {
-      return message;
+    if (got.tag[0] != beat.count || got.tag[1] != envelope_.tag[1] ||
+        got.tag[2] != envelope_.tag[2] || got.payload_bytes != beat.bytes) {
+      disagree(beat, source.peer, got);
+      return false;
     }
-    const auto signature = [](const Envelope& of) {
-      return load_unaligned<Signature>(reinterpret_cast<const std::byte*>(&of));
-    };
-    disagreement_ = {signature(expected), peer, signature(got)};
+    item(operands_, source.position) = {message.payload, got.tag[weight_word]};
+    return true;
+  }
+
+  [[gnu::cold]] void disagree(const Beat& beat, int peer, const Envelope& got) {
+    Signature own = call_->signature;
+    own.count = beat.count;
+    disagreement_ = {own, peer,
+                     load_unaligned<Signature>(reinterpret_cast<const std::byte*>(&got))};
     halted_ = true;
-    return {};
   }
 
-  static std::byte* reserve(Lane& lane, int peer, std::uint64_t bytes) {
-    Link* const link = (*lane.links)[peer];
-    std::byte* const room = link->reserve(bytes);
-    if (room == nullptr) lane.blocker = {link, peer, Need::room};
-    return room;
+  /// Returns where the result is: `room` unless it is stored.
+  const std::byte* fold(const Beat& beat, std::byte* room) {
+    std::byte* result = room;
+    if (beat.store) result = streams_output_ ? draft_.data() : output(beat);
+    const auto count = static_cast<std::size_t>(beat.sources + (beat.load ? 1 : 0));
+    if (beat.bytes != 0)
+      reducer_->run(reducer_->fold, {{operands_.data(), count}, result, beat.bytes, beat.finish});
+    return result;
   }
 
-  void post(const Lane& lane, int peer, const Envelope& outgoing, const std::byte* payload,
-            bool stays) {
-    Link* const link = (*lane.links)[peer];
-    const bool lends = stays && outgoing.payload_bytes >= fewest_lent_bytes;
-    if (lends ? link->lend(outgoing, payload) : link->post(outgoing, payload)) return;
-    const auto same = [link](const Blocker& blocker) { return blocker.link == link; };
-    if (std::none_of(unflushed_.begin(), unflushed_.end(), same)) {
-      unflushed_.push_back({link, peer, Need::flush});
+  void post(const Beat& beat, const Party& target, const std::byte* payload) {
+    envelope_.tag[0] = beat.count;
+    envelope_.tag[weight_word] = beat.folds ? 0 : operands_[0].weight;
+    envelope_.payload_bytes = beat.bytes;
+    const bool lends = beat.bytes >= fewest_lent_bytes && stays(beat);
+    if (!(lends ? target.link->lend(envelope_, payload) : target.link->post(envelope_, payload)))
+      await_flush(target);
+  }
+
+  /// Whether what a beat sends is in the user's buffers, and stays as it is until it has arrived.
+  [[nodiscard]] bool stays(const Beat& beat) const {
+    // Elsewhere, an element is overwritten only with what came of it having arrived.
+    const bool swaps =
+        pattern_ == Pattern::one_shot_all_reduce || pattern_ == Pattern::direct_all_to_all;
+    if (swaps && call_->input == call_->output) return false;
+    return beat.folds ? beat.store && !streams_output_ : beat.load;
+  }
+
+  [[gnu::noinline]] void await_flush(const Party& target) {
+    for (const Blocker& blocker : unflushed_) {
+      if (blocker.link == target.link) return;
     }
+    unflushed_.push_back({target.link, target.peer, Need::flush});
   }
 
-  [[nodiscard]] Extent slice(const Lane& lane, int part) const {
-    return slicing_.slice(part, lane.index, lane.cursor.round());
+  void store(const Beat& beat, const std::byte* result) const {
+    if (result == output(beat) || beat.bytes == 0) return;
+    if (streams_output_) return copy_streaming(output(beat), result, beat.bytes);
+    copy_cached(output(beat), result, beat.bytes);
   }
 
-  [[nodiscard]] const std::byte* input(Extent piece) const {
-    return reinterpret_cast<const std::byte*>(call_->input + piece.offset);
+  [[nodiscard]] const std::byte* input(const Beat& beat) const {
+    return reinterpret_cast<const std::byte*>(call_->input + beat.input_offset);
   }
-
-  [[nodiscard]] std::byte* output(Extent piece) const {
-    return reinterpret_cast<std::byte*>(call_->output + piece.offset);
-  }
-
-  static void copy(std::byte* to, const std::byte* from, std::uint64_t bytes) {
-    if (to != from && bytes != 0) std::memcpy(to, from, bytes);
+  [[nodiscard]] std::byte* output(const Beat& beat) const {
+    return reinterpret_cast<std::byte*>(call_->output + beat.output_offset);
   }
 
   const Call* call_ = nullptr;
   const Reducer* reducer_ = nullptr;
+  Pattern pattern_{};
   int rank_ = 0;
   Slicing slicing_;
   Envelope envelope_;
+  Repertoire repertoire_;
   std::vector<Lane> lanes_;
+  std::size_t lane_count_ = 0;
   std::vector<Operand> operands_;
+  /// Where a result is folded that is then streamed to the output.
+  Bytes draft_;
   /// Links that are still connecting or sending.
   std::vector<Blocker> unflushed_;
-  bool may_lend_ = false;
+  bool streams_output_ = false;
+  bool running_ = false;
   bool moved_ = false;
   bool halted_ = false;
   MaybeError error_;

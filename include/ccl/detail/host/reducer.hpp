@@ -73,30 +73,65 @@ template <class Fold>
   std::memcpy(task.result + offset, &result, sizeof result);
 }
 
-/// Loops of a fixed length over a local array, which compilers vectorise even at -O2.
-template <std::size_t Count, class Fold>
-[[gnu::always_inline]] inline void fold_block(const Fold& fold, const FoldTask& task,
-                                              std::size_t offset) {
+// A result may be an operand, but each element is read before it is written.
+#if defined(__clang__)
+#define CCL_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define CCL_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+/// Adds `next` to running totals over `count` elements from `offset`. The totals come from the
+/// first operand or else from `totals`, and go to the result or else to `totals`. The inner loop
+/// has a fixed length, so compilers vectorise it even at -O2.
+template <std::size_t Width, bool First, bool Last, bool Finish, class Fold>
+[[gnu::always_inline]] inline void fold_pass(const Fold& fold, const FoldTask& task,
+                                             const Operand next, std::size_t offset,
+                                             std::size_t count,
+                                             typename Fold::Accumulator* totals) {
   using Value = typename Fold::Value;
-  typename Fold::Accumulator totals[Count];
   const Operand first = task.operands[0];
-  for (std::size_t i = 0; i < Count; ++i) {
-    totals[i] =
-        fold.lift(load_unaligned<Value>(first.data + offset + i * sizeof(Value)), first.weight);
-  }
-  for (const Operand next : task.operands.subspan(1)) {
-    for (std::size_t i = 0; i < Count; ++i) {
-      const auto value = load_unaligned<Value>(next.data + offset + i * sizeof(Value));
-      totals[i] = combine_on_host(fold, totals[i], fold.lift(value, next.weight));
+  std::byte* const result = task.result;
+  for (std::size_t start = 0; start < count; start += Width, totals += First && Last ? 0 : Width) {
+    const std::size_t base = offset + start * sizeof(Value);
+    CCL_INDEPENDENT
+    for (std::size_t i = 0; i < Width; ++i) {
+      const std::size_t at = base + i * sizeof(Value);
+      const auto total = combine_on_host(
+          fold, First ? fold.lift(load_unaligned<Value>(first.data + at), first.weight) : totals[i],
+          fold.lift(load_unaligned<Value>(next.data + at), next.weight));
+      if constexpr (Last) {
+        const Value rounded = Finish ? fold.finish(total) : fold.lower(total);
+        std::memcpy(result + at, &rounded, sizeof rounded);
+      } else {
+        totals[i] = total;
+      }
     }
   }
-  Value results[Count];
-  if (task.finish) {
-    for (std::size_t i = 0; i < Count; ++i) results[i] = fold.finish(totals[i]);
-  } else {
-    for (std::size_t i = 0; i < Count; ++i) results[i] = fold.lower(totals[i]);
+}
+
+#undef CCL_INDEPENDENT
+
+/// Folds the whole vectors of two or more operands, and returns where they end.
+template <std::size_t Width, bool Finish, class Fold>
+[[gnu::always_inline]] inline std::size_t fold_vectors(const Fold& fold, const FoldTask& task) {
+  constexpr std::size_t size = sizeof(typename Fold::Value);
+  // Short enough that loads from several operands are in flight together.
+  constexpr std::size_t block = 8 * Width;
+  const std::size_t count = task.bytes / size / Width * Width;
+  const std::size_t last = task.operands.size() - 1;
+  alignas(64) typename Fold::Accumulator totals[block];
+  if (last == 1)
+    fold_pass<Width, true, true, Finish>(fold, task, task.operands[1], 0, count, totals);
+  for (std::size_t done = 0; last > 1 && done < count; done += block) {
+    const std::size_t now = smaller(block, count - done);
+    fold_pass<Width, true, false, false>(fold, task, task.operands[1], done * size, now, totals);
+    for (std::size_t i = 2; i < last; ++i) {
+      fold_pass<Width, false, false, false>(fold, task, task.operands[i], done * size, now, totals);
+    }
+    fold_pass<Width, false, true, Finish>(fold, task, task.operands[last], done * size, now,
+                                          totals);
   }
-  std::memcpy(task.result + offset, results, sizeof results);
+  return count * size;
 }
 
 template <class Fold, std::size_t VectorBytes>
@@ -108,8 +143,11 @@ template <class Fold, std::size_t VectorBytes>
   const FoldTask task = shared_task;
   std::size_t offset = 0;
   if constexpr (std::is_trivial_v<Value> && VectorBytes % sizeof(Value) == 0) {
-    for (; offset + VectorBytes <= task.bytes; offset += VectorBytes) {
-      fold_block<VectorBytes / sizeof(Value)>(fold, task, offset);
+    constexpr std::size_t width = VectorBytes / sizeof(Value);
+    if (task.bytes >= VectorBytes && task.operands.size() > 1) {
+      offset = is_mean_fold<Fold> && task.finish
+                   ? fold_vectors<width, is_mean_fold<Fold>>(fold, task)
+                   : fold_vectors<width, false>(fold, task);
     }
   }
   for (; offset < task.bytes; offset += sizeof(Value)) fold_element(fold, task, offset);

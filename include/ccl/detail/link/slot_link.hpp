@@ -8,6 +8,7 @@
 
 #include "../../link.hpp"
 #include "../base/host_device.hpp"
+#include "slot_filler.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -30,20 +31,21 @@ class SlotLink : public Link {
       acknowledged_ = outbound_->released.load(std::memory_order_acquire) + first_count_;
       if (sent_ - acknowledged_ == slots) return nullptr;
     }
-    return payload_of(slot(outbound_, sent_), bytes);
+    return filler_.streams(bytes) ? draft() : payload_of(slot(outbound_, sent_), bytes);
   }
 
   bool post(const Envelope& envelope, const std::byte* payload) final {
     Slot& target = slot(outbound_, sent_);
     std::byte* const room = payload_of(target, envelope.payload_bytes);
     if (payload != room && envelope.payload_bytes != 0) {
-      std::memcpy(room, payload, envelope.payload_bytes);
+      filler_.copy(room, payload, envelope.payload_bytes);
     }
     target.envelope = envelope;
     target.acknowledged = received_;
     // Release: publishes the message, and this rank's reading of all that it acknowledges.
     target.stamp.store(stamp_of(sent_++), std::memory_order_release);
     wake_if(outbound_->reader_asleep);
+    claim_next_slot(envelope.payload_bytes);
     return true;
   }
 
@@ -75,7 +77,7 @@ class SlotLink : public Link {
   /// twice.
   void attach(std::byte* memory, int outbound_side, int inbound_side) {
     const auto ring = [&](int side) {
-      const std::size_t bytes = sizeof(Ring) + slots * slot_bytes_;
+      const std::size_t bytes = sizeof(Ring) + (slots + 1) * slot_bytes_;
       return reinterpret_cast<Ring*>(memory + static_cast<std::size_t>(side) * bytes);
     };
     outbound_ = ring(outbound_side);
@@ -128,7 +130,7 @@ class SlotLink : public Link {
     return round_up(sizeof(Slot) + largest_payload, alignof(Ring));
   }
   static std::size_t ring_bytes(std::size_t largest_payload) {
-    return sizeof(Ring) + slots * slot_bytes(largest_payload);
+    return sizeof(Ring) + (slots + 1) * slot_bytes(largest_payload);
   }
 
   /// Never zero, and never equal to the stamp that the slot had before.
@@ -144,6 +146,23 @@ class SlotLink : public Link {
                                               : reinterpret_cast<std::byte*>(&slot + 1);
   }
 
+  /// After the slots: where the sender builds a payload that is then streamed into one.
+  [[nodiscard]] std::byte* draft() const {
+    return reinterpret_cast<std::byte*>(outbound_ + 1) + slots * slot_bytes_;
+  }
+
+  /// The next message is likely to be like the last. Its lines can come back from the reader's
+  /// cache while this rank waits for an answer.
+  void claim_next_slot(std::size_t bytes) const {
+    constexpr std::size_t most_bytes = 2048;
+    if (bytes > most_bytes || sent_ - acknowledged_ == slots) return;
+    Slot& next = slot(outbound_, sent_);
+    prefetch_for_writing(&next);
+    if (bytes <= sizeof next.small_payload) return;
+    for (std::size_t offset = 0; offset < bytes; offset += cache_line)
+      prefetch_for_writing(payload_of(next, bytes) + offset);
+  }
+
   void wake_if(std::atomic<std::uint32_t>& asleep) {
     if (asleep.load(std::memory_order_relaxed) == 0) return;
     asleep.store(0, std::memory_order_relaxed);
@@ -157,6 +176,7 @@ class SlotLink : public Link {
   std::uint32_t sent_ = first_count_;
   std::uint32_t acknowledged_ = first_count_;
   std::uint32_t received_ = first_count_;
+  SlotFiller filler_;
 };
 
 }  // namespace ccl::inline v1::detail

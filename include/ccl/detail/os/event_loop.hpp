@@ -8,7 +8,6 @@
 #include <cerrno>
 #include <chrono>
 #include <cstdint>
-#include <functional>
 #include <limits>
 #include <list>
 #include <memory>
@@ -18,6 +17,7 @@
 
 #include "../../result.hpp"
 #include "../base/deadline.hpp"
+#include "../base/function.hpp"
 #include "../base/text.hpp"
 #include "descriptor.hpp"
 #include "fork_guard.hpp"
@@ -67,7 +67,7 @@ class EventLoop {
     return {std::move(loop)};
   }
 
-  [[gnu::noinline]] void post(std::function<void()> task) {
+  [[gnu::noinline]] void post(Function<void()> task) {
     const std::lock_guard lock{mutex_};
     posted_.push_back({0, {}, std::move(task)});
     ring();
@@ -95,7 +95,7 @@ class EventLoop {
   /// Level-triggered. A new watch of a descriptor replaces the old one. If the kernel has no room
   /// for it, the callback gets EPOLLERR once.
   [[nodiscard, gnu::noinline]] Watch watch(int fd, std::uint32_t events,
-                                           std::function<void(std::uint32_t)> callback) {
+                                           Function<void(std::uint32_t)> callback) {
     const std::uint64_t ticket = next_ticket(static_cast<std::uint32_t>(fd));
     const auto index = static_cast<std::size_t>(fd);
     if (index >= watchers_.size()) watchers_.resize(index + 1);
@@ -111,25 +111,25 @@ class EventLoop {
 
   /// Calls back once. A delay of zero means on the loop's next turn.
   [[nodiscard, gnu::noinline]] Timer after(std::chrono::milliseconds delay,
-                                           std::function<void()> callback) {
+                                           Function<void()> callback) {
     const Clock::time_point due = delay.count() > 0 ? deadline_after(delay) : Clock::now();
     return add_timer(due, {}, std::move(callback));
   }
 
   /// Calls back at intervals, and allocates nothing meanwhile.
-  [[nodiscard]] Timer every(std::chrono::milliseconds interval, std::function<void()> callback) {
+  [[nodiscard]] Timer every(std::chrono::milliseconds interval, Function<void()> callback) {
     return add_timer(Clock::now() + interval, interval, std::move(callback));
   }
 
  private:
   struct Watcher {
     std::uint64_t ticket = 0;
-    std::function<void(std::uint32_t)> callback;
+    Function<void(std::uint32_t)> callback;
   };
   struct Task {
     std::uint64_t ticket;
     Clock::time_point due;
-    std::function<void()> callback;
+    Function<void()> callback;
     std::chrono::milliseconds interval{};
   };
 
@@ -178,7 +178,7 @@ class EventLoop {
     }
     const auto fd = static_cast<std::uint32_t>(ticket);
     if (watchers_[fd].ticket != ticket) return;
-    std::function<void(std::uint32_t)> callback;
+    Function<void(std::uint32_t)> callback;
     callback.swap(watchers_[fd].callback);
     callback(events);
     if (watchers_[fd].ticket == ticket) callback.swap(watchers_[fd].callback);
@@ -191,7 +191,7 @@ class EventLoop {
   }
 
   [[gnu::noinline]] Timer add_timer(Clock::time_point due, std::chrono::milliseconds interval,
-                                    std::function<void()> callback) {
+                                    Function<void()> callback) {
     const std::uint64_t ticket = next_ticket(no_descriptor);
     timers_.insert(timer_after(due), {ticket, due, std::move(callback), interval});
     return {this, ticket};

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <functional>
 #include <list>
 #include <memory>
 #include <utility>
 #include <vector>
 
+#include "../base/function.hpp"
 #include "fork_guard.hpp"
 #include "latch.hpp"
 
@@ -15,7 +15,7 @@ namespace ccl::inline v1::detail {
 class ExitHook {
  public:
   /// It must not block. The exit waits for the latch that it returns.
-  using Action = std::function<std::shared_ptr<Latch>()>;
+  using Action = Function<std::shared_ptr<Latch>()>;
 
   explicit ExitHook(Action action) : action_{std::move(action)} {
     const auto lock = hooks_.watch.hold();

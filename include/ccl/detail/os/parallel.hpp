@@ -1,10 +1,10 @@
 #pragma once
 
 #include <csignal>
-#include <functional>
 #include <list>
 #include <utility>
 
+#include "../base/function.hpp"
 #include "latch.hpp"
 #include "thread.hpp"
 
@@ -12,7 +12,7 @@ namespace ccl::inline v1::detail {
 
 /// Runs `body(0)` to `body(count - 1)` on a thread each, with the caller's signal mask. They may
 /// wait for each other, so if one thread cannot be started, none runs.
-inline MaybeError run_in_parallel(int count, const std::function<void(int)>& body) {
+inline MaybeError run_in_parallel(int count, const Function<void(int)>& body) {
   sigset_t mask;
   ::pthread_sigmask(SIG_SETMASK, nullptr, &mask);
   MaybeError error;

@@ -3,12 +3,12 @@
 #include <pthread.h>
 
 #include <csignal>
-#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
 
 #include "../../result.hpp"
+#include "../base/function.hpp"
 #include "../base/text.hpp"
 #include "fork_guard.hpp"
 
@@ -33,7 +33,7 @@ class Thread {
   }
 
   /// Debuggers show the first 15 characters of `name`.
-  [[gnu::cold]] static Result<Thread> start(const char* name, std::function<void()> body) {
+  [[gnu::cold]] static Result<Thread> start(const char* name, Function<void()> body) {
     auto task = std::make_unique<Task>();
     task->name = std::string_view{name}.substr(0, 15);
     task->body = std::move(body);
@@ -62,7 +62,7 @@ class Thread {
  private:
   struct Task {
     std::string name;
-    std::function<void()> body;
+    Function<void()> body;
   };
 
   static void* enter(void* argument) {

@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <functional>
 #include <memory>
 
+#include "../base/function.hpp"
 #include "../os/library.hpp"
 #include "lines.hpp"
 
@@ -42,7 +42,7 @@ struct GdrcopyApi {
 class GdrcopyMapping {
  public:
   /// Copies from the device in the usual way.
-  using ReadBack = std::function<MaybeError(void* to, const void* from, std::size_t bytes)>;
+  using ReadBack = Function<MaybeError(void* to, const void* from, std::size_t bytes)>;
 
   /// The memory is whole pages of the GPU, and its first bytes are left as zeros by a test.
   [[gnu::cold]] static Result<std::unique_ptr<GdrcopyMapping>> create(const GdrcopyApi& api,

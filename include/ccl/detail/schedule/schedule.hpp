@@ -52,7 +52,7 @@ struct Schedule {
   /// Or the peer of a transfer.
   int root = -1;
 
-  [[nodiscard]] CCL_HOST_DEVICE constexpr Program at(const Place& place, int index) const {
+  [[nodiscard]] CCL_HOST_DEVICE_LARGE constexpr Program at(const Place& place, int index) const {
     switch (pattern) {
       case Pattern::one_shot_all_reduce:
         return one_shot_all_reduce(place, index);
@@ -127,7 +127,7 @@ class Cursor {
       : schedule_{schedule}, place_{&place}, rounds_{rounds}, only_pass_{only_pass} {}
 
   /// Moves to the first step, or the next. Returns false when there is none.
-  CCL_HOST_DEVICE constexpr bool advance() {
+  CCL_HOST_DEVICE_LARGE constexpr bool advance() {
     do {
       if (++index_ == current_.steps) {
         // With one round there is nothing to overlap, and the steps simply run in order.

@@ -16,9 +16,13 @@ struct Carriers {
   bool fast_network = false;
 };
 
+constexpr bool is_all_in_memory(const Terrain& terrain, Carriers carriers) {
+  return terrain.nodes == 1 && carriers.memory_within_nodes;
+}
+
 /// A slice in memory is small enough to be still in the cache when it is read.
 constexpr std::size_t host_slice(const Terrain& terrain, Carriers carriers) {
-  return terrain.nodes == 1 && carriers.memory_within_nodes ? 32 << 10 : 256 << 10;
+  return is_all_in_memory(terrain, carriers) ? 32 << 10 : 256 << 10;
 }
 
 constexpr ExecutorCosts host_costs(const Terrain& terrain, Carriers carriers) {
@@ -30,7 +34,8 @@ constexpr ExecutorCosts host_costs(const Terrain& terrain, Carriers carriers) {
                    .network_message = fast ? 200U : 5000U,
                    .lane_bandwidth = 8000,
                    .lane_bytes = terrain.nodes == 1 ? 2048U : 32'768U,
-                   .largest_chunk = host_slice(terrain, carriers)},
+                   .largest_chunk = host_slice(terrain, carriers),
+                   .one_way_chunks = is_all_in_memory(terrain, carriers) ? 4U : 1U},
           .most_direct_ranks = 16,
           .all_by_network = !carriers.memory_within_nodes,
           .network_bandwidth = fast ? 8000U : 2500U,

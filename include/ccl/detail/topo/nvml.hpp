@@ -112,8 +112,8 @@ class NvmlReader {
 
   explicit NvmlReader(const Nvml& nvml) : nvml_{nvml} {}
 
-  template <class Function, class... Arguments>
-  static bool ask(Function* function, Arguments... arguments) {
+  template <class Pointer, class... Arguments>
+  static bool ask(Pointer* function, Arguments... arguments) {
     return function != nullptr && function(arguments...) == 0;
   }
 

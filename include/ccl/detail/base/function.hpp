@@ -1,0 +1,103 @@
+#pragma once
+
+#include <cstddef>
+#include <new>
+#include <type_traits>
+#include <utility>
+
+namespace ccl::inline v1::detail {
+
+/// The part of a Function that does not depend on its signature.
+class CallableStorage {
+ public:
+  CallableStorage() = default;
+  CallableStorage(const CallableStorage& other) : room_{other.room_}, manage_{other.manage_} {
+    if (manage_ != nullptr) room_.boxed = manage_(room_.boxed, Order::copy);
+  }
+  CallableStorage(CallableStorage&& other) noexcept : room_{other.room_}, manage_{other.manage_} {
+    other.manage_ = nullptr;
+  }
+  CallableStorage& operator=(const CallableStorage&) = delete;
+  ~CallableStorage() {
+    if (manage_ != nullptr) manage_(room_.boxed, Order::destroy);
+  }
+
+ protected:
+  enum class Order { copy, destroy };
+  union Room {
+    void* boxed;
+    std::byte in_place[3 * sizeof(void*)];
+  };
+
+  template <class Callable>
+  static constexpr bool fits =
+      sizeof(Callable) <= sizeof(Room) && alignof(Callable) <= alignof(Room) &&
+      __is_trivially_copyable(Callable);
+
+  template <class Callable>
+  static void* manage(void* boxed, Order order) {
+    if (order == Order::copy) return new Callable{*static_cast<const Callable*>(boxed)};
+    delete static_cast<Callable*>(boxed);
+    return nullptr;
+  }
+
+  Room room_{};
+  /// Null unless the callable is boxed.
+  void* (*manage_)(void*, Order) = nullptr;
+};
+
+template <class Signature>
+class Function;
+
+/// Like std::function, for callables that do not change themselves. Each lambda compiles to one
+/// function here and to a dozen there, which in every user's build adds up to seconds.
+template <class Returned, class... Arguments>
+class Function<Returned(Arguments...)> : CallableStorage {
+ public:
+  Function() = default;
+  template <class Callable>
+    requires(!__is_same(Callable, Function))
+  Function(Callable callable) {
+    if constexpr (fits<Callable>) {
+      ::new (static_cast<void*>(&room_)) Callable{callable};
+    } else {
+      room_.boxed = new Callable{static_cast<Callable&&>(callable)};
+      manage_ = &manage<Callable>;
+    }
+    call_ = &call<Callable>;
+  }
+  Function(const Function&) = default;
+  Function(Function&& other) noexcept
+      : CallableStorage{static_cast<CallableStorage&&>(other)}, call_{other.call_} {
+    other.call_ = nullptr;
+  }
+  Function& operator=(Function other) noexcept {
+    swap(other);
+    return *this;
+  }
+  ~Function() = default;
+
+  explicit operator bool() const noexcept { return call_ != nullptr; }
+  Returned operator()(Arguments... arguments) const {
+    return call_(room_, static_cast<Arguments&&>(arguments)...);
+  }
+
+  void swap(Function& other) noexcept {
+    std::swap(room_, other.room_);
+    std::swap(manage_, other.manage_);
+    const auto own = call_;
+    call_ = other.call_;
+    other.call_ = own;
+  }
+
+ private:
+  template <class Callable>
+  static Returned call(const Room& room, Arguments&&... arguments) {
+    const void* const place = fits<Callable> ? &room : room.boxed;
+    return (*static_cast<const Callable*>(place))(static_cast<Arguments&&>(arguments)...);
+  }
+
+  Returned (*call_)(const Room&, Arguments&&...) = nullptr;
+};
+
+}  // namespace ccl::inline v1::detail
