@@ -1,6 +1,7 @@
 # One line a file. tests/structure fails if a *_test file is missing here.
 host_tests = files(
   'address_test.cpp',
+  'arguments_test.cpp',
   'bootstrap_test.cpp',
   'calls_test.cpp',
   'connection_test.cpp',
@@ -16,11 +17,13 @@ host_tests = files(
   'property_test.cpp',
   'rendezvous_test.cpp',
   'settings_test.cpp',
+  'transfers_test.cpp',
   'transport_test.cpp',
   'unique_id_test.cpp',
 )
 # These check arithmetic and pure functions, in which ThreadSanitizer has nothing to find.
 pure_tests = files(
+  'copying_test.cpp',
   'discovery_test.cpp',
   'gpu_direct_test.cpp',
   'numerics_test.cpp',
@@ -28,6 +31,7 @@ pure_tests = files(
   'schedule_test.cpp',
   'siphash_test.cpp',
   'topology_file_test.cpp',
+  'vocabulary_test.cpp',
 )
 gpu_tests = files(
   'gpu/calls_test.cu',

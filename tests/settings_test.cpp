@@ -306,3 +306,16 @@ TEST_CASE("a warning is logged once, however often settings are resolved", "[set
 }
 
 }  // namespace
+
+TEST_CASE("a chunk size is a power of two within its range, in bytes or with a unit") {
+  for (const char* words : {"65536", "0x10000", "64K", "64 k", "64KiB"}) {
+    CHECK(accepted(merge({}, {{"CCL_HOST_CHUNK_SIZE", words}})).config.host_chunk_size == 65536);
+  }
+  CHECK(accepted(merge({}, {{"CCL_DEVICE_CHUNK_SIZE", "4M"}})).config.device_chunk_size == 4 << 20);
+  for (const char* words : {"0", "2K", "512K", "5000", "64KK", "K", "-4096", "2147483647M"}) {
+    CAPTURE(words);
+    CHECK(refusal(merge({}, {{"CCL_HOST_CHUNK_SIZE", words}})).find("from 4K to 256K") !=
+          std::string::npos);
+  }
+  CHECK(refusal(merge({.device_chunk_size = 4096}, {})).find("from 8K to 4M") != std::string::npos);
+}

@@ -221,7 +221,9 @@ class Communicator {
     Communicator child;
     child.core_ = std::make_shared<detail::CoreSlot>();
     detail::issue_errand(core_, where, [color, key, slot = child.core_](detail::Core& parent) {
-      return detail::split_into<T>(*slot, parent, color, key);
+      return detail::beget<T>(*slot, parent, [&](auto transport) {
+        return detail::Split::run(parent, color, key, transport);
+      });
     });
     return child;
   }
@@ -234,7 +236,9 @@ class Communicator {
     Communicator child;
     child.core_ = std::make_shared<detail::CoreSlot>();
     const auto step = [excluded, slot = child.core_](detail::Core& parent) {
-      return detail::shrink_into<T>(*slot, parent, excluded);
+      return detail::beget<T>(*slot, parent, [&](auto transport) {
+        return detail::Shrink::run(parent, excluded, transport);
+      });
     };
     detail::issue_errand(core_, {}, step, true);
     return child;
@@ -251,7 +255,7 @@ class Communicator {
         return own.register_buffer(bytes, *state);
       });
     }
-    return Registration{state};
+    return detail::RegistrationAccess::make(state);
   }
 
   /// Fails the communicator on every rank, and ends the calls that wait. Any thread.

@@ -7,12 +7,16 @@
 
 namespace ccl::inline v1 {
 
+namespace detail {
+struct RegistrationAccess;
+}  // namespace detail
+
 /// Keeps a buffer registered with a communicator. Destroy it before the buffer is freed, and after
 /// the last replay of any graph that was captured with it.
 class CCL_NODISCARD_CLASS Registration {
  public:
   Registration() = default;
-  explicit Registration(std::shared_ptr<void> state) : state_{std::move(state)} {}
+
   Registration(Registration&&) noexcept = default;
   Registration& operator=(Registration&&) noexcept = default;
   ~Registration() = default;
@@ -21,7 +25,17 @@ class CCL_NODISCARD_CLASS Registration {
   explicit operator bool() const noexcept { return state_ != nullptr; }
 
  private:
+  friend detail::RegistrationAccess;
+
   std::shared_ptr<void> state_;
+};
+
+struct detail::RegistrationAccess {
+  static Registration make(std::shared_ptr<void> state) {
+    Registration made;
+    made.state_ = std::move(state);
+    return made;
+  }
 };
 
 }  // namespace ccl::inline v1

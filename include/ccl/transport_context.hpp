@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "config.hpp"
-#include "detail/base/function.hpp"
+
 #include "detail/control/membership.hpp"
 #include "link.hpp"
 #include "peer.hpp"
@@ -55,10 +55,10 @@ class TransportContext {
     return membership_->switchboard().take(peer, topic);
   }
 
-  /// Gives two ranks of one process the same object. Whichever asks first makes it.
-  template <class T>
-  Result<std::shared_ptr<T>> share(int peer, std::uint64_t topic,
-                                   const detail::Function<Result<std::shared_ptr<T>>()>& make) {
+  /// Gives two ranks of one process the same object. Whichever asks first calls `make`, which
+  /// returns a `std::shared_ptr<T>` or a Result of one.
+  template <class T, class Make>
+  Result<std::shared_ptr<T>> share(int peer, std::uint64_t topic, Make make) {
     const auto erased = [&]() -> Result<std::shared_ptr<void>> {
       Result<std::shared_ptr<T>> made = make();
       if (!made) return made.error();
@@ -85,8 +85,10 @@ class TransportContext {
 
   /// Sleeps until `ready`, which is asked about once a millisecond, or until the communicator
   /// fails or `peer` has taken longer than the timeout. Not for links, which never block.
-  MaybeError await(int peer, const detail::Function<bool()>& ready) {
-    return membership_->agreement.await(peer, ready, std::chrono::milliseconds{1});
+  template <class Ready>
+  MaybeError await(int peer, Ready ready) {
+    return membership_->agreement.await(
+        peer, [&ready] { return ready(); }, std::chrono::milliseconds{1});
   }
 
  private:

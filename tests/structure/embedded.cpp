@@ -1,27 +1,80 @@
 // Built with -fno-exceptions -fno-rtti -DCCL_NO_ENV -DCCL_NO_LOG, and without fmt.
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <ccl/ccl.hpp>
+#include <chrono>
 #include <cstdio>
+#include <cstdlib>
+#include <thread>
 #include <vector>
 
 #if defined(CCL_NO_LOG) && defined(FMT_VERSION)
 #error "CCL_NO_LOG must leave fmt out"
 #endif
 
+static thread_local std::size_t allocations = 0;
+
+void* operator new(std::size_t bytes) {
+  ++allocations;
+  return std::malloc(bytes);  // NOLINT(*-no-malloc)
+}
+void operator delete(void* memory) noexcept { std::free(memory); }  // NOLINT(*-no-malloc)
+void operator delete(void* memory, std::size_t /*bytes*/) noexcept { operator delete(memory); }
+
 namespace {
+
+using namespace std::chrono_literals;
+using Comm = ccl::Communicator<ccl::InProcess>;
 
 constexpr int ranks = 3;
 std::atomic<int> invalid_arguments{0};
 std::atomic<int> other_errors{0};
 std::atomic<int> correct_sums{0};
+std::atomic<int> allocating_ranks{0};
 
 void count_error(const ccl::Error& error) {
   ++(error.code() == ccl::Errc::invalid_argument ? invalid_arguments : other_errors);
 }
 
-void run_rank(ccl::Communicator<>& comm) {
+/// Whether blocking calls allocate nothing from their second use on, also when they have to sleep.
+bool stops_allocating(Comm& comm) {
+  std::vector<int> whole(ranks * 5000UL);
+  std::vector<int> other(whole.size());
+  const std::array<std::size_t, ranks> ones{1, 1, 1};
+  int clean_tours = 0;
+  for (int turn = 0; turn < 30; ++turn) {
+    const auto start = std::chrono::steady_clock::now();
+    const std::size_t before = allocations;
+    for (const std::size_t count : {1U, 300U, 5000U}) {
+      if (turn % 10 == 2 + comm.rank()) std::this_thread::sleep_for(3ms);
+      const std::span all{whole.data(), ranks * count};
+      const std::span part{other.data(), count};
+      comm.all_reduce(all, ccl::sum);
+      comm.reduce(all, all, ccl::sum, 1);
+      comm.broadcast(all, 2);
+      comm.all_gather(part, all);
+      comm.gather(part, all, 0);
+      comm.reduce_scatter(all, part, ccl::sum);
+      comm.scatter(all, part, 0);
+      comm.all_to_all(all, all);
+      comm.all_gather_v(part.first(1), all.first(ranks), ones);
+      comm.all_to_all_v(all.first(ranks), ones, all.first(ranks), ones);
+      comm.barrier();
+      if (comm.rank() == 0) comm.send(part, 1);
+      if (comm.rank() == 1) comm.recv(part, 0);
+    }
+    // A wait of 100 ms is looked into, and that does allocate.
+    if (turn == 0 || std::chrono::steady_clock::now() - start >= 100ms) continue;
+    clean_tours += allocations == before ? 1 : -1000;
+  }
+  return clean_tours > 0;
+}
+
+void run_rank(Comm& comm) {
+  if (!stops_allocating(comm)) ++allocating_ranks;
+
   const std::vector<int> in(100'000, comm.rank() + 1);
   std::vector<int> too_short(in.size() - 1);
   comm.all_reduce(in, too_short, ccl::sum);
@@ -38,7 +91,7 @@ void run_rank(ccl::Communicator<>& comm) {
   if (comm.rank() == 2) return comm.abort();
   comm.barrier();
   if (comm.status() != ccl::Errc::aborted) return;
-  ccl::Communicator<> rest = comm.shrink();
+  Comm rest = comm.shrink();
   if (rest.all_reduce(1, ccl::sum) == 2 && !rest.status()) ++correct_sums;
 }
 
@@ -46,12 +99,14 @@ void run_rank(ccl::Communicator<>& comm) {
 
 int main() {
   ccl::set_error_handler(count_error);
-  ccl::run_local(ranks, run_rank, {.timeout = std::chrono::seconds{60}, .socket_ifname = "lo"});
-  if (invalid_arguments == ranks && other_errors == 2 && correct_sums == ranks + 2) {
+  ccl::run_local<ccl::InProcess>(ranks, run_rank, {.timeout = 60s, .host_chunk_size = 4096});
+  if (invalid_arguments == ranks && other_errors == 2 && correct_sums == ranks + 2 &&
+      allocating_ranks == 0) {
     std::puts("correct");
     return 0;
   }
-  std::printf("%d invalid arguments, %d other errors, %d correct sums\n", invalid_arguments.load(),
-              other_errors.load(), correct_sums.load());
+  std::printf("%d invalid arguments, %d other errors, %d correct sums, %d ranks that allocate\n",
+              invalid_arguments.load(), other_errors.load(), correct_sums.load(),
+              allocating_ranks.load());
   return 1;
 }

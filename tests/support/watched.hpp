@@ -22,6 +22,7 @@ struct Traffic {
   std::mutex mutex;
   std::map<std::uint32_t, Edges> edges;
   int messages = 0;
+  std::size_t largest_payload = 0;
 };
 
 /// InProcess, with its counters started anywhere and its messages recorded.
@@ -48,6 +49,8 @@ class Watched : public ccl::InProcess {
     bool post(const ccl::Envelope& envelope, const std::byte* payload) override {
       const std::lock_guard lock{traffic.mutex};
       ++traffic.messages;
+      traffic.largest_payload =
+          detail::larger<std::size_t>(traffic.largest_payload, envelope.payload_bytes);
       if (envelope.payload_bytes != 0) traffic.edges[spec_.channel].emplace(rank_, spec_.peer);
       return link_->post(envelope, payload);
     }
@@ -74,6 +77,7 @@ inline std::vector<Edges> run_watched(int size, const detail::Plan& plan, Config
   Watched::first_count = plan.first_count;
   Watched::traffic.edges.clear();
   Watched::traffic.messages = 0;
+  Watched::traffic.largest_payload = 0;
   config.timeout = std::chrono::seconds{120};
   Findings findings;
   std::vector<std::thread> threads;

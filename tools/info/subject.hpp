@@ -74,12 +74,14 @@ class Subject {
   [[nodiscard]] CostModel model() const {
     const Terrain& terrain = routing->terrain;
     const Carriers carriers{true, !ports.empty() && machine[ports.front()].rdma};
-    if (!on_gpus()) return {terrain, host_costs(terrain, carriers), config_};
+    if (!on_gpus())
+      return {terrain, host_costs(terrain, carriers, config_.host_chunk_size), config_};
     const bool may_map = !config_.p2p_disable.value_or(false);
     const int lanes = QueueSizes::most_lanes(terrain, carriers, may_map, config_.max_ctas);
     const PeerAccess access = may_map ? PeerAccess::all_pairs : PeerAccess::none;
     return {terrain,
-            device_costs(terrain, carriers, QueueSizes::of(terrain, may_map, lanes), access,
+            device_costs(terrain, carriers,
+                         QueueSizes::of(terrain, may_map, lanes, config_.device_chunk_size), access,
                          config_.zero_copy.value_or(true)),
             config_};
   }

@@ -8,6 +8,18 @@
 
 namespace ccl::inline v1 {
 
+namespace detail {
+
+/// Why the peer's device memory cannot be mapped, as far as is known without trying; else empty.
+inline std::string device_obstacle(const TransportContext& context, int peer) {
+  if (context.config().p2p_disable.value_or(false)) return "CCL_P2P_DISABLE is set";
+  if (context.peer(peer).host != context.self().host) return "another host";
+  if (context.peer(peer).network != context.self().network) return "another network namespace";
+  return {};
+}
+
+}  // namespace detail
+
 /// Joins the GPUs of one host, for ranks that are threads or processes. Their kernels write
 /// straight into each other's memory. Host buffers go between the same ranks as with InProcess and
 /// Shm. Include <ccl/cuda.cuh> to make a communicator of it.
@@ -18,7 +30,7 @@ class CudaP2p {
   static std::string name() { return "CudaP2p"; }
 
   static bool reaches_all(const TransportContext& context) {
-    return !disabled(context) && InProcess::reaches_all(context);
+    return !context.config().p2p_disable.value_or(false) && InProcess::reaches_all(context);
   }
 
   Result<Bytes> open(TransportContext& context) {
@@ -35,7 +47,7 @@ class CudaP2p {
   }
 
   Reach reach(TransportContext& context, int peer, ByteView address) {
-    const std::string obstacle = device_obstacle(context, peer);
+    const std::string obstacle = detail::device_obstacle(context, peer);
     if (!obstacle.empty()) return Reach::no(obstacle);
     Reach verdict = host_.reach(context, peer, address);
     if (verdict.reached) verdict.transport = name() + ", host buffers by " + verdict.transport;
@@ -47,19 +59,7 @@ class CudaP2p {
     return host_.connect(context, spec, address);
   }
 
-  /// Why the peer's device memory cannot be mapped, as far as is known without trying; else empty.
-  static std::string device_obstacle(const TransportContext& context, int peer) {
-    if (disabled(context)) return "CCL_P2P_DISABLE is set";
-    if (context.peer(peer).host != context.self().host) return "another host";
-    if (context.peer(peer).network != context.self().network) return "another network namespace";
-    return {};
-  }
-
  private:
-  static bool disabled(const TransportContext& context) {
-    return context.config().p2p_disable.value_or(false);
-  }
-
   Stack<InProcess, Shm> host_;
 };
 

@@ -15,6 +15,7 @@ namespace ccl::inline v1 {
 
 template <Transport... Members>
 class Stack;
+class Verbs;
 
 namespace detail {
 
@@ -22,6 +23,11 @@ template <class T>
 inline constexpr bool is_stack = false;
 template <class... Members>
 inline constexpr bool is_stack<Stack<Members...>> = true;
+
+template <class T, class Member>
+inline constexpr bool includes = std::is_same_v<T, Member>;
+template <class... Members, class Member>
+inline constexpr bool includes<Stack<Members...>, Member> = (includes<Members, Member> || ...);
 
 /// The first member of `T` that joins device memory, or void. Such a transport names itself
 /// `DeviceTransport`.

@@ -54,6 +54,34 @@ struct CountValue : IndexValue {
   }
 };
 
+/// A power of two, in bytes or with K or M.
+template <int Least, int Most>
+struct ChunkValue : IndexValue {
+  static std::optional<int> parse(std::string_view words) {
+    const std::string_view number = words.substr(0, words.find_first_of("KkMm"));
+    const std::string suffix = upper_case(words.substr(number.size()));
+    std::int64_t bytes = IndexValue::parse(trimmed(number)).value_or(0);
+    if (suffix == "K" || suffix == "KIB") {
+      bytes <<= 10;
+    } else if (suffix == "M" || suffix == "MIB") {
+      bytes <<= 20;
+    } else if (!suffix.empty()) {
+      return std::nullopt;
+    }
+    if (bytes < Least || bytes > Most || (bytes & (bytes - 1)) != 0) return std::nullopt;
+    return static_cast<int>(bytes);
+  }
+};
+
+struct HostChunkValue : ChunkValue<4 << 10, 256 << 10> {
+  static constexpr std::string_view accepted =
+      "a power of two from 4K to 256K, such as 8192 or 64K";
+};
+
+struct DeviceChunkValue : ChunkValue<8 << 10, 4 << 20> {
+  static constexpr std::string_view accepted = "a power of two from 8K to 4M, such as 8192 or 64K";
+};
+
 struct SwitchValue {
   static constexpr std::string_view accepted = "0 or 1 (also false or true, no or yes, off or on)";
   static std::optional<bool> parse(std::string_view words) {

@@ -69,6 +69,8 @@ inline constexpr std::array settings_table{
     setting<&Config::sysfs_root, TextValue>("sysfs_root", InNccl::no),
     setting<&Config::take_turns, SwitchValue>("take_turns", InNccl::no),
     setting<&Config::hold_on_failure, SwitchValue>("hold_on_failure", InNccl::no),
+    setting<&Config::host_chunk_size, HostChunkValue>("host_chunk_size", InNccl::no),
+    setting<&Config::device_chunk_size, DeviceChunkValue>("device_chunk_size", InNccl::no),
 };
 
 /// Names that are ccl's but have no field in Config. They are never reported as misspelt.

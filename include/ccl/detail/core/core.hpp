@@ -29,6 +29,7 @@ class AnyTransport {
 
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual bool has_device() const = 0;
+  [[nodiscard]] virtual bool has_rdma() const = 0;
   virtual Result<Bytes> open(TransportContext& context) = 0;
   virtual Reach reach(TransportContext& context, int peer, ByteView address) = 0;
   virtual Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
@@ -89,6 +90,10 @@ struct Core final : Network {
   MaybeError admit(Arguments& given, bool on_device, Call& call) {
     if (MaybeError error = failure()) return error;
     if (MaybeError error = CallChecker{given, rank(), size(), parts}.check(call)) return error;
+    if (!on_device && given.op != OpCode::none && given.element_size > largest_host_element) {
+      return invalid_argument(name_of(given.collective), ": an element has ", given.element_size,
+                              " bytes, but CCL_HOST_CHUNK_SIZE is ", largest_host_element);
+    }
     if (!device) return {};
     for (const Buffer& buffer : {given.input, given.output}) {
       if (buffer.count == 0) continue;
@@ -166,6 +171,7 @@ struct Core final : Network {
   std::shared_ptr<Membership> standing;
   Membership& membership = *standing;
   TransportContext context{membership};
+  std::size_t largest_host_element = HostEngine::largest_element(membership.config);
   std::unique_ptr<AnyTransport> transport;
   /// The caller, the progress thread and the proxy all use the transport.
   std::mutex transport_mutex;

@@ -35,6 +35,7 @@ class ErasedTransport final : public AnyTransport {
  public:
   [[nodiscard]] std::string name() const override { return T::name(); }
   [[nodiscard]] bool has_device() const override { return HasDeviceTransport<T>; }
+  [[nodiscard]] bool has_rdma() const override { return includes<T, Verbs>; }
   Result<Bytes> open(TransportContext& context) override { return transport_.open(context); }
   Reach reach(TransportContext& context, int peer, ByteView address) override {
     return transport_.reach(context, peer, address);
@@ -61,6 +62,23 @@ class ErasedTransport final : public AnyTransport {
  private:
   T transport_;
 };
+
+using MakeTransport = std::unique_ptr<AnyTransport> (*)();
+
+template <Transport T>
+std::unique_ptr<AnyTransport> make_transport() {
+  return std::make_unique<ErasedTransport<T>>();
+}
+
+/// Fills `child` with what `make` joins, on the parent's device.
+template <Transport T, class Make>
+MaybeError beget(CoreSlot& child, Core& parent, const Make& make) {
+  [[maybe_unused]] const auto on_parents_device = DevicesOf<T>::borrow(parent.device.get());
+  Result<CoreSlot> joined = make(&make_transport<T>);
+  if (!joined) return joined.error();
+  child = std::move(*joined);
+  return {};
+}
 
 inline void use_sockets(AnyBootstrap& erased) {
   erased.sockets.listen = [](Membership& membership) {
@@ -95,8 +113,7 @@ AnyBootstrap erase_bootstrap(B& bootstrap) {
 
 template <Transport T, Bootstrap B>
 Result<CoreSlot> join(B& bootstrap, const Config& config, Plan plan = {}) {
-  return Joining::run(erase_bootstrap(bootstrap), config, std::make_unique<ErasedTransport<T>>(),
-                      std::move(plan));
+  return Joining::run(erase_bootstrap(bootstrap), config, make_transport<T>(), std::move(plan));
 }
 
 }  // namespace ccl::inline v1::detail

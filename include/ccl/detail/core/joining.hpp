@@ -54,6 +54,11 @@ class Joining {
   }
 
  private:
+  /// Flags that all ranks must have.
+  static constexpr std::uint64_t is_ready = 1;
+  static constexpr std::uint64_t has_memory_links = 2;
+  static constexpr std::uint64_t has_fast_network = 4;
+
   Joining(const AnyBootstrap& bootstrap, Config given)
       : bootstrap_{bootstrap}, config_{std::move(given)} {}
 
@@ -97,6 +102,7 @@ class Joining {
               .beacon = beacon_->number(),
               .cpus = allowed_cpus(),
               .transport_address = std::move(*address)};
+    // Not in the initialiser above, where nvcc 13.0 crashes on a conditional.
     if (membership.sockets) card.endpoints = membership.sockets->endpoints();
     if (MaybeError error = planning_.read_file(config_, card)) return error;
     offer_ = encode_card(card);
@@ -110,17 +116,19 @@ class Joining {
 
   /// Whatever changes the messages that a rank sends or expects.
   [[nodiscard]] std::string terms() const {
-    constexpr auto algorithms = std::to_array<std::string_view>({"auto", "ring", "tree", "direct"});
+    const auto number = [](std::optional<int> value) { return value ? text(*value) : "(unset)"; };
     const auto flag = [](std::optional<bool> value, bool otherwise) {
       return value.value_or(otherwise) ? "1" : "0";
     };
     return text(
         "the stack ", core_->transport->name(),
-        "\nCCL_ALGO=", name_of(config_.algo.value_or(Algorithm::automatic), algorithms),
+        "\nCCL_ALGO=", AlgorithmValue::show(config_.algo.value_or(Algorithm::automatic)),
         "\nCCL_REPRODUCIBLE=", flag(config_.reproducible, false),
         "\nCCL_ZERO_COPY=", flag(config_.zero_copy, true),
         "\nCCL_P2P_DISABLE=", flag(config_.p2p_disable, false),
-        "\nCCL_MAX_CTAS=", config_.max_ctas ? text(*config_.max_ctas) : "(unset)",
+        "\nCCL_MAX_CTAS=", number(config_.max_ctas),
+        "\nCCL_HOST_CHUNK_SIZE=", number(config_.host_chunk_size),
+        "\nCCL_DEVICE_CHUNK_SIZE=", number(config_.device_chunk_size),
         // Threads without it leave their stack's other transports unopened.
         core_->membership.in_process && config_.hostid ? "\na CCL_HOSTID" : "\nno CCL_HOSTID");
   }
@@ -171,15 +179,15 @@ class Joining {
     });
     // From here on every rank listens to the control plane, and so hears of any failure.
     const auto agreed = core.membership.agreement.agree(
-        (obstacle ? 0U : 1U) | (carriers.memory_within_nodes ? 2U : 0U) |
-            (carriers.fast_network ? 4U : 0U),
+        (obstacle ? 0 : is_ready) | (carriers.memory_within_nodes ? has_memory_links : 0) |
+            (carriers.fast_network ? has_fast_network : 0),
         &news);
     if (!agreed) return agreed.error();
     beacon_->take_down();
     if (obstacle) return obstacle;
     // The rank that met the obstacle fails the communicator with it.
-    if ((*agreed & 1) == 0) return await_failure();
-    carriers = {(*agreed & 2) != 0, (*agreed & 4) != 0};
+    if ((*agreed & is_ready) == 0) return await_failure();
+    carriers = {(*agreed & has_memory_links) != 0, (*agreed & has_fast_network) != 0};
 
     core.routing = planning_.join(news, core.rank());
     if (!plan.channels.empty()) {
@@ -222,10 +230,11 @@ class Joining {
   [[nodiscard]] std::string why_no_rdma(const std::string& device) const {
     int peer = 0;
     while (core_->context.peer(peer).host == core_->membership.self.host) ++peer;
-    const bool has_verbs = core_->transport->name().find("Verbs") != std::string::npos;
+
     return text("the RDMA device ", device, " is active but unused",
-                has_verbs ? text(" (", core_->reach(peer).reason, ")")
-                          : "; it takes a stack with Verbs, such as ccl::RdmaStack");
+                core_->transport->has_rdma()
+                    ? text(" (", core_->reach(peer).reason, ")")
+                    : "; it takes a stack with Verbs, such as ccl::RdmaStack");
   }
 
   /// No barrier completes without the rank that has given up.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -66,32 +67,21 @@ class Planning {
                                               const std::vector<std::string>& nics,
                                               ReadGpus read_gpus) {
     const Config& config = membership.config;
-    std::vector<int> members;
+    const std::vector<int> members = ranks_beside(membership.control.rank());
     std::vector<Occupant> ranks;
-    bool spread = false;
-    for (int rank = 0; rank < count_of(node_of_); ++rank) {
+    for (const int rank : members) {
       const Card& card = membership.card(rank);
-      if (card.peer.host != membership.self.host) continue;
-      members.push_back(rank);
       ranks.push_back({canonical_bus_id(card.peer.pci_bus_id), card.cpus});
-      spread = spread ||
-               (ranks.back().bus_id.empty() ? card.cpus != membership.card(members.front()).cpus
-                                            : ranks.back().bus_id != ranks.front().bus_id);
     }
+    const bool spread = is_spread(ranks);
     const bool dumps = config.topo_dump_file && members.front() == 0;
     // Reading sysfs and starting NVML would take longer than all the rest of joining.
     if (!spread && !dumps && !has_several_nodes() && !config.topo_file) return in_one_place(ranks);
 
     const std::string path = config.topo_file.value_or("the detected topology");
     const bool is_foreign = config.topo_file && seat_as_stand_ins(path, ranks);
-    std::vector<XmlElement> gpus;
-    if (!is_foreign && read_gpus != nullptr && (spread || dumps)) gpus = read_gpus();
-    for (const Occupant& rank : ranks) {
-      if (!rank.bus_id.empty()) gpus.push_back({"pci", {{"busid", rank.bus_id}}, {{"gpu"}}});
-    }
-    XmlElement system = file_;
-    if (!is_foreign)
-      system = Survey::complete(file_, Sysfs{config.sysfs_root.value_or("/sys")}, gpus, nics);
+    XmlElement system =
+        is_foreign ? file_ : survey(config, ranks, nics, spread || dumps ? read_gpus : nullptr);
     const Result<Machine> machine = MachineBuilder::build(system, path);
     if (!machine) return machine.error();
 
@@ -131,6 +121,36 @@ class Planning {
   }
 
  private:
+  [[nodiscard]] std::vector<int> ranks_beside(int own) const {
+    std::vector<int> ranks;
+    for (int rank = 0; rank < count_of(node_of_); ++rank) {
+      if (item(node_of_, rank) == item(node_of_, own)) ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
+  /// Whether they sit on different GPUs, or without GPUs on different CPUs.
+  static bool is_spread(const std::vector<Occupant>& ranks) {
+    const Occupant& first = ranks.front();
+    for (const Occupant& rank : ranks) {
+      const bool same_cpus =
+          std::equal(rank.cpus.begin(), rank.cpus.end(), first.cpus.begin(), first.cpus.end());
+      if (rank.bus_id.empty() ? !same_cpus : rank.bus_id != first.bus_id) return true;
+    }
+    return false;
+  }
+
+  /// The file, completed with what is detected.
+  [[nodiscard]] XmlElement survey(const Config& config, const std::vector<Occupant>& ranks,
+                                  const std::vector<std::string>& nics, ReadGpus read_gpus) const {
+    std::vector<XmlElement> gpus;
+    if (read_gpus != nullptr) gpus = read_gpus();
+    for (const Occupant& rank : ranks) {
+      if (!rank.bus_id.empty()) gpus.push_back({"pci", {{"busid", rank.bus_id}}, {{"gpu"}}});
+    }
+    return Survey::complete(file_, Sysfs{config.sysfs_root.value_or("/sys")}, gpus, nics);
+  }
+
   static NodeRoutes in_one_place(const std::vector<Occupant>& ranks) {
     const std::string& gpu = ranks.front().bus_id;
     NodeRoutes routes{.seat_of = std::vector<int>(ranks.size())};

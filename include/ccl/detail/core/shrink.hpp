@@ -14,10 +14,8 @@ namespace ccl::inline v1::detail {
 /// Joins each communicator that the survivors try, and keeps the one on which they decide.
 class Shrink {
  public:
-  using MakeTransport = std::unique_ptr<AnyTransport> (*)();
-
   [[gnu::cold]] static Result<CoreSlot> run(Core& parent, const std::vector<int>& excluded,
-                                            MakeTransport make_transport) {
+                                            MakeTransport new_transport) {
     if (!parent.guard.original()) return forked_error();
     for (const int rank : excluded) {
       if (rank < 0 || rank >= parent.size() || rank == parent.rank())
@@ -35,7 +33,7 @@ class Shrink {
       if (!turn) return turn.error();
       ballot = turn->attempt.ballot;
       if (!turn->decided) {
-        Result<CoreSlot> child = join(parent, turn->attempt, make_transport());
+        Result<CoreSlot> child = join(parent, turn->attempt, new_transport());
         recovery.report(ballot, child ? (*child)->failure() : child.error());
         if (child) joined.emplace_back(ballot, std::move(*child));
         continue;
@@ -84,16 +82,5 @@ class Shrink {
     return child;
   }
 };
-
-template <Transport T>
-MaybeError shrink_into(CoreSlot& child, Core& parent, const std::vector<int>& excluded) {
-  [[maybe_unused]] const auto on_parents_device = DevicesOf<T>::borrow(parent.device.get());
-  Result<CoreSlot> joined = Shrink::run(parent, excluded, []() -> std::unique_ptr<AnyTransport> {
-    return std::make_unique<ErasedTransport<T>>();
-  });
-  if (!joined) return joined.error();
-  child = std::move(*joined);
-  return {};
-}
 
 }  // namespace ccl::inline v1::detail

@@ -13,8 +13,7 @@ namespace ccl::inline v1::detail {
 class Split {
  public:
   /// An empty slot for a negative colour.
-  static Result<CoreSlot> run(Core& parent, int color, int key,
-                              std::unique_ptr<AnyTransport> transport) {
+  static Result<CoreSlot> run(Core& parent, int color, int key, MakeTransport new_transport) {
     Split split{parent};
     if (const MaybeError error = split.find_members(color, key)) return *error;
     if (color < 0) {
@@ -30,7 +29,7 @@ class Split {
         .token = parent.membership.key,
         .root = parent.membership.root,
         .sockets = parent.control_sockets};
-    return Joining::run(bootstrap, parent.membership.config, std::move(transport));
+    return Joining::run(bootstrap, parent.membership.config, new_transport());
   }
 
  private:
@@ -74,14 +73,5 @@ class Split {
   /// The parent's ranks that have this colour, in their new order.
   std::vector<int> members_;
 };
-
-template <Transport T>
-MaybeError split_into(CoreSlot& child, Core& parent, int color, int key) {
-  [[maybe_unused]] const auto on_parents_device = DevicesOf<T>::borrow(parent.device.get());
-  Result<CoreSlot> joined = Split::run(parent, color, key, std::make_unique<ErasedTransport<T>>());
-  if (!joined) return joined.error();
-  child = std::move(*joined);
-  return {};
-}
 
 }  // namespace ccl::inline v1::detail

@@ -74,7 +74,7 @@ class DeviceSetup {
     for (int peer = 0; peer < context_.size(); ++peer) {
       if (peer == context_.rank()) continue;
       const Peer& other = context_.peer(peer);
-      if (CudaP2p::device_obstacle(context_, peer).empty()) candidates_.push_back(peer);
+      if (device_obstacle(context_, peer).empty()) candidates_.push_back(peer);
       fabric_.one_process = fabric_.one_process && other.process == context_.self().process;
       if (is_on_this_machine(other) && other.pci_bus_id == context_.self().pci_bus_id)
         ++ranks_on_gpu_;
@@ -108,7 +108,8 @@ class DeviceSetup {
     const Result<int> lanes = agree_on_lanes();
     if (!lanes) return lanes.error();
     const ArenaLayout layout{context_.size(),
-                             QueueSizes::of(start_.routing.terrain, may_map(), *lanes),
+                             QueueSizes::of(start_.routing.terrain, may_map(), *lanes,
+                                            context_.config().device_chunk_size),
                              start_.routing.plan.rings()};
     auto memory = PeerMemoryExchange::run(context_, fabric_.driver, fabric_.device, layout.bytes,
                                           candidates_);

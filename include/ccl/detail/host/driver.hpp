@@ -65,6 +65,8 @@ class Backoff {
 /// Drives engines on the calling thread.
 class Driver {
  public:
+  explicit Driver(std::size_t most_waits = 0) { wakeups_.reserve(most_waits); }
+
   /// Returns when none of them has work left. `refill` may give them more at any turn.
   template <class Refill>
   void drive(std::span<HostEngine* const> engines, bool crowded, const Refill& refill) {

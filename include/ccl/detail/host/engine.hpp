@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <climits>
 #include <list>
 #include <utility>
 #include <vector>
@@ -33,11 +34,13 @@ class HostEngine {
   HostEngine(Membership& membership, const Routing& routing, Carriers carriers, Network& network)
       : membership_{membership},
         control_{membership.control},
-        chooser_{{routing.terrain, host_costs(routing.terrain, carriers), membership.config}},
+        chooser_{{routing.terrain,
+                  host_costs(routing.terrain, carriers, membership.config.host_chunk_size),
+                  membership.config}},
         links_{control_.size(),
                transfer_channels + routing.plan.trees(),
-               {.largest_payload =
-                    std::max(host_slice(routing.terrain, carriers), largest_reducible_element),
+               {.largest_payload = std::max<std::size_t>(chooser_.model().largest_chunk(),
+                                                         largest_element(membership.config)),
                 .nics = routing.nearest_nics(control_.rank())},
                is_all_in_memory(routing.terrain, carriers),
                network},
@@ -45,6 +48,19 @@ class HostEngine {
     for (int lane = 0; lane < routing.plan.trees(); ++lane) {
       places_.push_back(routing.plan.place(control_.rank(), lane));
     }
+    armed_.reserve(most_waits());
+  }
+
+  /// A reduced element must fit in one message.
+  static std::size_t largest_element(const Config& config) {
+    return smaller(static_cast<std::size_t>(config.host_chunk_size.value_or(INT_MAX)),
+                   largest_reducible_element);
+  }
+
+  /// For how many links and doorbells a collective usually waits at most. Room for them is kept, so
+  /// that a call does not allocate just because it is the first to sleep.
+  [[nodiscard]] std::size_t most_waits() const {
+    return places_.size() + smaller<std::size_t>(static_cast<std::size_t>(control_.size()), 64);
   }
 
   [[nodiscard]] const Doorbell& doorbell() const { return control_.doorbell(); }

@@ -113,7 +113,7 @@ class HostExecutor {
 
   ControlPlane& control_;
   HostEngine engine_;
-  Driver driver_;
+  Driver driver_{engine_.most_waits()};
   bool crowded_;
 
   std::mutex mutex_;

@@ -92,10 +92,15 @@ class RecoveryLeader {
     for (const int rank : ranks) control_.write(rank, Desk::recovery, message);
   }
 
-  [[nodiscard]] std::size_t maybe_alive() const {
+  template <class Predicate>
+  [[nodiscard]] std::size_t count_ranks(const Predicate& counts) const {
     std::size_t count = 0;
-    for (int rank = 0; rank < control_.size(); ++rank) count += control_.is_gone(rank) ? 0U : 1U;
+    for (int rank = 0; rank < control_.size(); ++rank) count += counts(rank) ? 1U : 0U;
     return count;
+  }
+
+  [[nodiscard]] std::size_t maybe_alive() const {
+    return count_ranks([this](int rank) { return !control_.is_gone(rank); });
   }
 
   [[nodiscard]] bool may_vote(int rank) const {
@@ -103,9 +108,7 @@ class RecoveryLeader {
   }
 
   [[nodiscard]] std::size_t voters() const {
-    std::size_t count = 0;
-    for (int rank = 0; rank < control_.size(); ++rank) count += may_vote(rank) ? 1U : 0U;
-    return count;
+    return count_ranks([this](int rank) { return may_vote(rank); });
   }
 
   [[nodiscard]] bool is_majority(const std::vector<int>& ranks) const {

@@ -77,6 +77,7 @@ class CostModel {
         reproducible_{config.reproducible.value_or(false)} {}
 
   [[nodiscard]] const Terrain& terrain() const { return terrain_; }
+  [[nodiscard]] std::uint64_t largest_chunk() const { return costs_.bulk.largest_chunk; }
 
   /// Whether each element must meet all its contributions in one fold.
   [[nodiscard]] bool must_be_direct(const Call& call) const {

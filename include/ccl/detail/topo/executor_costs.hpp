@@ -20,12 +20,11 @@ constexpr bool is_all_in_memory(const Terrain& terrain, Carriers carriers) {
   return terrain.nodes == 1 && carriers.memory_within_nodes;
 }
 
-/// A slice in memory is small enough to be still in the cache when it is read.
-constexpr std::size_t host_slice(const Terrain& terrain, Carriers carriers) {
-  return is_all_in_memory(terrain, carriers) ? 32 << 10 : 256 << 10;
-}
-
-constexpr ExecutorCosts host_costs(const Terrain& terrain, Carriers carriers) {
+/// Unless `chunk` says otherwise, a slice in memory is small enough to be still in the cache when
+/// it is read.
+constexpr ExecutorCosts host_costs(const Terrain& terrain, Carriers carriers,
+                                   std::optional<int> chunk) {
+  const bool in_memory = is_all_in_memory(terrain, carriers);
   const bool fast = carriers.fast_network;
   return {.start = 50,
           .bulk = {.hop = 250,
@@ -34,8 +33,9 @@ constexpr ExecutorCosts host_costs(const Terrain& terrain, Carriers carriers) {
                    .network_message = fast ? 200U : 5000U,
                    .lane_bandwidth = 8000,
                    .lane_bytes = terrain.nodes == 1 ? 2048U : 32'768U,
-                   .largest_chunk = host_slice(terrain, carriers),
-                   .one_way_chunks = is_all_in_memory(terrain, carriers) ? 4U : 1U},
+                   .largest_chunk =
+                       static_cast<std::uint64_t>(chunk.value_or(in_memory ? 32 << 10 : 256 << 10)),
+                   .one_way_chunks = in_memory ? 4U : 1U},
           .most_direct_ranks = 16,
           .all_by_network = !carriers.memory_within_nodes,
           .network_bandwidth = fast ? 8000U : 2500U,
@@ -67,10 +67,12 @@ struct QueueSizes {
     return larger(smaller(asked.value_or(is_fast ? 32 : 8), fitting), 1);
   }
 
-  /// However many queues there are, their slots fit a fixed budget.
-  static constexpr QueueSizes of(const Terrain& terrain, bool may_map, int lanes) {
+  /// However many queues there are, their slots fit a fixed budget, unless `chunk` sets their size.
+  static constexpr QueueSizes of(const Terrain& terrain, bool may_map, int lanes,
+                                 std::optional<int> chunk = {}) {
     constexpr std::size_t device_budget = 32 << 20;
     constexpr std::size_t proxy_budget = 64 << 20;
+    constexpr std::size_t largest_proxied = 256 << 10;
     const int size = smaller(terrain.size, 64);
     const int mapped = may_map ? terrain.widest : 1;
     const bool has_proxy = mapped < terrain.size;
@@ -80,10 +82,12 @@ struct QueueSizes {
       return std::bit_floor(budget / static_cast<std::size_t>(larger(queues, 1) * schedule_window));
     };
     const int proxied = has_proxy ? (size - 1) * (dense + transfers) + 3 * (lanes - dense) : 0;
-    const std::size_t bulk =
+    const std::size_t usual =
         smaller(smaller(fitting(device_budget, (lanes + transfers) * mapped - lanes),
                         fitting(proxy_budget, 2 * proxied)),
-                std::size_t{has_proxy ? 256U : 128U} << 10);
+                has_proxy ? largest_proxied : std::size_t{128} << 10);
+    const std::size_t asked = chunk ? static_cast<std::size_t>(*chunk) : usual;
+    const std::size_t bulk = has_proxy ? smaller(asked, largest_proxied) : asked;
     return {lanes, dense, transfers, mapped, smaller<std::size_t>(bulk / 4, 16 << 10), bulk};
   }
 };
