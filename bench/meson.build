@@ -1,13 +1,12 @@
 bench_common = static_library(
   'bench_common',
-  'common/flags.cpp',
-  'compare/rounds.cpp',
+  ['common/flags.cpp', 'compare/plan.cpp', 'compare/rounds.cpp', 'perf/layout.cpp'],
   dependencies: ccl_dep,
 )
 
 perf_common = static_library(
   'perf_common',
-  ['perf/cpu.cpp', 'perf/layout.cpp', 'perf/main.cpp', 'perf/options.cpp', 'perf/report.cpp'],
+  ['perf/cpu.cpp', 'perf/main.cpp', 'perf/options.cpp', 'perf/report.cpp'],
   link_with: bench_common,
   dependencies: whole_ccl_dep,
 )
@@ -33,15 +32,59 @@ checked_programs += executable(
   dependencies: whole_ccl_dep,
 )
 
-checked_programs += import('fs').copyfile('compare/ccl_compare.py', 'ccl-compare')
+compare_modules = []
+foreach module : [
+  '__init__', 'cliffs', 'labels', 'launch', 'machine', 'main',
+  'options', 'plot', 'results', 'rows', 'schedule', 'tables', 'verdicts',
+]
+  compare_modules += 'compare/ccl_compare' / module + '.py'
+endforeach
+checked_programs += custom_target(
+  input: compare_modules,
+  output: 'ccl-compare',
+  command: [find_program('compare/pack.py'), '@OUTPUT@', '@INPUT@'],
+  build_by_default: true,
+)
+
+# ccl is compiled once, and linked beside each peer.
+compare_host = static_library(
+  'compare_host',
+  'compare/cpu.cpp',
+  dependencies: whole_ccl_dep,
+  build_by_default: false,
+)
 if mpi_dep.found()
   checked_programs += executable(
     'ccl-compare-cpu',
-    'compare/cpu.cpp',
-    link_with: bench_common,
-    dependencies: [whole_ccl_dep, mpi_dep],
+    ['compare/mpi.cpp', 'compare/no_gloo.cpp'],
+    link_with: [compare_host, bench_common],
+    dependencies: [ccl_dep, mpi_dep],
   )
 endif
+
+# Only ./dev bench builds these two.
+mpich_dep = dependency('mpich', required: false, include_type: 'system')
+if mpich_dep.found()
+  executable(
+    'ccl-compare-mpich',
+    ['compare/mpi.cpp', 'compare/no_gloo.cpp'],
+    cpp_args: '-DMPICH_SKIP_MPICXX',
+    link_with: [compare_host, bench_common],
+    dependencies: [ccl_dep, mpich_dep],
+    build_by_default: false,
+  )
+endif
+gloo_dep = cpp.find_library('gloo', has_headers: 'gloo/config.h', required: false)
+if gloo_dep.found() and mpi_dep.found()
+  executable(
+    'ccl-compare-gloo',
+    ['compare/mpi.cpp', 'compare/gloo.cpp'],
+    link_with: [compare_host, bench_common],
+    dependencies: [ccl_dep, mpi_dep, gloo_dep],
+    build_by_default: false,
+  )
+endif
+
 if have_cuda
   executable(
     'ccl-compare-cuda',

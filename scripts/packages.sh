@@ -44,6 +44,19 @@ want_mpi() {
   install_missing || echo "dev: going on without Open MPI" >&2
 }
 
+# Open MPI's alternatives have the higher priority, so it stays what `mpirun` and `mpicc` mean.
+want_mpich() {
+  want_mpi
+  probe libmpich-dev pkg-config --exists mpich
+  probe mpich command -v mpiexec.hydra
+  install_missing || echo "dev: going on without MPICH" >&2
+}
+
+want_gloo() {
+  probe libgloo-dev c++ -E -x c++ -include gloo/config.h /dev/null
+  install_missing || echo "dev: going on without Gloo" >&2
+}
+
 need_test_tools() {
   probe catch2 pkg-config --exists catch2
   install_missing

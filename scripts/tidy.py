@@ -6,7 +6,7 @@ from pathlib import Path
 
 from scripts.merge_tests import merge
 from scripts.process import CORES, ROOT, Finished, run
-from scripts.toolchain import CUDA_ROOT
+from scripts.toolchain import CUDA_ROOT, CXX
 
 # It runs behind the tests in CI, and so may wait for all of them.
 LIMIT_S = 3600
@@ -45,7 +45,7 @@ def check(sources: list[Path], scratch: Path) -> Finished:
 def stands_alone(source: Path) -> bool:
     """Whether it defines no member of a header's class, which another namespace could not."""
     if source.relative_to(ROOT).parts[0] == "bench":
-        return source.stem in ("cpu", "cuda", "no_cuda", "main")
+        return source.stem in ("cpu", "cuda", "no_cuda", "main", "mpi", "no_gloo")
     return source.parent.name != "support"
 
 
@@ -54,6 +54,9 @@ def tidy(files: list[str]) -> list[Finished]:
     if CUDA_ROOT is None:
         print("tidy: no CUDA toolkit, so CUDA code is left out")
         sources = [source for source in sources if language_of(source) != ".cu"]
+    if run([*CXX, "-E", "-xc++", "-include", "gloo/config.h", "/dev/null"], 60).status != 0:
+        print("tidy: no Gloo, so the comparison with it is left out")
+        sources = [source for source in sources if source.name != "gloo.cpp"]
     # The slowest first. A program of one file can be merged too: its `main` is then in a namespace.
     merged = [source for source in sources if stands_alone(source)]
     groups = [[one for one in merged if language_of(one) == suffix] for suffix in (".cpp", ".cu")]

@@ -1,117 +1,164 @@
-// Times ccl and Open MPI in turn, in the same processes and on the same buffers.
+// Times ccl and its host peers in turn, in the same processes and on the same buffers.
 
-#include <mpi.h>
-
-#include <array>
+#include <algorithm>
+#include <atomic>
 #include <ccl/ccl.hpp>
 #include <chrono>
-#include <list>
+#include <cstring>
+#include <fstream>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "../common/host_data.hpp"
+#include "../perf/calls.hpp"
+#include "host_peers.hpp"
 #include "rounds.hpp"
 
 namespace bench {
 namespace {
 
-/// MPI's default error handler ends the job, so its results need no checks here.
-class MpiSession {
- public:
-  MpiSession() {
-    MPI_Init(nullptr, nullptr);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &size);
+/// A figure of /proc/self/status, in bytes.
+double process_status(std::string_view key) {
+  std::ifstream status{"/proc/self/status"};
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(key)) return std::stod(line.substr(key.size())) * 1024;
   }
-  MpiSession(const MpiSession&) = delete;
-  MpiSession& operator=(const MpiSession&) = delete;
-  ~MpiSession() { MPI_Finalize(); }
-
-  int rank = 0;
-  int size = 0;
-};
-
-std::string mpi_version() {
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
-  int length = 0;
-  MPI_Get_library_version(text.data(), &length);
-  const std::string whole = text.data();
-  return whole.substr(0, whole.find_first_of(",\n"));
+  throw std::runtime_error{"/proc/self/status has no " + std::string{key}};
 }
 
-struct Buffers {
-  std::vector<float> in;
-  std::vector<float> out;
-};
+HostLibrary join_ccl(World& world, const ccl::Config& config) {
+  const Place place = world.place();
+  ccl::UniqueId id;
+  if (place.rank == 0) id = ccl::UniqueId::generate();
+  world.share(std::as_writable_bytes(std::span{&id, 1}));
+  const auto comm = std::make_shared<ccl::Communicator<>>(id, place.rank, place.ranks, config);
+  return [comm](const Task<float>& task, int calls) {
+    // A broadcast is in place, as MPI's is.
+    const std::span in = task.kind == Kind::broadcast ? task.out : task.in;
+    const Call call{
+        task.kind, std::as_writable_bytes(in), std::as_writable_bytes(task.out), {}, task.place};
+    if (std::ranges::find(collectives, task.kind, &Collective::kind)->reduces) {
+      for (int i = 0; i < calls; ++i) reduce_data<float>(*comm, call, ccl::sum);
+    } else {
+      for (int i = 0; i < calls; ++i) move_data<float>(*comm, call);
+    }
+  };
+}
 
-template <class AllReduce>
-Turn make_turn(std::string_view library, const MpiSession& mpi, Buffers& buffers,
-               AllReduce all_reduce) {
-  const auto round = [library, &mpi, &buffers, all_reduce](std::uint32_t seed) {
-    const std::size_t bytes = std::span{buffers.in}.size_bytes();
-    const int calls = calls_per_round(bytes, 32 << 20, 3, 4000);
-    const Pattern pattern{.ranks = mpi.size, .seed = seed};
-    HostData::fill(std::span{buffers.in}, {pattern, mpi.rank});
-    HostData::poison(std::as_writable_bytes(std::span{buffers.out}));
+/// Ranks 0 and 1 pass a cache line there and back.
+HostLibrary round_trips(World& world) {
+  auto* line = static_cast<std::uint64_t*>(world.shared_line());
+  return [line, trips = std::uint64_t{0}](const Task<float>& task, int calls) mutable {
+    if (task.place.rank > 1) return;
+    const std::atomic_ref word{*line};
+    for (int call = 0; call < calls; ++call) {
+      const std::uint64_t own = 2 * trips++ + static_cast<std::uint64_t>(task.place.rank);
+      while (word.load(std::memory_order_acquire) != own) {
+      }
+      word.store(own + 1, std::memory_order_release);
+    }
+  };
+}
+
+void copy_locally(const Task<float>& task, int calls) {
+  for (int call = 0; call < calls; ++call) {
+    std::memcpy(task.out.data(), task.in.data(), task.in.size_bytes());
+    // Or the compiler could keep only the last copy.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+  }
+}
+
+class HostContest final : public Contest {
+ public:
+  HostContest(const Plan& plan, World& world) : plan_{plan}, world_{world} {
+    if (plan.has("ccl")) libraries_.emplace_back("ccl", join_ccl(world, {}));
+    for (const auto& [name, algorithm] : forced_algorithms) {
+      if (plan.has(name)) libraries_.emplace_back(name, join_ccl(world, {.algo = algorithm}));
+    }
+    if (plan.has("mpi")) {
+      libraries_.emplace_back(
+          "mpi", [&world](const Task<float>& task, int calls) { world.run(task, calls); });
+    }
+    if (plan.has("gloo")) libraries_.emplace_back("gloo", join_gloo(world));
+    if (plan.has("latency") && place_.ranks > 1) round_trips_ = round_trips(world);
+  }
+
+  std::vector<Turn> turns(const Workload& workload, const Message& message) override {
+    if (workload.graph || workload.bfloat16) throw UsageError{"+graph and +bf16 need a GPU"};
+    Task<float> task = make_task<float>(workload.collective, message, place_, in_, out_);
+    if (task.kind == Kind::broadcast && place_.rank == place_.root) task.out = task.in;
+
+    std::vector<Turn> turns;
+    const auto add = [&](std::string_view name, const HostLibrary& library, const Task<float>& own,
+                         const Task<float>& lead_in) {
+      turns.push_back({name, message, [=, this, &library](std::uint32_t seed) {
+                         return time_round(name, library, own, lead_in, message, seed);
+                       }});
+    };
+    for (const auto& [name, library] : libraries_) add(name, library, task, lead_in_);
+    const Task<float> nothing{
+        Kind::barrier, place_, std::span{in_}.first(0), std::span{out_}.first(0), {}};
+    if (round_trips_ && has_latency_floor(message)) add("latency", round_trips_, nothing, nothing);
+    if (plan_.has("copy") && has_copy_floor(message)) {
+      add("copy", copy_, copy_like<float>(task, in_, out_), nothing);
+    }
+    return turns;
+  }
+
+  /// The peak of resident memory, in which a page that ranks share counts in full for each.
+  double memory_bytes() override {
+    return world_.largest(process_status("VmHWM:") - resident_before_);
+  }
+
+ private:
+  double time_round(std::string_view name, const HostLibrary& library, const Task<float>& task,
+                    const Task<float>& lead_in, const Message& message, std::uint32_t seed) {
+    const int least = message.bytes > 64 << 20 ? 1 : 3;
+    const int calls = calls_per_round(message.bytes, 32 << 20, least, plan_.most_calls);
+    const Pattern pattern{.ranks = place_.ranks, .seed = seed};
+    task.reset(HostData{}, pattern);
 
     // A lead-in of the library's own small calls wakes its ranks and starts them together.
-    Buffers small{std::vector<float>(2), std::vector<float>(2)};
-    MPI_Barrier(MPI_COMM_WORLD);
-    for (int call = 0; call < 32; ++call) all_reduce(small);
+    world_.barrier();
+    library(lead_in, 32);
 
     const auto start = std::chrono::steady_clock::now();
-    for (int call = 0; call < calls; ++call) all_reduce(buffers);
+    library(task, calls);
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
 
-    double slowest = elapsed.count();
-    MPI_Allreduce(MPI_IN_PLACE, &slowest, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    require_correct(HostData::count_wrong(std::span{buffers.out}, Pattern::Reduced{pattern}),
-                    library, mpi.rank, bytes);
+    const double slowest = world_.largest(elapsed.count());
+    require_correct(task.count_wrong(HostData{}, pattern), name, place_.rank, message.bytes);
+    // So that no time is reported before every rank has accepted its result.
+    world_.barrier();
     return slowest / calls;
-  };
-  return {library, round};
-}
-
-void compare(const Plan& plan, const MpiSession& mpi, Watchdog& watchdog) {
-  const auto join = [&](const ccl::Config& config) {
-    ccl::UniqueId id;
-    if (mpi.rank == 0) id = ccl::UniqueId::generate();
-    MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
-    return ccl::Communicator<>{id, mpi.rank, mpi.size, config};
-  };
-  std::list<std::pair<std::string_view, ccl::Communicator<>>> comms;
-  if (plan.with_ccl) comms.emplace_back("ccl", join({}));
-  for (const auto& [name, algorithm] : forced_algorithms) {
-    if (plan.with_algorithms) comms.emplace_back(name, join({.algo = algorithm}));
   }
 
-  const auto with_mpi = [](Buffers& buffers) {
-    MPI_Allreduce(buffers.in.data(), buffers.out.data(), static_cast<int>(buffers.in.size()),
-                  MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-  };
-  for (const std::size_t bytes : plan.sizes) {
-    const std::size_t count = bytes / sizeof(float);
-    Buffers buffers{std::vector<float>(count), std::vector<float>(count)};
-    std::vector<Turn> turns;
-    for (auto& named : comms) {
-      turns.push_back(make_turn(named.first, mpi, buffers, [&named](Buffers& own) {
-        named.second.all_reduce(own.in, own.out, ccl::sum);
-      }));
-    }
-    if (plan.with_peer) turns.push_back(make_turn("Open MPI", mpi, buffers, with_mpi));
-    take_turns(plan, {"blocking", bytes}, turns, watchdog, mpi.rank == 0);
-  }
-  watchdog.enter("shutting down");
-}
+  const Plan& plan_;
+  World& world_;
+  Place place_ = world_.place();
+  std::vector<float> in_ = std::vector<float>(plan_.capacity(place_.ranks) / sizeof(float));
+  std::vector<float> out_ = std::vector<float>(in_.size());
+  std::vector<float> small_ = std::vector<float>(4);
+  Task<float> lead_in_{
+      Kind::all_reduce, place_, std::span{small_}.first(2), std::span{small_}.last(2), {}};
+  double resident_before_ = process_status("VmRSS:");
+  std::vector<std::pair<std::string_view, HostLibrary>> libraries_;
+  HostLibrary round_trips_;
+  HostLibrary copy_ = copy_locally;
+};
 
 int run(Arguments arguments) {
-  const Plan plan = parse_plan(arguments, {});
+  const Plan plan = parse_plan(arguments, {"mpi", "gloo"}, {});
   Watchdog watchdog{plan.timeout};
-  const MpiSession mpi;
-  if (mpi.rank == 0 && plan.with_peer) print_fact("peer", mpi_version());
+  const std::unique_ptr<World> world = start_mpi();
+  const bool reports = world->place().rank == 0;
+  if (reports && plan.has("mpi")) print_fact("mpi", world->version());
   try {
-    compare(plan, mpi, watchdog);
+    HostContest contest{plan, *world};
+    run_rounds(plan, contest, watchdog, reports);
+    watchdog.enter("shutting down");
   } catch (const std::exception& error) {
     fail_now(error.what());
   }

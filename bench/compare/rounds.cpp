@@ -3,75 +3,67 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iterator>
 
 namespace bench {
 namespace {
-
-std::vector<std::size_t> parse_sizes(std::string_view list) {
-  std::vector<std::size_t> sizes;
-  for (const std::string_view item : split_list(list)) {
-    const std::size_t bytes = parse_size(item);
-    if (bytes == 0 || bytes % sizeof(float) != 0 || bytes > std::size_t{4} << 30) {
-      throw UsageError{fmt::format("'{}' is not a multiple of 4 bytes, up to 4G", item)};
-    }
-    sizes.push_back(bytes);
-  }
-  return sizes;
-}
 
 void print_line(const std::string& line) {
   fmt::print("{}\n", line);
   (void)std::fflush(stdout);
 }
 
-}  // namespace
-
-Plan parse_plan(Arguments arguments, std::vector<Flag> more) {
-  Plan plan;
-  const auto choose = [&](std::string_view text) {
-    plan.with_ccl = parse_choice(text, {"ccl", "peer", "algorithms"}) != 1;
-    plan.with_algorithms = text == "algorithms";
-    plan.with_peer = !plan.with_ccl;
-  };
-  more.insert(
-      more.end(),
-      {{"", "--sizes", "LIST", "message sizes", [&](auto text) { plan.sizes = parse_sizes(text); }},
-       {"", "--rounds", "N", "counted rounds",
-        [&](auto text) { plan.rounds = parse_int(text, 1); }},
-       {"", "--only", "ccl|peer|algorithms", "leave out the other library", choose},
-       {"", "--timeout", "SECONDS", "limit on any one stage",
-        [&](auto text) { plan.timeout = std::chrono::seconds{parse_int(text, 1)}; }}});
-  if (!parse_flags(arguments, more).empty() || plan.sizes.empty()) {
-    throw UsageError{"ccl-compare runs this program. It needs --sizes and takes\n" +
-                     describe_flags(more)};
-  }
-  return plan;
-}
-
-int calls_per_round(std::size_t bytes, std::size_t budget, int least, int most) {
-  return static_cast<int>(
-      std::clamp(budget / bytes, static_cast<std::size_t>(least), static_cast<std::size_t>(most)));
-}
-
-void take_turns(const Plan& plan, const Cell& cell, std::span<const Turn> turns, Watchdog& watchdog,
-                bool reports) {
+/// Microseconds, by turn and round.
+std::vector<std::vector<double>> take_turns(const std::vector<Turn>& turns, int rounds,
+                                            const Workload& workload, Watchdog& watchdog) {
   std::vector<std::vector<double>> microseconds(turns.size());
   std::uint32_t seed = 0;
-  for (int round = 0; round <= plan.rounds; ++round) {
+  for (int round = 0; round <= rounds; ++round) {
     for (std::size_t step = 0; step < turns.size(); ++step) {
       const std::size_t turn = (step + static_cast<std::size_t>(round)) % turns.size();
-      watchdog.enter(fmt::format("{}, {}, {} bytes, round {}", turns[turn].library, cell.mode,
-                                 cell.bytes, round));
+      watchdog.enter(fmt::format("{}, {}, {} bytes, round {}", turns[turn].library, workload.name,
+                                 turns[turn].message.bytes, round));
       const double seconds = turns[turn].round(++seed);
       if (round > 0) microseconds[turn].push_back(seconds * 1e6);
     }
   }
-  if (!reports) return;
-  for (std::size_t turn = 0; turn < turns.size(); ++turn) {
-    print_line(fmt::format(R"({{"library": "{}", "mode": "{}", "bytes": {}, "us": [{:.4f}]}})",
-                           turns[turn].library, cell.mode, cell.bytes,
-                           fmt::join(microseconds[turn], ", ")));
+  return microseconds;
+}
+
+/// Each group of messages takes turns.
+std::vector<std::vector<Message>> groups_of(const Plan& plan, const Workload& workload) {
+  if (workload.collective.kind == Kind::barrier) return {{Message{}}};
+  if (plan.together) return {plan.messages};
+  std::vector<std::vector<Message>> groups;
+  groups.reserve(plan.messages.size());
+  for (const Message& message : plan.messages) groups.push_back({message});
+  return groups;
+}
+
+}  // namespace
+
+void run_rounds(const Plan& plan, Contest& contest, Watchdog& watchdog, bool reports) {
+  for (const Workload& workload : plan.workloads) {
+    if (reports) print_beginning(workload.name);
+    for (const std::vector<Message>& group : groups_of(plan, workload)) {
+      std::vector<Turn> turns;
+      for (const Message& message : group) {
+        watchdog.enter(fmt::format("preparing {}, {} bytes", workload.name, message.bytes));
+        std::ranges::move(contest.turns(workload, message), std::back_inserter(turns));
+      }
+      auto samples = take_turns(turns, plan.memory ? 0 : plan.rounds, workload, watchdog);
+      if (plan.memory) samples.assign(turns.size(), {contest.memory_bytes() / (1 << 20)});
+      for (std::size_t turn = 0; reports && turn < turns.size(); ++turn) {
+        print_samples(turns[turn].library, turns[turn].message, samples[turn]);
+      }
+    }
   }
+}
+
+int calls_per_round(std::size_t bytes, std::size_t budget, int least, int most) {
+  return static_cast<int>(std::clamp(budget / std::max(bytes, std::size_t{1}),
+                                     static_cast<std::size_t>(least),
+                                     static_cast<std::size_t>(most)));
 }
 
 void require_correct(std::uint64_t wrong, std::string_view library, int rank, std::size_t bytes) {
@@ -82,6 +74,16 @@ void require_correct(std::uint64_t wrong, std::string_view library, int rank, st
 
 void print_fact(std::string_view name, std::string_view value) {
   print_line(fmt::format(R"({{"fact": "{}", "value": "{}"}})", name, value));
+}
+
+void print_beginning(std::string_view workload) {
+  print_line(fmt::format(R"({{"begin": "{}"}})", workload));
+}
+
+void print_samples(std::string_view library, const Message& message,
+                   const std::vector<double>& samples) {
+  print_line(fmt::format(R"({{"library": "{}", "size": {}, "offset": {}, "samples": [{:.4f}]}})",
+                         library, message.bytes, message.offset, fmt::join(samples, ", ")));
 }
 
 }  // namespace bench

@@ -1,0 +1,1 @@
+"""The benchmark that ./dev bench runs. pack.py makes one program of these modules."""

@@ -1,0 +1,137 @@
+"""Runs one of the programs, and reads what it prints."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .machine import cores
+from .results import Cell
+from .rows import Setup
+
+# The programs time each stage themselves. These limits are for a launcher or an exit that hangs.
+RUN_LIMIT_S = {"cpu": 1800, "cuda": 180}
+STAGE_LIMIT_S = {"cpu": 60, "cuda": 15}
+NEEDS = {"cpu": "Open MPI", "mpich": "MPICH", "gloo": "Gloo and Open MPI", "cuda": "nvcc and a GPU"}
+LOOPBACK = {
+    "CCL_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    # Debian's MPICH goes through UCX.
+    "UCX_NET_DEVICES": "lo",
+    "UCX_TLS": "self,sm",
+}
+
+
+@dataclass
+class Run:
+    facts: dict[str, str] = field(default_factory=dict)
+    # The workloads that it started on, in order.
+    begun: list[str] = field(default_factory=list)
+    cells: list[Cell] = field(default_factory=list)
+    failure: str = ""
+
+
+def program_of(setup: Setup) -> Path:
+    return Path(sys.argv[0]).resolve().parent / f"ccl-compare-{setup.program}"
+
+
+def launcher_of(setup: Setup) -> str | None:
+    """By its own name first, since `mpirun` may belong to either MPI."""
+    if setup.program == "mpich":
+        return shutil.which("mpirun.mpich") or shutil.which("mpiexec.hydra")
+    return shutil.which("mpirun.openmpi") or shutil.which("mpirun")
+
+
+def obstacle(setup: Setup) -> str:
+    """Why the program cannot be started, if so."""
+    program = program_of(setup)
+    if not program.exists():
+        return f"{program.name} is not built; it needs {NEEDS[setup.program]}"
+    if setup.device == "cpu" and launcher_of(setup) is None:
+        return f"no mpirun of {'MPICH' if setup.program == 'mpich' else 'Open MPI'}"
+    return ""
+
+
+def open_mpi_flags(setup: Setup, ranks: int, bind_to: str | None) -> list[str]:
+    settings = {
+        "pml": "ob1",
+        "btl": "self,tcp" if setup.tcp else "self,vader",
+        "osc": "sm",
+        "btl_tcp_if_include": "lo",
+        "oob_tcp_if_include": "lo",
+        # Left to itself it counts physical cores, and would yield on hardware threads.
+        "mpi_yield_when_idle": str(int(ranks > (setup.cores or len(cores())))),
+    }
+    flags = ["--oversubscribe", "--allow-run-as-root"]
+    flags += [word for name, value in settings.items() for word in ("--mca", name, value)]
+    return flags + (["--bind-to", bind_to] if bind_to else [])
+
+
+def command_of(setup: Setup, ranks: int, options: argparse.Namespace) -> list[str]:
+    program = str(program_of(setup))
+    if setup.device == "cuda":
+        command = [program, "--ranks", str(ranks), "--nodes", str(options.nodes or 1)]
+        if options.nccl:
+            command += ["--nccl", str(options.nccl.resolve() / "lib/libnccl.so.2")]
+        return command + (["--max-ctas", str(options.max_ctas)] if options.max_ctas else [])
+    command = [str(launcher_of(setup)), "-np", str(ranks)]
+    if setup.program == "mpich":
+        command += ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
+        return [*command, *(["-bind-to", options.bind_to] if options.bind_to else []), program]
+    if setup.cores:
+        confined = ["taskset", "-c", ",".join(map(str, cores()[: setup.cores]))]
+        return [*command, *open_mpi_flags(setup, ranks, "none"), *confined, program]
+    return [*command, *open_mpi_flags(setup, ranks, options.bind_to), program]
+
+
+def read_output(text: str, ranks: int) -> Run:
+    run = Run()
+    for line in text.splitlines():
+        try:
+            record = json.loads(line) if line.startswith('{"') else {}
+        except ValueError:
+            record = {}
+        if "fact" in record:
+            run.facts[record["fact"]] = record["value"]
+        elif "begin" in record:
+            run.begun.append(record["begin"])
+        elif "samples" in record:
+            run.cells.append(Cell(ranks=ranks, workload=run.begun[-1], **record))
+        else:
+            print(line, file=sys.stderr)
+    return run
+
+
+def cause_of(status: int, errors: str) -> str:
+    for prefix in ("benchmark failed: ", "ccl-compare-"):
+        for line in errors.splitlines():
+            if line.startswith(prefix):
+                return line.partition(": ")[2]
+    return "timed out" if status == 124 else f"exit status {status}"
+
+
+def launch(setup: Setup, ranks: int, flags: list[str], options: argparse.Namespace) -> Run:
+    limit = ["timeout", "--foreground", "--kill-after=5", str(RUN_LIMIT_S[setup.device])]
+    stage_limit = ["--timeout", str(options.timeout or STAGE_LIMIT_S[setup.device])]
+    # Files, since a stray rank would hold a pipe open.
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as error_output:
+        status = subprocess.run(
+            [*limit, *command_of(setup, ranks, options), *flags, *stage_limit],
+            env={**os.environ, **LOOPBACK, **dict(setup.environment)},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=error_output,
+            check=False,
+        ).returncode
+        output.seek(0)
+        error_output.seek(0)
+        run, errors = read_output(output.read(), ranks), error_output.read()
+    sys.stderr.write(errors)
+    if status != 0:
+        run.failure = cause_of(status, errors)
+    return run

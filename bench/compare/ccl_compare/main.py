@@ -1,0 +1,54 @@
+"""Measures or loads the results, and reports them."""
+
+import argparse
+import sys
+
+from . import options as command_line
+from .launch import launch
+from .plot import draw
+from .results import Results, load, save
+from .schedule import Session
+from .tables import report
+
+
+def gather(options: argparse.Namespace) -> Results:
+    if options.load:
+        results: Results = {}
+        for path in options.load:
+            for name, result in load(path).items():
+                # So that the files of a host and of a GPU machine add up.
+                if not (result.skipped and name in results):
+                    results[name] = result
+        results = {row.name: results[row.name] for row in options.rows if row.name in results}
+        if options.save:
+            save(results, options.save)
+        return results
+    session = Session(options, launch)
+    if options.save:
+        # A path that cannot be written is better found before the measuring.
+        save(session.results, options.save)
+    for _ in session.measure():
+        if options.save:
+            save(session.results, options.save)
+    return session.results
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.programs:
+        names = () if options.load else (row.setup.program for row in options.rows)
+        print(" ".join(dict.fromkeys(names)))
+        return 0
+    results = gather(options)
+    print(report(results))
+    if options.plot:
+        options.plot.write_text(draw(results), encoding="utf-8")
+    return 1 if any(result.failures for result in results.values()) else 0
+
+
+def main() -> None:
+    options = command_line.parse(sys.argv[1:])
+    try:
+        sys.exit(run(options))
+    except (OSError, ValueError) as error:
+        print(f"ccl-compare: {error}", file=sys.stderr)
+        sys.exit(2)

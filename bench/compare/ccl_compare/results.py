@@ -1,0 +1,80 @@
+"""What has been measured, and its form in a file."""
+
+import json
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from .rows import FLOORS, ROWS
+
+
+@dataclass(frozen=True)
+class Cell:
+    ranks: int
+    workload: str
+    library: str
+    # In bytes.
+    size: int
+    # In elements.
+    offset: int
+    # One for each round, in microseconds; for memory, in MiB.
+    samples: list[float]
+
+    @property
+    def value(self) -> float:
+        return statistics.median(self.samples)
+
+
+@dataclass
+class Result:
+    """Of one row."""
+
+    cells: list[Cell] = field(default_factory=list)
+    hardware: str = ""
+    # Versions and the like, as the programs gave them.
+    facts: dict[str, str] = field(default_factory=dict)
+    # The flags and variables that depart from the method.
+    departures: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    skipped: str = ""
+    # False until all of its runs have ended.
+    finished: bool = False
+
+    def values(self) -> dict[int, dict[str, dict[int, float]]]:
+        """By ranks, library and size. Of several workloads, the last."""
+        table: dict[int, dict[str, dict[int, float]]] = {}
+        for cell in self.cells:
+            table.setdefault(cell.ranks, {}).setdefault(cell.library, {})[cell.size] = cell.value
+        return table
+
+    def ratios(self) -> dict[tuple[int, int], float]:
+        """The best other library's time over ccl's, by ranks and size."""
+        ratios = {}
+        for ranks, libraries in self.values().items():
+            others = [times for name, times in libraries.items() if name not in ("ccl", *FLOORS)]
+            for size, ours in libraries.get("ccl", {}).items():
+                if theirs := [times[size] for times in others if size in times]:
+                    ratios[ranks, size] = min(theirs) / ours
+        return ratios
+
+
+# By the name of the row.
+Results = dict[str, Result]
+
+
+def save(results: Results, path: Path) -> None:
+    path.write_text(json.dumps({name: asdict(result) for name, result in results.items()}) + "\n")
+
+
+def load(path: Path) -> Results:
+    """Raises OSError or ValueError."""
+    try:
+        results = {
+            name: Result(**{**fields, "cells": [Cell(**cell) for cell in fields["cells"]]})
+            for name, fields in json.loads(path.read_text()).items()
+        }
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} was not written by --save") from error
+    if unknown := results.keys() - ROWS.keys():
+        raise ValueError(f"{path} has a row that is unknown here: {min(unknown)}")
+    return results

@@ -1,0 +1,189 @@
+"""What is measured, against which peer, and the target of each."""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+SIZES = {
+    "cpu": (8, KIB, 32 * KIB, 256 * KIB, MIB, 16 * MIB, 64 * MIB),
+    "cuda": (8, KIB, 32 * KIB, 256 * KIB, MIB, 16 * MIB, 256 * MIB),
+}
+LEAST_ROUNDS = 7
+FLOORS = ("latency", "copy")
+ALGORITHMS = ("direct", "ring", "tree")
+
+
+class Kind(Enum):
+    SPEED = "speed"
+    START_UP = "start-up"
+    MEMORY = "memory"
+    CLIFFS = "cliffs"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How the ranks are started. Rows that have the same one can share their processes."""
+
+    # The end of the program's name.
+    program: str
+    # The peer as the program calls it, and as people do.
+    peer: str = ""
+    peer_name: str = ""
+    floors: tuple[str, ...] = FLOORS
+    tcp: bool = False
+    # All ranks are confined to this many cores.
+    cores: int | None = None
+    # Fewer than the program's own limit, where calls are slow.
+    most_calls: int | None = None
+    environment: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.program == "cuda" else "cpu"
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The least ratio, or for memory and cliffs the most that is allowed."""
+
+    bound: float
+    # It holds for every cell, not for their geometric mean.
+    every_cell: bool = False
+    # It is about the cells of this many ranks.
+    ranks: int | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    setup: Setup
+    goals: tuple[Goal, ...]
+    workloads: tuple[str, ...] = ("all_reduce",)
+    kind: Kind = Kind.SPEED
+    # Unless the machine decides.
+    ranks: int | None = None
+
+
+NO_CELL_BEHIND = Goal(1.0, every_cell=True)
+NO_CLIFF = Goal(1.3)
+OVER_TCP = (("CCL_SHM_DISABLE", "1"),)
+
+OPEN_MPI = Setup("cpu", "mpi", "Open MPI")
+OPEN_MPI_TCP = replace(OPEN_MPI, floors=("copy",), tcp=True, most_calls=500, environment=OVER_TCP)
+GLOO = replace(OPEN_MPI_TCP, program="gloo", peer="gloo", peer_name="Gloo", most_calls=200)
+HOST_ALONE = Setup("cpu", floors=())
+NCCL = Setup("cuda", "nccl", "NCCL")
+GPU_ALONE = Setup("cuda", floors=())
+
+GRAPH = ("all_reduce+graph",)
+GPU_COLLECTIVES = ("all_gather", "reduce_scatter", "broadcast", "all_to_all", "sendrecv")
+HOST_COLLECTIVES = (
+    *("reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"),
+    *("gather", "scatter", "sendrecv", "barrier"),
+)
+
+
+def forced(algorithm: str) -> Row:
+    variables = (("CCL_ALGO", algorithm), ("NCCL_ALGO", algorithm.title()))
+    title = f"GPU, forced {algorithm} against NCCL's {algorithm}"
+    return Row(f"gpu-{algorithm}", title, replace(NCCL, environment=variables), (Goal(1.2),), GRAPH)
+
+
+GPU_ROWS = (
+    Row("gpu", "GPU against NCCL", NCCL, (Goal(2.6), NO_CELL_BEHIND), GRAPH),
+    Row(
+        "gpu-windows",
+        "GPU against NCCL windows",
+        Setup("cuda", "windows", "NCCL windows"),
+        (Goal(1.6), NO_CELL_BEHIND),
+        GRAPH,
+    ),
+    Row("gpu-plain", "GPU, plain launches, against NCCL", NCCL, (Goal(1.5),)),
+    Row(
+        "gpu-staged",
+        "GPU with `CCL_ZERO_COPY=0` against NCCL",
+        replace(NCCL, environment=(("CCL_ZERO_COPY", "0"),)),
+        (Goal(1.5),),
+        GRAPH,
+    ),
+    forced("ring"),
+    forced("tree"),
+    Row(
+        "gpu-bf16",
+        "GPU bf16 all_reduce against NCCL",
+        NCCL,
+        (Goal(1.5),),
+        ("all_reduce+graph+bf16",),
+    ),
+    *(
+        Row(f"gpu-{name}", f"GPU {name} against NCCL", NCCL, (Goal(1.5),), (f"{name}+graph",))
+        for name in GPU_COLLECTIVES
+    ),
+    Row(
+        "gpu-start",
+        "GPU start-up against NCCL",
+        replace(NCCL, floors=()),
+        (Goal(10),),
+        ("start-up",),
+        Kind.START_UP,
+        ranks=8,
+    ),
+    Row(
+        "gpu-memory",
+        "GPU memory a rank",
+        GPU_ALONE,
+        (Goal(64),),
+        ("all_reduce", *GPU_COLLECTIVES),
+        Kind.MEMORY,
+    ),
+    Row("gpu-cliffs", "GPU cliffs", GPU_ALONE, (NO_CLIFF,), GRAPH, Kind.CLIFFS),
+)
+
+HOST_ROWS = (
+    Row(
+        "host",
+        "Host shared memory against Open MPI",
+        OPEN_MPI,
+        (Goal(2.0, ranks=2), Goal(2.5, ranks=8), NO_CELL_BEHIND),
+    ),
+    Row(
+        "host-mpich",
+        "Host shared memory against MPICH",
+        Setup("mpich", "mpi", "MPICH"),
+        (Goal(1.0),),
+    ),
+    *(
+        Row(f"host-{name}", f"Host {name} against Open MPI", OPEN_MPI, (Goal(1.3),), (name,))
+        for name in HOST_COLLECTIVES
+    ),
+    Row("host-tcp", "Host TCP against Open MPI's TCP", OPEN_MPI_TCP, (Goal(1.2),)),
+    Row("host-gloo", "Host TCP against Gloo", GLOO, (Goal(5.0),)),
+    Row(
+        "host-crowded",
+        "8 ranks on 2 cores against Open MPI, yielding",
+        replace(OPEN_MPI, floors=("copy",), cores=2, most_calls=1000),
+        (Goal(1.0),),
+        ranks=8,
+    ),
+    *(
+        Row(name, title, setup, (Goal(32),), ("all_reduce", *HOST_COLLECTIVES), Kind.MEMORY)
+        for name, title, setup in (
+            ("host-memory", "Host memory a rank", replace(HOST_ALONE, most_calls=200)),
+            (
+                "host-tcp-memory",
+                "Host memory a rank, over TCP",
+                replace(HOST_ALONE, most_calls=200, environment=OVER_TCP),
+            ),
+        )
+    ),
+    Row(
+        "host-cliffs",
+        "Host cliffs",
+        replace(HOST_ALONE, most_calls=1000),
+        (NO_CLIFF,),
+        kind=Kind.CLIFFS,
+    ),
+)
+
+ROWS = {row.name: row for row in (*GPU_ROWS, *HOST_ROWS)}

@@ -1,0 +1,156 @@
+"""Turns rows into runs of the programs, so that a run that fails costs only its own row."""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from . import cliffs, machine
+from .launch import Run, obstacle
+from .machine import Machine
+from .options import departures
+from .results import Cell, Result, Results
+from .rows import ALGORITHMS, GIB, GPU_ALONE, MIB, SIZES, Kind, Row, Setup
+
+Launch = Callable[[Setup, int, list[str], argparse.Namespace], Run]
+
+
+def rank_counts(row: Row, where: Machine, options: argparse.Namespace) -> list[int]:
+    # A single GPU is shared. Of several, each rank has its own.
+    several_gpus = row.setup.device == "cuda" and where.units > 1
+    if row.ranks:
+        return [min(row.ranks, where.units) if several_gpus else row.ranks]
+    if options.ranks:
+        return list(options.ranks)
+    # Memory does not depend on how the ranks share the cores.
+    one_each = several_gpus or (row.setup.device == "cpu" and row.kind is not Kind.MEMORY)
+    counts = [n for n in (2, 4, 8) if not one_each or n <= max(where.units, 2)]
+    if row.kind is Kind.CLIFFS:
+        counts += [n for n in (3, 5, 6) if not several_gpus or n <= where.units]
+    return sorted(counts)
+
+
+def sizes_flag(row: Row, ranks: int, where: Machine, options: argparse.Namespace) -> str:
+    sharing = ranks if row.setup.device == "cpu" else -(-ranks // where.units)
+    largest = options.largest or 4 * GIB
+    if row.kind is Kind.CLIFFS and not options.sizes:
+        # Two buffers a rank, in half of the memory.
+        messages = cliffs.sweep(min(largest, GIB, where.free_memory // (4 * sharing)))
+        return ",".join(f"{size}@{offset}" for size, offset in messages)
+    sizes: tuple[int, ...] = SIZES[row.setup.device]
+    if row.kind is Kind.MEMORY:
+        sizes = (8, MIB, sizes[-1])
+    return ",".join(str(size) for size in options.sizes or sizes if size <= largest)
+
+
+def libraries_of(setup: Setup, only: str | None) -> list[str]:
+    if not setup.peer:
+        return ["ccl"]
+    return {
+        None: ["ccl", setup.peer, *setup.floors],
+        "ccl": ["ccl", *setup.floors],
+        "peer": [setup.peer],
+        "algorithms": ["ccl", *ALGORITHMS],
+    }[only]
+
+
+class Session:
+    """Measures the rows that the options choose."""
+
+    def __init__(self, options: argparse.Namespace, launch: Launch) -> None:
+        self.options = options
+        self.launch = launch
+        self.results: Results = {
+            row.name: Result(departures=departures(options)) for row in options.rows
+        }
+        self.gpu_probe: Run | None = None
+
+    def measure(self) -> Iterator[None]:
+        """Pauses whenever there is more in `results`."""
+        batches: dict[tuple[Setup, Kind], list[Row]] = {}
+        for row in self.options.rows:
+            batches.setdefault((row.setup, row.kind), []).append(row)
+        for rows in batches.values():
+            if skipped := self.reason_to_skip(rows[0]):
+                for row in rows:
+                    self.results[row.name].skipped = skipped
+                continue
+            where = self.machine_of(rows[0].setup)
+            for ranks in rank_counts(rows[0], where, self.options):
+                start = time.monotonic()
+                if rows[0].kind is Kind.START_UP:
+                    self.time_start_up(rows[0], ranks)
+                else:
+                    self.run_rows(rows, ranks, where)
+                names = ", ".join(row.name for row in rows)
+                print(f"{names}: {ranks} ranks, {time.monotonic() - start:.1f} s", file=sys.stderr)
+                yield
+            for row in rows:
+                self.results[row.name].finished = True
+        yield
+
+    def probe_gpus(self) -> Run:
+        self.gpu_probe = self.gpu_probe or self.launch(GPU_ALONE, 1, ["--describe"], self.options)
+        return self.gpu_probe
+
+    def machine_of(self, setup: Setup) -> Machine:
+        return machine.gpus(self.probe_gpus().facts) if setup.device == "cuda" else machine.host()
+
+    def reason_to_skip(self, row: Row) -> str:
+        only = self.options.only
+        if (only == "peer" and not row.setup.peer) or (
+            only == "algorithms" and row.kind is not Kind.SPEED
+        ):
+            return f"--only {only}"
+        if missing := obstacle(row.setup):
+            return missing
+        if row.setup.device == "cpu":
+            return ""
+        probe = self.probe_gpus()
+        needs_peer = row.setup.peer in libraries_of(row.setup, only)
+        return probe.failure or (probe.facts.get("no_nccl", "") if needs_peer else "")
+
+    def record(self, row: Row, run: Run, cells: list[Cell]) -> None:
+        result = self.results[row.name]
+        result.hardware = self.machine_of(row.setup).hardware
+        result.facts |= run.facts
+        result.cells += cells
+
+    def run_rows(self, rows: list[Row], ranks: int, where: Machine) -> None:
+        setup, kind = rows[0].setup, rows[0].kind
+        flags = ["--sizes", sizes_flag(rows[0], ranks, where, self.options)]
+        flags += ["--libraries", ",".join(libraries_of(setup, self.options.only))]
+        flags += ["--rounds", str(self.options.rounds)]
+        flags += ["--calls", str(setup.most_calls)] if setup.most_calls else []
+        flags += {Kind.MEMORY: ["--memory"], Kind.CLIFFS: ["--together"]}.get(kind, [])
+        # Plain launches first: NCCL may add work to each once a communicator has been captured.
+        pending = sorted(rows, key=lambda row: "+graph" in row.workloads[0])
+        while pending:
+            workloads = ",".join(workload for row in pending for workload in row.workloads)
+            run = self.launch(setup, ranks, [*flags, "--workloads", workloads], self.options)
+            reached = [row for row in pending if row.workloads[0] in run.begun]
+            for row in reached:
+                self.record(row, run, [c for c in run.cells if c.workload in row.workloads])
+            # A run that fails before its first workload would fail for any of them.
+            if run.failure or not reached:
+                for row in reached[-1:] or pending:
+                    cause = run.failure or "the program printed nothing"
+                    self.results[row.name].failures.append(f"{ranks} ranks: {cause}")
+            pending = pending[len(reached) :] if reached else []
+
+    def time_start_up(self, row: Row, ranks: int) -> None:
+        """A library starts faster the second time, so each sample takes a new process."""
+        libraries = libraries_of(row.setup, self.options.only)
+        cells: dict[str, Cell] = {}
+        for round_number in range(self.options.rounds):
+            for library in libraries[:: -1 if round_number % 2 else 1]:
+                flags = ["--start-up", "--libraries", library]
+                run = self.launch(row.setup, ranks, flags, self.options)
+                if run.failure:
+                    self.results[row.name].failures.append(f"{library}: {run.failure}")
+                    return
+                self.record(row, run, [])
+                (cell,) = run.cells
+                cells.setdefault(library, replace(cell, samples=[])).samples.extend(cell.samples)
+        self.results[row.name].cells += cells.values()

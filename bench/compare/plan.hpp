@@ -1,0 +1,64 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <ccl/config.hpp>
+#include <chrono>
+#include <cstddef>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "../common/flags.hpp"
+#include "../perf/collectives.hpp"
+
+// What ccl-compare asks one of its programs to measure.
+namespace bench {
+
+/// A collective and the way it is called, spelled as in `all_reduce+graph+bf16`.
+struct Workload {
+  std::string_view name;
+  Collective collective;
+  bool graph = false;
+  bool bfloat16 = false;
+};
+
+/// Spelled `BYTES` or `BYTES@OFFSET`.
+struct Message {
+  /// Of the larger buffer.
+  std::size_t bytes = 0;
+  /// The input starts this many elements into its allocation, and the output three times as many.
+  std::size_t offset = 0;
+};
+
+struct Plan {
+  std::vector<Workload> workloads;
+  std::vector<Message> messages;
+  /// The floors, `latency` and `copy`, are named here too.
+  std::vector<std::string_view> libraries;
+  int rounds = 7;
+  int most_calls = 4000;
+  /// All messages take turns, so that a drift of the machine's speed reaches them alike.
+  bool together = false;
+  /// Reports MiB a rank after each message, instead of its times.
+  bool memory = false;
+  std::chrono::seconds timeout{30};
+
+  [[nodiscard]] bool has(std::string_view library) const {
+    return std::ranges::find(libraries, library) != libraries.end();
+  }
+
+  /// The bytes that a buffer needs to hold any of the messages.
+  [[nodiscard]] std::size_t capacity(int ranks) const;
+};
+
+inline constexpr std::array<std::pair<std::string_view, ccl::Algorithm>, 3> forced_algorithms{
+    {{"direct", ccl::Algorithm::direct},
+     {"ring", ccl::Algorithm::ring},
+     {"tree", ccl::Algorithm::tree}}};
+
+/// Reads the flags that all the programs take, and those in `more`. `peers` are the libraries that
+/// this one has besides ccl.
+Plan parse_plan(Arguments arguments, std::vector<std::string_view> peers, std::vector<Flag> more);
+
+}  // namespace bench
