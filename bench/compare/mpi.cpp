@@ -8,13 +8,15 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "host_peers.hpp"
 
 namespace bench {
 namespace {
 
-void call_mpi(const Task<float>& task) {
+/// `parts` has the size of `out` for each rank.
+void call_mpi(const Task<float>& task, const std::vector<int>& parts) {
   const float* in = task.in.data();
   float* out = task.out.data();
   const auto in_count = static_cast<int>(task.in.size());
@@ -34,7 +36,8 @@ void call_mpi(const Task<float>& task) {
       MPI_Allgather(in, in_count, MPI_FLOAT, out, in_count, MPI_FLOAT, MPI_COMM_WORLD);
       return;
     case Kind::reduce_scatter:
-      MPI_Reduce_scatter_block(in, out, out_count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+      // Open MPI is several times slower at MPI_Reduce_scatter_block.
+      MPI_Reduce_scatter(in, out, parts.data(), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
       return;
     case Kind::all_to_all:
       MPI_Alltoall(in, in_count / place.ranks, MPI_FLOAT, out, in_count / place.ranks, MPI_FLOAT,
@@ -109,7 +112,9 @@ class MpiWorld final : public World {
   }
 
   void run(const Task<float>& task, int calls) override {
-    for (int call = 0; call < calls; ++call) call_mpi(task);
+    const std::vector<int> parts(static_cast<std::size_t>(place_.ranks),
+                                 static_cast<int>(task.out.size()));
+    for (int call = 0; call < calls; ++call) call_mpi(task, parts);
   }
 
  private:
