@@ -39,7 +39,7 @@ HostLibrary join_ccl(World& world, const ccl::Config& config) {
     const std::span in = task.kind == Kind::broadcast ? task.out : task.in;
     const Call call{
         task.kind, std::as_writable_bytes(in), std::as_writable_bytes(task.out), {}, task.place};
-    if (std::ranges::find(collectives, task.kind, &Collective::kind)->reduces) {
+    if (collective_of(task.kind).reduces) {
       for (int i = 0; i < calls; ++i) reduce_data<float>(*comm, call, ccl::sum);
     } else {
       for (int i = 0; i < calls; ++i) move_data<float>(*comm, call);
@@ -98,8 +98,7 @@ class HostContest final : public Contest {
                        }});
     };
     for (const auto& [name, library] : libraries_) add(name, library, task, lead_in_);
-    const Task<float> nothing{
-        Kind::barrier, place_, std::span{in_}.first(0), std::span{out_}.first(0), {}};
+    const Task<float> nothing = empty_task<float>(place_, in_, out_);
     if (round_trips_ && has_latency_floor(message)) add("latency", round_trips_, nothing, nothing);
     if (plan_.has("copy") && has_copy_floor(message)) {
       add("copy", copy_, copy_like<float>(task, in_, out_), nothing);

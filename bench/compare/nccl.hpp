@@ -9,33 +9,24 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
-#include <span>
 #include <stdexcept>
 #include <string>
 
+#include "../perf/calls.hpp"
+
 namespace bench {
 
-/// The few NCCL calls that the comparison needs. The library is loaded at run time, so the program
+/// The NCCL calls that the comparison needs. The library is loaded at run time, so the program
 /// builds without it and can be measured against any version.
 class Nccl {
  public:
   struct Id {
     std::array<char, 128> bytes;
   };
-  using Comm = std::unique_ptr<void, std::function<void(void*)>>;
+  /// A communicator, an allocation or a window.
+  using Handle = std::unique_ptr<void, std::function<void(void*)>>;
 
-  // Never unmapped: NCCL's threads and exit handlers outlive its communicators.
-  explicit Nccl(const std::string& path)
-      : library_{::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE)} {
-    if (!library_) throw std::runtime_error{std::string{"cannot load NCCL: "} + ::dlerror()};
-    find(get_version_, "ncclGetVersion");
-    find(get_error_string_, "ncclGetErrorString");
-    find(get_last_error_, "ncclGetLastError");
-    find(get_unique_id_, "ncclGetUniqueId");
-    find(comm_init_rank_, "ncclCommInitRank");
-    find(comm_destroy_, "ncclCommDestroy");
-    find(all_reduce_, "ncclAllReduce");
-  }
+  explicit Nccl(const std::string& path) : library_{load(path)} {}
 
   /// NCCL reads its host's identity once, so each host of a process needs a copy of the library.
   static Nccl as_host(const std::string& path, const std::string& host) {
@@ -51,59 +42,143 @@ class Nccl {
     return nccl;
   }
 
-  [[nodiscard]] std::string version() const {
+  /// 23203 for 2.32.3.
+  [[nodiscard]] int version_code() const {
     int code = 0;
-    check(get_version_(&code), "ncclGetVersion");
+    invoke(get_version_, &code);
+    return code;
+  }
+
+  [[nodiscard]] std::string version() const {
+    const int code = version_code();
     return std::to_string(code / 10000) + "." + std::to_string(code / 100 % 100) + "." +
            std::to_string(code % 100);
   }
 
   [[nodiscard]] Id make_id() const {
     Id id{};
-    check(get_unique_id_(&id), "ncclGetUniqueId");
+    invoke(get_unique_id_, &id);
     return id;
   }
 
   /// Binds the current device.
-  [[nodiscard]] Comm join(const Id& id, int rank, int size) const {
+  [[nodiscard]] Handle join(const Id& id, int rank, int size) const {
     void* comm = nullptr;
-    check(comm_init_rank_(&comm, size, id, rank), "ncclCommInitRank");
-    return {comm, comm_destroy_};
+    invoke(comm_init_rank_, &comm, size, id, rank);
+    return {comm, comm_destroy_.function};
   }
 
-  void sum(const Comm& comm, std::span<const float> in, std::span<float> out,
-           cudaStream_t stream) const {
-    constexpr int float32_code = 7;
-    constexpr int sum_code = 0;
-    check(all_reduce_(in.data(), out.data(), in.size(), float32_code, sum_code, comm.get(), stream),
-          "ncclAllReduce");
+  /// Memory that can become a window.
+  [[nodiscard]] Handle allocate(std::size_t bytes) const {
+    void* memory = nullptr;
+    invoke(mem_alloc_, &memory, bytes);
+    return {memory, mem_free_.function};
+  }
+
+  /// Collective. The window must go before the memory and the communicator.
+  [[nodiscard]] Handle open_window(const Handle& comm, RawSpan memory) const {
+    constexpr int symmetric_flag = 1;
+    void* window = nullptr;
+    invoke(window_register_, comm.get(), memory.data(), memory.size(), &window, symmetric_flag);
+    // NCCL would go on in its default mode, and be reported under the wrong name.
+    if (window == nullptr) throw std::runtime_error{"NCCL has no windows on this machine"};
+    return {window, [close = window_deregister_.function, owner = comm.get()](void* own) {
+              close(owner, own);
+            }};
+  }
+
+  /// The elements are floats or bfloat16, and the op is the sum.
+  void enqueue(const Handle& handle, const Call& call, bool bfloat16, cudaStream_t stream) const {
+    constexpr int sum = 0;
+    const int type = bfloat16 ? 9 : 7;
+    const std::size_t element_size = bfloat16 ? 2 : 4;
+    const std::size_t in_count = call.in.size() / element_size;
+    const std::size_t out_count = call.out.size() / element_size;
+    const void* in = call.in.data();
+    void* out = call.out.data();
+    void* comm = handle.get();
+    switch (call.kind) {
+      case Kind::all_reduce:
+        return invoke(all_reduce_, in, out, in_count, type, sum, comm, stream);
+      case Kind::reduce_scatter:
+        return invoke(reduce_scatter_, in, out, out_count, type, sum, comm, stream);
+      case Kind::all_gather:
+        return invoke(all_gather_, in, out, in_count, type, comm, stream);
+      case Kind::broadcast:
+        return invoke(broadcast_, in, out, out_count, type, call.place.root, comm, stream);
+      case Kind::all_to_all:
+        return invoke(all_to_all_, in, out, in_count / static_cast<std::size_t>(call.place.ranks),
+                      type, comm, stream);
+      case Kind::sendrecv:
+        invoke(group_start_);
+        invoke(send_, in, in_count, type, call.place.next(), comm, stream);
+        invoke(recv_, out, out_count, type, call.place.previous(), comm, stream);
+        return invoke(group_end_);
+      default:
+        throw std::logic_error{"this collective is not compared with NCCL"};
+    }
   }
 
  private:
   struct Close {
     void operator()(void* library) const noexcept { ::dlclose(library); }
   };
+  using Library = std::unique_ptr<void, Close>;
 
-  template <class Function>
-  void find(Function*& function, const char* name) {
-    function = reinterpret_cast<Function*>(::dlsym(library_.get(), name));
-    if (function == nullptr) throw std::runtime_error{std::string{"this NCCL has no "} + name};
+  /// One that is missing is an error only when it is called, so an old NCCL loses only some rows.
+  template <class Signature>
+  struct Entry {
+    Entry(const Library& library, const char* symbol)
+        : name{symbol}, function{reinterpret_cast<Signature*>(::dlsym(library.get(), symbol))} {}
+
+    const char* name;
+    Signature* function;
+  };
+
+  // Never unmapped: NCCL's threads and exit handlers outlive its communicators.
+  static Library load(const std::string& path) {
+    Library library{::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE)};
+    if (!library) throw std::runtime_error{std::string{"cannot load NCCL: "} + ::dlerror()};
+    return library;
   }
 
-  void check(int result, const char* call) const {
+  template <class Signature, class... Values>
+  void invoke(const Entry<Signature>& entry, const Values&... values) const {
+    if (entry.function == nullptr) {
+      throw std::runtime_error{std::string{"this NCCL has no "} + entry.name};
+    }
+    const int result = entry.function(values...);
     if (result == 0) return;
-    throw std::runtime_error{std::string{call} + ": " + get_error_string_(result) + ": " +
-                             get_last_error_(nullptr)};
+    throw std::runtime_error{std::string{entry.name} + ": " + get_error_string_.function(result) +
+                             ": " + get_last_error_.function(nullptr)};
   }
 
-  std::unique_ptr<void, Close> library_;
-  int (*get_version_)(int*) = nullptr;
-  const char* (*get_error_string_)(int) = nullptr;
-  const char* (*get_last_error_)(void*) = nullptr;
-  int (*get_unique_id_)(Id*) = nullptr;
-  int (*comm_init_rank_)(void**, int, Id, int) = nullptr;
-  int (*comm_destroy_)(void*) = nullptr;
-  int (*all_reduce_)(const void*, void*, std::size_t, int, int, void*, cudaStream_t) = nullptr;
+  // NCCL's enums are ints here, and its handles `void*`.
+  using Reducing = int(const void*, void*, std::size_t, int, int, void*, cudaStream_t);
+  using Rooted = Reducing;
+  using Moving = int(const void*, void*, std::size_t, int, void*, cudaStream_t);
+
+  Library library_;
+  Entry<int(int*)> get_version_{library_, "ncclGetVersion"};
+  Entry<const char*(int)> get_error_string_{library_, "ncclGetErrorString"};
+  Entry<const char*(void*)> get_last_error_{library_, "ncclGetLastError"};
+  Entry<int(Id*)> get_unique_id_{library_, "ncclGetUniqueId"};
+  Entry<int(void**, int, Id, int)> comm_init_rank_{library_, "ncclCommInitRank"};
+  Entry<int(void*)> comm_destroy_{library_, "ncclCommDestroy"};
+  Entry<int(void**, std::size_t)> mem_alloc_{library_, "ncclMemAlloc"};
+  Entry<int(void*)> mem_free_{library_, "ncclMemFree"};
+  Entry<int(void*, void*, std::size_t, void**, int)> window_register_{library_,
+                                                                      "ncclCommWindowRegister"};
+  Entry<int(void*, void*)> window_deregister_{library_, "ncclCommWindowDeregister"};
+  Entry<Reducing> all_reduce_{library_, "ncclAllReduce"};
+  Entry<Reducing> reduce_scatter_{library_, "ncclReduceScatter"};
+  Entry<Rooted> broadcast_{library_, "ncclBroadcast"};
+  Entry<Moving> all_gather_{library_, "ncclAllGather"};
+  Entry<Moving> all_to_all_{library_, "ncclAlltoAll"};
+  Entry<int(const void*, std::size_t, int, int, void*, cudaStream_t)> send_{library_, "ncclSend"};
+  Entry<int(void*, std::size_t, int, int, void*, cudaStream_t)> recv_{library_, "ncclRecv"};
+  Entry<int()> group_start_{library_, "ncclGroupStart"};
+  Entry<int()> group_end_{library_, "ncclGroupEnd"};
 };
 
 }  // namespace bench

@@ -19,8 +19,8 @@ Workload parse_workload(std::string_view name) {
   const bool bfloat16 = take_suffix(rest, "+bf16");
   const bool graph = take_suffix(rest, "+graph");
   const auto found = std::ranges::find(collectives, rest, &Collective::name);
-  if (found == collectives.end() || rest.ends_with("_v")) {
-    throw UsageError{"'" + std::string{rest} + "' is no collective that is compared"};
+  if (found == collectives.end() || rest.ends_with("_v") || (bfloat16 && !found->reduces)) {
+    throw UsageError{"'" + std::string{name} + "' is not compared"};
   }
   return {name, *found, graph, bfloat16};
 }
@@ -75,10 +75,8 @@ Plan parse_plan(Arguments arguments, std::vector<std::string_view> peers, std::v
                {"", "--timeout", "SECONDS", "limit on any one stage", [&](std::string_view text) {
                   plan.timeout = std::chrono::seconds{parse_int(text, 1)};
                 }}});
-  if (!parse_flags(arguments, more).empty() || plan.workloads.empty() || plan.messages.empty() ||
-      plan.libraries.empty()) {
-    throw UsageError{"ccl-compare runs this program. It needs workloads, sizes and libraries:\n" +
-                     describe_flags(more)};
+  if (arguments.empty() || !parse_flags(arguments, more).empty()) {
+    throw UsageError{"ccl-compare runs this program. It takes\n" + describe_flags(more)};
   }
   return plan;
 }

@@ -73,7 +73,9 @@ void require_correct(std::uint64_t wrong, std::string_view library, int rank, st
 }
 
 void print_fact(std::string_view name, std::string_view value) {
-  print_line(fmt::format(R"({{"fact": "{}", "value": "{}"}})", name, value));
+  std::string plain{value};
+  std::ranges::replace_if(plain, [](char c) { return c == '"' || c == '\\' || c == '\n'; }, ' ');
+  print_line(fmt::format(R"({{"fact": "{}", "value": "{}"}})", name, plain));
 }
 
 void print_beginning(std::string_view workload) {

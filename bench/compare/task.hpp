@@ -17,6 +17,10 @@ namespace bench {
 /// A message that is divided among the ranks grows until each has this many bytes.
 inline constexpr std::size_t least_part = 16;
 
+inline const Collective& collective_of(Kind kind) {
+  return *std::ranges::find(collectives, kind, &Collective::kind);
+}
+
 inline std::size_t output_offset(const Message& message) { return 3 * message.offset; }
 
 /// Small messages are shown beside a latency, and large ones beside a copy.
@@ -34,8 +38,8 @@ struct Task {
   /// `Data` is `HostData` or `DeviceData`.
   template <class Data>
   void reset(const Data& data, const Pattern& pattern) const {
-    data.poison(std::as_writable_bytes(out));
-    data.fill(in, {pattern, place.rank});
+    if (!out.empty()) data.poison(std::as_writable_bytes(out));
+    if (!in.empty()) data.fill(in, {pattern, place.rank});
   }
 
   template <class Data>
@@ -60,6 +64,11 @@ Task<T> make_task(const Collective& collective, const Message& message, Place pl
   if (layout.in.count == 0) layout = at(least_part * static_cast<std::size_t>(place.ranks));
   return {collective.kind, place, in.subspan(message.offset, layout.in.count),
           out.subspan(output_offset(message), layout.out.count), std::move(layout.expected)};
+}
+
+template <class T>
+Task<T> empty_task(Place place, std::span<T> in, std::span<T> out) {
+  return {Kind::barrier, place, in.first(0), out.first(0), {}};
 }
 
 /// A local copy that moves as many bytes as the rank must read and write for `task`, in whole

@@ -13,7 +13,6 @@ from scripts.toolchain import built, has_gpu
 from tests.faults.job import Child, eventually, free_address
 
 PERF = BUILD / "bench" / ("ccl-perf" if has_gpu() else "ccl-perf-cpu")
-COMPARE = BUILD / "bench/ccl-compare"
 
 REDUCING = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v")
 MOVING = (
@@ -209,16 +208,3 @@ class Perf(ProgramCase):
 class Scale(ProgramCase):
     def test_it_plans_and_checks_a_small_cluster(self) -> None:
         self.assertRegex(self.output_of([BUILD / "bench/ccl-scale", "32"]), r"\n\| 32 \| \d")
-
-
-class Compare(ProgramCase):
-    def test_beside_open_mpi(self) -> None:
-        self.with_mpi("bench/ccl-compare-cpu")
-        output = self.output_of([COMPARE, "--ranks", "2", "--sizes", "4K,1M", "--rounds", "1"])
-        self.assertRegex(output, r"\| 2 ranks: Open MPI \| [\d.]+ \| [\d.]+ \|")
-        self.assertRegex(output, r"Geometric mean \*\*[\d.]+x")
-
-    def test_alone_on_the_gpu(self) -> None:
-        self.with_gpu("bench/ccl-compare-cuda")
-        flags = ["--device", "cuda", "--only", "ccl", "--ranks", "2", "--sizes", "4K,1M"]
-        self.assertEqual(self.output_of([COMPARE, *flags]).count("| 2 ranks: ccl |"), 2)

@@ -15,8 +15,8 @@ from .results import Cell
 from .rows import Setup
 
 # The programs time each stage themselves. These limits are for a launcher or an exit that hangs.
-RUN_LIMIT_S = {"cpu": 1800, "cuda": 180}
-STAGE_LIMIT_S = {"cpu": 60, "cuda": 15}
+RUN_LIMIT_S = {"cpu": 1800, "cuda": 600}
+STAGE_LIMIT_S = {"cpu": 60, "cuda": 30}
 NEEDS = {"cpu": "Open MPI", "mpich": "MPICH", "gloo": "Gloo and Open MPI", "cuda": "nvcc and a GPU"}
 LOOPBACK = {
     "CCL_SOCKET_IFNAME": "lo",

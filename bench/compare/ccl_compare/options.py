@@ -72,7 +72,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         "--timeout",
         type=positive,
         metavar="SECONDS",
-        help="limit on any one stage; default 60 (cpu) or 15 (cuda)",
+        help="limit on any one stage; default 60 (cpu) or 30 (cuda)",
     )
     add("--save", type=Path, metavar="FILE", help="write the results as JSON, after every run")
     add(
@@ -100,6 +100,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         for row in options.rows
         if row not in options.skip and options.device in (None, row.setup.device)
     ]
+    if options.largest and options.largest < min(options.sizes or [8]):
+        parser.error("--largest leaves no size")
     if not options.rows:
         parser.error("no row is left")
     return options

@@ -28,7 +28,8 @@ class Panel:
     unit: str
     # By the number of ranks.
     curves: dict[int, list[Point]]
-    target: float | None = None
+    of_ratios: bool = False
+    targets: list[float] = field(default_factory=list)
     # The odd counts and misaligned buffers, by the number of ranks.
     dots: dict[int, list[Point]] = field(default_factory=dict)
     cliffs: list[Point] = field(default_factory=list)
@@ -39,7 +40,10 @@ def panel_of(row: Row, result: Result) -> Panel | None:
         return None
     title = row.title.replace("`", "")
     if ratios := result.ratios():
-        panel = Panel(title, "times as fast; dashed: target for the mean", {}, row.goals[0].bound)
+        panel = Panel(title, "times as fast as the best forced algorithm", {}, of_ratios=True)
+        if any(cell.library == row.setup.peer for cell in result.cells):
+            panel.unit = "times as fast; dashed: target for the mean"
+            panel.targets = [goal.bound for goal in row.goals if not goal.every_cell]
         for (ranks, size), ratio in sorted(ratios.items()):
             panel.curves.setdefault(ranks, []).append((size, ratio))
     else:
@@ -79,7 +83,9 @@ def value_ticks(values: list[float], base: int) -> list[float]:
 def draw_panel(panel: Panel, colours: dict[int, str]) -> Iterator[str]:
     points = [point for part in (*panel.curves.values(), *panel.dots.values()) for point in part]
     values = [value for _, value in points]
-    ticks = value_ticks([*values, 1, panel.target], 2) if panel.target else value_ticks(values, 10)
+    ticks = (
+        value_ticks([*values, 1, *panel.targets], 2) if panel.of_ratios else value_ticks(values, 10)
+    )
     least = min(size for size, _ in points)
     most = max(2 * least, *(size for size, _ in points))
 
@@ -92,7 +98,7 @@ def draw_panel(panel: Panel, colours: dict[int, str]) -> Iterator[str]:
     yield text(LEFT, 18, panel.title, f'fill="{INK}" font-size="12" font-weight="bold"')
     yield text(LEFT, 34, panel.unit)
     for tick in ticks:
-        yield rule(y_of(tick), f'stroke="{FAINT if panel.target and tick == 1 else GRID}"')
+        yield rule(y_of(tick), f'stroke="{FAINT if panel.of_ratios and tick == 1 else GRID}"')
         label = f"{tick / 1e6:g} s" if tick >= 1e6 else f"{tick:g}"
         yield text(LEFT - 6, y_of(tick) + 4, label, f'fill="{FAINT}" text-anchor="end"')
     for size in (8, *(1 << power for power in range(10, 31, 5))):
@@ -100,8 +106,8 @@ def draw_panel(panel: Panel, colours: dict[int, str]) -> Iterator[str]:
             yield f'<path d="M{x_of(size):.1f} {TOP}V{HEIGHT - BOTTOM}" stroke="{GRID}"/>'
             middle = f'fill="{FAINT}" text-anchor="middle"'
             yield text(x_of(size), HEIGHT - BOTTOM + 15, size_label(size), middle)
-    if panel.target:
-        yield rule(y_of(panel.target), f'stroke="{INK}" stroke-dasharray="5 4"')
+    for target in panel.targets:
+        yield rule(y_of(target), f'stroke="{INK}" stroke-dasharray="5 4"')
     for ranks, curve in panel.curves.items():
         path = " ".join(f"{x_of(size):.1f},{y_of(value):.1f}" for size, value in curve)
         yield f'<polyline points="{path}" fill="none" stroke="{colours[ranks]}" stroke-width="2"/>'

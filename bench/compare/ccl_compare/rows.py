@@ -137,7 +137,14 @@ GPU_ROWS = (
         ("all_reduce", *GPU_COLLECTIVES),
         Kind.MEMORY,
     ),
-    Row("gpu-cliffs", "GPU cliffs", GPU_ALONE, (NO_CLIFF,), GRAPH, Kind.CLIFFS),
+    Row(
+        "gpu-cliffs",
+        "GPU cliffs",
+        replace(GPU_ALONE, most_calls=50),
+        (NO_CLIFF,),
+        GRAPH,
+        Kind.CLIFFS,
+    ),
 )
 
 HOST_ROWS = (

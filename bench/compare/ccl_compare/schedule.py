@@ -78,12 +78,16 @@ class Session:
                 continue
             where = self.machine_of(rows[0].setup)
             for ranks in rank_counts(rows[0], where, self.options):
+                # A row that has failed is lost, and might hang again.
+                alive = [row for row in rows if not self.results[row.name].failures]
+                if not alive:
+                    break
                 start = time.monotonic()
                 if rows[0].kind is Kind.START_UP:
                     self.time_start_up(rows[0], ranks)
                 else:
-                    self.run_rows(rows, ranks, where)
-                names = ", ".join(row.name for row in rows)
+                    self.run_rows(alive, ranks, where)
+                names = ", ".join(row.name for row in alive)
                 print(f"{names}: {ranks} ranks, {time.monotonic() - start:.1f} s", file=sys.stderr)
                 yield
             for row in rows:
@@ -120,7 +124,11 @@ class Session:
     def run_rows(self, rows: list[Row], ranks: int, where: Machine) -> None:
         setup, kind = rows[0].setup, rows[0].kind
         flags = ["--sizes", sizes_flag(rows[0], ranks, where, self.options)]
-        flags += ["--libraries", ",".join(libraries_of(setup, self.options.only))]
+        libraries = libraries_of(setup, self.options.only)
+        if setup.device == "cpu" and ranks > where.units:
+            # The round trip spins, and between ranks on one core would time the scheduler.
+            libraries = [library for library in libraries if library != "latency"]
+        flags += ["--libraries", ",".join(libraries)]
         flags += ["--rounds", str(self.options.rounds)]
         flags += ["--calls", str(setup.most_calls)] if setup.most_calls else []
         flags += {Kind.MEMORY: ["--memory"], Kind.CLIFFS: ["--together"]}.get(kind, [])

@@ -12,9 +12,9 @@ from .verdicts import floors_of, judge
 METHOD = """\
 Float sum, out of place, every round checked; a host broadcast is in place, and the root is rank 0.
 A cell is the median, over the rounds, of the slowest rank's time for one of many calls in a row.
-A ratio is the peer's time over ccl's. A size is that of the larger buffer, with at least 16 bytes
-for each rank where it is divided. In a `copy`, every rank copies locally as many bytes as the call
-must read and write."""
+A ratio is the time of the peer, or of the best forced algorithm, over ccl's. A size is that of the
+larger buffer, with at least 16 bytes for each rank where it is divided. In a `copy`, every rank
+copies locally as many bytes as the call must read and write."""
 SHARED_GPU = """\
 Ranks are threads that share a GPU, so its figures show protocol, launch and memory efficiency,
 **not NVLink**."""
@@ -53,8 +53,9 @@ def headline(result: Result) -> Iterator[str]:
         mean = statistics.geometric_mean(ratios.values())
         yield f"\nGeometric mean **{mean:.2f}x** ({by_ranks} ranks)."
         yield f"Worst cell {worst:.2f}x ({ranks} ranks, {size_label(size)})."
-    # Only there does a rank's copy have the size of the message.
-    copies = [c for c in result.cells if c.library == "copy" and c.workload.startswith("all_red")]
+    # Only in an all-reduce does a rank's copy have the size of the message.
+    whole = [cell for cell in result.cells if cell.workload.startswith("all_reduce")]
+    copies = [cell for cell in whole if cell.library == "copy"]
     if copies:
         cell = max(copies, key=lambda cell: (cell.size, -cell.ranks))
         rate = f"{cell.size / cell.value / 1000:.1f} GB/s"
@@ -94,7 +95,9 @@ def cliff_table(row: Row, result: Result) -> Iterator[str]:
         for ranks, libraries in result.values().items()
     )
     yield f"Sizes up to {', '.join(reach)} ranks."
-    yield f"Odd counts and misaligned buffers up to {size_label(cliffs.LARGEST_FINE)}.\n"
+    if misaligned := [cell.size for cell in result.cells if cell.offset]:
+        yield f"Odd counts and misaligned buffers up to {size_label(max(misaligned))}."
+    yield ""
     bound = row.goals[0].bound
     steep = cliffs.cliffs(result.cells, bound)
     if not steep:
@@ -114,8 +117,12 @@ def section(row: Row, result: Result) -> Iterator[str]:
     if version := result.facts.get(row.setup.peer):
         notes.append(f"{row.setup.peer_name} {version}")
     if row.kind is not Kind.MEMORY:
-        notes.append(f"{min(len(cell.samples) for cell in result.cells)} rounds")
-    caps = [f"{cap} at {key[7:]}" for key, cap in result.facts.items() if key[:7] == "blocks_"]
+        notes.append(f"rounds: {min(len(cell.samples) for cell in result.cells)}")
+    caps = [
+        f"{cap} at {key.removeprefix('blocks_')}"
+        for key, cap in result.facts.items()
+        if key.startswith("blocks_")
+    ]
     if caps:
         notes.append(f"most blocks a rank: {', '.join(caps)} ranks")
     yield "; ".join(notes) + ".\n"

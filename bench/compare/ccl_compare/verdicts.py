@@ -22,6 +22,8 @@ def target_of(row: Row, goal: Goal) -> str:
         return f"at most {goal.bound:g} MiB"
     if row.kind is Kind.CLIFFS:
         return f"no size over {goal.bound:g}x the next"
+    if row.kind is Kind.START_UP:
+        return f"1/{goal.bound:g} of the peer's time"
     if goal.every_cell:
         return f"no cell under {goal.bound:.1f}x"
     return f"{goal.bound:.1f}x" + (f" at {goal.ranks} ranks" if goal.ranks else "")
@@ -47,6 +49,8 @@ def measure(row: Row, goal: Goal, result: Result) -> tuple[str, bool] | None:
         worst, (ranks, size) = min((ratio, key) for key, ratio in ratios.items())
         return f"{worst:.2f}x ({ranks} ranks, {size_label(size)})", worst >= goal.bound
     mean = statistics.geometric_mean(ratios.values())
+    if row.kind is Kind.START_UP:
+        return f"1/{mean:.2f} ({result.cells[0].ranks} ranks)", mean >= goal.bound
     return f"{mean:.2f}x", mean >= goal.bound
 
 

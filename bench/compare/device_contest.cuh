@@ -1,0 +1,266 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <list>
+#include <span>
+#include <vector>
+
+#include "../common/device_data.cuh"
+#include "device_floors.cuh"
+#include "device_job.cuh"
+#include "task.hpp"
+
+namespace bench {
+
+/// Times ccl and NCCL in turn, in the same threads and on the same streams.
+///
+/// Ranks that share a GPU deadlock if one allocates, frees or loads a kernel while another's
+/// collective waits for it. So collectives run only inside `with_all`.
+class DeviceContest final : public Contest {
+ public:
+  DeviceContest(DeviceJob& job, int rank) : job_{job}, place_{rank, job.options.ranks, 0} {
+    // Streams get hardware queues in order of creation, so NCCL's come after all of ours.
+    job_.meet();
+    add_ccl("ccl", comm_);
+    for (const auto& [name, algorithm] : forced_algorithms) {
+      if (plan().has(name))
+        add_ccl(name, forced_.emplace_back(join(forced_.size() + 1, algorithm)));
+    }
+    if (plan().has("nccl") || plan().has("windows")) add_nccl();
+    for (const Library& library : libraries_) {
+      data_.fill(view_as<float>(library.buffers.small), {Pattern{}, 0});
+    }
+  }
+
+  std::vector<Turn> turns(const Workload& workload, const Message& message) override {
+    return workload.bfloat16 ? turns_of<__nv_bfloat16>(workload, message)
+                             : turns_of<float>(workload, message);
+  }
+
+  /// The driver knows only what a whole GPU has free, so its ranks get equal parts of the fall.
+  double memory_bytes() override {
+    return job_.largest(place_.rank,
+                        (free_before_ - free_memory()) / job_.ranks_on_gpu_of(place_.rank));
+  }
+
+ private:
+  /// Small calls just ahead of the timed ones start the ranks together, and keep the GPU busy while
+  /// the host enqueues a graph.
+  static constexpr int lead_in_graph_calls = 100;
+  static constexpr int lead_in_plain_calls = 16;
+
+  /// Many calls in a replay make the cost of launching it negligible. Plain launches are fewer, so
+  /// that no rank fills its launch queue while the rank it waits for has yet to launch.
+  static constexpr int most_graph_calls = 200;
+  static constexpr int most_plain_calls = 64;
+
+  /// NCCL aligns its windows to this.
+  static constexpr std::size_t page = 4096;
+
+  struct Buffers {
+    RawSpan in;
+    RawSpan out;
+    /// Each half is a buffer of the lead-in.
+    RawSpan small;
+  };
+
+  /// Enqueues one call or several.
+  using Batch = std::function<void()>;
+
+  struct Library {
+    std::string_view name;
+    Buffers buffers;
+    std::function<void(const Call& call, const Workload& workload)> enqueue;
+    /// For plain launches and for graphs, each made when it is first needed.
+    std::array<Batch, 2> lead_ins{};
+  };
+
+  [[nodiscard]] const Plan& plan() const { return job_.options.plan; }
+
+  template <class Allocate>
+  [[nodiscard]] Buffers make_buffers(const Allocate& allocate) const {
+    const std::size_t bytes = (plan().capacity(place_.ranks) + page - 1) / page * page;
+    return {allocate(bytes), allocate(bytes), allocate(page)};
+  }
+
+  Buffers make_ordinary_buffers() {
+    return make_buffers([this](std::size_t bytes) {
+      return RawSpan{memory_.emplace_back(allocate_on_device<std::byte>(bytes)).get(), bytes};
+    });
+  }
+
+  Buffers make_windows(const Nccl& nccl) {
+    return make_buffers([&](std::size_t bytes) {
+      void* start = window_memory_.emplace_back(nccl.allocate(bytes)).get();
+      const RawSpan memory{static_cast<std::byte*>(start), bytes};
+      job_.meet();
+      windows_.push_back(nccl.open_window(nccl_comm_, memory));
+      job_.meet();
+      return memory;
+    });
+  }
+
+  /// At a moment when no rank allocates.
+  double free_memory() {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    job_.meet();
+    check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+    job_.meet();
+    return static_cast<double>(free);
+  }
+
+  DeviceCommunicator join(std::size_t which, std::optional<ccl::Algorithm> algorithm) {
+    job_.watchdog.enter("starting ccl");
+    DeviceCommunicator comm{job_.bootstraps.at(which).at(static_cast<std::size_t>(place_.rank)),
+                            job_.config_of(place_.rank, algorithm)};
+    job_.meet();
+    return comm;
+  }
+
+  void add_ccl(std::string_view name, DeviceCommunicator& comm) {
+    const auto enqueue = [&comm, stream = stream_.get()](const Call& call, const Workload& work) {
+      if (!work.collective.reduces) return move_data<float>(comm, call, stream);
+      if (work.bfloat16) return reduce_data<__nv_bfloat16>(comm, call, ccl::sum, stream);
+      return reduce_data<float>(comm, call, ccl::sum, stream);
+    };
+    libraries_.push_back({name, buffers_, enqueue});
+  }
+
+  /// With windows, NCCL has buffers of its own and ccl keeps the ordinary ones.
+  void add_nccl() {
+    job_.watchdog.enter("starting NCCL");
+    const Nccl& nccl = job_.nccl_of(place_.rank);
+    if (place_.rank == 0) job_.nccl_id = nccl.make_id();
+    job_.meet();
+    nccl_comm_ = nccl.join(job_.nccl_id, place_.rank, place_.ranks);
+    const auto enqueue = [this, &nccl](const Call& call, const Workload& workload) {
+      nccl.enqueue(nccl_comm_, call, workload.bfloat16, stream_.get());
+    };
+    if (plan().has("nccl")) libraries_.push_back({"nccl", buffers_, enqueue});
+    if (plan().has("windows")) libraries_.push_back({"windows", make_windows(nccl), enqueue});
+  }
+
+  /// Runs `work` between two moments at which no rank has anything on the GPU.
+  template <class Work>
+  void with_all(const Work& work) {
+    job_.meet();
+    work();
+    synchronize(stream_.get());
+    comm_.check();
+    for (const DeviceCommunicator& comm : forced_) comm.check();
+    job_.meet();
+  }
+
+  Batch repeat(const Batch& call, int calls, bool graph) {
+    // NCCL connects and allocates at the first call of each size, which a capture must not hold.
+    with_all(call);
+    Batch plain = [call, calls] {
+      for (int i = 0; i < calls; ++i) call();
+    };
+    if (!graph) return plain;
+    graphs_.push_back(capture(stream_.get(), plain));
+    return [this, index = graphs_.size() - 1] { launch(graphs_[index], stream_.get()); };
+  }
+
+  const Batch& lead_in_of(Library& library, bool graph) {
+    Batch& lead_in = library.lead_ins[graph ? 1 : 0];
+    if (!lead_in) {
+      const RawSpan small = library.buffers.small;
+      const Call call{Kind::all_reduce, small.first(8), small.subspan(page / 2, 8), {}, place_};
+      const Workload workload{"lead-in", collective_of(Kind::all_reduce)};
+      lead_in = repeat([&library, call, workload] { library.enqueue(call, workload); },
+                       graph ? lead_in_graph_calls : lead_in_plain_calls, graph);
+    }
+    return lead_in;
+  }
+
+  template <class T>
+  std::vector<Turn> turns_of(const Workload& workload, const Message& message) {
+    const int most =
+        std::min(plan().most_calls, workload.graph ? most_graph_calls : most_plain_calls);
+    const int calls = calls_per_round(message.bytes, 512 << 20, 4, most);
+    std::vector<Turn> found;
+    const auto add = [&](std::string_view name, Library& leader, const Task<T>& task,
+                         const Batch& call) {
+      const Batch lead_in = lead_in_of(leader, workload.graph);
+      const Batch timed = repeat(call, calls, workload.graph);
+      found.push_back({name, message, [=, this](std::uint32_t seed) {
+                         return time_round(name, message, task, lead_in, timed, seed) / calls;
+                       }});
+    };
+    const auto task_in = [&](const Buffers& buffers) {
+      return make_task(workload.collective, message, place_, view_as<T>(buffers.in),
+                       view_as<T>(buffers.out));
+    };
+
+    for (Library& library : libraries_) {
+      if (!plan().has(library.name)) continue;
+      const Task<T> task = task_in(library.buffers);
+      const Call call = call_of(task);
+      add(library.name, library, task,
+          [&library, call, workload] { library.enqueue(call, workload); });
+    }
+    // A floor does not line the ranks up, so it borrows ccl's lead-in.
+    const std::span<T> in = view_as<T>(buffers_.in);
+    const std::span<T> out = view_as<T>(buffers_.out);
+    if (plan().has("latency") && has_latency_floor(message)) {
+      add("latency", libraries_.front(), empty_task(place_, in, out),
+          [this] { enqueue_nothing(stream_.get()); });
+    }
+    if (plan().has("copy") && has_copy_floor(message)) {
+      const Task<T> task = copy_like(task_in(buffers_), in, out);
+      const Call call = call_of(task);
+      add("copy", libraries_.front(), task,
+          [this, call] { enqueue_copy(call.in, call.out, stream_.get()); });
+    }
+    return found;
+  }
+
+  template <class T>
+  static Call call_of(const Task<T>& task) {
+    return {task.kind,
+            std::as_writable_bytes(task.in),
+            std::as_writable_bytes(task.out),
+            {},
+            task.place};
+  }
+
+  template <class T>
+  double time_round(std::string_view library, const Message& message, const Task<T>& task,
+                    const Batch& lead_in, const Batch& timed, std::uint32_t seed) {
+    const int digits = std::is_same_v<T, float> ? 24 : 8;
+    const Pattern pattern{.ranks = place_.ranks, .seed = seed, .digits = digits};
+    task.reset(data_, pattern);
+    double seconds = 0;
+    with_all([&] {
+      lead_in();
+      seconds = timer_.seconds(stream_.get(), timed);
+    });
+    require_correct(task.count_wrong(data_, pattern), library, place_.rank, message.bytes);
+    return job_.largest(place_.rank, seconds);
+  }
+
+  DeviceJob& job_;
+  Place place_;
+  std::vector<DeviceMemory<std::byte>> memory_;
+  Buffers buffers_ = make_ordinary_buffers();
+  double free_before_ = free_memory();
+  DeviceCommunicator comm_ = join(0, std::nullopt);
+  Stream stream_ = make_stream();
+  StreamTimer timer_;
+  DeviceData data_{stream_.get()};
+  std::list<DeviceCommunicator> forced_;
+  Nccl::Handle nccl_comm_;
+  std::vector<Nccl::Handle> window_memory_;
+  std::vector<Nccl::Handle> windows_;
+  /// ccl comes first, whether or not it is timed.
+  std::list<Library> libraries_;
+  // Kept to the end: NCCL frees what a destroyed graph held during a later collective. Declared
+  // after the communicators, whose destruction waits for them.
+  std::vector<Graph> graphs_;
+};
+
+}  // namespace bench

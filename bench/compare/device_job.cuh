@@ -1,0 +1,115 @@
+#pragma once
+
+#include <algorithm>
+#include <ccl/cuda.cuh>
+#include <cstdlib>
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "../common/cuda_handles.cuh"
+#include "../common/thread_barrier.hpp"
+#include "nccl.hpp"
+#include "rounds.hpp"
+
+namespace bench {
+
+using DeviceCommunicator = ccl::Communicator<ccl::CudaStack>;
+
+struct DeviceOptions {
+  Plan plan;
+  int ranks = 2;
+  int nodes = 1;
+  std::optional<int> max_ctas;
+  std::string nccl_path = "libnccl.so.2";
+  bool describe = false;
+  bool start_up = false;
+};
+
+/// What the ranks' threads share. Rank r has GPU r modulo their number.
+class DeviceJob {
+ public:
+  explicit DeviceJob(const DeviceOptions& chosen) : options{chosen} {
+    // The blocks of all ranks on a GPU must be resident at once.
+    const int most_on_a_gpu = ranks_on_gpu_of(0);
+    // Through host memory, each library does best with its own few.
+    const bool by_proxy = options.nodes > 1 || std::getenv("NCCL_P2P_DISABLE") != nullptr;
+    if (!max_ctas_ && most_on_a_gpu > 1 && !by_proxy) max_ctas_ = std::min(32, 128 / most_on_a_gpu);
+    if (most_on_a_gpu > 1) print_fact("shared_gpu", "yes");
+    if (max_ctas_)
+      print_fact("blocks_" + std::to_string(options.ranks), std::to_string(*max_ctas_));
+    if (options.plan.has("nccl") || options.plan.has("windows")) load_nccl(most_on_a_gpu > 1);
+  }
+
+  [[nodiscard]] int gpu_of(int rank) const { return rank % gpus_; }
+
+  [[nodiscard]] int ranks_on_gpu_of(int rank) const {
+    return (options.ranks - gpu_of(rank) + gpus_ - 1) / gpus_;
+  }
+
+  [[nodiscard]] ccl::Config config_of(int rank, std::optional<ccl::Algorithm> algorithm) const {
+    ccl::Config config{.max_ctas = max_ctas_, .algo = algorithm};
+    if (options.nodes > 1) config.hostid = host_name(node_of(rank));
+    return config;
+  }
+
+  [[nodiscard]] const Nccl& nccl_of(int rank) const {
+    return nccl_.at(static_cast<std::size_t>(node_of(rank)));
+  }
+
+  /// Every rank calls these two.
+  void meet() { barrier_.arrive_and_wait(); }
+
+  double largest(int rank, double own) {
+    figures_[static_cast<std::size_t>(rank)] = own;
+    meet();
+    const double most = std::ranges::max(figures_);
+    meet();
+    return most;
+  }
+
+  const DeviceOptions& options;
+  Watchdog watchdog{options.plan.timeout};
+  /// Rank 0 writes these, and then all meet.
+  ccl::UniqueId ccl_id;
+  Nccl::Id nccl_id{};
+  /// For ccl, and then for each forced algorithm.
+  std::vector<std::vector<ccl::InProcessBootstrap>> bootstraps;
+
+ private:
+  static std::string host_name(int node) { return "node" + std::to_string(node); }
+
+  [[nodiscard]] int node_of(int rank) const { return rank * options.nodes / options.ranks; }
+
+  /// A variable that the user has set stays as it is.
+  void load_nccl(bool shared_gpu) {
+    const bool windows = options.plan.has("windows");
+    ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    ::setenv("NCCL_IB_DISABLE", "1", 0);
+    ::setenv("NCCL_RAS_ENABLE", "0", 0);
+    if (shared_gpu) {
+      ::setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1", 0);
+      ::setenv("NCCL_NVLS_ENABLE", "0", 0);
+    }
+    if (max_ctas_) {
+      // The kernels for windows are faster where they may choose fewer blocks.
+      if (!windows) ::setenv("NCCL_MIN_CTAS", std::to_string(*max_ctas_).c_str(), 0);
+      ::setenv("NCCL_MAX_CTAS", std::to_string(*max_ctas_).c_str(), 0);
+    }
+    for (int node = 0; node < options.nodes; ++node) {
+      nccl_.push_back(options.nodes == 1 ? Nccl{options.nccl_path}
+                                         : Nccl::as_host(options.nccl_path, host_name(node)));
+    }
+    print_fact(windows ? "windows" : "nccl", nccl_.front().version());
+  }
+
+  int gpus_ = start_cuda();
+  std::optional<int> max_ctas_ = options.max_ctas;
+  ThreadBarrier barrier_{options.ranks};
+  std::vector<double> figures_ = std::vector<double>(static_cast<std::size_t>(options.ranks));
+  /// One for each node.
+  std::deque<Nccl> nccl_;
+};
+
+}  // namespace bench
