@@ -43,7 +43,8 @@ def panel_of(row: Row, result: Result) -> Panel | None:
         panel = Panel(title, "times as fast as the best forced algorithm", {}, of_ratios=True)
         if any(cell.library == row.setup.peer for cell in result.cells):
             panel.unit = "times as fast; dashed: target for the mean"
-            panel.targets = [goal.bound for goal in row.goals if not goal.every_cell]
+            means = [goal for goal in row.goals if not goal.every_cell]
+            panel.targets = [goal.bound for goal in means if goal.ranks in (None, *result.values())]
         for (ranks, size), ratio in sorted(ratios.items()):
             panel.curves.setdefault(ranks, []).append((size, ratio))
     else:
