@@ -45,6 +45,11 @@ class ControlPlane {
     return mailboxes_[static_cast<std::size_t>(rank)].get();
   }
 
+  /// For messages about a rank in another process.
+  [[nodiscard]] std::string addresses_of(int rank) const {
+    return courier_ ? courier_->addresses_of(rank) : "";
+  }
+
   /// `courier` is null if every rank has a mailbox.
   MaybeError start(std::vector<std::shared_ptr<Mailbox>> mailboxes,
                    std::unique_ptr<Courier> courier) {

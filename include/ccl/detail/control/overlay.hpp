@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "../../bytes.hpp"
@@ -35,6 +36,8 @@ class Courier {
   /// A message to a rank ahead arrives unless the communicator fails. Any other may be lost.
   virtual void send(int peer, ByteView message) = 0;
   virtual void send_to_all(ByteView message) = 0;
+
+  [[nodiscard]] virtual std::string addresses_of(int peer) const = 0;
 
   /// The peer has said goodbye, so the end of its edges is no loss.
   virtual void dismiss(int peer) = 0;

@@ -52,6 +52,10 @@ class SocketCourier final : public Courier {
     for (Edge& edge : edges_) edge.send(message);
   }
 
+  [[nodiscard]] std::string addresses_of(int peer) const override {
+    return routes_text(cards_[static_cast<std::size_t>(peer)].endpoints.network);
+  }
+
   void dismiss(int peer) override {
     for (Edge& edge : edges_) edge.dismissed = edge.dismissed || edge.peer == peer;
   }

@@ -26,7 +26,7 @@ class Trail {
   /// Sends the questions that are missing. Make another when answers have come.
   [[gnu::cold]] Trail(const Wait& start, const Limits& limits, Inquiry& inquiry,
                       const ControlPlane& control, const std::vector<Card>& cards)
-      : cards_{cards}, limits_{limits}, hops_{{control.rank(), start}} {
+      : control_{control}, cards_{cards}, limits_{limits}, hops_{{control.rank(), start}} {
     while (finding_.empty()) {
       const Wait wait = hops_.back().wait;
       culprit_ = wait.awaited;
@@ -88,9 +88,10 @@ class Trail {
       if (!contact.silent_since || Clock::now() - *contact.silent_since < limits_.patience)
         return false;
       const bool near = are_near(card().peer, cards_[static_cast<std::size_t>(hops_[0].rank)].peer);
-      finding_ = near ? " does not answer: it is stopped"
-                      : text(" does not answer at ", routes_text(card().endpoints.network),
-                             ": it is stopped, or the network drops its packets");
+      finding_ = near || control_.mailbox_of(culprit_) != nullptr
+                     ? " does not answer: it is stopped"
+                     : text(" does not answer at ", control_.addresses_of(culprit_),
+                            ": it is stopped, or the network drops its packets");
     } else if (const Wait* next = excuse(contact.answer, wait)) {
       if (has_followed(*next)) {
         blame_odd_one();
@@ -134,6 +135,7 @@ class Trail {
                    : " is in the same call, but data does not get through";
   }
 
+  const ControlPlane& control_;
   const std::vector<Card>& cards_;
   Limits limits_;
   std::vector<Hop> hops_;
