@@ -115,7 +115,7 @@ TEST_CASE("a count above 2^32 is broadcast and reduced to its last element") {
                                .output = buffer,
                                .op = ccl::detail::OpCode::sum};
     ccl::detail::Core& core = ccl::detail::CommunicatorAccess::core(comm);
-    ccl::detail::HostJob job{.call = {}, .reducer = {add_small_bytes}};
+    ccl::detail::HostJob job{{add_small_bytes}};
     expect(!core.admit(sum, false, job.call));
     core.host->run(job);
     expect(!job.error);

@@ -299,7 +299,7 @@ class Communicator {
 
   /// `In` and `Out` are the types as they were passed, so that a temporary is still seen as one.
   template <class In, class Out, class Op, class How>
-  Outcome<How> issue(detail::Arguments given, std::remove_reference_t<In>& in,
+  Outcome<How> issue(detail::Arguments&& given, std::remove_reference_t<In>& in,
                      std::remove_reference_t<Out>& out, const Op& op, const How& how,
                      const Where& where) {
     given.where = where;

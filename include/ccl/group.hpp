@@ -24,6 +24,10 @@ class GroupScope {
       outer_->splice(outer_->end(), calls_);
       return {};
     }
+    if (wait && GroupLaunch::is_simple(calls_)) {
+      if (const MaybeError error = GroupLaunch::run_simple(calls_)) raise(*error);
+      return {};
+    }
     GroupLaunch::run(calls_, wait);
     return Request{std::move(calls_)};
   }

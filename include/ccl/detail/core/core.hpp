@@ -110,7 +110,7 @@ struct Core final : Network {
   /// For the library's own exchanges.
   MaybeError run_on_host(Arguments given) {
     given.where = errand_place;
-    HostJob job{};
+    HostJob job;
     if (MaybeError error = admit(given, false, job.call)) return error;
     host->run(job);
     return job.error;

@@ -2,6 +2,7 @@
 
 #include <list>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "../base/function.hpp"
@@ -14,23 +15,26 @@ namespace ccl::inline v1::detail {
 struct Deferred {
   enum class Kind { host, device, errand };
 
-  Kind kind = Kind::host;
+  Deferred(Kind own_kind, const std::shared_ptr<CoreSlot>& core) : kind{own_kind}, owner{core} {}
+
+  Kind kind;
   /// Held only until the call is started.
   std::shared_ptr<CoreSlot> owner;
   std::shared_ptr<const void> fold;
   std::vector<Extent> parts;
 
-  HostJob host{};
+  HostJob host;
   Latch finished;
-  DeviceJob device{};
+  std::optional<DeviceJob> device;
   /// A blocking collective step, such as a split. Its error lands in `host.error`.
   Function<MaybeError()> errand;
 
   [[nodiscard]] Core& core() const { return **owner; }
 
   void keep(Call& kept, const Call& call) {
-    parts.assign(call.parts.begin(), call.parts.end());
     kept = call;
+    if (call.parts.empty()) return;
+    parts.assign(call.parts.begin(), call.parts.end());
     kept.parts = parts;
   }
 };

@@ -12,6 +12,27 @@ namespace ccl::inline v1::detail {
 /// call enqueued.
 class GroupLaunch {
  public:
+  /// Whether they are host calls of one communicator, whose engine the caller may use: an exchange,
+  /// which is the most common group and often short.
+  static bool is_simple(const DeferredCalls& calls) {
+    for (const Deferred& call : calls) {
+      if (call.kind != Deferred::Kind::host || call.owner != calls.front().owner) return false;
+    }
+    return !calls.empty() && !calls.front().core().host->in_background();
+  }
+
+  /// Returns when they are done, with the first error. Their latches stay shut.
+  static MaybeError run_simple(DeferredCalls& calls) {
+    const ProfilerRange range{"ccl group"};
+    HostExecutor& host = *calls.front().core().host;
+    for (Deferred& call : calls) host.engine().enqueue(call.host);
+    host.drive();
+    for (const Deferred& call : calls) {
+      if (call.host.error) return call.host.error;
+    }
+    return {};
+  }
+
   /// If `wait`, the caller's thread does the work, and the calls may be done on return.
   static void run(DeferredCalls& calls, bool wait) {
     const ProfilerRange range{"ccl group"};
@@ -43,8 +64,7 @@ class GroupLaunch {
     for (Core* core : cores) {
       jobs.clear();
       for (const Deferred& call : calls_) {
-        if (call.kind == Deferred::Kind::device && &call.core() == core)
-          jobs.push_back(call.device);
+        if (call.device && &call.core() == core) jobs.push_back(*call.device);
       }
       note(*core, core->device->fork(jobs, taken));
     }

@@ -52,9 +52,7 @@ inline MaybeError admit(const CoreHandle& core, Arguments& given, const FoldStat
 
 inline Deferred& defer(DeferredCalls& calls, Deferred::Kind kind, const CoreHandle& core,
                        const FoldState& state = {}) {
-  Deferred& call = calls.emplace_back();
-  call.kind = kind;
-  call.owner = core;
+  Deferred& call = calls.emplace_back(kind, core);
   if (state.copy != nullptr) call.fold = state.copy(state.fold);
   return call;
 }
@@ -69,8 +67,7 @@ inline Deferred& defer(DeferredCalls& calls, Deferred::Kind kind, const CoreHand
 inline void issue_on_host(const CoreHandle& core, Arguments& given, const FoldState& state,
                           const Reducer& reducer) {
   const ProfilerRange range{range_name_of(given.collective)};
-  HostJob job;
-  job.reducer = reducer;
+  HostJob job{reducer};
   if (const MaybeError error = admit(core, given, state, false, job.call)) return raise(*error);
   if (open_group != nullptr) return defer_host(core, job, state);
   (*core)->host->run(job);
@@ -86,9 +83,9 @@ inline void issue_on_device(const CoreHandle& core, Arguments& given, const Fold
     return;
   }
   Deferred& call = defer(*open_group, Deferred::Kind::device, core, state);
-  call.device = job;
-  call.keep(call.device.call, job.call);
-  call.device.fold = {static_cast<const std::byte*>(call.fold.get()), job.fold.size()};
+  DeviceJob& kept = call.device.emplace(job);
+  call.keep(kept.call, job.call);
+  kept.fold = {static_cast<const std::byte*>(call.fold.get()), job.fold.size()};
 }
 
 /// Runs a blocking collective step now, or at the end of the open group.
@@ -138,7 +135,7 @@ template <class How>
 using Outcome = std::conditional_t<std::same_as<How, Async>, Request, void>;
 
 template <bool HasDevice, class In, class Out, class Op, class How>
-Outcome<How> issue(const CoreHandle& core, Arguments given, In&& input, Out&& output, const Op& op,
+Outcome<How> issue(const CoreHandle& core, Arguments& given, In&& input, Out&& output, const Op& op,
                    const How& how) {
   static_assert(HasDevice || !OnStream<How>,
                 "ccl: a call with a stream needs a stack with CudaP2p, such as ccl::CudaStack");

@@ -25,16 +25,17 @@ class Journal {
   void record(const Signature& call, bool numbered, int peer, bool sends,
               const std::source_location& where) {
     const auto signature = std::bit_cast<std::array<std::uint64_t, 3>>(call);
-    const Words words{signature[0], signature[1], signature[2],
-                      reinterpret_cast<std::uintptr_t>(where.file_name()),
-                      where.line() | std::uint64_t{static_cast<std::uint16_t>(peer)} << 32 |
-                          (numbered ? numbered_bit : 0) | (sends ? sends_bit : 0)};
     // Relaxed: only the writer changes it.
     const std::uint64_t count = count_.load(std::memory_order_relaxed);
     Entry& entry = entries_[count & (entries_.size() - 1)];
     // Release: a reader that sees a new word also sees the count that puts the entry in doubt.
-    for (std::size_t i = 0; i < words.size(); ++i)
-      entry[i].store(words[i], std::memory_order_release);
+    entry[0].store(signature[0], std::memory_order_release);
+    entry[1].store(signature[1], std::memory_order_release);
+    entry[2].store(signature[2], std::memory_order_release);
+    entry[3].store(reinterpret_cast<std::uintptr_t>(where.file_name()), std::memory_order_release);
+    entry[4].store(where.line() | std::uint64_t{static_cast<std::uint16_t>(peer)} << 32 |
+                       (numbered ? numbered_bit : 0) | (sends ? sends_bit : 0),
+                   std::memory_order_release);
     count_.store(count + 1, std::memory_order_release);
   }
 

@@ -87,7 +87,9 @@ class Driver {
   }
 
   static bool busy(std::span<HostEngine* const> engines) {
-    return std::any_of(engines.begin(), engines.end(), [](auto* engine) { return engine->busy(); });
+    bool any = false;
+    for (const HostEngine* engine : engines) any = any || engine->busy();
+    return any;
   }
 
   /// Returns true if the last look found work, and there was no sleep.

@@ -19,10 +19,13 @@ namespace ccl::inline v1::detail {
 
 /// A call from the time it is queued. Its owner keeps it in place until it is done.
 struct HostJob {
+  // With a constructor, compilers set the members one by one and do not first clear the whole.
+  explicit HostJob(const Reducer& own = {}) : reducer{own} {}
+
   Call call;
   Reducer reducer;
   HostJob* next = nullptr;
-  MaybeError error{};
+  MaybeError error;
   /// For a job whose owner does not drive the engine.
   Latch* finished = nullptr;
 };

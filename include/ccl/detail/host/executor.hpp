@@ -34,8 +34,13 @@ class HostExecutor {
   /// Returns when the job is done.
   void run(HostJob& job) {
     if (in_background()) return run_in_background(job);
+    engine_.enqueue(job);
+    drive();
+  }
+
+  /// Returns when the engine has no work left. Not while it is in the background.
+  void drive() {
     HostEngine* const engine = &engine_;
-    engine->enqueue(job);
     driver_.drive({&engine, 1}, crowded_, [] {});
   }
 

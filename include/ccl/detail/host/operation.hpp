@@ -88,7 +88,10 @@ class HostOperation {
       while (lane.running() && !halted_ && run(lane, *lane.beat)) {
         lane.ready = 0;
         moved_ = true;
-        if (++lane.beat == lane.end && lane.cursor) refill(lane);
+        if (++lane.beat != lane.end || !lane.cursor) continue;
+        refill(lane);
+        // In an exchange, the two directions take turns.
+        if (is_transfer(pattern_)) break;
       }
       running_ = running_ || lane.running();
     }

@@ -55,6 +55,8 @@ class StreamingPolicy {
 /// Copies payloads into memory that another core reads.
 class SlotFiller {
  public:
+  static constexpr std::size_t fewest_streamed_bytes = 4096;
+
   [[nodiscard]] bool streams(std::size_t bytes) const {
     return bytes >= fewest_streamed_bytes && policy_.streams();
   }
@@ -66,8 +68,6 @@ class SlotFiller {
 
  private:
   using Turn = StreamingPolicy::Turn;
-
-  static constexpr std::size_t fewest_streamed_bytes = 4096;
 
   [[gnu::noinline]] void copy_large(std::byte* to, const std::byte* from, std::size_t bytes) {
     const Turn turn = policy_.next_turn();

@@ -154,8 +154,7 @@ class SlotLink : public Link {
   /// The next message is likely to be like the last. Its lines can come back from the reader's
   /// cache while this rank waits for an answer.
   void claim_next_slot(std::size_t bytes) const {
-    constexpr std::size_t most_bytes = 2048;
-    if (bytes > most_bytes || sent_ - acknowledged_ == slots) return;
+    if (bytes >= SlotFiller::fewest_streamed_bytes || sent_ - acknowledged_ == slots) return;
     Slot& next = slot(outbound_, sent_);
     prefetch_for_writing(&next);
     if (bytes <= sizeof next.small_payload) return;

@@ -28,9 +28,6 @@ struct ProtocolCosts {
   /// A call takes one more lane for each of these in its largest part.
   std::uint64_t lane_bytes = 1;
   std::uint64_t largest_chunk = 1;
-  /// Where data goes one way, into how many chunks it is cut at least, so that the receiver can
-  /// copy one while the sender copies the next.
-  std::uint64_t one_way_chunks = 1;
 };
 
 /// What an executor costs. It must be the same on every rank.
@@ -267,21 +264,11 @@ class CostModel {
     return lanes < routes ? lanes : lanes - lanes % routes;
   }
 
-  static constexpr bool goes_one_way(Pattern pattern) {
-    using enum Pattern;
-    return pattern == send || pattern == direct_broadcast || pattern == direct_reduce ||
-           pattern == direct_gather || pattern == direct_scatter;
-  }
-
   [[nodiscard]] Choice tune(Pattern pattern, bool eager, std::uint64_t bytes) const {
     const ProtocolCosts& protocol = eager ? costs_.eager : costs_.bulk;
     const Demand demand = demand_of(pattern, bytes);
     Choice best{pattern, eager, lanes_for(pattern, divide_up(demand.part, protocol.lane_bytes)),
                 protocol.largest_chunk};
-    if (protocol.one_way_chunks > 1 && goes_one_way(pattern)) {
-      best.chunk =
-          smaller(best.chunk, larger(demand.part / protocol.one_way_chunks, smallest_chunk));
-    }
     best.nanoseconds = predict(best, demand);
     for (Choice finer = best; demand.pipelined && (finer.chunk /= 2) >= smallest_chunk;) {
       finer.nanoseconds = predict(finer, demand);

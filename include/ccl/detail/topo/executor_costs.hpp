@@ -20,11 +20,12 @@ constexpr bool is_all_in_memory(const Terrain& terrain, Carriers carriers) {
   return terrain.nodes == 1 && carriers.memory_within_nodes;
 }
 
-/// Unless `chunk` says otherwise, a slice in memory is small enough to be still in the cache when
-/// it is read.
+/// Unless `chunk` says otherwise, the slices of a round in memory are small enough to be still in
+/// the cache when they are read.
 constexpr ExecutorCosts host_costs(const Terrain& terrain, Carriers carriers,
                                    std::optional<int> chunk) {
-  const bool in_memory = is_all_in_memory(terrain, carriers);
+  const int in_memory = terrain.size <= 2 ? 64 << 10 : 32 << 10;
+  const int usual_chunk = is_all_in_memory(terrain, carriers) ? in_memory : 256 << 10;
   const bool fast = carriers.fast_network;
   return {.start = 50,
           .bulk = {.hop = 250,
@@ -33,9 +34,7 @@ constexpr ExecutorCosts host_costs(const Terrain& terrain, Carriers carriers,
                    .network_message = fast ? 200U : 5000U,
                    .lane_bandwidth = 8000,
                    .lane_bytes = terrain.nodes == 1 ? 2048U : 32'768U,
-                   .largest_chunk =
-                       static_cast<std::uint64_t>(chunk.value_or(in_memory ? 32 << 10 : 256 << 10)),
-                   .one_way_chunks = in_memory ? 4U : 1U},
+                   .largest_chunk = static_cast<std::uint64_t>(chunk.value_or(usual_chunk))},
           .most_direct_ranks = 16,
           .all_by_network = !carriers.memory_within_nodes,
           .network_bandwidth = fast ? 8000U : 2500U,
