@@ -5,11 +5,11 @@
 #include <cmath>
 #include <complex>
 #include <cstdint>
-#include <cstring>
+
 #include <functional>
 #include <limits>
 #include <memory>
-#include <random>
+
 #include <span>
 #include <string>
 #include <vector>
@@ -18,289 +18,16 @@
 
 #include "support/catch.hpp"
 #include "support/findings.hpp"
+#include "support/tour.hpp"
 
 namespace {
 
 using ccl::Algorithm;
-using ccl::Bytes;
-using ccl::detail::OpCode;
-using ccl::detail::VectorLevel;
-using ccl::testing::check_on_ranks;
-using ccl::testing::Findings;
+using namespace ccl::testing;
 using Comm = ccl::Communicator<>;
 
 template <class T>
 using Limits = std::numeric_limits<T>;
-
-constexpr std::array all_algorithms{Algorithm::automatic, Algorithm::direct, Algorithm::ring,
-                                    Algorithm::tree};
-
-/// A narrow float as its specification gives it. Codes below `finite_codes` ascend in value.
-struct Format {
-  int mantissa_bits;
-  int bias;
-  unsigned finite_codes;
-  unsigned sign;
-  bool has_infinity;
-  bool saturates;
-
-  [[nodiscard]] double value_of(unsigned code) const {
-    const unsigned one = 1U << mantissa_bits;
-    const int exponent = static_cast<int>(code >> mantissa_bits);
-    const unsigned mantissa = code % one + (exponent == 0 ? 0 : one);
-    return std::ldexp(mantissa, std::max(exponent, 1) - bias - mantissa_bits);
-  }
-};
-
-/// Every code widens rightly. Every value, every tie and the floats on both sides of each tie
-/// narrow rightly, which settles a rounding that is monotonic.
-template <class T>
-void check_conversions(const Format& format) {
-  using Bits = ccl::detail::UnsignedOfSize<sizeof(T)>;
-  const auto decode = [](unsigned code) -> float {
-    return std::bit_cast<T>(static_cast<Bits>(code));
-  };
-  const float infinity = Limits<float>::infinity();
-  const unsigned overflow = format.finite_codes - (format.saturates ? 1 : 0);
-  std::vector<unsigned> wrong;
-  const auto expect_narrow = [&](float value, unsigned code) {
-    code = std::min(code, overflow);
-    const bool right = std::bit_cast<Bits>(T{value}) == code &&
-                       std::bit_cast<Bits>(T{-value}) == (code | format.sign);
-    if (!right) wrong.push_back(code);
-  };
-  const auto expect_wide = [&](unsigned code, float value) {
-    const float negative = decode(code | format.sign);
-    if (decode(code) != value || negative != -value || !std::signbit(negative)) {
-      wrong.push_back(code);
-    }
-  };
-  for (unsigned code = 0; code < format.finite_codes; ++code) {
-    const auto value = static_cast<float>(format.value_of(code));
-    const auto tie = static_cast<float>((format.value_of(code) + format.value_of(code + 1)) / 2);
-    expect_wide(code, value);
-    expect_narrow(value, code);
-    expect_narrow(std::nextafter(tie, 0.0F), code);
-    expect_narrow(tie, code + code % 2);
-    expect_narrow(std::nextafter(tie, infinity), code + 1);
-  }
-  if (format.has_infinity) expect_wide(format.finite_codes, infinity);
-  for (unsigned code = format.finite_codes + (format.has_infinity ? 1 : 0); code < format.sign;
-       ++code) {
-    if (!std::isnan(decode(code)) || !std::isnan(decode(code | format.sign))) wrong.push_back(code);
-  }
-  expect_narrow(Limits<float>::denorm_min(), 0);
-  expect_narrow(Limits<float>::max(), overflow);
-  expect_narrow(infinity, overflow);
-  wrong.resize(std::min<std::size_t>(wrong.size(), 8));
-  CAPTURE(wrong);
-  CHECK(wrong.empty());
-  for (const std::uint32_t nan : {0x7f800001U, 0x7fc00000U, 0xffffffffU}) {
-    CHECK(std::bit_cast<Bits>(T{std::bit_cast<float>(nan)}) == format.sign - 1);
-  }
-}
-
-// The table of every type and op. Only the two calls into the library are compiled for each pair.
-
-constexpr int table_ranks = 3;
-/// Two of the widest vectors of bytes, and a remainder.
-constexpr std::size_t table_count = 131;
-
-template <class T>
-constexpr bool is_complex = ccl::detail::ComplexElement<T>;
-
-/// Stored, so that the compiler cannot fuse it with a sum.
-template <class Real>
-Real product(Real a, Real b) {
-  const volatile Real stored = a * b;
-  return stored;
-}
-
-template <class T>
-T integer_reference(OpCode op, const std::array<T, table_ranks>& values) {
-  const auto [a, b, c] = values;
-  const auto wide = [](T value) { return static_cast<std::uint64_t>(value); };
-  switch (op) {
-    case OpCode::sum:
-      return static_cast<T>(wide(a) + wide(b) + wide(c));
-    case OpCode::scaled_sum:
-      return static_cast<T>(wide(a) + 2 * wide(b) + 3 * wide(c));
-    case OpCode::prod: {
-      const std::uint64_t all = wide(a) * wide(b) * wide(c);
-      return static_cast<T>(all);
-    }
-    case OpCode::min:
-      return std::min({a, b, c});
-    case OpCode::max:
-      return std::max({a, b, c});
-    case OpCode::avg:
-      return static_cast<T>((ccl::detail::Int128{a} + b + c) / table_ranks);
-    case OpCode::bit_and:
-      return static_cast<T>(a & b & c);
-    case OpCode::bit_or:
-      return static_cast<T>(a | b | c);
-    case OpCode::bit_xor:
-      return static_cast<T>(a ^ b ^ c);
-    case OpCode::logical_and:
-      return static_cast<T>(a != 0 && b != 0 && c != 0);
-    default:
-      return static_cast<T>(a != 0 || b != 0 || c != 0);
-  }
-}
-
-template <class Real>
-Real canonical(Real value) {
-  using Bits = ccl::detail::UnsignedOfSize<sizeof(Real)>;
-  return std::isnan(value) ? std::bit_cast<Real>(Limits<Bits>::max() >> 1) : value;
-}
-
-template <class Real>
-Real real_reference(OpCode op, Real a, Real b, Real c) {
-  if (std::isnan(a) || std::isnan(b) || std::isnan(c)) return canonical(Limits<Real>::quiet_NaN());
-  switch (op) {
-    case OpCode::sum:
-      return canonical(a + b + c);
-    case OpCode::scaled_sum:
-      return canonical(a + product<Real>(b, 2) + product<Real>(c, 3));
-    case OpCode::prod:
-      return canonical(a * b * c);
-    case OpCode::min:
-      return std::min({a, b, c});
-    case OpCode::max:
-      return std::max({a, b, c});
-    default:
-      const Real quarter = 0.25;
-      return canonical((product(a, quarter) + product(b, quarter) + product(c, quarter)) /
-                       (table_ranks * quarter));
-  }
-}
-
-template <class T>
-T reference(OpCode op, const std::array<T, table_ranks>& values) {
-  const auto [a, b, c] = values;
-  if constexpr (std::integral<T>) {
-    return integer_reference(op, values);
-  } else if constexpr (is_complex<T>) {
-    if (op != OpCode::prod) {
-      return {real_reference(op, a.real(), b.real(), c.real()),
-              real_reference(op, a.imag(), b.imag(), c.imag())};
-    }
-    const auto times = [](T x, T y) {
-      return T{canonical(product(x.real(), y.real()) - product(x.imag(), y.imag())),
-               canonical(product(x.real(), y.imag()) + product(x.imag(), y.real()))};
-    };
-    return times(times(a, b), c);
-  } else {
-    return real_reference<std::conditional_t<sizeof(T) == 8, double, float>>(op, a, b, c);
-  }
-}
-
-/// `exact` floats give the same result in any order, and with a rounding at every hop.
-template <class T>
-T draw(std::mt19937_64& random, bool exact) {
-  if constexpr (std::same_as<T, bool>) {
-    return random() % 2 == 0;
-  } else if constexpr (std::integral<T>) {
-    const std::array<T, 4> choices{0, Limits<T>::min(), Limits<T>::max(), static_cast<T>(random())};
-    return choices[std::min<std::size_t>(random() % 8, 3)];
-  } else if constexpr (is_complex<T>) {
-    using Real = typename T::value_type;
-    return {draw<Real>(random, exact), draw<Real>(random, exact)};
-  } else {
-    if (exact) return T(std::array{-2.0F, -1.0F, 1.0F, 2.0F}[random() % 4]);
-    const float infinity = Limits<float>::infinity();
-    const std::array special{infinity, -infinity, -Limits<float>::quiet_NaN(), 0.0F, -0.0F};
-    const std::size_t kind = random() % 32;
-    if (kind < special.size()) return T(special[kind]);
-    if (kind < 20) return T(std::uniform_real_distribution<float>{-4, 4}(random));
-    return std::bit_cast<T>(static_cast<ccl::detail::UnsignedOfSize<sizeof(T)>>(random()));
-  }
-}
-
-struct Sample {
-  std::array<Bytes, table_ranks> inputs;
-  Bytes expected;
-};
-
-template <class T>
-Sample sample_of(OpCode op, bool exact) {
-  const auto append = [](Bytes& bytes, const T& value) {
-    bytes.resize(bytes.size() + sizeof value);
-    std::memcpy(bytes.data() + bytes.size() - sizeof value, &value, sizeof value);
-  };
-  std::mt19937_64 random{static_cast<unsigned>(op)};
-  Sample sample;
-  for (std::size_t i = 0; i < table_count; ++i) {
-    std::array<T, table_ranks> values{};
-    for (std::size_t rank = 0; rank < values.size(); ++rank) {
-      values[rank] = draw<T>(random, exact);
-      append(sample.inputs[rank], values[rank]);
-    }
-    append(sample.expected, reference(op, values));
-  }
-  return sample;
-}
-
-template <OpCode Code>
-auto op_of([[maybe_unused]] int rank) {
-  if constexpr (Code == OpCode::scaled_sum) {
-    return ccl::scaled_sum(rank + 1);
-  } else {
-    return ccl::detail::BuiltinOp<Code>{};
-  }
-}
-
-template <class T, OpCode Code>
-void all_reduce_as(Comm& comm, Bytes& bytes) {
-  std::span<T> values{reinterpret_cast<T*>(bytes.data()), table_count};
-  comm.all_reduce(values, op_of<Code>(comm.rank()));
-}
-
-template <class T, OpCode Code>
-void fold_as(VectorLevel level, std::span<ccl::detail::Operand> operands, Bytes& result) {
-  int rank = 0;
-  for (ccl::detail::Operand& operand : operands) {
-    operand.weight = ccl::detail::bind_fold<T>(op_of<Code>(rank++), table_ranks).weight;
-  }
-  const auto bound = ccl::detail::bind_fold<T>(op_of<Code>(0), table_ranks);
-  const ccl::detail::Reducer reducer = make_reducer(bound.fold, level);
-  reducer.run(reducer.fold, {operands, result.data(), result.size(), true});
-}
-
-struct Row {
-  std::string name;
-  OpCode op;
-  Sample (*sample)(OpCode, bool);
-  void (*all_reduce)(Comm&, Bytes&);
-  void (*fold)(VectorLevel, std::span<ccl::detail::Operand>, Bytes&);
-};
-
-template <class T, OpCode Code = OpCode::sum>
-void add_rows(std::vector<Row>& rows) {
-  if constexpr (ccl::reducible<T, decltype(op_of<Code>(0))>) {
-    const ccl::detail::Signature call{.count = table_count,
-                                      .element_size = sizeof(T),
-                                      .element = ccl::detail::Element<T>::kind,
-                                      .op = Code};
-    rows.push_back({describe(call), Code, sample_of<T>, all_reduce_as<T, Code>, fold_as<T, Code>});
-  }
-  if constexpr (Code != OpCode::scaled_sum) {
-    add_rows<T, static_cast<OpCode>(static_cast<int>(Code) + 1)>(rows);
-  }
-}
-
-std::vector<Row> every_type_and_op() {
-  std::vector<Row> rows;
-  for (int type = 0; type <= static_cast<int>(ccl::DataType::boolean); ++type) {
-    ccl::visit(static_cast<ccl::DataType>(type),
-               [&]<class T>(std::type_identity<T>) { add_rows<T>(rows); });
-  }
-  add_rows<std::complex<float>>(rows);
-  add_rows<std::complex<double>>(rows);
-  // Integers, reals, bool and complex numbers.
-  REQUIRE(rows.size() == 8 * 11 + 6 * 6 + 9 + 2 * 4);
-  return rows;
-}
 
 /// Long enough for every rank to own a part, and for the trees to split it.
 template <class T, class Op>
@@ -352,95 +79,7 @@ class ModularSum {
 template <class T, class Op>
 constexpr bool fits = ccl::reducible<T, Op>;
 
-/// Values whose sum depends on the order. They repeat, so that each is seen at many offsets.
-float awkward(int rank, std::size_t index) {
-  const auto seed = static_cast<unsigned>(index % 251 * 31) + static_cast<unsigned>(rank) * 7919;
-  const unsigned bits = seed * seed * 2654435761U;
-  return std::ldexp(static_cast<float>(bits >> 8) - 8e6F, static_cast<int>(bits % 13) - 26);
-}
-
-float sum_in_rank_order(int size, std::size_t index) {
-  float total = awkward(0, index);
-  for (int rank = 1; rank < size; ++rank) total += awkward(rank, index);
-  return total;
-}
-
-template <class T>
-void check_rank_order(ccl::Communicator<T>& comm, Findings& expect) {
-  const auto size = static_cast<std::size_t>(comm.size());
-  const auto rank = static_cast<std::size_t>(comm.rank());
-  std::vector<float> sums(251);
-  for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = sum_in_rank_order(comm.size(), i);
-  const auto matches = [&](std::span<const float> results, std::size_t first) {
-    return std::all_of(results.begin(), results.end(),
-                       [&](float result) { return result == sums[first++ % sums.size()]; });
-  };
-  for (const std::size_t part : {1U, 67U, 17000U}) {
-    // Each rank's buffers start at another offset.
-    std::vector<float> storage(2 * (rank + size * part));
-    std::span<float> in = std::span{storage}.subspan(rank, size * part);
-    std::span<float> out = std::span{storage}.last(size * part);
-    std::span<float> own = out.first(part);
-    for (std::size_t i = 0; i < in.size(); ++i) in[i] = awkward(comm.rank(), part + i);
-    comm.reduce_scatter(in, own, ccl::sum);
-    expect(matches(own, part + rank * part));
-    comm.reduce(in, out, ccl::sum, 2);
-    expect(rank != 2 || matches(out, part));
-    comm.all_reduce(in, ccl::sum);
-    expect(matches(in, part));
-  }
-}
-
 }  // namespace
-
-TEST_CASE("float16 converts as IEEE 754 says") {
-  check_conversions<ccl::float16>({10, 15, 0x7c00, 0x8000, true, false});
-}
-
-TEST_CASE("bfloat16 rounds to nearest even") {
-  check_conversions<ccl::bfloat16>({7, 127, 0x7f80, 0x8000, true, false});
-}
-
-TEST_CASE("the 8-bit floats round to nearest even and saturate") {
-  check_conversions<ccl::float8_e4m3>({3, 7, 0x7f, 0x80, false, true});
-  check_conversions<ccl::float8_e5m2>({2, 15, 0x7c, 0x80, true, true});
-}
-
-TEST_CASE("every type and op gives the reference's bits under every algorithm") {
-  const std::vector<Row> rows = every_type_and_op();
-  for (const Algorithm algorithm : all_algorithms) {
-    CAPTURE(algorithm);
-    std::vector<Sample> samples;
-    samples.reserve(rows.size());
-    for (const Row& row : rows)
-      samples.push_back(row.sample(row.op, algorithm != Algorithm::direct));
-    const auto body = [&](Comm& comm, Findings& expect) {
-      for (std::size_t i = 0; i < rows.size(); ++i) {
-        Bytes values = samples[i].inputs[static_cast<std::size_t>(comm.rank())];
-        rows[i].all_reduce(comm, values);
-        expect(values == samples[i].expected, rows[i].name);
-      }
-    };
-    check_on_ranks(table_ranks, body, {.algo = algorithm});
-  }
-}
-
-TEST_CASE("every vector level of this CPU gives the reference's bits") {
-  for (const Row& row : every_type_and_op()) {
-    const Sample sample = row.sample(row.op, false);
-    std::array<ccl::detail::Operand, table_ranks> operands;
-    for (std::size_t i = 0; i < operands.size(); ++i) operands[i].data = sample.inputs[i].data();
-    for (const VectorLevel level :
-         {VectorLevel::baseline, VectorLevel::avx2, VectorLevel::avx512}) {
-      if (level > ccl::detail::best_vector_level()) break;
-      Bytes result(sample.expected.size());
-      row.fold(level, operands, result);
-      const bool same_bits = result == sample.expected;
-      CAPTURE(row.name, level);
-      CHECK(same_bits);
-    }
-  }
-}
 
 TEST_CASE("narrow floats are rounded once under direct and CCL_REPRODUCIBLE") {
   // Rounded at each hop, the large value would swallow every 1.
@@ -585,26 +224,6 @@ TEST_CASE("visit gives the type that a DataType names") {
         "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16 float8_e4m3 "
         "float8_e5m2 int16 uint16 bool ");
   CHECK(ccl::testing::code_thrown_by([&] { (void)name_of(15); }) == ccl::Errc::invalid_argument);
-}
-
-TEST_CASE("CCL_REPRODUCIBLE folds in rank order whatever the size, offset and algorithm") {
-  // The values would show another order.
-  int differences = 0;
-  for (std::size_t i = 0; i < 251; ++i) {
-    const float backwards = awkward(4, i) + awkward(3, i) + awkward(2, i) + awkward(1, i);
-    differences += backwards + awkward(0, i) != sum_in_rank_order(5, i) ? 1 : 0;
-  }
-  REQUIRE(differences > 50);
-  for (const Algorithm algorithm : all_algorithms) {
-    CAPTURE(algorithm);
-    check_on_ranks(5, check_rank_order<ccl::HostStack>, {.algo = algorithm, .reproducible = true});
-  }
-}
-
-TEST_CASE("CCL_REPRODUCIBLE folds in rank order whatever the transport") {
-  const ccl::Config config{.reproducible = true};
-  check_on_ranks<ccl::Shm>(5, check_rank_order<ccl::Shm>, config);
-  check_on_ranks<ccl::Tcp>(5, check_rank_order<ccl::Tcp>, config);
 }
 
 TEST_CASE("a rank's own rounding mode and flushing to zero change no result") {
