@@ -9,22 +9,73 @@ project(
   default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'werror=true'],
 )
 
+cpp = meson.get_compiler('cpp')
+
+# What an embedded build leaves out. CMakeLists.txt has the same table.
+switches = {
+  'environment': '-DCCL_NO_ENV',
+  'logging': '-DCCL_NO_LOG',
+  'exceptions': '-fno-exceptions',
+  'rtti': '-fno-rtti',
+}
+ccl_flags = []
+foreach option, flag : switches
+  ccl_flags += get_option(option) ? [] : [flag]
+endforeach
+
 threads_dep = dependency('threads')
-fmt_dep = dependency('fmt', include_type: 'system')
+fmt_dep = get_option('logging') ? dependency('fmt', version: '>=9', include_type: 'system') : []
 ccl_include = include_directories('include')
-ccl_dep = declare_dependency(include_directories: ccl_include, dependencies: [fmt_dep, threads_dep])
+ccl_dep = declare_dependency(
+  include_directories: ccl_include,
+  compile_args: ccl_flags,
+  dependencies: [fmt_dep, threads_dep],
+)
 meson.override_dependency('ccl', ccl_dep)
 
-install_subdir('include/ccl', install_dir: get_option('includedir'))
-install_subdir('kernels', install_dir: get_option('includedir') / 'ccl')
+# A parent project pays only for the parts that it asks for.
+cuda_option = get_option('cuda').disable_auto_if(meson.is_subproject())
+verbs_option = get_option('verbs').disable_auto_if(meson.is_subproject())
+
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: cuda_option)
+have_cuda = nvcc.found()
+toolkit = '/usr/local/cuda'
+if have_cuda
+  toolkit = run_command('realpath', '-m', nvcc.full_path() / '../..', check: true).stdout().strip()
+  # The static runtime, so that a program runs on any machine that has a driver.
+  cudart_dep = [
+    cpp.find_library('cudart_static', dirs: [toolkit / 'lib64', toolkit / 'lib']),
+    cpp.find_library('dl', required: false),
+    cpp.find_library('rt', required: false),
+  ]
+  ccl_cuda_dep = declare_dependency(
+    compile_args: toolkit == '/usr' ? [] : ['-isystem' + toolkit / 'include'],
+    dependencies: [ccl_dep, cudart_dep],
+  )
+  meson.override_dependency('ccl-cuda', ccl_cuda_dep)
+endif
+
+verbs_dep = dependency('libibverbs', version: '>=1.12', required: verbs_option)
+if verbs_dep.found()
+  ccl_verbs_dep = declare_dependency(dependencies: [ccl_dep, verbs_dep])
+  meson.override_dependency('ccl-verbs', ccl_verbs_dep)
+endif
 
 if meson.is_subproject()
   subdir_done()
 endif
 
+install_subdir('include/ccl', install_dir: get_option('includedir'))
+install_subdir('kernels', install_dir: get_option('includedir') / 'ccl')
+subdir('cmake')
+
+if not get_option('programs')
+  subdir_done()
+endif
+assert(ccl_flags == [], 'the programs need environment, logging, exceptions and rtti')
+
 add_project_arguments('-Wpedantic', '-Wshadow', '-Wconversion', language: 'cpp')
 
-cpp = meson.get_compiler('cpp')
 # At -O3 GCC sees an overflow inside fmt 9's own headers that is not there.
 fmt_workaround = []
 if cpp.get_id() == 'gcc' and fmt_dep.version().version_compare('<10')
@@ -34,8 +85,6 @@ add_project_arguments(fmt_workaround, language: 'cpp')
 
 # nvcc runs as a generator of objects. Meson 1.0's own CUDA support would not rebuild them when a
 # header changes, and would pass -G in a debug build, which makes kernels too slow to wait for.
-nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
-have_cuda = nvcc.found()
 if have_cuda
   gpu_arch = get_option('gpu_arch')
   if gpu_arch == 'auto'
@@ -68,14 +117,6 @@ if have_cuda
   # nvcc takes only numbered levels. They apply to host code; device code is always optimised.
   level = get_option('optimization')
   cuda_level = '-O' + {'plain': '0', 'g': '0', 's': '2'}.get(level, level)
-
-  # The static runtime, so that a program runs on any machine that has a driver.
-  toolkit = run_command('realpath', '-m', nvcc.full_path() / '../..', check: true).stdout().strip()
-  cudart_dep = [
-    cpp.find_library('cudart_static', dirs: [toolkit / 'lib64', toolkit / 'lib']),
-    cpp.find_library('dl', required: false),
-    cpp.find_library('rt', required: false),
-  ]
 endif
 
 # Asked for by name: the benchmark's launch flags are Open MPI's, whatever `mpicc` points to.
@@ -83,8 +124,6 @@ mpi_dep = dependency('ompi-c', required: get_option('mpi'), include_type: 'syste
 if mpi_dep.found()
   mpi_dep = declare_dependency(dependencies: mpi_dep, compile_args: '-DOMPI_SKIP_MPICXX')
 endif
-
-verbs_dep = dependency('libibverbs', version: '>=1.12', required: get_option('verbs'))
 
 # clang can compile a header's inline functions once, which leaves a program a tenth of its time.
 whole_ccl_dep = ccl_dep

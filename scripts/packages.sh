@@ -74,6 +74,35 @@ need_clang() {
   install_missing
 }
 
+need_packaging_tools() {
+  probe git command -v git
+  probe cmake command -v cmake
+  install_missing
+}
+
+# Catch2 3 is no mere header, and its library would have to be built for aarch64 too.
+has_aarch64() {
+  command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null &&
+    command -v clang++-19 >/dev/null && pkg-config --exists 'catch2 < 3'
+}
+
+want_other_toolchains() {
+  need_clang || echo "dev: going on without clang 19" >&2
+  probe g++-12 command -v g++-12
+  install_missing || echo "dev: going on without g++ 12" >&2
+  probe g++-aarch64-linux-gnu command -v aarch64-linux-gnu-g++
+  probe qemu-user command -v qemu-aarch64
+  install_missing || echo "dev: going on without aarch64" >&2
+}
+
+# want_current_fmt DIRECTORY: Debian's is years old. Delete the directory to get a newer one.
+want_current_fmt() {
+  [[ ! -d $1/include/fmt ]] && command -v micromamba >/dev/null || return 0
+  echo "dev: installing fmt into $1" >&2
+  timeout 900 micromamba create --quiet --yes --no-deps --prefix "$1" --channel conda-forge fmt >&2 ||
+    echo "dev: going on without the current fmt" >&2
+}
+
 # need_lint_tools DIRECTORY: Debian 12 has no ruff, so the Python linters go into a virtual
 # environment there.
 need_lint_tools() {

@@ -59,6 +59,21 @@ def rdma_cases() -> list[Case]:
     return [cases.get(name) or settled(name, *rest) for name in names]
 
 
+def aarch64_cases() -> list[Case]:
+    program = ROOT / "build-aarch64/tests/ccl-tests"
+    qemu = shutil.which("qemu-aarch64")
+    if qemu is None or not program.exists():
+        needs = "clang 19, g++-aarch64-linux-gnu, qemu-user and Catch2 2"
+        return [settled("aarch64", Verdict.SKIPPED, f"aarch64 needs {needs}")]
+    env = {"TEST_EMULATOR": qemu, "QEMU_LD_PREFIX": "/usr/aarch64-linux-gnu"}
+    return catch_cases([qemu, program], env)
+
+
+def portability_cases() -> list[Case]:
+    # The emulated cases wait with time limits, so the compilers come after them.
+    return aarch64_cases() + as_cases(python_tests("tests/portability/*_test.py"))
+
+
 def sanitized_cases(directory: str) -> list[Case]:
     # The sanitizers of GCC 12 and 13 cannot start under the widest address randomisation.
     fixed_layout = ["setarch", "-R"] if run(["setarch", "-R", "true"], 10).status == 0 else []
@@ -82,6 +97,8 @@ SUITES: dict[str, Callable[[], list[Case]]] = {
     "asan": lambda: sanitized_cases("build-asan"),
     "tsan": lambda: sanitized_cases("build-tsan"),
     "structure": lambda: as_cases(python_tests("tests/structure/*_test.py")),
+    "packaging": lambda: as_cases(python_tests("tests/packaging/*_test.py")),
+    "portability": portability_cases,
     "programs": lambda: as_cases(python_tests("tests/programs/*_test.py")),
 }
 

@@ -36,8 +36,10 @@ std::string find_program(const std::string& name) {
 
 /// Two jobs at once, which must not mix.
 void check_launcher(const std::string& launcher, std::vector<std::string> arguments) {
-  arguments.insert(arguments.end(), {"-np", "3", sibling_program("rank_worker"), "host", "launched",
-                                     "sum:1001", "place"});
+  const std::vector<std::string> worker = sibling_command("rank_worker");
+  arguments.insert(arguments.end(), {"-np", "3"});
+  arguments.insert(arguments.end(), worker.begin(), worker.end());
+  arguments.insert(arguments.end(), {"host", "launched", "sum:1001", "place"});
   const Environment settings{{"CCL_TIMEOUT", "60"}};
   Process first{launcher, arguments, settings};
   Process second{launcher, arguments, settings};

@@ -126,9 +126,10 @@ if have_cuda
     kwargs: gpu_defaults,
   )
   alias_target('gpu-tests', gpu_programs)
-  # The benchmarks' device code comes along, which spares nvcc two more passes over the library.
+  # The other programs' device code comes along, which spares nvcc more passes over the library.
+  gpu_code = gpu_tests + gpu_benchmarks + files('../examples/cuda_all_reduce.cu')
   checked_gpu_tests = custom_target(
-    input: custom_target(input: gpu_tests + gpu_benchmarks, output: 'gpu_code.cu', kwargs: merging),
+    input: custom_target(input: gpu_code, output: 'gpu_code.cu', kwargs: merging),
     output: 'gpu_code.ptx',
     depfile: 'gpu_code.d',
     command: nvcc_check + gpu_args,

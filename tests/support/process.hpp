@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <chrono>
 #include <csignal>
+#include <cstdlib>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -28,6 +29,15 @@ inline std::string sibling_program(const std::string& name) {
   return std::filesystem::read_symlink("/proc/self/exe").parent_path() / name;
 }
 
+/// The path of qemu-user if the tests run under it, or else null.
+inline const char* emulator() { return std::getenv("TEST_EMULATOR"); }
+
+/// The words that start a `sibling_program`.
+inline std::vector<std::string> sibling_command(const std::string& name) {
+  if (emulator() != nullptr) return {emulator(), sibling_program(name)};
+  return {sibling_program(name)};
+}
+
 /// A child process, killed at the end of the scope or when the thread that started it ends.
 class Process {
  public:
@@ -38,7 +48,8 @@ class Process {
   Process(const std::string& program, std::vector<std::string> arguments,
           const Environment& extra = {}) {
     const bool bare = program.find('/') == std::string::npos;
-    arguments.insert(arguments.begin(), bare ? sibling_program(program) : program);
+    const std::vector<std::string> command = bare ? sibling_command(program) : std::vector{program};
+    arguments.insert(arguments.begin(), command.begin(), command.end());
     std::vector<std::string> variables = environment_with(extra);
     const std::vector<char*> argv = pointers_to(arguments);
     const std::vector<char*> envp = pointers_to(variables);

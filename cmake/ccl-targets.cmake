@@ -1,0 +1,58 @@
+# Defines ccl::ccl, ccl::cuda and ccl::verbs, the same for a source tree and an installed one. They
+# are imported, so a project can export targets of its own that link them.
+
+cmake_policy(VERSION 3.20...3.25)
+
+# `flags` are the embedded switches, with spaces between. A further argument may be GLOBAL.
+function(_ccl_add_targets include_dir flags)
+  add_library(ccl::ccl INTERFACE IMPORTED ${ARGN})
+  get_filename_component(include_dir "${include_dir}" ABSOLUTE)
+  target_include_directories(ccl::ccl INTERFACE "${include_dir}")
+  target_compile_features(ccl::ccl INTERFACE cxx_std_20)
+  # By name, since FindThreads fails in a project whose only language is CUDA.
+  target_link_libraries(ccl::ccl INTERFACE pthread)
+  separate_arguments(flags)
+  foreach(flag IN LISTS flags)
+    if(flag MATCHES "^-D")
+      target_compile_definitions(ccl::ccl INTERFACE ${flag})
+    else()
+      target_compile_options(ccl::ccl INTERFACE $<$<COMPILE_LANGUAGE:CXX,CUDA>:${flag}>)
+    endif()
+  endforeach()
+  if(NOT "-DCCL_NO_LOG" IN_LIST flags)
+    target_link_libraries(ccl::ccl INTERFACE fmt::fmt)
+  endif()
+
+  add_library(ccl::cuda INTERFACE IMPORTED ${ARGN})
+  target_link_libraries(ccl::cuda INTERFACE ccl::ccl)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)
+    # These do not know that nvcc has C++20.
+    target_compile_options(ccl::cuda INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
+  else()
+    target_compile_features(ccl::cuda INTERFACE cuda_std_20)
+  endif()
+  # .cu files get CUDA's headers and runtime from CMake; .cpp files need the toolkit's target.
+  string(TOUPPER "${CMAKE_CUDA_RUNTIME_LIBRARY}" runtime)
+  if(runtime STREQUAL "SHARED")
+    set(runtime CUDA::cudart)
+  else()
+    set(runtime CUDA::cudart_static)
+  endif()
+  if(CMAKE_CUDA_COMPILER_LOADED AND NOT TARGET ${runtime})
+    find_package(CUDAToolkit QUIET)
+  endif()
+  if(TARGET ${runtime})
+    target_link_libraries(ccl::cuda INTERFACE ${runtime})
+  else()
+    target_link_libraries(ccl::cuda INTERFACE $<TARGET_NAME_IF_EXISTS:${runtime}>)
+  endif()
+
+  add_library(ccl::verbs INTERFACE IMPORTED ${ARGN})
+  target_link_libraries(ccl::verbs INTERFACE ccl::ccl)
+  if(CCL_VERBS_INCLUDE_DIR AND CCL_VERBS_LIBRARY)
+    target_include_directories(ccl::verbs INTERFACE "${CCL_VERBS_INCLUDE_DIR}")
+    target_link_libraries(ccl::verbs INTERFACE "${CCL_VERBS_LIBRARY}")
+  else()
+    target_link_libraries(ccl::verbs INTERFACE ibverbs)
+  endif()
+endfunction()

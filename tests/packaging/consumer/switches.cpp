@@ -1,0 +1,3 @@
+#include "switches.hpp"
+
+int main() { print_switches(); }

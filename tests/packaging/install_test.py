@@ -1,0 +1,71 @@
+"""What `meson install` and `cmake --install` leave behind."""
+
+import json
+import unittest
+from pathlib import Path
+
+from scripts.process import run
+from scripts.toolchain import NVCC
+from tests.packaging import copies
+from tests.packaging.copies import FEATURES, VERSION
+from tests.packaging.scratch import ScratchTest, output_of
+from tests.packaging.ways import ask_pkg_config
+
+FLAGS = ("-DCCL_NO_ENV", "-DCCL_NO_LOG", "-fno-exceptions", "-fno-rtti")
+
+
+def contents(folder: Path) -> dict[Path, str]:
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder): path.read_text() for path in files}
+
+
+class Install(ScratchTest):
+    def test_both_tools_install_the_same_and_each_option_sets_its_own_flag(self) -> None:
+        # No two options are alike in all three.
+        for without in (("logging",), ("environment", "exceptions"), ("exceptions", "rtti")):
+            prefix = copies.installation("meson", without)
+            self.assertEqual(contents(prefix), contents(copies.installation("cmake", without)))
+            self.assertCountEqual(
+                [flag for flag in ask_pkg_config(prefix, "--cflags", "ccl") if flag in FLAGS],
+                [FLAGS[FEATURES.index(feature)] for feature in without],
+            )
+            self.assertEqual("-lfmt" in ask_pkg_config(prefix, "--libs", "ccl"), "logging" not in without)
+
+    @unittest.skipUnless(NVCC, "no CUDA toolkit")
+    def test_installed_headers_find_the_kernels(self) -> None:
+        include = copies.installation("meson", ()) / "include"
+        example = "examples/cuda_all_reduce.cu"
+        used = output_of([str(NVCC), "-std=c++20", "-M", "-I", include, example]).split()
+        kernels = {Path(word).resolve() for word in used if word.endswith("/entry.cuh")}
+        self.assertEqual(kernels, {include / "ccl/kernels/entry.cuh"})
+
+    def test_meson_install_builds_nothing(self) -> None:
+        build = copies.installation("meson", ()).with_name("build")
+        self.assertEqual(json.loads((build / "meson-info/intro-targets.json").read_text()), [])
+
+    def test_the_version_is_that_of_the_header(self) -> None:
+        self.assertRegex(VERSION, r"^\d+\.\d+\.\d+$")
+        self.assertEqual(ask_pkg_config(copies.installation("meson", ()), "--modversion", "ccl"), [VERSION])
+
+    def test_find_package_takes_only_fitting_versions_and_known_components(self) -> None:
+        major, minor, _ = map(int, VERSION.split("."))
+        requests = {
+            f"{major}.0": True,
+            f"{VERSION} EXACT": True,
+            f"0...{VERSION}": True,
+            f"0...<{major + 1}": True,
+            "OPTIONAL_COMPONENTS nonsense": True,
+            f"{major}.{minor + 1}": False,
+            f"{major + 1}": False,
+            f"0...<{VERSION}": False,
+            "COMPONENTS nonsense": False,
+        }
+        prefix = copies.installation("meson", ("logging",))
+        for number, (request, fits) in enumerate(requests.items()):
+            (self.scratch / "CMakeLists.txt").write_text(
+                "cmake_minimum_required(VERSION 3.20)\nproject(asker NONE)\n"
+                f"find_package(ccl {request} REQUIRED PATHS {prefix} NO_DEFAULT_PATH)\n"
+            )
+            build = self.scratch / str(number)
+            finished = run(["cmake", "-GNinja", "-S", self.scratch, "-B", build], 300)
+            self.assertEqual(finished.status == 0, fits, f"{request}\n{finished.describe()}")
