@@ -85,7 +85,9 @@ def installation(tool: str, without: Features) -> Path:
     folder = new_folder()
     build, prefix = folder / "build", folder / "prefix"
     if tool == "meson":
-        output_of(["meson", "setup", f"--prefix={prefix}", *meson_options(without), build, source()])
+        output_of(
+            ["meson", "setup", f"--prefix={prefix}", *meson_options(without), build, source()]
+        )
         output_of(["meson", "install", "-C", build])
     else:
         output_of(["cmake", "-GNinja", "-S", source(), "-B", build, *cmake_options(without)])

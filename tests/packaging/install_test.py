@@ -29,7 +29,9 @@ class Install(ScratchTest):
                 [flag for flag in ask_pkg_config(prefix, "--cflags", "ccl") if flag in FLAGS],
                 [FLAGS[FEATURES.index(feature)] for feature in without],
             )
-            self.assertEqual("-lfmt" in ask_pkg_config(prefix, "--libs", "ccl"), "logging" not in without)
+            self.assertEqual(
+                "-lfmt" in ask_pkg_config(prefix, "--libs", "ccl"), "logging" not in without
+            )
 
     @unittest.skipUnless(NVCC, "no CUDA toolkit")
     def test_installed_headers_find_the_kernels(self) -> None:
@@ -45,7 +47,9 @@ class Install(ScratchTest):
 
     def test_the_version_is_that_of_the_header(self) -> None:
         self.assertRegex(VERSION, r"^\d+\.\d+\.\d+$")
-        self.assertEqual(ask_pkg_config(copies.installation("meson", ()), "--modversion", "ccl"), [VERSION])
+        self.assertEqual(
+            ask_pkg_config(copies.installation("meson", ()), "--modversion", "ccl"), [VERSION]
+        )
 
     def test_find_package_takes_only_fitting_versions_and_known_components(self) -> None:
         major, minor, _ = map(int, VERSION.split("."))

@@ -13,6 +13,11 @@ from tests.packaging import copies
 from tests.packaging.scratch import output_of
 
 GPU_ARCH = "native" if has_gpu() else "sm_90"
+COMPILER = str(Path(__file__).with_name("sharing_compiler.sh"))
+# Meson always defines this, and the other ways must match it to share an object.
+LARGE_FILES = "-D_FILE_OFFSET_BITS=64"
+
+shared_objects = copies.once(copies.new_folder)
 
 
 @dataclass
@@ -26,7 +31,13 @@ class Consumer:
     def __post_init__(self) -> None:
         shutil.copytree(Path(__file__).with_name("consumer"), self.folder)
         self.build = self.folder / "build"
-        self.env = {"CXX": shlex.join(QUICKEST_CXX), "CUDACXX": NVCC or ""}
+        self.env = {
+            "CXX": COMPILER,
+            "CXXFLAGS": LARGE_FILES,
+            "REAL_CXX": " ".join(QUICKEST_CXX),
+            "SHARED_OBJECTS": str(shared_objects()),
+            "CUDACXX": NVCC or "",
+        }
 
 
 Builder = Callable[[str], object]
@@ -57,6 +68,7 @@ def with_wrap(consumer: Consumer, wrap: str) -> Builder:
 def with_cmake(consumer: Consumer, options: list[str]) -> Builder:
     parts = [f"-DWITH_CUDA={consumer.cuda}", f"-DWITH_VERBS={consumer.verbs}"]
     parts.append(f"-DCMAKE_CUDA_ARCHITECTURES={GPU_ARCH.removeprefix('sm_')}")
+    parts.append("-DCMAKE_CXX_EXTENSIONS=OFF")
     folders: list[str | Path] = ["-S", consumer.folder, "-B", consumer.build]
     output_of(["cmake", "-GNinja", *folders, *parts, *options], consumer.env)
     return ninja(consumer)
@@ -87,21 +99,19 @@ def ask_pkg_config(prefix: Path, *question: str, env: dict[str, str] | None = No
 def pkg_config(consumer: Consumer) -> Builder:
     prefix = copies.installation("meson", consumer.without)
     consumer.build.mkdir()
+    compilers = {".cpp": [COMPILER, LARGE_FILES], ".cu": [str(NVCC), f"-arch={GPU_ARCH}"]}
 
     def flags(*arguments: str) -> list[str]:
         return ask_pkg_config(prefix, *arguments, env=consumer.env)
 
     def build(name: str) -> None:
-        stem = consumer.folder / name
-        inputs = [f"{stem}.cpp"]
-        package = "ccl-verbs" if name == "verbs" else "ccl"
-        if stem.with_suffix(".cu").exists():
-            package = "ccl-cuda"
-            nvcc = [str(NVCC), "-std=c++20", "-forward-unknown-to-host-compiler", f"-arch={GPU_ARCH}"]
-            output_of([*nvcc, *flags("--cflags", package), "-c", f"{stem}.cu", "-o", f"{stem}.o"])
-            inputs.append(f"{stem}.o")
-        line = [*QUICKEST_CXX, "-std=c++20", *inputs, *flags("--cflags", "--libs", package)]
-        output_of([*line, "-o", consumer.build / name])
+        sources = sorted(consumer.folder.glob(f"{name}.c*"))
+        package = "ccl-cuda" if len(sources) > 1 else "ccl-verbs" if name == "verbs" else "ccl"
+        for source in sources:
+            line = [*compilers[source.suffix], "-std=c++20", *flags("--cflags", package)]
+            output_of([*line, "-c", source, "-o", f"{source}.o"], consumer.env)
+        objects = [f"{source}.o" for source in sources]
+        output_of([*QUICKEST_CXX, *objects, *flags("--libs", package), "-o", consumer.build / name])
 
     return build
 

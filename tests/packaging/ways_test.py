@@ -3,7 +3,7 @@
 Every way runs a real all-reduce on the host, and with a GPU on the device too. Without one, only
 the plain command line compiles a call with a stream, which takes nvcc a minute. The other ways then
 build and run light.cu, which shows that the headers, the kernels' folder, the flags and the
-runtime arrive.
+runtime arrive. Ways that see the same host code share its object: see sharing_compiler.sh.
 """
 
 import json
