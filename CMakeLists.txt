@@ -6,7 +6,12 @@ set(ccl_version_header "${CMAKE_CURRENT_LIST_DIR}/include/ccl/version.hpp")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${ccl_version_header}")
 file(STRINGS "${ccl_version_header}" ccl_version_line REGEX " version = \"")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" ccl_version "${ccl_version_line}")
-project(ccl VERSION ${ccl_version} LANGUAGES CXX)
+# The languages are the parent's: enabling C++ here would break one that has only CUDA.
+project(ccl VERSION ${ccl_version} LANGUAGES NONE)
+string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" ccl_is_top_level)
+if(ccl_is_top_level)
+  enable_language(CXX)
+endif()
 
 # What an embedded build leaves out. meson.build has the same table.
 set(ccl_flags "")
@@ -29,6 +34,6 @@ endif()
 include(cmake/ccl-targets.cmake)
 _ccl_add_targets("${PROJECT_SOURCE_DIR}/include" "${ccl_flags}" GLOBAL)
 
-if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
+if(ccl_is_top_level)
   include(cmake/install.cmake)
 endif()

@@ -43,8 +43,6 @@ function(_ccl_add_targets include_dir flags)
   endif()
   if(TARGET ${runtime})
     target_link_libraries(ccl::cuda INTERFACE ${runtime})
-  else()
-    target_link_libraries(ccl::cuda INTERFACE $<TARGET_NAME_IF_EXISTS:${runtime}>)
   endif()
 
   add_library(ccl::verbs INTERFACE IMPORTED ${ARGN})

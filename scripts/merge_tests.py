@@ -11,9 +11,10 @@ from pathlib import Path
 
 
 def includes_of(test: Path) -> list[str]:
-    """Its #include lines, made to work from any folder."""
-    lines = re.findall(r"^#include .*", test.read_text(), re.MULTILINE)
-    return [line.replace('"', f'"{test.resolve().parent}/', 1) for line in lines]
+    """Its #include lines, made to work from any folder and without the #if around them."""
+    names = re.findall(r'^#include (<.*?>|".*?")', test.read_text(), re.MULTILINE)
+    names = [name.replace('"', f'"{test.resolve().parent}/', 1) for name in names]
+    return [f"#if __has_include({name})\n#include {name}\n#endif" for name in names]
 
 
 def merge(tests: list[Path], merged: Path) -> None:

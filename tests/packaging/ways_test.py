@@ -76,6 +76,20 @@ class Default(WayTest):
         self.check_all_parts(ways.add_subdirectory)
 
 
+class OneLanguage(ScratchTest):
+    @unittest.skipUnless(NVCC, "no CUDA toolkit")
+    def test_a_cmake_project_without_cpp(self) -> None:
+        consumer = Consumer(self.scratch / "consumer")
+        (consumer.folder / "CMakeLists.txt").write_text(
+            "cmake_minimum_required(VERSION 3.20)\nproject(consumer CUDA)\n"
+            f"add_subdirectory({copies.source()} ccl)\n"
+            "add_library(light light.cu)\ntarget_link_libraries(light ccl::cuda)\n"
+        )
+        ways.with_cmake(consumer, [])
+        commands = output_of(["ninja", "-C", consumer.build, "-t", "commands"])
+        self.assertRegex(commands, r"-std=c\+\+20 .*light\.cu")
+
+
 class Embedded(WayTest):
     """These ways share their build files with one above, so they try the switches instead."""
 

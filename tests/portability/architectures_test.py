@@ -1,5 +1,6 @@
 """The kernels compile, without a warning, for each generation of GPU. None is run."""
 
+import re
 import unittest
 
 from scripts.toolchain import NVCC
@@ -13,7 +14,8 @@ class Architectures(ScratchTest):
             self.skipTest(f"this nvcc has no {architecture}")
         line = [str(NVCC), "-std=c++20", "-Iinclude", f"-arch={architecture}", "-cubin"]
         code = self.build_quietly("kernels.cubin", [*line, "tests/portability/kernels.cu"])
-        self.assertIn(b"bfloat16", code.read_bytes())
+        # One for each of the three types, and one that only moves bytes.
+        self.assertEqual(len(set(re.findall(rb"\.text\._Z\w*4bulk\w*", code.read_bytes()))), 4)
 
     def test_sm_75(self) -> None:
         self.check("sm_75")
