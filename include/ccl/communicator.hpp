@@ -77,6 +77,7 @@ class Communicator {
     requires(!std::same_as<Devices, std::vector<int>>)
   static std::vector<Communicator> create_all(const Devices& devices, const Config& config = {}) {
     std::vector<int> numbers;
+    // NOLINTNEXTLINE(performance-inefficient-vector-operation): the range need not know its size.
     for (const auto device : devices) numbers.push_back(static_cast<int>(device));
     return create_all(numbers, config);
   }

@@ -15,9 +15,9 @@ class TwoLibraries(ScratchTest):
             "first.so", [*line, *shared, "tests/packaging/dlopen/library.cpp", "-lfmt"]
         )
         # Another file is another library to the loader.
-        second = shutil.copy(first, self.scratch / "second.so")
+        others = [shutil.copy(first, self.scratch / name) for name in ("second.so", "maker.so")]
         loader = self.build_quietly("loader", [*line, "tests/packaging/dlopen/loader.cpp"])
-        self.assertEqual(output_of([loader, first, second]), "correct\ncorrect\n")
+        self.assertEqual(output_of([loader, first, *others]), "correct\ncorrect\n")
 
 
 class Dlopen(TwoLibraries):

@@ -1,4 +1,5 @@
-// usage: loader LIBRARY LIBRARY. Runs a rank in each, as threads. It includes nothing of ccl.
+// usage: loader LIBRARY LIBRARY MAKER. Runs a rank in each library, as threads, with an ID from the
+// maker, which it closes first. It includes nothing of ccl.
 
 #include <dlfcn.h>
 
@@ -10,8 +11,7 @@
 namespace {
 
 template <class Function>
-Function* load(const char* path, const char* name) {
-  void* const library = ::dlopen(path, RTLD_NOW | RTLD_LOCAL);
+Function* find(void* library, const char* name) {
   void* const function = library != nullptr ? ::dlsym(library, name) : nullptr;
   if (function == nullptr) {
     std::puts(::dlerror());
@@ -23,12 +23,15 @@ Function* load(const char* path, const char* name) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc != 3) return 2;
+  if (argc != 4) return 2;
   std::array<char, 128> id{};
-  load<void(void*)>(argv[1], "generate_id")(id.data());
+  void* const maker = ::dlopen(argv[3], RTLD_NOW | RTLD_LOCAL);
+  find<void(void*)>(maker, "generate_id")(id.data());
+  ::dlclose(maker);
 
   const auto run_rank = [&](int rank) {
-    const auto run = load<const char*(const void*, int)>(argv[1 + rank], "run_one_of_two");
+    void* const library = ::dlopen(argv[1 + rank], RTLD_NOW | RTLD_LOCAL);
+    const auto run = find<const char*(const void*, int)>(library, "run_one_of_two");
     const char* const fault = run(id.data(), rank);
     std::puts(fault != nullptr ? fault : "correct");
   };

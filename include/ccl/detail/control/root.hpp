@@ -41,12 +41,9 @@ class Root {
                                         const RootOptions& options) {
     Result<std::unique_ptr<EventLoop>> loop = EventLoop::create();
     if (!loop) return loop.error();
-    Result<Thread> thread = Thread::start(
+    return Thread::start_detached(
         "ccl-root", [root = std::make_shared<Root>(std::move(*loop), std::move(listener), token,
                                                    options)] { root->loop_->run(); });
-    if (!thread) return thread.error();
-    thread->detach();
-    return std::nullopt;
   }
 
   [[gnu::cold]] Root(std::unique_ptr<EventLoop> loop, Listener listener, const Key& token,

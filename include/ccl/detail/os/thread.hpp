@@ -11,6 +11,7 @@
 #include "../base/function.hpp"
 #include "../base/text.hpp"
 #include "fork_guard.hpp"
+#include "latch.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -51,6 +52,24 @@ class Thread {
     [[maybe_unused]] const Task* const owned_by_thread = task.release();
     thread.joinable_ = true;
     return {std::move(thread)};
+  }
+
+  /// Nobody waits for this one, so it keeps the shared library that it runs in from being unloaded.
+  [[gnu::cold]] static MaybeError start_detached(const char* name, Function<void()> body) {
+    // The C library unloads nothing that has a thread's destructor still to run.
+    struct Anchor {
+      ~Anchor() { asm volatile(""); }
+    };
+    Latch anchored;
+    Result<Thread> thread = start(name, [&anchored, body = std::move(body)] {
+      [[maybe_unused]] thread_local const Anchor anchor;
+      anchored.open();
+      body();
+    });
+    if (!thread) return thread.error();
+    anchored.wait();
+    thread->detach();
+    return {};
   }
 
   explicit operator bool() const noexcept { return joinable_; }
