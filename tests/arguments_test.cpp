@@ -19,6 +19,14 @@ using ccl::detail::Plan;
 using namespace ccl::testing;
 using Comm = ccl::Communicator<>;
 
+struct Refusing : ccl::InProcess {
+  static ccl::Result<std::unique_ptr<ccl::Link>> connect(ccl::TransportContext& /*context*/,
+                                                         const ccl::LinkSpec& /*spec*/,
+                                                         ccl::ByteView /*address*/) {
+    return ccl::Error{Errc::invalid_argument, "no such port"};
+  }
+};
+
 /// Makes calls that every one of three ranks must refuse.
 void make_bad_calls(WatchedComm& comm, Findings& expect) {
   std::array<int, 32> memory{};
@@ -153,4 +161,11 @@ TEST_CASE("an element that is larger than CCL_HOST_CHUNK_SIZE is moved but not r
     expect(values[1].bytes.back() == 2);
   };
   check_on_ranks(2, body, {.host_chunk_size = 4096});
+}
+
+TEST_CASE("a transport that refuses to connect fails the communicator, with no invalid_argument") {
+  check_on_ranks<Refusing>(2, [](ccl::Communicator<Refusing>& comm, Findings& expect) {
+    expect(code_thrown_by([&] { comm.barrier(); }) == Errc::system);
+    expect(comm.status() == Errc::system);
+  });
 }

@@ -130,10 +130,11 @@ TEST_CASE("arguments are checked before anything is sent", "[rendezvous]") {
   check_error(job.join(2, 2), Errc::invalid_argument, {}, "from 0 to 1");
   check_error(job.join(-1, 2), Errc::invalid_argument, {}, "the rank is -1");
   check_error(job.join(0, 0), Errc::invalid_argument, {}, "the size is 0");
-  check_error(job.join(0, SocketBootstrap::max_size + 1), Errc::invalid_argument, {}, "16384");
-  job.offer_size = SocketBootstrap::max_offer + 1;
+  check_error(job.join(0, ccl::detail::max_rendezvous_ranks + 1), Errc::invalid_argument, {},
+              "16384");
+  job.offer_size = ccl::detail::max_rendezvous_offer + 1;
   check_error(job.join(0, 1), Errc::invalid_argument, {}, "8192");
-  job.offer_size = SocketBootstrap::max_offer;
+  job.offer_size = ccl::detail::max_rendezvous_offer;
   job.config.name = std::string(257, 'n');
   check_error(job.join(0, 1), Errc::invalid_argument, {}, "Config::name");
   job.config.name->pop_back();
@@ -373,7 +374,7 @@ TEST_CASE("ranks without a seat come back for the outcome", "[rendezvous]") {
 TEST_CASE("a table larger than the socket buffers reaches every process", "[rendezvous]") {
   REQUIRE(eventually(no_root_runs));
   Job job{Where::unix_name};
-  job.offer_size = SocketBootstrap::max_offer;
+  job.offer_size = ccl::detail::max_rendezvous_offer;
   CHECK(meets_as_processes(job, 48));
 }
 

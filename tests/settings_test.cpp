@@ -319,3 +319,12 @@ TEST_CASE("a chunk size is a power of two within its range, in bytes or with a u
   }
   CHECK(refusal(merge({.device_chunk_size = 4096}, {})).find("from 8K to 4M") != std::string::npos);
 }
+
+TEST_CASE("blank text in a Config counts as unset") {
+  const Config config =
+      accepted(merge({.comm_id = "", .secret = "", .topo_file = " "}, {{"CCL_SECRET", "x"}}))
+          .config;
+  CHECK_FALSE(config.comm_id.has_value());
+  CHECK_FALSE(config.topo_file.has_value());
+  CHECK(config.secret == "x");
+}

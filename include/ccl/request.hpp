@@ -9,6 +9,10 @@
 
 namespace ccl::inline v1 {
 
+namespace detail {
+class GroupScope;
+}  // namespace detail
+
 struct Async {
   explicit Async() = default;
 };
@@ -20,7 +24,7 @@ inline constexpr Async async{};
 class CCL_NODISCARD_CLASS Request {
  public:
   Request() = default;
-  explicit Request(detail::DeferredCalls calls) : calls_{std::move(calls)} {}
+
   Request(Request&& other) noexcept { calls_.swap(other.calls_); }
   Request& operator=(Request&& other) noexcept {
     Request taken{std::move(other)};
@@ -45,6 +49,10 @@ class CCL_NODISCARD_CLASS Request {
   }
 
  private:
+  friend detail::GroupScope;
+
+  explicit Request(detail::DeferredCalls calls) : calls_{std::move(calls)} {}
+
   MaybeError finish() noexcept {
     MaybeError error;
     for (detail::Deferred& call : calls_) {

@@ -66,6 +66,8 @@ struct Memory {
 /// It may also have:
 /// - `std::vector<std::string> nics(TransportContext&)`, which names the network interfaces or RDMA
 ///   devices that it can use. The plan then picks among those.
+/// - `static bool reaches_all(const TransportContext&)`, which is asked after `open` and must be
+/// the same on all ranks. If it is true, the later members of a stack are never opened.
 /// - `Result<std::shared_ptr<void>> register_memory(TransportContext&, const Memory&)`. The memory
 ///   stays registered while the result lives, which may be longer than the transport.
 ///

@@ -25,8 +25,6 @@ using Socket = detail::Descriptor;
 /// ranks: use the link's channel, with any further number in the bits from 32 to 55.
 class TransportContext {
  public:
-  explicit TransportContext(detail::Membership& membership) : membership_{&membership} {}
-
   [[nodiscard]] int rank() const { return membership_->control.rank(); }
   [[nodiscard]] int size() const { return membership_->control.size(); }
   [[nodiscard]] const Config& config() const { return membership_->config; }
@@ -37,9 +35,6 @@ class TransportContext {
 
   /// Known already in `open`, but only if the bootstrap says so.
   [[nodiscard]] bool all_in_process() const { return membership_->in_process; }
-
-  /// In `open`.
-  void set_gpu(std::string pci_bus_id) { membership_->self.pci_bus_id = std::move(pci_bus_id); }
 
   /// In `open`, for each kind of socket that will be requested.
   MaybeError listen(SocketKind kind) { return membership_->listen(kind); }
@@ -94,10 +89,18 @@ class TransportContext {
  private:
   friend detail::ContextAccess;
 
+  explicit TransportContext(detail::Membership& membership) : membership_{&membership} {}
+
   detail::Membership* membership_;
 };
 
 struct detail::ContextAccess {
+  static TransportContext make(Membership& membership) { return TransportContext{membership}; }
+
+  static void set_gpu(TransportContext& context, std::string pci_bus_id) {
+    context.membership_->self.pci_bus_id = std::move(pci_bus_id);
+  }
+
   static const Card& own_card(const TransportContext& context) {
     return context.membership_->card(context.rank());
   }

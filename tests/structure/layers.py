@@ -8,7 +8,7 @@ from scripts.process import ROOT
 
 VOCABULARY = (
     "bootstrap bytes config data_type error float8 float16 link ops peer registration result "
-    "transport version"
+    "socket_kind transport version"
 )
 
 CONTROL_PLANE = ("detail/control/", "detail/diagnosis/", "detail/recovery/")

@@ -78,10 +78,7 @@ class TextReport {
     if (device.kind != DeviceKind::gpu) return line;
     if (device.sm != 0) line += text("; sm ", device.sm);
     for (const WireKind kind : {WireKind::nvlink, WireKind::chip_to_chip}) {
-      Bandwidth total = 0;
-      for (const int wire : device.wires) {
-        if (item(machine_.wires, wire).kind == kind) total += item(machine_.wires, wire).bandwidth;
-      }
+      const Bandwidth total = machine_.bandwidth_of(device, kind);
       if (total != 0)
         line +=
             text(kind == WireKind::nvlink ? "; NVLink " : "; to its CPU ", bandwidth_text(total));

@@ -29,9 +29,6 @@ struct BootstrapAccess;
 /// Ranks meet at the root that an ID names, over IPv4, IPv6 or a unix socket.
 class SocketBootstrap {
  public:
-  static constexpr int max_size = detail::max_rendezvous_ranks;
-  static constexpr std::size_t max_offer = detail::max_rendezvous_offer;
-
   /// The arguments are checked by `exchange`.
   SocketBootstrap(const UniqueId& id, int rank, int size) noexcept
       : id_{id}, rank_{rank}, size_{size} {}
@@ -53,6 +50,9 @@ class SocketBootstrap {
 
  private:
   friend detail::BootstrapAccess;
+
+  static constexpr int max_size = detail::max_rendezvous_ranks;
+  static constexpr std::size_t max_offer = detail::max_rendezvous_offer;
 
   [[nodiscard, gnu::cold]] MaybeError check(ByteView offer, const Config& config) const {
     using detail::invalid_argument;

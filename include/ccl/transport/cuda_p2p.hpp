@@ -25,8 +25,6 @@ inline std::string device_obstacle(const TransportContext& context, int peer) {
 /// Shm. Include <ccl/cuda.cuh> to make a communicator of it.
 class CudaP2p {
  public:
-  using DeviceTransport = CudaP2p;
-
   static std::string name() { return "CudaP2p"; }
 
   static bool reaches_all(const TransportContext& context) {
@@ -39,7 +37,7 @@ class CudaP2p {
       return *error;
     const Result<std::string> bus_id = detail::bus_id_of(device);
     if (!bus_id) return bus_id.error();
-    context.set_gpu(*bus_id);
+    detail::ContextAccess::set_gpu(context, *bus_id);
     if (!context.all_in_process()) {
       if (MaybeError error = context.listen(SocketKind::local)) return *error;
     }
@@ -62,6 +60,9 @@ class CudaP2p {
  private:
   Stack<InProcess, Shm> host_;
 };
+
+template <>
+struct detail::DeviceTransportOf<CudaP2p> : std::type_identity<CudaP2p> {};
 
 using CudaStack = Stack<CudaP2p, HostStack>;
 

@@ -60,8 +60,7 @@ class NetPlugin {
  private:
   bool load_any(std::string_view names) {
     while (!names.empty() && !plugin_) {
-      const std::string first{names.substr(0, names.find(','))};
-      names.remove_prefix(std::min(first.size() + 1, names.size()));
+      const std::string first{detail::take_until(names, ',')};
       auto loaded = detail::Plugin::load(std::string{detail::trimmed(first)});
       if (loaded) {
         plugin_ = std::move(*loaded);

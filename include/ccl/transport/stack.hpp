@@ -29,13 +29,9 @@ inline constexpr bool includes = std::is_same_v<T, Member>;
 template <class... Members, class Member>
 inline constexpr bool includes<Stack<Members...>, Member> = (includes<Members, Member> || ...);
 
-/// The first member of `T` that joins device memory, or void. Such a transport names itself
-/// `DeviceTransport`.
+/// The first member of `T` that joins device memory, or void. cuda_p2p.hpp names the one that does.
 template <class T>
 struct DeviceTransportOf : std::type_identity<void> {};
-template <class T>
-  requires requires { typename T::DeviceTransport; }
-struct DeviceTransportOf<T> : std::type_identity<typename T::DeviceTransport> {};
 template <class First, class... Rest>
 struct DeviceTransportOf<Stack<First, Rest...>> {
   using type = typename std::conditional_t<std::is_void_v<typename DeviceTransportOf<First>::type>,

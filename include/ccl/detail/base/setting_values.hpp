@@ -20,7 +20,10 @@ namespace ccl::inline v1::detail {
 
 struct TextValue {
   static constexpr std::string_view accepted = "any text";
-  static std::optional<std::string> parse(std::string_view words) { return std::string{words}; }
+  static std::optional<std::string> parse(std::string_view words) {
+    if (words.empty()) return std::nullopt;
+    return std::string{words};
+  }
   static std::string show(const std::string& value) { return value; }
 };
 

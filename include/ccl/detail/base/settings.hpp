@@ -82,6 +82,8 @@ inline void warn_of_repeats(const Variables& source, const Variable& used, Setti
 inline MaybeError look_up_setting(const Setting& row, const std::vector<const Variables*>& sources,
                                   Settings& settings) {
   const std::string name = text("CCL_", upper_case(row.field));
+  // Blank text counts as unset.
+  row.assign(settings.config, {});
   for (const Variables* source : sources) {
     const Variable* own = source->find(name);
     const bool borrow = own == nullptr && row.in_nccl == InNccl::yes;

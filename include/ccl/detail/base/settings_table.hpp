@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 #include "../../config.hpp"
 #include "setting_values.hpp"
@@ -18,7 +19,7 @@ struct Setting {
   std::string_view field;
   InNccl in_nccl;
   std::string_view accepted;
-  /// Sets the field, or unsets it and returns false if the words are not accepted.
+  /// Sets the field, or unsets it and returns false if the words are empty or not accepted.
   bool (*assign)(Config&, std::string_view);
   /// The field as a user would write it, if it is set. Never the secret.
   std::optional<std::string> (*show)(const Config&);
@@ -34,6 +35,9 @@ template <auto Field, class Value>
 std::optional<std::string> show_field(const Config& config) {
   const auto& value = config.*Field;
   if (!value) return std::nullopt;
+  if constexpr (std::is_base_of_v<TextValue, Value>) {
+    if (trimmed(*value).empty()) return std::nullopt;
+  }
   return Value::show(*value);
 }
 

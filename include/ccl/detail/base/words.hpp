@@ -20,6 +20,13 @@ constexpr std::string_view trimmed(std::string_view words) {
   return words;
 }
 
+/// Removes the text up to the first `separator` from `rest`, and that too, and returns the text.
+constexpr std::string_view take_until(std::string_view& rest, char separator) {
+  const std::string_view first = rest.substr(0, rest.find(separator));
+  rest.remove_prefix(first.size() == rest.size() ? first.size() : first.size() + 1);
+  return first;
+}
+
 inline std::string upper_case(std::string_view words) {
   std::string out{words};
   for (char& letter : out) {

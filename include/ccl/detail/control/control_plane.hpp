@@ -23,6 +23,12 @@ namespace ccl::inline v1::detail {
 /// Who, at a rank, a control message is for.
 enum class Desk : std::uint8_t { agreement, inquiry, recovery };
 
+/// `invalid_argument` promises that a communicator still works, so what breaks one is never that.
+[[gnu::cold]] inline Error as_failure(const Error& cause) {
+  if (cause.code() != Errc::invalid_argument) return cause;
+  return {Errc::system, cause.what(), cause.culprit()};
+}
+
 /// A rank's lasting tie to the others: one sleeping thread that spreads failures and departures.
 class ControlPlane {
  public:
@@ -79,7 +85,7 @@ class ControlPlane {
   void suspect(const Error& symptom) {
     loop().post([this, symptom] {
       if (std::exchange(suspicious_, true)) return;
-      suspicion_ = loop().after(symptom_grace, [this, symptom] { fail(symptom); });
+      suspicion_ = loop().after(symptom_grace, [this, symptom] { fail(as_failure(symptom)); });
     });
   }
 

@@ -7,20 +7,12 @@
 #include <utility>
 #include <vector>
 
+#include "../../socket_kind.hpp"
 #include "../base/function.hpp"
 #include "card.hpp"
 #include "route_race.hpp"
 
-namespace ccl::inline v1 {
-
-enum class SocketKind {
-  /// TCP, over the chosen interface.
-  network,
-  /// An abstract unix socket, for peers with the same `Peer::network`. It can pass descriptors.
-  local,
-};
-
-namespace detail {
+namespace ccl::inline v1::detail {
 
 /// Dials the other ranks' listeners, and remembers which route leads to each host. It is used on
 /// the control thread only.
@@ -99,5 +91,4 @@ class Dialler {
   std::vector<KnownRoute> known_;
 };
 
-}  // namespace detail
-}  // namespace ccl::inline v1
+}  // namespace ccl::inline v1::detail

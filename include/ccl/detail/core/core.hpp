@@ -155,7 +155,9 @@ struct Core final : Network {
   Result<std::unique_ptr<Link>> connect(const LinkSpec& spec) override {
     if (spec.peer == rank()) return ThreadLink::connect(context, spec);
     const std::lock_guard lock{transport_mutex};
-    return transport->connect(context, spec, membership.card(spec.peer).transport_address);
+    auto link = transport->connect(context, spec, membership.card(spec.peer).transport_address);
+    if (!link) return as_failure(link.error());
+    return link;
   }
 
   Result<std::shared_ptr<void>> register_memory(const Memory& memory) override {
@@ -170,7 +172,7 @@ struct Core final : Network {
   bool has_heir = false;
   std::shared_ptr<Membership> standing;
   Membership& membership = *standing;
-  TransportContext context{membership};
+  TransportContext context = ContextAccess::make(membership);
   std::size_t largest_host_element = HostEngine::largest_element(membership.config);
   std::unique_ptr<AnyTransport> transport;
   /// The caller, the progress thread and the proxy all use the transport.

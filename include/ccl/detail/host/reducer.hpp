@@ -73,13 +73,6 @@ template <class Fold>
   std::memcpy(task.result + offset, &result, sizeof result);
 }
 
-// A result may be an operand, but each element is read before it is written.
-#if defined(__clang__)
-#define CCL_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
-#else
-#define CCL_INDEPENDENT _Pragma("GCC ivdep")
-#endif
-
 /// Adds `next` to running totals over `count` elements from `offset`. The totals come from the
 /// first operand or else from `totals`, and go to the result or else to `totals`. The inner loop
 /// has a fixed length, so compilers vectorise it even at -O2.
@@ -93,23 +86,26 @@ template <std::size_t Width, bool First, bool Last, bool Finish, class Fold>
   std::byte* const result = task.result;
   for (std::size_t start = 0; start < count; start += Width, totals += First && Last ? 0 : Width) {
     const std::size_t base = offset + start * sizeof(Value);
-    CCL_INDEPENDENT
+    // Apart from the result, which may be an operand, so that no store comes between the loads.
+    [[maybe_unused]] Value rounded[Width];
+
     for (std::size_t i = 0; i < Width; ++i) {
       const std::size_t at = base + i * sizeof(Value);
       const auto total = combine_on_host(
           fold, First ? fold.lift(load_unaligned<Value>(first.data + at), first.weight) : totals[i],
           fold.lift(load_unaligned<Value>(next.data + at), next.weight));
       if constexpr (Last) {
-        const Value rounded = Finish ? fold.finish(total) : fold.lower(total);
-        std::memcpy(result + at, &rounded, sizeof rounded);
+        rounded[i] = Finish ? fold.finish(total) : fold.lower(total);
       } else {
         totals[i] = total;
       }
     }
+    if constexpr (Last) {
+      for (std::size_t i = 0; i < Width; ++i)
+        std::memcpy(result + base + i * sizeof(Value), &rounded[i], sizeof(Value));
+    }
   }
 }
-
-#undef CCL_INDEPENDENT
 
 /// Folds the whole vectors of two or more operands, and returns where they end.
 template <std::size_t Width, bool Finish, class Fold>
@@ -154,8 +150,10 @@ template <class Fold, std::size_t VectorBytes>
 }
 
 // GCC would fuse products with sums where the CPU can, and ranks would then differ in their bits.
+// It would also turn the loop that stores a vector into a slower memcpy.
 #if defined(__GNUC__) && !defined(__clang__)
-#define CCL_UNFUSED __attribute__((optimize("O2", "fp-contract=off")))
+#define CCL_UNFUSED \
+  __attribute__((optimize("O2", "fp-contract=off", "no-tree-loop-distribute-patterns")))
 #else
 #define CCL_UNFUSED
 #endif

@@ -29,23 +29,13 @@ class Descriptor {
     }
   }
 
-  /// What `open()` returns, as a descriptor that no forked child inherits. Keeps its errno.
-  template <class Open>
-  static Descriptor uninherited(const Open& open) {
-    ForkWatch& watch = ForkWatch::get();
-    const auto no_fork = watch.hold();
-    Descriptor made{open()};
-    if (!made) return made;
-    watch.mark(made.number_, true);
-    made.watch_ = &watch;
-    made.generation_ = watch.generation();
-    return made;
-  }
-
   explicit operator bool() const noexcept { return number_ >= 0; }
   [[nodiscard]] int get() const noexcept { return number_; }
 
  private:
+  template <class Open>
+  friend Descriptor open_uninherited(const Open& open);
+
   void swap(Descriptor& other) noexcept {
     std::swap(number_, other.number_);
     std::swap(generation_, other.generation_);
@@ -56,5 +46,18 @@ class Descriptor {
   unsigned generation_ = 0;
   ForkWatch* watch_ = nullptr;
 };
+
+/// What `open()` returns, as a descriptor that no forked child inherits. Keeps its errno.
+template <class Open>
+Descriptor open_uninherited(const Open& open) {
+  ForkWatch& watch = ForkWatch::get();
+  const auto no_fork = watch.hold();
+  Descriptor made{open()};
+  if (!made) return made;
+  watch.mark(made.number_, true);
+  made.watch_ = &watch;
+  made.generation_ = watch.generation();
+  return made;
+}
 
 }  // namespace ccl::inline v1::detail

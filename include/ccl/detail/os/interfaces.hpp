@@ -14,6 +14,7 @@
 
 #include "../../result.hpp"
 #include "../base/text.hpp"
+#include "../base/words.hpp"
 #include "descriptor.hpp"
 #include "socket.hpp"
 #include "socket_address.hpp"
@@ -37,9 +38,8 @@ inline bool interface_matches(std::string_view setting, std::string_view name) {
   const bool exact = setting.starts_with('=');
   if (exact) setting.remove_prefix(1);
   while (!setting.empty()) {
-    const std::string_view entry = setting.substr(0, setting.find(','));
+    const std::string_view entry = take_until(setting, ',');
     if (!entry.empty() && (exact ? name == entry : name.starts_with(entry))) return !excluding;
-    setting.remove_prefix(std::min(entry.size() + 1, setting.size()));
   }
   return excluding;
 }

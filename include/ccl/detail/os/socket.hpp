@@ -44,7 +44,7 @@ inline std::size_t descriptor_limit() {
 }
 
 inline SocketAttempt open_socket(const SocketAddress& address) {
-  Descriptor socket = Descriptor::uninherited(
+  Descriptor socket = open_uninherited(
       [&] { return ::socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
   if (!socket) return {{}, errno};
   if (!address.is_unix()) {
@@ -81,7 +81,7 @@ inline SocketAddress local_address(int socket) {
 }
 
 inline SocketAttempt accept_from(int listener) {
-  Descriptor socket = Descriptor::uninherited(
+  Descriptor socket = open_uninherited(
       [&] { return ::accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
   const int failure = socket ? 0 : errno;
   return {std::move(socket), failure};

@@ -15,15 +15,10 @@ namespace ccl::inline v1::detail {
   if (excluding) setting.remove_prefix(1);
   const bool exact = setting.starts_with('=');
   if (exact) setting.remove_prefix(1);
-  const auto take = [](std::string_view& words, char separator) {
-    const std::string_view first = words.substr(0, words.find(separator));
-    words.remove_prefix(first.size() == words.size() ? first.size() : first.size() + 1);
-    return trimmed(first);
-  };
   while (!setting.empty()) {
-    std::string_view entry = take(setting, ',');
-    const std::string_view prefix = take(entry, ':');
-    const auto number = parse_digits(take(entry, ':'));
+    std::string_view entry = trimmed(take_until(setting, ','));
+    const std::string_view prefix = trimmed(take_until(entry, ':'));
+    const auto number = parse_digits(trimmed(take_until(entry, ':')));
     const bool is_named = !prefix.empty() && (exact ? name == prefix : name.starts_with(prefix));
     if (is_named && (!number || (port == 0 ? !excluding : *number == port))) return !excluding;
   }

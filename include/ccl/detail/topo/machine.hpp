@@ -91,6 +91,14 @@ struct Machine {
   [[nodiscard]] const Device& operator[](int device) const { return item(devices, device); }
 
   /// -1 if there is none.
+  /// Of all its wires of one kind together.
+  [[nodiscard]] Bandwidth bandwidth_of(const Device& device, WireKind kind) const {
+    Bandwidth total = 0;
+    for (const int wire : device.wires)
+      total += item(wires, wire).kind == kind ? item(wires, wire).bandwidth : 0;
+    return total;
+  }
+
   [[nodiscard]] int find(DeviceKind kind, std::string_view name) const {
     for (int device = 0; device < count_of(devices); ++device) {
       if ((*this)[device].kind == kind && (*this)[device].name == name) return device;

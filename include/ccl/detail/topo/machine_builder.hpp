@@ -99,12 +99,12 @@ class MachineBuilder {
     constexpr std::int64_t most = 8192;
     Bytes bits(most / 8);
     for (std::string_view rest = cpu["affinity"]; !rest.empty();) {
-      const std::string_view range = rest.substr(0, rest.find(','));
-      rest.remove_prefix(smaller(range.size() + 1, rest.size()));
+      const std::string_view range = take_until(rest, ',');
       const auto first = parse_digits(range.substr(0, range.find('-')));
       const auto last = parse_digits(range.substr(range.find('-') + 1));
       if (!first || !last || *last >= most)
-        return fail_value(cpu, "affinity", "a hexadecimal mask"), Bytes{};
+        return fail_value(cpu, "affinity", "a hexadecimal mask, or ranges such as 0-15,32-47"),
+               Bytes{};
       for (auto bit = static_cast<int>(*first); bit <= *last; ++bit)
         item(bits, bit / 8) |= std::byte{1} << bit % 8;
     }

@@ -61,10 +61,12 @@ class SlowLinks {
 
   void check_gpus(const std::vector<int>& seats) {
     Bandwidth most = 0;
-    for (const int seat : seats) most = larger(most, nvlink_bandwidth(seat));
+    for (const int seat : seats)
+      most = larger(most, machine_.bandwidth_of(machine_[seat], WireKind::nvlink));
     for (const int seat : seats) {
-      if (nvlink_bandwidth(seat) < most) {
-        warn(text(machine_.label(seat), " has ", bandwidth_text(nvlink_bandwidth(seat)),
+      if (machine_.bandwidth_of(machine_[seat], WireKind::nvlink) < most) {
+        warn(text(machine_.label(seat), " has ",
+                  bandwidth_text(machine_.bandwidth_of(machine_[seat], WireKind::nvlink)),
                   " of NVLink, where another has ", bandwidth_text(most)));
       }
       for (const int other : machine_[seat].barred) {
@@ -74,15 +76,6 @@ class SlowLinks {
             "memory");
       }
     }
-  }
-
-  [[nodiscard]] Bandwidth nvlink_bandwidth(int gpu) const {
-    Bandwidth total = 0;
-    for (const int index : machine_[gpu].wires) {
-      const Wire& wire = item(machine_.wires, index);
-      if (wire.kind == WireKind::nvlink) total += wire.bandwidth;
-    }
-    return total;
   }
 
   void check_distance_to_ports(const PathTable& paths, const std::vector<int>& seats) {

@@ -170,9 +170,8 @@ class Sysfs {
         ::realpath(text(root_, "/", path).c_str(), nullptr), &std::free};
     std::vector<std::string> ids;
     for (std::string_view rest = real ? real.get() : ""; !rest.empty();) {
-      const std::string_view name = rest.substr(0, rest.find('/'));
+      const std::string_view name = take_until(rest, '/');
       if (parse_bus_id(name)) ids.emplace_back(name);
-      rest.remove_prefix(name.size() == rest.size() ? name.size() : name.size() + 1);
     }
     return ids;
   }

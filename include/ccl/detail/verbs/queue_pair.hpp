@@ -64,7 +64,6 @@ class QueuePair {
     return pair;
   }
 
-  [[nodiscard]] const VerbsPort& port() const { return *port_; }
   [[nodiscard]] int event_descriptor() const { return channel_->fd; }
 
   [[nodiscard]] QueuePairAddress address() const {
