@@ -36,6 +36,18 @@ TEST_CASE("tasks posted before stop all run, in order", "[event_loop]") {
   CHECK(done == 1000);
 }
 
+TEST_CASE("a prompted task runs once for any number of prompts", "[event_loop]") {
+  const auto loop = value_of(EventLoop::create());
+  int runs = 0;
+  const Function<void()> task{[&] { ++runs; }};
+  for (int round = 1; round <= 2; ++round) {
+    loop->prompt(task);
+    loop->prompt(task);
+    run_for(*loop, 1ms);
+    CHECK(runs == round);
+  }
+}
+
 TEST_CASE("timers fire once, in order, unless cancelled", "[event_loop]") {
   const auto loop = value_of(EventLoop::create());
   std::string order;

@@ -38,17 +38,17 @@ void count_error(const ccl::Error& error) {
   ++(error.code() == ccl::Errc::invalid_argument ? invalid_arguments : other_errors);
 }
 
-/// Whether blocking calls allocate nothing from their second use on, also when they have to sleep.
+/// Whether blocking calls allocate nothing from their second use on, also when they have to wait.
 bool stops_allocating(Comm& comm) {
   std::vector<int> whole(ranks * 5000UL);
   std::vector<int> other(whole.size());
   const std::array<std::size_t, ranks> ones{1, 1, 1};
-  int clean_tours = 0;
-  for (int turn = 0; turn < 30; ++turn) {
-    const auto start = std::chrono::steady_clock::now();
-    const std::size_t before = allocations;
+  std::size_t after_first_use = 0;
+  for (int turn = 0; turn < 8; ++turn) {
+    if (turn == 1) after_first_use = allocations;
     for (const std::size_t count : {1U, 300U, 5000U}) {
-      if (turn % 10 == 2 + comm.rank()) std::this_thread::sleep_for(3ms);
+      // The others sleep, and the longer wait is also looked into.
+      if (turn == 2 + comm.rank()) std::this_thread::sleep_for(count == 1 ? 250ms : 3ms);
       const std::span all{whole.data(), ranks * count};
       const std::span part{other.data(), count};
       comm.all_reduce(all, ccl::sum);
@@ -65,11 +65,8 @@ bool stops_allocating(Comm& comm) {
       if (comm.rank() == 0) comm.send(part, 1);
       if (comm.rank() == 1) comm.recv(part, 0);
     }
-    // A wait of 100 ms is looked into, and that does allocate.
-    if (turn == 0 || std::chrono::steady_clock::now() - start >= 100ms) continue;
-    clean_tours += allocations == before ? 1 : -1000;
   }
-  return clean_tours > 0;
+  return allocations == after_first_use;
 }
 
 void run_rank(Comm& comm) {

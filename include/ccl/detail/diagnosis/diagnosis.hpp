@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <mutex>
 #include <optional>
+#include <source_location>
 #include <utility>
 #include <vector>
 
@@ -30,14 +32,17 @@ class Diagnosis {
 
   [[nodiscard]] Journals& journals() { return journals_; }
 
-  /// Replaces the line's wait; an empty one means that it has moved. Any thread.
-  [[gnu::cold]] void report(WaitLine line, std::optional<Wait> wait) {
-    control_.loop().post([this, index = static_cast<std::size_t>(line), wait = std::move(wait)] {
-      std::optional<Wait>& kept = inquiry_.waits[index];
-      if (!wait || !kept || wait->since > kept->since + stall_threshold) progress_[index] = {};
-      kept = wait;
-      review();
-    });
+  /// Replaces the line's wait; an empty one means that it has moved. Any thread. It allocates
+  /// nothing, so a caller that must not gives the wait's place as `where`.
+  [[gnu::cold]] void report(WaitLine line, std::optional<Wait> wait,
+                            const std::source_location& where = {}) {
+    const std::lock_guard lock{reports_mutex_};
+    Report& report = reports_[static_cast<std::size_t>(line)];
+    report.unread = true;
+    report.moved = report.moved || !wait;
+    report.wait = std::move(wait);
+    report.where = where;
+    control_.loop().prompt(read_reports_);
   }
 
   /// The communicator fails within `Dispute::patience`. Any thread.
@@ -49,6 +54,13 @@ class Diagnosis {
   }
 
  private:
+  struct Report {
+    bool unread = false;
+    bool moved = false;
+    std::optional<Wait> wait;
+    std::source_location where;
+  };
+
   struct Progress {
     bool warned = false;
     bool overdue = false;
@@ -58,6 +70,21 @@ class Diagnosis {
   static constexpr std::chrono::milliseconds review_interval{50};
   static constexpr std::chrono::milliseconds question_interval{250};
   static constexpr std::chrono::milliseconds longest_quiet_wait{30'000};
+
+  [[gnu::cold]] void read_reports() {
+    const std::lock_guard lock{reports_mutex_};
+    for (std::size_t line = 0; line < wait_lines; ++line) {
+      Report& report = reports_[line];
+      if (!std::exchange(report.unread, false)) continue;
+      std::optional<Wait>& kept = inquiry_.waits[line];
+      if (std::exchange(report.moved, false) || !kept ||
+          report.wait->since > kept->since + stall_threshold)
+        progress_[line] = {};
+      kept = std::move(report.wait);
+      if (kept && report.where.line() != 0)
+        kept->in.place = place_of(report.where.file_name(), report.where.line());
+    }
+  }
 
   void open_dispute(Sighting own, int peer, const Sighting& other) {
     if (dispute_) return;
@@ -143,6 +170,13 @@ class Diagnosis {
   const Log& log_;
   std::chrono::milliseconds timeout_;
   Journals journals_;
+
+  std::mutex reports_mutex_;
+  std::array<Report, wait_lines> reports_{};
+  Function<void()> read_reports_{[this] {
+    read_reports();
+    review();
+  }};
 
   // The control thread's own.
   Inquiry inquiry_;

@@ -52,6 +52,7 @@ class HostEngine {
       places_.push_back(routing.plan.place(control_.rank(), lane));
     }
     armed_.reserve(most_waits());
+    blockers_.reserve(most_waits());
   }
 
   /// A reduced element must fit in one message.
@@ -209,15 +210,20 @@ class HostEngine {
   }
 
   static Sighting sighting(const Call& call) {
-    return {Activity::host, call.signature, !call.is_transfer(),
-            call.peer,      call.sends,     place_of(call.where.file_name(), call.where.line())};
+    return {Activity::host, call.signature, !call.is_transfer(), call.peer, call.sends};
+  }
+
+  static Sighting located(const Call& call) {
+    Sighting seen = sighting(call);
+    seen.place = place_of(call.where.file_name(), call.where.line());
+    return seen;
   }
 
   /// After a disagreement the line waits for the failure, which comes with the diagnosis.
   [[gnu::cold]] void on_halt(Line& line) {
     if (line.operation.error()) control_.fail(*line.operation.error());
     if (const std::optional<Disagreement> found = line.operation.take_disagreement()) {
-      Sighting own = sighting(line.first->call);
+      Sighting own = located(line.first->call);
       own.call = found->own;
       membership_.diagnosis.dispute(std::move(own), found->peer, found->other);
     }
@@ -227,7 +233,7 @@ class HostEngine {
     const Call& call = collectives_.first->call;
     const auto departure = control_.health().departures().host;
     if (departure && comes_before(departure->last_call, call.signature.sequence)) {
-      control_.fail(departure_error(control_.rank(), sighting(call), departure->rank));
+      control_.fail(departure_error(control_.rank(), located(call), departure->rank));
     }
   }
 
@@ -246,8 +252,9 @@ class HostEngine {
     const Report current{&line, blockers_.front().peer};
     const Report before = std::exchange(reported(line), current);
     if (before.line == current.line && before.peer == current.peer) return;
+    const Call& call = line.first->call;
     membership_.diagnosis.report(
-        wait_line(line), Wait{sighting(line.first->call), current.peer, line.stalled_since});
+        wait_line(line), Wait{sighting(call), current.peer, line.stalled_since}, call.where);
   }
 
   [[gnu::cold]] void withdraw_report(const Line& line) {

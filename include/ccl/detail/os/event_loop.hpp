@@ -24,8 +24,8 @@
 
 namespace ccl::inline v1::detail {
 
-/// Runs callbacks on one thread, and sleeps when there are none to run. `post` and `stop` may be
-/// called from anywhere; the rest on the loop's thread, or while the loop is not running.
+/// Runs callbacks on one thread, and sleeps when there are none to run. `post`, `prompt` and `stop`
+/// may be called from anywhere; the rest on the loop's thread, or while the loop is not running.
 class EventLoop {
  public:
   /// Cancels a callback when destroyed, which that very callback may do. It must go before the
@@ -70,6 +70,14 @@ class EventLoop {
   [[gnu::noinline]] void post(Function<void()> task) {
     const std::lock_guard lock{mutex_};
     posted_.push_back({0, {}, std::move(task)});
+    ring();
+  }
+
+  /// Like `post`, without allocating. A loop has one such task, which must outlive its runs. It
+  /// runs once for any number of calls.
+  void prompt(const Function<void()>& task) {
+    const std::lock_guard lock{mutex_};
+    prompted_ = &task;
     ring();
   }
 
@@ -217,7 +225,9 @@ class EventLoop {
     std::unique_lock lock{mutex_};
     tasks.swap(posted_);
     const bool stopping = std::exchange(stopping_, false);
+    const Function<void()>* const prompted = std::exchange(prompted_, nullptr);
     lock.unlock();
+    if (prompted != nullptr) (*prompted)();
     for (; !tasks.empty(); tasks.pop_front()) tasks.front().callback();
     return !stopping;
   }
@@ -241,6 +251,7 @@ class EventLoop {
 
   std::mutex mutex_;  ///< Guards what follows.
   std::list<Task> posted_;
+  const Function<void()>* prompted_ = nullptr;
   bool stopping_ = false;
 };
 
