@@ -169,7 +169,7 @@ TEST_CASE("a short call that is repeated takes its own buffers, root and factor"
   const auto body = [](Comm& comm, Findings& expect) {
     // From a few kinds of call, which are all remembered, to more than are.
     for (int turn = 0; turn < 120; ++turn) {
-      const auto count = static_cast<std::size_t>(1 + turn % (1 + turn / 20));
+      const std::size_t count = 1 + static_cast<std::size_t>(turn % (1 + turn / 20));
       std::vector<int> in(count, comm.rank() + turn);
       std::vector<int> apart(count);
       std::vector<int>& out = turn % 2 == 0 ? in : apart;

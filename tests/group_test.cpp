@@ -347,6 +347,44 @@ TEST_CASE("a communicator may be moved or dropped while a group holds its calls"
   CHECK(values == std::array{Values{3}, Values{3}});
 }
 
+TEST_CASE("a group may be the last owner of its one communicator") {
+  std::vector<Comm> ranks = create_ranks(1);
+  Values values{1, 2};
+  Values received(2);
+  const auto exchange = [&] {
+    ranks[0].send(values, 0);
+    ranks[0].recv(received, 0);
+  };
+  ccl::group(exchange);
+  values = {3, 4};
+  ccl::group([&] {
+    exchange();
+    ranks.clear();
+  });
+  CHECK(received == Values{3, 4});
+}
+
+TEST_CASE("a group's calls keep nothing of the group before") {
+  check_on_ranks(2, [](Comm& comm, Findings& expect) {
+    const Values part(1 + static_cast<std::size_t>(comm.rank()), comm.rank() + 1);
+    for (int turn = 0; turn < 3; ++turn) {
+      Values modular{5};
+      Values whole(3);
+      ccl::group([&] {
+        comm.all_reduce(modular, ModularSum{7 + turn});
+        comm.all_gather_v(part, whole, std::array{1, 2});
+      });
+      expect(modular[0] == 3 - turn && whole == Values{1, 2, 2});
+      Values sum{5};
+      ccl::group([&] {
+        comm.broadcast(whole, 0);
+        comm.all_reduce(sum, ccl::sum);
+      });
+      expect(sum[0] == 10 && whole == Values{1, 2, 2});
+    }
+  });
+}
+
 TEST_CASE("blocking, grouped and async calls run in the order in which they were made") {
   check_on_ranks(3, [](Comm& comm, Findings& expect) {
     // Each call reads what the one before wrote, and the ranks make it in different ways.

@@ -16,9 +16,9 @@ using MaybeError = std::optional<Error>;
 template <class T>
 class [[nodiscard]] Result {
  public:
-  Result(T&& value) : value_(std::move(value)), has_value_{true} {}
-  Result(const T& value) : value_(value), has_value_{true} {}
-  Result(const Error& error) noexcept : error_{error}, has_value_{false} {}
+  Result(T&& value) : held(std::move(value)), has_value_{true} {}
+  Result(const T& value) : held(value), has_value_{true} {}
+  Result(const Error& error) noexcept : failure{error}, has_value_{false} {}
   Result(const Result& other)
     requires std::is_copy_constructible_v<T>
   {
@@ -36,17 +36,17 @@ class [[nodiscard]] Result {
 
   T& operator*() noexcept {
     expect(true);
-    return value_;
+    return held;
   }
   const T& operator*() const noexcept {
     expect(true);
-    return value_;
+    return held;
   }
   T* operator->() noexcept { return __builtin_addressof(**this); }
   const T* operator->() const noexcept { return __builtin_addressof(**this); }
   [[nodiscard]] const Error& error() const noexcept {
     expect(false);
-    return error_;
+    return failure;
   }
 
  private:
@@ -58,18 +58,18 @@ class [[nodiscard]] Result {
   void take(Other&& other) {
     has_value_ = other.has_value_;
     if (has_value_) {
-      ::new (static_cast<void*>(__builtin_addressof(value_))) T(std::forward<Other>(other).value_);
+      ::new (static_cast<void*>(__builtin_addressof(held))) T(std::forward<Other>(other).held);
     } else {
-      ::new (static_cast<void*>(&error_)) Error{other.error_};
+      ::new (static_cast<void*>(&failure)) Error{other.failure};
     }
   }
 
-  void destroy() noexcept { has_value_ ? value_.~T() : error_.~Error(); }
+  void destroy() noexcept { has_value_ ? held.~T() : failure.~Error(); }
 
   // Not a std::variant, of which each kind adds 40 functions to every user's build.
   union {
-    T value_;
-    Error error_;
+    T held;
+    Error failure;
   };
   bool has_value_;
 };

@@ -6,22 +6,14 @@
 #include <ccl/ccl.hpp>
 #include <chrono>
 #include <cstdio>
-#include <cstdlib>
 #include <thread>
 #include <vector>
+
+#include "../support/allocations.hpp"
 
 #if defined(CCL_NO_LOG) && defined(FMT_VERSION)
 #error "CCL_NO_LOG must leave fmt out"
 #endif
-
-static thread_local std::size_t allocations = 0;
-
-void* operator new(std::size_t bytes) {
-  ++allocations;
-  return std::malloc(bytes);  // NOLINT(*-no-malloc)
-}
-void operator delete(void* memory) noexcept { std::free(memory); }  // NOLINT(*-no-malloc)
-void operator delete(void* memory, std::size_t /*bytes*/) noexcept { operator delete(memory); }
 
 namespace {
 
@@ -45,7 +37,7 @@ bool stops_allocating(Comm& comm) {
   const std::array<std::size_t, ranks> ones{1, 1, 1};
   std::size_t after_first_use = 0;
   for (int turn = 0; turn < 8; ++turn) {
-    if (turn == 1) after_first_use = allocations;
+    if (turn == 1) after_first_use = allocations_on_this_thread();
     for (const std::size_t count : {1U, 300U, 5000U}) {
       // The others sleep, and the longer wait is also looked into.
       if (turn == 2 + comm.rank()) std::this_thread::sleep_for(count == 1 ? 250ms : 3ms);
@@ -64,9 +56,13 @@ bool stops_allocating(Comm& comm) {
       comm.barrier();
       if (comm.rank() == 0) comm.send(part, 1);
       if (comm.rank() == 1) comm.recv(part, 0);
+      ccl::group([&] {
+        comm.send(part, (comm.rank() + 1) % ranks);
+        comm.recv(all.first(count), (comm.rank() + ranks - 1) % ranks);
+      });
     }
   }
-  return allocations == after_first_use;
+  return allocations_on_this_thread() == after_first_use;
 }
 
 void run_rank(Comm& comm) {

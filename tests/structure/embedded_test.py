@@ -27,9 +27,8 @@ class Embedded(unittest.TestCase):
     def test_threads_need_no_socket_and_stop_allocating(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             program = Path(scratch, "embedded")
-            self.output_of(
-                [*CXX, *FLAGS, "tests/structure/embedded.cpp", "-pthread", "-o", program]
-            )
+            sources = ["tests/structure/embedded.cpp", "tests/support/allocations.cpp"]
+            self.output_of([*CXX, *FLAGS, *sources, "-pthread", "-o", program])
             # A build that read the environment would reject the one and print for the other.
             env = {"CCL_ALGO": "no such algorithm", "CCL_DEBUG": "TRACE"}
             self.assertEqual(self.output_of([program], env), "correct\n")

@@ -11,15 +11,15 @@ namespace ccl::inline v1::detail {
 class CallableStorage {
  public:
   CallableStorage() = default;
-  CallableStorage(const CallableStorage& other) : room_{other.room_}, manage_{other.manage_} {
-    if (manage_ != nullptr) room_.boxed = manage_(room_.boxed, Order::copy);
+  CallableStorage(const CallableStorage& other) : room{other.room}, manager{other.manager} {
+    if (manager != nullptr) room.boxed = manager(room.boxed, Order::copy);
   }
-  CallableStorage(CallableStorage&& other) noexcept : room_{other.room_}, manage_{other.manage_} {
-    other.manage_ = nullptr;
+  CallableStorage(CallableStorage&& other) noexcept : room{other.room}, manager{other.manager} {
+    other.manager = nullptr;
   }
   CallableStorage& operator=(const CallableStorage&) = delete;
   ~CallableStorage() {
-    if (manage_ != nullptr) manage_(room_.boxed, Order::destroy);
+    if (manager != nullptr) manager(room.boxed, Order::destroy);
   }
 
  protected:
@@ -41,9 +41,9 @@ class CallableStorage {
     return nullptr;
   }
 
-  Room room_{};
+  Room room{};
   /// Null unless the callable is boxed.
-  void* (*manage_)(void*, Order) = nullptr;
+  void* (*manager)(void*, Order) = nullptr;
 };
 
 template <class Signature>
@@ -59,10 +59,10 @@ class Function<Returned(Arguments...)> : CallableStorage {
     requires(!__is_same(Callable, Function))
   Function(Callable callable) {
     if constexpr (fits<Callable>) {
-      ::new (static_cast<void*>(&room_)) Callable{callable};
+      ::new (static_cast<void*>(&room)) Callable{callable};
     } else {
-      room_.boxed = new Callable{static_cast<Callable&&>(callable)};
-      manage_ = &manage<Callable>;
+      room.boxed = new Callable{static_cast<Callable&&>(callable)};
+      manager = &manage<Callable>;
     }
     call_ = &call<Callable>;
   }
@@ -79,12 +79,12 @@ class Function<Returned(Arguments...)> : CallableStorage {
 
   explicit operator bool() const noexcept { return call_ != nullptr; }
   Returned operator()(Arguments... arguments) const {
-    return call_(room_, static_cast<Arguments&&>(arguments)...);
+    return call_(room, static_cast<Arguments&&>(arguments)...);
   }
 
   void swap(Function& other) noexcept {
-    std::swap(room_, other.room_);
-    std::swap(manage_, other.manage_);
+    std::swap(room, other.room);
+    std::swap(manager, other.manager);
     const auto own = call_;
     call_ = other.call_;
     other.call_ = own;
@@ -92,8 +92,8 @@ class Function<Returned(Arguments...)> : CallableStorage {
 
  private:
   template <class Callable>
-  static Returned call(const Room& room, Arguments&&... arguments) {
-    const void* const place = fits<Callable> ? &room : room.boxed;
+  static Returned call(const Room& own, Arguments&&... arguments) {
+    const void* const place = fits<Callable> ? &own : own.boxed;
     return (*static_cast<const Callable*>(place))(static_cast<Arguments&&>(arguments)...);
   }
 

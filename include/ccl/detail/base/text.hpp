@@ -13,23 +13,24 @@ namespace ccl::inline v1::detail {
 /// One piece of a message. Messages are built without fmt, which `CCL_NO_LOG` leaves out.
 class TextPiece {
  public:
-  TextPiece(const char* words) : words_{words}, size_{terminated} {}
-  TextPiece(std::string_view words) : words_{words.data()}, size_{words.size()} {}
-  TextPiece(const std::string& words) : words_{words.data()}, size_{words.size()} {}
+  TextPiece(const char* words) : characters{words}, size_{terminated} {}
+  TextPiece(std::string_view words) : characters{words.data()}, size_{words.size()} {}
+  TextPiece(const std::string& words) : characters{words.data()}, size_{words.size()} {}
 
   template <std::integral Number>
     requires(sizeof(Number) > 1)
   TextPiece(Number number)
-      : number_{static_cast<unsigned long long>(number)},
+      : integer{static_cast<unsigned long long>(number)},
         size_{std::signed_integral<Number> ? signed_number : unsigned_number} {}
 
   void append_to(std::string& out) const {
     if (size_ == signed_number) {
-      out += std::to_string(static_cast<long long>(number_));
+      out += std::to_string(static_cast<long long>(integer));
     } else if (size_ == unsigned_number) {
-      out += std::to_string(number_);
+      out += std::to_string(integer);
     } else {
-      out += size_ == terminated ? std::string_view{words_} : std::string_view{words_, size_};
+      out +=
+          size_ == terminated ? std::string_view{characters} : std::string_view{characters, size_};
     }
   }
 
@@ -40,8 +41,8 @@ class TextPiece {
   static constexpr std::size_t unsigned_number = terminated - 2;
 
   union {
-    const char* words_;
-    unsigned long long number_;
+    const char* characters;
+    unsigned long long integer;
   };
   std::size_t size_;
 };

@@ -15,6 +15,7 @@
 #include "../link/thread_link.hpp"
 #include "../os/exit_hook.hpp"
 #include "arguments.hpp"
+#include "deferred.hpp"
 #include "planning.hpp"
 
 namespace ccl::inline v1::detail {
@@ -188,16 +189,13 @@ struct Core final : Network {
   /// Reused from call to call, so that calls stop allocating.
   std::vector<std::int64_t> counts;
   std::vector<Extent> parts;
+  /// Host calls that have succeeded, and have no owner.
+  DeferredCalls spare_calls;
 };
 
 /// A forked child's copy is abandoned: its locks may be held by threads that are not there.
-struct CoreDeleter {
-  void operator()(Core* core) const {
-    if (core->guard.original()) delete core;
-  }
-};
-
-/// What a Communicator points to. It is empty until a `split` inside a group has run.
-using CoreSlot = std::unique_ptr<Core, CoreDeleter>;
+inline void CoreDeleter::operator()(Core* core) const {
+  if (core->guard.original()) delete core;
+}
 
 }  // namespace ccl::inline v1::detail

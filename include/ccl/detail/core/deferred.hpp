@@ -6,9 +6,18 @@
 #include <vector>
 
 #include "../base/function.hpp"
-#include "core.hpp"
+#include "../device/interface.hpp"
+#include "../host/engine.hpp"
 
 namespace ccl::inline v1::detail {
+
+struct Core;
+struct CoreDeleter {
+  inline void operator()(Core* core) const;
+};
+
+/// What a Communicator points to. It is empty until a `split` inside a group has run.
+using CoreSlot = std::unique_ptr<Core, CoreDeleter>;
 
 /// A call that runs after the function that made it has returned, with its own copy of all but the
 /// buffers.

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "../os/parallel.hpp"
-#include "deferred.hpp"
+#include "core.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -21,15 +21,23 @@ class GroupLaunch {
     return !calls.empty() && !calls.front().core().host->in_background();
   }
 
-  /// Returns when they are done, with the first error. Their latches stay shut.
+  /// Returns when they are done, with the first error. Their latches stay shut, so that the
+  /// communicator can keep them for its next group.
   static MaybeError run_simple(DeferredCalls& calls) {
     const ProfilerRange range{"ccl group"};
-    HostExecutor& host = *calls.front().core().host;
-    for (Deferred& call : calls) host.engine().enqueue(call.host);
-    host.drive();
+    Core& core = calls.front().core();
+    for (Deferred& call : calls) core.host->engine().enqueue(call.host);
+    core.host->drive();
     for (const Deferred& call : calls) {
       if (call.host.error) return call.host.error;
     }
+    // The group may be the communicator's last owner.
+    const std::shared_ptr<CoreSlot> owner = std::move(calls.front().owner);
+    for (Deferred& call : calls) {
+      call.owner.reset();
+      call.fold.reset();
+    }
+    core.spare_calls.splice(core.spare_calls.begin(), calls);
     return {};
   }
 

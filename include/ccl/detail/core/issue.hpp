@@ -50,16 +50,22 @@ inline MaybeError admit(const CoreHandle& core, Arguments& given, const FoldStat
   return (*core)->admit(given, on_device, call);
 }
 
-inline Deferred& defer(DeferredCalls& calls, Deferred::Kind kind, const CoreHandle& core,
-                       const FoldState& state = {}) {
-  Deferred& call = calls.emplace_back(kind, core);
-  if (state.copy != nullptr) call.fold = state.copy(state.fold);
-  return call;
+inline Deferred& defer(Deferred::Kind kind, const CoreHandle& core, const FoldState& state = {}) {
+  DeferredCalls& calls = *open_group;
+  DeferredCalls& spare = (*core)->spare_calls;
+  if (kind == Deferred::Kind::host && !spare.empty()) {
+    calls.splice(calls.end(), spare, spare.begin());
+    calls.back().owner = core;
+  } else {
+    calls.emplace_back(kind, core);
+  }
+  if (state.copy != nullptr) calls.back().fold = state.copy(state.fold);
+  return calls.back();
 }
 
 [[gnu::noinline]] inline void defer_host(const CoreHandle& core, const HostJob& job,
                                          const FoldState& state) {
-  Deferred& call = defer(*open_group, Deferred::Kind::host, core, state);
+  Deferred& call = defer(Deferred::Kind::host, core, state);
   call.keep(call.host.call, job.call);
   call.host.reducer = {job.reducer.run, call.fold.get(), job.reducer.granule};
 }
@@ -82,7 +88,7 @@ inline void issue_on_device(const CoreHandle& core, Arguments& given, const Fold
     if (const MaybeError error = (*core)->device->launch(job)) raise(*error);
     return;
   }
-  Deferred& call = defer(*open_group, Deferred::Kind::device, core, state);
+  Deferred& call = defer(Deferred::Kind::device, core, state);
   DeviceJob& kept = call.device.emplace(job);
   call.keep(kept.call, job.call);
   kept.fold = {static_cast<const std::byte*>(call.fold.get()), job.fold.size()};
@@ -99,7 +105,7 @@ inline void issue_errand(const CoreHandle& core, const std::source_location& whe
     return step(owner);
   };
   if (open_group != nullptr) {
-    defer(*open_group, Deferred::Kind::errand, core).errand = std::move(errand);
+    defer(Deferred::Kind::errand, core).errand = std::move(errand);
   } else if (const MaybeError error = errand()) {
     raise(*error);
   }

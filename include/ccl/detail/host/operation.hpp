@@ -265,7 +265,7 @@ class HostOperation {
   const std::byte* fold(const Beat& beat, std::byte* room) {
     std::byte* result = room;
     if (beat.store) result = streams_output_ ? draft_.data() : output(beat);
-    const auto count = static_cast<std::size_t>(beat.sources + (beat.load ? 1 : 0));
+    const std::size_t count = static_cast<std::size_t>(beat.sources) + (beat.load ? 1 : 0);
     if (beat.bytes != 0)
       reducer_->run(reducer_->fold, {{operands_.data(), count}, result, beat.bytes, beat.finish});
     return result;
