@@ -74,13 +74,14 @@ if mpich_dep.found()
     build_by_default: false,
   )
 endif
-gloo_dep = cpp.find_library('gloo', has_headers: 'gloo/config.h', required: false)
-if gloo_dep.found() and mpi_dep.found()
+# Meson's own checks would remember a miss after Gloo has been installed.
+find_gloo = ['-E', '-xc++', '-include', 'gloo/config.h', '/dev/null']
+if run_command(cpp.cmd_array(), find_gloo, check: false).returncode() == 0 and mpi_dep.found()
   executable(
     'ccl-compare-gloo',
     ['compare/mpi.cpp', 'compare/gloo.cpp'],
     link_with: [compare_host, bench_common],
-    dependencies: [ccl_dep, mpi_dep, gloo_dep],
+    dependencies: [ccl_dep, mpi_dep, cpp.find_library('gloo')],
     build_by_default: false,
   )
 endif
