@@ -1,6 +1,7 @@
 #include <algorithm>
-#include <ccl/detail/link/slot_filler.hpp>
-#include <ccl/detail/os/copying.hpp>
+#include <ccl/detail/link/payload_ring.hpp>
+#include <ccl/detail/os/timed_copier.hpp>
+#include <deque>
 #include <random>
 #include <vector>
 
@@ -25,14 +26,15 @@ int count_streamed(StreamingPolicy& policy, int copies, double cached_cost, doub
 
 }  // namespace
 
-TEST_CASE("both ways of copying write just their bytes, at any alignment and distance") {
-  const auto copy = GENERATE(&ccl::detail::copy_cached, &ccl::detail::copy_streaming);
-  constexpr std::size_t half = 16384;
+TEST_CASE("each way of copying writes just its bytes, at any alignment and distance") {
+  const auto copy =
+      GENERATE(&ccl::detail::copy_cached, &ccl::detail::copy_streaming, &ccl::detail::copy_distant);
+  constexpr std::size_t half = 32768;
   std::mt19937 random{7};  // NOLINT(cert-msc*)
   std::vector<std::byte> source(2 * half);
   for (std::byte& item : source) item = static_cast<std::byte>(random());
   for (int turn = 0; turn < 300; ++turn) {
-    const std::size_t bytes = random() % (turn % 2 == 0 ? 200U : 9000U);
+    const std::size_t bytes = random() % (turn % 2 == 0 ? 200U : 32000U);
     const std::size_t from = random() % 64;
     const std::size_t to = half + random() % 192;
     std::vector<std::byte> memory = source;
@@ -44,17 +46,44 @@ TEST_CASE("both ways of copying write just their bytes, at any alignment and dis
   }
 }
 
+TEST_CASE("a payload is placed within its ring, and clear of those that may be unread") {
+  const std::size_t largest = GENERATE(4096U, 5000U, 65536U);
+  const std::size_t wanted = GENERATE(0U, 699050U);
+  constexpr std::size_t unread = 8;
+  ccl::detail::PayloadRing ring{largest, unread, wanted};
+  CHECK(ring.bytes() >= wanted);
+  std::mt19937 random{11};  // NOLINT(cert-msc*)
+  std::deque<std::pair<std::size_t, std::size_t>> earlier;
+  int misplaced = 0;
+  for (int turn = 0; turn < 5000; ++turn) {
+    // Nearly the largest waste most at the end of the ring.
+    const std::size_t bytes = largest - random() % (turn % 64 < 48 ? 300 : largest);
+    const std::size_t begin = ring.place(bytes);
+    if (ring.take(bytes) != begin || begin + bytes > ring.bytes()) ++misplaced;
+    for (const auto& [from, to] : earlier) misplaced += begin < to && from < begin + bytes ? 1 : 0;
+    earlier.emplace_back(begin, begin + bytes);
+    if (earlier.size() == unread) earlier.pop_front();
+  }
+  CHECK(misplaced == 0);
+}
+
 TEST_CASE("a link streams while that is clearly cheaper, and follows a change") {
-  StreamingPolicy policy;
+  StreamingPolicy policy{3};
   CHECK(count_streamed(policy, 1000, 1.0, 0.8) < 25);
-  CHECK(count_streamed(policy, 1000, 3.0, 1.0) > 900);
+  CHECK(count_streamed(policy, 1000, 10.0, 1.0) > 900);
   CHECK(policy.streams());
-  CHECK(count_streamed(policy, 1000, 0.5, 1.0) < 100);
+  CHECK(count_streamed(policy, 8000, 0.5, 1.0) < 800);
   CHECK_FALSE(policy.streams());
 }
 
+TEST_CASE("without a margin, copies stream as soon as that is cheaper at all") {
+  StreamingPolicy policy{1};
+  CHECK(count_streamed(policy, 1000, 1.0, 1.2) < 25);
+  CHECK(count_streamed(policy, 2000, 1.2, 1.0) > 1800);
+}
+
 TEST_CASE("one interrupted copy does not make a link change over") {
-  StreamingPolicy policy;
+  StreamingPolicy policy{3};
   count_streamed(policy, 16, 100.0, 1.0);
   CHECK_FALSE(policy.streams());
 }

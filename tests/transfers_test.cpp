@@ -1,4 +1,5 @@
 #include <ccl/ccl.hpp>
+#include <random>
 #include <vector>
 
 #include "support/catch.hpp"
@@ -28,6 +29,25 @@ TEST_CASE("sends arrive in order, whatever their length") {
       }
     }
   });
+}
+
+TEST_CASE("sends of mixed lengths stay whole while a link's memory is used round and round") {
+  const auto exchange = [](Comm& comm, Findings& expect) {
+    std::mt19937 random{5};  // NOLINT(cert-msc*)
+    std::vector<std::vector<int>> messages;
+    for (int turn = 0; turn < 300; ++turn) {
+      // Every other one is about as long as a slot holds.
+      const std::size_t count = turn % 2 == 0 ? 970 + random() % 12 : random() % 20000;
+      messages.push_back(counting(count, comm.rank() == 0 ? turn : -1));
+    }
+    for (std::vector<int>& message : messages)
+      comm.rank() == 0 ? comm.send(message, 1) : comm.recv(message, 0);
+    int turn = 0;
+    for (const std::vector<int>& message : messages)
+      expect(message == counting(message.size(), turn++));
+  };
+  check_on_ranks(2, exchange);
+  check_on_ranks(2, exchange, {.host_chunk_size = 4096});
 }
 
 TEST_CASE("a rank sends to itself") {

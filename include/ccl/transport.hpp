@@ -44,6 +44,9 @@ struct LinkSpec {
   /// Memory that the peer may `put` into. Both ends give equally much, or none. It is on the device
   /// only if `register_memory` has accepted that.
   std::span<std::byte> landing{};
+  /// How much memory each way may take, if more than it needs makes it faster. The same at both
+  /// ends.
+  std::size_t worthwhile_bytes = 0;
 };
 
 /// What links will `lend` from or `put` into.

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "../os/copying.hpp"
+#include "../os/timed_copier.hpp"
 #include "../topo/cost_model.hpp"
 #include "link_table.hpp"
 #include "reducer.hpp"
@@ -66,8 +66,8 @@ class HostOperation {
       lane.current.reserve(peers);
     }
     if (halted_) return;
-    streams_output_ = links.in_memory() && outgrows_cache(call, peers);
-    if (streams_output_) draft_.resize(larger<std::size_t>(draft_.size(), slicing_.slice_bytes));
+    uncached_output_ = links.in_memory() && outgrows_cache(call, peers);
+    if (uncached_output_) draft_.resize(larger<std::size_t>(draft_.size(), slicing_.slice_bytes));
     if (choice.lanes == 1 && slicing_.rounds == 1 && call.parts.empty()) {
       Script& script = repertoire_.add(call, pattern_, peers);
       while (write_step(lanes_[0], script)) {
@@ -153,7 +153,7 @@ class HostOperation {
     reducer_ = &reducer;
     pattern_ = pattern;
     lane_count_ = static_cast<std::size_t>(lanes);
-    streams_output_ = false;
+    uncached_output_ = false;
     std::memcpy(envelope_.tag.data(), &call.signature, sizeof call.signature);
   }
 
@@ -175,7 +175,7 @@ class HostOperation {
     lane.play(lane.current);
   }
 
-  /// Whether the output is best written past the caches. In place, it has just been read.
+  /// Whether writing the output past the caches could pay. In place, it has just been read.
   [[nodiscard]] bool outgrows_cache(const Call& call, int peers) const {
     constexpr std::uint64_t fewest_bytes = 4 << 20;
     if (slicing_.total < fewest_bytes) return false;
@@ -264,7 +264,7 @@ class HostOperation {
   /// Returns where the result is: `room` unless it is stored.
   const std::byte* fold(const Beat& beat, std::byte* room) {
     std::byte* result = room;
-    if (beat.store) result = streams_output_ ? draft_.data() : output(beat);
+    if (beat.store) result = uncached_output_ ? draft_.data() : output(beat);
     const std::size_t count = static_cast<std::size_t>(beat.sources) + (beat.load ? 1 : 0);
     if (beat.bytes != 0)
       reducer_->run(reducer_->fold, {{operands_.data(), count}, result, beat.bytes, beat.finish});
@@ -286,7 +286,7 @@ class HostOperation {
     const bool swaps =
         pattern_ == Pattern::one_shot_all_reduce || pattern_ == Pattern::direct_all_to_all;
     if (swaps && call_->input == call_->output) return false;
-    return beat.folds ? beat.store && !streams_output_ : beat.load;
+    return beat.folds ? beat.store && !uncached_output_ : beat.load;
   }
 
   [[gnu::noinline]] void await_flush(const Party& target) {
@@ -296,9 +296,10 @@ class HostOperation {
     unflushed_.push_back({target.link, target.peer, Need::flush});
   }
 
-  void store(const Beat& beat, const std::byte* result) const {
+  void store(const Beat& beat, const std::byte* result) {
     if (result == output(beat) || beat.bytes == 0) return;
-    if (streams_output_) return copy_streaming(output(beat), result, beat.bytes);
+    if (uncached_output_) return output_copier_.copy(output(beat), result, beat.bytes);
+    if (beat.sources != 0) return copy_distant(output(beat), result, beat.bytes);
     copy_cached(output(beat), result, beat.bytes);
   }
 
@@ -319,11 +320,12 @@ class HostOperation {
   std::vector<Lane> lanes_;
   std::size_t lane_count_ = 0;
   std::vector<Operand> operands_;
-  /// Where a result is folded that is then streamed to the output.
+  /// Where a result is folded that is then copied to an output that outgrows the caches.
   Bytes draft_;
+  TimedCopier output_copier_ = TimedCopier::to_memory();
   /// Links that are still connecting or sending.
   std::vector<Blocker> unflushed_;
-  bool streams_output_ = false;
+  bool uncached_output_ = false;
   bool running_ = false;
   bool moved_ = false;
   bool halted_ = false;

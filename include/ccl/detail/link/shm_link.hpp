@@ -18,7 +18,7 @@ namespace ccl::inline v1::detail {
 class ShmLink final : public SlotLink {
  public:
   ShmLink(TransportContext& context, const LinkSpec& spec)
-      : SlotLink{spec.largest_payload}, context_{context}, spec_{spec}, alarm_{context, spec.peer} {
+      : SlotLink{spec}, context_{context}, spec_{spec}, alarm_{context, spec.peer} {
     context.request_socket(spec.peer, SocketKind::local, spec.channel);
   }
   ~ShmLink() override {
@@ -52,7 +52,7 @@ class ShmLink final : public SlotLink {
  private:
   MaybeError share_memory() {
     const bool maker = context_.rank() < spec_.peer;
-    const std::size_t bytes = memory_needed(spec_.largest_payload);
+    const std::size_t bytes = memory_needed(spec_);
     const Result<Descriptor> file =
         maker ? create_shared_memory(bytes) : receive_descriptor(socket_.get());
     if (!file) return file.error();

@@ -6,23 +6,22 @@
 #include <cstdint>
 #include <cstring>
 
-#include "../../link.hpp"
+#include "../../transport.hpp"
 #include "../base/host_device.hpp"
-#include "slot_filler.hpp"
+#include "../os/timed_copier.hpp"
+#include "payload_ring.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// A link through memory that both ranks map: a ring of slots each way. Subclasses supply the
-/// memory and a way to wake the peer.
+/// A link through memory that both ranks map: a ring of slots each way, and one of the payloads
+/// that are too long for a slot. Subclasses supply the memory and a way to wake the peer.
 class SlotLink : public Link {
  public:
-  static std::size_t memory_needed(std::size_t largest_payload) {
-    return 2 * ring_bytes(largest_payload);
-  }
+  static std::size_t memory_needed(const LinkSpec& spec) { return 2 * side_bytes(spec); }
 
   /// `first_count` lets tests start the counters just short of wrapping.
-  explicit SlotLink(std::size_t largest_payload, std::uint32_t first_count = 0)
-      : slot_bytes_{slot_bytes(largest_payload)}, first_count_{first_count} {}
+  explicit SlotLink(const LinkSpec& spec, std::uint32_t first_count = 0)
+      : side_bytes_{side_bytes(spec)}, payloads_{payload_ring(spec)}, first_count_{first_count} {}
 
   std::byte* reserve(std::size_t bytes) final {
     if (outbound_ == nullptr) return nullptr;
@@ -31,21 +30,26 @@ class SlotLink : public Link {
       acknowledged_ = outbound_->released.load(std::memory_order_acquire) + first_count_;
       if (sent_ - acknowledged_ == slots) return nullptr;
     }
-    return filler_.streams(bytes) ? draft() : payload_of(slot(outbound_, sent_), bytes);
+    if (bytes <= most_slot_bytes) return payload_in(slot(outbound_, sent_), bytes);
+    // What is streamed is built after the ring.
+    return long_payloads(outbound_) +
+           (filler_.streams() ? payloads_.bytes() : payloads_.place(bytes));
   }
 
   bool post(const Envelope& envelope, const std::byte* payload) final {
     Slot& target = slot(outbound_, sent_);
-    std::byte* const room = payload_of(target, envelope.payload_bytes);
-    if (payload != room && envelope.payload_bytes != 0) {
-      filler_.copy(room, payload, envelope.payload_bytes);
+    const std::size_t bytes = envelope.payload_bytes;
+    if (bytes > most_slot_bytes) {
+      fill_long(target, payload, bytes);
+    } else if (bytes != 0 && payload != payload_in(target, bytes)) {
+      std::memcpy(payload_in(target, bytes), payload, bytes);
     }
     target.envelope = envelope;
     target.acknowledged = received_;
     // Release: publishes the message, and this rank's reading of all that it acknowledges.
     target.stamp.store(stamp_of(sent_++), std::memory_order_release);
     wake_if(outbound_->reader_asleep);
-    claim_next_slot(envelope.payload_bytes);
+    claim_next_slot(bytes);
     return true;
   }
 
@@ -54,7 +58,11 @@ class SlotLink : public Link {
     Slot& source = slot(inbound_, received_);
     // Acquire: pairs with `post`.
     if (source.stamp.load(std::memory_order_acquire) != stamp_of(received_)) return {};
-    return {&source.envelope, payload_of(source, source.envelope.payload_bytes)};
+    const std::size_t bytes = source.envelope.payload_bytes;
+    if (bytes <= most_slot_bytes) return {&source.envelope, payload_in(source, bytes)};
+    std::size_t offset = 0;
+    std::memcpy(&offset, source.small_payload.data(), sizeof offset);
+    return {&source.envelope, long_payloads(inbound_) + offset};
   }
 
   void release() final {
@@ -77,8 +85,7 @@ class SlotLink : public Link {
   /// twice.
   void attach(std::byte* memory, int outbound_side, int inbound_side) {
     const auto ring = [&](int side) {
-      const std::size_t bytes = sizeof(Ring) + (slots + 1) * slot_bytes_;
-      return reinterpret_cast<Ring*>(memory + static_cast<std::size_t>(side) * bytes);
+      return reinterpret_cast<Ring*>(memory + static_cast<std::size_t>(side) * side_bytes_);
     };
     outbound_ = ring(outbound_side);
     inbound_ = ring(inbound_side);
@@ -109,7 +116,8 @@ class SlotLink : public Link {
   static constexpr std::uint32_t slots = 8;
   static_assert(slots >= window && (slots & (slots - 1)) == 0);
 
-  /// One cache line holds the stamp and, if it is small, the whole message.
+  /// One cache line holds the stamp and, if it is small, the whole message. A longer payload
+  /// follows it; of the longest, `small_payload` holds the place in their ring.
   struct alignas(64) Slot {
     std::atomic<std::uint32_t> stamp;
     std::uint32_t acknowledged;
@@ -126,40 +134,51 @@ class SlotLink : public Link {
     std::atomic<std::uint32_t> closed;
   };
 
-  static std::size_t slot_bytes(std::size_t largest_payload) {
-    return round_up(sizeof(Slot) + largest_payload, alignof(Ring));
+  /// No power of two, or the stamps would compete for one set of the cache.
+  static constexpr std::size_t slot_bytes = 4096 - alignof(Ring);
+  static constexpr std::size_t most_slot_bytes = slot_bytes - sizeof(Slot);
+
+  static PayloadRing payload_ring(const LinkSpec& spec) {
+    return {spec.largest_payload, slots, spec.worthwhile_bytes};
   }
-  static std::size_t ring_bytes(std::size_t largest_payload) {
-    return sizeof(Ring) + (slots + 1) * slot_bytes(largest_payload);
+  static std::size_t side_bytes(const LinkSpec& spec) {
+    return sizeof(Ring) + slots * slot_bytes + payload_ring(spec).bytes() +
+           round_up(spec.largest_payload, alignof(Ring));
   }
 
   /// Never zero, and never equal to the stamp that the slot had before.
   static std::uint32_t stamp_of(std::uint32_t count) { return count | 0x80000000U; }
 
-  Slot& slot(Ring* ring, std::uint32_t count) const {
+  static Slot& slot(Ring* ring, std::uint32_t count) {
     return *reinterpret_cast<Slot*>(reinterpret_cast<std::byte*>(ring + 1) +
-                                    count % slots * slot_bytes_);
+                                    count % slots * slot_bytes);
   }
 
-  static std::byte* payload_of(Slot& slot, std::size_t bytes) {
+  static std::byte* payload_in(Slot& slot, std::size_t bytes) {
     return bytes <= sizeof slot.small_payload ? slot.small_payload.data()
                                               : reinterpret_cast<std::byte*>(&slot + 1);
   }
 
-  /// After the slots: where the sender builds a payload that is then streamed into one.
-  [[nodiscard]] std::byte* draft() const {
-    return reinterpret_cast<std::byte*>(outbound_ + 1) + slots * slot_bytes_;
+  static std::byte* long_payloads(Ring* ring) {
+    return reinterpret_cast<std::byte*>(ring + 1) + slots * slot_bytes;
+  }
+
+  [[gnu::noinline]] void fill_long(Slot& target, const std::byte* payload, std::size_t bytes) {
+    const std::size_t offset = payloads_.take(bytes);
+    std::memcpy(target.small_payload.data(), &offset, sizeof offset);
+    std::byte* const room = long_payloads(outbound_) + offset;
+    if (payload != room) filler_.copy(room, payload, bytes);
   }
 
   /// The next message is likely to be like the last. Its lines can come back from the reader's
   /// cache while this rank waits for an answer.
   void claim_next_slot(std::size_t bytes) const {
-    if (bytes >= SlotFiller::fewest_streamed_bytes || sent_ - acknowledged_ == slots) return;
+    if (bytes > most_slot_bytes || sent_ - acknowledged_ == slots) return;
     Slot& next = slot(outbound_, sent_);
     prefetch_for_writing(&next);
     if (bytes <= sizeof next.small_payload) return;
     for (std::size_t offset = 0; offset < bytes; offset += cache_line)
-      prefetch_for_writing(payload_of(next, bytes) + offset);
+      prefetch_for_writing(payload_in(next, bytes) + offset);
   }
 
   void wake_if(std::atomic<std::uint32_t>& asleep) {
@@ -168,14 +187,15 @@ class SlotLink : public Link {
     wake_peer();
   }
 
-  std::size_t slot_bytes_;
+  std::size_t side_bytes_;
+  PayloadRing payloads_;
   std::uint32_t first_count_;
   Ring* outbound_ = nullptr;
   Ring* inbound_ = nullptr;
   std::uint32_t sent_ = first_count_;
   std::uint32_t acknowledged_ = first_count_;
   std::uint32_t received_ = first_count_;
-  SlotFiller filler_;
+  TimedCopier filler_ = TimedCopier::to_peer();
 };
 
 }  // namespace ccl::inline v1::detail

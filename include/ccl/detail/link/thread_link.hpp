@@ -15,7 +15,7 @@ class ThreadLink final : public SlotLink {
   static Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
                                                std::uint32_t first_count = 0) {
     const auto allocate = [&]() -> Result<std::shared_ptr<Mapping>> {
-      Result<Mapping> memory = Mapping::anonymous(memory_needed(spec.largest_payload));
+      Result<Mapping> memory = Mapping::anonymous(memory_needed(spec));
       if (!memory) return memory.error();
       return std::make_shared<Mapping>(std::move(*memory));
     };
@@ -29,7 +29,7 @@ class ThreadLink final : public SlotLink {
 
   ThreadLink(TransportContext& context, const LinkSpec& spec, std::shared_ptr<Mapping> memory,
              std::uint32_t first_count)
-      : SlotLink{spec.largest_payload, first_count},
+      : SlotLink{spec, first_count},
         context_{context},
         peer_{spec.peer},
         memory_{std::move(memory)},

@@ -29,27 +29,58 @@ inline void copy_cached(std::byte* to, const std::byte* from, std::size_t bytes)
   std::memcpy(to, from, bytes);
 }
 
-/// Copies to memory past the caches, where the CPU can. That spares fetching what it overwrites.
-inline void copy_streaming(std::byte* to, const std::byte* from, std::size_t bytes) {
 #if defined(__x86_64__)
-  const std::size_t head = smaller(-reinterpret_cast<std::uintptr_t>(to) % cache_line, bytes);
-  std::memcpy(to, from, head);
-  std::size_t done = head;
-  for (; bytes - done >= cache_line; done += cache_line) {
-    asm volatile(
-        "movdqu (%1), %%xmm0; movdqu 16(%1), %%xmm1; movdqu 32(%1), %%xmm2; movdqu 48(%1), %%xmm3;"
-        "movntdq %%xmm0, (%0); movntdq %%xmm1, 16(%0); movntdq %%xmm2, 32(%0); movntdq %%xmm3, "
-        "48(%0)"
-        :
-        : "r"(to + done), "r"(from + done)
-        : "xmm0", "xmm1", "xmm2", "xmm3", "memory");
+/// `to` is the start of a line.
+template <bool Streaming>
+[[gnu::always_inline]] inline void copy_line(std::byte* to, const std::byte* from) {
+  using Quarter = long long __attribute__((vector_size(16), may_alias));
+#pragma GCC unroll 4
+  for (std::size_t offset = 0; offset < cache_line; offset += sizeof(Quarter)) {
+    auto* const target = reinterpret_cast<Quarter*>(to + offset);
+    Quarter quarter;
+    std::memcpy(&quarter, from + offset, sizeof quarter);
+    if constexpr (Streaming) {
+      asm volatile("movntdq %1, %0" : "=m"(*target) : "x"(quarter));
+    } else {
+      asm volatile("movdqa %1, %0" : "=m"(*target) : "x"(quarter));
+    }
   }
+}
+#endif
+
+/// Copies four stretches side by side, since a core fetches only so far ahead in each. `Streaming`
+/// writes past the caches, where the CPU can, which spares fetching what is overwritten.
+template <bool Streaming>
+void copy_abreast(std::byte* to, const std::byte* from, std::size_t bytes) {
+#if defined(__x86_64__)
+  constexpr std::size_t stretches = 4;
+  const std::size_t head = smaller(-reinterpret_cast<std::uintptr_t>(to) % cache_line, bytes);
+  const std::size_t stretch = (bytes - head) / (stretches * cache_line) * cache_line;
+  std::memcpy(to, from, head);
+  for (std::size_t line = head; line < head + stretch; line += cache_line) {
+    for (std::size_t at = line; at < head + stretches * stretch; at += stretch)
+      copy_line<Streaming>(to + at, from + at);
+  }
+  std::size_t done = head + stretches * stretch;
+  for (; bytes - done >= cache_line; done += cache_line)
+    copy_line<Streaming>(to + done, from + done);
   std::memcpy(to + done, from + done, bytes - done);
-  // No later store, a releasing one included, is ordered after these without it.
-  asm volatile("sfence" ::: "memory");
+  // No later store, a releasing one included, is ordered after streaming ones without it.
+  if constexpr (Streaming) asm volatile("sfence" ::: "memory");
 #else
   copy_cached(to, from, bytes);
 #endif
+}
+
+inline void copy_streaming(std::byte* to, const std::byte* from, std::size_t bytes) {
+  copy_abreast<true>(to, from, bytes);
+}
+
+/// From or to memory that is in no cache of this core.
+inline void copy_distant(std::byte* to, const std::byte* from, std::size_t bytes) {
+  constexpr std::size_t fewest_abreast = 16 << 10;
+  if (bytes < fewest_abreast) return copy_cached(to, from, bytes);
+  copy_abreast<false>(to, from, bytes);
 }
 
 /// Asks for a line that this core will soon write.

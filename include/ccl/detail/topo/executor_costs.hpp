@@ -33,6 +33,13 @@ constexpr ExecutorCosts host_costs(const Terrain& terrain, Carriers carriers,
           .network_offloads = fast};
 }
 
+/// A rank's links in memory together pass through more than a core's own cache holds. Whoever sets
+/// the size of a chunk gets no more than that needs.
+inline std::size_t worthwhile_link_bytes(const Terrain& terrain, const Config& config) {
+  if (config.host_chunk_size || terrain.size == 1) return 0;
+  return (std::size_t{2} << 20) / static_cast<std::size_t>(terrain.size - 1);
+}
+
 /// Which GPUs of a node can map each other's memory. The others' data goes through their proxies.
 enum class PeerAccess { none, along_rings, all_pairs };
 
