@@ -30,21 +30,26 @@ inline void copy_cached(std::byte* to, const std::byte* from, std::size_t bytes)
 }
 
 #if defined(__x86_64__)
-/// `to` is the start of a line.
+template <bool Streaming>
+[[gnu::always_inline]] inline void copy_quarter_line(std::byte* to, const std::byte* from) {
+  using Quarter = long long __attribute__((vector_size(16), may_alias));
+  auto* const target = reinterpret_cast<Quarter*>(to);
+  Quarter quarter;
+  std::memcpy(&quarter, from, sizeof quarter);
+  if constexpr (Streaming) {
+    asm volatile("movntdq %1, %0" : "=m"(*target) : "x"(quarter));
+  } else {
+    asm volatile("movdqa %1, %0" : "=m"(*target) : "x"(quarter));
+  }
+}
+
+/// `to` is the start of a line. Written out, since nvcc and GCC share no pragma to unroll.
 template <bool Streaming>
 [[gnu::always_inline]] inline void copy_line(std::byte* to, const std::byte* from) {
-  using Quarter = long long __attribute__((vector_size(16), may_alias));
-#pragma GCC unroll 4
-  for (std::size_t offset = 0; offset < cache_line; offset += sizeof(Quarter)) {
-    auto* const target = reinterpret_cast<Quarter*>(to + offset);
-    Quarter quarter;
-    std::memcpy(&quarter, from + offset, sizeof quarter);
-    if constexpr (Streaming) {
-      asm volatile("movntdq %1, %0" : "=m"(*target) : "x"(quarter));
-    } else {
-      asm volatile("movdqa %1, %0" : "=m"(*target) : "x"(quarter));
-    }
-  }
+  copy_quarter_line<Streaming>(to, from);
+  copy_quarter_line<Streaming>(to + 16, from + 16);
+  copy_quarter_line<Streaming>(to + 32, from + 32);
+  copy_quarter_line<Streaming>(to + 48, from + 48);
 }
 #endif
 
