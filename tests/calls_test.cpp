@@ -12,6 +12,7 @@
 
 #include "support/catch.hpp"
 #include "support/findings.hpp"
+#include "support/process.hpp"
 #include "support/skip.hpp"
 #include "support/tour.hpp"
 #include "support/watched.hpp"
@@ -39,6 +40,7 @@ const char* lack_of_memory([[maybe_unused]] std::uint64_t bytes) {
 #if defined(CCL_TEST_SANITIZED)
   return "gigabytes take too long under a sanitizer";
 #else
+  if (emulator() != nullptr) return "gigabytes take too long under an emulator";
   std::uint64_t available = 0;
   std::ifstream info{"/proc/meminfo"};
   for (std::string word; info >> word;) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "support/catch.hpp"
+#include "support/process.hpp"
 #include "support/sockets.hpp"
 
 namespace {
@@ -201,7 +202,8 @@ TEST_CASE("a rank that is killed while waiting is named at once", "[rendezvous]"
   const int victim = GENERATE(0, 2);
   ForkedChild child{[&] { return static_cast<bool>(job.join(victim, 4)); }};
   std::array ranks{job.start(1, 4), job.start(2 - victim, 4)};
-  std::this_thread::sleep_for(2 * settling);
+  // An emulator has to translate the code in each process first.
+  std::this_thread::sleep_for((emulator() == nullptr ? 2 : 10) * settling);
   const Stopwatch watch;
   child.kill();
   for (auto& rank : ranks) check_error(rank.get(), Errc::peer_lost, victim, "was lost");
