@@ -1,4 +1,9 @@
+#include <ccl/ccl.hpp>
+#include <chrono>
+#include <numeric>
 #include <string>
+#include <thread>
+#include <vector>
 
 #include "support/catch.hpp"
 #include "support/skip.hpp"
@@ -56,6 +61,27 @@ TEST_CASE("threads can use the transports that are meant for processes", "[trans
   job.start(text(stack, " ", ranks, " ", all_calls, " describe"));
   job.require_success(3);
   check_transport(job, 0, 2, transport);
+}
+
+TEST_CASE("over Shm, a payload for all stays until its slowest reader has it", "[transport]") {
+  // Within a slot and beyond, and enough of them to go round the outbox several times.
+  const std::size_t count = GENERATE(100U, 2000U);
+  const ccl::Config config{.algo = ccl::Algorithm::direct, .host_chunk_size = 8192};
+  std::vector<int> wrong(4);
+  const auto body = [&](ccl::Communicator<ccl::Shm>& comm) {
+    std::vector<int> expected(count);
+    for (int call = 0; call < 400; ++call) {
+      // The root hears only from the last rank, and so runs ahead of this one.
+      if (comm.rank() == 1 && call % 50 == 1)
+        std::this_thread::sleep_for(std::chrono::milliseconds{5});
+      std::iota(expected.begin(), expected.end(), call);
+      std::vector<int> data = comm.rank() == 0 ? expected : std::vector<int>(count);
+      comm.broadcast(data, 0);
+      wrong[static_cast<std::size_t>(comm.rank())] += data == expected ? 0 : 1;
+    }
+  };
+  ccl::run_local<ccl::Shm>(4, body, config);
+  CHECK(wrong == std::vector<int>(4));
 }
 
 TEST_CASE("Tcp uses IPv6 when the root does", "[transport]") {

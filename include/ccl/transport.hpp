@@ -17,6 +17,20 @@ namespace ccl::inline v1 {
 
 class TransportContext;
 
+namespace detail {
+
+class SharedOutbox;
+
+/// What ccl's own links through memory are told besides. The two ends agree on it.
+struct MemoryLinkSpec {
+  /// How much memory each way may take, if more than it needs makes it faster.
+  std::size_t worthwhile_bytes = 0;
+  /// This rank's, if the link is to refer to payloads there.
+  SharedOutbox* outbox = nullptr;
+};
+
+}  // namespace detail
+
 /// A transport's verdict on a peer. Both ranks must come to the same one.
 struct Reach {
   bool reached = false;
@@ -44,9 +58,8 @@ struct LinkSpec {
   /// Memory that the peer may `put` into. Both ends give equally much, or none. It is on the device
   /// only if `register_memory` has accepted that.
   std::span<std::byte> landing{};
-  /// How much memory each way may take, if more than it needs makes it faster. The same at both
-  /// ends.
-  std::size_t worthwhile_bytes = 0;
+  /// Not part of the interface. A transport that wraps another passes it on.
+  detail::MemoryLinkSpec internal{};
 };
 
 /// What links will `lend` from or `put` into.

@@ -42,10 +42,11 @@ class HostEngine {
                   membership.config}},
         links_{control_.size(),
                transfer_channels + routing.plan.trees(),
+               transfer_channels,
                {.largest_payload = std::max<std::size_t>(chooser_.model().largest_chunk(),
                                                          largest_element(membership.config)),
                 .nics = routing.nearest_nics(control_.rank()),
-                .worthwhile_bytes = worthwhile_link_bytes(routing.terrain, membership.config)},
+                .internal = {worthwhile_link_bytes(routing.terrain, membership.config)}},
                is_all_in_memory(routing.terrain, carriers),
                network},
         completed_{routing.plan.first_count} {

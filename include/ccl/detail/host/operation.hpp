@@ -230,7 +230,9 @@ class HostOperation {
     if (beat.load) item(operands_, beat.own_position) = {input(beat), call_->weight};
 
     const std::byte* const result = beat.folds ? fold(beat, room) : operands_[0].data;
-    for (int i = 0; i < beat.targets; ++i) post(beat, targets[i], result);
+    const bool shares = beat.outbox != nullptr && beat.outbox->suits(beat.bytes);
+    const std::byte* const payload = shares ? beat.outbox->put(result, beat.bytes) : result;
+    for (int i = 0; i < beat.targets; ++i) post(beat, targets[i], payload);
     if (beat.store) store(beat, result);
     for (int i = 0; i < beat.sources; ++i) sources[i].link->release();
     return true;

@@ -28,6 +28,8 @@ struct Beat {
   std::uint64_t bytes = 0;
   /// The count in its messages' signature.
   std::uint64_t count = 0;
+  /// Null unless its result goes to all peers, and their links share one.
+  SharedOutbox* outbox = nullptr;
   /// Where its sources stand among the script's parties. Its targets follow them.
   int first_party = 0;
   int sources = 0;
@@ -87,6 +89,7 @@ struct ScriptWriter {
       beat.output_offset = slicing.slice(slicing.output_part(step, rank), lane, round).offset;
     beat.sources = step.from.count();
     beat.targets = step.to.count();
+    if (step.to.everyone()) beat.outbox = links.outbox.get();
     beat.load = step.load;
     beat.store = step.store;
     beat.folds = !step.only_moves();
@@ -100,7 +103,7 @@ struct ScriptWriter {
 
   Beat& add_beat(int part, Extent piece, Script& script) const {
     script.beats.push_back({piece.offset, piece.offset, piece.bytes,
-                            signature_of_part(call, slicing, part).count,
+                            signature_of_part(call, slicing, part).count, nullptr,
                             count_of(script.parties)});
     return script.beats.back();
   }

@@ -28,7 +28,7 @@ class ShmLink final : public SlotLink {
   bool flush() override {
     if (!socket_) socket_ = context_.take_socket(spec_.peer, spec_.channel);
     if (!attached() && socket_ && !alarm_.raised()) {
-      if (const MaybeError error = share_memory()) alarm_.failed(*error);
+      if (const MaybeError error = connect()) alarm_.failed(*error);
     }
     return attached();
   }
@@ -50,22 +50,55 @@ class ShmLink final : public SlotLink {
   }
 
  private:
+  /// Each step does nothing until the one before it is done, and nothing once it is done itself.
+  MaybeError connect() {
+    if (MaybeError error = share_memory()) return error;
+    if (memory_.data() == nullptr) return {};
+    if (SharedOutbox* const outbox = spec_.internal.outbox) {
+      if (MaybeError error = exchange_outboxes(*outbox)) return error;
+      if (peer_outbox_.data() == nullptr) return {};
+      attach_outboxes(*outbox, peer_outbox_.data());
+      outbox->join();
+    }
+    attach(memory_.data(), makes_memory() ? 0 : 1, makes_memory() ? 1 : 0);
+    return {};
+  }
+
+  [[nodiscard]] bool makes_memory() const { return context_.rank() < spec_.peer; }
+
   MaybeError share_memory() {
-    const bool maker = context_.rank() < spec_.peer;
+    if (memory_.data() != nullptr) return {};
     const std::size_t bytes = memory_needed(spec_);
     const Result<Descriptor> file =
-        maker ? create_shared_memory(bytes) : receive_descriptor(socket_.get());
+        makes_memory() ? create_shared_memory(bytes) : receive_descriptor(socket_.get());
     if (!file) return file.error();
     if (!*file) return {};
     Result<Mapping> memory = Mapping::shared(*file, bytes);
     if (!memory) return memory.error();
-    if (maker) {
+    if (makes_memory()) {
       const Result<bool> sent = try_send_descriptor(socket_.get(), file->get());
       if (!sent) return sent.error();
       if (!*sent) return {};
     }
     memory_ = std::move(*memory);
-    attach(memory_.data(), maker ? 0 : 1, maker ? 1 : 0);
+    return {};
+  }
+
+  MaybeError exchange_outboxes(SharedOutbox& outbox) {
+    if (!sent_outbox_) {
+      const Result<int> own = outbox.file();
+      if (!own) return own.error();
+      const Result<bool> sent = try_send_descriptor(socket_.get(), *own);
+      if (!sent) return sent.error();
+      sent_outbox_ = *sent;
+      if (!sent_outbox_) return {};
+    }
+    const Result<Descriptor> file = receive_descriptor(socket_.get());
+    if (!file) return file.error();
+    if (!*file) return {};
+    Result<Mapping> memory = Mapping::shared(*file, outbox.bytes());
+    if (!memory) return memory.error();
+    peer_outbox_ = std::move(*memory);
     return {};
   }
 
@@ -79,7 +112,9 @@ class ShmLink final : public SlotLink {
   LinkAlarm alarm_;
   Socket socket_;
   bool hung_up_ = false;
+  bool sent_outbox_ = false;
   Mapping memory_;
+  Mapping peer_outbox_;
   ForkGuard guard_;
 };
 

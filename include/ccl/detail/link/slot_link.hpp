@@ -9,7 +9,7 @@
 #include "../../transport.hpp"
 #include "../base/host_device.hpp"
 #include "../os/timed_copier.hpp"
-#include "payload_ring.hpp"
+#include "shared_outbox.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -18,6 +18,11 @@ namespace ccl::inline v1::detail {
 class SlotLink : public Link {
  public:
   static std::size_t memory_needed(const LinkSpec& spec) { return 2 * side_bytes(spec); }
+
+  /// Of each way, and of the outbox that a rank's links share.
+  static PayloadRing payload_ring(const LinkSpec& spec) {
+    return {spec.largest_payload, slots, spec.internal.worthwhile_bytes};
+  }
 
   /// `first_count` lets tests start the counters just short of wrapping.
   explicit SlotLink(const LinkSpec& spec, std::uint32_t first_count = 0)
@@ -39,17 +44,21 @@ class SlotLink : public Link {
   bool post(const Envelope& envelope, const std::byte* payload) final {
     Slot& target = slot(outbound_, sent_);
     const std::size_t bytes = envelope.payload_bytes;
-    if (bytes > most_slot_bytes) {
-      fill_long(target, payload, bytes);
+    Whereabouts where{};
+    if (own_outbox_ != nullptr && own_outbox_->offset_of(payload) < own_outbox_->bytes()) {
+      where = {Area::outbox, own_outbox_->offset_of(payload)};
+    } else if (bytes > most_slot_bytes) {
+      where = {Area::ring, fill_long(payload, bytes)};
     } else if (bytes != 0 && payload != payload_in(target, bytes)) {
       std::memcpy(payload_in(target, bytes), payload, bytes);
     }
+    if (bytes > sizeof where) std::memcpy(target.small_payload.data(), &where, sizeof where);
     target.envelope = envelope;
     target.acknowledged = received_;
     // Release: publishes the message, and this rank's reading of all that it acknowledges.
     target.stamp.store(stamp_of(sent_++), std::memory_order_release);
     wake_if(outbound_->reader_asleep);
-    claim_next_slot(bytes);
+    claim_next_slot(where.area == Area::outbox ? 0 : bytes);
     return true;
   }
 
@@ -59,10 +68,11 @@ class SlotLink : public Link {
     // Acquire: pairs with `post`.
     if (source.stamp.load(std::memory_order_acquire) != stamp_of(received_)) return {};
     const std::size_t bytes = source.envelope.payload_bytes;
-    if (bytes <= most_slot_bytes) return {&source.envelope, payload_in(source, bytes)};
-    std::size_t offset = 0;
-    std::memcpy(&offset, source.small_payload.data(), sizeof offset);
-    return {&source.envelope, long_payloads(inbound_) + offset};
+    Whereabouts where{};
+    if (bytes > sizeof where) std::memcpy(&where, source.small_payload.data(), sizeof where);
+    if (where.area == Area::slot) return {&source.envelope, payload_in(source, bytes)};
+    return {&source.envelope,
+            (where.area == Area::ring ? long_payloads(inbound_) : peer_outbox_) + where.offset};
   }
 
   void release() final {
@@ -91,6 +101,11 @@ class SlotLink : public Link {
     inbound_ = ring(inbound_side);
   }
 
+  void attach_outboxes(const SharedOutbox& own, const std::byte* peers) {
+    own_outbox_ = &own;
+    peer_outbox_ = peers;
+  }
+
   [[nodiscard]] bool attached() const { return outbound_ != nullptr; }
 
   // The flags are relaxed, and a sender looks at them without a fence, which would double the cost
@@ -116,13 +131,20 @@ class SlotLink : public Link {
   static constexpr std::uint32_t slots = 8;
   static_assert(slots >= window && (slots & (slots - 1)) == 0);
 
-  /// One cache line holds the stamp and, if it is small, the whole message. A longer payload
-  /// follows it; of the longest, `small_payload` holds the place in their ring.
+  enum class Area : std::uint64_t { slot, ring, outbox };
+
+  struct Whereabouts {
+    Area area;
+    std::uint64_t offset;
+  };
+
+  /// One cache line holds the stamp and, if it is small, the whole message. Of a longer payload,
+  /// `small_payload` holds the whereabouts.
   struct alignas(64) Slot {
     std::atomic<std::uint32_t> stamp;
     std::uint32_t acknowledged;
     Envelope envelope;
-    std::array<std::byte, 16> small_payload;
+    std::array<std::byte, sizeof(Whereabouts)> small_payload;
   };
   static_assert(sizeof(Slot) == 64);
 
@@ -138,9 +160,6 @@ class SlotLink : public Link {
   static constexpr std::size_t slot_bytes = 4096 - alignof(Ring);
   static constexpr std::size_t most_slot_bytes = slot_bytes - sizeof(Slot);
 
-  static PayloadRing payload_ring(const LinkSpec& spec) {
-    return {spec.largest_payload, slots, spec.worthwhile_bytes};
-  }
   static std::size_t side_bytes(const LinkSpec& spec) {
     return sizeof(Ring) + slots * slot_bytes + payload_ring(spec).bytes() +
            round_up(spec.largest_payload, alignof(Ring));
@@ -163,11 +182,11 @@ class SlotLink : public Link {
     return reinterpret_cast<std::byte*>(ring + 1) + slots * slot_bytes;
   }
 
-  [[gnu::noinline]] void fill_long(Slot& target, const std::byte* payload, std::size_t bytes) {
+  [[gnu::noinline]] std::size_t fill_long(const std::byte* payload, std::size_t bytes) {
     const std::size_t offset = payloads_.take(bytes);
-    std::memcpy(target.small_payload.data(), &offset, sizeof offset);
     std::byte* const room = long_payloads(outbound_) + offset;
     if (payload != room) filler_.copy(room, payload, bytes);
+    return offset;
   }
 
   /// The next message is likely to be like the last. Its lines can come back from the reader's
@@ -192,6 +211,8 @@ class SlotLink : public Link {
   std::uint32_t first_count_;
   Ring* outbound_ = nullptr;
   Ring* inbound_ = nullptr;
+  const SharedOutbox* own_outbox_ = nullptr;
+  const std::byte* peer_outbox_ = nullptr;
   std::uint32_t sent_ = first_count_;
   std::uint32_t acknowledged_ = first_count_;
   std::uint32_t received_ = first_count_;

@@ -8,6 +8,8 @@
 
 namespace ccl::inline v1::detail {
 
+inline constexpr int most_direct_host_ranks = 16;
+
 constexpr bool is_all_in_memory(const Terrain& terrain, Carriers carriers) {
   return terrain.nodes == 1 && carriers.memory_within_nodes;
 }
@@ -27,7 +29,7 @@ constexpr ExecutorCosts host_costs(const Terrain& terrain, Carriers carriers,
                    .lane_bandwidth = 8000,
                    .lane_bytes = terrain.nodes == 1 ? 2048U : 32'768U,
                    .largest_chunk = static_cast<std::uint64_t>(chunk.value_or(usual_chunk))},
-          .most_direct_ranks = 16,
+          .most_direct_ranks = most_direct_host_ranks,
           .all_by_network = !carriers.memory_within_nodes,
           .network_bandwidth = fast ? 8000U : 2500U,
           .network_offloads = fast};
