@@ -20,23 +20,53 @@ __device__ __forceinline__ Unit load_once(const std::byte* address) {
 #endif
 }
 
-__device__ __forceinline__ std::uintptr_t address_bits(const Endpoint* endpoints, int count) {
+__device__ __forceinline__ std::uintptr_t address_bits(const Endpoint* endpoints, int count,
+                                                       std::uint32_t offset) {
   std::uintptr_t bits = 0;
 #pragma unroll 1
-  for (int i = 0; i < count; ++i) bits |= reinterpret_cast<std::uintptr_t>(endpoints[i].address);
+  for (int i = 0; i < count; ++i)
+    bits |= reinterpret_cast<std::uintptr_t>(endpoints[i].address) + offset;
   return bits;
 }
 
-/// Copies the whole units from `offset` on, and returns where they end.
+/// A stretch of a step's bytes.
+struct Stretch {
+  std::uint64_t begin;
+  std::uint64_t end;
+};
+
+/// Runs `wide` on as much as it can take, and `narrow` on the rest. Each returns where it stopped.
+/// A long, misaligned stretch is first brought to a line of its last destination, since a store
+/// that straddles sectors costs double; buffers that are off by the same amount are then aligned.
+template <std::uint32_t Element, class Wide, class Narrow>
+__device__ __forceinline__ void by_alignment(const Endpoint* from, int operands, const Endpoint* to,
+                                             int fanout, const Wide& wide, const Narrow& narrow) {
+  constexpr std::uint32_t line = 128;
+  constexpr std::uint64_t least_worthwhile = 64 << 10;
+  const auto last = reinterpret_cast<std::uintptr_t>(to[fanout - 1].address);
+  const auto to_line = static_cast<std::uint32_t>(-last % line);
+  const std::uint64_t bytes = from[0].bytes;
+  const bool shifts = last % sizeof(uint4) != 0 && bytes >= least_worthwhile;
+  const std::uint32_t head = shifts && to_line % Element == 0 ? to_line : 0;
+  const std::uintptr_t bits = address_bits(from, operands, head) | address_bits(to, fanout, head);
+  Stretch rest{wide(Stretch{head, bytes}, bits), bytes};
+  if (rest.begin == bytes) rest = {0, head};
+#pragma unroll 1
+  while (rest.begin != rest.end) {
+    narrow(rest);
+    rest = {0, rest.end == bytes ? head : 0};
+  }
+}
+
+/// Copies the whole units of a stretch, and returns where they end.
 template <class Unit, int InFlight>
 __device__ __forceinline__ std::uint64_t move_units(const Endpoint& from, const Endpoint* to,
-                                                    int fanout, std::uint64_t offset,
-                                                    const Team& team) {
-  const std::uint64_t end = from.bytes / sizeof(Unit) * sizeof(Unit);
+                                                    int fanout, Stretch stretch, const Team& team) {
+  const std::uint64_t end = stretch.end - (stretch.end - stretch.begin) % sizeof(Unit);
   // A warp takes a whole tile, so that its accesses differ only by constants.
   constexpr std::uint32_t stride = 32 * sizeof(Unit);
   constexpr std::uint32_t tile = InFlight * stride;
-  offset += team.thread / 32 * tile + team.thread % 32 * sizeof(Unit);
+  std::uint64_t offset = stretch.begin + team.thread / 32 * tile + team.thread % 32 * sizeof(Unit);
 #pragma unroll 1
   for (; offset < end; offset += team.threads / 32 * tile) {
     const auto left = static_cast<std::uint32_t>(smaller<std::uint64_t>(end - offset, tile));
@@ -48,6 +78,8 @@ __device__ __forceinline__ std::uint64_t move_units(const Endpoint& from, const 
     }
 #pragma unroll 1
     for (int j = 0; j < fanout; ++j) {
+      // In place, it is already where it belongs.
+      if (to[j].address == from.address) continue;
       Unit* const target = global<Unit>(to[j].address + offset);
 #pragma unroll
       for (int i = 0; i < InFlight; ++i) {
@@ -65,36 +97,35 @@ __device__ __noinline__ inline void move_bulk(int routes, int fanout) {
   for (int route = team.first_route; route < routes; route += team.warps) {
     const Endpoint from = shared.sources[route];
     const Endpoint* const to = shared.destinations + route * fanout;
-    // In place, a rank's own part is already where it belongs. It is the last destination.
-    const int count = fanout - (to[fanout - 1].address == from.address ? 1 : 0);
-    if (count == 0) continue;
-    const std::uintptr_t bits = address_bits(&from, 1) | address_bits(to, count);
-    std::uint64_t done = 0;
-    if (bits % sizeof(uint4) == 0) {
-      done = move_units<uint4, 8>(from, to, count, 0, team);
-    } else if (bits % sizeof(unsigned) == 0) {
-      done = move_units<unsigned, 16>(from, to, count, 0, team);
-    }
-    if (done < from.bytes) move_units<unsigned char, 8>(from, to, count, done, team);
+    if (fanout == 1 && to->address == from.address) continue;
+    const auto wide = [&](Stretch stretch, std::uintptr_t bits) {
+      if (bits % sizeof(uint4) == 0) return move_units<uint4, 8>(from, to, fanout, stretch, team);
+      if (bits % sizeof(unsigned) != 0) return stretch.begin;
+      return move_units<unsigned, 16>(from, to, fanout, stretch, team);
+    };
+    by_alignment<1>(&from, 1, to, fanout, wide, [&](Stretch stretch) {
+      move_units<unsigned char, 8>(from, to, fanout, stretch, team);
+    });
   }
 }
 
-/// Folds the whole packs from `offset` on, and returns where they end. A thread loads `Depth` packs
+/// Folds the whole packs of a stretch, and returns where they end. A thread loads `Depth` packs
 /// from each of `Width` sources at a time.
 template <class Unit, int Width, int Depth, class Fold>
 __device__ __forceinline__ std::uint64_t fold_units(const Workspace& shared, const Fold& fold,
                                                     int operands, int fanout, bool finish,
-                                                    std::uint64_t offset) {
+                                                    Stretch stretch) {
   using Totals = Pack<Fold, Unit>;
   using Bits = typename Totals::Bits;
   // Wide packs and wide totals leave room for fewer in the registers.
   constexpr int depth = larger<int>(Depth * sizeof(uint4) / larger(Totals::total_bytes, 16U), 1);
   constexpr int width = Totals::bytes > 64 ? 1 : (Totals::bytes > 32 ? smaller(Width, 4) : Width);
   constexpr std::uint32_t stride = bulk_threads * Totals::bytes;
-  const std::uint64_t end = shared.sources[0].bytes / Totals::bytes * Totals::bytes;
+  const std::uint64_t end = stretch.end - (stretch.end - stretch.begin) % Totals::bytes;
 
 #pragma unroll 1
-  for (offset += threadIdx.x * Totals::bytes; offset < end; offset += depth * stride) {
+  for (std::uint64_t offset = stretch.begin + threadIdx.x * Totals::bytes; offset < end;
+       offset += depth * stride) {
     const auto left = static_cast<std::uint32_t>(smaller<std::uint64_t>(end - offset, ~0U));
     Totals totals[depth];
     const auto add_sources = [&](int base, auto is_first) {
@@ -148,24 +179,25 @@ __device__ __forceinline__ std::uint64_t fold_units(const Workspace& shared, con
 template <class Fold>
 __device__ __noinline__ void fold_bulk(const Fold fold, int operands, int fanout, bool finish) {
   const Workspace& shared = workspace();
-  const std::uintptr_t bits =
-      address_bits(shared.sources, operands) | address_bits(shared.destinations, fanout);
-  std::uint64_t done = 0;
-  if (bits % sizeof(uint4) == 0) {
+  const auto wide = [&](Stretch stretch, std::uintptr_t bits) {
+    if (bits % sizeof(uint4) != 0) return stretch.begin;
     if (operands <= 2) {
       __builtin_assume(operands <= 2);
-      done = fold_units<uint4, 2, 4>(shared, fold, operands, fanout, finish, 0);
-    } else if (operands <= 4) {
-      __builtin_assume(operands <= 4);
-      done = fold_units<uint4, 4, 2>(shared, fold, operands, fanout, finish, 0);
-    } else {
-      done = fold_units<uint4, 8, 1>(shared, fold, operands, fanout, finish, 0);
+      return fold_units<uint4, 2, 4>(shared, fold, operands, fanout, finish, stretch);
     }
-  }
-  using Narrow = UnsignedOfSize<smaller<std::size_t>(alignof(typename Fold::Value), 8)>;
-  if (done < shared.sources[0].bytes) {
-    fold_units<Narrow, 2, 4>(shared, fold, operands, fanout, finish, done);
-  }
+    if (operands <= 4) {
+      __builtin_assume(operands <= 4);
+      return fold_units<uint4, 4, 2>(shared, fold, operands, fanout, finish, stretch);
+    }
+    return fold_units<uint4, 8, 1>(shared, fold, operands, fanout, finish, stretch);
+  };
+  using Value = typename Fold::Value;
+  using Narrow = UnsignedOfSize<smaller<std::size_t>(alignof(Value), 8)>;
+  constexpr int depth = sizeof(Value) <= 4 ? 12 : 4;
+  by_alignment<sizeof(Value)>(
+      shared.sources, operands, shared.destinations, fanout, wide, [&](Stretch stretch) {
+        fold_units<Narrow, 2, depth>(shared, fold, operands, fanout, finish, stretch);
+      });
 }
 
 }  // namespace ccl::inline v1::detail::kernels

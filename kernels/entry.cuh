@@ -1,16 +1,33 @@
 #pragma once
 
-#include "direct.cuh"
+#include "quick.cuh"
 #include "zero_copy.cuh"
 
 // The kernels. `Fold` has no `Value` in those that only move bytes.
 namespace ccl::inline v1::detail::kernels {
 
-template <class Fold, bool TwoShot>
+template <class Fold>
 __global__ void __launch_bounds__(most_eager_threads)
-    quick(const __grid_constant__ Station station, const __grid_constant__ Work work,
-          const __grid_constant__ Fold fold) {
-  QuickAllReduce<Fold, TwoShot>{station, work}.run(fold);
+    one_hop(const __grid_constant__ Station station, const __grid_constant__ QuickWork work,
+            const __grid_constant__ Fold fold) {
+  QuickLane<1> lane{station, work};
+  run_one_hop(lane, fold) ? lane.close() : lane.fail();
+}
+
+template <class Fold>
+__global__ void __launch_bounds__(most_eager_threads)
+    two_shot(const __grid_constant__ Station station, const __grid_constant__ QuickWork work,
+             const __grid_constant__ Fold fold) {
+  QuickLane<2> lane{station, work};
+  run_two_shot(lane, fold) ? lane.close() : lane.fail();
+}
+
+template <class Fold>
+__global__ void __launch_bounds__(most_eager_threads)
+    packed_ring(const __grid_constant__ Station station, const __grid_constant__ QuickWork work,
+                const __grid_constant__ Fold fold) {
+  QuickLane<2> lane{station, work};
+  run_packed_ring(lane, fold) ? lane.close() : lane.fail();
 }
 
 template <class Fold>
@@ -19,7 +36,8 @@ __global__ void __launch_bounds__(most_eager_threads)
           const __grid_constant__ Fold fold) {
   const int block = static_cast<int>(blockIdx.x);
   Lane lane{station, block};
-  if (lane.begin(work) && !(run_schedule<true>(lane, work, fold, block) && lane.see_off()))
+  if (lane.begin(work) &&
+      !(run_schedule<true>(lane, work, fold, block, work.pass) && lane.see_off()))
     lane.fail();
 }
 
@@ -35,7 +53,7 @@ __global__ void __launch_bounds__(bulk_threads, 1)
     if (outcome == ZeroCopy::Outcome::failed) lane.fail();
     if (outcome != ZeroCopy::Outcome::declined) return;
   }
-  if (!(run_schedule<false>(lane, work, fold, block) && lane.see_off())) lane.fail();
+  if (!(run_schedule<false>(lane, work, fold, block, work.pass) && lane.see_off())) lane.fail();
 }
 
 /// Many small collectives, one after the other.
@@ -49,28 +67,44 @@ __global__ void __launch_bounds__(bulk_threads)
     const Work& work = list.works[i];
     if (block >= work.slicing.lanes) continue;
     if (!lane.begin(work)) return;
-    if (!run_schedule<true>(lane, work, fold, block)) return lane.fail();
+    if (!run_schedule<true>(lane, work, fold, block, all_passes)) return lane.fail();
   }
   if (!lane.see_off()) lane.fail();
 }
 
-/// Sends and receives. Each peer and direction has its own blocks, so none waits for another.
+template <class Fold>
+__device__ __forceinline__ bool transfer(const Station& station, const Work& work, const Fold& fold,
+                                         int share, int pass) {
+  // The last transfer's attending thread may still be at work in shared memory.
+  __syncthreads();
+  Lane lane{station, work.first_lane + share, work.schedule.root};
+  if (!lane.begin(work)) return false;
+  const bool done = work.protocol == Protocol::eager
+                        ? run_schedule<true>(lane, work, fold, share, pass)
+                        : run_schedule<false>(lane, work, fold, share, pass);
+  if (done && lane.see_off()) return true;
+  lane.fail();
+  return false;
+}
+
+/// Sends and receives. Each peer and direction has its own blocks, so none waits for another. A
+/// block with several lanes serves them round by round, since the peer may do the same with others.
 template <class List, class Fold>
 __global__ void __launch_bounds__(bulk_threads, 1)
     transfers(const __grid_constant__ Station station, const __grid_constant__ List list,
               const __grid_constant__ Fold fold) {
   for (int i = 0; i < list.count; ++i) {
     const Work& work = list.works[i];
-    const int share = static_cast<int>(blockIdx.x) - work.first_block;
-    if (share < 0 || share >= work.slicing.lanes) continue;
-    // The last transfer's attending thread may still be at work in shared memory.
-    __syncthreads();
-    Lane lane{station, work.first_lane + share, work.schedule.root};
-    if (!lane.begin(work)) return;
-    const bool done = work.protocol == Protocol::eager
-                          ? run_schedule<true>(lane, work, fold, share)
-                          : run_schedule<false>(lane, work, fold, share);
-    if (!done || !lane.see_off()) return lane.fail();
+    const int first_share = static_cast<int>(blockIdx.x) - work.first_block;
+    if (first_share < 0 || first_share >= work.blocks) continue;
+    const bool by_rounds = work.slicing.lanes > work.blocks;
+    const int first_pass = work.schedule.pattern == Pattern::receive ? 1 : 0;
+    for (int round = 0; round < (by_rounds ? work.slicing.rounds : 1); ++round) {
+      for (int share = first_share; share < work.slicing.lanes; share += work.blocks) {
+        if (!transfer(station, work, fold, share, by_rounds ? first_pass + round : all_passes))
+          return;
+      }
+    }
   }
 }
 

@@ -4,6 +4,9 @@
 
 namespace ccl::inline v1::detail::kernels {
 
+template <class Fold>
+concept Folds = requires { typename Fold::Value; };
+
 /// Device-only, so that a functor that cannot run here is a compile error and not an empty kernel.
 template <class Fold, class Accumulator>
 __device__ __forceinline__ Accumulator combine(const Fold& fold, const Accumulator& a,

@@ -1,15 +1,10 @@
 #pragma once
 
-#include <concepts>
-
 #include "bulk.cuh"
 #include "eager.cuh"
 
 // Runs a schedule's steps through the queues: ring, tree and direct alike.
 namespace ccl::inline v1::detail::kernels {
-
-template <class Fold>
-concept Folds = requires { typename Fold::Value; };
 
 __device__ __forceinline__ Endpoint plain(std::uintptr_t buffer, Extent piece, Weight weight = 0) {
   return {reinterpret_cast<std::byte*>(buffer + piece.offset), piece.bytes, weight, 0, -1};
@@ -126,8 +121,8 @@ class StepRun {
 /// `share` says which of the work's slices are this block's.
 template <bool Eager, class Fold>
 __device__ __forceinline__ bool run_schedule(Lane& lane, const Work& work, const Fold& fold,
-                                             int share) {
-  for (Cursor cursor{work.schedule, lane.shared.state.place, work.slicing.rounds, work.pass};
+                                             int share, int pass) {
+  for (Cursor cursor{work.schedule, lane.shared.state.place, work.slicing.rounds, pass};
        cursor.advance();) {
     if (!StepRun<Eager>{lane, work, cursor.step(), share, cursor.round()}.run(fold)) {
       return false;

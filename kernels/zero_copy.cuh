@@ -4,8 +4,8 @@
 
 namespace ccl::inline v1::detail::kernels {
 
-/// Runs the one step of a direct schedule that handles this rank's own part, with the peers'
-/// buffers in place of the queues. That leaves nothing for the other steps to carry.
+/// Runs the one step of a direct schedule that all data passes through, with the peers' buffers in
+/// place of the queues. That leaves nothing for the other steps to carry.
 class ZeroCopy {
  public:
   enum class Outcome { done, failed, declined };
@@ -13,7 +13,7 @@ class ZeroCopy {
   __device__ __forceinline__ ZeroCopy(Lane& lane, const Work& work)
       : lane_{lane},
         work_{work},
-        step_{own_part_step(work.schedule, {.rank = lane.station.rank, .size = lane.station.size})},
+        step_{sole_step(work.schedule, {.rank = lane.station.rank, .size = lane.station.size})},
         has_peer_{lane.attends() && lane.peer() != lane.station.rank},
         opening_{has_peer_ ? lane.channel().received() : 0} {}
 
@@ -23,7 +23,8 @@ class ZeroCopy {
     bool exposed = true;
     if (__syncthreads_or(lane_.attends() && !meet(exposed))) return withdraw();
     if (__syncthreads_or(!exposed)) return Outcome::declined;
-    run_bulk_data(fold, step_, 1, step_.to.count() + 1);
+    const int ends = step_.to.count() + 1;
+    run_bulk_data(fold, step_, scatters() ? ends : 1, scatters() ? 1 : ends);
     __syncthreads();
     return __syncthreads_or(has_peer_ && !part()) ? withdraw() : Outcome::done;
   }
@@ -48,18 +49,23 @@ class ZeroCopy {
     }
     exposed = work_.exposure != Exposure::hidden && offer.words[exposure_word] == work_.exposure;
 
-    const Extent piece = share();
-    if (!has_peer_ || step_.from.everyone()) {
+    const Extent piece = share(lane_.station.rank);
+    const int destination = has_peer_ ? step_.to.index_of(peer) : step_.to.count();
+    if (scatters()) {
+      lane_.shared.sources[destination] = plain(work_.input, share(peer));
+    } else if (has_peer_ ? step_.from.index_of(peer) >= 0 : step_.load) {
       lane_.shared.sources[step_.position_of(peer)] =
           plain(offer.words[input_word] + base(Exposure::input_window, peer), piece,
                 offer.words[offer.weight]);
     }
-    if (const int index = has_peer_ ? step_.to.index_of(peer) : step_.to.count(); index >= 0) {
-      lane_.shared.destinations[index] =
+    if (destination >= 0) {
+      lane_.shared.destinations[destination] =
           plain(offer.words[output_word] + base(Exposure::output_window, peer), piece);
     }
     return true;
   }
+
+  __device__ __forceinline__ bool scatters() const { return step_.action == Action::scatter; }
 
   __device__ __forceinline__ bool part() const {
     Channel channel = lane_.channel();
@@ -94,11 +100,11 @@ class ZeroCopy {
     return lane_.station.extras->windows[window(work_.exposure) * lane_.station.size + rank];
   }
 
-  /// All of this block's slices, in one stretch.
-  __device__ __forceinline__ Extent share() const {
+  /// All of this block's slices of a part, in one stretch.
+  __device__ __forceinline__ Extent share(int part) const {
     Slicing whole = work_.slicing;
     whole.slice_bytes *= static_cast<std::uint64_t>(whole.rounds);
-    return whole.slice(step_.part, static_cast<int>(blockIdx.x), 0);
+    return whole.slice(part, static_cast<int>(blockIdx.x), 0);
   }
 
   Lane& lane_;

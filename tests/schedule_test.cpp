@@ -78,7 +78,7 @@ bool has_ragged_form(Pattern pattern) {
 
 /// These cut the buffer into a part for each rank, so they need more elements to fill a round.
 std::uint64_t parts_of(Pattern pattern, int size) {
-  const bool cuts = is_one_of(pattern, {Pattern::two_shot_all_reduce, Pattern::ring_all_reduce});
+  const bool cuts = is_two_shot(pattern) || pattern == Pattern::ring_all_reduce;
   return static_cast<std::uint64_t>(cuts ? size : 1);
 }
 
@@ -161,9 +161,10 @@ TEST_CASE("rooted schedules are sound for every root and node shape") {
     for (int shape = 0; shape < shapes; ++shape) {
       const Plan plan = plan_of(static_cast<Shape>(shape), size);
       for (const Pattern pattern :
-           {Pattern::direct_reduce, Pattern::direct_broadcast, Pattern::direct_gather,
-            Pattern::direct_scatter, Pattern::ring_reduce, Pattern::ring_broadcast,
-            Pattern::tree_reduce, Pattern::tree_broadcast, Pattern::send}) {
+           {Pattern::direct_reduce, Pattern::direct_broadcast, Pattern::two_shot_broadcast,
+            Pattern::direct_gather, Pattern::direct_scatter, Pattern::ring_reduce,
+            Pattern::ring_broadcast, Pattern::tree_reduce, Pattern::tree_broadcast,
+            Pattern::send}) {
         for (int root = 0; root < size; ++root) require_sound({pattern, &plan, root, 23, 2});
       }
     }

@@ -1,4 +1,5 @@
 #include <array>
+#include <numeric>
 #include <thread>
 
 #include "../support/catch.hpp"
@@ -122,6 +123,36 @@ TEST_CASE("a group sends to and receives from every rank at once") {
       }
     });
     for (int peer = 0; peer < ranks; ++peer) expect_all(bench, part(peer), peer);
+    comm.check();
+  }));
+}
+
+TEST_CASE("a rank with many long transfers has fewer blocks for each than its peers have") {
+  CCL_NEEDS_GPU();
+  const int ranks = GENERATE(4, 8);
+  constexpr std::size_t count = 700'001;
+  const std::size_t bytes = 9 * count * sizeof(int);
+  REQUIRE_NOTHROW(run_on_gpus(ranks, bytes, [&](GpuCommunicator& comm, const Workbench& bench) {
+    const auto message_of = [](int rank) {
+      std::vector<int> message(count);
+      std::iota(message.begin(), message.end(), rank << 24);
+      return message;
+    };
+    const auto inbox = [&](int peer) {
+      return bench.span<int>(count, count * static_cast<std::size_t>(peer + 1));
+    };
+    const std::span<int> in = bench.upload(message_of(comm.rank()));
+    const int first = comm.rank() == 0 ? 1 : 0;
+    const int end = comm.rank() == 0 ? ranks : 1;
+    comm.barrier();
+    ccl::group([&] {
+      for (int peer = first; peer < end; ++peer) {
+        comm.send(in, peer, bench.stream());
+        comm.recv(inbox(peer), peer, bench.stream());
+      }
+    });
+    for (int peer = first; peer < end; ++peer)
+      expect(bench.download(inbox(peer)) == message_of(peer), "the peer's message");
     comm.check();
   }));
 }

@@ -59,6 +59,20 @@ TEST_CASE("on the GPU, random sequences of operations match a serial reference")
   }
 }
 
+TEST_CASE("on the GPU, calls that fit the quick kernels match a serial reference") {
+  CCL_NEEDS_GPU();
+  const int ranks = GENERATE(2, 3, 7, 8);
+  const auto algorithm = GENERATE(ccl::Algorithm::direct, ccl::Algorithm::ring);
+  const SequenceShape shape{
+      .seed = 400 + static_cast<std::uint64_t>(ranks), .batches = 60, .most_bytes = 300 << 10};
+  CAPTURE(ranks, algorithm);
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    run_gpu_sequence(comm, bench, shape);
+  };
+  REQUIRE_NOTHROW(
+      run_on_gpus(ranks, shape.memory(), body, {.algo = algorithm}, 1, shuffled_plan(ranks, 1)));
+}
+
 TEST_CASE("through the proxy, random sequences of operations match a serial reference") {
   CCL_NEEDS_GPU();
   // Two nodes of two, unequal nodes, a node a rank, and one node without peer access.

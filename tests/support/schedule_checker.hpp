@@ -104,6 +104,7 @@ class ScheduleChecker {
       case Pattern::tree_reduce:
         return Collective::reduce;
       case Pattern::direct_broadcast:
+      case Pattern::two_shot_broadcast:
       case Pattern::ring_broadcast:
       case Pattern::tree_broadcast:
         return Collective::broadcast;

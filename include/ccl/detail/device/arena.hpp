@@ -66,6 +66,7 @@ class ArenaLayout {
     for (int lane = 0; lane < lanes() + sizes_.transfer_lanes; ++lane) {
       LaneState state{.calls = lane < lanes() ? plan.first_count : 0,
                       .place = plan.place(rank, lane)};
+      state.ring = ShortRing::of(state.place);
       state.place.ring =
           reinterpret_cast<const int*>(own + ring_orders) + lane % plan.rings() * size_;
       put(lane_states, static_cast<std::size_t>(lane), state);

@@ -24,9 +24,10 @@ using Stream = CUstream_st*;
 
 /// The kernels of one fold, as cudaLaunchKernel takes them.
 struct KernelSet {
-  /// Null unless whole elements fill 8 bytes.
-  const void* one_shot = nullptr;
+  /// The quick ones. Null for a fold unless whole elements fill 8 bytes.
+  const void* one_hop = nullptr;
   const void* two_shot = nullptr;
+  const void* packed_ring = nullptr;
   const void* eager = nullptr;
   const void* bulk = nullptr;
   const void* batch = nullptr;

@@ -17,8 +17,8 @@ class __attribute__((visibility("hidden"))) KernelRegistry {
   static MaybeError load_all() {
     for (const KernelRegistry* entry = first; entry != nullptr; entry = entry->next_) {
       const KernelSet& set = entry->kernels_;
-      for (const void* kernel : {set.one_shot, set.two_shot, set.eager, set.bulk, set.batch,
-                                 set.few_transfers, set.many_transfers}) {
+      for (const void* kernel : {set.one_hop, set.two_shot, set.packed_ring, set.eager, set.bulk,
+                                 set.batch, set.few_transfers, set.many_transfers}) {
         if (MaybeError error = load(kernel)) return error;
       }
     }

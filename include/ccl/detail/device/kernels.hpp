@@ -42,10 +42,12 @@ struct __attribute__((visibility("hidden"))) KernelsOf {
       // Whole sectors of the cache, where that is no burden.
       set.granule = static_cast<std::uint32_t>(512 % granule == 0 ? 512 : granule);
       if constexpr (sizeof(kernels::Word) % sizeof(typename Fold::Value) == 0) {
-        set.one_shot = address(&kernels::quick<Fold, false>);
-        set.two_shot = address(&kernels::quick<Fold, true>);
+        set.one_hop = address(&kernels::one_hop<Fold>);
+        set.two_shot = address(&kernels::two_shot<Fold>);
+        set.packed_ring = address(&kernels::packed_ring<Fold>);
       }
     } else {
+      set.one_hop = address(&kernels::one_hop<Fold>);
       set.few_transfers = address(&kernels::transfers<ShortWorkList, Fold>);
       set.many_transfers = address(&kernels::transfers<LongWorkList, Fold>);
     }

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "quick_work.hpp"
 #include "tuning.hpp"
 #include "windows.hpp"
 
@@ -77,8 +78,13 @@ class KernelLauncher {
 
   PlannedWork plan(const DeviceJob& job) {
     PlannedWork planned = tuning_.plan(job, windows_.may_share());
-    if (planned.work.protocol == Protocol::zero_copy)
-      planned.work.exposure = exposure(planned.work);
+    Work& work = planned.work;
+    if (work.protocol != Protocol::zero_copy) return planned;
+    // Ranks must show their buffers in the same way, and off the root there is no input.
+    if (work.schedule.pattern == Pattern::two_shot_broadcast &&
+        work.schedule.root != resources_.station.rank)
+      work.input = work.output;
+    work.exposure = exposure(work);
     return planned;
   }
 
@@ -87,7 +93,7 @@ class KernelLauncher {
     if (!log_.enabled(LogLevel::trace)) return;
     const bool shared = work.exposure != Exposure::hidden;
     log_.trace("device {}, {}, {} blocks", describe(job.call, work.schedule.pattern),
-               work.protocol == Protocol::eager ? "eager" : (shared ? "zero copy" : "staged"),
+               work.protocol <= Protocol::packed ? "eager" : (shared ? "zero copy" : "staged"),
                work.slicing.lanes);
   }
 
@@ -98,6 +104,8 @@ class KernelLauncher {
       return ByteView{reinterpret_cast<const std::byte*>(buffer + extent.offset), extent.bytes};
     };
     const Pattern pattern = work.schedule.pattern;
+    // The peers would overwrite what has yet to be sent.
+    if (pattern == Pattern::direct_all_to_all && work.input == work.output) return Exposure::hidden;
     return windows_.exposure(
         view(work.input, pattern == Pattern::direct_all_gather ? own : whole),
         view(work.output, pattern == Pattern::direct_reduce_scatter ? own : whole));
@@ -117,7 +125,7 @@ class KernelLauncher {
   }
 
   MaybeError launch_one(const DeviceJob& job, Stream stream) {
-    auto [work, threads] = plan(job);
+    auto [work, threads, quick_kernel] = plan(job);
     announce(job, work);
     if (!job.call.parts.empty()) {
       std::byte* const table = resources_.own(resources_.layout.parts);
@@ -131,14 +139,17 @@ class KernelLauncher {
     if (resources_.turnstile && algorithm_of(work.schedule.pattern) == Algorithm::direct &&
         !work.slicing.pairwise())
       return launch_passes(kernel, work, threads, job, stream);
-    if (const int quick_threads = tuning_.quick_threads(work);
-        quick_threads != 0 && !fabric_.proxy && job.kernels->one_shot != nullptr) {
-      const bool one_shot = work.schedule.pattern == Pattern::one_shot_all_reduce;
-      kernel = one_shot ? job.kernels->one_shot : job.kernels->two_shot;
-      threads = quick_threads;
-    }
+    if (quick_kernel != nullptr) return launch_quick(quick_kernel, work, job, stream);
     return launch_kernel(kernel, work.slicing.lanes, threads, stream, &resources_.station, &work,
                          fold_of(job));
+  }
+
+  MaybeError launch_quick(const void* kernel, const Work& work, const DeviceJob& job,
+                          Stream stream) const {
+    const Station& station = resources_.station;
+    const QuickWork quick = QuickWork::of(work, station.rank, station.size);
+    return launch_kernel(kernel, work.slicing.lanes, DeviceTuning::quick_threads(work), stream,
+                         &station, &quick, fold_of(job));
   }
 
   /// Each pass finds its messages there, so no kernel waits.
@@ -214,11 +225,17 @@ class KernelLauncher {
       int& most = blocks_of_line[static_cast<std::size_t>(line_of(*job))];
       most = std::max(most, work.slicing.lanes);
     }
+    const int most_blocks = most_blocks_a_line(blocks_of_line);
+    std::array<int, 1 + 2 * most_device_ranks> first_blocks{};
     int blocks = 0;
-    for (int& entry : blocks_of_line) blocks += std::exchange(entry, blocks);
+    for (std::size_t line = 0; line < first_blocks.size(); ++line) {
+      blocks_of_line[line] = std::min(blocks_of_line[line], most_blocks);
+      first_blocks[line] = std::exchange(blocks, blocks + blocks_of_line[line]);
+    }
     for (std::size_t i = 0; i < turns.size(); ++i) {
-      const int first_block = blocks_of_line[static_cast<std::size_t>(line_of(*turns[i].second))];
-      list.works[i].first_block = static_cast<std::uint16_t>(first_block);
+      const auto line = static_cast<std::size_t>(line_of(*turns[i].second));
+      list.works[i].first_block = static_cast<std::uint16_t>(first_blocks[line]);
+      list.works[i].blocks = static_cast<std::uint16_t>(blocks_of_line[line]);
       list.works[i].first_lane = static_cast<std::uint16_t>(resources_.layout.lanes());
     }
     // A short list is the start of a long one.
@@ -228,6 +245,13 @@ class KernelLauncher {
     const int threads = blocks > resources_.layout.lanes() ? bulk_threads / 4 : bulk_threads;
     return launch_kernel(few ? any.kernels->few_transfers : any.kernels->many_transfers, blocks,
                          threads, stream, &resources_.station, &list, fold_of(any));
+  }
+
+  /// The lines share this rank's part of the GPU, but each needs a block.
+  [[nodiscard]] int most_blocks_a_line(std::span<const int> wanted) const {
+    const auto lines =
+        std::count_if(wanted.begin(), wanted.end(), [](int blocks) { return blocks > 0; });
+    return std::max(resources_.layout.lanes() / static_cast<int>(lines), 1);
   }
 
   LongWorkList& empty_list() {

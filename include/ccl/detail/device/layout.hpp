@@ -11,7 +11,6 @@
 namespace ccl::inline v1::detail {
 
 inline constexpr int most_device_ranks = 64;
-inline constexpr int most_quick_ranks = 8;
 
 inline constexpr int most_windows = 64;
 inline constexpr std::uint32_t queue_slots = schedule_window;
@@ -51,9 +50,32 @@ CCL_HOST_DEVICE constexpr bool is_due_for_wiping(std::uint32_t count) {
 /// What the lines of a message carry. Never 0, which fresh memory holds.
 CCL_HOST_DEVICE constexpr std::uint32_t flag_of(std::uint32_t count) { return count | 0x80000000U; }
 
+/// A ring of at most `most_quick_ranks`, four bits to a rank, from one rank's place backward.
+struct ShortRing {
+  std::uint32_t ranks = 0;
+
+  static constexpr ShortRing of(const Place& place) {
+    ShortRing ring;
+    for (int i = 0; i < place.size && place.size <= most_quick_ranks; ++i) {
+      const int rank = place.ring[(place.ring_position + 2 * place.size - 1 - i) % place.size];
+      ring.ranks |= static_cast<std::uint32_t>(rank) << 4 * i;
+    }
+    return ring;
+  }
+
+  /// The rank that has `between` others between itself and this one.
+  [[nodiscard]] CCL_HOST_DEVICE constexpr int behind(int between) const {
+    return static_cast<int>(ranks >> 4 * between & 15);
+  }
+  [[nodiscard]] CCL_HOST_DEVICE constexpr int previous() const { return behind(0); }
+  [[nodiscard]] CCL_HOST_DEVICE constexpr int next(int size) const { return behind(size - 2); }
+};
+
 struct alignas(64) LaneState {
+  /// The quick kernels read these three with one load.
   std::uint32_t calls = 0;
   std::uint32_t failed = 0;
+  ShortRing ring{};
   Place place{};
 };
 
@@ -141,6 +163,8 @@ struct Station {
 enum class Protocol : std::uint8_t {
   /// Every 8 bytes carry 4 of data and a flag, so no fence is needed: the least latency.
   eager,
+  /// The same lines, with all the steps of a turn round the ring in one message.
+  packed,
   /// Data, a fence, and then the header: the full bandwidth.
   bulk,
   /// Ranks work in each other's buffers if all can reach them, and else as in `bulk`.
@@ -172,6 +196,7 @@ struct Work {
   /// Of a transfer, which has its own blocks and lanes.
   std::uint16_t first_block = 0;
   std::uint16_t first_lane = 0;
+  std::uint16_t blocks = 0;
   int pass = all_passes;
 };
 

@@ -47,8 +47,9 @@ class DeviceSetup {
     DeviceSetup setup{start, {*driver, device}};
     if (start.context.size() > most_device_ranks) return std::move(setup.fabric_);
     setup.survey();
-    for (const auto stage : {&DeviceSetup::map_arenas, &DeviceSetup::test_mappings,
-                             &DeviceSetup::lay_queues, &DeviceSetup::open_turnstile}) {
+    for (const auto stage :
+         {&DeviceSetup::agree_on_turns, &DeviceSetup::map_arenas, &DeviceSetup::test_mappings,
+          &DeviceSetup::lay_queues, &DeviceSetup::open_turnstile}) {
       if (MaybeError error = (setup.*stage)()) return *error;
     }
     return std::move(setup.fabric_);
@@ -109,7 +110,7 @@ class DeviceSetup {
     if (!lanes) return lanes.error();
     const ArenaLayout layout{context_.size(),
                              QueueSizes::of(start_.routing.terrain, may_map(), *lanes,
-                                            context_.config().device_chunk_size),
+                                            context_.config().device_chunk_size, wants_turns_),
                              start_.routing.plan.rings()};
     auto memory = PeerMemoryExchange::run(context_, fabric_.driver, fabric_.device, layout.bytes,
                                           candidates_);
@@ -267,14 +268,20 @@ class DeviceSetup {
     return true;
   }
 
-  /// Calls work without it, only more slowly.
-  MaybeError open_turnstile() {
-    if (fabric_.one_process || !fabric_.all_mapped || !has_one_rank_in_each_process()) return {};
-    const bool suits = fabric_.one_gpu && context_.config().take_turns.value_or(true) &&
+  MaybeError agree_on_turns() {
+    if (fabric_.one_process || !has_one_rank_in_each_process()) return {};
+    const bool suits = fabric_.one_gpu && count_of(candidates_) + 1 == context_.size() &&
+                       context_.config().take_turns.value_or(true) &&
                        Turnstile::suits(fabric_.driver, fabric_.device);
     const Result<std::uint64_t> suits_all = agreement_.agree(suits ? 1 : 0);
     if (!suits_all) return suits_all.error();
-    if (*suits_all == 0) return {};
+    wants_turns_ = *suits_all != 0;
+    return {};
+  }
+
+  /// Calls work without it, only more slowly.
+  MaybeError open_turnstile() {
+    if (!wants_turns_ || !fabric_.all_mapped) return {};
     const Result<Descriptor> gates = Turnstile::share_gates(context_);
     if (!gates) return gates.error();
     DeviceResources& own = *fabric_.resources;
@@ -298,6 +305,7 @@ class DeviceSetup {
   /// The peers whose memory may turn out to be mappable.
   std::vector<int> candidates_;
   int ranks_on_gpu_ = 1;
+  bool wants_turns_ = false;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -12,6 +12,8 @@ namespace ccl::inline v1::detail {
 struct PlannedWork {
   Work work;
   int threads = bulk_threads;
+  /// Null unless the work fits one.
+  const void* quick_kernel = nullptr;
 };
 
 /// Turns the cost model's choice for a call into a kernel's work. All but the number of threads is
@@ -34,30 +36,38 @@ class DeviceTuning {
                          .weight = call.weight,
                          .schedule = call.schedule(choice.pattern),
                          .protocol = choice.eager ? Protocol::eager : Protocol::bulk}};
-    if (choice.eager) planned.threads = eager_threads(planned.work);
-    if (!choice.eager && may_share && has_own_part_step(choice.pattern) && call.parts.empty()) {
+    if (choice.eager) {
+      planned.threads = eager_threads(planned.work);
+      if (is_quick(planned.work)) planned.quick_kernel = quick_kernel(*job.kernels, choice.pattern);
+      if (planned.quick_kernel != nullptr && choice.pattern == Pattern::ring_all_reduce)
+        planned.work.protocol = Protocol::packed;
+    } else if (may_share && has_sole_step(choice.pattern) && call.parts.empty()) {
       planned.work.protocol = Protocol::zero_copy;
     }
     return planned;
   }
 
-  /// How many threads the quick kernels need for the work, or 0 if it is not of their kind. They
-  /// send what the eager kernel would, so ranks may differ in this.
-  [[nodiscard]] int quick_threads(const Work& work) const {
-    const Slicing& slicing = work.slicing;
-    const Pattern pattern = work.schedule.pattern;
-    const std::uint64_t bits = work.input | work.output | slicing.total;
-    const bool aligned = (pattern == Pattern::one_shot_all_reduce && bits % 4 == 0) ||
-                         (pattern == Pattern::two_shot_all_reduce && bits % 8 == 0);
-    const std::uint64_t threads = round_up<std::uint64_t>(slicing.slice_bytes, 32 * 8) / 8;
-    if (work.protocol != Protocol::eager || !aligned || slicing.rounds != 1 ||
-        size_ > most_quick_ranks || threads > most_eager_threads) {
-      return 0;
-    }
-    return std::min(static_cast<int>(threads) + 32, most_eager_threads);
+  /// One for each word, and a warp for the queues if there is room.
+  static int quick_threads(const Work& work) {
+    const auto words = static_cast<int>(divide_up<std::uint64_t>(work.slicing.slice_bytes, 8));
+    return std::min(round_up(words, 32) + 32, most_eager_threads);
   }
 
  private:
+  static const void* quick_kernel(const KernelSet& kernels, Pattern pattern) {
+    if (pattern == Pattern::ring_all_reduce) return kernels.packed_ring;
+    return pattern == Pattern::two_shot_all_reduce ? kernels.two_shot : kernels.one_hop;
+  }
+
+  /// In a packed ring only data shows that all ranks have come, so an empty call cannot use it.
+  [[nodiscard]] bool is_quick(const Work& work) const {
+    const Slicing& slicing = work.slicing;
+    const Pattern pattern = work.schedule.pattern;
+    const std::uint64_t limit = model().quick_slice(pattern);
+    return limit != 0 && slicing.slice_bytes <= limit && slicing.rounds == 1 &&
+           slicing.table == nullptr && (slicing.total != 0 || pattern != Pattern::ring_all_reduce);
+  }
+
   /// One for each word that a step handles, and at least one for each peer.
   [[nodiscard]] int eager_threads(const Work& work) const {
     const Pattern pattern = work.schedule.pattern;

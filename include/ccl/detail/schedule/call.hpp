@@ -53,7 +53,7 @@ constexpr bool has_part_per_rank(Collective collective) {
 /// The size of the largest piece that `pattern` moves whole.
 inline std::uint64_t largest_part(const Call& call, Pattern pattern, int size,
                                   std::uint64_t granule) {
-  if (pattern == Pattern::two_shot_all_reduce || pattern == Pattern::ring_all_reduce) {
+  if (is_two_shot(pattern) || pattern == Pattern::ring_all_reduce) {
     return round_up(divide_up(call.signature.bytes(), static_cast<std::uint64_t>(size)), granule);
   }
   if (call.parts.empty()) return call.signature.bytes();

@@ -72,6 +72,20 @@ CCL_HOST_DEVICE constexpr Program direct_broadcast(const Place& place, int root,
   return greeted(place, index, is_root ? at_root : receive_from(root), is_root, place.next == root);
 }
 
+/// The root deals out parts, and each rank hands its part to all, so all share the copying.
+CCL_HOST_DEVICE constexpr Program two_shot_broadcast(const Place& place, int root, int index) {
+  const bool is_root = place.rank == root;
+  if (index == 0) return {3, scatter_to(is_root ? others(place) : Peers{})};
+  if (index == 2) return {3, gather_from(others(place), 2)};
+  return {3,
+          {.from = Peers::of(is_root ? -1 : root),
+           .to = others(place),
+           .part = place.rank,
+           .load = is_root,
+           .store = true,
+           .lag = 1}};
+}
+
 CCL_HOST_DEVICE constexpr Program direct_reduce(const Place& place, int root, int index) {
   const Program at_root{1, fold_everyone(place, 0, {}, 0)};
   const bool is_root = place.rank == root;

@@ -14,6 +14,7 @@ enum class Pattern : std::uint8_t {
   two_shot_all_reduce,
   direct_reduce,
   direct_broadcast,
+  two_shot_broadcast,
   direct_all_gather,
   direct_reduce_scatter,
   direct_all_to_all,
@@ -40,9 +41,14 @@ constexpr Algorithm algorithm_of(Pattern pattern) {
   return pattern < Pattern::tree_all_reduce ? Algorithm::ring : Algorithm::tree;
 }
 
+/// Whether it cuts one buffer into a part for each rank, which goes to that rank and then to all.
+constexpr bool is_two_shot(Pattern pattern) {
+  return pattern == Pattern::two_shot_all_reduce || pattern == Pattern::two_shot_broadcast;
+}
+
 constexpr const char* algorithm_name(Pattern pattern) {
   if (pattern == Pattern::one_shot_all_reduce) return "direct (one-shot)";
-  if (pattern == Pattern::two_shot_all_reduce) return "direct (two-shot)";
+  if (is_two_shot(pattern)) return "direct (two-shot)";
   if (algorithm_of(pattern) == Algorithm::direct) return "direct";
   return algorithm_of(pattern) == Algorithm::ring ? "ring" : "tree";
 }
@@ -62,6 +68,8 @@ struct Schedule {
         return direct_reduce(place, root, index);
       case Pattern::direct_broadcast:
         return direct_broadcast(place, root, index);
+      case Pattern::two_shot_broadcast:
+        return two_shot_broadcast(place, root, index);
       case Pattern::direct_all_gather:
         return direct_all_gather(place, index);
       case Pattern::direct_reduce_scatter:
@@ -97,22 +105,41 @@ struct Schedule {
   }
 };
 
-/// Whether all data passes through one step on the rank that owns it. Ranks that can address each
-/// other's buffers need run only that step.
-constexpr bool has_own_part_step(Pattern pattern) {
-  return pattern == Pattern::two_shot_all_reduce || pattern == Pattern::direct_reduce_scatter ||
-         pattern == Pattern::direct_all_gather;
+/// Whether all data passes through one step. Ranks that can address each other's buffers need run
+/// only that one.
+constexpr bool has_sole_step(Pattern pattern) {
+  return is_two_shot(pattern) || pattern == Pattern::direct_reduce_scatter ||
+         pattern == Pattern::direct_all_gather || pattern == Pattern::direct_all_to_all;
 }
 
-CCL_HOST_DEVICE constexpr Step own_part_step(Schedule schedule, const Place& place) {
-  if (schedule.pattern == Pattern::direct_all_gather) return direct_all_gather(place, 0).step;
-  if (schedule.pattern == Pattern::two_shot_all_reduce) return two_shot_all_reduce(place, 1).step;
-  return direct_reduce_scatter(place, 1).step;
+CCL_HOST_DEVICE constexpr Step sole_step(Schedule schedule, const Place& place) {
+  if (schedule.pattern == Pattern::direct_all_to_all) return scatter_to(others(place));
+  if (schedule.pattern == Pattern::direct_all_gather) return copy_own_part(place, others(place));
+  if (schedule.pattern == Pattern::two_shot_broadcast)
+    return two_shot_broadcast(place, schedule.root, 1).step;
+  return fold_everyone(place, place.rank,
+                       schedule.pattern == Pattern::two_shot_all_reduce ? others(place) : Peers{},
+                       1);
+}
+
+/// The most ranks, and the most bytes of a part that a lane can have, in a kernel that gives each
+/// word a thread.
+inline constexpr int most_quick_ranks = 8;
+inline constexpr std::uint64_t most_quick_slice = 8192;
+
+/// The largest slice with which one round of the pattern can run in such a kernel, or 0.
+constexpr std::uint64_t quick_slice_limit(Pattern pattern, int size, std::uint64_t slot_bytes) {
+  if (size > most_quick_ranks) return 0;
+  if (pattern == Pattern::ring_all_reduce && size > 1)
+    return smaller(slot_bytes / static_cast<std::uint64_t>(size - 1) / 512 * 512, most_quick_slice);
+  const bool has_quick_form = algorithm_of(pattern) == Algorithm::direct && !is_transfer(pattern) &&
+                              pattern != Pattern::two_shot_broadcast;
+  return has_quick_form ? smaller(slot_bytes, most_quick_slice) : 0;
 }
 
 /// How many passes a direct schedule takes, if no step may wait for one of the same pass.
 constexpr std::int64_t separate_passes(Pattern pattern, std::int64_t rounds) {
-  return rounds + (pattern == Pattern::two_shot_all_reduce ? 2 : 1);
+  return rounds + (is_two_shot(pattern) ? 2 : 1);
 }
 
 inline constexpr int all_passes = -1;

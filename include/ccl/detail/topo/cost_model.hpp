@@ -39,7 +39,9 @@ struct ExecutorCosts {
   int lanes = 0;
   /// Those that reach every peer, and not only the neighbours in their ring and tree.
   int dense_lanes = 0;
+  /// What a transfer may use, and how many of those have a block whatever other transfers run.
   int transfer_lanes = 1;
+  int sure_transfer_lanes = 1;
   /// Beyond it, the links to every peer take too much memory.
   int most_direct_ranks = 0;
   /// Ranks of one node reach each other as they reach other nodes.
@@ -52,6 +54,8 @@ struct ExecutorCosts {
   bool prefers_direct = false;
   /// Direct calls may skip the queues.
   bool zero_copy = false;
+  /// Small eager calls have kernels in which a step costs nothing.
+  bool has_quick_kernels = false;
 };
 
 /// How a call is run.
@@ -76,6 +80,12 @@ class CostModel {
   [[nodiscard]] const Terrain& terrain() const { return terrain_; }
   [[nodiscard]] std::uint64_t largest_chunk() const { return costs_.bulk.largest_chunk; }
 
+  /// The largest slice that a quick kernel takes, or 0 if there is none.
+  [[nodiscard]] std::uint64_t quick_slice(Pattern pattern) const {
+    if (!costs_.has_quick_kernels) return 0;
+    return quick_slice_limit(pattern, terrain_.size, costs_.eager.largest_chunk);
+  }
+
   /// Whether each element must meet all its contributions in one fold.
   [[nodiscard]] bool must_be_direct(const Call& call) const {
     return call.single_fold || (reproducible_ && call.signature.op != OpCode::none);
@@ -99,6 +109,8 @@ class CostModel {
       const bool barred =
           algorithm_of(pattern) == Algorithm::direct && has_others && !may_be_direct();
       if (only == Algorithm::automatic ? barred : algorithm_of(pattern) != only) continue;
+      // It sends twice as much, which pays only where kernels write into each other's memory.
+      if (pattern == Pattern::two_shot_broadcast && !costs_.has_quick_kernels) continue;
       for (const bool eager : {true, false}) {
         if (eager && !may_be_eager(collective, bytes)) continue;
         const Choice choice = tune(pattern, eager, bytes);
@@ -170,7 +182,7 @@ class CostModel {
       case Collective::reduce:
         return {3, {direct_reduce, ring_reduce, tree_reduce}};
       case Collective::broadcast:
-        return {3, {direct_broadcast, ring_broadcast, tree_broadcast}};
+        return {4, {direct_broadcast, two_shot_broadcast, ring_broadcast, tree_broadcast}};
       case Collective::all_gather:
       case Collective::all_gather_v:
         return {2, {direct_all_gather, ring_all_gather}};
@@ -217,6 +229,7 @@ class CostModel {
       case one_shot_all_reduce:
         return {bytes, peers * bytes, bytes, near, far, 2, peers};
       case two_shot_all_reduce:
+      case two_shot_broadcast:
         return {part, 2 * peers * part, part, 2 * near, 2 * far, 3, 2 * peers};
       case ring_all_reduce:
         return {part,        2 * peers * part, part,     2 * (peers - borders),
@@ -267,8 +280,13 @@ class CostModel {
   [[nodiscard]] Choice tune(Pattern pattern, bool eager, std::uint64_t bytes) const {
     const ProtocolCosts& protocol = eager ? costs_.eager : costs_.bulk;
     const Demand demand = demand_of(pattern, bytes);
-    Choice best{pattern, eager, lanes_for(pattern, divide_up(demand.part, protocol.lane_bytes)),
-                protocol.largest_chunk};
+    std::uint64_t lanes = divide_up(demand.part, protocol.lane_bytes);
+    if (is_transfer(pattern)) {
+      // Lanes that may have to share a block only pay if their slots are full.
+      lanes = larger(smaller(lanes, static_cast<std::uint64_t>(costs_.sure_transfer_lanes)),
+                     demand.part / protocol.largest_chunk);
+    }
+    Choice best{pattern, eager, lanes_for(pattern, lanes), protocol.largest_chunk};
     best.nanoseconds = predict(best, demand);
     for (Choice finer = best; demand.pipelined && (finer.chunk /= 2) >= smallest_chunk;) {
       finer.nanoseconds = predict(finer, demand);
@@ -287,13 +305,15 @@ class CostModel {
     const Algorithm algorithm = algorithm_of(choice.pattern);
     const auto lanes = static_cast<std::uint64_t>(choice.lanes);
     const std::uint64_t share = divide_up(demand.part, lanes);
-    const bool unstaged = costs_.zero_copy && !choice.eager && has_own_part_step(choice.pattern);
+    const bool unstaged = costs_.zero_copy && !choice.eager && has_sole_step(choice.pattern);
     const std::uint64_t rounds =
         unstaged ? 1 : larger<std::uint64_t>(divide_up(share, choice.chunk), 1);
     const bool networked = costs_.all_by_network || terrain_.nodes > 1;
 
     const std::uint64_t local_hop = costs_.all_by_network ? protocol.network_hop : protocol.hop;
-    std::uint64_t latency = demand.hops * local_hop + demand.network_hops * protocol.network_hop;
+    // Without queues, only one fence has to wait for data.
+    std::uint64_t latency =
+        (unstaged ? 1 : demand.hops) * local_hop + demand.network_hops * protocol.network_hop;
     const std::uint64_t chunk = divide_up(share, rounds);
     const Bandwidth links = link_bandwidth(choice);
     if (demand.pipelined && demand.hops + demand.network_hops > 0) {
@@ -301,8 +321,9 @@ class CostModel {
           (demand.hops + demand.network_hops - 1) * time_for(chunk, protocol.lane_bandwidth) +
           demand.network_hops * time_for(chunk, smaller(links, costs_.network_bandwidth));
     }
+    const bool quick = choice.eager && share <= quick_slice(choice.pattern);
     std::uint64_t round_time =
-        (unstaged ? 1 : demand.steps) * protocol.step +
+        (quick ? 0 : (unstaged ? 1 : demand.steps)) * protocol.step +
         demand.messages * (networked ? protocol.network_message : protocol.message);
     // A ring's every step waits for the one before.
     const bool in_step = algorithm == Algorithm::ring && !demand.pipelined;

@@ -56,6 +56,7 @@ constexpr ExecutorCosts device_costs(const Terrain& terrain, Carriers carriers, 
   return {.start = 1700,
           .eager = {.hop = 1000,
                     .network_hop = network_hop,
+                    .step = 1000,
                     .message = 280,
                     .network_message = network_message,
                     .lane_bandwidth = 7000,
@@ -63,9 +64,9 @@ constexpr ExecutorCosts device_costs(const Terrain& terrain, Carriers carriers, 
                     .most_bytes = proxied ? 16U << 10 : 384U << 10,
                     .lane_bytes = proxied ? 16U << 10 : 2048U,
                     .largest_chunk = queues.eager_payload},
-          .bulk = {.hop = 1200,
+          .bulk = {.hop = 2000,
                    .network_hop = network_hop + 3000,
-                   .step = 1000,
+                   .step = 1200,
                    .message = 450,
                    .network_message = network_message,
                    .lane_bandwidth = 16'000,
@@ -74,11 +75,13 @@ constexpr ExecutorCosts device_costs(const Terrain& terrain, Carriers carriers, 
           .lanes = queues.lanes,
           .dense_lanes = queues.dense_lanes,
           .transfer_lanes = queues.transfer_lanes,
+          .sure_transfer_lanes = QueueSizes::sure_transfer_lanes(queues.lanes, terrain.size),
           .most_direct_ranks = all_mapped ? 64 : (proxied ? 8 : 0),
           .all_by_network = access == PeerAccess::none,
           .network_bandwidth = slow ? 2500 : copying,
           .network_offloads = carriers.fast_network && terrain.nodes > 1,
-          .zero_copy = zero_copy && all_mapped};
+          .zero_copy = zero_copy && all_mapped,
+          .has_quick_kernels = all_mapped};
 }
 
 /// For processes that take turns on a GPU, where each hop and each round costs a switch of process.
@@ -89,6 +92,7 @@ constexpr ExecutorCosts in_turns(ExecutorCosts costs) {
     protocol->step = turn / 2;
   }
   costs.prefers_direct = true;
+  costs.has_quick_kernels = false;
   return costs;
 }
 

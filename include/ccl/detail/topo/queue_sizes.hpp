@@ -32,17 +32,25 @@ struct QueueSizes {
     return larger(smaller(asked.value_or(is_fast ? 32 : 8), fitting), 1);
   }
 
+  /// So many that the transfers to and from all ranks have a block for each lane.
+  static constexpr int sure_transfer_lanes(int lanes, int size) {
+    return smaller(larger(lanes / (2 * size), 1), 8);
+  }
+
   /// However many queues there are, their slots fit a fixed budget, unless `chunk` sets their size.
+  /// It is larger for processes that run `in_turns` on one GPU, where a round can cost each of them
+  /// a time slice.
   static constexpr QueueSizes of(const Terrain& terrain, bool may_map, int lanes,
-                                 std::optional<int> chunk = {}) {
-    constexpr std::size_t device_budget = 32 << 20;
+                                 std::optional<int> chunk = {}, bool in_turns = false) {
+    const std::size_t device_budget = in_turns ? 256 << 20 : 32 << 20;
+    const std::size_t largest_mapped = in_turns ? 1 << 20 : 128 << 10;
     constexpr std::size_t proxy_budget = 64 << 20;
     constexpr std::size_t largest_proxied = 256 << 10;
     const int size = smaller(terrain.size, 64);
     const int mapped = may_map ? terrain.widest : 1;
     const bool has_proxy = mapped < terrain.size;
     const int dense = has_proxy ? smaller(larger(32 / size, 1), lanes) : lanes;
-    const int transfers = smaller(larger(lanes / (2 * size), 1), 8);
+    const int transfers = sure_transfer_lanes(lanes, size);
     const auto fitting = [](std::size_t budget, int queues) {
       return std::bit_floor(budget / static_cast<std::size_t>(larger(queues, 1) * schedule_window));
     };
@@ -50,10 +58,19 @@ struct QueueSizes {
     const std::size_t usual =
         smaller(smaller(fitting(device_budget, (lanes + transfers) * mapped - lanes),
                         fitting(proxy_budget, 2 * proxied)),
-                has_proxy ? largest_proxied : std::size_t{128} << 10);
+                has_proxy ? largest_proxied : largest_mapped);
     const std::size_t asked = chunk ? static_cast<std::size_t>(*chunk) : usual;
     const std::size_t bulk = has_proxy ? smaller(asked, largest_proxied) : asked;
-    return {lanes, dense, transfers, mapped, smaller<std::size_t>(bulk / 4, 16 << 10), bulk};
+    // Transfers get what is left over, and an eighth more.
+    const auto queues =
+        static_cast<int>((device_budget + device_budget / 8) / (bulk * schedule_window));
+    const int affordable = has_proxy ? 0 : (queues + lanes) / mapped - lanes;
+    return {lanes,
+            dense,
+            larger(smaller(affordable, lanes / 2), transfers),
+            mapped,
+            smaller<std::size_t>(bulk / 4, 16 << 10),
+            bulk};
   }
 };
 
