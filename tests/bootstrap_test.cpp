@@ -83,14 +83,25 @@ TEST_CASE("every bootstrap carries the news of a bad setting", "[bootstrap]") {
   BoardBootstrap::Board board;
   const auto in_process = ccl::InProcessBootstrap::create(3);
   const ccl::UniqueId id = kind == "socket" ? ccl::UniqueId::generate() : ccl::UniqueId{};
-  const Outcomes errors = on_threads(3, [&](int rank) {
+  const auto join = [&](int rank) {
     ccl::Config config = patient;
     if (rank == 1) config.max_ctas = -4;
     if (kind == "own") return total(Comm{BoardBootstrap{board, rank}, config}, 1);
     if (kind == "socket") return total(Comm{id, rank, 3, config}, 1);
     return total(Comm{in_process[static_cast<std::size_t>(rank)], config}, 1);
+  };
+  std::vector<ccl::Errc> codes(3);
+  const Outcomes errors = on_threads(3, [&](int rank) {
+    try {
+      return join(rank);
+    } catch (const ccl::Error& error) {
+      codes[static_cast<std::size_t>(rank)] = error.code();
+      throw;
+    }
   });
   CAPTURE(kind, errors);
+  CHECK(codes ==
+        std::vector{ccl::Errc::peer_lost, ccl::Errc::invalid_argument, ccl::Errc::peer_lost});
   CHECK(errors[1].starts_with("Config::max_ctas is -4"));
   CHECK(errors[0] == "rank 1 could not join: " + errors[1]);
   CHECK(errors[2] == errors[0]);

@@ -202,6 +202,7 @@ TEST_CASE("local_rank needs no root, and throws on a bad variable", "[launcher]"
   const ScopedVariable local{"OMPI_COMM_WORLD_LOCAL_RANK", "2"};
   const ScopedVariable local_size{"OMPI_COMM_WORLD_LOCAL_SIZE", "4"};
   CHECK(local_rank() == 2);
+  CHECK(local_rank({.local_rank = 5}) == 5);
   CHECK_FALSE(static_cast<bool>(detect_launch({})));
   {
     const ScopedVariable setting{"CCL_LOCAL_RANK", "3"};

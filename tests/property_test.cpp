@@ -9,12 +9,19 @@ namespace {
 
 using namespace ccl::testing;
 
+// A sanitizer's time goes by the bytes. A call of this many still takes several rounds.
+#if defined(CCL_TEST_SANITIZED)
+constexpr std::size_t most_bytes = 1 << 19;
+#else
+constexpr std::size_t most_bytes = 1 << 21;
+#endif
+
 void run_seeds(std::uint64_t first, std::uint64_t count, bool separate_hosts) {
   constexpr std::array sizes{1, 2, 3, 4, 5, 6, 7, 8, 17};
   for (std::uint64_t seed = first; seed < first + count; ++seed) {
     const int ranks = sizes[seed % sizes.size()];
     const SequenceShape shape{
-        .seed = seed, .batches = 8, .most_bytes = 1U << (ranks > 8 ? 18 : 21)};
+        .seed = seed, .batches = 8, .most_bytes = ranks > 8 ? most_bytes / 8 : most_bytes};
     const auto bootstraps = ccl::InProcessBootstrap::create(ranks);
     ccl::detail::FirstCause failures;
     const auto rank_main = [&](int rank) {

@@ -55,8 +55,6 @@ TEST_CASE("generated IDs differ, and survive being text", "[unique_id]") {
   const std::string word = first.to_string();
   CHECK(word.find_first_not_of("0123456789abcdefl-") == std::string::npos);
   CHECK(UniqueId::parse(" " + word + "\r\n") == first);
-  CHECK(id_digest(first) != id_digest(second));
-  CHECK(word.find(id_digest(first)) == std::string::npos);
 
   for (const UniqueId& id : {first, second}) CHECK(SocketBootstrap{id, 0, 1}.exchange({}, {}));
 }

@@ -46,7 +46,12 @@ class Communicator {
 
   template <class B>
     requires Bootstrap<std::remove_reference_t<B>>
-  Communicator(B&& bootstrap, const Config& config = {})  // NOLINT(bugprone-forwarding-*)
+  explicit Communicator(B&& bootstrap)  // NOLINT(bugprone-forwarding-*)
+      : Communicator{bootstrap, Config{}} {}
+
+  template <class B>
+    requires Bootstrap<std::remove_reference_t<B>>
+  Communicator(B&& bootstrap, const Config& config)
       : Communicator{detail::join<T>(bootstrap, config)} {}
 
   /// Joins the job that mpirun, torchrun or srun started, or that `CCL_RANK` and `CCL_SIZE`

@@ -75,7 +75,7 @@ struct Memory {
 
 /// A way to join pairs of ranks. A communicator owns one, and calls:
 /// - `open` before the ranks meet. What it returns is given to the others as `address`.
-/// - `reach` once for each peer, after they have met.
+/// - `reach` for each peer, after they have met. It may be asked again, and must answer the same.
 /// - `connect` on both ranks when they first need a link, not necessarily at the same time. It
 ///   returns at once; the link finishes connecting in `Link::flush`.
 ///
@@ -83,7 +83,7 @@ struct Memory {
 /// - `std::vector<std::string> nics(TransportContext&)`, which names the network interfaces or RDMA
 ///   devices that it can use. The plan then picks among those.
 /// - `static bool reaches_all(const TransportContext&)`, which is asked after `open` and must be
-/// the same on all ranks. If it is true, the later members of a stack are never opened.
+///   the same on all ranks. If it is true, the later members of a stack are never called.
 /// - `Result<std::shared_ptr<void>> register_memory(TransportContext&, const Memory&)`. The memory
 ///   stays registered while the result lives, which may be longer than the transport.
 ///

@@ -107,14 +107,6 @@ struct IdAccess {
   return IdAccess::make(contact_at(comm_id, config));
 }
 
-/// Names an ID in traces without giving its token away.
-[[gnu::cold]] inline std::string id_digest(const UniqueId& id) {
-  const Result<RootContact> contact = IdAccess::contact(id);
-  if (!contact) return id.empty() ? "empty" : "invalid";
-  const auto digest = static_cast<std::uint32_t>(siphash(contact->token, bytes_of("id digest")));
-  return hex_digits_of(std::as_bytes(std::span{&digest, 1}));
-}
-
 }  // namespace detail
 
 inline UniqueId UniqueId::generate(const Config& config) {

@@ -174,6 +174,24 @@ TEST_CASE("a pending device transfer does not hold up collectives") {
   }));
 }
 
+TEST_CASE("long transfers that wait leave room on a shared GPU for a large collective") {
+  CCL_NEEDS_GPU();
+  const std::vector<Workbench> others = make_benches(4, room);
+  REQUIRE_NOTHROW(run_on_gpus(4, room, [&](GpuCommunicator& comm, const Workbench& bench) {
+    const Workbench& other = others[static_cast<std::size_t>(comm.rank())];
+    const std::span<float> heard = filled(other, large, -1);
+    const std::span<float> data = filled(bench, large, 1);
+    comm.recv(heard, (comm.rank() + 3) % 4, other.stream());
+    comm.barrier();
+    // The others' blocks are then in place before the last rank's.
+    if (comm.rank() == 3) std::this_thread::sleep_for(20ms);
+    comm.all_reduce(data, ccl::sum, bench.stream());
+    comm.send(data, (comm.rank() + 1) % 4, bench.stream());
+    expect_all(other, heard, 4);
+    comm.check();
+  }));
+}
+
 TEST_CASE("one thread creates, splits and drives all ranks") {
   CCL_NEEDS_GPU();
   const std::array benches{Workbench{room}, Workbench{room}, Workbench{room}, Workbench{room}};

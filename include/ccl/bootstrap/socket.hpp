@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <string>
 #include <string_view>
@@ -15,6 +14,7 @@
 #include "../detail/base/deadline.hpp"
 #include "../detail/base/text.hpp"
 #include "../detail/control/rendezvous.hpp"
+#include "../detail/os/identity.hpp"
 #include "../detail/os/process_mark.hpp"
 #include "../detail/os/random.hpp"
 #include "../result.hpp"
@@ -73,9 +73,7 @@ class SocketBootstrap {
   }
 
   [[gnu::cold]] static std::string origin() {
-    std::array<char, 65> host{};
-    ::gethostname(host.data(), host.size() - 1);
-    return detail::text("process ", ::getpid(), " on ", host.data());
+    return detail::text("process ", ::getpid(), " on ", detail::own_host_name().substr(0, 64));
   }
 
   [[gnu::cold]] Result<std::vector<Bytes>> attend(ByteView offer, const MaybeError& withdrawal,
@@ -112,7 +110,6 @@ namespace detail {
 
 /// For an ID that `exchange` will refuse, these give zeros and an empty address.
 struct BootstrapAccess {
-  static const UniqueId& id(const SocketBootstrap& bootstrap) { return bootstrap.id_; }
   static Key token(const SocketBootstrap& bootstrap) {
     const Result<RootContact> contact = IdAccess::contact(bootstrap.id_);
     return contact ? contact->token : Key{};

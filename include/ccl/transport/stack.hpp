@@ -115,9 +115,9 @@ class Stack {
   /// Those of the first member that has any.
   std::vector<std::string> nics(TransportContext& context) {
     std::vector<std::string> names;
-    until([&](auto& member) {
+    until([&]<class Member>(Member& member) {
       names = detail::nics_of(member, context);
-      return !names.empty();
+      return !names.empty() || member_reaches_all<Member>(context);
     });
     return names;
   }
@@ -125,9 +125,9 @@ class Stack {
   /// With the first member that registers anything.
   Result<std::shared_ptr<void>> register_memory(TransportContext& context, const Memory& memory) {
     std::optional<Result<std::shared_ptr<void>>> hold;
-    until([&](auto& member) {
+    until([&]<class Member>(Member& member) {
       const auto& held = hold.emplace(detail::register_with(member, context, memory));
-      return !held || *held != nullptr;
+      return !held || *held != nullptr || member_reaches_all<Member>(context);
     });
     return std::move(*hold);
   }

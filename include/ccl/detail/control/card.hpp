@@ -62,8 +62,9 @@ inline Bytes encode_card(const Result<Card>& card) {
   return out.bytes(card->cpus).bytes(card->transport_address).take();
 }
 
-[[gnu::cold]] inline Error could_not_join(int rank, const Error& cause) {
-  return {cause.code(), text("rank ", rank, " could not join: ", cause.what()), rank};
+[[gnu::cold]] inline Error could_not_join(int rank, const Error& cause,
+                                          Errc code = Errc::peer_lost) {
+  return {code, text("rank ", rank, " could not join: ", cause.what()), rank};
 }
 
 inline Result<Card> decode_card(ByteView bytes, int rank) {

@@ -14,6 +14,7 @@
 #include "../base/codec.hpp"
 #include "../base/deadline.hpp"
 #include "../base/text.hpp"
+#include "card.hpp"
 #include "rendezvous_wire.hpp"
 
 namespace ccl::inline v1::detail {
@@ -138,11 +139,7 @@ class Meeting {
 
   [[nodiscard, gnu::cold]] MaybeError objection_to(const JoinRequest& join) const {
     const Seat& seat = seats_[static_cast<std::size_t>(join.rank)];
-    if (join.withdrawal) {
-      return Error{Errc::peer_lost,
-                   text("rank ", join.rank, " could not join: ", join.withdrawal->what()),
-                   join.rank};
-    }
+    if (join.withdrawal) return could_not_join(join.rank, *join.withdrawal);
     if (join.size != size_) {
       return Error{Errc::mismatch,
                    text("the ranks disagree on their number: rank ", first_rank_, " has size ",

@@ -48,7 +48,7 @@ class Joining {
     if (const MaybeError error = joining.meet()) return *error;
     if (const MaybeError error = catching([&] { return joining.settle(std::move(plan)); })) {
       return joining.core_->control().fail(
-          error->culprit() ? *error : could_not_join(bootstrap.rank, *error));
+          error->culprit() ? *error : could_not_join(bootstrap.rank, *error, error->code()));
     }
     return std::move(joining.core_);
   }

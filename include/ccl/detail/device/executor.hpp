@@ -97,9 +97,11 @@ class CudaExecutor final : public DeviceExecutor {
   }
 
   MaybeError launch_forked() override {
-    return each_chain([this](GroupChain& chain) {
+    const bool alone = chains_[0].jobs.empty() || chains_[1].jobs.empty();
+    return each_chain([&](GroupChain& chain) {
       if (control_.health().failed()) return control_.health().failure();
-      return chain.jobs.empty() ? MaybeError{} : launcher_->launch(chain.jobs, chain.stream());
+      return chain.jobs.empty() ? MaybeError{}
+                                : launcher_->launch(chain.jobs, chain.stream(), alone);
     });
   }
 

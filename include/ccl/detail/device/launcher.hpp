@@ -33,8 +33,8 @@ class KernelLauncher {
   /// The number of the latest collective, if none was ever captured.
   [[nodiscard]] std::uint32_t last_call() const { return last_call_; }
 
-  /// The jobs are all collectives or all transfers.
-  MaybeError launch(std::span<const DeviceJob> jobs, Stream stream) {
+  /// The jobs are all collectives or all transfers. `alone` is false if their group has both.
+  MaybeError launch(std::span<const DeviceJob> jobs, Stream stream, bool alone = true) {
     const Result<Capture> capture = Capture::of(stream);
     if (!capture) return capture.error();
     const bool transfers = jobs.front().call.is_transfer();
@@ -48,7 +48,7 @@ class KernelLauncher {
     for (const DeviceJob& job : jobs) record(job.call, capture->id != 0);
     if (MaybeError error = order_->enter(lines_, stream, *capture)) return error;
     if (MaybeError error =
-            transfers ? launch_transfers(jobs, stream) : launch_collectives(jobs, stream)) {
+            transfers ? launch_transfers(jobs, stream, alone) : launch_collectives(jobs, stream)) {
       return error;
     }
     return order_->leave(lines_, stream, *capture);
@@ -198,17 +198,24 @@ class KernelLauncher {
 
   /// Takes the first transfer of every line, then the second, and so on. So a group that needs
   /// several launches never has a receive wait behind the sends that it would make room for.
-  MaybeError launch_transfers(std::span<const DeviceJob> jobs, Stream stream) {
+  MaybeError launch_transfers(std::span<const DeviceJob> jobs, Stream stream, bool alone) {
     std::array<int, 1 + 2 * most_device_ranks> seen{};
     turns_.clear();
     for (const DeviceJob& job : jobs) {
       turns_.emplace_back(seen[static_cast<std::size_t>(line_of(job))]++, &job);
     }
     std::sort(turns_.begin(), turns_.end());
+    const auto sends = [](const DeviceJob& job) { return job.call.sends; };
+    const bool exchanges = std::ranges::any_of(jobs, sends) && !std::ranges::all_of(jobs, sends);
+    // Other ranks' kernels must fit on a shared GPU beside transfers that may wait for long.
+    const int lanes = resources_.layout.lanes();
+    const int widest = fabric_.shares_gpu && !(alone && exchanges)
+                           ? QueueSizes::sure_transfer_lanes(lanes, resources_.station.size)
+                           : lanes;
     for (std::span rest{turns_}; !rest.empty();) {
       std::size_t count = std::min<std::size_t>(rest.size(), LongWorkList::capacity);
       while (count < rest.size() && rest[count].first == rest[count - 1].first) --count;
-      if (MaybeError error = launch_turns(rest.first(count), stream)) return error;
+      if (MaybeError error = launch_turns(rest.first(count), widest, stream)) return error;
       rest = rest.subspan(count);
     }
     return {};
@@ -216,7 +223,7 @@ class KernelLauncher {
 
   using Turn = std::pair<int, const DeviceJob*>;
 
-  MaybeError launch_turns(std::span<const Turn> turns, Stream stream) {
+  MaybeError launch_turns(std::span<const Turn> turns, int widest, Stream stream) {
     LongWorkList& list = empty_list();
     std::array<int, 1 + 2 * most_device_ranks> blocks_of_line{};
     for (const auto& [turn, job] : turns) {
@@ -225,7 +232,7 @@ class KernelLauncher {
       int& most = blocks_of_line[static_cast<std::size_t>(line_of(*job))];
       most = std::max(most, work.slicing.lanes);
     }
-    const int most_blocks = most_blocks_a_line(blocks_of_line);
+    const int most_blocks = std::min(most_blocks_a_line(blocks_of_line), widest);
     std::array<int, 1 + 2 * most_device_ranks> first_blocks{};
     int blocks = 0;
     for (std::size_t line = 0; line < first_blocks.size(); ++line) {

@@ -26,6 +26,7 @@ struct DeviceFabric {
   std::unique_ptr<Proxy> proxy{};
   bool one_process = true;
   bool one_gpu = true;
+  bool shares_gpu = false;
   bool all_mapped = false;
   /// Every rank's kernels can use any address that another got from cudaMalloc.
   bool shared_addresses = false;
@@ -81,7 +82,8 @@ class DeviceSetup {
         ++ranks_on_gpu_;
     }
     fabric_.one_gpu = ranks_on_gpu_ == context_.size();
-    if (ranks_on_gpu_ > 1) warn_of_idle_gpu();
+    fabric_.shares_gpu = ranks_on_gpu_ > 1;
+    if (fabric_.shares_gpu) warn_of_idle_gpu();
   }
 
   void warn_of_idle_gpu() const {

@@ -50,13 +50,13 @@ class ShmLink final : public SlotLink {
   }
 
  private:
-  /// Each step does nothing until the one before it is done, and nothing once it is done itself.
+  /// Goes on from where the last call had to stop.
   MaybeError connect() {
     if (MaybeError error = share_memory()) return error;
     if (memory_.data() == nullptr) return {};
     if (SharedOutbox* const outbox = spec_.internal.outbox) {
       if (MaybeError error = exchange_outboxes(*outbox)) return error;
-      if (peer_outbox_.data() == nullptr) return {};
+      if (!sent_outbox_ || peer_outbox_.data() == nullptr) return {};
       attach_outboxes(*outbox, peer_outbox_.data());
       outbox->join();
     }
@@ -91,8 +91,9 @@ class ShmLink final : public SlotLink {
       const Result<bool> sent = try_send_descriptor(socket_.get(), *own);
       if (!sent) return sent.error();
       sent_outbox_ = *sent;
-      if (!sent_outbox_) return {};
     }
+    // Even if sending was refused: only receiving makes room for more descriptors in flight.
+    if (peer_outbox_.data() != nullptr) return {};
     const Result<Descriptor> file = receive_descriptor(socket_.get());
     if (!file) return file.error();
     if (!*file) return {};
