@@ -24,6 +24,7 @@ host_tests = files(
 # These check arithmetic and pure functions, in which ThreadSanitizer has nothing to find.
 pure_tests = files(
   'copying_test.cpp',
+  'device_queues_test.cpp',
   'discovery_test.cpp',
   'gpu_direct_test.cpp',
   'numerics_test.cpp',

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <bit>
-#include <ccl/detail/device/arena.hpp>
 #include <ccl/detail/topo/chooser.hpp>
 #include <ccl/detail/topo/executor_costs.hpp>
 #include <random>
@@ -211,29 +210,6 @@ TEST_CASE("on one Hopper GPU, the model makes the choices that were measured to 
   CAPTURE(ranks, kib);
   CHECK(choice.pattern == pattern);
   CHECK(choice.eager == eager);
-}
-
-TEST_CASE("the device queues keep to the memory that the manual states") {
-  for (int size = 1; size <= most_device_ranks; ++size) {
-    const Terrain terrain =
-        routing_of_hosts(std::vector(static_cast<std::size_t>(size), 0)).terrain;
-    for (int lanes = 1; lanes <= QueueSizes::most_lanes(terrain, {}, true, 64); ++lanes) {
-      const auto mib = [&](bool in_turns) {
-        const ArenaLayout layout{size, QueueSizes::of(terrain, true, lanes, {}, in_turns), 1};
-        return divide_up<std::size_t>(layout.bytes, 1 << 20);
-      };
-      CAPTURE(size, lanes);
-      REQUIRE(mib(false) <= 56);
-      REQUIRE(mib(true) <= 361);
-    }
-  }
-}
-
-TEST_CASE("processes that take turns on a GPU reduce 32 MiB in one round") {
-  const auto [size, lanes] = GENERATE(table<int, int>({{2, 32}, {4, 32}, {8, 16}}));
-  const Terrain terrain = routing_of_hosts(std::vector(static_cast<std::size_t>(size), 0)).terrain;
-  const std::size_t slot = QueueSizes::of(terrain, true, lanes, {}, true).bulk_payload;
-  CHECK(slot * static_cast<std::size_t>(lanes * size) >= 32 << 20);
 }
 
 TEST_CASE("a choice depends on the call alone, and not on the calls before it") {

@@ -63,6 +63,25 @@ TEST_CASE("a kernel that waits ends on abort, on a timeout, and when the peer le
   REQUIRE_NOTHROW(run_on_gpus(3, room, body, config, hosts));
 }
 
+TEST_CASE("a kernel may fail in a lane that has queues only to its neighbours") {
+  CCL_NEEDS_GPU();
+  const auto body = [](GpuCommunicator& comm, const Workbench& bench) {
+    const std::span<float> data = filled(bench, large, 1);
+    comm.barrier();
+    if (comm.rank() == 1) {
+      std::this_thread::sleep_for(200ms);
+      return comm.abort();
+    }
+    const ccl::Error error =
+        error_of(comm, bench, [&] { comm.all_reduce(data, ccl::sum, bench.stream()); });
+    expect_error(error, Errc::aborted, "rank 1");
+    expect_all(bench, filled(bench, small, 4), 4);
+  };
+  const auto algorithm = GENERATE(ccl::Algorithm::ring, ccl::Algorithm::tree);
+  CAPTURE(algorithm);
+  REQUIRE_NOTHROW(run_on_gpus(7, room, body, {.algo = algorithm}, 7));
+}
+
 TEST_CASE("a rank of the test of a killed process", "[.][doomed_rank]") {
   select_gpu();
   const Workbench bench{room};

@@ -71,8 +71,12 @@ class ArenaLayout {
           reinterpret_cast<const int*>(own + ring_orders) + lane % plan.rings() * size_;
       put(lane_states, static_cast<std::size_t>(lane), state);
       for (int peer = 0; peer < size_; ++peer) {
-        if (peer != rank || lane >= lanes())
-          put(queues, queue_index(lane, peer), queue_to(lane, peer));
+        if (peer == rank && lane < lanes()) continue;
+        Queue queue = queue_to(lane, peer);
+        // A kernel that fails closes all of its lane's queues, so one without a far end is its own.
+        if (queue.remote == nullptr)
+          queue.remote = reinterpret_cast<Queue*>(own + queues) + queue_index(lane, peer);
+        put(queues, queue_index(lane, peer), queue);
       }
     }
     return out;
