@@ -187,11 +187,11 @@ def main() -> int:
     seeds = range(options.seed, options.seed + options.rounds)
     with ThreadPoolExecutor(options.jobs) as pool:
         shares = [seeds[index :: options.jobs] for index in range(options.jobs)]
-        results = [
-            row
-            for rows in pool.map(lambda share: play([options.program], share, {}), shares)
-            for row in rows
-        ]
+        jobs = [pool.submit(play, [options.program], share, {}) for share in shares]
+    if failures := [job.exception() for job in jobs if job.exception()]:
+        print(*(f"FAILED: {type(one).__name__}: {one}" for one in failures), sep="\n\n")
+        return 1
+    results = [row for job in jobs for row in job.result()]
     print(f"{len(results)} rounds passed. Seconds to detect, with a timeout of {STOP_TIMEOUT_S} s:")
     for fault in dict.fromkeys(FAULTS):
         if times := sorted(seconds for kind, seconds in results if kind == fault):
