@@ -177,6 +177,7 @@ TEST_CASE("one thread drives all ranks, through split and register_buffer") {
   const auto issue = [&] {
     for (std::size_t i = 0; i < 4; ++i) {
       registrations[i] = ranks[i].register_buffer(values[i]);
+      CHECK_FALSE(registrations[i]);
       ranks[i].all_reduce(values[i], ccl::sum);
       halves[i] = ranks[i].split(i == 3 ? -1 : ranks[i].rank() % 2, -ranks[i].rank());
       CHECK_FALSE(halves[i]);
@@ -195,6 +196,18 @@ TEST_CASE("one thread drives all ranks, through split and register_buffer") {
     CHECK(registrations[i]);
     CHECK((values[i] == Values(large_count, i % 2 == 0 ? 12 : 6)));
   }
+}
+
+TEST_CASE("a registration whose group fails is false") {
+  std::vector<Comm> ranks = create_ranks(2);
+  Values values(4);
+  ccl::Registration registration;
+  const auto issue = [&] {
+    registration = ranks[0].register_buffer(values);
+    ranks[1].abort();
+  };
+  CHECK(code_thrown_by([&] { ccl::group(issue); }) == Errc::aborted);
+  CHECK_FALSE(registration);
 }
 
 TEST_CASE("split orders each colour by key and then by rank") {

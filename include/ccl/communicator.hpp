@@ -254,11 +254,13 @@ class Communicator {
   /// calls a copy. RDMA sends straight from a host buffer. The buffer must outlive the result.
   template <detail::Range R>
   [[nodiscard]] Registration register_buffer(R&& range, Where where = Where::current()) {
-    const auto state = std::make_shared<std::shared_ptr<void>>();
+    const auto state = std::make_shared<detail::RegistrationState>();
     if constexpr (detail::check_buffer<R>()) {
       const ByteView bytes = std::as_bytes(std::span{range});
       detail::issue_errand(core_, where, [bytes, state](detail::Core& own) {
-        return own.register_buffer(bytes, *state);
+        MaybeError error = own.register_buffer(bytes, state->hold);
+        state->done = !error;
+        return error;
       });
     }
     return detail::RegistrationAccess::make(state);

@@ -9,6 +9,13 @@ namespace ccl::inline v1 {
 
 namespace detail {
 struct RegistrationAccess;
+
+/// A group fills it in after the handle has been returned.
+struct RegistrationState {
+  /// Null where no transport gains by knowing of the buffer.
+  std::shared_ptr<void> hold;
+  bool done = false;
+};
 }  // namespace detail
 
 /// Keeps a buffer registered with a communicator. Destroy it before the buffer is freed, and after
@@ -21,17 +28,17 @@ class CCL_NODISCARD_CLASS Registration {
   Registration& operator=(Registration&&) noexcept = default;
   ~Registration() = default;
 
-  /// False if default-made or moved from.
-  explicit operator bool() const noexcept { return state_ != nullptr; }
+  /// False if default-made or moved from, if the call failed, and until its group is done.
+  explicit operator bool() const noexcept { return state_ && state_->done; }
 
  private:
   friend detail::RegistrationAccess;
 
-  std::shared_ptr<void> state_;
+  std::shared_ptr<detail::RegistrationState> state_;
 };
 
 struct detail::RegistrationAccess {
-  static Registration make(std::shared_ptr<void> state) {
+  static Registration make(std::shared_ptr<RegistrationState> state) {
     Registration made;
     made.state_ = std::move(state);
     return made;
