@@ -31,7 +31,7 @@ std::vector<SocketAddress> listeners_in(const std::string& output) {
     if (line.find(": listens at ") == std::string::npos) continue;
     const std::string written = line.substr(line.rfind(' ') + 1);
     addresses.push_back(written[0] == '@' ? SocketAddress::unix_name(written.substr(1))
-                                          : value_of(ccl::detail::parse_address(written)));
+                                          : value_of(parse_address(written)));
   }
   return addresses;
 }

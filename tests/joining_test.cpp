@@ -29,7 +29,7 @@ TEST_CASE("the root's address is read in all three forms", "[joining]") {
   if (host == "[::1]" && loopback_addresses().back().family() != AF_INET6) {
     CCL_SKIP("no IPv6 loopback");
   }
-  const ReservedPort port{value_of(ccl::detail::parse_address(host + ":1")).with_port(0)};
+  const ReservedPort port{value_of(parse_address(host + ":1")).with_port(0)};
   WorkerJob job{{{variable, text(host, ":", port.address().port())}}};
   // Rank 0 comes last.
   REQUIRE(job.start("host threads:1:2:3 sum:1001").wait_for(" made"));

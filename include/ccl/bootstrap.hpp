@@ -5,6 +5,7 @@
 
 #include "bytes.hpp"
 #include "config.hpp"
+#include "detail/base/text.hpp"
 #include "result.hpp"
 
 namespace ccl::inline v1 {
@@ -25,4 +26,12 @@ concept Bootstrap = requires(B bootstrap, ByteView offer, const Config& config) 
   { bootstrap.exchange(offer, config) } -> std::same_as<Result<std::vector<Bytes>>>;
 };
 
+namespace detail {
+
+inline MaybeError check_rank(int rank, int size) {
+  if (rank >= 0 && rank < size) return {};
+  return invalid_argument("the rank is ", rank, "; it must be from 0 to ", size - 1);
+}
+
+}  // namespace detail
 }  // namespace ccl::inline v1

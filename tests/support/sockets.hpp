@@ -15,6 +15,7 @@
 #include <iterator>
 #include <random>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -27,6 +28,12 @@ template <class T>
 T value_of(Result<T> result) {
   if (!result) throw Error{result.error()};
   return std::move(*result);
+}
+
+inline Result<detail::SocketAddress> parse_address(std::string_view written) {
+  const Result<detail::WrittenAddress> parts = detail::read_address(written);
+  if (!parts) return parts.error();
+  return detail::resolve_address(*parts);
 }
 
 inline bool mentions(const Error& error, std::string_view words) {
@@ -48,7 +55,7 @@ inline Bytes random_bytes(std::mt19937& random, std::size_t size) {
 inline std::vector<detail::SocketAddress> loopback_addresses() {
   std::vector<detail::SocketAddress> usable;
   for (const char* written : {"127.0.0.1:1", "[::1]:1"}) {
-    const detail::SocketAddress address = value_of(detail::parse_address(written)).with_port(0);
+    const detail::SocketAddress address = value_of(parse_address(written)).with_port(0);
     if (detail::listen_on(address)) usable.push_back(address);
   }
   return usable;

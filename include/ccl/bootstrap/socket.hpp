@@ -59,9 +59,7 @@ class SocketBootstrap {
     if (size_ < 1 || size_ > max_size) {
       return invalid_argument("the size is ", size_, "; it must be from 1 to ", max_size);
     }
-    if (rank_ < 0 || rank_ >= size_) {
-      return invalid_argument("the rank is ", rank_, "; it must be from 0 to ", size_ - 1);
-    }
+    if (MaybeError error = detail::check_rank(rank_, size_)) return error;
     if (offer.size() > max_offer) {
       return invalid_argument("a rank offers ", offer.size(), " bytes; the limit is ", max_offer);
     }

@@ -27,6 +27,7 @@
 #include <fmt/core.h>
 #endif
 
+#include "host_name.hpp"
 #include "log_sink.hpp"
 #include "text.hpp"
 

@@ -3,7 +3,6 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <cstddef>
 #include <cstdio>
@@ -30,14 +29,6 @@ void once_per_process(const std::string& key, Action action) {
   }
   done.push_back(key);
   action();
-}
-
-/// The host's name up to its first dot.
-inline std::string short_host_name() {
-  std::array<char, 256> name{};
-  if (::gethostname(name.data(), name.size() - 1) != 0) return "unknown";
-  const std::string_view full{name.data()};
-  return std::string{full.substr(0, full.find('.'))};
 }
 
 /// Replaces `%h`, `%p` and `%%`.

@@ -66,9 +66,7 @@ class Joining {
     const int rank = bootstrap_.rank;
     const int size = bootstrap_.size;
     if (size < 1) return invalid_argument("the size is ", size, "; it must be at least 1");
-    if (rank < 0 || rank >= size) {
-      return invalid_argument("the rank is ", rank, "; it must be from 0 to ", size - 1);
-    }
+    if (MaybeError error = check_rank(rank, size)) return error;
     Result<Config> config = resolve_settings(config_);
     if (!config) return config.error();
     config_ = std::move(*config);

@@ -59,7 +59,7 @@ inline bool is_host_name(std::string_view host) {
          host.find("..") == none;
 }
 
-/// Checks the syntax, and looks up no host.
+/// Reads ipv4:port, [ipv6]:port, [ipv6%interface]:port or host:port, and looks up no host.
 [[gnu::cold]] inline Result<WrittenAddress> read_address(std::string_view written) {
   if (const std::size_t zero = written.find('\0'); zero != std::string_view::npos) {
     return bad_address(written.substr(0, zero), "goes on with a zero byte");
@@ -116,13 +116,6 @@ inline bool is_host_name(std::string_view host) {
     if (best.empty() || cost(address) < cost(best)) best = std::move(address);
   }
   return best.with_port(written.port);
-}
-
-/// Reads ipv4:port, [ipv6]:port, [ipv6%interface]:port or host:port.
-inline Result<SocketAddress> parse_address(std::string_view written) {
-  const Result<WrittenAddress> parts = read_address(written);
-  if (!parts) return parts.error();
-  return resolve_address(*parts);
 }
 
 }  // namespace ccl::inline v1::detail

@@ -14,17 +14,12 @@
 
 #include "../../peer.hpp"
 #include "../base/codec.hpp"
+#include "../base/host_name.hpp"
 #include "../base/siphash.hpp"
 #include "../base/text.hpp"
 #include "descriptor.hpp"
 
 namespace ccl::inline v1::detail {
-
-inline std::string own_host_name() {
-  std::array<char, 256> name{};
-  (void)::gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
 
 /// Empty where /proc is not mounted.
 inline std::string boot_id() {
