@@ -7,10 +7,10 @@
 #include <utility>
 #include <vector>
 
+#include "../../bootstrap.hpp"
 #include "../../version.hpp"
-#include "../base/settings.hpp"
-
 #include "../base/function.hpp"
+#include "../base/settings.hpp"
 #include "../os/identity.hpp"
 #include "../os/random.hpp"
 #include "describe.hpp"
