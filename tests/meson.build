@@ -108,8 +108,8 @@ foreach version : ['6', '7', '8', '9', '10', '11', '12']
 endforeach
 if mpi_dep.found()
   host_programs += executable(
-    'mpi_absentee',
-    'workers/mpi_absentee.cpp',
+    'mpi_latecomers',
+    'workers/mpi_latecomers.cpp',
     kwargs: test_defaults + {'dependencies': [ccl_dep, mpi_dep]},
   )
 endif

@@ -78,10 +78,16 @@ class Examples(ProgramCase):
         self.assertEqual(output, "sum 6 by Queues, correct\n")
 
     def test_mpi_bootstrap_names_a_missing_rank(self) -> None:
-        program = self.with_mpi("tests/mpi_absentee")
+        program = self.with_mpi("tests/mpi_latecomers")
         for absent in (0, 2):
-            output = self.output_of([*self.mpirun(3), program, str(absent)])
-            self.assertEqual(output.count(f"rank {absent} did not join within 1 s"), 2, output)
+            delays = ["never" if rank == absent else "0" for rank in range(3)]
+            output = self.output_of([*self.mpirun(3), program, *delays])
+            self.assertEqual(output.count(f"rank {absent} did not join within 2 s"), 2, output)
+
+    def test_mpi_bootstrap_outlasts_its_timeout_while_ranks_keep_arriving(self) -> None:
+        program = self.with_mpi("tests/mpi_latecomers")
+        output = self.output_of([*self.mpirun(7), program, *"0012345"])
+        self.assertEqual(output.split().count("met"), 7, output)
 
     def test_joined_through_mpi(self) -> None:
         output = self.output_of([*self.mpirun(3), self.with_mpi("examples/mpi_join")])

@@ -42,18 +42,7 @@ class MpiBootstrap {
       return detail::invalid_argument(
           "MpiBootstrap needs a communicator, between MPI_Init and MPI_Finalize");
     const std::chrono::milliseconds timeout = detail::timeout_of(config);
-    Bytes answer;
-    if (rank_ == 0) {
-      answer = answer_all(offer, timeout);
-    } else {
-      // Longer than rank 0 waits, which then says who is missing.
-      const auto deadline = detail::deadline_after(
-          timeout, detail::Clock::now() +
-                       std::min<std::chrono::milliseconds>(timeout, std::chrono::hours{1}));
-      send({offer.begin(), offer.end()}, {0}, deadline);
-      while (!receive(0, answer) && wait_until(deadline)) {
-      }
-    }
+    const Bytes answer = rank_ == 0 ? answer_all(offer, timeout) : ask_first(offer, timeout);
     if (answer.empty())
       return Error{Errc::timeout,
                    detail::text("rank 0 did not join within ", detail::duration_text(timeout)), 0};
@@ -68,6 +57,25 @@ class MpiBootstrap {
   }
 
  private:
+  /// How much longer than rank 0 the others wait, so that it can say who is missing.
+  static std::chrono::milliseconds grace(std::chrono::milliseconds timeout) {
+    return std::min<std::chrono::milliseconds>(timeout, std::chrono::hours{1});
+  }
+
+  /// Empty if rank 0 stays silent. An empty message from it says that ranks are still arriving.
+  [[nodiscard]] Bytes ask_first(ByteView own, std::chrono::milliseconds timeout) const {
+    const auto next_deadline = [&] {
+      return detail::deadline_after(timeout, detail::Clock::now() + grace(timeout));
+    };
+    auto deadline = next_deadline();
+    send({own.begin(), own.end()}, {0}, deadline);
+    Bytes answer;
+    do {
+      if (receive(0, answer)) deadline = next_deadline();
+    } while (answer.empty() && wait_until(deadline));
+    return answer;
+  }
+
   [[nodiscard]] Bytes answer_all(ByteView own, std::chrono::milliseconds timeout) const {
     std::vector<Bytes> offers(static_cast<std::size_t>(size_));
     offers[0].assign(own.begin(), own.end());
@@ -79,9 +87,15 @@ class MpiBootstrap {
       present.push_back(rank);
       return true;
     };
-    const auto deadline = detail::deadline_after(timeout);
-    while (std::erase_if(missing, has_come), !missing.empty() && wait_until(deadline)) {
-    }
+    auto deadline = detail::deadline_after(timeout);
+    auto next_notice = detail::Clock::time_point::min();
+    do {
+      if (std::erase_if(missing, has_come) == 0) continue;
+      deadline = detail::deadline_after(timeout);
+      if (missing.empty() || detail::Clock::now() < next_notice) continue;
+      send({}, present, deadline);
+      next_notice = detail::deadline_after(grace(timeout) / 2);
+    } while (!missing.empty() && wait_until(deadline));
     detail::Encoder out;
     out.value(static_cast<std::uint8_t>(missing.empty() ? 1 : 0));
     if (missing.empty()) {
