@@ -233,6 +233,7 @@ class HostOperation {
     const bool shares = beat.outbox != nullptr && beat.outbox->suits(beat.bytes);
     const std::byte* const payload = shares ? beat.outbox->put(result, beat.bytes) : result;
     for (int i = 0; i < beat.targets; ++i) post(beat, targets[i], payload);
+    if (shares) beat.outbox->claim_next(beat.bytes);
     if (beat.store) store(beat, result);
     for (int i = 0; i < beat.sources; ++i) sources[i].link->release();
     return true;

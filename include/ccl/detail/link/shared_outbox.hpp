@@ -52,6 +52,13 @@ class SharedOutbox {
     return room;
   }
 
+  /// After posting. The next payload is likely to be like the last. If that was short, its lines
+  /// can come back from the readers' caches while this rank waits for an answer.
+  void claim_next(std::size_t last_bytes) const {
+    if (last_bytes <= most_claimed_bytes)
+      prefetch_for_writing(memory_.data() + ring_.place(last_bytes), last_bytes);
+  }
+
   /// Where a payload is in this memory, or `bytes()` and more if it is elsewhere.
   [[nodiscard]] std::size_t offset_of(const std::byte* payload) const {
     return reinterpret_cast<std::uintptr_t>(payload) -
@@ -62,6 +69,7 @@ class SharedOutbox {
   /// A few lines are quicker read from beside the message's own.
   static constexpr std::size_t fewest_bytes = 256;
   static constexpr std::size_t fewest_timed_bytes = 4096;
+  static constexpr std::size_t most_claimed_bytes = 4096;
 
   PayloadRing ring_;
   int missing_;

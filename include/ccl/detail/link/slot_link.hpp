@@ -58,7 +58,10 @@ class SlotLink : public Link {
     // Release: publishes the message, and this rank's reading of all that it acknowledges.
     target.stamp.store(stamp_of(sent_++), std::memory_order_release);
     wake_if(outbound_->reader_asleep);
-    claim_next_slot(where.area == Area::outbox ? 0 : bytes);
+    const std::size_t trailing =
+        where.area == Area::slot && bytes > sizeof target.small_payload ? bytes : 0;
+    hand_over(&target, sizeof target + (trailing <= most_handed_bytes ? trailing : 0));
+    claim_next_slot(trailing);
     return true;
   }
 
@@ -159,6 +162,8 @@ class SlotLink : public Link {
   /// No power of two, or the stamps would compete for one set of the cache.
   static constexpr std::size_t slot_bytes = 4096 - alignof(Ring);
   static constexpr std::size_t most_slot_bytes = slot_bytes - sizeof(Slot);
+  /// Handing over more costs the sender more than it saves the reader.
+  static constexpr std::size_t most_handed_bytes = 1024;
 
   static std::size_t side_bytes(const LinkSpec& spec) {
     return sizeof(Ring) + slots * slot_bytes + payload_ring(spec).bytes() +
@@ -191,13 +196,9 @@ class SlotLink : public Link {
 
   /// The next message is likely to be like the last. Its lines can come back from the reader's
   /// cache while this rank waits for an answer.
-  void claim_next_slot(std::size_t bytes) const {
-    if (bytes > most_slot_bytes || sent_ - acknowledged_ == slots) return;
-    Slot& next = slot(outbound_, sent_);
-    prefetch_for_writing(&next);
-    if (bytes <= sizeof next.small_payload) return;
-    for (std::size_t offset = 0; offset < bytes; offset += cache_line)
-      prefetch_for_writing(payload_in(next, bytes) + offset);
+  void claim_next_slot(std::size_t trailing_bytes) const {
+    if (sent_ - acknowledged_ != slots)
+      prefetch_for_writing(&slot(outbound_, sent_), sizeof(Slot) + trailing_bytes);
   }
 
   void wake_if(std::atomic<std::uint32_t>& asleep) {

@@ -88,12 +88,24 @@ inline void copy_distant(std::byte* to, const std::byte* from, std::size_t bytes
   copy_abreast<false>(to, from, bytes);
 }
 
-/// Asks for a line that this core will soon write.
-inline void prefetch_for_writing(const void* line) {
+/// Asks for lines that this core will soon write.
+inline void prefetch_for_writing(const void* lines, std::size_t bytes) {
+  for (std::size_t offset = 0; offset < bytes; offset += cache_line) {
+    const std::byte* const line = static_cast<const std::byte*>(lines) + offset;
 #if defined(__x86_64__)
-  asm volatile("prefetchw (%0)" : : "r"(line));
+    asm volatile("prefetchw (%0)" : : "r"(line));
 #else
-  __builtin_prefetch(line, 1);
+    __builtin_prefetch(line, 1);
+#endif
+  }
+}
+
+/// Moves lines just written to the shared cache, where another core finds them sooner. CPUs that
+/// lack the instruction take it for a no-op.
+inline void hand_over([[maybe_unused]] const void* lines, [[maybe_unused]] std::size_t bytes) {
+#if defined(__x86_64__)
+  for (std::size_t offset = 0; offset < bytes; offset += cache_line)
+    asm volatile("cldemote (%0)" : : "r"(static_cast<const std::byte*>(lines) + offset) : "memory");
 #endif
 }
 
