@@ -212,6 +212,30 @@ TEST_CASE("on one Hopper GPU, the model makes the choices that were measured to 
   CHECK(choice.eager == eager);
 }
 
+TEST_CASE("in one host's memory, the model makes the choices that were measured to be fastest") {
+  using enum Collective;
+  using enum Pattern;
+  const auto [ranks, processes, collective, kib, pattern] =
+      GENERATE(table<int, bool, Collective, std::uint64_t, Pattern>(
+          {{2, false, all_reduce, 32, one_shot_all_reduce},
+           {2, true, all_reduce, 32, one_shot_all_reduce},
+           {2, true, all_reduce, 256, two_shot_all_reduce},
+           {3, true, all_reduce, 32, one_shot_all_reduce},
+           {3, true, all_reduce, 256, two_shot_all_reduce},
+           {4, false, all_reduce, 4, two_shot_all_reduce},
+           {4, true, all_reduce, 8, one_shot_all_reduce},
+           {4, true, all_reduce, 32, two_shot_all_reduce},
+           {8, false, all_reduce, 1, two_shot_all_reduce},
+           {8, true, all_reduce, 1, one_shot_all_reduce},
+           {8, true, all_reduce, 16, two_shot_all_reduce},
+           {8, true, broadcast, 256, direct_broadcast},
+           {8, true, reduce, 16384, ring_reduce}}));
+  const Terrain terrain = routing_of_hosts(std::vector(static_cast<std::size_t>(ranks), 0)).terrain;
+  const CostModel model{terrain, host_costs(terrain, {.separate_processes = processes}, {}), {}};
+  CAPTURE(ranks, processes, kib);
+  CHECK(model.choose(collective, kib << 10, false).pattern == pattern);
+}
+
 TEST_CASE("a choice depends on the call alone, and not on the calls before it") {
   const NodeRoutes node = routes_of({.nvlinks = cube}, true);
   const CostModel model = device_model(routing_of({&node}).terrain);

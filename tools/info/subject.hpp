@@ -73,7 +73,8 @@ class Subject {
   /// With a plan.
   [[nodiscard]] CostModel model() const {
     const Terrain& terrain = routing->terrain;
-    const Carriers carriers{true, !ports.empty() && machine[ports.front()].rdma};
+    const Carriers carriers{.fast_network = !ports.empty() && machine[ports.front()].rdma,
+                            .separate_processes = true};
     if (!on_gpus())
       return {terrain, host_costs(terrain, carriers, config_.host_chunk_size), config_};
     const bool may_map = !config_.p2p_disable.value_or(false);

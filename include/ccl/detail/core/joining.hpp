@@ -58,6 +58,7 @@ class Joining {
   static constexpr std::uint64_t is_ready = 1;
   static constexpr std::uint64_t has_memory_links = 2;
   static constexpr std::uint64_t has_fast_network = 4;
+  static constexpr std::uint64_t has_own_process = 8;
 
   Joining(const AnyBootstrap& bootstrap, Config given)
       : bootstrap_{bootstrap}, config_{std::move(given)} {}
@@ -167,7 +168,7 @@ class Joining {
 
   MaybeError settle(Plan plan) {
     Core& core = *core_;
-    Carriers carriers{true, true};
+    Carriers carriers{true, true, true};
     Agreement::News news(static_cast<std::size_t>(core.size()));
     // A rank that left at once, on an exception too, could be gone before a peer had met it.
     MaybeError obstacle = catching([&]() -> MaybeError {
@@ -178,14 +179,16 @@ class Joining {
     // From here on every rank listens to the control plane, and so hears of any failure.
     const auto agreed = core.membership.agreement.agree(
         (obstacle ? 0 : is_ready) | (carriers.memory_within_nodes ? has_memory_links : 0) |
-            (carriers.fast_network ? has_fast_network : 0),
+            (carriers.fast_network ? has_fast_network : 0) |
+            (carriers.separate_processes ? has_own_process : 0),
         &news);
     if (!agreed) return agreed.error();
     beacon_->take_down();
     if (obstacle) return obstacle;
     // The rank that met the obstacle fails the communicator with it.
     if ((*agreed & is_ready) == 0) return await_failure();
-    carriers = {(*agreed & has_memory_links) != 0, (*agreed & has_fast_network) != 0};
+    carriers = {(*agreed & has_memory_links) != 0, (*agreed & has_fast_network) != 0,
+                (*agreed & has_own_process) != 0};
 
     core.routing = planning_.join(news, core.rank());
     if (!plan.channels.empty()) {
@@ -272,6 +275,8 @@ class Joining {
                      peer};
       }
       const bool same_host = core_->context.peer(peer).host == core_->membership.self.host;
+      if (core_->context.peer(peer).process == core_->membership.self.process)
+        carriers.separate_processes = false;
       if (reach.in_memory) continue;
       carriers.fast_network = carriers.fast_network && reach.offloaded;
       if (same_host && std::exchange(carriers.memory_within_nodes, false) &&

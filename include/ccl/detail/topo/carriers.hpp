@@ -8,6 +8,8 @@ struct Carriers {
   bool memory_within_nodes = true;
   /// Every link that is not in memory is RDMA, or a plugin's.
   bool fast_network = false;
+  /// No two ranks share a process.
+  bool separate_processes = false;
 };
 
 }  // namespace ccl::inline v1::detail

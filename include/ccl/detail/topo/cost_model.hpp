@@ -56,6 +56,8 @@ struct ExecutorCosts {
   bool zero_copy = false;
   /// Small eager calls have kernels in which a step costs nothing.
   bool has_quick_kernels = false;
+  /// A payload for all peers is written once, and they read it there.
+  bool shares_payloads = false;
 };
 
 /// How a call is run.
@@ -227,6 +229,8 @@ class CostModel {
     const auto outer = static_cast<std::uint64_t>(terrain_.network_depth);
     switch (pattern) {
       case one_shot_all_reduce:
+        // What another rank has just read comes from the shared cache, an eighth faster.
+        if (costs_.shares_payloads) return {bytes, peers * (bytes - bytes / 8), 0, 1, 0, 2, peers};
         return {bytes, peers * bytes, bytes, near, far, 2, peers};
       case two_shot_all_reduce:
       case two_shot_broadcast:
@@ -239,8 +243,9 @@ class CostModel {
             bytes, smaller<std::uint64_t>(peers, 2) * bytes, bytes / 2, 2 * inner, 2 * outer, 2, 3,
             true};
       case direct_reduce:
-      case direct_broadcast:
         return {bytes, peers * bytes, 0, near, far, 1, peers};
+      case direct_broadcast:
+        return {bytes, costs_.shares_payloads ? bytes : peers * bytes, 0, near, far, 1, peers};
       case ring_reduce:
       case ring_broadcast:
         return {bytes, bytes, bytes, peers - borders, borders, 1, 1, true};

@@ -21,8 +21,13 @@ constexpr ExecutorCosts host_costs(const Terrain& terrain, Carriers carriers,
   const int in_memory = terrain.size <= 2 ? 64 << 10 : 32 << 10;
   const int usual_chunk = is_all_in_memory(terrain, carriers) ? in_memory : 256 << 10;
   const bool fast = carriers.fast_network;
+  const bool has_outboxes = carriers.separate_processes && terrain.size <= most_direct_host_ranks;
+  const bool writes_once =
+      is_all_in_memory(terrain, carriers) && (terrain.size == 2 || has_outboxes);
+  // Fitted to the sizes at which one hop and two were measured to take equally long.
+  const std::uint64_t hop = writes_once ? 1000 : 250;
   return {.start = 50,
-          .bulk = {.hop = 250,
+          .bulk = {.hop = hop,
                    .network_hop = fast ? 2000U : 15'000U,
                    .message = 50,
                    .network_message = fast ? 200U : 5000U,
@@ -32,7 +37,8 @@ constexpr ExecutorCosts host_costs(const Terrain& terrain, Carriers carriers,
           .most_direct_ranks = most_direct_host_ranks,
           .all_by_network = !carriers.memory_within_nodes,
           .network_bandwidth = fast ? 8000U : 2500U,
-          .network_offloads = fast};
+          .network_offloads = fast,
+          .shares_payloads = writes_once && terrain.size > 2};
 }
 
 /// A rank's links in memory together pass through more than a core's own cache holds. Whoever sets
