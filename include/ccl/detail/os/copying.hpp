@@ -109,11 +109,13 @@ inline void hand_over([[maybe_unused]] const void* lines, [[maybe_unused]] std::
 #endif
 }
 
-/// Of the largest cache, or a guess.
+/// What a job can count on of the largest cache, or a guess.
 inline std::uint64_t cache_bytes() {
 #if defined(_SC_LEVEL3_CACHE_SIZE)
+  // A larger one serves so many cores that a few ranks were seen to get only this much of it.
+  constexpr long largest_share = 96 << 20;
   if (const long bytes = ::sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0)
-    return static_cast<std::uint64_t>(bytes);
+    return static_cast<std::uint64_t>(smaller(bytes, largest_share));
 #endif
   return 32 << 20;
 }
