@@ -1,6 +1,6 @@
 #pragma once
 
-#include <ccl/detail/base/fold.hpp>
+#include <ccl/detail/base/mean.hpp>
 
 namespace ccl::inline v1::detail::kernels {
 
@@ -34,9 +34,10 @@ class Pack {
   static constexpr std::uint32_t bytes = common_multiple(sizeof(Value), sizeof(Unit));
   static constexpr int units = bytes / sizeof(Unit);
   static constexpr int elements = bytes / sizeof(Value);
-  /// Of the registers that the totals take.
+  /// Of the registers that the totals take. A mean's second sum fits in those that are left.
   static constexpr std::uint32_t total_bytes =
-      elements * round_up<std::uint32_t>(sizeof(typename Fold::Accumulator), 4);
+      elements * round_up<std::uint32_t>(sizeof(typename Fold::Accumulator), 4) /
+      (is_wide_mean_fold<Fold> ? 2 : 1);
 
   struct Bits {
     Unit unit[units];

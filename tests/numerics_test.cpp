@@ -122,6 +122,52 @@ TEST_CASE("avg does not overflow where the mean fits") {
   }
 }
 
+TEST_CASE("avg does not underflow, whatever stands beside the tiny values") {
+  const auto body = [](Comm& comm, Findings& expect) {
+    const auto keeps = [&]<class T>(T tiny, T huge) {
+      std::vector<T> values(4200 / sizeof(T), tiny);
+      values[1] = huge;
+      const std::vector<T> before = values;
+      comm.all_reduce(values, ccl::avg);
+      return values == before;
+    };
+    expect(keeps(Limits<float>::denorm_min(), 0x1p127F));
+    expect(keeps(-3 * Limits<double>::denorm_min(), -0x1p1023));
+    expect(keeps(std::complex{Limits<float>::denorm_min(), 1.0F}, std::complex{0x1p127F, 0x1p64F}));
+    expect(keeps(ccl::bfloat16{0x1p-133F}, ccl::bfloat16{0x1p127F}));
+    expect(keeps(ccl::float16{0x1p-24F}, ccl::float16{65504.0F}));
+    expect(keeps(ccl::float16{0x3ffp-24F}, ccl::float16{1.0F}));
+    expect(keeps(ccl::float8_e4m3{0x1p-9F}, ccl::float8_e4m3{448.0F}));
+    expect(keeps(ccl::float8_e5m2{0x1p-16F}, ccl::float8_e5m2{57344.0F}));
+  };
+  for (const Algorithm algorithm : all_algorithms) {
+    for (const int size : {3, 4, 8}) {
+      CAPTURE(algorithm, size);
+      check_on_ranks(size, body, {.algo = algorithm});
+    }
+  }
+}
+
+TEST_CASE("avg is right at every magnitude, where partial sums travel") {
+  const auto body = [](Comm& comm, Findings& expect) {
+    const auto check = [&]<class T>(T) {
+      std::vector<T> means;
+      for (T mean = 64 * Limits<T>::denorm_min(); mean < Limits<T>::max() / 3; mean *= T{1.25})
+        means.push_back(means.size() % 2 == 0 ? mean : -mean);
+      std::vector<T> values = means;
+      for (T& value : values) value += value / 4 * static_cast<T>(comm.rank() - 2);
+      comm.all_reduce(values, ccl::avg);
+      return std::ranges::equal(values, means, [](T value, T mean) {
+        return std::abs(value - mean) <= 4 * Limits<T>::epsilon() * std::abs(mean);
+      });
+    };
+    expect(check(float{}));
+    expect(check(double{}));
+  };
+  check_on_ranks(5, body, {.algo = Algorithm::ring});
+  check_on_ranks(5, body, {.algo = Algorithm::tree});
+}
+
 TEST_CASE("reduce and reduce_scatter weight, average and finish as all_reduce does") {
   const auto body = [](Comm& comm, Findings& expect) {
     const int size = comm.size();

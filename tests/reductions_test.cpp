@@ -97,6 +97,7 @@ Real real_reference(OpCode op, Real a, Real b, Real c) {
     case OpCode::max:
       return std::max({a, b, c});
     default:
+      if (std::isfinite(a + b + c)) return (a + b + c) / table_ranks;
       const Real quarter = 0.25;
       return canonical((product(a, quarter) + product(b, quarter) + product(c, quarter)) /
                        (table_ranks * quarter));

@@ -108,6 +108,7 @@ TEST_CASE("with CCL_REPRODUCIBLE the GPU gives the host's bits") {
     check_against_host<float>([](int rank) { return ccl::scaled_sum(0.1 * (rank + 1)); });
   }
   SECTION("half avg") { check_op<__half>(ccl::avg); }
+  SECTION("bfloat16 avg") { check_op<__nv_bfloat16>(ccl::avg); }
   SECTION("double min") { check_op<double>(ccl::min); }
   SECTION("FP8 sum") { check_op<__nv_fp8_e4m3>(ccl::sum); }
   SECTION("complex prod") { check_op<std::complex<float>>(ccl::prod); }
@@ -128,6 +129,28 @@ TEST_CASE("with CCL_REPRODUCIBLE the GPU gives the host's bits") {
     }
   }
 #endif
+}
+
+TEST_CASE("on the GPU, avg neither underflows nor overflows") {
+  CCL_NEEDS_GPU();
+  const auto algorithm =
+      GENERATE(ccl::Algorithm::direct, ccl::Algorithm::ring, ccl::Algorithm::tree);
+  const auto body = [](GpuCommunicator& comm, const Workbench& bench) {
+    for (const std::size_t count : {300U, 3'000'000U}) {
+      const auto keeps = [&]<class T>(std::array<T, 3> pattern) {
+        std::vector<T> values(count);
+        for (std::size_t i = 0; i < count; ++i) values[i] = pattern[i % 3];
+        const std::span<T> data = bench.upload(values);
+        comm.all_reduce(data, ccl::avg, bench.stream());
+        return same_bits(bench.download(data), values);
+      };
+      expect(keeps(std::array<ccl::bfloat16, 3>{0x1p-133F, -0x1p65F, 0x1p127F}),
+             "the bfloat16 means");
+      expect(keeps(std::array<ccl::float16, 3>{0x1p-24F, -3.0F, 65504.0F}), "the float16 means");
+    }
+  };
+  CAPTURE(algorithm);
+  REQUIRE_NOTHROW(run_on_gpus(ranks, 8 << 20, body, {.algo = algorithm}));
 }
 
 namespace {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <bit>
 #include <cstdint>
 #include <type_traits>
 
@@ -87,45 +86,6 @@ struct WeightedSumFold : PlainFold<T, OpCode::sum> {
   }
 };
 
-/// Inputs are weighted by a power of two, which is exact and keeps the sum from overflowing.
-template <class T>
-struct FloatMeanFold : WeightedSumFold<T> {
-  using Factor = typename FactorOf<T>::type;
-  Factor divisor;
-
-  CCL_HOST_DEVICE T finish(typename Element<T>::Wide total) const {
-    if constexpr (ComplexElement<T>) {
-      return {mean<Factor>(total.re), mean<Factor>(total.im)};
-    } else {
-      return mean<T>(total);
-    }
-  }
-
-  /// Rounding may carry a mean of finite values just past the largest one.
-  template <class Real>
-  CCL_HOST_DEVICE Real mean(Factor total) const {
-    constexpr Factor largest = Element<Real>::largest;
-    const Factor quotient = total / divisor;
-    const bool finite = -largest <= total && total <= largest;
-    return narrow<Real>(finite ? larger(-largest, smaller(quotient, largest)) : quotient);
-  }
-};
-
-__extension__ using Int128 = __int128;
-
-/// A partial sum would not fit the element, so all inputs must meet in one fold.
-template <class T>
-struct IntegerMeanFold {
-  using Value = T;
-  using Accumulator = std::conditional_t<sizeof(T) <= 4, std::int64_t, Int128>;
-  int ranks;
-
-  CCL_HOST_DEVICE static Accumulator lift(Value value, Weight /*weight*/) { return value; }
-  CCL_HOST_DEVICE static Accumulator combine(Accumulator a, Accumulator b) { return a + b; }
-  CCL_HOST_DEVICE static Value lower(Accumulator total) { return static_cast<T>(total); }
-  CCL_HOST_DEVICE Value finish(Accumulator total) const { return static_cast<T>(total / ranks); }
-};
-
 /// Has no `combine`: each executor calls `op` itself, since a functor that cannot run on the
 /// device is a compile error only when it is called from device-only code.
 template <class T, class Op>
@@ -150,45 +110,10 @@ inline constexpr bool is_stateless = std::is_empty_v<Fold>;
 template <class T, class Op>
 inline constexpr bool is_stateless<FunctorFold<T, Op>> = std::is_empty_v<Op>;
 
-/// Only in these does `finish` differ from `lower`.
-template <class Fold>
-inline constexpr bool is_mean_fold = false;
-template <class T>
-inline constexpr bool is_mean_fold<FloatMeanFold<T>> = true;
-template <class T>
-inline constexpr bool is_mean_fold<IntegerMeanFold<T>> = true;
-
-template <class Fold>
-inline constexpr bool needs_single_fold = false;
-template <class T>
-inline constexpr bool needs_single_fold<IntegerMeanFold<T>> = true;
-
 template <class Fold>
 struct BoundFold {
   Fold fold;
   Weight weight = 0;
 };
-
-template <class T, class Op>
-auto bind_fold(const Op& op, [[maybe_unused]] int ranks) {
-  constexpr OpCode code = op_code<Op>;
-  if constexpr (code == OpCode::functor) {
-    return BoundFold<FunctorFold<T, Op>>{{op}};
-  } else {
-    using Stored = typename Element<T>::Stored;
-    using Factor = typename FactorOf<Stored>::type;
-    if constexpr (code == OpCode::scaled_sum) {
-      return BoundFold<WeightedSumFold<Stored>>{{}, to_weight(static_cast<Factor>(op.factor))};
-    } else if constexpr (code == OpCode::avg && IntegerElement<T>) {
-      return BoundFold<IntegerMeanFold<Stored>>{{ranks}};
-    } else if constexpr (code == OpCode::avg) {
-      const Factor scale = 1 / static_cast<Factor>(std::bit_ceil(static_cast<unsigned>(ranks)));
-      return BoundFold<FloatMeanFold<Stored>>{{{}, static_cast<Factor>(ranks) * scale},
-                                              to_weight(scale)};
-    } else {
-      return BoundFold<PlainFold<Stored, code>>{};
-    }
-  }
-}
 
 }  // namespace ccl::inline v1::detail
