@@ -146,6 +146,16 @@ class Channel {
     return load_line<true>(slot(local_.inbox, count), 0).has(flag_of(count));
   }
 
+  /// Whether that message has the signature of `header` too.
+  __device__ __forceinline__ bool has_arrived(std::uint32_t count, const Header<4>& header) const {
+    bool same = true;
+    for (int i = 0; i < header.weight; ++i) {
+      const Line line = load_line(slot(local_.inbox, count), i);
+      same &= line.has(flag_of(count)) && line.word() == header.words[i];
+    }
+    return same;
+  }
+
   __device__ __forceinline__ bool is_closed() const { return load_relaxed(&home_.closed) != 0; }
 
   __device__ __forceinline__ void close() {

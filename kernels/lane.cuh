@@ -53,22 +53,21 @@ class Lane {
       shared.errand.signature = signature(work);
       if (only_peer_ < 0) station.lanes[index_].calls = sequence_;
     }
-    if (shared.state.failed == 0) return true;
-    hold_stream(*station.extras);
-    return false;
+    return shared.state.failed == 0;
   }
 
-  /// A kernel ends only when its proxy has sent everything on, so the program may then exit.
+  /// A kernel ends only when its proxy has sent everything on, so the program may then exit. Not
+  /// for a receive, whose queue a send may be using meanwhile.
   __device__ __forceinline__ bool see_off() const {
     if (!station.has_proxy) return true;
     return !__syncthreads_or(attends() && channel().is_proxied() &&
                              !channel().reserve(queue_slots));
   }
 
-  __device__ __forceinline__ void fail() {
-    if (threadIdx.x == 0) station.lanes[index_].failed = 1;
-    if (attends() && peer() != station.rank) channel().close();
-    hold_stream(*station.extras);
+  /// Returns `done`. If that is false, the peers are told that this lane has given up.
+  __device__ __forceinline__ bool conclude(bool done) const {
+    if (!done && attends() && peer() != station.rank) channel().close();
+    return done;
   }
 
   __device__ __forceinline__ int peer() const { return static_cast<int>(threadIdx.x); }

@@ -3,6 +3,7 @@
 #include <ccl/detail/device/quick_work.hpp>
 
 #include "channel.cuh"
+#include "ending.cuh"
 
 // What the kernels for small calls share. Their time goes into instructions and round trips to the
 // cache, so they set up all their messages at once, and each thread sees one word through them.
@@ -121,14 +122,11 @@ class QuickLane {
     });
   }
 
-  __device__ __forceinline__ void close() const {
-    if (receives_) channel().release();
-  }
-
-  __device__ __forceinline__ void fail() const {
-    if (threadIdx.x == 0) station.lanes[blockIdx.x].failed = 1;
-    if (attends() && peer_ != station.rank) channel().close();
-    hold_stream(*station.extras);
+  __device__ __forceinline__ void end(bool done) const {
+    if (done && receives_) channel().release();
+    if (!done && attends() && peer_ != station.rank) channel().close();
+    end_block(station, collective_line, done,
+              [&] { poison(work.output, {0, work.written_bytes}); });
   }
 
   __device__ __forceinline__ static Weight weight_of(int rank) { return shared().weights[rank]; }

@@ -79,18 +79,25 @@ class ZeroCopy {
   }
 
   /// The user may free the buffers once this kernel ends, so peers that were invited into them must
-  /// have left. One that has not started sees the closed queue and never will.
+  /// have left or died. One that has not started sees the closed queue and never will.
   __device__ __forceinline__ Outcome withdraw() const {
     if (!has_peer_) return Outcome::failed;
     constexpr std::uint64_t in_flight_ns = 1'000'000;
-    constexpr std::uint64_t longest_ns = 500'000'000;
+    // A process's kernels outlive its sockets by a moment.
+    constexpr std::uint64_t dying_ns = 500'000'000;
+    const StationExtras& extras = *lane_.station.extras;
     Channel channel = lane_.channel();
     channel.close();
     const std::uint64_t start = nanoseconds();
+    std::uint64_t alive_at = start;
     while (!channel.is_closed() && channel.received() - opening_ < 2 &&
            !channel.has_arrived(opening_ + 1)) {
-      const bool started = channel.received() != opening_ || channel.has_arrived(opening_);
-      if (nanoseconds() - start > (started ? longest_ns : in_flight_ns)) break;
+      const std::uint64_t now = nanoseconds();
+      const bool started = channel.received() != opening_ ||
+                           channel.has_arrived(opening_, lane_.header(work_, 0, 0));
+      if ((load_relaxed(&extras.bulletin->dead) >> lane_.peer() & 1) == 0) alive_at = now;
+      if (now - start > (started ? extras.timeout_ns : in_flight_ns) || now - alive_at > dying_ns)
+        break;
     }
     return Outcome::failed;
   }

@@ -103,7 +103,8 @@ TEST_CASE("every bootstrap carries the news of a bad setting", "[bootstrap]") {
   CHECK(codes ==
         std::vector{ccl::Errc::peer_lost, ccl::Errc::invalid_argument, ccl::Errc::peer_lost});
   CHECK(errors[1].starts_with("Config::max_ctas is -4"));
-  CHECK(errors[0] == "rank 1 could not join: " + errors[1]);
+  CHECK(errors[0] ==
+        "rank 1 could not join: " + errors[1].substr(0, errors[1].find(" (called at ")));
   CHECK(errors[2] == errors[0]);
 }
 

@@ -5,6 +5,8 @@ host_tests = files(
   'bootstrap_test.cpp',
   'calls_test.cpp',
   'connection_test.cpp',
+  'element_types_test.cpp',
+  'ending_test.cpp',
   'event_loop_test.cpp',
   'failure_test.cpp',
   'from_environment_test.cpp',
@@ -13,9 +15,11 @@ host_tests = files(
   'joining_test.cpp',
   'launcher_test.cpp',
   'log_test.cpp',
+  'overlap_test.cpp',
   'plan_test.cpp',
   'property_test.cpp',
   'rendezvous_test.cpp',
+  'request_test.cpp',
   'settings_test.cpp',
   'transfers_test.cpp',
   'transport_test.cpp',
@@ -39,8 +43,10 @@ pure_tests = files(
 )
 gpu_tests = files(
   'gpu/calls_test.cu',
+  'gpu/failed_output_test.cu',
   'gpu/failure_test.cu',
   'gpu/numerics_test.cu',
+  'gpu/program_test.cu',
   'gpu/property_test.cu',
   'gpu/proxy_test.cu',
 )

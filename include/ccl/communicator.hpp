@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "detail/core/default_stream.hpp"
 #include "detail/core/issue.hpp"
 #include "detail/core/launching.hpp"
 #include "detail/core/shrink.hpp"
@@ -28,7 +29,8 @@ struct CommunicatorAccess;
 /// `ccl::async` (host memory, returns a Request) or a `cudaStream_t` (device memory, in stream
 /// order). docs/reference.md has the rules for each. `where` is for error messages.
 template <Transport T = HostStack>
-class Communicator {
+class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
+  using ZeroForms = detail::DefaultStreamCalls<Communicator>;
   using Blocking = detail::Blocking;
   using Collective = detail::Collective;
   using NoOp = detail::NoOp;
@@ -36,55 +38,65 @@ class Communicator {
   template <class How>
   using Outcome = detail::Outcome<How>;
 
+  /// Unlike a `Where`, it cannot be made from the `{}` that stands for a `Config`.
+  struct Caller {
+    Caller(Where own) : where{own} {}
+    Where where;
+  };
+
  public:
   /// An empty one.
   Communicator() = default;
 
   /// Returns when all `size` ranks have joined. A CUDA stack binds the current device.
-  Communicator(const UniqueId& id, int rank, int size, const Config& config = {})
-      : Communicator{SocketBootstrap{id, rank, size}, config} {}
+  Communicator(const UniqueId& id, int rank, int size, const Config& config = {},
+               Where where = Where::current())
+      : Communicator{SocketBootstrap{id, rank, size}, config, where} {}
 
   template <class B>
     requires Bootstrap<std::remove_reference_t<B>>
-  explicit Communicator(B&& bootstrap)  // NOLINT(bugprone-forwarding-*)
-      : Communicator{bootstrap, Config{}} {}
+  explicit Communicator(B&& bootstrap,  // NOLINT(bugprone-forwarding-*)
+                        Caller caller = Where::current())
+      : Communicator{bootstrap, Config{}, caller.where} {}
 
   template <class B>
     requires Bootstrap<std::remove_reference_t<B>>
-  Communicator(B&& bootstrap, const Config& config)
-      : Communicator{detail::join<T>(bootstrap, config)} {}
+  Communicator(B&& bootstrap, const Config& config, Where where = Where::current())
+      : Communicator{detail::join<T>(bootstrap, config), where} {}
 
   /// Joins the job that mpirun, torchrun or srun started, or that `CCL_RANK` and `CCL_SIZE`
   /// describe. With none of them, the program is one rank.
-  static Communicator from_environment(const Config& config = {}) {
-    return Communicator{detail::join_launched_job<T>(config)};
+  static Communicator from_environment(const Config& config = {}, Where where = Where::current()) {
+    return Communicator{detail::join_launched_job<T>(config), where};
   }
 
   /// One rank for each device, for one thread to drive inside `ccl::group`.
   static std::vector<Communicator> create_all(const std::vector<int>& devices,
-                                              const Config& config = {}) {
+                                              const Config& config = {},
+                                              Where where = Where::current()) {
     std::vector<Communicator> ranks(devices.size());
     std::vector<MaybeError> errors(devices.size() + 1);
     errors.back() = detail::join_as_threads<T>(devices, config, [&](int rank, auto core) {
       if (core)
-        ranks[static_cast<std::size_t>(rank)] = Communicator{std::move(core)};
+        ranks[static_cast<std::size_t>(rank)] = Communicator{std::move(core), where};
       else
         errors[static_cast<std::size_t>(rank)] = core.error();
     });
     for (const MaybeError& error : errors) {
       if (!error) continue;
-      detail::raise(*error);
+      detail::raise(detail::located(*error, where));
       return {};
     }
     return ranks;
   }
   template <detail::CountRange Devices>
     requires(!std::same_as<Devices, std::vector<int>>)
-  static std::vector<Communicator> create_all(const Devices& devices, const Config& config = {}) {
+  static std::vector<Communicator> create_all(const Devices& devices, const Config& config = {},
+                                              Where where = Where::current()) {
     std::vector<int> numbers;
     // NOLINTNEXTLINE(performance-inefficient-vector-operation): the range need not know its size.
     for (const auto device : devices) numbers.push_back(static_cast<int>(device));
-    return create_all(numbers, config);
+    return create_all(numbers, config, where);
   }
 
   Communicator(Communicator&&) noexcept = default;
@@ -102,6 +114,11 @@ class Communicator {
   [[nodiscard]] std::string describe() const {
     return core() ? detail::describe(*core()) : "an empty communicator\n";
   }
+
+  using ZeroForms::all_gather, ZeroForms::all_gather_v, ZeroForms::all_reduce,
+      ZeroForms::all_to_all, ZeroForms::all_to_all_v, ZeroForms::barrier, ZeroForms::broadcast,
+      ZeroForms::gather, ZeroForms::recv, ZeroForms::reduce, ZeroForms::reduce_scatter,
+      ZeroForms::reduce_scatter_v, ZeroForms::scatter, ZeroForms::send;
 
   template <detail::Range In, detail::Range Out, class Op, detail::Manner How = Blocking>
   Outcome<How> all_reduce(In&& in, Out&& out, Op op, How how = {}, Where where = Where::current()) {
@@ -121,7 +138,9 @@ class Communicator {
     if (detail::open_group == nullptr) {
       all_reduce(std::span{&value, 1}, op, Blocking{}, where);
     } else {
-      detail::raise(detail::invalid_argument("all_reduce cannot return a value inside a group"));
+      detail::raise_from(
+          core_, detail::invalid_argument("all_reduce cannot return a value inside a group"),
+          where);
     }
     return value;
   }
@@ -178,24 +197,28 @@ class Communicator {
             detail::Manner How = Blocking>
   Outcome<How> all_gather_v(In&& in, Out&& out, Counts&& counts, How how = {},
                             Where where = Where::current()) {
-    return issue<In, Out>(with_counts(Collective::all_gather_v, counts), in, out, NoOp{}, how,
-                          where);
+    return issue<In, Out>(
+        {.collective = Collective::all_gather_v, .counts = detail::counts_of(counts)}, in, out,
+        NoOp{}, how, where);
   }
 
   template <detail::Range In, detail::Range Out, detail::CountRange Counts, class Op,
             detail::Manner How = Blocking>
   Outcome<How> reduce_scatter_v(In&& in, Out&& out, Counts&& counts, Op op, How how = {},
                                 Where where = Where::current()) {
-    return issue<In, Out>(with_counts(Collective::reduce_scatter_v, counts), in, out, op, how,
-                          where);
+    return issue<In, Out>(
+        {.collective = Collective::reduce_scatter_v, .counts = detail::counts_of(counts)}, in, out,
+        op, how, where);
   }
 
   template <detail::Range In, detail::CountRange InCounts, detail::Range Out,
             detail::CountRange OutCounts, detail::Manner How = Blocking>
   Outcome<How> all_to_all_v(In&& in, InCounts&& in_counts, Out&& out, OutCounts&& out_counts,
                             How how = {}, Where where = Where::current()) {
-    return issue<In, Out>(with_counts(Collective::all_to_all_v, in_counts, out_counts), in, out,
-                          NoOp{}, how, where);
+    return issue<In, Out>({.collective = Collective::all_to_all_v,
+                           .counts = detail::counts_of(in_counts),
+                           .output_counts = detail::counts_of(out_counts)},
+                          in, out, NoOp{}, how, where);
   }
 
   template <detail::Range In, detail::Manner How = Blocking>
@@ -226,11 +249,12 @@ class Communicator {
   [[nodiscard]] Communicator split(int color, int key, Where where = Where::current()) {
     Communicator child;
     child.core_ = std::make_shared<detail::CoreSlot>();
-    detail::issue_errand(core_, where, [color, key, slot = child.core_](detail::Core& parent) {
-      return detail::beget<T>(*slot, parent, [&](auto transport) {
-        return detail::Split::run(parent, color, key, transport);
-      });
-    });
+    detail::issue_errand(core_, "split", where,
+                         [color, key, slot = child.core_](detail::Core& parent) {
+                           return detail::beget<T>(*slot, parent, [&](auto transport) {
+                             return detail::Split::run(parent, color, key, transport);
+                           });
+                         });
     return child;
   }
 
@@ -238,15 +262,17 @@ class Communicator {
   /// order. They must be a majority of the ranks not known to be dead, and a rank that is left out
   /// gets an error. Nobody waits for the `excluded`, who must be the same on all. Inside a group,
   /// it is empty until the group ends.
-  [[nodiscard]] Communicator shrink(const std::vector<int>& excluded = {}) {
+  [[nodiscard]] Communicator shrink(const std::vector<int>& excluded = {},
+                                    Where where = Where::current()) {
     Communicator child;
     child.core_ = std::make_shared<detail::CoreSlot>();
     const auto step = [excluded, slot = child.core_](detail::Core& parent) {
+      if (parent.failure()) parent.unseen->dismiss();
       return detail::beget<T>(*slot, parent, [&](auto transport) {
         return detail::Shrink::run(parent, excluded, transport);
       });
     };
-    detail::issue_errand(core_, {}, step, true);
+    detail::issue_errand(core_, "shrink", where, step, true);
     return child;
   }
 
@@ -256,12 +282,17 @@ class Communicator {
   [[nodiscard]] Registration register_buffer(R&& range, Where where = Where::current()) {
     const auto state = std::make_shared<detail::RegistrationState>();
     if constexpr (detail::check_buffer<R>()) {
-      const ByteView bytes = std::as_bytes(std::span{range});
-      detail::issue_errand(core_, where, [bytes, state](detail::Core& own) {
-        MaybeError error = own.register_buffer(bytes, state->hold);
-        state->done = !error;
-        return error;
-      });
+      const std::span<const detail::ElementOf<R>> elements{range};
+      detail::issue_errand(
+          core_, "register_buffer", where, [elements, state](detail::Core& own) -> MaybeError {
+            if (elements.size() >= detail::impossible_bytes / sizeof(elements[0]))
+              return detail::invalid_argument("register_buffer: no memory can hold ",
+                                              elements.size(), " elements");
+            const ByteView bytes = std::as_bytes(elements);
+            MaybeError error = own.register_buffer(bytes, state->hold);
+            state->done = !error;
+            return error;
+          });
     }
     return detail::RegistrationAccess::make(state);
   }
@@ -269,37 +300,44 @@ class Communicator {
   /// Fails the communicator on every rank, and ends the calls that wait. Any thread.
   void abort() noexcept {
     if (!core() || !core()->guard.original()) return;
+    core()->unseen->dismiss();
     core()->control().fail({Errc::aborted, detail::text("rank ", rank(), " aborted"), rank()});
     if (core()->device) core()->device->release_streams();
   }
 
-  /// Waits for the calls that were given a stream, but for those in graphs, and then does `check`.
-  void synchronize() {
-    if (core() && core()->guard.original() && core()->device) core()->device->synchronize();
-    check();
+  /// Waits for the calls that were given a stream and for replays of graphs, and then does `check`.
+  void synchronize(Where where = Where::current()) {
+    MaybeError refusal;
+    if (core() && core()->guard.original() && core()->device) {
+      detail::CallGuard guard;
+      refusal = core()->enter(guard, "synchronize", where);
+      if (!refusal) core()->device->synchronize();
+    }
+    refusal ? detail::raise_from(core_, *refusal, where) : check(where);
   }
 
   /// Throws a failure that happened in the background or on a stream. Any thread.
-  void check() const {
+  void check(Where where = Where::current()) const {
     const MaybeError error = core() ? core()->failure() : detail::no_communicator();
-    if (error) detail::raise(*error);
+    if (error) detail::raise_from(core_, *error, where);
   }
 
   /// What `check` would throw, if anything. Any thread.
   [[nodiscard]] std::optional<Errc> status() const noexcept {
     if (!core()) return Errc::invalid_argument;
     const MaybeError error = core()->failure();
+    if (error) core()->unseen->tell(*error);
     return error ? std::optional{error->code()} : std::nullopt;
   }
 
  private:
   friend detail::CommunicatorAccess;
 
-  explicit Communicator(Result<detail::CoreSlot> joined) {
+  Communicator(Result<detail::CoreSlot> joined, const Where& where) {
     if (joined) {
       core_ = std::make_shared<detail::CoreSlot>(std::move(*joined));
     } else {
-      detail::raise(joined.error());
+      detail::raise(detail::located(joined.error(), where));
     }
   }
 
@@ -315,20 +353,6 @@ class Communicator {
                                                         std::forward<Out>(out), op, how);
   }
 
-  template <class First, class... Rest>
-  detail::Arguments with_counts(Collective collective, First& first, Rest&... rest) {
-    if (!core()) return {collective};
-    std::vector<std::int64_t>& counts = core()->counts;
-    const auto append = [&counts](auto& range) {
-      for (const auto count : range) counts.push_back(static_cast<std::int64_t>(count));
-    };
-    counts.clear();
-    append(first);
-    const std::size_t input_counts = counts.size();
-    (append(rest), ...);
-    return {.collective = collective, .counts = counts, .input_counts = input_counts};
-  }
-
   detail::CoreHandle core_;
 };
 
@@ -336,8 +360,8 @@ namespace detail {
 
 struct CommunicatorAccess {
   template <Transport T>
-  static Communicator<T> adopt(Result<CoreSlot> joined) {
-    return Communicator<T>{std::move(joined)};
+  static Communicator<T> adopt(Result<CoreSlot> joined, const std::source_location& where = {}) {
+    return Communicator<T>{std::move(joined), where};
   }
 
   template <Transport T>

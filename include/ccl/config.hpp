@@ -41,6 +41,7 @@ struct Config {
   std::optional<std::string> sysfs_root{};
   std::optional<bool> take_turns{};
   std::optional<bool> hold_on_failure{};
+  std::optional<bool> graph_mixing_support{};
   std::optional<int> host_chunk_size{};
   std::optional<int> device_chunk_size{};
 };

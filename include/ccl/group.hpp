@@ -24,12 +24,11 @@ class GroupScope {
       outer_->splice(outer_->end(), calls_);
       return {};
     }
-    if (wait && GroupLaunch::is_simple(calls_)) {
-      if (const MaybeError error = GroupLaunch::run_simple(calls_)) raise(*error);
+    if (const MaybeError error = GroupLaunch::run(calls_, wait)) {
+      raise(*error);
       return {};
     }
-    GroupLaunch::run(calls_, wait);
-    return Request{std::move(calls_)};
+    return calls_.empty() ? Request{} : Request{std::move(calls_), !wait};
   }
 
  private:
@@ -54,9 +53,10 @@ void group(Body&& fn) {
 }
 
 template <std::invocable Body>
-[[nodiscard]] Request group(Body&& fn, Async /*how*/) {
+[[nodiscard]] Request group(Body&& fn, Async /*how*/,
+                            std::source_location where = std::source_location::current()) {
   if (detail::open_group != nullptr) {
-    detail::raise(detail::async_in_group());
+    detail::raise(detail::located(detail::async_in_group(), where));
     return {};
   }
   detail::GroupScope scope;

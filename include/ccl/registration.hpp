@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "detail/base/nodiscard.hpp"
+#include "detail/os/fork_guard.hpp"
 
 namespace ccl::inline v1 {
 
@@ -15,6 +16,16 @@ struct RegistrationState {
   /// Null where no transport gains by knowing of the buffer.
   std::shared_ptr<void> hold;
   bool done = false;
+  ForkGuard guard;
+
+  RegistrationState() = default;
+  RegistrationState(const RegistrationState&) = delete;
+  RegistrationState& operator=(const RegistrationState&) = delete;
+  /// In a forked child, the hold is the parent's to end.
+  ~RegistrationState() {
+    if (!guard.original()) [[maybe_unused]]
+      const auto* const abandoned = new (std::nothrow) std::shared_ptr{std::move(hold)};
+  }
 };
 }  // namespace detail
 

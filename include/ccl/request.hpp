@@ -1,11 +1,13 @@
 #pragma once
 
 #include <algorithm>
+#include <exception>
+#include <optional>
 #include <utility>
 
 #include "detail/base/nodiscard.hpp"
 #include "detail/base/raise.hpp"
-#include "detail/core/deferred.hpp"
+#include "detail/core/core.hpp"
 
 namespace ccl::inline v1 {
 
@@ -24,46 +26,104 @@ inline constexpr Async async{};
 class CCL_NODISCARD_CLASS Request {
  public:
   Request() = default;
-
-  Request(Request&& other) noexcept { calls_.swap(other.calls_); }
+  Request(Request&& other) noexcept { swap(other); }
   Request& operator=(Request&& other) noexcept {
     Request taken{std::move(other)};
-    calls_.swap(taken.calls_);
+    swap(taken);
     return *this;
   }
 
-  /// Waits, since the buffers are in use. A failure is left for the communicator's next call.
-  ~Request() { (void)finish(); }
+  /// Waits, since the buffers are in use. A failure is left for the communicator's next call. While
+  /// an exception unwinds it, it does not wait for peers: it aborts the calls' communicators.
+  ~Request() {
+    if (calls_.empty() || is_forked()) return;
+    if (std::uncaught_exceptions() > exceptions_) abort_unfinished();
+    finish();
+  }
 
   /// Returns when the calls are done, and throws if one failed.
   void wait() {
-    if (const MaybeError error = finish()) detail::raise(*error);
+    if (calls_.empty()) return;
+    if (is_forked()) return detail::raise(detail::forked_error());
+    finish();
+    MaybeError first;
+    for (const detail::Deferred& call : std::exchange(calls_, {})) {
+      if (!call.host.error) continue;
+      if (call.host.error->code() != Errc::invalid_argument) call.unseen->tell(*call.host.error);
+      if (!first) first = call.host.error;
+    }
+    if (first) detail::raise(*first);
   }
 
   /// Whether the calls are done. If so, it throws as `wait` would.
   bool test() {
     const auto done = [](const detail::Deferred& call) { return call.finished.is_open(); };
-    if (!std::all_of(calls_.begin(), calls_.end(), done)) return false;
+    if (!is_forked() && !std::all_of(calls_.begin(), calls_.end(), done)) return false;
     wait();
     return true;
+  }
+
+  /// Withdraws the receives that have not begun, whose messages then go to later receives. Returns
+  /// whether all were withdrawn, and false if it had calls but no receive. Other calls go on.
+  bool cancel() {
+    if (calls_.empty() || is_forked()) return withdrawn_;
+    int receives = 0;
+    int withdrawn = 0;
+    // The last first, or a message could go to a receive behind one that is withdrawn.
+    for (auto call = calls_.rbegin(); call != calls_.rend(); ++call) {
+      if (!call->host.call.is_transfer() || call->host.call.sends) continue;
+      const auto core = call->communicator.lock();
+      if (core && !call->finished.is_open()) (*core)->host->withdraw(call->host);
+      ++receives;
+      withdrawn += call->host.withdrawn ? 1 : 0;
+    }
+    withdrawn_ = receives != 0 && withdrawn == receives;
+    return withdrawn_;
   }
 
  private:
   friend detail::GroupScope;
 
-  explicit Request(detail::DeferredCalls calls) : calls_{std::move(calls)} {}
+  Request(detail::DeferredCalls calls, bool listed)
+      : calls_{std::move(calls)},
+        guard_{detail::ForkGuard{}},
+        exceptions_{std::uncaught_exceptions()},
+        listed_{listed},
+        withdrawn_{false} {}
 
-  MaybeError finish() noexcept {
-    MaybeError error;
+  void swap(Request& other) noexcept {
+    calls_.swap(other.calls_);
+    std::swap(guard_, other.guard_);
+    std::swap(exceptions_, other.exceptions_);
+    std::swap(listed_, other.listed_);
+    std::swap(withdrawn_, other.withdrawn_);
+  }
+
+  /// No thread of a forked child would ever finish the calls.
+  [[nodiscard]] bool is_forked() const { return guard_ && !guard_->original(); }
+
+  [[gnu::cold]] void abort_unfinished() {
     for (detail::Deferred& call : calls_) {
-      call.finished.wait();
-      if (!error) error = call.host.error;
+      call.unseen->dismiss();
+      const auto core = call.communicator.lock();
+      if (core && !call.finished.is_open())
+        (*core)->abort_on_exception(
+            detail::PlacedCall{&call.host.call, core->get(), false}.to_string());
     }
-    calls_.clear();
-    return error;
+  }
+
+  void finish() noexcept {
+    for (detail::Deferred& call : calls_) call.finished.wait();
+    if (listed_) detail::PendingBuffers::get().remove(calls_);
   }
 
   detail::DeferredCalls calls_;
+  std::optional<detail::ForkGuard> guard_;
+  /// How many were in flight when it was made.
+  int exceptions_ = 0;
+  /// Whether its buffers are among the pending ones.
+  bool listed_ = false;
+  bool withdrawn_ = true;
 };
 
 }  // namespace ccl::inline v1

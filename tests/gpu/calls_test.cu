@@ -12,10 +12,62 @@ using ccl::Errc;
 
 namespace {
 
-std::size_t count_nodes(const Graph& graph) {
-  std::size_t nodes = 0;
-  must(cudaGraphGetNodes(graph.get(), nullptr, &nodes));
+std::vector<cudaGraphNode_t> nodes_of(const Graph& graph) {
+  std::size_t count = 0;
+  must(cudaGraphGetNodes(graph.get(), nullptr, &count));
+  std::vector<cudaGraphNode_t> nodes(count);
+  must(cudaGraphGetNodes(graph.get(), nodes.data(), &count));
   return nodes;
+}
+
+std::ptrdiff_t count_kernels(const Graph& graph) {
+  return std::ranges::count_if(nodes_of(graph), [](cudaGraphNode_t node) {
+    cudaGraphNodeType type{};
+    must(cudaGraphNodeGetType(node, &type));
+    return type == cudaGraphNodeTypeKernel;
+  });
+}
+
+TEST_CASE("a graph has two event nodes for all its collectives, or none without graph mixing") {
+  CCL_NEEDS_GPU();
+  const Workbench bench{1024};
+  const bool mixing = GENERATE(true, false);
+  auto comm = GpuCommunicator::from_environment({.graph_mixing_support = mixing});
+  const Graph graph = bench.capture([&] {
+    for (int call = 0; call < 3; ++call) comm.barrier(bench.stream());
+  });
+  CHECK(nodes_of(graph).size() == (mixing ? 5 : 3));
+}
+
+TEST_CASE("a literal 0 and nullptr are the default stream") {
+  CCL_NEEDS_GPU();
+  const Workbench bench{1024};
+  auto comm = GpuCommunicator::from_environment();
+  const std::span<float> in = filled(bench, small, 3);
+  const std::span<float> out = filled(bench, small, 0, small);
+  comm.all_reduce(in, ccl::sum, 0);
+  comm.all_gather_v(in, out, std::array{small}, 0);
+  comm.broadcast(out, 0, 0);
+  comm.barrier(nullptr);
+  comm.barrier(0);
+  comm.synchronize();
+  CHECK_NOTHROW(expect_all(bench, out, 3));
+}
+
+TEST_CASE("a call with a stream takes pinned host memory") {
+  CCL_NEEDS_GPU();
+  void* memory = nullptr;
+  must(cudaMallocHost(&memory, 2 * large * sizeof(float)));
+  const Owned<void, &cudaFreeHost> pinned{memory};
+  REQUIRE_NOTHROW(run_on_gpus(2, 16, [&](GpuCommunicator& comm, const Workbench& bench) {
+    for (const std::size_t count : {+small, +large}) {
+      const std::span data{static_cast<float*>(memory) + (comm.rank() == 0 ? 0 : large), count};
+      std::ranges::fill(data, 1.0F);
+      comm.all_reduce(data, ccl::sum, bench.stream());
+      comm.synchronize();
+      expect(std::ranges::count(data, 2.0F) == std::ssize(data), "the sum");
+    }
+  }));
 }
 
 }  // namespace
@@ -26,7 +78,7 @@ TEST_CASE("a graph captured as the very first call replays, mixed with plain cal
   REQUIRE_NOTHROW(run_on_gpus(4, room, [&](GpuCommunicator& comm, const Workbench& bench) {
     const std::span<float> data = filled(bench, count, 1);
     const Graph graph = bench.capture([&] { comm.all_reduce(data, ccl::sum, bench.stream()); });
-    expect(count_nodes(graph) == 1, "one kernel for one call");
+    expect(count_kernels(graph) == 1, "one kernel for one call");
     const Replay replay = bench.instantiate(graph);
     comm.barrier();
     for (int turn = 0; turn < 3; ++turn) {
@@ -78,7 +130,7 @@ TEST_CASE("a group of many small device calls is one launch") {
         }
       });
     });
-    expect(count_nodes(graph) == 1, "one kernel for the group");
+    expect(count_kernels(graph) == 1, "one kernel for the group");
     const Replay replay = bench.instantiate(graph);
     comm.barrier();
     bench.launch(replay);

@@ -3,9 +3,9 @@
 #include <thread>
 
 #include "../support/catch.hpp"
+#include "../support/own_ranks.hpp"
 #include "../support/skip.hpp"
 #include "floats.cuh"
-#include "processes.hpp"
 
 using namespace ccl::testing;
 using namespace std::chrono_literals;
@@ -27,7 +27,8 @@ TEST_CASE("ranks that disagree on the GPU get a mismatch that shows both calls")
       expect_error(error, Errc::mismatch,
                    ccl::detail::text("all_reduce(", shown, " x float32, sum)"));
     }
-    expect_all(bench, all, 1);
+    expect_poison(bench, all.first(count));
+    expect_all(bench, all.subspan(count), 1);
   };
   const int hosts = GENERATE(1, 2);
   CAPTURE(usual, odd, *config.algo, hosts);
@@ -56,7 +57,7 @@ TEST_CASE("a kernel that waits ends on abort, on a timeout, and when the peer le
     });
     expect_error(error, ending, "rank 1");
     expect(error.culprit() == 1, "rank 1 to be the culprit");
-    expect_all(bench, data, 3);
+    expect_poison(bench, data);
   };
   const int hosts = GENERATE(1, 2);
   CAPTURE(count, ending, hosts);
@@ -203,13 +204,15 @@ TEST_CASE("a device send and recv that differ are a mismatch, and a recv ends if
     comm.barrier();
     if (comm.rank() == 0) {
       if (!leaves) comm.send(data, 1, bench.stream());
+      while (!leaves && !comm.status()) std::this_thread::sleep_for(1ms);
       return;
     }
     const ccl::Error error =
         error_of(comm, bench, [&] { comm.recv(data.first(small), 0, bench.stream()); });
     expect_error(error, leaves ? Errc::peer_lost : Errc::mismatch, "(5 x float32) from rank 0 at ");
     expect(error.culprit() == 0, "rank 0 to be the culprit");
-    expect_all(bench, data, 1);
+    expect_poison(bench, data.first(small));
+    expect_all(bench, data.last(1), 1);
   }));
 }
 

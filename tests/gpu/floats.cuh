@@ -25,6 +25,11 @@ inline void expect_all(const Workbench& bench, std::span<float> buffer, int valu
          ccl::detail::text(buffer.size(), " times ", value));
 }
 
+inline void expect_poison(const Workbench& bench, std::span<float> buffer) {
+  const std::span<std::byte> bytes = std::as_writable_bytes(buffer);
+  expect(bench.download(bytes) == Bytes(bytes.size(), std::byte{0xff}), "0xFF in every byte");
+}
+
 inline void expect_error(const ccl::Error& error, Errc code, std::string_view words) {
   expect(error.code() == code && std::string_view{error.what()}.find(words) != std::string::npos,
          ccl::detail::text(to_string(code), " with '", words, "', not ", to_string(error.code()),

@@ -4,8 +4,8 @@
 
 #include "../support/catch.hpp"
 #include "../support/chaos_rank.hpp"
+#include "../support/own_ranks.hpp"
 #include "../support/skip.hpp"
-#include "processes.hpp"
 #include "sequence.cuh"
 
 using namespace ccl::testing;

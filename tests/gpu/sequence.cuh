@@ -6,8 +6,8 @@
 namespace ccl::testing {
 
 /// Each rank makes a batch's calls one by one or as a group, and launches them or replays a graph.
-inline void run_gpu_sequence(GpuCommunicator& comm, const Workbench& bench, SequenceShape shape) {
-  shape.one_transfer = true;
+inline void run_gpu_sequence(GpuCommunicator& comm, const Workbench& bench,
+                             const SequenceShape& shape) {
   std::vector<Replay> replays;
   run_sequence(comm, shape, [&](Bytes& image, const auto& issue, std::mt19937_64& dice) {
     const std::span<std::byte> memory = bench.upload(image);

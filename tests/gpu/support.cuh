@@ -28,6 +28,12 @@ inline bool has_gpu() {
   return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
 }
 
+inline std::string first_visible_gpu() {
+  const char* const listed = std::getenv("CUDA_VISIBLE_DEVICES");
+  const std::string all = listed != nullptr ? listed : "0";
+  return all.substr(0, all.find(','));
+}
+
 /// For a rank that is a process.
 inline void select_gpu() {
   int count = 0;

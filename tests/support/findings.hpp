@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
+#include <cstring>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -45,6 +47,18 @@ void check_on_ranks(
   Findings findings;
   run_local<T>(size, [&](Communicator<T>& comm) { body(comm, findings); }, config);
   findings.report();
+}
+
+/// Whether `call` throws an error with that code, whose message has all the `words`.
+inline bool throws(const std::function<void()>& call, Errc code,
+                   std::initializer_list<const char*> words) {
+  try {
+    call();
+  } catch (const Error& error) {
+    const auto has = [&](const char* part) { return std::strstr(error.what(), part) != nullptr; };
+    return error.code() == code && std::ranges::all_of(words, has);
+  }
+  return false;
 }
 
 /// The code of the error that `call` throws, if any.

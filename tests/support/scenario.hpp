@@ -52,6 +52,8 @@ struct Operation {
   bool in_place = false;
   bool aligned = true;
   std::uint64_t seed = 0;
+  /// Each sender of a transfer has a size of its own, and some send nothing.
+  bool uneven_transfer = false;
 
   [[nodiscard]] std::uint64_t hash(std::uint64_t a, std::uint64_t b) const {
     std::uint64_t mixed = (seed + a * 0x9e3779b97f4a7c15U + b) * 0xbf58476d1ce4e5b9U;
@@ -129,6 +131,16 @@ class RankPart {
 
   [[nodiscard]] const Operation& operation() const { return operation_; }
 
+  /// Changes the memory after the call to what a failure on the GPU leaves.
+  void expect_failure(Bytes& after) const {
+    std::memset(after.data() + output_at_, 0xff, output_ * size_);
+  }
+
+  [[nodiscard]] bool has_failed(const Bytes& memory) const {
+    return std::ranges::all_of(std::span{memory}.subspan(output_at_, output_ * size_),
+                               [](std::byte each) { return each == std::byte{0xff}; });
+  }
+
   /// `how` is the call's last argument, if any.
   template <class Comm, class... How>
   void issue(Comm& comm, std::byte* memory, How... how) const {
@@ -184,8 +196,9 @@ class RankPart {
         return comm.barrier(how...);
       case Collective::transfer:
         return group([&] {
-          comm.send(in, (rank_ + root) % ranks_, how...);
-          comm.recv(out, (rank_ + ranks_ - root) % ranks_, how...);
+          const bool all = !operation_.uneven_transfer;
+          if (all || !in.empty()) comm.send(in, (rank_ + root) % ranks_, how...);
+          if (all || !out.empty()) comm.recv(out, (rank_ + ranks_ - root) % ranks_, how...);
         });
     }
   }
@@ -247,10 +260,13 @@ class RankPart {
         break;
       case Collective::barrier:
         break;
-      case Collective::transfer:
-        input_ = count;
-        expected_ = {{(rank_ + ranks_ - operation_.root) % ranks_, 0, count}};
+      case Collective::transfer: {
+        const int from = (rank_ + ranks_ - operation_.root) % ranks_;
+        const bool even = !operation_.uneven_transfer;
+        input_ = even ? count : operation_.uneven(rank_, (rank_ + operation_.root) % ranks_);
+        expected_ = {{from, 0, even ? count : operation_.uneven(from, rank_)}};
         break;
+      }
     }
     for (const Stretch& stretch : expected_) output_ += stretch.count;
   }

@@ -13,8 +13,6 @@ struct SequenceShape {
   std::uint64_t seed = 1;
   int batches = 10;
   std::size_t most_bytes = 1 << 20;
-  /// In a batch, at most.
-  bool one_transfer = false;
 
   /// If set, it may change a batch's operations on this rank.
   std::function<void(int batch, std::vector<Operation>&)> tamper{};
@@ -38,7 +36,7 @@ void run_sequence(Comm& comm, const SequenceShape& shape, const Execute& execute
     std::vector<RankPart> parts;
     std::vector<std::size_t> ends;
     std::vector<Operation> operations;
-    bool has_transfer = false;
+
     // Every other batch keeps to one type and small sizes, which a group can launch as one.
     const Arithmetic common = draw_operation(shared, comm.size(), 64).arithmetic;
     for (std::size_t left = 1 + shared() % shape.most_operations; left > 0; --left) {
@@ -48,11 +46,7 @@ void run_sequence(Comm& comm, const SequenceShape& shape, const Execute& execute
         operation.count /= 64;
         if (shared() % 2 == 0) operation.collective = Collective::all_reduce;
       }
-      // On a shared GPU, a group's collectives leave room for only so many transfers beside them.
-      if (operation.collective == Collective::transfer &&
-          std::exchange(has_transfer, shape.one_transfer)) {
-        operation.collective = Collective::all_to_all;
-      }
+
       operations.push_back(operation);
     }
     if (shape.tamper) shape.tamper(batch, operations);

@@ -35,7 +35,9 @@ struct Signature {
   /// Counts a communicator's calls from 1, host and device apart. Transfers have 0.
   std::uint32_t sequence = 0;
   /// In a call whose ranks all pass the same list of counts, a negative digest of that list.
-  std::int32_t root = -1;
+  std::int16_t root = -1;
+  /// Of the user's own element type and functor, and more of the counts'. 0 if there are none.
+  std::uint16_t digest = 0;
   std::uint32_t element_size = 0;
   ElementKind element = ElementKind::other;
   OpCode op = OpCode::none;
@@ -101,13 +103,19 @@ inline std::string describe(const Signature& call) {
   std::string out = text(name_of(call.collective), "(", call.count, " x ", element_name(call));
   if (call.op != OpCode::none) out += text(", ", name_of(call.op, ops));
   if (call.root >= 0) out += text(", root ", call.root);
-  if (call.root < -1) out += text(", counts with digest ", -2 - call.root);
+  if (call.root < -1) {
+    const bool has_own_types = call.element == ElementKind::other || call.op == OpCode::functor;
+    out += text(has_own_types ? ", counts and types" : ", counts", " with digest ",
+                (-2 - call.root) << 16 | call.digest);
+  } else if (call.digest != 0) {
+    out += text(", types with digest ", call.digest);
+  }
   return out + ")";
 }
 
 /// Whether two ranks make the same call, whatever its number. In all_to_all_v their counts differ.
 CCL_HOST_DEVICE constexpr bool is_same_call(const Signature& a, const Signature& b) {
-  return a.collective == b.collective && a.root == b.root && a.op == b.op &&
+  return a.collective == b.collective && a.root == b.root && a.digest == b.digest && a.op == b.op &&
          a.element == b.element && a.element_size == b.element_size &&
          (a.count == b.count || a.collective == Collective::all_to_all_v);
 }

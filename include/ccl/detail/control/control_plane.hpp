@@ -21,7 +21,7 @@
 namespace ccl::inline v1::detail {
 
 /// Who, at a rank, a control message is for.
-enum class Desk : std::uint8_t { agreement, inquiry, recovery };
+enum class Desk : std::uint8_t { agreement, inquiry, recovery, transfers };
 
 /// `invalid_argument` promises that a communicator still works, so what breaks one is never that.
 [[gnu::cold]] inline Error as_failure(const Error& cause) {
@@ -114,6 +114,7 @@ class ControlPlane {
     const Mailbox* mailbox = mailbox_of(rank);
     return mailbox != nullptr ? mailbox->closed() : health_.is_gone(rank);
   }
+  [[nodiscard]] bool has_closed(int rank) const { return is_gone(rank); }
   void note_gone(int rank) { health_.record_gone(rank); }
 
   /// Room for every rank's card.
@@ -243,7 +244,7 @@ class ControlPlane {
   Health health_;
   std::vector<std::shared_ptr<Mailbox>> mailboxes_;
 
-  std::array<Clerk, 3> clerks_;
+  std::array<Clerk, 4> clerks_;
   std::shared_ptr<Latch> ended_ = std::make_shared<Latch>();
 
   std::mutex inspector_mutex_;

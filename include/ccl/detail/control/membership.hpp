@@ -6,6 +6,7 @@
 
 #include "../../config.hpp"
 #include "../base/log.hpp"
+#include "../diagnosis/transfer_ledger.hpp"
 #include "../os/interfaces.hpp"
 #include "../recovery/recovery.hpp"
 #include "agreement.hpp"
@@ -57,6 +58,7 @@ struct Membership {
   ControlPlane control;
   Diagnosis diagnosis;
   Agreement agreement{control, diagnosis};
+  TransferLedger transfers{control, log};
   Recovery recovery{control, timeout_of(config)};
   std::unique_ptr<SocketService> sockets;
 };

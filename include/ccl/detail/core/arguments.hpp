@@ -20,6 +20,17 @@ struct Buffer {
   [[nodiscard]] std::uintptr_t address() const { return reinterpret_cast<std::uintptr_t>(data); }
 };
 
+/// A range of the user's, of any integer type. It is read only once the call has the communicator
+/// to itself.
+struct CountList {
+  void* range = nullptr;
+  void (*append)(void* range, std::vector<std::int64_t>& counts) = nullptr;
+};
+
+/// More than any machine has, so a buffer of this size comes from a count that is negative or has
+/// wrapped.
+inline constexpr std::uint64_t impossible_bytes = std::uint64_t{1} << 48;
+
 /// A call as the user made it.
 struct Arguments {
   Collective collective = Collective::barrier;
@@ -28,13 +39,15 @@ struct Arguments {
   /// Or the peer of a transfer.
   int root = -1;
   bool sends = false;
-  /// One a rank, or for all_to_all_v the input's and then the output's.
-  std::span<const std::int64_t> counts{};
-  /// How many of them describe the input of an all_to_all_v.
-  std::size_t input_counts = 0;
+  /// One a rank. all_to_all_v has the input's, and then the output's.
+  CountList counts{};
+  CountList output_counts{};
   ElementKind element = ElementKind::other;
   std::uint32_t element_size = 1;
   OpCode op = OpCode::none;
+  std::uint16_t type_digest = 0;
+  /// The elements are pointers or views.
+  bool holds_addresses = false;
   std::source_location where{};
 };
 
@@ -42,22 +55,26 @@ struct Arguments {
 /// use are emptied.
 class CallChecker {
  public:
-  /// The call points into `parts`.
-  CallChecker(Arguments& given, int rank, int size, std::vector<Extent>& parts)
+  /// The call points into `parts`. `counts` is room to work in.
+  CallChecker(Arguments& given, int rank, int size, std::vector<std::int64_t>& counts,
+              std::vector<Extent>& parts)
       : given_{given},
         in_{given.input},
         out_{given.output},
         rank_{rank},
         size_{size},
+        counts_{counts},
         parts_{parts} {}
 
   MaybeError check(Call& call) {
     call.signature = {.count = in_.count,
+                      .digest = given_.type_digest,
                       .element_size = given_.element_size,
                       .element = given_.element,
                       .op = given_.op,
                       .collective = given_.collective};
     call.where = given_.where;
+    check_size(larger(in_.count, out_.count));
     check_shape(call);
     if (!error_) check_overlap();
     if (unused_ != nullptr) *unused_ = {};
@@ -66,10 +83,28 @@ class CallChecker {
     }
     call.input = in_.address() - input_offset_;
     call.output = out_.address() - output_offset_;
+    call.read = {in_.address(), in_.count * given_.element_size};
+    // In place, the root of a broadcast has its result already.
+    const bool keeps = given_.collective == Collective::broadcast && call.input == call.output &&
+                       rank_ == given_.root;
+    call.written = {out_.address(), keeps ? 0 : out_.count * given_.element_size};
     return std::move(error_);
   }
 
  private:
+  void check_size(std::uint64_t count) {
+    std::uint64_t bytes = 0;
+    if (__builtin_mul_overflow(count, given_.element_size, &bytes) || bytes >= impossible_bytes)
+      refuse("a buffer has ", count, " elements of ", given_.element_size,
+             " bytes, which no memory can hold");
+  }
+
+  /// The counts stay valid until the next list is read.
+  std::span<const std::int64_t> read_counts(const CountList& list) {
+    const std::size_t before = counts_.size();
+    list.append(list.range, counts_);
+    return std::span{counts_}.subspan(before);
+  }
   void check_shape(Call& call) {
     switch (given_.collective) {
       case Collective::barrier:
@@ -135,20 +170,24 @@ class CallChecker {
   std::uint64_t check_shared_counts(Call& call, const Buffer& own, std::string_view own_name,
                                     const Buffer& whole, std::string_view whole_name) {
     parts_.clear();
-    add_parts(given_.counts, whole, whole_name);
+    counts_.clear();
+    const std::span<const std::int64_t> counts = read_counts(given_.counts);
+    add_parts(counts, whole, whole_name);
     if (error_) return 0;
-    expect(own, own_name, static_cast<std::uint64_t>(given_.counts[own_index()]),
-           "this rank's count");
-    const auto digest = static_cast<std::int32_t>(siphash({}, std::as_bytes(given_.counts)) >> 34);
+    expect(own, own_name, static_cast<std::uint64_t>(counts[own_index()]), "this rank's count");
+    const std::uint64_t digest = siphash({}, std::as_bytes(counts));
     call.signature.count = whole.count;
-    call.signature.root = -2 - digest;
+    call.signature.root = static_cast<std::int16_t>(-2 - static_cast<int>(digest >> 50));
+    call.signature.digest ^= static_cast<std::uint16_t>(digest);
     call.parts = parts_;
     return parts_[own_index()].offset;
   }
 
   void check_pairwise_counts(Call& call) {
-    const auto sent = given_.counts.first(given_.input_counts);
-    const auto received = given_.counts.subspan(given_.input_counts);
+    counts_.clear();
+    const std::size_t input_counts = read_counts(given_.counts).size();
+    const auto received = read_counts(given_.output_counts);
+    const auto sent = std::span{counts_}.first(input_counts);
     parts_.clear();
     add_parts(sent, in_, "input");
     add_parts(received, out_, "output");
@@ -184,7 +223,7 @@ class CallChecker {
   void expect_at_root(Call& call, Buffer& buffer, std::string_view name, std::uint64_t count,
                       std::string_view rule) {
     expect_rank("root");
-    call.signature.root = given_.root;
+    call.signature.root = static_cast<std::int16_t>(given_.root);
     if (rank_ == given_.root || buffer.count != 0) expect(buffer, name, count, rule);
     if (rank_ != given_.root) unused_ = &buffer;
   }
@@ -211,6 +250,7 @@ class CallChecker {
   Buffer& out_;
   int rank_;
   int size_;
+  std::vector<std::int64_t>& counts_;
   std::vector<Extent>& parts_;
   /// Where a buffer that holds only this rank's part would lie in the whole.
   std::uint64_t input_offset_ = 0;

@@ -14,8 +14,10 @@
 #include "../host/executor.hpp"
 #include "../link/thread_link.hpp"
 #include "../os/exit_hook.hpp"
+#include "../os/module.hpp"
 #include "arguments.hpp"
-#include "deferred.hpp"
+#include "call_guard.hpp"
+#include "overlap.hpp"
 #include "planning.hpp"
 
 namespace ccl::inline v1::detail {
@@ -56,6 +58,14 @@ struct ControlSockets {
   return invalid_argument("the communicator belongs to the process that this one was forked from");
 }
 
+/// An `invalid_argument` says where the call was made. Other errors name their calls themselves.
+[[gnu::cold]] inline Error located(const Error& error, const std::source_location& where) {
+  if (error.code() != Errc::invalid_argument || where.line() == 0) return error;
+  return {error.code(),
+          text(error.what(), " (called at ", place_of(where.file_name(), where.line()), ")"),
+          error.culprit()};
+}
+
 /// Everything that a communicator owns, with no template parameter. `Joining` fills it in.
 struct Core final : Network {
   explicit Core(std::shared_ptr<Membership> own) : standing{std::move(own)} {}
@@ -63,6 +73,8 @@ struct Core final : Network {
   /// The goodbye goes out before the links close, so that peers know why they do.
   ~Core() override {
     exit_hook.reset();
+    const bool was_in_service = std::exchange(last_checks, nullptr) != nullptr;
+    if (was_in_service && std::uncaught_exceptions() > exceptions) unwind();
     CallCounts calls{.has_device = device ? 1U : 0U};
     if (host) {
       host->stop();
@@ -72,7 +84,56 @@ struct Core final : Network {
       calls.device = device->drain();
       device->stop_sending();
     }
+    if (was_in_service) close_accounts()->wait();
     if (!has_heir) control().leave(calls);
+  }
+
+  /// Flags of which all ranks have every one only if they run the same file.
+  static std::uint64_t module_flags() {
+    const auto digest = static_cast<std::uint32_t>(Module::own().digest);
+    return std::uint64_t{digest} << 32 | ~digest;
+  }
+
+  /// When all ranks have joined.
+  void begin_service(bool runs_one_module) {
+    compares_types = runs_one_module;
+    for (const Card& card : membership.cards)
+      spans_processes = spans_processes || card.peer.process != membership.self.process;
+    const auto at_exit = [this] {
+      std::shared_ptr<Latch> settled = close_accounts();
+      unseen->report();
+      return settled;
+    };
+    last_checks = std::make_unique<ExitHook>(at_exit, ExitHook::Stage::prepare);
+  }
+
+  /// Looks for calls that failed and sends that were lost. It does not block, or call CUDA.
+  std::shared_ptr<Latch> close_accounts() {
+    if (host->engine().has_failed_call() || (device && device->has_failed_call())) {
+      unseen->note(control().health().failure().value_or(
+          Error{Errc::system, "a kernel gave up as the process was exiting"}));
+    }
+    if (device) device->count_replays();
+    return membership.transfers.settle();
+  }
+
+  /// An exception is ending this rank, which must not wait for peers on its way out.
+  [[gnu::cold]] void unwind() {
+    unseen->dismiss();
+    if (device && !device->is_idle()) abort_on_exception("a call with a stream");
+  }
+
+  [[gnu::cold]] void abort_on_exception(const std::string& pending) {
+    control().fail({Errc::aborted,
+                    text(describe_rank(membership.self, rank()), " threw an exception while ",
+                         pending, " was pending"),
+                    rank()});
+  }
+
+  /// Keeps other threads out for as long as `held` lives.
+  MaybeError enter(CallGuard& held, const char* name, const std::source_location& where) {
+    if (held.enter(current_call, name, where)) return {};
+    return guard.original() ? held.retry(current_call, name, where) : forked_error();
   }
 
   [[nodiscard]] ControlPlane& control() { return membership.control; }
@@ -90,7 +151,21 @@ struct Core final : Network {
   /// All that must hold before a call is queued. The call points into `parts`.
   MaybeError admit(Arguments& given, bool on_device, Call& call) {
     if (MaybeError error = failure()) return error;
-    if (MaybeError error = CallChecker{given, rank(), size(), parts}.check(call)) return error;
+    if (MaybeError error = check(given, on_device, call)) return error;
+    return PendingBuffers::any() ? PendingBuffers::get().check({&call, this, on_device})
+                                 : std::nullopt;
+  }
+
+  MaybeError check(Arguments& given, bool on_device, Call& call) {
+    if (!compares_types) given.type_digest = 0;
+    if (MaybeError error = CallChecker{given, rank(), size(), counts, parts}.check(call))
+      return error;
+    if (given.holds_addresses &&
+        (call.is_transfer() ? control().mailbox_of(call.peer) == nullptr : spans_processes)) {
+      return invalid_argument(name_of(given.collective),
+                              ": the elements are pointers or views, which mean nothing in another "
+                              "process; pass what they refer to");
+    }
     if (!on_device && given.op != OpCode::none && given.element_size > largest_host_element) {
       return invalid_argument(name_of(given.collective), ": an element has ", given.element_size,
                               " bytes, but CCL_HOST_CHUNK_SIZE is ", largest_host_element);
@@ -183,12 +258,24 @@ struct Core final : Network {
   std::unique_ptr<HostExecutor> host;
   std::unique_ptr<DeviceExecutor> device;
   std::optional<ExitHook> exit_hook;
+  /// Null until all ranks have joined.
+  std::unique_ptr<ExitHook> last_checks;
+  std::shared_ptr<UnseenFailure> unseen = std::make_shared<UnseenFailure>(rank());
+  /// How many were in flight when it was made.
+  int exceptions = std::uncaught_exceptions();
+  CurrentCall current_call;
+  /// Whether all ranks run the same file, and so give their types the same names.
+  bool compares_types = false;
+  bool spans_processes = false;
+  /// NCCL lets the buffers of a group's calls overlap, so the drop-in does.
+  bool checks_overlap = true;
   /// Where the user made the call that the library's own exchanges serve.
   std::source_location errand_place;
 
   /// Reused from call to call, so that calls stop allocating.
   std::vector<std::int64_t> counts;
   std::vector<Extent> parts;
+  std::vector<BufferUse> buffer_uses;
   /// Host calls that have succeeded, and have no owner.
   DeferredCalls spare_calls;
 };

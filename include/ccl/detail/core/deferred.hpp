@@ -8,6 +8,7 @@
 #include "../base/function.hpp"
 #include "../device/interface.hpp"
 #include "../host/engine.hpp"
+#include "unseen_failure.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -29,6 +30,9 @@ struct Deferred {
   Kind kind;
   /// Held only until the call is started.
   std::shared_ptr<CoreSlot> owner;
+  /// From then on, for its `Request`.
+  std::weak_ptr<CoreSlot> communicator;
+  std::shared_ptr<UnseenFailure> unseen;
   std::shared_ptr<const void> fold;
   std::vector<Extent> parts;
 
@@ -39,6 +43,9 @@ struct Deferred {
   Function<MaybeError()> errand;
 
   [[nodiscard]] Core& core() const { return **owner; }
+
+  /// An errand's has only its place.
+  [[nodiscard]] const Call& call() const { return device ? device->call : host.call; }
 
   void keep(Call& kept, const Call& call) {
     kept = call;

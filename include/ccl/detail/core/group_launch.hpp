@@ -12,27 +12,61 @@ namespace ccl::inline v1::detail {
 /// call enqueued.
 class GroupLaunch {
  public:
-  /// Whether they are host calls of one communicator, whose engine the caller may use: an exchange,
-  /// which is the most common group and often short.
+  /// If `wait`, the caller's thread does the work. Calls that are left in the list may not be done.
+  /// After an error, none of them has been started.
+  static MaybeError run(DeferredCalls& calls, bool wait) {
+    if (calls.empty()) return {};
+    const ProfilerRange range{"ccl group"};
+    // The group may be a communicator's last owner, which must outlive its guard.
+    std::shared_ptr<CoreSlot> owner;
+    std::vector<std::shared_ptr<CoreSlot>> other_owners;
+    CallGuard guard;
+    std::vector<CallGuard> other_guards;
+    Core& first = calls.front().core();
+    if (MaybeError error = enter(guard, calls.front())) return error;
+    for (const Deferred& call : calls) {
+      if (&call.core() == &first || index_of(other_owners, call.owner) >= 0) continue;
+      other_owners.push_back(call.owner);
+      if (MaybeError error = enter(other_guards.emplace_back(), call)) return error;
+    }
+    if (first.checks_overlap && calls.size() > 1) {
+      if (MaybeError error = check_overlap(calls, first.buffer_uses)) return error;
+    }
+    if (wait && other_owners.empty() && is_simple(calls)) return run_simple(calls, owner);
+    owner = calls.front().owner;
+    GroupLaunch{calls}.start(wait);
+    return {};
+  }
+
+ private:
+  explicit GroupLaunch(DeferredCalls& calls) : calls_{calls} {}
+
+  static MaybeError enter(CallGuard& guard, const Deferred& call) {
+    const MaybeError error = call.core().enter(guard, "a group", call.call().where);
+    return error ? located(*error, call.call().where) : error;
+  }
+
+  /// Whether they are host calls, and the caller may use their one engine: an exchange, which is
+  /// the most common group and often short.
   static bool is_simple(const DeferredCalls& calls) {
     for (const Deferred& call : calls) {
-      if (call.kind != Deferred::Kind::host || call.owner != calls.front().owner) return false;
+      if (call.kind != Deferred::Kind::host) return false;
     }
-    return !calls.empty() && !calls.front().core().host->in_background();
+    return !calls.front().core().host->in_background();
   }
 
   /// Returns when they are done, with the first error. Their latches stay shut, so that the
   /// communicator can keep them for its next group.
-  static MaybeError run_simple(DeferredCalls& calls) {
-    const ProfilerRange range{"ccl group"};
+  static MaybeError run_simple(DeferredCalls& calls, std::shared_ptr<CoreSlot>& owner) {
     Core& core = calls.front().core();
     for (Deferred& call : calls) core.host->engine().enqueue(call.host);
     core.host->drive();
     for (const Deferred& call : calls) {
-      if (call.host.error) return call.host.error;
+      if (!call.host.error) continue;
+      core.unseen->tell(*call.host.error);
+      return call.host.error;
     }
-    // The group may be the communicator's last owner.
-    const std::shared_ptr<CoreSlot> owner = std::move(calls.front().owner);
+    owner = std::move(calls.front().owner);
     for (Deferred& call : calls) {
       call.owner.reset();
       call.fold.reset();
@@ -41,17 +75,16 @@ class GroupLaunch {
     return {};
   }
 
-  /// If `wait`, the caller's thread does the work, and the calls may be done on return.
-  static void run(DeferredCalls& calls, bool wait) {
-    const ProfilerRange range{"ccl group"};
-    GroupLaunch launch{calls};
-    launch.enqueue_device_calls();
-    launch.start_host_calls(wait);
-    for (Deferred& call : calls) call.owner.reset();
+  void start(bool wait) {
+    for (Deferred& call : calls_) {
+      call.communicator = call.owner;
+      call.unseen = call.core().unseen;
+    }
+    if (!wait) PendingBuffers::get().add(calls_);
+    enqueue_device_calls();
+    start_host_calls(wait);
+    for (Deferred& call : calls_) call.owner.reset();
   }
-
- private:
-  explicit GroupLaunch(DeferredCalls& calls) : calls_{calls} {}
 
   [[nodiscard]] std::vector<Core*> cores_with(Deferred::Kind kind) const {
     std::vector<Core*> cores;
@@ -85,6 +118,7 @@ class GroupLaunch {
 
   void note(const Core& core, const MaybeError& error) {
     if (!error) return;
+    core.unseen->note(*error);
     for (Deferred& call : calls_) {
       const bool affected = call.kind == Deferred::Kind::device && &call.core() == &core;
       if (affected && !call.host.error) call.host.error = error;

@@ -7,6 +7,7 @@
 
 #include "../../group.hpp"
 #include "../base/function.hpp"
+#include "type_digest.hpp"
 #include "typing.hpp"
 
 // Sends a typed call on its way: at once, into the open group, or into the background.
@@ -42,9 +43,18 @@ FoldState state_of(const BoundFold<Fold>& bound) {
   return {&bound.fold, copy, bound.weight, needs_single_fold<Fold>};
 }
 
-inline MaybeError admit(const CoreHandle& core, Arguments& given, const FoldState& state,
-                        bool on_device, Call& call) {
+/// Gives the program an error of its communicator, which may be empty.
+[[gnu::cold]] inline void raise_from(const CoreHandle& core, const Error& error,
+                                     const std::source_location& where) {
+  if (error.code() != Errc::invalid_argument) (*core)->unseen->tell(error);
+  raise(located(error, where));
+}
+
+inline MaybeError admit(const CoreHandle& core, CallGuard& guard, Arguments& given,
+                        const FoldState& state, bool on_device, Call& call) {
   if (!core || !*core) return no_communicator();
+  if (MaybeError error = (*core)->enter(guard, name_of(given.collective).data(), given.where))
+    return error;
   call.weight = state.weight;
   call.single_fold = state.single_fold;
   return (*core)->admit(given, on_device, call);
@@ -70,51 +80,66 @@ inline Deferred& defer(Deferred::Kind kind, const CoreHandle& core, const FoldSt
   call.host.reducer = {job.reducer.run, call.fold.get(), job.reducer.granule};
 }
 
-inline void issue_on_host(const CoreHandle& core, Arguments& given, const FoldState& state,
-                          const Reducer& reducer) {
+inline MaybeError issue_on_host(const CoreHandle& core, Arguments& given, const FoldState& state,
+                                const Reducer& reducer) {
   const ProfilerRange range{range_name_of(given.collective)};
+  CallGuard guard;
   HostJob job{reducer};
-  if (const MaybeError error = admit(core, given, state, false, job.call)) return raise(*error);
-  if (open_group != nullptr) return defer_host(core, job, state);
-  (*core)->host->run(job);
-  if (job.error) raise(*job.error);
+  if (MaybeError error = admit(core, guard, given, state, false, job.call)) return error;
+  if (open_group != nullptr) {
+    defer_host(core, job, state);
+  } else {
+    (*core)->host->run(job);
+  }
+  return std::move(job.error);
 }
 
-inline void issue_on_device(const CoreHandle& core, Arguments& given, const FoldState& state,
-                            DeviceJob job) {
+inline MaybeError issue_on_device(const CoreHandle& core, Arguments& given, const FoldState& state,
+                                  DeviceJob job) {
   const ProfilerRange range{range_name_of(given.collective)};
-  if (const MaybeError error = admit(core, given, state, true, job.call)) return raise(*error);
-  if (open_group == nullptr) {
-    if (const MaybeError error = (*core)->device->launch(job)) raise(*error);
-    return;
+  CallGuard guard;
+  if (MaybeError error = admit(core, guard, given, state, true, job.call)) {
+    const bool has_failed = error->code() != Errc::invalid_argument;
+    if (has_failed && !(*core)->check(given, true, job.call)) (*core)->device->poison(job);
+    return error;
   }
+  if (open_group == nullptr) return (*core)->device->launch(job);
   Deferred& call = defer(Deferred::Kind::device, core, state);
   DeviceJob& kept = call.device.emplace(job);
   call.keep(kept.call, job.call);
   kept.fold = {static_cast<const std::byte*>(call.fold.get()), job.fold.size()};
+  return {};
 }
 
 /// Runs a blocking collective step now, or at the end of the open group.
-inline void issue_errand(const CoreHandle& core, const std::source_location& where,
-                         Function<MaybeError(Core&)> step, bool after_failure = false) {
-  if (!core || !*core) return raise(no_communicator());
-  if (const MaybeError error = after_failure ? MaybeError{} : (*core)->failure())
-    return raise(*error);
-  auto errand = [step = std::move(step), where, &owner = **core] {
-    owner.errand_place = where;
-    return step(owner);
+inline void issue_errand(const CoreHandle& core, const char* name,
+                         const std::source_location& where, Function<MaybeError(Core&)> step,
+                         bool after_failure = false) {
+  const auto issue = [&]() -> MaybeError {
+    if (!core || !*core) return no_communicator();
+    CallGuard guard;
+    if (MaybeError error = (*core)->enter(guard, name, where)) return error;
+    if (MaybeError error = after_failure ? MaybeError{} : (*core)->failure()) return error;
+    auto errand = [step = std::move(step), where, &owner = **core] {
+      owner.errand_place = where;
+      return step(owner);
+    };
+    if (open_group == nullptr) return errand();
+    Deferred& call = defer(Deferred::Kind::errand, core);
+    call.host.call.where = where;
+    call.errand = [errand = std::move(errand), where] {
+      const MaybeError error = errand();
+      return error ? located(*error, where) : error;
+    };
+    return {};
   };
-  if (open_group != nullptr) {
-    defer(Deferred::Kind::errand, core).errand = std::move(errand);
-  } else if (const MaybeError error = errand()) {
-    raise(*error);
-  }
+  if (const MaybeError error = issue()) raise_from(core, *error, where);
 }
 
 /// `Fold` is NoOp where nothing is folded.
 template <class Fold, class How>
-void issue_fold(const CoreHandle& core, Arguments& given, const BoundFold<Fold>& bound,
-                const How& how) {
+MaybeError issue_fold(const CoreHandle& core, Arguments& given, const BoundFold<Fold>& bound,
+                      const How& how) {
   constexpr bool folds = !std::same_as<Fold, NoOp>;
   const FoldState state = folds ? state_of(bound) : FoldState{};
   if constexpr (OnStream<How>) {
@@ -124,16 +149,12 @@ void issue_fold(const CoreHandle& core, Arguments& given, const BoundFold<Fold>&
                     "ccl: with a stream, the op must be a functor that is callable on the device");
     }
     if constexpr (!is_stateless<Fold>) job.fold = std::as_bytes(std::span{&bound.fold, 1});
-    if constexpr (!std::same_as<How, int>) {
-      job.stream = how;
-    } else if (how != 0) {
-      return raise(invalid_argument("the last argument is ", how, ", which is no stream"));
-    }
-    issue_on_device(core, given, state, job);
+    job.stream = how;
+    return issue_on_device(core, given, state, job);
   } else if constexpr (folds) {
-    issue_on_host(core, given, state, make_reducer(bound.fold));
+    return issue_on_host(core, given, state, make_reducer(bound.fold));
   } else {
-    issue_on_host(core, given, state, {});
+    return issue_on_host(core, given, state, {});
   }
 }
 
@@ -148,19 +169,27 @@ Outcome<How> issue(const CoreHandle& core, Arguments& given, In&& input, Out&& o
   if constexpr (!check_types<In, Out, Op>() || (!HasDevice && OnStream<How>)) {
     return Outcome<How>();
   } else if constexpr (std::same_as<How, Async>) {
-    return group([&] { issue<HasDevice>(core, given, input, output, op, Blocking{}); }, how);
+    return group([&] { issue<HasDevice>(core, given, input, output, op, Blocking{}); }, how,
+                 given.where);
   } else {
     using T = ElementOf<Out>;
     given.input = buffer_of(input);
     given.output = buffer_of(output);
     given.element = Element<T>::kind;
     given.element_size = sizeof(T);
-    if constexpr (std::same_as<Op, NoOp>) {
-      issue_fold(core, given, BoundFold<NoOp>{}, how);
-    } else {
-      given.op = op_code<Op>;
-      issue_fold(core, given, bind_fold<T>(op, core && *core ? (*core)->size() : 1), how);
-    }
+    given.holds_addresses = holds_addresses<T>();
+    constexpr bool folds = !std::same_as<Op, NoOp>;
+    given.type_digest = type_digest < T, folds && op_code<Op> == OpCode::functor > (op);
+    const auto bind = [&] {
+      if constexpr (folds) {
+        given.op = op_code<Op>;
+        return bind_fold<T>(op, core && *core ? (*core)->size() : 1);
+      } else {
+        return BoundFold<NoOp>{};
+      }
+    };
+    if (const MaybeError error = issue_fold(core, given, bind(), how))
+      raise_from(core, *error, given.where);
   }
 }
 

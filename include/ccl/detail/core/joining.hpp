@@ -204,9 +204,10 @@ class Joining {
 
     // A rank may be through already, and die or abort. The rest then get the communicator too, so
     // that they can shrink it.
-    const auto done = core.membership.agreement.agree(0);
+    const auto done = core.membership.agreement.agree(Core::module_flags());
     if (!done && !can_follow_joining(done.error().code())) return done.error();
     core.membership.agreement.called_off = {};
+    core.begin_service(done && *done == Core::module_flags());
     core.exit_hook.emplace([&core] {
       if (core.device) core.device->stop_sending();
       return core.control().announce_exit({core.host->engine().completed_calls()});

@@ -23,9 +23,8 @@ struct Blocking {};
 /// The op of a call that only moves data.
 struct NoOp {};
 
-/// A literal 0 is CUDA's default stream.
 template <class How>
-concept OnStream = std::convertible_to<How, Stream> || std::same_as<How, int>;
+concept OnStream = std::convertible_to<How, Stream>;
 
 template <class How>
 concept Manner = std::same_as<How, Blocking> || std::same_as<How, Async> || OnStream<How>;
@@ -44,6 +43,28 @@ concept Contiguous = std::ranges::contiguous_range<R> && std::ranges::sized_rang
 
 template <class R>
 concept Writable = !std::is_const_v<std::remove_reference_t<std::ranges::range_reference_t<R>>>;
+
+/// Whether it is a pointer, a standard view or iterator, or a standard wrapper of one. What a
+/// struct holds cannot be told.
+template <class T>
+consteval bool holds_addresses() {
+  if constexpr (std::is_pointer_v<T> || std::is_member_function_pointer_v<T> ||
+                std::contiguous_iterator<T> || !std::same_as<std::unwrap_reference_t<T>, T> ||
+                (std::ranges::borrowed_range<T> && std::ranges::contiguous_range<T>)) {
+    return true;
+  } else if constexpr (Range<T>) {
+    if constexpr (std::same_as<ElementOf<T>, T>)
+      return false;
+    else
+      return holds_addresses<ElementOf<T>>();
+  } else if constexpr (requires {
+                         requires std::same_as<T, std::optional<typename T::value_type>>;
+                       }) {
+    return holds_addresses<std::remove_cv_t<typename T::value_type>>();
+  } else {
+    return false;
+  }
+}
 
 template <class R>
 consteval bool check_buffer() {
@@ -75,6 +96,15 @@ consteval bool check_types() {
     static_assert(small, "ccl: an element that is reduced can have at most 64 KiB");
     return Writable<Out> && same && fits && small;
   }
+}
+
+template <CountRange R>
+CountList counts_of(R& range) {
+  const auto append = [](void* erased, std::vector<std::int64_t>& counts) {
+    for (const auto count : *static_cast<R*>(erased))
+      counts.push_back(static_cast<std::int64_t>(count));
+  };
+  return {const_cast<void*>(static_cast<const void*>(std::addressof(range))), append};
 }
 
 template <Contiguous R>

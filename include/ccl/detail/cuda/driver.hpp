@@ -84,6 +84,8 @@ struct PointerFacts {
   /// need permissions of their own.
   unsigned classic = 0;
   CUdeviceptr allocation = 0;
+  /// Where kernels find it. Pinned host memory has one too.
+  CUdeviceptr device_address = 0;
 
   [[nodiscard]] bool on_device() const {
     return memory_type == CU_MEMORYTYPE_DEVICE && managed == 0;
@@ -91,12 +93,12 @@ struct PointerFacts {
 
   static PointerFacts of(const CudaDriver& driver, const void* pointer) {
     PointerFacts facts;
-    std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
-                          CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                          CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-                          CU_POINTER_ATTRIBUTE_RANGE_START_ADDR};
-    std::array<void*, 5> values{&facts.memory_type, &facts.managed, &facts.device, &facts.classic,
-                                &facts.allocation};
+    std::array attributes{
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,   CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
+    std::array<void*, 6> values{&facts.memory_type, &facts.managed,    &facts.device,
+                                &facts.classic,     &facts.allocation, &facts.device_address};
     const CUresult status =
         driver.pointer_attributes(static_cast<unsigned>(attributes.size()), attributes.data(),
                                   values.data(), reinterpret_cast<CUdeviceptr>(pointer));

@@ -57,6 +57,7 @@ class ArenaLayout {
     rare.windows = reinterpret_cast<const std::uintptr_t*>(own + windows);
     rare.queues = reinterpret_cast<const Queue*>(own + queues);
     rare.size = size_;
+    rare.lanes = static_cast<int>(all_lanes());
     rare.eager_slot_bytes = static_cast<std::uint32_t>(eager_slot_);
     put(extras, 0, rare);
     std::size_t next = 0;

@@ -75,8 +75,10 @@ class CudaExecutor final : public DeviceExecutor {
     const PointerFacts facts = PointerFacts::of(fabric_.driver, buffer);
     if (facts.managed != 0 || (facts.on_device() && facts.device == fabric_.device)) return {};
     if (!facts.on_device()) {
+      if (facts.device_address == reinterpret_cast<CUdeviceptr>(buffer)) return {};
       return invalid_argument(
-          "a call with a stream takes device memory, but a buffer is on the host");
+          "a call with a stream takes device, managed or pinned memory, but a buffer is on the "
+          "host and not pinned");
     }
     return invalid_argument("a buffer is on device ", facts.device,
                             ", but the communicator is bound to device ", fabric_.device);
@@ -88,8 +90,12 @@ class CudaExecutor final : public DeviceExecutor {
 
   MaybeError launch(const DeviceJob& job) override {
     const DeviceScope scope{fabric_.device};
-    return fatal(launcher_->launch({&job, 1}, job.stream));
+    MaybeError error = fatal(launcher_->launch({&job, 1}, job.stream));
+    if (error) poison(job);
+    return error;
   }
+
+  void poison(const DeviceJob& job) override { poison(job.call, job.stream); }
 
   MaybeError fork(std::span<const DeviceJob> jobs, std::vector<Stream>& taken) override {
     for (const DeviceJob& job : jobs) chains_[job.call.is_transfer() ? 1 : 0].jobs.push_back(job);
@@ -99,9 +105,13 @@ class CudaExecutor final : public DeviceExecutor {
   MaybeError launch_forked() override {
     const bool alone = chains_[0].jobs.empty() || chains_[1].jobs.empty();
     return each_chain([&](GroupChain& chain) {
-      if (control_.health().failed()) return control_.health().failure();
-      return chain.jobs.empty() ? MaybeError{}
-                                : launcher_->launch(chain.jobs, chain.stream(), alone);
+      MaybeError error = control_.health().failed() ? control_.health().failure() : MaybeError{};
+      if (!error && !chain.jobs.empty())
+        error = launcher_->launch(chain.jobs, chain.stream(), alone);
+      for (const DeviceJob& job : chain.jobs) {
+        if (error) poison(job.call, chain.stream());
+      }
+      return error;
     });
   }
 
@@ -113,10 +123,7 @@ class CudaExecutor final : public DeviceExecutor {
                                                 const AllGather& all_gather) override {
     const DeviceScope scope{fabric_.device};
     const RelaxedCapture relaxed;
-    const std::weak_ptr<StreamOrder> order = launcher_ ? launcher_->order() : nullptr;
-    return windows_.open(buffer, all_gather, [order, timeout = timeout_of(membership_.config)] {
-      if (const auto alive = order.lock()) await_idle(*alive, deadline_after(timeout), nullptr);
-    });
+    return windows_.open(buffer, all_gather);
   }
 
   void collect_faults() override {
@@ -125,6 +132,29 @@ class CudaExecutor final : public DeviceExecutor {
 
   void release_streams() override {
     if (watch_) watch_->release_streams();
+  }
+
+  // Relaxed, in both: each word says all.
+  [[nodiscard]] bool has_failed_call() const override {
+    return launcher_ && std::atomic_ref{fabric_.resources->bulletin().call_failed}.load(
+                            std::memory_order_relaxed) != 0;
+  }
+
+  void count_replays() override {
+    for (int peer = 0; launcher_ && peer < control_.size(); ++peer) {
+      for (const bool sends : {false, true}) {
+        const std::atomic_ref count{
+            fabric_.resources->bulletin().replayed[transfer_line(peer, sends)]};
+        membership_.transfers.count(Activity::device, peer, sends,
+                                    count.load(std::memory_order_relaxed));
+      }
+    }
+  }
+
+  [[nodiscard]] bool is_idle() const override {
+    const DeviceScope scope{fabric_.device};
+    const RelaxedCapture relaxed;
+    return !launcher_ || launcher_->order()->is_idle();
   }
 
   void synchronize() override {
@@ -158,6 +188,14 @@ class CudaExecutor final : public DeviceExecutor {
   }
 
  private:
+  /// The failure is reported in any case, so an error here adds nothing.
+  void poison(const Call& call, Stream stream) const {
+    if (call.written.bytes == 0) return;
+    const DeviceScope scope{fabric_.device};
+    void* const output = reinterpret_cast<void*>(call.written.offset);
+    (void)cuda_failure(cudaMemsetAsync(output, poison_byte, call.written.bytes, stream), "");
+  }
+
   /// Kernels end by themselves on a failure or a timeout, unless they are stuck behind other work.
   static void await_idle(const StreamOrder& order, Clock::time_point deadline,
                          const Health* health) {

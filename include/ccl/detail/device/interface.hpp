@@ -68,6 +68,8 @@ class DeviceExecutor {
   [[nodiscard]] virtual MaybeError check_joined() const = 0;
 
   virtual MaybeError launch(const DeviceJob& job) = 0;
+  /// For a call that a failure has kept from being launched: fills its output as its kernel would.
+  virtual void poison(const DeviceJob& job) = 0;
 
   /// A group, in three passes over all its communicators, so that none waits for another that
   /// shares its stream. `taken` lists the streams that already have kernels of this group.
@@ -85,7 +87,13 @@ class DeviceExecutor {
   /// Lets kernels that have failed end, in spite of `hold_on_failure`. Any thread.
   virtual void release_streams() = 0;
 
-  /// Waits for the kernels launched so far, or for a failure.
+  /// Whether a kernel has failed. It makes no CUDA call.
+  [[nodiscard]] virtual bool has_failed_call() const = 0;
+  /// Adds the transfers of graphs to the ledger. Once; it makes no CUDA call.
+  virtual void count_replays() = 0;
+  /// Whether the kernels launched so far have ended.
+  [[nodiscard]] virtual bool is_idle() const = 0;
+  /// Waits for those, or for a failure.
   virtual void synchronize() = 0;
 
   /// Before leaving: waits for them no longer than the timeout, and returns how many collectives

@@ -19,6 +19,7 @@ class KernelWatch {
   KernelWatch(Membership& membership, DeviceResources& resources)
       : control_{membership.control},
         diagnosis_{membership.diagnosis},
+        cards_{membership.cards},
         bulletin_{resources.bulletin()},
         turnstile_{resources.turnstile} {
     control_.set_inspector([this] { inspect(); });
@@ -57,9 +58,26 @@ class KernelWatch {
     if (turnstile_) turnstile_->unlock();
   }
 
+  /// A failed kernel waits until its peers have left its buffers, which a dead one never says.
+  void tell_of_deaths() {
+    std::uint64_t dead = 0;
+    for (int peer = 0; peer < control_.size(); ++peer) {
+      if (control_.mailbox_of(peer) != nullptr) continue;
+      if (control_.is_gone(peer)) {
+        dead |= std::uint64_t{1} << peer;
+      } else if (item(cards_, peer).peer.host == item(cards_, control_.rank()).peer.host) {
+        diagnosis_.probe(peer);
+      }
+    }
+    std::atomic_ref{bulletin_.dead}.store(dead, std::memory_order_relaxed);
+  }
+
   void inspect() {
     if (!control_.health().failed()) forward_fault();
-    if (control_.health().failed()) return stop_kernels();
+    if (control_.health().failed()) {
+      tell_of_deaths();
+      return stop_kernels();
+    }
     if (const auto left = control_.health().departures().device) {
       const std::uint64_t word = static_cast<std::uint64_t>(left->rank + 1) << 32 | left->last_call;
       std::atomic_ref{bulletin_.departure}.store(word, std::memory_order_relaxed);
@@ -78,6 +96,11 @@ class KernelWatch {
         sighting(fault.own, fault.own.collective != Collective::transfer, fault.peer);
     if (kind == FaultKind::mismatch) {
       diagnosis_.dispute(own, fault.peer, fault.other);
+    } else if (kind == FaultKind::peer_failed) {
+      control_.suspect({Errc::peer_lost,
+                        text("the kernel of rank ", fault.peer, " gave up, while rank ",
+                             control_.rank(), " was in ", own.to_string()),
+                        fault.peer});
     } else {
       control_.fail(departure_error(control_.rank(), own, fault.peer));
     }
@@ -155,6 +178,7 @@ class KernelWatch {
 
   ControlPlane& control_;
   Diagnosis& diagnosis_;
+  const std::vector<Card>& cards_;
   Bulletin& bulletin_;
   std::optional<Turnstile>& turnstile_;
   std::atomic<bool> forwarded_{false};

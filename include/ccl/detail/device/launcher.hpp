@@ -19,11 +19,12 @@ class KernelLauncher {
                  const CostModel& model, std::uint32_t first_call)
       : log_{membership.log},
         journals_{membership.diagnosis.journals()},
+        transfers_{membership.transfers},
         fabric_{fabric},
         resources_{*fabric.resources},
         windows_{windows},
         tuning_{model},
-        order_{std::make_shared<StreamOrder>(1 + 2 * resources_.station.size)},
+        order_{resources_.order},
         last_call_{first_call} {}
 
   [[nodiscard]] const DeviceTuning& tuning() const { return tuning_; }
@@ -47,8 +48,8 @@ class KernelLauncher {
     if (MaybeError error = graphs_.attach(*capture)) return error;
     for (const DeviceJob& job : jobs) record(job.call, capture->id != 0);
     if (MaybeError error = order_->enter(lines_, stream, *capture)) return error;
-    if (MaybeError error =
-            transfers ? launch_transfers(jobs, stream, alone) : launch_collectives(jobs, stream)) {
+    if (MaybeError error = transfers ? launch_transfers(jobs, stream, alone, capture->id != 0)
+                                     : launch_collectives(jobs, stream)) {
       return error;
     }
     return order_->leave(lines_, stream, *capture);
@@ -59,12 +60,14 @@ class KernelLauncher {
   static constexpr std::size_t fewest_batched = 4;
 
   static int line_of(const DeviceJob& job) {
-    return job.call.is_transfer() ? 1 + 2 * job.call.peer + (job.call.sends ? 1 : 0) : 0;
+    return job.call.is_transfer() ? transfer_line(job.call.peer, job.call.sends) : collective_line;
   }
 
   void record(const Call& call, bool captured) {
     Signature signature = call.signature;
     if (!call.is_transfer() && !captured) signature.sequence = ++last_call_;
+    if (call.is_transfer())
+      transfers_.count(Activity::device, call.peer, call.sends, captured ? 0 : 1, call.where);
     (captured ? journals_.captured : journals_.device)
         .record(signature, !call.is_transfer() && !graphs_.was_captured(), call.peer, call.sends,
                 call.where);
@@ -167,13 +170,20 @@ class KernelLauncher {
     return error;
   }
 
+  /// The blocks of a kernel do not wait for each other between its calls.
+  static bool depends_on(const DeviceJob& job, std::span<const DeviceJob> earlier) {
+    return std::ranges::any_of(
+        earlier, [&](const DeviceJob& other) { return job.call.conflicts_with(other.call); });
+  }
+
   [[nodiscard]] std::size_t count_batchable(std::span<const DeviceJob> jobs) {
     const DeviceJob& first = jobs.front();
     std::size_t count = 0;
     for (const DeviceJob& job : jobs) {
       if (count == LongWorkList::capacity || job.kernels != first.kernels ||
           !std::equal(job.fold.begin(), job.fold.end(), first.fold.begin()) ||
-          !job.call.parts.empty() || plan(job).work.protocol != Protocol::eager) {
+          !job.call.parts.empty() || plan(job).work.protocol != Protocol::eager ||
+          depends_on(job, jobs.first(count))) {
         break;
       }
       ++count;
@@ -198,8 +208,9 @@ class KernelLauncher {
 
   /// Takes the first transfer of every line, then the second, and so on. So a group that needs
   /// several launches never has a receive wait behind the sends that it would make room for.
-  MaybeError launch_transfers(std::span<const DeviceJob> jobs, Stream stream, bool alone) {
-    std::array<int, 1 + 2 * most_device_ranks> seen{};
+  MaybeError launch_transfers(std::span<const DeviceJob> jobs, Stream stream, bool alone,
+                              bool captured) {
+    std::array<int, most_lines> seen{};
     turns_.clear();
     for (const DeviceJob& job : jobs) {
       turns_.emplace_back(seen[static_cast<std::size_t>(line_of(job))]++, &job);
@@ -215,7 +226,8 @@ class KernelLauncher {
     for (std::span rest{turns_}; !rest.empty();) {
       std::size_t count = std::min<std::size_t>(rest.size(), LongWorkList::capacity);
       while (count < rest.size() && rest[count].first == rest[count - 1].first) --count;
-      if (MaybeError error = launch_turns(rest.first(count), widest, stream)) return error;
+      if (MaybeError error = launch_turns(rest.first(count), widest, stream, captured))
+        return error;
       rest = rest.subspan(count);
     }
     return {};
@@ -223,17 +235,27 @@ class KernelLauncher {
 
   using Turn = std::pair<int, const DeviceJob*>;
 
-  MaybeError launch_turns(std::span<const Turn> turns, int widest, Stream stream) {
+  MaybeError launch_turns(std::span<const Turn> turns, int widest, Stream stream, bool captured) {
     LongWorkList& list = empty_list();
-    std::array<int, 1 + 2 * most_device_ranks> blocks_of_line{};
+    std::array<int, most_lines> blocks_of_line{};
     for (const auto& [turn, job] : turns) {
       Work& work = list.works[list.count++] = plan(*job).work;
+      work.captured = captured;
       announce(*job, work);
-      int& most = blocks_of_line[static_cast<std::size_t>(line_of(*job))];
+      int& most = item(blocks_of_line, line_of(*job));
       most = std::max(most, work.slicing.lanes);
     }
+    // Receives from one peer into one buffer keep their order only within one block.
+    for (std::size_t later = 0; later < turns.size(); ++later) {
+      const DeviceJob& job = *turns[later].second;
+      if (turns[later].first == 0 || job.call.sends) continue;
+      for (const auto& [turn, earlier] : turns.first(later)) {
+        if (line_of(*earlier) == line_of(job) && job.call.conflicts_with(earlier->call))
+          item(blocks_of_line, line_of(job)) = 1;
+      }
+    }
     const int most_blocks = std::min(most_blocks_a_line(blocks_of_line), widest);
-    std::array<int, 1 + 2 * most_device_ranks> first_blocks{};
+    std::array<int, most_lines> first_blocks{};
     int blocks = 0;
     for (std::size_t line = 0; line < first_blocks.size(); ++line) {
       blocks_of_line[line] = std::min(blocks_of_line[line], most_blocks);
@@ -269,6 +291,7 @@ class KernelLauncher {
 
   const Log& log_;
   Journals& journals_;
+  TransferLedger& transfers_;
   const DeviceFabric& fabric_;
   const DeviceResources& resources_;
   const Windows& windows_;

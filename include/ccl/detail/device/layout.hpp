@@ -18,6 +18,18 @@ inline constexpr std::uint32_t header_bytes = 128;
 inline constexpr int most_eager_threads = 1024;
 inline constexpr int bulk_threads = 512;
 
+/// What every byte of a failed call's output holds. It is NaN in every float type.
+inline constexpr std::uint8_t poison_byte = 0xff;
+
+/// A line is a set of queues whose kernels run one after the other: the collectives, the sends to
+/// one peer, or the receives from one.
+inline constexpr int collective_line = 0;
+inline constexpr int most_lines = 1 + 2 * most_device_ranks;
+
+CCL_HOST_DEVICE constexpr int transfer_line(int peer, bool sends) {
+  return 1 + 2 * peer + (sends ? 1 : 0);
+}
+
 /// The counters wrap, and live in device memory so that a captured graph can be replayed.
 struct alignas(64) Queue {
   std::uint32_t sent = 0;
@@ -79,7 +91,7 @@ struct alignas(64) LaneState {
   Place place{};
 };
 
-enum class FaultKind : std::uint32_t { none, mismatch, departure };
+enum class FaultKind : std::uint32_t { none, mismatch, departure, peer_failed };
 
 struct Fault {
   Signature own{};
@@ -110,6 +122,12 @@ struct Bulletin {
   std::uint32_t hold = 0;
   /// 0, or one more than a rank that has left in the upper half, and its last call in the lower.
   std::uint64_t departure = 0;
+  /// A bit for each rank whose process has ended.
+  std::uint64_t dead = 0;
+  /// A kernel has failed, and filled its outputs with `poison_byte`.
+  std::uint32_t call_failed = 0;
+  /// How many transfers graphs have made, by line.
+  std::uint32_t replayed[most_lines]{};
   Fault fault{};
   Notice notices[notice_kinds]{};
 };
@@ -132,19 +150,36 @@ struct Ticket {
   Signature signature{};
 };
 
+/// Of the kernel that is running on a line.
+struct Ending {
+  /// How many of its blocks have ended.
+  std::uint32_t blocks = 0;
+  /// Taken by the first block that fails.
+  std::uint32_t claimed = 0;
+};
+
 /// What a kernel needs only rarely.
 struct StationExtras {
   Bulletin* bulletin = nullptr;
   /// Where each rank's registered buffers are mapped here, by window and then by rank.
   const std::uintptr_t* windows = nullptr;
-  /// Those of the first lane, by peer.
+  /// As in `Station`.
   const Queue* queues = nullptr;
   int size = 0;
+  /// Those of transfers too.
+  int lanes = 0;
   std::uint32_t eager_slot_bytes = 0;
   /// Taken by the one block that reports a fault.
   std::uint32_t fault_claim = 0;
   /// When each notice is due, which the thread that writes it takes in turn.
   unsigned long long notices_due[notice_kinds]{};
+  /// When a peer was first seen to have given up, or 0.
+  unsigned long long closed_since = 0;
+  /// How long a failed kernel waits for a peer that is neither dead nor leaves its buffers.
+  std::uint64_t timeout_ns = 0;
+  Ending endings[most_lines]{};
+  /// The device's own copy of the bulletin's.
+  std::uint32_t replayed[most_lines]{};
 };
 
 /// A rank's device state, as kernels get it.
@@ -189,15 +224,31 @@ struct Work {
   Slicing slicing{};
   std::uintptr_t input = 0;
   std::uintptr_t output = 0;
+  std::uint64_t written_bytes = 0;
   Weight weight = 0;
   Schedule schedule{};
   Protocol protocol = Protocol::eager;
+  bool captured = false;
   std::uint16_t exposure = Exposure::hidden;
   /// Of a transfer, which has its own blocks and lanes.
   std::uint16_t first_block = 0;
   std::uint16_t first_lane = 0;
   std::uint16_t blocks = 0;
   int pass = all_passes;
+
+  /// Of a transfer.
+  [[nodiscard]] CCL_HOST_DEVICE constexpr int line() const {
+    return transfer_line(schedule.root, schedule.pattern == Pattern::send);
+  }
+
+  /// What the call writes, from `output` on.
+  [[nodiscard]] CCL_HOST_DEVICE constexpr Extent written(int rank) const {
+    const Collective collective = signature.collective;
+    const bool own_part = collective == Collective::reduce_scatter ||
+                          collective == Collective::reduce_scatter_v ||
+                          collective == Collective::scatter;
+    return {own_part ? slicing.part(rank).offset : 0, written_bytes};
+  }
 };
 
 template <int Capacity>

@@ -24,6 +24,7 @@ struct QuickWork {
   std::uint32_t total = 0;
   std::uint32_t part_bytes = 0;
   std::uint32_t slice_bytes = 0;
+  std::uint32_t written_bytes = 0;
   /// Some word of the buffers does not lie in whole, aligned halves.
   bool bytewise = false;
 
@@ -44,7 +45,8 @@ struct QuickWork {
                     .output = work.output,
                     .total = static_cast<std::uint32_t>(slicing.total),
                     .part_bytes = static_cast<std::uint32_t>(slicing.part_bytes),
-                    .slice_bytes = static_cast<std::uint32_t>(slicing.slice_bytes)};
+                    .slice_bytes = static_cast<std::uint32_t>(slicing.slice_bytes),
+                    .written_bytes = static_cast<std::uint32_t>(work.written_bytes)};
     quick.route(work.schedule, rank, size);
     quick.bytewise = (quick.input | quick.output | quick.total | quick.part_bytes) % 4 != 0;
     return quick;

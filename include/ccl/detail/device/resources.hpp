@@ -24,6 +24,8 @@ struct DeviceResources {
   PeerMemory memory;
   PinnedPool::Loan bulletin_memory;
   Station station;
+  /// Graphs refer to its events.
+  std::shared_ptr<StreamOrder> order;
   ProxyResources proxy{};
   /// Only where the ranks are processes that take turns on one GPU.
   std::optional<Turnstile> turnstile{};

@@ -123,7 +123,9 @@ class DeviceSetup {
         Bulletin{.hold = context_.config().hold_on_failure.value_or(false) ? 1U : 0U};
     const Station station = layout.station(memory->of(context_.rank()), context_.rank());
     fabric_.resources = std::make_shared<DeviceResources>(DeviceResources{
-        fabric_.driver, fabric_.device, layout, std::move(*memory), std::move(*bulletin), station});
+        fabric_.driver, fabric_.device, layout, std::move(*memory), std::move(*bulletin), station,
+        std::make_shared<StreamOrder>(1 + 2 * context_.size(),
+                                      context_.config().graph_mixing_support.value_or(true))});
     return zero_now(fabric_.resources->own(0), layout.bulk_slots);
   }
 
@@ -246,12 +248,16 @@ class DeviceSetup {
       return ArenaLayout::End{own.memory.of(of), of,
                               may_map() ? index_of(start_.routing.neighbours, of) : 0};
     };
-    const Bytes image =
-        own.layout.image(own.own(0), rank, plan, {&own.bulletin()}, [&](int lane, int peer) {
-          return fabric_.peers.joins(rank, peer)
-                     ? own.layout.queue(end(rank), end(peer), lane, plan)
-                     : proxied.queue(own.proxy.memory, lane, peer, true);
-        });
+    // A kernel must end some time, so it takes the default where there is no timeout.
+    const auto timeout = timeout_of(context_.config());
+    const std::chrono::nanoseconds longest = std::min<std::chrono::milliseconds>(
+        timeout.count() != 0 ? timeout : timeout_of(Config{}), std::chrono::years{1});
+    const StationExtras extras{.bulletin = &own.bulletin(),
+                               .timeout_ns = static_cast<std::uint64_t>(longest.count())};
+    const Bytes image = own.layout.image(own.own(0), rank, plan, extras, [&](int lane, int peer) {
+      return fabric_.peers.joins(rank, peer) ? own.layout.queue(end(rank), end(peer), lane, plan)
+                                             : proxied.queue(own.proxy.memory, lane, peer, true);
+    });
     if (MaybeError error = copy_now(own.own(0), image.data(), image.size())) return error;
     if (!own.station.has_proxy) return {};
     auto proxy = Proxy::start(start_, std::move(proxied), own.proxy.memory,

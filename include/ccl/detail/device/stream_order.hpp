@@ -3,44 +3,42 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <list>
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "../cuda/runtime.hpp"
+#include "../base/lists.hpp"
+#include "capture.hpp"
 
 namespace ccl::inline v1::detail {
 
-struct Capture {
-  /// 0 if the stream is not being captured.
-  unsigned long long id = 0;
-  cudaGraph_t graph = nullptr;
-
-  static Result<Capture> of(cudaStream_t stream) {
-    Capture capture;
-    cudaStreamCaptureStatus state = cudaStreamCaptureStatusNone;
-    const cudaError_t status =
-        cudaStreamGetCaptureInfo(stream, &state, &capture.id, &capture.graph);
-    if (MaybeError error = cuda_failure(status, "use the stream")) return *error;
-    return state == cudaStreamCaptureStatusActive ? capture : Capture{};
-  }
-};
-
-/// Kernels that use the same queues must run in the order of their calls, whatever their streams.
-/// A line is such a set of queues. Calls in one capture are ordered among themselves; replays are
-/// ordered by the stream in which the user launches them.
+/// Kernels that use the same queues must run in the order of their calls and replays, whatever
+/// their streams. A line is such a set of queues.
+///
+/// The host does not see replays. So a line that has been captured has a serial event, which each
+/// graph waits for before its first call and records after its last, as does each plain call.
 class StreamOrder {
  public:
-  explicit StreamOrder(int lines) : last_(2 * static_cast<std::size_t>(lines)) {}
+  /// Without `mixing`, the program orders its replays itself, and graphs hold only kernels.
+  StreamOrder(int lines, bool mixing)
+      : mixing_{mixing},
+        serial_(static_cast<std::size_t>(lines)),
+        plain_(static_cast<std::size_t>(lines)) {}
 
   /// Before a launch.
   MaybeError enter(std::span<const int> lines, cudaStream_t stream, const Capture& capture) {
     for (const int line : lines) {
-      const Mark* mark = last(line, capture).get();
-      if (mark == nullptr || mark->capture != capture.id) continue;
-      // A default stream's handle can mean another stream in each thread.
-      if (mark->stream == stream && ::pthread_equal(mark->thread, ::pthread_self()) != 0) continue;
-      const cudaError_t status = cudaStreamWaitEvent(stream, mark->event.get(), 0);
+      const Mark* const mark = item(latest(capture), line).mark.get();
+      cudaError_t status = cudaSuccess;
+      if (capture.id == 0 && item(serial_, line)) {
+        status = cudaStreamWaitEvent(stream, item(serial_, line).get(), 0);
+      } else if (mark != nullptr && !mark->is_on(stream)) {
+        status = cudaStreamWaitEvent(stream, mark->event.get(), 0);
+      } else if (mark == nullptr && capture.id != 0 && mixing_) {
+        if (MaybeError error = make_serial(line)) return error;
+        status = cudaStreamWaitEvent(stream, item(serial_, line).get(), cudaEventWaitExternal);
+      }
       if (MaybeError error = cuda_failure(status, "order two streams")) return error;
     }
     return {};
@@ -48,27 +46,28 @@ class StreamOrder {
 
   /// After it.
   MaybeError leave(std::span<const int> lines, cudaStream_t stream, const Capture& capture) {
-    for (const int line : lines) last(line, capture).reset();
-    auto spare = std::find_if(marks_.begin(), marks_.end(),
-                              [](const auto& mark) { return mark.use_count() == 1; });
-    if (spare == marks_.end()) {
-      Result<OwnedEvent> event = create_event();
-      if (!event) return event.error();
-      spare = marks_.insert(spare, std::make_shared<Mark>(Mark{std::move(*event)}));
+    std::vector<Latest>& last = latest(capture);
+    for (const int line : lines) item(last, line).mark.reset();
+    std::shared_ptr<Mark> mark;
+    for (const int line : lines) {
+      if (item(serial_, line)) {
+        if (MaybeError error = record_serial(line, stream, capture)) return error;
+        if (capture.id == 0) continue;
+      }
+      if (MaybeError error = mark ? MaybeError{} : record_mark(mark, stream, capture)) return error;
+      item(last, line).mark = mark;
     }
-    Mark& mark = **spare;
-    mark.stream = stream;
-    mark.thread = ::pthread_self();
-    mark.capture = capture.id;
-    for (const int line : lines) last(line, capture) = *spare;
-    return cuda_failure(cudaEventRecord(mark.event.get(), stream), "record an event");
+    return {};
   }
 
-  /// Whether every kernel that was launched outside a capture has ended.
+  /// Whether every kernel that was launched has ended; without `mixing`, but for replays.
   [[nodiscard]] bool is_idle() const {
-    return std::none_of(marks_.begin(), marks_.end(), [](const auto& mark) {
-      return mark->capture == 0 && cudaEventQuery(mark->event.get()) == cudaErrorNotReady;
-    });
+    const auto is_done = [](const OwnedEvent& event) {
+      return !event || cudaEventQuery(event.get()) != cudaErrorNotReady;
+    };
+    return std::ranges::all_of(serial_, is_done) &&
+           std::ranges::all_of(
+               marks_, [&](const auto& mark) { return mark->captured || is_done(mark->event); });
   }
 
  private:
@@ -76,15 +75,94 @@ class StreamOrder {
     OwnedEvent event;
     cudaStream_t stream = nullptr;
     pthread_t thread{};
-    unsigned long long capture = 0;
+    bool captured = false;
+
+    /// A default stream's handle can mean another stream in each thread.
+    [[nodiscard]] bool is_on(cudaStream_t other) const {
+      return stream == other && ::pthread_equal(thread, ::pthread_self()) != 0;
+    }
   };
 
-  std::shared_ptr<Mark>& last(int line, const Capture& capture) {
-    return last_[2 * static_cast<std::size_t>(line) + (capture.id != 0 ? 1 : 0)];
+  /// A line's latest call, among the plain ones or in one capture.
+  struct Latest {
+    std::shared_ptr<Mark> mark;
+    /// The node that records the serial event, and the kernel that it follows.
+    cudaGraphNode_t record = nullptr;
+    cudaGraphNode_t kernel = nullptr;
+  };
+
+  struct Captured {
+    unsigned long long id;
+    std::vector<Latest> lines;
+  };
+
+  /// CUDA does not tell when a capture has ended, so those that were used longest ago are dropped.
+  static constexpr std::size_t most_open_captures = 16;
+
+  std::vector<Latest>& latest(const Capture& capture) {
+    if (capture.id == 0) return plain_;
+    const auto known = std::ranges::find(captures_, capture.id, &Captured::id);
+    if (known != captures_.end()) {
+      captures_.splice(captures_.begin(), captures_, known);
+    } else {
+      captures_.push_front({capture.id, std::vector<Latest>(plain_.size())});
+      if (captures_.size() > most_open_captures) captures_.pop_back();
+    }
+    return captures_.front().lines;
   }
 
+  /// It starts behind the line's latest plain call.
+  MaybeError make_serial(int line) {
+    if (item(serial_, line)) return {};
+    const RelaxedCapture relaxed;
+    Result<OwnedEvent> event = create_event();
+    if (!event) return event.error();
+    item(serial_, line) = std::move(*event);
+    const std::shared_ptr<Mark> mark = std::move(item(plain_, line).mark);
+    if (!mark || cudaEventQuery(mark->event.get()) != cudaErrorNotReady) return {};
+    const Result<OwnedStream> stream = create_stream();
+    if (!stream) return stream.error();
+    cudaError_t status = cudaStreamWaitEvent(stream->get(), mark->event.get(), 0);
+    if (status == cudaSuccess) status = cudaEventRecord(item(serial_, line).get(), stream->get());
+    return cuda_failure(status, "order two streams");
+  }
+
+  /// A graph has one such node for a line, which moves behind each new call. The stream does not
+  /// wait for it.
+  MaybeError record_serial(int line, cudaStream_t stream, const Capture& capture) {
+    cudaEvent_t event = item(serial_, line).get();
+    if (capture.id == 0) return cuda_failure(cudaEventRecord(event, stream), "record an event");
+    const Result<Capture> now = Capture::of(stream);
+    if (!now) return now.error();
+    Latest& last = item(latest(capture), line);
+    cudaError_t status = cudaSuccess;
+    if (last.record == nullptr)
+      status = cudaGraphAddEventRecordNode(&last.record, capture.graph, nullptr, 0, event);
+    if (status == cudaSuccess)
+      status = capture.move_edge(last.record, std::exchange(last.kernel, now->tail), now->tail);
+    return cuda_failure(status, "record an event in a graph");
+  }
+
+  MaybeError record_mark(std::shared_ptr<Mark>& mark, cudaStream_t stream, const Capture& capture) {
+    auto spare =
+        std::ranges::find_if(marks_, [](const auto& each) { return each.use_count() == 1; });
+    if (spare == marks_.end()) {
+      Result<OwnedEvent> event = create_event();
+      if (!event) return event.error();
+      spare = marks_.insert(spare, std::make_shared<Mark>(Mark{std::move(*event)}));
+    }
+    mark = *spare;
+    mark->stream = stream;
+    mark->thread = ::pthread_self();
+    mark->captured = capture.id != 0;
+    return cuda_failure(cudaEventRecord(mark->event.get(), stream), "record an event");
+  }
+
+  bool mixing_;
+  std::vector<OwnedEvent> serial_;
   std::vector<std::shared_ptr<Mark>> marks_;
-  std::vector<std::shared_ptr<Mark>> last_;
+  std::vector<Latest> plain_;
+  std::list<Captured> captures_;
 };
 
 /// Makes `follower` wait for what `leader` holds now.

@@ -33,6 +33,7 @@ class DeviceTuning {
                          .slicing = slice_call(call, choice.pattern, size_, limits),
                          .input = call.input,
                          .output = call.output,
+                         .written_bytes = call.written.bytes,
                          .weight = call.weight,
                          .schedule = call.schedule(choice.pattern),
                          .protocol = choice.eager ? Protocol::eager : Protocol::bulk}};

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <bit>
 #include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
 
-#include "../base/function.hpp"
 #include "setup.hpp"
 
 namespace ccl::inline v1::detail {
@@ -16,11 +16,11 @@ namespace ccl::inline v1::detail {
 /// the same number on every rank, and is reused only once all have dropped it.
 class Windows {
  public:
-  /// `settle` waits for this rank's kernels, which may be using the peers' buffers.
-  using Settle = Function<void()>;
-
   Windows(const DeviceFabric& fabric, TransportContext& context, bool enabled)
       : fabric_{fabric}, context_{context}, enabled_{enabled} {}
+  Windows(const Windows&) = delete;
+  Windows& operator=(const Windows&) = delete;
+  ~Windows() = default;
 
   /// Whether any rank's buffers can be within the others' reach. The same on every rank.
   [[nodiscard]] bool may_share() const { return fabric_.shared_addresses || ever_registered_; }
@@ -40,7 +40,7 @@ class Windows {
   }
 
   /// Collective. Gives null, on every rank, if the buffers need no window or cannot have one.
-  Result<std::shared_ptr<void>> open(ByteView buffer, const AllGather& all_gather, Settle settle) {
+  Result<std::shared_ptr<void>> open(ByteView buffer, const AllGather& all_gather) {
     const Result<Bytes> gathered = all_gather(std::as_bytes(std::span{&own_offer(buffer), 1}));
     if (!gathered) return gathered.error();
     std::vector<Offer> offers(static_cast<std::size_t>(context_.size()));
@@ -50,17 +50,16 @@ class Windows {
     if (free == 0) return std::shared_ptr<void>{};
 
     const int number = std::countr_zero(free);
-    auto window = std::make_shared<Window>(fabric_.device, buffer);
+    auto window = std::make_shared<Window>(fabric_.device, buffer, fabric_.resources->order);
     const std::byte mapped{map(number, offers, *window)};
     const Result<Bytes> verdicts = all_gather({&mapped, 1});
     if (!verdicts) return verdicts.error();
     for (const std::byte verdict : *verdicts) {
       if (verdict == std::byte{0}) return std::shared_ptr<void>{};
     }
-    window->settle = std::move(settle);
-    windows_[static_cast<std::size_t>(number)] = window;
+    item(windows_, number) = window;
     ever_registered_ = true;
-    return std::shared_ptr<void>{std::move(window)};
+    return std::shared_ptr<void>{window.get(), [window](void*) { window->drop(); }};
   }
 
  private:
@@ -72,19 +71,41 @@ class Windows {
     cudaIpcMemHandle_t handle;
   };
 
+  /// Dropping one never waits. If kernels that may use the peers' buffers are still running, the
+  /// mappings stay until the next registration or the communicator's end.
   struct Window {
-    Window(int own_device, ByteView own_buffer) : device{own_device}, buffer{own_buffer} {}
+    Window(int own_device, ByteView own_buffer, const std::shared_ptr<StreamOrder>& own_order)
+        : device{own_device}, buffer{own_buffer}, order{own_order} {}
+    Window(const Window&) = delete;
+    Window& operator=(const Window&) = delete;
     ~Window() {
+      if (unmap()) return;
+      // A kernel is stuck behind the user's own work, and will need them when it runs.
+      for (IpcMapping& mapping : mappings) [[maybe_unused]]
+        const void* const leaked = mapping.release();
+    }
+
+    void drop() {
+      (void)unmap();
+      // Release, and acquire in `is_dropped`: the mappings pass to the communicator's thread.
+      dropped.store(true, std::memory_order_release);
+    }
+    [[nodiscard]] bool is_dropped() const { return dropped.load(std::memory_order_acquire); }
+
+    bool unmap() {
+      if (mappings.empty()) return true;
       const DeviceScope scope{device};
       const RelaxedCapture relaxed;
-      if (settle) settle();
+      if (const auto alive = order.lock(); alive && !alive->is_idle()) return false;
       mappings.clear();
+      return true;
     }
 
     int device;
     ByteView buffer;
-    Settle settle;
+    std::weak_ptr<StreamOrder> order;
     std::vector<IpcMapping> mappings;
+    std::atomic<bool> dropped{false};
   };
 
   const Offer& own_offer(ByteView buffer) {
@@ -99,7 +120,8 @@ class Windows {
     offer_.allocation = facts.allocation;
     offer_.address = reinterpret_cast<std::uintptr_t>(buffer.data());
     for (std::size_t i = 0; i < windows_.size(); ++i) {
-      if (windows_[i].expired()) offer_.free_windows |= std::uint64_t{1} << i;
+      if (windows_[i] && windows_[i]->is_dropped() && windows_[i]->unmap()) windows_[i].reset();
+      if (!windows_[i]) offer_.free_windows |= std::uint64_t{1} << i;
     }
     return offer_;
   }
@@ -130,8 +152,9 @@ class Windows {
 
   [[nodiscard]] int window_of(ByteView buffer) const {
     for (std::size_t i = 0; i < windows_.size(); ++i) {
-      const std::shared_ptr<const Window> window = windows_[i].lock();
-      if (window && std::less_equal{}(window->buffer.data(), buffer.data()) &&
+      const Window* const window = windows_[i].get();
+      if (window != nullptr && !window->is_dropped() &&
+          std::less_equal{}(window->buffer.data(), buffer.data()) &&
           std::less_equal{}(std::to_address(buffer.end()), std::to_address(window->buffer.end()))) {
         return static_cast<int>(i);
       }
@@ -144,7 +167,7 @@ class Windows {
   bool enabled_;
   bool ever_registered_ = false;
   Offer offer_{};
-  std::array<std::weak_ptr<const Window>, most_windows> windows_;
+  std::array<std::shared_ptr<Window>, most_windows> windows_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -45,6 +45,9 @@ class Diagnosis {
     control_.loop().prompt(read_reports_);
   }
 
+  /// Calls on a rank now and then, which shows whether it is gone. On the control thread.
+  void probe(int rank) { inquiry_.ask(rank, {}, std::chrono::seconds{1}); }
+
   /// The communicator fails within `Dispute::patience`. Any thread.
   [[gnu::cold]] void dispute(Sighting own, int peer, const Signature& other) {
     control_.loop().post([this, own = std::move(own), peer, other] {

@@ -28,6 +28,7 @@ struct HostJob {
   MaybeError error;
   /// For a job whose owner does not drive the engine.
   Latch* finished = nullptr;
+  bool withdrawn = false;
 };
 
 /// Runs a communicator's host calls. Collectives take turns; so do the sends to one peer and the
@@ -74,6 +75,11 @@ class HostEngine {
   [[nodiscard]] std::uint32_t completed_calls() const {
     return completed_.load(std::memory_order_relaxed);
   }
+  /// Any thread. Relaxed: it guards no data.
+  [[nodiscard]] bool has_failed_call() const {
+    return has_failed_call_.load(std::memory_order_relaxed);
+  }
+
   [[nodiscard]] bool busy() const { return collectives_.first != nullptr || !transfers_.empty(); }
 
   void enqueue(HostJob& job) {
@@ -81,6 +87,30 @@ class HostEngine {
     Line& line = job.call.is_transfer() ? transfer_line(job.call) : collectives_;
     (line.first == nullptr ? line.first : line.last->next) = &job;
     line.last = &job;
+  }
+
+  /// Ends a receive without its message, unless it has begun or is done.
+  [[gnu::cold]] void withdraw(HostJob& job) {
+    for (Line& line : transfers_) {
+      HostJob* previous = nullptr;
+      HostJob** place = &line.first;
+      for (; *place != nullptr && *place != &job; place = &previous->next) previous = *place;
+      if (*place == nullptr) continue;
+      if (previous == nullptr && line.started) {
+        if (line.operation.has_begun()) return;
+        // What it remembers rests on links that may not have connected.
+        line.operation = HostOperation{};
+        line.started = false;
+        if (reported(line).line == &line) withdraw_report(line);
+      }
+      *place = job.next;
+      if (line.last == &job) line.last = previous;
+      job.withdrawn = true;
+      job.finished->open();
+      // Retires the line, if that was its last job.
+      advance();
+      return;
+    }
   }
 
   /// Returns whether anything moved.
@@ -170,11 +200,10 @@ class HostEngine {
       moved = (line.started && line.operation.advance()) || moved;
       if (line.operation.halted()) on_halt(line);
       if (line.started && !line.operation.halted() && line.operation.done()) {
-        // Relaxed: other threads read it only when the process exits.
-        if (&line == &collectives_)
-          completed_.store(completed_calls() + 1, std::memory_order_relaxed);
+        count(line.first->call);
       } else if (control_.health().failed()) {
         line.first->error = control_.health().failure();
+        has_failed_call_.store(true, std::memory_order_relaxed);
       } else {
         break;
       }
@@ -186,6 +215,13 @@ class HostEngine {
     line.moved = line.moved || moved;
     if (moved && reported(line).line == &line) withdraw_report(line);
     return moved;
+  }
+
+  void count(const Call& call) {
+    if (call.is_transfer())
+      return membership_.transfers.count(Activity::host, call.peer, call.sends, 1, call.where);
+    // Relaxed: other threads read it only when the process exits.
+    completed_.store(completed_calls() + 1, std::memory_order_relaxed);
   }
 
   void start(Line& line) {
@@ -271,6 +307,7 @@ class HostEngine {
   Chooser chooser_;
   LinkTable links_;
   std::atomic<std::uint32_t> completed_;
+  std::atomic<bool> has_failed_call_{false};
   Line collectives_;
   std::list<Line> transfers_;
   std::list<Line> spare_lines_;

@@ -65,6 +65,20 @@ class HostExecutor {
     }
   }
 
+  /// Returns when a receive that was submitted is withdrawn, or has been found to have begun.
+  [[gnu::cold]] void withdraw(HostJob& job) {
+    Latch answered;
+    {
+      const std::lock_guard lock{mutex_};
+      // Every job is then done.
+      if (!background_.load(std::memory_order_relaxed)) return;
+      withdrawals_.push_back({&job, &answered});
+      has_mail_.store(true, std::memory_order_relaxed);
+    }
+    control_.doorbell().ring();
+    answered.wait();
+  }
+
   /// Fails the communicator if jobs are still pending, and ends the thread.
   void stop() {
     if (!thread_) return;
@@ -92,7 +106,7 @@ class HostExecutor {
     while (true) {
       woken_.wait(lock, [this] { return stopping_ || !inbox_.empty(); });
       if (inbox_.empty()) return;
-      while (!inbox_.empty()) {
+      while (!inbox_.empty() || !withdrawals_.empty()) {
         lock.unlock();
         // The caller is computing, perhaps on this core.
         driver_.drive({&engine, 1}, true, [this] { collect_mail(); });
@@ -109,6 +123,11 @@ class HostExecutor {
     has_mail_.store(false, std::memory_order_relaxed);
     for (HostJob* job : inbox_) engine_.enqueue(*job);
     inbox_.clear();
+    for (const auto& [job, answered] : withdrawals_) {
+      engine_.withdraw(*job);
+      answered->open();
+    }
+    withdrawals_.clear();
     if (stopping_ && engine_.busy()) {
       control_.fail({Errc::aborted,
                      text("rank ", control_.rank(), " destroyed its communicator in mid-call"),
@@ -124,6 +143,7 @@ class HostExecutor {
   std::mutex mutex_;
   std::condition_variable woken_;
   std::vector<HostJob*> inbox_;
+  std::vector<std::pair<HostJob*, Latch*>> withdrawals_;
   std::atomic<bool> has_mail_{false};
   std::atomic<bool> background_{false};
   /// Sequentially consistent: it is read without the lock, and written once.

@@ -87,7 +87,7 @@ class HostOperation {
     for (Lane& lane : used_lanes()) {
       while (lane.running() && !halted_ && run(lane, *lane.beat)) {
         lane.ready = 0;
-        moved_ = true;
+        moved_ = has_begun_ = true;
         if (++lane.beat != lane.end || !lane.cursor) continue;
         refill(lane);
         // In an exchange, the two directions take turns.
@@ -99,6 +99,9 @@ class HostOperation {
   }
 
   [[nodiscard]] Pattern pattern() const { return pattern_; }
+  /// Whether it has sent or taken a message.
+  [[nodiscard]] bool has_begun() const { return has_begun_ || halted_; }
+
   /// After `advance`.
   [[nodiscard]] bool done() const { return !running_ && unflushed_.empty(); }
 
@@ -153,7 +156,7 @@ class HostOperation {
     reducer_ = &reducer;
     pattern_ = pattern;
     lane_count_ = static_cast<std::size_t>(lanes);
-    uncached_output_ = false;
+    uncached_output_ = has_begun_ = false;
     std::memcpy(envelope_.tag.data(), &call.signature, sizeof call.signature);
   }
 
@@ -193,7 +196,12 @@ class HostOperation {
     for (Cursor cursor{schedule, place, 1}; cursor.advance();) {
       for (const Peers& peers : {cursor.step().from, cursor.step().to}) {
         for (int i = 0; i < peers.count() && !halted_; ++i) {
-          if (row[peers[i]] != nullptr) continue;
+          if (Link* const known = row[peers[i]]) {
+            // A receive that was withdrawn may have left it connecting.
+            if (schedule.pattern == Pattern::receive)
+              unflushed_.push_back({known, peers[i], Need::flush});
+            continue;
+          }
           const Result<Link*> link = links.connect(channel, peers[i]);
           if (link) {
             unflushed_.push_back({*link, peers[i], Need::flush});
@@ -330,6 +338,7 @@ class HostOperation {
   std::vector<Blocker> unflushed_;
   bool uncached_output_ = false;
   bool running_ = false;
+  bool has_begun_ = false;
   bool moved_ = false;
   bool halted_ = false;
   MaybeError error_;

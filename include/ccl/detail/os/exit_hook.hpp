@@ -17,7 +17,11 @@ class ExitHook {
   /// It must not block. The exit waits for the latch that it returns.
   using Action = Function<std::shared_ptr<Latch>()>;
 
-  explicit ExitHook(Action action) : action_{std::move(action)} {
+  /// The exit waits for all hooks of one stage before it runs those of the next.
+  enum class Stage { prepare, finish };
+
+  explicit ExitHook(Action action, Stage stage = Stage::finish)
+      : action_{std::move(action)}, stage_{stage} {
     const auto lock = hooks_.watch.hold();
     place_ = hooks_.all.insert(hooks_.all.end(), this);
   }
@@ -28,12 +32,12 @@ class ExitHook {
     hooks_.all.erase(place_);
   }
 
-  [[gnu::visibility("hidden")]] static void run_all() {
+  [[gnu::visibility("hidden")]] static void run_all(Stage stage) {
     std::vector<std::shared_ptr<Latch>> pending;
     {
       const auto lock = hooks().watch.hold();
       for (ExitHook* hook : hooks().all) {
-        if (!hook->guard_.original() || !hook->action_) continue;
+        if (!hook->guard_.original() || !hook->action_ || hook->stage_ != stage) continue;
         pending.push_back(std::exchange(hook->action_, {})());
       }
     }
@@ -54,10 +58,14 @@ class ExitHook {
 
   Hooks& hooks_ = hooks();
   Action action_;
+  Stage stage_;
   ForkGuard guard_;
   std::list<ExitHook*>::iterator place_;
 };
 
-[[gnu::destructor, gnu::visibility("hidden")]] inline void run_exit_hooks() { ExitHook::run_all(); }
+[[gnu::destructor, gnu::visibility("hidden")]] inline void run_exit_hooks() {
+  ExitHook::run_all(ExitHook::Stage::prepare);
+  ExitHook::run_all(ExitHook::Stage::finish);
+}
 
 }  // namespace ccl::inline v1::detail

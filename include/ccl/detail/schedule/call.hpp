@@ -29,8 +29,17 @@ struct Call {
   int peer = -1;
   bool sends = false;
   std::source_location where{};
+  /// The memory that this rank's part of the call touches, by its address.
+  Extent read{};
+  Extent written{};
 
   [[nodiscard]] bool is_transfer() const { return signature.collective == Collective::transfer; }
+
+  /// Whether the order of the two calls matters to some byte.
+  [[nodiscard]] bool conflicts_with(const Call& other) const {
+    return overlap(written, other.written) || overlap(written, other.read) ||
+           overlap(read, other.written);
+  }
 
   [[nodiscard]] Schedule schedule(Pattern pattern) const {
     return {pattern, is_transfer() ? peer : signature.root};

@@ -13,6 +13,10 @@ struct Extent {
   std::uint64_t bytes = 0;
 };
 
+constexpr bool overlap(Extent a, Extent b) {
+  return larger(a.offset, b.offset) < smaller(a.offset + a.bytes, b.offset + b.bytes);
+}
+
 /// Cuts a buffer into parts, and each part into slices that are dealt to the lanes round by round.
 /// Slices past the end are empty but still travel, so even a call of no elements is checked.
 struct Slicing {

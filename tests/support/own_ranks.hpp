@@ -5,24 +5,20 @@
 #include <string>
 #include <vector>
 
-#include "../support/process.hpp"
+#include "process.hpp"
 
 namespace ccl::testing {
 
-inline std::string first_visible_gpu() {
-  const char* const listed = std::getenv("CUDA_VISIBLE_DEVICES");
-  const std::string all = listed != nullptr ? listed : "0";
-  return all.substr(0, all.find(','));
-}
-
 /// Runs this program again as each rank of a job, on the hidden test case that has `tag`. That
-/// spares compiling the kernels into a second program. `wrapper` is a command to run it under.
+/// spares compiling the library into a second program. `wrapper` is a command to run it under.
 inline std::list<Process> start_ranks(const std::string& tag, int ranks, Environment extra = {},
                                       std::vector<std::string> wrapper = {}) {
   extra["CCL_SIZE"] = std::to_string(ranks);
   extra["CCL_SECRET"] = std::to_string(::getpid()) + tag;
   extra.emplace("CCL_TIMEOUT", "30");
-  wrapper.push_back(std::filesystem::read_symlink("/proc/self/exe"));
+  for (const std::string& word :
+       sibling_command(std::filesystem::read_symlink("/proc/self/exe").filename()))
+    wrapper.push_back(word);
   wrapper.push_back(tag);
   std::list<Process> processes;
   for (int rank = 0; rank < ranks; ++rank) {

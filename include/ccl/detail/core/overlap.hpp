@@ -1,0 +1,146 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "../os/fork_guard.hpp"
+#include "deferred.hpp"
+
+// Refuses calls that may run at the same time, if one writes memory that the other uses.
+namespace ccl::inline v1::detail {
+
+/// A call, and what decides its order among others.
+struct PlacedCall {
+  const Call* call;
+  const Core* core;
+  bool on_device;
+
+  static PlacedCall of(const Deferred& deferred) {
+    return {&deferred.call(), &deferred.core(), deferred.kind == Deferred::Kind::device};
+  }
+
+  /// A communicator's collectives run in order, and so do its transfers of one peer and direction.
+  [[nodiscard]] bool races_with(const PlacedCall& other) const {
+    const bool ordered = core == other.core && on_device == other.on_device &&
+                         call->peer == other.call->peer && call->sends == other.call->sends;
+    return !ordered && call->conflicts_with(*other.call);
+  }
+
+  [[nodiscard, gnu::cold]] std::string to_string() const {
+    return Sighting{on_device ? Activity::device : Activity::host,
+                    call->signature,
+                    false,
+                    call->peer,
+                    call->sends,
+                    place_of(call->where.file_name(), call->where.line())}
+        .to_string();
+  }
+};
+
+/// One buffer of a call.
+struct BufferUse {
+  Extent memory;
+  PlacedCall by;
+};
+
+/// `uses` is room to work in.
+inline MaybeError check_overlap(const DeferredCalls& group, std::vector<BufferUse>& uses) {
+  uses.clear();
+  for (const Deferred& deferred : group) {
+    for (const Extent memory : {deferred.call().read, deferred.call().written}) {
+      if (memory.bytes != 0) uses.push_back({memory, PlacedCall::of(deferred)});
+    }
+  }
+  std::ranges::sort(uses, {}, [](const BufferUse& use) { return use.memory.offset; });
+  for (auto first = uses.begin(); first != uses.end(); ++first) {
+    for (auto next = first + 1; next != uses.end() && overlap(first->memory, next->memory);
+         ++next) {
+      if (!first->by.races_with(next->by)) continue;
+      return invalid_argument(
+          "the buffers of two calls in a group overlap, and at least one is written: ",
+          first->by.to_string(), ", and ", next->by.to_string());
+    }
+  }
+  return {};
+}
+
+/// The buffers of the process's requests.
+class PendingBuffers {
+ public:
+  /// Never destroyed, since a request may outlive any static.
+  static PendingBuffers& get() {
+    static PendingBuffers& only = *new PendingBuffers;
+    return only;
+  }
+
+  /// Relaxed: a thread that may rely on a request has synchronised with its maker.
+  [[nodiscard]] static bool any() { return has_any.load(std::memory_order_relaxed); }
+
+  /// Before the calls are started. They must stay in place until they are removed.
+  void add(const DeferredCalls& calls) {
+    const auto lock = hold();
+    for (const Deferred& deferred : calls) {
+      for (const Extent memory : {deferred.host.call.read, deferred.host.call.written}) {
+        if (memory.bytes == 0) continue;
+        uses_.emplace(memory.offset, Use{PlacedCall::of(deferred), &deferred.finished});
+        longest_ = std::max(longest_, memory.bytes);
+      }
+    }
+    has_any.store(!uses_.empty(), std::memory_order_relaxed);
+  }
+
+  void remove(const DeferredCalls& calls) {
+    const auto lock = hold();
+    for (const Deferred& deferred : calls) {
+      for (const Extent memory : {deferred.host.call.read, deferred.host.call.written}) {
+        auto [use, end] = uses_.equal_range(memory.offset);
+        while (use != end && use->second.finished != &deferred.finished) ++use;
+        if (use != end) uses_.erase(use);
+      }
+    }
+    if (uses_.empty()) longest_ = 0;
+    has_any.store(!uses_.empty(), std::memory_order_relaxed);
+  }
+
+  [[gnu::noinline]] MaybeError check(const PlacedCall& call) {
+    const auto lock = hold();
+    for (const Extent memory : {call.call->read, call.call->written}) {
+      auto use = uses_.lower_bound(memory.offset - std::min(memory.offset, longest_));
+      for (; use != uses_.end() && use->first < memory.offset + memory.bytes; ++use) {
+        const auto& [other, finished] = use->second;
+        if (finished->is_open() || !call.races_with(other)) continue;
+        return invalid_argument(name_of(call.call->signature.collective),
+                                ": a buffer overlaps one of the pending request for ",
+                                other.to_string(), ", and at least one is written");
+      }
+    }
+    return {};
+  }
+
+ private:
+  struct Use {
+    PlacedCall by;
+    const Latch* finished;
+  };
+
+  /// A forked child has none of its parent's requests.
+  std::unique_lock<std::mutex> hold() {
+    auto lock = watch_.hold();
+    if (!guard_.original()) uses_.clear();
+    guard_ = {};
+    return lock;
+  }
+
+  static inline std::atomic<bool> has_any{false};
+
+  ForkWatch& watch_ = ForkWatch::get();
+  ForkGuard guard_;
+  /// By address.
+  std::multimap<std::uint64_t, Use> uses_;
+  std::uint64_t longest_ = 0;
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdio>
+#include <mutex>
+#include <utility>
+
+#include "../../result.hpp"
+#include "../base/codec.hpp"
+#include "../base/siphash.hpp"
+#include "../os/exit_status.hpp"
+#include "../os/fork_guard.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Makes sure that a program learns of a call that failed. A communicator and its requests share
+/// it. If the last of them goes and the program has not asked, it prints the failure and denies the
+/// process a successful exit. Any thread.
+class UnseenFailure {
+ public:
+  explicit UnseenFailure(int rank) : rank_{rank} { ExitStatus::watch(); }
+  UnseenFailure(const UnseenFailure&) = delete;
+  UnseenFailure& operator=(const UnseenFailure&) = delete;
+  ~UnseenFailure() { report(); }
+
+  /// A call of this rank has failed.
+  [[gnu::cold]] void note(const Error& failure) {
+    const std::lock_guard lock{mutex_};
+    failure_ = failure;
+  }
+
+  /// The program knows that the communicator is finished.
+  [[gnu::cold]] void dismiss() {
+    if (!guard_.original()) return;
+    const std::lock_guard lock{mutex_};
+    dismissed_ = true;
+  }
+
+  /// The program is being told of the failure.
+  [[gnu::cold]] void tell(const Error& failure) {
+    last_told = digest_of(failure);
+    dismiss();
+  }
+
+  void report() {
+    if (!guard_.original()) return;
+    const std::lock_guard lock{mutex_};
+    if (!failure_ || std::exchange(dismissed_, true) || digest_of(*failure_) == last_told) return;
+    (void)std::fprintf(stderr,
+                       "ccl: a call of rank %d failed, and the program never asked: %s: %s\n",
+                       rank_, to_string(failure_->code()).data(), failure_->what());
+    ExitStatus::deny_success();
+  }
+
+ private:
+  static std::uint64_t digest_of(const Error& failure) {
+    return siphash({}, bytes_of(failure.what()));
+  }
+
+  /// A thread that drives several ranks need hear of their failure from only one.
+  static inline thread_local std::uint64_t last_told = 0;
+
+  ForkGuard guard_;
+  int rank_;
+  std::mutex mutex_;
+  MaybeError failure_;
+  bool dismissed_ = false;
+};
+
+}  // namespace ccl::inline v1::detail

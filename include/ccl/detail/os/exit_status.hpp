@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cxxabi.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdint>
+#include <cstdlib>
+
+namespace ccl::inline v1::detail {
+
+/// Stands for this executable or shared library in the C library's list of exit handlers.
+[[gnu::visibility("hidden")]] extern char own_module_handle __asm__("__dso_handle");
+
+/// Turns an exit status of 0 into 1. Other exit handlers still run, and files are flushed. It rests
+/// on glibc, which passes a handler the status, and lets it call `exit` again.
+class __attribute__((visibility("hidden"))) ExitStatus {
+ public:
+  /// Before the exit begins: a handler that is added late is not told the status.
+  static void watch() {
+    if (!watched.exchange(true))
+      abi::__cxa_atexit(as_handler(&on_exit), nullptr, &own_module_handle);
+  }
+
+  /// Also during the exit.
+  [[gnu::cold]] static void deny_success() {
+    failed_process = ::getpid();
+    replace_if_due();
+  }
+
+ private:
+  using Handler = void (*)(void*);
+
+  template <class Pointer>
+  static Handler as_handler(Pointer function) {
+    return reinterpret_cast<Handler>(reinterpret_cast<void (*)()>(function));
+  }
+
+  static void on_exit(void* /*unused*/, int status) {
+    succeeds = (status & 0xff) == 0;
+    replace_if_due();
+  }
+
+  /// `on_exit` also runs if this library is unloaded, so the work is left to glibc's own code.
+  static void replace_if_due() {
+    if (failed_process != ::getpid() || !succeeds.exchange(false)) return;
+    abi::__cxa_atexit(as_handler(&::exit), reinterpret_cast<void*>(std::intptr_t{EXIT_FAILURE}),
+                      nullptr);
+  }
+
+  // Sequentially consistent: they are cold.
+  static inline std::atomic<bool> watched{false};
+  static inline std::atomic<bool> succeeds{false};
+  /// A forked child inherits the handler, but not the failure.
+  static inline std::atomic<pid_t> failed_process{0};
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,71 @@
+#pragma once
+
+#include "patience.cuh"
+
+// How a kernel ends. One that has failed leaves no plausible value in its outputs.
+namespace ccl::inline v1::detail::kernels {
+
+/// All threads of the block.
+__device__ __noinline__ inline void poison(std::uintptr_t buffer, Extent extent) {
+  const std::uintptr_t begin = buffer + extent.offset;
+  const std::uintptr_t end = begin + extent.bytes;
+  const std::uintptr_t first = smaller(round_up<std::uintptr_t>(begin, sizeof(uint4)), end);
+  const std::uintptr_t last = first + (end - first) / sizeof(uint4) * sizeof(uint4);
+  for (auto at = first + threadIdx.x * sizeof(uint4); at < last; at += blockDim.x * sizeof(uint4))
+    *reinterpret_cast<uint4*>(at) = {~0U, ~0U, ~0U, ~0U};
+  if (threadIdx.x < first - begin)
+    *reinterpret_cast<std::uint8_t*>(begin + threadIdx.x) = poison_byte;
+  if (threadIdx.x < end - last) *reinterpret_cast<std::uint8_t*>(last + threadIdx.x) = poison_byte;
+}
+
+__device__ __forceinline__ void poison(const Station& station, const Work& work) {
+  poison(work.output, work.written(station.rank));
+}
+
+template <int Capacity>
+__device__ __forceinline__ void poison(const Station& station, const WorkList<Capacity>& list) {
+  for (int i = 0; i < list.count; ++i) poison(station, list.works[i]);
+}
+
+/// Counts this block out. The count returns to 0 with the last, so nothing need reset it.
+///
+/// Relaxed, so that it costs a call no time: after the barrier the block's loads have returned, and
+/// a store that is still on its way holds a right value.
+__device__ __forceinline__ void count_out(Ending& ending) {
+  if (gridDim.x == 1) return;
+  __syncthreads();
+  if (threadIdx.x == 0) atomicInc(&ending.blocks, gridDim.x - 1);
+}
+
+/// In one of the blocks that fail, it returns true once all others have ended. Until then they may
+/// still send from a buffer that is also an output.
+__device__ __noinline__ inline bool outlast_other_blocks(const Station& station, Ending& ending) {
+  if (!__syncthreads_or(threadIdx.x == 0 && atomicExch(&ending.claimed, 1U) == 0)) {
+    count_out(ending);
+    return false;
+  }
+  if (threadIdx.x == 0) {
+    while (load_relaxed(&ending.blocks) != gridDim.x - 1) __nanosleep(10'000);
+    ending = {};
+    // The queues are in no known state, so every later call fails as it begins.
+    for (int lane = 0; lane < station.extras->lanes; ++lane) station.lanes[lane].failed = 1;
+    store_relaxed(&station.extras->bulletin->call_failed, 1);
+    fence();
+  }
+  __syncthreads();
+  return true;
+}
+
+/// The last thing that every block does. `line` is one that no other kernel is using.
+template <class Poison>
+__device__ __forceinline__ void end_block(const Station& station, int line, bool done,
+                                          const Poison& poison_outputs) {
+  Ending& ending = station.extras->endings[line];
+  if (done) return count_out(ending);
+  if (!outlast_other_blocks(station, ending)) return;
+  poison_outputs();
+  constexpr unsigned millisecond = 1'000'000;
+  while (load_relaxed(&station.extras->bulletin->hold) != 0) __nanosleep(millisecond);
+}
+
+}  // namespace ccl::inline v1::detail::kernels
