@@ -4,6 +4,7 @@
 #include <cstring>
 #include <functional>
 #include <new>
+#include <source_location>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -174,6 +175,50 @@ TEST_CASE("communicators made at once under different names do not mix", "[boots
   CHECK(totals == Outcomes{"9", "18", "36", "9", "18", "36"});
 }
 
+std::source_location in_another_file();
+
+TEST_CASE("libraries that start in another order on each rank are asked for names", "[bootstrap]") {
+  const ReservedPort port;
+  const bool one_file = GENERATE(false, true);
+  const std::array places{std::source_location::current(),
+                          one_file ? std::source_location::current() : in_another_file()};
+  const auto start = [&](int rank, int library) {
+    ccl::Config config = patient;
+    config.comm_id = port.address().to_string();
+    config.rank = rank;
+    config.size = 2;
+    return Comm::from_environment(config, places[static_cast<std::size_t>(library)]);
+  };
+  const Outcomes outcomes = on_threads(2, [&](int rank) {
+    // Different lines of one file may mean one communicator, until the ranks swap them.
+    const std::string first = total(start(rank, rank), 1);
+    return one_file && first == "2" ? total(start(rank, 1 - rank), 1) : first;
+  });
+  CAPTURE(one_file, outcomes);
+  CHECK(outcomes[0] == outcomes[1]);
+  CHECK(outcomes[0].find("give each communicator a Config::name") != std::string::npos);
+  CHECK(outcomes[0].find(std::to_string(places[1].line())) != std::string::npos);
+}
+
+TEST_CASE("ranks may make a communicator from different places", "[bootstrap]") {
+  const ReservedPort port;
+  const Outcomes outcomes = on_threads(2, [&](int rank) {
+    ccl::Config config{.comm_id = port.address().to_string(), .rank = rank, .size = 2};
+    std::string totals;
+    for (int round = 0; round < 2; ++round) {
+      if (rank == 0) totals += total(Comm::from_environment(config), 1);
+      if (rank == 1) totals += total(Comm::from_environment(config), 2);
+    }
+    config.name = "one";
+    const auto where = rank == 0 ? std::source_location::current() : in_another_file();
+    return totals + total(Comm::from_environment(config, where), 2);
+  });
+  CHECK(outcomes == Outcomes(2, "334"));
+
+  const ccl::detail::CallSite server{.program = 1, .unit = "server.cpp"};
+  CHECK_FALSE(server.is_crossed_with({.program = 2, .unit = "worker.cpp"}));
+}
+
 TEST_CASE("run_local rethrows the cause and not its consequences", "[bootstrap]") {
   const int thrower = GENERATE(0, 1, 3);
   const auto body = [thrower](Comm& comm) {
@@ -220,5 +265,8 @@ TEST_CASE("communicators between threads leave nothing behind", "[bootstrap]") {
   }
   CHECK(eventually([&] { return Resources::now() == before; }));
 }
+
+#line 1 "another_library.cpp"
+std::source_location in_another_file() { return std::source_location::current(); }
 
 }  // namespace

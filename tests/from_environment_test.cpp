@@ -1,6 +1,9 @@
 #include <unistd.h>
 
+#include <ccl/ccl.hpp>
+#include <chrono>
 #include <cstdlib>
+#include <deque>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -90,6 +93,22 @@ TEST_CASE("CCL_RANK and CCL_SIZE need no address on one host", "[from_environmen
   if (GENERATE(false, true)) common["CCL_COMM_ID"] = port.address().to_string();
   WorkerJob job{3, "host", "sum:1001 place", common};
   check_places(job, 3, 3);
+}
+
+TEST_CASE("a program may fork its ranks, and be one of them", "[from_environment]") {
+  const bool takes_part = GENERATE(false, true);
+  const auto works_as = [](int rank) {
+    const ccl::Config config{
+        .rank = rank, .size = 3, .timeout = std::chrono::seconds{60}, .socket_ifname = "lo"};
+    return ccl::Communicator<>::from_environment(config).all_reduce(1, ccl::sum) == 3;
+  };
+  REQUIRE(eventually(no_root_runs));
+  std::deque<ForkedChild> children;
+  for (int rank = takes_part ? 1 : 0; rank < 3; ++rank) {
+    children.emplace_back([&] { return works_as(rank); });
+  }
+  if (takes_part) CHECK(works_as(0));
+  for (ForkedChild& child : children) CHECK(child.succeeded());
 }
 
 TEST_CASE("ranks meet under Open MPI's mpirun", "[from_environment]") {

@@ -45,7 +45,7 @@ Variables environment(const std::string& words) {
 }
 
 Launch launch(const std::string& words, const Config& config = {}) {
-  const Result<Launch> result = detect_launch(config, environment(words));
+  const Result<Launch> result = detect_launch(config, config, environment(words));
   if (!result) FAIL(result.error().what());
   return *result;
 }
@@ -59,7 +59,7 @@ std::string place(const std::string& words, const Config& config = {}) {
 
 void check_refusal(const std::string& words, const std::string& named, const Config& config = {}) {
   CAPTURE(words, named);
-  const Result<Launch> result = detect_launch(config, environment(words));
+  const Result<Launch> result = detect_launch(config, config, environment(words));
   REQUIRE_FALSE(static_cast<bool>(result));
   const std::string message = result.error().what();
   CAPTURE(message);
@@ -72,7 +72,7 @@ TEST_CASE("without a launcher a process is one rank", "[launcher]") {
   CHECK(launch("").job.ends_with(text(":", ::getpid())));
 }
 
-TEST_CASE("launchers are asked in order", "[launcher]") {
+TEST_CASE("of launchers that came together and agree, the first counts", "[launcher]") {
   const Config root{.comm_id = "root:1"};
   const std::string all = text(torchrun, open_mpi, mpich, srun);
   CHECK(launch(all, {.rank = 0, .size = 2}).size == 2);
@@ -85,7 +85,8 @@ TEST_CASE("launchers are asked in order", "[launcher]") {
 TEST_CASE("rank and size can be given as settings", "[launcher]") {
   CHECK(place("", {.rank = 2, .size = 3}) == "2/3 2");
   CHECK(place("", {.comm_id = "root:1", .rank = 2, .size = 3, .local_rank = 0}) == "2/3 0 root:1");
-  CHECK(launch("", {.rank = 2, .size = 3}).job == "3");
+  CHECK(launch("", {.rank = 2, .size = 3}).job == launch("", {.rank = 0, .size = 3}).job);
+  CHECK(launch("", {.rank = 2, .size = 3}).job != launch("", {.rank = 2, .size = 4}).job);
   check_refusal("", "CCL_SIZE is not", {.rank = 0});
   check_refusal(torchrun, "CCL_RANK is not", {.size = 2});
   check_refusal("", "CCL_RANK is 2", {.rank = 2, .size = 2});
@@ -203,7 +204,7 @@ TEST_CASE("local_rank needs no root, and throws on a bad variable", "[launcher]"
   const ScopedVariable local_size{"OMPI_COMM_WORLD_LOCAL_SIZE", "4"};
   CHECK(local_rank() == 2);
   CHECK(local_rank({.local_rank = 5}) == 5);
-  CHECK_FALSE(static_cast<bool>(detect_launch({})));
+  CHECK_FALSE(static_cast<bool>(detect_launch({}, {}, read_environment())));
   {
     const ScopedVariable setting{"CCL_LOCAL_RANK", "3"};
     CHECK(local_rank() == 3);

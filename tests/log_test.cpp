@@ -6,6 +6,7 @@
 #include <ccl/detail/os/descriptor.hpp>
 #include <cerrno>
 #include <cstdio>
+#include <optional>
 #include <set>
 #include <sstream>
 #include <string>
@@ -48,14 +49,33 @@ class Redirect {
   Descriptor saved_;
 };
 
-TEST_CASE("a log is silent by default and makes no file", "[log]") {
+TEST_CASE("by default a log has only warnings, on standard error, and makes no file", "[log]") {
   const TemporaryDirectory directory;
-  const Result<Log> log = Log::open({.debug_file = directory.path("log")}, 0);
-  REQUIRE(static_cast<bool>(log));
-  log->warn("unseen");
-  CHECK_FALSE(log->enabled(LogLevel::version));
-  CHECK_FALSE(Log{}.enabled(LogLevel::version));
-  CHECK(::access(directory.path("log").c_str(), F_OK) != 0);
+  for (const auto level : {std::optional<LogLevel>{}, std::optional{LogLevel::none}}) {
+    const Result<Log> log = Log::open({.debug = level, .debug_file = directory.path("log")}, 0);
+    REQUIRE(static_cast<bool>(log));
+    {
+      const Redirect out{STDOUT_FILENO, directory.write("out", "")};
+      const Redirect errors{STDERR_FILENO, directory.write("errors", "")};
+      log->version("v");
+      log->warn("w");
+      log->info("i");
+    }
+    CHECK(directory.read("out").empty());
+    CHECK(directory.read("errors") == (level ? "" : line("WARN w")));
+    CHECK(::access(directory.path("log").c_str(), F_OK) != 0);
+  }
+  CHECK_FALSE(Log{}.enabled(LogLevel::warn));
+}
+
+TEST_CASE("a warning never lands in a file that has taken a closed stream's number", "[log]") {
+  const TemporaryDirectory directory;
+  {
+    const Redirect errors{STDERR_FILENO, directory.write("data", "")};
+    ::fcntl(STDERR_FILENO, F_SETFD, FD_CLOEXEC);
+    open_log(LogLevel::warn, "").warn("w");
+  }
+  CHECK(directory.read("data").empty());
 }
 
 TEST_CASE("each log level includes those before it", "[log]") {
@@ -69,9 +89,8 @@ TEST_CASE("each log level includes those before it", "[log]") {
     log.trace("{:#x}", 255);
     return directory.read(name);
   };
-  std::string expected = line("VERSION v");
+  std::string expected = line("VERSION v") + line("WARN {w}");
   CHECK(written(LogLevel::version) == expected);
-  expected += line("WARN {w}");
   CHECK(written(LogLevel::warn) == expected);
   expected += line("INFO 1 2.0");
   CHECK(written(LogLevel::info) == expected);
@@ -81,7 +100,7 @@ TEST_CASE("each log level includes those before it", "[log]") {
 
 TEST_CASE("a log writes to a standard stream without emptying or closing it", "[log]") {
   const TemporaryDirectory directory;
-  for (const auto& [path, stream] : {std::pair{"", STDOUT_FILENO},
+  for (const auto& [path, stream] : {std::pair{"", STDERR_FILENO},
                                      {"/dev/stdout", STDOUT_FILENO},
                                      {"/dev/stderr", STDERR_FILENO}}) {
     {

@@ -67,7 +67,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   /// Joins the job that mpirun, torchrun or srun started, or that `CCL_RANK` and `CCL_SIZE`
   /// describe. With none of them, the program is one rank.
   static Communicator from_environment(const Config& config = {}, Where where = Where::current()) {
-    return Communicator{detail::join_launched_job<T>(config), where};
+    return Communicator{detail::join_launched_job<T>(config, where), where};
   }
 
   /// One rank for each device, for one thread to drive inside `ccl::group`.

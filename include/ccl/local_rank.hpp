@@ -14,7 +14,7 @@ namespace ccl::inline v1 {
 inline int local_rank(const Config& given = {}) {
   const Result<Config> config = detail::resolve_settings(given);
   const Result<detail::Placement> placement =
-      config ? detail::find_placement(*config, detail::read_environment()) : config.error();
+      config ? detail::find_placement(given, *config, detail::read_environment()) : config.error();
   if (placement) return placement->launch.local_rank;
   detail::raise(placement.error());
   return 0;

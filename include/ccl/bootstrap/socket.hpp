@@ -6,12 +6,14 @@
 #include <chrono>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "../bootstrap.hpp"
 #include "../bytes.hpp"
 #include "../config.hpp"
 #include "../detail/base/deadline.hpp"
+#include "../detail/base/log.hpp"
 #include "../detail/base/text.hpp"
 #include "../detail/control/rendezvous.hpp"
 #include "../detail/os/identity.hpp"
@@ -93,21 +95,34 @@ class SocketBootstrap {
         .name = config.name.value_or(""),
         .origin = origin(),
         .offer = Bytes(offer.begin(), offer.end()),
-        .withdrawal = withdrawal};
-    return detail::Rendezvous::attend(*root, join, patience);
+        .withdrawal = withdrawal,
+        .site = site_};
+    const auto warn = [&](const std::string& words) {
+      if (withdrawal) return;
+      if (const Result<detail::Log> log = detail::Log::open(config, rank_)) log->warn_once(words);
+    };
+    return detail::Rendezvous::attend(*root, join, {patience, advice_, warn});
   }
 
   UniqueId id_;
   int rank_;
   int size_;
+  /// Only for ranks that have found the ID for themselves.
+  detail::CallSite site_;
+  std::string advice_;
 };
 
 static_assert(Bootstrap<SocketBootstrap>);
 
 namespace detail {
 
-/// For an ID that `exchange` will refuse, these give zeros and an empty address.
 struct BootstrapAccess {
+  static void set_launch(SocketBootstrap& bootstrap, CallSite site, std::string advice) {
+    bootstrap.site_ = std::move(site);
+    bootstrap.advice_ = std::move(advice);
+  }
+
+  /// For an ID that `exchange` will refuse, these give zeros and an empty address.
   static Key token(const SocketBootstrap& bootstrap) {
     const Result<RootContact> contact = IdAccess::contact(bootstrap.id_);
     return contact ? contact->token : Key{};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <string>
 
@@ -16,7 +17,7 @@ class Shm {
   Result<Bytes> open(TransportContext& context) {
     if (context.config().shm_disable.value_or(false)) {
       obstacle_ = "CCL_SHM_DISABLE is set";
-    } else if (const auto probe = detail::create_shared_memory(1); !probe) {
+    } else if (const auto probe = detail::create_shared_memory(largest_link); !probe) {
       obstacle_ = probe.error().what();
     } else if (MaybeError error = context.listen(SocketKind::local)) {
       return *error;
@@ -45,6 +46,9 @@ class Shm {
   }
 
  private:
+  /// A rank whose `ulimit -f` is under this leaves its peers to the next transport.
+  static constexpr std::size_t largest_link = std::size_t{6} << 20U;
+
   uid_t user_ = 0;
   std::string obstacle_;
 };

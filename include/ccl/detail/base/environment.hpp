@@ -24,6 +24,13 @@ struct Variables {
   /// Empty for the environment.
   std::string path{};
 
+  /// Ignores what is no `NAME=value`.
+  void add(std::string_view pair) {
+    const std::size_t equals = pair.find('=');
+    if (equals == std::string_view::npos) return;
+    entries.push_back({std::string{pair.substr(0, equals)}, std::string{pair.substr(equals + 1)}});
+  }
+
   /// The first of that name. One that is blank counts as unset.
   [[nodiscard]] const Variable* find(std::string_view name) const {
     for (const Variable& entry : entries) {
@@ -50,11 +57,7 @@ inline Variables read_environment() {
   Variables environment;
 #if !defined(CCL_NO_ENV)
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    const std::string_view pair{*entry};
-    const std::size_t equals = pair.find('=');
-    if (equals == std::string_view::npos) continue;
-    environment.entries.push_back(
-        {std::string{pair.substr(0, equals)}, std::string{pair.substr(equals + 1)}});
+    environment.add(*entry);
   }
 #endif
   return environment;

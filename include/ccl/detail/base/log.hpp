@@ -58,19 +58,26 @@ class Log {
   /// `rank` is -1 where there is none yet.
   static Result<Log> open(const Config& resolved, int rank) {
     Log log;
-    log.level_ = resolved.debug.value_or(LogLevel::none);
-    if (log.level_ == LogLevel::none) return log;
+    if (resolved.debug == LogLevel::none) return log;
+    // Container images often ask for the version, which must not cost their users the warnings.
+    log.level_ = resolved.debug > LogLevel::warn ? *resolved.debug : LogLevel::warn;
+    log.asked_for_ = resolved.debug.has_value();
     auto shared = std::make_shared<Shared>();
     shared->host = short_host_name();
     shared->rank = rank < 0 ? "-" : text(rank);
-    const std::string path =
-        expand_log_path(resolved.debug_file.value_or(""), shared->host, ::getpid());
-    if (MaybeError error = shared->sink.open(path)) return *error;
+    if (log.asked_for_ && resolved.debug_file) {
+      const std::string path = expand_log_path(*resolved.debug_file, shared->host, ::getpid());
+      if (MaybeError error = shared->sink.open(path, deadline_after(timeout_of(resolved)))) {
+        return *error;
+      }
+    }
     log.shared_ = std::move(shared);
     return log;
   }
 
-  [[nodiscard]] bool enabled(LogLevel level) const noexcept { return level <= level_; }
+  [[nodiscard]] bool enabled(LogLevel level) const noexcept {
+    return level == LogLevel::version ? asked_for_ : level <= level_;
+  }
 
   template <class... Args>
   void version(fmt::format_string<const Args&...> format, const Args&... args) const {
@@ -124,11 +131,13 @@ class Log {
     line += fmt::vformat(format, args);
 #endif
     line += '\n';
-    shared_->sink.write(line);
+    shared_->sink.write(line, label == "WARN");
     errno = saved_errno;
   }
 
   LogLevel level_ = LogLevel::none;
+  /// Whether a level was set. Otherwise there are only warnings, on standard error.
+  bool asked_for_ = false;
   std::shared_ptr<const Shared> shared_;
 };
 

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <fcntl.h>
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
+#include <chrono>
 #include <cstddef>
 #include <cstdio>
 #include <mutex>
@@ -49,42 +52,46 @@ inline std::string expand_log_path(std::string_view pattern, std::string_view ho
   return path;
 }
 
-/// Where log lines go: standard output, until `open` says otherwise.
+/// Where log lines go: warnings to standard error and the rest to standard output, until `open`
+/// says otherwise.
 class LogSink {
  public:
-  MaybeError open(const std::string& path) {
+  MaybeError open(const std::string& path, Clock::time_point deadline) {
+    if (path.empty()) return std::nullopt;
     // Opening these anew would empty the file that the shell has sent them to.
-    if (path.empty() || path == "/dev/stdout") return std::nullopt;
-    if (path == "/dev/stderr") {
-      descriptor_ = STDERR_FILENO;
+    if (path == "/dev/stdout" || path == "/dev/stderr") {
+      warnings_ = others_ = path == "/dev/stdout" ? STDOUT_FILENO : STDERR_FILENO;
       return std::nullopt;
     }
-    file_.reset(std::fopen(path.c_str(), "ae"));
-    if (!file_) return system_error(errno, "cannot open the log file ", path, " (CCL_DEBUG_FILE)");
-    descriptor_ = ::fileno(file_.get());
+    file_ = open_for_writing(path, O_APPEND, deadline);
+    if (!file_) return file_error(errno, "cannot open the log file ", path, " (CCL_DEBUG_FILE)");
+    const int descriptor = warnings_ = others_ = ::fileno(file_.get());
     // Every writer holds a shared lock, so a rank that starts late erases no other rank's lines.
-    once_per_process(path, [this] {
-      if (::flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return;
-      [[maybe_unused]] const int fails_on_pipes = ::ftruncate(descriptor_, 0);
+    once_per_process(path, [descriptor] {
+      if (::flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return;
+      [[maybe_unused]] const int fails_on_pipes = ::ftruncate(descriptor, 0);
     });
-    (void)::flock(descriptor_, LOCK_SH | LOCK_NB);
+    (void)::flock(descriptor, LOCK_SH | LOCK_NB);
     return std::nullopt;
   }
 
   /// One system call, so lines of different threads and processes do not mix. A line that cannot
   /// be written is lost: logging never fails a job.
-  void write(std::string_view line) const {
-    while (!line.empty()) {
-      const ssize_t written = ::write(descriptor_, line.data(), line.size());
-      if (written < 0 && errno == EINTR) continue;
-      if (written <= 0) return;
-      line.remove_prefix(static_cast<std::size_t>(written));
-    }
+  void write(std::string_view line, bool is_warning) const {
+    const int descriptor = is_warning ? warnings_ : others_;
+    // A program that has closed a standard stream may have some other file under its number.
+    if (!file_ && (::fcntl(descriptor, F_GETFD) & FD_CLOEXEC) != 0) return;
+    // Relaxed: it only spares later lines the wait for a reader that has stopped.
+    const std::chrono::seconds patience{stalled_.load(std::memory_order_relaxed) ? 0 : 2};
+    const int failure = write_all(descriptor, line, Clock::now() + patience);
+    stalled_.store(failure == ETIMEDOUT, std::memory_order_relaxed);
   }
 
  private:
   OwnedFile file_;
-  int descriptor_ = STDOUT_FILENO;
+  int warnings_ = STDERR_FILENO;
+  int others_ = STDOUT_FILENO;
+  mutable std::atomic<bool> stalled_{false};
 };
 
 }  // namespace ccl::inline v1::detail

@@ -1,6 +1,7 @@
 #pragma once
 
-#if __has_include(<nvtx3/nvToolsExt.h>) && !defined(CCL_NO_NVTX)
+// NVTX reads the environment, and loads the library that it names.
+#if __has_include(<nvtx3/nvToolsExt.h>) && !defined(CCL_NO_NVTX) && !defined(CCL_NO_ENV)
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wconversion"
 #pragma GCC diagnostic ignored "-Wshadow"
@@ -30,7 +31,7 @@ class ProfilerRange {
   int (*pop_)();
 };
 
-#if __has_include(<nvtx3/nvToolsExt.h>) && !defined(CCL_NO_NVTX)
+#if __has_include(<nvtx3/nvToolsExt.h>) && !defined(CCL_NO_NVTX) && !defined(CCL_NO_ENV)
 inline const bool has_nvtx = [] {
   if (ProfilerRange::pop != nullptr) return true;
   ProfilerRange::push = [](const char* name) {

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <chrono>
 #include <cstddef>
 #include <optional>
 #include <string>
@@ -146,13 +147,23 @@ inline Result<Settings> merge_settings(const Config& given, const Variables& env
   settings.origins.push_back({"CCL_TOPO_FILE", published, "the default, since the file is there"});
 }
 
+/// As they were at the first call. Only the sources above them can say how long to wait for one.
+inline const Result<SettingsFiles>& settings_files(const Config& given,
+                                                   const Variables& environment) {
+  static const Result<SettingsFiles> files = read_settings_files(
+      settings_paths(environment),
+      given.timeout.value_or(
+          DurationValue::parse(environment.value_of("CCL_TIMEOUT")).value_or(default_timeout)));
+  return files;
+}
+
 /// The settings of this process: the environment as it is now, the files as they were at first.
 inline Result<Settings> load_settings(const Config& given) {
 #if defined(CCL_NO_ENV)
   return merge_settings(given, {}, {});
 #else
   const Variables environment = read_environment();
-  static const Result<SettingsFiles> files = read_settings_files(settings_paths(environment));
+  const Result<SettingsFiles>& files = settings_files(given, environment);
   if (!files) return files.error();
   Result<Settings> settings = merge_settings(given, environment, *files);
   if (settings) apply_nccl_topology_rules(*settings);
@@ -166,8 +177,10 @@ inline Result<Config> resolve_settings(const Config& given) {
   Result<Settings> settings = load_settings(given);
   if (!settings) return settings.error();
   if (!settings->warnings.empty()) {
-    // A log that cannot be opened is reported by the communicator, which opens it next.
-    if (const Result<Log> log = Log::open(settings->config, -1)) {
+    // A log that cannot be opened at once is left to the communicator, which opens it next.
+    Config hurried = settings->config;
+    hurried.timeout = std::chrono::milliseconds{1};
+    if (const Result<Log> log = Log::open(hurried, -1)) {
       for (const std::string& warning : settings->warnings) log->warn_once(warning);
     }
   }

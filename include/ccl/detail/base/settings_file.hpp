@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cerrno>
+#include <chrono>
 #include <cstddef>
 #include <string>
 #include <string_view>
@@ -126,14 +127,17 @@ struct SettingsFiles {
   std::vector<std::string> warnings{};
 };
 
-inline Result<SettingsFiles> read_settings_files(const std::vector<SettingsPath>& paths) {
+inline Result<SettingsFiles> read_settings_files(
+    const std::vector<SettingsPath>& paths, std::chrono::milliseconds timeout = default_timeout) {
+  const Clock::time_point deadline = deadline_after(timeout);
   SettingsFiles found;
   for (const SettingsPath& place : paths) {
     std::string contents;
-    if (const int cause = read_file_start(place.path, largest_settings_file + 1, contents)) {
+    if (const int cause =
+            read_file_start(place.path, largest_settings_file + 1, contents, deadline)) {
       const bool absent = cause == ENOENT || cause == ENOTDIR;
-      const Error error = system_error(cause, "cannot read the settings file ", place.path,
-                                       place.requested ? " (CCL_CONF_FILE)" : "");
+      const Error error = file_error(cause, "cannot read the settings file ", place.path,
+                                     place.requested ? " (CCL_CONF_FILE)" : "");
       if (place.requested && !absent) return invalid_argument(error.what());
       if (place.requested || !absent) found.warnings.emplace_back(error.what());
       continue;

@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "../../error.hpp"
+#include "resource_limits.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -63,7 +64,9 @@ std::string text(const Pieces&... pieces) {
                                                    std::initializer_list<TextPiece> pieces,
                                                    int errno_value = 0) {
   std::string message = join_pieces(pieces);
-  if (code == Errc::system) message += ": " + std::generic_category().message(errno_value);
+  if (code == Errc::system) {
+    message += ": " + std::generic_category().message(errno_value) + limits_behind(errno_value);
+  }
   return {code, message};
 }
 

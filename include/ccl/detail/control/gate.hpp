@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -32,15 +33,21 @@ struct GateLimits {
 
 /// Accepts connections, and hands on those whose Dial holds the key. `on_admitted` may destroy
 /// the gate.
+///
+/// `on_exhausted` hears that the process has no descriptor for a caller. The gate then keeps one in
+/// reserve, so it can tell a member from a stranger, and admit the member to be told why.
 class Gate {
  public:
   [[gnu::cold]] Gate(EventLoop& loop, Listener listener, Key key,
-                     Function<void(Descriptor, Bytes)> on_admitted, GateLimits limits = {})
+                     Function<void(Descriptor, Bytes)> on_admitted, GateLimits limits = {},
+                     Function<void(const Error&)> on_exhausted = {})
       : loop_{loop},
         listener_{std::move(listener)},
         key_{key},
         limits_{limits},
-        on_admitted_{std::move(on_admitted)} {
+        on_admitted_{std::move(on_admitted)},
+        on_exhausted_{std::move(on_exhausted)} {
+    (void)restore_reserve();
     listen();
   }
   Gate(const Gate&) = delete;
@@ -48,7 +55,7 @@ class Gate {
   ~Gate() {
     if (!guard_.original()) return;
     hang_up(listener_.socket.get());
-    while (!callers_.empty()) dismiss(callers_.begin());
+    for (const Caller& caller : callers_) hang_up(caller.socket.get());
   }
 
   [[nodiscard]] const SocketAddress& address() const { return listener_.address; }
@@ -65,11 +72,13 @@ class Gate {
   using Place = std::list<Caller>::iterator;
 
   static constexpr std::chrono::milliseconds pause_length{20};
+  /// How long a caller may keep a descriptor that the next one needs.
+  static constexpr std::chrono::milliseconds scarce_patience{100};
 
   void listen() {
     watch_ = loop_.watch(listener_.socket.get(), EPOLLIN, [this](std::uint32_t events) {
       if (events == EPOLLIN) return accept();
-      pause();
+      pause(0);
     });
   }
 
@@ -77,7 +86,7 @@ class Gate {
   [[gnu::cold]] void accept() {
     SocketAttempt attempt = accept_from(listener_.socket.get());
     if (!attempt.socket) {
-      if (attempt.failure != EAGAIN && attempt.failure != ECONNABORTED) pause();
+      if (attempt.failure != EAGAIN && attempt.failure != ECONNABORTED) pause(attempt.failure);
       return;
     }
     const int socket = attempt.socket.get();
@@ -96,12 +105,27 @@ class Gate {
   }
 
   /// Out of descriptors or memory. The listener stays ready, so watching it now would spin.
-  [[gnu::cold]] void pause() {
-    if (!callers_.empty() && Clock::now() - callers_.front().since > pause_length) {
+  [[gnu::cold]] void pause(int cause) {
+    if (!callers_.empty() && Clock::now() - callers_.front().since > scarce_patience) {
       return dismiss(callers_.begin());
+    }
+    if (callers_.empty() && on_exhausted_ && (cause == EMFILE || cause == ENFILE)) {
+      if (std::exchange(reserve_, {})) return;
+      report_exhaustion(cause);
     }
     watch_ = {};
     pause_ = loop_.after(pause_length, [this] { listen(); });
+  }
+
+  /// False, with errno set, if there is no descriptor for it.
+  bool restore_reserve() {
+    if (reserve_ || !on_exhausted_) return true;
+    reserve_ = Descriptor{::eventfd(0, EFD_CLOEXEC)};
+    return static_cast<bool>(reserve_);
+  }
+
+  [[gnu::cold]] void report_exhaustion(int cause) const {
+    on_exhausted_(system_error(cause, "cannot accept a connection"));
   }
 
   [[gnu::cold]] void read(Place caller) {
@@ -120,6 +144,7 @@ class Gate {
     const Key proof = member ? handshake_mac(key_, Prover::gate, caller->challenge, claim) : Key{};
     if (!send_whole(socket, proof) || !member) return dismiss(caller);
 
+    if (!restore_reserve()) report_exhaustion(errno);
     Bytes greeting(claim.greeting.data(), claim.greeting.data() + claim.greeting_size);
     Descriptor admitted = std::move(caller->socket);
     callers_.erase(caller);
@@ -129,6 +154,7 @@ class Gate {
   [[gnu::noinline]] void dismiss(Place caller) {
     hang_up(caller->socket.get());
     callers_.erase(caller);
+    (void)restore_reserve();
   }
 
   EventLoop& loop_;
@@ -137,6 +163,8 @@ class Gate {
   Key key_;
   GateLimits limits_;
   Callback<Descriptor, Bytes> on_admitted_;
+  Function<void(const Error&)> on_exhausted_;
+  Descriptor reserve_;
   std::list<Caller> callers_;  ///< Oldest first.
   Watch watch_;
   Timer pause_;

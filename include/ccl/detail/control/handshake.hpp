@@ -22,7 +22,7 @@
 namespace ccl::inline v1::detail {
 
 inline constexpr std::uint32_t wire_magic = 0x6c6363cc;
-inline constexpr std::uint32_t wire_version = 1;
+inline constexpr std::uint32_t wire_version = 2;
 inline constexpr std::size_t max_greeting = 256;
 
 struct HandshakeChallenge {

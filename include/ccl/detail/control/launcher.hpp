@@ -1,284 +1,197 @@
 #pragma once
 
-#include <sys/socket.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cerrno>
 #include <climits>
-#include <cstddef>
-#include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "../../config.hpp"
 #include "../../result.hpp"
 #include "../base/environment.hpp"
 #include "../base/text.hpp"
 #include "../base/words.hpp"
+#include "launcher_variables.hpp"  // IWYU pragma: export
+#include "starter.hpp"
+
+// Which launcher started this process, where several have left their variables.
 
 namespace ccl::inline v1::detail {
 
-/// This process's place in its job.
-struct Launch {
-  int rank = 0;
-  int size = 1;
-  int local_rank = 0;
-  /// For messages.
-  std::string launcher{};
-  /// The root's address, or empty when all ranks are on this host.
-  std::string comm_id{};
-  /// Equal on all ranks of this job, different between concurrent jobs. It can hold a key of the
-  /// launcher's, so it is not for logs.
-  std::string job{};
+/// A launcher whose variables this process has.
+struct Candidate {
+  RankVariables names;
+  /// How the names of the programs that start its ranks begin. Empty if people set the variables.
+  std::string_view programs;
+  Result<Placement> placement;
+  Lineage lineage;
+  int depth = lineage.depth();
+
+  [[nodiscard]] bool was_started_by_own_program() const {
+    for (std::string_view rest = programs; !rest.empty();) {
+      if (lineage.program().starts_with(take_until(rest, ' '))) return true;
+    }
+    return false;
+  }
+
+  [[nodiscard]] bool agrees_with(const Candidate& other, bool on_rank = true) const {
+    return placement && other.placement && placement->launch.size == other.placement->launch.size &&
+           (!on_rank || placement->launch.rank == other.placement->launch.rank);
+  }
+
+  [[nodiscard]] std::string to_string() const {
+    const std::string both = text(names.rank, " and ", names.size);
+    if (!placement) return both + " are set";
+    return text(both, " say rank ", placement->launch.rank, " of ", placement->launch.size);
+  }
 };
 
-/// A launch whose ranks are known, though perhaps not how they meet.
-struct Placement {
-  Launch launch;
-  /// Why only CCL_COMM_ID can bring the ranks together. Empty if they can meet without it.
-  std::string obstacle{};
-};
-
-/// Reads one launcher's variables. After a bad one it yields harmless values and keeps the first
-/// error, so a caller checks once, with `finish`.
-class LauncherVariables {
- public:
-  LauncherVariables(const Variables& environment, std::string_view launcher)
-      : environment_{&environment}, launcher_{launcher} {}
-
-  [[nodiscard]] bool has(std::string_view name) const { return !(*this)[name].empty(); }
-
-  std::string_view operator[](std::string_view name) const { return environment_->value_of(name); }
-
-  std::int64_t number(std::string_view name, std::int64_t lowest, std::int64_t highest) {
-    const std::optional<std::int64_t> value = parse_digits((*this)[name]);
-    if (value && *value >= lowest && *value <= highest) return *value;
-    if (!error_) {
-      error_ = invalid_argument("the environment looks like ", launcher_, "'s, but ", name, " is ",
-                                has(name) ? excerpt((*this)[name]) : "not set",
-                                "; expected a whole number from ", lowest, " to ", highest);
-    }
-    return lowest;
-  }
-  int count(std::string_view name, int most = INT_MAX) {
-    return static_cast<int>(number(name, 1, most));
-  }
-  int index(std::string_view name, int bound) {
-    return static_cast<int>(number(name, 0, bound - 1));
-  }
-
-  Launch ranks(std::string_view rank_name, std::string_view size_name) {
-    const int size = count(size_name);
-    return {.rank = index(rank_name, size),
-            .size = size,
-            .launcher = std::string{launcher_},
-            .job = text(launcher_, " ", size)};
-  }
-
-  Result<Placement> finish(Launch& launch, std::string obstacle) const {
-    if (error_) return *error_;
-    return Placement{std::move(launch), std::move(obstacle)};
-  }
-
- private:
-  const Variables* environment_;
-  std::string_view launcher_;
-  MaybeError error_;
-};
-
-/// A port from 20000 to 28999: below Linux's ephemeral ports, Kubernetes' node ports and torchrun's
-/// usual ones. It never equals `seed`, since 20000 is no multiple of 9000.
-constexpr std::int64_t derived_port(std::int64_t seed) { return 20000 + (seed % 9000); }
-
-inline std::string derived_root(std::string_view host, std::int64_t seed) {
-  const bool bare_ipv6 = host.find(':') != std::string_view::npos && !host.starts_with('[');
-  return text(bare_ipv6 ? "[" : "", host, bare_ipv6 ? "]:" : ":", derived_port(seed));
-}
-
-/// The first host of a Slurm list such as `rack[1-2]n[07-09,12],login`. Empty if it is malformed.
-inline std::string first_slurm_host(std::string_view list) {
-  std::string host;
-  while (!list.empty() && list.front() != ',') {
-    std::size_t used = 1;
-    if (list.front() == '[') {
-      const std::size_t close = list.find(']');
-      const std::string_view first = list.substr(1, list.find_first_of(",-]") - 1);
-      if (close == std::string_view::npos || !parse_digits(first)) return {};
-      host += first;
-      used = close + 1;
-    } else {
-      host += list.front();
-    }
-    list.remove_prefix(used);
-  }
-  return host;
-}
-
-/// The process at the other end of a Unix socket. 0 if it is none, or in another PID namespace.
-inline int socket_peer_process(int descriptor) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return ::getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.pid : 0;
-}
-
-/// Containers that share the host's network repeat process IDs, so the PID namespace counts too.
-inline std::string process_label(int pid) {
-  struct stat status{};
-  const bool known = ::stat("/proc/self/ns/pid", &status) == 0;
-  return text("process ", known ? status.st_ino : 0, ":", pid);
-}
-
-inline Result<Placement> place_by_settings(const Config& config) {
-  if (!config.rank || !config.size) {
-    return invalid_argument(
-        config.rank ? "CCL_RANK is set but CCL_SIZE" : "CCL_SIZE is set but CCL_RANK",
-        " is not; set both (or Config::rank and Config::size), or neither");
-  }
-  if (*config.rank >= *config.size) {
-    return invalid_argument("CCL_RANK is ", *config.rank,
-                            "; expected less than CCL_SIZE, which is ", *config.size);
-  }
-  return Placement{{.rank = *config.rank,
-                    .size = *config.size,
-                    .local_rank = *config.rank,
-                    .launcher = "CCL_RANK and CCL_SIZE",
-                    .job = text(*config.size)}};
-}
-
-inline Result<Placement> place_by_torchrun(const Variables& environment) {
-  LauncherVariables variables{environment, "torchrun"};
-  Launch launch = variables.ranks("RANK", "WORLD_SIZE");
-  // Launchers that imitate torchrun often leave out the local variables.
-  const bool knows_hosts = variables.has("LOCAL_WORLD_SIZE");
-  const int local_size =
-      knows_hosts ? variables.count("LOCAL_WORLD_SIZE", launch.size) : launch.size;
-  launch.local_rank = variables.has("LOCAL_RANK") ? variables.index("LOCAL_RANK", local_size)
-                                                  : launch.rank % local_size;
-  const std::string_view master = variables["MASTER_ADDR"];
-  const int port = variables.has("MASTER_PORT") ? variables.count("MASTER_PORT", 65535) : 0;
-  launch.job += text(" ", port, " ", variables["TORCHELASTIC_RUN_ID"]);
-
-  std::string obstacle;
-  if (launch.size == 1 || (knows_hosts ? local_size == launch.size : master.empty())) {
-    // These two can differ between the hosts of one job.
-    launch.job += text(" ", master, " ", variables["TORCHELASTIC_RESTART_COUNT"]);
-  } else if (master.empty() || port == 0) {
-    obstacle = text("its ranks may be on several hosts, and ",
-                    master.empty() ? "MASTER_ADDR" : "MASTER_PORT", " is not set");
-  } else {
-    // torchrun's own store listens on MASTER_PORT, and the next job's often on the port after it.
-    launch.comm_id = derived_root(master, port);
-  }
-  return variables.finish(launch, obstacle);
-}
-
-inline constexpr std::string_view mpirun_names_no_host =
-    "its ranks are on several hosts, and mpirun does not say which has rank 0";
-
-inline Result<Placement> place_by_open_mpi(const Variables& environment) {
-  LauncherVariables variables{environment, "Open MPI"};
-  Launch launch = variables.ranks("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
-  const int local_size = variables.count("OMPI_COMM_WORLD_LOCAL_SIZE", launch.size);
-  launch.local_rank = variables.index("OMPI_COMM_WORLD_LOCAL_RANK", local_size);
-  // Version 4 has only 16 bits to tell jobs apart in the namespace, but also gives a random key.
-  launch.job += text(" ", variables["PMIX_NAMESPACE"], " ",
-                     variables["OMPI_MCA_orte_precondition_transports"]);
-  // Version 5's is a host name and a process ID, which containers repeat; its server's port is not.
-  if (local_size == launch.size) launch.job += text(" ", variables["PMIX_SERVER_URI2"]);
-  return variables.finish(launch, text(local_size < launch.size ? mpirun_names_no_host : ""));
-}
-
-inline Result<Placement> place_by_mpich(const Variables& environment, bool has_root) {
-  LauncherVariables variables{environment, "MPICH"};
-  Launch launch = variables.ranks("PMI_RANK", "PMI_SIZE");
-  const int local_size = variables.count("MPI_LOCALNRANKS", launch.size);
-  launch.local_rank = variables.index("MPI_LOCALRANKID", local_size);
-
-  std::string obstacle;
-  if (local_size < launch.size) {
-    obstacle = mpirun_names_no_host;
-  } else if (!has_root) {
-    // No variable names the job. Its proxy process does, and PMI_FD leads there even through a
-    // wrapper script, which the parent's process ID would not.
-    const int proxy =
-        variables.has("PMI_FD") ? socket_peer_process(variables.index("PMI_FD", INT_MAX)) : 0;
-    launch.job += text(" ", process_label(proxy != 0 ? proxy : ::getpid()));
-    if (proxy == 0 && launch.size > 1) {
-      obstacle = "PMI_FD does not lead to mpirun, so this job cannot be told from others";
-    }
-  }
-  return variables.finish(launch, obstacle);
-}
-
-/// sbatch sets SLURM_PROCID and SLURM_NTASKS too, and salloc's shell can be a step with a reserved
-/// number, printed signed or unsigned. Both run one process, whatever the allocation's size.
-inline bool in_srun_step(const Variables& environment) {
-  constexpr std::int64_t last_ordinary_step = 0xFFFFFFF0;
-  const std::string_view step = environment.value_of("SLURM_STEP_ID");
-  if (step.empty()) return environment.find("SLURM_STEP_NUM_TASKS") != nullptr;
-  return !step.starts_with('-') && parse_digits(step).value_or(0) <= last_ordinary_step;
-}
-
-inline Result<Placement> place_by_srun(const Variables& environment) {
-  LauncherVariables variables{environment, "srun"};
-  Launch launch = variables.ranks("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
-  launch.local_rank = variables.index("SLURM_LOCALID", launch.size);
-  const std::int64_t job = variables.number("SLURM_JOB_ID", 0, UINT32_MAX);
-  const std::int64_t step = variables.number("SLURM_STEP_ID", 0, UINT32_MAX);
-  launch.job += text(" ", job, ".", step);
-
-  std::string obstacle;
-  if (variables.count("SLURM_STEP_NUM_NODES") > 1) {
-    const std::string_view nodes = variables["SLURM_STEP_NODELIST"];
-    const std::string host = first_slurm_host(nodes);
-    if (host.empty()) {
-      obstacle = text("SLURM_STEP_NODELIST is ", excerpt(nodes), ", which is no list of hosts");
-    } else if (launch.rank == 0 && parse_digits(variables["SLURM_NODEID"]).value_or(0) != 0) {
-      obstacle = "rank 0 is not on the step's first node, where the others look for it";
-    } else {
-      // Neighbouring jobs, which often share a node, get 101 steps each before their ports meet.
-      launch.comm_id = derived_root(host, (job * 101) + step);
-    }
-  }
-  return variables.finish(launch, obstacle);
-}
-
-inline Result<Placement> place_by_launcher(const Config& config, const Variables& environment,
-                                           bool has_root) {
+[[gnu::cold]] inline std::vector<Candidate> find_candidates(const Config& given,
+                                                            const Config& resolved,
+                                                            const Variables& environment) {
   const auto has = [&](std::string_view name) { return environment.find(name) != nullptr; };
-  if (config.rank || config.size) return place_by_settings(config);
+  std::vector<Candidate> found;
+  const auto add = [&](RankVariables names, std::string_view programs, Result<Placement> place) {
+    found.push_back({names, programs, std::move(place), Lineage{names, environment}});
+  };
+  if (given.rank || given.size) {
+    add({}, "", place_by_settings(resolved));
+    return found;
+  }
+  if (resolved.rank || resolved.size)
+    add({"CCL_RANK", "CCL_SIZE"}, "", place_by_settings(resolved));
   if (has("TORCHELASTIC_RUN_ID") || (has("RANK") && has("WORLD_SIZE"))) {
-    return place_by_torchrun(environment);
+    add({"RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"},
+        has("TORCHELASTIC_RUN_ID") ? "torchrun pt_elastic" : "", place_by_torchrun(environment));
   }
   if (has("OMPI_COMM_WORLD_RANK") || has("OMPI_COMM_WORLD_SIZE")) {
-    return place_by_open_mpi(environment);
+    add({"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"},
+        "mpirun mpiexec orte prte", place_by_open_mpi(environment));
   }
-  if (has("MPI_LOCALNRANKS")) return place_by_mpich(environment, has_root);
-  if (in_srun_step(environment)) return place_by_srun(environment);
-  // Half of a launcher's variables is an error only now: srun can set PMI_RANK, and batch scripts
-  // often export WORLD_SIZE. Running alone instead would give wrong sums in silence.
-  if (has("RANK") || has("WORLD_SIZE")) return place_by_torchrun(environment);
-  if (has("PMI_RANK") || has("PMI_SIZE")) return place_by_mpich(environment, has_root);
-  return Placement{{.launcher = "no launcher", .job = process_label(::getpid())}};
+  if (has("MPI_LOCALNRANKS")) {
+    add({"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"}, "hydra",
+        place_by_mpich(environment, resolved.comm_id.has_value()));
+  }
+  if (in_srun_step(environment)) {
+    add({"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"}, "slurmstepd",
+        place_by_srun(environment));
+  }
+  if (found.size() > 1 && resolved.rank && !has("CCL_RANK")) {
+    // A settings file is no older and no newer than the last launcher.
+    found[0].depth = INT_MAX;
+    for (const Candidate& other : found) found[0].depth = std::min(found[0].depth, other.depth);
+  }
+  return found;
 }
 
-/// What the launcher says, overridden by the settings.
-inline Result<Placement> find_placement(const Config& resolved, const Variables& environment) {
-  const std::string comm_id = resolved.comm_id.value_or("");
-  Result<Placement> placement = place_by_launcher(resolved, environment, !comm_id.empty());
+/// The one whose variables were set last. Of several that were set together, the first, if they
+/// agree.
+[[gnu::cold]] inline Result<const Candidate*> innermost(const std::vector<Candidate>& candidates) {
+  int least = INT_MAX;
+  for (const Candidate& one : candidates) least = std::min(least, one.depth);
+  // srun, and mpirun on other hosts, bring the variables of the launchers above them along.
+  const bool named = std::any_of(candidates.begin(), candidates.end(), [&](const Candidate& one) {
+    return one.depth == least && one.was_started_by_own_program();
+  });
+  const Candidate* first = nullptr;
+  for (const Candidate& one : candidates) {
+    if (one.depth != least) continue;
+    if (named && !one.programs.empty() && !one.was_started_by_own_program()) continue;
+    if (first == nullptr) {
+      first = &one;
+    } else if (!first->agrees_with(one)) {
+      return invalid_argument(
+          "cannot tell which launcher started this process: ", first->to_string(), ", but ",
+          one.to_string(), "; unset the pair that is not meant");
+    }
+  }
+  return first;
+}
+
+/// Adds to variables that two jobs may well share whatever else tells those apart.
+[[gnu::cold]] inline void identify_job(Placement& placement, const Candidate& chosen,
+                                       const std::vector<Candidate>& candidates, bool has_secret) {
+  Launch& launch = placement.launch;
+  // The next launcher above, whose rank a wrapper script may only have renamed.
+  const Candidate* outer = nullptr;
+  for (const Candidate& one : candidates) {
+    if (&one != &chosen && (outer == nullptr || one.depth < outer->depth)) outer = &one;
+  }
+  if (!launch.comm_id.empty()) {
+    if (outer != nullptr && outer->agrees_with(chosen, false) &&
+        outer->placement->identity == Placement::Identity::unique) {
+      launch.job += " " + outer->placement->launch.job;
+    }
+    return;
+  }
+
+  const Starter starter = chosen.lineage.starter(launch.size);
+  if (starter.label.empty() || starter.has_one_rank) {
+    if (outer != nullptr && outer->agrees_with(chosen) && outer->placement->obstacle.empty() &&
+        outer->placement->identity != Placement::Identity::none) {
+      launch.job += " " + outer->placement->launch.job;
+      return;
+    }
+    if (has_secret || placement.identity == Placement::Identity::weak) return;
+  }
+  if (starter.label.empty()) {
+    placement.obstacle =
+        "no process is in sight that started its other ranks too, so it cannot be told from "
+        "other jobs";
+    return;
+  }
+  launch.job += " " + starter.label;
+  launch.advice = text("; only ranks that process ", starter.pid,
+                       " started meet here, and others need a CCL_COMM_ID on every rank");
+}
+
+inline Result<Placement> place_by_launcher(const Config& given, const Config& resolved,
+                                           const Variables& environment) {
+  const std::vector<Candidate> candidates = find_candidates(given, resolved, environment);
+  if (candidates.empty()) {
+    // Half of a launcher's variables is an error only now: srun can set PMI_RANK, and batch scripts
+    // often export WORLD_SIZE. Running alone instead would give wrong sums in silence.
+    const auto has = [&](std::string_view name) { return environment.find(name) != nullptr; };
+    if (has("RANK") || has("WORLD_SIZE")) return place_by_torchrun(environment);
+    if (has("PMI_RANK") || has("PMI_SIZE")) return place_by_mpich(environment, true);
+    return Placement{{.launcher = "no launcher", .job = process_label(::getpid())}};
+  }
+  const Result<const Candidate*> chosen = innermost(candidates);
+  if (!chosen) return chosen.error();
+  Result<Placement> placement = (*chosen)->placement;
+  if (placement && placement->launch.size > 1 && !resolved.comm_id && placement->obstacle.empty() &&
+      placement->identity != Placement::Identity::unique) {
+    // Or else the lack of a descriptor would pass for the lack of an ancestor.
+    if (!open_file("/proc/self/stat", O_RDONLY) && errno == EMFILE) {
+      const int rank = placement->launch.rank;
+      return Error{Errc::system, system_error(EMFILE, "rank ", rank, " cannot read /proc").what(),
+                   rank};
+    }
+    identify_job(*placement, **chosen, candidates, resolved.secret.has_value());
+  }
+  return placement;
+}
+
+/// What the launcher says, overridden by the settings. `resolved` is `given`, completed.
+inline Result<Placement> find_placement(const Config& given, const Config& resolved,
+                                        const Variables& environment) {
+  Result<Placement> placement = place_by_launcher(given, resolved, environment);
   if (!placement) return placement;
   if (resolved.local_rank) placement->launch.local_rank = *resolved.local_rank;
-  if (!comm_id.empty()) {
-    placement->launch.comm_id = comm_id;
+  if (resolved.comm_id) {
+    placement->launch.comm_id = *resolved.comm_id;
     placement->obstacle.clear();
   }
   return placement;
 }
 
-inline Result<Launch> detect_launch(const Config& resolved, const Variables& environment) {
-  Result<Placement> placement = find_placement(resolved, environment);
+inline Result<Launch> detect_launch(const Config& given, const Config& resolved,
+                                    const Variables& environment) {
+  Result<Placement> placement = find_placement(given, resolved, environment);
   if (!placement) return placement.error();
   if (!placement->obstacle.empty()) {
     return invalid_argument("this job was started by ", placement->launch.launcher, ", but ",
@@ -287,10 +200,6 @@ inline Result<Launch> detect_launch(const Config& resolved, const Variables& env
                             "as in CCL_COMM_ID=node1:23456");
   }
   return std::move(placement->launch);
-}
-
-inline Result<Launch> detect_launch(const Config& resolved) {
-  return detect_launch(resolved, read_environment());
 }
 
 }  // namespace ccl::inline v1::detail

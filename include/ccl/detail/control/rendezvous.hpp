@@ -16,6 +16,7 @@
 #include "../base/deadline.hpp"
 #include "../base/text.hpp"
 #include "../os/event_loop.hpp"
+#include "../os/peer_user.hpp"
 #include "../os/socket.hpp"
 #include "connection.hpp"
 #include "rendezvous_wire.hpp"
@@ -29,14 +30,28 @@ namespace ccl::inline v1::detail {
 /// timed out, since only it knows who is missing; this side watches that the root is there.
 class Rendezvous {
  public:
-  /// Every rank's offer. `patience` is how long the root may be absent or silent; zero means for
-  /// ever.
+  struct Options {
+    /// How long the root may be absent or silent. Zero means for ever.
+    std::chrono::milliseconds patience;
+    /// Who gets in at this root, as the end of a message about a rank that is refused or missing.
+    std::string advice;
+    Function<void(const std::string&)> warn;
+  };
+
+  /// Every rank's offer.
   [[gnu::cold]] static Result<std::vector<Bytes>> attend(const RootContact& root,
                                                          const JoinRequest& join,
-                                                         std::chrono::milliseconds patience) {
+                                                         const Options& options) {
+    if (root.fixed() && join.rank == 0 && join.withdrawal &&
+        join.withdrawal->code() == Errc::system) {
+      if (Result<Listener> listener = listen_as(root)) {
+        Root::turn_away(std::move(*listener), root.token, could_not_join(0, *join.withdrawal));
+        return *join.withdrawal;
+      }
+    }
     const Result<std::unique_ptr<EventLoop>> loop = EventLoop::create();
     if (!loop) return loop.error();
-    Rendezvous visit{**loop, root, join, patience};
+    Rendezvous visit{**loop, root, join, options};
     (*loop)->run();
     if (visit.error_) return *visit.error_;
     return std::move(visit.table_);
@@ -51,10 +66,19 @@ class Rendezvous {
   static constexpr Milliseconds slack{1000};
 
   [[gnu::cold]] Rendezvous(EventLoop& loop, const RootContact& root, const JoinRequest& join,
-                           Milliseconds patience)
-      : loop_{loop}, root_{root}, join_{join}, patience_{patience} {
+                           const Options& options)
+      : loop_{loop}, root_{root}, join_{join}, options_{options} {
     expect_word({});
+    const Milliseconds quiet = quiet_time(options.patience);
+    warning_ = loop_.after(quiet, [this, quiet] {
+      if (!heard_) options_.warn(root_silent(quiet).what());
+    });
     pause_ = loop_.after({}, [this] { dial(); });
+  }
+
+  static Result<Listener> listen_as(const RootContact& root) {
+    const bool anywhere = root.kind == RootKind::fixed_any_interface;
+    return listen_on(anywhere ? root.address.on_any_interface() : root.address);
   }
 
   [[gnu::cold]] void dial() {
@@ -71,13 +95,11 @@ class Rendezvous {
 
   /// A port that is taken is no error yet: a root of this job may hold it, or be about to let go.
   [[gnu::cold]] MaybeError open_root() {
-    const bool anywhere = root_.kind == RootKind::fixed_any_interface;
-    Result<Listener> listener =
-        listen_on(anywhere ? root_.address.on_any_interface() : root_.address);
+    Result<Listener> listener = listen_as(root_);
     if (listener) {
       end_probe();
       return Root::start(std::move(*listener), root_.token,
-                         {.reusable = true, .patience = probe_time});
+                         {.reusable = true, .patience = probe_time, .one_user = root_.guessable});
     }
     if (!port_taken_) probe_ = loop_.after(probe_time, [this] { fail(*port_taken_); });
     port_taken_ = listener.error();
@@ -90,6 +112,11 @@ class Rendezvous {
   }
 
   [[gnu::cold]] void on_admitted(Descriptor socket) {
+    if (root_.guessable) {
+      const Result<PeerUser> user = peer_user(socket.get());
+      if (!user) return fail(user.error());
+      if (*user == PeerUser::other) return fail(port_taken_.value_or(another_user()));
+    }
     end_probe();
     seated_ = false;
     const std::size_t max_table =
@@ -106,7 +133,7 @@ class Rendezvous {
     if (error.code() == Errc::system) return fail(port_taken_.value_or(error));
     if (bound_to_root()) return fail(root_lost());
     if (!root_.fixed()) return fail(no_such_root(error));
-    if (error.code() == Errc::mismatch) return fail(port_taken_.value_or(error));
+    if (error.code() == Errc::mismatch) return fail(port_taken_.value_or(advised(error)));
     dial_later();
   }
 
@@ -130,7 +157,10 @@ class Rendezvous {
       if (in.finished()) return finish();
     } else if (kind == RootReply::failure) {
       const Error error = in.error();
-      if (in.finished()) return fail(error);
+      if (in.finished()) return fail(error.code() == Errc::timeout ? advised(error) : error);
+    } else if (kind == RootReply::warning) {
+      const std::string late = in.string();
+      if (in.finished()) return options_.warn(late + options_.advice);
     } else if (kind == RootReply::wait || kind == RootReply::come_back) {
       const int host = in.value<int>();
       if (in.finished()) return on_status(kind == RootReply::wait, host);
@@ -158,9 +188,9 @@ class Rendezvous {
   }
 
   [[gnu::cold]] void expect_word(Milliseconds extra) {
-    if (deadline_after(patience_) == Clock::time_point::max()) return;
-    silence_ =
-        loop_.after(patience_ + extra, [this] { fail(port_taken_.value_or(root_silent())); });
+    if (deadline_after(options_.patience) == Clock::time_point::max()) return;
+    silence_ = loop_.after(options_.patience + extra,
+                           [this] { fail(port_taken_.value_or(root_silent(options_.patience))); });
   }
 
   [[nodiscard]] std::optional<int> root_rank() const {
@@ -179,12 +209,24 @@ class Rendezvous {
             root_rank()};
   }
 
-  [[nodiscard, gnu::cold]] Error root_silent() const {
+  [[nodiscard, gnu::cold]] Error root_silent(Milliseconds waited) const {
     const bool explained = !connection_ && !last_obstacle_.empty();
-    return {Errc::timeout,
-            text(root_name(), " did not answer within ", duration_text(patience_),
-                 explained ? "; " : "", explained ? last_obstacle_.c_str() : ""),
-            root_rank()};
+    return {
+        Errc::timeout,
+        text(root_name(), " did not answer within ", duration_text(waited), explained ? "; " : "",
+             explained ? last_obstacle_.c_str() : "", heard_ ? "" : options_.advice.c_str()),
+        root_rank()};
+  }
+
+  [[nodiscard, gnu::cold]] Error advised(const Error& error) const {
+    return {error.code(), error.what() + options_.advice, error.culprit()};
+  }
+
+  [[nodiscard, gnu::cold]] Error another_user() const {
+    return {Errc::mismatch,
+            text("the listener at ", routes_text(routes_),
+                 " belongs to another user of this host; pick another port, or give "
+                 "the ranks of both users the same CCL_SECRET")};
   }
 
   /// Only the process that made an ID can be sure why its root is gone.
@@ -207,13 +249,14 @@ class Rendezvous {
     pause_ = {};
     probe_ = {};
     silence_ = {};
+    warning_ = {};
     loop_.stop();
   }
 
   EventLoop& loop_;
   const RootContact& root_;
   const JoinRequest& join_;
-  Milliseconds patience_;
+  const Options& options_;
   /// All of them, until one has worked.
   Routes routes_ = root_.routes();
   Clock::time_point start_ = Clock::now();
@@ -229,6 +272,7 @@ class Rendezvous {
   Timer pause_;
   Timer probe_;
   Timer silence_;
+  Timer warning_;
 };
 
 }  // namespace ccl::inline v1::detail

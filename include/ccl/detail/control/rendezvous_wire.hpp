@@ -9,8 +9,10 @@
 #include "../../bytes.hpp"
 #include "../../result.hpp"
 #include "../base/codec.hpp"
+#include "../base/deadline.hpp"
 #include "../base/siphash.hpp"
 #include "../base/text.hpp"
+#include "call_site.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -20,6 +22,12 @@ inline constexpr std::size_t max_rendezvous_name = 256;
 inline constexpr std::size_t max_withdrawal_text = 1024;
 /// Holds any frame but the table.
 inline constexpr std::size_t max_rendezvous_frame = max_rendezvous_offer + 4096;
+
+/// How long joining may make no progress before that is worth a warning.
+inline std::chrono::milliseconds quiet_time(std::chrono::milliseconds timeout) {
+  constexpr std::chrono::milliseconds longest{30'000};
+  return timeout.count() == 0 || timeout > 2 * longest ? longest : timeout / 2;
+}
 
 /// The one frame that a rank sends to the root.
 struct JoinRequest {
@@ -33,6 +41,7 @@ struct JoinRequest {
   std::string origin{};  ///< Host and process id, for messages.
   Bytes offer{};
   MaybeError withdrawal{};  ///< Why this rank cannot take part.
+  CallSite site{};
 
   [[nodiscard, gnu::cold]] Bytes encode() const {
     Encoder out;
@@ -40,6 +49,7 @@ struct JoinRequest {
     out.string(name).string(origin).bytes(offer).value(
         static_cast<std::uint8_t>(withdrawal ? 1 : 0));
     if (withdrawal) out.error(*withdrawal);
+    site.encode(out);
     return out.take();
   }
 
@@ -56,6 +66,7 @@ struct JoinRequest {
     const ByteView offered = in.bytes();
     join.offer = Bytes(offered.begin(), offered.end());
     if (in.value<std::uint8_t>() != 0) join.withdrawal = in.error();
+    join.site = CallSite::decode(in);
     if (!in.finished() || join.rank < 0 || join.rank >= join.size ||
         join.size > max_rendezvous_ranks || join.timeout.count() < 0 ||
         join.name.size() > max_rendezvous_name || offered.size() > max_rendezvous_offer) {
@@ -70,7 +81,8 @@ enum class RootReply : std::uint8_t {
   wait = 1,   ///< Then a rank that lives in the root's process, or -1. More frames follow.
   come_back,  ///< Then the same. The root hangs up.
   table,      ///< Then every rank's offer.
-  failure     ///< Then the error.
+  failure,    ///< Then the error.
+  warning     ///< Then who is late. More frames follow.
 };
 
 [[gnu::cold]] inline Bytes status_reply(RootReply kind, int host) {

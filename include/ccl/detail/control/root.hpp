@@ -13,7 +13,9 @@
 
 #include "../../result.hpp"
 #include "../base/deadline.hpp"
+#include "../base/host_name.hpp"
 #include "../os/event_loop.hpp"
+#include "../os/peer_user.hpp"
 #include "../os/process_mark.hpp"
 #include "../os/socket.hpp"
 #include "../os/thread.hpp"
@@ -31,6 +33,8 @@ struct RootOptions {
   std::chrono::milliseconds patience = default_timeout;
   /// How many ranks may wait on an open connection. The others are told to come back.
   std::size_t seats = std::clamp<std::size_t>(descriptor_limit() / 4, 1, 4096);
+  /// Whether to turn away the other users of this host, who can guess the token.
+  bool one_user = false;
 };
 
 /// The server at which ranks meet. It lives on a thread of its own, which frees everything and
@@ -46,11 +50,26 @@ class Root {
                                                    options)] { root->loop_->run(); });
   }
 
+  /// For a rank 0 that lacks the means to start a root: on the calling thread, it tells the ranks
+  /// that come within a moment why.
+  [[gnu::cold]] static void turn_away(Listener listener, const Key& token, const Error& cause) {
+    Result<std::unique_ptr<EventLoop>> loop = EventLoop::create();
+    if (!loop) return;
+    Root root{std::move(*loop),
+              std::move(listener),
+              token,
+              {.reusable = true, .patience = std::chrono::seconds{1}}};
+    root.trouble_ = cause;
+    root.loop_->run();
+  }
+
   [[gnu::cold]] Root(std::unique_ptr<EventLoop> loop, Listener listener, const Key& token,
                      const RootOptions& options)
       : loop_{std::move(loop)}, options_{options} {
-    gate_.emplace(*loop_, std::move(listener), token,
-                  [this](Descriptor socket, const Bytes&) { admit(std::move(socket)); });
+    gate_.emplace(
+        *loop_, std::move(listener), token,
+        [this](Descriptor socket, const Bytes&) { admit(std::move(socket)); }, GateLimits{},
+        [this](const Error& cause) { on_exhausted(cause); });
     if (options.patience.count() > 0) unused_ = loop_->after(options.patience, [this] { end(); });
   }
 
@@ -68,6 +87,7 @@ class Root {
     Room* room = nullptr;
     int rank = 0;
     bool is_host = false;
+    bool is_stranger = false;
     std::optional<Connection> connection;
   };
   using Stage = Guest::Stage;
@@ -80,18 +100,35 @@ class Root {
 
   [[gnu::cold]] void admit(Descriptor socket) {
     if (guests_.size() >= options_.seats + standing_room) return hang_up(socket.get());
+    const Result<PeerUser> user = options_.one_user ? peer_user(socket.get()) : PeerUser::unknown;
+    if (!user) on_exhausted(user.error());
+    if (!user && !trouble_) return hang_up(socket.get());
     const auto guest = guests_.emplace(guests_.end());
+    // It stays connected until it speaks, so that it can see for itself whose root this is.
+    guest->is_stranger = user && (*user == PeerUser::other || *user == PeerUser::closed);
     guest->connection.emplace(
         *loop_, std::move(socket), max_rendezvous_frame,
         [this, guest](ByteView frame) { on_request(guest, frame); },
         [this, guest] { on_gone(guest); });
   }
 
+  [[gnu::cold]] void on_exhausted(const Error& cause) {
+    // Guests who have yet to speak may be sent away, which frees their descriptors.
+    if (trouble_ || count(Stage::admitted) > 0) return;
+    trouble_ = options_.reusable
+                   ? Error{Errc::system, text("rank 0 ", cause.what()), 0}
+                   : Error{Errc::system, text("the root, in process ", ::getpid(), " on ",
+                                              own_host_name(), ", ", cause.what())};
+    // Not at once, since serving a room may end the gate that is calling.
+    for (Room& room : rooms_) room.timer = loop_->after({}, [this, &room] { serve(room); });
+  }
+
   [[gnu::cold]] void on_request(Place guest, ByteView frame) {
     std::optional<JoinRequest> join = JoinRequest::decode(frame);
-    if (!join || guest->room != nullptr) return on_gone(guest);
+    if (!join || guest->room != nullptr || guest->is_stranger) return on_gone(guest);
     const Clock::time_point now = Clock::now();
     Room& room = room_for(*join, now);
+    if (trouble_) room.meeting.fail(*trouble_, now);
     guest->rank = join->rank;
     guest->is_host = join->process == process_;
     if (!room.meeting.enrol(std::move(*join), guest->is_host, now)) {
@@ -122,6 +159,7 @@ class Root {
   [[gnu::cold]] void serve(Room& room) {
     const Clock::time_point now = Clock::now();
     Meeting& meeting = room.meeting;
+    if (trouble_) meeting.fail(*trouble_, now);
     meeting.check_timeout(now);
     if (meeting.decided()) tell_outcome(room, false, now);
     if (meeting.may_tell_hosts(now)) tell_outcome(room, true, now);
@@ -163,6 +201,7 @@ class Root {
         deadline_after(std::max(room.meeting.timeout(), std::chrono::milliseconds{100}), now);
     room.next_notice = notice ? after_timeout : std::min(room.next_notice, after_timeout);
 
+    const std::string late = room.meeting.take_warning(now);
     bool occupied = false;
     for (auto next = guests_.begin(); next != guests_.end();) {
       const auto guest = next++;
@@ -175,6 +214,9 @@ class Root {
       if (guest->stage == Stage::arrived || (guest->stage == Stage::seated && notice)) {
         guest->stage = Stage::seated;
         guest->connection->send(status_reply(RootReply::wait, host));
+      }
+      if (guest->stage == Stage::seated && !late.empty()) {
+        guest->connection->send(Encoder{}.value(RootReply::warning).string(late).take());
       }
     }
     return occupied;
@@ -212,6 +254,8 @@ class Root {
   std::unique_ptr<EventLoop> loop_;
   RootOptions options_;
   std::uint64_t process_ = process_mark();
+  /// Fails every meeting.
+  MaybeError trouble_;
   std::list<Room> rooms_;
   std::list<Guest> guests_;
   std::optional<Gate> gate_;

@@ -15,6 +15,7 @@
 #include "../base/text.hpp"
 #include "../os/address.hpp"
 #include "../os/interfaces.hpp"
+#include "../os/user_key.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -32,6 +33,8 @@ struct RootContact {
   SocketAddress address;
   /// The same port at further addresses of the root's host. An ID keeps as many as fit.
   Routes detours{};
+  /// Whether the token holds no secret. The root then lets in no other user of its host.
+  bool guessable = false;
 
   [[nodiscard]] Routes routes() const {
     Routes all{address};
@@ -44,6 +47,7 @@ struct RootContact {
   [[nodiscard, gnu::cold]] IdBytes to_id() const {
     Encoder out;
     address.encode(out.value(kind).value(token).value(maker));
+    out.value(static_cast<std::uint8_t>(guessable ? 1 : 0));
     Bytes payload = out.take();
     for (const SocketAddress& detour : detours) {
       const ByteView host = detour.host_bytes();
@@ -60,6 +64,7 @@ struct RootContact {
     Decoder in{*payload};
     RootContact contact{in.value<RootKind>(), in.value<Key>(), in.value<std::uint64_t>(),
                         SocketAddress::decode(in)};
+    contact.guessable = in.value<std::uint8_t>() != 0;
     for (auto size = in.value<std::uint8_t>(); size != 0; size = in.value<std::uint8_t>()) {
       const SocketAddress host =
           size == sizeof(in_addr) ? SocketAddress::ipv4(in.value<in_addr>())
@@ -87,14 +92,16 @@ inline bool is_own_host_name(const WrittenAddress& written, const SocketAddress&
          written.name.find("localhost") == std::string::npos;
 }
 
-/// The root at `comm_id`. Hosts may resolve a name differently, so only the port feeds the token.
-[[gnu::cold]] inline Result<RootContact> contact_at(std::string_view comm_id,
-                                                    const Config& config) {
+/// The root at `comm_id`. Hosts may resolve a name differently, so of that only the port feeds the
+/// token.
+[[gnu::cold]] inline Result<RootContact> contact_at(std::string_view comm_id, const Config& config,
+                                                    std::string_view job = {}) {
   const Result<WrittenAddress> written = read_address(comm_id);
   const Result<SocketAddress> address = written ? resolve_address(*written) : written.error();
   if (!address) return invalid_argument("CCL_COMM_ID: ", address.error().what());
-  RootContact contact{RootKind::fixed, key_from_secret(config, "port token", written->port), 0,
+  RootContact contact{RootKind::fixed, key_from_secret(config, "port token", written->port, job), 0,
                       *address};
+  contact.guessable = !config.secret;
   if (is_own_host_name(*written, *address)) {
     const Result<SocketAddress> outward = choose_interface(config.socket_ifname.value_or(""), {});
     if (outward && !outward->is_loopback()) {
@@ -103,6 +110,25 @@ inline bool is_own_host_name(const WrittenAddress& written, const SocketAddress&
     }
   }
   return contact;
+}
+
+/// The root at an address that a launcher's variables imply. Nobody chose it for this job, so
+/// other runs and other users are likely to come there too.
+[[gnu::cold]] inline Result<RootContact> contact_of_launched_job(std::string_view address,
+                                                                 std::string_view job,
+                                                                 Config config,
+                                                                 const Variables& environment) {
+  if (!config.secret) {
+    const Result<std::string> path = user_key_path(environment);
+    const Result<std::string> key = path ? read_user_key(*path) : path;
+    if (!key) {
+      return invalid_argument("ranks on several hosts need a key that keeps other users out, but ",
+                              key.error().what(),
+                              "; set CCL_SECRET to the same random text on every rank");
+    }
+    config.secret = *key;
+  }
+  return contact_at(address, config, job);
 }
 
 /// The root of a job on one host, which needs no port. Anyone can list unix names, so the name

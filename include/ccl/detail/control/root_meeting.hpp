@@ -53,6 +53,10 @@ class Meeting {
     if (const MaybeError objection = objection_to(join)) fail(*objection, now);
 
     if (seats_[rank].taken) return true;
+    const auto same_site = [&](const Maker& maker) { return maker.site == join.site; };
+    if (makers_.size() < most_makers && std::none_of(makers_.begin(), makers_.end(), same_site)) {
+      makers_.push_back({join.rank, std::move(join.site)});
+    }
     seats_[rank] = {join.nonce, join.thread, std::move(join.origin), std::move(join.offer),
                     true,       is_host};
     ++taken_;
@@ -74,8 +78,24 @@ class Meeting {
   }
 
   [[gnu::cold]] void check_timeout(Clock::time_point now) {
-    if (decided() || now < next_change(now)) return;
-    fail(timeout_error(), now);
+    if (decided() || now < deadline_after(timeout_, progress_)) return;
+    fail(absence(timeout_), now);
+  }
+
+  /// The first cause stands.
+  [[gnu::cold]] void fail(const Error& error, Clock::time_point now) {
+    if (decided()) return;
+    outcome_ = failure_reply(error);
+    failure_ = error.code();
+    progress_ = now;
+  }
+
+  /// Who is late, the first time that it is worth saying. Otherwise empty.
+  [[gnu::cold]] std::string take_warning(Clock::time_point now) {
+    if (decided() || now < progress_ + quiet_time(timeout_) || std::exchange(warned_, true)) {
+      return {};
+    }
+    return absence(quiet_time(timeout_)).what();
   }
 
   [[nodiscard]] bool decided() const { return !outcome_.empty(); }
@@ -106,7 +126,9 @@ class Meeting {
 
   /// When the mere passing of time next changes an answer.
   [[nodiscard]] Clock::time_point next_change(Clock::time_point now) const {
-    if (!decided()) return deadline_after(timeout_, progress_);
+    if (!decided()) {
+      return warned_ ? deadline_after(timeout_, progress_) : progress_ + quiet_time(timeout_);
+    }
     return progress_ + (now < progress_ + hold() ? hold() : memory());
   }
 
@@ -120,6 +142,13 @@ class Meeting {
     bool is_host = false;
     bool told = false;
   };
+
+  /// The first rank that came from a call site.
+  struct Maker {
+    int rank;
+    CallSite site;
+  };
+  static constexpr std::size_t most_makers = 64;
 
   /// Ranks that are still dialling should hear of a failure, unless it is that they never came.
   [[nodiscard]] bool expects_more() const {
@@ -146,14 +175,27 @@ class Meeting {
                         size_, " and rank ", join.rank, " has size ", join.size),
                    std::max(first_rank_, join.rank)};
     }
+    for (const Maker& maker : makers_) {
+      if (!maker.site.is_crossed_with(join.site)) continue;
+      return Error{
+          Errc::mismatch,
+          text("the ranks seem to make different communicators: rank ", maker.rank, " at ",
+               maker.site.to_string(), " and rank ", join.rank, " at ", join.site.to_string(),
+               "; give each communicator a Config::name, and make them in the same order "
+               "on every rank"),
+          std::max(maker.rank, join.rank)};
+    }
     if (!seat.taken) return std::nullopt;
     return Error{Errc::mismatch,
                  text("rank ", join.rank, " is claimed twice: by ", seat.origin.substr(0, 100),
-                      " and by ", join.origin.substr(0, 100)),
+                      " and by ", join.origin.substr(0, 100),
+                      seat.origin == join.origin
+                          ? "; communicators that are made at once need a Config::name each"
+                          : ""),
                  join.rank};
   }
 
-  [[nodiscard, gnu::cold]] Error timeout_error() const {
+  [[nodiscard, gnu::cold]] Error absence(std::chrono::milliseconds waited) const {
     constexpr std::size_t most_named = 16;
     const std::size_t missing = seats_.size() - taken_;
     std::string names;
@@ -166,7 +208,7 @@ class Meeting {
     if (missing > most_named) names += text(" and ", missing - most_named, " more");
     return {Errc::timeout,
             text(missing == 1 ? "rank " : "ranks ", names, " did not join within ",
-                 duration_text(timeout_), "; ", taken_, " of ", size_, " did"),
+                 duration_text(waited), "; ", taken_, " of ", size_, " did"),
             first};
   }
 
@@ -177,18 +219,12 @@ class Meeting {
     outcome_ = table.take();
   }
 
-  /// The first cause stands.
-  [[gnu::cold]] void fail(const Error& error, Clock::time_point now) {
-    if (decided()) return;
-    outcome_ = failure_reply(error);
-    failure_ = error.code();
-    progress_ = now;
-  }
-
   bool reusable_;
   int first_rank_;
   int size_;
   std::vector<Seat> seats_;
+  std::vector<Maker> makers_;
+  bool warned_ = false;
   Clock::time_point progress_;
   std::chrono::milliseconds timeout_ = std::chrono::milliseconds::max();
   int host_ = -1;

@@ -77,7 +77,12 @@ class Switchboard final : public SocketService {
       if (!listener.socket) continue;
       gates_.emplace_back(
           control_.loop(), std::move(listener), key,
-          [this](Descriptor socket, const Bytes& greeting) { admit(std::move(socket), greeting); });
+          [this](Descriptor socket, const Bytes& greeting) { admit(std::move(socket), greeting); },
+          GateLimits{},
+          [this](const Error& cause) {
+            control_.fail(
+                {cause.code(), text("rank ", control_.rank(), " ", cause.what()), control_.rank()});
+          });
     }
   }
 

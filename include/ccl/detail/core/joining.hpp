@@ -42,10 +42,19 @@ class Joining {
     const ProfilerRange range{"ccl join"};
     Joining joining{bootstrap, given};
     if (const MaybeError error = catching([&] { return joining.prepare(std::move(transport)); })) {
-      joining.withdraw(*error);
-      return *error;
+      return joining.withdraw(*error);
     }
-    if (const MaybeError error = joining.meet()) return *error;
+    if (const MaybeError error = catching([&] { return joining.meet(); })) {
+      if (error->code() != Errc::system ||
+          error->culprit().value_or(bootstrap.rank) != bootstrap.rank) {
+        return *error;
+      }
+      // A rank that lacked the means to reach a root may have them once it has let go of the rest.
+      if (!bootstrap.root.empty() && joining.core_->membership.cards.empty()) {
+        return joining.withdraw(*error);
+      }
+      return joining.as_own(*error);
+    }
     if (const MaybeError error = catching([&] { return joining.settle(std::move(plan)); })) {
       return joining.core_->control().fail(
           error->culprit() ? *error : could_not_join(bootstrap.rank, *error, error->code()));
@@ -108,9 +117,22 @@ class Joining {
     return {};
   }
 
-  void withdraw(const Error& cause) const {
-    if (bootstrap_.withdraw) return bootstrap_.withdraw(cause, config_);
-    (void)bootstrap_.exchange(encode_card(cause), config_);
+  /// Returns this rank's error. Telling the others takes descriptors and memory, so it frees its
+  /// own.
+  Error withdraw(const Error& cause) {
+    beacon_.reset();
+    core_.reset();
+    if (bootstrap_.withdraw) {
+      bootstrap_.withdraw(cause, config_);
+    } else {
+      (void)bootstrap_.exchange(encode_card(cause), config_);
+    }
+    return as_own(cause);
+  }
+
+  [[nodiscard]] Error as_own(const Error& cause) const {
+    if (cause.code() != Errc::system || cause.culprit()) return cause;
+    return could_not_join(bootstrap_.rank, cause, Errc::system);
   }
 
   /// Whatever changes the messages that a rank sends or expects.
@@ -256,6 +278,8 @@ class Joining {
       return step();
     } catch (const Error& error) {
       return error;
+    } catch (const std::bad_alloc& error) {
+      return Error{Errc::system, error.what() + limits_behind(ENOMEM)};
     } catch (const std::exception& error) {
       return Error{Errc::system, error.what()};
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <source_location>
 #include <span>
 #include <utility>
 #include <vector>
@@ -13,12 +14,36 @@
 // The ways to join that need no ID from the user.
 namespace ccl::inline v1::detail {
 
+[[gnu::cold]] inline Result<SocketBootstrap> bootstrap_of(Launch launch, const Config& config,
+                                                          const Variables& environment,
+                                                          const std::source_location* where) {
+  const bool derived = !launch.comm_id.empty() && !config.comm_id;
+  const Result<UniqueId> id =
+      derived
+          ? IdAccess::make(contact_of_launched_job(launch.comm_id, launch.job, config, environment))
+          : launch_id(launch.comm_id, launch.job, config);
+  if (!id) return id.error();
+  if (derived) {
+    launch.advice = text("; only ranks of the same run of ", launch.launcher, " get in, ",
+                         config.secret ? "with the same CCL_SECRET"
+                                       : "with the same key in ~/.ccl.key, so hosts that share no "
+                                         "home need the same CCL_SECRET on every rank");
+  }
+  CallSite site;
+  if (where != nullptr && !config.name) {
+    site = record_call(*where, siphash({}, bytes_of(text(launch.rank, " ", id->to_string()))));
+  }
+  SocketBootstrap bootstrap{*id, launch.rank, launch.size};
+  BootstrapAccess::set_launch(bootstrap, std::move(site), std::move(launch.advice));
+  return bootstrap;
+}
+
 /// Tells the job of a bad setting, if the valid ones say where the job is.
 [[gnu::cold]] inline void withdraw_from_launched_job(const Config& given, const Error& cause) {
   Settings valid{.config = given};
-#if !defined(CCL_NO_ENV)
   const Variables environment = read_environment();
-  const Result<SettingsFiles> files = read_settings_files(settings_paths(environment));
+#if !defined(CCL_NO_ENV)
+  const Result<SettingsFiles>& files = settings_files(given, environment);
   std::vector<const Variables*> sources{&environment};
   if (files) {
     for (const Variables& file : files->files) sources.push_back(&file);
@@ -27,26 +52,27 @@ namespace ccl::inline v1::detail {
     if (!row.show(given)) (void)look_up_setting(row, sources, valid);
   }
 #endif
-  const Result<Launch> launch = detect_launch(valid.config);
+  const Result<Launch> launch = detect_launch(given, valid.config, environment);
   if (!launch || launch->size == 1) return;
-  const Result<UniqueId> id = launch_id(launch->comm_id, launch->job, valid.config);
-  if (id) SocketBootstrap{*id, launch->rank, launch->size}.withdraw(cause, valid.config);
+  const Result<SocketBootstrap> bootstrap =
+      bootstrap_of(*launch, valid.config, environment, nullptr);
+  if (bootstrap) bootstrap->withdraw(cause, valid.config);
 }
 
 template <Transport T>
-Result<CoreSlot> join_launched_job(const Config& given) {
+Result<CoreSlot> join_launched_job(const Config& given, const std::source_location& where) {
   const Result<Config> config = resolve_settings(given);
   if (!config) {
     withdraw_from_launched_job(given, config.error());
     return config.error();
   }
-  const Result<Launch> launch = detect_launch(*config);
+  const Variables environment = read_environment();
+  const Result<Launch> launch = detect_launch(given, *config, environment);
   if (!launch) return launch.error();
   if (launch->size == 1) return join<T>(InProcessBootstrap::create(1)[0], *config);
-  const Result<UniqueId> id = launch_id(launch->comm_id, launch->job, *config);
-  if (!id) return id.error();
-  const SocketBootstrap bootstrap{*id, launch->rank, launch->size};
-  return join<T>(bootstrap, *config);
+  const Result<SocketBootstrap> bootstrap = bootstrap_of(*launch, *config, environment, &where);
+  if (!bootstrap) return bootstrap.error();
+  return join<T>(*bootstrap, *config);
 }
 
 /// Gives rank r a thread with `devices[r]` current, and calls `then(r, its core or error)` there.

@@ -24,7 +24,7 @@ class Planning {
   /// Before the ranks meet, so that a bad file is this rank's error.
   [[gnu::cold]] MaybeError read_file(const Config& config, Card& card) {
     if (!config.topo_file) return {};
-    Result<XmlElement> system = read_topology_file(*config.topo_file);
+    Result<XmlElement> system = read_topology_file(*config.topo_file, timeout_of(config));
     if (!system) return system.error();
     file_ = std::move(*system);
     card.topology_file = *config.topo_file;
@@ -92,7 +92,9 @@ class Planning {
       places.push_back(gpu >= 0 ? gpu : nearest_cpu(*machine, rank.cpus));
     }
     if (dumps) {
-      if (MaybeError error = write_file(*config.topo_dump_file, write_xml(system))) return *error;
+      if (MaybeError error =
+              write_file(*config.topo_dump_file, write_xml(system), timeout_of(config)))
+        return *error;
     }
     NodeRoutes routes =
         NodeRouter::run(*machine, places, ports_named(*machine, nics), !has_several_nodes());

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "../../transport_context.hpp"
+#include "link_alarm.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -22,7 +23,7 @@ inline MaybeError hand_over(TransportContext& context, int peer, const Socket& s
                             const Descriptor& file) {
   return context.await(peer, [&] {
     const Result<bool> sent = try_send_descriptor(socket.get(), file.get());
-    if (!sent) context.suspect({sent.error().code(), sent.error().what(), peer});
+    if (!sent) LinkAlarm{context, peer}.failed(sent.error());
     return sent && *sent;
   });
 }
@@ -34,7 +35,7 @@ inline Result<Descriptor> take_over(TransportContext& context, int peer, const S
     if (received)
       file = std::move(*received);
     else
-      context.suspect({received.error().code(), received.error().what(), peer});
+      LinkAlarm{context, peer}.failed(received.error());
     return static_cast<bool>(file);
   };
   if (MaybeError error = context.await(peer, arrived)) return *error;

@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "../../result.hpp"
+#include "../base/resource_limits.hpp"
 #include "../base/text.hpp"
 #include "descriptor.hpp"
 
@@ -56,6 +57,10 @@ class Mapping {
 /// Memory without a name, so it cannot outlive its users. Sealed, so none can shrink it under
 /// another, which would raise SIGBUS.
 inline Result<Descriptor> create_shared_memory(std::size_t bytes) {
+  // It counts as a file, and growing one past the limit raises SIGXFSZ.
+  if (bytes > resource_limit(RLIMIT_FSIZE)) {
+    return system_error(EFBIG, "cannot create ", bytes, " bytes of shared memory");
+  }
   Descriptor file{::memfd_create("ccl", MFD_CLOEXEC | MFD_ALLOW_SEALING)};
   if (!file || ::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||
       ::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {

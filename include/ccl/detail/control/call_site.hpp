@@ -1,0 +1,117 @@
+#pragma once
+
+#include <link.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <source_location>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "../base/codec.hpp"
+#include "../base/siphash.hpp"
+#include "../base/text.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Where a rank asks for a communicator that has no name. Ranks meet in the order of their calls,
+/// so two libraries that start in another order on some rank would be joined with each other.
+struct CallSite {
+  static constexpr std::size_t most_earlier = 64;
+
+  /// Equal between runs of one build of an executable. 0 if there is no site to compare.
+  std::uint64_t program = 0;
+  /// The source file, and the shared library if it is in one.
+  std::string unit{};
+  std::uint32_t line = 0;
+  /// The `mark` of each site from which this rank has called before.
+  std::vector<std::uint64_t> earlier{};
+
+  [[nodiscard]] std::string to_string() const { return text(unit, ":", line); }
+  [[nodiscard]] std::uint64_t mark() const { return siphash({}, bytes_of(to_string())); }
+
+  /// Ranks may well make one communicator from different lines, or from different executables.
+  [[nodiscard, gnu::cold]] bool is_crossed_with(const CallSite& other) const {
+    if (program == 0 || other.program == 0 || mark() == other.mark()) return false;
+    if (program == other.program && unit != other.unit) return true;
+    return (has_been_at(other) && !other.has_been_at(other)) ||
+           (other.has_been_at(*this) && !has_been_at(*this));
+  }
+
+  void encode(Encoder& out) const {
+    out.value(program).string(unit).value(line).value(static_cast<std::uint8_t>(earlier.size()));
+    for (const std::uint64_t site : earlier) out.value(site);
+  }
+
+  static CallSite decode(Decoder& in) {
+    CallSite site{in.value<std::uint64_t>(), in.string(), in.value<std::uint32_t>()};
+    site.earlier.resize(in.value<std::uint8_t>());
+    for (std::uint64_t& one : site.earlier) one = in.value<std::uint64_t>();
+    return site;
+  }
+
+  friend bool operator==(const CallSite&, const CallSite&) = default;
+
+ private:
+  [[nodiscard]] bool has_been_at(const CallSite& site) const {
+    return std::find(earlier.begin(), earlier.end(), site.mark()) != earlier.end();
+  }
+};
+
+/// Hosts may keep a library, and build it, in different folders.
+[[gnu::cold]] inline CallSite locate_call(const std::source_location& where) {
+  struct Search {
+    const char* file;
+    CallSite site;
+  } search{where.file_name(), {.unit = where.file_name(), .line = where.line()}};
+  const auto visit = [](dl_phdr_info* object, std::size_t, void* data) {
+    auto& [file, site] = *static_cast<Search*>(data);
+    const std::span segments{object->dlpi_phdr, object->dlpi_phnum};
+    // The executable comes first. Its notes hold its build ID, if it has one.
+    const bool executable = site.program == 0;
+    if (executable) site.program = siphash({}, std::as_bytes(segments)) | 1U;
+    bool found = false;
+    for (const auto& segment : segments) {
+      const std::uintptr_t start = object->dlpi_addr + segment.p_vaddr;
+      if (executable && segment.p_type == PT_NOTE) {
+        const ByteView notes{reinterpret_cast<const std::byte*>(start), segment.p_memsz};
+        site.program = siphash({site.program, 0}, notes) | 1U;
+      }
+      found = found || (segment.p_type == PT_LOAD &&
+                        reinterpret_cast<std::uintptr_t>(file) - start < segment.p_memsz);
+    }
+    const auto base_name = [](std::string_view path) { return path.substr(path.rfind('/') + 1); };
+    if (found && !executable) site.unit = text(base_name(object->dlpi_name), ":", base_name(file));
+    return found ? 1 : 0;
+  };
+  ::dl_iterate_phdr(visit, &search);
+  constexpr std::size_t longest = 256;
+  std::string& unit = search.site.unit;
+  unit.erase(0, unit.size() - std::min(unit.size(), longest));
+  return std::move(search.site);
+}
+
+/// Also remembers the call. `caller` stands for the job and the rank, since a process may have
+/// many.
+[[gnu::cold]] inline CallSite record_call(const std::source_location& where, std::uint64_t caller) {
+  CallSite site = locate_call(where);
+  static std::mutex mutex;
+  static std::vector<std::pair<std::uint64_t, std::uint64_t>> calls;
+  const std::lock_guard lock{mutex};
+  for (const auto& [who, mark] : calls) {
+    if (who == caller) site.earlier.push_back(mark);
+  }
+  const std::pair call{caller, site.mark()};
+  if (site.earlier.size() < CallSite::most_earlier &&
+      std::find(calls.begin(), calls.end(), call) == calls.end()) {
+    calls.push_back(call);
+  }
+  return site;
+}
+
+}  // namespace ccl::inline v1::detail
