@@ -6,7 +6,13 @@ project(
     check: true,
   ).stdout().strip(),
   meson_version: '>=1.0',
-  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'werror=true'],
+  default_options: [
+    'cpp_std=c++20',
+    'buildtype=release',
+    'warning_level=2',
+    'werror=true',
+    'libdir=lib',
+  ],
 )
 
 cpp = meson.get_compiler('cpp')
@@ -69,10 +75,16 @@ install_subdir('include/ccl', install_dir: get_option('includedir'))
 install_subdir('kernels', install_dir: get_option('includedir') / 'ccl')
 subdir('cmake')
 
-if not get_option('programs')
+if get_option('programs')
+  assert(ccl_flags == [], 'the programs need environment, logging, exceptions and rtti')
+  assert(not get_option('headers_only'), 'programs and headers_only exclude each other')
+elif get_option('headers_only') or ccl_flags != []
   subdir_done()
 endif
-assert(ccl_flags == [], 'the programs need environment, logging, exceptions and rtti')
+
+# A warning of a newer compiler must not stop someone who only installs.
+werror = get_option('werror') and get_option('programs')
+installed_options = ['werror=' + werror.to_string()]
 
 add_project_arguments('-Wpedantic', '-Wshadow', '-Wconversion', language: 'cpp')
 
@@ -98,7 +110,7 @@ if have_cuda
   foreach flag : fmt_workaround
     nvcc_args += '-Xcompiler=' + flag
   endforeach
-  if get_option('werror')
+  if werror
     nvcc_args += ['-Werror=all-warnings', '-Xcompiler=-Werror']
   endif
   nvcc_args += '-I' + meson.current_source_dir() / 'include'
@@ -119,10 +131,15 @@ if have_cuda
   cuda_level = '-O' + {'plain': '0', 'g': '0', 's': '2'}.get(level, level)
 endif
 
-# Asked for by name: the benchmark's launch flags are Open MPI's, whatever `mpicc` points to.
-mpi_dep = dependency('ompi-c', required: get_option('mpi'), include_type: 'system')
-if mpi_dep.found()
-  mpi_dep = declare_dependency(dependencies: mpi_dep, compile_args: '-DOMPI_SKIP_MPICXX')
+# Like verbs_dep, but libibverbs is loaded when it is first needed.
+if verbs_dep.found()
+  loaded_verbs_dep = declare_dependency(
+    sources: files('compat/verbs.cpp'),
+    dependencies: [
+      verbs_dep.partial_dependency(compile_args: true),
+      cpp.find_library('dl', required: false),
+    ],
+  )
 endif
 
 # clang can compile a header's inline functions once, which leaves a program a tenth of its time.
@@ -159,14 +176,29 @@ if get_option('precompile')
   )
 endif
 
-# What the tests need of the programs where there is no GPU to run the rest.
-checked_programs = []
-subdir('bench')
-subdir('examples')
 subdir('tools')
+installed_programs = [ccl_info]
 if have_cuda and get_option('compat')
   subdir('compat')
+  installed_programs += compat_library
 endif
+summary('libnccl.so.2', have_cuda and get_option('compat') ? 'for ' + gpu_arch : 'no')
+
+if not get_option('programs')
+  subdir_done()
+endif
+
+# Asked for by name: the benchmark's launch flags are Open MPI's, whatever `mpicc` points to.
+mpi_dep = dependency('ompi-c', required: get_option('mpi'), include_type: 'system')
+if mpi_dep.found()
+  mpi_dep = declare_dependency(dependencies: mpi_dep, compile_args: '-DOMPI_SKIP_MPICXX')
+endif
+
+# What the tests need of the programs where there is no GPU to run the rest.
+checked_programs = [ccl_info]
+subdir('bench')
+subdir('examples')
+alias_target('installed-programs', installed_programs)
 alias_target('checked-programs', checked_programs)
 subdir('tests')
 

@@ -1,4 +1,4 @@
-# Installs the same files as `meson install`. meson.build here fills the same templates.
+# Installs what `meson install` does with headers_only. meson.build here fills the same templates.
 
 include(GNUInstallDirs)
 

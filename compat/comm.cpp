@@ -1,6 +1,9 @@
 #include "comm.hpp"
 
+#include <atomic>
+#include <chrono>
 #include <cstdint>
+#include <future>
 #include <utility>
 
 namespace compat {
@@ -26,12 +29,22 @@ Handles& handles() {
   return only;
 }
 
-}  // namespace
-
-// A window waits for the streams as it goes, and a failed operation is holding them.
-Comm::~Comm() {
-  if (communicator_ && communicator_->status()) communicator_->abort();
+/// Fails the communicator on every rank, unless this rank has nothing pending. No new call may be
+/// able to begin.
+void interrupt(const Joined& joined, int device) {
+  if (joined.use_count() > 1 || joined->status()) return joined->abort();
+  // Acquire: pairs with the release by which the last call let go of it.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  // CUDA may keep the answer behind a thread of the program that is waiting for a pending kernel.
+  std::future<bool> idle = std::async(std::launch::async, [&] {
+    return cudaSetDevice(device) == cudaSuccess &&
+           ccl::detail::CommunicatorAccess::core(*joined).device->is_idle();
+  });
+  if (idle.wait_for(std::chrono::seconds{3}) != std::future_status::ready || !idle.get())
+    joined->abort();
 }
+
+}  // namespace
 
 ncclComm_t Comm::publish(std::shared_ptr<Comm> comm) {
   const std::lock_guard lock{handles().mutex};
@@ -52,63 +65,85 @@ std::shared_ptr<Comm> Comm::retire(ncclComm_t handle) {
 
 void Comm::settle(Communicator communicator) {
   const std::lock_guard lock{mutex_};
-  communicator_ = std::move(communicator);
-  if (aborted_) communicator_->abort();
+  if (failure_) return communicator.abort();
+  communicator_ = std::make_shared<Communicator>(std::move(communicator));
 }
 
 void Comm::settle(std::exception_ptr failure) {
   const std::lock_guard lock{mutex_};
-  join_failure_ = std::move(failure);
+  failure_ = std::move(failure);
 }
 
-Communicator& Comm::joined() {
-  const std::lock_guard lock{mutex_};
-  if (join_failure_) std::rethrow_exception(join_failure_);
-  require(communicator_.has_value(),
+std::shared_ptr<void> Comm::occupy() {
+  {
+    const std::lock_guard lock{mutex_};
+    ++occupants_;
+  }
+  return {nullptr, [self = shared_from_this()](void*) {
+            const std::lock_guard lock{self->mutex_};
+            --self->occupants_;
+            self->vacated_.notify_all();
+          }};
+}
+
+const Joined& Comm::await(std::unique_lock<std::mutex>& lock) {
+  vacated_.wait(lock, [this] { return occupants_ == 0 || failure_; });
+  if (failure_) std::rethrow_exception(failure_);
+  require(communicator_ != nullptr,
           "the communicator is still being made: end the group, and wait until "
           "ncclCommGetAsyncError gives ncclSuccess");
-  return *communicator_;
+  return communicator_;
+}
+
+Joined Comm::joined() {
+  std::unique_lock lock{mutex_};
+  return await(lock);
+}
+
+Joined Comm::usable() {
+  std::unique_lock lock{mutex_};
+  const Joined& joined = await(lock);
+  if (revoked_) throw Failure{ncclInvalidUsage, "the communicator was revoked"};
+  return joined;
 }
 
 bool Comm::is_ready() {
-  if (const std::lock_guard lock{mutex_}; !communicator_ && !join_failure_) return false;
-  joined().check();
+  const std::lock_guard lock{mutex_};
+  if (failure_) std::rethrow_exception(failure_);
+  if (occupants_ > 0 || !communicator_) return false;
+  if (!revoked_) communicator_->check();
   return true;
 }
 
-void Comm::abort() {
+bool Comm::is_revoked() {
   const std::lock_guard lock{mutex_};
-  aborted_ = true;
-  if (communicator_) communicator_->abort();
+  return revoked_;
+}
+
+void Comm::revoke() {
+  const std::lock_guard lock{mutex_};
+  if (failure_) std::rethrow_exception(failure_);
+  require(communicator_ != nullptr, "the communicator is still being made");
+  revoked_ = true;
+  interrupt(communicator_, device);
+  if (communicator_.use_count() == 1)
+    ccl::detail::CommunicatorAccess::core(*communicator_).device->synchronize();
+}
+
+void Comm::abort() {
+  std::unique_lock lock{mutex_};
+  failure_ = std::make_exception_ptr(Failure{ncclInvalidUsage, "the communicator was aborted"});
+  vacated_.notify_all();
+  const Joined leaving = std::move(communicator_);
+  lock.unlock();
+  if (leaving) interrupt(leaving, device);
+}
+
+void Comm::destroy() {
+  std::unique_lock lock{mutex_};
+  vacated_.wait(lock, [this] { return occupants_ == 0; });
+  const Joined leaving = std::move(communicator_);
+  lock.unlock();
 }
 
 }  // namespace compat
-
-using compat::Comm;
-using compat::guarded;
-using compat::required;
-
-ncclResult_t ncclGetVersion(int* version) {
-  return guarded(__func__, [&] { required(version, "version") = NCCL_VERSION_CODE; });
-}
-
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
-  return guarded(__func__, [&] {
-    const std::shared_ptr<Comm> found = Comm::find(comm);
-    required(state, "state") = guarded("the communicator has failed", [&] {
-      return found->is_ready() ? ncclSuccess : ncclInProgress;
-    });
-  });
-}
-
-ncclResult_t ncclCommCount(ncclComm_t comm, int* size) {
-  return guarded(__func__, [&] { required(size, "size") = Comm::find(comm)->joined().size(); });
-}
-
-ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
-  return guarded(__func__, [&] { required(device, "device") = Comm::find(comm)->device; });
-}
-
-ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
-  return guarded(__func__, [&] { required(rank, "rank") = Comm::find(comm)->joined().rank(); });
-}

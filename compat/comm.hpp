@@ -3,15 +3,17 @@
 #include <array>
 #include <ccl/cuda.cuh>
 #include <ccl/transport/net_plugin.hpp>
+#include <condition_variable>
 #include <cstddef>
 #include <exception>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <source_location>
+#include <utility>
 
 #include "errors.hpp"
+#include "options.hpp"
 
 #if defined(CCL_COMPAT_VERBS)
 #include <ccl/transport/verbs.hpp>
@@ -27,6 +29,9 @@ using Communicator =
     ccl::Communicator<ccl::Stack<ccl::CudaP2p, ccl::InProcess, ccl::Shm, ccl::NetPlugin, ccl::Tcp>>;
 #endif
 
+/// Each call that is under way, or waits for the end of its group, holds one.
+using Joined = std::shared_ptr<Communicator>;
+
 /// A line of this layer would tell the reader of an error nothing.
 inline constexpr std::source_location nowhere{};
 
@@ -38,14 +43,16 @@ struct Multiplier {
   std::array<std::byte, 8> bits{};
 };
 
+struct Window {
+  void* buffer = nullptr;
+  ccl::Registration registration;
+};
+
 /// What an ncclComm_t stands for. It exists before its ranks have joined, and while any call on it
-/// is under way.
-class Comm {
+/// is under way. Any thread may call its functions.
+class Comm : public std::enable_shared_from_this<Comm> {
  public:
-  explicit Comm(int on_device) : device{on_device} {}
-  Comm(const Comm&) = delete;
-  Comm& operator=(const Comm&) = delete;
-  ~Comm();
+  Comm(int on_device, Options own) : device{on_device}, options{std::move(own)} {}
 
   /// Gives it a handle.
   static ncclComm_t publish(std::shared_ptr<Comm> comm);
@@ -58,36 +65,66 @@ class Comm {
   void settle(Communicator communicator);
   void settle(std::exception_ptr failure);
 
-  /// Throws unless joining has succeeded.
-  Communicator& joined();
+  /// While the result lives, the state is ncclInProgress and calls wait.
+  [[nodiscard]] std::shared_ptr<void> occupy();
 
-  /// False while it is joining. Throws whatever has failed. Any thread.
+  /// Throws unless joining has succeeded.
+  Joined joined();
+  /// The same, and throws if it has been revoked.
+  Joined usable();
+
+  /// For a question, which does not count as a call that is under way.
+  template <class Question>
+  auto ask(const Question& question) {
+    std::unique_lock lock{mutex_};
+    return question(*await(lock));
+  }
+
+  /// False while it is joining or occupied. Throws whatever has failed.
   bool is_ready();
 
-  /// Any thread, at any stage.
+  bool is_revoked();
+  /// Ends what is pending, and refuses further operations.
+  void revoke();
+  /// Ends what is pending, and leaves.
   void abort();
+  /// Waits for what is pending, and leaves.
+  void destroy();
 
   const int device;
+  const Options options;
 
- private:
-  std::mutex mutex_;  ///< Guards the next three.
-  std::optional<Communicator> communicator_;
-  std::exception_ptr join_failure_;
-  bool aborted_ = false;
-
- public:
   // Like the communicator, these take one thread at a time.
   std::map<int, Multiplier> multipliers;
-  std::map<const void*, std::shared_ptr<ccl::Registration>> windows;
+  std::map<ncclWindow_t, std::shared_ptr<Window>> windows;
   std::multimap<const void*, std::size_t> buffers;
+
+ private:
+  const Joined& await(std::unique_lock<std::mutex>& lock);
+
+  std::mutex mutex_;  ///< Guards the rest.
+  std::condition_variable vacated_;
+  int occupants_ = 0;
+  /// Why there is no communicator, if there never will be one.
+  std::exception_ptr failure_;
+  bool revoked_ = false;
+  /// It goes before the windows, which lets go of any stream that a failed operation holds.
+  Joined communicator_;
 };
+
+inline int current_device() {
+  int device = 0;
+  check_cuda(cudaGetDevice(&device), "find the current device");
+  return device;
+}
+
+inline void select_device(int device) { check_cuda(cudaSetDevice(device), "select the device"); }
 
 /// Makes a device current, and then the one that was.
 class OnDevice {
  public:
-  explicit OnDevice(int device) {
-    check_cuda(cudaGetDevice(&previous_), "find the current device");
-    check_cuda(cudaSetDevice(device), "select the device");
+  explicit OnDevice(int device) : previous_{current_device()} {
+    select_device(device);
     if (previous_ == device) previous_ = -1;
   }
   OnDevice(const OnDevice&) = delete;
@@ -97,7 +134,7 @@ class OnDevice {
   }
 
  private:
-  int previous_ = -1;
+  int previous_;
 };
 
 }  // namespace compat

@@ -1,10 +1,13 @@
 #include "errors.hpp"
 
+#include <algorithm>
 #include <array>
 #include <ccl/error.hpp>
 #include <cstdio>
+#include <functional>
 #include <mutex>
 #include <new>
+#include <string_view>
 
 namespace compat {
 namespace {
@@ -15,9 +18,21 @@ using Message = std::array<char, 4096>;
 std::mutex last_error_mutex;
 Message last_error{};
 
+/// A watchdog asks for the same failure again and again.
+bool is_news(std::string_view message) {
+  static std::array<std::size_t, 256> recent{};
+  static std::size_t count = 0;
+  const std::size_t hash = std::hash<std::string_view>{}(message);
+  if (std::ranges::find(recent, hash) != recent.end()) return false;
+  recent[count++ % recent.size()] = hash;
+  return true;
+}
+
 ncclResult_t remember(ncclResult_t code, const char* function, const char* cause) {
   const std::lock_guard lock{last_error_mutex};
   std::snprintf(last_error.data(), last_error.size(), "ccl: %s: %s", function, cause);
+  // Many programs print only ncclGetErrorString, or nothing.
+  if (is_news(last_error.data())) std::fprintf(stderr, "%s\n", last_error.data());
   return code;
 }
 
@@ -68,7 +83,8 @@ const char* ncclGetErrorString(ncclResult_t result) {
       "invalid argument (ncclGetLastError has the cause)",
       "invalid usage (ncclGetLastError has the cause)",
       "a rank was lost, was late or aborted (ncclGetLastError names it)",
-      "in progress"};
+      "in progress",
+      "timeout"};
   const auto index = static_cast<std::size_t>(result);
   return index < meanings.size() ? meanings[index] : "unknown result code";
 }

@@ -41,7 +41,7 @@ inline void check_cuda(cudaError_t status, const char* what) {
                 fmt::format("cannot {}: {}", what, cudaGetErrorString(status))};
 }
 
-/// Makes the exception in flight the last error, and returns its code.
+/// Prints the exception in flight, makes it the last error, and returns its code.
 ncclResult_t record_exception(const char* function) noexcept;
 
 /// Keeps exceptions on this side of the C interface. `body` may return a result.

@@ -1,7 +1,9 @@
 #include "group.hpp"
 
+#include <algorithm>
 #include <future>
 #include <map>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -18,6 +20,10 @@ struct Group {
 thread_local Group current_group;
 
 void issue(const Operation& operation, FollowUps& later) {
+  if (operation.launched != nullptr) {
+    const OnDevice on_device{operation.device};
+    check_cuda(cudaEventRecord(operation.launched, operation.stream), "record the launch's event");
+  }
   if (!operation.reduces()) return issue_move(operation);
   reductions_by_type[operation.type].issue(operation, later);
 }
@@ -31,23 +37,56 @@ void launch(const std::vector<Operation>& operations) {
   for (const auto& step : later) step();
 }
 
-void run_in_order(const std::vector<Task>& tasks) {
-  check_cuda(cudaSetDevice(tasks.front().comm->device), "select the device");
-  for (const Task& task : tasks) task.run();
+void run_task(const Task& task) {
+  select_device(task.comm->device);
+  task.run();
+  if (task.promise) task.promise->keep();
 }
 
-/// Each communicator's tasks get a thread.
+void run_unattended(const Task& task) {
+  guarded("making a communicator", [&] {
+    try {
+      run_task(task);
+    } catch (...) {
+      if (task.promise) task.promise->comm->settle(std::current_exception());
+      throw;
+    }
+  });
+}
+
+/// Nothing can wait for the thread: ncclCommAbort must return while a rank is still missing.
+void run_in_background(std::vector<Task> tasks) {
+  std::vector<std::shared_ptr<void>> occupied;
+  for (const Task& task : tasks) {
+    if (task.promise) task.promise->keep();
+    if (task.joins()) continue;
+    occupied.push_back(task.comm->occupy());
+    if (task.promise) occupied.push_back(task.promise->comm->occupy());
+  }
+  std::thread{[own = std::move(tasks), held = std::move(occupied)]() mutable {
+    std::ranges::for_each(own, run_unattended);
+    // In this order, or the tasks would still count as calls once the state is ncclSuccess.
+    own.clear();
+    held.clear();
+  }}.detach();
+}
+
+/// Each communicator's tasks get a thread. As in NCCL, only joining returns ncclInProgress.
 ncclResult_t run(std::vector<Task> tasks) {
   ncclResult_t result = ncclSuccess;
   std::map<Comm*, std::vector<Task>> queues;
-  for (Task& task : tasks) {
-    if (task.in_background) result = ncclInProgress;
-    queues[task.comm.get()].push_back(std::move(task));
-  }
+  for (Task& task : tasks) queues[task.comm.get()].push_back(std::move(task));
   std::vector<std::future<void>> running;
-  running.reserve(queues.size());
-  for (const auto& [comm, queue] : queues)
-    running.push_back(std::async(std::launch::async, run_in_order, std::cref(queue)));
+  for (auto& entry : queues) {
+    std::vector<Task>& queue = entry.second;
+    if (std::ranges::all_of(queue, &Task::in_background)) {
+      if (queue.front().joins()) result = ncclInProgress;
+      run_in_background(std::move(queue));
+    } else {
+      running.push_back(
+          std::async(std::launch::async, [&queue] { std::ranges::for_each(queue, run_task); }));
+    }
+  }
   for (std::future<void>& one : running) one.get();
   return result;
 }
@@ -61,9 +100,8 @@ Group end_group() {
 }  // namespace
 
 ncclResult_t submit(Task task) {
-  if (current_group.depth == 0) return run({std::move(task)});
   current_group.tasks.push_back(std::move(task));
-  return ncclSuccess;
+  return current_group.depth == 0 ? run(std::exchange(current_group.tasks, {})) : ncclSuccess;
 }
 
 void submit(Operation operation) {
@@ -94,7 +132,8 @@ ncclResult_t ncclGroupEnd() {
   });
 }
 
-ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* /*info*/) {
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* info) {
+  if (info != nullptr) info->estimatedTime = NCCL_UNDEF_FLOAT;
   return compat::grouped(__func__, [] {
     compat::end_group();
     throw compat::Failure{ncclInvalidUsage, "ccl does not simulate groups; the calls were dropped"};

@@ -1,3 +1,6 @@
+// An alias has to be declared where its function is defined.
+#define CCL_TWIN(name) [[gnu::alias("nccl" #name)]] decltype(nccl##name) pnccl##name;
+
 // Nearly all of a compiler's time goes into ccl's headers, so the host code is compiled at once.
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "comm.cpp"
@@ -6,4 +9,8 @@
 #include "lifecycle.cpp"
 #include "memory.cpp"
 #include "operations.cpp"
+#include "options.cpp"
+#include "queries.cpp"
+#include "refusals.cpp"
+#include "regrouping.cpp"
 // NOLINTEND(bugprone-suspicious-include)

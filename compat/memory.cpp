@@ -12,7 +12,8 @@ using compat::required;
 // What cudaMalloc gives is what ccl can share between processes.
 ncclResult_t ncclMemAlloc(void** memory, size_t bytes) {
   return guarded(__func__, [&] {
-    compat::check_cuda(cudaMalloc(&required(memory, "memory"), bytes), "allocate device memory");
+    required(memory, "memory") = nullptr;
+    compat::check_cuda(cudaMalloc(memory, bytes), "allocate device memory");
   });
 }
 
@@ -23,7 +24,8 @@ ncclResult_t ncclMemFree(void* memory) {
 // The other ranks take no part in it, so it cannot map the buffer for them as a window does.
 ncclResult_t ncclCommRegister(ncclComm_t comm, void* buffer, size_t bytes, void** handle) {
   return guarded(__func__, [&] {
-    require(buffer != nullptr && handle != nullptr, "the buffer or the handle is null");
+    required(handle, "handle") = nullptr;
+    require(buffer != nullptr, "the buffer is null");
     Comm::find(comm)->buffers.emplace(buffer, bytes);
     *handle = buffer;
   });
@@ -42,14 +44,17 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buffer, size_t bytes,
                                     ncclWindow_t* window, int /*flags*/) {
   return compat::grouped(__func__, [&] {
+    required(window, "window") = nullptr;
     const std::shared_ptr<Comm> owner = Comm::find(comm);
-    require(buffer != nullptr && window != nullptr, "the buffer or the window is null");
-    const auto registration = std::make_shared<ccl::Registration>();
-    *window = reinterpret_cast<ncclWindow_t>(registration.get());
-    owner->windows.emplace(*window, registration);
-    const std::span memory{static_cast<std::byte*>(buffer), bytes};
-    return compat::submit(compat::Task{
-        owner, [=] { *registration = owner->joined().register_buffer(memory, compat::nowhere); }});
+    require(buffer != nullptr, "the buffer is null");
+    const auto enter = [=, joined = owner->usable()] {
+      const std::span memory{static_cast<std::byte*>(buffer), bytes};
+      const auto made = std::make_shared<compat::Window>(
+          compat::Window{buffer, joined->register_buffer(memory, compat::nowhere)});
+      *window =
+          owner->windows.emplace(reinterpret_cast<ncclWindow_t>(made.get()), made).first->first;
+    };
+    return compat::submit(compat::Task{owner, enter});
   });
 }
 
@@ -58,5 +63,15 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
     const std::shared_ptr<Comm> owner = Comm::find(comm);
     require(window == nullptr || owner->windows.erase(window) == 1,
             "the window is not registered with this communicator");
+  });
+}
+
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void** buffer) {
+  return guarded(__func__, [&] {
+    required(buffer, "buffer") = nullptr;
+    const std::shared_ptr<Comm> owner = Comm::find(comm);
+    const auto entry = owner->windows.find(window);
+    require(entry != owner->windows.end(), "the window is not registered with this communicator");
+    *buffer = entry->second->buffer;
   });
 }

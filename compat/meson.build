@@ -1,9 +1,15 @@
-compat_args = verbs_dep.found() ? ['-DCCL_COMPAT_VERBS'] : []
+# It is preloaded on machines that were set up for NCCL, so it links to neither fmt nor libibverbs.
+compat_args = ['-DFMT_HEADER_ONLY=1']
+compat_deps = [ccl_dep.partial_dependency(compile_args: true, includes: true), threads_dep, cudart_dep]
+compat_sources = ['library.cpp']
+if verbs_dep.found()
+  compat_args += '-DCCL_COMPAT_VERBS'
+  compat_deps += loaded_verbs_dep
+endif
 compat_nvcc_args = [cuda_level, '-Xcompiler=-fPIC,-fvisibility=hidden', '-Xfatbin=-compress-all']
 
 compat_types = get_option('compat_types')
 assert(compat_types.length() > 0, 'compat_types must name at least one type')
-compat_sources = ['library.cpp']
 # The moves come along with the first type, which spares nvcc two passes over the library.
 along = ['--pre-include', files('moves.cu')]
 foreach type : compat_types
@@ -19,6 +25,8 @@ foreach type : compat_types
   along = []
 endforeach
 
+# No compiler or loader looks in this folder unless it is told to. It can serve as NCCL_HOME.
+nccl_home = get_option('libdir') / 'ccl'
 compat_library = shared_library(
   'nccl',
   compat_sources,
@@ -26,6 +34,9 @@ compat_library = shared_library(
   cpp_args: compat_args + ['-isystem', toolkit / 'include'],
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
   link_depends: 'exports.map',
-  dependencies: [ccl_dep, verbs_dep, cudart_dep],
+  dependencies: compat_deps,
+  override_options: installed_options,
+  install: true,
+  install_dir: nccl_home / 'lib',
 )
-
+install_data('nccl.h', install_dir: nccl_home / 'include', install_tag: 'devel')

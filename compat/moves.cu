@@ -4,7 +4,7 @@
 
 // As bytes, so that ranks may give the same data different types.
 void compat::issue_move(const Operation& operation) {
-  Communicator& comm = operation.comm->joined();
+  Communicator& comm = *operation.comm;
   const auto& [in, out, root, stream] =
       std::tie(operation.in, operation.out, operation.root, operation.stream);
   switch (operation.kind) {

@@ -28,7 +28,8 @@ enum class Kind {
 /// A call whose arguments have been checked. A buffer that this rank does not use is empty.
 struct Operation {
   Kind kind = Kind::all_reduce;
-  std::shared_ptr<Comm> comm{};
+  Joined comm{};
+  int device = 0;
   std::span<const std::byte> in{};
   std::span<std::byte> out{};
   ncclDataType_t type = ncclUint8;
@@ -38,6 +39,8 @@ struct Operation {
   /// Or the peer.
   int root = 0;
   cudaStream_t stream = nullptr;
+  /// If not null, it is recorded at the launch.
+  cudaEvent_t launched = nullptr;
 
   [[nodiscard]] bool reduces() const { return kind <= Kind::reduce_scatter; }
 };
@@ -52,6 +55,12 @@ struct Reductions {
   void (*load_kernels)() = nullptr;
 };
 inline constinit std::array<Reductions, ncclNumTypes> reductions_by_type{};
+
+inline void load_kernels() {
+  for (const Reductions& reductions : reductions_by_type) {
+    if (reductions.load_kernels != nullptr) reductions.load_kernels();
+  }
+}
 
 /// Issues an operation that only moves bytes.
 void issue_move(const Operation& operation);

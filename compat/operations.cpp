@@ -63,25 +63,27 @@ auto entry_of(Comm& comm, ncclRedOp_t op) {
   return entry;
 }
 
-void resolve_op(Operation& operation) {
+void resolve_op(Operation& operation, Comm& owner) {
   if (reductions_by_type[operation.type].issue == nullptr) {
     throw Failure{ncclInvalidUsage, fmt::format("this library was built without reductions of data "
                                                 "type {}: see Meson's option compat_types",
                                                 static_cast<int>(operation.type))};
   }
   if (operation.op >= ncclSum && operation.op < ncclNumOps) return;
-  operation.multiplier = entry_of(*operation.comm, operation.op)->second;
+  operation.multiplier = entry_of(owner, operation.op)->second;
   require(operation.multiplier->type == operation.type, "the op was created for another data type");
 }
 
 Operation checked(const Arguments& given) {
+  const std::shared_ptr<Comm> owner = Comm::find(given.comm);
   Operation operation{.kind = given.kind,
-                      .comm = Comm::find(given.comm),
+                      .comm = owner->usable(),
+                      .device = owner->device,
                       .type = given.type,
                       .op = given.op,
                       .root = given.root,
                       .stream = given.stream};
-  const Communicator& comm = operation.comm->joined();
+  const Communicator& comm = *operation.comm;
   const auto size = static_cast<std::size_t>(comm.size());
   const std::size_t element = size_of(given.type);
   require(given.root >= 0 && given.root < comm.size(), "there is no rank {} among {}", given.root,
@@ -93,16 +95,25 @@ Operation checked(const Arguments& given) {
   operation.out = {static_cast<std::byte*>(given.out), out_parts * given.count * element};
   require(given.in != nullptr || operation.in.empty(), "the input is null");
   require(given.out != nullptr || operation.out.empty(), "the output is null");
-  if (operation.reduces()) resolve_op(operation);
+  if (operation.reduces()) resolve_op(operation, *owner);
   return operation;
 }
 
-void refuse_device_interface() {
-  throw Failure{ncclInvalidUsage, "ccl has no interface for device code"};
+void apply_config(const ncclCollConfig_t& given, Operation& operation) {
+  const ncclCollConfig_t config =
+      read_sized(given, NCCL_COLLCONFIG_INITIALIZER, "NCCL_COLLCONFIG_INITIALIZER");
+  if (config.algSelection != nullptr && *config.algSelection != 0 && config.forceAlgSelection != 0)
+    throw Failure{ncclInvalidUsage, "ccl cannot force an algorithm for one call; see CCL_ALGO"};
+  operation.launched = config.launchCompletionEvent;
 }
 
-ncclResult_t call(const char* function, const Arguments& given) {
-  return grouped(function, [&] { submit(checked(given)); });
+ncclResult_t call(const char* function, const Arguments& given,
+                  const ncclCollConfig_t* config = nullptr) {
+  return grouped(function, [&] {
+    Operation operation = checked(given);
+    if (config != nullptr) apply_config(*config, operation);
+    submit(std::move(operation));
+  });
 }
 
 }  // namespace
@@ -166,6 +177,54 @@ ncclResult_t ncclRecv(void* out, size_t count, ncclDataType_t type, int peer, nc
   return call(__func__, {Kind::recv, nullptr, out, count, type, comm, stream, peer});
 }
 
+ncclResult_t ncclAllReduceConfig(const void* in, void* out, size_t count, ncclDataType_t type,
+                                 ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t* config) {
+  return call(__func__, {Kind::all_reduce, in, out, count, type, comm, stream, 0, op}, config);
+}
+
+ncclResult_t ncclReduceConfig(const void* in, void* out, size_t count, ncclDataType_t type,
+                              ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream,
+                              const ncclCollConfig_t* config) {
+  return call(__func__, {Kind::reduce, in, out, count, type, comm, stream, root, op}, config);
+}
+
+ncclResult_t ncclReduceScatterConfig(const void* in, void* out, size_t count, ncclDataType_t type,
+                                     ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream,
+                                     const ncclCollConfig_t* config) {
+  return call(__func__, {Kind::reduce_scatter, in, out, count, type, comm, stream, 0, op}, config);
+}
+
+ncclResult_t ncclBroadcastConfig(const void* in, void* out, size_t count, ncclDataType_t type,
+                                 int root, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t* config) {
+  return call(__func__, {Kind::broadcast, in, out, count, type, comm, stream, root}, config);
+}
+
+ncclResult_t ncclAllGatherConfig(const void* in, void* out, size_t count, ncclDataType_t type,
+                                 ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t* config) {
+  return call(__func__, {Kind::all_gather, in, out, count, type, comm, stream}, config);
+}
+
+ncclResult_t ncclAlltoAllConfig(const void* in, void* out, size_t count, ncclDataType_t type,
+                                ncclComm_t comm, cudaStream_t stream,
+                                const ncclCollConfig_t* config) {
+  return call(__func__, {Kind::all_to_all, in, out, count, type, comm, stream}, config);
+}
+
+ncclResult_t ncclGatherConfig(const void* in, void* out, size_t count, ncclDataType_t type,
+                              int root, ncclComm_t comm, cudaStream_t stream,
+                              const ncclCollConfig_t* config) {
+  return call(__func__, {Kind::gather, in, out, count, type, comm, stream, root}, config);
+}
+
+ncclResult_t ncclScatterConfig(const void* in, void* out, size_t count, ncclDataType_t type,
+                               int root, ncclComm_t comm, cudaStream_t stream,
+                               const ncclCollConfig_t* config) {
+  return call(__func__, {Kind::scatter, in, out, count, type, comm, stream, root}, config);
+}
+
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
                                       ncclScalarResidence_t residence, ncclComm_t comm) {
   return compat::guarded(__func__, [&] {
@@ -191,13 +250,4 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
     const std::shared_ptr<compat::Comm> owner = compat::Comm::find(comm);
     owner->multipliers.erase(compat::entry_of(*owner, op));
   });
-}
-
-ncclResult_t ncclDevCommCreate(ncclComm_t /*comm*/, const void* /*requirements*/,
-                               void* /*device_comm*/) {
-  return compat::guarded(__func__, compat::refuse_device_interface);
-}
-
-ncclResult_t ncclDevCommDestroy(ncclComm_t /*comm*/, const void* /*device_comm*/) {
-  return compat::guarded(__func__, compat::refuse_device_interface);
 }

@@ -48,7 +48,7 @@ template <class T, class Function>
 void transform(std::span<const T> in, T* out, Function function, const Operation& operation) {
   if (in.empty()) return;
   constexpr std::size_t threads = 256;
-  const OnDevice on_device{operation.comm->device};
+  const OnDevice on_device{operation.device};
   const T* from = in.data();
   std::size_t count = in.size();
   void* arguments[] = {&from, &out, &count, &function};
@@ -77,7 +77,7 @@ class Reduction {
   Reduction(const Operation& operation, FollowUps& later)
       : operation_{operation},
         later_{later},
-        comm_{operation.comm->joined()},
+        comm_{*operation.comm},
         in_{reinterpret_cast<const T*>(operation.in.data()), operation.in.size() / sizeof(T)},
         out_{reinterpret_cast<T*>(operation.out.data()), operation.out.size() / sizeof(T)} {}
 
@@ -134,7 +134,7 @@ class Reduction {
 
   T* allocate_for_this_call() {
     if (in_.empty()) return nullptr;
-    const OnDevice on_device{operation_.comm->device};
+    const OnDevice on_device{operation_.device};
     void* memory = nullptr;
     check_cuda(cudaMallocAsync(&memory, in_.size_bytes(), operation_.stream),
                "allocate room for the products");

@@ -116,6 +116,11 @@ want_current_fmt() {
     echo "dev: going on without the current fmt" >&2
 }
 
+# want_packaged_nccl ROOT: without the network, the copy from an earlier run is used.
+want_packaged_nccl() {
+  (cd "$1" && python3 -m scripts.packaged_nccl) || echo "dev: going on without the newest NCCL" >&2
+}
+
 # need_lint_tools DIRECTORY: Debian 12 has no ruff, so the Python linters go into a virtual
 # environment there.
 need_lint_tools() {

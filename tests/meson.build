@@ -54,6 +54,8 @@ gpu_tests = files(
 compat_tests = files(
   'compat/lifecycle_test.cpp',
   'compat/operations_test.cpp',
+  'compat/regrouping_test.cpp',
+  'compat/teardown_test.cpp',
 )
 
 catch_dep = dependency('catch2', required: get_option('tests'), include_type: 'system')
@@ -86,7 +88,8 @@ endif
 host_programs = [executable('ccl-tests', host_sources, link_with: test_main, kwargs: host_defaults)]
 worker_deps = [whole_ccl_dep]
 if verbs_dep.found()
-  worker_deps += declare_dependency(dependencies: verbs_dep, compile_args: '-DCCL_TEST_VERBS')
+  # As libnccl.so.2 does, so that the RDMA tests cover its loader.
+  worker_deps += declare_dependency(dependencies: loaded_verbs_dep, compile_args: '-DCCL_TEST_VERBS')
 endif
 if have_cuda
   nvtx_dep = declare_dependency(compile_args: ['-idirafter', toolkit / 'include'])

@@ -1,6 +1,7 @@
-checked_programs += executable(
+ccl_info = executable(
   'ccl-info',
-  'info/main.cpp',
-  link_with: bench_common,
+  ['info/main.cpp', '../bench/common/flags.cpp'],
   dependencies: whole_ccl_dep,
+  override_options: installed_options,
+  install: true,
 )

@@ -1,10 +1,15 @@
 #include <algorithm>
 #include <array>
+#include <ccl/detail/base/deadline.hpp>
+#include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
+#include <optional>
 #include <set>
-#include <utility>
+#include <string>
 
+#include "../../compat/options.hpp"
 #include "support.hpp"
 
 using namespace ccl::testing;
@@ -49,8 +54,65 @@ TEST_CASE("what is not offered says so") {
   ok(ncclGroupStart());
   refused(ncclGroupSimulateEnd(&info), ncclInvalidUsage, "does not simulate");
   refused(ncclGroupEnd(), ncclInvalidUsage, "no group");
-  refused(ncclDevCommCreate(nullptr, nullptr, nullptr), ncclInvalidUsage, "device code");
-  refused(ncclDevCommDestroy(nullptr, nullptr), ncclInvalidUsage, "device code");
+  ncclEncryptionConfig_t encryption = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+  ok(ncclSetEncryption(&encryption));
+  encryption.mode = NCCL_ENCRYPTION_MODE_PSK;
+  refused(ncclSetEncryption(&encryption), ncclInvalidUsage, "does not encrypt");
+  ok(ncclGroupStart());
+  refused(ncclSignal(0, 0, 0, 0, nullptr, nullptr), ncclInvalidUsage, "one-sided");
+  refused(ncclGroupEnd(), ncclInvalidUsage, "one-sided");
+}
+
+TEST_CASE("a refusal leaves nothing in the outputs") {
+  std::uint64_t bytes = 1;
+  refused(ncclCommMemStats(nullptr, ncclStatGpuMemTotal, &bytes), ncclInvalidUsage, "memory");
+  CHECK(bytes == 0);
+  void* pointer = &bytes;
+  refused(ncclGetPeerDevicePointer(nullptr, 0, 0, &pointer), ncclInvalidUsage, "device code");
+  CHECK(pointer == nullptr);
+  const char* value = "stale";
+  int length = 5;
+  refused(ncclParamGetParameter("NCCL_DEBUG", &value, &length), ncclInvalidUsage, "parameters");
+  CHECK((value == nullptr && length == 0));
+  CHECK(ncclTeamWorld(nullptr).nRanks == 0);
+  CHECK(ncclTeamRankToWorld(nullptr, {}, 0) == -1);
+}
+
+TEST_CASE("an error is printed once, whatever the settings") {
+  const ScopedVariable quiet{"CCL_DEBUG", "NONE"};
+  const CapturedErrors errors;
+  ncclComm_t comm = nullptr;
+  for (int attempt = 0; attempt < 3; ++attempt)
+    CHECK(ncclCommInitRank(&comm, 17, {}, 19) == ncclInvalidArgument);
+  CHECK(errors.text() == "ccl: ncclCommInitRank: there is no rank 19 among 17\n");
+}
+
+TEST_CASE("a config is read as far as its size says") {
+  struct Newer {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    std::array<int, 64> more{};
+  } newer;
+  newer.config.maxCTAs = -7;
+  const auto complaint = [&](std::size_t size) {
+    newer.config.size = size;
+    ncclComm_t comm = nullptr;
+    CHECK(ncclCommInitRankConfig(&comm, 1, {}, 0, &newer.config) != ncclSuccess);
+    return std::string{ncclGetLastError(nullptr)};
+  };
+  CHECK(occurrences(complaint(sizeof newer), "maxCTAs is -7") == 1);
+  CHECK(occurrences(complaint(offsetof(ncclConfig_t, netName)), "maxCTAs is -7") == 1);
+  CHECK(occurrences(complaint(offsetof(ncclConfig_t, cgaClusterSize)), "maxCTAs") == 0);
+  CHECK(occurrences(complaint(0), "NCCL_CONFIG_INITIALIZER") == 1);
+}
+
+TEST_CASE("there is no timeout unless CCL_TIMEOUT gives one") {
+  using namespace std::chrono_literals;
+  const auto timeout_with = [](const std::optional<std::string>& value) {
+    const ScopedVariable variable{"CCL_TIMEOUT", value};
+    return ccl::detail::timeout_of(*ccl::detail::resolve_settings(compat::default_config()));
+  };
+  CHECK(timeout_with(std::nullopt) == 0ms);
+  CHECK(timeout_with("90") == 90s);
 }
 
 TEST_CASE("a bad call fails the outermost group, and not the next") {
@@ -118,43 +180,24 @@ TEST_CASE("joining that fails leaves no handle, or one that tells why") {
   CHECK(comm == nullptr);
 }
 
-TEST_CASE("communicators split and shrink") {
+TEST_CASE("properties deny what ccl lacks, and stay within a client's structure") {
   CCL_COMPAT_NEEDS_GPU();
   Trio trio;
   trio.join();
-  std::array<ncclComm_t, 3> children{};
-  const auto child_of = [&](const NcclRank& rank) {
-    return &children.at(static_cast<std::size_t>(rank.number));
-  };
-  SECTION("split") {
-    trio.together([&](NcclRank& rank) {
-      return ncclCommSplit(rank.comm, rank.number == 0 ? NCCL_SPLIT_NOCOLOR : 5, rank.number,
-                           child_of(rank), nullptr);
-    });
+  std::set<std::uint64_t> hashes;
+  for (const NcclRank& rank : trio.ranks) {
+    ncclCommProperties_t facts = NCCL_COMM_PROPERTIES_INITIALIZER;
+    facts.deviceApiSupport = facts.hostRmaSupport = facts.cftSupport = true;
+    facts.ginType = facts.railedGinType = 2;
+    facts.size = offsetof(ncclCommProperties_t, cftSupport);
+    ok(ncclCommQueryProperties(rank.comm, &facts));
+    CHECK((facts.rank == rank.number && facts.nRanks == 3 && facts.cudaDev == 0));
+    CHECK((!facts.deviceApiSupport && !facts.hostRmaSupport));
+    CHECK((facts.ginType == 0 && facts.railedGinType == 0));
+    CHECK(facts.cftSupport);
+    hashes.insert(facts.commHash);
+    CHECK(ncclTeamWorld(rank.comm).rank == rank.number);
+    CHECK(ncclTeamRankToWorld(rank.comm, ncclTeamLsa(rank.comm), 0) == rank.number);
   }
-  SECTION("shrink") {
-    const int flags = GENERATE(NCCL_SHRINK_DEFAULT, NCCL_SHRINK_ABORT);
-    int excluded = 0;
-    trio.together([&](NcclRank& rank) {
-      if (rank.number == excluded) return ncclSuccess;
-      return ncclCommShrink(rank.comm, &excluded, 1, child_of(rank), nullptr, flags);
-    });
-    if (flags == NCCL_SHRINK_DEFAULT) trio.check_sums({6, 6, 6});
-  }
-  for (NcclRank& rank : trio.ranks) ok(ncclCommDestroy(std::exchange(rank.comm, *child_of(rank))));
-  trio.check_sums({5, 5});
-}
-
-TEST_CASE("a failed operation holds its stream until ncclCommAbort, and names the rank") {
-  CCL_COMPAT_NEEDS_GPU();
-  Trio trio;
-  trio.join();
-  NcclRank& first = trio.ranks[0];
-  ok(ncclAllReduce(first.in(), first.out(), 1000, ncclFloat, ncclSum, first.comm, first.stream()));
-  ok(ncclCommAbort(std::exchange(trio.ranks[2].comm, nullptr)));
-  refused(state_after(first.comm, ncclSuccess), ncclRemoteError, "rank 2");
-  std::this_thread::sleep_for(std::chrono::milliseconds{200});
-  CHECK(cudaStreamQuery(first.stream()) == cudaErrorNotReady);
-  ok(ncclCommAbort(std::exchange(first.comm, nullptr)));
-  ok(cudaStreamSynchronize(first.stream()));
+  CHECK(hashes.size() == 1);
 }

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "support.hpp"
@@ -104,6 +106,76 @@ TEST_CASE("each rank's PreMulSum has its own scalar, on the host or the device")
   CHECK(trio.ranks[0].read<float>(2) == Floats{10 * 12 + 20 * 22, 2 + 11 * 12 + 21 * 22});
 }
 
+TEST_CASE("buffers may be in pinned host memory") {
+  CCL_COMPAT_NEEDS_GPU();
+  const std::size_t count = GENERATE(1U, 1U << 20);
+  // It goes after the ranks, since freeing it waits for their kernels.
+  std::unique_ptr<float, decltype(&cudaFreeHost)> pinned{nullptr, &cudaFreeHost};
+  void* memory = nullptr;
+  ok(cudaMallocHost(&memory, 6 * count * sizeof(float)));
+  pinned.reset(static_cast<float*>(memory));
+  const auto in = [&](const NcclRank& r) { return pinned.get() + 2 * r.index() * count; };
+  const auto out = [&](const NcclRank& r) { return in(r) + count; };
+  Trio trio;
+  trio.join();
+  const auto all_hold = [&](const NcclRank& r, float value) {
+    return eventually([&] { return !r.is_busy(); }) &&
+           Floats(out(r), out(r) + count) == Floats(count, value);
+  };
+  for (const NcclRank& r : trio.ranks) std::fill_n(in(r), count, static_cast<float>(r.number + 1));
+  trio.together([&](NcclRank& r) {
+    return ncclAllReduce(in(r), out(r), count, ncclFloat, ncclSum, r.comm, r.stream());
+  });
+  for (const NcclRank& r : trio.ranks) CHECK(all_hold(r, 6));
+  trio.together([&](NcclRank& r) {
+    ok(ncclSend(in(r), count, ncclFloat, (r.number + 1) % 3, r.comm, r.stream()));
+    return ncclRecv(out(r), count, ncclFloat, (r.number + 2) % 3, r.comm, r.stream());
+  });
+  for (const NcclRank& r : trio.ranks)
+    CHECK(all_hold(r, static_cast<float>((r.number + 2) % 3 + 1)));
+}
+
+TEST_CASE("the buffers of a group may overlap, as in NCCL") {
+  CCL_COMPAT_NEEDS_GPU();
+  Trio trio;
+  join_and_fill(trio);
+  trio.together([](NcclRank& r) {
+    if (r.number != 0) return ncclSend(r.in(), 1, ncclFloat, 0, r.comm, r.stream());
+    ok(ncclRecv(r.out(), 1, ncclFloat, 1, r.comm, r.stream()));
+    return ncclRecv(r.out(), 1, ncclFloat, 2, r.comm, r.stream());
+  });
+  const float last = trio.ranks[0].read<float>(1)[0];
+  CHECK((last == 10 || last == 20));
+}
+
+TEST_CASE("a collective takes a config of its own") {
+  CCL_COMPAT_NEEDS_GPU();
+  Trio trio;
+  join_and_fill(trio);
+  NcclRank& first = trio.ranks[0];
+  const auto add = [](NcclRank& r, const ncclCollConfig_t* config) {
+    return ncclAllReduceConfig(r.in(), r.out(), 1, ncclFloat, ncclSum, r.comm, r.stream(), config);
+  };
+  ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;
+  config.algSelection = "NVLS";
+  refused(add(first, &config), ncclInvalidUsage, "algorithm");
+
+  config.forceAlgSelection = 0;
+  ok(cudaEventCreateWithFlags(&config.launchCompletionEvent, cudaEventDisableTiming));
+  const std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> launched{
+      config.launchCompletionEvent, &cudaEventDestroy};
+  ok(add(first, nullptr));
+  ok(add(first, &config));
+  CHECK(cudaEventQuery(launched.get()) == cudaErrorNotReady);
+  trio.together([&](NcclRank& r) {
+    if (r.number == 0) return ncclSuccess;
+    ok(add(r, nullptr));
+    return add(r, nullptr);
+  });
+  CHECK(first.read<float>(1)[0] == 30);
+  ok(cudaEventQuery(launched.get()));
+}
+
 TEST_CASE("buffers and windows are registered once, and bad calls leave the communicator usable") {
   CCL_COMPAT_NEEDS_GPU();
   Trio trio;
@@ -117,6 +189,9 @@ TEST_CASE("buffers and windows are registered once, and bad calls leave the comm
   NcclRank& r = trio.ranks[0];
   void* handle = nullptr;
   ok(ncclCommRegister(r.comm, r.in(), 8, &handle));
+  void* buffer = nullptr;
+  ok(ncclWinGetUserPtr(r.comm, windows[0], &buffer));
+  CHECK(buffer == r.in());
   trio.check_sums({6, 6, 6});
   ok(ncclCommDeregister(r.comm, handle));
   ok(ncclCommWindowDeregister(r.comm, windows[0]));

@@ -23,6 +23,9 @@ Features = tuple[str, ...]
 FEATURES: Features = ("environment", "logging", "exceptions", "rtti")
 (VERSION,) = re.findall(r'version = "(.*)";', (ROOT / "include/ccl/version.hpp").read_text())
 
+# The rest takes nvcc many minutes.
+HEADERS_ONLY = "-Dheaders_only=true"
+
 # Cases run on several threads.
 making = threading.RLock()
 
@@ -74,7 +77,7 @@ def source() -> Path:
 @once
 def archive() -> Path:
     build = new_folder()
-    output_of(["meson", "setup", build, source()])
+    output_of(["meson", "setup", HEADERS_ONLY, build, source()])
     output_of(["meson", "dist", "--formats=gztar", "-C", build])
     return build / f"meson-dist/ccl-{VERSION}.tar.gz"
 
@@ -85,9 +88,8 @@ def installation(tool: str, without: Features) -> Path:
     folder = new_folder()
     build, prefix = folder / "build", folder / "prefix"
     if tool == "meson":
-        output_of(
-            ["meson", "setup", f"--prefix={prefix}", *meson_options(without), build, source()]
-        )
+        options = [f"--prefix={prefix}", HEADERS_ONLY, *meson_options(without)]
+        output_of(["meson", "setup", *options, build, source()])
         output_of(["meson", "install", "-C", build])
     else:
         output_of(["cmake", "-GNinja", "-S", source(), "-B", build, *cmake_options(without)])

@@ -4,7 +4,7 @@ import json
 import unittest
 from pathlib import Path
 
-from scripts.process import run
+from scripts.process import ROOT, run
 from scripts.toolchain import NVCC
 from tests.packaging import copies
 from tests.packaging.copies import FEATURES, VERSION
@@ -20,6 +20,22 @@ def contents(folder: Path) -> dict[Path, str]:
 
 
 class Install(ScratchTest):
+    def planned_beside_the_headers(self, *options: str) -> set[str]:
+        build = self.scratch / "build"
+        output_of(["meson", "setup", "--prefix=/usr/local", *options, build, ROOT])
+        plan = json.loads((build / "meson-info/intro-installed.json").read_text())
+        paths = {path.removeprefix("/usr/local/") for path in plan.values()}
+        return {path for path in paths if not path.startswith(("include/ccl", "share/"))}
+
+    def test_by_default_meson_installs_ccl_info_and_the_drop_in_out_of_the_way(self) -> None:
+        drop_in = {"lib/ccl/lib/libnccl.so.2", "lib/ccl/lib/libnccl.so", "lib/ccl/include/nccl.h"}
+        self.assertEqual(
+            self.planned_beside_the_headers(), {"bin/ccl-info", *(drop_in if NVCC else ())}
+        )
+
+    def test_an_embedded_installation_is_only_headers(self) -> None:
+        self.assertEqual(self.planned_beside_the_headers("-Dlogging=false"), set())
+
     def test_both_tools_install_the_same_and_each_option_sets_its_own_flag(self) -> None:
         # No two options are alike in all three.
         for without in (("logging",), ("environment", "exceptions"), ("exceptions", "rtti")):
@@ -41,7 +57,7 @@ class Install(ScratchTest):
         kernels = {Path(word).resolve() for word in used if word.endswith("/entry.cuh")}
         self.assertEqual(kernels, {include / "ccl/kernels/entry.cuh"})
 
-    def test_meson_install_builds_nothing(self) -> None:
+    def test_headers_only_builds_nothing(self) -> None:
         build = copies.installation("meson", ()).with_name("build")
         self.assertEqual(json.loads((build / "meson-info/intro-targets.json").read_text()), [])
 

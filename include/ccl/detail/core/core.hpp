@@ -218,8 +218,8 @@ struct Core final : Network {
     if (held) {
       hold = std::move(*held);
     } else {
-      membership.log.warn("a registered buffer will be copied all the same: {}",
-                          held.error().what());
+      membership.log.warn_once(
+          text("a registered buffer will be copied all the same: ", held.error().what()));
     }
   }
 
@@ -248,6 +248,8 @@ struct Core final : Network {
   bool has_heir = false;
   std::shared_ptr<Membership> standing;
   Membership& membership = *standing;
+  /// What a split or a shrink of it is made with.
+  Config child_config = membership.config;
   TransportContext context = ContextAccess::make(membership);
   std::size_t largest_host_element = HostEngine::largest_element(membership.config);
   std::unique_ptr<AnyTransport> transport;

@@ -72,7 +72,7 @@ class Shrink {
         .root = parent.membership.root,
         .sockets = parent.control_sockets,
         .called_off = [&] { return recovery.called_off(attempt.ballot); }};
-    return Joining::run(bootstrap, parent.membership.config, std::move(transport));
+    return Joining::run(bootstrap, parent.child_config, std::move(transport));
   }
 
   static CoreSlot inherit(CoreSlot child, Core& parent, const Attempt& attempt) {

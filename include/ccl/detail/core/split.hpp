@@ -29,7 +29,7 @@ class Split {
         .token = parent.membership.key,
         .root = parent.membership.root,
         .sockets = parent.control_sockets};
-    return Joining::run(bootstrap, parent.membership.config, new_transport());
+    return Joining::run(bootstrap, parent.child_config, new_transport());
   }
 
  private:

@@ -87,7 +87,11 @@ class PortScan {
       : config_{config}, depth_{depth}, largest_{largest} {
     int count = 0;
     const DeviceList devices{ibv_get_device_list(&count)};
-    if (!devices || count == 0) refusals = "there is no RDMA device";
+    if (!devices && errno == ELIBACC) {
+      refusals = "libibverbs.so.1 is missing, or older than rdma-core 32";
+    } else if (!devices || count == 0) {
+      refusals = "there is no RDMA device";
+    }
     for (int index = 0; devices && index < count; ++index) {
       for (int number = 1; consider(devices.get()[index], number); ++number) {
       }

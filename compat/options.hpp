@@ -1,0 +1,48 @@
+#pragma once
+
+#include <algorithm>
+#include <ccl/config.hpp>
+#include <ccl/detail/base/settings.hpp>
+#include <chrono>
+#include <cstddef>
+#include <cstring>
+
+#include "errors.hpp"
+
+namespace compat {
+
+/// What a communicator is made with.
+struct Options {
+  bool blocking = true;
+  ccl::Config config;
+};
+
+/// Where the drop-in's defaults differ from ccl's.
+inline ccl::Config default_config() {
+  // Frameworks launch their next kernel without asking for errors first.
+  ccl::Config config{.hold_on_failure = true};
+  const auto settings = ccl::detail::load_settings({});
+  // Joining reports a bad setting, and to the other ranks too.
+  if (!settings) return config;
+  // NCCL has no timeout, so its clients bring their own, which may be longer than ccl's.
+  if (!settings->config.timeout) config.timeout = std::chrono::milliseconds{0};
+  // Containers set NCCL_DEBUG=VERSION, which must not hide who is late or why a stream is held.
+  if (settings->config.debug == ccl::LogLevel::version) config.debug = ccl::LogLevel::warn;
+  return config;
+}
+
+/// `given` may be null.
+Options options_of(const ncclConfig_t* given);
+
+/// A program has the structure of the NCCL that it was built against, which may be shorter or
+/// longer than this one. The fields that it lacks are those of `unset`.
+template <class Sized>
+Sized read_sized(const Sized& given, Sized unset, const char* initializer) {
+  constexpr std::size_t head = offsetof(Sized, version) + sizeof given.version;
+  require(given.size >= head && given.magic == unset.magic, "the structure was not set to {}",
+          initializer);
+  std::memcpy(&unset, &given, std::min(given.size, sizeof unset));
+  return unset;
+}
+
+}  // namespace compat

@@ -1,0 +1,144 @@
+#include <array>
+#include <cstddef>
+#include <string>
+#include <utility>
+
+#include "support.hpp"
+
+using namespace ccl::testing;
+
+namespace {
+
+/// Puts the children in their parents' place.
+template <class Make>
+void replace(Trio& trio, const Make& make) {
+  std::array<ncclComm_t, 3> others{};
+  trio.together([&](NcclRank& rank) { return make(rank, &others.at(rank.index())); });
+  trio.swap(others);
+  for (ncclComm_t parent : others) ok(ncclCommAbort(parent));
+}
+
+}  // namespace
+
+TEST_CASE("communicators split and shrink") {
+  CCL_COMPAT_NEEDS_GPU();
+  Trio trio;
+  trio.join();
+  std::array<ncclComm_t, 3> children{};
+  const auto child_of = [&](const NcclRank& rank) { return &children.at(rank.index()); };
+  SECTION("split") {
+    trio.together([&](NcclRank& rank) {
+      return ncclCommSplit(rank.comm, rank.number == 0 ? NCCL_SPLIT_NOCOLOR : 5, rank.number,
+                           child_of(rank), nullptr);
+    });
+  }
+  SECTION("shrink") {
+    const int flags = GENERATE(NCCL_SHRINK_DEFAULT, NCCL_SHRINK_ABORT);
+    int excluded = 0;
+    trio.together([&](NcclRank& rank) {
+      if (rank.number == excluded) return ncclSuccess;
+      return ncclCommShrink(rank.comm, &excluded, 1, child_of(rank), nullptr, flags);
+    });
+    ok(state_of(trio.ranks[1].comm));
+    if (flags == NCCL_SHRINK_DEFAULT) trio.check_sums({6, 6, 6});
+    if (flags == NCCL_SHRINK_ABORT) trio.ranks[0].abort();
+  }
+  for (NcclRank& rank : trio.ranks) ok(ncclCommDestroy(std::exchange(rank.comm, *child_of(rank))));
+  trio.check_sums({5, 5});
+}
+
+TEST_CASE("a child has the config that it is given, or else its parent's") {
+  CCL_COMPAT_NEEDS_GPU();
+  const TemporaryDirectory folder;
+  const ScopedVariable level{"CCL_DEBUG", "INFO"};
+  const ScopedVariable file{"CCL_DEBUG_FILE", folder.path("log")};
+  const auto ranks_with = [&](int blocks) {
+    return occurrences(folder.read("log"), "up to " + std::to_string(blocks) + " blocks");
+  };
+  Trio trio;
+  trio.join();
+  const auto split = [&](ncclConfig_t* config) {
+    replace(trio, [&](NcclRank& rank, ncclComm_t* child) {
+      return ncclCommSplit(rank.comm, 0, 0, child, config);
+    });
+    trio.check_sums({6, 6, 6});
+  };
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.maxCTAs = 3;
+  split(&config);
+  CHECK(ranks_with(3) == 3);
+  split(nullptr);
+  CHECK(ranks_with(3) == 6);
+  config.maxCTAs = NCCL_CONFIG_UNDEF_INT;
+  split(&config);
+  CHECK(ranks_with(3) == 6);
+
+  config.maxCTAs = 5;
+  const int flags = GENERATE(NCCL_SHRINK_DEFAULT, NCCL_SHRINK_ABORT);
+  replace(trio, [&](NcclRank& rank, ncclComm_t* child) {
+    int excluded = 0;
+    if (rank.number == excluded) return ncclSuccess;
+    return ncclCommShrink(rank.comm, &excluded, 1, child, &config, flags);
+  });
+  CHECK(ranks_with(5) == 2);
+  trio.check_sums({5, 5});
+}
+
+TEST_CASE("a communicator that was split off with blocking = 0 splits without waiting") {
+  CCL_COMPAT_NEEDS_GPU();
+  const ScopedVariable in_case_it_waits{"CCL_TIMEOUT", "15"};
+  Trio trio;
+  trio.join();
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  replace(trio, [&](NcclRank& rank, ncclComm_t* child) {
+    return ncclCommSplit(rank.comm, 0, 0, child, &config);
+  });
+  std::array<ncclComm_t, 3> others{};
+  for (const NcclRank& rank : trio.ranks) {
+    if (rank.number > 0) {
+      CHECK(state_of(trio.ranks[0].comm) == ncclInProgress);
+      CHECK(state_of(others[0]) == ncclInProgress);
+    }
+    const int color = rank.number == 1 ? NCCL_SPLIT_NOCOLOR : 0;
+    ok(ncclCommSplit(rank.comm, color, 0, &others.at(rank.index()), nullptr));
+  }
+  trio.swap(others);
+  trio.check_sums({4, 4});
+  for (ncclComm_t parent : others) ok(state_after(parent, ncclInProgress));
+  for (ncclComm_t parent : others) ok(ncclCommDestroy(parent));
+}
+
+TEST_CASE("a communicator grows by a rank") {
+  CCL_COMPAT_NEEDS_GPU();
+  Trio trio;
+  ncclUniqueId id;
+  ok(ncclGetUniqueId(&id));
+  trio.together([&](NcclRank& rank) {
+    return rank.number == 2 ? ncclSuccess : ncclCommInitRank(&rank.comm, 2, id, rank.number);
+  });
+  ok(ncclCommGetUniqueId(trio.ranks[1].comm, &id));
+  replace(trio, [&](NcclRank& rank, ncclComm_t* child) {
+    return ncclCommGrow(rank.comm, 3, rank.number == 0 ? nullptr : &id, rank.number == 2 ? 2 : -1,
+                        child, nullptr);
+  });
+  trio.check_sums({6, 6, 6});
+}
+
+TEST_CASE("revoking ends what is pending, and the communicator can still be shrunk") {
+  CCL_COMPAT_NEEDS_GPU();
+  Trio trio;
+  trio.join();
+  NcclRank& first = trio.ranks[0];
+  if (GENERATE(false, true)) ok(first.add());
+  for (const NcclRank& rank : trio.ranks) ok(ncclCommRevoke(rank.comm, NCCL_REVOKE_DEFAULT));
+  CHECK(eventually([&] { return !first.is_busy(); }));
+  ok(state_of(first.comm));
+  refused(first.add(), ncclInvalidUsage, "revoked");
+  replace(trio, [](NcclRank& rank, ncclComm_t* child) {
+    int excluded = 2;
+    if (rank.number == excluded) return ncclSuccess;
+    return ncclCommShrink(rank.comm, &excluded, 1, child, nullptr, NCCL_SHRINK_DEFAULT);
+  });
+  trio.check_sums({3, 3});
+}
