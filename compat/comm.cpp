@@ -37,8 +37,7 @@ void interrupt(const Joined& joined, int device) {
   std::atomic_thread_fence(std::memory_order_acquire);
   // CUDA may keep the answer behind a thread of the program that is waiting for a pending kernel.
   std::future<bool> idle = std::async(std::launch::async, [&] {
-    return cudaSetDevice(device) == cudaSuccess &&
-           ccl::detail::CommunicatorAccess::core(*joined).device->is_idle();
+    return cudaSetDevice(device) == cudaSuccess && core_of(*joined).device->is_idle();
   });
   if (idle.wait_for(std::chrono::seconds{3}) != std::future_status::ready || !idle.get())
     joined->abort();
@@ -64,6 +63,7 @@ std::shared_ptr<Comm> Comm::retire(ncclComm_t handle) {
 }
 
 void Comm::settle(Communicator communicator) {
+  core_of(communicator).checks_overlap = false;
   const std::lock_guard lock{mutex_};
   if (failure_) return communicator.abort();
   communicator_ = std::make_shared<Communicator>(std::move(communicator));
@@ -126,8 +126,7 @@ void Comm::revoke() {
   require(communicator_ != nullptr, "the communicator is still being made");
   revoked_ = true;
   interrupt(communicator_, device);
-  if (communicator_.use_count() == 1)
-    ccl::detail::CommunicatorAccess::core(*communicator_).device->synchronize();
+  if (communicator_.use_count() == 1) core_of(*communicator_).device->synchronize();
 }
 
 void Comm::abort() {

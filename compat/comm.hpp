@@ -29,6 +29,11 @@ using Communicator =
     ccl::Communicator<ccl::Stack<ccl::CudaP2p, ccl::InProcess, ccl::Shm, ccl::NetPlugin, ccl::Tcp>>;
 #endif
 
+/// For what NCCL's rules need and the public interface leaves out.
+inline ccl::detail::Core& core_of(Communicator& communicator) {
+  return ccl::detail::CommunicatorAccess::core(communicator);
+}
+
 /// Each call that is under way, or waits for the end of its group, holds one.
 using Joined = std::shared_ptr<Communicator>;
 

@@ -89,7 +89,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     if (comm == nullptr) return ncclSuccess;
     const std::shared_ptr<Comm> found = Comm::find(comm);
     const auto wait = [joined = found->joined()] {
-      ccl::detail::DeviceExecutor& device = *ccl::detail::CommunicatorAccess::core(*joined).device;
+      ccl::detail::DeviceExecutor& device = *compat::core_of(*joined).device;
       device.synchronize();
       // A failed operation holds its stream. A rank without one is done, whatever befell the rest.
       if (!device.is_idle()) joined->check();

@@ -22,12 +22,9 @@ inline ccl::Config default_config() {
   // Frameworks launch their next kernel without asking for errors first.
   ccl::Config config{.hold_on_failure = true};
   const auto settings = ccl::detail::load_settings({});
-  // Joining reports a bad setting, and to the other ranks too.
-  if (!settings) return config;
-  // NCCL has no timeout, so its clients bring their own, which may be longer than ccl's.
-  if (!settings->config.timeout) config.timeout = std::chrono::milliseconds{0};
-  // Containers set NCCL_DEBUG=VERSION, which must not hide who is late or why a stream is held.
-  if (settings->config.debug == ccl::LogLevel::version) config.debug = ccl::LogLevel::warn;
+  // NCCL has no timeout, so its clients bring their own, which may be longer than ccl's. A bad
+  // setting is left to joining, which tells the other ranks too.
+  if (settings && !settings->config.timeout) config.timeout = std::chrono::milliseconds{0};
   return config;
 }
 

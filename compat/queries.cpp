@@ -27,7 +27,7 @@ int translate(ncclTeam_t from, int rank, ncclTeam_t to) {
 /// The same on all of a communicator's ranks. It gives nothing of their key away.
 std::uint64_t hash_of(Communicator& joined) {
   constexpr std::string_view purpose = "commHash";
-  return ccl::detail::derive_key(ccl::detail::CommunicatorAccess::core(joined).membership.key,
+  return ccl::detail::derive_key(core_of(joined).membership.key,
                                  std::as_bytes(std::span{purpose}))[0];
 }
 

@@ -20,7 +20,7 @@ std::shared_ptr<Comm> child_of(const Comm& parent, const ncclConfig_t* config) {
 
 /// Sets what the next `split` or `shrink` is made with.
 Communicator& passing_on(const ccl::Config& config, Communicator& parent) {
-  ccl::detail::CommunicatorAccess::core(parent).child_config = config;
+  core_of(parent).child_config = config;
   return parent;
 }
 
@@ -35,6 +35,12 @@ ncclResult_t split(const std::shared_ptr<Comm>& parent, int color, int key, nccl
   return submit(making(place, child, parent, make));
 }
 
+/// Its root is in this process, since the host that NCCL_COMM_ID names may have no part in it.
+ccl::UniqueId new_id(Communicator& parent) {
+  return ccl::detail::IdAccess::make_or_raise(
+      ccl::detail::start_random_root(core_of(parent).membership.config));
+}
+
 /// The excluded ranks make no call, so the first of the others sends each of them a new ID.
 Communicator regroup(Communicator& parent, const std::vector<int>& members,
                      const ccl::Config& config) {
@@ -42,7 +48,7 @@ Communicator regroup(Communicator& parent, const std::vector<int>& members,
   ccl::UniqueId id;
   const auto bytes = std::as_writable_bytes(std::span{&id, 1});
   if (rank == 0) {
-    id = ccl::UniqueId::generate(config);
+    id = new_id(parent);
     for (const int member : std::span{members}.subspan(1)) parent.send(bytes, member, {}, nowhere);
   } else {
     parent.recv(bytes, members.front(), {}, nowhere);
@@ -131,7 +137,7 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int excluded_count, 
 ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* id) {
   return guarded(__func__, [&] {
     required(id, "id") = {};
-    *id = std::bit_cast<ncclUniqueId>(ccl::UniqueId::generate(Comm::find(comm)->options.config));
+    *id = std::bit_cast<ncclUniqueId>(Comm::find(comm)->ask(compat::new_id));
   });
 }
 

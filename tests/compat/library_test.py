@@ -65,7 +65,7 @@ class Library(ScratchTest):
         source.write_text(f"#include <stdio.h>\nint main(void) {{ {prints} }}\n")
 
         def facts_of(header: Path) -> str:
-            command = [*C_COMPILER, "-include", "stddef.h", "-include", header, source]
+            command = [*C_COMPILER, "-include", "stddef.h", "-include", str(header), str(source)]
             return output_of([self.build_quietly("facts", command)])
 
         self.assertEqual(facts_of(HEADER), facts_of(PACKAGED_HEADER))

@@ -34,6 +34,7 @@ TEST_CASE("communicators split and shrink") {
   }
   SECTION("shrink") {
     const int flags = GENERATE(NCCL_SHRINK_DEFAULT, NCCL_SHRINK_ABORT);
+    const ScopedVariable only_for_the_parent{"NCCL_COMM_ID", "no address"};
     int excluded = 0;
     trio.together([&](NcclRank& rank) {
       if (rank.number == excluded) return ncclSuccess;

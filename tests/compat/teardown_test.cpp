@@ -100,14 +100,14 @@ TEST_CASE("a failed operation holds its stream until ncclCommAbort, and names th
 
 TEST_CASE("with CCL_TIMEOUT the late rank and the failure are printed, though nobody asks") {
   CCL_COMPAT_NEEDS_GPU();
-  const bool only_version = GENERATE(false, true);
-  const ScopedVariable level{"NCCL_DEBUG", only_version ? "VERSION" : ""};
+  const std::string asked = GENERATE("", "VERSION", "NONE");
+  const ScopedVariable level{"NCCL_DEBUG", asked};
   const ScopedVariable timeout{"CCL_TIMEOUT", "4"};
   const CapturedErrors errors;
   Trio trio;
   trio.join();
   ok(receive_one(trio.ranks[0], 2));
-  CHECK(errors.come_to_say("has waited 2 s for rank 2"));
+  if (asked != "NONE") CHECK(errors.come_to_say("has waited 2 s for rank 2"));
   CHECK(errors.come_to_say("has waited 4 s for rank 2"));
   refused(state_of(trio.ranks[0].comm), ncclRemoteError, "late");
   for (NcclRank& rank : trio.ranks) rank.abort();
