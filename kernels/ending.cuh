@@ -5,6 +5,8 @@
 // How a kernel ends. One that has failed leaves no plausible value in its outputs.
 namespace ccl::inline v1::detail::kernels {
 
+inline constexpr unsigned millisecond = 1'000'000;
+
 /// All threads of the block.
 __device__ __noinline__ inline void poison(std::uintptr_t buffer, Extent extent) {
   const std::uintptr_t begin = buffer + extent.offset;
@@ -27,14 +29,15 @@ __device__ __forceinline__ void poison(const Station& station, const WorkList<Ca
   for (int i = 0; i < list.count; ++i) poison(station, list.works[i]);
 }
 
-/// Counts this block out. The count returns to 0 with the last, so nothing need reset it.
+/// Counts this block out, after its last barrier: it has then read all of its input. The count
+/// returns to 0 with the last block, so nothing need reset it.
 ///
-/// Relaxed, so that it costs a call no time: after the barrier the block's loads have returned, and
-/// a store that is still on its way holds a right value.
+/// Relaxed, and with no answer to wait for, so that it costs a call no time. A store to the output
+/// may still be on its way, and holds a right value.
 __device__ __forceinline__ void count_out(Ending& ending) {
-  if (gridDim.x == 1) return;
-  __syncthreads();
-  if (threadIdx.x == 0) atomicInc(&ending.blocks, gridDim.x - 1);
+  if (gridDim.x == 1 || threadIdx.x != blockDim.x - 1) return;
+  asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(&ending.blocks), "r"(gridDim.x - 1)
+               : "memory");
 }
 
 /// In one of the blocks that fail, it returns true once all others have ended. Until then they may
@@ -46,6 +49,8 @@ __device__ __noinline__ inline bool outlast_other_blocks(const Station& station,
   }
   if (threadIdx.x == 0) {
     while (load_relaxed(&ending.blocks) != gridDim.x - 1) __nanosleep(10'000);
+    // Lets their last stores land.
+    if (gridDim.x > 1) __nanosleep(millisecond);
     ending = {};
     // The queues are in no known state, so every later call fails as it begins.
     for (int lane = 0; lane < station.extras->lanes; ++lane) station.lanes[lane].failed = 1;
@@ -64,7 +69,7 @@ __device__ __forceinline__ void end_block(const Station& station, int line, bool
   if (done) return count_out(ending);
   if (!outlast_other_blocks(station, ending)) return;
   poison_outputs();
-  constexpr unsigned millisecond = 1'000'000;
+
   while (load_relaxed(&station.extras->bulletin->hold) != 0) __nanosleep(millisecond);
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "../../result.hpp"
+#include "../base/text.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -33,6 +34,11 @@ struct Departures {
   std::optional<Departure> host;
   std::optional<Departure> device;
 };
+
+/// For an error that the other ranks will see, and that does not say where it arose.
+[[gnu::cold]] inline Error own_failure(int rank, const Error& cause) {
+  return {cause.code(), text("rank ", rank, ": ", cause.what()), rank};
+}
 
 /// The bad news that a rank has heard. Any thread may use it.
 class Health {

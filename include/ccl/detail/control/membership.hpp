@@ -16,6 +16,15 @@
 
 namespace ccl::inline v1::detail {
 
+/// A failure is thrown, so it is logged only on request. But a program whose stream it holds may
+/// never get to ask, and so is told whatever the setting.
+inline Log failure_log(const Config& config, const Log& log, int rank) {
+  if (!config.hold_on_failure.value_or(false)) return config.debug >= LogLevel::warn ? log : Log{};
+  if (log.enabled(LogLevel::warn)) return log;
+  const Result<Log> opened = Log::open({}, rank);
+  return opened ? *opened : Log{};
+}
+
 /// One rank's standing among the others: who they are, and how to tell them things.
 struct Membership {
   Membership(int rank, int size, Config resolved, Log own_log, std::shared_ptr<Mailbox> own_mailbox,
@@ -23,7 +32,7 @@ struct Membership {
       : config{std::move(resolved)},
         log{std::move(own_log)},
         mailbox{std::move(own_mailbox)},
-        control{rank, size, mailbox, log},
+        control{rank, size, mailbox, failure_log(config, log, rank)},
         diagnosis{control, cards, log, timeout_of(config), has_device} {}
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;

@@ -237,8 +237,7 @@ class CudaExecutor final : public DeviceExecutor {
   /// The peers' kernels would wait for one that could not be launched.
   MaybeError fatal(const MaybeError& error) {
     if (!error) return {};
-    return control_.fail(
-        {error->code(), text("rank ", control_.rank(), ": ", error->what()), control_.rank()});
+    return control_.fail(own_failure(control_.rank(), *error));
   }
 
   template <class Visit>

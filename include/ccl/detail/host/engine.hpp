@@ -259,7 +259,8 @@ class HostEngine {
 
   /// After a disagreement the line waits for the failure, which comes with the diagnosis.
   [[gnu::cold]] void on_halt(Line& line) {
-    if (line.operation.error()) control_.fail(*line.operation.error());
+    if (line.operation.error())
+      control_.fail(own_failure(control_.rank(), *line.operation.error()));
     if (const std::optional<Disagreement> found = line.operation.take_disagreement()) {
       Sighting own = located(line.first->call);
       own.call = found->own;

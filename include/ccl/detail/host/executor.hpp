@@ -49,7 +49,7 @@ class HostExecutor {
     if (!thread_) {
       Result<Thread> thread = Thread::start("ccl-progress", [this] { serve(); });
       if (!thread) {
-        job.error = control_.fail(thread.error());
+        job.error = control_.fail(own_failure(control_.rank(), thread.error()));
         return job.finished->open();
       }
       thread_ = std::move(*thread);

@@ -206,7 +206,7 @@ class HostOperation {
           if (link) {
             unflushed_.push_back({*link, peers[i], Need::flush});
           } else {
-            error_ = Error{link.error().code(), link.error().what(), rank_};
+            error_ = link.error();
             halted_ = true;
           }
         }
