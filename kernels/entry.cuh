@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(most_eager_threads)
     one_hop(const __grid_constant__ Station station, const __grid_constant__ QuickWork work,
             const __grid_constant__ Fold fold) {
   QuickLane<1> lane{station, work};
-  lane.end(run_one_hop(lane, fold));
+  run_one_hop(lane, fold) ? lane.close() : lane.fail();
 }
 
 template <class Fold>
@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(most_eager_threads)
     two_shot(const __grid_constant__ Station station, const __grid_constant__ QuickWork work,
              const __grid_constant__ Fold fold) {
   QuickLane<2> lane{station, work};
-  lane.end(run_two_shot(lane, fold));
+  run_two_shot(lane, fold) ? lane.close() : lane.fail();
 }
 
 template <class Fold>
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(most_eager_threads)
     packed_ring(const __grid_constant__ Station station, const __grid_constant__ QuickWork work,
                 const __grid_constant__ Fold fold) {
   QuickLane<2> lane{station, work};
-  lane.end(run_packed_ring(lane, fold));
+  run_packed_ring(lane, fold) ? lane.close() : lane.fail();
 }
 
 template <class Fold>

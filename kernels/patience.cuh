@@ -90,21 +90,6 @@ __device__ __forceinline__ void give_notice(const Errand& errand, int peer, std:
   atomicExch(due, nanoseconds() + notice_interval_ns);
 }
 
-/// A peer whose kernel has failed may be waiting for this one to leave its buffers, and the host
-/// that would end this one may be stopped. Returns that peer once the host has had its time, or -1.
-__device__ __forceinline__ int peer_that_gave_up(const Errand& errand, std::uint64_t now) {
-  constexpr std::uint64_t hosts_turn_ns = 1'000'000'000;
-  StationExtras& extras = *errand.extras;
-  if (errand.signature.collective == Collective::transfer) return -1;
-#pragma unroll 1
-  for (int peer = 0; peer < extras.size; ++peer) {
-    if (load_relaxed(&extras.queues[blockIdx.x * extras.size + peer].closed) == 0) continue;
-    const std::uint64_t since = atomicCAS(&extras.closed_since, 0ULL, now);
-    return since != 0 && now > since + hosts_turn_ns ? peer : -1;
-  }
-  return -1;
-}
-
 /// Returns when the wait began, which the next call is given, or 0 if it must end.
 __device__ __noinline__ inline std::uint64_t look_up(const Errand& errand, int peer,
                                                      std::uint64_t since) {
@@ -119,12 +104,7 @@ __device__ __noinline__ inline std::uint64_t look_up(const Errand& errand, int p
   }
   const std::uint64_t now = nanoseconds();
   if (since == 0 || now < since) return now;
-  if (now - since < notice_interval_ns) return since;
-  if (const int quitter = peer_that_gave_up(errand, now); quitter >= 0) {
-    report(errand, FaultKind::peer_failed, quitter, call, {});
-    return 0;
-  }
-  give_notice(errand, peer, now - since, now);
+  if (now - since >= notice_interval_ns) give_notice(errand, peer, now - since, now);
   return since;
 }
 

@@ -122,10 +122,14 @@ class QuickLane {
     });
   }
 
-  __device__ __forceinline__ void end(bool done) const {
-    if (done && receives_) channel().release();
-    if (!done && attends() && peer_ != station.rank) channel().close();
-    end_block(station, collective_line, done,
+  __device__ __forceinline__ void close() const {
+    if (receives_) channel().release();
+    count_out(station.extras->endings[collective_line]);
+  }
+
+  __device__ __forceinline__ void fail() const {
+    if (attends() && peer_ != station.rank) channel().close();
+    end_block(station, collective_line, false,
               [&] { poison(work.output, {0, work.written_bytes}); });
   }
 

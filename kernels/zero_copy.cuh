@@ -44,7 +44,7 @@ class ZeroCopy {
       // Releases what the stream's earlier work did to the buffers.
       fence();
       channel.post(offer);
-      if (!channel.receive<true>(offer)) return false;
+      if (!await_offer(channel, offer)) return false;
       channel.release();
     }
     exposed = work_.exposure != Exposure::hidden && offer.words[exposure_word] == work_.exposure;
@@ -63,6 +63,36 @@ class ZeroCopy {
           plain(offer.words[output_word] + base(Exposure::output_window, peer), piece);
     }
     return true;
+  }
+
+  /// A peer whose kernel has failed waits for this one to leave, and the host that would end this
+  /// one
+  /// may be stopped. So it ends by itself, once the host has had its time.
+  __device__ __forceinline__ bool await_offer(const Channel& channel,
+                                              Header<offer_words>& offer) const {
+    constexpr std::uint64_t hosts_turn_ns = 1'000'000'000;
+    const Errand& errand = lane_.shared.errand;
+    std::uint64_t deadline = 0;
+    std::uint32_t polls = 0;
+    for (Patience patience; !patience.is_exhausted(errand, lane_.peer());) {
+      const Arrival arrival = channel.poll<true>(offer);
+      if (arrival != Arrival::pending) return arrival == Arrival::right;
+      const int quitter = ++polls % 4096 == 0 ? peer_that_gave_up() : -1;
+      if (quitter < 0) continue;
+      if (deadline == 0) deadline = nanoseconds() + hosts_turn_ns;
+      if (nanoseconds() > deadline)
+        report(errand, FaultKind::peer_failed, quitter, errand.signature, {});
+    }
+    return false;
+  }
+
+  __device__ __forceinline__ int peer_that_gave_up() const {
+    const Station& station = lane_.station;
+#pragma unroll 1
+    for (int peer = 0; peer < station.size; ++peer) {
+      if (load_relaxed(&station.queues[blockIdx.x * station.size + peer].closed) != 0) return peer;
+    }
+    return -1;
   }
 
   __device__ __forceinline__ bool scatters() const { return step_.action == Action::scatter; }

@@ -163,7 +163,7 @@ struct StationExtras {
   Bulletin* bulletin = nullptr;
   /// Where each rank's registered buffers are mapped here, by window and then by rank.
   const std::uintptr_t* windows = nullptr;
-  /// As in `Station`.
+  /// Those of the first lane, by peer.
   const Queue* queues = nullptr;
   int size = 0;
   /// Those of transfers too.
@@ -173,8 +173,7 @@ struct StationExtras {
   std::uint32_t fault_claim = 0;
   /// When each notice is due, which the thread that writes it takes in turn.
   unsigned long long notices_due[notice_kinds]{};
-  /// When a peer was first seen to have given up, or 0.
-  unsigned long long closed_since = 0;
+
   /// How long a failed kernel waits for a peer that is neither dead nor leaves its buffers.
   std::uint64_t timeout_ns = 0;
   Ending endings[most_lines]{};
