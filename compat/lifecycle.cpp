@@ -15,7 +15,7 @@ ncclResult_t compat::join(ncclComm_t* place, int size, const ncclUniqueId& given
   const Options options = options_of(config);
   const auto comm = std::make_shared<Comm>(current_device(), options);
   return submit(making(*place, comm, comm, [=, id = std::bit_cast<ccl::UniqueId>(given_id)] {
-    Communicator joined{id, rank, size, options.config};
+    Communicator joined{id, rank, size, options.config, nowhere};
     load_kernels();
     return joined;
   }));
@@ -61,7 +61,7 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int size, const int* devices) {
     std::iota(numbers.begin(), numbers.end(), 0);
     if (devices != nullptr) numbers.assign(devices, devices + size);
     const compat::Options options = compat::options_of(nullptr);
-    auto ranks = compat::Communicator::create_all(numbers, options.config);
+    auto ranks = compat::Communicator::create_all(numbers, options.config, compat::nowhere);
     for (const int device : numbers) {
       const compat::OnDevice on_device{device};
       compat::load_kernels();

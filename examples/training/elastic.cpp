@@ -2,6 +2,12 @@
 // last step that all of them finished, share out the samples anew and go on.
 //
 //   for r in 0 1 2; do CCL_RANK=$r CCL_SIZE=3 build/examples/elastic & done; sleep 0.5; kill -9 $!
+//
+// A launcher ends the survivors too, unless it is told not to:
+//
+//   mpirun --enable-recovery -n 3 build/examples/elastic                           Open MPI
+//   mpirun -disable-auto-cleanup -n 3 sh -c 'build/examples/elastic; exit $?'      MPICH
+//   srun --kill-on-bad-exit=0 --wait=0 --no-kill -n 3 build/examples/elastic       Slurm
 
 #include <ccl/ccl.hpp>
 #include <cstdio>

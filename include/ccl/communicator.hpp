@@ -267,10 +267,12 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
     Communicator child;
     child.core_ = std::make_shared<detail::CoreSlot>();
     const auto step = [excluded, slot = child.core_](detail::Core& parent) {
-      if (parent.failure()) parent.unseen->dismiss();
-      return detail::beget<T>(*slot, parent, [&](auto transport) {
+      MaybeError error = detail::beget<T>(*slot, parent, [&](auto transport) {
         return detail::Shrink::run(parent, excluded, transport);
       });
+      if (const MaybeError cause = parent.control().health().recorded())
+        parent.unseen->tell(*cause);
+      return error;
     };
     detail::issue_errand(core_, "shrink", where, step, true);
     return child;

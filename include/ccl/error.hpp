@@ -32,16 +32,26 @@ constexpr std::string_view to_string(Errc code) noexcept {
 class Error : public std::runtime_error {
  public:
   Error(Errc code, const std::string& message, std::optional<int> culprit = std::nullopt)
-      : std::runtime_error{message}, code_{code}, culprit_{culprit} {}
+      : Error{code, message, culprit, culprit} {}
+  Error(Errc code, const std::string& message, std::optional<int> culprit,
+        std::optional<int> culprit_in_job)
+      : std::runtime_error{message},
+        code_{code},
+        culprit_{culprit},
+        culprit_in_job_{culprit_in_job} {}
 
   [[nodiscard]] Errc code() const noexcept { return code_; }
 
-  /// The rank at fault, where one is known.
+  /// The rank at fault, where one is known and is in the communicator that gave the error.
   [[nodiscard]] std::optional<int> culprit() const noexcept { return culprit_; }
+
+  /// Its number in the communicator from which that one was first split or shrunk.
+  [[nodiscard]] std::optional<int> culprit_in_job() const noexcept { return culprit_in_job_; }
 
  private:
   Errc code_;
   std::optional<int> culprit_;
+  std::optional<int> culprit_in_job_;
 };
 
 using ErrorHandler = void (*)(const Error&);

@@ -1,9 +1,10 @@
-"""In each round 3 to 8 processes make random checked calls while one is killed, is stopped or
-disagrees. All must end in the right error, shrink to the same ranks and work again.
+"""In each round 3 to 8 processes make random checked calls, in most rounds on the rows and columns
+of a grid, in some with a receive pending, and pause now and then. One is killed, is stopped, throws
+or disagrees. All others must name it in the right error, shrink to the same ranks and work again.
 
-A process plays many rounds. It is told "SEED RANK SIZE TIMEOUT_MS ODD_BATCH SECRET", and at the end
-"release". It writes "chaos TIME_NS" and then: idle, ready, disagrees, "error CODE CULPRIT TEXT",
-"shrunk RANK SIZE" or done.
+A process plays many rounds. It is told "SEED RANK SIZE TIMEOUT_MS ODD_BATCH LAST_BATCH WIDTH
+PENDING SECRET", and at the end "release". It writes "chaos TIME_NS" and then: idle, ready,
+"disagrees RANK", throws, left, "error CODE CULPRIT_IN_JOB TEXT", "shrunk RANK SIZE" or done.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from tests.faults.job import Child, eventually
 
 MOST_RANKS = 8
 # Seven, so that each meets every algorithm and transport, which the seed picks too.
-FAULTS = ("kill", "disagree", "kill twice", "stop", "disagree", "kill", "disagree")
+FAULTS = ("kill", "disagree", "kill twice", "stop", "throw", "kill and pause", "disagree")
 STOP_TIMEOUT_S = 3
 
 
@@ -51,14 +52,26 @@ def require(condition: object, complaint: str) -> None:
         raise AssertionError(complaint)
 
 
+def pause(player: Player, seconds: float) -> None:
+    player.stop()
+    time.sleep(seconds)
+    player.wake()
+
+
 class Round:
     def __init__(self, seed: int, players: list[Player]) -> None:
         self.seed = seed
         self.dice = random.Random(seed)
-        self.ranks = players[: self.dice.randint(3, MOST_RANKS)]
         self.fault = FAULTS[seed % len(FAULTS)]
+        # Without the one that pauses, the rest must be a majority.
+        fewest = 4 if self.fault == "kill and pause" else 3
+        self.ranks = players[: self.dice.randint(fewest, MOST_RANKS)]
         self.victim, self.second = self.dice.sample(range(len(self.ranks)), 2)
+        self.width = self.dice.choice([0, 2, 2, 3])
+        self.pending = self.dice.random() < 0.4
         self.lost: set[int] = set()
+        # It leads the shrink.
+        self.paused = int(self.victim == 0) if self.fault == "kill and pause" else None
 
     def survivors(self) -> list[Player]:
         return [player for rank, player in enumerate(self.ranks) if rank not in self.lost]
@@ -78,14 +91,16 @@ class Round:
         return (max(error.time_ns for error in errors) - began_ns) / 1e9
 
     def start(self) -> None:
-        timeout_ms = 1000 * (STOP_TIMEOUT_S if self.fault == "stop" else 60)
+        timeout_ms = 1000 * (STOP_TIMEOUT_S if self.fault in ("stop", "kill and pause") else 60)
         secret = secrets.token_hex(8)
         for player in self.ranks:
             player.first("idle")
         for rank, player in enumerate(self.ranks):
-            odd = self.dice.randrange(3) if self.fault == "disagree" and rank == self.victim else -1
+            batch = self.dice.randrange(4) if rank == self.victim else -1
+            odd, last = (batch if self.fault == kind else -1 for kind in ("disagree", "throw"))
+            work = f"{odd} {last} {self.width} {int(self.pending)}"
             player.round_start = len(player.output())
-            player.tell(f"{self.seed} {rank} {len(self.ranks)} {timeout_ms} {odd} {secret}")
+            player.tell(f"{self.seed} {rank} {len(self.ranks)} {timeout_ms} {work} {secret}")
         for player in self.ranks:
             player.first("ready")
 
@@ -93,6 +108,11 @@ class Round:
         victim = self.ranks[self.victim]
         if self.fault == "disagree":
             return victim.first("disagrees").time_ns
+        if self.dice.random() < 0.3:
+            pause(self.dice.choice(self.ranks), self.dice.random() / 2)
+        if self.fault == "throw":
+            self.lost.add(self.victim)
+            return victim.first("throws").time_ns
         time.sleep(self.dice.random() ** 2 / 5)
         began_ns = time.monotonic_ns()
         self.lost.add(self.victim)
@@ -101,18 +121,32 @@ class Round:
             time.sleep(self.dice.random() ** 2 / 8)
             self.lost.add(self.second)
             self.ranks[self.second].kill()
+        if self.paused is not None:
+            time.sleep(self.dice.random() ** 2 / 8)
+            # For about as long as the others wait for a rank that does not answer.
+            patience_s = STOP_TIMEOUT_S + 0.05 * len(self.ranks)
+            pause(self.ranks[self.paused], patience_s + self.dice.uniform(-0.2, 0.6))
         return began_ns
 
     def check_error(self, code: str, culprit: int, message: str) -> None:
         wanted = {"disagree": "mismatch", "stop": "timeout"}.get(self.fault, "peer_lost")
+        if (code, culprit) == ("timeout", self.paused):
+            return
         require(code == wanted, f"the error is {code}, not {wanted}")
         if self.fault == "disagree":
             # Who is odd takes a third rank's word, and on a busy machine that may come too late.
-            require(f"rank {self.victim} is in" in message, "the odd call is not shown")
+            odd = self.ranks[self.victim].first("disagrees").words[0]
+            require(f"rank {odd} is in" in message, "the odd call is not shown")
         else:
             require(culprit in self.lost, f"rank {culprit} is blamed")
+            if self.width:
+                process = f"rank {culprit} (process {self.ranks[culprit].process.pid} "
+                require(process in message, "the culprit's process is not named")
 
     def check_recovery(self) -> None:
+        if self.paused is not None and not self.ranks[self.paused].events("shrunk"):
+            self.check_told(self.paused)
+            self.lost.add(self.paused)
         told = [list(map(int, player.first("shrunk").words)) for player in self.survivors()]
         # The second to die may have got in. It then has on every rank, and fails the new one.
         choices = [self.lost, *([{self.victim}] if self.fault == "kill twice" else [])]
@@ -124,19 +158,27 @@ class Round:
             )
         require(told in expected, f"the new ranks and sizes are {told}")
         for player in self.survivors():
-            later = [error.words[0] for error in player.events("error")[1:]]
-            require(
-                not later or (told != expected[0] and later == ["peer_lost"]), f"then came {later}"
-            )
+            for later in player.events("error")[1:]:
+                cause = (later.words[0], int(later.words[1]))
+                died = told != expected[0] and cause == ("peer_lost", self.second)
+                require(died or cause == ("timeout", self.paused), f"then came {cause}")
         if self.fault == "stop":
-            sleeper = self.ranks[self.victim]
-            sleeper.wake()
-            sleeper.first("done")
-            require("without" in sleeper.events("error")[-1].words, "the stopped rank was not told")
+            self.ranks[self.victim].wake()
+            self.check_told(self.victim)
+        if self.fault == "throw":
+            self.ranks[self.victim].first("done")
+        self.lost &= {self.victim, self.second} if self.fault == "kill twice" else {self.victim}
+        if self.fault in ("stop", "throw"):
             self.lost.clear()
+
+    def check_told(self, rank: int) -> None:
+        self.ranks[rank].first("done")
+        last = " ".join(self.ranks[rank].events("error")[-1].words)
+        require("went on without" in last, f"rank {rank} was not told that it is left out")
 
     def transcript(self) -> str:
         title = f"seed {self.seed}: {self.fault}, rank {self.victim} of {len(self.ranks)}"
+        title += f", width {self.width}, pending {self.pending}"
         return title + "".join(
             f"\n--- rank {rank}\n{player.output(player.round_start)}"
             for rank, player in enumerate(self.ranks)

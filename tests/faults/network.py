@@ -55,10 +55,13 @@ class Host:
 
     def drop(self, match: str = 'iifname != "lo"') -> None:
         """Drops the packets that arrive and match, without a word to their senders."""
+        self.filter(f"{match} drop")
+
+    def filter(self, rule: str) -> None:
         self.run(
             "nft add table inet cut; "
             "nft add chain inet cut in '{ type filter hook input priority 0; }'; "
-            f"nft 'add rule inet cut in {match} drop'"
+            f"nft 'add rule inet cut in {rule}'"
         )
 
     def heal(self) -> None:

@@ -67,6 +67,38 @@ class Outages(NetworkCase):
             job[rank].end_input()
         job.hear([3, 4], "timeout .* went on without")
 
+    def test_a_firewall_that_rejects_or_resets_makes_no_rank_count_as_dead(self) -> None:
+        jobs = []
+        for verdict in ("reject", "reject with tcp reset"):
+            hosts = Lab(self).cluster(2)
+            steps = "sum:1 ready sum_for_ever:20011 rescue shrink rescue pause"
+            jobs.append(self.launch([hosts[0], *hosts, hosts[1]], steps, CCL_TIMEOUT="3").ready())
+            for host in hosts:
+                host.filter(f"iifname eth0 ip protocol tcp {verdict}")
+        for job in jobs:
+            job.hear(range(4), "peer_lost .* needs a majority of the 4")
+
+    def test_deaths_on_another_host_leave_a_majority(self) -> None:
+        hosts = Lab(self).cluster(2)
+        steps = f"sum:1 ready pause@0 abort@0 watch rescue shrink {WORK}"
+        job = self.launch([hosts[0], *[hosts[1]] * 3], steps).ready()
+        # They die with messages unread, which resets those connections.
+        for rank in job.others(0):
+            job[rank].stop()
+        job[0].end_input()
+        job.hear([0], "shrinking")
+        for rank in job.others(0):
+            job[rank].kill()
+        job.hear([0], "shrunk to 0[.]")
+
+    def test_a_death_that_only_others_have_seen_counts(self) -> None:
+        # Ranks 0 and 3 are no neighbours, and two ranks are no majority of four.
+        hosts = Lab(self).cluster(2)
+        job = self.launch([hosts[0]] * 2 + [hosts[1]] * 6, "ready watch rescue shrink").ready()
+        for rank in job.others(0, 1):
+            job[rank].kill()
+        job.hear([0, 1], "shrunk to 0 1[.]")
+
 
 class Interfaces(NetworkCase):
     under_sanitizers = True

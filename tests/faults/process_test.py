@@ -51,6 +51,34 @@ class Processes(FaultCase):
             steps = f"{WORK} sleep:300@1 {WORK} split barrier abort@0 watch rescue shrink {WORK}"
             Job(self, 3, stack, RANK_WORKER_SIGNALS="1").start(steps).succeed()
 
+    def test_time_in_which_a_job_is_suspended_counts_toward_no_timeout(self) -> None:
+        calling, shrinking, threads = (
+            Job(self, 3, stack, CCL_TIMEOUT="3").start(steps).ready()
+            for stack, steps in [
+                ("shm", "barrier ready pause@2 sum:1"),
+                ("tcp", "abort watch rescue ready pause@2 shrink"),
+                ("in_process", "barrier ready pause@2 sum:1"),
+            ]
+        )
+        joining = Job(self, 3, "host", CCL_TIMEOUT="3")
+        for rank in (0, 1):
+            joining.start_rank(rank, "sum:1")
+        jobs = [calling, shrinking, threads, joining]
+        children = [child for job in jobs for child in job.children.values()]
+        time.sleep(0.3)
+        for child in children:
+            child.stop()
+        time.sleep(4)
+        for child in children:
+            child.wake()
+        time.sleep(0.2)
+        joining.start_rank(2, "sum:1")
+        for job in jobs:
+            job.resume()
+        for job in jobs:
+            job.succeed()
+        shrinking.hear(range(3), "shrunk to 0 1 2[.]")
+
     def test_idle_and_waiting_ranks_use_under_two_percent_of_a_core(self) -> None:
         jobs = [
             Job(self, 3, stack).start("sum:1 ready pause@1 sum:1001").ready()

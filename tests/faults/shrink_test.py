@@ -1,6 +1,9 @@
 """The survivors of a failure go on together."""
 
-from tests.faults.job import FaultCase, Job
+import shutil
+import time
+
+from tests.faults.job import Child, FaultCase, Job, eventually
 
 WORK = "sum:20011 others:3 split"
 
@@ -82,6 +85,42 @@ class Shrink(FaultCase):
             job.hear([victim], f"timeout by {victim}: .* went on without rank {victim}")
             job.end()
 
+    def test_a_leader_that_pauses_puts_no_other_rank_at_risk(self) -> None:
+        # The others give it up after 3.25 s: rank 2 first, and rank 1, which is next, last.
+        steps = "ready watch rescue sleep:1500@1 pause@3 shrink sum:1"
+        job = Job(self, 5, "shm", CCL_TIMEOUT="3")
+        for rank in range(5):
+            job.start_rank(rank, steps, CCL_TIMEOUT="3" if rank == 2 else "60")
+        job.ready()[4].kill()
+        job.hear([0, 2], "shrinking")
+        job[0].stop()
+        job.resume()
+        time.sleep(4)
+        job[0].wake()
+        job.hear([1, 2, 3], "shrunk to (0 )?1 2 3[.]")
+
+    def test_different_lists_are_a_mismatch(self) -> None:
+        for lists, words in [
+            ("shrink@0 shrink_without:3@1 shrink@2 shrink@3", r"rank 1 is in shrink\({3}\), but"),
+            ("shrink_without:3@0 shrink@1 shrink@2 shrink@3", r"rank 0 is in shrink\({3}\), but"),
+            ("shrink@0 shrink_without:0@1 shrink@2 shrink@3", r"rank 1 is in shrink\({0}\), but"),
+        ]:
+            job = Job(self, 4, "shm").start(f"abort@1 watch rescue {lists}")
+            job.hear(range(4), f"mismatch .*{words}".replace("{", r"\{"))
+
+    def test_ranks_that_exclude_each_other_are_a_mismatch(self) -> None:
+        lists = "shrink_without:1@0 shrink_without:0@1 pause shrink_without:0@2"
+        job = Job(self, 3, "shm").start(f"abort watch rescue {lists}")
+        job.hear([0, 1], "shrinking")
+        job.resume()
+        job.hear(range(3), "mismatch .* rank . and rank . exclude each other")
+
+    def test_an_excluded_rank_that_shrinks_too_is_told_so(self) -> None:
+        lists = " ".join(f"shrink_without:0@{rank}" for rank in (1, 2, 3))
+        job = Job(self, 4, "tcp").start(f"abort@1 watch rescue shrink@0 {lists} {WORK}")
+        job.succeed(0)
+        job.hear([0], "timeout by 0: .* went on without rank 0")
+
     def test_half_of_the_ranks_are_no_majority(self) -> None:
         steps = "barrier freeze@1 freeze@2 barrier watch rescue shrink rescue pause"
         job = Job(self, 4, "shm", CCL_TIMEOUT="3").start(steps)
@@ -94,3 +133,28 @@ class Shrink(FaultCase):
         job.succeed()
         job.hear(range(2), "invalid_argument .* has not failed")
         job.hear(range(2), "invalid_argument .* was called on this communicator before")
+
+
+class Launchers(FaultCase):
+    """With the flags that docs/recovery.md gives."""
+
+    def check(self, launcher: str, flags: list[str], *shell: str) -> None:
+        if shutil.which(launcher) is None:
+            self.skipTest(f"no {launcher}")
+        # The pause gives the launcher time to end the survivors, as Open MPI does after a second.
+        steps = "barrier die@1 watch rescue sleep:2500 shrink sum:1"
+        worker = [str(self.build / "tests/rank_worker"), "host", "launched", *steps.split()]
+        job = Child([launcher, *flags, "-n", "3", *shell, *worker], {"CCL_TIMEOUT": "60"})
+        self.addCleanup(job.close)
+        eventually(job.has_ended)
+        self.assertEqual(job.output().count("shrunk to 0 2."), 2, job.output())
+        self.assertEqual(job.output().count(": done"), 2, job.output())
+
+    def test_open_mpi(self) -> None:
+        here = ["--oversubscribe", "--allow-run-as-root", "--mca", "oob_tcp_if_include", "lo"]
+        self.check("mpirun.openmpi", [*here, "--enable-recovery"])
+
+    def test_mpich(self) -> None:
+        shell = ["sh", "-c", '"$@"; exit $?', "sh"]
+        here = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+        self.check("mpirun.mpich", [*here, "-disable-auto-cleanup"], *shell)

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
-#include <climits>
+#include <exception>
 #include <functional>
 #include <iostream>
 #include <random>
+#include <span>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -22,6 +24,12 @@ struct ChaosRound {
   int timeout_ms = 0;
   /// The batch in which this rank disagrees, or -1.
   int odd_batch = -1;
+  /// The batch after which this rank throws, or -1.
+  int last_batch = -1;
+  /// Of the grid whose rows and columns take most batches, or 0 for none.
+  int width = 0;
+  /// Whether a receive is pending during each batch.
+  bool pending = false;
   std::string secret;
 };
 
@@ -67,8 +75,8 @@ inline bool succeeds(const std::function<void()>& body) {
     body();
     return true;
   } catch (const Error& error) {
-    chaos_line(detail::text("error ", to_string(error.code()), " ", error.culprit().value_or(-1),
-                            " ", error.what()));
+    chaos_line(detail::text("error ", to_string(error.code()), " ",
+                            error.culprit_in_job().value_or(-1), " ", error.what()));
     return false;
   }
 }
@@ -85,27 +93,102 @@ inline Config chaos_config(const ChaosRound& round) {
   return config;
 }
 
+/// What a rank throws to leave the job.
+struct ChaosExit {};
+
+/// A rank's communicators, and its work on them.
+template <class Comm>
+class ChaosJob {
+ public:
+  explicit ChaosJob(const ChaosRound& round) : round_{round} {
+    comms_.push_back(Comm::from_environment(chaos_config(round)));
+  }
+  ChaosJob(const ChaosJob&) = delete;
+  ChaosJob& operator=(const ChaosJob&) = delete;
+  /// Unless an exception ends the receive, the communicators do.
+  ~ChaosJob() {
+    if (std::uncaught_exceptions() > 0) receiving_ = {};
+    comms_.clear();
+    try {
+      receiving_.wait();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the round has shown its cause.
+    }
+  }
+
+  /// Ends only in an exception. A fault may strike while the communicators are made.
+  template <class Run>
+  void work(SequenceShape shape, const Run& run) {
+    if (round_.width != 0) {
+      comms_.push_back(comms_[0].split(round_.rank / round_.width, 0));
+      comms_.push_back(comms_[0].split(round_.rank % round_.width, -round_.rank));
+    }
+    const std::size_t working = comms_.size();
+    if (round_.pending) comms_.push_back(comms_[0].split(0, 0));
+    // Every other round leaves the whole communicator idle.
+    const std::size_t first = working > 1 && round_.seed / 2 % 2 == 0 ? 1 : 0;
+    std::mt19937_64 shared{round_.seed};
+    shape.batches = 1;
+    for (int batch = 0;; ++batch) {
+      Comm& comm = comms_[first + shared() % (working - first)];
+      shape.seed = shared();
+      shape.tamper = [&](int, std::vector<Operation>& operations) {
+        tamper(batch, comm, operations);
+      };
+      if (round_.pending) start_receiving();
+      run(comm, shape);
+      if (batch == round_.last_batch) {
+        chaos_line("throws");
+        throw ChaosExit{};
+      }
+      if (round_.pending) finish_receiving(batch);
+    }
+  }
+
+  Comm shrink() { return comms_[0].shrink(); }
+
+ private:
+  void tamper(int batch, const Comm& comm, std::vector<Operation>& operations) {
+    if (has_disagreed_ || round_.odd_batch < 0 || batch < round_.odd_batch || comm.size() == 1)
+      return;
+    has_disagreed_ = disagree(operations, comm.size(), random_);
+    if (has_disagreed_) chaos_line(detail::text("disagrees ", comm.rank()));
+  }
+
+  void start_receiving() {
+    const int previous = (round_.rank + round_.size - 1) % round_.size;
+    receiving_ = comms_.back().recv(std::span{&received_, 1}, previous, async);
+  }
+
+  void finish_receiving(int batch) {
+    comms_.back().send(std::span{&batch, 1}, (round_.rank + 1) % round_.size);
+    receiving_.wait();
+    if (received_ != batch) throw std::runtime_error{"the pending receive got wrong data"};
+  }
+
+  const ChaosRound& round_;
+  std::mt19937_64 random_{round_.seed};
+  bool has_disagreed_ = false;
+  int received_ = -1;
+  Request receiving_;
+  std::vector<Comm> comms_;
+};
+
 /// `run(comm, shape)` makes the calls of a sequence, and checks their results.
 template <class Comm, class Run>
 void play_chaos_round(const ChaosRound& round, SequenceShape shape, const Run& run) {
-  Comm comm = Comm::from_environment(chaos_config(round));
-  chaos_line("ready");
-  std::mt19937_64 random{round.seed};
-  shape.seed = round.seed;
-  shape.batches = INT_MAX;
-  shape.tamper = [&, done = false](int batch, std::vector<Operation>& operations) mutable {
-    if (done || round.odd_batch < 0 || batch < round.odd_batch) return;
-    done = disagree(operations, round.size, random);
-    if (done) chaos_line("disagrees");
-  };
-  succeeds([&] { run(comm, shape); });
-
   Comm rest;
-  if (succeeds([&] { rest = comm.shrink(); })) {
-    comm = {};
+  try {
+    ChaosJob<Comm> job{round};
+    chaos_line("ready");
+    succeeds([&] { job.work(shape, run); });
+    succeeds([&] { rest = job.shrink(); });
+  } catch (const ChaosExit&) {
+    chaos_line("left");
+  }
+  if (rest) {
     chaos_line(detail::text("shrunk ", rest.rank(), " ", rest.size()));
+    shape.seed = round.seed;
     shape.batches = 1;
-    shape.tamper = {};
     succeeds([&] { run(rest, shape); });
   }
   chaos_line("done");
@@ -119,8 +202,9 @@ template <class Comm, class Run>
 int play_chaos(const SequenceShape& shape, const Run& run) {
   int rounds = 0;
   chaos_line("idle");
-  for (ChaosRound round; std::cin >> round.seed >> round.rank >> round.size >> round.timeout_ms >>
-                         round.odd_batch >> round.secret;
+  for (ChaosRound round;
+       std::cin >> round.seed >> round.rank >> round.size >> round.timeout_ms >> round.odd_batch >>
+       round.last_batch >> round.width >> round.pending >> round.secret;
        ++rounds) {
     play_chaos_round<Comm>(round, shape, run);
     chaos_line("idle");

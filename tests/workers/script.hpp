@@ -4,6 +4,7 @@
 #include <ccl/ccl.hpp>
 #include <chrono>
 #include <cstdlib>
+#include <map>
 #include <sstream>
 #include <string>
 #include <thread>
@@ -26,12 +27,14 @@ inline Words split(const std::string& words, char separator) {
 }
 
 /// Takes a rank through its steps. After an error it goes on from the next step `rescue`, if any.
+/// After `grid`, a step that starts with `row.` or `column.` is taken on that communicator, and
+/// after `second` one that starts with `second.`.
 template <class Transport>
 class Script {
   using Comm = ccl::Communicator<Transport>;
 
  public:
-  explicit Script(Comm& comm) : comm_{comm}, rank_{comm.rank()} {}
+  explicit Script(Comm& comm) : Script{comm, comm.rank()} {}
 
   void run(const Words& steps) {
     for (auto step = steps.begin(); step != steps.end(); ++step) {
@@ -49,15 +52,20 @@ class Script {
  private:
   static constexpr std::size_t transfer_count = 100'003;
 
+  Script(Comm& comm, int rank) : comm_{comm}, rank_{rank} {}
+
   /// False if the rank is to return.
   bool take(const std::string& step) {
     const Words addressed = split(step, '@');
     if (addressed.size() > 1 && std::stoi(addressed[1]) != rank_) return true;
+    if (const Words path = split(addressed[0], '.'); path.size() > 1)
+      return Script{relatives_.at(path[0]), rank_}.take(path[1]);
     const Words parts = split(addressed[0], ':');
     if (parts[0] == "return") return false;
     const int number = parts.size() > 1 ? std::stoi(parts[1]) : 0;
     expect(parts[0] == "rescue" || call(parts[0], number) || call_unchecked(parts[0], number) ||
-               act(parts[0], number) || act_as_process(parts[0]),
+               act(parts[0], number) || act_on_relatives(parts[0], number) ||
+               act_as_process(parts[0]),
            "step " + step);
     return true;
   }
@@ -89,6 +97,7 @@ class Script {
       comm_.recv(numbers, number);
       expect(numbers == held_by(number, transfer_count), "recv");
     } else if (name == "shrink" || name == "shrink_without") {
+      say(rank_, "shrinking");
       comm_ = name == "shrink" ? comm_.shrink() : comm_.shrink({number});
       std::vector<int> members(static_cast<std::size_t>(comm_.size()));
       comm_.all_gather(std::span{&rank_, 1}, members);
@@ -113,6 +122,12 @@ class Script {
       send_unreadable(number);
     } else if (name == "register_nothing") {
       const Registration registration = comm_.register_buffer(std::span<int>{});
+    } else if (name == "kernel_waits_for") {
+      // What the control thread makes of a kernel's notice.
+      detail::CommunicatorAccess::core(comm_).membership.diagnosis.report(
+          detail::WaitLine::device_collective,
+          detail::Wait{
+              {detail::Activity::device, {.sequence = 1}, true}, number, detail::Clock::now()});
     } else if (name == "churn") {
       churn(number);
     } else {
@@ -150,10 +165,44 @@ class Script {
     return true;
   }
 
+  bool act_on_relatives(const std::string& name, int number) {
+    if (name == "grid") {
+      relatives_["row"] = comm_.split(comm_.rank() / number, 0);
+      relatives_["column"] = comm_.split(comm_.rank() % number, 0);
+    } else if (name == "grid_for_ever") {
+      while (true) {
+        for (const char* side : {"row", "column"}) check_sum(relatives_.at(side), 1001);
+      }
+    } else if (name == "second") {
+      relatives_["second"] = Comm::from_environment();
+    } else if (name == "row_in_thread") {
+      // The odd ranks take this many milliseconds between their two calls.
+      check_row_in_thread(std::chrono::milliseconds{rank_ % 2 * number});
+    } else if (name == "join_thread") {
+      row_thread_ = {};
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  void check_row_in_thread(std::chrono::milliseconds delay) {
+    detail::Latch started;
+    row_thread_ = std::jthread{report_errors, rank_, [this, delay, &started] {
+                                 check_sum(relatives_.at("row"), 1);
+                                 started.open();
+                                 std::this_thread::sleep_for(delay);
+                                 check_sum(relatives_.at("row"), 1);
+                               }};
+    started.wait();
+  }
+
   bool act_as_process(const std::string& name) {
     if (name == "exit") {
       say(rank_, "done");
       std::exit(0);
+    } else if (name == "die") {
+      expect(std::raise(SIGKILL) == 0, "signal");
     } else if (name == "fork_loader") {
       fork_loader(rank_);
     } else if (name == "clone_loader") {
@@ -282,6 +331,8 @@ class Script {
   Comm& comm_;
   /// The first, which it keeps through a shrink.
   int rank_;
+  std::map<std::string, Comm> relatives_;
+  std::jthread row_thread_;
   std::jthread aborter_;
   Numbers outgoing_ = Numbers(transfer_count);
   Request background_;

@@ -23,6 +23,8 @@ inline void say(int rank, const std::string& words) {
 inline void say_error(int rank, const Error& error) {
   say(rank,
       text(to_string(error.code()), " by ", error.culprit().value_or(-1), ": ", error.what()));
+  say(rank, text("in the job, ", to_string(error.code()), " by ",
+                 error.culprit_in_job().value_or(-1), "."));
 }
 
 inline void report_errors(int rank, const std::function<void()>& body) {

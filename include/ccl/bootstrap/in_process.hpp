@@ -50,7 +50,9 @@ class InProcessBootstrap {
     const auto settled = [&] { return meeting.arrivals == size() || meeting.failure; };
     int seen = 0;
     while (!settled() && std::exchange(seen, meeting.arrivals) != meeting.arrivals) {
-      meeting.changed.wait_until(lock, detail::deadline_after(timeout), settled);
+      detail::RunningClock clock;
+      for (const auto end = detail::deadline_after(timeout); !settled() && clock.now() < end;)
+        meeting.changed.wait_for(lock, detail::RunningClock::longest_sleep);
     }
     if (!settled()) end_with(absence(timeout));
     if (meeting.failure) return *meeting.failure;

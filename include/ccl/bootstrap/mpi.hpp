@@ -65,7 +65,7 @@ class MpiBootstrap {
   /// Empty if rank 0 stays silent. An empty message from it says that ranks are still arriving.
   [[nodiscard]] Bytes ask_first(ByteView own, std::chrono::milliseconds timeout) const {
     const auto next_deadline = [&] {
-      return detail::deadline_after(timeout, detail::Clock::now() + grace(timeout));
+      return detail::deadline_after(timeout, clock_.now() + grace(timeout));
     };
     auto deadline = next_deadline();
     send({own.begin(), own.end()}, {0}, deadline);
@@ -87,14 +87,14 @@ class MpiBootstrap {
       present.push_back(rank);
       return true;
     };
-    auto deadline = detail::deadline_after(timeout);
+    auto deadline = detail::deadline_after(timeout, clock_.now());
     auto next_notice = detail::Clock::time_point::min();
     do {
       if (std::erase_if(missing, has_come) == 0) continue;
-      deadline = detail::deadline_after(timeout);
-      if (missing.empty() || detail::Clock::now() < next_notice) continue;
+      deadline = detail::deadline_after(timeout, clock_.now());
+      if (missing.empty() || clock_.now() < next_notice) continue;
       send({}, present, deadline);
-      next_notice = detail::deadline_after(grace(timeout) / 2);
+      next_notice = detail::deadline_after(grace(timeout) / 2, clock_.now());
     } while (!missing.empty() && wait_until(deadline));
     detail::Encoder out;
     out.value(static_cast<std::uint8_t>(missing.empty() ? 1 : 0));
@@ -109,7 +109,7 @@ class MpiBootstrap {
                  missing[0]});
     }
     Bytes answer = out.take();
-    send(answer, present, detail::deadline_after(timeout));
+    send(answer, present, detail::deadline_after(timeout, clock_.now()));
     return answer;
   }
 
@@ -146,11 +146,12 @@ class MpiBootstrap {
   }
 
   /// Pauses, and returns whether there is time left.
-  static bool wait_until(detail::Clock::time_point deadline) {
+  bool wait_until(detail::Clock::time_point deadline) const {
     std::this_thread::sleep_for(std::chrono::microseconds{100});
-    return detail::Clock::now() < deadline;
+    return clock_.now() < deadline;
   }
 
+  mutable detail::RunningClock clock_;
   MPI_Comm comm_;
   int rank_ = 0;
   int size_ = 1;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <string>
 
@@ -9,6 +10,37 @@
 namespace ccl::inline v1::detail {
 
 using Clock = std::chrono::steady_clock;
+
+/// The time by which timeouts are measured. It starts as `Clock` does, and stands still while its
+/// thread does not run, as in a job that is suspended. It tells that from a gap between readings,
+/// so whoever waits reads it at least every `longest_sleep`. One thread at a time.
+class RunningClock {
+ public:
+  static constexpr std::chrono::milliseconds longest_sleep{100};
+
+  Clock::time_point now() {
+    const Clock::time_point real = Clock::now();
+    if (real - read_at_ > longest_gap) {
+      running_since_ = real - longest_gap;
+      skipped_ += running_since_ - read_at_;
+    }
+    read_at_ = real;
+    return real - skipped_;
+  }
+
+  /// What it showed at a past time of `Clock`. Any time before the last gap counts as that gap.
+  Clock::time_point at(Clock::time_point real) {
+    const Clock::time_point present = now();
+    return std::min(present, std::max(real, running_since_) - skipped_);
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds longest_gap{250};
+
+  Clock::time_point read_at_ = Clock::now();
+  Clock::time_point running_since_ = read_at_;
+  Clock::duration skipped_{};
+};
 
 inline constexpr std::chrono::milliseconds default_timeout = std::chrono::minutes{10};
 

@@ -13,7 +13,7 @@
 namespace ccl::inline v1::detail {
 
 /// Rises with any change to what ranks send each other once they have met.
-inline constexpr std::uint32_t protocol_version = 1;
+inline constexpr std::uint32_t protocol_version = 2;
 
 struct Endpoints {
   Routes network;

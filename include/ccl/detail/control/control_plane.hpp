@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -11,9 +12,11 @@
 #include "../base/codec.hpp"
 #include "../base/deadline.hpp"
 #include "../base/function.hpp"
+#include "../base/lists.hpp"
 #include "../base/log.hpp"
 #include "../os/latch.hpp"
 #include "../os/thread.hpp"
+#include "attribution.hpp"
 #include "health.hpp"
 #include "mailbox.hpp"
 #include "overlay.hpp"
@@ -34,15 +37,23 @@ class ControlPlane {
  public:
   /// It must read the whole message, or that counts as a bad one.
   using Clerk = Function<void(int from, Decoder& message)>;
-  ControlPlane(int rank, int size, std::shared_ptr<Mailbox> mailbox, Log log)
-      : rank_{rank}, size_{size}, mailbox_{std::move(mailbox)}, log_{std::move(log)} {}
+  ControlPlane(int rank, int size, std::shared_ptr<Mailbox> mailbox, Log log, Origin origin,
+               const std::vector<Card>& cards)
+      : rank_{rank},
+        size_{size},
+        mailbox_{std::move(mailbox)},
+        log_{std::move(log)},
+        attribution_{rank, std::move(origin), cards} {}
   ControlPlane(const ControlPlane&) = delete;
   ControlPlane& operator=(const ControlPlane&) = delete;
   ~ControlPlane() { leave({}); }
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] bool is_rank(int number) const { return number >= 0 && number < size_; }
   [[nodiscard]] const Health& health() const { return health_; }
+  [[nodiscard]] const Attribution& attribution() const { return attribution_; }
+  [[nodiscard]] Attribution& attribution() { return attribution_; }
   [[nodiscard]] EventLoop& loop() const { return mailbox_->loop(); }
   [[nodiscard]] const Doorbell& doorbell() const { return *mailbox_->doorbell(); }
 
@@ -51,9 +62,9 @@ class ControlPlane {
     return mailboxes_[static_cast<std::size_t>(rank)].get();
   }
 
-  /// For messages about a rank in another process.
+  /// For messages. Empty if no network lies between.
   [[nodiscard]] std::string addresses_of(int rank) const {
-    return courier_ ? courier_->addresses_of(rank) : "";
+    return courier_ && mailbox_of(rank) == nullptr ? courier_->addresses_of(rank) : "";
   }
 
   /// `courier` is null if every rank has a mailbox.
@@ -73,8 +84,11 @@ class ControlPlane {
 
   /// Fails the communicator on every rank, unless it has failed already. Returns the failure that
   /// stands. Any thread.
-  Error fail(const Error& error) {
-    if (!health_.record(error)) return *health_.failure();
+  Error fail(const Error& error) { return fail_explained(attribution_.explain(error)); }
+
+  /// Like `fail`, for an error that the attribution has worded.
+  [[gnu::cold]] Error fail_explained(const Error& error) {
+    if (!health_.record(error)) return *health_.recorded();
     log_.warn("{}: {}", to_string(error.code()), error.what());
     loop().post([this] { spread_failure(); });
     doorbell().ring();
@@ -82,10 +96,29 @@ class ControlPlane {
   }
 
   /// For a symptom, such as a broken link: the cause is given a moment to arrive. Any thread.
-  void suspect(const Error& symptom) {
-    loop().post([this, symptom] {
+  void suspect(const Error& symptom, bool is_explained = false) {
+    loop().post([this, symptom, is_explained] {
       if (std::exchange(suspicious_, true)) return;
-      suspicion_ = loop().after(symptom_grace, [this, symptom] { fail(as_failure(symptom)); });
+      suspicion_ = loop().after(symptom_grace, [this, symptom, is_explained] {
+        is_explained ? fail_explained(symptom) : fail(as_failure(symptom));
+      });
+    });
+  }
+
+  /// Before `start`. `observer` is called whenever the failure is read for the program.
+  void on_failure_read(Function<void(const Error&)> observer) {
+    health_.on_read(std::move(observer));
+  }
+
+  /// Tells the neighbours which failure of a related communicator this rank is dealing with, if
+  /// any. `sending` is held until that is done. Any thread.
+  [[gnu::cold]] void tell_cause(const MaybeError& cause, std::shared_ptr<void> sending) {
+    if (health_.failed() || mailbox_->closed()) return;
+    attribution_.set_cause(rank_, cause);
+    Encoder out;
+    encode_failure(out.value(Kind::cause).value(rank_), cause);
+    loop().post([this, message = out.take(), sending = std::move(sending)] {
+      for (const int peer : neighbours(rank_, size_)) send(peer, message);
     });
   }
 
@@ -114,8 +147,31 @@ class ControlPlane {
     const Mailbox* mailbox = mailbox_of(rank);
     return mailbox != nullptr ? mailbox->closed() : health_.is_gone(rank);
   }
-  [[nodiscard]] bool has_closed(int rank) const { return is_gone(rank); }
-  void note_gone(int rank) { health_.record_gone(rank); }
+
+  /// Only on evidence that no firewall can give. On the control thread.
+  void note_gone(int rank) { note_gone(std::vector{rank}); }
+
+  /// Whether it is gone, or something has refused a connection to it. On the control thread, both.
+  [[nodiscard]] bool has_closed(int rank) const {
+    return is_gone(rank) || index_of(refusing_, rank) >= 0;
+  }
+  void note_refusal(int rank) {
+    if (!has_closed(rank)) refusing_.push_back(rank);
+  }
+
+  /// Few ranks see such evidence, so from when one begins to shrink until it is decided, all pass
+  /// on who is gone. On the control thread.
+  [[gnu::cold]] void begin_shrinking() {
+    if (std::exchange(has_shrunk_, true)) return;
+    shrinking_.store(true, std::memory_order_relaxed);
+    spread_gone();
+  }
+  void end_shrinking() {
+    has_shrunk_ = true;
+    shrinking_.store(false, std::memory_order_relaxed);
+  }
+  /// Any thread. Relaxed: nothing else is read on its word.
+  [[nodiscard]] bool is_shrinking() const { return shrinking_.load(std::memory_order_relaxed); }
 
   /// Room for every rank's card.
   [[nodiscard]] std::size_t largest_message() const {
@@ -145,8 +201,18 @@ class ControlPlane {
     Decoder in{message};
     const auto kind = in.value<Kind>();
     if (kind == Kind::failure) {
-      const Error error = in.error();
-      if (in.finished()) fail(error);
+      const MaybeError error = decode_failure(in);
+      if (in.finished() && error) fail_explained(*error);
+    } else if (kind == Kind::cause) {
+      const int from = in.value<int>();
+      const MaybeError cause = decode_failure(in);
+      if (in.finished() && is_rank(from)) attribution_.set_cause(from, cause);
+    } else if (kind == Kind::cause_of_leaving) {
+      const MaybeError cause = decode_failure(in);
+      if (in.finished()) spread_cause_of_leaving(cause);
+    } else if (kind == Kind::gone) {
+      note_gone(decode_ranks(in));
+      begin_shrinking();
     } else if (kind == Kind::letter) {
       const auto desk = in.value<std::uint8_t>();
       const int from = in.value<int>();
@@ -161,7 +227,15 @@ class ControlPlane {
 
  private:
   /// A goodbye comes from the rank that leaves; others pass it on as a departure.
-  enum class Kind : std::uint8_t { failure = 1, letter, goodbye, departure };
+  enum class Kind : std::uint8_t {
+    failure = 1,
+    letter,
+    goodbye,
+    departure,
+    cause,
+    cause_of_leaving,
+    gone
+  };
 
   struct Leaving {
     int rank;
@@ -171,8 +245,6 @@ class ControlPlane {
   static constexpr std::chrono::milliseconds symptom_grace{250};
   static constexpr std::chrono::milliseconds goodbye_patience{250};
   static constexpr std::chrono::milliseconds inspection_interval{20};
-
-  [[nodiscard]] bool is_rank(int number) const { return number >= 0 && number < size_; }
 
   [[nodiscard]] Bytes letter(Desk desk, ByteView body) const {
     return Encoder{}.value(Kind::letter).value(desk).value(rank_).raw(body).take();
@@ -185,10 +257,8 @@ class ControlPlane {
   }
 
   void send_to_local_neighbours(const Bytes& message) const {
-    for (const auto& side : {ranks_ahead(rank_, size_), ranks_behind(rank_, size_)}) {
-      for (const int peer : side) {
-        if (Mailbox* mailbox = mailbox_of(peer)) mailbox->deliver(message);
-      }
+    for (const int peer : neighbours(rank_, size_)) {
+      if (Mailbox* mailbox = mailbox_of(peer)) mailbox->deliver(message);
     }
   }
 
@@ -201,12 +271,30 @@ class ControlPlane {
   /// Also before any news of a departure: that may be a consequence of the failure, and would be
   /// taken for the cause if it arrived first.
   void spread_failure() {
-    const MaybeError failure = health_.failure();
+    const MaybeError failure = health_.recorded();
     if (!failure || std::exchange(failure_spread_, true)) return;
-    spread(Encoder{}.value(Kind::failure).error(*failure).take());
+    spread(encode_failure(Encoder{}.value(Kind::failure), failure).take());
+  }
+
+  void spread_cause_of_leaving(const MaybeError& cause) {
+    if (cause && attribution_.set_cause_of_leaving(*cause))
+      spread(encode_failure(Encoder{}.value(Kind::cause_of_leaving), cause).take());
+  }
+
+  [[gnu::cold]] void note_gone(const std::vector<int>& ranks) {
+    for (const int rank : ranks) {
+      if (is_rank(rank) && rank != rank_ && health_.record_gone(rank)) newly_gone_.push_back(rank);
+    }
+    if (is_shrinking() && !newly_gone_.empty()) spread_gone();
+  }
+
+  void spread_gone() {
+    spread_failure();
+    spread(encode_ranks(Encoder{}.value(Kind::gone), std::exchange(newly_gone_, {})).take());
   }
 
   void note_departure(Leaving news, bool first_hand) {
+    if (first_hand) spread_cause_of_leaving(attribution_.cause_of(news.rank));
     note_gone(news.rank);
     if (first_hand && courier_) courier_->dismiss(news.rank);
     if (!health_.record_departure(news.rank, news.calls)) return;
@@ -242,6 +330,8 @@ class ControlPlane {
   std::shared_ptr<Mailbox> mailbox_;
   Log log_;
   Health health_;
+  Attribution attribution_;
+  std::atomic<bool> shrinking_{false};
   std::vector<std::shared_ptr<Mailbox>> mailboxes_;
 
   std::array<Clerk, 4> clerks_;
@@ -255,6 +345,9 @@ class ControlPlane {
   bool failure_spread_ = false;
   bool suspicious_ = false;
   bool leaving_ = false;
+  bool has_shrunk_ = false;
+  std::vector<int> newly_gone_;
+  std::vector<int> refusing_;
   Timer suspicion_;
   Timer next_inspection_;
   Timer last_moment_;

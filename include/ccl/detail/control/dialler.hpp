@@ -21,7 +21,7 @@ class Dialler {
   /// A call that only asks whether the peer listens.
   static constexpr std::uint64_t probe_topic = ~std::uint64_t{0};
 
-  /// `refused` means that the peer is surely gone.
+  /// `refused` means that the peer's address answered that it is not there.
   using Done = Function<void(Result<Descriptor>, bool refused)>;
   /// Cancels the call when destroyed, which `Done` may do.
   using Call = std::unique_ptr<std::optional<RouteRace>>;

@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <mutex>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "../../result.hpp"
+#include "../base/function.hpp"
 #include "../base/text.hpp"
 
 namespace ccl::inline v1::detail {
@@ -46,7 +48,18 @@ class Health {
   /// Relaxed: it only says whether to look, and the lock orders what is then read.
   [[nodiscard]] bool failed() const noexcept { return failed_.load(std::memory_order_relaxed); }
 
-  [[nodiscard]] MaybeError failure() const {
+  /// For whoever hands it to the program.
+  [[nodiscard, gnu::cold]] MaybeError failure() const {
+    MaybeError error = recorded();
+    if (error && on_read_) on_read_(*error);
+    return error;
+  }
+
+  /// Before any other thread uses this.
+  void on_read(Function<void(const Error&)> observer) { on_read_ = std::move(observer); }
+
+  /// For the control threads.
+  [[nodiscard]] MaybeError recorded() const {
     const std::lock_guard lock{mutex_};
     return failure_;
   }
@@ -74,11 +87,12 @@ class Health {
     return departures_;
   }
 
-  void record_gone(int rank) {
+  /// Returns whether that is news.
+  bool record_gone(int rank) {
     const std::lock_guard lock{mutex_};
     const auto index = static_cast<std::size_t>(rank);
     if (index >= gone_.size()) gone_.resize(index + 1);
-    gone_[index] = 1;
+    return std::exchange(gone_[index], char{1}) == 0;
   }
 
   [[nodiscard]] bool is_gone(int rank) const {
@@ -95,6 +109,7 @@ class Health {
   }
 
   std::atomic<bool> failed_{false};
+  Function<void(const Error&)> on_read_;
   mutable std::mutex mutex_;
   MaybeError failure_;
   Departures departures_;

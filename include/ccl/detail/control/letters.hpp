@@ -51,6 +51,10 @@ class Letters {
   /// Starting afresh finds a network that has come back sooner than TCP's own retries do.
   static constexpr std::chrono::seconds patience{8};
 
+  [[nodiscard]] bool is_near(int peer) const {
+    return dialler_.nearest_kind(peer) == SocketKind::local;
+  }
+
   [[gnu::cold]] Place set_out(int peer) {
     const auto trip = trips_.emplace(trips_.end());
     trip->peer = peer;
@@ -58,7 +62,9 @@ class Letters {
     trip->call = dialler_.call(peer, dialler_.nearest_kind(peer), Switchboard::letter_topic,
                                [this, trip](Result<Descriptor> socket, bool refused) {
                                  if (socket) return deliver(trip, std::move(*socket));
-                                 if (refused) control_.note_gone(trip->peer);
+                                 // Over a network, a firewall may be what refuses.
+                                 if (refused && is_near(trip->peer)) control_.note_gone(trip->peer);
+                                 if (refused) control_.note_refusal(trip->peer);
                                  trips_.erase(trip);
                                });
     return trip;

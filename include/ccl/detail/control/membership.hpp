@@ -28,12 +28,13 @@ inline Log failure_log(const Config& config, const Log& log, int rank) {
 /// One rank's standing among the others: who they are, and how to tell them things.
 struct Membership {
   Membership(int rank, int size, Config resolved, Log own_log, std::shared_ptr<Mailbox> own_mailbox,
-             bool has_device)
+             bool has_device, Origin origin = {}, const Relatives* parent = nullptr)
       : config{std::move(resolved)},
         log{std::move(own_log)},
         mailbox{std::move(own_mailbox)},
-        control{rank, size, mailbox, failure_log(config, log, rank)},
-        diagnosis{control, cards, log, timeout_of(config), has_device} {}
+        control{rank, size, mailbox, failure_log(config, log, rank), std::move(origin), cards},
+        relatives{control, parent},
+        diagnosis{control, relatives, log, timeout_of(config), has_device} {}
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
   ~Membership() { control.leave({}); }
@@ -65,10 +66,11 @@ struct Membership {
   /// Empty until the ranks have met.
   std::vector<Card> cards;
   ControlPlane control;
+  Relatives relatives;
   Diagnosis diagnosis;
   Agreement agreement{control, diagnosis};
   TransferLedger transfers{control, log};
-  Recovery recovery{control, timeout_of(config)};
+  Recovery recovery{control, relatives, timeout_of(config)};
   std::unique_ptr<SocketService> sockets;
 };
 

@@ -126,7 +126,7 @@ class Root {
   [[gnu::cold]] void on_request(Place guest, ByteView frame) {
     std::optional<JoinRequest> join = JoinRequest::decode(frame);
     if (!join || guest->room != nullptr || guest->is_stranger) return on_gone(guest);
-    const Clock::time_point now = Clock::now();
+    const Clock::time_point now = loop_->now();
     Room& room = room_for(*join, now);
     if (trouble_) room.meeting.fail(*trouble_, now);
     guest->rank = join->rank;
@@ -142,7 +142,7 @@ class Root {
 
   [[gnu::cold]] void on_gone(Place guest) {
     Room* const room = guest->room;
-    if (room != nullptr) room->meeting.leave(guest->rank, Clock::now());
+    if (room != nullptr) room->meeting.leave(guest->rank, loop_->now());
     guests_.erase(guest);
     if (room != nullptr) serve(*room);
   }
@@ -157,7 +157,7 @@ class Root {
 
   /// Does whatever the state of a meeting calls for.
   [[gnu::cold]] void serve(Room& room) {
-    const Clock::time_point now = Clock::now();
+    const Clock::time_point now = loop_->now();
     Meeting& meeting = room.meeting;
     if (trouble_) meeting.fail(*trouble_, now);
     meeting.check_timeout(now);

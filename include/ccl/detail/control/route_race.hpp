@@ -30,7 +30,7 @@ class RouteRace {
   RouteRace(const RouteRace&) = delete;
   RouteRace& operator=(const RouteRace&) = delete;
 
-  /// After a failure: whether the gate is surely gone. One route of several may lead to another
+  /// After a failure: whether the gate's address refused. One route of several may lead to another
   /// host altogether, so its refusal proves nothing.
   [[nodiscard]] bool refused() const { return refused_ && routes_.size() == 1; }
 

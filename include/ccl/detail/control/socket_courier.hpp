@@ -10,6 +10,7 @@
 
 #include "../base/function.hpp"
 #include "../os/lifeline.hpp"
+#include "idle_connections.hpp"
 #include "letters.hpp"
 #include "overlay.hpp"
 
@@ -25,16 +26,22 @@ class SocketCourier final : public Courier {
       : control_{control},
         cards_{cards},
         letters_{control, switchboard.dialler()},
-        silence_limit_{silence_limit(timeout)} {
+        silence_limit_{silence_limit(timeout)},
+        idle_{control, switchboard.dialler(), silence_limit_} {
     switchboard.set_control_handler(
         [this](int peer, std::uint64_t topic, Descriptor socket, bool dialled) {
           if (topic == Switchboard::letter_topic) return letters_.accept(std::move(socket));
+          if (topic == Switchboard::idle_topic) return idle_.accept(peer, std::move(socket));
           dialled ? on_answered(peer, std::move(socket)) : on_called(peer, std::move(socket));
         });
     for (const int rank : ranks_ahead(control.rank(), control.size())) {
       if (peer_at(rank).process == peer_at(control.rank()).process) continue;
       edges_.push_back({rank, true});
-      switchboard.dial(rank, switchboard.dialler().nearest_kind(rank), Switchboard::edge_topic);
+      const auto dial_edge = [&switchboard, rank] {
+        switchboard.dial(rank, switchboard.dialler().nearest_kind(rank), Switchboard::edge_topic);
+      };
+      // Joining waits for the edges, and so for the idle connections too.
+      is_near(rank) ? dial_edge() : idle_.dial(rank, dial_edge);
     }
   }
 
@@ -53,6 +60,7 @@ class SocketCourier final : public Courier {
   }
 
   [[nodiscard]] std::string addresses_of(int peer) const override {
+    if (is_near(peer)) return {};
     return routes_text(cards_[static_cast<std::size_t>(peer)].endpoints.network);
   }
 
@@ -164,7 +172,9 @@ class SocketCourier final : public Courier {
   }
 
   [[nodiscard, gnu::cold]] Error loss_of(const Edge& edge) const {
-    if (is_unreachable(edge.connection->failure())) {
+    // A connection that times out gives the last ICMP error, such as a firewall's rejection.
+    const int failure = edge.connection->failure();
+    if (is_unreachable(failure) || failure == ECONNREFUSED) {
       return {Errc::timeout,
               text("the host of ", name_of(edge), " has not answered rank ", control_.rank(),
                    " for ", duration_text(silence_limit_), ": it is down, or the network is"),
@@ -176,7 +186,10 @@ class SocketCourier final : public Courier {
   }
 
   void ended(EdgePlace edge) {
-    if (!edge->dismissed && !on_closed_) control_.fail(loss_of(*edge));
+    if (!edge->dismissed && !on_closed_) {
+      control_.fail(loss_of(*edge));
+      if (is_near(edge->peer)) control_.note_gone(edge->peer);
+    }
     edges_.erase(edge);
     if (on_closed_ && edges_.empty()) on_closed_();
   }
@@ -185,6 +198,7 @@ class SocketCourier final : public Courier {
   const std::vector<Card>& cards_;
   Letters letters_;
   std::chrono::seconds silence_limit_;
+  IdleConnections idle_;
   std::optional<Lifeline> lifeline_;
   Timer lifeline_checks_;
   std::list<Edge> edges_;

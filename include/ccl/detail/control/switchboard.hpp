@@ -38,9 +38,10 @@ class SocketService {
 /// authenticated the same way and none waits for its rank to be in a call.
 class Switchboard final : public SocketService {
  public:
-  /// The control plane's own sockets: lasting edges, and those that bring a few letters.
+  /// The control plane's own sockets: lasting edges, those that bring a few letters, and idle ones.
   static constexpr std::uint64_t edge_topic = Dialler::probe_topic - 1;
   static constexpr std::uint64_t letter_topic = Dialler::probe_topic - 2;
+  static constexpr std::uint64_t idle_topic = Dialler::probe_topic - 3;
   using ControlHandler =
       Function<void(int peer, std::uint64_t topic, Descriptor socket, bool dialled)>;
 
@@ -198,7 +199,7 @@ class Switchboard final : public SocketService {
   }
 
   void hand_over(int peer, std::uint64_t topic, Descriptor socket, bool dialled) {
-    if (topic == edge_topic || topic == letter_topic) {
+    if (topic == edge_topic || topic == letter_topic || topic == idle_topic) {
       if (on_control_) on_control_(peer, topic, std::move(socket), dialled);
       return;
     }

@@ -110,7 +110,7 @@ struct Core final : Network {
   /// Looks for calls that failed and sends that were lost. It does not block, or call CUDA.
   std::shared_ptr<Latch> close_accounts() {
     if (host->engine().has_failed_call() || (device && device->has_failed_call())) {
-      unseen->note(control().health().failure().value_or(
+      unseen->note(control().health().recorded().value_or(
           Error{Errc::system, "a kernel gave up as the process was exiting"}));
     }
     if (device) device->count_replays();
@@ -151,6 +151,7 @@ struct Core final : Network {
   /// All that must hold before a call is queued. The call points into `parts`.
   MaybeError admit(Arguments& given, bool on_device, Call& call) {
     if (MaybeError error = failure()) return error;
+    membership.relatives.note_call();
     if (MaybeError error = check(given, on_device, call)) return error;
     return PendingBuffers::any() ? PendingBuffers::get().check({&call, this, on_device})
                                  : std::nullopt;

@@ -77,6 +77,7 @@ MaybeError beget(CoreSlot& child, Core& parent, const Make& make) {
   Result<CoreSlot> joined = make(&make_transport<T>);
   if (!joined) return joined.error();
   child = std::move(*joined);
+  if (child) child->unseen->relate_to(*parent.unseen);
   return {};
 }
 

@@ -30,6 +30,11 @@ struct AnyBootstrap {
   ControlSockets sockets{};
   /// If set, it can end the waits that follow the exchange.
   Function<MaybeError()> called_off{};
+  /// Of a communicator that is split or shrunk from another. Its maker activates it.
+  const Relatives* parent = nullptr;
+  Origin origin{};
+  /// If set, it hears of a failure after the exchange, and returns the error to give for it.
+  Function<Error(Relatives&, const Error&)> on_failure{};
 };
 
 /// Takes a rank from a bootstrap to a working communicator: prepare, meet, start the control
@@ -56,9 +61,13 @@ class Joining {
       return joining.as_own(*error);
     }
     if (const MaybeError error = catching([&] { return joining.settle(std::move(plan)); })) {
-      return joining.core_->control().fail(
+      const Error failure = joining.core_->control().fail(
           error->culprit() ? *error : could_not_join(bootstrap.rank, *error, error->code()));
+      return bootstrap.on_failure
+                 ? bootstrap.on_failure(joining.core_->membership.relatives, failure)
+                 : failure;
     }
+    if (bootstrap.parent == nullptr) joining.core_->membership.relatives.activate();
     return std::move(joining.core_);
   }
 
@@ -89,7 +98,8 @@ class Joining {
     if (!nonce) return nonce.error();
 
     core_ = CoreSlot{new Core{std::make_shared<Membership>(rank, size, config_, *log, *mailbox,
-                                                           transport->has_device())}};
+                                                           transport->has_device(),
+                                                           bootstrap_.origin, bootstrap_.parent)}};
     Membership& membership = core_->membership;
     membership.self = identify_self(config_.hostid);
     membership.in_process = bootstrap_.sockets.listen == nullptr || size == 1;
@@ -182,6 +192,7 @@ class Joining {
     }
 
     membership.key = derive_key(bootstrap_.token, Encoder{}.value(membership.card(0).nonce).take());
+    membership.relatives.enrol();
     if (membership.sockets) membership.sockets->open(membership.key, membership.cards);
     return membership.control.start(
         std::move(mailboxes),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <memory>
+#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -23,10 +24,21 @@ class Shrink {
                                 " cannot exclude rank ", rank);
     }
     if (!has_failed(parent)) return invalid_argument("shrink: the communicator has not failed");
-    Recovery& recovery = parent.membership.recovery;
-    if (!recovery.begin(excluded))
+    if (!parent.membership.recovery.begin(excluded))
       return invalid_argument("shrink: it was called on this communicator before");
 
+    Relatives& relatives = parent.membership.relatives;
+    relatives.begin_shrink(excluded);
+    Result<CoreSlot> child = take_part(parent, new_transport);
+    relatives.end_shrink(child ? &(*child)->control() : nullptr);
+    if (!child) return parent.control().attribution().locate(child.error());
+    (*child)->membership.relatives.activate();
+    return child;
+  }
+
+ private:
+  static Result<CoreSlot> take_part(Core& parent, MakeTransport new_transport) {
+    Recovery& recovery = parent.membership.recovery;
     std::vector<std::pair<std::uint64_t, CoreSlot>> joined;
     for (std::uint64_t ballot = 0;;) {
       const Result<Recovery::Turn> turn = recovery.turn_after(ballot);
@@ -48,11 +60,13 @@ class Shrink {
     }
   }
 
- private:
-  /// The program may have learnt of the failure before the library.
+  /// The program may have learnt of the failure before the library, or in a related communicator.
   static bool has_failed(Core& parent) {
-    const auto deadline = Clock::now() + std::chrono::seconds{1};
-    while (!parent.failure() && Clock::now() < deadline) {
+    if (const MaybeError cause = parent.membership.relatives.concern())
+      parent.control().fail_explained(parent.control().attribution().consequence(*cause, {}));
+    RunningClock clock;
+    const auto deadline = clock.now() + std::chrono::seconds{1};
+    while (!parent.failure() && clock.now() < deadline) {
       std::this_thread::sleep_for(std::chrono::milliseconds{1});
     }
     return parent.failure().has_value();
@@ -71,8 +85,16 @@ class Shrink {
         .token = parent.membership.key,
         .root = parent.membership.root,
         .sockets = parent.control_sockets,
-        .called_off = [&] { return recovery.called_off(attempt.ballot); }};
+        .called_off = [&] { return recovery.called_off(attempt.ballot); },
+        .parent = &parent.membership.relatives,
+        .origin = parent.control().attribution().derive(name(parent, attempt), members)};
     return Joining::run(bootstrap, parent.child_config, std::move(transport));
+  }
+
+  static std::string name(Core& parent, const Attempt& attempt) {
+    constexpr const char* shrunk = " after shrinking to ";
+    const std::string& old = parent.control().attribution().name();
+    return text(old.substr(0, old.find(shrunk)), shrunk, attempt.members.size());
   }
 
   static CoreSlot inherit(CoreSlot child, Core& parent, const Attempt& attempt) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -16,6 +17,7 @@ class Split {
   static Result<CoreSlot> run(Core& parent, int color, int key, MakeTransport new_transport) {
     Split split{parent};
     if (const MaybeError error = split.find_members(color, key)) return *error;
+    Origin origin = parent.control().attribution().derive(split.name(color), split.members_);
     if (color < 0) {
       if (const auto offers = split.exchange({}); !offers) return offers.error();
       return CoreSlot{};
@@ -28,12 +30,34 @@ class Split {
         .exchange = [&split](ByteView offer, const Config&) { return split.exchange(offer); },
         .token = parent.membership.key,
         .root = parent.membership.root,
-        .sockets = parent.control_sockets};
-    return Joining::run(bootstrap, parent.child_config, new_transport());
+        .sockets = parent.control_sockets,
+        .parent = &parent.membership.relatives,
+        .origin = std::move(origin),
+        .on_failure = [&split](Relatives& child,
+                               const Error& error) { return split.first_cause(child, error); }};
+    Result<CoreSlot> child = Joining::run(bootstrap, parent.child_config, new_transport());
+    if (child) (*child)->membership.relatives.activate();
+    return child;
   }
 
  private:
   explicit Split(Core& parent) : parent_{parent} {}
+
+  [[nodiscard]] std::string name(int color) const {
+    const std::string place =
+        place_of(parent_.errand_place.file_name(), parent_.errand_place.line());
+    return text("the split with colour ", color, place.empty() ? "" : " at ", place);
+  }
+
+  [[gnu::cold]] Error first_cause(Relatives& child, const Error& error) const {
+    // A rank whose exchange has failed never joins, which is no fault of its own.
+    if (const MaybeError failure = parent_.failure()) return *failure;
+    if (error.code() != Errc::invalid_argument) {
+      child.activate();
+      child.note_failure(error);
+    }
+    return parent_.control().attribution().consequence(error, {});
+  }
 
   MaybeError find_members(int color, int key) {
     const Result<Bytes> all = parent_.all_gather(Encoder{}.value(color).value(key).take());

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstdio>
+#include <memory>
 #include <mutex>
 #include <utility>
 
@@ -22,6 +24,9 @@ class UnseenFailure {
   UnseenFailure& operator=(const UnseenFailure&) = delete;
   ~UnseenFailure() { report(); }
 
+  /// Of a communicator that is split or shrunk from another, before any other use.
+  void relate_to(const UnseenFailure& parent) { known_culprit_ = parent.known_culprit_; }
+
   /// A call of this rank has failed.
   [[gnu::cold]] void note(const Error& failure) {
     const std::lock_guard lock{mutex_};
@@ -38,13 +43,16 @@ class UnseenFailure {
   /// The program is being told of the failure.
   [[gnu::cold]] void tell(const Error& failure) {
     last_told = digest_of(failure);
+    if (failure.culprit_in_job()) *known_culprit_ = *failure.culprit_in_job();
     dismiss();
   }
 
   void report() {
     if (!guard_.original()) return;
     const std::lock_guard lock{mutex_};
-    if (!failure_ || std::exchange(dismissed_, true) || digest_of(*failure_) == last_told) return;
+    if (!failure_ || std::exchange(dismissed_, true)) return;
+    if (digest_of(*failure_) == last_told || failure_->culprit_in_job() == known_culprit_->load())
+      return;
     (void)std::fprintf(stderr,
                        "ccl: a call of rank %d failed, and the program never asked: %s: %s\n",
                        rank_, to_string(failure_->code()).data(), failure_->what());
@@ -61,6 +69,10 @@ class UnseenFailure {
 
   ForkGuard guard_;
   int rank_;
+  /// Related communicators share it, since one fault may fail several and the program need hear of
+  /// it
+  /// only once. Sequentially consistent: it is cold.
+  std::shared_ptr<std::atomic<int>> known_culprit_ = std::make_shared<std::atomic<int>>(-1);
   std::mutex mutex_;
   MaybeError failure_;
   bool dismissed_ = false;

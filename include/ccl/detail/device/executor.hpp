@@ -199,9 +199,9 @@ class CudaExecutor final : public DeviceExecutor {
   /// Kernels end by themselves on a failure or a timeout, unless they are stuck behind other work.
   static void await_idle(const StreamOrder& order, Clock::time_point deadline,
                          const Health* health) {
-    while (!order.is_idle() && Clock::now() < deadline) {
+    for (RunningClock clock; !order.is_idle() && clock.now() < deadline;) {
       if (health != nullptr && health->failed()) {
-        deadline = std::min(deadline, Clock::now() + std::chrono::seconds{1});
+        deadline = std::min(deadline, clock.now() + std::chrono::seconds{1});
       }
       std::this_thread::sleep_for(std::chrono::microseconds{100});
     }

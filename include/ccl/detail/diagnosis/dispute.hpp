@@ -17,8 +17,12 @@ class Dispute {
   /// So that the error comes within a second, whoever is late or stopped.
   static constexpr std::chrono::milliseconds patience{500};
 
-  Dispute(int rank, int size, Sighting own, int peer, Sighting other)
-      : rank_{rank}, peer_{peer}, own_{std::move(own)}, other_{std::move(other)} {
+  Dispute(int rank, int size, Sighting own, int peer, Sighting other, Clock::time_point now)
+      : rank_{rank},
+        peer_{peer},
+        own_{std::move(own)},
+        other_{std::move(other)},
+        deadline_{now + patience} {
     constexpr std::size_t most_witnesses = 3;
     if (!own_.numbered) return;
     for (int step = 1; step < size && witnesses_.size() < most_witnesses; ++step) {
@@ -43,9 +47,10 @@ class Dispute {
       }
     }
     // A rank that has left may have come to a verdict, which is then on its way.
-    if (someone_left) deadline_ = std::min(deadline_, Clock::now() + 15 * interval);
+    const Clock::time_point now = control.loop().now();
+    if (someone_left) deadline_ = std::min(deadline_, now + 15 * interval);
     const bool clear = unheard == 0 || std::max(lead, -lead) > unheard;
-    if (!(located && clear) && Clock::now() < deadline_) return {};
+    if (!(located && clear) && now < deadline_) return {};
     if (lead == 0 && !own_.is_transfer()) lead = peer_ - rank_;
     return lead >= 0 ? verdict(peer_, other_, rank_, own_) : verdict(rank_, own_, peer_, other_);
   }
@@ -85,7 +90,7 @@ class Dispute {
   Sighting own_;
   Sighting other_;
   std::vector<int> witnesses_;
-  Clock::time_point deadline_ = Clock::now() + patience;
+  Clock::time_point deadline_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -3,34 +3,44 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <cstdint>
 #include <list>
 #include <optional>
+#include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "../base/function.hpp"
 #include "../control/control_plane.hpp"
 #include "journal.hpp"
+#include "relatives.hpp"
 
 namespace ccl::inline v1::detail {
 
 /// What a rank says when it is asked where it is.
 struct Answer {
-  std::vector<Wait> waits;
+  /// In all its communicators.
+  std::vector<RankWait> waits;
   /// Its calls with the numbers that were asked about.
   std::vector<Sighting> counterparts;
   /// The first call that was asked about, with the place where it made one like it.
   std::vector<Sighting> lookalike;
   std::vector<Sighting> latest;
+  std::vector<PendingShrink> shrinks;
+  /// The failure that it is dealing with.
+  MaybeError cause;
 
   [[gnu::cold]] void encode(Encoder& out) const {
     encode_list(out, waits);
     for (const auto* list : {&counterparts, &lookalike, &latest}) encode_list(out, *list);
+    encode_list(out, shrinks);
+    encode_failure(out, cause);
   }
 
   [[gnu::cold]] static Answer decode(Decoder& in) {
-    return {decode_list<Wait>(in), decode_list<Sighting>(in), decode_list<Sighting>(in),
-            decode_list<Sighting>(in)};
+    return {decode_list<RankWait>(in), decode_list<Sighting>(in),      decode_list<Sighting>(in),
+            decode_list<Sighting>(in), decode_list<PendingShrink>(in), decode_failure(in)};
   }
 
   [[nodiscard]] const Sighting* counterpart_of(const Sighting& call) const {
@@ -57,7 +67,30 @@ inline constexpr std::size_t wait_lines = 6;
 /// rank answers whatever its program is doing.
 class Inquiry {
  public:
+  /// A message's way between two ranks of one communicator.
+  struct Leg {
+    std::uint64_t communicator = 0;
+    int from = 0;
+    int to = 0;
+
+    void encode(Encoder& out) const { out.value(*this); }
+    static Leg decode(Decoder& in) { return in.value<Leg>(); }
+  };
+  /// It starts in this communicator. The rank at each leg's end passes the message on.
+  using Route = std::vector<Leg>;
+
+  /// Leads on to `next.to`, by a short cut if the route has been in that communicator.
+  static void extend(Route& route, const Leg& next) {
+    auto leg = route.begin();
+    while (leg != route.end() && leg->communicator != next.communicator) ++leg;
+    if (leg == route.end()) return route.push_back(next);
+    leg->to = next.to;
+    route.erase(leg + 1, route.end());
+  }
+
+  /// Its times are by the control thread's clock.
   struct Contact {
+    std::uint64_t communicator = 0;
     int rank = 0;
     /// Of the oldest question that has had no answer.
     std::optional<Clock::time_point> silent_since{};
@@ -66,37 +99,49 @@ class Inquiry {
     Answer answer{};
   };
 
-  Inquiry(ControlPlane& control, const Journals& journals, std::chrono::milliseconds timeout,
-          Function<void()> on_answer)
+  Inquiry(ControlPlane& control, const Relatives& relatives, const Journals& journals,
+          std::chrono::milliseconds timeout, Function<void()> on_answer)
       : control_{control},
+        relatives_{relatives},
         journals_{journals},
         timeout_{timeout},
         on_answer_{std::move(on_answer)} {
-    control.staff(Desk::inquiry, [this](int from, Decoder& in) { read(from, in); });
+    control.staff(Desk::inquiry, [this](int, Decoder& in) { read(in); });
   }
 
-  std::array<std::optional<Wait>, wait_lines> waits;
+  std::array<std::optional<RankWait>, wait_lines> waits;
   /// The call in which this rank has met a disagreement.
   std::optional<Sighting> disputed;
 
   /// Asks about `subjects`, unless the last answer is younger than `interval`.
-  [[gnu::cold]] const Contact& ask(int rank, const std::vector<Sighting>& subjects,
+  const Contact& ask(int rank, const std::vector<Sighting>& subjects, Clock::duration interval) {
+    return ask(Route{Leg{control_.attribution().id(), control_.rank(), rank}}, subjects, interval);
+  }
+
+  [[gnu::cold]] const Contact& ask(const Route& route, const std::vector<Sighting>& subjects,
                                    Clock::duration interval) {
-    Contact& peer = contact(rank);
-    const Clock::time_point now = Clock::now();
+    Contact& peer = contact(route.back());
+    const Clock::time_point now = control_.loop().now();
     if (peer.silent_since ? now - peer.asked < pause(peer) : now - peer.answered < interval) {
       return peer;
     }
     peer.asked = now;
     if (!peer.silent_since) peer.silent_since = now;
-    Encoder out;
-    encode_list(out.value(Kind::question), subjects);
-    control_.write(rank, Desk::inquiry, out.take());
+    Encoder out = envelope(Kind::question, route, 0);
+    encode_list(out, subjects);
+    control_.write(route.front().to, Desk::inquiry, out.take());
     return peer;
   }
 
+  /// Fails the communicator in which the route ends.
+  [[gnu::cold]] void report_deadlock(const Route& route, std::string_view words,
+                                     std::uint64_t culprits_process) {
+    control_.write(route.front().to, Desk::inquiry,
+                   envelope(Kind::deadlock, route, 0).string(words).value(culprits_process).take());
+  }
+
  private:
-  enum class Kind : std::uint8_t { question, answer };
+  enum class Kind : std::uint8_t { question, answer, deadlock };
 
   /// A question may have been lost, but those to a stopped rank must not pile up.
   [[nodiscard]] Clock::duration pause(const Contact& peer) const {
@@ -107,38 +152,67 @@ class Inquiry {
     return std::max<Clock::duration>(length, std::chrono::milliseconds{400});
   }
 
-  Contact& contact(int rank) {
+  Contact& contact(const Leg& last) {
     for (Contact& known : contacts_) {
-      if (known.rank == rank) return known;
+      if (known.communicator == last.communicator && known.rank == last.to) return known;
     }
-    return contacts_.emplace_back(Contact{rank});
+    return contacts_.emplace_back(Contact{last.communicator, last.to});
   }
 
-  [[gnu::cold]] void read(int from, Decoder& in) {
-    if (in.value<Kind>() == Kind::question) {
+  /// For a message on the route's leg with this index. An answer goes the route backwards.
+  static Encoder envelope(Kind kind, const Route& route, std::size_t index) {
+    Encoder out;
+    encode_list(out.value(kind).value(index), route);
+    return out;
+  }
+
+  [[gnu::cold]] void read(Decoder& in) {
+    const auto kind = in.value<Kind>();
+    const auto index = in.value<std::size_t>();
+    const Route route = decode_list<Leg>(in);
+    if (index >= route.size() || !control_.is_rank(route[index].from)) return in.reject();
+    const bool asks = kind != Kind::answer;
+    if (asks ? index + 1 < route.size() : index > 0) {
+      const std::size_t next = asks ? index + 1 : index - 1;
+      const Leg& leg = route[next];
+      return relatives_.forward(leg.communicator, asks ? leg.from : leg.to,
+                                asks ? leg.to : leg.from,
+                                envelope(kind, route, next).raw(in.rest()).take());
+    }
+    if (kind == Kind::deadlock) {
+      const std::string words = in.string();
+      Attribution& names = control_.attribution();
+      const std::optional<int> in_job = names.job_rank_in(in.value<std::uint64_t>());
+      if (!in.finished()) return;
+      const Error verdict{Errc::timeout, words, names.rank_of(in_job), in_job};
+      names.set_deadlock(verdict);
+      return control_.suspect(verdict, true);
+    }
+    if (asks) {
       const std::vector<Sighting> subjects = decode_list<Sighting>(in);
-      Encoder out;
-      answer(subjects).encode(out.value(Kind::answer));
-      if (in.finished()) control_.write(from, Desk::inquiry, out.take());
+      Encoder out = envelope(Kind::answer, route, index);
+      answer(subjects).encode(out);
+      if (in.finished()) control_.write(route[index].from, Desk::inquiry, out.take());
       return;
     }
     Answer heard = Answer::decode(in);
-    for (const Wait& wait : heard.waits) {
-      if (wait.awaited < 0 || wait.awaited >= control_.size()) in.reject();
+    for (const RankWait& wait : heard.waits) {
+      if (wait.communicator == control_.attribution().id() && !control_.is_rank(wait.awaited))
+        in.reject();
     }
     if (!in.finished()) return;
-    Contact& peer = contact(from);
+    Contact& peer = contact(route.back());
     peer.answer = std::move(heard);
-    peer.answered = Clock::now();
+    peer.answered = control_.loop().now();
     peer.silent_since.reset();
     on_answer_();
   }
 
   [[nodiscard, gnu::cold]] Answer answer(const std::vector<Sighting>& subjects) const {
     Answer out;
-    for (const std::optional<Wait>& wait : waits) {
-      if (wait) out.waits.push_back(*wait);
-    }
+    out.waits = relatives_.waits();
+    out.shrinks = relatives_.shrinks();
+    out.cause = relatives_.cause();
     for (const Sighting& subject : subjects) {
       if (std::optional<Sighting> own = counterpart(subject)) out.counterparts.push_back(*own);
     }
@@ -151,13 +225,14 @@ class Inquiry {
   /// In a graph's replay, only the kernel knows a call's number.
   [[nodiscard]] std::optional<Sighting> counterpart(const Sighting& subject) const {
     if (disputed && disputed->has_number_of(subject)) return disputed;
-    for (const std::optional<Wait>& wait : waits) {
+    for (const std::optional<RankWait>& wait : waits) {
       if (wait && wait->in.has_number_of(subject)) return wait->in;
     }
     return journals_.counterpart(subject);
   }
 
   ControlPlane& control_;
+  const Relatives& relatives_;
   const Journals& journals_;
   std::chrono::milliseconds timeout_;
   Function<void()> on_answer_;

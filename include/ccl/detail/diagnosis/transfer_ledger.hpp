@@ -105,7 +105,7 @@ class TransferLedger {
 
   [[gnu::cold]] void begin_to_settle() {
     if (began_) return;
-    began_ = Clock::now();
+    began_ = control_.loop().now();
     if (control_.health().failed()) return settled_->open();
     const int own = control_.rank();
     compare(own, statement_for(own), own, statement_for(own));
@@ -155,7 +155,7 @@ class TransferLedger {
   }
 
   [[gnu::cold]] void review(bool ask) {
-    const Clock::duration waited = Clock::now() - *began_;
+    const Clock::duration waited = control_.loop().now() - *began_;
     bool waits = false;
     for (const Partner& peer : partners_) {
       if (left_in_silence(peer)) waits = waits || waited < failure_grace;

@@ -117,16 +117,21 @@ class EventLoop {
     return {this, ticket};
   }
 
+  /// The time by which timers are due. It stands still while the process is suspended, and nearly
+  /// so while there is no timer.
+  [[nodiscard]] Clock::time_point now() { return clock_.now(); }
+  [[nodiscard]] Clock::time_point time_at(Clock::time_point real) { return clock_.at(real); }
+
   /// Calls back once. A delay of zero means on the loop's next turn.
   [[nodiscard, gnu::noinline]] Timer after(std::chrono::milliseconds delay,
                                            Function<void()> callback) {
-    const Clock::time_point due = delay.count() > 0 ? deadline_after(delay) : Clock::now();
+    const Clock::time_point due = delay.count() > 0 ? deadline_after(delay, now()) : now();
     return add_timer(due, {}, std::move(callback));
   }
 
   /// Calls back at intervals, and allocates nothing meanwhile.
   [[nodiscard]] Timer every(std::chrono::milliseconds interval, Function<void()> callback) {
-    return add_timer(Clock::now() + interval, interval, std::move(callback));
+    return add_timer(now() + interval, interval, std::move(callback));
   }
 
  private:
@@ -206,15 +211,15 @@ class EventLoop {
   }
 
   void run_timers() {
-    const Clock::time_point now = Clock::now();
-    while (!timers_.empty() && timers_.front().due < now) {
+    const Clock::time_point start = now();
+    while (!timers_.empty() && timers_.front().due < start) {
       std::list<Task> running;
       running.splice(running.end(), timers_, timers_.begin());
       Task& task = running.front();
       repeating_ = task.interval.count() != 0 ? task.ticket : 0;
       task.callback();
       if (std::exchange(repeating_, 0) == 0) continue;
-      task.due = now + task.interval;
+      task.due = start + task.interval;
       timers_.splice(timer_after(task.due), running);
     }
   }
@@ -233,17 +238,17 @@ class EventLoop {
   }
 
   /// In milliseconds, or -1 for no limit.
-  [[nodiscard]] int sleep_time() const {
+  [[nodiscard]] int sleep_time() {
     if (timers_.empty()) return -1;
-    const auto left =
-        std::chrono::ceil<std::chrono::milliseconds>(timers_.front().due - Clock::now());
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(timers_.front().due - now());
     return static_cast<int>(
-        std::clamp<std::int64_t>(left.count(), 0, std::numeric_limits<int>::max()));
+        std::clamp<std::int64_t>(left.count(), 0, RunningClock::longest_sleep.count()));
   }
 
   Descriptor epoll_;
   Descriptor bell_;
   ForkGuard guard_;
+  RunningClock clock_;
   std::uint32_t serial_ = 0;
   std::vector<Watcher> watchers_;  ///< By descriptor.
   std::list<Task> timers_;         ///< Soonest first.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "../control/control_plane.hpp"
@@ -10,7 +11,8 @@
 
 namespace ccl::inline v1::detail {
 
-/// Which ranks are still worth waiting for in a recovery.
+/// Which ranks are still worth waiting for in a recovery. It is used on the control thread,
+/// and goes by its clock, so a pause of this rank counts against no other.
 class Attendance {
  public:
   /// How long the leader is given to deal with one message from every rank. All paces and limits
@@ -19,30 +21,37 @@ class Attendance {
     return std::chrono::milliseconds{5} * size;
   }
 
-  Attendance(ControlPlane& control, std::chrono::milliseconds timeout)
-      : control_{control}, ranks_(static_cast<std::size_t>(control.size())) {
+  Attendance(ControlPlane& control, std::chrono::milliseconds timeout,
+             const std::vector<int>& excluded, Function<void(int)> knock)
+      : control_{control},
+        knock_{std::move(knock)},
+        ranks_(static_cast<std::size_t>(control.size())) {
     using std::chrono::milliseconds;
     constexpr milliseconds longest_silence{5000};
     silence_limit_ = timeout.count() == 0
                          ? longest_silence
                          : std::clamp(timeout, milliseconds{1000}, longest_silence);
     silence_limit_ += 10 * crowd_time(control.size());
-    for (Record& record : ranks_) record.deadline = deadline_after(timeout);
+    for (Record& record : ranks_) record.deadline = deadline_after(timeout, now());
+    for (const int rank : excluded) record_of(rank).excluded = true;
+    last_extension_ = deadline_after(timeout, deadline_after(timeout, now()));
     // It has been waited for already.
-    const MaybeError failure = control.health().failure();
+    const MaybeError failure = control.health().recorded();
     const int late =
         failure && failure->code() == Errc::timeout ? failure->culprit().value_or(-1) : -1;
-    if (late >= 0 && late < control.size())
-      record_of(late).deadline = Clock::now() + silence_limit_;
+    if (late >= 0 && late < control.size()) record_of(late).deadline = now() + silence_limit_;
   }
 
-  void exclude(int rank) { record_of(rank).excluded = true; }
   [[nodiscard]] bool is_excluded(int rank) const {
     return ranks_[static_cast<std::size_t>(rank)].excluded;
   }
 
-  void hear(int rank, NoteKind kind) {
+  void hear(int rank, const Note& note) {
+    const NoteKind kind = note.kind;
     Record& record = record_of(rank);
+    // It cannot come until that wait has ended, which takes a timeout of its own.
+    if (note.is_waiting && now() < last_extension_)
+      record.deadline = std::max(record.deadline, now() + silence_limit_);
     record.silent_since.reset();
     record.present = record.present || (kind != NoteKind::absent && kind != NoteKind::resigned);
     record.resigned = record.resigned || kind == NoteKind::resigned;
@@ -52,23 +61,25 @@ class Attendance {
   [[gnu::cold]] bool expects(int rank) {
     if (rank == control_.rank()) return true;
     Record& record = record_of(rank);
-    const Clock::time_point now = Clock::now();
     if (control_.is_gone(rank) || record.resigned || record.excluded) return false;
-    if (record.silent_since && now - *record.silent_since > silence_limit_) return false;
-    // Even a rank that is overdue is asked once: it may be present, or gone.
+    if (record.silent_since && now() - *record.silent_since > silence_limit_) return false;
+    // A rank that is overdue is asked once more: it may be present by now, or gone.
     const bool has_answered = record.knocked && !record.silent_since;
-    if (has_answered && !record.present && now > record.deadline) return false;
-    if (!record.knocked || now - *record.knocked >= knock_interval_) {
-      record.knocked = now;
-      if (!record.silent_since) record.silent_since = now;
-      control_.write(rank, Desk::recovery, Note{}.encode());
-    }
+    if (has_answered && !record.present && *record.knocked > record.deadline) return false;
+    if (!record.knocked || now() - *record.knocked >= knock_interval_) knock(rank);
     return true;
+  }
+
+  /// An excluded rank is asked once, and given a moment to say that it excludes this one in turn.
+  [[gnu::cold]] bool may_object(int rank) {
+    if (control_.is_gone(rank)) return false;
+    if (!record_of(rank).knocked) knock(rank);
+    return record_of(rank).silent_since && !is_slow(rank);
   }
 
   [[nodiscard]] bool is_slow(int rank) {
     const Record& record = record_of(rank);
-    return record.silent_since && Clock::now() - *record.silent_since > knock_interval_;
+    return record.silent_since && now() - *record.silent_since > knock_interval_;
   }
 
  private:
@@ -82,12 +93,23 @@ class Attendance {
     Clock::time_point deadline;
   };
 
+  [[nodiscard]] Clock::time_point now() const { return control_.loop().now(); }
+
+  void knock(int rank) {
+    Record& record = record_of(rank);
+    record.knocked = now();
+    if (!record.silent_since) record.silent_since = record.knocked;
+    knock_(rank);
+  }
+
   Record& record_of(int rank) { return ranks_[static_cast<std::size_t>(rank)]; }
 
   ControlPlane& control_;
+  Function<void(int)> knock_;
   std::chrono::milliseconds knock_interval_ =
       std::chrono::milliseconds{200} + crowd_time(control_.size());
   std::chrono::milliseconds silence_limit_{};
+  Clock::time_point last_extension_;
   std::vector<Record> ranks_;
 };
 

@@ -16,10 +16,8 @@ namespace ccl::inline v1::detail {
 /// The leader's part in the protocol of note.hpp.
 class RecoveryLeader {
  public:
-  RecoveryLeader(ControlPlane& control, Attendance& attendance)
-      : control_{control},
-        attendance_{attendance},
-        ballot_{static_cast<std::uint64_t>(control.rank()) << 32} {
+  RecoveryLeader(ControlPlane& control, Attendance& attendance, std::uint64_t term)
+      : control_{control}, attendance_{attendance}, ballot_{Note::first_ballot(term)} {
     begin_round();
   }
 
@@ -42,7 +40,8 @@ class RecoveryLeader {
     }
     const bool needs_all = request_.kind == NoteKind::roster || request_.kind == NoteKind::table;
     if (needs_all && replied.size() + pending.size() < audience_.size()) return begin_round();
-    if (!pending.empty()) return repeat_to(pending);
+    const bool unsettled = request_.kind == NoteKind::poll && awaits_objections();
+    if (!pending.empty() || unsettled) return repeat_to(pending);
 
     if (request_.kind == NoteKind::poll) return on_polled(replied);
     if (request_.kind == NoteKind::roster) return on_offered();
@@ -77,16 +76,23 @@ class RecoveryLeader {
     repeat_to(audience_);
   }
 
+  bool awaits_objections() {
+    return count_ranks([this](int rank) {
+             return attendance_.is_excluded(rank) && attendance_.may_object(rank);
+           }) != 0;
+  }
+
   void refuse(const Error& error, const std::vector<int>& members) {
-    Note refusal{NoteKind::refused};
+    Note refusal{NoteKind::refused, Attempt{.members = {control_.rank()}}};
     refusal.error = error;
     send(std::move(refusal), members);
   }
 
   void repeat_to(const std::vector<int>& ranks) {
-    if (Clock::now() < next_repeat_) return;
+    const Clock::time_point now = control_.loop().now();
+    if (now < next_repeat_) return;
     // Only a poll is ignored by a rank that gets it too early.
-    next_repeat_ = Clock::now() + Attendance::crowd_time(control_.size()) +
+    next_repeat_ = now + Attendance::crowd_time(control_.size()) +
                    std::chrono::milliseconds{request_.kind == NoteKind::poll ? 100 : 1000};
     const Bytes message = request_.encode();
     for (const int rank : ranks) control_.write(rank, Desk::recovery, message);
@@ -116,11 +122,14 @@ class RecoveryLeader {
   }
 
   void on_polled(const std::vector<int>& members) {
-    if (!is_majority(members)) return refuse(no_majority(members), members);
     const Note* latest = &*reply_of(members.front());
     for (const int rank : members) {
       if (reply_of(rank)->accepted_in > latest->accepted_in) latest = &*reply_of(rank);
     }
+    if (latest->accepted_in == 0) {
+      if (const MaybeError error = compare_lists(members)) return refuse(*error, members);
+    }
+    if (!is_majority(members)) return refuse(no_majority(members), members);
     // An earlier leader may have decided on it.
     if (latest->accepted_in != 0) return send({NoteKind::accept, latest->attempt}, members);
 
@@ -130,6 +139,24 @@ class RecoveryLeader {
       return refuse(*last_error_, members);
     }
     send({NoteKind::roster, Attempt{ballot_, members, members.size() < maybe_alive()}}, members);
+  }
+
+  /// The culprit is this rank if most others contradict it.
+  [[gnu::cold]] MaybeError compare_lists(const std::vector<int>& members) {
+    int usual = control_.rank();
+    std::vector<int> others = members;
+    std::erase_if(others,
+                  [&](int rank) { return reply_of(rank)->excluded == reply_of(usual)->excluded; });
+    if (others.empty()) return {};
+    int odd = others.front();
+    if (2 * others.size() > members.size()) std::swap(odd, usual);
+    const auto call_of = [this](int rank) {
+      std::string list;
+      for (const int one : reply_of(rank)->excluded) list += text(list.empty() ? "" : ", ", one);
+      return text("rank ", rank, " is in shrink({", list, "})");
+    };
+    return Error{Errc::mismatch, text("ranks disagree: ", call_of(odd), ", but ", call_of(usual)),
+                 odd};
   }
 
   void on_offered() {

@@ -7,12 +7,13 @@
 
 #include "../../result.hpp"
 #include "../base/codec.hpp"
+#include "../diagnosis/rank_state.hpp"
 
-// How the survivors of a failure agree on a new communicator. The lowest rank that takes part
-// leads rounds of Paxos, whose value is a communicator that all its members have already joined:
+// How the survivors of a failure agree on a new communicator. A leader runs rounds of Paxos, whose
+// value is a communicator that all its members have already joined:
 //
 //   leader          member
-//   poll            promise    who takes part, and what each has accepted before
+//   poll            promise    who takes part, whom each excludes, and what it has accepted before
 //   roster          offer      the members, in order; a card from each
 //   table           joined     all cards; whether the member could join
 //   accept          accepted
@@ -20,6 +21,10 @@
 //
 // A rank that is lost before `accept` only costs a round. One that is lost later is a member of the
 // new communicator on every rank, and fails it. Any message may be lost, so requests are repeated.
+//
+// Ranks lead in turn, one for each term. A rank that gives up on the leader begins the next term,
+// and all who hear of that follow, the old leader too. So a leader that was only slow stays a
+// member.
 namespace ccl::inline v1::detail {
 
 enum class NoteKind : std::uint8_t {
@@ -59,20 +64,31 @@ struct Note {
   Note(NoteKind of_kind, Attempt about) : kind{of_kind}, attempt{std::move(about)} {}
 
   NoteKind kind;
-  /// The leader's rank and then its round. Ranks only ever turn to a higher leader, so it rises.
+  /// The term and then the leader's round in it. A knock and its answer have only the term.
   std::uint64_t ballot = 0;
+  /// In `refused`, it has only the leader, whose word does not count for ranks that exclude it.
   Attempt attempt{};
   /// In a promise, the ballot in which `attempt` was accepted.
   std::uint64_t accepted_in = 0;
   std::vector<Bytes> cards{};
   MaybeError error{};
+  /// What the sender has passed to `shrink`, in order.
+  std::vector<int> excluded{};
+  /// In `absent`, the other communicators that the sender is shrinking.
+  std::vector<PendingShrink> shrinks{};
+  /// In `absent`, whether a call of the sender waits for another rank.
+  bool is_waiting = false;
+
+  static std::uint64_t first_ballot(std::uint64_t term) { return term << 32; }
+  [[nodiscard]] std::uint64_t term() const { return ballot >> 32; }
 
   [[nodiscard, gnu::cold]] Bytes encode() const {
     Encoder out;
     out.value(kind).value(ballot).value(accepted_in).value(attempt.ballot);
-    out.value(static_cast<std::uint8_t>((attempt.has_absentees ? 1 : 0) | (error ? 2 : 0)));
-    out.value(static_cast<std::uint32_t>(attempt.members.size()));
-    for (const int member : attempt.members) out.value(member);
+    out.value(static_cast<std::uint8_t>((attempt.has_absentees ? 1 : 0) | (error ? 2 : 0) |
+                                        (is_waiting ? 4 : 0)));
+    encode_ranks(encode_ranks(out, attempt.members), excluded);
+    encode_list(out, shrinks);
     out.value(static_cast<std::uint32_t>(cards.size()));
     for (const Bytes& card : cards) out.bytes(card);
     if (error) out.error(*error);
@@ -85,12 +101,15 @@ struct Note {
     note.attempt.ballot = in.value<std::uint64_t>();
     const auto flags = in.value<std::uint8_t>();
     note.attempt.has_absentees = (flags & 1U) != 0;
-    std::vector<int>& members = note.attempt.members;
-    for (auto left = in.value<std::uint32_t>(); left > 0 && in.ok(); --left) {
-      const int member = in.value<int>();
-      if (member >= size || member <= (members.empty() ? -1 : members.back())) in.reject();
-      members.push_back(member);
+    note.is_waiting = (flags & 4U) != 0;
+    for (std::vector<int>* ranks : {&note.attempt.members, &note.excluded}) {
+      *ranks = decode_ranks(in);
+      int before = -1;
+      for (const int rank : *ranks) {
+        if (rank >= size || rank <= std::exchange(before, rank)) in.reject();
+      }
     }
+    note.shrinks = decode_list<PendingShrink>(in);
     for (auto left = in.value<std::uint32_t>(); left > 0 && in.ok(); --left) {
       const ByteView card = in.bytes();
       note.cards.emplace_back(card.begin(), card.end());

@@ -1,13 +1,16 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
+#include "../diagnosis/relatives.hpp"
 #include "leader.hpp"
 
 namespace ccl::inline v1::detail {
@@ -22,8 +25,8 @@ class Recovery {
     bool decided = false;
   };
 
-  Recovery(ControlPlane& control, std::chrono::milliseconds timeout)
-      : control_{control}, timeout_{timeout} {
+  Recovery(ControlPlane& control, const Relatives& relatives, std::chrono::milliseconds timeout)
+      : control_{control}, relatives_{relatives}, timeout_{timeout} {
     control.staff(Desk::recovery, [this](int from, Decoder& in) {
       Note note = Note::decode(in, control_.size());
       if (in.finished()) read(from, std::move(note));
@@ -33,11 +36,12 @@ class Recovery {
   /// False if this rank has taken part before.
   [[gnu::cold]] bool begin(const std::vector<int>& excluded) {
     const std::lock_guard lock{mutex_};
-    if (attendance_) return false;
-    attendance_.emplace(control_, timeout_);
-    for (const int rank : excluded) attendance_->exclude(rank);
+    if (std::exchange(has_begun_, true)) return false;
+    for (int rank = 0; rank < control_.size(); ++rank) {
+      if (has_rank(excluded, rank)) excluded_.push_back(rank);
+    }
     control_.loop().post([this] {
-      ticks_ = control_.loop().every(tick_interval, [this] { tick(); });
+      attend();
       tick();
     });
     return true;
@@ -76,6 +80,8 @@ class Recovery {
 
  private:
   static constexpr std::chrono::milliseconds tick_interval{20};
+  /// How often each rank may have its turn to lead, where ranks reach only some of the others.
+  static constexpr std::uint64_t most_turns = 8;
 
   static Error given_up() {
     return {Errc::peer_lost, "a rank was lost while the survivors joined"};
@@ -84,49 +90,132 @@ class Recovery {
   [[nodiscard]] bool is_over() const { return decision_ || refusal_; }
   [[nodiscard]] bool is_past(std::uint64_t ballot) const { return is_over() || promised_ > ballot; }
 
-  void write(int rank, const Note& note) { control_.write(rank, Desk::recovery, note.encode()); }
+  [[nodiscard]] std::uint64_t size() const { return static_cast<std::uint64_t>(control_.size()); }
+  [[nodiscard]] int leader_of(std::uint64_t term) const { return static_cast<int>(term % size()); }
+  [[nodiscard]] int leader() const { return leader_of(term_); }
+
+  void write(int rank, Note note) {
+    if (attendance_) note.excluded = excluded_;
+    control_.write(rank, Desk::recovery, note.encode());
+  }
 
   void reply(Note note) {
     if (note.ballot != promised_) return;
     last_reply_ = std::move(note);
-    write(leader_, last_reply_);
+    write(leader(), last_reply_);
+  }
+
+  [[gnu::cold]] void attend() {
+    const std::lock_guard lock{mutex_};
+    control_.begin_shrinking();
+    attendance_.emplace(control_, timeout_, excluded_, [this](int rank) {
+      write(rank, {NoteKind::knock, Note::first_ballot(term_)});
+    });
+    if (mismatch_) heed(*mismatch_);
+    for (const int rank : excluded_) (void)attendance_->may_object(rank);
+    check_exclusions();
+    ticks_ = control_.loop().every(tick_interval, [this] { tick(); });
+  }
+
+  void enter(std::uint64_t term) {
+    term_ = term;
+    leading_.reset();
+  }
+
+  void refuse(const Error& error) {
+    if (!is_over()) refusal_ = error;
+    changed_.notify_all();
   }
 
   void tick() {
     const std::lock_guard lock{mutex_};
+    if (term_ / size() >= most_turns)
+      refuse({Errc::timeout, "shrink found no rank that all the others can reach"});
     if (is_over()) {
       ticks_ = {};
       return;
     }
-    while (!attendance_->expects(leader_)) ++leader_;
+    while (!attendance_->expects(leader())) enter(term_ + 1);
     // Ranks that have vanished together are given up together.
-    for (int rank = leader_; attendance_->is_slow(rank) && rank + 1 < control_.rank(); ++rank) {
-      (void)attendance_->expects(rank + 1);
+    for (std::uint64_t term = term_; attendance_->is_slow(leader_of(term)); ++term) {
+      (void)attendance_->expects(leader_of(term + 1));
     }
-    if (leader_ == control_.rank() && !leading_) leading_.emplace(control_, *attendance_);
+    if (leader() == control_.rank() && !leading_) leading_.emplace(control_, *attendance_, term_);
     if (leading_) leading_->advance();
   }
 
   [[gnu::cold]] void read(int from, Note note) {
     const std::lock_guard lock{mutex_};
     if (note.kind == NoteKind::decided) return decide(std::move(note));
-    // A leader that this rank has given up must give it up too, or would wait for its promise.
-    if (from < leader_ && !is_over()) return;
+    if (note.kind == NoteKind::refused && note.error->code() == Errc::mismatch)
+      return pass_on(note);
+    if (has_rank(note.excluded, control_.rank()) && !has_rank(excluded_by_, from))
+      excluded_by_.push_back(from);
+    const bool counts = !attendance_ || !attendance_->is_excluded(from);
+    if (counts && note.term() > term_) enter(note.term());
     if (note.kind == NoteKind::knock) answer_knock(from);
+    if (attendance_) check_exclusions();
     if (!attendance_ || is_over()) return;
-    attendance_->hear(from, note.kind);
+    attendance_->hear(from, note);
+    if (counts) check_order(from, note);
     if (leading_) {
       leading_->hear(from, note);
       if (note.kind > NoteKind::poll) leading_->advance();
     }
-    if (from == leader_ && note.ballot >= promised_) obey(std::move(note));
+    if (counts && from == leader() && note.term() == term_ && note.ballot >= promised_)
+      obey(std::move(note));
     changed_.notify_all();
+  }
+
+  /// Two ranks that exclude each other would each go on with a communicator of its own.
+  void check_exclusions() {
+    for (const int rank : excluded_by_) {
+      if (!attendance_->is_excluded(rank) || is_over() || accepted_in_ != 0) continue;
+      Note mismatch{NoteKind::refused};
+      mismatch.error = Error{Errc::mismatch,
+                             text("ranks disagree: in shrink, rank ", rank, " and rank ",
+                                  control_.rank(), " exclude each other"),
+                             std::max(rank, control_.rank())};
+      pass_on(mismatch);
+    }
+  }
+
+  /// A mismatch also concerns ranks that the leader has excluded.
+  void pass_on(const Note& mismatch) {
+    if (!mismatch_) control_.announce(Desk::recovery, mismatch_.emplace(mismatch).encode());
+    heed(mismatch);
+  }
+
+  /// A rank that has accepted an attempt stays, since that may have been decided on.
+  void heed(const Note& mismatch) {
+    if (!attendance_ || accepted_in_ != 0) return;
+    const std::vector<int>& judges = mismatch.attempt.members;
+    const auto is_excluded = [this](int rank) { return attendance_->is_excluded(rank); };
+    if (std::none_of(judges.begin(), judges.end(), is_excluded)) refuse(*mismatch.error);
+  }
+
+  /// Two ranks that each shrink another communicator first would wait for each other.
+  void check_order(int from, const Note& note) {
+    for (const PendingShrink& shrink : note.shrinks) {
+      const std::optional<std::string> name = relatives_.goes_first(shrink);
+      if (!name || shrink.on_other_thread) continue;
+      refuse({Errc::mismatch,
+              text("ranks disagree: rank ", control_.rank(),
+                   " shrinks this communicator first, but rank ", from, " shrinks ", *name),
+              control_.rank()});
+    }
   }
 
   void answer_knock(int from) {
     if (decision_) return write(from, {NoteKind::decided, *decision_});
-    write(from,
-          {refusal_ ? NoteKind::resigned : (attendance_ ? NoteKind::present : NoteKind::absent)});
+    Note answer{
+        refusal_ ? NoteKind::resigned : (attendance_ ? NoteKind::present : NoteKind::absent),
+        Note::first_ballot(term_)};
+    if (answer.kind == NoteKind::absent) {
+      answer.shrinks = relatives_.shrinks();
+      answer.is_waiting = !relatives_.waits().empty();
+    }
+    write(from, std::move(answer));
   }
 
   void obey(Note note) {
@@ -136,9 +225,9 @@ class Recovery {
       Note promise{NoteKind::promise, accepted_};
       promise.ballot = promised_;
       promise.accepted_in = accepted_in_;
-      write(leader_, promise);
+      write(leader(), promise);
     } else if ((note.kind == NoteKind::roster || note.kind == NoteKind::table) && answered) {
-      write(leader_, last_reply_);
+      write(leader(), last_reply_);
     } else if (note.kind == NoteKind::roster && note.attempt.includes(control_.rank())) {
       roster_ = std::move(note.attempt);
     } else if (note.kind == NoteKind::table && table_.ballot != note.ballot) {
@@ -146,7 +235,7 @@ class Recovery {
     } else if (note.kind == NoteKind::accept) {
       accepted_ = std::move(note.attempt);
       accepted_in_ = note.ballot;
-      write(leader_, {NoteKind::accepted, note.ballot});
+      write(leader(), {NoteKind::accepted, note.ballot});
     } else if (note.kind == NoteKind::refused) {
       refusal_ = std::move(note.error);
     }
@@ -156,18 +245,23 @@ class Recovery {
   void decide(Note note) {
     if (decision_) return;
     control_.announce(Desk::recovery, note.encode());
+    control_.end_shrinking();
     decision_ = std::move(note.attempt);
     changed_.notify_all();
   }
 
   ControlPlane& control_;
+  const Relatives& relatives_;
   std::chrono::milliseconds timeout_;
   Timer ticks_;  ///< The control thread's own.
 
   std::mutex mutex_;  ///< Guards what follows.
   std::condition_variable changed_;
+  bool has_begun_ = false;
+  std::vector<int> excluded_;
+  std::vector<int> excluded_by_;
   std::optional<Attendance> attendance_;
-  int leader_ = 0;
+  std::uint64_t term_ = 0;
   std::optional<RecoveryLeader> leading_;
   std::uint64_t promised_ = 0;
   Attempt roster_;
@@ -177,6 +271,7 @@ class Recovery {
   std::uint64_t accepted_in_ = 0;
   std::optional<Attempt> decision_;
   MaybeError refusal_;
+  std::optional<Note> mismatch_;
 };
 
 }  // namespace ccl::inline v1::detail
