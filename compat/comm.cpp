@@ -29,6 +29,17 @@ Handles& handles() {
   return only;
 }
 
+/// Whether nothing has failed, or another rank has aborted and no call of this one has met that
+/// yet. PyTorch would blame such an error on work that has completed, and end the process.
+bool is_bystander(Communicator& communicator) {
+  ccl::detail::Core& core = ccl::detail::CommunicatorAccess::core(communicator);
+  if (!core.guard.original()) return false;
+  core.device->collect_faults();
+  const ccl::MaybeError failure = core.control().health().recorded();
+  return !failure || (failure->code() == ccl::Errc::aborted && !core.device->has_failed_call() &&
+                      !core.unseen->is_known());
+}
+
 /// Fails the communicator on every rank, unless this rank has nothing pending. No new call may be
 /// able to begin.
 void interrupt(const Joined& joined, int device) {
@@ -111,7 +122,7 @@ bool Comm::is_ready() {
   const std::lock_guard lock{mutex_};
   if (failure_) std::rethrow_exception(failure_);
   if (occupants_ > 0 || !communicator_) return false;
-  if (!revoked_) communicator_->check();
+  if (!revoked_ && !is_bystander(*communicator_)) communicator_->check();
   return true;
 }
 

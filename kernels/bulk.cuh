@@ -109,13 +109,39 @@ __device__ __noinline__ inline void move_bulk(int routes, int fanout) {
   }
 }
 
+/// Folds `bytes` at every `stride` of a stretch, element by element.
+template <class Fold>
+__device__ __noinline__ void fold_slowly(const Fold fold, int operands, int fanout, bool finish,
+                                         Stretch stretch, std::uint32_t bytes,
+                                         std::uint32_t stride) {
+  using Value = typename Fold::Value;
+  const Workspace& shared = workspace();
+#pragma unroll 1
+  for (std::uint64_t at = stretch.begin; at < stretch.end;) {
+    const auto operand = [&](int index) {
+      const Endpoint& source = shared.sources[index];
+      return fold.lift(*global<const Value>(source.address + at), source.weight);
+    };
+    auto total = operand(0);
+#pragma unroll 1
+    for (int index = 1; index < operands; ++index) total = fold.combine(total, operand(index));
+    const Value result = finish ? fold.finish(total) : fold.lower(total);
+#pragma unroll 1
+    for (int to = 0; to < fanout; ++to)
+      *global<Value>(shared.destinations[to].address + at) = result;
+    at += sizeof(Value);
+    if ((at - stretch.begin) % stride == bytes) at += stride - bytes;
+  }
+}
+
 /// Folds the whole packs of a stretch, and returns where they end. A thread loads `Depth` packs
 /// from each of `Width` sources at a time.
 template <class Unit, int Width, int Depth, class Fold>
-__device__ __forceinline__ std::uint64_t fold_units(const Workspace& shared, const Fold& fold,
+__device__ __forceinline__ std::uint64_t fold_units(const Workspace& shared, const Fold& exact,
                                                     int operands, int fanout, bool finish,
                                                     Stretch stretch) {
-  using Totals = Pack<Fold, Unit>;
+  const auto& fold = fast_form(exact);
+  using Totals = Pack<FastForm<Fold>, Unit>;
   using Bits = typename Totals::Bits;
   // Wide packs and wide totals leave room for fewer in the registers.
   constexpr int depth = larger<int>(Depth * sizeof(uint4) / larger(Totals::total_bytes, 16U), 1);
@@ -158,6 +184,16 @@ __device__ __forceinline__ std::uint64_t fold_units(const Workspace& shared, con
 #pragma unroll 1
     for (int base = width; base < operands; base += width) add_sources(base, std::false_type{});
 
+    if constexpr (is_wide_mean_fold<Fold>) {
+      typename Fold::Wide zero = 0;
+#pragma unroll
+      for (int i = 0; i < depth; ++i) zero += totals[i].times_zero();
+      if (is_nan(zero)) {
+        fold_slowly(exact, operands, fanout, finish,
+                    {offset, offset + smaller(left, depth * stride)}, Totals::bytes, stride);
+        continue;
+      }
+    }
     Bits results[depth];
 #pragma unroll
     for (int i = 0; i < depth; ++i) results[i] = totals[i].result(fold, finish);

@@ -108,11 +108,11 @@ class Channel {
       if (i < signature_words) same &= got[i].word() == header.words[i];
     }
     if (signed_fully && !same) {
-      const Signature own = signature(header.words[0], header.words[1], header.words[2]);
+      const SignatureWords own{{header.words[0], header.words[1], header.words[2]}};
       // A collective's first block finds it too, and knows the call's number.
-      if (blockIdx.x != 0 && own.collective != Collective::transfer) return Arrival::pending;
-      report(errand_, FaultKind::mismatch, peer_, own,
-             signature(got[0].word(), got[1].word(), got[2].word()));
+      if (blockIdx.x != 0 && same_bits<Signature>(own).collective != Collective::transfer)
+        return Arrival::pending;
+      report(errand_, FaultKind::mismatch, peer_, own, lines);
       return Arrival::wrong;
     }
     if (!signed_fully || !whole) return Arrival::pending;
@@ -167,10 +167,6 @@ class Channel {
   __device__ __noinline__ static void clean(std::byte* lines, std::uint32_t bytes) {
     for (std::uint32_t i = 0; i < bytes / sizeof(Line); ++i) store_line(lines, i, 0, 0);
     fence();
-  }
-
-  __device__ __forceinline__ static Signature signature(Word first, Word second, Word third) {
-    return same_bits<Signature>(Header<3>{{first, second, third}});
   }
 
   __device__ __forceinline__ std::byte* slot(std::byte* ring, std::uint32_t count) const {

@@ -34,10 +34,9 @@ class Pack {
   static constexpr std::uint32_t bytes = common_multiple(sizeof(Value), sizeof(Unit));
   static constexpr int units = bytes / sizeof(Unit);
   static constexpr int elements = bytes / sizeof(Value);
-  /// Of the registers that the totals take. A mean's second sum fits in those that are left.
+  /// Of the registers that the totals take.
   static constexpr std::uint32_t total_bytes =
-      elements * round_up<std::uint32_t>(sizeof(typename Fold::Accumulator), 4) /
-      (is_wide_mean_fold<Fold> ? 2 : 1);
+      elements * round_up<std::uint32_t>(sizeof(typename Fold::Accumulator), 4);
 
   struct Bits {
     Unit unit[units];
@@ -65,6 +64,14 @@ class Pack {
       memcpy(reinterpret_cast<std::byte*>(&bits) + i * sizeof(Value), &element, sizeof(Value));
     }
     return bits;
+  }
+
+  /// Of floats: 0 if all totals are finite, and else NaN.
+  __device__ __forceinline__ auto times_zero() const {
+    typename Fold::Accumulator zero = 0;
+#pragma unroll
+    for (int i = 0; i < elements; ++i) zero = fma(totals_[i].value, decltype(zero){0}, zero);
+    return zero;
   }
 
  private:

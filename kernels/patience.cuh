@@ -14,12 +14,21 @@ struct Errand {
   Signature signature;
 };
 
-__device__ __noinline__ inline void report(const Errand& errand, FaultKind kind, int peer,
-                                           Signature own, Signature other) {
+/// A signature as it travels. The functions here work on words, since every register that they need
+/// is one that a kernel has to spill around its waits.
+struct SignatureWords {
+  Word words[3];
+};
+
+/// `other` is the header of the peer's message, or null.
+__device__ __forceinline__ void report(const Errand& errand, FaultKind kind, int peer,
+                                           SignatureWords own, const std::byte* other) {
   if (atomicCAS(&errand.extras->fault_claim, 0U, 1U) != 0U) return;
   Bulletin& bulletin = *errand.extras->bulletin;
-  bulletin.fault.own = own;
-  bulletin.fault.other = other;
+  memcpy(&bulletin.fault.own, &own, sizeof own);
+#pragma unroll 1
+  for (int i = 0; other != nullptr && i < 3; ++i)
+    store_relaxed(reinterpret_cast<Word*>(&bulletin.fault.other) + i, load_line(other, i).word());
   bulletin.fault.peer = peer;
   fence();
   store_relaxed(reinterpret_cast<std::uint32_t*>(&bulletin.fault.kind),
@@ -30,6 +39,11 @@ __device__ __noinline__ inline void report(const Errand& errand, FaultKind kind,
   store_relaxed(&bulletin.stop, 1);
 }
 
+__device__ __forceinline__ void report(const Errand& errand, FaultKind kind, int peer,
+                                       const std::byte* other = nullptr) {
+  report(errand, kind, peer, same_bits<SignatureWords>(errand.signature), other);
+}
+
 /// Only the first block takes part in every collective, so only its numbers are the calls'.
 __device__ __forceinline__ bool knows_number(const Signature& call) {
   return blockIdx.x == 0 && call.collective != Collective::transfer;
@@ -37,7 +51,7 @@ __device__ __forceinline__ bool knows_number(const Signature& call) {
 
 /// A rank that disagrees may wait for one peer while another's message lies unread. Once graphs
 /// are replayed, no host knows what a rank that has finished did in this call.
-__device__ __forceinline__ void check_unread_headers(const Errand& errand) {
+__device__ __noinline__ inline void check_unread_headers(const Errand& errand) {
   const StationExtras& extras = *errand.extras;
 #pragma unroll 1
   for (int peer = 0; peer < extras.size; ++peer) {
@@ -45,20 +59,19 @@ __device__ __forceinline__ void check_unread_headers(const Errand& errand) {
     if (queue.inbox == nullptr) continue;
     const std::uint32_t count = load_relaxed(&queue.received);
     const std::byte* const lines = queue.inbox + count % queue_slots * extras.eager_slot_bytes;
-    struct {
-      Word words[3];
-    } header;
-    bool whole = true;
+    bool same_number = true;
+    bool differs = false;
+#pragma unroll 1
     for (int i = 0; i < 3; ++i) {
       const Line line = load_line(lines, i);
-      whole &= line.has(flag_of(count));
-      header.words[i] = line.word();
+      const Word difference = line.word() ^ reinterpret_cast<const Word*>(&errand.signature)[i];
+      // The second word starts with the call's number. In all_to_all_v the counts may differ.
+      same_number &=
+          line.has(flag_of(count)) && (i != 1 || static_cast<std::uint32_t>(difference) == 0);
+      differs |=
+          difference != 0 && (i != 0 || errand.signature.collective != Collective::all_to_all_v);
     }
-    const auto other = same_bits<Signature>(header);
-    if (whole && other.sequence == errand.signature.sequence &&
-        !is_same_call(other, errand.signature)) {
-      return report(errand, FaultKind::mismatch, peer, errand.signature, other);
-    }
+    if (same_number && differs) return report(errand, FaultKind::mismatch, peer, lines);
   }
 }
 
@@ -78,6 +91,7 @@ __device__ __forceinline__ void give_notice(const Errand& errand, int peer, std:
   const std::uint64_t version = load_relaxed(&notice.version);
   store_relaxed(&notice.version, version + 1);
   fence();
+#pragma unroll 1
   for (int i = 0; i < 3; ++i) {
     store_relaxed(&notice.signature[i], reinterpret_cast<const std::uint64_t*>(&call)[i]);
   }
@@ -86,8 +100,8 @@ __device__ __forceinline__ void give_notice(const Errand& errand, int peer, std:
   fence();
   store_relaxed(&notice.version, version + 2);
   fence();
-  if (knows_number(call)) check_unread_headers(errand);
   atomicExch(due, nanoseconds() + notice_interval_ns);
+  if (knows_number(call)) check_unread_headers(errand);
 }
 
 /// Returns when the wait began, which the next call is given, or 0 if it must end.
@@ -99,7 +113,7 @@ __device__ __noinline__ inline std::uint64_t look_up(const Errand& errand, int p
   const std::uint64_t departure = load_relaxed(&bulletin.departure);
   if (departure != 0 && knows_number(call) &&
       static_cast<std::int32_t>(static_cast<std::uint32_t>(departure) - call.sequence) < 0) {
-    report(errand, FaultKind::departure, static_cast<int>(departure >> 32) - 1, call, {});
+    report(errand, FaultKind::departure, static_cast<int>(departure >> 32) - 1);
     return 0;
   }
   const std::uint64_t now = nanoseconds();

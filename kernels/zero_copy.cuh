@@ -80,8 +80,7 @@ class ZeroCopy {
       const int quitter = ++polls % 4096 == 0 ? peer_that_gave_up() : -1;
       if (quitter < 0) continue;
       if (deadline == 0) deadline = nanoseconds() + hosts_turn_ns;
-      if (nanoseconds() > deadline)
-        report(errand, FaultKind::peer_failed, quitter, errand.signature, {});
+      if (nanoseconds() > deadline) report(errand, FaultKind::peer_failed, quitter);
     }
     return false;
   }

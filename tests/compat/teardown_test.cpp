@@ -68,7 +68,7 @@ TEST_CASE("an abort with nothing pending harms only ranks that later need that o
   trio.ranks[1].abort();
 }
 
-TEST_CASE("an abort with a call pending is told to all, and a rank that is done still finalizes") {
+TEST_CASE("an abort with a call pending fails later calls, and leaves alone a rank that is done") {
   CCL_COMPAT_NEEDS_GPU();
   Trio trio;
   trio.join();
@@ -76,9 +76,13 @@ TEST_CASE("an abort with a call pending is told to all, and a rank that is done 
   ok(trio.ranks[0].add());
   trio.ranks[0].abort();
   CHECK(eventually([&] { return !trio.ranks[0].is_busy(); }));
-  refused(state_after(trio.ranks[1].comm, ncclSuccess), ncclRemoteError, "rank 0 aborted");
   let_news_spread();
+  ncclResult_t state = ncclInProgress;
+  ok(ncclCommGetAsyncError(trio.ranks[2].comm, &state));
+  ok(state);
   ok(ncclCommFinalize(trio.ranks[2].comm));
+  refused(trio.ranks[1].add(), ncclRemoteError, "rank 0 aborted");
+  refused(state_after(trio.ranks[1].comm, ncclSuccess), ncclRemoteError, "rank 0 aborted");
 }
 
 TEST_CASE("a failed operation holds its stream until ncclCommAbort, and names the rank") {

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "fold.hpp"
 
@@ -37,6 +38,30 @@ struct FloatMeanFold : PlainFold<T, OpCode::sum> {
   [[nodiscard]] CCL_HOST_DEVICE T finish(Wide total) const { return narrow<T>(total / ranks); }
 };
 
+/// The usual path of a `WideMeanFold`, at the cost of a plain sum. Operands are scaled up, which is
+/// exact, so that a total that is not finite shows that some value was huge. Any other total gives
+/// the bits that the `WideMeanFold` would.
+template <class T>
+struct FastMeanFold {
+  using Value = T;
+  using Accumulator = typename Element<T>::Wide;
+
+  /// Its square overflows.
+  static constexpr auto huge =
+      static_cast<Accumulator>(sizeof(Accumulator) == 4 ? 0x1p64 : 0x1p512);
+
+  Accumulator ranks;
+
+  CCL_HOST_DEVICE static Accumulator lift(T value, Weight /*weight*/) {
+    return multiply(widen(value), huge);
+  }
+  CCL_HOST_DEVICE static Accumulator combine(Accumulator a, Accumulator b) { return a + b; }
+  CCL_HOST_DEVICE static T lower(Accumulator total) { return narrow<T>(multiply(total, 1 / huge)); }
+  [[nodiscard]] CCL_HOST_DEVICE T finish(Accumulator total) const {
+    return narrow<T>(total / multiply(ranks, huge));
+  }
+};
+
 /// For types with the whole range of their accumulator, in which the plain sum can overflow and a
 /// scaled one can underflow. It keeps both, and uses the plain one wherever that is finite.
 ///
@@ -52,23 +77,22 @@ struct WideMeanFold {
     Wide scaled;
   };
 
-  static constexpr Wide threshold = static_cast<Wide>(sizeof(Wide) == 4 ? 0x1p64 : 0x1p512);
+  static constexpr Wide threshold = FastMeanFold<T>::huge;
   /// Tells a rank's input from a partial sum, whose weight is 0.
   static constexpr Weight input_weight = 1;
 
-  /// Gives the same bits, in less time, if `is_ordinary` holds for every operand.
-  FloatMeanFold<T> ordinary;
+  FastMeanFold<T> fast;
   /// The power of two that is at least the number of ranks, and its inverse.
   Wide growth;
   Wide scale;
 
   static WideMeanFold of(int ranks) {
     const auto power = static_cast<Wide>(std::bit_ceil(static_cast<unsigned>(ranks)));
-    return {{{}, static_cast<Wide>(ranks)}, power, 1 / power};
+    return {{static_cast<Wide>(ranks)}, power, 1 / power};
   }
 
-  [[nodiscard]] CCL_HOST_DEVICE bool is_ordinary(T value) const {
-    return magnitude(widen(value)) < magnitude(threshold * scale);
+  CCL_HOST_DEVICE static bool is_finite(Wide value) {
+    return magnitude(value) <= magnitude(Wide{Element<Wide>::largest});
   }
 
   [[nodiscard]] CCL_HOST_DEVICE Accumulator lift(T value, Weight weight) const {
@@ -98,7 +122,7 @@ struct WideMeanFold {
     constexpr Wide largest = Element<T>::largest;
     const bool fits = is_finite(total.plain);
     const Wide sum = fits ? total.plain : total.scaled;
-    const Wide mean = sum / (fits ? ordinary.ranks : multiply(ordinary.ranks, scale));
+    const Wide mean = sum / (fits ? fast.ranks : multiply(fast.ranks, scale));
     // Rounding may carry a mean of finite values just past the largest one.
     return narrow<T>(is_finite(sum) ? larger(-largest, smaller(mean, largest)) : mean);
   }
@@ -111,26 +135,36 @@ struct WideMeanFold {
   CCL_HOST_DEVICE static Wide with_magnitude(Wide value, Bits size) {
     return same_bits<Wide>((same_bits<Bits>(value) & sign_bit) | size);
   }
-  CCL_HOST_DEVICE static bool is_finite(Wide value) {
-    return magnitude(value) <= magnitude(Wide{Element<Wide>::largest});
-  }
 };
 
-/// Only in these does `finish` differ from `lower`, in a fold that is vectorised.
 template <class Fold>
-inline constexpr bool is_mean_fold = false;
+inline constexpr bool needs_single_fold = false;
 template <class T>
-inline constexpr bool is_mean_fold<FloatMeanFold<T>> = true;
+inline constexpr bool needs_single_fold<FloatMeanFold<T>> = true;
 template <class T>
-inline constexpr bool is_mean_fold<IntegerMeanFold<T>> = true;
-
-template <class Fold>
-inline constexpr bool needs_single_fold = is_mean_fold<Fold>;
+inline constexpr bool needs_single_fold<IntegerMeanFold<T>> = true;
 
 template <class Fold>
 inline constexpr bool is_wide_mean_fold = false;
 template <class T>
 inline constexpr bool is_wide_mean_fold<WideMeanFold<T>> = true;
+
+/// Only in these does `finish` differ from `lower`.
+template <class Fold>
+inline constexpr bool is_mean_fold = needs_single_fold<Fold> || is_wide_mean_fold<Fold>;
+
+/// What a vector loop runs in a fold's place.
+template <class Fold>
+CCL_HOST_DEVICE const auto& fast_form(const Fold& fold) {
+  if constexpr (is_wide_mean_fold<Fold>) {
+    return fold.fast;
+  } else {
+    return fold;
+  }
+}
+
+template <class Fold>
+using FastForm = std::remove_cvref_t<decltype(fast_form(std::declval<const Fold&>()))>;
 
 template <class T>
 auto bind_mean(int ranks) {

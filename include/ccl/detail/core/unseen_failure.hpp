@@ -47,6 +47,11 @@ class UnseenFailure {
     dismiss();
   }
 
+  [[nodiscard]] bool is_known() {
+    const std::lock_guard lock{mutex_};
+    return dismissed_;
+  }
+
   void report() {
     if (!guard_.original()) return;
     const std::lock_guard lock{mutex_};

@@ -91,14 +91,18 @@ inline MaybeError zero_now(void* memory, std::size_t bytes) {
                       "clear device memory");
 }
 
+inline MaybeError copy_on(cudaStream_t stream, void* to, const void* from, std::size_t bytes) {
+  const cudaError_t status = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
+  return cuda_failure(status == cudaSuccess ? cudaStreamSynchronize(stream) : status,
+                      "copy to or from the device");
+}
+
 /// Copies on a stream of its own, so it waits for no kernel. The stream is not kept, since it would
 /// take up one of the few hardware queues.
 inline MaybeError copy_now(void* to, const void* from, std::size_t bytes) {
   const Result<OwnedStream> stream = create_stream();
   if (!stream) return stream.error();
-  const cudaError_t status = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream->get());
-  return cuda_failure(status == cudaSuccess ? cudaStreamSynchronize(stream->get()) : status,
-                      "copy to or from the device");
+  return copy_on(stream->get(), to, from, bytes);
 }
 
 }  // namespace ccl::inline v1::detail

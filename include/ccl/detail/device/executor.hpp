@@ -178,7 +178,8 @@ class CudaExecutor final : public DeviceExecutor {
     std::uint32_t calls = launcher_->last_call();
     // Only the device knows how often a graph was replayed.
     if (launcher_->graphs().was_captured() && !control_.health().failed()) {
-      (void)copy_now(&calls, &fabric_.resources->station.lanes->calls, sizeof calls);
+      (void)copy_on(fabric_.side_streams[0].get(), &calls, &fabric_.resources->station.lanes->calls,
+                    sizeof calls);
     }
     return calls;
   }
@@ -255,7 +256,8 @@ class CudaExecutor final : public DeviceExecutor {
   Windows windows_;
   std::optional<KernelLauncher> launcher_;
   std::optional<KernelWatch> watch_;
-  std::array<GroupChain, 2> chains_;
+  std::array<GroupChain, 2> chains_{GroupChain{fabric_.side_streams[0].get()},
+                                    GroupChain{fabric_.side_streams[1].get()}};
 };
 
 template <>

@@ -13,6 +13,8 @@ namespace ccl::inline v1::detail {
 /// all. That is a stream of the chain's own if another chain has taken the user's.
 class GroupChain {
  public:
+  explicit GroupChain(Stream side) : side_{side} {}
+
   std::vector<DeviceJob> jobs;
 
   [[nodiscard]] Stream stream() const { return stream_; }
@@ -24,15 +26,7 @@ class GroupChain {
     }
     if (jobs.empty()) return {};
     stream_ = streams_.front();
-    if (contains(taken, stream_)) {
-      if (!side_) {
-        const RelaxedCapture relaxed;
-        Result<OwnedStream> made = create_stream();
-        if (!made) return made.error();
-        side_ = std::move(*made);
-      }
-      stream_ = side_.get();
-    }
+    if (contains(taken, stream_)) stream_ = side_;
     taken.push_back(stream_);
     std::erase(streams_, stream_);
     for (Stream other : streams_) {
@@ -57,7 +51,7 @@ class GroupChain {
   Stream stream_ = nullptr;
   /// The user's streams, but for `stream_`.
   std::vector<Stream> streams_;
-  OwnedStream side_;
+  Stream side_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -24,6 +24,10 @@ struct DeviceFabric {
   PeerMap peers{};
   /// Null if this rank's GPU reaches all others.
   std::unique_ptr<Proxy> proxy{};
+  /// For a group's collectives, and for its transfers. They are made beforehand, since making a
+  /// stream
+  /// can wait for a running kernel, which may be waiting for the call that needs it.
+  std::array<OwnedStream, 2> side_streams{};
   bool one_process = true;
   bool one_gpu = true;
   bool shares_gpu = false;
@@ -108,6 +112,11 @@ class DeviceSetup {
 
   MaybeError map_arenas() {
     if (MaybeError error = KernelRegistry::load_all()) return error;
+    for (OwnedStream& stream : fabric_.side_streams) {
+      Result<OwnedStream> made = create_stream();
+      if (!made) return made.error();
+      stream = std::move(*made);
+    }
     const Result<int> lanes = agree_on_lanes();
     if (!lanes) return lanes.error();
     const ArenaLayout layout{context_.size(),

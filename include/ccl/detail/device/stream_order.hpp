@@ -24,6 +24,7 @@ class StreamOrder {
   StreamOrder(int lines, bool mixing)
       : mixing_{mixing},
         serial_(static_cast<std::size_t>(lines)),
+        inherited_(static_cast<std::size_t>(lines)),
         plain_(static_cast<std::size_t>(lines)) {}
 
   /// Before a launch.
@@ -39,6 +40,8 @@ class StreamOrder {
         if (MaybeError error = make_serial(line)) return error;
         status = cudaStreamWaitEvent(stream, item(serial_, line).get(), cudaEventWaitExternal);
       }
+      if (status == cudaSuccess && item(inherited_, line))
+        status = await_inherited(line, stream, capture);
       if (MaybeError error = cuda_failure(status, "order two streams")) return error;
     }
     return {};
@@ -111,20 +114,29 @@ class StreamOrder {
     return captures_.front().lines;
   }
 
-  /// It starts behind the line's latest plain call.
+  /// It takes over the event of the line's latest plain call, unless other lines share that.
   MaybeError make_serial(int line) {
     if (item(serial_, line)) return {};
+    std::shared_ptr<Mark> mark = std::move(item(plain_, line).mark);
+    if (mark.use_count() == 2) {
+      item(serial_, line) = std::move(mark->event);
+      std::erase(marks_, mark);
+      return {};
+    }
+    item(inherited_, line) = std::move(mark);
     const RelaxedCapture relaxed;
     Result<OwnedEvent> event = create_event();
     if (!event) return event.error();
     item(serial_, line) = std::move(*event);
-    const std::shared_ptr<Mark> mark = std::move(item(plain_, line).mark);
-    if (!mark || cudaEventQuery(mark->event.get()) != cudaErrorNotReady) return {};
-    const Result<OwnedStream> stream = create_stream();
-    if (!stream) return stream.error();
-    cudaError_t status = cudaStreamWaitEvent(stream->get(), mark->event.get(), 0);
-    if (status == cudaSuccess) status = cudaEventRecord(item(serial_, line).get(), stream->get());
-    return cuda_failure(status, "order two streams");
+    return {};
+  }
+
+  [[nodiscard]] cudaError_t await_inherited(int line, cudaStream_t stream,
+                                            const Capture& capture) const {
+    const RelaxedCapture relaxed;
+    cudaEvent_t event = item(inherited_, line)->event.get();
+    if (cudaEventQuery(event) != cudaErrorNotReady) return cudaSuccess;
+    return cudaStreamWaitEvent(stream, event, capture.id != 0 ? cudaEventWaitExternal : 0);
   }
 
   /// A graph has one such node for a line, which moves behind each new call. The stream does not
@@ -160,6 +172,9 @@ class StreamOrder {
 
   bool mixing_;
   std::vector<OwnedEvent> serial_;
+  /// The last plain call before a line's first capture, if other lines shared it. A graph may refer
+  /// to it, so it is never used again.
+  std::vector<std::shared_ptr<Mark>> inherited_;
   std::vector<std::shared_ptr<Mark>> marks_;
   std::vector<Latest> plain_;
   std::list<Captured> captures_;

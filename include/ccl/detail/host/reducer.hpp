@@ -73,21 +73,29 @@ template <class Fold>
   std::memcpy(task.result + offset, &result, sizeof result);
 }
 
+template <class Fold>
+[[gnu::cold, gnu::noinline]] void fold_slowly(const Fold& fold, const FoldTask task,
+                                              std::size_t begin, std::size_t end) {
+  for (; begin < end; begin += sizeof(typename Fold::Value)) fold_element(fold, task, begin);
+}
+
 /// Adds `next` to running totals over `count` elements from `offset`. The totals come from the
 /// first operand or else from `totals`, and go to the result or else to `totals`. The inner loop
 /// has a fixed length, so compilers vectorise it even at -O2.
 template <std::size_t Width, bool First, bool Last, bool Finish, class Fold>
-[[gnu::always_inline]] inline void fold_pass(const Fold& fold, const FoldTask& task,
+[[gnu::always_inline]] inline void fold_pass(const Fold& exact, const FoldTask& task,
                                              const Operand next, std::size_t offset,
                                              std::size_t count,
-                                             typename Fold::Accumulator* totals) {
+                                             typename FastForm<Fold>::Accumulator* totals) {
   using Value = typename Fold::Value;
+  const auto& fold = fast_form(exact);
   const Operand first = task.operands[0];
   std::byte* const result = task.result;
   for (std::size_t start = 0; start < count; start += Width, totals += First && Last ? 0 : Width) {
     const std::size_t base = offset + start * sizeof(Value);
     // Apart from the result, which may be an operand, so that no store comes between the loads.
     [[maybe_unused]] Value rounded[Width];
+    [[maybe_unused]] UnsignedOfSize<sizeof *totals> overflows = 0;
 
     for (std::size_t i = 0; i < Width; ++i) {
       const std::size_t at = base + i * sizeof(Value);
@@ -96,8 +104,15 @@ template <std::size_t Width, bool First, bool Last, bool Finish, class Fold>
           fold.lift(load_unaligned<Value>(next.data + at), next.weight));
       if constexpr (Last) {
         rounded[i] = Finish ? fold.finish(total) : fold.lower(total);
+        if constexpr (is_wide_mean_fold<Fold>) overflows |= Fold::is_finite(total) ? 0U : 1U;
       } else {
         totals[i] = total;
+      }
+    }
+    if constexpr (Last && is_wide_mean_fold<Fold>) {
+      if (overflows != 0) {
+        fold_slowly(exact, task, base, base + sizeof rounded);
+        continue;
       }
     }
     if constexpr (Last) {
@@ -107,66 +122,27 @@ template <std::size_t Width, bool First, bool Last, bool Finish, class Fold>
   }
 }
 
-/// Folds the whole vectors of two or more operands from `begin` to `end`, and returns where they
-/// end.
+/// Folds the whole vectors of two or more operands, and returns where they end.
 template <std::size_t Width, bool Finish, class Fold>
-[[gnu::always_inline]] inline std::size_t fold_vectors(const Fold& fold, const FoldTask& task,
-                                                       std::size_t begin, std::size_t end) {
+[[gnu::always_inline]] inline std::size_t fold_vectors(const Fold& fold, const FoldTask& task) {
   constexpr std::size_t size = sizeof(typename Fold::Value);
   // Short enough that loads from several operands are in flight together.
   constexpr std::size_t block = 8 * Width;
-  const std::size_t count = (end - begin) / size / Width * Width;
+  const std::size_t count = task.bytes / size / Width * Width;
   const std::size_t last = task.operands.size() - 1;
-  alignas(64) typename Fold::Accumulator totals[block];
+  alignas(64) typename FastForm<Fold>::Accumulator totals[block];
   if (last == 1)
-    fold_pass<Width, true, true, Finish>(fold, task, task.operands[1], begin, count, totals);
+    fold_pass<Width, true, true, Finish>(fold, task, task.operands[1], 0, count, totals);
   for (std::size_t done = 0; last > 1 && done < count; done += block) {
     const std::size_t now = smaller(block, count - done);
-    const std::size_t offset = begin + done * size;
-    fold_pass<Width, true, false, false>(fold, task, task.operands[1], offset, now, totals);
+    fold_pass<Width, true, false, false>(fold, task, task.operands[1], done * size, now, totals);
     for (std::size_t i = 2; i < last; ++i) {
-      fold_pass<Width, false, false, false>(fold, task, task.operands[i], offset, now, totals);
+      fold_pass<Width, false, false, false>(fold, task, task.operands[i], done * size, now, totals);
     }
-    fold_pass<Width, false, true, Finish>(fold, task, task.operands[last], offset, now, totals);
+    fold_pass<Width, false, true, Finish>(fold, task, task.operands[last], done * size, now,
+                                          totals);
   }
-  return begin + count * size;
-}
-
-/// The same, for a fold in which `finish` may differ from `lower`.
-template <std::size_t Width, class Fold>
-[[gnu::always_inline]] inline std::size_t fold_stretch(const Fold& fold, const FoldTask& task,
-                                                       std::size_t begin, std::size_t end) {
-  return is_mean_fold<Fold> && task.finish
-             ? fold_vectors<Width, is_mean_fold<Fold>>(fold, task, begin, end)
-             : fold_vectors<Width, false>(fold, task, begin, end);
-}
-
-/// A mean takes the vector path only through blocks without a huge value. A block stays in the
-/// first-level cache between the look and the fold.
-template <std::size_t Width, class T>
-[[gnu::always_inline]] inline std::size_t fold_means(const WideMeanFold<T> fold,
-                                                     const FoldTask& task) {
-  constexpr std::size_t vector = Width * sizeof(T);
-  const std::size_t whole = task.bytes / vector * vector;
-  for (std::size_t begin = 0, end = 0; begin < whole; begin = end) {
-    end = smaller(begin + 16 * vector, whole);
-    typename WideMeanFold<T>::Bits huge[Width]{};
-    for (const Operand& operand : task.operands) {
-      for (std::size_t at = begin; at < end; at += vector) {
-        for (std::size_t i = 0; i < Width; ++i)
-          huge[i] |=
-              fold.is_ordinary(load_unaligned<T>(operand.data + at + i * sizeof(T))) ? 0U : 1U;
-      }
-    }
-    typename WideMeanFold<T>::Bits any = 0;
-    for (const auto lane : huge) any |= lane;
-    if (any == 0) {
-      fold_stretch<Width>(fold.ordinary, task, begin, end);
-    } else {
-      for (std::size_t at = begin; at < end; at += sizeof(T)) fold_element(fold, task, at);
-    }
-  }
-  return whole;
+  return count * size;
 }
 
 template <class Fold, std::size_t VectorBytes>
@@ -180,11 +156,9 @@ template <class Fold, std::size_t VectorBytes>
   if constexpr (std::is_trivial_v<Value> && VectorBytes % sizeof(Value) == 0) {
     constexpr std::size_t width = VectorBytes / sizeof(Value);
     if (task.bytes >= VectorBytes && task.operands.size() > 1) {
-      if constexpr (is_wide_mean_fold<Fold>) {
-        offset = fold_means<width>(fold, task);
-      } else {
-        offset = fold_stretch<width>(fold, task, 0, task.bytes);
-      }
+      offset = is_mean_fold<Fold> && task.finish
+                   ? fold_vectors<width, is_mean_fold<Fold>>(fold, task)
+                   : fold_vectors<width, false>(fold, task);
     }
   }
   for (; offset < task.bytes; offset += sizeof(Value)) fold_element(fold, task, offset);
