@@ -22,7 +22,7 @@ struct SignatureWords {
 
 /// `other` is the header of the peer's message, or null.
 __device__ __forceinline__ void report(const Errand& errand, FaultKind kind, int peer,
-                                           SignatureWords own, const std::byte* other) {
+                                       SignatureWords own, const std::byte* other) {
   if (atomicCAS(&errand.extras->fault_claim, 0U, 1U) != 0U) return;
   Bulletin& bulletin = *errand.extras->bulletin;
   memcpy(&bulletin.fault.own, &own, sizeof own);

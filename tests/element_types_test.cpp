@@ -54,9 +54,9 @@ TEST_CASE("ranks that pass different structs of one size, or different functors,
       (void)(odd ? comm.all_reduce(1, [](int a, int b) { return a + b; })
                  : comm.all_reduce(1, [](int a, int b) { return a * b; }));
     if (way == 4) (void)comm.all_reduce(1, odd ? add : times);
-    if (way == 5)
-      (void)comm.all_reduce(
-          1, odd ? std::function<int(int, int)>{std::plus<>{}} : std::multiplies<>{});
+    const std::function<int(int, int)> sum{std::plus<>{}};
+    const std::function<int(int, int)> product{std::multiplies<>{}};
+    if (way == 5) (void)comm.all_reduce(1, odd ? sum : product);
     comm.barrier();
   };
   CAPTURE(way);

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <ccl/ccl.hpp>
@@ -19,6 +20,9 @@ namespace {
 
 using namespace ccl::testing;
 using Comm = ccl::Communicator<>;
+
+/// Nobody joins the threads of a communicator that is alive at the exit.
+constexpr std::pair unjoined_threads{"TSAN_OPTIONS", "halt_on_error=1:report_thread_leaks=0"};
 
 std::string way() { return std::getenv("WAY"); }
 
@@ -58,7 +62,7 @@ TEST_CASE("a failure that the program never asks about is printed, and denies a 
   const auto [chosen, expected] = GENERATE(table<std::string, int>(
       {{"returns", 1}, {"exits", 1}, {"exits with 3", 3}, {"asks", 0}, {"outlives", 0}}));
   int rank = 0;
-  for (Process& process : start_ranks("[careless_rank]", 3, {{"WAY", chosen}})) {
+  for (Process& process : start_ranks("[careless_rank]", 3, {{"WAY", chosen}, unjoined_threads})) {
     const auto status = process.wait();
     CAPTURE(chosen, rank, process.output());
     // The other ranks' barrier may fail too, and then they know.
@@ -87,8 +91,9 @@ TEST_CASE("a send that is never received is reported once, whoever leaves first"
   const auto [size, received] = GENERATE(table<int, int>({{2, 0}, {2, 1}, {2, 2}, {8, 0}, {8, 2}}));
   const std::string chosen = GENERATE("together", "sender first", "receiver first", "exit");
   std::string output;
-  for (Process& process : start_ranks("[sending_rank]", size,
-                                      {{"WAY", chosen}, {"RECEIVED", std::to_string(received)}})) {
+  for (Process& process :
+       start_ranks("[sending_rank]", size,
+                   {{"WAY", chosen}, {"RECEIVED", std::to_string(received)}, unjoined_threads})) {
     CHECK(process.wait() == 0);
     output += process.output();
   }
@@ -125,9 +130,8 @@ TEST_CASE("a rank of the test of a fork with a pending request", "[.][forking_ra
 
 TEST_CASE("a child that is forked while a request is pending can return from main") {
   // The child has lost the threads that own some of its memory.
-  for (Process& process : start_ranks(
-           "[forking_rank]", 2,
-           {{"ASAN_OPTIONS", "detect_leaks=0"}, {"TSAN_OPTIONS", "report_thread_leaks=0"}})) {
+  for (Process& process :
+       start_ranks("[forking_rank]", 2, {{"ASAN_OPTIONS", "detect_leaks=0"}, unjoined_threads})) {
     const auto status = process.wait();
     CAPTURE(process.output());
     CHECK(status == 0);

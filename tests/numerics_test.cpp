@@ -151,9 +151,9 @@ TEST_CASE("avg does not underflow, whatever stands beside the tiny values") {
 TEST_CASE("avg is right at every magnitude, where partial sums travel") {
   const auto body = [](Comm& comm, Findings& expect) {
     const auto check = [&]<class T>(T) {
-      std::vector<T> means;
-      for (T mean = 64 * Limits<T>::denorm_min(); mean < Limits<T>::max() / 3; mean *= T{1.25})
-        means.push_back(means.size() % 2 == 0 ? mean : -mean);
+      std::vector<T> means{64 * Limits<T>::denorm_min()};
+      while (std::abs(means.back()) < Limits<T>::max() / 3)
+        means.push_back(means.back() * T{-1.25});
       std::vector<T> values = means;
       for (T& value : values) value += value / 4 * static_cast<T>(comm.rank() - 2);
       comm.all_reduce(values, ccl::avg);

@@ -120,6 +120,9 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
       ZeroForms::gather, ZeroForms::recv, ZeroForms::reduce, ZeroForms::reduce_scatter,
       ZeroForms::reduce_scatter_v, ZeroForms::scatter, ZeroForms::send;
 
+  // An op is taken by value, so that a function's name becomes a pointer.
+  // NOLINTBEGIN(performance-unnecessary-value-param)
+
   template <detail::Range In, detail::Range Out, class Op, detail::Manner How = Blocking>
   Outcome<How> all_reduce(In&& in, Out&& out, Op op, How how = {}, Where where = Where::current()) {
     return issue<In, Out>({Collective::all_reduce}, in, out, op, how, where);
@@ -144,6 +147,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
     }
     return value;
   }
+  // NOLINTEND(performance-unnecessary-value-param)
 
   template <detail::Range In, detail::Range Out, class Op, detail::Manner How = Blocking>
   Outcome<How> reduce(In&& in, Out&& out, Op op, int root, How how = {},

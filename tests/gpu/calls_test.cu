@@ -45,11 +45,13 @@ TEST_CASE("a literal 0 and nullptr are the default stream") {
   auto comm = GpuCommunicator::from_environment();
   const std::span<float> in = filled(bench, small, 3);
   const std::span<float> out = filled(bench, small, 0, small);
+  // NOLINTBEGIN(modernize-use-nullptr)
   comm.all_reduce(in, ccl::sum, 0);
   comm.all_gather_v(in, out, std::array{small}, 0);
   comm.broadcast(out, 0, 0);
   comm.barrier(nullptr);
   comm.barrier(0);
+  // NOLINTEND(modernize-use-nullptr)
   comm.synchronize();
   CHECK_NOTHROW(expect_all(bench, out, 3));
 }

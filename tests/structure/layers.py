@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from scripts.process import ROOT
 
 VOCABULARY = (
-    "bootstrap bytes config data_type error float8 float16 link ops peer registration result "
+    "bootstrap bytes config data_type error float8 float16 link ops peer result "
     "socket_kind transport version"
 )
 
@@ -28,7 +28,7 @@ LAYERS = [
     ],
     ["bootstrap/", "transport/", "detail/link/", "unique_id.hpp", "local_rank.hpp"],
     ["kernels/", "detail/host/", "detail/proxy/", "detail/device/"],
-    ["detail/core/", "group.hpp", "request.hpp"],
+    ["detail/core/", "group.hpp", "registration.hpp", "request.hpp"],
     ["communicator.hpp", "run_local.hpp", "ccl.hpp", "cuda.cuh"],
 ]
 

@@ -4,7 +4,6 @@
 #include <concepts>
 #include <cstdint>
 #include <type_traits>
-#include <utility>
 
 #include "fold.hpp"
 
@@ -164,7 +163,7 @@ CCL_HOST_DEVICE const auto& fast_form(const Fold& fold) {
 }
 
 template <class Fold>
-using FastForm = std::remove_cvref_t<decltype(fast_form(std::declval<const Fold&>()))>;
+using FastForm = std::remove_cvref_t<decltype(fast_form(*static_cast<const Fold*>(nullptr)))>;
 
 template <class T>
 auto bind_mean(int ranks) {

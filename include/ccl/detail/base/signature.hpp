@@ -90,9 +90,7 @@ inline const char* range_name_of(Collective collective) {
   return index < names.size() ? names[index] : "ccl unknown";
 }
 
-inline std::string_view name_of(Collective collective) {
-  return std::string_view{range_name_of(collective)}.substr(4);
-}
+inline const char* name_of(Collective collective) { return range_name_of(collective) + 4; }
 
 /// "all_reduce(1024 x float32, sum)"
 inline std::string describe(const Signature& call) {

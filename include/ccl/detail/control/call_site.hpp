@@ -1,7 +1,5 @@
 #pragma once
 
-#include <link.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -16,6 +14,7 @@
 #include "../base/codec.hpp"
 #include "../base/siphash.hpp"
 #include "../base/text.hpp"
+#include "../os/module.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -65,35 +64,13 @@ struct CallSite {
 
 /// Hosts may keep a library, and build it, in different folders.
 [[gnu::cold]] inline CallSite locate_call(const std::source_location& where) {
-  struct Search {
-    const char* file;
-    CallSite site;
-  } search{where.file_name(), {.unit = where.file_name(), .line = where.line()}};
-  const auto visit = [](dl_phdr_info* object, std::size_t, void* data) {
-    auto& [file, site] = *static_cast<Search*>(data);
-    const std::span segments{object->dlpi_phdr, object->dlpi_phnum};
-    // The executable comes first. Its notes hold its build ID, if it has one.
-    const bool executable = site.program == 0;
-    if (executable) site.program = siphash({}, std::as_bytes(segments)) | 1U;
-    bool found = false;
-    for (const auto& segment : segments) {
-      const std::uintptr_t start = object->dlpi_addr + segment.p_vaddr;
-      if (executable && segment.p_type == PT_NOTE) {
-        const ByteView notes{reinterpret_cast<const std::byte*>(start), segment.p_memsz};
-        site.program = siphash({site.program, 0}, notes) | 1U;
-      }
-      found = found || (segment.p_type == PT_LOAD &&
-                        reinterpret_cast<std::uintptr_t>(file) - start < segment.p_memsz);
-    }
-    const auto base_name = [](std::string_view path) { return path.substr(path.rfind('/') + 1); };
-    if (found && !executable) site.unit = text(base_name(object->dlpi_name), ":", base_name(file));
-    return found ? 1 : 0;
-  };
-  ::dl_iterate_phdr(visit, &search);
+  CallSite site{Module::executable().digest | 1U, where.file_name(), where.line()};
+  const Module module = Module::holding(reinterpret_cast<std::uintptr_t>(where.file_name()));
+  const auto base_name = [](std::string_view path) { return path.substr(path.rfind('/') + 1); };
+  if (!module.is_executable()) site.unit = text(base_name(module.path), ":", base_name(site.unit));
   constexpr std::size_t longest = 256;
-  std::string& unit = search.site.unit;
-  unit.erase(0, unit.size() - std::min(unit.size(), longest));
-  return std::move(search.site);
+  site.unit.erase(0, site.unit.size() - std::min(site.unit.size(), longest));
+  return site;
 }
 
 /// Also remembers the call. `caller` stands for the job and the rank, since a process may have

@@ -53,7 +53,7 @@ FoldState state_of(const BoundFold<Fold>& bound) {
 inline MaybeError admit(const CoreHandle& core, CallGuard& guard, Arguments& given,
                         const FoldState& state, bool on_device, Call& call) {
   if (!core || !*core) return no_communicator();
-  if (MaybeError error = (*core)->enter(guard, name_of(given.collective).data(), given.where))
+  if (MaybeError error = (*core)->enter(guard, name_of(given.collective), given.where))
     return error;
   call.weight = state.weight;
   call.single_fold = state.single_fold;

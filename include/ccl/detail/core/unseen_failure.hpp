@@ -9,6 +9,7 @@
 #include "../../result.hpp"
 #include "../base/codec.hpp"
 #include "../base/siphash.hpp"
+#include "../base/text.hpp"
 #include "../os/exit_status.hpp"
 #include "../os/fork_guard.hpp"
 
@@ -58,9 +59,11 @@ class UnseenFailure {
     if (!failure_ || std::exchange(dismissed_, true)) return;
     if (digest_of(*failure_) == last_told || failure_->culprit_in_job() == known_culprit_->load())
       return;
-    (void)std::fprintf(stderr,
-                       "ccl: a call of rank %d failed, and the program never asked: %s: %s\n",
-                       rank_, to_string(failure_->code()).data(), failure_->what());
+    const std::string line =
+        text("ccl: a call of rank ", rank_,
+             " failed, and the program never asked: ", to_string(failure_->code()), ": ",
+             failure_->what(), "\n");
+    (void)std::fputs(line.c_str(), stderr);
     ExitStatus::deny_success();
   }
 

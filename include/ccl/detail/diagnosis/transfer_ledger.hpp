@@ -110,8 +110,10 @@ class TransferLedger {
     const int own = control_.rank();
     compare(own, statement_for(own), own, statement_for(own));
     for (Partner& peer : partners_) {
-      peer.was_reported = peer.statement.has_value();
-      if (peer.statement) compare(peer.rank, *peer.statement, own, statement_for(peer.rank));
+      peer.was_reported =
+          peer.statement && compare(peer.rank, *peer.statement, own, statement_for(peer.rank));
+      // Or it would report the same.
+      peer.awaited = peer.was_reported;
     }
     for (int peer = 0; peer < control_.size(); ++peer) {
       if (peer != own && (has_any(peer, &Counts::sent) || has_any(peer, &Counts::received)))
@@ -179,8 +181,9 @@ class TransferLedger {
     settled_->open();
   }
 
-  /// Messages arrive in order, so the last send is always among the lost.
-  void compare(int sender, const Statement& sent, int receiver, const Statement& received) const {
+  /// Messages arrive in order, so the last send is always among the lost. Returns whether any is.
+  bool compare(int sender, const Statement& sent, int receiver, const Statement& received) {
+    bool any = false;
     for (std::size_t kind = 0; kind < sent.size(); ++kind) {
       if (!comes_before(received[kind].received, sent[kind].sent)) continue;
       const std::uint32_t lost = sent[kind].sent - received[kind].received;
@@ -189,7 +192,9 @@ class TransferLedger {
                            lost == 1 ? " send" : " sends", " from rank ", sender,
                            place.empty() ? "" : (lost == 1 ? ", made at " : ", the last made at "),
                            place));
+      any = true;
     }
+    return any;
   }
 
   ControlPlane& control_;

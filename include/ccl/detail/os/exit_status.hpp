@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <cstdlib>
 
+#include "module.hpp"
+
 namespace ccl::inline v1::detail {
 
 /// Stands for this executable or shared library in the C library's list of exit handlers.
@@ -18,8 +20,14 @@ class __attribute__((visibility("hidden"))) ExitStatus {
  public:
   /// Before the exit begins: a handler that is added late is not told the status.
   static void watch() {
-    if (!watched.exchange(true))
-      abi::__cxa_atexit(as_handler(&on_exit), nullptr, &own_module_handle);
+    if (watched.exchange(true)) return;
+    // `on_exit` would outlive a library that is unloaded. ThreadSanitizer passes the status only to
+    // it.
+    if (Module::own().is_executable()) {
+      ::on_exit([](int status, void* unused) { note(unused, status); }, nullptr);
+    } else {
+      abi::__cxa_atexit(as_handler(&note), nullptr, &own_module_handle);
+    }
   }
 
   /// Also during the exit.
@@ -36,12 +44,12 @@ class __attribute__((visibility("hidden"))) ExitStatus {
     return reinterpret_cast<Handler>(reinterpret_cast<void (*)()>(function));
   }
 
-  static void on_exit(void* /*unused*/, int status) {
+  static void note(void* /*unused*/, int status) {
     succeeds = (status & 0xff) == 0;
     replace_if_due();
   }
 
-  /// `on_exit` also runs if this library is unloaded, so the work is left to glibc's own code.
+  /// `note` also runs if this library is unloaded, so the work is left to glibc's own code.
   static void replace_if_due() {
     if (failed_process != ::getpid() || !succeeds.exchange(false)) return;
     abi::__cxa_atexit(as_handler(&::exit), reinterpret_cast<void*>(std::intptr_t{EXIT_FAILURE}),

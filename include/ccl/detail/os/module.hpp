@@ -1,6 +1,7 @@
 #pragma once
 
 #include <link.h>
+#include <sys/auxv.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -10,26 +11,18 @@
 
 namespace ccl::inline v1::detail {
 
-/// The executable or shared library that this code is part of.
+/// An executable or a shared library that this process has loaded.
 struct Module {
   /// Of its layout and build ID: the same in every process that runs the same file.
   std::uint64_t digest = 0;
-  std::uintptr_t code = 0;
-  std::size_t code_bytes = 0;
+  /// The segment in which it was found.
+  std::uintptr_t begin = 0;
+  std::size_t bytes = 0;
+  /// Empty for the executable.
+  const char* path = "";
 
-  [[gnu::visibility("hidden")]] static const Module& own() {
-    static const Module found = find(reinterpret_cast<std::uintptr_t>(&own));
-    return found;
-  }
-
-  /// The same in every process, or 0 for a function of another module.
-  [[nodiscard]] std::uintptr_t offset_of(std::uintptr_t function) const {
-    return function - code < code_bytes ? function - code : 0;
-  }
-
- private:
-  [[gnu::cold]] static Module find(std::uintptr_t function) {
-    Module module{.code = function};
+  [[gnu::cold]] static Module holding(std::uintptr_t address) {
+    Module module{.begin = address};
     const auto visit = [](dl_phdr_info* info, std::size_t /*size*/, void* result) {
       return static_cast<Module*>(result)->read(*info) ? 1 : 0;
     };
@@ -37,20 +30,35 @@ struct Module {
     return module;
   }
 
-  /// False unless it holds `code`.
+  static Module executable() { return holding(::getauxval(AT_ENTRY)); }
+
+  /// The one that this code is part of.
+  [[gnu::visibility("hidden")]] static const Module& own() {
+    static const Module found = holding(reinterpret_cast<std::uintptr_t>(&own));
+    return found;
+  }
+
+  [[nodiscard]] bool is_executable() const { return *path == '\0'; }
+
+  /// The same in every process, or 0 for an address outside the segment.
+  [[nodiscard]] std::uintptr_t offset_of(std::uintptr_t address) const {
+    return address - begin < bytes ? address - begin : 0;
+  }
+
+ private:
+  /// False unless it holds `begin`.
   bool read(const dl_phdr_info& info) {
     const std::span segments{info.dlpi_phdr, info.dlpi_phnum};
     for (const auto& segment : segments) {
-      const std::uintptr_t begin = info.dlpi_addr + segment.p_vaddr;
-      if (segment.p_type == PT_LOAD && code - begin < segment.p_memsz)
-        *this = {0, begin, segment.p_memsz};
+      const std::uintptr_t start = info.dlpi_addr + segment.p_vaddr;
+      if (segment.p_type == PT_LOAD && begin - start < segment.p_memsz)
+        *this = {0, start, segment.p_memsz, info.dlpi_name};
     }
-    if (code_bytes == 0) return false;
+    if (bytes == 0) return false;
     digest = siphash({}, std::as_bytes(segments));
     for (const auto& segment : segments) {
-      const auto* const bytes =
-          reinterpret_cast<const std::byte*>(info.dlpi_addr + segment.p_vaddr);
-      if (segment.p_type == PT_NOTE) digest = siphash({digest, 0}, {bytes, segment.p_memsz});
+      const auto* const note = reinterpret_cast<const std::byte*>(info.dlpi_addr + segment.p_vaddr);
+      if (segment.p_type == PT_NOTE) digest = siphash({digest, 0}, {note, segment.p_memsz});
     }
     return true;
   }
