@@ -117,6 +117,7 @@ class ZeroCopy {
     const StationExtras& extras = *lane_.station.extras;
     Channel channel = lane_.channel();
     channel.close();
+    store_relaxed(&extras.bulletin->withdrawing, 1);
     const std::uint64_t start = nanoseconds();
     std::uint64_t alive_at = start;
     while (!channel.is_closed() && channel.received() - opening_ < 2 &&

@@ -200,6 +200,18 @@ TEST_CASE("libraries that start in another order on each rank are asked for name
   CHECK(outcomes[0].find(std::to_string(places[1].line())) != std::string::npos);
 }
 
+TEST_CASE("libraries in one source file are asked for names before they exchange anything",
+          "[bootstrap]") {
+  const ReservedPort port;
+  const auto solver = [](const ccl::Config& config) { return Comm::from_environment(config); };
+  const auto logger = [](const ccl::Config& config) { return Comm::from_environment(config); };
+  const Outcomes outcomes = on_threads(2, [&](int rank) {
+    const ccl::Config config{.comm_id = port.address().to_string(), .rank = rank, .size = 2};
+    return total(rank == 0 ? solver(config) : logger(config), 1);
+  });
+  for (const std::string& outcome : outcomes) CHECK(outcome.find("Config::name") != outcome.npos);
+}
+
 TEST_CASE("ranks may make a communicator from different places", "[bootstrap]") {
   const ReservedPort port;
   const Outcomes outcomes = on_threads(2, [&](int rank) {

@@ -1,9 +1,11 @@
 #include <array>
 #include <cstddef>
 #include <functional>
+#include <list>
 #include <optional>
 #include <span>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include <ccl/ccl.hpp>
@@ -36,7 +38,7 @@ constexpr bool takes_as_stream = requires(Comm& comm, std::span<int> data, How h
 }  // namespace
 
 TEST_CASE("ranks that pass different structs of one size, or different functors, get a mismatch") {
-  const int way = GENERATE(range(0, 6));
+  const int way = GENERATE(range(0, 7));
   const auto call = [way](Comm& comm) {
     const bool odd = comm.rank() == 1;
     std::array<Position, 2> positions{};
@@ -57,6 +59,7 @@ TEST_CASE("ranks that pass different structs of one size, or different functors,
     const std::function<int(int, int)> sum{std::plus<>{}};
     const std::function<int(int, int)> product{std::multiplies<>{}};
     if (way == 5) (void)comm.all_reduce(1, odd ? sum : product);
+    if (way == 6) (void)comm.all_reduce(1, std::function{odd ? add : times});
     comm.barrier();
   };
   CAPTURE(way);
@@ -90,6 +93,10 @@ TEST_CASE("a rank of the test of types between processes", "[.][types_rank]") {
   CHECK(refuses(std::vector<int>::iterator{}));
   CHECK(refuses(std::array<const char*, 2>{}));
   CHECK(refuses(std::optional<std::string_view>{}));
+  CHECK(refuses(std::variant<int, std::string_view>{}));
+  CHECK(refuses(std::list<int>::iterator{}));
+  CHECK(refuses(std::initializer_list<int>{}));
+  STATIC_REQUIRE_FALSE(ccl::detail::holds_addresses<std::variant<int, std::array<float, 2>>>());
   // Each process has its code at another address.
   CHECK(comm.all_reduce(3, add) == 6);
   CHECK(throws([&] { (void)comm.all_reduce(1, comm.rank() == 0 ? add : times); }, Errc::mismatch,

@@ -4,6 +4,7 @@
 #include <array>
 #include <chrono>
 #include <cstdlib>
+#include <stdexcept>
 #include <string>
 #include <thread>
 #include <utility>
@@ -37,6 +38,13 @@ int occurrences(const std::string& all, const std::string& words) {
 TEST_CASE("a rank of the test of failures that nobody asks about", "[.][careless_rank]") {
   auto comm = Comm::from_environment();
   std::vector<int> data(static_cast<std::size_t>(1 + comm.rank()));
+  try {
+    const ccl::Request finished = comm.barrier(ccl::async);
+    comm.barrier();
+    throw std::logic_error{"excuses no later failure"};
+  } catch (const std::logic_error&) {
+    CHECK_FALSE(comm.status());
+  }
   if (comm.rank() == 2) {
     comm.barrier();
     std::this_thread::sleep_for(std::chrono::milliseconds{100});
@@ -44,6 +52,13 @@ TEST_CASE("a rank of the test of failures that nobody asks about", "[.][careless
   }
   comm.barrier();
   if (comm.rank() == 0) return comm.send(data, 1);
+  if (way() == "leaks") {
+    static const auto* const leaked = new ccl::Request{comm.recv(data, 0, ccl::async)};
+
+    CHECK(leaked != nullptr);
+    comm = {};
+    return;
+  }
   if (way() == "outlives") {
     ccl::Request request = comm.recv(data, 0, ccl::async);
     comm = {};
@@ -59,8 +74,12 @@ TEST_CASE("a rank of the test of failures that nobody asks about", "[.][careless
 }
 
 TEST_CASE("a failure that the program never asks about is printed, and denies a successful exit") {
-  const auto [chosen, expected] = GENERATE(table<std::string, int>(
-      {{"returns", 1}, {"exits", 1}, {"exits with 3", 3}, {"asks", 0}, {"outlives", 0}}));
+  const auto [chosen, expected] = GENERATE(table<std::string, int>({{"returns", 1},
+                                                                    {"exits", 1},
+                                                                    {"exits with 3", 3},
+                                                                    {"leaks", 1},
+                                                                    {"asks", 0},
+                                                                    {"outlives", 0}}));
   int rank = 0;
   for (Process& process : start_ranks("[careless_rank]", 3, {{"WAY", chosen}, unjoined_threads})) {
     const auto status = process.wait();
@@ -69,7 +88,8 @@ TEST_CASE("a failure that the program never asks about is printed, and denies a 
     if (rank++ == 1) CHECK(status == expected);
     const bool unseen = rank == 2 && expected != 0;
     CHECK(occurrences(process.output(), "ccl: a call of rank ") == (unseen ? 1 : 0));
-    CHECK(process.printed("never asked: mismatch: ranks disagree") == unseen);
+    if (chosen != "leaks")
+      CHECK(process.printed("never asked: mismatch: ranks disagree") == unseen);
   }
 }
 
@@ -104,6 +124,15 @@ TEST_CASE("a send that is never received is reported once, whoever leaves first"
   const std::string receiver = size == 8 ? "rank 3" : "rank 1";
   CHECK(occurrences(output, receiver + " never received " + words + __FILE__ ":") ==
         (received == 2 ? 0 : 1));
+}
+
+TEST_CASE("a send to a rank that has left is named in the error") {
+  check_on_ranks<ccl::Tcp>(2, [](auto& comm, Findings& expect) {
+    const std::vector<int> data(1 << 22);
+    if (comm.rank() == 1) return;
+    const auto words = {"rank 1 never received rank 0's", "ending_test.cpp:"};
+    expect(throws([&] { comm.send(data, 1); }, ccl::Errc::peer_lost, words));
+  });
 }
 
 TEST_CASE("a rank of the test of a fork with a pending request", "[.][forking_rank]") {

@@ -28,7 +28,7 @@ class GroupScope {
       raise(*error);
       return {};
     }
-    return calls_.empty() ? Request{} : Request{std::move(calls_), !wait};
+    return calls_.empty() ? Request{} : Request{std::move(calls_)};
   }
 
  private:

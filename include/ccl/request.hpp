@@ -22,7 +22,7 @@ struct Async {
 /// As a call's last argument: return a Request at once, and go on in the background.
 inline constexpr Async async{};
 
-/// Host calls in progress. A default-made one is complete.
+/// Host calls in progress. A default-made one is complete. One thread at a time.
 class CCL_NODISCARD_CLASS Request {
  public:
   Request() = default;
@@ -84,18 +84,18 @@ class CCL_NODISCARD_CLASS Request {
  private:
   friend detail::GroupScope;
 
-  Request(detail::DeferredCalls calls, bool listed)
+  explicit Request(detail::DeferredCalls calls)
       : calls_{std::move(calls)},
         guard_{detail::ForkGuard{}},
         exceptions_{std::uncaught_exceptions()},
-        listed_{listed},
+
         withdrawn_{false} {}
 
   void swap(Request& other) noexcept {
     calls_.swap(other.calls_);
     std::swap(guard_, other.guard_);
     std::swap(exceptions_, other.exceptions_);
-    std::swap(listed_, other.listed_);
+
     std::swap(withdrawn_, other.withdrawn_);
   }
 
@@ -104,6 +104,7 @@ class CCL_NODISCARD_CLASS Request {
 
   [[gnu::cold]] void abort_unfinished() {
     for (detail::Deferred& call : calls_) {
+      if (call.finished.is_open() && !call.host.error) continue;
       call.unseen->dismiss();
       const auto core = call.communicator.lock();
       if (core && !call.finished.is_open())
@@ -113,16 +114,17 @@ class CCL_NODISCARD_CLASS Request {
   }
 
   void finish() noexcept {
-    for (detail::Deferred& call : calls_) call.finished.wait();
-    if (listed_) detail::PendingBuffers::get().remove(calls_);
+    for (detail::Deferred& call : calls_) {
+      call.finished.wait();
+      if (call.listed_in != nullptr) call.listed_in->remove(call);
+    }
   }
 
   detail::DeferredCalls calls_;
   std::optional<detail::ForkGuard> guard_;
   /// How many were in flight when it was made.
   int exceptions_ = 0;
-  /// Whether its buffers are among the pending ones.
-  bool listed_ = false;
+
   bool withdrawn_ = true;
 };
 

@@ -85,11 +85,18 @@ TEST_CASE("a zero-copy call that fails ends only when a slow peer has left its b
     const std::span<float> data = filled(bench, large, 1);
     filled(bench, 1, 2, large - 1);
     comm.barrier();
-    comm.all_reduce(data, SlowSum{1'200'000'000}, bench.stream());
+    comm.all_reduce(data, SlowSum{1'500'000'000}, bench.stream());
     std::this_thread::sleep_for(100ms);
     if (comm.rank() == 0) comm.abort();
-    bench.wait();
-    (void)comm.status();
+    if (comm.rank() == 1) bench.wait();
+    (void)error_of(comm, bench, [&] {
+      try {
+        comm.synchronize();
+      } catch (const ccl::Error&) {
+        expect(cudaStreamQuery(bench.stream()) == cudaSuccess, "synchronize to wait for the peer");
+        throw;
+      }
+    });
     if (comm.rank() == 1) return;
     filled(bench, large, 5);
     std::this_thread::sleep_for(1s);

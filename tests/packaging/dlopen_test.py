@@ -17,7 +17,9 @@ class TwoLibraries(ScratchTest):
         # Another file is another library to the loader.
         others = [shutil.copy(first, self.scratch / name) for name in ("second.so", "maker.so")]
         loader = self.build_quietly("loader", [*line, "tests/packaging/dlopen/loader.cpp"])
-        self.assertEqual(output_of([loader, first, *others]), "correct\ncorrect\n")
+        # Freed memory is overwritten, so that a use of it shows.
+        perturb = ["env", "GLIBC_TUNABLES=glibc.malloc.tcache_count=0", "MALLOC_PERTURB_=1"]
+        self.assertEqual(output_of([*perturb, loader, first, *others]), "correct\ncorrect\n")
 
 
 class Dlopen(TwoLibraries):

@@ -1,14 +1,25 @@
-// One rank, in a library that has its own copy of ccl. It exports only these two functions.
+// One rank, in a library that has its own copy of ccl. It exports only these functions.
 
 #include <algorithm>
 #include <ccl/ccl.hpp>
 #include <cstring>
+#include <memory>
 #include <string>
 #include <vector>
 
 extern "C" [[gnu::visibility("default")]] void generate_id(void* bytes) {
   const ccl::UniqueId id = ccl::UniqueId::generate();
   std::memcpy(bytes, &id, sizeof id);
+}
+
+extern "C" [[gnu::visibility("default")]] void* start_request() {
+  static auto comm = ccl::Communicator<>::from_environment({.rank = 0, .size = 1});
+  static std::vector<int> data(100);
+  return new ccl::Request{comm.all_reduce(data, ccl::sum, ccl::async)};
+}
+
+extern "C" [[gnu::visibility("default")]] void finish_request(void* request) {
+  std::unique_ptr<ccl::Request> { static_cast<ccl::Request*>(request) } -> wait();
 }
 
 /// Returns what went wrong, or null.

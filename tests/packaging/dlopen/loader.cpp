@@ -29,6 +29,13 @@ int main(int argc, char** argv) {
   find<void(void*)>(maker, "generate_id")(id.data());
   ::dlclose(maker);
 
+  // A request may end in another library than the one that made it.
+  for (int turn = 0; turn < 3; ++turn) {
+    void* const request =
+        find<void*()>(::dlopen(argv[1], RTLD_NOW | RTLD_LOCAL), "start_request")();
+    find<void(void*)>(::dlopen(argv[2], RTLD_NOW | RTLD_LOCAL), "finish_request")(request);
+  }
+
   const auto run_rank = [&](int rank) {
     void* const library = ::dlopen(argv[1 + rank], RTLD_NOW | RTLD_LOCAL);
     const auto run = find<const char*(const void*, int)>(library, "run_one_of_two");

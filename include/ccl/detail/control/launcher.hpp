@@ -129,7 +129,7 @@ struct Candidate {
     return;
   }
 
-  const Starter starter = chosen.lineage.starter(launch.size);
+  Starter starter = chosen.lineage.starter(launch.size);
   if (starter.label.empty() || starter.has_one_rank) {
     if (outer != nullptr && outer->agrees_with(chosen) && outer->placement->obstacle.empty() &&
         outer->placement->identity != Placement::Identity::none) {
@@ -138,6 +138,9 @@ struct Candidate {
     }
     if (has_secret || placement.identity == Placement::Identity::weak) return;
   }
+  // Ranks that are given in code may be threads of this process.
+  if (starter.label.empty() && chosen.names.rank.empty())
+    starter = {process_label(::getpid()), ::getpid()};
   if (starter.label.empty()) {
     placement.obstacle =
         "no process is in sight that started its other ranks too, so it cannot be told from "

@@ -108,7 +108,7 @@ class Lineage {
 
   [[nodiscard]] bool has_forked_the_other_ranks(int size) const {
     int forks = 0;
-    for (const int child : children_of(eldest_.pid)) forks += process_status(child).forked ? 1 : 0;
+    for (const int child : children_of(eldest_.pid)) forks += runs_this_program(child) ? 1 : 0;
     return !eldest_.forked && forks == size - 1;
   }
 

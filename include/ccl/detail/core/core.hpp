@@ -85,6 +85,7 @@ struct Core final : Network {
       device->stop_sending();
     }
     if (was_in_service) close_accounts()->wait();
+    if (unseen.use_count() > 1) unseen->report_at_exit();
     if (!has_heir) control().leave(calls);
   }
 
@@ -97,6 +98,7 @@ struct Core final : Network {
   /// When all ranks have joined.
   void begin_service(bool runs_one_module) {
     compares_types = runs_one_module;
+    unseen->identify(control().attribution().id());
     for (const Card& card : membership.cards)
       spans_processes = spans_processes || card.peer.process != membership.self.process;
     const auto at_exit = [this] {
@@ -153,8 +155,7 @@ struct Core final : Network {
     if (MaybeError error = failure()) return error;
     membership.relatives.note_call();
     if (MaybeError error = check(given, on_device, call)) return error;
-    return PendingBuffers::any() ? PendingBuffers::get().check({&call, this, on_device})
-                                 : std::nullopt;
+    return pending.any() ? pending.check({&call, this, on_device}) : std::nullopt;
   }
 
   MaybeError check(Arguments& given, bool on_device, Call& call) {
@@ -267,6 +268,7 @@ struct Core final : Network {
   /// How many were in flight when it was made.
   int exceptions = std::uncaught_exceptions();
   CurrentCall current_call;
+  PendingBuffers& pending = PendingBuffers::get();
   /// Whether all ranks run the same file, and so give their types the same names.
   bool compares_types = false;
   bool spans_processes = false;

@@ -13,6 +13,8 @@
 namespace ccl::inline v1::detail {
 
 struct Core;
+class PendingBuffers;
+
 struct CoreDeleter {
   inline void operator()(Core* core) const;
 };
@@ -33,6 +35,7 @@ struct Deferred {
   /// From then on, for its `Request`.
   std::weak_ptr<CoreSlot> communicator;
   std::shared_ptr<UnseenFailure> unseen;
+  PendingBuffers* listed_in = nullptr;
   std::shared_ptr<const void> fold;
   std::vector<Extent> parts;
 

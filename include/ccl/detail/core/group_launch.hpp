@@ -79,8 +79,8 @@ class GroupLaunch {
     for (Deferred& call : calls_) {
       call.communicator = call.owner;
       call.unseen = call.core().unseen;
+      if (!wait) call.core().pending.add(call);
     }
-    if (!wait) PendingBuffers::get().add(calls_);
     enqueue_device_calls();
     start_host_calls(wait);
     for (Deferred& call : calls_) call.owner.reset();

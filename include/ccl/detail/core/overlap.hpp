@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cstdint>
 #include <map>
 #include <vector>
@@ -67,7 +68,8 @@ inline MaybeError check_overlap(const DeferredCalls& group, std::vector<BufferUs
   return {};
 }
 
-/// The buffers of the process's requests.
+/// The buffers of the process's requests. Each shared library may have its own, so whoever uses one
+/// keeps a pointer to it.
 class PendingBuffers {
  public:
   /// Never destroyed, since a request may outlive any static.
@@ -77,50 +79,54 @@ class PendingBuffers {
   }
 
   /// Relaxed: a thread that may rely on a request has synchronised with its maker.
-  [[nodiscard]] static bool any() { return has_any.load(std::memory_order_relaxed); }
+  [[nodiscard]] bool any() const { return has_any_.load(std::memory_order_relaxed); }
 
-  /// Before the calls are started. They must stay in place until they are removed.
-  void add(const DeferredCalls& calls) {
+  /// Before the call is started. It must stay in place until it is removed.
+  void add(Deferred& deferred) {
     const auto lock = hold();
-    for (const Deferred& deferred : calls) {
-      for (const Extent memory : {deferred.host.call.read, deferred.host.call.written}) {
-        if (memory.bytes == 0) continue;
-        uses_.emplace(memory.offset, Use{PlacedCall::of(deferred), &deferred.finished});
-        longest_ = std::max(longest_, memory.bytes);
-      }
+    deferred.listed_in = this;
+    for (const Extent memory : {deferred.host.call.read, deferred.host.call.written}) {
+      if (memory.bytes != 0)
+        uses_.emplace(key_of(memory), Use{PlacedCall::of(deferred), &deferred.finished});
     }
-    has_any.store(!uses_.empty(), std::memory_order_relaxed);
+    has_any_.store(!uses_.empty(), std::memory_order_relaxed);
   }
 
-  void remove(const DeferredCalls& calls) {
+  void remove(const Deferred& deferred) {
     const auto lock = hold();
-    for (const Deferred& deferred : calls) {
-      for (const Extent memory : {deferred.host.call.read, deferred.host.call.written}) {
-        auto [use, end] = uses_.equal_range(memory.offset);
-        while (use != end && use->second.finished != &deferred.finished) ++use;
-        if (use != end) uses_.erase(use);
-      }
+    for (const Extent memory : {deferred.host.call.read, deferred.host.call.written}) {
+      auto [use, end] = uses_.equal_range(key_of(memory));
+      while (use != end && use->second.finished != &deferred.finished) ++use;
+      if (use != end) uses_.erase(use);
     }
-    if (uses_.empty()) longest_ = 0;
-    has_any.store(!uses_.empty(), std::memory_order_relaxed);
+    has_any_.store(!uses_.empty(), std::memory_order_relaxed);
   }
 
   [[gnu::noinline]] MaybeError check(const PlacedCall& call) {
     const auto lock = hold();
-    for (const Extent memory : {call.call->read, call.call->written}) {
-      auto use = uses_.lower_bound(memory.offset - std::min(memory.offset, longest_));
-      for (; use != uses_.end() && use->first < memory.offset + memory.bytes; ++use) {
-        const auto& [other, finished] = use->second;
-        if (finished->is_open() || !call.races_with(other)) continue;
-        return invalid_argument(name_of(call.call->signature.collective),
-                                ": a buffer overlaps one of the pending request for ",
-                                other.to_string(), ", and at least one is written");
+    for (auto first = uses_.begin(); first != uses_.end();) {
+      const std::uint64_t longest = first->first.first;
+      for (const Extent memory : {call.call->read, call.call->written}) {
+        const Key end{longest, memory.offset + memory.bytes};
+        auto use = uses_.lower_bound({longest, memory.offset - std::min(memory.offset, longest)});
+        for (; use != uses_.end() && use->first < end; ++use) {
+          const auto& [other, finished] = use->second;
+          if (finished->is_open() || !call.races_with(other)) continue;
+          return invalid_argument(name_of(call.call->signature.collective),
+                                  ": a buffer overlaps one of the pending request for ",
+                                  other.to_string(), ", and at least one is written");
+        }
       }
+      first = uses_.lower_bound({longest + 1, 0});
     }
     return {};
   }
 
  private:
+  /// A bound on the length, and the address. A search then need look back only that far.
+  using Key = std::pair<std::uint64_t, std::uint64_t>;
+
+  static Key key_of(Extent memory) { return {std::bit_ceil(memory.bytes), memory.offset}; }
   struct Use {
     PlacedCall by;
     const Latch* finished;
@@ -134,13 +140,11 @@ class PendingBuffers {
     return lock;
   }
 
-  static inline std::atomic<bool> has_any{false};
+  std::atomic<bool> has_any_{false};
 
   ForkWatch& watch_ = ForkWatch::get();
   ForkGuard guard_;
-  /// By address.
-  std::multimap<std::uint64_t, Use> uses_;
-  std::uint64_t longest_ = 0;
+  std::multimap<Key, Use> uses_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -24,11 +24,16 @@ std::uint64_t digest_of_type() {
   return digest;
 }
 
-template <class Op>
+template <class T, class Op>
 std::uint64_t digest_of_functor([[maybe_unused]] const Op& op) {
   if constexpr (std::is_pointer_v<Op>) {
     return Module::own().offset_of(reinterpret_cast<std::uintptr_t>(op)) * 0x9e3779b97f4a7c15U;
   } else if constexpr (requires { op.target_type().name(); }) {
+    // A std::function.
+    if (const auto* const plain = op.template target<T (*)(T, T)>())
+      return digest_of_functor<T>(*plain);
+    if (const auto* const plain = op.template target<T (*)(const T&, const T&)>())
+      return digest_of_functor<T>(*plain);
     return digest_of_name(op.target_type().name());
   } else {
     return digest_of_type<Op>();
@@ -40,7 +45,7 @@ template <class T, bool HasFunctor, class Op>
 std::uint16_t type_digest([[maybe_unused]] const Op& op) {
   std::uint64_t digest = 0;
   if constexpr (Element<T>::kind == ElementKind::other) digest = digest_of_type<T>();
-  if constexpr (HasFunctor) digest += digest_of_functor(op);
+  if constexpr (HasFunctor) digest += digest_of_functor<T>(op);
   return static_cast<std::uint16_t>(digest >> 48);
 }
 

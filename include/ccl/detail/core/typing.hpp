@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <ranges>
 #include <type_traits>
+#include <variant>
 
 #include "../../ops.hpp"
 #include "../device/interface.hpp"
@@ -44,23 +45,34 @@ concept Contiguous = std::ranges::contiguous_range<R> && std::ranges::sized_rang
 template <class R>
 concept Writable = !std::is_const_v<std::remove_reference_t<std::ranges::range_reference_t<R>>>;
 
-/// Whether it is a pointer, a standard view or iterator, or a standard wrapper of one. What a
-/// struct holds cannot be told.
+template <class T, template <class...> class Template>
+inline constexpr bool is_instance = false;
+template <template <class...> class Template, class... Types>
+inline constexpr bool is_instance<Template<Types...>, Template> = true;
+
+template <class T>
+consteval bool holds_addresses();
+
+template <template <class...> class Template, class... Types>
+consteval bool any_holds_addresses(const Template<Types...>* /*type*/) {
+  return (holds_addresses<std::remove_cv_t<Types>>() || ...);
+}
+
+/// Whether it is a pointer, a view of other memory, an iterator, or a standard wrapper of one. What
+/// a struct holds cannot be told.
 template <class T>
 consteval bool holds_addresses() {
   if constexpr (std::is_pointer_v<T> || std::is_member_function_pointer_v<T> ||
-                std::contiguous_iterator<T> || !std::same_as<std::unwrap_reference_t<T>, T> ||
-                (std::ranges::borrowed_range<T> && std::ranges::contiguous_range<T>)) {
+                is_instance<T, std::reference_wrapper> || is_instance<T, std::initializer_list>) {
     return true;
+  } else if constexpr (std::input_iterator<T>) {
+    return std::is_reference_v<std::iter_reference_t<T>>;
+  } else if constexpr (std::ranges::borrowed_range<T>) {
+    return holds_addresses<std::ranges::iterator_t<T>>();
   } else if constexpr (Range<T>) {
-    if constexpr (std::same_as<ElementOf<T>, T>)
-      return false;
-    else
-      return holds_addresses<ElementOf<T>>();
-  } else if constexpr (requires {
-                         requires std::same_as<T, std::optional<typename T::value_type>>;
-                       }) {
-    return holds_addresses<std::remove_cv_t<typename T::value_type>>();
+    return holds_addresses<std::conditional_t<std::same_as<ElementOf<T>, T>, int, ElementOf<T>>>();
+  } else if constexpr (is_instance<T, std::optional> || is_instance<T, std::variant>) {
+    return any_holds_addresses(static_cast<const T*>(nullptr));
   } else {
     return false;
   }

@@ -10,6 +10,7 @@
 #include "../base/codec.hpp"
 #include "../base/siphash.hpp"
 #include "../base/text.hpp"
+#include "../os/exit_hook.hpp"
 #include "../os/exit_status.hpp"
 #include "../os/fork_guard.hpp"
 
@@ -23,7 +24,21 @@ class UnseenFailure {
   explicit UnseenFailure(int rank) : rank_{rank} { ExitStatus::watch(); }
   UnseenFailure(const UnseenFailure&) = delete;
   UnseenFailure& operator=(const UnseenFailure&) = delete;
-  ~UnseenFailure() { report(); }
+  ~UnseenFailure() {
+    at_exit_.reset();
+    report();
+  }
+
+  /// Before any other use. `communicator` is the same on all its ranks.
+  void identify(std::uint64_t communicator) { communicator_ = communicator; }
+
+  /// For when only requests hold it, which the program may never destroy.
+  [[gnu::cold]] void report_at_exit() {
+    at_exit_.emplace([this] {
+      report();
+      return std::shared_ptr<Latch>{};
+    });
+  }
 
   /// Of a communicator that is split or shrunk from another, before any other use.
   void relate_to(const UnseenFailure& parent) { known_culprit_ = parent.known_culprit_; }
@@ -68,8 +83,8 @@ class UnseenFailure {
   }
 
  private:
-  static std::uint64_t digest_of(const Error& failure) {
-    return siphash({}, bytes_of(failure.what()));
+  [[nodiscard]] std::uint64_t digest_of(const Error& failure) const {
+    return siphash({communicator_, 0}, bytes_of(failure.what()));
   }
 
   /// A thread that drives several ranks need hear of their failure from only one.
@@ -77,6 +92,8 @@ class UnseenFailure {
 
   ForkGuard guard_;
   int rank_;
+  std::uint64_t communicator_ = 0;
+  std::optional<ExitHook> at_exit_;
   /// Related communicators share it, since one fault may fail several and the program need hear of
   /// it
   /// only once. Sequentially consistent: it is cold.

@@ -161,7 +161,7 @@ class CudaExecutor final : public DeviceExecutor {
     if (!launcher_) return;
     const DeviceScope scope{fabric_.device};
     const RelaxedCapture relaxed;
-    await_idle(*launcher_->order(), Clock::time_point::max(), &control_.health());
+    await_idle(Clock::time_point::max());
   }
 
   std::uint32_t drain() override {
@@ -172,8 +172,7 @@ class CudaExecutor final : public DeviceExecutor {
     // Longer than the timeout, so that a kernel that waits in vain is diagnosed first.
     const auto timeout = timeout_of(membership_.config);
     const auto slack = std::chrono::seconds{timeout.count() == 0 ? 0 : 2};
-    await_idle(*launcher_->order(), deadline_after(timeout, Clock::now() + slack),
-               &control_.health());
+    await_idle(deadline_after(timeout, Clock::now() + slack));
     collect_faults();
     std::uint32_t calls = launcher_->last_call();
     // Only the device knows how often a graph was replayed.
@@ -198,12 +197,16 @@ class CudaExecutor final : public DeviceExecutor {
   }
 
   /// Kernels end by themselves on a failure or a timeout, unless they are stuck behind other work.
-  static void await_idle(const StreamOrder& order, Clock::time_point deadline,
-                         const Health* health) {
-    for (RunningClock clock; !order.is_idle() && clock.now() < deadline;) {
-      if (health != nullptr && health->failed()) {
-        deadline = std::min(deadline, clock.now() + std::chrono::seconds{1});
-      }
+  void await_idle(Clock::time_point deadline) const {
+    std::optional<Clock::time_point> after_failure;
+    for (RunningClock clock; !launcher_->order()->is_idle();) {
+      // Relaxed: the word says all. The kernel bounds that wait itself.
+      const bool withdraws =
+          !has_failed_call() && std::atomic_ref{fabric_.resources->bulletin().withdrawing}.load(
+                                    std::memory_order_relaxed) != 0;
+      if (withdraws || (!after_failure && control_.health().failed()))
+        after_failure = clock.now() + std::chrono::seconds{1};
+      if (clock.now() >= after_failure.value_or(deadline)) return;
       std::this_thread::sleep_for(std::chrono::microseconds{100});
     }
   }

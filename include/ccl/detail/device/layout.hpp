@@ -124,7 +124,10 @@ struct Bulletin {
   std::uint64_t departure = 0;
   /// A bit for each rank whose process has ended.
   std::uint64_t dead = 0;
-  /// A kernel has failed, and filled its outputs with `poison_byte`.
+  /// A failed kernel has begun to wait for peers to leave its buffers. It has done so, and fills
+  /// its
+  /// outputs with `poison_byte`, from `call_failed` on.
+  std::uint32_t withdrawing = 0;
   std::uint32_t call_failed = 0;
   /// How many transfers graphs have made, by line.
   std::uint32_t replayed[most_lines]{};

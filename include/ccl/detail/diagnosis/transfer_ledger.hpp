@@ -188,10 +188,15 @@ class TransferLedger {
       if (!comes_before(received[kind].received, sent[kind].sent)) continue;
       const std::uint32_t lost = sent[kind].sent - received[kind].received;
       const std::string& place = sent[kind].last_send;
-      log_.warn("{}", text("rank ", receiver, " never received ", lost, kind == 1 ? " device" : "",
-                           lost == 1 ? " send" : " sends", " from rank ", sender,
-                           place.empty() ? "" : (lost == 1 ? ", made at " : ", the last made at "),
-                           place));
+      const Attribution& job = control_.attribution();
+      log_.warn("{}",
+                text("rank ", job.job_rank(receiver), " never received ", lost,
+                     kind == 1 ? " device" : "", lost == 1 ? " send" : " sends", " from rank ",
+                     job.job_rank(sender),
+                     place.empty() ? "" : (lost == 1 ? ", made at " : ", the last made at "), place,
+                     job.name() == Origin{}.name
+                         ? ""
+                         : text(", in ", job.name(), "; the ranks are the job's")));
       any = true;
     }
     return any;

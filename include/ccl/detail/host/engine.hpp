@@ -202,7 +202,7 @@ class HostEngine {
       if (line.started && !line.operation.halted() && line.operation.done()) {
         count(line.first->call);
       } else if (control_.health().failed()) {
-        line.first->error = control_.health().failure();
+        line.first->error = failure_of(line.first->call);
         has_failed_call_.store(true, std::memory_order_relaxed);
       } else {
         break;
@@ -215,6 +215,16 @@ class HostEngine {
     line.moved = line.moved || moved;
     if (moved && reported(line).line == &line) withdraw_report(line);
     return moved;
+  }
+
+  /// A link that finds its peer gone knows nothing of the send that is lost.
+  [[nodiscard, gnu::cold]] MaybeError failure_of(const Call& call) const {
+    MaybeError error = control_.health().failure();
+    if (!call.sends || error->code() != Errc::peer_lost || error->culprit() != call.peer)
+      return error;
+    const std::string send = text("; rank ", call.peer, " never received rank ", control_.rank(),
+                                  "'s ", located(call).to_string());
+    return Error{error->code(), error->what() + send, error->culprit(), error->culprit_in_job()};
   }
 
   void count(const Call& call) {

@@ -14,7 +14,7 @@ namespace ccl::inline v1::detail {
 /// Does something if the process exits while this lives, after all static objects are gone.
 class ExitHook {
  public:
-  /// It must not block. The exit waits for the latch that it returns.
+  /// It must not block. The exit waits for the latch that it returns, if any.
   using Action = Function<std::shared_ptr<Latch>()>;
 
   /// The exit waits for all hooks of one stage before it runs those of the next.
@@ -41,7 +41,9 @@ class ExitHook {
         pending.push_back(std::exchange(hook->action_, {})());
       }
     }
-    for (const std::shared_ptr<Latch>& latch : pending) latch->wait();
+    for (const std::shared_ptr<Latch>& latch : pending) {
+      if (latch) latch->wait();
+    }
   }
 
  private:

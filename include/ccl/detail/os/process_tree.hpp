@@ -80,6 +80,14 @@ inline ProcessStatus parent_of(const ProcessStatus& process) {
   return children;
 }
 
+[[gnu::cold]] inline bool runs_this_program(int pid) {
+  struct stat own{};
+  struct stat other{};
+  return ::stat("/proc/self/exe", &own) == 0 &&
+         ::stat(text("/proc/", pid, "/exe").c_str(), &other) == 0 && own.st_dev == other.st_dev &&
+         own.st_ino == other.st_ino;
+}
+
 enum class Waiting { not_yet, for_children, for_other };
 
 /// A process that has only just gone to sleep may still be on a run queue, and shows no function.
