@@ -201,28 +201,27 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
             detail::Manner How = Blocking>
   Outcome<How> all_gather_v(In&& in, Out&& out, Counts&& counts, How how = {},
                             Where where = Where::current()) {
-    return issue<In, Out>(
-        {.collective = Collective::all_gather_v, .counts = detail::counts_of(counts)}, in, out,
-        NoOp{}, how, where);
+    const detail::CountList list = detail::counts_of(counts);
+    return issue<In, Out>({.collective = Collective::all_gather_v, .counts = &list}, in, out,
+                          NoOp{}, how, where);
   }
 
   template <detail::Range In, detail::Range Out, detail::CountRange Counts, class Op,
             detail::Manner How = Blocking>
   Outcome<How> reduce_scatter_v(In&& in, Out&& out, Counts&& counts, Op op, How how = {},
                                 Where where = Where::current()) {
-    return issue<In, Out>(
-        {.collective = Collective::reduce_scatter_v, .counts = detail::counts_of(counts)}, in, out,
-        op, how, where);
+    const detail::CountList list = detail::counts_of(counts);
+    return issue<In, Out>({.collective = Collective::reduce_scatter_v, .counts = &list}, in, out,
+                          op, how, where);
   }
 
   template <detail::Range In, detail::CountRange InCounts, detail::Range Out,
             detail::CountRange OutCounts, detail::Manner How = Blocking>
   Outcome<How> all_to_all_v(In&& in, InCounts&& in_counts, Out&& out, OutCounts&& out_counts,
                             How how = {}, Where where = Where::current()) {
-    return issue<In, Out>({.collective = Collective::all_to_all_v,
-                           .counts = detail::counts_of(in_counts),
-                           .output_counts = detail::counts_of(out_counts)},
-                          in, out, NoOp{}, how, where);
+    const std::array lists{detail::counts_of(in_counts), detail::counts_of(out_counts)};
+    return issue<In, Out>({.collective = Collective::all_to_all_v, .counts = lists.data()}, in, out,
+                          NoOp{}, how, where);
   }
 
   template <detail::Range In, detail::Manner How = Blocking>

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -45,6 +46,15 @@ struct Signature {
   std::uint8_t unused = 0;
 
   [[nodiscard]] std::uint64_t bytes() const { return count * element_size; }
+
+  /// Sets `sequence` by storing its whole word. A signature is read in words at once, and a load
+  /// that spans a narrower store stalls.
+  void number(std::uint32_t call) {
+    const std::uint64_t word =
+        call | std::uint64_t{static_cast<std::uint16_t>(root)} << 32 | std::uint64_t{digest} << 48;
+    std::memcpy(reinterpret_cast<std::byte*>(this) + offsetof(Signature, sequence), &word,
+                sizeof word);
+  }
 };
 static_assert(sizeof(Signature) == 24 && std::has_unique_object_representations_v<Signature>);
 

@@ -31,7 +31,7 @@ struct CountList {
 /// wrapped.
 inline constexpr std::uint64_t impossible_bytes = std::uint64_t{1} << 48;
 
-/// A call as the user made it.
+/// A call as the user made it. It is small, since compilers clear a larger one slowly.
 struct Arguments {
   Collective collective = Collective::barrier;
   Buffer input{};
@@ -39,9 +39,8 @@ struct Arguments {
   /// Or the peer of a transfer.
   int root = -1;
   bool sends = false;
-  /// One a rank. all_to_all_v has the input's, and then the output's.
-  CountList counts{};
-  CountList output_counts{};
+  /// A list with one count for each rank. all_to_all_v has two: the input's, and then the output's.
+  const CountList* counts = nullptr;
   ElementKind element = ElementKind::other;
   std::uint32_t element_size = 1;
   OpCode op = OpCode::none;
@@ -66,7 +65,7 @@ class CallChecker {
         counts_{counts},
         parts_{parts} {}
 
-  MaybeError check(Call& call) {
+  [[gnu::always_inline]] MaybeError check(Call& call) {
     call.signature = {.count = in_.count,
                       .digest = given_.type_digest,
                       .element_size = given_.element_size,
@@ -171,7 +170,7 @@ class CallChecker {
                                     const Buffer& whole, std::string_view whole_name) {
     parts_.clear();
     counts_.clear();
-    const std::span<const std::int64_t> counts = read_counts(given_.counts);
+    const std::span<const std::int64_t> counts = read_counts(given_.counts[0]);
     add_parts(counts, whole, whole_name);
     if (error_) return 0;
     expect(own, own_name, static_cast<std::uint64_t>(counts[own_index()]), "this rank's count");
@@ -185,8 +184,8 @@ class CallChecker {
 
   void check_pairwise_counts(Call& call) {
     counts_.clear();
-    const std::size_t input_counts = read_counts(given_.counts).size();
-    const auto received = read_counts(given_.output_counts);
+    const std::size_t input_counts = read_counts(given_.counts[0]).size();
+    const auto received = read_counts(given_.counts[1]);
     const auto sent = std::span{counts_}.first(input_counts);
     parts_.clear();
     add_parts(sent, in_, "input");

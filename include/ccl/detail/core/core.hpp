@@ -158,7 +158,7 @@ struct Core final : Network {
     return pending.any() ? pending.check({&call, this, on_device}) : std::nullopt;
   }
 
-  MaybeError check(Arguments& given, bool on_device, Call& call) {
+  [[gnu::always_inline]] MaybeError check(Arguments& given, bool on_device, Call& call) {
     if (!compares_types) given.type_digest = 0;
     if (MaybeError error = CallChecker{given, rank(), size(), counts, parts}.check(call))
       return error;

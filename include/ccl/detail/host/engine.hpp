@@ -237,7 +237,7 @@ class HostEngine {
   void start(Line& line) {
     Call& call = line.first->call;
     const bool numbered = !call.is_transfer();
-    if (numbered) call.signature.sequence = completed_calls() + 1;
+    if (numbered) call.signature.number(completed_calls() + 1);
     membership_.diagnosis.journals().host.record(call.signature, numbered, call.peer, call.sends,
                                                  call.where);
     if (!line.operation.repeat(call, line.first->reducer)) {
