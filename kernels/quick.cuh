@@ -22,24 +22,20 @@ __device__ __forceinline__ Word fold_ranks(const QuickLane<Hops>& lane, const Fo
   return totals.result(fold, true).unit[0];
 }
 
-/// Any direct schedule of one hop. It sends just what the eager protocol would.
-template <class Fold>
-__device__ __forceinline__ bool run_one_hop(QuickLane<1>& lane, const Fold& fold) {
+/// With `Parts`, each peer gets a part of its own. Without, no registers are kept for those.
+template <bool Parts>
+__device__ __forceinline__ bool send_one_hop(QuickLane<1>& lane, Word& own) {
   const QuickWork& work = lane.work;
   const int own_rank = lane.station.rank;
   const std::uint32_t bytes = lane.word_bytes(work.part_bytes);
   const auto sends = [&](int rank) { return bytes != 0 && work.targets.has(rank); };
-  const auto receives = [&](int rank) { return bytes != 0 && work.sources.has(rank); };
-  const auto input = [&](int rank) { return work.input + lane.offset + rank * work.input_stride; };
-  const auto output = [&](int rank) {
-    return work.output + lane.offset + rank * work.output_stride;
-  };
 
-  Word own = 0;
+  const auto input = [&](int rank) { return work.input + lane.offset + rank * work.input_stride; };
+
   RankWords words{};
   lane.with_access([&](auto access) {
     if (work.targets.bits != 0) own = access.load(input(own_rank), bytes);
-    if (work.input_stride == 0) return;
+    if (!Parts) return;
     lane.each_peer([&](int rank) { words[rank] = access.load(input(rank), bytes); });
   });
   const bool opened = lane.open([&](int peer, ShortRing ring) {
@@ -49,8 +45,27 @@ __device__ __forceinline__ bool run_one_hop(QuickLane<1>& lane, const Fold& fold
   });
   if (!opened) return false;
   lane.each_peer([&](int rank) {
-    if (sends(rank)) lane.send(0, rank, threadIdx.x, work.input_stride == 0 ? own : words[rank]);
+    if (sends(rank)) lane.send(0, rank, threadIdx.x, Parts ? words[rank] : own);
   });
+  return true;
+}
+
+/// Any direct schedule of one hop. It sends just what the eager protocol would.
+template <class Fold>
+__device__ __forceinline__ bool run_one_hop(QuickLane<1>& lane, const Fold& fold) {
+  const QuickWork& work = lane.work;
+  const int own_rank = lane.station.rank;
+  const std::uint32_t bytes = lane.word_bytes(work.part_bytes);
+  const auto receives = [&](int rank) { return bytes != 0 && work.sources.has(rank); };
+  const auto output = [&](int rank) {
+    return work.output + lane.offset + rank * work.output_stride;
+  };
+  Word own = 0;
+  const bool sent =
+      work.input_stride == 0 ? send_one_hop<false>(lane, own) : send_one_hop<true>(lane, own);
+  if (!sent) return false;
+
+  RankWords words;
   if (!lane.collect(0, receives, words)) return false;
 
   if constexpr (Folds<Fold>) {

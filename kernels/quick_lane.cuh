@@ -123,8 +123,9 @@ class QuickLane {
   }
 
   __device__ __forceinline__ void close() const {
-    if (receives_) channel().release();
+    if (peer_ < 0) return;
     count_out(station.extras->endings[collective_line]);
+    if (receives_) channel().release();
   }
 
   __device__ __forceinline__ void fail() const {
