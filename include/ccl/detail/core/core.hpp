@@ -125,10 +125,10 @@ struct Core final : Network {
     if (device && !device->is_idle()) abort_on_exception("a call with a stream");
   }
 
-  [[gnu::cold]] void abort_on_exception(const std::string& pending) {
+  [[gnu::cold]] void abort_on_exception(const std::string& call) {
     control().fail({Errc::aborted,
-                    text(describe_rank(membership.self, rank()), " threw an exception while ",
-                         pending, " was pending"),
+                    text(describe_rank(membership.self, rank()), " threw an exception while ", call,
+                         " was pending"),
                     rank()});
   }
 
