@@ -212,15 +212,21 @@ TEST_CASE("libraries in one source file are asked for names before they exchange
   for (const std::string& outcome : outcomes) CHECK(outcome.find("Config::name") != outcome.npos);
 }
 
+namespace {
+
+Comm join_in_a_branch(const ccl::Config& config) {
+  if (config.rank == 0) return Comm::from_environment(config);
+  return Comm::from_environment(config);
+}
+
+}  // namespace
+
 TEST_CASE("ranks may make a communicator from different places", "[bootstrap]") {
   const ReservedPort port;
   const Outcomes outcomes = on_threads(2, [&](int rank) {
     ccl::Config config{.comm_id = port.address().to_string(), .rank = rank, .size = 2};
     std::string totals;
-    for (int round = 0; round < 2; ++round) {
-      if (rank == 0) totals += total(Comm::from_environment(config), 1);
-      if (rank == 1) totals += total(Comm::from_environment(config), 2);
-    }
+    for (int round = 0; round < 2; ++round) totals += total(join_in_a_branch(config), rank + 1);
     config.name = "one";
     const auto where = rank == 0 ? std::source_location::current() : in_another_file();
     return totals + total(Comm::from_environment(config, where), 2);
