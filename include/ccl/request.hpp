@@ -109,7 +109,7 @@ class CCL_NODISCARD_CLASS Request {
       const auto core = call.communicator.lock();
       if (core && !call.finished.is_open())
         (*core)->abort_on_exception(
-            detail::PlacedCall{&call.host.call, core->get(), false}.to_string());
+            detail::PlacedCall{&call.host.call, &call.signature, core->get(), false}.to_string());
     }
   }
 

@@ -155,7 +155,7 @@ struct Core final : Network {
     if (MaybeError error = failure()) return error;
     membership.relatives.note_call();
     if (MaybeError error = check(given, on_device, call)) return error;
-    return pending.any() ? pending.check({&call, this, on_device}) : std::nullopt;
+    return pending.any() ? pending.check({&call, &call.signature, this, on_device}) : std::nullopt;
   }
 
   [[gnu::always_inline]] MaybeError check(Arguments& given, bool on_device, Call& call) {

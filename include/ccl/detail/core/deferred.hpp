@@ -38,6 +38,8 @@ struct Deferred {
   PendingBuffers* listed_in = nullptr;
   std::shared_ptr<const void> fold;
   std::vector<Extent> parts;
+  /// For other threads to read, since the engine numbers the call's own.
+  Signature signature;
 
   HostJob host;
   Latch finished;
@@ -52,6 +54,7 @@ struct Deferred {
 
   void keep(Call& kept, const Call& call) {
     kept = call;
+    signature = call.signature;
     if (call.parts.empty()) return;
     parts.assign(call.parts.begin(), call.parts.end());
     kept.parts = parts;

@@ -16,11 +16,13 @@ namespace ccl::inline v1::detail {
 /// A call, and what decides its order among others.
 struct PlacedCall {
   const Call* call;
+  const Signature* signature;
   const Core* core;
   bool on_device;
 
   static PlacedCall of(const Deferred& deferred) {
-    return {&deferred.call(), &deferred.core(), deferred.kind == Deferred::Kind::device};
+    return {&deferred.call(), &deferred.signature, &deferred.core(),
+            deferred.kind == Deferred::Kind::device};
   }
 
   /// A communicator's collectives run in order, and so do its transfers of one peer and direction.
@@ -32,7 +34,7 @@ struct PlacedCall {
 
   [[nodiscard, gnu::cold]] std::string to_string() const {
     return Sighting{on_device ? Activity::device : Activity::host,
-                    call->signature,
+                    *signature,
                     false,
                     call->peer,
                     call->sends,

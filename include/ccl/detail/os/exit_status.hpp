@@ -52,8 +52,9 @@ class __attribute__((visibility("hidden"))) ExitStatus {
   /// `note` also runs if this library is unloaded, so the work is left to glibc's own code.
   static void replace_if_due() {
     if (failed_process != ::getpid() || !succeeds.exchange(false)) return;
+    // The last argument names no module. It is not null, or ThreadSanitizer would drop the status.
     abi::__cxa_atexit(as_handler(&::exit), reinterpret_cast<void*>(std::intptr_t{EXIT_FAILURE}),
-                      nullptr);
+                      &succeeds);
   }
 
   // Sequentially consistent: they are cold.
