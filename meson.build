@@ -30,7 +30,10 @@ foreach option, flag : switches
 endforeach
 
 threads_dep = dependency('threads')
-fmt_dep = get_option('logging') ? dependency('fmt', version: '>=9', include_type: 'system') : []
+fmt_dep = dependency('fmt', version: '>=9', include_type: 'system')
+if not get_option('logging')
+  fmt_dep = fmt_dep.partial_dependency(compile_args: true, includes: true)
+endif
 ccl_include = include_directories('include')
 ccl_dep = declare_dependency(
   include_directories: ccl_include,

@@ -7,9 +7,9 @@ install(DIRECTORY kernels DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/ccl")
 
 file(RELATIVE_PATH ccl_includedir_from_datadir "${CMAKE_INSTALL_FULL_DATADIR}"
      "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
-set(ccl_requires "")
+set(ccl_requires Requires.private)
 if(CCL_LOGGING)
-  set(ccl_requires "fmt >= 9")
+  set(ccl_requires Requires)
 endif()
 set(ccl_cuda_root /usr/local/cuda)
 find_program(CCL_NVCC nvcc)

@@ -10,7 +10,7 @@ includedir_from_datadir = run_command(
 values = {
   'ccl_VERSION': meson.project_version(),
   'ccl_flags': ' '.join(ccl_flags),
-  'ccl_requires': get_option('logging') ? 'fmt >= 9' : '',
+  'ccl_requires': get_option('logging') ? 'Requires' : 'Requires.private',
   'ccl_cuda_root': toolkit,
   'ccl_includedir_from_datadir': includedir_from_datadir,
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <ccl/config.hpp>
-#include <ccl/detail/base/settings.hpp>
+#include <ccl/detail/settings/settings.hpp>
 #include <chrono>
 #include <cstddef>
 #include <cstring>

@@ -1,80 +1,83 @@
 #pragma once
 
-#include "pack.cuh"
-#include "quick_lane.cuh"
+#include "prims/pack.cuh"
+#include "prims/quick_channel.cuh"
 
 // The schedules that have a quick form. Each returns false if a wait was given up. A thread loads
 // all of its input before it stores any output, so they work in place.
 namespace ccl::inline v1::detail::kernels {
 
-using RankWords = Word[most_quick_ranks];
+using RankWords = Word[max_quick_ranks];
 
 /// In rank order.
-template <class Fold, int Hops>
-__device__ __forceinline__ Word fold_ranks(const QuickLane<Hops>& lane, const Fold& fold, Word own,
-                                           const RankWords& words, std::uint32_t bytes) {
-  Pack<Fold, Word> totals;
-  const auto valid = static_cast<int>(bytes / sizeof(typename Fold::Value));
-  lane.each_rank([&](int rank) {
-    totals.add(fold, {rank == lane.station.rank ? own : words[rank]}, lane.weight_of(rank),
-               rank == 0, valid);
+template <class Reduction, int Hops>
+__device__ __forceinline__ Word reduce_ranks(const QuickChannel<Hops>& channel,
+                                             const Reduction& reduction, Word own,
+                                             const RankWords& words, std::uint32_t bytes) {
+  Pack<Reduction, Word> totals;
+  const auto valid = static_cast<int>(bytes / sizeof(typename Reduction::Value));
+  channel.each_rank([&](int rank) {
+    totals.add(reduction, {rank == channel.device_comm.rank ? own : words[rank]},
+               channel.weight_of(rank), rank == 0, valid);
   });
-  return totals.result(fold, true).unit[0];
+  return totals.result(reduction, true).unit[0];
 }
 
 /// With `Parts`, each peer gets a part of its own. Without, no registers are kept for those.
 template <bool Parts>
-__device__ __forceinline__ bool send_one_hop(QuickLane<1>& lane, Word& own) {
-  const QuickWork& work = lane.work;
-  const int own_rank = lane.station.rank;
-  const std::uint32_t bytes = lane.word_bytes(work.part_bytes);
+__device__ __forceinline__ bool send_one_hop(QuickChannel<1>& channel, Word& own) {
+  const QuickWork& work = channel.work;
+  const int own_rank = channel.device_comm.rank;
+  const std::uint32_t bytes = channel.word_bytes(work.part_bytes);
   const auto sends = [&](int rank) { return bytes != 0 && work.targets.has(rank); };
 
-  const auto input = [&](int rank) { return work.input + lane.offset + rank * work.input_stride; };
+  const auto input = [&](int rank) {
+    return work.input + channel.offset + rank * work.input_stride;
+  };
 
   RankWords words{};
-  lane.with_access([&](auto access) {
+  channel.with_access([&](auto access) {
     if (work.targets.bits != 0) own = access.load(input(own_rank), bytes);
     if (!Parts) return;
-    lane.each_peer([&](int rank) { words[rank] = access.load(input(rank), bytes); });
+    channel.each_peer([&](int rank) { words[rank] = access.load(input(rank), bytes); });
   });
-  const bool opened = lane.open([&](int peer, ShortRing ring) {
-    const bool greets = peer == ring.next(lane.station.size) && work.greeted.has(peer);
+  const bool opened = channel.open([&](int peer, ShortRing ring) {
+    const bool greets = peer == ring.next(channel.device_comm.size) && work.greeted.has(peer);
     const bool is_greeter = peer == ring.previous() && work.greeted.has(own_rank);
     return Traffic{work.targets.has(peer) || greets, work.sources.has(peer) || is_greeter};
   });
   if (!opened) return false;
-  lane.each_peer([&](int rank) {
-    if (sends(rank)) lane.send(0, rank, threadIdx.x, Parts ? words[rank] : own);
+  channel.each_peer([&](int rank) {
+    if (sends(rank)) channel.send(0, rank, threadIdx.x, Parts ? words[rank] : own);
   });
   return true;
 }
 
 /// Any direct schedule of one hop. It sends just what the eager protocol would.
-template <class Fold>
-__device__ __forceinline__ bool run_one_hop(QuickLane<1>& lane, const Fold& fold) {
-  const QuickWork& work = lane.work;
-  const int own_rank = lane.station.rank;
-  const std::uint32_t bytes = lane.word_bytes(work.part_bytes);
+template <class Reduction>
+__device__ __forceinline__ bool run_one_hop(QuickChannel<1>& channel, const Reduction& reduction) {
+  const QuickWork& work = channel.work;
+  const int own_rank = channel.device_comm.rank;
+  const std::uint32_t bytes = channel.word_bytes(work.part_bytes);
   const auto receives = [&](int rank) { return bytes != 0 && work.sources.has(rank); };
   const auto output = [&](int rank) {
-    return work.output + lane.offset + rank * work.output_stride;
+    return work.output + channel.offset + rank * work.output_stride;
   };
   Word own = 0;
   const bool sent =
-      work.input_stride == 0 ? send_one_hop<false>(lane, own) : send_one_hop<true>(lane, own);
+      work.input_stride == 0 ? send_one_hop<false>(channel, own) : send_one_hop<true>(channel, own);
   if (!sent) return false;
 
   RankWords words;
-  if (!lane.collect(0, receives, words)) return false;
+  if (!channel.collect(0, receives, words)) return false;
 
-  if constexpr (Folds<Fold>) {
+  if constexpr (Reduces<Reduction>) {
     if (!receives(own_rank)) return true;
-    const Word result = fold_ranks(lane, fold, own, words, bytes);
-    lane.with_access([&](auto access) { access.store(output(0), bytes, result); });
+    const Word result = reduce_ranks(channel, reduction, own, words, bytes);
+    channel.with_access([&](auto access) { access.store(output(0), bytes, result); });
   } else {
-    lane.with_access([&](auto access) {
-      lane.each_rank([&](int rank) {
+    channel.with_access([&](auto access) {
+      channel.each_rank([&](int rank) {
         if (receives(rank)) access.store(output(rank), bytes, rank == own_rank ? own : words[rank]);
       });
     });
@@ -85,11 +88,12 @@ __device__ __forceinline__ bool run_one_hop(QuickLane<1>& lane, const Fold& fold
 /// This thread's word in each part of an all-reduce's buffers.
 class PartWords {
  public:
-  __device__ __forceinline__ explicit PartWords(const QuickLane<2>& lane)
-      : work_{lane.work}, offset_{lane.offset < work_.part_bytes ? lane.offset : work_.total} {}
+  __device__ __forceinline__ explicit PartWords(const QuickChannel<2>& channel)
+      : work_{channel.work},
+        offset_{channel.offset < work_.part_bytes ? channel.offset : work_.total} {}
 
   __device__ __forceinline__ std::uint32_t bytes(int part) const {
-    return offset(part) < work_.total ? smaller(work_.total - offset(part), 8U) : 0;
+    return offset(part) < work_.total ? min(work_.total - offset(part), 8U) : 0;
   }
 
   template <class Access>
@@ -112,59 +116,60 @@ class PartWords {
 };
 
 /// It sends just what the eager protocol would.
-template <class Fold>
-__device__ __forceinline__ bool run_two_shot(QuickLane<2>& lane, const Fold& fold) {
-  const PartWords parts{lane};
-  const int own_rank = lane.station.rank;
+template <class Reduction>
+__device__ __forceinline__ bool run_two_shot(QuickChannel<2>& channel, const Reduction& reduction) {
+  const PartWords parts{channel};
+  const int own_rank = channel.device_comm.rank;
   const std::uint32_t own_bytes = parts.bytes(own_rank);
   Word own = 0;
   RankWords words{};
-  lane.with_access([&](auto access) {
+  channel.with_access([&](auto access) {
     own = parts.load(access, own_rank);
-    lane.each_peer([&](int rank) { words[rank] = parts.load(access, rank); });
+    channel.each_peer([&](int rank) { words[rank] = parts.load(access, rank); });
   });
-  if (!lane.open([](int, ShortRing) { return Traffic{true, true}; })) return false;
-  lane.each_peer([&](int rank) {
-    if (parts.bytes(rank) != 0) lane.send(0, rank, threadIdx.x, words[rank]);
+  if (!channel.open([](int, ShortRing) { return Traffic{true, true}; })) return false;
+  channel.each_peer([&](int rank) {
+    if (parts.bytes(rank) != 0) channel.send(0, rank, threadIdx.x, words[rank]);
   });
-  if (!lane.collect(0, [&](int) { return own_bytes != 0; }, words)) return false;
+  if (!channel.collect(0, [&](int) { return own_bytes != 0; }, words)) return false;
 
-  const Word result = fold_ranks(lane, fold, own, words, own_bytes);
-  lane.each_peer([&](int rank) {
-    if (own_bytes != 0) lane.send(1, rank, threadIdx.x, result);
+  const Word result = reduce_ranks(channel, reduction, own, words, own_bytes);
+  channel.each_peer([&](int rank) {
+    if (own_bytes != 0) channel.send(1, rank, threadIdx.x, result);
   });
-  if (!lane.collect(1, [&](int rank) { return parts.bytes(rank) != 0; }, words)) return false;
-  lane.with_access([&](auto access) {
+  if (!channel.collect(1, [&](int rank) { return parts.bytes(rank) != 0; }, words)) return false;
+  channel.with_access([&](auto access) {
     parts.store(access, own_rank, result);
-    lane.each_peer([&](int rank) { parts.store(access, rank, words[rank]); });
+    channel.each_peer([&](int rank) { parts.store(access, rank, words[rank]); });
   });
   return true;
 }
 
 /// The steps of `ring_all_reduce`, with each turn round the ring packed into one message, a row of
 /// lines for each step. Nothing is passed on before its sender's signature has been checked.
-template <class Fold>
-__device__ __forceinline__ bool run_packed_ring(QuickLane<2>& lane, const Fold& fold) {
-  const PartWords parts{lane};
-  const int size = lane.station.size;
+template <class Reduction>
+__device__ __forceinline__ bool run_packed_ring(QuickChannel<2>& channel,
+                                                const Reduction& reduction) {
+  const PartWords parts{channel};
+  const int size = channel.device_comm.size;
   RankWords inputs{};
-  lane.with_access([&](auto access) {
-    lane.each_rank([&](int part) { inputs[part] = parts.load(access, part); });
+  channel.with_access([&](auto access) {
+    channel.each_rank([&](int part) { inputs[part] = parts.load(access, part); });
   });
   const auto input_of = [&](int wanted) {
     Word word = inputs[0];
 #pragma unroll
-    for (int part = 1; part < most_quick_ranks; ++part) word = part == wanted ? inputs[part] : word;
+    for (int part = 1; part < max_quick_ranks; ++part) word = part == wanted ? inputs[part] : word;
     return word;
   };
-  const bool opened = lane.open([&](int peer, ShortRing ring) {
+  const bool opened = channel.open([&](int peer, ShortRing ring) {
     return Traffic{peer == ring.next(size), peer == ring.previous()};
   });
   if (!opened) return false;
 
-  const ShortRing ring = lane.ring();
+  const ShortRing ring = channel.ring();
   const int previous = ring.previous();
-  const std::uint32_t row_lines = divide_up<std::uint32_t>(lane.work.slice_bytes, sizeof(Word));
+  const std::uint32_t row_lines = divide_up<std::uint32_t>(channel.work.slice_bytes, sizeof(Word));
   int part = previous;
   Word word = input_of(part);
 #pragma unroll 1
@@ -172,26 +177,27 @@ __device__ __forceinline__ bool run_packed_ring(QuickLane<2>& lane, const Fold& 
     const int turn = step < size ? 0 : 1;
     const int row = step - 1 - turn * (size - 1);
     const std::uint32_t line = row * row_lines + threadIdx.x;
-    if (parts.bytes(part) != 0) lane.send(turn, ring.next(size), line, word);
+    if (parts.bytes(part) != 0) channel.send(turn, ring.next(size), line, word);
 
     part = ring.behind(step - turn * size);
     const std::uint32_t bytes = parts.bytes(part);
     const Word own = input_of(part);
-    const bool received = lane.receive(turn, row == 0, [&] {
+    const bool received = channel.receive(turn, row == 0, [&] {
       if (bytes == 0) return -1;
-      const Line got = lane.look(turn, previous, line);
+      const Line got = channel.look(turn, previous, line);
       word = got.word();
-      return lane.has_arrived(turn, previous, got) ? -1 : previous;
+      return channel.has_arrived(turn, previous, got) ? -1 : previous;
     });
     if (!received) return false;
     if (turn == 0) {
-      Pack<Fold, Word> totals;
-      const auto valid = static_cast<int>(bytes / sizeof(typename Fold::Value));
-      totals.add(fold, {word}, step == 1 ? lane.weight_of(previous) : 0, true, valid);
-      totals.add(fold, {own}, lane.work.weight, false, valid);
-      word = totals.result(fold, step == size - 1).unit[0];
+      Pack<Reduction, Word> totals;
+      const auto valid = static_cast<int>(bytes / sizeof(typename Reduction::Value));
+      totals.add(reduction, {word}, step == 1 ? channel.weight_of(previous) : 0, true, valid);
+      totals.add(reduction, {own}, channel.work.weight, false, valid);
+      word = totals.result(reduction, step == size - 1).unit[0];
     }
-    if (step >= size - 1) lane.with_access([&](auto access) { parts.store(access, part, word); });
+    if (step >= size - 1)
+      channel.with_access([&](auto access) { parts.store(access, part, word); });
   }
   return true;
 }

@@ -27,7 +27,7 @@ using Comm = ccl::Communicator<>;
 
 /// A sum of two ranks' bytes, eight at a time, so none may carry. The library's own fold, which
 /// only ever sees one slice, takes minutes over gigabytes in an unoptimised build.
-void add_small_bytes(const void* /*fold*/, const ccl::detail::FoldTask& task) {
+void add_small_bytes(const void* /*reduction*/, const ccl::detail::ReduceTask& task) {
   using Word [[gnu::may_alias, gnu::aligned(1)]] = std::uint64_t;
   const auto* a = reinterpret_cast<const Word*>(task.operands[0].data);
   const auto* b = reinterpret_cast<const Word*>(task.operands[1].data);

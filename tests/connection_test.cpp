@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <array>
-#include <ccl/detail/control/connection.hpp>
-#include <ccl/detail/control/gate.hpp>
+#include <ccl/detail/socket/acceptor.hpp>
+#include <ccl/detail/socket/connection.hpp>
 #include <chrono>
 #include <ctime>
 #include <functional>
@@ -25,10 +25,10 @@ constexpr Key job_key{1, 2};
 
 /// A gate, and a loop that the test turns by hand.
 struct Door {
-  explicit Door(const SocketAddress& any = SocketAddress::loopback(), GateLimits limits = {}) {
+  explicit Door(const SocketAddress& any = SocketAddress::loopback(), AcceptorLimits limits = {}) {
     Listener listener = value_of(listen_on(any));
     address = listener.address;
-    gate = std::make_unique<Gate>(
+    gate = std::make_unique<Acceptor>(
         *loop, std::move(listener), job_key,
         [this](Descriptor socket, Bytes words) {
           admitted.push_back(std::move(socket));
@@ -54,11 +54,12 @@ struct Door {
   Result<Descriptor> dial(const SocketAddress& target, const Key& key,
                           const Bytes& words = {}) const {
     std::optional<Result<Descriptor>> outcome;
-    std::unique_ptr<Dial> call;
-    call = std::make_unique<Dial>(*loop, target, key, words, [&](Result<Descriptor> socket) {
-      call.reset();
-      outcome.emplace(std::move(socket));
-    });
+    std::unique_ptr<ClientHandshake> call;
+    call = std::make_unique<ClientHandshake>(*loop, target, key, words,
+                                             [&](Result<Descriptor> socket) {
+                                               call.reset();
+                                               outcome.emplace(std::move(socket));
+                                             });
     if (!run_until([&] { return outcome.has_value(); })) throw Error{Errc::aborted, "no outcome"};
     return std::move(*outcome);
   }
@@ -80,7 +81,7 @@ struct Door {
 
   std::unique_ptr<EventLoop> loop = value_of(EventLoop::create());
   SocketAddress address;
-  std::unique_ptr<Gate> gate;
+  std::unique_ptr<Acceptor> gate;
   std::vector<Descriptor> admitted;
   Bytes greeting;
 };
@@ -221,11 +222,11 @@ TEST_CASE("a gate may be destroyed by its own callback", "[gate]") {
   Door door;
   Listener listener = value_of(listen_on(SocketAddress::loopback()));
   const SocketAddress address = listener.address;
-  door.gate = std::make_unique<Gate>(*door.loop, std::move(listener), job_key,
-                                     [&](Descriptor socket, const Bytes&) {
-                                       door.gate.reset();
-                                       door.admitted.push_back(std::move(socket));
-                                     });
+  door.gate = std::make_unique<Acceptor>(*door.loop, std::move(listener), job_key,
+                                         [&](Descriptor socket, const Bytes&) {
+                                           door.gate.reset();
+                                           door.admitted.push_back(std::move(socket));
+                                         });
   CHECK(door.dial(address, job_key));
   CHECK(door.admitted.size() == 1);
 }

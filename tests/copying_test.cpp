@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <ccl/detail/link/payload_ring.hpp>
 #include <ccl/detail/os/timed_copier.hpp>
+#include <ccl/detail/transport/shm/payload_ring.hpp>
 #include <deque>
 #include <random>
 #include <vector>

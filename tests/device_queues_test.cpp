@@ -1,7 +1,7 @@
 #include <ccl/detail/device/arena.hpp>
+#include <ccl/detail/device/proxy/layout.hpp>
 #include <ccl/detail/os/mapping.hpp>
-#include <ccl/detail/proxy/layout.hpp>
-#include <ccl/detail/topo/executor_costs.hpp>
+#include <ccl/detail/tuning/executor_costs.hpp>
 #include <cstring>
 #include <numeric>
 #include <vector>
@@ -26,14 +26,14 @@ class ProxiedQueues {
     // Only addresses are worked out, so everything may start at the same one.
     memory_ = std::move(*Mapping::anonymous(arena_.bytes + proxied.staged_bytes()));
     std::byte* const start = memory_.data();
-    image_ = arena_.image(start, rank, plan, {}, [&](int lane, int peer) {
-      return proxied.queue({start, {start, start}, start}, lane, peer, true);
+    image_ = arena_.image(start, rank, plan, {}, [&](int channel, int peer) {
+      return proxied.queue({start, {start, start}, start}, channel, peer, true);
     });
   }
 
-  [[nodiscard]] Queue to(int lane, int peer) const {
+  [[nodiscard]] Queue to(int channel, int peer) const {
     Queue queue;
-    const auto index = static_cast<std::size_t>(lane) * static_cast<std::size_t>(size_) +
+    const auto index = static_cast<std::size_t>(channel) * static_cast<std::size_t>(size_) +
                        static_cast<std::size_t>(peer);
     std::memcpy(&queue, image_.data() + arena_.queues + index * sizeof queue, sizeof queue);
     return queue;
@@ -54,11 +54,12 @@ Routing routing_of_nodes(int size, int ranks_a_node) {
   return routing_of_hosts(host_of);
 }
 
-bool has_queues_for(const ProxiedQueues& queues, Schedule schedule, const Place& place, int lane) {
+bool has_queues_for(const ProxiedQueues& queues, Schedule schedule, const Position& place,
+                    int channel) {
   for (Cursor cursor{schedule, place, 1}; cursor.advance();) {
     for (const Peers& peers : {cursor.step().from, cursor.step().to}) {
       for (int index = 0; index < peers.count(); ++index) {
-        if (queues.to(lane, peers[index]).inbox == nullptr) return false;
+        if (queues.to(channel, peers[index]).inbox == nullptr) return false;
       }
     }
   }
@@ -68,15 +69,16 @@ bool has_queues_for(const ProxiedQueues& queues, Schedule schedule, const Place&
 }  // namespace
 
 TEST_CASE("the device queues keep to the memory that the manual states") {
-  for (int size = 1; size <= most_device_ranks; ++size) {
-    const Terrain terrain =
-        routing_of_hosts(std::vector(static_cast<std::size_t>(size), 0)).terrain;
-    for (int lanes = 1; lanes <= QueueSizes::most_lanes(terrain, {}, true, 64); ++lanes) {
+  for (int size = 1; size <= max_device_ranks; ++size) {
+    const Topology topology =
+        routing_of_hosts(std::vector(static_cast<std::size_t>(size), 0)).topology;
+    for (int channels = 1; channels <= QueueSizes::max_channels(topology, {}, true, 64);
+         ++channels) {
       const auto mib = [&](bool in_turns) {
-        const ArenaLayout layout{size, QueueSizes::of(terrain, true, lanes, {}, in_turns), 1};
+        const ArenaLayout layout{size, QueueSizes::of(topology, true, channels, {}, in_turns), 1};
         return divide_up<std::size_t>(layout.bytes, 1 << 20);
       };
-      CAPTURE(size, lanes);
+      CAPTURE(size, channels);
       REQUIRE(mib(false) <= 56);
       REQUIRE(mib(true) <= 361);
     }
@@ -84,23 +86,24 @@ TEST_CASE("the device queues keep to the memory that the manual states") {
 }
 
 TEST_CASE("processes that take turns on a GPU reduce 32 MiB in one round") {
-  const auto [size, lanes] = GENERATE(table<int, int>({{2, 32}, {4, 32}, {8, 16}}));
-  const Terrain terrain = routing_of_hosts(std::vector(static_cast<std::size_t>(size), 0)).terrain;
-  const std::size_t slot = QueueSizes::of(terrain, true, lanes, {}, true).bulk_payload;
-  CHECK(slot * static_cast<std::size_t>(lanes * size) >= 32 << 20);
+  const auto [size, channels] = GENERATE(table<int, int>({{2, 32}, {4, 32}, {8, 16}}));
+  const Topology topology =
+      routing_of_hosts(std::vector(static_cast<std::size_t>(size), 0)).topology;
+  const std::size_t slot = QueueSizes::of(topology, true, channels, {}, true).simple_payload;
+  CHECK(slot * static_cast<std::size_t>(channels * size) >= 32 << 20);
 }
 
 TEST_CASE("a kernel that fails can close every queue of its lane, though some are never laid") {
   const int size = GENERATE(5, 7, 33, 64);
   const Routing routing = routing_of_nodes(size, GENERATE(1, 2));
-  const QueueSizes sizes = QueueSizes::of(routing.terrain, false, 8);
+  const QueueSizes sizes = QueueSizes::of(routing.topology, false, 8);
   const ProxiedQueues queues{routing.plan, sizes, 0};
   int unlaid = 0;
-  for (int lane = 0; lane < sizes.lanes + sizes.transfer_lanes; ++lane) {
+  for (int channel = 0; channel < sizes.channels + sizes.transfer_channels; ++channel) {
     for (int peer = 1; peer < size; ++peer) {
-      CAPTURE(size, lane, peer);
-      REQUIRE(queues.to(lane, peer).remote != nullptr);
-      unlaid += queues.to(lane, peer).inbox == nullptr ? 1 : 0;
+      CAPTURE(size, channel, peer);
+      REQUIRE(queues.to(channel, peer).remote != nullptr);
+      unlaid += queues.to(channel, peer).inbox == nullptr ? 1 : 0;
     }
   }
   CHECK(unlaid > 0);
@@ -110,11 +113,11 @@ TEST_CASE("through a proxy, a call uses only queues that are laid") {
   using enum ccl::Algorithm;
   const int size = GENERATE(5, 7, 12);
   const Routing routing = routing_of_nodes(size, GENERATE(1, 2));
-  const QueueSizes sizes = QueueSizes::of(routing.terrain, false, 8);
-  const ExecutorCosts costs = device_costs(routing.terrain, {}, sizes, PeerAccess::none, true);
+  const QueueSizes sizes = QueueSizes::of(routing.topology, false, 8);
+  const ExecutorCosts costs = device_costs(routing.topology, {}, sizes, PeerAccess::none, true);
   std::vector<Choice> choices;
   for (const ccl::Algorithm algorithm : {automatic, ring, tree, direct}) {
-    const CostModel model{routing.terrain, costs, {.algo = algorithm}};
+    const CostModel model{routing.topology, costs, {.algo = algorithm}};
     for (int kind = 0; kind < static_cast<int>(Collective::transfer); ++kind) {
       for (const std::uint64_t bytes : {8U, 1U << 20, 1U << 30})
         choices.push_back(model.choose(static_cast<Collective>(kind), bytes, false));
@@ -125,9 +128,9 @@ TEST_CASE("through a proxy, a call uses only queues that are laid") {
     for (const Choice& choice : choices) {
       const Schedule schedule{choice.pattern, size / 2};
       bool laid = true;
-      for (int lane = 0; lane < choice.lanes; ++lane)
-        laid = laid && has_queues_for(queues, schedule, routing.plan.place(rank, lane), lane);
-      CAPTURE(size, rank, choice.pattern, choice.lanes);
+      for (int channel = 0; channel < choice.channels; ++channel)
+        laid = laid && has_queues_for(queues, schedule, routing.plan.place(rank, channel), channel);
+      CAPTURE(size, rank, choice.pattern, choice.channels);
       REQUIRE(laid);
     }
   }

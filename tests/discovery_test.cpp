@@ -1,6 +1,6 @@
 #include <array>
+#include <ccl/detail/topo/detection.hpp>
 #include <ccl/detail/topo/nvml.hpp>
-#include <ccl/detail/topo/survey.hpp>
 #include <cstdio>
 #include <string>
 #include <vector>
@@ -44,12 +44,12 @@ void build_server(const FakeSysfs& sysfs) {
 Machine surveyed(const FakeSysfs& sysfs, const std::vector<XmlElement>& gpus = {},
                  const std::string& file = {}) {
   const XmlElement given = file.empty() ? XmlElement{} : *XmlReader::read(file, "file");
-  return machine_of(write_xml(Survey::complete(given, Sysfs{sysfs.root()}, gpus, {})));
+  return machine_of(write_xml(Detection::complete(given, Sysfs{sysfs.root()}, gpus, {})));
 }
 
 std::string path_text(const Machine& machine, int from, int to) {
   const Path path = PathFinder{machine}.between(from, to);
-  return text(name_of(path.type), " ", path.bandwidth);
+  return text("{} {}", name_of(path.type), path.bandwidth);
 }
 
 /// The GPUs above. The first two share two NVLinks and have one each to a hidden switch. The third

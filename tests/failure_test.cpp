@@ -20,7 +20,7 @@ using ccl::detail::text;
 
 void check_others_said(const WorkerJob& job, int size, int culprit, const std::string& code) {
   for (int rank = 0; rank < size; ++rank) {
-    if (rank != culprit) job.check_said(rank, text(code, " by ", culprit, ":"));
+    if (rank != culprit) job.check_said(rank, text("{} by {}:", code, culprit));
   }
 }
 
@@ -38,7 +38,7 @@ std::vector<SocketAddress> listeners_in(const std::string& output) {
 
 /// How often the main thread has gone to sleep.
 long sleeps_of(const Process& process) {
-  std::ifstream status{text("/proc/", process.pid(), "/status")};
+  std::ifstream status{text("/proc/{}/status", process.pid())};
   long sleeps = -1;
   for (std::string word; status >> word;) {
     if (word == "voluntary_ctxt_switches:") status >> sleeps;
@@ -95,7 +95,7 @@ TEST_CASE("a rank that throws or returns early is named", "[failure]") {
   const std::string earlier = GENERATE("", "sum:1001 ");
   const auto [leaving, leaver] = GENERATE(table<std::string, int>({{"throw", 0}, {"return", 3}}));
   CAPTURE(stack, earlier, leaving);
-  WorkerJob job = WorkerJob::over(stack, 6, text(earlier, leaving, "@", leaver, " sum:1001"));
+  WorkerJob job = WorkerJob::over(stack, 6, text("{}{}@{} sum:1001", earlier, leaving, leaver));
   job.require_end();
   check_others_said(job, 6, leaver, "peer_lost");
 }
@@ -109,13 +109,13 @@ TEST_CASE("a rank that leaves is named by one that sends to it or receives from 
   const std::string delay = GENERATE("0", "100");
   CAPTURE(stack, waiter, sends, delay);
   // A link takes the first few messages whether or not anyone will read them.
-  std::string steps = text("sleep:", delay, "@", leaver);
+  std::string steps = text("sleep:{}@{}", delay, leaver);
   for (int i = 0; i < 100; ++i) {
-    steps += text(sends ? " send_to:" : " recv_from:", leaver, "@", waiter);
+    steps += text("{}{}@{}", sends ? " send_to:" : " recv_from:", leaver, waiter);
   }
   WorkerJob job = WorkerJob::over(stack, 4, steps);
   job.require_end();
-  job.check_said(waiter, text("peer_lost by ", leaver, ":"));
+  job.check_said(waiter, text("peer_lost by {}:", leaver));
 }
 
 TEST_CASE("a rank that finishes first harms no one", "[failure]") {
@@ -146,7 +146,7 @@ TEST_CASE("abort from another thread ends the calls of every rank", "[failure]")
   CAPTURE(stack, steps);
   WorkerJob job = WorkerJob::over(stack, 4, "sum:1 abort_after_pause@2 ready " + steps);
   for (int rank = 0; rank < 4; ++rank) {
-    REQUIRE(job[stack == "in_process" ? 0 : rank].wait_for(text("rank ", rank, ": ready")));
+    REQUIRE(job[stack == "in_process" ? 0 : rank].wait_for(text("rank {}: ready", rank)));
   }
   job.resume();
   job.require_end();

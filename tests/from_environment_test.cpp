@@ -23,7 +23,7 @@ const std::string command = "host launched sum:1001 place";
 void check_places(WorkerJob& job, int size, int per_host) {
   job.require_success(size);
   for (int rank = 0; rank < size; ++rank) {
-    job.check_said(rank, text("one of ", size, ", local rank ", rank % per_host));
+    job.check_said(rank, text("one of {}, local rank {}", size, rank % per_host));
   }
 }
 
@@ -32,7 +32,8 @@ std::string find_program(const std::string& name) {
   const char* const path = std::getenv("PATH");
   std::istringstream folders{path != nullptr ? path : ""};
   for (std::string folder; std::getline(folders, folder, ':');) {
-    if (::access(text(folder, "/", name).c_str(), X_OK) == 0) return text(folder, "/", name);
+    if (::access(text("{}/{}", folder, name).c_str(), X_OK) == 0)
+      return text("{}/{}", folder, name);
   }
   return {};
 }
@@ -51,20 +52,20 @@ void check_launcher(const std::string& launcher, std::vector<std::string> argume
     INFO(job->output());
     CHECK(status == 0);
     for (int rank = 0; rank < 3; ++rank) {
-      CHECK(job->printed(text("rank ", rank, ": one of 3, local rank ", rank)));
+      CHECK(job->printed(text("rank {}: one of 3, local rank {}", rank, rank)));
     }
   }
 }
 
 Environment torchrun_variables(int rank, int size, int per_host, int master_port) {
-  return {{"RANK", text(rank)},
-          {"WORLD_SIZE", text(size)},
-          {"LOCAL_RANK", text(rank % per_host)},
-          {"LOCAL_WORLD_SIZE", text(per_host)},
+  return {{"RANK", text("{}", rank)},
+          {"WORLD_SIZE", text("{}", size)},
+          {"LOCAL_RANK", text("{}", rank % per_host)},
+          {"LOCAL_WORLD_SIZE", text("{}", per_host)},
           {"MASTER_ADDR", "127.0.0.1"},
-          {"MASTER_PORT", text(master_port)},
+          {"MASTER_PORT", text("{}", master_port)},
           {"TORCHELASTIC_RUN_ID", "none"},
-          {"CCL_HOSTID", text("host", rank / per_host)}};
+          {"CCL_HOSTID", text("host{}", rank / per_host)}};
 }
 
 /// Holds a port in the range from which roots on several hosts take theirs.
@@ -150,14 +151,14 @@ TEST_CASE("ranks meet in an srun step", "[from_environment]") {
   WorkerJob job;
   for (int rank = 0; rank < 4; ++rank) {
     job.start(command, {{"SLURM_JOB_ID", "9000"},
-                        {"SLURM_STEP_ID", text(root.address().port() - 20000)},
-                        {"SLURM_PROCID", text(rank)},
-                        {"SLURM_LOCALID", text(rank % per_host)},
-                        {"SLURM_NODEID", text(rank / per_host)},
+                        {"SLURM_STEP_ID", text("{}", root.address().port() - 20000)},
+                        {"SLURM_PROCID", text("{}", rank)},
+                        {"SLURM_LOCALID", text("{}", rank % per_host)},
+                        {"SLURM_NODEID", text("{}", rank / per_host)},
                         {"SLURM_STEP_NUM_TASKS", "4"},
-                        {"SLURM_STEP_NUM_NODES", text(4 / per_host)},
+                        {"SLURM_STEP_NUM_NODES", text("{}", 4 / per_host)},
                         {"SLURM_STEP_NODELIST", "127.0.0.[1-2]"},
-                        {"CCL_HOSTID", text("host", rank / per_host)}});
+                        {"CCL_HOSTID", text("host{}", rank / per_host)}});
   }
   check_places(job, 4, per_host);
 }

@@ -1,7 +1,7 @@
 #include <ccl/detail/device/peer_map.hpp>
-#include <ccl/detail/proxy/gdrcopy.hpp>
-#include <ccl/detail/proxy/gpu_direct.hpp>
-#include <ccl/detail/proxy/layout.hpp>
+#include <ccl/detail/device/proxy/gdrcopy.hpp>
+#include <ccl/detail/device/proxy/gpu_direct.hpp>
+#include <ccl/detail/device/proxy/layout.hpp>
 #include <cerrno>
 #include <cstring>
 #include <string>
@@ -82,7 +82,7 @@ TEST_CASE("both ends of a proxy's link have the same queues, within the budget")
   const NodeRoutes small = routes_of({.gpus = 3}, false);
   const Routing routing = routing_of({&large, &large, &small, &large});
   const Plan& plan = routing.plan;
-  const QueueSizes sizes = QueueSizes::of(routing.terrain, true, 32);
+  const QueueSizes sizes = QueueSizes::of(routing.topology, true, 32);
   std::vector<ProxyLayout> layouts;
   for (int rank = 0; rank < plan.size(); ++rank) {
     std::vector<int> far;
@@ -95,9 +95,9 @@ TEST_CASE("both ends of a proxy's link have the same queues, within the budget")
   for (int rank = 0; rank < plan.size(); ++rank) {
     for (const ProxyLayout::Group& group : item(layouts, rank).groups()) {
       const ProxyLayout& other = item(layouts, group.peer);
-      REQUIRE(
-          other.groups().at(static_cast<std::size_t>(other.group_of(group.channel, rank))).lanes ==
-          group.lanes);
+      REQUIRE(other.groups()
+                  .at(static_cast<std::size_t>(other.group_of(group.link_id, rank)))
+                  .channels == group.channels);
     }
   }
 }

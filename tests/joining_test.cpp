@@ -17,8 +17,8 @@ TEST_CASE("an ID reaches other processes as text", "[joining]") {
   const std::string line = maker.output();
   const std::size_t start = line.find("ccl-");
   const std::string id = line.substr(start, line.find(' ', start) - start);
-  job.start(text("host threads:0:1:3:", id, " sum:1001"));
-  job.start(text("host threads:2:1:3:", id, " sum:1001"));
+  job.start(text("host threads:0:1:3:{} sum:1001", id));
+  job.start(text("host threads:2:1:3:{} sum:1001", id));
   job.require_success(3);
 }
 
@@ -30,7 +30,7 @@ TEST_CASE("the root's address is read in all three forms", "[joining]") {
     CCL_SKIP("no IPv6 loopback");
   }
   const ReservedPort port{value_of(parse_address(host + ":1")).with_port(0)};
-  WorkerJob job{{{variable, text(host, ":", port.address().port())}}};
+  WorkerJob job{{{variable, text("{}:{}", host, port.address().port())}}};
   // Rank 0 comes last.
   REQUIRE(job.start("host threads:1:2:3 sum:1001").wait_for(" made"));
   job.start("host threads:0:1:3 sum:1001");
@@ -66,7 +66,7 @@ TEST_CASE("settings that change the plan must agree", "[joining]") {
   job.require_end();
   for (int rank = 0; rank < 3; ++rank) {
     job.check_said(rank,
-                   "mismatch by 1:", text(name, "=", usual, ", but rank 1 has ", name, "=", odd));
+                   "mismatch by 1:", text("{}={}, but rank 1 has {}={}", name, usual, name, odd));
   }
 }
 

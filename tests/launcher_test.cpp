@@ -1,4 +1,4 @@
-#include <ccl/detail/control/launcher.hpp>
+#include <ccl/detail/bootstrap/launcher.hpp>
 
 #include <sys/socket.h>
 #include <unistd.h>
@@ -53,8 +53,8 @@ Launch launch(const std::string& words, const Config& config = {}) {
 /// "rank/size local_rank comm_id".
 std::string place(const std::string& words, const Config& config = {}) {
   const Launch found = launch(words, config);
-  return text(found.rank, "/", found.size, " ", found.local_rank, found.comm_id.empty() ? "" : " ",
-              found.comm_id);
+  return text("{}/{} {}{}{}", found.rank, found.size, found.local_rank,
+              found.comm_id.empty() ? "" : " ", found.comm_id);
 }
 
 void check_refusal(const std::string& words, const std::string& named, const Config& config = {}) {
@@ -69,16 +69,16 @@ void check_refusal(const std::string& words, const std::string& named, const Con
 
 TEST_CASE("without a launcher a process is one rank", "[launcher]") {
   CHECK(place("") == "0/1 0");
-  CHECK(launch("").job.ends_with(text(":", ::getpid())));
+  CHECK(launch("").job.ends_with(text(":{}", ::getpid())));
 }
 
 TEST_CASE("of launchers that came together and agree, the first counts", "[launcher]") {
   const Config root{.comm_id = "root:1"};
-  const std::string all = text(torchrun, open_mpi, mpich, srun);
+  const std::string all = text("{}{}{}{}", torchrun, open_mpi, mpich, srun);
   CHECK(launch(all, {.rank = 0, .size = 2}).size == 2);
   CHECK(launch(all, root).launcher == "torchrun");
-  CHECK(launch(text(open_mpi, mpich, srun), root).launcher == "Open MPI");
-  CHECK(launch(text(mpich, srun), root).launcher == "MPICH");
+  CHECK(launch(text("{}{}{}", open_mpi, mpich, srun), root).launcher == "Open MPI");
+  CHECK(launch(text("{}{}", mpich, srun), root).launcher == "MPICH");
   CHECK(launch(srun, root).launcher == "srun");
 }
 
@@ -94,8 +94,8 @@ TEST_CASE("rank and size can be given as settings", "[launcher]") {
 
 TEST_CASE("comm_id and local_rank override every launcher", "[launcher]") {
   for (const std::string& words :
-       {text(torchrun, " LOCAL_WORLD_SIZE=2"), text(open_mpi, " OMPI_COMM_WORLD_LOCAL_SIZE=2"),
-        text(mpich, " MPI_LOCALNRANKS=2"), text(srun, " SLURM_STEP_NUM_NODES=2")}) {
+       {text("{} LOCAL_WORLD_SIZE=2", torchrun), text("{} OMPI_COMM_WORLD_LOCAL_SIZE=2", open_mpi),
+        text("{} MPI_LOCALNRANKS=2", mpich), text("{} SLURM_STEP_NUM_NODES=2", srun)}) {
     CHECK(place(words, {.comm_id = "root:1", .local_rank = 7}) == "1/4 7 root:1");
   }
 }
@@ -103,15 +103,15 @@ TEST_CASE("comm_id and local_rank override every launcher", "[launcher]") {
 TEST_CASE("torchrun on one host needs no address", "[launcher]") {
   CHECK(place(torchrun) == "1/4 1");
   const std::string job = launch(torchrun).job;
-  CHECK(launch(text(torchrun, " RANK=2 LOCAL_RANK=2")).job == job);
+  CHECK(launch(text("{} RANK=2 LOCAL_RANK=2", torchrun)).job == job);
   for (const char* other :
        {" MASTER_PORT=29501", " TORCHELASTIC_RUN_ID=b", " TORCHELASTIC_RESTART_COUNT=1"}) {
-    CHECK(launch(text(torchrun, other)).job != job);
+    CHECK(launch(text("{}{}", torchrun, other)).job != job);
   }
 }
 
 TEST_CASE("torchrun across hosts meets beside its store", "[launcher]") {
-  const std::string two_hosts = text(torchrun, " LOCAL_WORLD_SIZE=2 RANK=3");
+  const std::string two_hosts = text("{} LOCAL_WORLD_SIZE=2 RANK=3", torchrun);
   CHECK(place(two_hosts) == "3/4 1 node1:22500");
   CHECK(place(two_hosts + " MASTER_ADDR=fd00::1") == "3/4 1 [fd00::1]:22500");
   CHECK(launch(two_hosts + " MASTER_ADDR=10.0.0.1 TORCHELASTIC_RESTART_COUNT=2").job ==
@@ -135,10 +135,11 @@ TEST_CASE("torchrun's main variables are enough", "[launcher]") {
 TEST_CASE("Open MPI's jobs differ by namespace, server or key", "[launcher]") {
   CHECK(place(open_mpi) == "1/4 1");
   const std::string job = launch(open_mpi).job;
-  CHECK(launch(text(open_mpi, " OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_LOCAL_RANK=0")).job == job);
-  CHECK(launch(text(open_mpi, " PMIX_NAMESPACE=2019688449")).job != job);
-  CHECK(launch(text(open_mpi, " PMIX_SERVER_URI2=tcp4://127.0.0.1:34409")).job != job);
-  CHECK(launch(text(open_mpi, " OMPI_MCA_orte_precondition_transports=8a-1b")).job != job);
+  CHECK(launch(text("{} OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_LOCAL_RANK=0", open_mpi)).job ==
+        job);
+  CHECK(launch(text("{} PMIX_NAMESPACE=2019688449", open_mpi)).job != job);
+  CHECK(launch(text("{} PMIX_SERVER_URI2=tcp4://127.0.0.1:34409", open_mpi)).job != job);
+  CHECK(launch(text("{} OMPI_MCA_orte_precondition_transports=8a-1b", open_mpi)).job != job);
 }
 
 TEST_CASE("MPICH's job is the process behind PMI_FD", "[launcher]") {
@@ -146,30 +147,30 @@ TEST_CASE("MPICH's job is the process behind PMI_FD", "[launcher]") {
   REQUIRE(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
   const Descriptor ours{ends[0]};
   const Descriptor proxy{ends[1]};
-  const std::string words = text(mpich, " PMI_FD=", ours.get());
+  const std::string words = text("{} PMI_FD={}", mpich, ours.get());
   CHECK(place(words) == "1/4 1");
   CHECK(launch(words).job == "MPICH 4 " + process_label(::getpid()));
   check_refusal(mpich, "PMI_FD");
-  check_refusal(text(mpich, " PMI_FD=1000000"), "CCL_COMM_ID");
+  check_refusal(text("{} PMI_FD=1000000", mpich), "CCL_COMM_ID");
   CHECK(place(mpich, {.comm_id = "root:1"}) == "1/4 1 root:1");
 }
 
 TEST_CASE("mpirun across hosts asks for CCL_COMM_ID", "[launcher]") {
-  check_refusal(text(open_mpi, " OMPI_COMM_WORLD_LOCAL_SIZE=2"), "CCL_COMM_ID");
-  check_refusal(text(mpich, " MPI_LOCALNRANKS=2"), "CCL_COMM_ID");
+  check_refusal(text("{} OMPI_COMM_WORLD_LOCAL_SIZE=2", open_mpi), "CCL_COMM_ID");
+  check_refusal(text("{} MPI_LOCALNRANKS=2", mpich), "CCL_COMM_ID");
 }
 
 TEST_CASE("only an srun step counts, with the step's own size", "[launcher]") {
   CHECK(place(srun) == "1/4 1");
-  CHECK(launch(text(srun, " SLURM_STEP_ID=1")).job != launch(srun).job);
-  CHECK(launch(text(srun, " PMI_RANK=1 PMI_SIZE=4 WORLD_SIZE=4")).launcher == "srun");
+  CHECK(launch(text("{} SLURM_STEP_ID=1", srun)).job != launch(srun).job);
+  CHECK(launch(text("{} PMI_RANK=1 PMI_SIZE=4 WORLD_SIZE=4", srun)).launcher == "srun");
   CHECK(place(sbatch) == "0/1 0");
-  CHECK(place(text(srun, " SLURM_STEP_ID=4294967290")) == "0/1 0");
-  CHECK(place(text(srun, " SLURM_STEP_ID=-6")) == "0/1 0");
+  CHECK(place(text("{} SLURM_STEP_ID=4294967290", srun)) == "0/1 0");
+  CHECK(place(text("{} SLURM_STEP_ID=-6", srun)) == "0/1 0");
 }
 
 TEST_CASE("srun across hosts meets on the step's first node", "[launcher]") {
-  const std::string step = text(srun, " SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=gpu[07-08]");
+  const std::string step = text("{} SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=gpu[07-08]", srun);
   CHECK(place(step) == "1/4 1 gpu07:27777");
   CHECK(place(step + " SLURM_PROCID=2 SLURM_LOCALID=0 SLURM_NODEID=1") == "2/4 0 gpu07:27777");
   CHECK(launch(step + " SLURM_STEP_ID=1").comm_id == "gpu07:27778");
@@ -188,13 +189,13 @@ TEST_CASE("a missing or malformed launcher variable is named", "[launcher]") {
   check_refusal("WORLD_SIZE=2", " RANK is not set");
   check_refusal("PMI_RANK=0", "PMI_SIZE is not set");
   check_refusal("OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_RANK is not set");
-  check_refusal(text(torchrun, " RANK=4"), " RANK is \"4\"");
-  check_refusal(text(torchrun, " WORLD_SIZE=0"), " WORLD_SIZE is \"0\"");
-  check_refusal(text(torchrun, " MASTER_PORT=70000"), "MASTER_PORT is \"70000\"");
-  check_refusal(text(open_mpi, " OMPI_COMM_WORLD_LOCAL_RANK=-1"), "LOCAL_RANK is \"-1\"");
-  check_refusal(text(mpich, " PMI_SIZE=99999999999"), "PMI_SIZE");
-  check_refusal(text(srun, " SLURM_STEP_NUM_TASKS="), "SLURM_STEP_NUM_TASKS is not set");
-  check_refusal(text(srun, " SLURM_STEP_ID=x"), "SLURM_STEP_ID is \"x\"");
+  check_refusal(text("{} RANK=4", torchrun), " RANK is \"4\"");
+  check_refusal(text("{} WORLD_SIZE=0", torchrun), " WORLD_SIZE is \"0\"");
+  check_refusal(text("{} MASTER_PORT=70000", torchrun), "MASTER_PORT is \"70000\"");
+  check_refusal(text("{} OMPI_COMM_WORLD_LOCAL_RANK=-1", open_mpi), "LOCAL_RANK is \"-1\"");
+  check_refusal(text("{} PMI_SIZE=99999999999", mpich), "PMI_SIZE");
+  check_refusal(text("{} SLURM_STEP_NUM_TASKS=", srun), "SLURM_STEP_NUM_TASKS is not set");
+  check_refusal(text("{} SLURM_STEP_ID=x", srun), "SLURM_STEP_ID is \"x\"");
 }
 
 TEST_CASE("local_rank needs no root, and throws on a bad variable", "[launcher]") {

@@ -1,4 +1,4 @@
-#include <ccl/detail/base/log.hpp>
+#include <ccl/detail/util/log.hpp>
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -29,7 +29,7 @@ Log open_log(LogLevel level, const std::string& path, int rank = 0) {
 }
 
 std::string line(const std::string& rest, const char* rank = "0") {
-  return text(short_host_name(), ":", ::getpid(), " [", rank, "] ccl ", rest, "\n");
+  return text("{}:{} [{}] ccl {}\n", short_host_name(), ::getpid(), rank, rest);
 }
 
 /// Sends a standard stream to the end of a file until the end of the scope.
@@ -81,7 +81,7 @@ TEST_CASE("a warning never lands in a file that has taken a closed stream's numb
 TEST_CASE("each log level includes those before it", "[log]") {
   const TemporaryDirectory directory;
   const auto written = [&](LogLevel level) {
-    const std::string name = text(static_cast<int>(level));
+    const std::string name = text("{}", static_cast<int>(level));
     const Log log = open_log(level, directory.path(name));
     log.version("v");
     log.warn("{}", std::string{"{w}"});
@@ -116,7 +116,7 @@ TEST_CASE("a log file's name can hold the host and the process", "[log]") {
   CHECK(expand_log_path("%h.%p.%%p.%x.%", "node", 7) == "node.7.%p.%x.%");
   const TemporaryDirectory directory;
   open_log(LogLevel::warn, directory.path("%h.%p")).warn("here");
-  CHECK(directory.read(text(short_host_name(), ".", ::getpid())) == line("WARN here"));
+  CHECK(directory.read(text("{}.{}", short_host_name(), ::getpid())) == line("WARN here"));
 }
 
 TEST_CASE("a log file is emptied once per process", "[log]") {
@@ -148,7 +148,7 @@ TEST_CASE("log lines of different threads stay whole", "[log]") {
         for (int count = 0; count < 50; ++count) log.info("{} {} {}", thread, count, padding);
       });
       for (int count = 0; count < 50; ++count) {
-        expected.insert(line(text("INFO ", thread, " ", count, " ", padding)));
+        expected.insert(line(text("INFO {} {} {}", thread, count, padding)));
       }
     }
   }

@@ -156,7 +156,7 @@ TEST_CASE(
   check_with({{"CCL_TOPO_FILE", folder.path("none")}}, "", "cannot read the topology file");
   check_with({{"CCL_TOPO_DUMP_FILE", folder.path("none/dump.xml")}}, "", "cannot write");
   check_with({{"CCL_TOPO_FILE", whole}}, "",
-             text("rank 0 has CCL_TOPO_FILE=", whole, ", but rank 1 has CCL_TOPO_FILE=(unset)"));
+             text("rank 0 has CCL_TOPO_FILE={}, but rank 1 has CCL_TOPO_FILE=(unset)", whole));
   check_with({{"NCCL_TOPO_FILE", folder.path("none")}}, "done", "");
 }
 
@@ -165,7 +165,7 @@ TEST_CASE("a job on several hosts is told of an RDMA device that it leaves idle"
   sysfs.add_rdma("mlx5_0", "", "4: ACTIVE");
   WorkerJob job{{{"CCL_SYSFS_ROOT", sysfs.root()}}};
   for (int rank = 0; rank < 3; ++rank)
-    job.start_rank(rank, 3, "host", "describe", {{"CCL_HOSTID", text("host", rank % 2)}});
+    job.start_rank(rank, 3, "host", "describe", {{"CCL_HOSTID", text("host{}", rank % 2)}});
   job.require_success(3);
   job.check_said(2, "warning: the RDMA device mlx5_0 is active but unused");
   job.check_said(2, "ring 0: 0 2 1");

@@ -11,9 +11,9 @@ using namespace ccl::testing;
 
 // A sanitizer's time goes by the bytes. A call of this many still takes several rounds.
 #if defined(CCL_TEST_SANITIZED)
-constexpr std::size_t most_bytes = 1 << 19;
+constexpr std::size_t max_bytes = 1 << 19;
 #else
-constexpr std::size_t most_bytes = 1 << 21;
+constexpr std::size_t max_bytes = 1 << 21;
 #endif
 
 void run_seeds(std::uint64_t first, std::uint64_t count, bool separate_hosts) {
@@ -21,12 +21,12 @@ void run_seeds(std::uint64_t first, std::uint64_t count, bool separate_hosts) {
   for (std::uint64_t seed = first; seed < first + count; ++seed) {
     const int ranks = sizes[seed % sizes.size()];
     const SequenceShape shape{
-        .seed = seed, .batches = 8, .most_bytes = ranks > 8 ? most_bytes / 8 : most_bytes};
+        .seed = seed, .batches = 8, .max_bytes = ranks > 8 ? max_bytes / 8 : max_bytes};
     const auto bootstraps = ccl::InProcessBootstrap::create(ranks);
     ccl::detail::FirstCause failures;
     const auto rank_main = [&](int rank) {
       ccl::Config config = config_for_seed(seed);
-      if (separate_hosts) config.hostid = ccl::detail::text("host", rank % 3);
+      if (separate_hosts) config.hostid = ccl::detail::text("host{}", rank % 3);
       ccl::Communicator<> comm;
       failures.watch([&] {
         comm = {bootstraps[static_cast<std::size_t>(rank)], config};
@@ -51,5 +51,5 @@ TEST_CASE("random sequences of operations match a serial reference, through memo
 
 TEST_CASE("a rank of the chaos test", "[.][chaos_rank]") {
   using Comm = ccl::Communicator<>;
-  REQUIRE_NOTHROW(play_chaos<Comm>({.most_bytes = 1 << 19}, run_host_sequence<Comm>));
+  REQUIRE_NOTHROW(play_chaos<Comm>({.max_bytes = 1 << 19}, run_host_sequence<Comm>));
 }

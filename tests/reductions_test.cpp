@@ -186,14 +186,14 @@ void all_reduce_as(Comm& comm, Bytes& bytes) {
 }
 
 template <class T, OpCode Code>
-void fold_as(VectorLevel level, std::span<ccl::detail::Operand> operands, Bytes& result) {
+void reduce_as(VectorLevel level, std::span<ccl::detail::Operand> operands, Bytes& result) {
   int rank = 0;
   for (ccl::detail::Operand& operand : operands) {
-    operand.weight = ccl::detail::bind_fold<T>(op_of<Code>(rank++), table_ranks).weight;
+    operand.weight = ccl::detail::bind_reduction<T>(op_of<Code>(rank++), table_ranks).weight;
   }
-  const auto bound = ccl::detail::bind_fold<T>(op_of<Code>(0), table_ranks);
-  const ccl::detail::Reducer reducer = make_reducer(bound.fold, level);
-  reducer.run(reducer.fold, {operands, result.data(), result.size(), true});
+  const auto bound = ccl::detail::bind_reduction<T>(op_of<Code>(0), table_ranks);
+  const ccl::detail::Reducer reducer = make_reducer(bound.reduction, level);
+  reducer.run(reducer.reduction, {operands, result.data(), result.size(), true});
 }
 
 struct Row {
@@ -201,7 +201,7 @@ struct Row {
   OpCode op;
   Sample (*sample)(OpCode, bool);
   void (*all_reduce)(Comm&, Bytes&);
-  void (*fold)(VectorLevel, std::span<ccl::detail::Operand>, Bytes&);
+  void (*reduction)(VectorLevel, std::span<ccl::detail::Operand>, Bytes&);
 };
 
 template <class T, OpCode Code = OpCode::sum>
@@ -211,7 +211,8 @@ void add_rows(std::vector<Row>& rows) {
                                       .element_size = sizeof(T),
                                       .element = ccl::detail::Element<T>::kind,
                                       .op = Code};
-    rows.push_back({describe(call), Code, sample_of<T>, all_reduce_as<T, Code>, fold_as<T, Code>});
+    rows.push_back(
+        {describe(call), Code, sample_of<T>, all_reduce_as<T, Code>, reduce_as<T, Code>});
   }
   if constexpr (Code != OpCode::scaled_sum) {
     add_rows<T, static_cast<OpCode>(static_cast<int>(Code) + 1)>(rows);
@@ -261,7 +262,7 @@ TEST_CASE("every vector level of this CPU gives the reference's bits") {
          {VectorLevel::baseline, VectorLevel::avx2, VectorLevel::avx512}) {
       if (level > ccl::detail::best_vector_level()) break;
       Bytes result(sample.expected.size());
-      row.fold(level, operands, result);
+      row.reduction(level, operands, result);
       const bool same_bits = result == sample.expected;
       CAPTURE(row.name, level);
       CHECK(same_bits);
@@ -270,8 +271,8 @@ TEST_CASE("every vector level of this CPU gives the reference's bits") {
 }
 
 TEST_CASE("a fold takes any number of operands at any length, and may overwrite one") {
-  const ccl::detail::PlainFold<int, OpCode::sum> fold;
-  const ccl::detail::Reducer reducer = make_reducer(fold);
+  const ccl::detail::PlainReduction<int, OpCode::sum> reduction;
+  const ccl::detail::Reducer reducer = make_reducer(reduction);
   for (const int count : {1, 2, 3, 4, 7}) {
     for (const std::size_t length : {1U, 8U, 17U, 64U, 129U, 1000U}) {
       std::vector<std::vector<int>> inputs;
@@ -284,8 +285,8 @@ TEST_CASE("a fold takes any number of operands at any length, and may overwrite 
       std::vector<int> expected = result;
       for (std::size_t i = 0; i < length; ++i)
         expected[i] = count * (500 * (count - 1) + static_cast<int>(i));
-      reducer.run(reducer.fold, {operands, reinterpret_cast<std::byte*>(result.data()),
-                                 length * sizeof(int), true});
+      reducer.run(reducer.reduction, {operands, reinterpret_cast<std::byte*>(result.data()),
+                                      length * sizeof(int), true});
       CAPTURE(count, length);
       CHECK(result == expected);
     }

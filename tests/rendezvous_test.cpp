@@ -21,7 +21,7 @@ using namespace std::literals;
 
 using Table = Result<std::vector<Bytes>>;
 
-/// Long enough for ranks that were just started to have taken their seats.
+/// Long enough for ranks that were just started to have taken their sites.
 constexpr auto settling = 200ms;
 
 enum class Where { generated, ipv4, ipv6, unix_name };
@@ -36,19 +36,19 @@ struct Job {
              : value_of(launch_id(where == Where::unix_name ? "" : place, place, config));
   }
 
-  /// With a root that seats only so many ranks.
+  /// With a root that sites only so many ranks.
   Job(bool reusable, std::size_t seats) {
     Listener listener = value_of(listen_on(port.address()));
     const RootContact contact{reusable ? RootKind::fixed : RootKind::generated,
                               value_of(random_key()), 0, listener.address};
-    const MaybeError error =
-        Root::start(std::move(listener), contact.token, {.reusable = reusable, .seats = seats});
+    const MaybeError error = Root::start(std::move(listener), contact.token,
+                                         {.reusable = reusable, .max_connections = seats});
     REQUIRE_FALSE(error);
     id = value_of(IdAccess::make(contact));
   }
 
   [[nodiscard]] Bytes offer(int rank) const {
-    Bytes words = to_bytes(text(config.name.value_or(""), "/", round, "/", rank));
+    Bytes words = to_bytes(text("{}/{}/{}", config.name.value_or(""), round, rank));
     words.resize(std::max(words.size(), offer_size), static_cast<std::byte>(rank));
     return words;
   }
@@ -227,7 +227,7 @@ TEST_CASE("disagreeing ranks all get a mismatch, latecomers too", "[rendezvous]"
     const int twice = GENERATE(0, 1);
     std::array ranks{job.start(0, 3), job.start(1, 3), job.start(twice, 3)};
     std::this_thread::sleep_for(settling);
-    check_error(job.join(2, 3), Errc::mismatch, twice, text("rank ", twice, " is claimed twice"));
+    check_error(job.join(2, 3), Errc::mismatch, twice, text("rank {} is claimed twice", twice));
     for (auto& rank : ranks) check_error(rank.get(), Errc::mismatch, twice, "claimed twice");
   }
   SECTION("sizes differ") {
@@ -404,7 +404,7 @@ TEST_CASE("a damaged join request is refused or is within the limits", "[rendezv
     const std::optional<JoinRequest> read = JoinRequest::decode(damaged);
     if (!read) continue;
     REQUIRE((read->rank >= 0 && read->rank < read->size && read->size <= max_rendezvous_ranks));
-    Meeting meeting{join, false, {}};
+    RootSession meeting{join, false, {}};
     REQUIRE(meeting.enrol(*read, false, {}));
     REQUIRE(meeting.decided());
   }

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <bit>
-#include <ccl/detail/topo/chooser.hpp>
-#include <ccl/detail/topo/executor_costs.hpp>
+#include <ccl/detail/tuning/chooser.hpp>
+#include <ccl/detail/tuning/executor_costs.hpp>
 #include <random>
 #include <set>
 #include <vector>
@@ -25,8 +25,8 @@ PathType require_feasible(const Server& server, const NodeRoutes& routes) {
   REQUIRE_FALSE(routes.rings.rings.empty());
   for (const NodeRing& ring : routes.rings.rings) {
     std::vector<int> stops;
-    stops.reserve(ring.seats.size() + 2);
-    for (const int seat : ring.seats) stops.push_back(item(machine.gpus, seat));
+    stops.reserve(ring.sites.size() + 2);
+    for (const int site : ring.sites) stops.push_back(item(machine.gpus, site));
     REQUIRE(
         std::is_permutation(stops.begin(), stops.end(), machine.gpus.begin(), machine.gpus.end()));
     stops.push_back(ring.exit < 0 ? stops.front() : item(machine.ports, ring.exit));
@@ -43,9 +43,9 @@ PathType require_feasible(const Server& server, const NodeRoutes& routes) {
   return worst;
 }
 
-CostModel device_model(const Terrain& terrain, const ccl::Config& config = {}) {
-  return {terrain,
-          device_costs(terrain, {true, true}, QueueSizes::of(terrain, true, 32),
+CostModel device_model(const Topology& topology, const ccl::Config& config = {}) {
+  return {topology,
+          device_costs(topology, {true, true}, QueueSizes::of(topology, true, 32),
                        PeerAccess::all_pairs, true),
           config};
 }
@@ -78,7 +78,7 @@ TEST_CASE("a ring over PCIe crosses each socket once, and takes the NVLinks that
   const NodeRoutes routes = routes_of(pairs, true);
   CHECK(require_feasible(pairs, routes) == PathType::sys);
   CHECK(routes.rings.bandwidth == 16'000);
-  CHECK(routes.rings.rings.at(0).seats == std::vector{0, 1, 2, 3, 4, 5, 6, 7});
+  CHECK(routes.rings.rings.at(0).sites == std::vector{0, 1, 2, 3, 4, 5, 6, 7});
 }
 
 TEST_CASE("between nodes every NIC carries a ring, entered and left by the GPUs beside it") {
@@ -127,20 +127,20 @@ TEST_CASE("unequal nodes join into rings and trees that enter each node once") {
   const NodeRoutes large = routes_of({.nvlinks = cube}, false);
   const NodeRoutes small = routes_of({.gpus = 3, .switches = 3, .links_to_nvswitch = 12}, false);
   const NodeRoutes single = routes_of({.gpus = 1, .switches = 1, .nics = 0}, false);
-  CHECK(routing_of({&large, &small}).terrain.ring_bandwidth == 72'000);
+  CHECK(routing_of({&large, &small}).topology.ring_bandwidth == 72'000);
   const Plan plan = routing_of({&large, &small, &single, &large, &small}).plan;
   const auto crosses = [&](int one, int other) {
     return other >= 0 && item(plan.node_of, one) != item(plan.node_of, other);
   };
-  for (int lane = 0; lane < plan.trees(); ++lane) {
+  for (int channel = 0; channel < plan.trees(); ++channel) {
     int ring_crossings = 0;
     int tree_crossings = 0;
     for (int rank = 0; rank < plan.size(); ++rank) {
-      const Place place = plan.place(rank, lane);
+      const Position place = plan.place(rank, channel);
       ring_crossings += crosses(rank, place.next) ? 1 : 0;
       tree_crossings += crosses(rank, place.parent) ? 1 : 0;
       CHECK((place.parent < 0 ? rank == place.top
-                              : plan.place(place.parent, lane).children.index_of(rank) >= 0));
+                              : plan.place(place.parent, channel).children.index_of(rank) >= 0));
     }
     CHECK(ring_crossings == 5);
     CHECK(tree_crossings == 4);
@@ -163,36 +163,36 @@ TEST_CASE("the model picks direct only where every pair has a direct link") {
   const NodeRoutes switched = routes_of({.links_to_nvswitch = 12}, true);
   const NodeRoutes meshed = routes_of({.nvlinks = cube}, true);
   const NodeRoutes joined = routes_of({.links_to_nvswitch = 12}, false);
-  CHECK(algorithms_of(device_model(routing_of({&switched}).terrain)) == std::set{direct});
-  for (const Terrain& terrain : {routing_of({&meshed}).terrain, routing_of({2, &joined}).terrain}) {
+  CHECK(algorithms_of(device_model(routing_of({&switched}).topology)) == std::set{direct});
+  for (const Topology& topology :
+       {routing_of({&meshed}).topology, routing_of({2, &joined}).topology}) {
     for (const Collective collective :
          {Collective::all_reduce, Collective::broadcast, Collective::all_gather}) {
-      CHECK_FALSE(algorithms_of(device_model(terrain), collective).contains(direct));
+      CHECK_FALSE(algorithms_of(device_model(topology), collective).contains(direct));
     }
-    CHECK(algorithms_of(device_model(terrain, {.algo = direct})) == std::set{direct});
-    CHECK(algorithms_of(device_model(terrain, {.algo = tree}), Collective::all_gather) ==
+    CHECK(algorithms_of(device_model(topology, {.algo = direct})) == std::set{direct});
+    CHECK(algorithms_of(device_model(topology, {.algo = tree}), Collective::all_gather) ==
           std::set{ring});
-    CHECK(algorithms_of(device_model(terrain, {.algo = ring}), Collective::gather) ==
+    CHECK(algorithms_of(device_model(topology, {.algo = ring}), Collective::gather) ==
           std::set{direct});
   }
 }
 
 TEST_CASE("the model takes more lanes, the bulk protocol and larger chunks as a call grows") {
   const NodeRoutes node = routes_of({.links_to_nvswitch = 12}, false);
-  const CostModel model = device_model(routing_of({128, &node}).terrain);
+  const CostModel model = device_model(routing_of({128, &node}).topology);
   const Choice small = model.choose(Collective::all_reduce, 64, false);
   const Choice medium = model.choose(Collective::all_reduce, 4 << 20, false);
   const Choice large = model.choose(Collective::all_reduce, 1ULL << 33, false);
-  CHECK((small.pattern == Pattern::tree_all_reduce && small.eager && small.lanes == 1));
-  CHECK(
-      (medium.pattern == Pattern::tree_all_reduce && !medium.eager && medium.chunk < large.chunk));
-  CHECK(large.lanes == 32);
+  CHECK((small.pattern == Pattern::tree_all_reduce && small.ll && small.channels == 1));
+  CHECK((medium.pattern == Pattern::tree_all_reduce && !medium.ll && medium.chunk < large.chunk));
+  CHECK(large.channels == 32);
   CHECK(model.bus_bandwidth() <= 96'000);
   CHECK(model.bus_bandwidth() > 90'000);
 }
 
 TEST_CASE("on one Hopper GPU, the model makes the choices that were measured to be fastest") {
-  const auto [ranks, lanes, kib, pattern, eager] =
+  const auto [ranks, channels, kib, pattern, ll] =
       GENERATE(table<int, int, std::uint64_t, Pattern, bool>(
           {{2, 32, 256, Pattern::one_shot_all_reduce, true},
            {2, 32, 512, Pattern::two_shot_all_reduce, false},
@@ -202,14 +202,15 @@ TEST_CASE("on one Hopper GPU, the model makes the choices that were measured to 
            {8, 16, 32, Pattern::one_shot_all_reduce, true},
            {8, 16, 256, Pattern::two_shot_all_reduce, true},
            {8, 16, 1024, Pattern::two_shot_all_reduce, false}}));
-  const Terrain terrain = routing_of_hosts(std::vector(static_cast<std::size_t>(ranks), 0)).terrain;
-  const ExecutorCosts costs =
-      device_costs(terrain, {}, QueueSizes::of(terrain, true, lanes), PeerAccess::all_pairs, true);
+  const Topology topology =
+      routing_of_hosts(std::vector(static_cast<std::size_t>(ranks), 0)).topology;
+  const ExecutorCosts costs = device_costs(topology, {}, QueueSizes::of(topology, true, channels),
+                                           PeerAccess::all_pairs, true);
   const Choice choice =
-      CostModel{terrain, costs, {}}.choose(Collective::all_reduce, kib << 10, false);
+      CostModel{topology, costs, {}}.choose(Collective::all_reduce, kib << 10, false);
   CAPTURE(ranks, kib);
   CHECK(choice.pattern == pattern);
-  CHECK(choice.eager == eager);
+  CHECK(choice.ll == ll);
 }
 
 TEST_CASE("in one host's memory, the model makes the choices that were measured to be fastest") {
@@ -230,27 +231,28 @@ TEST_CASE("in one host's memory, the model makes the choices that were measured 
            {8, true, all_reduce, 16, two_shot_all_reduce},
            {8, true, broadcast, 256, direct_broadcast},
            {8, true, reduce, 16384, ring_reduce}}));
-  const Terrain terrain = routing_of_hosts(std::vector(static_cast<std::size_t>(ranks), 0)).terrain;
-  const CostModel model{terrain, host_costs(terrain, {.separate_processes = processes}, {}), {}};
+  const Topology topology =
+      routing_of_hosts(std::vector(static_cast<std::size_t>(ranks), 0)).topology;
+  const CostModel model{topology, host_costs(topology, {.separate_processes = processes}, {}), {}};
   CAPTURE(ranks, processes, kib);
   CHECK(model.choose(collective, kib << 10, false).pattern == pattern);
 }
 
 TEST_CASE("a choice depends on the call alone, and not on the calls before it") {
   const NodeRoutes node = routes_of({.nvlinks = cube}, true);
-  const CostModel model = device_model(routing_of({&node}).terrain);
+  const CostModel model = device_model(routing_of({&node}).topology);
   Chooser seasoned{model};
   std::mt19937_64 random{3};
   for (int round = 0; round < 3000; ++round) {
     const Call call{.signature = {.count = random() >> (20 + random() % 44),
                                   .element_size = 1,
                                   .collective = static_cast<Collective>(random() % 13)},
-                    .single_fold = random() % 4 == 0};
+                    .single_reduction = random() % 4 == 0};
     const Choice choice = seasoned.choose(call);
     const Choice fresh = Chooser{model}.choose(call);
-    REQUIRE((choice.pattern == fresh.pattern && choice.eager == fresh.eager &&
-             choice.lanes == fresh.lanes && choice.chunk == fresh.chunk));
-    REQUIRE((choice.lanes >= 1 && choice.lanes <= 32));
-    if (call.single_fold) REQUIRE(algorithm_of(choice.pattern) == ccl::Algorithm::direct);
+    REQUIRE((choice.pattern == fresh.pattern && choice.ll == fresh.ll &&
+             choice.channels == fresh.channels && choice.chunk == fresh.chunk));
+    REQUIRE((choice.channels >= 1 && choice.channels <= 32));
+    if (call.single_reduction) REQUIRE(algorithm_of(choice.pattern) == ccl::Algorithm::direct);
   }
 }

@@ -22,7 +22,7 @@ using ccl::detail::Step;
 using ccl::testing::ScheduleCase;
 using ccl::testing::ScheduleChecker;
 
-constexpr int most_ranks = 130;
+constexpr int max_ranks = 130;
 
 enum class Shape { one_host, equal_hosts, unequal_hosts, interleaved_hosts, shuffled };
 constexpr int shapes = 5;
@@ -48,9 +48,9 @@ Plan plan_of(Shape shape, int size) {
   plan.chains = size % 4 == 3;
   plan.alternates = size % 3 == 2;
   if (shape != Shape::shuffled) return plan;
-  plan.channels.push_back(plan.channels[0]);
+  plan.orders.push_back(plan.orders[0]);
   std::mt19937 random{static_cast<unsigned>(size)};
-  for (std::vector<int>& order : plan.channels) std::shuffle(order.begin(), order.end(), random);
+  for (std::vector<int>& order : plan.orders) std::shuffle(order.begin(), order.end(), random);
   return plan;
 }
 
@@ -85,15 +85,15 @@ std::uint64_t parts_of(Pattern pattern, int size) {
 void require_sound(ScheduleCase scenario) {
   scenario.in_place = scenario.in_place && !is_transfer(scenario.pattern);
   const std::string fault = ScheduleChecker::fault_in(scenario);
-  const auto size = scenario.plan->channels[0].size();
-  CAPTURE(scenario.pattern, size, scenario.root, scenario.count, scenario.lanes, scenario.in_place,
-          scenario.ragged, fault);
+  const auto size = scenario.plan->orders[0].size();
+  CAPTURE(scenario.pattern, size, scenario.root, scenario.count, scenario.channels,
+          scenario.in_place, scenario.ragged, fault);
   REQUIRE(fault.empty());
 }
 
 /// One round. The shape, the root and the placement take turns as the ranks grow.
 void check_every_size(Algorithm algorithm) {
-  for (int size = 1; size <= most_ranks; ++size) {
+  for (int size = 1; size <= max_ranks; ++size) {
     const Plan plan = plan_of(static_cast<Shape>(size % shapes), size);
     for (const Pattern pattern : patterns_of(algorithm)) {
       require_sound({.pattern = pattern,
@@ -106,19 +106,19 @@ void check_every_size(Algorithm algorithm) {
 }
 
 /// Counts that leave every slice empty, some empty, the last short, and that overfill the links.
-void check_rounds_and_lanes(Algorithm algorithm) {
+void check_rounds_and_channels(Algorithm algorithm) {
   for (const int size : {1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 17}) {
     int turn = 0;
     for (const Pattern pattern : patterns_of(algorithm)) {
-      for (const int lanes : {1, 4}) {
+      for (const int channels : {1, 4}) {
         const std::uint64_t round = ScheduleChecker::largest_slice * parts_of(pattern, size) *
-                                    static_cast<std::uint64_t>(lanes);
+                                    static_cast<std::uint64_t>(channels);
         for (const std::uint64_t count : {0 * round, round / 2, round + 1, 7 * round - 1}) {
           const Plan plan = plan_of(static_cast<Shape>(++turn % shapes), size);
           for (const bool in_place : {false, true}) {
-            require_sound({pattern, &plan, turn % size, count, lanes, in_place});
+            require_sound({pattern, &plan, turn % size, count, channels, in_place});
             if (!has_ragged_form(pattern)) continue;
-            require_sound({pattern, &plan, 0, count, lanes, in_place, true});
+            require_sound({pattern, &plan, 0, count, channels, in_place, true});
           }
         }
       }
@@ -142,11 +142,11 @@ TEST_CASE("ring schedules are sound for 1 to 130 ranks") { check_every_size(Algo
 TEST_CASE("tree schedules are sound for 1 to 130 ranks") { check_every_size(Algorithm::tree); }
 
 TEST_CASE("schedules are sound over several rounds and lanes") {
-  check_rounds_and_lanes(GENERATE(Algorithm::direct, Algorithm::ring, Algorithm::tree));
+  check_rounds_and_channels(GENERATE(Algorithm::direct, Algorithm::ring, Algorithm::tree));
 }
 
 TEST_CASE("schedules are sound over several rounds for many ranks") {
-  const int size = GENERATE(47, most_ranks);
+  const int size = GENERATE(47, max_ranks);
   const Plan plan = plan_of(Shape::shuffled, size);
   for (const Algorithm algorithm : {Algorithm::direct, Algorithm::ring, Algorithm::tree}) {
     for (const Pattern pattern : patterns_of(algorithm)) {
@@ -172,12 +172,12 @@ TEST_CASE("rooted schedules are sound for every root and node shape") {
 }
 
 TEST_CASE("deep trees do not deadlock when their lag exceeds the window") {
-  for (const int size : {31, 32, 33, 64, 65, 127, 128, 129, most_ranks}) {
+  for (const int size : {31, 32, 33, 64, 65, 127, 128, 129, max_ranks}) {
     const Plan plan = plan_of(Shape::shuffled, size);
     require_sound({.pattern = Pattern::tree_all_reduce,
                    .plan = &plan,
                    .count = 40 * ScheduleChecker::largest_slice * 4,
-                   .lanes = 4,
+                   .channels = 4,
                    .in_place = true});
   }
 }
@@ -204,7 +204,7 @@ TEST_CASE("a ring by host enters each host once") {
 }
 
 TEST_CASE("at most one rank has children in both trees") {
-  for (int size = 1; size <= most_ranks; ++size) {
+  for (int size = 1; size <= max_ranks; ++size) {
     const Plan plan = ccl::testing::routing_of_hosts(hosts_of(Shape::one_host, size)).plan;
     const auto has_children = [&](int rank, int tree) {
       return plan.place(rank, tree).children.count() > 0;
@@ -289,7 +289,7 @@ TEST_CASE("in separate passes, a direct schedule has the same steps and none of 
     };
     const auto walk = [&](Traffic& traffic, int pass) {
       for (int rank = 0; rank < size; ++rank) {
-        const ccl::detail::Place place = plan.place(rank, 0);
+        const ccl::detail::Position place = plan.place(rank, 0);
         for (Cursor cursor{{pattern, 1}, place, rounds, pass}; cursor.advance(); ++traffic.steps) {
           const Step& step = cursor.step();
           for (int i = 0; i < step.to.count(); ++i)

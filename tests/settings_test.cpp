@@ -1,4 +1,4 @@
-#include <ccl/detail/base/settings.hpp>
+#include <ccl/detail/settings/settings.hpp>
 
 #include <chrono>
 #include <string>
@@ -21,7 +21,7 @@ Result<Settings> merge(const Config& given, std::vector<Variable> environment,
                        const std::vector<std::string>& contents = {}) {
   SettingsFiles files;
   for (const std::string& one : contents) {
-    Result<Variables> file = parse_settings_file(one, text("file", files.files.size() + 1));
+    Result<Variables> file = parse_settings_file(one, text("file{}", files.files.size() + 1));
     if (!file) return file.error();
     files.files.push_back(*file);
   }
@@ -48,7 +48,7 @@ Settings with(const std::string& name, const std::string& value) {
 std::string listing(const Settings& settings) {
   std::string out;
   for (const SettingOrigin& origin : settings.origins)
-    out += text(origin.name, "=", origin.value, ";");
+    out += text("{}={};", origin.name, origin.value);
   return out;
 }
 
@@ -182,7 +182,7 @@ TEST_CASE("a near miss gets one warning with the likely name", "[settings]") {
                                      {"CCL_CONFFILE", "CCL_CONF_FILE"}}) {
     CHECK(with(typed, "1").warnings ==
           std::vector{
-              text(typed, " in the environment is not a setting; did you mean ", meant, "?")});
+              text("{} in the environment is not a setting; did you mean {}?", typed, meant)});
   }
   CHECK(accepted(merge({}, {}, {"timeout=5"})).warnings ==
         std::vector{"TIMEOUT at file1:1 is not a setting; did you mean CCL_TIMEOUT?"s});
@@ -285,7 +285,7 @@ TEST_CASE("a file that cannot be read matters more if it was asked for", "[setti
 
 TEST_CASE("the environment is read at each call, the files only once", "[settings]") {
   for (const int count : {3, 4}) {
-    const ScopedVariable variable{"CCL_MAX_CTAS", text(count)};
+    const ScopedVariable variable{"CCL_MAX_CTAS", text("{}", count)};
     CHECK(accepted(resolve_settings({})).max_ctas == count);
   }
   const TemporaryDirectory directory;

@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <bit>
-#include <ccl/detail/base/element.hpp>
+#include <ccl/detail/util/element.hpp>
 #include <cmath>
 #include <cstdint>
 #include <limits>

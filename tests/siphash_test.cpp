@@ -1,7 +1,7 @@
 #include <array>
-#include <ccl/detail/base/codec.hpp>
-#include <ccl/detail/base/siphash.hpp>
 #include <ccl/detail/os/random.hpp>
+#include <ccl/detail/util/codec.hpp>
+#include <ccl/detail/util/siphash.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <utility>

@@ -38,7 +38,7 @@ std::string summary_of(const std::string& xml) {
   std::string out;
   for (std::size_t index = 0; index < machine.wires.size(); index += 2) {
     const Wire& wire = machine.wires[index];
-    out += text(machine.label(wire.from), " - ", machine.label(wire.to), " ", wire.bandwidth, "\n");
+    out += text("{} - {} {}\n", machine.label(wire.from), machine.label(wire.to), wire.bandwidth);
   }
   return out;
 }
@@ -96,7 +96,7 @@ TEST_CASE("a topology file that is cut short anywhere is refused with its line")
     const std::string start = whole.substr(0, length);
     CAPTURE(start, refusal_of(start));
     REQUIRE(refusal_of(start).starts_with(
-        text("file:", 1 + std::count(start.begin(), start.end(), '\n'), ": ")));
+        text("file:{}: ", 1 + std::count(start.begin(), start.end(), '\n'))));
   }
 }
 
@@ -140,7 +140,7 @@ TEST_CASE("a damaged topology file is refused or planned for") {
     } else if (!machine->gpus.empty()) {
       const NodeRoutes routes =
           NodeRouter::run(*machine, machine->gpus, machine->ports, round % 2 == 0);
-      REQUIRE(routes.rings.rings.at(0).seats.size() == machine->gpus.size());
+      REQUIRE(routes.rings.rings.at(0).sites.size() == machine->gpus.size());
       ++planned;
     }
   }

@@ -20,8 +20,8 @@ const std::string sums = "sum:0 sum:1 sum:2 sum:1001 sum:300007";
 const std::string all_calls = "sum:9001 others:0 others:3 others:9001 split";
 
 void check_transport(const WorkerJob& job, int a, int b, const std::string& transport) {
-  job.check_said(a, text("to rank ", b, " "), text("): ", transport, " ("));
-  job.check_said(b, text("to rank ", a, " "), text("): ", transport, " ("));
+  job.check_said(a, text("to rank {} ", b), text("): {} (", transport));
+  job.check_said(b, text("to rank {} ", a), text("): {} (", transport));
 }
 
 void check_sums_over(const std::string& stack) {
@@ -58,7 +58,7 @@ TEST_CASE("threads can use the transports that are meant for processes", "[trans
       GENERATE(table<std::string, std::string>({{"shm", "Shm"}, {"tcp", "Tcp"}}));
   const std::string ranks = GENERATE("local:3", "threads:0:3:3");
   WorkerJob job;
-  job.start(text(stack, " ", ranks, " ", all_calls, " describe"));
+  job.start(text("{} {} {} describe", stack, ranks, all_calls));
   job.require_success(3);
   check_transport(job, 0, 2, transport);
 }
@@ -107,9 +107,9 @@ TEST_CASE("threads, processes and hosts mix in one job", "[transport]") {
   const ReservedPort port;
   WorkerJob job{{{"CCL_COMM_ID", port.address().to_string()}, {"CCL_ALGO", algorithm}}};
   const std::string steps = sums + " others:9001 split describe";
-  job.start(text(stack, " threads:0:2:5 ", steps), {{"CCL_HOSTID", "a"}});
-  job.start(text(stack, " threads:2:2:5 ", steps), {{"CCL_HOSTID", "b"}});
-  job.start(text(stack, " threads:4:1:5 ", steps), {{"CCL_HOSTID", "a"}});
+  job.start(text("{} threads:0:2:5 {}", stack, steps), {{"CCL_HOSTID", "a"}});
+  job.start(text("{} threads:2:2:5 {}", stack, steps), {{"CCL_HOSTID", "b"}});
+  job.start(text("{} threads:4:1:5 {}", stack, steps), {{"CCL_HOSTID", "a"}});
   job.require_success(5);
   check_transport(job, 0, 1, "InProcess");
   check_transport(job, 2, 3, "InProcess");
@@ -177,7 +177,7 @@ TEST_CASE("a job fits a limit of four descriptors a rank", "[transport]") {
   const std::string stack = GENERATE("in_process", "shm", "tcp");
   constexpr int size = 24;
   WorkerJob job = WorkerJob::over(stack, size, "sum:1 sum:20011 all_to_all:3",
-                                  {{"RANK_WORKER_DESCRIPTORS", text(4 * size)}});
+                                  {{"RANK_WORKER_DESCRIPTORS", text("{}", 4 * size)}});
   job.require_success(size);
 }
 
@@ -185,7 +185,7 @@ TEST_CASE("Shm waits while too many descriptors are on their way to late ranks",
   // The first half passes 64 descriptors to the second.
   constexpr int size = 16;
   std::string steps;
-  for (int rank = size / 2; rank < size; ++rank) steps += text("sleep:500@", rank, " ");
+  for (int rank = size / 2; rank < size; ++rank) steps += text("sleep:500@{} ", rank);
   WorkerJob job{size, "shm", steps + "all_to_all:3", {{"RANK_WORKER_DESCRIPTORS", "48"}}};
   job.require_success(size);
 }

@@ -1,4 +1,4 @@
-#include <ccl/detail/base/function.hpp>
+#include <ccl/detail/util/function.hpp>
 #include <ccl/result.hpp>
 #include <memory>
 #include <string>

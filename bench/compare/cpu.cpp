@@ -29,7 +29,7 @@ double process_status(std::string_view key) {
 }
 
 HostLibrary join_ccl(World& world, const ccl::Config& config) {
-  const Place place = world.place();
+  const Position place = world.place();
   ccl::UniqueId id;
   if (place.rank == 0) id = ccl::UniqueId::generate();
   world.share(std::as_writable_bytes(std::span{&id, 1}));
@@ -115,7 +115,7 @@ class HostContest final : public Contest {
   double time_round(std::string_view name, const HostLibrary& library, const Task<float>& task,
                     const Task<float>& lead_in, const Message& message, std::uint32_t seed) {
     const int least = message.bytes > 64 << 20 ? 1 : 3;
-    const int calls = calls_per_round(message.bytes, 32 << 20, least, plan_.most_calls);
+    const int calls = calls_per_round(message.bytes, 32 << 20, least, plan_.max_calls);
     const Pattern pattern{.ranks = place_.ranks, .seed = seed};
     task.reset(HostData{}, pattern);
 
@@ -136,7 +136,7 @@ class HostContest final : public Contest {
 
   const Plan& plan_;
   World& world_;
-  Place place_ = world_.place();
+  Position place_ = world_.place();
   std::vector<float> in_ = std::vector<float>(plan_.capacity(place_.ranks) / sizeof(float));
   std::vector<float> out_ = std::vector<float>(in_.size());
   std::vector<float> small_ = std::vector<float>(4);

@@ -53,8 +53,8 @@ class DeviceContest final : public Contest {
 
   /// Many calls in a replay make the cost of launching it negligible. Plain launches are fewer, so
   /// that no rank fills its launch queue while the rank it waits for has yet to launch.
-  static constexpr int most_graph_calls = 200;
-  static constexpr int most_plain_calls = 64;
+  static constexpr int max_graph_calls = 200;
+  static constexpr int max_plain_calls = 64;
 
   /// NCCL aligns its windows to this.
   static constexpr std::size_t page = 4096;
@@ -179,8 +179,7 @@ class DeviceContest final : public Contest {
 
   template <class T>
   std::vector<Turn> turns_of(const Workload& workload, const Message& message) {
-    const int most =
-        std::min(plan().most_calls, workload.graph ? most_graph_calls : most_plain_calls);
+    const int most = std::min(plan().max_calls, workload.graph ? max_graph_calls : max_plain_calls);
     const int calls = calls_per_round(message.bytes, 512 << 20, 4, most);
     std::vector<Turn> found;
     const auto add = [&](std::string_view name, Library& leader, const Task<T>& task,
@@ -244,7 +243,7 @@ class DeviceContest final : public Contest {
   }
 
   DeviceJob& job_;
-  Place place_;
+  Position place_;
   std::vector<DeviceMemory<std::byte>> memory_;
   Buffers buffers_ = make_ordinary_buffers();
   double free_before_ = free_memory();

@@ -32,14 +32,14 @@ class DeviceJob {
  public:
   explicit DeviceJob(const DeviceOptions& chosen) : options{chosen} {
     // The blocks of all ranks on a GPU must be resident at once.
-    const int most_on_a_gpu = ranks_on_gpu_of(0);
+    const int max_on_a_gpu = ranks_on_gpu_of(0);
     // Through host memory, each library does best with its own few.
     const bool by_proxy = options.nodes > 1 || std::getenv("NCCL_P2P_DISABLE") != nullptr;
-    if (!max_ctas_ && most_on_a_gpu > 1 && !by_proxy) max_ctas_ = std::min(32, 128 / most_on_a_gpu);
-    if (most_on_a_gpu > 1) print_fact("shared_gpu", "yes");
+    if (!max_ctas_ && max_on_a_gpu > 1 && !by_proxy) max_ctas_ = std::min(32, 128 / max_on_a_gpu);
+    if (max_on_a_gpu > 1) print_fact("shared_gpu", "yes");
     if (max_ctas_)
       print_fact("blocks_" + std::to_string(options.ranks), std::to_string(*max_ctas_));
-    if (options.plan.has("nccl") || options.plan.has("windows")) load_nccl(most_on_a_gpu > 1);
+    if (options.plan.has("nccl") || options.plan.has("windows")) load_nccl(max_on_a_gpu > 1);
   }
 
   [[nodiscard]] int gpu_of(int rank) const { return rank % gpus_; }

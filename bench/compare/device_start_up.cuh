@@ -72,7 +72,7 @@ class DeviceStartUp {
   }
 
   DeviceJob& job_;
-  Place place_;
+  Position place_;
   Stream stream_ = make_stream();
   DeviceData data_{stream_.get()};
   DeviceMemory<float> in_ = allocate_on_device<float>(count);

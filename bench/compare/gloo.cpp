@@ -49,7 +49,7 @@ class MeetingFolder {
 }  // namespace
 
 HostLibrary join_gloo(World& world) {
-  const Place place = world.place();
+  const Position place = world.place();
   if (place.rank == 0) {
     print_fact("gloo", std::to_string(GLOO_VERSION_MAJOR) + "." +
                            std::to_string(GLOO_VERSION_MINOR) + "." +

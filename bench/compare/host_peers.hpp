@@ -18,7 +18,7 @@ using HostLibrary = std::function<void(const Task<float>& task, int calls)>;
 class World {
  public:
   virtual ~World() = default;
-  [[nodiscard]] virtual Place place() const = 0;
+  [[nodiscard]] virtual Position place() const = 0;
   [[nodiscard]] virtual std::string version() const = 0;
   virtual void barrier() = 0;
   /// From rank 0.

@@ -21,7 +21,7 @@ void call_mpi(const Task<float>& task, const std::vector<int>& parts) {
   float* out = task.out.data();
   const auto in_count = static_cast<int>(task.in.size());
   const auto out_count = static_cast<int>(task.out.size());
-  const Place& place = task.place;
+  const Position& place = task.place;
   switch (task.kind) {
     case Kind::all_reduce:
       MPI_Allreduce(in, out, in_count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
@@ -75,7 +75,7 @@ class MpiWorld final : public World {
     MPI_Finalize();
   }
 
-  [[nodiscard]] Place place() const override { return place_; }
+  [[nodiscard]] Position place() const override { return place_; }
 
   [[nodiscard]] std::string version() const override {
     std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
@@ -118,7 +118,7 @@ class MpiWorld final : public World {
   }
 
  private:
-  Place place_{};
+  Position place_{};
   MPI_Win window_ = MPI_WIN_NULL;
 };
 

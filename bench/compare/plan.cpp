@@ -38,7 +38,7 @@ Message parse_message(std::string_view text) {
 }  // namespace
 
 std::size_t Plan::capacity(int ranks) const {
-  std::size_t bytes = least_part * static_cast<std::size_t>(ranks);
+  std::size_t bytes = min_part * static_cast<std::size_t>(ranks);
   for (const Message& message : messages) {
     bytes = std::max(bytes, message.bytes + output_offset(message) * sizeof(float));
   }
@@ -67,7 +67,7 @@ Plan parse_plan(Arguments arguments, std::vector<std::string_view> peers, std::v
                {"", "--rounds", "N", "counted rounds",
                 [&](std::string_view text) { plan.rounds = parse_int(text, 1); }},
                {"", "--calls", "N", "most calls in a round",
-                [&](std::string_view text) { plan.most_calls = parse_int(text, 4); }},
+                [&](std::string_view text) { plan.max_calls = parse_int(text, 4); }},
                {"", "--together", "", "the sizes take turns too",
                 [&](std::string_view) { plan.together = true; }},
                {"", "--memory", "", "report memory, not times",

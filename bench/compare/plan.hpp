@@ -37,7 +37,7 @@ struct Plan {
   /// The floors, `latency` and `copy`, are named here too.
   std::vector<std::string_view> libraries;
   int rounds = 7;
-  int most_calls = 4000;
+  int max_calls = 4000;
   /// All messages take turns, so that a drift of the machine's speed reaches them alike.
   bool together = false;
   /// Reports MiB a rank after each message, instead of its times.

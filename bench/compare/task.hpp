@@ -15,7 +15,7 @@
 namespace bench {
 
 /// A message that is divided among the ranks grows until each has this many bytes.
-inline constexpr std::size_t least_part = 16;
+inline constexpr std::size_t min_part = 16;
 
 inline const Collective& collective_of(Kind kind) {
   return *std::ranges::find(collectives, kind, &Collective::kind);
@@ -30,7 +30,7 @@ inline bool has_copy_floor(const Message& message) { return message.bytes >= 1 <
 template <class T>
 struct Task {
   Kind kind;
-  Place place;
+  Position place;
   std::span<T> in;
   std::span<T> out;
   std::vector<Piece> expected;
@@ -55,19 +55,19 @@ struct Task {
 
 /// `in` and `out` are the allocations.
 template <class T>
-Task<T> make_task(const Collective& collective, const Message& message, Place place,
+Task<T> make_task(const Collective& collective, const Message& message, Position place,
                   std::span<T> in, std::span<T> out) {
   const auto at = [&](std::size_t bytes) {
     return lay_out(collective.kind, bytes, sizeof(T), place);
   };
   Layout layout = at(message.bytes);
-  if (layout.in.count == 0) layout = at(least_part * static_cast<std::size_t>(place.ranks));
+  if (layout.in.count == 0) layout = at(min_part * static_cast<std::size_t>(place.ranks));
   return {collective.kind, place, in.subspan(message.offset, layout.in.count),
           out.subspan(output_offset(message), layout.out.count), std::move(layout.expected)};
 }
 
 template <class T>
-Task<T> empty_task(Place place, std::span<T> in, std::span<T> out) {
+Task<T> empty_task(Position place, std::span<T> in, std::span<T> out) {
   return {Kind::barrier, place, in.first(0), out.first(0), {}};
 }
 

@@ -23,7 +23,7 @@ struct Call {
   RawSpan in;
   RawSpan out;
   std::span<const std::size_t> counts;
-  Place place;
+  Position place;
 };
 
 template <class T, class Comm, class Op, class... How>

@@ -48,12 +48,12 @@ Layout undivided(std::size_t count, int source) {
   return {.in = all, .out = all, .reported_count = count, .expected = {{all, source, 0}}};
 }
 
-Layout divided(const Counts& counts, Place place) {
+Layout divided(const Counts& counts, Position place) {
   const Extent all{0, offset_of(counts, place.ranks)};
   return {.in = all, .out = all, .reported_count = all.count / counts.size(), .counts = counts};
 }
 
-Layout gathered(const Counts& counts, Place place) {
+Layout gathered(const Counts& counts, Position place) {
   Layout layout = divided(counts, place);
   layout.in = part_of(counts, place.rank);
   for (int rank = 0; rank < place.ranks; ++rank) {
@@ -62,14 +62,14 @@ Layout gathered(const Counts& counts, Place place) {
   return layout;
 }
 
-Layout scattered(const Counts& counts, Place place, int source) {
+Layout scattered(const Counts& counts, Position place, int source) {
   Layout layout = divided(counts, place);
   layout.out = part_of(counts, place.rank);
   layout.expected.push_back({{0, layout.out.count}, source, layout.out.offset});
   return layout;
 }
 
-Layout exchanged(const Counts& counts, Place place) {
+Layout exchanged(const Counts& counts, Position place) {
   Layout layout = divided(pairwise(counts, place.rank), place);
   for (int rank = 0; rank < place.ranks; ++rank) {
     layout.expected.push_back(
@@ -78,14 +78,14 @@ Layout exchanged(const Counts& counts, Place place) {
   return layout;
 }
 
-Layout at_root_only(Layout layout, Place place) {
+Layout at_root_only(Layout layout, Position place) {
   if (place.rank != place.root) layout.expected.clear();
   return layout;
 }
 
 }  // namespace
 
-Layout lay_out(Kind kind, std::size_t bytes, std::size_t element_size, Place place) {
+Layout lay_out(Kind kind, std::size_t bytes, std::size_t element_size, Position place) {
   const auto ranks = static_cast<std::size_t>(place.ranks);
   const std::size_t count = bytes / element_size;
   const Counts equal = equal_parts(bytes, element_size, ranks);

@@ -8,7 +8,7 @@
 namespace bench {
 
 /// Where a rank stands in a call.
-struct Place {
+struct Position {
   int rank;
   int ranks;
   int root;
@@ -45,6 +45,6 @@ struct Layout {
 };
 
 /// `bytes` is the most that the larger buffer may have.
-Layout lay_out(Kind kind, std::size_t bytes, std::size_t element_size, Place place);
+Layout lay_out(Kind kind, std::size_t bytes, std::size_t element_size, Position place);
 
 }  // namespace bench

@@ -154,7 +154,7 @@ class Sweep {
   const Options& options_;
   const Collective& collective_;
   Rank& rank_;
-  Place place_;
+  Position place_;
   std::uint32_t seed_ = 0;
   bool correct_ = true;
 };

@@ -83,13 +83,13 @@ void time_plans(const std::vector<std::string_view>& sizes) {
     const auto nodes = static_cast<std::size_t>(bench::parse_int(size, 16, 1 << 20) / 8);
     const std::size_t before = heap_in_use();
     Routing routing;
-    std::vector<Place> places;
+    std::vector<Position> places;
     const double planning = milliseconds_of([&] {
       const NodeRoutes node = decode_routes(
           encode_routes(NodeRouter::run(machine, machine.gpus, machine.ports, false)));
       routing = routing_of({nodes, &node});
-      for (int lane = 0; lane < routing.plan.trees(); ++lane)
-        places.push_back(routing.plan.place(0, lane));
+      for (int channel = 0; channel < routing.plan.trees(); ++channel)
+        places.push_back(routing.plan.place(0, channel));
     });
     const std::size_t held = heap_in_use() - before;
     const double checking = milliseconds_of([&] { check_schedules(routing.plan); });

@@ -5,7 +5,7 @@
 
 #include "bytes.hpp"
 #include "config.hpp"
-#include "detail/base/text.hpp"
+#include "detail/util/text.hpp"
 #include "result.hpp"
 
 namespace ccl::inline v1 {
@@ -30,7 +30,7 @@ namespace detail {
 
 inline MaybeError check_rank(int rank, int size) {
   if (rank >= 0 && rank < size) return {};
-  return invalid_argument("the rank is ", rank, "; it must be from 0 to ", size - 1);
+  return invalid_argument("the rank is {}; it must be from 0 to {}", rank, size - 1);
 }
 
 }  // namespace detail

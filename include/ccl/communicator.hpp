@@ -9,11 +9,11 @@
 #include <utility>
 #include <vector>
 
-#include "detail/core/default_stream.hpp"
-#include "detail/core/issue.hpp"
-#include "detail/core/launching.hpp"
-#include "detail/core/shrink.hpp"
-#include "detail/core/split.hpp"
+#include "detail/api/default_stream.hpp"
+#include "detail/api/issue.hpp"
+#include "detail/comm/launching.hpp"
+#include "detail/comm/shrink.hpp"
+#include "detail/comm/split.hpp"
 #include "registration.hpp"
 #include "transport/host_stack.hpp"
 
@@ -123,12 +123,12 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   // An op is taken by value, so that a function's name becomes a pointer.
   // NOLINTBEGIN(performance-unnecessary-value-param)
 
-  template <detail::Range In, detail::Range Out, class Op, detail::Manner How = Blocking>
+  template <detail::Range In, detail::Range Out, class Op, detail::CallMode How = Blocking>
   Outcome<How> all_reduce(In&& in, Out&& out, Op op, How how = {}, Where where = Where::current()) {
     return issue<In, Out>({Collective::all_reduce}, in, out, op, how, where);
   }
 
-  template <detail::Range InOut, class Op, detail::Manner How = Blocking>
+  template <detail::Range InOut, class Op, detail::CallMode How = Blocking>
     requires(!detail::Range<Op>)
   Outcome<How> all_reduce(InOut&& inout, Op op, How how = {}, Where where = Where::current()) {
     return issue<InOut, InOut>({Collective::all_reduce}, inout, inout, op, how, where);
@@ -149,56 +149,56 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   }
   // NOLINTEND(performance-unnecessary-value-param)
 
-  template <detail::Range In, detail::Range Out, class Op, detail::Manner How = Blocking>
+  template <detail::Range In, detail::Range Out, class Op, detail::CallMode How = Blocking>
   Outcome<How> reduce(In&& in, Out&& out, Op op, int root, How how = {},
                       Where where = Where::current()) {
     return issue<In, Out>({.collective = Collective::reduce, .root = root}, in, out, op, how,
                           where);
   }
 
-  template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
+  template <detail::Range In, detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> broadcast(In&& in, Out&& out, int root, How how = {},
                          Where where = Where::current()) {
     return issue<In, Out>({.collective = Collective::broadcast, .root = root}, in, out, NoOp{}, how,
                           where);
   }
 
-  template <detail::Range InOut, detail::Manner How = Blocking>
+  template <detail::Range InOut, detail::CallMode How = Blocking>
   Outcome<How> broadcast(InOut&& inout, int root, How how = {}, Where where = Where::current()) {
     return issue<InOut, InOut>({.collective = Collective::broadcast, .root = root}, inout, inout,
                                NoOp{}, how, where);
   }
 
-  template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
+  template <detail::Range In, detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> all_gather(In&& in, Out&& out, How how = {}, Where where = Where::current()) {
     return issue<In, Out>({Collective::all_gather}, in, out, NoOp{}, how, where);
   }
 
-  template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
+  template <detail::Range In, detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> gather(In&& in, Out&& out, int root, How how = {}, Where where = Where::current()) {
     return issue<In, Out>({.collective = Collective::gather, .root = root}, in, out, NoOp{}, how,
                           where);
   }
 
-  template <detail::Range In, detail::Range Out, class Op, detail::Manner How = Blocking>
+  template <detail::Range In, detail::Range Out, class Op, detail::CallMode How = Blocking>
   Outcome<How> reduce_scatter(In&& in, Out&& out, Op op, How how = {},
                               Where where = Where::current()) {
     return issue<In, Out>({Collective::reduce_scatter}, in, out, op, how, where);
   }
 
-  template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
+  template <detail::Range In, detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> scatter(In&& in, Out&& out, int root, How how = {}, Where where = Where::current()) {
     return issue<In, Out>({.collective = Collective::scatter, .root = root}, in, out, NoOp{}, how,
                           where);
   }
 
-  template <detail::Range In, detail::Range Out, detail::Manner How = Blocking>
+  template <detail::Range In, detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> all_to_all(In&& in, Out&& out, How how = {}, Where where = Where::current()) {
     return issue<In, Out>({Collective::all_to_all}, in, out, NoOp{}, how, where);
   }
 
   template <detail::Range In, detail::Range Out, detail::CountRange Counts,
-            detail::Manner How = Blocking>
+            detail::CallMode How = Blocking>
   Outcome<How> all_gather_v(In&& in, Out&& out, Counts&& counts, How how = {},
                             Where where = Where::current()) {
     const detail::CountList list = detail::counts_of(counts);
@@ -207,7 +207,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   }
 
   template <detail::Range In, detail::Range Out, detail::CountRange Counts, class Op,
-            detail::Manner How = Blocking>
+            detail::CallMode How = Blocking>
   Outcome<How> reduce_scatter_v(In&& in, Out&& out, Counts&& counts, Op op, How how = {},
                                 Where where = Where::current()) {
     const detail::CountList list = detail::counts_of(counts);
@@ -216,7 +216,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   }
 
   template <detail::Range In, detail::CountRange InCounts, detail::Range Out,
-            detail::CountRange OutCounts, detail::Manner How = Blocking>
+            detail::CountRange OutCounts, detail::CallMode How = Blocking>
   Outcome<How> all_to_all_v(In&& in, InCounts&& in_counts, Out&& out, OutCounts&& out_counts,
                             How how = {}, Where where = Where::current()) {
     const std::array lists{detail::counts_of(in_counts), detail::counts_of(out_counts)};
@@ -224,7 +224,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
                           NoOp{}, how, where);
   }
 
-  template <detail::Range In, detail::Manner How = Blocking>
+  template <detail::Range In, detail::CallMode How = Blocking>
   Outcome<How> send(In&& in, int peer, How how = {}, Where where = Where::current()) {
     using None = std::span<detail::ElementOf<In>>;
     None none;
@@ -232,7 +232,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
                            none, NoOp{}, how, where);
   }
 
-  template <detail::Range Out, detail::Manner How = Blocking>
+  template <detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> recv(Out&& out, int peer, How how = {}, Where where = Where::current()) {
     using None = std::span<detail::ElementOf<Out>>;
     None none;
@@ -240,7 +240,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
                             how, where);
   }
 
-  template <detail::Manner How = Blocking>
+  template <detail::CallMode How = Blocking>
   Outcome<How> barrier(How how = {}, Where where = Where::current()) {
     using None = std::span<std::byte>;
     None none;
@@ -252,12 +252,12 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   [[nodiscard]] Communicator split(int color, int key, Where where = Where::current()) {
     Communicator child;
     child.core_ = std::make_shared<detail::CoreSlot>();
-    detail::issue_errand(core_, "split", where,
-                         [color, key, slot = child.core_](detail::Core& parent) {
-                           return detail::beget<T>(*slot, parent, [&](auto transport) {
-                             return detail::Split::run(parent, color, key, transport);
-                           });
+    detail::issue_task(core_, "split", where,
+                       [color, key, slot = child.core_](detail::Core& parent) {
+                         return detail::make_child<T>(*slot, parent, [&](auto transport) {
+                           return detail::Split::run(parent, color, key, transport);
                          });
+                       });
     return child;
   }
 
@@ -270,14 +270,14 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
     Communicator child;
     child.core_ = std::make_shared<detail::CoreSlot>();
     const auto step = [excluded, slot = child.core_](detail::Core& parent) {
-      MaybeError error = detail::beget<T>(*slot, parent, [&](auto transport) {
+      MaybeError error = detail::make_child<T>(*slot, parent, [&](auto transport) {
         return detail::Shrink::run(parent, excluded, transport);
       });
       if (const MaybeError cause = parent.control().health().recorded())
         parent.unseen->tell(*cause);
       return error;
     };
-    detail::issue_errand(core_, "shrink", where, step, true);
+    detail::issue_task(core_, "shrink", where, step, true);
     return child;
   }
 
@@ -288,11 +288,11 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
     const auto state = std::make_shared<detail::RegistrationState>();
     if constexpr (detail::check_buffer<R>()) {
       const std::span<const detail::ElementOf<R>> elements{range};
-      detail::issue_errand(
+      detail::issue_task(
           core_, "register_buffer", where, [elements, state](detail::Core& own) -> MaybeError {
             if (elements.size() >= detail::impossible_bytes / sizeof(elements[0]))
-              return detail::invalid_argument("register_buffer: no memory can hold ",
-                                              elements.size(), " elements");
+              return detail::invalid_argument("register_buffer: no memory can hold {} elements",
+                                              elements.size());
             const ByteView bytes = std::as_bytes(elements);
             MaybeError error = own.register_buffer(bytes, state->hold);
             state->done = !error;
@@ -306,7 +306,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   void abort() noexcept {
     if (!core() || !core()->guard.original()) return;
     core()->unseen->dismiss();
-    core()->control().fail({Errc::aborted, detail::text("rank ", rank(), " aborted"), rank()});
+    core()->control().fail({Errc::aborted, detail::text("rank {} aborted", rank()), rank()});
     if (core()->device) core()->device->release_streams();
   }
 

@@ -4,8 +4,8 @@
 #include <type_traits>
 #include <utility>
 
-#include "detail/base/raise.hpp"
-#include "detail/base/text.hpp"
+#include "detail/util/raise.hpp"
+#include "detail/util/text.hpp"
 #include "float16.hpp"
 #include "float8.hpp"
 
@@ -71,7 +71,7 @@ decltype(auto) visit(DataType type, Body&& fn) {
     case DataType::boolean:
       return std::forward<Body>(fn)(std::type_identity<bool>{});
   }
-  detail::raise(detail::invalid_argument(static_cast<int>(type), " is no ccl::DataType"));
+  detail::raise(detail::invalid_argument("{} is no ccl::DataType", static_cast<int>(type)));
   // An error handler has returned, and there is no result to give.
   if constexpr (!std::is_void_v<std::invoke_result_t<Body, std::type_identity<bool>>>) {
     std::abort();

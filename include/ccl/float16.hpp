@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "detail/base/host_device.hpp"
+#include "detail/util/host_device.hpp"
 
 namespace ccl::inline v1 {
 // A namespace without functions, so that argument-dependent lookup finds none in users' calls.
@@ -41,7 +41,7 @@ struct HalfFormat {
     const std::uint32_t subnormal =
         same_bits<std::uint32_t>(same_bits<float>(magnitude) + 0.5F) - 0x3f000000U;
     const std::uint32_t normal =
-        smaller((magnitude - (112U << 23) + 0xfffU + (magnitude >> 13 & 1U)) >> 13, 0x7c00U);
+        min((magnitude - (112U << 23) + 0xfffU + (magnitude >> 13 & 1U)) >> 13, 0x7c00U);
     const std::uint32_t is_subnormal = magnitude < 113U << 23 ? ~0U : 0U;
     const std::uint32_t bits =
         (subnormal & is_subnormal) | (normal & ~is_subnormal) | (wide >> 16 & 0x8000U);

@@ -46,7 +46,7 @@ struct ByteFormat {
     const std::uint32_t subnormal = same_bits<std::uint32_t>(same_bits<float>(magnitude) + pivot) -
                                     same_bits<std::uint32_t>(pivot);
     const std::uint32_t half_step = (1U << (dropped - 1)) - 1 + (magnitude >> dropped & 1U);
-    const std::uint32_t normal = smaller((magnitude - rebias + half_step) >> dropped, largest);
+    const std::uint32_t normal = min((magnitude - rebias + half_step) >> dropped, largest);
     const std::uint32_t bits = magnitude < rebias + (1U << 23) ? subnormal : normal;
     return static_cast<Bits>(magnitude > 0x7f800000U ? 0x7fU : bits | (wide >> 24 & 0x80U));
 #endif

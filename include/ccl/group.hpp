@@ -3,7 +3,7 @@
 #include <concepts>
 #include <utility>
 
-#include "detail/core/group_launch.hpp"
+#include "detail/comm/group_launch.hpp"
 #include "request.hpp"
 
 namespace ccl::inline v1 {

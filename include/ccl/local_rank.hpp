@@ -1,10 +1,10 @@
 #pragma once
 
 #include "config.hpp"
-#include "detail/base/environment.hpp"
-#include "detail/base/raise.hpp"
-#include "detail/base/settings.hpp"
-#include "detail/control/launcher.hpp"
+#include "detail/bootstrap/launcher.hpp"
+#include "detail/settings/environment.hpp"
+#include "detail/settings/settings.hpp"
+#include "detail/util/raise.hpp"
 #include "result.hpp"
 
 namespace ccl::inline v1 {

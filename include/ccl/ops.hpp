@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "detail/base/element.hpp"
+#include "detail/util/element.hpp"
 
 namespace ccl::inline v1 {
 namespace detail {

@@ -3,8 +3,8 @@
 #include <memory>
 #include <utility>
 
-#include "detail/base/nodiscard.hpp"
 #include "detail/os/fork_guard.hpp"
+#include "detail/util/nodiscard.hpp"
 
 namespace ccl::inline v1 {
 

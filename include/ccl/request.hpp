@@ -5,9 +5,9 @@
 #include <optional>
 #include <utility>
 
-#include "detail/base/nodiscard.hpp"
-#include "detail/base/raise.hpp"
-#include "detail/core/core.hpp"
+#include "detail/comm/core.hpp"
+#include "detail/util/nodiscard.hpp"
+#include "detail/util/raise.hpp"
 
 namespace ccl::inline v1 {
 

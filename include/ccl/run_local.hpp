@@ -59,7 +59,7 @@ void run_local(int size, Body&& fn, const Config& config = {},
                std::source_location where = std::source_location::current()) {
   if (size < 1) {
     return detail::raise(detail::located(
-        detail::invalid_argument("the size is ", size, "; it must be at least 1"), where));
+        detail::invalid_argument("the size is {}; it must be at least 1", size), where));
   }
   const Result<int> count = detail::DevicesOf<T>::count();
   if (!count) return detail::raise(count.error());

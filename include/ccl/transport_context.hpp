@@ -7,7 +7,7 @@
 
 #include "config.hpp"
 
-#include "detail/control/membership.hpp"
+#include "detail/membership/membership.hpp"
 #include "link.hpp"
 #include "peer.hpp"
 #include "transport.hpp"
@@ -31,7 +31,7 @@ class TransportContext {
   [[nodiscard]] const Peer& self() const { return membership_->self; }
 
   /// Not in `open`, when the ranks have not met.
-  [[nodiscard]] const Peer& peer(int rank) const { return membership_->card(rank).peer; }
+  [[nodiscard]] const Peer& peer(int rank) const { return membership_->peer_info(rank).peer; }
 
   /// Known already in `open`, but only if the bootstrap says so.
   [[nodiscard]] bool all_in_process() const { return membership_->in_process; }
@@ -41,13 +41,13 @@ class TransportContext {
 
   /// Both ranks call this to get the two ends of an authenticated, non-blocking stream socket.
   void request_socket(int peer, SocketKind kind, std::uint64_t topic) {
-    if (rank() < peer) return membership_->switchboard().dial(peer, kind, topic);
-    membership_->switchboard().expect(peer, kind, topic);
+    if (rank() < peer) return membership_->connector().dial(peer, kind, topic);
+    membership_->connector().expect(peer, kind, topic);
   }
 
   /// Empty until the socket is connected, which wakes this rank.
   Socket take_socket(int peer, std::uint64_t topic) {
-    return membership_->switchboard().take(peer, topic);
+    return membership_->connector().take(peer, topic);
   }
 
   /// Gives two ranks of one process the same object. Whichever asks first calls `make`, which
@@ -101,8 +101,8 @@ struct detail::ContextAccess {
     context.membership_->self.pci_bus_id = std::move(pci_bus_id);
   }
 
-  static const Card& own_card(const TransportContext& context) {
-    return context.membership_->card(context.rank());
+  static const PeerInfo& own_peer_info(const TransportContext& context) {
+    return context.membership_->peer_info(context.rank());
   }
 };
 

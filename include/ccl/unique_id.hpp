@@ -10,15 +10,15 @@
 #include <utility>
 
 #include "config.hpp"
-#include "detail/base/deadline.hpp"
-#include "detail/base/id_bytes.hpp"
-#include "detail/base/raise.hpp"
-#include "detail/base/settings.hpp"
-#include "detail/control/root.hpp"
-#include "detail/control/root_contact.hpp"
+#include "detail/bootstrap/id_bytes.hpp"
+#include "detail/bootstrap/root.hpp"
+#include "detail/bootstrap/root_contact.hpp"
 #include "detail/os/interfaces.hpp"
 #include "detail/os/process_mark.hpp"
 #include "detail/os/random.hpp"
+#include "detail/settings/settings.hpp"
+#include "detail/util/deadline.hpp"
+#include "detail/util/raise.hpp"
 #include "result.hpp"
 
 namespace ccl::inline v1 {

@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <array>
-#include <ccl/detail/base/deadline.hpp>
+#include <ccl/detail/util/deadline.hpp>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>

@@ -25,7 +25,7 @@ class Ranges(FaultCase):
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "nvtx3").mkdir()
             Path(scratch, "nvtx3/nvToolsExt.h").write_text("#error NVTX is included\n")
-            header = "include/ccl/detail/base/profiler_range.hpp"
+            header = "include/ccl/detail/util/profiler_range.hpp"
             command = [
                 *QUICKEST_CXX,
                 "-E",

@@ -1,4 +1,4 @@
-#include <ccl/detail/base/settings.hpp>
+#include <ccl/detail/settings/settings.hpp>
 #include <string>
 
 #include "fuzz.hpp"

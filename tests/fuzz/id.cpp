@@ -1,4 +1,4 @@
-#include <ccl/detail/control/root_contact.hpp>
+#include <ccl/detail/bootstrap/root_contact.hpp>
 
 #include "fuzz.hpp"
 

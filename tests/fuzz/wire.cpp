@@ -1,6 +1,6 @@
-#include <ccl/detail/control/connection.hpp>
-#include <ccl/detail/control/membership.hpp>
-#include <ccl/detail/control/rendezvous_wire.hpp>
+#include <ccl/detail/bootstrap/rendezvous_wire.hpp>
+#include <ccl/detail/membership/membership.hpp>
+#include <ccl/detail/socket/connection.hpp>
 
 #include "fuzz.hpp"
 
@@ -12,11 +12,12 @@ static void check_join_request(ccl::ByteView bytes) {
   insist(!join || (join->rank < join->size && JoinRequest::decode(join->encode())));
 }
 
-static void check_card(ccl::ByteView bytes) {
-  const auto card = decode_card(bytes, 1);
-  if (!card) return;
-  insist(encode_card(*decode_card(encode_card(*card), 1)) == encode_card(*card));
-  (void)compare_terms({Card{}, *card});
+static void check_peer_info(ccl::ByteView bytes) {
+  const auto peer_info = decode_peer_info(bytes, 1);
+  if (!peer_info) return;
+  insist(encode_peer_info(*decode_peer_info(encode_peer_info(*peer_info), 1)) ==
+         encode_peer_info(*peer_info));
+  (void)compare_terms({PeerInfo{}, *peer_info});
 }
 
 /// As a stream of frames, to the control plane of a rank that waits in a call, or shrinks.
@@ -25,7 +26,7 @@ static void check_control_plane(ccl::ByteView bytes, bool shrinks) {
   std::vector<std::shared_ptr<Mailbox>> mailboxes(size);
   for (auto& mailbox : mailboxes) mailbox = *Mailbox::create();
   Membership rank{0, size, {}, {}, mailboxes[0], false};
-  rank.cards.resize(size);
+  rank.peer_infos.resize(size);
   rank.diagnosis.report(WaitLine::host_collective,
                         Wait{{Activity::host, {}, true}, 1, Clock::now() - std::chrono::hours{1}});
   if (shrinks) insist(rank.recovery.begin({}));
@@ -46,7 +47,7 @@ static void check(FuzzInput input) {
   if (input.size == 0) return;
   const ccl::ByteView rest = input.bytes().subspan(1);
   if (input.data[0] % 4 == 0) return check_join_request(rest);
-  if (input.data[0] % 4 == 1) return check_card(rest);
+  if (input.data[0] % 4 == 1) return check_peer_info(rest);
   check_control_plane(rest, input.data[0] % 4 == 3);
 }
 

@@ -17,16 +17,16 @@ namespace {
 
 TEST_CASE("a failed call and each later one fill their outputs with 0xFF, and nothing else") {
   CCL_NEEDS_GPU();
-  const std::size_t most_bytes = GENERATE(100U, 100'000U, 3'000'000U);
+  const std::size_t max_bytes = GENERATE(100U, 100'000U, 3'000'000U);
   const bool grouped = GENERATE(false, true);
   const int hosts = GENERATE(1, 2);
   const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
-    std::mt19937_64 random{most_bytes};
+    std::mt19937_64 random{max_bytes};
     ccl::Bytes before;
     ccl::Bytes after;
     std::vector<RankPart> parts;
     for (int kind = 0; kind <= static_cast<int>(Collective::transfer); ++kind) {
-      Operation operation = draw_operation(random, comm.size(), most_bytes);
+      Operation operation = draw_operation(random, comm.size(), max_bytes);
       operation.collective = static_cast<Collective>(kind);
       operation.root = kind == static_cast<int>(Collective::transfer) ? 1 : 0;
       operation.in_place = false;
@@ -52,8 +52,8 @@ TEST_CASE("a failed call and each later one fill their outputs with 0xFF, and no
       expect(part.has_failed(bench.download(memory)), "0xFF from " + part.operation().name());
     }
   };
-  CAPTURE(most_bytes, grouped, hosts);
-  REQUIRE_NOTHROW(run_on_gpus(3, 30 * (most_bytes + 1024), body, {}, hosts));
+  CAPTURE(max_bytes, grouped, hosts);
+  REQUIRE_NOTHROW(run_on_gpus(3, 30 * (max_bytes + 1024), body, {}, hosts));
 }
 
 TEST_CASE("a failed broadcast in place leaves the root's data as it is") {

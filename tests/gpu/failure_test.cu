@@ -25,7 +25,7 @@ TEST_CASE("ranks that disagree on the GPU get a mismatch that shows both calls")
         error_of(comm, bench, [&] { comm.all_reduce(all.first(count), ccl::sum, bench.stream()); });
     for (const std::size_t shown : {usual, odd}) {
       expect_error(error, Errc::mismatch,
-                   ccl::detail::text("all_reduce(", shown, " x float32, sum)"));
+                   ccl::detail::text("all_reduce({} x float32, sum)", shown));
     }
     expect_poison(bench, all.first(count));
     expect_all(bench, all.subspan(count), 1);
@@ -137,7 +137,7 @@ TEST_CASE("a mismatch on the GPU shows both lines, in graph replays too") {
     });
     expect_error(error, Errc::mismatch, "rank 0 is in device call 3, broadcast(");
     for (const int below : {2, 3})
-      expect_error(error, Errc::mismatch, ccl::detail::text("_test.cu:", line + below));
+      expect_error(error, Errc::mismatch, ccl::detail::text("_test.cu:{}", line + below));
     expect(error.culprit() == 0, std::string{"rank 0 to be the culprit: "} + error.what());
   };
   const int hosts = GENERATE(1, 2);

@@ -22,7 +22,7 @@ inline std::span<float> filled(const Workbench& bench, std::size_t count, int va
 
 inline void expect_all(const Workbench& bench, std::span<float> buffer, int value) {
   expect(bench.download(buffer) == std::vector<float>(buffer.size(), static_cast<float>(value)),
-         ccl::detail::text(buffer.size(), " times ", value));
+         ccl::detail::text("{} times {}", buffer.size(), value));
 }
 
 inline void expect_poison(const Workbench& bench, std::span<float> buffer) {
@@ -32,8 +32,8 @@ inline void expect_poison(const Workbench& bench, std::span<float> buffer) {
 
 inline void expect_error(const ccl::Error& error, Errc code, std::string_view words) {
   expect(error.code() == code && std::string_view{error.what()}.find(words) != std::string::npos,
-         ccl::detail::text(to_string(code), " with '", words, "', not ", to_string(error.code()),
-                           ": ", error.what()));
+         ccl::detail::text("{} with '{}', not {}: {}", to_string(code), words,
+                           to_string(error.code()), error.what()));
 }
 
 }  // namespace ccl::testing

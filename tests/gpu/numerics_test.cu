@@ -57,7 +57,7 @@ void check_against_host(const MakeOp& op_of_rank) {
       const auto expect_same = [&](std::span<T> out, std::size_t first, const char* what) {
         const auto begin = host.begin() + static_cast<std::ptrdiff_t>(first);
         expect(same_bits(bench.download(out), {begin, begin + std::ssize(out)}),
-               ccl::detail::text("the host's bits from ", what, " of ", out.size(), " at ", first));
+               ccl::detail::text("the host's bits from {} of {} at {}", what, out.size(), first));
       };
       for (const std::size_t length : {std::size_t{3}, count / 50, count / 5, count - 1}) {
         for (const std::size_t first : {0U, 1U}) {

@@ -27,14 +27,14 @@ ccl::detail::Plan shuffled_plan(int ranks, std::uint64_t seed) {
   std::iota(order.begin(), order.end(), 0);
   for (int channel = 0; channel < 2; ++channel) {
     std::shuffle(order.begin(), order.end(), random);
-    plan.channels.push_back(order);
+    plan.orders.push_back(order);
   }
   return plan;
 }
 
 void run_with_plan(const ccl::detail::Plan& plan, std::uint64_t seed, bool by_proxy = false) {
-  const int ranks = static_cast<int>(plan.channels[0].size());
-  const SequenceShape shape{.seed = seed, .batches = 12, .most_bytes = 4 << 20};
+  const int ranks = static_cast<int>(plan.orders[0].size());
+  const SequenceShape shape{.seed = seed, .batches = 12, .max_bytes = 4 << 20};
   const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
     run_gpu_sequence(comm, bench, shape);
   };
@@ -50,7 +50,7 @@ TEST_CASE("on the GPU, random sequences of operations match a serial reference")
   // Every rank count meets every algorithm, with and without zero copy.
   for (std::uint64_t seed = 0; seed < 64; ++seed) {
     const int ranks = 1 + static_cast<int>(seed / 8);
-    const SequenceShape shape{.seed = seed, .batches = 12, .most_bytes = 6 << 20};
+    const SequenceShape shape{.seed = seed, .batches = 12, .max_bytes = 6 << 20};
     CAPTURE(seed, ranks);
     const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
       run_gpu_sequence(comm, bench, shape);
@@ -64,7 +64,7 @@ TEST_CASE("on the GPU, calls that fit the quick kernels match a serial reference
   const int ranks = GENERATE(2, 3, 7, 8);
   const auto algorithm = GENERATE(ccl::Algorithm::direct, ccl::Algorithm::ring);
   const SequenceShape shape{
-      .seed = 400 + static_cast<std::uint64_t>(ranks), .batches = 60, .most_bytes = 300 << 10};
+      .seed = 400 + static_cast<std::uint64_t>(ranks), .batches = 60, .max_bytes = 300 << 10};
   CAPTURE(ranks, algorithm);
   const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
     run_gpu_sequence(comm, bench, shape);
@@ -80,7 +80,7 @@ TEST_CASE("through the proxy, random sequences of operations match a serial refe
       GENERATE(table<int, int>({{4, 2}, {5, 2}, {7, 3}, {2, 2}, {4, 4}, {2, 1}, {3, 1}}));
   for (std::uint64_t seed = 300; seed < 304; ++seed) {
     const SequenceShape shape{
-        .seed = seed + 4 * static_cast<std::uint64_t>(ranks), .batches = 10, .most_bytes = 6 << 20};
+        .seed = seed + 4 * static_cast<std::uint64_t>(ranks), .batches = 10, .max_bytes = 6 << 20};
     ccl::Config config = gpu_config(shape.seed);
     config.p2p_disable = hosts == 1;
     CAPTURE(seed, ranks, hosts);
@@ -115,7 +115,7 @@ TEST_CASE("on the GPU, the counters may wrap") {
 }
 
 TEST_CASE("a rank of the test of processes", "[.][sequence_rank]") {
-  const SequenceShape shape{.seed = 7, .batches = 16, .most_bytes = 6 << 20};
+  const SequenceShape shape{.seed = 7, .batches = 16, .max_bytes = 6 << 20};
   select_gpu();
   const Workbench bench{shape.memory()};
   auto comm = GpuCommunicator::from_environment();
@@ -127,7 +127,7 @@ TEST_CASE("a rank of the test of processes", "[.][sequence_rank]") {
 }
 
 TEST_CASE("a rank of the chaos test on the GPU", "[.][chaos_rank]") {
-  const SequenceShape largest{.most_bytes = 1 << 20};
+  const SequenceShape largest{.max_bytes = 1 << 20};
   select_gpu();
   const Workbench bench{largest.memory()};
   const auto run = [&](GpuCommunicator& comm, const SequenceShape& shape) {

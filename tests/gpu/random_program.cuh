@@ -17,9 +17,9 @@ namespace ccl::testing {
 /// for itself which calls it groups, which streams they take, and which it replays from graphs.
 class RandomProgram {
  public:
-  static constexpr std::size_t most_calls = 12;
-  static constexpr std::size_t most_bytes = 3 << 20;
-  static constexpr std::size_t memory = most_calls * 2 * (most_bytes + 1024);
+  static constexpr std::size_t max_calls = 12;
+  static constexpr std::size_t max_bytes = 3 << 20;
+  static constexpr std::size_t memory = max_calls * 2 * (max_bytes + 1024);
 
   /// The memory is the first bench's; the second gives only its stream.
   RandomProgram(std::span<GpuCommunicator* const> comms, std::array<const Workbench*, 2> benches,
@@ -66,9 +66,9 @@ class RandomProgram {
   void draw_calls() {
     std::mt19937_64 shared{seed_};
     const auto transfers_in_four = shared() % 4;
-    for (std::size_t left = 1 + shared() % most_calls; left > 0; --left) {
+    for (std::size_t left = 1 + shared() % max_calls; left > 0; --left) {
       GpuCommunicator& comm = *comms_[shared() % 2 == 0 ? 0 : shared() % comms_.size()];
-      Operation operation = draw_operation(shared, comms_[0]->size(), most_bytes);
+      Operation operation = draw_operation(shared, comms_[0]->size(), max_bytes);
       if (shared() % 4 < transfers_in_four) operation.collective = Collective::transfer;
       if (operation.collective == Collective::transfer) operation.in_place = false;
       if (seed_ % 3 == 0) operation.count /= 64;
@@ -113,7 +113,7 @@ class RandomProgram {
         static_cast<std::size_t>(std::ranges::mismatch(found, after_).in1 - found.begin());
     const auto call = std::ranges::upper_bound(calls_, wrong, {}, &Call::end);
     throw std::runtime_error{
-        detail::text("byte ", wrong, " is wrong, in ", call->part.operation().name())};
+        detail::text("byte {} is wrong, in {}", wrong, call->part.operation().name())};
   }
 
   std::span<GpuCommunicator* const> comms_;
@@ -141,7 +141,7 @@ inline void run_random_programs(GpuCommunicator& world, const Workbench& first,
     } catch (const std::runtime_error& error) {
       for (GpuCommunicator* comm : comms) comm->abort();
       throw std::runtime_error{
-          detail::text("program ", seed, ", rank ", world.rank(), ": ", error.what())};
+          detail::text("program {}, rank {}: {}", seed, world.rank(), error.what())};
     }
     // Nor may one be waiting while another rank destroys its graphs.
     world.barrier();

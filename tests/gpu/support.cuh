@@ -194,7 +194,7 @@ void run_on_gpus(int ranks, std::size_t bytes, const Body& body, const Config& c
   detail::FirstCause failures;
   const auto rank_main = [&](int rank) {
     Config own = patient(config);
-    if (hosts > 1) own.hostid = detail::text("host", rank % hosts);
+    if (hosts > 1) own.hostid = detail::text("host{}", rank % hosts);
     GpuCommunicator comm;
     failures.watch([&] {
       must(cudaSetDevice(rank % devices));
@@ -224,7 +224,7 @@ Error error_of(GpuCommunicator& comm, const Workbench& bench, const Calls& calls
     bench.wait();
     return error;
   }
-  throw std::runtime_error{detail::text("expected an error on rank ", comm.rank())};
+  throw std::runtime_error{detail::text("expected an error on rank {}", comm.rank())};
 }
 
 }  // namespace ccl::testing

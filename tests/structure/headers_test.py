@@ -10,7 +10,13 @@ from scripts.toolchain import CUDA_ROOT, NVCC, QUICKEST_CXX
 from tests.structure.layers import reachable_from, read_headers, source_path
 
 HEADERS = read_headers()
-TOOLKIT_PARTS = ("detail/cuda/", "detail/device/", "kernels/", "transport/cuda_p2p.hpp")
+TOOLKIT_PARTS = (
+    "detail/cuda/",
+    "detail/device/",
+    "detail/transport/p2p/",
+    "kernels/",
+    "transport/cuda_p2p.hpp",
+)
 
 # nvcc is several times slower than the host compiler, so it gets only what reaches device code.
 DEVICE_CODE = {

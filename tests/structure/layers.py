@@ -11,24 +11,27 @@ VOCABULARY = (
     "socket_kind transport version"
 )
 
-CONTROL_PLANE = ("detail/control/", "detail/diagnosis/", "detail/recovery/")
-
 # Lowest first. An entry is a header, or a folder if it ends in a slash; kernels/ is named where it
 # is installed. A header may include its own layer and those before it.
 LAYERS = [
-    ["detail/base/", *(f"{name}.hpp" for name in VOCABULARY.split())],
-    ["detail/os/", "detail/schedule/"],
-    [
-        "detail/cuda/",
-        "detail/verbs/",
-        "detail/plugin/",
-        "detail/topo/",
-        *CONTROL_PLANE,
-        "transport_context.hpp",
-    ],
-    ["bootstrap/", "transport/", "detail/link/", "unique_id.hpp", "local_rank.hpp"],
-    ["kernels/", "detail/host/", "detail/proxy/", "detail/device/"],
-    ["detail/core/", "group.hpp", "registration.hpp", "request.hpp"],
+    ["detail/util/", *(f"{name}.hpp" for name in VOCABULARY.split())],
+    ["detail/os/"],
+    ["detail/settings/"],
+    ["detail/reduce/"],
+    ["detail/algorithms/"],
+    ["detail/topo/"],
+    ["detail/tuning/"],
+    ["detail/socket/"],
+    ["detail/bootstrap/"],
+    ["detail/control/"],
+    ["detail/fault/"],
+    ["detail/membership/", "transport_context.hpp"],
+    ["detail/cuda/"],
+    ["detail/transport/"],
+    ["bootstrap/", "transport/", "unique_id.hpp", "local_rank.hpp"],
+    ["detail/host/"],
+    ["detail/device/", "kernels/"],
+    ["detail/comm/", "detail/api/", "group.hpp", "registration.hpp", "request.hpp"],
     ["communicator.hpp", "run_local.hpp", "ccl.hpp", "cuda.cuh"],
 ]
 

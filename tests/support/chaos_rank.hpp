@@ -35,7 +35,7 @@ struct ChaosRound {
 
 inline void chaos_line(const std::string& words) {
   const auto now = std::chrono::steady_clock::now().time_since_epoch();
-  std::cout << detail::text("chaos ", std::chrono::nanoseconds{now}.count(), " ", words, "\n")
+  std::cout << detail::text("chaos {} {}\n", std::chrono::nanoseconds{now}.count(), words)
             << std::flush;
 }
 
@@ -75,8 +75,8 @@ inline bool succeeds(const std::function<void()>& body) {
     body();
     return true;
   } catch (const Error& error) {
-    chaos_line(detail::text("error ", to_string(error.code()), " ",
-                            error.culprit_in_job().value_or(-1), " ", error.what()));
+    chaos_line(detail::text("error {} {} {}", to_string(error.code()),
+                            error.culprit_in_job().value_or(-1), error.what()));
     return false;
   }
 }
@@ -89,7 +89,7 @@ inline Config chaos_config(const ChaosRound& round) {
   config.timeout = std::chrono::milliseconds{round.timeout_ms};
   // Through memory, over TCP, or both.
   const int hosts = std::array{1, 2, round.size}[round.seed / 4 % 3];
-  config.hostid = detail::text("host", round.rank % hosts);
+  config.hostid = detail::text("host{}", round.rank % hosts);
   return config;
 }
 
@@ -151,7 +151,7 @@ class ChaosJob {
     if (has_disagreed_ || round_.odd_batch < 0 || batch < round_.odd_batch || comm.size() == 1)
       return;
     has_disagreed_ = disagree(operations, comm.size(), random_);
-    if (has_disagreed_) chaos_line(detail::text("disagrees ", comm.rank()));
+    if (has_disagreed_) chaos_line(detail::text("disagrees {}", comm.rank()));
   }
 
   void start_receiving() {
@@ -186,7 +186,7 @@ void play_chaos_round(const ChaosRound& round, SequenceShape shape, const Run& r
     chaos_line("left");
   }
   if (rest) {
-    chaos_line(detail::text("shrunk ", rest.rank(), " ", rest.size()));
+    chaos_line(detail::text("shrunk {} {}", rest.rank(), rest.size()));
     shape.seed = round.seed;
     shape.batches = 1;
     succeeds([&] { run(rest, shape); });

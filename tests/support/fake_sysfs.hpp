@@ -1,6 +1,6 @@
 #pragma once
 
-#include <ccl/detail/base/text.hpp>
+#include <ccl/detail/util/text.hpp>
 #include <filesystem>
 #include <map>
 #include <string>
@@ -19,7 +19,7 @@ class FakeSysfs {
   void put(const std::string& directory, const Files& files) const {
     std::filesystem::create_directories(folder_.path(directory));
     for (const auto& [name, line] : files)
-      folder_.write(detail::text(directory, "/", name), line + "\n");
+      folder_.write(detail::text("{}/{}", directory, name), line + "\n");
   }
 
   void add_node(int number, const std::string& cpus) const {

@@ -38,15 +38,15 @@ struct Server {
           .set("link_width", "16");
     };
     for (int index = 0; index < switches; ++index) {
-      auto& bridge = add_pci(detail::item(system.children, 2 * index / switches),
-                             text("ffff:00:", index, ".0"));
+      auto& bridge =
+          add_pci(detail::item(system.children, 2 * index / switches), text("ffff:00:{}.0", index));
       for (int gpu = 0; gpu < gpus; ++gpu) {
         if (gpu * switches / gpus == index)
           link(add_pci(bridge, bus_id(gpu)).add("gpu").set("sm", "80"), gpu);
       }
       for (int nic = index * nics; nic < (index + 1) * nics; ++nic) {
-        auto& net = add_pci(bridge, text("0001:", nic, ":00.0")).add("nic").add("net");
-        net.set("name", text("ib", nic)).set("speed", "200000").set("port", "1");
+        auto& net = add_pci(bridge, text("0001:{}:00.0", nic)).add("nic").add("net");
+        net.set("name", text("ib{}", nic)).set("speed", "200000").set("port", "1");
       }
     }
     return write_xml(system);
@@ -58,7 +58,7 @@ struct Server {
       if (count > 0)
         element.add("nvlink")
             .set("target", target)
-            .set("count", detail::text(count))
+            .set("count", detail::text("{}", count))
             .set("tclass", pci_class);
     };
     for (int other = 0; other < gpus && nvlinks; ++other) {
@@ -91,7 +91,7 @@ inline detail::Routing routing_of(const std::vector<const detail::NodeRoutes*>& 
                                   int rank = 0) {
   std::vector<int> node_of;
   for (int node = 0; node < detail::count_of(nodes); ++node) {
-    node_of.insert(node_of.end(), detail::item(nodes, node)->seat_of.size(), node);
+    node_of.insert(node_of.end(), detail::item(nodes, node)->site_of.size(), node);
   }
   return detail::ClusterRouter::run(node_of, nodes, rank);
 }

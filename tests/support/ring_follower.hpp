@@ -1,7 +1,7 @@
 #pragma once
 
-#include <ccl/detail/schedule/plan.hpp>
-#include <ccl/detail/schedule/schedule.hpp>
+#include <ccl/detail/algorithms/plan.hpp>
+#include <ccl/detail/algorithms/schedule.hpp>
 #include <cstddef>
 #include <string>
 #include <vector>
@@ -10,7 +10,7 @@ namespace ccl::testing {
 
 /// Follows one part twice round a ring all-reduce, and returns the first fault or nothing. That
 /// takes 2N steps, where running all parts takes 2N^2.
-inline std::string fault_in_ring_part(const detail::Plan& plan, int lane, int part) {
+inline std::string fault_in_ring_part(const detail::Plan& plan, int channel, int part) {
   using detail::item;
   const detail::Schedule schedule{detail::Pattern::ring_all_reduce};
   const auto size = static_cast<std::size_t>(plan.size());
@@ -19,8 +19,8 @@ inline std::string fault_in_ring_part(const detail::Plan& plan, int lane, int pa
   int contributions = 0;
   int finishes = 0;
   int sender = -1;
-  for (int rank = plan.place(part, lane).next, index = 0; rank >= 0; ++index) {
-    const detail::Program program = schedule.at(plan.place(rank, lane), index);
+  for (int rank = plan.place(part, channel).next, index = 0; rank >= 0; ++index) {
+    const detail::Program program = schedule.at(plan.place(rank, channel), index);
     const detail::Step& step = program.step;
     const std::string who = "rank " + std::to_string(rank);
     if (index >= program.steps || step.part != part) return who + " expects another part";

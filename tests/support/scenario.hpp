@@ -70,8 +70,8 @@ struct Operation {
   }
 
   [[nodiscard]] std::string name() const {
-    return detail::text(detail::name_of(collective), " of ", count, ", arithmetic ",
-                        static_cast<int>(arithmetic), ", root ", root, in_place ? ", in place" : "",
+    return detail::text("{} of {}, arithmetic {}, root {}{}{}", detail::name_of(collective), count,
+                        static_cast<int>(arithmetic), root, in_place ? ", in place" : "",
                         aligned ? "" : ", misaligned");
   }
 };
@@ -82,14 +82,14 @@ inline std::size_t element_size(Arithmetic arithmetic) {
   return size;
 }
 
-/// Sizes are spread evenly over the powers of two up to `most_bytes`.
-inline Operation draw_operation(std::mt19937_64& random, int ranks, std::size_t most_bytes) {
+/// Sizes are spread evenly over the powers of two up to `max_bytes`.
+inline Operation draw_operation(std::mt19937_64& random, int ranks, std::size_t max_bytes) {
   constexpr auto collectives = static_cast<std::uint64_t>(Collective::transfer) + 1;
   Operation operation;
   if (random() % 4 != 0) operation.collective = static_cast<Collective>(random() % collectives);
   operation.arithmetic = static_cast<Arithmetic>(random() % static_cast<int>(Arithmetic::count));
   const bool whole = operation.collective <= Collective::broadcast;
-  const std::size_t limit = most_bytes / (whole ? 1 : static_cast<std::size_t>(ranks));
+  const std::size_t limit = max_bytes / (whole ? 1 : static_cast<std::size_t>(ranks));
   const std::uint64_t shift = random() % (random() % 2 == 0 ? 4 : std::bit_width(limit));
   operation.count = random() % ((limit >> shift) / element_size(operation.arithmetic) + 1);
   operation.root = static_cast<int>(random() % static_cast<std::uint64_t>(ranks));

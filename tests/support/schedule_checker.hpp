@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include <ccl/detail/schedule/call.hpp>
-#include <ccl/detail/schedule/plan.hpp>
+#include <ccl/detail/algorithms/call.hpp>
+#include <ccl/detail/algorithms/plan.hpp>
 #include <unordered_map>
 
 namespace ccl::testing {
@@ -20,7 +20,7 @@ struct ScheduleCase {
   int root = 0;
   /// Elements in each part, or the most that a ragged part has.
   std::uint64_t count = 1;
-  int lanes = 1;
+  int channels = 1;
   bool in_place = false;
   /// The `_v` form, where the pattern has one.
   bool ragged = false;
@@ -40,7 +40,7 @@ class ScheduleChecker {
   static std::string fault_in(const ScheduleCase& scenario) {
     try {
       ScheduleChecker checker{scenario};
-      for (int lane = 0; lane < scenario.lanes; ++lane) checker.run_lane(lane);
+      for (int channel = 0; channel < scenario.channels; ++channel) checker.run_channel(channel);
       checker.check_outputs();
       return {};
     } catch (const std::logic_error& fault) {
@@ -56,7 +56,7 @@ class ScheduleChecker {
   using Symbol = std::uint64_t;
 
   /// More ranks get only the queues that they use.
-  static constexpr int most_dense = 256;
+  static constexpr int max_dense = 256;
 
   // Plain arrays and pointers, since millions of these pass through unoptimised code.
   struct Packet {
@@ -91,7 +91,7 @@ class ScheduleChecker {
 
   explicit ScheduleChecker(const ScheduleCase& scenario)
       : scenario_{scenario},
-        size_{static_cast<int>(scenario.plan->channels[0].size())},
+        size_{static_cast<int>(scenario.plan->orders[0].size())},
         collective_{collective_of(scenario.pattern, scenario.ragged)},
         ranks_(static_cast<std::size_t>(size_)) {
     for (int rank = 0; rank < size_; ++rank) lay_out(rank);
@@ -184,9 +184,10 @@ class ScheduleChecker {
       own_part = own.parts[static_cast<std::size_t>(rank)];
     }
     call.parts = own.parts;
-    own.slicing = slice_call(call, scenario_.pattern, size_, {scenario_.lanes, 1, largest_slice});
+    own.slicing =
+        slice_call(call, scenario_.pattern, size_, {scenario_.channels, 1, largest_slice});
 
-    own.memory.resize(detail::larger(own.readable.bytes, own.writable.bytes));
+    own.memory.resize(detail::max(own.readable.bytes, own.writable.bytes));
     own.cells = own.memory.data();
     if (gathers()) own.readable = own_part;
     if (scatters()) own.writable = own_part;
@@ -208,17 +209,17 @@ class ScheduleChecker {
            is(Collective::reduce_scatter, Collective::reduce_scatter_v);
   }
 
-  void run_lane(int lane) {
-    lane_ = lane;
-    std::vector<Queue> queues(size_ <= most_dense ? ranks_.size() * ranks_.size() : 0);
+  void run_channel(int channel) {
+    channel_ = channel;
+    std::vector<Queue> queues(size_ <= max_dense ? ranks_.size() * ranks_.size() : 0);
     queues_ = queues.data();
     sparse_.clear();
-    std::vector<detail::Place> places(ranks_.size());
+    std::vector<detail::Position> places(ranks_.size());
     std::vector<Walker> walkers;
     // In the ring's order, so that one sweep takes a message all the way round.
-    for (const int rank : detail::item(scenario_.plan->channels, lane % scenario_.plan->rings())) {
-      detail::Place& place = places[static_cast<std::size_t>(rank)];
-      place = scenario_.plan->place(rank, lane);
+    for (const int rank : detail::item(scenario_.plan->orders, channel % scenario_.plan->rings())) {
+      detail::Position& place = places[static_cast<std::size_t>(rank)];
+      place = scenario_.plan->place(rank, channel);
       const auto start = [&](Pattern pattern, int root) {
         walkers.push_back({rank, &at(rank), {{pattern, root}, place, at(rank).slicing.rounds}, {}});
         walkers.back().running = walkers.back().cursor.advance();
@@ -240,7 +241,7 @@ class ScheduleChecker {
     }
     int stuck = size_;
     for (const Walker& walker : walkers)
-      stuck = walker.running ? detail::smaller(stuck, walker.rank) : stuck;
+      stuck = walker.running ? detail::min(stuck, walker.rank) : stuck;
     if (stuck < size_) fail(stuck, "is deadlocked");
     for (int rank = 0; rank < size_; ++rank) {
       for (int peer = 0; peer < size_ && in_flight_ != 0; ++peer) {
@@ -252,8 +253,8 @@ class ScheduleChecker {
   }
 
   [[gnu::always_inline]] Queue& queue(int from, int to) {
-    return size_ <= most_dense ? queues_[from * size_ + to]
-                               : sparse_[std::int64_t{from} * size_ + to];
+    return size_ <= max_dense ? queues_[from * size_ + to]
+                              : sparse_[std::int64_t{from} * size_ + to];
   }
 
   bool try_step(Walker& walker) {
@@ -261,9 +262,9 @@ class ScheduleChecker {
     if (tampered_) scenario_.tamper(walker.rank, step);
     const detail::Slicing& slicing = walker.own->slicing;
     const std::int64_t round = walker.cursor.round();
-    const bool all_travel = step.action == detail::Action::fold || !slicing.pairwise();
+    const bool all_travel = step.action == detail::Action::reduce || !slicing.pairwise();
     const auto travels = [&](int part) {
-      return slicing.travels(slicing.slice(part, lane_, round), round);
+      return slicing.travels(slicing.slice(part, channel_, round), round);
     };
     for (int i = 0; i < step.from.count(); ++i) {
       const int peer = step.from[i];
@@ -276,17 +277,17 @@ class ScheduleChecker {
       if (link.sent - link.received != detail::schedule_window) continue;
       if (all_travel || travels(step.to[i])) return false;
     }
-    if (step.action == detail::Action::fold) {
-      fold(walker, step, round);
+    if (step.action == detail::Action::reduce) {
+      reduce(walker, step, round);
     } else {
       scatter_or_gather(walker, step, round);
     }
     return true;
   }
 
-  void fold(Walker& walker, const Step& step, std::int64_t round) {
+  void reduce(Walker& walker, const Step& step, std::int64_t round) {
     const detail::Slicing& slicing = walker.own->slicing;
-    const Extent piece = step.greeting ? Extent{} : slicing.slice(step.part, lane_, round);
+    const Extent piece = step.greeting ? Extent{} : slicing.slice(step.part, channel_, round);
     Packet total = step.load ? load(walker, piece) : Packet{piece.bytes, {}};
     for (int i = 0; i < step.from.count(); ++i) {
       const Packet& operand = receive(walker, step.from[i], piece);
@@ -297,19 +298,19 @@ class ScheduleChecker {
     }
     for (int i = 0; i < step.to.count(); ++i) send(walker, step.to[i], total);
     if (!step.store) return;
-    store(walker, slicing.slice(slicing.output_part(step, walker.rank), lane_, round), total);
+    store(walker, slicing.slice(slicing.output_part(step, walker.rank), channel_, round), total);
   }
 
   void scatter_or_gather(Walker& walker, const Step& step, std::int64_t round) {
     const detail::Slicing& slicing = walker.own->slicing;
     for (int i = 0; i < step.to.count(); ++i) {
       const int peer = step.to[i];
-      const Extent piece = slicing.slice(detail::Slicing::input_part(step, peer), lane_, round);
+      const Extent piece = slicing.slice(detail::Slicing::input_part(step, peer), channel_, round);
       if (slicing.travels(piece, round)) send(walker, peer, load(walker, piece));
     }
     for (int i = 0; i < step.from.count(); ++i) {
       const int peer = step.from[i];
-      const Extent piece = slicing.slice(slicing.output_part(step, peer), lane_, round);
+      const Extent piece = slicing.slice(slicing.output_part(step, peer), channel_, round);
       if (slicing.travels(piece, round)) store(walker, piece, receive(walker, peer, piece));
     }
   }
@@ -408,7 +409,7 @@ class ScheduleChecker {
   int size_;
   Collective collective_;
   std::vector<Rank> ranks_;
-  int lane_ = 0;
+  int channel_ = 0;
   Queue* queues_ = nullptr;
   std::unordered_map<std::int64_t, Queue> sparse_;
   std::int64_t in_flight_ = 0;

@@ -12,14 +12,14 @@ namespace ccl::testing {
 struct SequenceShape {
   std::uint64_t seed = 1;
   int batches = 10;
-  std::size_t most_bytes = 1 << 20;
+  std::size_t max_bytes = 1 << 20;
 
   /// If set, it may change a batch's operations on this rank.
   std::function<void(int batch, std::vector<Operation>&)> tamper{};
 
-  static constexpr std::size_t most_operations = 6;
+  static constexpr std::size_t max_operations = 6;
   /// Of one rank, for one batch.
-  [[nodiscard]] std::size_t memory() const { return most_operations * 2 * (most_bytes + 1024); }
+  [[nodiscard]] std::size_t memory() const { return max_operations * 2 * (max_bytes + 1024); }
 };
 
 /// Runs batches of random operations back to back, each rank with its own delays, and throws if any
@@ -39,8 +39,8 @@ void run_sequence(Comm& comm, const SequenceShape& shape, const Execute& execute
 
     // Every other batch keeps to one type and small sizes, which a group can launch as one.
     const Arithmetic common = draw_operation(shared, comm.size(), 64).arithmetic;
-    for (std::size_t left = 1 + shared() % shape.most_operations; left > 0; --left) {
-      Operation operation = draw_operation(shared, comm.size(), shape.most_bytes);
+    for (std::size_t left = 1 + shared() % shape.max_operations; left > 0; --left) {
+      Operation operation = draw_operation(shared, comm.size(), shape.max_bytes);
       if (batch % 2 == 1) {
         operation.arithmetic = common;
         operation.count /= 64;
@@ -66,10 +66,9 @@ void run_sequence(Comm& comm, const SequenceShape& shape, const Execute& execute
     const auto wrong = static_cast<std::size_t>(
         std::mismatch(image.begin(), image.end(), expected.begin()).first - image.begin());
     const auto index = std::upper_bound(ends.begin(), ends.end(), wrong) - ends.begin();
-    throw std::runtime_error{
-        detail::text("seed ", shape.seed, ", batch ", batch, ", rank ", comm.rank(), " of ",
-                     comm.size(), ": byte ", wrong, " is wrong, in ",
-                     parts[static_cast<std::size_t>(index)].operation().name())};
+    throw std::runtime_error{detail::text(
+        "seed {}, batch {}, rank {} of {}: byte {} is wrong, in {}", shape.seed, batch, comm.rank(),
+        comm.size(), wrong, parts[static_cast<std::size_t>(index)].operation().name())};
   }
 }
 

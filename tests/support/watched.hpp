@@ -50,7 +50,7 @@ class Watched : public ccl::InProcess {
       const std::lock_guard lock{traffic.mutex};
       ++traffic.messages;
       traffic.largest_payload =
-          detail::larger<std::size_t>(traffic.largest_payload, envelope.payload_bytes);
+          detail::max<std::size_t>(traffic.largest_payload, envelope.payload_bytes);
       if (envelope.payload_bytes != 0) traffic.edges[spec_.channel].emplace(rank_, spec_.peer);
       return link_->post(envelope, payload);
     }

@@ -2,7 +2,7 @@
 
 #include <atomic>
 #include <ccl/ccl.hpp>
-#include <ccl/detail/proxy/proxy.hpp>
+#include <ccl/detail/device/proxy/proxy.hpp>
 #include <cstring>
 #include <memory>
 #include <random>
@@ -36,15 +36,15 @@ class MockKernel {
       hold_ = *held;
     }
     for (const int peer : peers()) {
-      for (int lane = 0; lane <= sizes_.lanes; ++lane) {
-        const detail::Queue queue = layout_.queue(memory, lane, peer, true);
-        if (queue.inbox != nullptr) ends_.push_back({queue, lane, peer});
+      for (int channel = 0; channel <= sizes_.channels; ++channel) {
+        const detail::Queue queue = layout_.queue(memory, channel, peer, true);
+        if (queue.inbox != nullptr) ends_.push_back({queue, channel, peer});
       }
     }
     proxy_ =
         std::move(*detail::Proxy::start({core.membership, core.context, core, core.routing, {}},
                                         layout_, memory, 1 + core.rank() % 2));
-    proxy_->prepare({detail::Pattern::one_shot_all_reduce}, sizes_.dense_lanes);
+    proxy_->prepare({detail::Pattern::one_shot_all_reduce}, sizes_.dense_channels);
   }
 
   /// Sends that many messages on every queue, and checks as many from it. Queues take turns at
@@ -69,12 +69,12 @@ class MockKernel {
  private:
   struct End {
     detail::Queue queue;
-    int lane;
+    int channel;
     int peer;
   };
 
   struct Letter {
-    bool eager;
+    bool ll;
     std::vector<std::uint64_t> words;
   };
 
@@ -91,36 +91,36 @@ class MockKernel {
     return others;
   }
 
-  [[nodiscard]] Letter letter(int from, int to, int lane, std::uint32_t count) const {
+  [[nodiscard]] Letter letter(int from, int to, int channel, std::uint32_t count) const {
     std::mt19937_64 random{std::uint64_t{count} << 32 |
-                           static_cast<unsigned>(from << 16 | to << 8 | lane)};
-    const bool eager = random() % 2 == 0;
-    const std::size_t most = (eager ? sizes_.eager_payload : sizes_.bulk_payload) / 8;
+                           static_cast<unsigned>(from << 16 | to << 8 | channel)};
+    const bool ll = random() % 2 == 0;
+    const std::size_t most = (ll ? sizes_.ll_payload : sizes_.simple_payload) / 8;
     const std::size_t words = random() % 3 == 0 ? most * (random() % 2) : random() % most;
-    Letter made{eager, std::vector<std::uint64_t>(words, random())};
+    Letter made{ll, std::vector<std::uint64_t>(words, random())};
     for (std::size_t i = 0; i < words; ++i) made.words[i] += i;
     return made;
   }
 
   [[nodiscard]] std::byte* slot(std::byte* ring, std::uint32_t count) const {
-    return ring + count % detail::queue_slots * layout_.eager_slot();
+    return ring + count % detail::queue_slots * layout_.ll_slot();
   }
   [[nodiscard]] std::byte* payload(std::byte* ring, std::uint32_t count) const {
-    return ring + count % detail::queue_slots * sizes_.bulk_payload;
+    return ring + count % detail::queue_slots * sizes_.simple_payload;
   }
 
   void send(End& end) const {
     const std::uint32_t count = end.queue.sent++;
     const std::uint32_t flag = detail::flag_of(count);
-    const Letter out = letter(core_.rank(), end.peer, end.lane, count);
+    const Letter out = letter(core_.rank(), end.peer, end.channel, count);
     const std::size_t bytes = 8 * out.words.size();
     std::byte* const lines = slot(end.queue.outbox, count);
-    if (!out.eager && bytes != 0)
-      std::memcpy(payload(end.queue.bulk_outbox, count), out.words.data(), bytes);
-    detail::write_line(lines, detail::manifest_line, flag, 2 * bytes + (out.eager ? 1 : 0));
+    if (!out.ll && bytes != 0)
+      std::memcpy(payload(end.queue.simple_outbox, count), out.words.data(), bytes);
+    detail::write_line(lines, detail::manifest_line, flag, 2 * bytes + (out.ll ? 1 : 0));
     for (std::size_t line = 0; line < 4; ++line)
       detail::write_line(lines, line, flag, count + line);
-    for (std::size_t i = 0; out.eager && i < out.words.size(); ++i)
+    for (std::size_t i = 0; out.ll && i < out.words.size(); ++i)
       detail::write_line(lines + detail::header_bytes, i, flag, out.words[i]);
   }
 
@@ -133,11 +133,11 @@ class MockKernel {
       if (!detail::read_line(lines, line, flag, word)) return;
       expect(word == count + line, "header through the proxy");
     }
-    const Letter in = letter(end.peer, core_.rank(), end.lane, count);
+    const Letter in = letter(end.peer, core_.rank(), end.channel, count);
     std::vector<std::uint64_t> got(in.words.size());
-    if (!in.eager && !got.empty())
-      std::memcpy(got.data(), payload(end.queue.bulk_inbox, count), 8 * got.size());
-    for (std::size_t i = 0; in.eager && i < got.size(); ++i)
+    if (!in.ll && !got.empty())
+      std::memcpy(got.data(), payload(end.queue.simple_inbox, count), 8 * got.size());
+    for (std::size_t i = 0; in.ll && i < got.size(); ++i)
       expect(detail::read_line(lines + detail::header_bytes, i, flag, got[i]), "flag");
     expect(got == in.words, "payload through the proxy");
     std::atomic_ref{end.queue.remote->acknowledged}.store(++end.queue.received);

@@ -43,7 +43,8 @@ inline void wait_for_end_of_input() {
 
 inline void list_sockets(int rank) {
   for (const OwnSocket& socket : own_sockets()) {
-    say(rank, text(socket.listens ? "listens at " : "connected at ", socket.address.to_string()));
+    say(rank,
+        text("{}{}", socket.listens ? "listens at " : "connected at ", socket.address.to_string()));
   }
 }
 
@@ -105,8 +106,8 @@ inline void fork_loader(int rank) {
   const pid_t child = ::fork();
   expect(child >= 0, "fork");
   if (child != 0) return;
-  say(rank, text("the child has ", own_sockets().size(), " sockets and ",
-                 Resources::now().shared_mappings, " shared mappings"));
+  say(rank, text("the child has {} sockets and {} shared mappings", own_sockets().size(),
+                 Resources::now().shared_mappings));
   wait_for_end_of_input();
   ::_exit(0);
 }

@@ -33,7 +33,7 @@ void run_threads(const Words& ranks, const Words& steps) {
   const int first = std::stoi(ranks.at(1));
   const int size = std::stoi(ranks.at(3));
   const auto id = ranks.size() > 4 ? ccl::UniqueId::parse(ranks[4]) : ccl::UniqueId::generate();
-  if (ranks.size() == 4) say(first, text("id ", id.to_string(), " made"));
+  if (ranks.size() == 4) say(first, text("id {} made", id.to_string()));
   std::vector<std::jthread> threads;
   for (int rank = first; rank < first + std::stoi(ranks[2]); ++rank) {
     threads.emplace_back(report_errors, rank, [&, rank] {

@@ -59,12 +59,12 @@ class Script {
     const Words addressed = split(step, '@');
     if (addressed.size() > 1 && std::stoi(addressed[1]) != rank_) return true;
     if (const Words path = split(addressed[0], '.'); path.size() > 1)
-      return Script{relatives_.at(path[0]), rank_}.take(path[1]);
+      return Script{related_comms_.at(path[0]), rank_}.take(path[1]);
     const Words parts = split(addressed[0], ':');
     if (parts[0] == "return") return false;
     const int number = parts.size() > 1 ? std::stoi(parts[1]) : 0;
     expect(parts[0] == "rescue" || call(parts[0], number) || call_unchecked(parts[0], number) ||
-               act(parts[0], number) || act_on_relatives(parts[0], number) ||
+               act(parts[0], number) || act_on_related_comms(parts[0], number) ||
                act_as_process(parts[0]),
            "step " + step);
     return true;
@@ -102,8 +102,8 @@ class Script {
       std::vector<int> members(static_cast<std::size_t>(comm_.size()));
       comm_.all_gather(std::span{&rank_, 1}, members);
       std::string list;
-      for (const int member : members) list += text(" ", member);
-      say(rank_, text("shrunk to", list, "."));
+      for (const int member : members) list += text(" {}", member);
+      say(rank_, text("shrunk to{}.", list));
     } else if (name == "shrink_and_drop") {
       Comm rest = comm_.shrink();
       check_sum(rest, 1);
@@ -165,16 +165,16 @@ class Script {
     return true;
   }
 
-  bool act_on_relatives(const std::string& name, int number) {
+  bool act_on_related_comms(const std::string& name, int number) {
     if (name == "grid") {
-      relatives_["row"] = comm_.split(comm_.rank() / number, 0);
-      relatives_["column"] = comm_.split(comm_.rank() % number, 0);
+      related_comms_["row"] = comm_.split(comm_.rank() / number, 0);
+      related_comms_["column"] = comm_.split(comm_.rank() % number, 0);
     } else if (name == "grid_for_ever") {
       while (true) {
-        for (const char* side : {"row", "column"}) check_sum(relatives_.at(side), 1001);
+        for (const char* side : {"row", "column"}) check_sum(related_comms_.at(side), 1001);
       }
     } else if (name == "second") {
-      relatives_["second"] = Comm::from_environment();
+      related_comms_["second"] = Comm::from_environment();
     } else if (name == "row_in_thread") {
       // The odd ranks take this many milliseconds between their two calls.
       check_row_in_thread(std::chrono::milliseconds{rank_ % 2 * number});
@@ -189,10 +189,10 @@ class Script {
   void check_row_in_thread(std::chrono::milliseconds delay) {
     detail::Latch started;
     row_thread_ = std::jthread{report_errors, rank_, [this, delay, &started] {
-                                 check_sum(relatives_.at("row"), 1);
+                                 check_sum(related_comms_.at("row"), 1);
                                  started.open();
                                  std::this_thread::sleep_for(delay);
-                                 check_sum(relatives_.at("row"), 1);
+                                 check_sum(related_comms_.at("row"), 1);
                                }};
     started.wait();
   }
@@ -229,7 +229,7 @@ class Script {
     if (name == "describe") {
       for (const std::string& line : split(comm_.describe(), '\n')) say(rank_, line);
     } else if (name == "place") {
-      say(rank_, text("one of ", comm_.size(), ", local rank ", ccl::local_rank()));
+      say(rank_, text("one of {}, local rank {}", comm_.size(), ccl::local_rank()));
     } else if (name == "sockets") {
       list_sockets(rank_);
     } else if (name == "narrow") {
@@ -254,7 +254,7 @@ class Script {
       comm_.check();
     } else if (name == "watch") {
       wait_until([this] { return comm_.status().has_value(); }, "status");
-      say(rank_, text("status ", to_string(*comm_.status())));
+      say(rank_, text("status {}", to_string(*comm_.status())));
       comm_.check();
     } else {
       return false;
@@ -331,7 +331,7 @@ class Script {
   Comm& comm_;
   /// The first, which it keeps through a shrink.
   int rank_;
-  std::map<std::string, Comm> relatives_;
+  std::map<std::string, Comm> related_comms_;
   std::jthread row_thread_;
   std::jthread aborter_;
   Numbers outgoing_ = Numbers(transfer_count);

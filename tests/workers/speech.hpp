@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <ccl/detail/base/text.hpp>
+#include <ccl/detail/util/text.hpp>
 #include <functional>
 #include <string>
 
@@ -16,15 +16,15 @@ inline std::atomic<bool> any_failed{false};
 
 /// In one write, so that the lines of threads do not mix.
 inline void say(int rank, const std::string& words) {
-  const std::string line = text("rank ", rank, ": ", words, "\n");
+  const std::string line = text("rank {}: {}\n", rank, words);
   if (::write(STDOUT_FILENO, line.data(), line.size()) < 0) any_failed = true;
 }
 
 inline void say_error(int rank, const Error& error) {
   say(rank,
-      text(to_string(error.code()), " by ", error.culprit().value_or(-1), ": ", error.what()));
-  say(rank, text("in the job, ", to_string(error.code()), " by ",
-                 error.culprit_in_job().value_or(-1), "."));
+      text("{} by {}: {}", to_string(error.code()), error.culprit().value_or(-1), error.what()));
+  say(rank,
+      text("in the job, {} by {}.", to_string(error.code()), error.culprit_in_job().value_or(-1)));
 }
 
 inline void report_errors(int rank, const std::function<void()>& body) {
@@ -33,7 +33,7 @@ inline void report_errors(int rank, const std::function<void()>& body) {
   } catch (const Error& error) {
     say_error(rank, error);
   } catch (const std::exception& error) {
-    say(rank, text("threw: ", error.what()));
+    say(rank, text("threw: {}", error.what()));
   }
   any_failed = true;
 }

@@ -96,7 +96,7 @@ class Drawing {
     const NodeRing& ring = subject_.routing->own_node.rings.rings.front();
     std::vector<int> stops;
     if (ring.entry >= 0) stops.push_back(item(subject_.ports, ring.entry));
-    for (const int seat : ring.seats) stops.push_back(item(machine_.gpus, seat));
+    for (const int site : ring.sites) stops.push_back(item(machine_.gpus, site));
     stops.push_back(ring.exit >= 0 ? item(subject_.ports, ring.exit) : stops.front());
     for (std::size_t hop = 1; hop < stops.size(); ++hop) {
       if (stops[hop - 1] == stops[hop]) continue;
@@ -114,7 +114,7 @@ class Drawing {
       if (device.kind == DeviceKind::pci_switch)
         box(at, box_width, "#f1f3f5", "PCIe switch", device.name);
       if (device.kind == DeviceKind::gpu)
-        box(at, box_width, "#d8f5a2", text("GPU ", index_of(machine_.gpus, index)), device.name);
+        box(at, box_width, "#d8f5a2", text("GPU {}", index_of(machine_.gpus, index)), device.name);
       if (device.kind != DeviceKind::nic) continue;
       std::string ports;
       for (const int port : machine_.ports) {
@@ -177,10 +177,10 @@ class Drawing {
     explain(pci_colour, "PCIe, CPU");
     explain(nvlink_colour, "NVLink");
     if (subject_.on_gpus())
-      explain(ring_colour, text("ring 0 of ", subject_.routing->plan.rings()));
+      explain(ring_colour, text("ring 0 of {}", subject_.routing->plan.rings()));
     const std::string name = subject_.source.substr(subject_.source.rfind('/') + 1);
     label({margin + 6, 30}, 15,
-          subject_.nodes > 1 ? text(name, ", one of ", subject_.nodes, " nodes") : name, "start");
+          subject_.nodes > 1 ? text("{}, one of {} nodes", name, subject_.nodes) : name, "start");
     return fmt::format(
         R"(<svg xmlns="http://www.w3.org/2000/svg" width="{0}" height="{1:.0f}" viewBox="0 0 {0} {1:.0f}" font-family="sans-serif">
 <defs><marker id="arrow" viewBox="0 0 10 10" refX="9" refY="5" markerWidth="6" markerHeight="6" orient="auto"><path d="M0 0L10 5L0 10z" fill="{2}"/></marker></defs>

@@ -45,14 +45,15 @@ class JsonReport {
     field("gpus", count_of(machine.gpus), [&](int index) { return report.gpu(index); });
     field("nics", count_of(machine.devices), [&](int index) { return report.nic(index); });
     field("rings", rings, [&](int ring) {
-      return json_array(plan->size(), ", ",
-                        [&](int index) { return text(item(item(plan->channels, ring), index)); });
+      return json_array(plan->size(), ", ", [&](int index) {
+        return text("{}", item(item(plan->orders, ring), index));
+      });
     });
     field("ring_nics", subject.nodes > 1 ? rings : 0,
           [&](int ring) { return report.ring_nics(ring); });
     field("trees", 2 * rings, [&](int tree) {
       return json_array(plan->size(), ", ",
-                        [&](int rank) { return text(plan->place(rank, tree).parent); });
+                        [&](int rank) { return text("{}", plan->place(rank, tree).parent); });
     });
     field("predictions", plan != nullptr ? count_of(Subject::sizes()) : 0,
           [&](int index) { return report.prediction(index); });
@@ -84,7 +85,7 @@ class JsonReport {
 
   [[nodiscard]] std::string gpu(int index) const {
     const int own = item(machine_.gpus, index);
-    const std::string paths = json_array(paths_.seats(), ", ", [&](int other) {
+    const std::string paths = json_array(paths_.sites(), ", ", [&](int other) {
       const Path& path = paths_(index, other);
       return fmt::format(R"({{"type": "{}", "bandwidth": {}}})", name_of(path.type),
                          gigabytes(path.bandwidth));
@@ -109,7 +110,7 @@ class JsonReport {
 
   [[nodiscard]] std::string ring_nics(int ring) const {
     const Routing& routing = *subject_.routing;
-    const std::vector<int>& order = item(routing.plan.channels, ring);
+    const std::vector<int>& order = item(routing.plan.orders, ring);
     const auto name = [&](int position, bool sends) {
       const int port = routing.port_of(item(order, position), ring, sends);
       return port < 0 ? "null" : json_string(item(routing.own_node.ports, port));
@@ -124,8 +125,8 @@ class JsonReport {
     const Choice choice = subject_.choice_for(bytes);
     return fmt::format(
         R"({{"bytes": {}, "algorithm": "{}", "protocol": "{}", "lanes": {}, "chunk": {}, "time_us": {}}})",
-        bytes, AlgorithmValue::show(algorithm_of(choice.pattern)), choice.eager ? "eager" : "bulk",
-        choice.lanes, choice.chunk, static_cast<double>(choice.nanoseconds) / 1000);
+        bytes, AlgorithmValue::show(algorithm_of(choice.pattern)), choice.ll ? "eager" : "bulk",
+        choice.channels, choice.chunk, static_cast<double>(choice.nanoseconds) / 1000);
   }
 
   const Subject& subject_;

@@ -52,7 +52,7 @@ int run(bench::Arguments arguments) {
   const std::vector<bench::Flag> flags = flags_of(options);
   if (const auto rest = bench::parse_flags(arguments, flags); !rest.empty()) {
     throw bench::UsageError{
-        text("unexpected argument ", excerpt(rest.front()), "; a file goes after --topo")};
+        text("unexpected argument {}; a file goes after --topo", excerpt(rest.front()))};
   }
   if (options.help) {
     fmt::print("usage: ccl-info [FLAGS]\n{}\n", bench::describe_flags(flags));

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <ccl/detail/topo/executor_costs.hpp>
 #include <ccl/detail/topo/hca_setting.hpp>
 #include <ccl/detail/topo/node_router.hpp>
 #include <ccl/detail/topo/nvml.hpp>
+#include <ccl/detail/tuning/executor_costs.hpp>
 
-#include <ccl/detail/topo/survey.hpp>
+#include <ccl/detail/topo/detection.hpp>
 #include <ccl/detail/topo/topology_file.hpp>
 #include <cstdint>
 #include <optional>
@@ -47,10 +47,10 @@ class Subject {
     }
     if (places.empty()) places = machine.gpus;
     if (places.empty()) return;
-    constexpr int most_ranks = 1 << 20;
-    if (nodes > most_ranks / count_of(places)) {
+    constexpr int max_ranks = 1 << 20;
+    if (nodes > max_ranks / count_of(places)) {
       throw bench::UsageError{
-          text(nodes, " nodes of ", places.size(), " ranks are over ", most_ranks, " ranks")};
+          text("{} nodes of {} ranks are over {} ranks", nodes, places.size(), max_ranks)};
     }
     const NodeRoutes routes = NodeRouter::run(machine, places, ports, nodes == 1);
     std::vector<int> node_of;
@@ -63,27 +63,27 @@ class Subject {
   [[nodiscard]] std::vector<std::string> warnings() const {
     // Those of the NICs hold for any job that leaves the node.
     if (places.empty()) return machine.remarks;
-    std::vector<int> seats;
+    std::vector<int> sites;
     for (const int place : places) {
-      if (index_of(seats, place) < 0) seats.push_back(place);
+      if (index_of(sites, place) < 0) sites.push_back(place);
     }
-    return SlowLinks::find(machine, {machine, seats, ports}, seats, ports);
+    return SlowLinks::find(machine, {machine, sites, ports}, sites, ports);
   }
 
   /// With a plan.
   [[nodiscard]] CostModel model() const {
-    const Terrain& terrain = routing->terrain;
-    const Carriers carriers{.fast_network = !ports.empty() && machine[ports.front()].rdma,
-                            .separate_processes = true};
+    const Topology& topology = routing->topology;
+    const LinkKinds link_kinds{.fast_network = !ports.empty() && machine[ports.front()].rdma,
+                               .separate_processes = true};
     if (!on_gpus())
-      return {terrain, host_costs(terrain, carriers, config_.host_chunk_size), config_};
+      return {topology, host_costs(topology, link_kinds, config_.host_chunk_size), config_};
     const bool may_map = !config_.p2p_disable.value_or(false);
-    const int lanes = QueueSizes::most_lanes(terrain, carriers, may_map, config_.max_ctas);
+    const int channels = QueueSizes::max_channels(topology, link_kinds, may_map, config_.max_ctas);
     const PeerAccess access = may_map ? PeerAccess::all_pairs : PeerAccess::none;
-    return {terrain,
-            device_costs(terrain, carriers,
-                         QueueSizes::of(terrain, may_map, lanes, config_.device_chunk_size), access,
-                         config_.zero_copy.value_or(true)),
+    return {topology,
+            device_costs(topology, link_kinds,
+                         QueueSizes::of(topology, may_map, channels, config_.device_chunk_size),
+                         access, config_.zero_copy.value_or(true)),
             config_};
   }
 
@@ -115,7 +115,8 @@ class Subject {
         config.topo_file ? value_of(read_topology_file(*config.topo_file)) : XmlElement{};
     // NVML would describe the real GPUs, whichever folder stands for sysfs.
     const auto gpus = config.sysfs_root ? std::vector<XmlElement>{} : NvmlReader::read_installed();
-    return Survey::complete(std::move(file), Sysfs{config.sysfs_root.value_or("/sys")}, gpus, {});
+    return Detection::complete(std::move(file), Sysfs{config.sysfs_root.value_or("/sys")}, gpus,
+                               {});
   }
 
   /// RDMA if there is any, else the interfaces on PCI, else the virtual ones.

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include <ccl/detail/base/settings.hpp>
+#include <ccl/detail/settings/settings.hpp>
 #include <ccl/detail/topo/explain.hpp>
 #include <string>
 #include <vector>
@@ -23,11 +23,11 @@ inline std::string size_text(std::uint64_t bytes) {
   int unit = 0;
   for (; bytes % 1024 == 0 && unit < 3; ++unit) bytes /= 1024;
   constexpr const char* units[] = {"B", "KiB", "MiB", "GiB"};
-  return text(bytes, " ", units[unit]);
+  return text("{} {}", bytes, units[unit]);
 }
 
 inline double bus_bandwidth_of(const Subject& subject, std::uint64_t bytes, const Choice& choice) {
-  const double size = subject.routing->terrain.size;
+  const double size = subject.routing->topology.size;
   return 2 * (size - 1) / size * static_cast<double>(bytes) /
          static_cast<double>(choice.nanoseconds);
 }
@@ -72,32 +72,32 @@ class TextReport {
                          static_cast<double>(device.speed) / 125);
     }
     std::string line =
-        machine_.label(index) + (device.model.empty() ? "" : text(" (", device.model, ")"));
+        machine_.label(index) + (device.model.empty() ? "" : text(" ({})", device.model));
     if (device.kind == DeviceKind::cpu) return line;
     line += ": " + link_text(device.link);
     if (device.kind != DeviceKind::gpu) return line;
-    if (device.sm != 0) line += text("; sm ", device.sm);
+    if (device.sm != 0) line += text("; sm {}", device.sm);
     for (const WireKind kind : {WireKind::nvlink, WireKind::chip_to_chip}) {
       const Bandwidth total = machine_.bandwidth_of(device, kind);
       if (total != 0)
-        line +=
-            text(kind == WireKind::nvlink ? "; NVLink " : "; to its CPU ", bandwidth_text(total));
+        line += text("{}{}", kind == WireKind::nvlink ? "; NVLink " : "; to its CPU ",
+                     bandwidth_text(total));
     }
-    return subject_.on_gpus() ? text(line, "; rank ", index_of(subject_.places, index)) : line;
+    return subject_.on_gpus() ? text("{}; rank {}", line, index_of(subject_.places, index)) : line;
   }
 
   void print_paths() const {
-    const std::vector<int>& seats = subject_.on_gpus() ? machine_.gpus : machine_.cpus;
-    const PathTable paths{machine_, seats, subject_.ports};
-    const char* const seat = subject_.on_gpus() ? "GPU " : "NUMA ";
+    const std::vector<int>& sites = subject_.on_gpus() ? machine_.gpus : machine_.cpus;
+    const PathTable paths{machine_, sites, subject_.ports};
+    const char* const site = subject_.on_gpus() ? "GPU " : "NUMA ";
     fmt::print("\nPaths, in GB/s\n{:14}", "");
-    for (int to = 0; to < paths.seats(); ++to) fmt::print("{:>10}", text(seat, to));
+    for (int to = 0; to < paths.sites(); ++to) fmt::print("{:>10}", text("{}{}", site, to));
     std::vector<PathType> seen;
-    for (int from = 0; from < paths.seats() + paths.ports(); ++from) {
-      fmt::print("\n  {:12}", from < paths.seats()
-                                  ? text(seat, from)
-                                  : machine_[item(subject_.ports, from - paths.seats())].name);
-      for (int to = 0; to < paths.seats(); ++to) {
+    for (int from = 0; from < paths.sites() + paths.ports(); ++from) {
+      fmt::print("\n  {:12}", from < paths.sites()
+                                  ? text("{}{}", site, from)
+                                  : machine_[item(subject_.ports, from - paths.sites())].name);
+      for (int to = 0; to < paths.sites(); ++to) {
         const Path& path = paths(from, to);
         fmt::print("{:>10}", from == to ? "-"
                                         : fmt::format("{} {:.4g}", name_of(path.type),
@@ -111,17 +111,17 @@ class TextReport {
 
   void print_rings() const {
     const Routing& routing = *subject_.routing;
-    const Terrain& terrain = routing.terrain;
-    fmt::print("\nRings, for {} {} on {} {}", terrain.size, terrain.size == 1 ? "rank" : "ranks",
-               terrain.nodes, terrain.nodes == 1 ? "node" : "nodes");
-    if (terrain.ring_bandwidth < unlimited_bandwidth)
-      fmt::print(": {} together", bandwidth_text(terrain.ring_bandwidth));
+    const Topology& topology = routing.topology;
+    fmt::print("\nRings, for {} {} on {} {}", topology.size, topology.size == 1 ? "rank" : "ranks",
+               topology.nodes, topology.nodes == 1 ? "node" : "nodes");
+    if (topology.ring_bandwidth < unlimited_bandwidth)
+      fmt::print(": {} together", bandwidth_text(topology.ring_bandwidth));
     fmt::print("\n");
     for (int ring = 0; ring < routing.plan.rings(); ++ring) {
-      fmt::print("  ring {}:{}\n", ring, abridge(item(routing.plan.channels, ring)));
+      fmt::print("  ring {}:{}\n", ring, abridge(item(routing.plan.orders, ring)));
     }
-    if (terrain.size > 1)
-      fmt::print("\nWhy each link{}\n", terrain.nodes > 1 ? ", on the first node" : "");
+    if (topology.size > 1)
+      fmt::print("\nWhy each link{}\n", topology.nodes > 1 ? ", on the first node" : "");
     for (const int rank : routing.neighbours) {
       const std::string lines = explain_links(routing, rank);
       for (std::string_view rest = lines; !rest.empty();) fmt::print("  {}\n", take_line(rest));
@@ -132,14 +132,14 @@ class TextReport {
     const Plan& plan = subject_.routing->plan;
     fmt::print("\nTrees, as each rank's parent{}\n",
                plan.chains ? "; within a node they follow the rings" : "");
-    constexpr int most_shown = 32;
+    constexpr int max_shown = 32;
     for (int tree = 0; tree < plan.trees(); ++tree) {
       fmt::print("  tree {}:", tree);
-      for (int rank = 0; rank < std::min(plan.size(), most_shown); ++rank) {
+      for (int rank = 0; rank < std::min(plan.size(), max_shown); ++rank) {
         const int parent = plan.place(rank, tree).parent;
-        fmt::print(" {}", parent < 0 ? "-" : text(parent));
+        fmt::print(" {}", parent < 0 ? "-" : text("{}", parent));
       }
-      fmt::print("{}\n", plan.size() > most_shown ? " ..." : "");
+      fmt::print("{}\n", plan.size() > max_shown ? " ..." : "");
     }
   }
 
@@ -151,7 +151,7 @@ class TextReport {
     for (const std::uint64_t bytes : Subject::sizes()) {
       const Choice choice = subject_.choice_for(bytes);
       fmt::print(row, size_text(bytes), algorithm_name(choice.pattern),
-                 choice.eager ? "eager" : "bulk", choice.lanes, size_text(choice.chunk),
+                 choice.ll ? "eager" : "bulk", choice.channels, size_text(choice.chunk),
                  fmt::format("{:.1f}", static_cast<double>(choice.nanoseconds) / 1000),
                  fmt::format("{:.1f}", bus_bandwidth_of(subject_, bytes, choice)));
     }

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "../bootstrap.hpp"
-#include "../detail/base/deadline.hpp"
-#include "../detail/base/raise.hpp"
-#include "../detail/control/card.hpp"
+#include "../detail/bootstrap/peer_info.hpp"
+#include "../detail/util/deadline.hpp"
+#include "../detail/util/raise.hpp"
 
 namespace ccl::inline v1 {
 
@@ -23,10 +23,10 @@ class InProcessBootstrap {
   static std::vector<InProcessBootstrap> create(int size) {
     std::vector<InProcessBootstrap> ranks;
     if (size < 1) {
-      detail::raise(detail::invalid_argument("the size is ", size, "; it must be at least 1"));
+      detail::raise(detail::invalid_argument("the size is {}; it must be at least 1", size));
       return ranks;
     }
-    const auto meeting = std::make_shared<Meeting>();
+    const auto meeting = std::make_shared<RootSession>();
     meeting->offers.resize(static_cast<std::size_t>(size));
     meeting->present.resize(static_cast<std::size_t>(size));
     for (int rank = 0; rank < size; ++rank) ranks.push_back({meeting, rank});
@@ -37,11 +37,11 @@ class InProcessBootstrap {
   [[nodiscard]] int size() const noexcept { return static_cast<int>(meeting_->offers.size()); }
 
   Result<std::vector<Bytes>> exchange(ByteView offer, const Config& config) const {
-    Meeting& meeting = *meeting_;
+    RootSession& meeting = *meeting_;
     const auto own = static_cast<std::size_t>(rank_);
     std::unique_lock lock{meeting.mutex};
     if (std::exchange(meeting.present[own], 1) != 0) {
-      return detail::invalid_argument("rank ", rank_, "'s InProcessBootstrap is used up");
+      return detail::invalid_argument("rank {}'s InProcessBootstrap is used up", rank_);
     }
     meeting.offers[own].assign(offer.begin(), offer.end());
     if (++meeting.arrivals == size()) meeting.changed.notify_all();
@@ -65,7 +65,7 @@ class InProcessBootstrap {
   }
 
  private:
-  struct Meeting {
+  struct RootSession {
     std::mutex mutex;
     std::condition_variable changed;
     std::vector<Bytes> offers;
@@ -74,7 +74,7 @@ class InProcessBootstrap {
     MaybeError failure;
   };
 
-  InProcessBootstrap(std::shared_ptr<Meeting> meeting, int rank)
+  InProcessBootstrap(std::shared_ptr<RootSession> meeting, int rank)
       : meeting_{std::move(meeting)}, rank_{rank} {}
 
   void end_with(const Error& error) const {
@@ -87,16 +87,16 @@ class InProcessBootstrap {
     std::optional<int> first;
     for (int rank = 0; rank < size(); ++rank) {
       if (meeting_->present[static_cast<std::size_t>(rank)] != 0) continue;
-      names += detail::text(first ? ", " : "", rank);
+      names += detail::text("{}{}", first ? ", " : "", rank);
       first = first.value_or(rank);
     }
     return {Errc::timeout,
-            detail::text("no rank joined for ", detail::duration_text(timeout),
-                         "; missing ranks: ", names),
+            detail::text("no rank joined for {}; missing ranks: {}", detail::duration_text(timeout),
+                         names),
             first};
   }
 
-  std::shared_ptr<Meeting> meeting_;
+  std::shared_ptr<RootSession> meeting_;
   int rank_;
 };
 

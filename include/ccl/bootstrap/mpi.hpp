@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "../bootstrap.hpp"
-#include "../detail/base/codec.hpp"
-#include "../detail/base/deadline.hpp"
-#include "../detail/base/lists.hpp"
+#include "../detail/util/codec.hpp"
+#include "../detail/util/deadline.hpp"
+#include "../detail/util/lists.hpp"
 
 namespace ccl::inline v1 {
 
@@ -45,7 +45,8 @@ class MpiBootstrap {
     const Bytes answer = rank_ == 0 ? answer_all(offer, timeout) : ask_first(offer, timeout);
     if (answer.empty())
       return Error{Errc::timeout,
-                   detail::text("rank 0 did not join within ", detail::duration_text(timeout)), 0};
+                   detail::text("rank 0 did not join within {}", detail::duration_text(timeout)),
+                   0};
     detail::Decoder in{answer};
     if (in.value<std::uint8_t>() == 0) return in.error();
     std::vector<Bytes> offers;
@@ -102,9 +103,9 @@ class MpiBootstrap {
       for (const Bytes& offer : offers) out.bytes(offer);
     } else {
       const std::string more =
-          missing.size() > 1 ? detail::text(" and ", missing.size() - 1, " more") : "";
+          missing.size() > 1 ? detail::text(" and {} more", missing.size() - 1) : "";
       out.error({Errc::timeout,
-                 detail::text("rank ", missing[0], more, " did not join within ",
+                 detail::text("rank {}{} did not join within {}", missing[0], more,
                               detail::duration_text(timeout)),
                  missing[0]});
     }

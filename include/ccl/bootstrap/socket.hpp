@@ -12,13 +12,13 @@
 #include "../bootstrap.hpp"
 #include "../bytes.hpp"
 #include "../config.hpp"
-#include "../detail/base/deadline.hpp"
-#include "../detail/base/log.hpp"
-#include "../detail/base/text.hpp"
-#include "../detail/control/rendezvous.hpp"
+#include "../detail/bootstrap/rendezvous.hpp"
 #include "../detail/os/identity.hpp"
 #include "../detail/os/process_mark.hpp"
 #include "../detail/os/random.hpp"
+#include "../detail/util/deadline.hpp"
+#include "../detail/util/log.hpp"
+#include "../detail/util/text.hpp"
 #include "../result.hpp"
 #include "../unique_id.hpp"
 
@@ -59,21 +59,20 @@ class SocketBootstrap {
   [[nodiscard, gnu::cold]] MaybeError check(ByteView offer, const Config& config) const {
     using detail::invalid_argument;
     if (size_ < 1 || size_ > max_size) {
-      return invalid_argument("the size is ", size_, "; it must be from 1 to ", max_size);
+      return invalid_argument("the size is {}; it must be from 1 to {}", size_, max_size);
     }
     if (MaybeError error = detail::check_rank(rank_, size_)) return error;
     if (offer.size() > max_offer) {
-      return invalid_argument("a rank offers ", offer.size(), " bytes; the limit is ", max_offer);
+      return invalid_argument("a rank offers {} bytes; the limit is {}", offer.size(), max_offer);
     }
     if (config.name && config.name->size() > detail::max_rendezvous_name) {
-      return invalid_argument("Config::name is longer than ", detail::max_rendezvous_name,
-                              " bytes");
+      return invalid_argument("Config::name is longer than {} bytes", detail::max_rendezvous_name);
     }
     return std::nullopt;
   }
 
   [[gnu::cold]] static std::string origin() {
-    return detail::text("process ", ::getpid(), " on ", detail::own_host_name().substr(0, 64));
+    return detail::text("process {} on {}", ::getpid(), detail::own_host_name().substr(0, 64));
   }
 
   [[gnu::cold]] Result<std::vector<Bytes>> attend(ByteView offer, const MaybeError& withdrawal,

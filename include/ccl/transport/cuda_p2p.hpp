@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "../detail/link/peer_memory.hpp"
+#include "../detail/transport/p2p/peer_memory.hpp"
 #include "host_stack.hpp"
 
 namespace ccl::inline v1 {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "../detail/link/thread_link.hpp"
+#include "../detail/transport/shm/thread_link.hpp"
 #include "../transport_context.hpp"
 
 namespace ccl::inline v1 {

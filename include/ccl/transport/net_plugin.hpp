@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "../detail/link/plugin_link.hpp"
+#include "../detail/transport/plugin/plugin_link.hpp"
 
 namespace ccl::inline v1 {
 
@@ -22,7 +22,7 @@ class NetPlugin {
     if (detail::upper_case(asked.value_or("")) == "NONE") {
       obstacle_ = "CCL_NET_PLUGIN is none";
     } else if (!load_any(asked.value_or("libnccl-net.so")) && asked) {
-      return detail::invalid_argument("CCL_NET_PLUGIN is ", *asked, ", but ", obstacle_);
+      return detail::invalid_argument("CCL_NET_PLUGIN is {}, but {}", *asked, obstacle_);
     }
     if (!plugin_) return Bytes{};
     if (MaybeError error = context.listen(SocketKind::network)) return *error;
@@ -32,12 +32,12 @@ class NetPlugin {
   Reach reach(TransportContext& /*context*/, int peer, ByteView address) const {
     if (!plugin_) return Reach::no(obstacle_);
     if (address.empty() || detail::Decoder{address}.string() != plugin_->name()) {
-      return Reach::no(detail::text("rank ", peer, " does not have the plugin ", plugin_->name()));
+      return Reach::no(detail::text("rank {} does not have the plugin {}", peer, plugin_->name()));
     }
     return {.reached = true,
             .transport = name(),
-            .reason = detail::text(plugin_->name(), ", by version ", plugin_->version(),
-                                   " of the interface"),
+            .reason = detail::text("{}, by version {} of the interface", plugin_->name(),
+                                   plugin_->version()),
             .offloaded = true};
   }
 
@@ -65,8 +65,8 @@ class NetPlugin {
       if (loaded) {
         plugin_ = std::move(*loaded);
       } else {
-        obstacle_ += detail::text(obstacle_.empty() ? "" : "; ", first,
-                                  " cannot be used: ", loaded.error().what());
+        obstacle_ += detail::text("{}{} cannot be used: {}", obstacle_.empty() ? "" : "; ", first,
+                                  loaded.error().what());
       }
     }
     return plugin_ != nullptr;

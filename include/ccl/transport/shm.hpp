@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "../detail/link/shm_link.hpp"
+#include "../detail/transport/shm/shm_link.hpp"
 #include "../transport_context.hpp"
 
 namespace ccl::inline v1 {
@@ -32,7 +32,7 @@ class Shm {
     const std::string obstacle = other.string();
     if (context.peer(peer).host != context.self().host) return Reach::no("another host");
     if (!obstacle_.empty()) return Reach::no(obstacle_);
-    if (!obstacle.empty()) return Reach::no(detail::text(obstacle, " on rank ", peer));
+    if (!obstacle.empty()) return Reach::no(detail::text("{} on rank {}", obstacle, peer));
     if (user != user_) return Reach::no("another user");
     if (context.peer(peer).network != context.self().network) {
       return Reach::no("another network namespace, into which memory cannot be passed");

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "../detail/base/codec.hpp"
+#include "../detail/util/codec.hpp"
 #include "../transport_context.hpp"
 
 namespace ccl::inline v1 {
@@ -104,7 +104,7 @@ class Stack {
       verdict = std::move(reach);
       if (verdict.reached) return;
       refusals += refusals.empty() ? "" : "; ";
-      if (!detail::is_stack<Member>) refusals += detail::text("not ", Member::name(), ": ");
+      if (!detail::is_stack<Member>) refusals += detail::text("not {}: ", Member::name());
       refusals += verdict.reason;
     });
     if (!verdict.reached) return Reach::no(refusals);
@@ -138,7 +138,7 @@ class Stack {
     until_reached(context, spec.peer, address, [&](auto& member, const Reach& reach, ByteView own) {
       if (reach.reached) (void)link.emplace(member.connect(context, spec, own));
     });
-    if (!link) return detail::invalid_argument("no transport reaches rank ", spec.peer);
+    if (!link) return detail::invalid_argument("no transport reaches rank {}", spec.peer);
     return std::move(*link);
   }
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "../detail/link/tcp_link.hpp"
+#include "../detail/transport/tcp/tcp_link.hpp"
 #include "../transport_context.hpp"
 
 namespace ccl::inline v1 {
@@ -25,7 +25,7 @@ class Tcp {
 
   /// The interface that peers try first. The kernel's routing table decides from there.
   [[gnu::cold]] static std::vector<std::string> nics(TransportContext& context) {
-    const detail::Routes& routes = detail::ContextAccess::own_card(context).endpoints.network;
+    const detail::Routes& routes = detail::ContextAccess::own_peer_info(context).endpoints.network;
     const Result<std::vector<detail::Interface>> interfaces = detail::list_interfaces();
     if (routes.empty() || !interfaces) return {};
     for (const detail::Interface& candidate : *interfaces) {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "../detail/link/verbs_link.hpp"
+#include "../detail/transport/verbs/verbs_link.hpp"
 #include "host_stack.hpp"
 
 namespace ccl::inline v1 {
@@ -31,13 +31,13 @@ class Verbs {
     detail::Decoder other{address};
     if (std::string obstacle = own.string(); !obstacle.empty()) return Reach::no(obstacle);
     if (std::string obstacle = other.string(); !obstacle.empty()) {
-      return Reach::no(detail::text("on rank ", peer, ", ", obstacle));
+      return Reach::no(detail::text("on rank {}, {}", peer, obstacle));
     }
     const std::string fabric = own.string();
     if (other.string() != fabric) return Reach::no("one rank has InfiniBand and the other RoCE");
     std::string reason = fabric + " from";
     for (const auto& port : ports_)
-      reason += detail::text(" ", port->label(), " GID ", port->gid_index);
+      reason += detail::text(" {} GID {}", port->label(), port->gid_index);
     return {.reached = true,
             .transport = name(),
             .reason = reason,

@@ -10,10 +10,10 @@
 #include <utility>
 #include <vector>
 
-#include "../base/codec.hpp"
-#include "../base/lists.hpp"
-#include "card.hpp"
-#include "overlay.hpp"
+#include "../bootstrap/peer_info.hpp"
+#include "../util/codec.hpp"
+#include "../util/lists.hpp"
+#include "control_channel.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -42,18 +42,18 @@ struct Origin {
 /// Words a communicator's errors so that they name the first cause in the whole job. Any thread.
 class Attribution {
  public:
-  Attribution(int rank, Origin origin, const std::vector<Card>& cards)
+  Attribution(int rank, Origin origin, const std::vector<PeerInfo>& peer_infos)
       : rank_{rank},
         origin_{std::move(origin)},
-        cards_{cards},
-        has_relatives_{!origin_.job_ranks.empty()} {}
+        peer_infos_{peer_infos},
+        has_related_comms_{!origin_.job_ranks.empty()} {}
 
   [[nodiscard]] const std::string& name() const { return origin_.name; }
 
   /// The same on all ranks, once they have met. The nonce itself is secret.
-  [[nodiscard]] std::uint64_t id() const { return siphash(cards_.front().nonce, {}); }
+  [[nodiscard]] std::uint64_t id() const { return siphash(peer_infos_.front().nonce, {}); }
 
-  [[nodiscard]] const Peer& peer(int rank) const { return item(cards_, rank).peer; }
+  [[nodiscard]] const Peer& peer(int rank) const { return item(peer_infos_, rank).peer; }
 
   [[nodiscard]] int job_rank(int rank) const {
     return origin_.job_ranks.empty() ? rank : item(origin_.job_ranks, rank);
@@ -61,7 +61,7 @@ class Attribution {
 
   /// Empty if that rank of the job is not in this communicator.
   [[nodiscard]] std::optional<int> rank_of(std::optional<int> in_job) const {
-    for (int rank = 0; in_job && rank < count_of(cards_); ++rank) {
+    for (int rank = 0; in_job && rank < count_of(peer_infos_); ++rank) {
       if (job_rank(rank) == *in_job) return rank;
     }
     return {};
@@ -70,7 +70,7 @@ class Attribution {
   /// A rank of another job is known here by its process, if that has only one rank.
   [[nodiscard, gnu::cold]] std::optional<int> job_rank_in(std::uint64_t process) const {
     std::optional<int> found;
-    for (int rank = 0; rank < count_of(cards_); ++rank) {
+    for (int rank = 0; rank < count_of(peer_infos_); ++rank) {
       if (peer(rank).process != process) continue;
       if (found) return {};
       found = job_rank(rank);
@@ -81,7 +81,7 @@ class Attribution {
   /// The origin of a communicator of these ranks. From here on errors say which one they are of.
   [[gnu::cold]] Origin derive(std::string name, std::vector<int> ranks) {
     // Relaxed: it only chooses a wording.
-    has_relatives_.store(true, std::memory_order_relaxed);
+    has_related_comms_.store(true, std::memory_order_relaxed);
     for (int& rank : ranks) rank = job_rank(rank);
     return {std::move(name), std::move(ranks)};
   }
@@ -118,7 +118,7 @@ class Attribution {
   /// For an error in this communicator's own numbers.
   [[nodiscard, gnu::cold]] Error explain(const Error& error) const {
     const int rank = error.culprit().value_or(-1);
-    const bool blames = rank >= 0 && rank < count_of(cards_);
+    const bool blames = rank >= 0 && rank < count_of(peer_infos_);
     if (blames && (error.code() == Errc::peer_lost || error.code() == Errc::aborted)) {
       if (const MaybeError cause = likely_cause(rank)) return consequence(*cause, job_rank(rank));
     }
@@ -127,14 +127,15 @@ class Attribution {
 
   /// Adds the communicator, and the culprit's process and rank in the job.
   [[nodiscard, gnu::cold]] Error locate(const Error& error) const {
-    if (!has_relatives_.load(std::memory_order_relaxed)) return error;
+    if (!has_related_comms_.load(std::memory_order_relaxed)) return error;
     const int rank = error.culprit().value_or(-1);
-    if (rank < 0 || rank >= count_of(cards_))
-      return {error.code(), text("in ", name(), ": ", error.what())};
-    return {error.code(),
-            text(describe_rank(peer(rank), job_rank(rank)), " of the job is at fault in ", name(),
-                 origin_.job_ranks.empty() ? "" : text(", as its rank ", rank), ": ", error.what()),
-            rank, job_rank(rank)};
+    if (rank < 0 || rank >= count_of(peer_infos_))
+      return {error.code(), text("in {}: {}", name(), error.what())};
+    return {
+        error.code(),
+        text("{} of the job is at fault in {}{}: {}", describe_rank(peer(rank), job_rank(rank)),
+             name(), origin_.job_ranks.empty() ? "" : text(", as its rank {}", rank), error.what()),
+        rank, job_rank(rank)};
   }
 
   /// A related communicator's failure as this one's. It keeps the rank `absent` of the job, if
@@ -144,7 +145,7 @@ class Attribution {
     const std::string_view words = cause.what();
     std::string message{words.substr(0, words.find(sequel))};
     if (absent && absent != cause.culprit_in_job())
-      message += text(sequel, "rank ", *absent, " of the job has not gone on in ", name());
+      message += text("{}rank {} of the job has not gone on in {}", sequel, *absent, name());
     return {cause.code(), message, rank_of(cause.culprit_in_job()), cause.culprit_in_job()};
   }
 
@@ -156,7 +157,7 @@ class Attribution {
 
   /// A rank tells only its neighbours, so the others go by the first rank that left with a cause.
   [[nodiscard]] MaybeError likely_cause(int rank) const {
-    const bool has_told = rank == rank_ || has_rank(neighbours(rank_, count_of(cards_)), rank);
+    const bool has_told = rank == rank_ || has_rank(neighbours(rank_, count_of(peer_infos_)), rank);
     MaybeError told = cause_of(rank);
     const std::lock_guard lock{mutex_};
     if (deadlock_) return deadlock_;
@@ -165,8 +166,8 @@ class Attribution {
 
   int rank_;
   Origin origin_;
-  const std::vector<Card>& cards_;
-  std::atomic<bool> has_relatives_;
+  const std::vector<PeerInfo>& peer_infos_;
+  std::atomic<bool> has_related_comms_;
 
   mutable std::mutex mutex_;  ///< Guards what follows.
   std::vector<Cause> causes_;

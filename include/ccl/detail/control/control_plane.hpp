@@ -9,22 +9,22 @@
 #include <utility>
 #include <vector>
 
-#include "../base/codec.hpp"
-#include "../base/deadline.hpp"
-#include "../base/function.hpp"
-#include "../base/lists.hpp"
-#include "../base/log.hpp"
 #include "../os/latch.hpp"
 #include "../os/thread.hpp"
+#include "../util/codec.hpp"
+#include "../util/deadline.hpp"
+#include "../util/function.hpp"
+#include "../util/lists.hpp"
+#include "../util/log.hpp"
 #include "attribution.hpp"
+#include "control_channel.hpp"
 #include "health.hpp"
 #include "mailbox.hpp"
-#include "overlay.hpp"
 
 namespace ccl::inline v1::detail {
 
 /// Who, at a rank, a control message is for.
-enum class Desk : std::uint8_t { agreement, inquiry, recovery, transfers };
+enum class Recipient : std::uint8_t { agreement, status_query, recovery, transfers };
 
 /// `invalid_argument` promises that a communicator still works, so what breaks one is never that.
 [[gnu::cold]] inline Error as_failure(const Error& cause) {
@@ -38,12 +38,12 @@ class ControlPlane {
   /// It must read the whole message, or that counts as a bad one.
   using Clerk = Function<void(int from, Decoder& message)>;
   ControlPlane(int rank, int size, std::shared_ptr<Mailbox> mailbox, Log log, Origin origin,
-               const std::vector<Card>& cards)
+               const std::vector<PeerInfo>& peer_infos)
       : rank_{rank},
         size_{size},
         mailbox_{std::move(mailbox)},
         log_{std::move(log)},
-        attribution_{rank, std::move(origin), cards} {}
+        attribution_{rank, std::move(origin), peer_infos} {}
   ControlPlane(const ControlPlane&) = delete;
   ControlPlane& operator=(const ControlPlane&) = delete;
   ~ControlPlane() { leave({}); }
@@ -64,14 +64,15 @@ class ControlPlane {
 
   /// For messages. Empty if no network lies between.
   [[nodiscard]] std::string addresses_of(int rank) const {
-    return courier_ && mailbox_of(rank) == nullptr ? courier_->addresses_of(rank) : "";
+    return control_channel_ && mailbox_of(rank) == nullptr ? control_channel_->addresses_of(rank)
+                                                           : "";
   }
 
-  /// `courier` is null if every rank has a mailbox.
+  /// `control_channel` is null if every rank has a mailbox.
   MaybeError start(std::vector<std::shared_ptr<Mailbox>> mailboxes,
-                   std::unique_ptr<Courier> courier) {
+                   std::unique_ptr<ControlChannel> control_channel) {
     mailboxes_ = std::move(mailboxes);
-    courier_ = std::move(courier);
+    control_channel_ = std::move(control_channel);
     mailbox_->set_reader([this](ByteView message) { receive(message); });
     auto thread = Thread::start("ccl-control", [this] {
       loop().run();
@@ -130,17 +131,19 @@ class ControlPlane {
     if (inspector_) loop().post([this] { inspect_regularly(); });
   }
 
-  /// Before `start`. `clerk` reads what is written to `desk`, on the control thread.
-  void staff(Desk desk, Clerk clerk) { clerks_[static_cast<std::size_t>(desk)] = std::move(clerk); }
+  /// Before `start`. `clerk` reads what is written to `recipient`, on the control thread.
+  void staff(Recipient recipient, Clerk clerk) {
+    clerks_[static_cast<std::size_t>(recipient)] = std::move(clerk);
+  }
 
   /// Arrives if `peer` is one of the ranks ahead and nothing fails; else it may be lost. Any
   /// thread.
-  void write(int peer, Desk desk, ByteView body) {
-    loop().post([this, peer, message = letter(desk, body)] { send(peer, message); });
+  void write(int peer, Recipient recipient, ByteView body) {
+    loop().post([this, peer, message = letter(recipient, body)] { send(peer, message); });
   }
 
   /// Writes to all neighbours, also those that connect later. On the control thread.
-  void announce(Desk desk, ByteView body) { spread(letter(desk, body)); }
+  void announce(Recipient recipient, ByteView body) { spread(letter(recipient, body)); }
 
   /// Whether the rank has surely died or left, and is not merely out of reach. Any thread.
   [[nodiscard]] bool is_gone(int rank) const {
@@ -190,7 +193,7 @@ class ControlPlane {
     mailbox_->close();
     loop().post([this, calls] { say_goodbye(calls); });
     thread_ = {};
-    courier_.reset();
+    control_channel_.reset();
     suspicion_ = {};
     next_inspection_ = {};
     last_moment_ = {};
@@ -214,15 +217,15 @@ class ControlPlane {
       note_gone(decode_ranks(in));
       begin_shrinking();
     } else if (kind == Kind::letter) {
-      const auto desk = in.value<std::uint8_t>();
+      const auto recipient = in.value<std::uint8_t>();
       const int from = in.value<int>();
-      if (in.ok() && desk < clerks_.size() && clerks_[desk] && is_rank(from))
-        clerks_[desk](from, in);
+      if (in.ok() && recipient < clerks_.size() && clerks_[recipient] && is_rank(from))
+        clerks_[recipient](from, in);
     } else if (kind == Kind::goodbye || kind == Kind::departure) {
       const auto news = in.value<Leaving>();
       if (in.finished() && is_rank(news.rank)) note_departure(news, kind == Kind::goodbye);
     }
-    if (!in.finished()) fail({Errc::system, text("rank ", rank_, " got a bad control message")});
+    if (!in.finished()) fail({Errc::system, text("rank {} got a bad control message", rank_)});
   }
 
  private:
@@ -246,14 +249,14 @@ class ControlPlane {
   static constexpr std::chrono::milliseconds goodbye_patience{250};
   static constexpr std::chrono::milliseconds inspection_interval{20};
 
-  [[nodiscard]] Bytes letter(Desk desk, ByteView body) const {
-    return Encoder{}.value(Kind::letter).value(desk).value(rank_).raw(body).take();
+  [[nodiscard]] Bytes letter(Recipient recipient, ByteView body) const {
+    return Encoder{}.value(Kind::letter).value(recipient).value(rank_).raw(body).take();
   }
 
   void send(int peer, const Bytes& message) {
     if (is_gone(peer)) return;
     if (Mailbox* mailbox = mailbox_of(peer)) return mailbox->deliver(message);
-    courier_->send(peer, message);
+    control_channel_->send(peer, message);
   }
 
   void send_to_local_neighbours(const Bytes& message) const {
@@ -264,7 +267,7 @@ class ControlPlane {
 
   void spread(const Bytes& news) {
     send_to_local_neighbours(news);
-    if (courier_) courier_->send_to_all(news);
+    if (control_channel_) control_channel_->send_to_all(news);
     inspect();
   }
 
@@ -296,7 +299,7 @@ class ControlPlane {
   void note_departure(Leaving news, bool first_hand) {
     if (first_hand) spread_cause_of_leaving(attribution_.cause_of(news.rank));
     note_gone(news.rank);
-    if (first_hand && courier_) courier_->dismiss(news.rank);
+    if (first_hand && control_channel_) control_channel_->dismiss(news.rank);
     if (!health_.record_departure(news.rank, news.calls)) return;
     spread_failure();
     spread(Encoder{}.value(Kind::departure).value(news).take());
@@ -308,9 +311,9 @@ class ControlPlane {
     spread_failure();
     const Bytes goodbye = Encoder{}.value(Kind::goodbye).value(Leaving{rank_, calls}).take();
     send_to_local_neighbours(goodbye);
-    if (!courier_) return loop().stop();
+    if (!control_channel_) return loop().stop();
     last_moment_ = loop().after(goodbye_patience, [this] { loop().stop(); });
-    courier_->close(goodbye, [this] { loop().stop(); });
+    control_channel_->close(goodbye, [this] { loop().stop(); });
   }
 
   bool inspect() {
@@ -341,7 +344,7 @@ class ControlPlane {
   Function<void()> inspector_;
 
   // The control thread's own.
-  std::unique_ptr<Courier> courier_;
+  std::unique_ptr<ControlChannel> control_channel_;
   bool failure_spread_ = false;
   bool suspicious_ = false;
   bool leaving_ = false;

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "../../result.hpp"
-#include "../base/function.hpp"
-#include "../base/text.hpp"
+#include "../util/function.hpp"
+#include "../util/text.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -39,7 +39,7 @@ struct Departures {
 
 /// For an error that the other ranks will see, and that does not say where it arose.
 [[gnu::cold]] inline Error own_failure(int rank, const Error& cause) {
-  return {cause.code(), text("rank ", rank, ": ", cause.what()), rank};
+  return {cause.code(), text("rank {}: {}", rank, cause.what()), rank};
 }
 
 /// The bad news that a rank has heard. Any thread may use it.

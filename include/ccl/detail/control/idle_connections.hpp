@@ -6,7 +6,7 @@
 #include <list>
 #include <utility>
 
-#include "switchboard.hpp"
+#include "connector.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -15,18 +15,18 @@ namespace ccl::inline v1::detail {
 /// is ever sent on these.
 class IdleConnections {
  public:
-  IdleConnections(ControlPlane& control, Dialler& dialler, std::chrono::seconds silence_limit)
-      : control_{control}, dialler_{dialler}, silence_limit_{silence_limit} {}
+  IdleConnections(ControlPlane& control, PeerDialer& dialer, std::chrono::seconds silence_limit)
+      : control_{control}, dialer_{dialer}, silence_limit_{silence_limit} {}
 
   /// Calls `then` whether or not that worked.
   [[gnu::cold]] void dial(int peer, Function<void()> then) {
     Entry& entry = entries_.emplace_back();
-    entry.call = dialler_.call(
-        peer, SocketKind::network, Switchboard::idle_topic,
-        [this, &entry, peer, then = std::move(then)](Result<Descriptor> socket, bool) {
-          if (socket) watch(entry, peer, std::move(*socket));
-          then();
-        });
+    entry.call =
+        dialer_.call(peer, SocketKind::network, Connector::idle_topic,
+                     [this, &entry, peer, then = std::move(then)](Result<Descriptor> socket, bool) {
+                       if (socket) watch(entry, peer, std::move(*socket));
+                       then();
+                     });
   }
 
   void accept(int peer, Descriptor socket) {
@@ -35,7 +35,7 @@ class IdleConnections {
 
  private:
   struct Entry {
-    Dialler::Call call;
+    PeerDialer::Call call;
     /// Open for as long as this rank is there, whatever happens to it.
     Descriptor socket;
     Watch watch;
@@ -54,7 +54,7 @@ class IdleConnections {
   }
 
   ControlPlane& control_;
-  Dialler& dialler_;
+  PeerDialer& dialer_;
   std::chrono::seconds silence_limit_;
   std::list<Entry> entries_;
 };

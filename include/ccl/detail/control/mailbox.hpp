@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "../../bytes.hpp"
-#include "../base/function.hpp"
 #include "../os/doorbell.hpp"
 #include "../os/event_loop.hpp"
+#include "../util/function.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -39,7 +39,7 @@ struct CudaDriver {
           cudaGetDriverEntryPointByVersion(name, &address, cuda_12, cudaEnableDefault, nullptr);
       if (!error && address == nullptr) {
         error = cuda_failure(status == cudaSuccess ? cudaErrorSymbolNotFound : status,
-                             text("find ", name, " in the CUDA driver"));
+                             text("find {} in the CUDA driver", name));
       }
       function = reinterpret_cast<Pointer>(address);
     };
@@ -71,7 +71,7 @@ struct CudaDriver {
     if (status == CUDA_SUCCESS) return {};
     const char* meaning = nullptr;
     error_string(status, &meaning);
-    return Error{Errc::system, text("cannot ", what, ": ", meaning ? meaning : "unknown error")};
+    return Error{Errc::system, text("cannot {}: {}", what, meaning ? meaning : "unknown error")};
   }
 };
 

@@ -6,8 +6,8 @@
 #include <type_traits>
 #include <vector>
 
-#include "../base/host_device.hpp"
 #include "../os/mapping.hpp"
+#include "../util/host_device.hpp"
 #include "driver.hpp"
 
 namespace ccl::inline v1::detail {
@@ -35,7 +35,7 @@ class PinnedPool {
 
   /// Zeroed.
   static Result<Loan> take(const CudaDriver& driver, std::size_t wanted) {
-    const std::size_t bytes = round_up(wanted, wanted < least_allocation ? 256 : least_allocation);
+    const std::size_t bytes = round_up(wanted, wanted < min_allocation ? 256 : min_allocation);
     const Result<Spare> spare = find_or_allocate(driver, bytes);
     if (!spare) return spare.error();
     std::memset(spare->memory, 0, bytes);
@@ -52,7 +52,7 @@ class PinnedPool {
   }
 
  private:
-  static constexpr std::size_t least_allocation = 64 << 10;
+  static constexpr std::size_t min_allocation = 64 << 10;
 
   static Result<Spare> find_or_allocate(const CudaDriver& driver, std::size_t bytes) {
     const std::lock_guard lock{shelf().mutex};
@@ -64,7 +64,7 @@ class PinnedPool {
       // cudaDeviceReset unpins or frees the memory.
       if (allocation_of(driver, spare.memory) == spare.allocation) return spare;
     }
-    const std::size_t whole = larger(bytes, least_allocation);
+    const std::size_t whole = max(bytes, min_allocation);
     const Result<void*> pinned = allocate(driver, whole);
     if (!pinned) return pinned.error();
     const Spare first{static_cast<std::byte*>(*pinned), bytes, allocation_of(driver, *pinned)};

@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "../../result.hpp"
-#include "../base/text.hpp"
+#include "../util/text.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -16,7 +16,7 @@ namespace ccl::inline v1::detail {
 inline MaybeError cuda_failure(cudaError_t status, std::string_view what) {
   if (status == cudaSuccess) return {};
   (void)cudaGetLastError();
-  return Error{Errc::system, text("cannot ", what, ": ", cudaGetErrorString(status))};
+  return Error{Errc::system, text("cannot {}: {}", what, cudaGetErrorString(status))};
 }
 
 template <auto Destroy>

@@ -5,8 +5,8 @@
 #include <memory>
 #include <optional>
 
-#include "../base/host_device.hpp"
 #include "../os/descriptor.hpp"
+#include "../util/host_device.hpp"
 #include "driver.hpp"
 
 namespace ccl::inline v1::detail {
@@ -22,7 +22,7 @@ class ShareableMemory {
       CUmemAllocationProp kind = properties(device);
       kind.allocFlags.gpuDirectRDMACapable = for_pci ? 1 : 0;
       return driver.failure(driver.create(handle, size, &kind, 0),
-                            text("allocate ", size, " bytes of device memory"));
+                            text("allocate {} bytes of device memory", size));
     });
   }
 
@@ -65,7 +65,7 @@ class ShareableMemory {
     access.location = properties(device).location;
     access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     return driver_.failure(driver_.set_access(address_, bytes_, &access, 1),
-                           text("give device ", device, " access to the memory"));
+                           text("give device {} access to the memory", device));
   }
 
   [[nodiscard]] Result<Descriptor> export_descriptor() const {

@@ -3,8 +3,8 @@
 #include <cstring>
 #include <vector>
 
-#include "../base/function.hpp"
-#include "../topo/executor_costs.hpp"
+#include "../tuning/executor_costs.hpp"
+#include "../util/function.hpp"
 #include "layout.hpp"
 
 namespace ccl::inline v1::detail {
@@ -13,41 +13,41 @@ namespace ccl::inline v1::detail {
 class ArenaLayout {
  public:
   ArenaLayout(int size, const QueueSizes& sizes, int rings)
-      : size_{size}, sizes_{sizes}, eager_slot_{header_bytes + 2 * sizes.eager_payload} {
+      : size_{size}, sizes_{sizes}, ll_slot_{header_bytes + 2 * sizes.ll_payload} {
     const std::size_t slots = inboxes() * queue_slots;
     std::size_t end = 0;
     const auto add = [&end](std::size_t needed) {
       return std::exchange(end, end + round_up<std::size_t>(needed, 256));
     };
-    extras = add(sizeof(StationExtras));
-    lane_states = add(all_lanes() * sizeof(LaneState));
-    queues = add(all_lanes() * ranks() * sizeof(Queue));
+    extras = add(sizeof(DeviceCommExtras));
+    channel_states = add(all_channels() * sizeof(ChannelState));
+    queues = add(all_channels() * ranks() * sizeof(Queue));
     ring_orders = add(static_cast<std::size_t>(rings) * ranks() * sizeof(int));
-    windows = add(most_windows * ranks() * sizeof(std::uintptr_t));
+    windows = add(max_windows * ranks() * sizeof(std::uintptr_t));
     parts = add(sizeof(PartTable::parts));
     probes = add(ranks() * sizeof(Extent));
-    tally = add(sizeof(*Ticket::tally));
-    eager_slots = add(slots * eager_slot_);
-    bulk_slots = add(slots * sizes.bulk_payload);
+    tally = add(sizeof(*BarrierArrival::tally));
+    ll_slots = add(slots * ll_slot_);
+    simple_slots = add(slots * sizes.simple_payload);
     bytes = end;
   }
 
-  /// For collectives. The lanes of transfers follow them.
-  [[nodiscard]] int lanes() const { return sizes_.lanes; }
+  /// For collectives. The channels of transfers follow them.
+  [[nodiscard]] int channels() const { return sizes_.channels; }
   [[nodiscard]] const QueueSizes& sizes() const { return sizes_; }
 
-  [[nodiscard]] Station station(std::byte* own, int rank) const {
+  [[nodiscard]] DeviceComm device_comm(std::byte* own, int rank) const {
     return {reinterpret_cast<Queue*>(own + queues),
-            reinterpret_cast<LaneState*>(own + lane_states),
-            reinterpret_cast<StationExtras*>(own + extras),
+            reinterpret_cast<ChannelState*>(own + channel_states),
+            reinterpret_cast<DeviceCommExtras*>(own + extras),
             rank,
             size_,
-            static_cast<std::uint32_t>(eager_slot_),
-            static_cast<std::uint32_t>(sizes_.bulk_payload)};
+            static_cast<std::uint32_t>(ll_slot_),
+            static_cast<std::uint32_t>(sizes_.simple_payload)};
   }
 
-  /// The first contents of a rank's arena, up to `probes`. `queue_to` takes a lane and a peer.
-  [[nodiscard]] Bytes image(std::byte* own, int rank, const Plan& plan, StationExtras rare,
+  /// The first contents of a rank's arena, up to `probes`. `queue_to` takes a channel and a peer.
+  [[nodiscard]] Bytes image(std::byte* own, int rank, const Plan& plan, DeviceCommExtras rare,
                             const Function<Queue(int, int)>& queue_to) const {
     Bytes out(probes);
     const auto put = [&out]<class T>(std::size_t table, std::size_t index, const T& value) {
@@ -57,27 +57,28 @@ class ArenaLayout {
     rare.windows = reinterpret_cast<const std::uintptr_t*>(own + windows);
     rare.queues = reinterpret_cast<const Queue*>(own + queues);
     rare.size = size_;
-    rare.lanes = static_cast<int>(all_lanes());
-    rare.eager_slot_bytes = static_cast<std::uint32_t>(eager_slot_);
+    rare.channels = static_cast<int>(all_channels());
+    rare.ll_slot_bytes = static_cast<std::uint32_t>(ll_slot_);
     put(extras, 0, rare);
     std::size_t next = 0;
-    for (const std::vector<int>& order : plan.channels) {
+    for (const std::vector<int>& order : plan.orders) {
       for (const int member : order) put(ring_orders, next++, member);
     }
-    for (int lane = 0; lane < lanes() + sizes_.transfer_lanes; ++lane) {
-      LaneState state{.calls = lane < lanes() ? plan.first_count : 0,
-                      .place = plan.place(rank, lane)};
+    for (int channel = 0; channel < channels() + sizes_.transfer_channels; ++channel) {
+      ChannelState state{.calls = channel < channels() ? plan.first_count : 0,
+                         .place = plan.place(rank, channel)};
       state.ring = ShortRing::of(state.place);
       state.place.ring =
-          reinterpret_cast<const int*>(own + ring_orders) + lane % plan.rings() * size_;
-      put(lane_states, static_cast<std::size_t>(lane), state);
+          reinterpret_cast<const int*>(own + ring_orders) + channel % plan.rings() * size_;
+      put(channel_states, static_cast<std::size_t>(channel), state);
       for (int peer = 0; peer < size_; ++peer) {
-        if (peer == rank && lane < lanes()) continue;
-        Queue queue = queue_to(lane, peer);
-        // A kernel that fails closes all of its lane's queues, so one without a far end is its own.
+        if (peer == rank && channel < channels()) continue;
+        Queue queue = queue_to(channel, peer);
+        // A kernel that fails closes all of its channel's queues, so one without a far end is its
+        // own.
         if (queue.remote == nullptr)
-          queue.remote = reinterpret_cast<Queue*>(own + queues) + queue_index(lane, peer);
-        put(queues, queue_index(lane, peer), queue);
+          queue.remote = reinterpret_cast<Queue*>(own + queues) + queue_index(channel, peer);
+        put(queues, queue_index(channel, peer), queue);
       }
     }
     return out;
@@ -91,58 +92,60 @@ class ArenaLayout {
     int inbox;
   };
 
-  [[nodiscard]] Queue queue(End own, End other, int lane, const Plan& plan) const {
+  [[nodiscard]] Queue queue(End own, End other, int channel, const Plan& plan) const {
     // Past the messages after which fresh slots would be wiped for nothing.
     const std::uint32_t count = plan.first_count + queue_slots;
-    const std::size_t in = first_slot(lane, own.inbox, other.inbox);
-    const std::size_t out = first_slot(lane, other.inbox, own.inbox);
-    return {.sent = count,
-            .received = count,
-            .acknowledged = count,
-            .inbox = own.arena + eager_slots + in * eager_slot_,
-            .outbox = other.arena + eager_slots + out * eager_slot_,
-            .bulk_inbox = own.arena + bulk_slots + in * sizes_.bulk_payload,
-            .bulk_outbox = other.arena + bulk_slots + out * sizes_.bulk_payload,
-            .remote = reinterpret_cast<Queue*>(other.arena + queues) + queue_index(lane, own.rank)};
+    const std::size_t in = first_slot(channel, own.inbox, other.inbox);
+    const std::size_t out = first_slot(channel, other.inbox, own.inbox);
+    return {
+        .sent = count,
+        .received = count,
+        .acknowledged = count,
+        .inbox = own.arena + ll_slots + in * ll_slot_,
+        .outbox = other.arena + ll_slots + out * ll_slot_,
+        .simple_inbox = own.arena + simple_slots + in * sizes_.simple_payload,
+        .simple_outbox = other.arena + simple_slots + out * sizes_.simple_payload,
+        .remote = reinterpret_cast<Queue*>(other.arena + queues) + queue_index(channel, own.rank)};
   }
 
-  // Offsets. What comes before `bulk_slots` must start as zero or as in the image.
+  // Offsets. What comes before `simple_slots` must start as zero or as in the image.
   std::size_t extras = 0;
-  std::size_t lane_states = 0;
+  std::size_t channel_states = 0;
   std::size_t queues = 0;
   std::size_t ring_orders = 0;
   std::size_t windows = 0;
   std::size_t parts = 0;
   std::size_t probes = 0;
   std::size_t tally = 0;
-  std::size_t eager_slots = 0;
-  std::size_t bulk_slots = 0;
+  std::size_t ll_slots = 0;
+  std::size_t simple_slots = 0;
   std::size_t bytes = 0;
 
  private:
   [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(size_); }
-  [[nodiscard]] std::size_t all_lanes() const {
-    return static_cast<std::size_t>(lanes()) + static_cast<std::size_t>(sizes_.transfer_lanes);
+  [[nodiscard]] std::size_t all_channels() const {
+    return static_cast<std::size_t>(channels()) +
+           static_cast<std::size_t>(sizes_.transfer_channels);
   }
   [[nodiscard]] std::size_t inboxes() const {
-    return all_lanes() * static_cast<std::size_t>(sizes_.mapped_ranks) -
-           static_cast<std::size_t>(lanes());
+    return all_channels() * static_cast<std::size_t>(sizes_.mapped_ranks) -
+           static_cast<std::size_t>(channels());
   }
 
-  [[nodiscard]] std::size_t queue_index(int lane, int peer) const {
-    return static_cast<std::size_t>(lane) * ranks() + static_cast<std::size_t>(peer);
+  [[nodiscard]] std::size_t queue_index(int channel, int peer) const {
+    return static_cast<std::size_t>(channel) * ranks() + static_cast<std::size_t>(peer);
   }
 
   /// Only transfers go from a rank to itself.
-  [[nodiscard]] std::size_t first_slot(int lane, int owner, int sender) const {
-    const int own_before = lane >= lanes() ? lanes() : lane + (sender > owner ? 1 : 0);
-    const int inbox = lane * sizes_.mapped_ranks + sender - own_before;
+  [[nodiscard]] std::size_t first_slot(int channel, int owner, int sender) const {
+    const int own_before = channel >= channels() ? channels() : channel + (sender > owner ? 1 : 0);
+    const int inbox = channel * sizes_.mapped_ranks + sender - own_before;
     return static_cast<std::size_t>(inbox) * queue_slots;
   }
 
   int size_;
   QueueSizes sizes_;
-  std::size_t eager_slot_;
+  std::size_t ll_slot_;
 };
 
 }  // namespace ccl::inline v1::detail

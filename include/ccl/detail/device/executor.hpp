@@ -29,13 +29,13 @@ class CudaExecutor final : public DeviceExecutor {
       membership_.log.warn("device calls will fail: {}", unjoined().what());
       return;
     }
-    const Terrain& terrain = start.routing.terrain;
+    const Topology& topology = start.routing.topology;
     const ExecutorCosts costs =
-        device_costs(terrain, start.carriers, fabric_.resources->layout.sizes(),
+        device_costs(topology, start.link_kinds, fabric_.resources->layout.sizes(),
                      fabric_.peers.access(start.routing.plan), zero_copy());
     launcher_.emplace(
         membership_, fabric_, windows_,
-        CostModel{terrain, takes_turns() ? in_turns(costs) : costs, membership_.config},
+        CostModel{topology, takes_turns() ? in_turns(costs) : costs, membership_.config},
         first_call_);
     watch_.emplace(membership_, *fabric_.resources);
   }
@@ -60,11 +60,12 @@ class CudaExecutor final : public DeviceExecutor {
   [[nodiscard]] int device() const override { return fabric_.device; }
 
   [[nodiscard]] std::string describe() const override {
-    if (!launcher_) return text("device calls: none, since ", unjoined().what(), "\n");
+    if (!launcher_) return text("device calls: none, since {}\n", unjoined().what());
     const ArenaLayout& layout = fabric_.resources->layout;
-    return text("device all_reduce: ", launcher_->tuning().model().describe(),
-                "\ndevice calls: up to ", layout.lanes(), " blocks, ", layout.bytes >> 20,
-                " MiB of queues, zero copy ", zero_copy_scope(), "\n", describe_proxy());
+    return text(
+        "device all_reduce: {}\ndevice calls: up to {} blocks, {} MiB of queues, zero copy {}\n{}",
+        launcher_->tuning().model().describe(), layout.channels(), layout.bytes >> 20,
+        zero_copy_scope(), describe_proxy());
   }
 
   [[nodiscard]] bool is_device_memory(const void* buffer) const override {
@@ -80,8 +81,8 @@ class CudaExecutor final : public DeviceExecutor {
           "a call with a stream takes device, managed or pinned memory, but a buffer is on the "
           "host and not pinned");
     }
-    return invalid_argument("a buffer is on device ", facts.device,
-                            ", but the communicator is bound to device ", fabric_.device);
+    return invalid_argument("a buffer is on device {}, but the communicator is bound to device {}",
+                            facts.device, fabric_.device);
   }
 
   [[nodiscard]] MaybeError check_joined() const override {
@@ -136,7 +137,7 @@ class CudaExecutor final : public DeviceExecutor {
 
   // Relaxed, in both: each word says all.
   [[nodiscard]] bool has_failed_call() const override {
-    return launcher_ && std::atomic_ref{fabric_.resources->bulletin().call_failed}.load(
+    return launcher_ && std::atomic_ref{fabric_.resources->status_block().call_failed}.load(
                             std::memory_order_relaxed) != 0;
   }
 
@@ -144,7 +145,7 @@ class CudaExecutor final : public DeviceExecutor {
     for (int peer = 0; launcher_ && peer < control_.size(); ++peer) {
       for (const bool sends : {false, true}) {
         const std::atomic_ref count{
-            fabric_.resources->bulletin().replayed[transfer_line(peer, sends)]};
+            fabric_.resources->status_block().replayed[transfer_line(peer, sends)]};
         membership_.transfers.count(Activity::device, peer, sends,
                                     count.load(std::memory_order_relaxed));
       }
@@ -177,8 +178,8 @@ class CudaExecutor final : public DeviceExecutor {
     std::uint32_t calls = launcher_->last_call();
     // Only the device knows how often a graph was replayed.
     if (launcher_->graphs().was_captured() && !control_.health().failed()) {
-      (void)copy_on(fabric_.side_streams[0].get(), &calls, &fabric_.resources->station.lanes->calls,
-                    sizeof calls);
+      (void)copy_on(fabric_.side_streams[0].get(), &calls,
+                    &fabric_.resources->device_comm.channels->calls, sizeof calls);
     }
     return calls;
   }
@@ -202,7 +203,7 @@ class CudaExecutor final : public DeviceExecutor {
     for (RunningClock clock; !launcher_->order()->is_idle();) {
       // Relaxed: the word says all. The kernel bounds that wait itself.
       const bool withdraws =
-          !has_failed_call() && std::atomic_ref{fabric_.resources->bulletin().withdrawing}.load(
+          !has_failed_call() && std::atomic_ref{fabric_.resources->status_block().withdrawing}.load(
                                     std::memory_order_relaxed) != 0;
       if (withdraws || (!after_failure && control_.health().failed()))
         after_failure = clock.now() + std::chrono::seconds{1};
@@ -212,12 +213,12 @@ class CudaExecutor final : public DeviceExecutor {
   }
 
   [[nodiscard]] Error unjoined() const {
-    return invalid_argument("device calls take at most ", most_device_ranks,
-                            " ranks, and there are ", control_.size());
+    return invalid_argument("device calls take at most {} ranks, and there are {}",
+                            max_device_ranks, control_.size());
   }
 
   [[nodiscard]] bool takes_turns() const {
-    return fabric_.resources && fabric_.resources->turnstile;
+    return fabric_.resources && fabric_.resources->process_barrier;
   }
 
   [[nodiscard]] bool zero_copy() const {
@@ -227,8 +228,8 @@ class CudaExecutor final : public DeviceExecutor {
   [[nodiscard]] std::string describe_proxy() const {
     if (!fabric_.proxy) return {};
     const ProxyResources& proxy = fabric_.resources->proxy;
-    return text("device proxy: for ranks", abridge(fabric_.peers.apart_from(control_.rank())),
-                "; payloads ", proxy.payloads, "; flags ", proxy.flags, "\n");
+    return text("device proxy: for ranks{}; payloads {}; flags {}\n",
+                abridge(fabric_.peers.apart_from(control_.rank())), proxy.payloads, proxy.flags);
   }
 
   [[nodiscard]] const char* zero_copy_scope() const {
@@ -276,8 +277,8 @@ struct DeviceSupport<CudaP2p> {
 
   static MaybeError select(int device) {
     const cudaError_t status = cudaSetDevice(device);
-    const MaybeError error = cuda_failure(status, text("use device ", device));
-    return status == cudaErrorInvalidDevice ? invalid_argument(error->what()) : error;
+    const MaybeError error = cuda_failure(status, text("use device {}", device));
+    return status == cudaErrorInvalidDevice ? invalid_argument("{}", error->what()) : error;
   }
 
   static DeviceScope borrow(const DeviceExecutor* executor) {

@@ -10,10 +10,10 @@
 #include "../../bytes.hpp"
 #include "../../result.hpp"
 #include "../../transport_context.hpp"
-#include "../base/function.hpp"
-#include "../link/network.hpp"
-#include "../schedule/call.hpp"
-#include "../topo/executor_costs.hpp"
+#include "../algorithms/call.hpp"
+#include "../transport/network.hpp"
+#include "../tuning/executor_costs.hpp"
+#include "../util/function.hpp"
 
 /// What `cudaStream_t` points to. Naming it keeps CUDA's headers out of host programs.
 struct CUstream_st;  // NOLINT(readability-identifier-naming)
@@ -28,8 +28,8 @@ struct KernelSet {
   const void* one_hop = nullptr;
   const void* two_shot = nullptr;
   const void* packed_ring = nullptr;
-  const void* eager = nullptr;
-  const void* bulk = nullptr;
+  const void* ll = nullptr;
+  const void* simple = nullptr;
   const void* batch = nullptr;
   /// Only where data is moved and not folded.
   const void* few_transfers = nullptr;
@@ -41,7 +41,7 @@ struct KernelSet {
 struct DeviceJob {
   Call call;
   const KernelSet* kernels = nullptr;
-  ByteView fold;
+  ByteView reduction;
   Stream stream = nullptr;
 };
 
@@ -110,13 +110,13 @@ struct DeviceStart {
   TransportContext& context;
   Network& network;
   const Routing& routing;
-  Carriers carriers;
+  LinkKinds link_kinds;
 };
 
 /// cuda.cuh defines these two.
 template <class DeviceTransport>
 struct DeviceSupport;
-template <class Fold>
+template <class Reduction>
 struct KernelsOf;
 
 }  // namespace ccl::inline v1::detail

@@ -17,7 +17,7 @@ class __attribute__((visibility("hidden"))) KernelRegistry {
   static MaybeError load_all() {
     for (const KernelRegistry* entry = first; entry != nullptr; entry = entry->next_) {
       const KernelSet& set = entry->kernels_;
-      for (const void* kernel : {set.one_hop, set.two_shot, set.packed_ring, set.eager, set.bulk,
+      for (const void* kernel : {set.one_hop, set.two_shot, set.packed_ring, set.ll, set.simple,
                                  set.batch, set.few_transfers, set.many_transfers}) {
         if (MaybeError error = load(kernel)) return error;
       }
@@ -64,7 +64,7 @@ inline MaybeError upload_parts(const void* kernel, std::byte* target, std::span<
                                Stream stream) {
   PartTable table{};
   for (const Extent& part : parts) table.parts[table.count++] = part;
-  return launch_kernel(kernel, 1, 2 * most_device_ranks, stream, &target, &table);
+  return launch_kernel(kernel, 1, 2 * max_device_ranks, stream, &target, &table);
 }
 
 }  // namespace ccl::inline v1::detail

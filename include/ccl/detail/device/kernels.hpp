@@ -15,7 +15,7 @@
 
 namespace ccl::inline v1::detail {
 
-template <class Fold>
+template <class Reduction>
 struct __attribute__((visibility("hidden"))) KernelsOf {
   static const KernelSet& get() {
     (void)&enlisted;
@@ -30,26 +30,28 @@ struct __attribute__((visibility("hidden"))) KernelsOf {
   }
 
   static KernelSet gather() {
-    KernelSet set{.eager = address(&kernels::eager<Fold>),
-                  .bulk = address(&kernels::bulk<Fold>),
-                  .batch = address(&kernels::batch<Fold>)};
-    if constexpr (kernels::Folds<Fold>) {
-      constexpr std::size_t granule = common_multiple(sizeof(typename Fold::Value), sizeof(uint4));
+    KernelSet set{.ll = address(&kernels::ll<Reduction>),
+                  .simple = address(&kernels::simple<Reduction>),
+                  .batch = address(&kernels::batch<Reduction>)};
+    if constexpr (kernels::Reduces<Reduction>) {
+      constexpr std::size_t granule =
+          common_multiple(sizeof(typename Reduction::Value), sizeof(uint4));
       static_assert(granule <= 2048,
                     "ccl: on a device, an element that is reduced can have at most "
                     "128 bytes, or 2048 if its size is a multiple of 16");
-      static_assert(sizeof(Fold) <= 1024, "ccl: a functor for a device can have at most 1 KiB");
+      static_assert(sizeof(Reduction) <= 1024,
+                    "ccl: a functor for a device can have at most 1 KiB");
       // Whole sectors of the cache, where that is no burden.
       set.granule = static_cast<std::uint32_t>(512 % granule == 0 ? 512 : granule);
-      if constexpr (sizeof(kernels::Word) % sizeof(typename Fold::Value) == 0) {
-        set.one_hop = address(&kernels::one_hop<Fold>);
-        set.two_shot = address(&kernels::two_shot<Fold>);
-        set.packed_ring = address(&kernels::packed_ring<Fold>);
+      if constexpr (sizeof(kernels::Word) % sizeof(typename Reduction::Value) == 0) {
+        set.one_hop = address(&kernels::one_hop<Reduction>);
+        set.two_shot = address(&kernels::two_shot<Reduction>);
+        set.packed_ring = address(&kernels::packed_ring<Reduction>);
       }
     } else {
-      set.one_hop = address(&kernels::one_hop<Fold>);
-      set.few_transfers = address(&kernels::transfers<ShortWorkList, Fold>);
-      set.many_transfers = address(&kernels::transfers<LongWorkList, Fold>);
+      set.one_hop = address(&kernels::one_hop<Reduction>);
+      set.few_transfers = address(&kernels::transfers<ShortWorkList, Reduction>);
+      set.many_transfers = address(&kernels::transfers<LongWorkList, Reduction>);
     }
     return set;
   }
@@ -60,7 +62,7 @@ struct __attribute__((visibility("hidden"))) KernelsOf {
 [[gnu::visibility("hidden")]] inline const void* const upload_kernel = KernelRegistry::upload =
     reinterpret_cast<const void*>(&kernels::upload<PartTable>);
 [[gnu::visibility("hidden")]] inline const void* const arrive_kernel = KernelRegistry::arrive =
-    reinterpret_cast<const void*>(&kernels::arrive<Ticket>);
+    reinterpret_cast<const void*>(&kernels::arrive<BarrierArrival>);
 
 }  // namespace ccl::inline v1::detail
 
@@ -68,9 +70,9 @@ struct __attribute__((visibility("hidden"))) KernelsOf {
 
 namespace ccl::inline v1::detail {
 
-template <class Fold>
+template <class Reduction>
 struct KernelsOf {
-  static_assert(std::is_void_v<Fold>, "ccl: a call with a stream must be compiled by nvcc");
+  static_assert(std::is_void_v<Reduction>, "ccl: a call with a stream must be compiled by nvcc");
   static const KernelSet& get();
 };
 

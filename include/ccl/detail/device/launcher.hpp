@@ -57,7 +57,7 @@ class KernelLauncher {
 
  private:
   /// Fewer calls are quicker launched one by one than as a long list.
-  static constexpr std::size_t fewest_batched = 4;
+  static constexpr std::size_t min_batched = 4;
 
   static int line_of(const DeviceJob& job) {
     return job.call.is_transfer() ? transfer_line(job.call.peer, job.call.sends) : collective_line;
@@ -74,9 +74,9 @@ class KernelLauncher {
   }
 
   /// A fold without state is still a parameter.
-  static const void* fold_of(const DeviceJob& job) {
+  static const void* reduction_of(const DeviceJob& job) {
     static constexpr std::array<std::byte, 16> nothing{};
-    return job.fold.empty() ? nothing.data() : job.fold.data();
+    return job.reduction.empty() ? nothing.data() : job.reduction.data();
   }
 
   PlannedWork plan(const DeviceJob& job) {
@@ -85,30 +85,31 @@ class KernelLauncher {
     if (work.protocol != Protocol::zero_copy) return planned;
     // Ranks must show their buffers in the same way, and off the root there is no input.
     if (work.schedule.pattern == Pattern::two_shot_broadcast &&
-        work.schedule.root != resources_.station.rank)
+        work.schedule.root != resources_.device_comm.rank)
       work.input = work.output;
     work.exposure = exposure(work);
     return planned;
   }
 
   void announce(const DeviceJob& job, const Work& work) const {
-    if (fabric_.proxy) fabric_.proxy->prepare(work.schedule, work.slicing.lanes);
+    if (fabric_.proxy) fabric_.proxy->prepare(work.schedule, work.slicing.channels);
     if (!log_.enabled(LogLevel::trace)) return;
-    const bool shared = work.exposure != Exposure::hidden;
+    const bool shared = work.exposure != BufferAccess::hidden;
     log_.trace("device {}, {}, {} blocks", describe(job.call, work.schedule.pattern),
                work.protocol <= Protocol::packed ? "eager" : (shared ? "zero copy" : "staged"),
-               work.slicing.lanes);
+               work.slicing.channels);
   }
 
   [[nodiscard]] std::uint16_t exposure(const Work& work) const {
-    const Extent own = work.slicing.part(resources_.station.rank);
+    const Extent own = work.slicing.part(resources_.device_comm.rank);
     const Extent whole{0, work.slicing.total};
     const auto view = [](std::uintptr_t buffer, Extent extent) {
       return ByteView{reinterpret_cast<const std::byte*>(buffer + extent.offset), extent.bytes};
     };
     const Pattern pattern = work.schedule.pattern;
     // The peers would overwrite what has yet to be sent.
-    if (pattern == Pattern::direct_all_to_all && work.input == work.output) return Exposure::hidden;
+    if (pattern == Pattern::direct_all_to_all && work.input == work.output)
+      return BufferAccess::hidden;
     return windows_.exposure(
         view(work.input, pattern == Pattern::direct_all_gather ? own : whole),
         view(work.output, pattern == Pattern::direct_reduce_scatter ? own : whole));
@@ -117,8 +118,8 @@ class KernelLauncher {
   MaybeError launch_collectives(std::span<const DeviceJob> jobs, Stream stream) {
     while (!jobs.empty()) {
       const std::size_t alike =
-          jobs.size() < fewest_batched || resources_.turnstile ? 0 : count_batchable(jobs);
-      const std::size_t count = alike < fewest_batched ? 1 : alike;
+          jobs.size() < min_batched || resources_.process_barrier ? 0 : count_batchable(jobs);
+      const std::size_t count = alike < min_batched ? 1 : alike;
       const MaybeError error =
           count == 1 ? launch_one(jobs.front(), stream) : launch_batch(jobs.first(count), stream);
       if (error) return error;
@@ -137,22 +138,22 @@ class KernelLauncher {
         return error;
       }
     }
-    const void* kernel = work.protocol == Protocol::eager ? job.kernels->eager : job.kernels->bulk;
+    const void* kernel = work.protocol == Protocol::ll ? job.kernels->ll : job.kernels->simple;
     // With counts for each pair, the ranks do not agree on the number of rounds.
-    if (resources_.turnstile && algorithm_of(work.schedule.pattern) == Algorithm::direct &&
+    if (resources_.process_barrier && algorithm_of(work.schedule.pattern) == Algorithm::direct &&
         !work.slicing.pairwise())
       return launch_passes(kernel, work, threads, job, stream);
     if (quick_kernel != nullptr) return launch_quick(quick_kernel, work, job, stream);
-    return launch_kernel(kernel, work.slicing.lanes, threads, stream, &resources_.station, &work,
-                         fold_of(job));
+    return launch_kernel(kernel, work.slicing.channels, threads, stream, &resources_.device_comm,
+                         &work, reduction_of(job));
   }
 
   MaybeError launch_quick(const void* kernel, const Work& work, const DeviceJob& job,
                           Stream stream) const {
-    const Station& station = resources_.station;
-    const QuickWork quick = QuickWork::of(work, station.rank, station.size);
-    return launch_kernel(kernel, work.slicing.lanes, DeviceTuning::quick_threads(work), stream,
-                         &station, &quick, fold_of(job));
+    const DeviceComm& device_comm = resources_.device_comm;
+    const QuickWork quick = QuickWork::of(work, device_comm.rank, device_comm.size);
+    return launch_kernel(kernel, work.slicing.channels, DeviceTuning::quick_threads(work), stream,
+                         &device_comm, &quick, reduction_of(job));
   }
 
   /// Each pass finds its messages there, so no kernel waits.
@@ -161,10 +162,11 @@ class KernelLauncher {
     MaybeError error;
     const std::int64_t passes = separate_passes(work.schedule.pattern, work.slicing.rounds);
     for (work.pass = 0; !error && work.pass < passes; ++work.pass) {
-      if (work.pass > 0) error = resources_.turnstile->pass(fabric_.driver, work.signature, stream);
+      if (work.pass > 0)
+        error = resources_.process_barrier->pass(fabric_.driver, work.signature, stream);
       if (!error) {
-        error = launch_kernel(kernel, work.slicing.lanes, threads, stream, &resources_.station,
-                              &work, fold_of(job));
+        error = launch_kernel(kernel, work.slicing.channels, threads, stream,
+                              &resources_.device_comm, &work, reduction_of(job));
       }
     }
     return error;
@@ -181,8 +183,8 @@ class KernelLauncher {
     std::size_t count = 0;
     for (const DeviceJob& job : jobs) {
       if (count == LongWorkList::capacity || job.kernels != first.kernels ||
-          !std::equal(job.fold.begin(), job.fold.end(), first.fold.begin()) ||
-          !job.call.parts.empty() || plan(job).work.protocol != Protocol::eager ||
+          !std::equal(job.reduction.begin(), job.reduction.end(), first.reduction.begin()) ||
+          !job.call.parts.empty() || plan(job).work.protocol != Protocol::ll ||
           depends_on(job, jobs.first(count))) {
         break;
       }
@@ -199,18 +201,18 @@ class KernelLauncher {
       const PlannedWork planned = plan(job);
       announce(job, planned.work);
       list.works[list.count++] = planned.work;
-      blocks = std::max(blocks, planned.work.slicing.lanes);
-      threads = std::clamp(planned.threads, threads, bulk_threads);
+      blocks = std::max(blocks, planned.work.slicing.channels);
+      threads = std::clamp(planned.threads, threads, simple_threads);
     }
-    return launch_kernel(jobs.front().kernels->batch, blocks, threads, stream, &resources_.station,
-                         &list, fold_of(jobs.front()));
+    return launch_kernel(jobs.front().kernels->batch, blocks, threads, stream,
+                         &resources_.device_comm, &list, reduction_of(jobs.front()));
   }
 
   /// Takes the first transfer of every line, then the second, and so on. So a group that needs
   /// several launches never has a receive wait behind the sends that it would make room for.
   MaybeError launch_transfers(std::span<const DeviceJob> jobs, Stream stream, bool alone,
                               bool captured) {
-    std::array<int, most_lines> seen{};
+    std::array<int, max_lines> seen{};
     turns_.clear();
     for (const DeviceJob& job : jobs) {
       turns_.emplace_back(seen[static_cast<std::size_t>(line_of(job))]++, &job);
@@ -219,10 +221,11 @@ class KernelLauncher {
     const auto sends = [](const DeviceJob& job) { return job.call.sends; };
     const bool exchanges = std::ranges::any_of(jobs, sends) && !std::ranges::all_of(jobs, sends);
     // Other ranks' kernels must fit on a shared GPU beside transfers that may wait for long.
-    const int lanes = resources_.layout.lanes();
-    const int widest = fabric_.shares_gpu && !(alone && exchanges)
-                           ? QueueSizes::sure_transfer_lanes(lanes, resources_.station.size)
-                           : lanes;
+    const int channels = resources_.layout.channels();
+    const int widest =
+        fabric_.shares_gpu && !(alone && exchanges)
+            ? QueueSizes::sure_transfer_channels(channels, resources_.device_comm.size)
+            : channels;
     for (std::span rest{turns_}; !rest.empty();) {
       std::size_t count = std::min<std::size_t>(rest.size(), LongWorkList::capacity);
       while (count < rest.size() && rest[count].first == rest[count - 1].first) --count;
@@ -237,13 +240,13 @@ class KernelLauncher {
 
   MaybeError launch_turns(std::span<const Turn> turns, int widest, Stream stream, bool captured) {
     LongWorkList& list = empty_list();
-    std::array<int, most_lines> blocks_of_line{};
+    std::array<int, max_lines> blocks_of_line{};
     for (const auto& [turn, job] : turns) {
       Work& work = list.works[list.count++] = plan(*job).work;
       work.captured = captured;
       announce(*job, work);
       int& most = item(blocks_of_line, line_of(*job));
-      most = std::max(most, work.slicing.lanes);
+      most = std::max(most, work.slicing.channels);
     }
     // Receives from one peer into one buffer keep their order only within one block.
     for (std::size_t later = 0; later < turns.size(); ++later) {
@@ -254,33 +257,33 @@ class KernelLauncher {
           item(blocks_of_line, line_of(job)) = 1;
       }
     }
-    const int most_blocks = std::min(most_blocks_a_line(blocks_of_line), widest);
-    std::array<int, most_lines> first_blocks{};
+    const int max_blocks = std::min(max_blocks_a_line(blocks_of_line), widest);
+    std::array<int, max_lines> first_blocks{};
     int blocks = 0;
     for (std::size_t line = 0; line < first_blocks.size(); ++line) {
-      blocks_of_line[line] = std::min(blocks_of_line[line], most_blocks);
+      blocks_of_line[line] = std::min(blocks_of_line[line], max_blocks);
       first_blocks[line] = std::exchange(blocks, blocks + blocks_of_line[line]);
     }
     for (std::size_t i = 0; i < turns.size(); ++i) {
       const auto line = static_cast<std::size_t>(line_of(*turns[i].second));
       list.works[i].first_block = static_cast<std::uint16_t>(first_blocks[line]);
       list.works[i].blocks = static_cast<std::uint16_t>(blocks_of_line[line]);
-      list.works[i].first_lane = static_cast<std::uint16_t>(resources_.layout.lanes());
+      list.works[i].first_channel = static_cast<std::uint16_t>(resources_.layout.channels());
     }
     // A short list is the start of a long one.
     const DeviceJob& any = *turns.front().second;
     const bool few = list.count <= ShortWorkList::capacity;
     // More blocks than this rank's share of the GPU fit only if they are smaller.
-    const int threads = blocks > resources_.layout.lanes() ? bulk_threads / 4 : bulk_threads;
+    const int threads = blocks > resources_.layout.channels() ? simple_threads / 4 : simple_threads;
     return launch_kernel(few ? any.kernels->few_transfers : any.kernels->many_transfers, blocks,
-                         threads, stream, &resources_.station, &list, fold_of(any));
+                         threads, stream, &resources_.device_comm, &list, reduction_of(any));
   }
 
   /// The lines share this rank's part of the GPU, but each needs a block.
-  [[nodiscard]] int most_blocks_a_line(std::span<const int> wanted) const {
+  [[nodiscard]] int max_blocks_a_line(std::span<const int> wanted) const {
     const auto lines =
         std::count_if(wanted.begin(), wanted.end(), [](int blocks) { return blocks > 0; });
-    return std::max(resources_.layout.lanes() / static_cast<int>(lines), 1);
+    return std::max(resources_.layout.channels() / static_cast<int>(lines), 1);
   }
 
   LongWorkList& empty_list() {
@@ -291,7 +294,7 @@ class KernelLauncher {
 
   const Log& log_;
   Journals& journals_;
-  TransferLedger& transfers_;
+  TransferCounts& transfers_;
   const DeviceFabric& fabric_;
   const DeviceResources& resources_;
   const Windows& windows_;

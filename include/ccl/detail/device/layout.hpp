@@ -3,20 +3,20 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "../schedule/call.hpp"
+#include "../algorithms/call.hpp"
 
-// What the host and the kernels share. Each block of a kernel is one lane, and has a queue to each
-// peer's block of the same number. Senders write into the receiver's memory, so all polling is
+// What the host and the kernels share. Each block of a kernel is one channel, and has a queue to
+// each peer's block of the same number. Senders write into the receiver's memory, so all polling is
 // local.
 namespace ccl::inline v1::detail {
 
-inline constexpr int most_device_ranks = 64;
+inline constexpr int max_device_ranks = 64;
 
-inline constexpr int most_windows = 64;
+inline constexpr int max_windows = 64;
 inline constexpr std::uint32_t queue_slots = schedule_window;
 inline constexpr std::uint32_t header_bytes = 128;
-inline constexpr int most_eager_threads = 1024;
-inline constexpr int bulk_threads = 512;
+inline constexpr int max_ll_threads = 1024;
+inline constexpr int simple_threads = 512;
 
 /// What every byte of a failed call's output holds. It is NaN in every float type.
 inline constexpr std::uint8_t poison_byte = 0xff;
@@ -24,7 +24,7 @@ inline constexpr std::uint8_t poison_byte = 0xff;
 /// A line is a set of queues whose kernels run one after the other: the collectives, the sends to
 /// one peer, or the receives from one.
 inline constexpr int collective_line = 0;
-inline constexpr int most_lines = 1 + 2 * most_device_ranks;
+inline constexpr int max_lines = 1 + 2 * max_device_ranks;
 
 CCL_HOST_DEVICE constexpr int transfer_line(int peer, bool sends) {
   return 1 + 2 * peer + (sends ? 1 : 0);
@@ -41,8 +41,8 @@ struct alignas(64) Queue {
   /// A ring of slots, each a header and then room for an eager payload.
   std::byte* inbox = nullptr;
   std::byte* outbox = nullptr;
-  std::byte* bulk_inbox = nullptr;
-  std::byte* bulk_outbox = nullptr;
+  std::byte* simple_inbox = nullptr;
+  std::byte* simple_outbox = nullptr;
   /// The peer's end.
   Queue* remote = nullptr;
   /// Null, unless a proxy stands in for the peer. It then counts here, in place of `acknowledged`,
@@ -62,13 +62,13 @@ CCL_HOST_DEVICE constexpr bool is_due_for_wiping(std::uint32_t count) {
 /// What the lines of a message carry. Never 0, which fresh memory holds.
 CCL_HOST_DEVICE constexpr std::uint32_t flag_of(std::uint32_t count) { return count | 0x80000000U; }
 
-/// A ring of at most `most_quick_ranks`, four bits to a rank, from one rank's place backward.
+/// A ring of at most `max_quick_ranks`, four bits to a rank, from one rank's place backward.
 struct ShortRing {
   std::uint32_t ranks = 0;
 
-  static constexpr ShortRing of(const Place& place) {
+  static constexpr ShortRing of(const Position& place) {
     ShortRing ring;
-    for (int i = 0; i < place.size && place.size <= most_quick_ranks; ++i) {
+    for (int i = 0; i < place.size && place.size <= max_quick_ranks; ++i) {
       const int rank = place.ring[(place.ring_position + 2 * place.size - 1 - i) % place.size];
       ring.ranks |= static_cast<std::uint32_t>(rank) << 4 * i;
     }
@@ -83,12 +83,12 @@ struct ShortRing {
   [[nodiscard]] CCL_HOST_DEVICE constexpr int next(int size) const { return behind(size - 2); }
 };
 
-struct alignas(64) LaneState {
+struct alignas(64) ChannelState {
   /// The quick kernels read these three with one load.
   std::uint32_t calls = 0;
   std::uint32_t failed = 0;
   ShortRing ring{};
-  Place place{};
+  Position place{};
 };
 
 enum class FaultKind : std::uint32_t { none, mismatch, departure, peer_failed };
@@ -102,7 +102,7 @@ struct Fault {
 };
 
 /// That some thread of a kernel has waited long. It is renewed while the wait lasts.
-struct Notice {
+struct StallReport {
   /// Odd while the rest is being written.
   std::uint64_t version = 0;
   std::uint64_t signature[3]{};
@@ -115,7 +115,7 @@ inline constexpr int notice_kinds = 3;
 inline constexpr std::uint64_t notice_interval_ns = 20'000'000;
 
 /// In pinned host memory. Kernels look at it only when they have waited a while.
-struct Bulletin {
+struct StatusBlock {
   /// The communicator has failed, so every wait must end.
   std::uint32_t stop = 0;
   /// A kernel that has failed does not end, so that nothing runs on its unfinished results.
@@ -130,12 +130,12 @@ struct Bulletin {
   std::uint32_t withdrawing = 0;
   std::uint32_t call_failed = 0;
   /// How many transfers graphs have made, by line.
-  std::uint32_t replayed[most_lines]{};
+  std::uint32_t replayed[max_lines]{};
   Fault fault{};
-  Notice notices[notice_kinds]{};
+  StallReport notices[notice_kinds]{};
 };
 
-/// A rank's place at the turnstile, in host memory that the processes share.
+/// A rank's place at the process barrier, in host memory that the processes share.
 struct alignas(64) StreamGate {
   /// The stream waits until this is not 0. Kernels write the lower half, and the upper opens it for
   /// good.
@@ -145,8 +145,8 @@ struct alignas(64) StreamGate {
   std::uint64_t signature[3]{};
 };
 
-/// What a rank's stream brings to the turnstile.
-struct Ticket {
+/// What a rank's stream brings to the process barrier.
+struct BarrierArrival {
   StreamGate* gates = nullptr;
   /// The arrivals of all ranks, in the memory of the GPU that they share.
   unsigned long long* tally = nullptr;
@@ -154,7 +154,7 @@ struct Ticket {
 };
 
 /// Of the kernel that is running on a line.
-struct Ending {
+struct KernelExit {
   /// How many of its blocks have ended.
   std::uint32_t blocks = 0;
   /// Taken by the first block that fails.
@@ -162,16 +162,16 @@ struct Ending {
 };
 
 /// What a kernel needs only rarely.
-struct StationExtras {
-  Bulletin* bulletin = nullptr;
+struct DeviceCommExtras {
+  StatusBlock* status_block = nullptr;
   /// Where each rank's registered buffers are mapped here, by window and then by rank.
   const std::uintptr_t* windows = nullptr;
-  /// Those of the first lane, by peer.
+  /// Those of the first channel, by peer.
   const Queue* queues = nullptr;
   int size = 0;
   /// Those of transfers too.
-  int lanes = 0;
-  std::uint32_t eager_slot_bytes = 0;
+  int channels = 0;
+  std::uint32_t ll_slot_bytes = 0;
   /// Taken by the one block that reports a fault.
   std::uint32_t fault_claim = 0;
   /// When each notice is due, which the thread that writes it takes in turn.
@@ -179,45 +179,45 @@ struct StationExtras {
 
   /// How long a failed kernel waits for a peer that is neither dead nor leaves its buffers.
   std::uint64_t timeout_ns = 0;
-  Ending endings[most_lines]{};
-  /// The device's own copy of the bulletin's.
-  std::uint32_t replayed[most_lines]{};
+  KernelExit endings[max_lines]{};
+  /// The device's own copy of the status block's.
+  std::uint32_t replayed[max_lines]{};
 };
 
 /// A rank's device state, as kernels get it.
-struct Station {
-  /// By lane, and then by peer.
+struct DeviceComm {
+  /// By channel, and then by peer.
   Queue* queues = nullptr;
-  LaneState* lanes = nullptr;
-  StationExtras* extras = nullptr;
+  ChannelState* channels = nullptr;
+  DeviceCommExtras* extras = nullptr;
   int rank = 0;
   int size = 1;
-  std::uint32_t eager_slot_bytes = 0;
-  std::uint32_t bulk_slot_bytes = 0;
+  std::uint32_t ll_slot_bytes = 0;
+  std::uint32_t simple_slot_bytes = 0;
   bool has_proxy = false;
 };
 
 enum class Protocol : std::uint8_t {
   /// Every 8 bytes carry 4 of data and a flag, so no fence is needed: the least latency.
-  eager,
+  ll,
   /// The same lines, with all the steps of a turn round the ring in one message.
   packed,
   /// Data, a fence, and then the header: the full bandwidth.
-  bulk,
-  /// Ranks work in each other's buffers if all can reach them, and else as in `bulk`.
+  simple,
+  /// Ranks work in each other's buffers if all can reach them, and else as in `simple`.
   zero_copy,
 };
 
 /// How peers can reach a call's buffers: not at all, by their addresses, or through two windows.
-struct Exposure {
+struct BufferAccess {
   static constexpr std::uint16_t hidden = 0;
   static constexpr std::uint16_t plain = 1;
 
   static constexpr std::uint16_t through(int input_window, int output_window) {
-    return static_cast<std::uint16_t>(2 + input_window * most_windows + output_window);
+    return static_cast<std::uint16_t>(2 + input_window * max_windows + output_window);
   }
-  CCL_HOST_DEVICE static constexpr int input_window(int code) { return (code - 2) / most_windows; }
-  CCL_HOST_DEVICE static constexpr int output_window(int code) { return (code - 2) % most_windows; }
+  CCL_HOST_DEVICE static constexpr int input_window(int code) { return (code - 2) / max_windows; }
+  CCL_HOST_DEVICE static constexpr int output_window(int code) { return (code - 2) % max_windows; }
 };
 
 /// One call, ready to run.
@@ -229,12 +229,12 @@ struct Work {
   std::uint64_t written_bytes = 0;
   Weight weight = 0;
   Schedule schedule{};
-  Protocol protocol = Protocol::eager;
+  Protocol protocol = Protocol::ll;
   bool captured = false;
-  std::uint16_t exposure = Exposure::hidden;
-  /// Of a transfer, which has its own blocks and lanes.
+  std::uint16_t exposure = BufferAccess::hidden;
+  /// Of a transfer, which has its own blocks and channels.
   std::uint16_t first_block = 0;
-  std::uint16_t first_lane = 0;
+  std::uint16_t first_channel = 0;
   std::uint16_t blocks = 0;
   int pass = all_passes;
 
@@ -267,7 +267,7 @@ using LongWorkList = WorkList<240>;
 /// Carries the parts of a call with counts to the device, in a way that a graph can capture.
 struct PartTable {
   int count = 0;
-  Extent parts[2 * most_device_ranks];
+  Extent parts[2 * max_device_ranks];
 };
 
 }  // namespace ccl::inline v1::detail

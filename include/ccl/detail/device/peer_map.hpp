@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "../topo/executor_costs.hpp"
+#include "../tuning/executor_costs.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -41,7 +41,7 @@ class PeerMap {
       return (plan.nodes() == 1 || item(plan.node_of, one) == item(plan.node_of, other)) &&
              !joins(one, other);
     };
-    for (const std::vector<int>& ring : plan.channels) {
+    for (const std::vector<int>& ring : plan.orders) {
       for (int index = 0; index < plan.size(); ++index) {
         const bool closes = index + 1 == plan.size();
         if ((!closes || plan.nodes() == 1) &&

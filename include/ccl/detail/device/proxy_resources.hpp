@@ -7,10 +7,10 @@
 
 #include "../cuda/pinned.hpp"
 #include "../cuda/shareable_memory.hpp"
-#include "../proxy/gdrcopy.hpp"
-#include "../proxy/gpu_direct.hpp"
-#include "../proxy/layout.hpp"
 #include "interface.hpp"
+#include "proxy/gdrcopy.hpp"
+#include "proxy/gpu_direct.hpp"
+#include "proxy/layout.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -28,10 +28,10 @@ class ProxyResources {
                                     ProxyLayout& layout) {
     const MaybeError no_rdma = try_gpu_direct(start, driver, device, layout);
     if (no_rdma) layout.keep_on_device({});
-    payloads = no_rdma ? text("staged in pinned memory (no GPUDirect RDMA: ", no_rdma->what(), ")")
+    payloads = no_rdma ? text("staged in pinned memory (no GPUDirect RDMA: {})", no_rdma->what())
                        : "by GPUDirect RDMA";
     const MaybeError no_mapping = try_gdrcopy(driver, device, layout.flag_bytes());
-    flags = no_mapping ? text("in pinned memory (no GDRCopy: ", no_mapping->what(), ")")
+    flags = no_mapping ? text("in pinned memory (no GDRCopy: {})", no_mapping->what())
                        : "on the device, by GDRCopy";
 
     const std::size_t flag_bytes = layout.flag_bytes() * (no_mapping ? 2 : 1);

@@ -6,7 +6,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// Some of at most `most_quick_ranks`.
+/// Some of at most `max_quick_ranks`.
 struct RankSet {
   std::uint8_t bits = 0;
 

@@ -7,12 +7,12 @@
 #include <vector>
 
 #include "../cuda/pinned.hpp"
-#include "../link/peer_memory.hpp"
+#include "../transport/p2p/peer_memory.hpp"
 #include "arena.hpp"
 #include "kernel_registry.hpp"
+#include "process_barrier.hpp"
 #include "proxy_resources.hpp"
 #include "stream_order.hpp"
-#include "turnstile.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -22,20 +22,20 @@ struct DeviceResources {
   int device;
   ArenaLayout layout;
   PeerMemory memory;
-  PinnedPool::Loan bulletin_memory;
-  Station station;
+  PinnedPool::Loan status_block_memory;
+  DeviceComm device_comm;
   /// Graphs refer to its events.
   std::shared_ptr<StreamOrder> order;
   ProxyResources proxy{};
   /// Only where the ranks are processes that take turns on one GPU.
-  std::optional<Turnstile> turnstile{};
+  std::optional<ProcessBarrier> process_barrier{};
 
-  [[nodiscard]] Bulletin& bulletin() const {
-    return *reinterpret_cast<Bulletin*>(bulletin_memory.get());
+  [[nodiscard]] StatusBlock& status_block() const {
+    return *reinterpret_cast<StatusBlock*>(status_block_memory.get());
   }
 
   [[nodiscard]] std::byte* own(std::size_t offset) const {
-    return memory.of(station.rank) + offset;
+    return memory.of(device_comm.rank) + offset;
   }
 };
 

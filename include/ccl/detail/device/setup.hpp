@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "../../transport/cuda_p2p.hpp"
-#include "../proxy/proxy.hpp"
 #include "peer_map.hpp"
+#include "proxy/proxy.hpp"
 #include "resources.hpp"
 
 namespace ccl::inline v1::detail {
@@ -50,11 +50,11 @@ class DeviceSetup {
     if (!driver) return driver.error();
     GraphHold::free_unclaimed();
     DeviceSetup setup{start, {*driver, device}};
-    if (start.context.size() > most_device_ranks) return std::move(setup.fabric_);
+    if (start.context.size() > max_device_ranks) return std::move(setup.fabric_);
     setup.survey();
     for (const auto stage :
          {&DeviceSetup::agree_on_turns, &DeviceSetup::map_arenas, &DeviceSetup::test_mappings,
-          &DeviceSetup::lay_queues, &DeviceSetup::open_turnstile}) {
+          &DeviceSetup::lay_queues, &DeviceSetup::open_process_barrier}) {
       if (MaybeError error = (setup.*stage)()) return *error;
     }
     return std::move(setup.fabric_);
@@ -97,14 +97,16 @@ class DeviceSetup {
       return;
     for (int device = 0; device < devices; ++device) {
       const Result<std::string> bus_id = bus_id_of(device);
-      const auto uses_it = [&](const Card& card) {
-        return is_on_this_machine(card.peer) && card.peer.pci_bus_id == *bus_id;
+      const auto uses_it = [&](const PeerInfo& peer_info) {
+        return is_on_this_machine(peer_info.peer) && peer_info.peer.pci_bus_id == *bus_id;
       };
-      if (!bus_id || std::any_of(membership.cards.begin(), membership.cards.end(), uses_it))
+      if (!bus_id ||
+          std::any_of(membership.peer_infos.begin(), membership.peer_infos.end(), uses_it))
         continue;
       return membership.log.warn_once(
-          text("ranks share device ", fabric_.device, " while none uses device ", device,
-               "; call cudaSetDevice(ccl::local_rank()) before making the communicator"));
+          text("ranks share device {} while none uses device {}; call "
+               "cudaSetDevice(ccl::local_rank()) before making the communicator",
+               fabric_.device, device));
     }
   }
 
@@ -117,37 +119,38 @@ class DeviceSetup {
       if (!made) return made.error();
       stream = std::move(*made);
     }
-    const Result<int> lanes = agree_on_lanes();
-    if (!lanes) return lanes.error();
+    const Result<int> channels = agree_on_channels();
+    if (!channels) return channels.error();
     const ArenaLayout layout{context_.size(),
-                             QueueSizes::of(start_.routing.terrain, may_map(), *lanes,
+                             QueueSizes::of(start_.routing.topology, may_map(), *channels,
                                             context_.config().device_chunk_size, wants_turns_),
                              start_.routing.plan.rings()};
     auto memory = PeerMemoryExchange::run(context_, fabric_.driver, fabric_.device, layout.bytes,
                                           candidates_);
     if (!memory) return memory.error();
-    auto bulletin = PinnedPool::take(fabric_.driver, sizeof(Bulletin));
-    if (!bulletin) return bulletin.error();
-    new (bulletin->get())
-        Bulletin{.hold = context_.config().hold_on_failure.value_or(false) ? 1U : 0U};
-    const Station station = layout.station(memory->of(context_.rank()), context_.rank());
+    auto status_block = PinnedPool::take(fabric_.driver, sizeof(StatusBlock));
+    if (!status_block) return status_block.error();
+    new (status_block->get())
+        StatusBlock{.hold = context_.config().hold_on_failure.value_or(false) ? 1U : 0U};
+    const DeviceComm device_comm = layout.device_comm(memory->of(context_.rank()), context_.rank());
     fabric_.resources = std::make_shared<DeviceResources>(DeviceResources{
-        fabric_.driver, fabric_.device, layout, std::move(*memory), std::move(*bulletin), station,
+        fabric_.driver, fabric_.device, layout, std::move(*memory), std::move(*status_block),
+        device_comm,
         std::make_shared<StreamOrder>(1 + 2 * context_.size(),
                                       context_.config().graph_mixing_support.value_or(true))});
-    return zero_now(fabric_.resources->own(0), layout.bulk_slots);
+    return zero_now(fabric_.resources->own(0), layout.simple_slots);
   }
 
   /// All blocks of all ranks on a GPU must fit on it at once, and a block fills a multiprocessor.
-  Result<int> agree_on_lanes() {
+  Result<int> agree_on_channels() {
     int processors = 0;
     const cudaError_t status =
         cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, fabric_.device);
     if (MaybeError error = cuda_failure(status, "query the GPU")) return *error;
-    const int most = QueueSizes::most_lanes(start_.routing.terrain, start_.carriers, may_map(),
-                                            context_.config().max_ctas);
-    const int lanes = std::clamp(processors / ranks_on_gpu_, 1, most);
-    const Result<std::uint64_t> least = agreement_.agree((std::uint64_t{1} << lanes) - 1);
+    const int most = QueueSizes::max_channels(start_.routing.topology, start_.link_kinds, may_map(),
+                                              context_.config().max_ctas);
+    const int channels = std::clamp(processors / ranks_on_gpu_, 1, most);
+    const Result<std::uint64_t> least = agreement_.agree((std::uint64_t{1} << channels) - 1);
     if (!least) return least.error();
     return std::popcount(*least);
   }
@@ -173,7 +176,7 @@ class DeviceSetup {
         if (!fabric_.peers.joins(context_.rank(), peer) || item(probes, peer).offset != 0) continue;
         reached &= ~(std::uint64_t{1} << peer);
         own.memory.obstacle =
-            text("stores from the GPU of rank ", peer, " do not arrive at rank ", context_.rank());
+            text("stores from the GPU of rank {} do not arrive at rank {}", peer, context_.rank());
       }
       if (const auto shared = share_reach(reached, 0); !shared) return shared.error();
     }
@@ -181,7 +184,7 @@ class DeviceSetup {
     fabric_.shared_addresses = fabric_.all_mapped && (*all & has_peer_access) != 0;
     if (!own.memory.obstacle.empty()) {
       start_.membership.log.warn_once(
-          text("data between some GPUs of this host passes through host memory, since ",
+          text("data between some GPUs of this host passes through host memory, since {}",
                own.memory.obstacle));
     }
     return {};
@@ -231,11 +234,11 @@ class DeviceSetup {
 
   [[nodiscard]] bool has_cores_to_spare() const {
     constexpr int wanted = 4;
-    const Bytes& own = start_.membership.card(context_.rank()).cpus;
+    const Bytes& own = start_.membership.peer_info(context_.rank()).cpus;
     int spare = 0;
     for (const std::byte mask : own) spare += std::popcount(std::to_integer<unsigned>(mask));
-    for (const Card& card : start_.membership.cards)
-      spare -= is_on_this_machine(card.peer) && card.cpus == own ? wanted : 0;
+    for (const PeerInfo& peer_info : start_.membership.peer_infos)
+      spare -= is_on_this_machine(peer_info.peer) && peer_info.cpus == own ? wanted : 0;
     return spare >= 0;
   }
 
@@ -245,11 +248,11 @@ class DeviceSetup {
     const Plan& plan = start_.routing.plan;
     const int rank = context_.rank();
     // A NIC for each ring; or where the CPU moves the data, a link for each of two threads.
-    const bool offloaded = start_.carriers.fast_network && plan.nodes() > 1;
-    const int channels = offloaded ? plan.rings() : 2;
-    ProxyLayout proxied{plan, rank, own.layout.sizes(), fabric_.peers.apart_from(rank), channels};
-    own.station.has_proxy = !proxied.groups().empty();
-    if (own.station.has_proxy) {
+    const bool offloaded = start_.link_kinds.fast_network && plan.nodes() > 1;
+    const int link_ids = offloaded ? plan.rings() : 2;
+    ProxyLayout proxied{plan, rank, own.layout.sizes(), fabric_.peers.apart_from(rank), link_ids};
+    own.device_comm.has_proxy = !proxied.groups().empty();
+    if (own.device_comm.has_proxy) {
       if (MaybeError error = own.proxy.allocate(start_, fabric_.driver, fabric_.device, proxied))
         return error;
     }
@@ -261,14 +264,16 @@ class DeviceSetup {
     const auto timeout = timeout_of(context_.config());
     const std::chrono::nanoseconds longest = std::min<std::chrono::milliseconds>(
         timeout.count() != 0 ? timeout : timeout_of(Config{}), std::chrono::years{1});
-    const StationExtras extras{.bulletin = &own.bulletin(),
-                               .timeout_ns = static_cast<std::uint64_t>(longest.count())};
-    const Bytes image = own.layout.image(own.own(0), rank, plan, extras, [&](int lane, int peer) {
-      return fabric_.peers.joins(rank, peer) ? own.layout.queue(end(rank), end(peer), lane, plan)
-                                             : proxied.queue(own.proxy.memory, lane, peer, true);
-    });
+    const DeviceCommExtras extras{.status_block = &own.status_block(),
+                                  .timeout_ns = static_cast<std::uint64_t>(longest.count())};
+    const Bytes image =
+        own.layout.image(own.own(0), rank, plan, extras, [&](int channel, int peer) {
+          return fabric_.peers.joins(rank, peer)
+                     ? own.layout.queue(end(rank), end(peer), channel, plan)
+                     : proxied.queue(own.proxy.memory, channel, peer, true);
+        });
     if (MaybeError error = copy_now(own.own(0), image.data(), image.size())) return error;
-    if (!own.station.has_proxy) return {};
+    if (!own.device_comm.has_proxy) return {};
     auto proxy = Proxy::start(start_, std::move(proxied), own.proxy.memory,
                               !offloaded && has_cores_to_spare() ? 2 : 1);
     if (!proxy) return proxy.error();
@@ -289,7 +294,7 @@ class DeviceSetup {
     if (fabric_.one_process || !has_one_rank_in_each_process()) return {};
     const bool suits = fabric_.one_gpu && count_of(candidates_) + 1 == context_.size() &&
                        context_.config().take_turns.value_or(true) &&
-                       Turnstile::suits(fabric_.driver, fabric_.device);
+                       ProcessBarrier::suits(fabric_.driver, fabric_.device);
     const Result<std::uint64_t> suits_all = agreement_.agree(suits ? 1 : 0);
     if (!suits_all) return suits_all.error();
     wants_turns_ = *suits_all != 0;
@@ -297,21 +302,21 @@ class DeviceSetup {
   }
 
   /// Calls work without it, only more slowly.
-  MaybeError open_turnstile() {
+  MaybeError open_process_barrier() {
     if (!wants_turns_ || !fabric_.all_mapped) return {};
-    const Result<Descriptor> gates = Turnstile::share_gates(context_);
+    const Result<Descriptor> gates = ProcessBarrier::share_gates(context_);
     if (!gates) return gates.error();
     DeviceResources& own = *fabric_.resources;
-    const Result<Turnstile> opened =
-        Turnstile::open(*gates, own.station, own.memory.of(0) + own.layout.tally);
+    const Result<ProcessBarrier> opened =
+        ProcessBarrier::open(*gates, own.device_comm, own.memory.of(0) + own.layout.tally);
     if (!opened) {
       start_.membership.log.warn_once(
-          text("processes that share the GPU will wait out each other's time slices, since they ",
+          text("processes that share the GPU will wait out each other's time slices, since they {}",
                opened.error().what()));
     }
     const Result<std::uint64_t> open_on_all = agreement_.agree(opened ? 1 : 0);
     if (!open_on_all) return open_on_all.error();
-    if (*open_on_all != 0) own.turnstile = *opened;
+    if (*open_on_all != 0) own.process_barrier = *opened;
     return {};
   }
 

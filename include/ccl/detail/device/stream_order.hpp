@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "../base/lists.hpp"
+#include "../util/lists.hpp"
 #include "capture.hpp"
 
 namespace ccl::inline v1::detail {
@@ -100,7 +100,7 @@ class StreamOrder {
   };
 
   /// CUDA does not tell when a capture has ended, so those that were used longest ago are dropped.
-  static constexpr std::size_t most_open_captures = 16;
+  static constexpr std::size_t max_open_captures = 16;
 
   std::vector<Latest>& latest(const Capture& capture) {
     if (capture.id == 0) return plain_;
@@ -109,7 +109,7 @@ class StreamOrder {
       captures_.splice(captures_.begin(), captures_, known);
     } else {
       captures_.push_front({capture.id, std::vector<Latest>(plain_.size())});
-      if (captures_.size() > most_open_captures) captures_.pop_back();
+      if (captures_.size() > max_open_captures) captures_.pop_back();
     }
     return captures_.front().lines;
   }

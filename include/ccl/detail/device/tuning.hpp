@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "../topo/chooser.hpp"
+#include "../tuning/chooser.hpp"
 #include "interface.hpp"
 #include "layout.hpp"
 
@@ -11,7 +11,7 @@ namespace ccl::inline v1::detail {
 
 struct PlannedWork {
   Work work;
-  int threads = bulk_threads;
+  int threads = simple_threads;
   /// Null unless the work fits one.
   const void* quick_kernel = nullptr;
 };
@@ -20,7 +20,7 @@ struct PlannedWork {
 /// the same on every rank.
 class DeviceTuning {
  public:
-  explicit DeviceTuning(const CostModel& model) : chooser_{model}, size_{model.terrain().size} {}
+  explicit DeviceTuning(const CostModel& model) : chooser_{model}, size_{model.topology().size} {}
 
   [[nodiscard]] const CostModel& model() const { return chooser_.model(); }
 
@@ -28,7 +28,7 @@ class DeviceTuning {
   [[nodiscard]] PlannedWork plan(const DeviceJob& job, bool may_share) {
     const Call& call = job.call;
     const Choice choice = chooser_.choose(call);
-    const SliceLimits limits{choice.lanes, job.kernels->granule, choice.chunk};
+    const SliceLimits limits{choice.channels, job.kernels->granule, choice.chunk};
     PlannedWork planned{{.signature = call.signature,
                          .slicing = slice_call(call, choice.pattern, size_, limits),
                          .input = call.input,
@@ -36,9 +36,9 @@ class DeviceTuning {
                          .written_bytes = call.written.bytes,
                          .weight = call.weight,
                          .schedule = call.schedule(choice.pattern),
-                         .protocol = choice.eager ? Protocol::eager : Protocol::bulk}};
-    if (choice.eager) {
-      planned.threads = eager_threads(planned.work);
+                         .protocol = choice.ll ? Protocol::ll : Protocol::simple}};
+    if (choice.ll) {
+      planned.threads = ll_threads(planned.work);
       if (is_quick(planned.work)) planned.quick_kernel = quick_kernel(*job.kernels, choice.pattern);
       if (planned.quick_kernel != nullptr && choice.pattern == Pattern::ring_all_reduce)
         planned.work.protocol = Protocol::packed;
@@ -51,7 +51,7 @@ class DeviceTuning {
   /// One for each word, and a warp for the queues if there is room.
   static int quick_threads(const Work& work) {
     const auto words = static_cast<int>(divide_up<std::uint64_t>(work.slicing.slice_bytes, 8));
-    return std::min(round_up(words, 32) + 32, most_eager_threads);
+    return std::min(round_up(words, 32) + 32, max_ll_threads);
   }
 
  private:
@@ -70,14 +70,14 @@ class DeviceTuning {
   }
 
   /// One for each word that a step handles, and at least one for each peer.
-  [[nodiscard]] int eager_threads(const Work& work) const {
+  [[nodiscard]] int ll_threads(const Work& work) const {
     const Pattern pattern = work.schedule.pattern;
     const bool spreads =
         algorithm_of(pattern) == Algorithm::direct && pattern != Pattern::one_shot_all_reduce;
     const auto routes = static_cast<std::uint64_t>(spreads ? std::max(size_ - 1, 1) : 1);
     const std::uint64_t warps = divide_up<std::uint64_t>(work.slicing.slice_bytes, 32 * 8) * routes;
     return static_cast<int>(
-        std::clamp<std::uint64_t>(32 * warps, most_device_ranks, most_eager_threads));
+        std::clamp<std::uint64_t>(32 * warps, max_device_ranks, max_ll_threads));
   }
 
   Chooser chooser_;

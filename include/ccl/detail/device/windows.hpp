@@ -31,12 +31,12 @@ class Windows {
       const auto reachable = [&](ByteView buffer) {
         return fabric_.one_gpu || PointerFacts::of(fabric_.driver, buffer.data()).classic != 0;
       };
-      return reachable(input) && reachable(output) ? Exposure::plain : Exposure::hidden;
+      return reachable(input) && reachable(output) ? BufferAccess::plain : BufferAccess::hidden;
     }
     const int input_window = window_of(input);
     const int output_window = window_of(output);
-    if (input_window < 0 || output_window < 0) return Exposure::hidden;
-    return Exposure::through(input_window, output_window);
+    if (input_window < 0 || output_window < 0) return BufferAccess::hidden;
+    return BufferAccess::through(input_window, output_window);
   }
 
   /// Collective. Gives null, on every rank, if the buffers need no window or cannot have one.
@@ -167,7 +167,7 @@ class Windows {
   bool enabled_;
   bool ever_registered_ = false;
   Offer offer_{};
-  std::array<std::shared_ptr<Window>, most_windows> windows_;
+  std::array<std::shared_ptr<Window>, max_windows> windows_;
 };
 
 }  // namespace ccl::inline v1::detail

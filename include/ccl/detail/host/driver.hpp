@@ -65,7 +65,7 @@ class Backoff {
 /// Drives engines on the calling thread.
 class Driver {
  public:
-  explicit Driver(std::size_t most_waits = 0) { wakeups_.reserve(most_waits); }
+  explicit Driver(std::size_t max_waits = 0) { wakeups_.reserve(max_waits); }
 
   /// Returns when none of them has work left. `refill` may give them more at any turn.
   template <class Refill>

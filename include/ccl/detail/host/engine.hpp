@@ -9,10 +9,10 @@
 #include <utility>
 #include <vector>
 
-#include "../control/membership.hpp"
+#include "../membership/membership.hpp"
 #include "../os/latch.hpp"
-#include "../topo/chooser.hpp"
-#include "../topo/executor_costs.hpp"
+#include "../tuning/chooser.hpp"
+#include "../tuning/executor_costs.hpp"
 #include "operation.hpp"
 
 namespace ccl::inline v1::detail {
@@ -35,39 +35,39 @@ struct HostJob {
 /// receives from one peer; and none of these lines holds up another. One thread at a time.
 class HostEngine {
  public:
-  HostEngine(Membership& membership, const Routing& routing, Carriers carriers, Network& network)
+  HostEngine(Membership& membership, const Routing& routing, LinkKinds link_kinds, Network& network)
       : membership_{membership},
         control_{membership.control},
-        chooser_{{routing.terrain,
-                  host_costs(routing.terrain, carriers, membership.config.host_chunk_size),
+        chooser_{{routing.topology,
+                  host_costs(routing.topology, link_kinds, membership.config.host_chunk_size),
                   membership.config}},
         links_{control_.size(),
-               transfer_channels + routing.plan.trees(),
-               transfer_channels,
+               transfer_link_ids + routing.plan.trees(),
+               transfer_link_ids,
                {.largest_payload = std::max<std::size_t>(chooser_.model().largest_chunk(),
                                                          largest_element(membership.config)),
                 .nics = routing.nearest_nics(control_.rank()),
-                .internal = {worthwhile_link_bytes(routing.terrain, membership.config)}},
-               is_all_in_memory(routing.terrain, carriers),
+                .internal = {worthwhile_link_bytes(routing.topology, membership.config)}},
+               is_all_in_memory(routing.topology, link_kinds),
                network},
         completed_{routing.plan.first_count} {
-    for (int lane = 0; lane < routing.plan.trees(); ++lane) {
-      places_.push_back(routing.plan.place(control_.rank(), lane));
+    for (int channel = 0; channel < routing.plan.trees(); ++channel) {
+      places_.push_back(routing.plan.place(control_.rank(), channel));
     }
-    armed_.reserve(most_waits());
-    blockers_.reserve(most_waits());
+    armed_.reserve(max_waits());
+    blockers_.reserve(max_waits());
   }
 
   /// A reduced element must fit in one message.
   static std::size_t largest_element(const Config& config) {
-    return smaller(static_cast<std::size_t>(config.host_chunk_size.value_or(INT_MAX)),
-                   largest_reducible_element);
+    return min(static_cast<std::size_t>(config.host_chunk_size.value_or(INT_MAX)),
+               largest_reducible_element);
   }
 
   /// For how many links and doorbells a collective usually waits at most. Room for them is kept, so
   /// that a call does not allocate just because it is the first to sleep.
-  [[nodiscard]] std::size_t most_waits() const {
-    return places_.size() + smaller<std::size_t>(static_cast<std::size_t>(control_.size()), 64);
+  [[nodiscard]] std::size_t max_waits() const {
+    return places_.size() + min<std::size_t>(static_cast<std::size_t>(control_.size()), 64);
   }
 
   [[nodiscard]] const Doorbell& doorbell() const { return control_.doorbell(); }
@@ -160,7 +160,7 @@ class HostEngine {
  private:
   static_assert(Link::window >= schedule_window);
   /// One each way, so that a receive never waits for a send to drain.
-  static constexpr int transfer_channels = 2;
+  static constexpr int transfer_link_ids = 2;
 
   struct Line {
     HostJob* first = nullptr;
@@ -222,8 +222,8 @@ class HostEngine {
     MaybeError error = control_.health().failure();
     if (!call.sends || error->code() != Errc::peer_lost || error->culprit() != call.peer)
       return error;
-    const std::string send = text("; rank ", call.peer, " never received rank ", control_.rank(),
-                                  "'s ", located(call).to_string());
+    const std::string send = text("; rank {} never received rank {}'s {}", call.peer,
+                                  control_.rank(), located(call).to_string());
     return Error{error->code(), error->what() + send, error->culprit(), error->culprit_in_job()};
   }
 
@@ -242,14 +242,14 @@ class HostEngine {
                                                  call.where);
     if (!line.operation.repeat(call, line.first->reducer)) {
       line.operation.start(call, line.first->reducer, chooser_.choose(call), places_, links_,
-                           first_channel(call));
+                           first_link_id(call));
     }
     if (membership_.log.enabled(LogLevel::trace)) trace(line);
     line.started = line.moved = true;
   }
 
-  [[nodiscard]] int first_channel(const Call& call) const {
-    if (!call.is_transfer()) return transfer_channels;
+  [[nodiscard]] int first_link_id(const Call& call) const {
+    if (!call.is_transfer()) return transfer_link_ids;
     return call.peer != control_.rank() && call.sends == (control_.rank() < call.peer) ? 1 : 0;
   }
 
@@ -257,12 +257,12 @@ class HostEngine {
     membership_.log.trace("host {}", describe(line.first->call, line.operation.pattern()));
   }
 
-  static Sighting sighting(const Call& call) {
+  static CallRecord call_record(const Call& call) {
     return {Activity::host, call.signature, !call.is_transfer(), call.peer, call.sends};
   }
 
-  static Sighting located(const Call& call) {
-    Sighting seen = sighting(call);
+  static CallRecord located(const Call& call) {
+    CallRecord seen = call_record(call);
     seen.place = place_of(call.where.file_name(), call.where.line());
     return seen;
   }
@@ -272,9 +272,9 @@ class HostEngine {
     if (line.operation.error())
       control_.fail(own_failure(control_.rank(), *line.operation.error()));
     if (const std::optional<Disagreement> found = line.operation.take_disagreement()) {
-      Sighting own = located(line.first->call);
+      CallRecord own = located(line.first->call);
       own.call = found->own;
-      membership_.diagnosis.dispute(std::move(own), found->peer, found->other);
+      membership_.diagnosis.mismatch_report(std::move(own), found->peer, found->other);
     }
   }
 
@@ -303,7 +303,7 @@ class HostEngine {
     if (before.line == current.line && before.peer == current.peer) return;
     const Call& call = line.first->call;
     membership_.diagnosis.report(
-        wait_line(line), Wait{sighting(call), current.peer, line.stalled_since}, call.where);
+        wait_line(line), Wait{call_record(call), current.peer, line.stalled_since}, call.where);
   }
 
   [[gnu::cold]] void withdraw_report(const Line& line) {
@@ -314,7 +314,7 @@ class HostEngine {
   Membership& membership_;
   ControlPlane& control_;
 
-  std::vector<Place> places_;
+  std::vector<Position> places_;
   Chooser chooser_;
   LinkTable links_;
   std::atomic<std::uint32_t> completed_;

@@ -15,10 +15,10 @@ namespace ccl::inline v1::detail {
 /// asynchronous call until the engine is idle again, when it is a thread of its own.
 class HostExecutor {
  public:
-  HostExecutor(Membership& membership, const Routing& routing, Carriers carriers, bool crowded,
+  HostExecutor(Membership& membership, const Routing& routing, LinkKinds link_kinds, bool crowded,
                Network& network)
       : control_{membership.control},
-        engine_{membership, routing, carriers, network},
+        engine_{membership, routing, link_kinds, network},
         crowded_{crowded} {}
   HostExecutor(const HostExecutor&) = delete;
   HostExecutor& operator=(const HostExecutor&) = delete;
@@ -130,14 +130,14 @@ class HostExecutor {
     withdrawals_.clear();
     if (stopping_ && engine_.busy()) {
       control_.fail({Errc::aborted,
-                     text("rank ", control_.rank(), " destroyed its communicator in mid-call"),
+                     text("rank {} destroyed its communicator in mid-call", control_.rank()),
                      control_.rank()});
     }
   }
 
   ControlPlane& control_;
   HostEngine engine_;
-  Driver driver_{engine_.most_waits()};
+  Driver driver_{engine_.max_waits()};
   bool crowded_;
 
   std::mutex mutex_;

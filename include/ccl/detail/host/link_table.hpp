@@ -5,9 +5,9 @@
 #include <utility>
 #include <vector>
 
-#include "../link/network.hpp"
-#include "../link/slot_link.hpp"
-#include "../topo/executor_costs.hpp"
+#include "../transport/network.hpp"
+#include "../transport/shm/slot_link.hpp"
+#include "../tuning/executor_costs.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -24,36 +24,36 @@ class LinkTable {
     Link* operator[](int peer) const { return links[static_cast<std::size_t>(peer)].get(); }
   };
 
-  /// Direct schedules use `direct_channel`, so only there can every pair have a link.
-  LinkTable(int size, int channels, int direct_channel, LinkSpec usual, bool in_memory,
+  /// Direct schedules use `direct_link_id`, so only there can every pair have a link.
+  LinkTable(int size, int link_ids, int direct_link_id, LinkSpec usual, bool in_memory,
             Network& network)
       : size_{size},
         in_memory_{in_memory},
         usual_{std::move(usual)},
         network_{network},
-        rows_(static_cast<std::size_t>(channels)) {
-    if (!in_memory || size <= 2 || size > most_direct_host_ranks) return;
-    item(rows_, direct_channel).outbox =
+        rows_(static_cast<std::size_t>(link_ids)) {
+    if (!in_memory || size <= 2 || size > max_direct_host_ranks) return;
+    item(rows_, direct_link_id).outbox =
         std::make_unique<SharedOutbox>(SlotLink::payload_ring(usual_), size - 1);
   }
 
   /// Whether all of them are.
   [[nodiscard]] bool in_memory() const { return in_memory_; }
 
-  Row& row(int channel) {
-    Row& row = rows_[static_cast<std::size_t>(channel)];
+  Row& row(int link_id) {
+    Row& row = rows_[static_cast<std::size_t>(link_id)];
     if (row.links.empty()) row.links.resize(static_cast<std::size_t>(size_));
     return row;
   }
 
-  Result<Link*> connect(int channel, int peer) {
+  Result<Link*> connect(int link_id, int peer) {
     usual_.peer = peer;
-    usual_.channel = static_cast<std::uint32_t>(channel);
-    usual_.internal.outbox = row(channel).outbox.get();
+    usual_.channel = static_cast<std::uint32_t>(link_id);
+    usual_.internal.outbox = row(link_id).outbox.get();
     auto link = network_.connect(usual_);
     if (!link) return link.error();
-    ++row(channel).linked;
-    return (row(channel).links[static_cast<std::size_t>(peer)] = std::move(*link)).get();
+    ++row(link_id).linked;
+    return (row(link_id).links[static_cast<std::size_t>(peer)] = std::move(*link)).get();
   }
 
  private:

@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "../os/timed_copier.hpp"
-#include "../topo/cost_model.hpp"
+#include "../reduce/host_reducer.hpp"
+#include "../tuning/cost_model.hpp"
+#include "cached_plan.hpp"
 #include "link_table.hpp"
-#include "reducer.hpp"
-#include "script.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -36,45 +36,47 @@ class HostOperation {
   /// Starts a call that is like one of the latest short ones, if it is. The arguments must outlive
   /// the operation.
   bool repeat(const Call& call, const Reducer& reducer) {
-    const Repertoire::Entry* const known = call.parts.empty() ? repertoire_.find(call) : nullptr;
+    const PlanCache::Entry* const known = call.parts.empty() ? plan_cache_.find(call) : nullptr;
     if (known == nullptr) return false;
     begin(call, reducer, known->pattern, 1);
-    lanes_[0].play(known->script);
+    channels_[0].play(known->script);
     return true;
   }
 
-  /// Starts any call. Lane i runs at `places[i]`, over the links of channel `first_channel + i`.
+  /// Starts any call. Channel i runs at `places[i]`, over the links of channel `first_link_id + i`.
   [[gnu::noinline]] void start(const Call& call, const Reducer& reducer, const Choice& choice,
-                               std::span<const Place> places, LinkTable& links, int first_channel) {
+                               std::span<const Position> places, LinkTable& links,
+                               int first_link_id) {
     rank_ = places[0].rank;
     const int size = places[0].size;
     const int peers = call.is_transfer() ? 1 : size - 1;
-    if (count_of(lanes_) < choice.lanes) lanes_.resize(static_cast<std::size_t>(choice.lanes));
+    if (count_of(channels_) < choice.channels)
+      channels_.resize(static_cast<std::size_t>(choice.channels));
     operands_.resize(static_cast<std::size_t>(peers) + 2);
-    begin(call, reducer, choice.pattern, choice.lanes);
+    begin(call, reducer, choice.pattern, choice.channels);
     slicing_ = slice_call(
         call, pattern_, size,
-        {choice.lanes, reducer.granule, larger<std::uint64_t>(choice.chunk, reducer.granule)});
+        {choice.channels, reducer.granule, max<std::uint64_t>(choice.chunk, reducer.granule)});
     const Schedule schedule = call.schedule(pattern_);
-    for (int index = 0; index < choice.lanes; ++index) {
-      const Place& place = item(places, index);
-      connect(schedule, place, links, first_channel + index);
-      Lane& lane = item(lanes_, index);
-      lane.cursor.emplace(schedule, place, slicing_.rounds);
-      lane.links = &links.row(first_channel + index);
-      lane.index = index;
-      lane.current.reserve(peers);
+    for (int index = 0; index < choice.channels; ++index) {
+      const Position& place = item(places, index);
+      connect(schedule, place, links, first_link_id + index);
+      Channel& channel = item(channels_, index);
+      channel.cursor.emplace(schedule, place, slicing_.rounds);
+      channel.links = &links.row(first_link_id + index);
+      channel.index = index;
+      channel.current.reserve(peers);
     }
     if (halted_) return;
     uncached_output_ = links.in_memory() && outgrows_cache(call, peers);
-    if (uncached_output_) draft_.resize(larger<std::size_t>(draft_.size(), slicing_.slice_bytes));
-    if (choice.lanes == 1 && slicing_.rounds == 1 && call.parts.empty()) {
-      Script& script = repertoire_.add(call, pattern_, peers);
-      while (write_step(lanes_[0], script)) {
+    if (uncached_output_) draft_.resize(max<std::size_t>(draft_.size(), slicing_.slice_bytes));
+    if (choice.channels == 1 && slicing_.rounds == 1 && call.parts.empty()) {
+      CachedPlan& script = plan_cache_.add(call, pattern_, peers);
+      while (write_step(channels_[0], script)) {
       }
-      lanes_[0].play(script);
+      channels_[0].play(script);
     } else {
-      for (Lane& lane : used_lanes()) refill(lane);
+      for (Channel& channel : used_channels()) refill(channel);
     }
   }
 
@@ -84,16 +86,16 @@ class HostOperation {
     if (halted_) return false;
     if (!unflushed_.empty()) flush();
     running_ = false;
-    for (Lane& lane : used_lanes()) {
-      while (lane.running() && !halted_ && run(lane, *lane.beat)) {
-        lane.ready = 0;
+    for (Channel& channel : used_channels()) {
+      while (channel.running() && !halted_ && run(channel, *channel.beat)) {
+        channel.ready = 0;
         moved_ = has_begun_ = true;
-        if (++lane.beat != lane.end || !lane.cursor) continue;
-        refill(lane);
+        if (++channel.beat != channel.end || !channel.cursor) continue;
+        refill(channel);
         // In an exchange, the two directions take turns.
         if (is_transfer(pattern_)) break;
       }
-      running_ = running_ || lane.running();
+      running_ = running_ || channel.running();
     }
     return moved_;
   }
@@ -114,8 +116,8 @@ class HostOperation {
 
   void list_blockers(std::vector<Blocker>& out) const {
     if (halted_) return;
-    for (const Lane& lane : std::span{lanes_.data(), lane_count_}) {
-      if (lane.running()) out.push_back(lane.blocker);
+    for (const Channel& channel : std::span{channels_.data(), channel_count_}) {
+      if (channel.running()) out.push_back(channel.blocker);
     }
     for (const Blocker& blocker : unflushed_) out.push_back(blocker);
   }
@@ -125,63 +127,63 @@ class HostOperation {
   static constexpr std::size_t weight_word = sizeof(Signature) / sizeof(std::uint64_t);
 
   /// Copying less is quicker than looking up whether it is registered.
-  static constexpr std::size_t fewest_lent_bytes = 4096;
+  static constexpr std::size_t min_lent_bytes = 4096;
 
-  struct Lane {
-    const Beat* beat = nullptr;
-    const Beat* end = nullptr;
-    const Party* parties = nullptr;
+  struct Channel {
+    const ResolvedStep* beat = nullptr;
+    const ResolvedStep* end = nullptr;
+    const StepPeer* parties = nullptr;
     /// How many of the beat's sources are known to be ready.
     int ready = 0;
     Blocker blocker{};
     /// While there are steps that no script has yet. `current` then takes one at a time.
     std::optional<Cursor> cursor{};
-    Script current{};
+    CachedPlan current{};
     const LinkTable::Row* links = nullptr;
     int index = 0;
 
     [[nodiscard]] bool running() const { return beat != end; }
 
-    void play(const Script& script) {
+    void play(const CachedPlan& script) {
       beat = script.beats.data();
       end = beat + script.beats.size();
       parties = script.parties.data();
     }
   };
 
-  std::span<Lane> used_lanes() { return {lanes_.data(), lane_count_}; }
+  std::span<Channel> used_channels() { return {channels_.data(), channel_count_}; }
 
-  void begin(const Call& call, const Reducer& reducer, Pattern pattern, int lanes) {
+  void begin(const Call& call, const Reducer& reducer, Pattern pattern, int channels) {
     call_ = &call;
     reducer_ = &reducer;
     pattern_ = pattern;
-    lane_count_ = static_cast<std::size_t>(lanes);
+    channel_count_ = static_cast<std::size_t>(channels);
     uncached_output_ = has_begun_ = false;
     std::memcpy(envelope_.tag.data(), &call.signature, sizeof call.signature);
   }
 
-  bool write_step(Lane& lane, Script& script) const {
-    if (!lane.cursor) return false;
-    if (!lane.cursor->advance()) {
-      lane.cursor.reset();
+  bool write_step(Channel& channel, CachedPlan& script) const {
+    if (!channel.cursor) return false;
+    if (!channel.cursor->advance()) {
+      channel.cursor.reset();
       return false;
     }
-    ScriptWriter{call_->signature, slicing_, *lane.links, rank_, lane.index}.append(*lane.cursor,
-                                                                                    script);
+    StepResolver{call_->signature, slicing_, *channel.links, rank_, channel.index}.append(
+        *channel.cursor, script);
     return true;
   }
 
-  [[gnu::noinline]] void refill(Lane& lane) const {
-    lane.current.clear();
-    while (write_step(lane, lane.current) && lane.current.beats.empty()) {
+  [[gnu::noinline]] void refill(Channel& channel) const {
+    channel.current.clear();
+    while (write_step(channel, channel.current) && channel.current.beats.empty()) {
     }
-    lane.play(lane.current);
+    channel.play(channel.current);
   }
 
   /// Whether writing the output past the caches could pay. In place, it has just been read.
   [[nodiscard]] bool outgrows_cache(const Call& call, int peers) const {
-    constexpr std::uint64_t fewest_bytes = 4 << 20;
-    if (slicing_.total < fewest_bytes) return false;
+    constexpr std::uint64_t min_bytes = 4 << 20;
+    if (slicing_.total < min_bytes) return false;
     const bool was_read =
         call.signature.op != OpCode::none || pattern_ == Pattern::direct_all_to_all;
     if (was_read && call.input == call.output) return false;
@@ -190,8 +192,8 @@ class HostOperation {
   }
 
   /// All at the start: a peer may need this end to connect before it can take its first step.
-  void connect(Schedule schedule, const Place& place, LinkTable& links, int channel) {
-    const LinkTable::Row& row = links.row(channel);
+  void connect(Schedule schedule, const Position& place, LinkTable& links, int link_id) {
+    const LinkTable::Row& row = links.row(link_id);
     if (!is_transfer(schedule.pattern) && row.linked == place.size - 1) return;
     for (Cursor cursor{schedule, place, 1}; cursor.advance();) {
       for (const Peers& peers : {cursor.step().from, cursor.step().to}) {
@@ -202,7 +204,7 @@ class HostOperation {
               unflushed_.push_back({known, peers[i], Need::flush});
             continue;
           }
-          const Result<Link*> link = links.connect(channel, peers[i]);
+          const Result<Link*> link = links.connect(link_id, peers[i]);
           if (link) {
             unflushed_.push_back({*link, peers[i], Need::flush});
           } else {
@@ -219,25 +221,25 @@ class HostOperation {
     moved_ = std::erase_if(unflushed_, finished) != 0;
   }
 
-  bool run(Lane& lane, const Beat& beat) {
-    const Party* const sources = lane.parties + beat.first_party;
-    const Party* const targets = sources + beat.sources;
-    const int known_ready = lane.ready;
-    for (; lane.ready < beat.sources; ++lane.ready, moved_ = true) {
-      if (!take_operand(lane, beat, sources[lane.ready])) return false;
+  bool run(Channel& channel, const ResolvedStep& beat) {
+    const StepPeer* const sources = channel.parties + beat.first_party;
+    const StepPeer* const targets = sources + beat.sources;
+    const int known_ready = channel.ready;
+    for (; channel.ready < beat.sources; ++channel.ready, moved_ = true) {
+      if (!take_operand(channel, beat, sources[channel.ready])) return false;
     }
     std::byte* room = nullptr;
     for (int i = 0; i < beat.targets; ++i) {
       room = targets[i].link->reserve(beat.bytes);
       if (room != nullptr) continue;
-      lane.blocker = {targets[i].link, targets[i].peer, Need::room};
+      channel.blocker = {targets[i].link, targets[i].peer, Need::room};
       return false;
     }
-    // The lanes share the list of operands, so those found in an earlier turn are fetched again.
-    for (int i = 0; i < known_ready; ++i) take_operand(lane, beat, sources[i]);
+    // The channels share the list of operands, so those found in an earlier turn are fetched again.
+    for (int i = 0; i < known_ready; ++i) take_operand(channel, beat, sources[i]);
     if (beat.load) item(operands_, beat.own_position) = {input(beat), call_->weight};
 
-    const std::byte* const result = beat.folds ? fold(beat, room) : operands_[0].data;
+    const std::byte* const result = beat.reduces ? reduce(beat, room) : operands_[0].data;
     const bool shares = beat.outbox != nullptr && beat.outbox->suits(beat.bytes);
     const std::byte* const payload = shares ? beat.outbox->put(result, beat.bytes) : result;
     for (int i = 0; i < beat.targets; ++i) post(beat, targets[i], payload);
@@ -248,10 +250,10 @@ class HostOperation {
   }
 
   /// Only a message of this very call is taken.
-  bool take_operand(Lane& lane, const Beat& beat, const Party& source) {
+  bool take_operand(Channel& channel, const ResolvedStep& beat, const StepPeer& source) {
     const Message message = source.link->poll();
     if (!message) {
-      lane.blocker = {source.link, source.peer, Need::message};
+      channel.blocker = {source.link, source.peer, Need::message};
       return false;
     }
     const Envelope& got = *message.envelope;
@@ -264,7 +266,7 @@ class HostOperation {
     return true;
   }
 
-  [[gnu::cold]] void disagree(const Beat& beat, int peer, const Envelope& got) {
+  [[gnu::cold]] void disagree(const ResolvedStep& beat, int peer, const Envelope& got) {
     Signature own = call_->signature;
     own.count = beat.count;
     disagreement_ = {own, peer,
@@ -273,51 +275,52 @@ class HostOperation {
   }
 
   /// Returns where the result is: `room` unless it is stored.
-  const std::byte* fold(const Beat& beat, std::byte* room) {
+  const std::byte* reduce(const ResolvedStep& beat, std::byte* room) {
     std::byte* result = room;
     if (beat.store) result = uncached_output_ ? draft_.data() : output(beat);
     const std::size_t count = static_cast<std::size_t>(beat.sources) + (beat.load ? 1 : 0);
     if (beat.bytes != 0)
-      reducer_->run(reducer_->fold, {{operands_.data(), count}, result, beat.bytes, beat.finish});
+      reducer_->run(reducer_->reduction,
+                    {{operands_.data(), count}, result, beat.bytes, beat.finish});
     return result;
   }
 
-  void post(const Beat& beat, const Party& target, const std::byte* payload) {
+  void post(const ResolvedStep& beat, const StepPeer& target, const std::byte* payload) {
     envelope_.tag[0] = beat.count;
-    envelope_.tag[weight_word] = beat.folds ? 0 : operands_[0].weight;
+    envelope_.tag[weight_word] = beat.reduces ? 0 : operands_[0].weight;
     envelope_.payload_bytes = beat.bytes;
-    const bool lends = beat.bytes >= fewest_lent_bytes && stays(beat);
+    const bool lends = beat.bytes >= min_lent_bytes && stays(beat);
     if (!(lends ? target.link->lend(envelope_, payload) : target.link->post(envelope_, payload)))
       await_flush(target);
   }
 
   /// Whether what a beat sends is in the user's buffers, and stays as it is until it has arrived.
-  [[nodiscard]] bool stays(const Beat& beat) const {
+  [[nodiscard]] bool stays(const ResolvedStep& beat) const {
     // Elsewhere, an element is overwritten only with what came of it having arrived.
     const bool swaps =
         pattern_ == Pattern::one_shot_all_reduce || pattern_ == Pattern::direct_all_to_all;
     if (swaps && call_->input == call_->output) return false;
-    return beat.folds ? beat.store && !uncached_output_ : beat.load;
+    return beat.reduces ? beat.store && !uncached_output_ : beat.load;
   }
 
-  [[gnu::noinline]] void await_flush(const Party& target) {
+  [[gnu::noinline]] void await_flush(const StepPeer& target) {
     for (const Blocker& blocker : unflushed_) {
       if (blocker.link == target.link) return;
     }
     unflushed_.push_back({target.link, target.peer, Need::flush});
   }
 
-  void store(const Beat& beat, const std::byte* result) {
+  void store(const ResolvedStep& beat, const std::byte* result) {
     if (result == output(beat) || beat.bytes == 0) return;
     if (uncached_output_) return output_copier_.copy(output(beat), result, beat.bytes);
     if (beat.sources != 0) return copy_distant(output(beat), result, beat.bytes);
     copy_cached(output(beat), result, beat.bytes);
   }
 
-  [[nodiscard]] const std::byte* input(const Beat& beat) const {
+  [[nodiscard]] const std::byte* input(const ResolvedStep& beat) const {
     return reinterpret_cast<const std::byte*>(call_->input + beat.input_offset);
   }
-  [[nodiscard]] std::byte* output(const Beat& beat) const {
+  [[nodiscard]] std::byte* output(const ResolvedStep& beat) const {
     return reinterpret_cast<std::byte*>(call_->output + beat.output_offset);
   }
 
@@ -327,9 +330,9 @@ class HostOperation {
   int rank_ = 0;
   Slicing slicing_;
   Envelope envelope_;
-  Repertoire repertoire_;
-  std::vector<Lane> lanes_;
-  std::size_t lane_count_ = 0;
+  PlanCache plan_cache_;
+  std::vector<Channel> channels_;
+  std::size_t channel_count_ = 0;
   std::vector<Operand> operands_;
   /// Where a result is folded that is then copied to an output that outgrows the caches.
   Bytes draft_;

@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "../../result.hpp"
-#include "../base/text.hpp"
+#include "../util/text.hpp"
 #include "socket_address.hpp"
 
 namespace ccl::inline v1::detail {
@@ -25,8 +25,9 @@ struct WrittenAddress {
 };
 
 [[gnu::cold]] inline Error bad_address(std::string_view written, std::string_view reason) {
-  return invalid_argument("the address \"", written.substr(0, 300), "\" ", reason,
-                          "; the accepted forms are ipv4:port, [ipv6]:port and host:port");
+  return invalid_argument(
+      "the address \"{}\" {}; the accepted forms are ipv4:port, [ipv6]:port and host:port",
+      written.substr(0, 300), reason);
 }
 
 /// Zero unless all of `digits` is a number that fits.
@@ -93,7 +94,7 @@ inline bool is_host_name(std::string_view host) {
   if (written.name.empty()) return written.numeric.with_port(written.port);
   // RFC 6761 fixes the meaning of these two names, so no server is asked.
   if (written.name == "localhost") return SocketAddress::loopback().with_port(written.port);
-  const std::string whole = text(written.name, ":", written.port);
+  const std::string whole = text("{}:{}", written.name, written.port);
   if (written.name.ends_with(".invalid")) return bad_address(whole, "names an unknown host");
 
   addrinfo hints{};
@@ -101,7 +102,7 @@ inline bool is_host_name(std::string_view host) {
   hints.ai_flags = AI_ADDRCONFIG;
   addrinfo* first = nullptr;
   if (const int failure = ::getaddrinfo(written.name.c_str(), nullptr, &hints, &first)) {
-    return bad_address(whole, text("names an unknown host (", ::gai_strerror(failure), ")"));
+    return bad_address(whole, text("names an unknown host ({})", ::gai_strerror(failure)));
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> answers{first, &::freeaddrinfo};
 

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <utility>
 
-#include "../base/host_device.hpp"
+#include "../util/host_device.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -59,7 +59,7 @@ template <bool Streaming>
 void copy_abreast(std::byte* to, const std::byte* from, std::size_t bytes) {
 #if defined(__x86_64__)
   constexpr std::size_t stretches = 4;
-  const std::size_t head = smaller(-reinterpret_cast<std::uintptr_t>(to) % cache_line, bytes);
+  const std::size_t head = min(-reinterpret_cast<std::uintptr_t>(to) % cache_line, bytes);
   const std::size_t stretch = (bytes - head) / (stretches * cache_line) * cache_line;
   std::memcpy(to, from, head);
   for (std::size_t line = head; line < head + stretch; line += cache_line) {
@@ -83,8 +83,8 @@ inline void copy_streaming(std::byte* to, const std::byte* from, std::size_t byt
 
 /// From or to memory that is in no cache of this core.
 inline void copy_distant(std::byte* to, const std::byte* from, std::size_t bytes) {
-  constexpr std::size_t fewest_abreast = 16 << 10;
-  if (bytes < fewest_abreast) return copy_cached(to, from, bytes);
+  constexpr std::size_t min_abreast = 16 << 10;
+  if (bytes < min_abreast) return copy_cached(to, from, bytes);
   copy_abreast<false>(to, from, bytes);
 }
 
@@ -115,7 +115,7 @@ inline std::uint64_t cache_bytes() {
   // A larger one serves so many cores that a few ranks were seen to get only this much of it.
   constexpr long largest_share = 96 << 20;
   if (const long bytes = ::sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0)
-    return static_cast<std::uint64_t>(smaller(bytes, largest_share));
+    return static_cast<std::uint64_t>(min(bytes, largest_share));
 #endif
   return 32 << 20;
 }

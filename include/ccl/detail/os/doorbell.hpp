@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "../../result.hpp"
-#include "../base/text.hpp"
+#include "../util/text.hpp"
 #include "descriptor.hpp"
 
 namespace ccl::inline v1::detail {

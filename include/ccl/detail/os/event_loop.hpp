@@ -16,9 +16,9 @@
 #include <vector>
 
 #include "../../result.hpp"
-#include "../base/deadline.hpp"
-#include "../base/function.hpp"
-#include "../base/text.hpp"
+#include "../util/deadline.hpp"
+#include "../util/function.hpp"
+#include "../util/text.hpp"
 #include "descriptor.hpp"
 #include "fork_guard.hpp"
 

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "../base/function.hpp"
+#include "../util/function.hpp"
 #include "fork_guard.hpp"
 #include "latch.hpp"
 

@@ -13,10 +13,10 @@
 #include <string>
 
 #include "../../peer.hpp"
-#include "../base/codec.hpp"
-#include "../base/host_name.hpp"
-#include "../base/siphash.hpp"
-#include "../base/text.hpp"
+#include "../util/codec.hpp"
+#include "../util/host_name.hpp"
+#include "../util/siphash.hpp"
+#include "../util/text.hpp"
 #include "descriptor.hpp"
 
 namespace ccl::inline v1::detail {
@@ -36,16 +36,16 @@ inline std::uint64_t network_namespace() {
 inline Peer identify_self(const std::optional<std::string>& host_override) {
   Peer self{.host_name = own_host_name(), .pid = ::getpid(), .pci_bus_id = {}};
   // Clones of a virtual machine share a boot ID, and containers may share a name.
-  const std::string machine = text(self.host_name, " ", boot_id());
+  const std::string machine = text("{} {}", self.host_name, boot_id());
   self.host = siphash({}, bytes_of(host_override.value_or(machine)));
   // Unix listeners turn other users away.
-  self.network = siphash({}, bytes_of(text(machine, " ", network_namespace(), " ", ::geteuid())));
+  self.network = siphash({}, bytes_of(text("{} {} {}", machine, network_namespace(), ::geteuid())));
   // A pid repeats across PID namespaces, but the random bytes that exec hands a process do not.
   Key process_key{};
   if (const auto random = ::getauxval(AT_RANDOM)) {
     std::memcpy(process_key.data(), reinterpret_cast<const void*>(random), sizeof process_key);
   }
-  self.process = siphash(process_key, bytes_of(text(machine, " ", self.pid)));
+  self.process = siphash(process_key, bytes_of(text("{} {}", machine, self.pid)));
   return self;
 }
 

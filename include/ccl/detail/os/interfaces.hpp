@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "../../result.hpp"
-#include "../base/text.hpp"
-#include "../base/words.hpp"
+#include "../util/text.hpp"
+#include "../util/words.hpp"
 #include "descriptor.hpp"
 #include "socket.hpp"
 #include "socket_address.hpp"
@@ -58,15 +58,15 @@ inline int default_interface_order(const Interface& candidate) {
   std::string list;
   for (const Interface& entry : seen) {
     list +=
-        text(list.empty() ? "" : ", ", entry.name, " ", entry.address.host_text(),
+        text("{}{} {}{}{}", list.empty() ? "" : ", ", entry.name, entry.address.host_text(),
              entry.running ? "" : " (down)", entry.address.is_link_local() ? " (link-local)" : "");
   }
   if (list.empty()) list = "none with an IP address";
   if (!names_interfaces(setting)) {
-    return {Errc::system, text("no network interface is usable; this host has ", list)};
+    return {Errc::system, text("no network interface is usable; this host has {}", list)};
   }
-  return invalid_argument("no running network interface matches CCL_SOCKET_IFNAME=", setting,
-                          "; this host has ", list);
+  return invalid_argument(
+      "no running network interface matches CCL_SOCKET_IFNAME={}; this host has {}", setting, list);
 }
 
 /// The best of `seen`, the first among equals. `route` is the local address that leads to the
@@ -140,12 +140,12 @@ inline int default_interface_order(const Interface& candidate) {
 /// The addresses of one listener, the likeliest first.
 using Routes = std::vector<SocketAddress>;
 
-inline constexpr std::size_t most_routes = 8;
+inline constexpr std::size_t max_routes = 8;
 
 inline std::string routes_text(const Routes& routes) {
   std::string list;
   for (const SocketAddress& route : routes)
-    list += text(list.empty() ? "" : ", ", route.to_string());
+    list += text("{}{}", list.empty() ? "" : ", ", route.to_string());
   return list;
 }
 
@@ -157,7 +157,7 @@ inline std::string routes_text(const Routes& routes) {
     for (const Interface& candidate : seen) {
       const SocketAddress& address = candidate.address;
       if (default_interface_order(candidate) == order && candidate.running && address != first &&
-          !address.is_loopback() && !address.is_link_local() && routes.size() < most_routes) {
+          !address.is_loopback() && !address.is_link_local() && routes.size() < max_routes) {
         routes.push_back(address);
       }
     }

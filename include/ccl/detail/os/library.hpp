@@ -6,7 +6,7 @@
 #include <string>
 
 #include "../../result.hpp"
-#include "../base/text.hpp"
+#include "../util/text.hpp"
 
 namespace ccl::inline v1::detail {
 

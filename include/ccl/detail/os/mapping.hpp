@@ -9,8 +9,8 @@
 #include <memory>
 
 #include "../../result.hpp"
-#include "../base/resource_limits.hpp"
-#include "../base/text.hpp"
+#include "../util/resource_limits.hpp"
+#include "../util/text.hpp"
 #include "descriptor.hpp"
 
 namespace ccl::inline v1::detail {
@@ -28,7 +28,7 @@ class Mapping {
     struct stat status{};
     if (::fstat(file.get(), &status) != 0) return system_error(errno, "cannot size shared memory");
     if (static_cast<std::size_t>(status.st_size) < bytes) {
-      return Error{Errc::system, text("shared memory has ", status.st_size, " bytes, not ", bytes)};
+      return Error{Errc::system, text("shared memory has {} bytes, not {}", status.st_size, bytes)};
     }
     return map(file.get(), bytes, MAP_SHARED);
   }
@@ -43,7 +43,7 @@ class Mapping {
 
   static Result<Mapping> map(int file, std::size_t bytes, int flags) {
     void* pages = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
-    if (pages == MAP_FAILED) return system_error(errno, "cannot map ", bytes, " bytes");
+    if (pages == MAP_FAILED) return system_error(errno, "cannot map {} bytes", bytes);
     // A forked child would keep shared pages alive, and make the parent copy private ones.
     (void)::madvise(pages, bytes, MADV_DONTFORK);
     Mapping mapping;
@@ -59,12 +59,12 @@ class Mapping {
 inline Result<Descriptor> create_shared_memory(std::size_t bytes) {
   // It counts as a file, and growing one past the limit raises SIGXFSZ.
   if (bytes > resource_limit(RLIMIT_FSIZE)) {
-    return system_error(EFBIG, "cannot create ", bytes, " bytes of shared memory");
+    return system_error(EFBIG, "cannot create {} bytes of shared memory", bytes);
   }
   Descriptor file{::memfd_create("ccl", MFD_CLOEXEC | MFD_ALLOW_SEALING)};
   if (!file || ::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||
       ::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
-    return system_error(errno, "cannot create ", bytes, " bytes of shared memory");
+    return system_error(errno, "cannot create {} bytes of shared memory", bytes);
   }
   return file;
 }

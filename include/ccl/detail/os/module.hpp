@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <span>
 
-#include "../base/siphash.hpp"
+#include "../util/siphash.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -4,7 +4,7 @@
 #include <list>
 #include <utility>
 
-#include "../base/function.hpp"
+#include "../util/function.hpp"
 #include "latch.hpp"
 #include "thread.hpp"
 

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <span>
 
-#include "../base/siphash.hpp"
+#include "../util/siphash.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -8,9 +8,9 @@
 #include <string_view>
 #include <vector>
 
-#include "../base/stream.hpp"
-#include "../base/text.hpp"
-#include "../base/words.hpp"
+#include "../util/stream.hpp"
+#include "../util/text.hpp"
+#include "../util/words.hpp"
 
 // What /proc tells of processes. Their IDs are /proc's own, which in a PID namespace need not be
 // those of getpid().
@@ -36,7 +36,8 @@ struct ProcessStatus {
 /// Empty if it cannot be read. Process 0 is the calling one.
 [[gnu::cold]] inline std::string process_file(int pid, std::string_view name) {
   std::string contents;
-  read_file_start(text("/proc/", pid == 0 ? "self" : text(pid), "/", name), 16U << 20U, contents);
+  read_file_start(text("/proc/{}/{}", pid == 0 ? "self" : text("{}", pid), name), 16U << 20U,
+                  contents);
   return contents;
 }
 
@@ -70,7 +71,7 @@ inline ProcessStatus parent_of(const ProcessStatus& process) {
 
 /// Those of its first thread.
 [[gnu::cold]] inline std::vector<int> children_of(int pid) {
-  const std::string list = process_file(pid, text("task/", pid, "/children"));
+  const std::string list = process_file(pid, text("task/{}/children", pid));
   std::vector<int> children;
   for (std::string_view rest = list; !rest.empty();) {
     if (const auto child = parse_digits(take_until(rest, ' '))) {
@@ -84,7 +85,7 @@ inline ProcessStatus parent_of(const ProcessStatus& process) {
   struct stat own{};
   struct stat other{};
   return ::stat("/proc/self/exe", &own) == 0 &&
-         ::stat(text("/proc/", pid, "/exe").c_str(), &other) == 0 && own.st_dev == other.st_dev &&
+         ::stat(text("/proc/{}/exe", pid).c_str(), &other) == 0 && own.st_dev == other.st_dev &&
          own.st_ino == other.st_ino;
 }
 
@@ -104,18 +105,17 @@ enum class Waiting { not_yet, for_children, for_other };
 [[gnu::cold]] inline bool ends_a_pipe(int pid, int parent) {
   struct stat own{};
   struct stat inherited{};
-  if (::stat(text("/proc/", pid, "/fd/0").c_str(), &own) != 0 || !S_ISFIFO(own.st_mode))
-    return false;
-  return ::stat(text("/proc/", parent, "/fd/0").c_str(), &inherited) != 0 ||
+  if (::stat(text("/proc/{}/fd/0", pid).c_str(), &own) != 0 || !S_ISFIFO(own.st_mode)) return false;
+  return ::stat(text("/proc/{}/fd/0", parent).c_str(), &inherited) != 0 ||
          inherited.st_ino != own.st_ino;
 }
 
 /// Containers that share the host's network repeat process IDs, so the PID namespace counts too.
 [[gnu::cold]] inline std::string process_label(int pid, std::string_view beside = "self") {
   struct stat status{};
-  const bool known = ::stat(text("/proc/", beside, "/ns/pid").c_str(), &status) == 0 ||
+  const bool known = ::stat(text("/proc/{}/ns/pid", beside).c_str(), &status) == 0 ||
                      ::stat("/proc/self/ns/pid", &status) == 0;
-  return text("process ", known ? status.st_ino : 0, ":", pid);
+  return text("process {}:{}", known ? status.st_ino : 0, pid);
 }
 
 }  // namespace ccl::inline v1::detail

@@ -5,8 +5,8 @@
 #include <cerrno>
 
 #include "../../result.hpp"
-#include "../base/siphash.hpp"
-#include "../base/text.hpp"
+#include "../util/siphash.hpp"
+#include "../util/text.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -18,7 +18,7 @@
 
 #include "../../bytes.hpp"
 #include "../../result.hpp"
-#include "../base/text.hpp"
+#include "../util/text.hpp"
 #include "address.hpp"
 #include "descriptor.hpp"
 
@@ -75,7 +75,7 @@ inline SocketAddress local_address(int socket) {
   if (socket < 0 || ::bind(socket, target.get(), target.size) != 0 ||
       ::listen(socket, backlog) != 0) {
     const int failure = socket < 0 ? opened.failure : errno;
-    return system_error(failure, "cannot listen on ", address.to_string());
+    return system_error(failure, "cannot listen on {}", address.to_string());
   }
   return Listener{std::move(opened.socket), local_address(socket)};
 }

@@ -12,8 +12,8 @@
 #include <string>
 #include <string_view>
 
-#include "../base/codec.hpp"
-#include "../base/text.hpp"
+#include "../util/codec.hpp"
+#include "../util/text.hpp"
 #include "descriptor.hpp"
 
 namespace ccl::inline v1::detail {
@@ -123,18 +123,19 @@ class SocketAddress {
   /// Without the port.
   [[nodiscard, gnu::cold]] std::string host_text() const {
     if (empty()) return "(no address)";
-    if (is_unix()) return text("@", host_);
+    if (is_unix()) return text("@{}", host_);
     std::array<char, INET6_ADDRSTRLEN> digits{};
     ::inet_ntop(family_, host_.data(), digits.data(), INET6_ADDRSTRLEN);
     if (scope_ == 0) return digits.data();
     std::array<char, IF_NAMESIZE> name{};
-    if (::if_indextoname(scope_, name.data()) == nullptr) return text(digits.data(), "%", scope_);
-    return text(digits.data(), "%", name.data());
+    if (::if_indextoname(scope_, name.data()) == nullptr)
+      return text("{}%{}", digits.data(), scope_);
+    return text("{}%{}", digits.data(), name.data());
   }
 
   [[nodiscard, gnu::cold]] std::string to_string() const {
-    if (family_ == AF_INET6) return text("[", host_text(), "]:", port_);
-    return family_ == AF_INET ? text(host_text(), ":", port_) : host_text();
+    if (family_ == AF_INET6) return text("[{}]:{}", host_text(), port_);
+    return family_ == AF_INET ? text("{}:{}", host_text(), port_) : host_text();
   }
 
   void encode(Encoder& out) const { out.value(family_).value(port_).value(scope_).string(host_); }

@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "../../result.hpp"
-#include "../base/function.hpp"
-#include "../base/text.hpp"
+#include "../util/function.hpp"
+#include "../util/text.hpp"
 #include "fork_guard.hpp"
 #include "latch.hpp"
 
@@ -47,7 +47,7 @@ class Thread {
     Thread thread;
     const int failure = ::pthread_create(&thread.handle_, nullptr, &enter, task.get());
     ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    if (failure != 0) return system_error(failure, "cannot start the thread ", name);
+    if (failure != 0) return system_error(failure, "cannot start the thread {}", name);
 
     [[maybe_unused]] const Task* const owned_by_thread = task.release();
     thread.joinable_ = true;

@@ -3,7 +3,7 @@
 #include <chrono>
 #include <cstddef>
 
-#include "../base/deadline.hpp"
+#include "../util/deadline.hpp"
 #include "copying.hpp"
 
 namespace ccl::inline v1::detail {
@@ -36,9 +36,9 @@ class StreamingPolicy {
     const bool should_stream =
         streamed ? cost > margin_ * usual_cost_ : usual_cost_ > margin_ * cost;
     // One copy may have been interrupted, so it takes two votes to change over.
-    votes_ = should_stream ? smaller(votes_ + 1, 3) : larger(votes_ - 1, 0);
+    votes_ = should_stream ? min(votes_ + 1, 3) : max(votes_ - 1, 0);
     const int longest = streamed ? longest_streaming_interval : longest_cached_interval;
-    interval_ = should_stream == streamed ? smaller(2 * interval_, longest) : shortest_interval;
+    interval_ = should_stream == streamed ? min(2 * interval_, longest) : shortest_interval;
     countdown_ = interval_;
   }
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "../base/text.hpp"
-#include "../base/words.hpp"
+#include "../util/text.hpp"
+#include "../util/words.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -38,8 +38,8 @@ namespace ccl::inline v1::detail {
 [[gnu::cold]] inline std::string canonical_bus_id(std::string_view words) {
   const std::optional<std::uint64_t> number = parse_bus_id(words);
   if (!number) return std::string{words};
-  return text(hexadecimal(*number >> 24, 4), ":", hexadecimal(*number >> 16 & 0xff, 2), ":",
-              hexadecimal(*number >> 8 & 0xff, 2), ".", hexadecimal(*number & 0xff, 1));
+  return text("{}:{}:{}.{}", hexadecimal(*number >> 24, 4), hexadecimal(*number >> 16 & 0xff, 2),
+              hexadecimal(*number >> 8 & 0xff, 2), hexadecimal(*number & 0xff, 1));
 }
 
 }  // namespace ccl::inline v1::detail

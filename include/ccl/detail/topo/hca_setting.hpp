@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "../base/words.hpp"
+#include "../util/words.hpp"
 
 namespace ccl::inline v1::detail {
 

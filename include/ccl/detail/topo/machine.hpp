@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "../../bytes.hpp"
-#include "../base/lists.hpp"
-#include "../base/text.hpp"
+#include "../util/lists.hpp"
+#include "../util/text.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -22,9 +22,9 @@ inline constexpr Bandwidth assumed_port_bandwidth = 1250;
 
 /// "20.6 GB/s"
 [[gnu::cold]] inline std::string bandwidth_text(Bandwidth bandwidth) {
-  if (bandwidth < 1000) return text(bandwidth, " MB/s");
+  if (bandwidth < 1000) return text("{} MB/s", bandwidth);
   const Bandwidth tenths = (bandwidth + 50) / 100;
-  return text(tenths / 10, tenths % 10 == 0 ? "" : text(".", tenths % 10), " GB/s");
+  return text("{}{} GB/s", tenths / 10, tenths % 10 == 0 ? "" : text(".{}", tenths % 10));
 }
 
 enum class DeviceKind : std::uint8_t { cpu, pci_switch, gpu, nic, port, nvswitch };
@@ -123,7 +123,7 @@ struct Machine {
   [[nodiscard, gnu::cold]] std::string label(int device) const {
     constexpr const char* kinds[] = {"NUMA node ", "PCIe switch ", "GPU ",
                                      "NIC ",       "NIC ",         "NVSwitch"};
-    return text(kinds[static_cast<int>((*this)[device].kind)], (*this)[device].name);
+    return text("{}{}", kinds[static_cast<int>((*this)[device].kind)], (*this)[device].name);
   }
 };
 

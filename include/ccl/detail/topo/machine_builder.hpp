@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "../../result.hpp"
-#include "../base/host_device.hpp"
-#include "../base/words.hpp"
+#include "../util/host_device.hpp"
+#include "../util/words.hpp"
 #include "bus_id.hpp"
 #include "machine.hpp"
 #include "xml.hpp"
@@ -19,9 +19,9 @@ namespace ccl::inline v1::detail {
 class MachineBuilder {
  public:
   /// They bound the time that any file can take to plan for.
-  static constexpr int most_gpus = 128;
-  static constexpr int most_cpus = 128;
-  static constexpr int most_devices = 2048;
+  static constexpr int max_gpus = 128;
+  static constexpr int max_cpus = 128;
+  static constexpr int max_devices = 2048;
 
   /// `path` is for messages only.
   [[gnu::cold]] static Result<Machine> build(const XmlElement& system, std::string_view path) {
@@ -38,7 +38,7 @@ class MachineBuilder {
     std::string_view host;
     for (const XmlElement& cpu : system.children) {
       if (cpu.name != "cpu") {
-        fail(cpu, text("<", cpu.name, "> must be inside a <cpu>"));
+        fail(cpu, text("<{}> must be inside a <cpu>", cpu.name));
       } else if (host.empty() || cpu["host_hash"].empty() || cpu["host_hash"] == host) {
         if (host.empty()) host = cpu["host_hash"];
         add_cpu(cpu);
@@ -51,13 +51,13 @@ class MachineBuilder {
   }
 
   void add_cpu(const XmlElement& cpu) {
-    if (count_of(machine_.cpus) == most_cpus) return fail_too_many(cpu, most_cpus, " CPUs");
+    if (count_of(machine_.cpus) == max_cpus) return fail_too_many(cpu, max_cpus, " CPUs");
     const int own = add(DeviceKind::cpu, cpu["numaid"].empty() ? "-1" : cpu["numaid"], -1, cpu);
     at(own).model = cpu["vendor"].empty() ? cpu["arch"] : cpu["vendor"];
     at(own).cpus = parse_mask(cpu);
     at(own).speed = socket_bandwidth(cpu);
     for (const int other : machine_.cpus) {
-      connect(own, other, WireKind::between_cpus, smaller(at(own).speed, at(other).speed));
+      connect(own, other, WireKind::between_cpus, min(at(own).speed, at(other).speed));
     }
     machine_.cpus.push_back(own);
     for (const XmlElement& child : cpu.children) {
@@ -145,10 +145,10 @@ class MachineBuilder {
     const auto address = parse_bus_id(at(own).name);
     if (!address) return fail_value(pci, "busid", "a bus ID such as 0000:06:00.0");
     if (machine_.find(DeviceKind::gpu, at(own).name) != own) {
-      return fail(pci, text("there are two GPUs at ", at(own).name));
+      return fail(pci, text("there are two GPUs at {}", at(own).name));
     }
     std::vector<int>& gpus = machine_.gpus;
-    if (count_of(gpus) == most_gpus) return fail_too_many(pci, most_gpus, " GPUs");
+    if (count_of(gpus) == max_gpus) return fail_too_many(pci, max_gpus, " GPUs");
     auto place = gpus.begin();
     while (place != gpus.end() && parse_bus_id(at(*place).name) < address) ++place;
     gpus.insert(place, own);
@@ -183,9 +183,9 @@ class MachineBuilder {
 
   int add_port(const XmlElement& net, int nic, Bandwidth otherwise = assumed_port_bandwidth) {
     const int own = add(DeviceKind::port, net["name"], nic, net);
-    if (at(own).name.empty()) at(own).name = text("net", machine_.ports.size());
-    const auto megabits = smaller(static_cast<Bandwidth>(number(net, "speed", 2'000'000'000)),
-                                  8 * unlimited_bandwidth);
+    if (at(own).name.empty()) at(own).name = text("net{}", machine_.ports.size());
+    const auto megabits =
+        min(static_cast<Bandwidth>(number(net, "speed", 2'000'000'000)), 8 * unlimited_bandwidth);
     at(own).speed = megabits == 0 ? otherwise : divide_up<Bandwidth>(megabits, 8);
     at(own).rdma = number(net, "port", 0xffff) > 0;
     connect(own, nic, WireKind::port, at(own).speed);
@@ -241,8 +241,7 @@ class MachineBuilder {
   }
 
   int add(DeviceKind kind, std::string_view name, int parent, const XmlElement& element) {
-    if (count_of(machine_.devices) == most_devices)
-      fail_too_many(element, most_devices, " devices");
+    if (count_of(machine_.devices) == max_devices) fail_too_many(element, max_devices, " devices");
     machine_.devices.push_back({kind, std::string{name}, parent});
     elements_.push_back(element.name == "pci" ? &element : nullptr);
     return count_of(machine_.devices) - 1;
@@ -262,7 +261,7 @@ class MachineBuilder {
     if (known < 0) return connect(one, other, kind, bandwidth);
     for (const int wire : {known, known ^ 1}) {
       Bandwidth& each_way = item(machine_.wires, wire).bandwidth;
-      each_way = larger(each_way, bandwidth);
+      each_way = max(each_way, bandwidth);
     }
   }
 
@@ -275,7 +274,7 @@ class MachineBuilder {
     words.remove_prefix(is_hexadecimal ? 2 : (negative ? 1 : 0));
     const auto value = parse_digits(words, is_hexadecimal ? 16 : 10);
     if (value && (negative || *value <= most)) return negative ? 0 : static_cast<int>(*value);
-    return fail_value(element, key, text("a whole number up to ", most)), 0;
+    return fail_value(element, key, text("a whole number up to {}", most)), 0;
   }
 
   void remark(const char* words) {
@@ -283,15 +282,15 @@ class MachineBuilder {
   }
 
   void fail_value(const XmlElement& element, const char* key, std::string_view expected) {
-    fail(element, text(key, " is ", excerpt(element[key]), "; expected ", expected));
+    fail(element, text("{} is {}; expected {}", key, excerpt(element[key]), expected));
   }
 
   void fail_too_many(const XmlElement& element, int most, const char* things) {
-    fail(element, text("a machine may have at most ", most, things));
+    fail(element, text("a machine may have at most {}{}", most, things));
   }
 
   void fail(const XmlElement& element, std::string_view problem) {
-    if (!error_) error_ = invalid_argument(path_, ":", element.line, ": ", problem);
+    if (!error_) error_ = invalid_argument("{}:{}: {}", path_, element.line, problem);
   }
 
   Device& at(int device) { return item(machine_.devices, device); }

@@ -16,30 +16,30 @@ class NodeRouter {
   [[gnu::cold]] static NodeRoutes run(const Machine& machine, const std::vector<int>& places,
                                       const std::vector<int>& ports, bool alone) {
     NodeRoutes routes{.on_gpus = machine[places.front()].kind == DeviceKind::gpu};
-    std::vector<int> seats;
+    std::vector<int> sites;
     for (const int device : routes.on_gpus ? machine.gpus : machine.cpus) {
-      if (index_of(places, device) >= 0) seats.push_back(device);
+      if (index_of(places, device) >= 0) sites.push_back(device);
     }
-    for (const int place : places) routes.seat_of.push_back(index_of(seats, place));
+    for (const int place : places) routes.site_of.push_back(index_of(sites, place));
     const std::vector<int> used = alone ? std::vector<int>{} : ports;
     for (const int port : used) routes.ports.push_back(machine[port].name);
-    const PathTable paths{machine, seats, used};
-    for (const int seat : seats) routes.seats.push_back({machine.label(seat)});
+    const PathTable paths{machine, sites, used};
+    for (const int site : sites) routes.sites.push_back({machine.label(site)});
     NodeRouter router{machine, paths, routes};
     router.note_paths();
     if (routes.on_gpus) {
       routes.rings = RingSearch::run(machine, paths);
       routes.local_bandwidth = used.empty()
                                    ? routes.rings.bandwidth
-                                   : RingSearch::run(machine, {machine, seats, {}}).bandwidth;
+                                   : RingSearch::run(machine, {machine, sites, {}}).bandwidth;
       router.rate_direct_exchange();
     } else {
       router.order_numa_nodes(used);
     }
     if (!alone && used.empty()) {
-      routes.rings.bandwidth = smaller(routes.rings.bandwidth, assumed_port_bandwidth);
+      routes.rings.bandwidth = min(routes.rings.bandwidth, assumed_port_bandwidth);
     }
-    routes.warnings = SlowLinks::find(machine, paths, seats, used);
+    routes.warnings = SlowLinks::find(machine, paths, sites, used);
     return routes;
   }
 
@@ -48,24 +48,24 @@ class NodeRouter {
       : machine_{machine}, paths_{paths}, routes_{routes} {}
 
   void note_paths() {
-    const int seats = paths_.seats();
+    const int sites = paths_.sites();
     std::vector<int> takers(routes_.ports.size());
-    for (int from = 0; from < seats; ++from) {
-      Seat& seat = item(routes_.seats, from);
-      for (int to = 0; to < seats + paths_.ports(); ++to) {
-        seat.hops.push_back({paths_(from, to).type, paths_(from, to).bandwidth});
+    for (int from = 0; from < sites; ++from) {
+      Site& site = item(routes_.sites, from);
+      for (int to = 0; to < sites + paths_.ports(); ++to) {
+        site.hops.push_back({paths_(from, to).type, paths_(from, to).bandwidth});
       }
       for (int port = 0; port < paths_.ports(); ++port) {
         const auto beats = [&](int one, int other) {
           return is_better(routes_.to_port(from, one), routes_.to_port(from, other));
         };
-        if (!seat.nearest.empty() && beats(seat.nearest.front(), port)) continue;
-        if (!seat.nearest.empty() && beats(port, seat.nearest.front())) seat.nearest.clear();
+        if (!site.nearest.empty() && beats(site.nearest.front(), port)) continue;
+        if (!site.nearest.empty() && beats(port, site.nearest.front())) site.nearest.clear();
         const bool is_freer =
-            !seat.nearest.empty() && item(takers, port) < item(takers, seat.nearest.front());
-        seat.nearest.insert(is_freer ? seat.nearest.begin() : seat.nearest.end(), port);
+            !site.nearest.empty() && item(takers, port) < item(takers, site.nearest.front());
+        site.nearest.insert(is_freer ? site.nearest.begin() : site.nearest.end(), port);
       }
-      if (!seat.nearest.empty()) ++item(takers, seat.nearest.front());
+      if (!site.nearest.empty()) ++item(takers, site.nearest.front());
     }
   }
 
@@ -77,30 +77,29 @@ class NodeRouter {
   }
 
   void rate_direct_exchange() {
-    const int seats = paths_.seats();
+    const int sites = paths_.sites();
     std::vector<Bandwidth> load(machine_.wires.size());
-    for (int pair = 0; pair < seats * seats; ++pair) {
-      const Path& path = paths_(pair / seats, pair % seats);
+    for (int pair = 0; pair < sites * sites; ++pair) {
+      const Path& path = paths_(pair / sites, pair % sites);
       // Where only some pairs have NVLink, the others' PCIe would hold everyone up.
       routes_.all_direct = routes_.all_direct && path.type <= PathType::pix &&
                            (path.wires.empty() || path.type == paths_(0, 1).type);
       for (const int wire : path.wires) {
         const Bandwidth share =
-            item(machine_.wires, wire).bandwidth * static_cast<Bandwidth>(seats - 1);
-        routes_.direct_bandwidth = smaller(routes_.direct_bandwidth, share / ++item(load, wire));
+            item(machine_.wires, wire).bandwidth * static_cast<Bandwidth>(sites - 1);
+        routes_.direct_bandwidth = min(routes_.direct_bandwidth, share / ++item(load, wire));
       }
     }
-    routes_.direct_bandwidth = larger<Bandwidth>(routes_.direct_bandwidth, 1);
+    routes_.direct_bandwidth = max<Bandwidth>(routes_.direct_bandwidth, 1);
   }
 
   /// Memory has no links to book: one ring that enters each NUMA node once is as good as any.
   void order_numa_nodes(const std::vector<int>& ports) {
     NodeRing ring;
-    for (int seat = 0; seat < paths_.seats(); ++seat) ring.seats.push_back(seat);
+    for (int site = 0; site < paths_.sites(); ++site) ring.sites.push_back(site);
     Bandwidth total = 0;
     for (const int port : ports) total += machine_[port].speed;
-    routes_.rings = {{ring},
-                     ports.empty() ? unlimited_bandwidth : smaller(total, unlimited_bandwidth)};
+    routes_.rings = {{ring}, ports.empty() ? unlimited_bandwidth : min(total, unlimited_bandwidth)};
   }
 
   const Machine& machine_;

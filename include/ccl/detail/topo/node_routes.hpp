@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "../base/codec.hpp"
+#include "../util/codec.hpp"
 #include "ring_search.hpp"
 
 namespace ccl::inline v1::detail {
@@ -16,32 +16,32 @@ struct Hop {
 };
 
 /// Where one or more ranks are: a GPU, or a NUMA node.
-struct Seat {
+struct Site {
   std::string label{};
-  /// To each seat, and then to each port.
+  /// To each site, and then to each port.
   std::vector<Hop> hops{};
-  /// The ports with the best path, the one that fewest other seats prefer first.
+  /// The ports with the best path, the one that fewest other sites prefer first.
   std::vector<int> nearest{};
 };
 
 /// What one node contributes to a plan. Its first rank works it out and tells all others.
 struct NodeRoutes {
   /// For each of the node's ranks, in their order.
-  std::vector<int> seat_of{};
-  std::vector<Seat> seats{};
+  std::vector<int> site_of{};
+  std::vector<Site> sites{};
   std::vector<std::string> ports{};
   RingSet rings{};
   /// What the rings would have if they closed within the node.
   Bandwidth local_bandwidth = unlimited_bandwidth;
   /// What a rank can send while all send to all.
   Bandwidth direct_bandwidth = unlimited_bandwidth;
-  /// All pairs of seats are joined by NVLink, all by one PCIe switch, or all by memory.
+  /// All pairs of sites are joined by NVLink, all by one PCIe switch, or all by memory.
   bool all_direct = true;
   bool on_gpus = false;
   std::vector<std::string> warnings{};
 
-  [[nodiscard]] const Hop& to_port(int seat, int port) const {
-    return item(item(seats, seat).hops, count_of(seats) + port);
+  [[nodiscard]] const Hop& to_port(int site, int port) const {
+    return item(item(sites, site).hops, count_of(sites) + port);
   }
 };
 
@@ -53,15 +53,15 @@ void transcribe(Wire& wire, NodeRoutes& routes) {
     for (auto& entry : list) visit(entry);
   };
   const auto field = [&wire](auto& value) { wire.field(value); };
-  each(routes.seat_of, field);
-  each(routes.seats, [&](Seat& seat) {
-    field(seat.label);
-    each(seat.hops, [&](Hop& hop) { field(hop.type), field(hop.bandwidth); });
-    each(seat.nearest, field);
+  each(routes.site_of, field);
+  each(routes.sites, [&](Site& site) {
+    field(site.label);
+    each(site.hops, [&](Hop& hop) { field(hop.type), field(hop.bandwidth); });
+    each(site.nearest, field);
   });
   each(routes.ports, field);
   each(routes.rings.rings, [&](NodeRing& ring) {
-    each(ring.seats, field);
+    each(ring.sites, field);
     field(ring.entry), field(ring.exit);
   });
   field(routes.rings.bandwidth), field(routes.local_bandwidth), field(routes.direct_bandwidth);

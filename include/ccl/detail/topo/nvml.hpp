@@ -102,7 +102,7 @@ class NvmlReader {
   }
 
  private:
-  static constexpr unsigned most_links = 36;
+  static constexpr unsigned max_links = 36;
 
   struct Found {
     unsigned index;
@@ -128,19 +128,19 @@ class NvmlReader {
     unsigned number = 0;
     if (ask(nvml_.generation, found.handle, &number) && number >= 1 && number <= 7) {
       pci.set("link_speed", number < 3 ? (number == 1 ? "2.5 GT/s PCIe" : "5.0 GT/s PCIe")
-                                       : text(1U << number, ".0 GT/s PCIe"));
+                                       : text("{}.0 GT/s PCIe", 1U << number));
     }
     if (ask(nvml_.width, found.handle, &number) && number <= 32)
-      pci.set("link_width", text(number));
-    XmlElement& gpu = pci.add("gpu").set("dev", text(found.index));
+      pci.set("link_width", text("{}", number));
+    XmlElement& gpu = pci.add("gpu").set("dev", text("{}", found.index));
     int major = 0;
     int minor = 0;
     if (ask(nvml_.capability, found.handle, &major, &minor))
-      gpu.set("sm", text(10 * major + minor));
+      gpu.set("sm", text("{}", 10 * major + minor));
     std::array<char, 97> name{};
     if (ask(nvml_.name, found.handle, name.data(), 96U)) gpu.set("name", name.data());
     gpu.set("gdr", "1");
-    for (unsigned link = 0; link < most_links; ++link) add_nvlink(gpu, found.handle, link);
+    for (unsigned link = 0; link < max_links; ++link) add_nvlink(gpu, found.handle, link);
     add_link_to_cpu(gpu, found.handle);
     for (const Found& other : gpus_) {
       constexpr int writes = 1;
@@ -165,7 +165,7 @@ class NvmlReader {
     const std::string target = visible ? bus_id_of(remote) : "fffffff:ffff:ff";
     for (XmlElement& known : gpu.children) {
       if (known["target"] != target) continue;
-      known.set("count", text(parse_digits(known["count"]).value_or(0) + 1));
+      known.set("count", text("{}", parse_digits(known["count"]).value_or(0) + 1));
       return;
     }
     int type = Nvml::remote_switch;
@@ -184,12 +184,12 @@ class NvmlReader {
     unsigned active = 0;
     unsigned speed = 0;
     const unsigned links = field(handle, Nvml::c2c_links, 0);
-    for (unsigned link = 0; link < links && link < most_links; ++link) {
+    for (unsigned link = 0; link < links && link < max_links; ++link) {
       if (field(handle, Nvml::c2c_state, link) != 1) continue;
       ++active;
       speed = field(handle, Nvml::c2c_speed, link);
     }
-    if (active > 0) gpu.add("c2c").set("count", text(active)).set("bw", text(speed));
+    if (active > 0) gpu.add("c2c").set("count", text("{}", active)).set("bw", text("{}", speed));
   }
 
   /// 0 if it cannot be had.

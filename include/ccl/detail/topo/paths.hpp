@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "../base/host_device.hpp"
+#include "../util/host_device.hpp"
 #include "machine.hpp"
 
 namespace ccl::inline v1::detail {
@@ -114,7 +114,7 @@ class PathFinder {
     };
     for (const int index : path.wires) {
       const Wire& wire = item(machine_.wires, index);
-      path.bandwidth = smaller(path.bandwidth, wire.bandwidth);
+      path.bandwidth = min(path.bandwidth, wire.bandwidth);
       switches += machine_[wire.to].kind == DeviceKind::pci_switch ? 1 : 0;
       meets_cpu = meets_cpu || machine_[wire.to].kind == DeviceKind::cpu;
     }
@@ -140,29 +140,29 @@ class PathFinder {
 /// between two ports.
 class PathTable {
  public:
-  [[gnu::cold]] PathTable(const Machine& machine, const std::vector<int>& seats,
+  [[gnu::cold]] PathTable(const Machine& machine, const std::vector<int>& sites,
                           const std::vector<int>& ports)
-      : seats_{count_of(seats)}, ends_{seats_ + count_of(ports)} {
+      : sites_{count_of(sites)}, ends_{sites_ + count_of(ports)} {
     PathFinder finder{machine};
     const auto device = [&](int end) {
-      return end < seats_ ? item(seats, end) : item(ports, end - seats_);
+      return end < sites_ ? item(sites, end) : item(ports, end - sites_);
     };
     for (int from = 0; from < ends_; ++from) {
-      for (int to = 0; to < (from < seats_ ? ends_ : seats_); ++to) {
+      for (int to = 0; to < (from < sites_ ? ends_ : sites_); ++to) {
         paths_.push_back(finder.between(device(from), device(to)));
       }
     }
   }
 
-  [[nodiscard]] int seats() const { return seats_; }
-  [[nodiscard]] int ports() const { return ends_ - seats_; }
+  [[nodiscard]] int sites() const { return sites_; }
+  [[nodiscard]] int ports() const { return ends_ - sites_; }
 
   [[nodiscard]] const Path& operator()(int from, int to) const {
-    return item(paths_, to + (from < seats_ ? from * ends_ : seats_ * (ends_ + from - seats_)));
+    return item(paths_, to + (from < sites_ ? from * ends_ : sites_ * (ends_ + from - sites_)));
   }
 
  private:
-  int seats_;
+  int sites_;
   int ends_;
   std::vector<Path> paths_;
 };

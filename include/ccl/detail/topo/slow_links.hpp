@@ -7,18 +7,18 @@
 
 namespace ccl::inline v1::detail {
 
-/// Says which of the links that some seats and ports would use are slower than they should be.
+/// Says which of the links that some sites and ports would use are slower than they should be.
 class SlowLinks {
  public:
   [[gnu::cold]] static std::vector<std::string> find(const Machine& machine, const PathTable& paths,
-                                                     const std::vector<int>& seats,
+                                                     const std::vector<int>& sites,
                                                      const std::vector<int>& ports) {
     SlowLinks finder{machine};
-    for (const std::vector<int>* ends : {&seats, &ports}) {
+    for (const std::vector<int>* ends : {&sites, &ports}) {
       for (const int end : *ends) finder.check_way_up(end);
     }
-    finder.check_gpus(seats);
-    finder.check_distance_to_ports(paths, seats);
+    finder.check_gpus(sites);
+    finder.check_distance_to_ports(paths, sites);
     return std::move(finder.warnings_);
   }
 
@@ -51,26 +51,26 @@ class SlowLinks {
         link.full_width == 0 && device.kind == DeviceKind::gpu ? 16 : link.full_width;
     const std::string speed = bandwidth_text(link.bandwidth());
     if (link.width != 0 && link.width < full_width) {
-      warn(text("the PCIe link of ", machine_.label(index), " is narrowed to x", link.width,
-                " of x", full_width, " (", speed, ")"));
+      warn(text("the PCIe link of {} is narrowed to x{} of x{} ({})", machine_.label(index),
+                link.width, full_width, speed));
     } else if (link.rate != 0 && link.bandwidth() <= below * 3 / 4) {
-      warn(text("the PCIe link of ", machine_.label(index), " carries ", speed, ", but what is ",
-                "behind it could use ", bandwidth_text(below)));
+      warn(text("the PCIe link of {} carries {}, but what is behind it could use {}",
+                machine_.label(index), speed, bandwidth_text(below)));
     }
   }
 
-  void check_gpus(const std::vector<int>& seats) {
+  void check_gpus(const std::vector<int>& sites) {
     Bandwidth most = 0;
-    for (const int seat : seats)
-      most = larger(most, machine_.bandwidth_of(machine_[seat], WireKind::nvlink));
-    for (const int seat : seats) {
-      if (machine_.bandwidth_of(machine_[seat], WireKind::nvlink) < most) {
-        warn(text(machine_.label(seat), " has ",
-                  bandwidth_text(machine_.bandwidth_of(machine_[seat], WireKind::nvlink)),
-                  " of NVLink, where another has ", bandwidth_text(most)));
+    for (const int site : sites)
+      most = max(most, machine_.bandwidth_of(machine_[site], WireKind::nvlink));
+    for (const int site : sites) {
+      if (machine_.bandwidth_of(machine_[site], WireKind::nvlink) < most) {
+        warn(text("{} has {} of NVLink, where another has {}", machine_.label(site),
+                  bandwidth_text(machine_.bandwidth_of(machine_[site], WireKind::nvlink)),
+                  bandwidth_text(most)));
       }
-      for (const int other : machine_[seat].barred) {
-        if (index_of(seats, other) < 0) continue;
+      for (const int other : machine_[site].barred) {
+        if (index_of(sites, other) < 0) continue;
         warn(
             "some GPUs have no peer access to each other, so data between them passes through host "
             "memory");
@@ -78,17 +78,17 @@ class SlowLinks {
     }
   }
 
-  void check_distance_to_ports(const PathTable& paths, const std::vector<int>& seats) {
+  void check_distance_to_ports(const PathTable& paths, const std::vector<int>& sites) {
     std::string far;
-    for (int seat = 0; seat < paths.seats() && paths.ports() > 0; ++seat) {
+    for (int site = 0; site < paths.sites() && paths.ports() > 0; ++site) {
       PathType best = PathType::sys;
       for (int port = 0; port < paths.ports(); ++port) {
-        best = smaller(best, paths(seat, paths.seats() + port).type);
+        best = min(best, paths(site, paths.sites() + port).type);
       }
       if (best == PathType::sys)
-        far += text(far.empty() ? "" : ", ", machine_.label(item(seats, seat)));
+        far += text("{}{}", far.empty() ? "" : ", ", machine_.label(item(sites, site)));
     }
-    if (!far.empty()) warn(text("every NIC is across sockets (NUMA nodes) from ", far));
+    if (!far.empty()) warn(text("every NIC is across sockets (NUMA nodes) from {}", far));
   }
 
   void warn(std::string warning) {

@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "../base/stream.hpp"
-#include "../base/words.hpp"
+#include "../util/stream.hpp"
+#include "../util/words.hpp"
 #include "bus_id.hpp"
 #include "machine.hpp"
 #include "xml.hpp"
@@ -37,7 +37,7 @@ class Sysfs {
   [[nodiscard, gnu::cold]] XmlElement cpu(std::string_view node) const {
     XmlElement out{"cpu"};
     out.set("numaid", node)
-        .offer("affinity", read(text("devices/system/node/node", node, "/cpumap")));
+        .offer("affinity", read(text("devices/system/node/node{}/cpumap", node)));
     // "cpu:type:x86,ven0000fam0006mod008F:feature:..."
     const std::string alias = read("devices/system/cpu/modalias");
     const auto field = [&](const char* key) {
@@ -51,7 +51,7 @@ class Sysfs {
     out.set("arch", "x86_64");
     out.set("vendor",
             field("ven") == 0 ? "GenuineIntel" : (field("ven") == 2 ? "AuthenticAMD" : others));
-    return out.set("familyid", text(field("fam"))).set("modelid", text(field("mod")));
+    return out.set("familyid", text("{}", field("fam"))).set("modelid", text("{}", field("mod")));
   }
 
   /// The bus IDs of NVIDIA's GPUs.
@@ -81,7 +81,7 @@ class Sysfs {
          {std::pair{"link_width", "current_link_width"}, std::pair{"link_width", "max_link_width"},
           std::pair{"max_link_width", "max_link_width"}}) {
       const std::int64_t width = leading_number(of_pci(id, file));
-      if (width > 0 && width <= 32) out.offer(key, text(width));
+      if (width > 0 && width <= 32) out.offer(key, text("{}", width));
     }
     return out;
   }
@@ -89,7 +89,7 @@ class Sysfs {
   /// The switches above a device, the highest first. A switch is its upstream port: the root port
   /// and the downstream ports are the other ends of links.
   [[nodiscard, gnu::cold]] std::vector<std::string> switches_above(const std::string& id) const {
-    const std::vector<std::string> chain = bus_ids_in(text("bus/pci/devices/", id));
+    const std::vector<std::string> chain = bus_ids_in(text("bus/pci/devices/{}", id));
     std::vector<std::string> switches;
     for (int index = count_of(chain) - 3; index >= 0; index -= 2) {
       switches.insert(switches.begin(), item(chain, index));
@@ -113,16 +113,16 @@ class Sysfs {
   [[nodiscard, gnu::cold]] std::vector<Port> rdma_ports() const {
     std::vector<Port> found;
     for (const std::string& name : list("class/infiniband")) {
-      const std::string device = text("class/infiniband/", name);
+      const std::string device = text("class/infiniband/{}", name);
       std::string guid = read(device + "/node_guid");
       std::erase(guid, ':');
       for (const std::string& number : list(device + "/ports")) {
-        const std::string port = text(device, "/ports/", number);
+        const std::string port = text("{}/ports/{}", device, number);
         if (read(port + "/state").find("ACTIVE") == std::string::npos ||
             leading_number(number) == 0)
           continue;
         add_port(found, device, name, leading_number(read(port + "/rate")) * 1000);
-        found.back().net.set("port", number).set("guid", text("0x", guid.empty() ? "0" : guid));
+        found.back().net.set("port", number).set("guid", text("0x{}", guid.empty() ? "0" : guid));
       }
     }
     return found;
@@ -132,16 +132,16 @@ class Sysfs {
   /// that are `wanted`, or the first few where there is no other.
   [[nodiscard, gnu::cold]] std::vector<Port> interfaces(
       const std::vector<std::string>& wanted) const {
-    constexpr std::size_t most_virtual = 4;
+    constexpr std::size_t max_virtual = 4;
     std::vector<Port> found;
     for (const bool takes_any : {false, true}) {
       if (!found.empty()) break;
       for (const std::string& name : list("class/net")) {
-        const std::string device = text("class/net/", name);
+        const std::string device = text("class/net/{}", name);
         const std::string state = read(device + "/operstate");
         if (name == "lo" || (state != "up" && state != "unknown")) continue;
         add_port(found, device, name, leading_number(read(device + "/speed")));
-        const bool is_extra = takes_any && found.size() <= most_virtual;
+        const bool is_extra = takes_any && found.size() <= max_virtual;
         if (found.back().bus_id.empty() && index_of(wanted, name) < 0 && !is_extra)
           found.pop_back();
       }
@@ -154,8 +154,8 @@ class Sysfs {
                 std::int64_t megabits) const {
     const std::vector<std::string> chain = bus_ids_in(device + "/device");
     XmlElement net{"net"};
-    net.set("name", name).set("dev", text(found.size()));
-    net.set("speed", text(megabits > 0 && megabits <= 40'000'000 ? megabits : 10'000));
+    net.set("name", name).set("dev", text("{}", found.size()));
+    net.set("speed", text("{}", megabits > 0 && megabits <= 40'000'000 ? megabits : 10'000));
     found.push_back({chain.empty() ? "" : chain.back(), net.set("port", "0")});
   }
 
@@ -167,7 +167,7 @@ class Sysfs {
   /// The PCI devices on the real path of a file, from the root down.
   [[nodiscard]] std::vector<std::string> bus_ids_in(const std::string& path) const {
     const std::unique_ptr<char, void (*)(void*)> real{
-        ::realpath(text(root_, "/", path).c_str(), nullptr), &std::free};
+        ::realpath(text("{}/{}", root_, path).c_str(), nullptr), &std::free};
     std::vector<std::string> ids;
     for (std::string_view rest = real ? real.get() : ""; !rest.empty();) {
       const std::string_view name = take_until(rest, '/');
@@ -177,12 +177,12 @@ class Sysfs {
   }
 
   [[nodiscard]] std::string of_pci(const std::string& id, const char* file) const {
-    return read(text("bus/pci/devices/", id, "/", file));
+    return read(text("bus/pci/devices/{}/{}", id, file));
   }
 
   [[nodiscard]] std::string read(const std::string& path) const {
     std::string contents;
-    read_file_start(text(root_, "/", path), 4096, contents);
+    read_file_start(text("{}/{}", root_, path), 4096, contents);
     return std::string{trimmed(contents)};
   }
 
@@ -191,7 +191,7 @@ class Sysfs {
     struct Close {
       void operator()(DIR* directory) const { ::closedir(directory); }
     };
-    const std::unique_ptr<DIR, Close> directory{::opendir(text(root_, "/", path).c_str())};
+    const std::unique_ptr<DIR, Close> directory{::opendir(text("{}/{}", root_, path).c_str())};
     std::vector<std::string> names;
     while (const dirent* entry = directory ? ::readdir(directory.get()) : nullptr) {
       const std::string name = entry->d_name;

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "../../result.hpp"
-#include "../base/stream.hpp"
+#include "../util/stream.hpp"
 #include "machine_builder.hpp"
 #include "xml_reader.hpp"
 
@@ -17,7 +17,8 @@ namespace ccl::inline v1::detail {
   std::string contents;
   if (const int cause =
           read_file_start(path, XmlReader::largest_file + 1, contents, deadline_after(timeout))) {
-    return invalid_argument(file_error(cause, "cannot read the topology file ", path).what());
+    return invalid_argument("{}",
+                            file_error(cause, "cannot read the topology file {}", path).what());
   }
   Result<XmlElement> system = XmlReader::read(contents, path);
   if (!system) return system;
@@ -32,7 +33,7 @@ namespace ccl::inline v1::detail {
   const OwnedFile file = open_for_writing(path, O_TRUNC, deadline);
   const int cause = file ? write_all(::fileno(file.get()), contents, deadline) : errno;
   if (cause == 0) return {};
-  return invalid_argument(file_error(cause, "cannot write ", path).what());
+  return invalid_argument("{}", file_error(cause, "cannot write {}", path).what());
 }
 
 }  // namespace ccl::inline v1::detail

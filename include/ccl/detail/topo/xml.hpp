@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "../base/text.hpp"
+#include "../util/text.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -77,14 +77,14 @@ struct XmlElement {
 
 [[gnu::cold]] inline std::string write_xml(const XmlElement& element, std::size_t depth = 0) {
   const std::string indent(2 * depth, ' ');
-  std::string out = text(indent, "<", element.name);
+  std::string out = text("{}<{}", indent, element.name);
   for (const XmlAttribute& attribute : element.attributes) {
-    out += text(" ", attribute.name, "=\"", escape_xml(attribute.value), "\"");
+    out += text(" {}=\"{}\"", attribute.name, escape_xml(attribute.value));
   }
   if (element.children.empty()) return out + "/>\n";
   out += ">\n";
   for (const XmlElement& child : element.children) out += write_xml(child, depth + 1);
-  return text(out, indent, "</", element.name, ">\n");
+  return text("{}{}</{}>\n", out, indent, element.name);
 }
 
 }  // namespace ccl::inline v1::detail

@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "../../result.hpp"
-#include "../base/encoding.hpp"
-#include "../base/words.hpp"
+#include "../settings/encoding.hpp"
+#include "../util/words.hpp"
 #include "xml.hpp"
 
 namespace ccl::inline v1::detail {
@@ -17,8 +17,8 @@ class XmlReader {
  public:
   static constexpr std::size_t largest_file = std::size_t{16} << 20;
   static constexpr int deepest = 64;
-  static constexpr int most_elements = 16384;
-  static constexpr std::size_t most_attributes = 64;
+  static constexpr int max_elements = 16384;
+  static constexpr std::size_t max_attributes = 64;
 
   /// `path` is for messages only.
   [[gnu::cold]] static Result<XmlElement> read(std::string_view contents, std::string_view path) {
@@ -45,7 +45,7 @@ class XmlReader {
     read_element(root, 1, true);
     if (!error_ && root.name != "system") {
       line_ = root.line;
-      return fail(text("the outermost element is ", excerpt(root.name), ", not <system>"));
+      return fail(text("the outermost element is {}, not <system>", excerpt(root.name)));
     }
     skip_to_tag(true);
     if (!rest_.empty()) fail("there is more after </system>");
@@ -61,13 +61,13 @@ class XmlReader {
 
   /// At its `<`.
   void read_element(XmlElement& element, int depth, bool wanted) {
-    if (depth > deepest) return fail(text("elements are nested over ", deepest, " deep"));
+    if (depth > deepest) return fail(text("elements are nested over {} deep", deepest));
     element.line = line_;
     advance(1);
     element.name = take_name();
     wanted = wanted && (depth == 1 || is_known(element.name));
-    if (wanted && ++elements_ > most_elements) {
-      return fail(text("there are over ", most_elements, " elements"));
+    if (wanted && ++elements_ > max_elements) {
+      return fail(text("there are over {} elements", max_elements));
     }
     if (!read_attributes(element, wanted)) return;
     while (skip_to_tag(false), !error_ && !take("</")) {
@@ -90,13 +90,13 @@ class XmlReader {
       const bool assigned = take("=");
       skip_blanks();
       if (!assigned || (!rest_.starts_with('"') && !rest_.starts_with('\''))) {
-        fail(text("expected a value in quotes after ", excerpt(name)));
+        fail(text("expected a value in quotes after {}", excerpt(name)));
         break;
       }
       const std::string_view value = take_until(advance(1), "a value");
       if (!wanted) continue;
-      if (element.attributes.size() == most_attributes) {
-        fail(text("an element has over ", most_attributes, " attributes"));
+      if (element.attributes.size() == max_attributes) {
+        fail(text("an element has over {} attributes", max_attributes));
       }
       element.offer(name, trimmed(unescape(value)));
     }
@@ -119,7 +119,7 @@ class XmlReader {
       } else if (rest_.starts_with('<')) {
         return;
       } else if (outside) {
-        fail(text("expected XML, but found ", excerpt(rest_.substr(0, 16))));
+        fail(text("expected XML, but found {}", excerpt(rest_.substr(0, 16))));
       } else {
         advance(rest_.find('<'));
       }
@@ -174,14 +174,14 @@ class XmlReader {
              std::string_view{"_-.:"}.find(letter) != std::string_view::npos;
     };
     while (end < rest_.size() && is_in_name(rest_[end])) ++end;
-    if (end == 0) fail(text("expected a name, but found ", excerpt(rest_.substr(0, 16))));
+    if (end == 0) fail(text("expected a name, but found {}", excerpt(rest_.substr(0, 16))));
     return advance(end);
   }
 
   std::string_view take_until(std::string_view end, const char* what) {
     const std::size_t length = rest_.find(end);
     if (length == rest_.npos) {
-      fail(text(what, " that starts here does not end; is the file cut short?"));
+      fail(text("{} that starts here does not end; is the file cut short?", what));
     }
     const std::string_view taken = advance(length);
     advance(end.size());
@@ -209,13 +209,13 @@ class XmlReader {
   }
 
   void fail_unclosed(const XmlElement& element) {
-    fail(text("the element ", excerpt(element.name), " of line ", element.line, " is not closed"));
+    fail(text("the element {} of line {} is not closed", excerpt(element.name), element.line));
   }
 
   /// Keeps the first error, and leaves nothing more to read.
   [[gnu::noinline]] void fail(std::string_view problem) {
     const char* const cause = rest_.empty() && elements_ != 0 ? "the file is cut short: " : "";
-    if (!error_) error_ = invalid_argument(path_, ":", line_, ": ", cause, problem);
+    if (!error_) error_ = invalid_argument("{}:{}: {}{}", path_, line_, cause, problem);
     rest_ = {};
   }
 

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+
+#include "../util/host_device.hpp"
+#include "step.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// In bytes.
+struct Extent {
+  std::uint64_t offset = 0;
+  std::uint64_t bytes = 0;
+};
+
+constexpr bool overlap(Extent a, Extent b) {
+  return max(a.offset, b.offset) < min(a.offset + a.bytes, b.offset + b.bytes);
+}
+
+/// Cuts a buffer into parts, and each part into slices that are dealt to the channels round by
+/// round. Slices past the end are empty but still travel, so even a call of no elements is checked.
+struct Slicing {
+  std::uint64_t total = 0;
+  std::uint64_t part_bytes = 0;
+  std::uint64_t slice_bytes = 0;
+  std::int64_t rounds = 1;
+  /// The parts, if they are not equal.
+  const Extent* table = nullptr;
+  int channels = 1;
+  /// Where the output's parts start in `table`, if they differ from the input's. Only the two
+  /// ranks of a pair then know its size, and it travels for as many rounds as that size needs.
+  int output_index = 0;
+
+  [[nodiscard]] CCL_HOST_DEVICE constexpr bool pairwise() const { return output_index != 0; }
+
+  [[nodiscard]] CCL_HOST_DEVICE constexpr Extent part(int index) const {
+    if (table != nullptr) return table[index];
+    const std::uint64_t begin = min(static_cast<std::uint64_t>(index) * part_bytes, total);
+    return {begin, min(part_bytes, total - begin)};
+  }
+
+  [[nodiscard]] CCL_HOST_DEVICE constexpr Extent slice(int index, int channel,
+                                                       std::int64_t round) const {
+    const Extent whole = part(index);
+    const std::uint64_t skipped =
+        min(static_cast<std::uint64_t>(round * channels + channel) * slice_bytes, whole.bytes);
+    return {whole.offset + skipped, min(slice_bytes, whole.bytes - skipped)};
+  }
+
+  /// The part that a step reads from the input on behalf of `peer`.
+  [[nodiscard]] CCL_HOST_DEVICE static constexpr int input_part(const Step& step, int peer) {
+    return step.action == Action::reduce ? step.part : peer;
+  }
+
+  [[nodiscard]] CCL_HOST_DEVICE constexpr int output_part(const Step& step, int peer) const {
+    return input_part(step, peer) + output_index;
+  }
+
+  /// Whether a scatter or a gather has a message for this slice.
+  [[nodiscard]] CCL_HOST_DEVICE constexpr bool travels(Extent piece, std::int64_t round) const {
+    return !pairwise() || round == 0 || piece.bytes > 0;
+  }
+};
+
+/// What an executor can carry.
+struct SliceLimits {
+  int channels = 1;
+  /// Every cut within a part falls on a multiple of this, which is at most `largest_slice`.
+  std::uint64_t granule = 1;
+  std::uint64_t largest_slice = 1;
+};
+
+/// Parts of at most `part_bytes` in as few rounds as possible, all equally full.
+constexpr Slicing slice_parts(std::uint64_t total, std::uint64_t part_bytes, SliceLimits limits) {
+  // Spares the smallest calls the divisions, which would be a tenth of their time.
+  if (limits.channels == 1 && part_bytes <= limits.largest_slice) {
+    return {total, part_bytes, part_bytes};
+  }
+  const std::uint64_t per_channel =
+      divide_up(divide_up(part_bytes, limits.granule), static_cast<std::uint64_t>(limits.channels));
+  const std::uint64_t rounds =
+      max<std::uint64_t>(divide_up(per_channel, limits.largest_slice / limits.granule), 1);
+  return {.total = total,
+          .part_bytes = part_bytes,
+          .slice_bytes = divide_up(per_channel, rounds) * limits.granule,
+          .rounds = static_cast<std::int64_t>(rounds),
+          .channels = limits.channels};
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+#include <typeinfo>
+
+#include "../../ops.hpp"
+#include "../os/module.hpp"
+#include "../util/codec.hpp"
+
+// Tells the user's own element types and functors apart. Names differ between programs and between
+// compilers, so digests are compared only among ranks that run the same file.
+namespace ccl::inline v1::detail {
+
+inline std::uint64_t digest_of_name(const char* name) { return siphash({}, bytes_of(name)); }
+
+template <class T>
+std::uint64_t digest_of_type() {
+#if defined(__cpp_rtti)
+  static const std::uint64_t digest = digest_of_name(typeid(T).name());
+#else
+  static const std::uint64_t digest = digest_of_name(__PRETTY_FUNCTION__);
+#endif
+  return digest;
+}
+
+template <class T, class Op>
+std::uint64_t digest_of_functor([[maybe_unused]] const Op& op) {
+  if constexpr (std::is_pointer_v<Op>) {
+    return Module::own().offset_of(reinterpret_cast<std::uintptr_t>(op)) * 0x9e3779b97f4a7c15U;
+  } else if constexpr (requires { op.target_type().name(); }) {
+    // A std::function.
+    if (const auto* const plain = op.template target<T (*)(T, T)>())
+      return digest_of_functor<T>(*plain);
+    if (const auto* const plain = op.template target<T (*)(const T&, const T&)>())
+      return digest_of_functor<T>(*plain);
+    return digest_of_name(op.target_type().name());
+  } else {
+    return digest_of_type<Op>();
+  }
+}
+
+/// 0 for the built-in types and ops, which a signature names.
+template <class T, bool HasFunctor, class Op>
+std::uint16_t type_digest([[maybe_unused]] const Op& op) {
+  std::uint64_t digest = 0;
+  if constexpr (Element<T>::kind == ElementKind::other) digest = digest_of_type<T>();
+  if constexpr (HasFunctor) digest += digest_of_functor<T>(op);
+  return static_cast<std::uint16_t>(digest >> 48);
+}
+
+}  // namespace ccl::inline v1::detail

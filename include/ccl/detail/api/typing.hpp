@@ -1,0 +1,128 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <ranges>
+#include <type_traits>
+#include <variant>
+
+#include "../../ops.hpp"
+#include "../comm/arguments.hpp"
+#include "../device/interface.hpp"
+#include "../reduce/host_reducer.hpp"
+
+// The rules that a call's types must keep. Each broken rule is one static_assert, and the call is
+// then compiled no further.
+namespace ccl::inline v1 {
+
+struct Async;
+
+namespace detail {
+
+struct Blocking {};
+
+/// The op of a call that only moves data.
+struct NoOp {};
+
+template <class How>
+concept OnStream = std::convertible_to<How, Stream>;
+
+template <class How>
+concept CallMode = std::same_as<How, Blocking> || std::same_as<How, Async> || OnStream<How>;
+
+template <class R>
+concept Range = std::ranges::range<R>;
+
+template <class R>
+concept CountRange = Range<R> && std::integral<std::ranges::range_value_t<R>>;
+
+template <Range R>
+using ElementOf = std::ranges::range_value_t<R>;
+
+template <class R>
+concept Contiguous = std::ranges::contiguous_range<R> && std::ranges::sized_range<R>;
+
+template <class R>
+concept Writable = !std::is_const_v<std::remove_reference_t<std::ranges::range_reference_t<R>>>;
+
+template <class T, template <class...> class Template>
+inline constexpr bool is_instance = false;
+template <template <class...> class Template, class... Types>
+inline constexpr bool is_instance<Template<Types...>, Template> = true;
+
+template <class T>
+consteval bool holds_addresses();
+
+template <template <class...> class Template, class... Types>
+consteval bool any_holds_addresses(const Template<Types...>* /*type*/) {
+  return (holds_addresses<std::remove_cv_t<Types>>() || ...);
+}
+
+/// Whether it is a pointer, a view of other memory, an iterator, or a standard wrapper of one. What
+/// a struct holds cannot be told.
+template <class T>
+consteval bool holds_addresses() {
+  if constexpr (std::is_pointer_v<T> || std::is_member_function_pointer_v<T> ||
+                is_instance<T, std::reference_wrapper> || is_instance<T, std::initializer_list>) {
+    return true;
+  } else if constexpr (std::input_iterator<T>) {
+    return std::is_reference_v<std::iter_reference_t<T>>;
+  } else if constexpr (std::ranges::borrowed_range<T>) {
+    return holds_addresses<std::ranges::iterator_t<T>>();
+  } else if constexpr (Range<T>) {
+    return holds_addresses<std::conditional_t<std::same_as<ElementOf<T>, T>, int, ElementOf<T>>>();
+  } else if constexpr (is_instance<T, std::optional> || is_instance<T, std::variant>) {
+    return any_holds_addresses(static_cast<const T*>(nullptr));
+  } else {
+    return false;
+  }
+}
+
+template <class R>
+consteval bool check_buffer() {
+  constexpr bool contiguous = Contiguous<R>;
+  constexpr bool lasts = std::ranges::borrowed_range<R>;
+  constexpr bool plain = std::is_trivially_copyable_v<ElementOf<R>>;
+  static_assert(contiguous, "ccl: a buffer must be contiguous, like std::vector or std::span");
+  static_assert(!contiguous || lasts,
+                "ccl: a buffer must outlive the call, so it cannot be a temporary container");
+  static_assert(!contiguous || !lasts || plain, "ccl: the elements must be trivially copyable");
+  return contiguous && lasts && plain;
+}
+
+template <class In, class Out, class Op>
+consteval bool check_types() {
+  using T = ElementOf<Out>;
+  // One at a time, or a fault that both buffers have would be reported twice.
+  if constexpr (!check_buffer<In>()) {  // NOLINT(bugprone-branch-clone)
+    return false;
+  } else if constexpr (!check_buffer<Out>()) {
+    return false;
+  } else {
+    constexpr bool same = std::same_as<ElementOf<In>, T>;
+    constexpr bool fits = std::same_as<Op, NoOp> || reducible<T, Op>;
+    constexpr bool small = std::same_as<Op, NoOp> || sizeof(T) <= largest_reducible_element;
+    static_assert(Writable<Out>, "ccl: the output buffer must not be const");
+    static_assert(same, "ccl: the input and the output must have the same element type");
+    static_assert(!same || fits, "ccl: this op does not fit the element type (see ccl::reducible)");
+    static_assert(small, "ccl: an element that is reduced can have at most 64 KiB");
+    return Writable<Out> && same && fits && small;
+  }
+}
+
+template <CountRange R>
+CountList counts_of(R& range) {
+  const auto append = [](void* erased, std::vector<std::int64_t>& counts) {
+    for (const auto count : *static_cast<R*>(erased))
+      counts.push_back(static_cast<std::int64_t>(count));
+  };
+  return {const_cast<void*>(static_cast<const void*>(std::addressof(range))), append};
+}
+
+template <Contiguous R>
+Buffer buffer_of(R& range) {
+  return {std::ranges::data(range), static_cast<std::uint64_t>(std::ranges::size(range))};
+}
+
+}  // namespace detail
+}  // namespace ccl::inline v1

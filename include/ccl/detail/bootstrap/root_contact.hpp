@@ -1,0 +1,143 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <bit>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "../../config.hpp"
+#include "../../result.hpp"
+#include "../os/address.hpp"
+#include "../os/interfaces.hpp"
+#include "../util/codec.hpp"
+#include "../util/siphash.hpp"
+#include "../util/text.hpp"
+#include "id_bytes.hpp"
+#include "user_key.hpp"
+
+namespace ccl::inline v1::detail {
+
+enum class RootKind : std::uint8_t {
+  generated = 1,       ///< Already listening when the ID was made; serves one job once.
+  fixed,               ///< Rank 0 listens at the address whenever it joins.
+  fixed_any_interface  ///< The same, but at that port of every interface.
+};
+
+/// What an ID says: where the root is, and the token that it asks for.
+struct RootContact {
+  RootKind kind = RootKind::generated;
+  Key token{};
+  std::uint64_t maker = 0;  ///< The `process_mark` of a generated root.
+  SocketAddress address;
+  /// The same port at further addresses of the root's host. An ID keeps as many as fit.
+  Routes detours{};
+  /// Whether the token holds no secret. The root then lets in no other user of its host.
+  bool guessable = false;
+
+  [[nodiscard]] Routes routes() const {
+    Routes all{address};
+    all.insert(all.end(), detours.begin(), detours.end());
+    return all;
+  }
+
+  [[nodiscard]] bool fixed() const { return kind != RootKind::generated; }
+
+  [[nodiscard, gnu::cold]] IdBytes to_id() const {
+    Encoder out;
+    address.encode(out.value(kind).value(token).value(maker));
+    out.value(static_cast<std::uint8_t>(guessable ? 1 : 0));
+    Bytes payload = out.take();
+    for (const SocketAddress& detour : detours) {
+      const ByteView host = detour.host_bytes();
+      if (payload.size() + 1 + host.size() >= max_id_payload) continue;
+      payload.push_back(static_cast<std::byte>(host.size()));
+      payload.insert(payload.end(), host.begin(), host.end());
+    }
+    return seal_id(payload);
+  }
+
+  [[gnu::cold]] static Result<RootContact> from_id(const IdBytes& id) {
+    const Result<ByteView> payload = unseal_id(id);
+    if (!payload) return payload.error();
+    Decoder in{*payload};
+    RootContact contact{in.value<RootKind>(), in.value<Key>(), in.value<std::uint64_t>(),
+                        SocketAddress::decode(in)};
+    contact.guessable = in.value<std::uint8_t>() != 0;
+    for (auto size = in.value<std::uint8_t>(); size != 0; size = in.value<std::uint8_t>()) {
+      const SocketAddress host =
+          size == sizeof(in_addr) ? SocketAddress::ipv4(in.value<in_addr>())
+                                  : SocketAddress::ipv6(std::bit_cast<in6_addr>(in.value<Key>()));
+      contact.detours.push_back(host.with_port(contact.address.port()));
+    }
+    if (!in.ok() || contact.address.empty() || contact.kind < RootKind::generated ||
+        contact.kind > RootKind::fixed_any_interface) {
+      return invalid_argument("the ID is corrupted: it names no root");
+    }
+    return contact;
+  }
+};
+
+[[gnu::cold]] inline Key key_from_secret(const Config& config, std::string_view purpose,
+                                         std::uint32_t number, std::string_view job = {}) {
+  Encoder input;
+  input.string(purpose).value(number).string(job).string(config.secret.value_or(""));
+  return derive_key({}, input.take());
+}
+
+/// Debian gives a host's own name the address 127.0.1.1, while other hosts know it by a real one.
+inline bool is_own_host_name(const WrittenAddress& written, const SocketAddress& resolved) {
+  return resolved.is_loopback() && !written.name.empty() &&
+         written.name.find("localhost") == std::string::npos;
+}
+
+/// The root at `comm_id`. Hosts may resolve a name differently, so of that only the port feeds the
+/// token.
+[[gnu::cold]] inline Result<RootContact> contact_at(std::string_view comm_id, const Config& config,
+                                                    std::string_view job = {}) {
+  const Result<WrittenAddress> written = read_address(comm_id);
+  const Result<SocketAddress> address = written ? resolve_address(*written) : written.error();
+  if (!address) return invalid_argument("CCL_COMM_ID: {}", address.error().what());
+  RootContact contact{RootKind::fixed, key_from_secret(config, "port token", written->port, job), 0,
+                      *address};
+  contact.guessable = !config.secret;
+  if (is_own_host_name(*written, *address)) {
+    const Result<SocketAddress> outward = choose_interface(config.socket_ifname.value_or(""), {});
+    if (outward && !outward->is_loopback()) {
+      contact.kind = RootKind::fixed_any_interface;
+      contact.address = outward->with_port(written->port);
+    }
+  }
+  return contact;
+}
+
+/// The root at an address that a launcher's variables imply. Nobody chose it for this job, so
+/// other runs and other users are likely to come there too.
+[[gnu::cold]] inline Result<RootContact> contact_of_launched_job(std::string_view address,
+                                                                 std::string_view job,
+                                                                 Config config,
+                                                                 const Variables& environment) {
+  if (!config.secret) {
+    const Result<std::string> path = user_key_path(environment);
+    const Result<std::string> key = path ? read_user_key(*path) : path;
+    if (!key) {
+      return invalid_argument(
+          "ranks on several hosts need a key that keeps other users out, but {}; set CCL_SECRET to "
+          "the same random text on every rank",
+          key.error().what());
+    }
+    config.secret = *key;
+  }
+  return contact_at(address, config, job);
+}
+
+/// The root of a job on one host, which needs no port. Anyone can list unix names, so the name
+/// and the token are separate hashes.
+[[gnu::cold]] inline RootContact contact_of_local_job(std::string_view job, const Config& config) {
+  const Key name = key_from_secret(config, "job name", ::geteuid(), job);
+  return {RootKind::fixed, key_from_secret(config, "job token", ::geteuid(), job), 0,
+          SocketAddress::unix_name(text("ccl-{}", hex_digits_of(std::as_bytes(std::span{name}))))};
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <fcntl.h>
+#include <pwd.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstddef>
+#include <span>
+#include <string>
+
+#include "../../result.hpp"
+#include "../os/random.hpp"
+#include "../settings/environment.hpp"
+#include "../util/stream.hpp"
+#include "id_bytes.hpp"
+
+// A secret that the ranks of one user have in common, on all hosts that share that user's home.
+
+namespace ccl::inline v1::detail {
+
+[[gnu::cold]] inline Result<std::string> user_key_path(const Variables& environment) {
+  std::string home{environment.value_of("HOME")};
+  if (home.empty()) {
+    passwd entry{};
+    passwd* found = nullptr;
+    std::array<char, 4096> room{};
+    (void)::getpwuid_r(::geteuid(), &entry, room.data(), room.size(), &found);
+    if (found == nullptr) return invalid_argument("HOME is not set");
+    home = entry.pw_dir;
+  }
+  return home + "/.ccl.key";
+}
+
+/// Ranks on many hosts may race, so the file appears whole, and the first stands.
+[[gnu::cold]] inline MaybeError create_user_key(const std::string& path) {
+  const Result<Key> key = random_key();
+  const Result<Key> suffix = random_key();
+  if (!key || !suffix) return (key ? suffix : key).error();
+  const std::string draft = text("{}.{}", path, (*suffix)[0]);
+  const OwnedFile file = open_file(draft, O_WRONLY | O_CREAT | O_EXCL, 0600);
+  if (!file) return system_error(errno, "cannot create {}", path);
+  const int descriptor = ::fileno(file.get());
+  int cause = write_all(descriptor, hex_digits_of(std::as_bytes(std::span{*key})) + "\n", {});
+  if (cause == 0 && (::fsync(descriptor) != 0 || ::link(draft.c_str(), path.c_str()) != 0)) {
+    cause = errno;
+  }
+  (void)::unlink(draft.c_str());
+  if (cause == 0 || cause == EEXIST) return {};
+  return system_error(cause, "cannot create {}", path);
+}
+
+/// Makes the file if there is none.
+[[gnu::cold]] inline Result<std::string> read_user_key(const std::string& path) {
+  OwnedFile file = open_file(path, O_RDONLY);
+  if (!file && errno == ENOENT) {
+    if (const MaybeError error = create_user_key(path)) return *error;
+    file = open_file(path, O_RDONLY);
+  }
+  struct stat status{};
+  if (!file || ::fstat(::fileno(file.get()), &status) != 0) {
+    return system_error(errno, "cannot read {}", path);
+  }
+  if (!S_ISREG(status.st_mode)) return invalid_argument("{} is not a regular file", path);
+  if (status.st_uid != ::geteuid()) return invalid_argument("{} belongs to another user", path);
+  if ((status.st_mode & 077U) != 0) {
+    return invalid_argument("{} is open to other users (its mode must be 600)", path);
+  }
+  constexpr std::size_t shortest = 16;
+  std::array<char, 1024> contents{};
+  const std::size_t size = std::fread(contents.data(), 1, contents.size(), file.get());
+  const std::string_view key = trimmed({contents.data(), size});
+  if (key.size() < shortest) return invalid_argument("{} has under {} characters", path, shortest);
+  return std::string{key};
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,263 @@
+#pragma once
+
+#include <cstdint>
+#include <source_location>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "../../result.hpp"
+#include "../algorithms/call.hpp"
+#include "../util/codec.hpp"
+#include "../util/siphash.hpp"
+
+namespace ccl::inline v1::detail {
+
+struct Buffer {
+  const void* data = nullptr;
+  std::uint64_t count = 0;
+
+  [[nodiscard]] std::uintptr_t address() const { return reinterpret_cast<std::uintptr_t>(data); }
+};
+
+/// A range of the user's, of any integer type. It is read only once the call has the communicator
+/// to itself.
+struct CountList {
+  void* range = nullptr;
+  void (*append)(void* range, std::vector<std::int64_t>& counts) = nullptr;
+};
+
+/// More than any machine has, so a buffer of this size comes from a count that is negative or has
+/// wrapped.
+inline constexpr std::uint64_t impossible_bytes = std::uint64_t{1} << 48;
+
+/// A call as the user made it. It is small, since compilers clear a larger one slowly.
+struct Arguments {
+  Collective collective = Collective::barrier;
+  Buffer input{};
+  Buffer output{};
+  /// Or the peer of a transfer.
+  int root = -1;
+  bool sends = false;
+  /// A list with one count for each rank. all_to_all_v has two: the input's, and then the output's.
+  const CountList* counts = nullptr;
+  ElementKind element = ElementKind::other;
+  std::uint32_t element_size = 1;
+  OpCode op = OpCode::none;
+  std::uint16_t type_digest = 0;
+  /// The elements are pointers or views.
+  bool holds_addresses = false;
+  std::source_location where{};
+};
+
+/// Turns arguments into a call, or says what is wrong with them. Buffers that this rank does not
+/// use are emptied.
+class CallChecker {
+ public:
+  /// The call points into `parts`. `counts` is room to work in.
+  CallChecker(Arguments& given, int rank, int size, std::vector<std::int64_t>& counts,
+              std::vector<Extent>& parts)
+      : given_{given},
+        in_{given.input},
+        out_{given.output},
+        rank_{rank},
+        size_{size},
+        counts_{counts},
+        parts_{parts} {}
+
+  [[gnu::always_inline]] MaybeError check(Call& call) {
+    call.signature = {.count = in_.count,
+                      .digest = given_.type_digest,
+                      .element_size = given_.element_size,
+                      .element = given_.element,
+                      .op = given_.op,
+                      .collective = given_.collective};
+    call.where = given_.where;
+    check_size(max(in_.count, out_.count));
+    check_shape(call);
+    if (!error_) check_overlap();
+    if (unused_ != nullptr) *unused_ = {};
+    if ((in_.data == nullptr && in_.count != 0) || (out_.data == nullptr && out_.count != 0)) {
+      refuse("a buffer that is not empty is a null pointer");
+    }
+    call.input = in_.address() - input_offset_;
+    call.output = out_.address() - output_offset_;
+    call.read = {in_.address(), in_.count * given_.element_size};
+    // In place, the root of a broadcast has its result already.
+    const bool keeps = given_.collective == Collective::broadcast && call.input == call.output &&
+                       rank_ == given_.root;
+    call.written = {out_.address(), keeps ? 0 : out_.count * given_.element_size};
+    return std::move(error_);
+  }
+
+ private:
+  void check_size(std::uint64_t count) {
+    std::uint64_t bytes = 0;
+    if (__builtin_mul_overflow(count, given_.element_size, &bytes) || bytes >= impossible_bytes)
+      refuse("a buffer has {} elements of {} bytes, which no memory can hold", count,
+             given_.element_size);
+  }
+
+  /// The counts stay valid until the next list is read.
+  std::span<const std::int64_t> read_counts(const CountList& list) {
+    const std::size_t before = counts_.size();
+    list.append(list.range, counts_);
+    return std::span{counts_}.subspan(before);
+  }
+  void check_shape(Call& call) {
+    switch (given_.collective) {
+      case Collective::barrier:
+        return;
+      case Collective::all_reduce:
+        return expect(out_, "output", in_.count, "as many as the input");
+      case Collective::reduce:
+        return expect_at_root(call, out_, "output", in_.count, "as many as the input");
+      case Collective::broadcast:
+        call.signature.count = out_.count;
+        return expect_at_root(call, in_, "input", out_.count, "as many as the output");
+      case Collective::all_gather:
+        input_offset_ = own_offset(in_);
+        return expect(out_, "output", for_all(in_), "size times the input");
+      case Collective::gather:
+        input_offset_ = own_offset(in_);
+        return expect_at_root(call, out_, "output", for_all(in_), "size times the input");
+      case Collective::reduce_scatter:
+        call.signature.count = out_.count;
+        output_offset_ = own_offset(out_);
+        return expect(in_, "input", for_all(out_), "size times the output");
+      case Collective::scatter:
+        call.signature.count = out_.count;
+        output_offset_ = own_offset(out_);
+        return expect_at_root(call, in_, "input", for_all(out_), "size times the output");
+      case Collective::all_to_all:
+        call.signature.count = in_.count / ranks();
+        if (in_.count % ranks() != 0) {
+          return refuse("the input has {} elements, which is no multiple of {} ranks", in_.count,
+                        size_);
+        }
+        return expect(out_, "output", in_.count, "as many as the input");
+      case Collective::all_gather_v:
+        input_offset_ = check_shared_counts(call, in_, "input", out_, "output");
+        return;
+      case Collective::reduce_scatter_v:
+        output_offset_ = check_shared_counts(call, out_, "output", in_, "input");
+        return;
+      case Collective::all_to_all_v:
+        return check_pairwise_counts(call);
+      case Collective::transfer:
+        call.signature.count = in_.count + out_.count;
+        call.peer = given_.root;
+        call.sends = given_.sends;
+        return expect_rank("peer");
+    }
+  }
+
+  /// A buffer that only the root uses counts too: ranks that make the same mistake must all refuse
+  /// the call, or those that did not would wait for the root.
+  void check_overlap() {
+    if (in_.data == nullptr || out_.data == nullptr) return;
+    const std::uint64_t in_end = in_.address() + in_.count * given_.element_size;
+    const std::uint64_t out_end = out_.address() + out_.count * given_.element_size;
+    if (max<std::uint64_t>(in_.address(), out_.address()) >= min(in_end, out_end)) return;
+    if (in_.address() - input_offset_ == out_.address() - output_offset_ && parts_coincide_) return;
+    refuse(
+        "the input and the output overlap. In place, they must be the same, or the smaller must be "
+        "this rank's part of the larger");
+  }
+
+  /// Returns where this rank's part begins.
+  std::uint64_t check_shared_counts(Call& call, const Buffer& own, std::string_view own_name,
+                                    const Buffer& whole, std::string_view whole_name) {
+    parts_.clear();
+    counts_.clear();
+    const std::span<const std::int64_t> counts = read_counts(given_.counts[0]);
+    add_parts(counts, whole, whole_name);
+    if (error_) return 0;
+    expect(own, own_name, static_cast<std::uint64_t>(counts[own_index()]), "this rank's count");
+    const std::uint64_t digest = siphash({}, std::as_bytes(counts));
+    call.signature.count = whole.count;
+    call.signature.root = static_cast<std::int16_t>(-2 - static_cast<int>(digest >> 50));
+    call.signature.digest ^= static_cast<std::uint16_t>(digest);
+    call.parts = parts_;
+    return parts_[own_index()].offset;
+  }
+
+  void check_pairwise_counts(Call& call) {
+    counts_.clear();
+    const std::size_t input_counts = read_counts(given_.counts[0]).size();
+    const auto received = read_counts(given_.counts[1]);
+    const auto sent = std::span{counts_}.first(input_counts);
+    parts_.clear();
+    add_parts(sent, in_, "input");
+    add_parts(received, out_, "output");
+    if (error_) return;
+    if (sent[own_index()] != received[own_index()]) {
+      return refuse("this rank sends itself {} elements but expects {}", sent[own_index()],
+                    received[own_index()]);
+    }
+    parts_coincide_ = std::equal(sent.begin(), sent.end(), received.begin());
+    call.parts = parts_;
+  }
+
+  void add_parts(std::span<const std::int64_t> counts, const Buffer& whole, std::string_view name) {
+    if (counts.size() != ranks()) {
+      return refuse("there are {} counts for {} ranks", counts.size(), size_);
+    }
+    std::uint64_t total = 0;
+    for (const std::int64_t signed_count : counts) {
+      const auto count = static_cast<std::uint64_t>(signed_count);
+      parts_.push_back({total * given_.element_size, count * given_.element_size});
+      if (signed_count < 0) return refuse("a count is {}", signed_count);
+      if (__builtin_add_overflow(total, count, &total)) return refuse("the counts' sum overflows");
+    }
+    expect(whole, name, total, "the sum of the counts");
+  }
+
+  void expect(const Buffer& buffer, std::string_view name, std::uint64_t count,
+              std::string_view rule) {
+    if (buffer.count == count) return;
+    refuse("the {} has {} elements, but must have {}: {}", name, buffer.count, rule, count);
+  }
+
+  void expect_at_root(Call& call, Buffer& buffer, std::string_view name, std::uint64_t count,
+                      std::string_view rule) {
+    expect_rank("root");
+    call.signature.root = static_cast<std::int16_t>(given_.root);
+    if (rank_ == given_.root || buffer.count != 0) expect(buffer, name, count, rule);
+    if (rank_ != given_.root) unused_ = &buffer;
+  }
+
+  void expect_rank(std::string_view role) {
+    if (given_.root >= 0 && given_.root < size_) return;
+    refuse("the {} is {}, but ranks go from 0 to {}", role, given_.root, size_ - 1);
+  }
+
+  template <class... Args>
+  [[gnu::cold, gnu::noinline]] void refuse(Format<Args...> format, const Args&... args) {
+    if (!error_)
+      error_ = invalid_argument("{}: {}", name_of(given_.collective), text(format, args...));
+  }
+
+  [[nodiscard]] std::uint64_t ranks() const { return static_cast<std::uint64_t>(size_); }
+  [[nodiscard]] std::size_t own_index() const { return static_cast<std::size_t>(rank_); }
+  [[nodiscard]] std::uint64_t for_all(const Buffer& part) const { return part.count * ranks(); }
+  [[nodiscard]] std::uint64_t own_offset(const Buffer& part) const {
+    return part.count * given_.element_size * own_index();
+  }
+
+  const Arguments& given_;
+  Buffer& in_;
+  Buffer& out_;
+  int rank_;
+  int size_;
+  std::vector<std::int64_t>& counts_;
+  std::vector<Extent>& parts_;
+  /// Where a buffer that holds only this rank's part would lie in the whole.
+  std::uint64_t input_offset_ = 0;
+  std::uint64_t output_offset_ = 0;
+  bool parts_coincide_ = true;
+  Buffer* unused_ = nullptr;
+  MaybeError error_;
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,175 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "../os/parallel.hpp"
+#include "core.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Starts the calls of a group together. The latch of each opens when it is done, or for a device
+/// call enqueued.
+class GroupLaunch {
+ public:
+  /// If `wait`, the caller's thread does the work. Calls that are left in the list may not be done.
+  /// After an error, none of them has been started.
+  static MaybeError run(DeferredCalls& calls, bool wait) {
+    if (calls.empty()) return {};
+    const ProfilerRange range{"ccl group"};
+    // The group may be a communicator's last owner, which must outlive its guard.
+    std::shared_ptr<CoreSlot> owner;
+    std::vector<std::shared_ptr<CoreSlot>> other_owners;
+    CallGuard guard;
+    std::vector<CallGuard> other_guards;
+    Core& first = calls.front().core();
+    if (MaybeError error = enter(guard, calls.front())) return error;
+    for (const Deferred& call : calls) {
+      if (&call.core() == &first || index_of(other_owners, call.owner) >= 0) continue;
+      other_owners.push_back(call.owner);
+      if (MaybeError error = enter(other_guards.emplace_back(), call)) return error;
+    }
+    if (first.checks_overlap && calls.size() > 1) {
+      if (MaybeError error = check_overlap(calls, first.buffer_uses)) return error;
+    }
+    if (wait && other_owners.empty() && is_simple(calls)) return run_simple(calls, owner);
+    owner = calls.front().owner;
+    GroupLaunch{calls}.start(wait);
+    return {};
+  }
+
+ private:
+  explicit GroupLaunch(DeferredCalls& calls) : calls_{calls} {}
+
+  static MaybeError enter(CallGuard& guard, const Deferred& call) {
+    const MaybeError error = call.core().enter(guard, "a group", call.call().where);
+    return error ? located(*error, call.call().where) : error;
+  }
+
+  /// Whether they are host calls, and the caller may use their one engine: an exchange, which is
+  /// the most common group and often short.
+  static bool is_simple(const DeferredCalls& calls) {
+    for (const Deferred& call : calls) {
+      if (call.kind != Deferred::Kind::host) return false;
+    }
+    return !calls.front().core().host->in_background();
+  }
+
+  /// Returns when they are done, with the first error. Their latches stay shut, so that the
+  /// communicator can keep them for its next group.
+  static MaybeError run_simple(DeferredCalls& calls, std::shared_ptr<CoreSlot>& owner) {
+    Core& core = calls.front().core();
+    for (Deferred& call : calls) core.host->engine().enqueue(call.host);
+    core.host->drive();
+    for (const Deferred& call : calls) {
+      if (!call.host.error) continue;
+      core.unseen->tell(*call.host.error);
+      return call.host.error;
+    }
+    owner = std::move(calls.front().owner);
+    for (Deferred& call : calls) {
+      call.owner.reset();
+      call.reduction.reset();
+    }
+    core.spare_calls.splice(core.spare_calls.begin(), calls);
+    return {};
+  }
+
+  void start(bool wait) {
+    for (Deferred& call : calls_) {
+      call.communicator = call.owner;
+      call.unseen = call.core().unseen;
+      if (!wait) call.core().pending.add(call);
+    }
+    enqueue_device_calls();
+    start_host_calls(wait);
+    for (Deferred& call : calls_) call.owner.reset();
+  }
+
+  [[nodiscard]] std::vector<Core*> cores_with(Deferred::Kind kind) const {
+    std::vector<Core*> cores;
+    for (const Deferred& call : calls_) {
+      if (call.kind == kind && !contains(cores, &call.core())) cores.push_back(&call.core());
+    }
+    return cores;
+  }
+
+  static bool contains(const std::vector<Core*>& cores, const Core* core) {
+    return std::find(cores.begin(), cores.end(), core) != cores.end();
+  }
+
+  void enqueue_device_calls() {
+    const std::vector<Core*> cores = cores_with(Deferred::Kind::device);
+    std::vector<Stream> taken;
+    std::vector<DeviceJob> jobs;
+    for (Core* core : cores) {
+      jobs.clear();
+      for (const Deferred& call : calls_) {
+        if (call.device && &call.core() == core) jobs.push_back(*call.device);
+      }
+      note(*core, core->device->fork(jobs, taken));
+    }
+    for (Core* core : cores) note(*core, core->device->launch_forked());
+    for (Core* core : cores) note(*core, core->device->join());
+    for (Deferred& call : calls_) {
+      if (call.kind == Deferred::Kind::device) call.finished.open();
+    }
+  }
+
+  void note(const Core& core, const MaybeError& error) {
+    if (!error) return;
+    core.unseen->note(*error);
+    for (Deferred& call : calls_) {
+      const bool affected = call.kind == Deferred::Kind::device && &call.core() == &core;
+      if (affected && !call.host.error) call.host.error = error;
+    }
+  }
+
+  void start_host_calls(bool wait) {
+    const std::vector<Core*> with_tasks = cores_with(Deferred::Kind::task);
+    std::vector<HostEngine*> engines;
+    bool crowded = false;
+    for (Core* core : cores_with(Deferred::Kind::host)) {
+      if (contains(with_tasks, core)) continue;
+      const bool drive_here = wait && with_tasks.empty() && !core->host->in_background();
+      start_in_order(*core, drive_here);
+      if (drive_here) engines.push_back(&core->host->engine());
+      crowded = crowded || core->host->crowded();
+    }
+    Driver{}.drive(engines, crowded, [] {});
+    run_tasks(with_tasks);
+  }
+
+  /// Tasks block, so each communicator that has any gets a thread.
+  void run_tasks(const std::vector<Core*>& cores) {
+    if (cores.empty()) return;
+    const MaybeError error = run_in_parallel(static_cast<int>(cores.size()), [&](int index) {
+      start_in_order(*cores[static_cast<std::size_t>(index)], false);
+    });
+    if (!error) return;
+    for (Deferred& call : calls_) {
+      if (call.kind == Deferred::Kind::device || !contains(cores, &call.core())) continue;
+      call.host.error = call.core().control().fail(*error);
+      call.finished.open();
+    }
+  }
+
+  void start_in_order(Core& core, bool drive_here) {
+    for (Deferred& call : calls_) {
+      if (call.kind == Deferred::Kind::device || &call.core() != &core) continue;
+      call.host.finished = &call.finished;
+      if (call.kind == Deferred::Kind::task) {
+        call.host.error = call.task();
+        call.finished.open();
+      } else if (drive_here) {
+        core.host->engine().enqueue(call.host);
+      } else {
+        core.host->submit(call.host);
+      }
+    }
+  }
+
+  DeferredCalls& calls_;
+};
+
+}  // namespace ccl::inline v1::detail

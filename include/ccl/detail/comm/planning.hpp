@@ -1,0 +1,198 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "../membership/membership.hpp"
+#include "../topo/detection.hpp"
+#include "../topo/node_router.hpp"
+#include "../topo/placement.hpp"
+#include "../topo/routing.hpp"
+#include "../topo/topology_file.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Gives a joining rank its routing. The first rank of each node looks at the machine and routes
+/// that node, and every rank joins what they tell into the same plan.
+class Planning {
+ public:
+  using ReadGpus = std::vector<XmlElement> (*)();
+
+  /// Before the ranks meet, so that a bad file is this rank's error.
+  [[gnu::cold]] MaybeError read_file(const Config& config, PeerInfo& peer_info) {
+    if (!config.topo_file) return {};
+    Result<XmlElement> system = read_topology_file(*config.topo_file, timeout_of(config));
+    if (!system) return system.error();
+    file_ = std::move(*system);
+    peer_info.topology_file = *config.topo_file;
+    peer_info.topology_digest = siphash({}, bytes_of(write_xml(file_)));
+    return {};
+  }
+
+  /// After they have met. Every rank comes to the same error.
+  [[gnu::cold]] MaybeError find_nodes(const std::vector<PeerInfo>& peer_infos) {
+    for (int rank = 0; rank < count_of(peer_infos); ++rank) {
+      const PeerInfo& peer_info = item(peer_infos, rank);
+      int node = count_of(leaders_) - 1;
+      while (node >= 0 && item(peer_infos, item(leaders_, node)).peer.host != peer_info.peer.host)
+        --node;
+      if (node < 0) leaders_.push_back(rank);
+      node_of_.push_back(node < 0 ? count_of(leaders_) - 1 : node);
+      const int leader = item(leaders_, node_of_.back());
+      if (peer_info.topology_digest == item(peer_infos, leader).topology_digest) continue;
+      const auto file = [&](int of) {
+        const std::string& path = item(peer_infos, of).topology_file;
+        return text("rank {} has CCL_TOPO_FILE={}", of, path.empty() ? "(unset)" : path);
+      };
+      return Error{
+          Errc::mismatch,
+          text("ranks of one host disagree on its topology: {}, but {}", file(leader), file(rank)),
+          rank};
+    }
+    return {};
+  }
+
+  [[nodiscard]] bool is_leader(int rank) const {
+    return item(leaders_, item(node_of_, rank)) == rank;
+  }
+  [[nodiscard]] bool has_several_nodes() const { return leaders_.size() > 1; }
+
+  /// After `route_node`: one that the job could use between nodes, if it uses none.
+  [[nodiscard]] const std::string& idle_rdma_device() const { return idle_rdma_device_; }
+
+  /// On a leader. `nics` names those that the transport can use.
+  [[gnu::cold]] Result<NodeRoutes> route_node(const Membership& membership,
+                                              const std::vector<std::string>& nics,
+                                              ReadGpus read_gpus) {
+    const Config& config = membership.config;
+    const std::vector<int> members = ranks_beside(membership.control.rank());
+    std::vector<RankLocation> ranks;
+    for (const int rank : members) {
+      const PeerInfo& peer_info = membership.peer_info(rank);
+      ranks.push_back({canonical_bus_id(peer_info.peer.pci_bus_id), peer_info.cpus});
+    }
+    const bool spread = is_spread(ranks);
+    const bool dumps = config.topo_dump_file && members.front() == 0;
+    // Reading sysfs and starting NVML would take longer than all the rest of joining.
+    if (!spread && !dumps && !has_several_nodes() && !config.topo_file) return in_one_place(ranks);
+
+    const std::string path = config.topo_file.value_or("the detected topology");
+    const bool is_foreign = config.topo_file && site_as_stand_ins(path, ranks);
+    XmlElement system =
+        is_foreign ? file_ : survey(config, ranks, nics, spread || dumps ? read_gpus : nullptr);
+    const Result<Machine> machine = MachineBuilder::build(system, path);
+    if (!machine) return machine.error();
+
+    std::vector<int> places;
+    for (const RankLocation& rank : ranks) {
+      const int gpu = machine->find(DeviceKind::gpu, rank.bus_id);
+      if (gpu >= 0 && dumps) number_gpu(system, rank.bus_id, item(members, count_of(places)));
+      places.push_back(gpu >= 0 ? gpu : nearest_cpu(*machine, rank.cpus));
+    }
+    if (dumps) {
+      if (MaybeError error =
+              write_file(*config.topo_dump_file, write_xml(system), timeout_of(config)))
+        return *error;
+    }
+    NodeRoutes routes =
+        NodeRouter::run(*machine, places, ports_named(*machine, nics), !has_several_nodes());
+    if (is_foreign) {
+      routes.warnings.push_back(
+          text("the GPUs in {} are not the ranks' own, so the ranks stand in for them", path));
+    } else if (has_several_nodes() && !config.ib_disable.value_or(false)) {
+      idle_rdma_device_ = find_idle_rdma_device(*machine, nics);
+    }
+    return routes;
+  }
+
+  /// `news` has the encoded routes of each leader.
+  [[gnu::cold]] Routing join(const std::vector<Bytes>& news, int rank) {
+    std::vector<NodeRoutes> kinds;
+    kinds.reserve(leaders_.size());
+    std::vector<const NodeRoutes*> nodes;
+    const Bytes* previous = nullptr;
+    for (const int leader : leaders_) {
+      if (previous == nullptr || *previous != item(news, leader))
+        kinds.push_back(decode_routes(item(news, leader)));
+      previous = &item(news, leader);
+      nodes.push_back(&kinds.back());
+    }
+    return ClusterRouter::run(node_of_, nodes, rank);
+  }
+
+ private:
+  [[nodiscard]] std::vector<int> ranks_beside(int own) const {
+    std::vector<int> ranks;
+    for (int rank = 0; rank < count_of(node_of_); ++rank) {
+      if (item(node_of_, rank) == item(node_of_, own)) ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
+  /// Whether they sit on different GPUs, or without GPUs on different CPUs.
+  static bool is_spread(const std::vector<RankLocation>& ranks) {
+    const RankLocation& first = ranks.front();
+    for (const RankLocation& rank : ranks) {
+      const bool same_cpus =
+          std::equal(rank.cpus.begin(), rank.cpus.end(), first.cpus.begin(), first.cpus.end());
+      if (rank.bus_id.empty() ? !same_cpus : rank.bus_id != first.bus_id) return true;
+    }
+    return false;
+  }
+
+  /// The file, completed with what is detected.
+  [[nodiscard]] XmlElement survey(const Config& config, const std::vector<RankLocation>& ranks,
+                                  const std::vector<std::string>& nics, ReadGpus read_gpus) const {
+    std::vector<XmlElement> gpus;
+    if (read_gpus != nullptr) gpus = read_gpus();
+    for (const RankLocation& rank : ranks) {
+      if (!rank.bus_id.empty()) gpus.push_back({"pci", {{"busid", rank.bus_id}}, {{"gpu"}}});
+    }
+    return Detection::complete(file_, Sysfs{config.sysfs_root.value_or("/sys")}, gpus, nics);
+  }
+
+  static NodeRoutes in_one_place(const std::vector<RankLocation>& ranks) {
+    const std::string& gpu = ranks.front().bus_id;
+    NodeRoutes routes{.site_of = std::vector<int>(ranks.size())};
+    routes.sites.push_back({gpu.empty() ? "the same CPUs" : "GPU " + gpu});
+    routes.sites.back().hops.emplace_back();
+    routes.rings.rings.emplace_back().sites.push_back(0);
+    routes.rings.bandwidth = unlimited_bandwidth;
+    return routes;
+  }
+
+  bool site_as_stand_ins(const std::string& path, std::vector<RankLocation>& ranks) const {
+    const std::vector<std::string> gpus = stand_ins(*MachineBuilder::build(file_, path), ranks);
+    for (std::size_t index = 0; index < gpus.size(); ++index) ranks[index].bus_id = gpus[index];
+    return !gpus.empty();
+  }
+
+  /// NCCL leaves out a GPU that has no rank.
+  static void number_gpu(XmlElement& system, const std::string& bus_id, int rank) {
+    for (XmlElement& gpu : Detection::find_pci(system, bus_id)->children) {
+      if (gpu.name == "gpu") gpu.set("rank", text("{}", rank));
+    }
+  }
+
+  static std::string find_idle_rdma_device(const Machine& machine,
+                                           const std::vector<std::string>& nics) {
+    std::string idle;
+    for (const int port : machine.ports) {
+      if (!machine[port].rdma || machine[port].assumed) continue;
+      if (index_of(nics, machine[port].name) >= 0) return {};
+      if (idle.empty()) idle = machine[port].name;
+    }
+    return idle;
+  }
+
+  std::string idle_rdma_device_;
+  XmlElement file_;
+  std::vector<int> node_of_;
+  /// The first rank of each node.
+  std::vector<int> leaders_;
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <memory>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "../api/erasure.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Joins each communicator that the survivors try, and keeps the one on which they decide.
+class Shrink {
+ public:
+  [[gnu::cold]] static Result<CoreSlot> run(Core& parent, const std::vector<int>& excluded,
+                                            MakeTransport new_transport) {
+    if (!parent.guard.original()) return forked_error();
+    for (const int rank : excluded) {
+      if (rank < 0 || rank >= parent.size() || rank == parent.rank())
+        return invalid_argument("shrink: rank {} of {} cannot exclude rank {}", parent.rank(),
+                                parent.size(), rank);
+    }
+    if (!has_failed(parent)) return invalid_argument("shrink: the communicator has not failed");
+    if (!parent.membership.recovery.begin(excluded))
+      return invalid_argument("shrink: it was called on this communicator before");
+
+    RelatedComms& related_comms = parent.membership.related_comms;
+    related_comms.begin_shrink(excluded);
+    Result<CoreSlot> child = take_part(parent, new_transport);
+    related_comms.end_shrink(child ? &(*child)->control() : nullptr);
+    if (!child) return parent.control().attribution().locate(child.error());
+    (*child)->membership.related_comms.activate();
+    return child;
+  }
+
+ private:
+  static Result<CoreSlot> take_part(Core& parent, MakeTransport new_transport) {
+    Recovery& recovery = parent.membership.recovery;
+    std::vector<std::pair<std::uint64_t, CoreSlot>> joined;
+    for (std::uint64_t ballot = 0;;) {
+      const Result<Recovery::Turn> turn = recovery.turn_after(ballot);
+      if (!turn) return turn.error();
+      ballot = turn->attempt.ballot;
+      if (!turn->decided) {
+        Result<CoreSlot> child = join(parent, turn->attempt, new_transport());
+        recovery.report(ballot, child ? (*child)->failure() : child.error());
+        if (child) joined.emplace_back(ballot, std::move(*child));
+        continue;
+      }
+      for (auto& [made_in, child] : joined) {
+        if (made_in == ballot) return inherit(std::move(child), parent, turn->attempt);
+      }
+      return Error{
+          Errc::timeout,
+          text("shrink: the other ranks went on without rank {}, which did not take part in time",
+               parent.rank()),
+          parent.rank()};
+    }
+  }
+
+  /// The program may have learnt of the failure before the library, or in a related communicator.
+  static bool has_failed(Core& parent) {
+    if (const MaybeError cause = parent.membership.related_comms.concern())
+      parent.control().fail_explained(parent.control().attribution().consequence(*cause, {}));
+    RunningClock clock;
+    const auto deadline = clock.now() + std::chrono::seconds{1};
+    while (!parent.failure() && clock.now() < deadline) {
+      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    }
+    return parent.failure().has_value();
+  }
+
+  static Result<CoreSlot> join(Core& parent, const Attempt& attempt,
+                               std::unique_ptr<AnyTransport> transport) {
+    Recovery& recovery = parent.membership.recovery;
+    const std::vector<int>& members = attempt.members;
+    const AnyBootstrap bootstrap{
+        .rank = static_cast<int>(std::find(members.begin(), members.end(), parent.rank()) -
+                                 members.begin()),
+        .size = static_cast<int>(members.size()),
+        .exchange = [&](ByteView peer_info,
+                        const Config&) { return recovery.exchange(attempt.ballot, peer_info); },
+        .token = parent.membership.key,
+        .root = parent.membership.root,
+        .sockets = parent.control_sockets,
+        .called_off = [&] { return recovery.called_off(attempt.ballot); },
+        .parent = &parent.membership.related_comms,
+        .origin = parent.control().attribution().derive(name(parent, attempt), members)};
+    return Joining::run(bootstrap, parent.child_config, std::move(transport));
+  }
+
+  static std::string name(Core& parent, const Attempt& attempt) {
+    constexpr const char* shrunk = " after shrinking to ";
+    const std::string& old = parent.control().attribution().name();
+    return text("{}{}{}", old.substr(0, old.find(shrunk)), shrunk, attempt.members.size());
+  }
+
+  static CoreSlot inherit(CoreSlot child, Core& parent, const Attempt& attempt) {
+    child->ancestors = parent.ancestors;
+    parent.has_successor = attempt.has_absentees;
+    if (parent.has_successor) child->ancestors.push_back(parent.own_membership);
+    return child;
+  }
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,275 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "../../transport/link_alarm.hpp"
+#include "../../transport/network.hpp"
+#include "layout.hpp"
+#include "lines.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Carries the queues of some channels to one peer's proxy, over one link. A message is sent only
+/// when its slot at the peer is free, so no channel ever holds up another.
+class ProxyConnection {
+ public:
+  [[gnu::cold]] ProxyConnection(TransportContext& context, const ProxyLayout& layout,
+                                const ProxyLayout::Group& group, const ProxyMemory& memory,
+                                std::vector<std::string> nics)
+      : alarm_{context, group.peer},
+        spec_{group.peer, first_link_id + static_cast<std::uint32_t>(group.link_id),
+              layout.sizes().simple_payload, std::move(nics)},
+        ll_slot_{layout.ll_slot()} {
+    spec_.landing = layout.simple_inboxes(memory, group);
+    const std::uint32_t first = layout.first_count();
+    for (const int channel : group.channels) {
+      Channel& added = channels_.emplace_back(
+          Channel{layout.queue(memory, channel, group.peer, false), first, first});
+      added.queue.remote->acknowledged = first;
+      publish_forwarded(added);
+    }
+  }
+
+  /// Any thread. Both ends must ask before data moves.
+  void request() {
+    // Relaxed: it guards no data.
+    wanted_.store(true, std::memory_order_relaxed);
+  }
+
+  /// Returns whether anything moved.
+  bool advance(Network& network) {
+    if (!connected_) return connect(network);
+    moved_ = false;
+    while (!heard_goodbye_ && receive()) moved_ = true;
+    // A peer that has said goodbye needs nothing more, and may have closed the link.
+    for (std::size_t index = 0; index < channels_.size() && !heard_goodbye_ && !said_goodbye_;
+         ++index) {
+      while (send(index)) moved_ = true;
+      acknowledge(index);
+    }
+    if (heard_goodbye_) say_goodbye();
+    retire();
+    return moved_;
+  }
+
+  /// A link that closes with messages unread may lose those it has sent, so both ends agree on the
+  /// end. Returns true once they have.
+  bool close() {
+    if (!connected_) return !wanted_.load(std::memory_order_relaxed) || alarm_.raised();
+    say_goodbye();
+    return (heard_goodbye_ && in_flight_.empty()) || alarm_.raised();
+  }
+
+ private:
+  /// After any that host calls use.
+  static constexpr std::uint32_t first_link_id = 1 << 16;
+
+  /// In the one byte that a signature leaves free. A channel's number, with this bit if the message
+  /// is eager, or one of the two codes.
+  static constexpr unsigned ll_bit = 0x80;
+  static constexpr unsigned acknowledgement = 0xfe;
+  static constexpr unsigned goodbye = 0xff;
+  static constexpr int code_shift = 56;
+  static_assert(offsetof(Signature, unused) == 23);
+
+  /// In `queue`, `sent` counts what was posted, `acknowledged` what the peer's kernel has consumed
+  /// of that, and `received` what was delivered here.
+  struct Channel {
+    Queue queue;
+    std::uint32_t forwarded;
+    /// What the peer knows of this rank's kernel's progress.
+    std::uint32_t told;
+    bool last_was_ll = false;
+  };
+
+  [[gnu::cold]] bool open(Network& network) {
+    Result<std::unique_ptr<Link>> link = network.connect(spec_);
+    if (!link) return alarm_.failed(link.error()), false;
+    link_ = std::move(*link);
+    return true;
+  }
+
+  bool connect(Network& network) {
+    if (!wanted_.load(std::memory_order_relaxed) || alarm_.raised()) return false;
+    if (!link_) return open(network);
+    return connected_ = link_->flush();
+  }
+
+  [[nodiscard]] std::byte* ll_slot(std::byte* ring, std::uint32_t count) const {
+    return ring + count % queue_slots * ll_slot_;
+  }
+  [[nodiscard]] std::size_t simple_offset(std::uint32_t count) const {
+    return count % queue_slots * spec_.largest_payload;
+  }
+
+  bool send(std::size_t index) {
+    Queue& queue = channels_[index].queue;
+    std::byte* const slot = ll_slot(queue.outbox, queue.sent);
+    const std::uint32_t flag = flag_of(queue.sent);
+    std::uint64_t manifest = 0;
+    if (queue.sent - queue.acknowledged == queue_slots ||
+        !read_line(slot, manifest_line, flag, manifest))
+      return false;
+    Envelope envelope{.payload_bytes = manifest / 2};
+    for (std::size_t line = 0; line < envelope.tag.size(); ++line) {
+      if (!read_line(slot, line, flag, envelope.tag[line])) return false;
+    }
+    const bool ll = manifest % 2 == 1;
+    envelope.tag[2] |= std::uint64_t{index | (ll ? ll_bit : 0)} << code_shift;
+    if (!(ll ? send_ll(channels_[index], envelope) : send_simple(index, envelope))) return false;
+    ++queue.sent;
+    in_flight_.push_back(&channels_[index]);
+    return true;
+  }
+
+  /// The words lose their flags, and an acknowledgement rides before them.
+  bool send_ll(Channel& channel, Envelope& envelope) {
+    const std::size_t words = divide_up<std::size_t>(envelope.payload_bytes, 8);
+    envelope.payload_bytes = 8 * (1 + words);
+    std::byte* const room = link_->reserve(envelope.payload_bytes);
+    if (room == nullptr) return false;
+    std::byte* const lines = ll_slot(channel.queue.outbox, channel.queue.sent) + header_bytes;
+    for (std::size_t line = 0; line < words; ++line) {
+      std::uint64_t word = 0;
+      if (!read_line(lines, line, flag_of(channel.queue.sent), word)) return false;
+      std::memcpy(room + 8 * (1 + line), &word, 8);
+    }
+    const std::uint64_t consumed = channel.told = consumed_by_kernel(channel);
+    std::memcpy(room, &consumed, 8);
+    link_->post(envelope, room);
+    return true;
+  }
+
+  bool send_simple(std::size_t index, const Envelope& envelope) {
+    const Queue& queue = channels_[index].queue;
+    if (link_->reserve(envelope.payload_bytes) == nullptr) return false;
+    const std::byte* const payload = queue.simple_outbox + simple_offset(queue.sent);
+    if (link_->can_put()) {
+      link_->put(envelope, payload,
+                 index * queue_slots * spec_.largest_payload + simple_offset(queue.sent));
+    } else {
+      link_->lend(envelope, payload);
+    }
+    return true;
+  }
+
+  /// Acquire: the kernel has finished with the slots that it counts.
+  static std::uint32_t consumed_by_kernel(const Channel& channel) {
+    return std::atomic_ref{channel.queue.remote->acknowledged}.load(std::memory_order_acquire);
+  }
+
+  /// The slots that are withheld are made up for by those in the peer's outbox.
+  void acknowledge(std::size_t index) {
+    Channel& channel = channels_[index];
+    if (channel.told == channel.queue.received) return;
+    const std::uint32_t consumed = consumed_by_kernel(channel);
+    if (consumed - channel.told >= (channel.last_was_ll ? 3U : 2U) &&
+        signal(acknowledgement, index, consumed))
+      channel.told = consumed;
+  }
+
+  void say_goodbye() { said_goodbye_ = said_goodbye_ || signal(goodbye, 0, 0); }
+
+  bool signal(unsigned code, std::uint64_t first, std::uint64_t second) {
+    std::byte* const room = link_->reserve(0);
+    if (room == nullptr) return false;
+    link_->post({{first, second, std::uint64_t{code} << code_shift, 0}, 0}, room);
+    in_flight_.push_back(nullptr);
+    return moved_ = true;
+  }
+
+  /// Gives the kernels back the slots whose messages are on their way for good.
+  void retire() {
+    if (in_flight_.empty()) return;
+    const std::size_t unfinished = link_->flush() ? 0 : link_->unfinished();
+    for (; in_flight_.size() > unfinished; in_flight_.pop_front(), moved_ = true) {
+      Channel* const channel = in_flight_.front();
+      if (channel == nullptr) continue;
+      if (is_due_for_wiping(channel->forwarded))
+        std::memset(ll_slot(channel->queue.outbox, channel->forwarded), 0, ll_slot_);
+      ++channel->forwarded;
+      publish_forwarded(*channel);
+    }
+  }
+
+  /// Release: the kernel may overwrite the slots.
+  static void publish_forwarded(const Channel& channel) {
+    std::atomic_ref{*const_cast<std::uint32_t*>(channel.queue.forwarded)}.store(
+        channel.forwarded, std::memory_order_release);
+    drain_write_buffers();
+  }
+
+  bool receive() {
+    const Message message = link_->poll();
+    if (!message) return false;
+    Envelope envelope = *message.envelope;
+    const auto code = static_cast<unsigned>(envelope.tag[2] >> code_shift);
+    envelope.tag[2] &= ~(std::uint64_t{0xff} << code_shift);
+    const std::size_t index = code == acknowledgement ? envelope.tag[0] : code & ~ll_bit;
+    if (code == goodbye) {
+      heard_goodbye_ = true;
+    } else if (index >= channels_.size()) {
+      return alarm_.failed({Errc::mismatch, "a proxy's message names a lane that is not there"}),
+             false;
+    } else if (code == acknowledgement) {
+      channels_[index].queue.acknowledged = static_cast<std::uint32_t>(envelope.tag[1]);
+    } else {
+      deliver(channels_[index], envelope, message.payload, (code & ll_bit) != 0);
+    }
+    link_->release();
+    return true;
+  }
+
+  /// The header goes last, so that only one thread of the kernel polls across the bus.
+  void deliver(Channel& channel, const Envelope& envelope, const std::byte* payload, bool ll) {
+    Queue& queue = channel.queue;
+    std::byte* const slot = ll_slot(queue.inbox, queue.received);
+    const std::uint32_t flag = flag_of(queue.received);
+    if (ll) {
+      const auto word = [payload](std::size_t index) {
+        std::uint64_t value = 0;
+        std::memcpy(&value, payload + 8 * index, 8);
+        return value;
+      };
+      queue.acknowledged = static_cast<std::uint32_t>(word(0));
+      const std::size_t words =
+          min(envelope.payload_bytes / 8 - 1, (ll_slot_ - header_bytes) / line_bytes);
+      for (std::size_t line = 0; line < words; ++line)
+        write_line(slot + header_bytes, line, flag, word(1 + line));
+    } else if (envelope.payload_bytes == 0) {
+      link_->settle();
+    } else {
+      std::memcpy(queue.simple_inbox + simple_offset(queue.received), payload,
+                  envelope.payload_bytes);
+    }
+    drain_write_buffers();
+    for (std::size_t line = 0; line < envelope.tag.size(); ++line)
+      write_line(slot, line, flag, envelope.tag[line]);
+    drain_write_buffers();
+    ++queue.received;
+    channel.last_was_ll = ll;
+  }
+
+  LinkAlarm alarm_;
+  LinkSpec spec_;
+  std::size_t ll_slot_;
+  std::vector<Channel> channels_;
+  std::unique_ptr<Link> link_;
+  /// The channel of each message that the link has not finished, or null for a signal.
+  std::deque<Channel*> in_flight_;
+  std::atomic<bool> wanted_{false};
+  bool connected_ = false;
+  bool moved_ = false;
+  bool said_goodbye_ = false;
+  bool heard_goodbye_ = false;
+};
+
+}  // namespace ccl::inline v1::detail

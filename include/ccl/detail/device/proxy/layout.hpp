@@ -1,0 +1,148 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "../../tuning/executor_costs.hpp"
+#include "../layout.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// The same memory as the proxy and as the kernels address it.
+struct TwoViews {
+  std::byte* proxy = nullptr;
+  std::byte* kernel = nullptr;
+};
+
+/// Where a proxy's queues lie. Everything must start as zero.
+struct ProxyMemory {
+  /// What kernels write, in pinned host memory.
+  std::byte* outgoing = nullptr;
+  /// What kernels poll: in pinned host memory, or on the device if the CPU can map that.
+  TwoViews incoming{};
+  /// Large payloads, in pinned host memory, and on the device for peers whose NICs reach it.
+  std::byte* staged = nullptr;
+  std::byte* direct = nullptr;
+};
+
+/// Which queues a rank has to the peers that its GPU cannot reach, and which link each shares.
+class ProxyLayout {
+ public:
+  /// The queues to one peer that share a link. The peer has the same channels in it.
+  struct Group {
+    int peer;
+    int link_id;
+    std::vector<int> channels;
+    bool direct = false;
+    /// The number of its first queue among all, and among those whose payloads lie where its do.
+    std::size_t first = 0;
+    std::size_t first_payload = 0;
+  };
+
+  /// Channel i uses the link of channel `i % link_ids`.
+  [[gnu::cold]] ProxyLayout(const Plan& plan, int rank, QueueSizes sizes,
+                            const std::vector<int>& peers, int link_ids)
+      : sizes_{sizes}, link_ids_{link_ids}, first_count_{plan.first_count + queue_slots} {
+    for (int channel = 0; channel < sizes.channels + sizes.transfer_channels; ++channel)
+      places_.push_back(plan.place(rank, channel));
+    for (const int peer : peers) {
+      for (int link_id = 0; link_id < link_ids; ++link_id) {
+        Group group{peer, link_id, {}};
+        for (int channel = link_id; channel < count_of(places_); channel += link_ids) {
+          if (has_queue(channel, peer)) group.channels.push_back(channel);
+        }
+        if (!group.channels.empty()) groups_.push_back(group);
+      }
+    }
+    keep_on_device({});
+  }
+
+  /// Moves the payloads of those peers into `ProxyMemory::direct`.
+  void keep_on_device(const std::vector<int>& peers) {
+    queues_ = direct_queues_ = 0;
+    for (Group& group : groups_) {
+      group.direct = index_of(peers, group.peer) >= 0;
+      group.first = queues_;
+      group.first_payload = group.direct ? direct_queues_ : queues_ - direct_queues_;
+      queues_ += group.channels.size();
+      direct_queues_ += group.direct ? group.channels.size() : 0;
+    }
+  }
+
+  [[nodiscard]] const std::vector<Group>& groups() const { return groups_; }
+  [[nodiscard]] const QueueSizes& sizes() const { return sizes_; }
+  [[nodiscard]] const Position& place(int channel) const { return item(places_, channel); }
+  [[nodiscard]] std::uint32_t first_count() const { return first_count_; }
+  [[nodiscard]] std::size_t ll_slot() const { return header_bytes + 2 * sizes_.ll_payload; }
+
+  /// Of `outgoing`, and of `incoming`.
+  [[nodiscard]] std::size_t flag_bytes() const { return queues_ * flags_stride(); }
+  [[nodiscard]] std::size_t staged_bytes() const {
+    return (queues_ - direct_queues_) * 2 * payloads_stride();
+  }
+  [[nodiscard]] std::size_t direct_bytes() const { return direct_queues_ * 2 * payloads_stride(); }
+
+  /// -1 for a peer that the GPU reaches.
+  [[nodiscard]] int group_of(int channel, int peer) const {
+    for (int index = 0; index < count_of(groups_); ++index) {
+      if (item(groups_, index).peer == peer && item(groups_, index).link_id == channel % link_ids_)
+        return index;
+    }
+    return -1;
+  }
+
+  /// Of all the group's queues, one after the other.
+  [[nodiscard]] std::span<std::byte> simple_inboxes(const ProxyMemory& memory,
+                                                    const Group& group) const {
+    return {(group.direct ? memory.direct : memory.staged) +
+                2 * group.first_payload * payloads_stride(),
+            group.channels.size() * payloads_stride()};
+  }
+
+  /// As a kernel sees it, or the proxy. Empty if there is no such queue.
+  [[nodiscard]] Queue queue(const ProxyMemory& memory, int channel, int peer,
+                            bool for_kernel) const {
+    const int number = group_of(channel, peer);
+    if (number < 0 || !has_queue(channel, peer)) return {};
+    const Group& group = item(groups_, number);
+    const auto index = static_cast<std::size_t>(index_of(group.channels, channel));
+    const std::size_t offset = (group.first + index) * flags_stride();
+    std::byte* const out = memory.outgoing + offset;
+    std::byte* const in = (for_kernel ? memory.incoming.kernel : memory.incoming.proxy) + offset;
+    const std::span<std::byte> inboxes = simple_inboxes(memory, group);
+    return {.sent = first_count_,
+            .received = first_count_,
+            .acknowledged = first_count_,
+            .inbox = in + counter_bytes,
+            .outbox = out + counter_bytes,
+            .simple_inbox = inboxes.data() + index * payloads_stride(),
+            .simple_outbox = inboxes.data() + inboxes.size() + index * payloads_stride(),
+            .remote = reinterpret_cast<Queue*>(out),
+            .forwarded = reinterpret_cast<const std::uint32_t*>(in)};
+  }
+
+ private:
+  /// Before a queue's slots, on cache lines of its own.
+  static constexpr std::size_t counter_bytes = 128;
+
+  [[nodiscard]] std::size_t flags_stride() const { return counter_bytes + queue_slots * ll_slot(); }
+  [[nodiscard]] std::size_t payloads_stride() const { return queue_slots * sizes_.simple_payload; }
+
+  [[nodiscard]] bool has_queue(int channel, int peer) const {
+    const Position& own = place(channel);
+    return channel < sizes_.dense_channels || channel >= sizes_.channels || peer == own.previous ||
+           peer == own.next || peer == own.parent || own.children.index_of(peer) >= 0;
+  }
+
+  QueueSizes sizes_;
+  int link_ids_;
+  std::uint32_t first_count_;
+  std::vector<Position> places_;
+  std::vector<Group> groups_;
+  std::size_t queues_ = 0;
+  std::size_t direct_queues_ = 0;
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,231 @@
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <memory>
+#include <span>
+
+#include "bind.hpp"
+#include "float_mode.hpp"
+
+namespace ccl::inline v1::detail {
+
+struct Operand {
+  const std::byte* data = nullptr;
+  Weight weight = 0;
+};
+
+/// `result` may be one of the operands.
+struct ReduceTask {
+  std::span<const Operand> operands;
+  std::byte* result = nullptr;
+  std::size_t bytes = 0;
+  bool finish = false;
+};
+
+using ReduceFunction = void (*)(const void* reduction, const ReduceTask& task);
+
+/// A fold with its type erased. Empty in a call that only moves data.
+struct Reducer {
+  ReduceFunction run = nullptr;
+  const void* reduction = nullptr;
+  /// Slices are multiples of this: whole elements, and whole cache lines where that is no burden.
+  std::size_t granule = 64;
+};
+
+inline constexpr std::size_t largest_reducible_element = 65536;
+
+template <class T>
+[[gnu::always_inline]] inline T load_unaligned(const std::byte* source) {
+  if constexpr (std::is_trivial_v<T>) {
+    T value;
+    std::memcpy(&value, source, sizeof value);
+    return value;
+  } else {
+    struct Raw {
+      std::byte bytes[sizeof(T)];
+    };
+    return __builtin_bit_cast(T, load_unaligned<Raw>(source));
+  }
+}
+
+template <class Reduction, class Accumulator>
+[[gnu::always_inline]] inline Accumulator combine_on_host(const Reduction& reduction,
+                                                          const Accumulator& a,
+                                                          const Accumulator& b) {
+  if constexpr (is_functor_reduction<Reduction>) {
+    return static_cast<Accumulator>(reduction.op(a, b));
+  } else {
+    return reduction.combine(a, b);
+  }
+}
+
+template <class Reduction>
+[[gnu::always_inline]] inline void reduce_element(const Reduction& reduction,
+                                                  const ReduceTask& task, std::size_t offset) {
+  using Value = typename Reduction::Value;
+  const Operand& first = task.operands[0];
+  auto total = reduction.lift(load_unaligned<Value>(first.data + offset), first.weight);
+  for (const Operand& next : task.operands.subspan(1)) {
+    total = combine_on_host(reduction, total,
+                            reduction.lift(load_unaligned<Value>(next.data + offset), next.weight));
+  }
+  const Value result = task.finish ? reduction.finish(total) : reduction.lower(total);
+  std::memcpy(task.result + offset, &result, sizeof result);
+}
+
+template <class Reduction>
+[[gnu::cold, gnu::noinline]] void reduce_slowly(const Reduction& reduction, const ReduceTask task,
+                                                std::size_t begin, std::size_t end) {
+  for (; begin < end; begin += sizeof(typename Reduction::Value))
+    reduce_element(reduction, task, begin);
+}
+
+/// Adds `next` to running totals over `count` elements from `offset`. The totals come from the
+/// first operand or else from `totals`, and go to the result or else to `totals`. The inner loop
+/// has a fixed length, so compilers vectorise it even at -O2.
+template <std::size_t Width, bool First, bool Last, bool Finish, class Reduction>
+[[gnu::always_inline]] inline void reduce_pass(const Reduction& exact, const ReduceTask& task,
+                                               const Operand next, std::size_t offset,
+                                               std::size_t count,
+                                               typename FastForm<Reduction>::Accumulator* totals) {
+  using Value = typename Reduction::Value;
+  const auto& reduction = fast_form(exact);
+  const Operand first = task.operands[0];
+  std::byte* const result = task.result;
+  for (std::size_t start = 0; start < count; start += Width, totals += First && Last ? 0 : Width) {
+    const std::size_t base = offset + start * sizeof(Value);
+    // Apart from the result, which may be an operand, so that no store comes between the loads.
+    [[maybe_unused]] Value rounded[Width];
+    [[maybe_unused]] UnsignedOfSize<sizeof *totals> overflows = 0;
+
+    for (std::size_t i = 0; i < Width; ++i) {
+      const std::size_t at = base + i * sizeof(Value);
+      const auto total = combine_on_host(
+          reduction,
+          First ? reduction.lift(load_unaligned<Value>(first.data + at), first.weight) : totals[i],
+          reduction.lift(load_unaligned<Value>(next.data + at), next.weight));
+      if constexpr (Last) {
+        rounded[i] = Finish ? reduction.finish(total) : reduction.lower(total);
+        if constexpr (is_wide_mean_reduction<Reduction>)
+          overflows |= Reduction::is_finite(total) ? 0U : 1U;
+      } else {
+        totals[i] = total;
+      }
+    }
+    if constexpr (Last && is_wide_mean_reduction<Reduction>) {
+      if (overflows != 0) {
+        reduce_slowly(exact, task, base, base + sizeof rounded);
+        continue;
+      }
+    }
+    if constexpr (Last) {
+      for (std::size_t i = 0; i < Width; ++i)
+        std::memcpy(result + base + i * sizeof(Value), &rounded[i], sizeof(Value));
+    }
+  }
+}
+
+/// Folds the whole vectors of two or more operands, and returns where they end.
+template <std::size_t Width, bool Finish, class Reduction>
+[[gnu::always_inline]] inline std::size_t reduce_vectors(const Reduction& reduction,
+                                                         const ReduceTask& task) {
+  constexpr std::size_t size = sizeof(typename Reduction::Value);
+  // Short enough that loads from several operands are in flight together.
+  constexpr std::size_t block = 8 * Width;
+  const std::size_t count = task.bytes / size / Width * Width;
+  const std::size_t last = task.operands.size() - 1;
+  alignas(64) typename FastForm<Reduction>::Accumulator totals[block];
+  if (last == 1)
+    reduce_pass<Width, true, true, Finish>(reduction, task, task.operands[1], 0, count, totals);
+  for (std::size_t done = 0; last > 1 && done < count; done += block) {
+    const std::size_t now = min(block, count - done);
+    reduce_pass<Width, true, false, false>(reduction, task, task.operands[1], done * size, now,
+                                           totals);
+    for (std::size_t i = 2; i < last; ++i) {
+      reduce_pass<Width, false, false, false>(reduction, task, task.operands[i], done * size, now,
+                                              totals);
+    }
+    reduce_pass<Width, false, true, Finish>(reduction, task, task.operands[last], done * size, now,
+                                            totals);
+  }
+  return count * size;
+}
+
+template <class Reduction, std::size_t VectorBytes>
+[[gnu::always_inline]] inline void reduce_range(const void* erased, const ReduceTask& shared_task) {
+  using Value = typename Reduction::Value;
+  const Reduction& reduction = *static_cast<const Reduction*>(erased);
+  const StandardFloatMode mode;
+  // A copy, which the stores below cannot be suspected of changing.
+  const ReduceTask task = shared_task;
+  std::size_t offset = 0;
+  if constexpr (std::is_trivial_v<Value> && VectorBytes % sizeof(Value) == 0) {
+    constexpr std::size_t width = VectorBytes / sizeof(Value);
+    if (task.bytes >= VectorBytes && task.operands.size() > 1) {
+      offset = is_mean_reduction<Reduction> && task.finish
+                   ? reduce_vectors<width, is_mean_reduction<Reduction>>(reduction, task)
+                   : reduce_vectors<width, false>(reduction, task);
+    }
+  }
+  for (; offset < task.bytes; offset += sizeof(Value)) reduce_element(reduction, task, offset);
+}
+
+// GCC would fuse products with sums where the CPU can, and ranks would then differ in their bits.
+// It would also turn the loop that stores a vector into a slower memcpy.
+#if defined(__GNUC__) && !defined(__clang__)
+#define CCL_UNFUSED \
+  __attribute__((optimize("O2", "fp-contract=off", "no-tree-loop-distribute-patterns")))
+#else
+#define CCL_UNFUSED
+#endif
+
+template <class Reduction>
+CCL_UNFUSED void reduce_baseline(const void* reduction, const ReduceTask& task) {
+  reduce_range<Reduction, 32>(reduction, task);
+}
+
+#if defined(__x86_64__)
+template <class Reduction>
+CCL_UNFUSED __attribute__((target("avx2"))) void reduce_avx2(const void* reduction,
+                                                             const ReduceTask& task) {
+  reduce_range<Reduction, 32>(reduction, task);
+}
+
+template <class Reduction>
+CCL_UNFUSED __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"))) void reduce_avx512(
+    const void* reduction, const ReduceTask& task) {
+  reduce_range<Reduction, 64>(reduction, task);
+}
+#endif
+
+#undef CCL_UNFUSED
+
+enum class VectorLevel { baseline, avx2, avx512 };
+
+inline VectorLevel best_vector_level() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    return VectorLevel::avx512;
+  }
+  if (__builtin_cpu_supports("avx2")) return VectorLevel::avx2;
+#endif
+  return VectorLevel::baseline;
+}
+
+/// It points to `reduction`.
+template <class Reduction>
+Reducer make_reducer(const Reduction& reduction,
+                     [[maybe_unused]] VectorLevel level = best_vector_level()) {
+  constexpr std::size_t element = sizeof(typename Reduction::Value);
+  constexpr std::size_t lines = common_multiple(element, std::size_t{64});
+  Reducer reducer{&reduce_baseline<Reduction>, &reduction, lines <= 4096 ? lines : element};
+#if defined(__x86_64__)
+  if (level == VectorLevel::avx2) reducer.run = &reduce_avx2<Reduction>;
+  if (level == VectorLevel::avx512) reducer.run = &reduce_avx512<Reduction>;
+#endif
+  return reducer;
+}
+
+}  // namespace ccl::inline v1::detail

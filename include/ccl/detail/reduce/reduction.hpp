@@ -1,0 +1,119 @@
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "../../ops.hpp"
+#include "arithmetic.hpp"
+
+// A fold is an op bound to an element type, in the form that both executors run:
+//   lift(element, weight) -> accumulator     combine(accumulator, accumulator) -> accumulator
+//   lower(accumulator) -> element, for a partial result that travels on
+//   finish(accumulator) -> element, for the complete one
+namespace ccl::inline v1::detail {
+
+/// A rank's scale factor. It travels beside the unscaled input, so that whoever folds the input
+/// rounds only once. Zero stands for a factor of one.
+using Weight = std::uint64_t;
+
+template <class Factor>
+CCL_HOST_DEVICE Weight to_weight(Factor factor) {
+  using Bits = UnsignedOfSize<sizeof(Factor)>;
+  return static_cast<Bits>(same_bits<Bits>(factor) ^ same_bits<Bits>(Factor{1}));
+}
+
+template <class Factor>
+CCL_HOST_DEVICE Factor from_weight(Weight weight) {
+  using Bits = UnsignedOfSize<sizeof(Factor)>;
+  return same_bits<Factor>(static_cast<Bits>(weight ^ same_bits<Bits>(Factor{1})));
+}
+
+template <class T, OpCode Code>
+struct PlainReduction {
+  using Value = T;
+  using Accumulator = typename Element<T>::Wide;
+
+  CCL_HOST_DEVICE static Accumulator lift(Value value, Weight /*weight*/) {
+    if constexpr (Code == OpCode::logical_and || Code == OpCode::logical_or) {
+      return static_cast<Accumulator>(value != Value{});
+    } else {
+      return widen(value);
+    }
+  }
+
+  CCL_HOST_DEVICE static Accumulator combine(Accumulator a, Accumulator b) {
+    if constexpr (Code == OpCode::sum) {
+      return add(a, b);
+    } else if constexpr (Code == OpCode::prod) {
+      return multiply(a, b);
+    } else if constexpr (Code == OpCode::min) {
+      return (static_cast<int>(b < a) | static_cast<int>(is_nan(b))) != 0 ? b : a;
+    } else if constexpr (Code == OpCode::max) {
+      return (static_cast<int>(a < b) | static_cast<int>(is_nan(b))) != 0 ? b : a;
+    } else if constexpr (Code == OpCode::bit_and || Code == OpCode::logical_and) {
+      return static_cast<Accumulator>(a & b);
+    } else if constexpr (Code == OpCode::bit_or || Code == OpCode::logical_or) {
+      return static_cast<Accumulator>(a | b);
+    } else {
+      return static_cast<Accumulator>(a ^ b);
+    }
+  }
+
+  CCL_HOST_DEVICE static Value lower(Accumulator total) { return narrow<T>(total); }
+  CCL_HOST_DEVICE static Value finish(Accumulator total) { return narrow<T>(total); }
+};
+
+template <class T>
+struct FactorOf {
+  using type = typename Element<T>::Wide;
+};
+template <class Real>
+struct FactorOf<Complex<Real>> {
+  using type = Real;
+};
+
+template <class T>
+struct WeightedSumReduction : PlainReduction<T, OpCode::sum> {
+  using Factor = typename FactorOf<T>::type;
+
+  CCL_HOST_DEVICE static typename Element<T>::Wide lift(T value, Weight weight) {
+    const auto factor = from_weight<Factor>(weight);
+    if constexpr (ComplexElement<T>) {
+      return {multiply(value.re, factor), multiply(value.im, factor)};
+    } else {
+      return multiply(widen(value), factor);
+    }
+  }
+};
+
+/// Has no `combine`: each executor calls `op` itself, since a functor that cannot run on the
+/// device is a compile error only when it is called from device-only code.
+template <class T, class Op>
+struct FunctorReduction {
+  using Value = T;
+  using Accumulator = T;
+  Op op;
+
+  CCL_HOST_DEVICE static T lift(const T& value, Weight /*weight*/) { return value; }
+  CCL_HOST_DEVICE static T lower(const T& total) { return total; }
+  CCL_HOST_DEVICE static T finish(const T& total) { return total; }
+};
+
+template <class Reduction>
+inline constexpr bool is_functor_reduction = false;
+template <class T, class Op>
+inline constexpr bool is_functor_reduction<FunctorReduction<T, Op>> = true;
+
+/// Its one byte means nothing, and must not be compared.
+template <class Reduction>
+inline constexpr bool is_stateless = std::is_empty_v<Reduction>;
+template <class T, class Op>
+inline constexpr bool is_stateless<FunctorReduction<T, Op>> = std::is_empty_v<Op>;
+
+template <class Reduction>
+struct BoundReduction {
+  Reduction reduction;
+  Weight weight = 0;
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "../util/text.hpp"
+#include "../util/words.hpp"
+
+namespace ccl::inline v1::detail {
+
+struct Variable {
+  std::string name;
+  std::string value;
+  int line = 0;
+};
+
+/// The `NAME=value` pairs of one source: the environment, or a settings file.
+struct Variables {
+  std::vector<Variable> entries{};
+  /// Empty for the environment.
+  std::string path{};
+
+  /// Ignores what is no `NAME=value`.
+  void add(std::string_view pair) {
+    const std::size_t equals = pair.find('=');
+    if (equals == std::string_view::npos) return;
+    entries.push_back({std::string{pair.substr(0, equals)}, std::string{pair.substr(equals + 1)}});
+  }
+
+  /// The first of that name. One that is blank counts as unset.
+  [[nodiscard]] const Variable* find(std::string_view name) const {
+    for (const Variable& entry : entries) {
+      if (entry.name == name && !trimmed(entry.value).empty()) return &entry;
+    }
+    return nullptr;
+  }
+
+  /// Empty if unset. Trimmed, because a script saved with CRLF leaves a CR on every value.
+  [[nodiscard]] std::string_view value_of(std::string_view name) const {
+    const Variable* entry = find(name);
+    return entry == nullptr ? std::string_view{} : trimmed(entry->value);
+  }
+
+  /// "CCL_ALGO in the environment", or "CCL_ALGO at /etc/ccl.conf:3".
+  [[nodiscard]] std::string source_of(const Variable& entry) const {
+    return path.empty() ? text("{} in the environment", entry.name)
+                        : text("{} at {}:{}", entry.name, path, entry.line);
+  }
+};
+
+/// A copy of the environment as it is now. This is the only place that reads it.
+inline Variables read_environment() {
+  Variables environment;
+#if !defined(CCL_NO_ENV)
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    environment.add(*entry);
+  }
+#endif
+  return environment;
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,152 @@
+#pragma once
+
+#include <cerrno>
+#include <chrono>
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "../../result.hpp"
+#include "../util/stream.hpp"
+#include "../util/text.hpp"
+#include "../util/words.hpp"
+#include "encoding.hpp"
+#include "environment.hpp"
+
+namespace ccl::inline v1::detail {
+
+inline constexpr std::size_t largest_settings_file = std::size_t{16} << 20U;
+
+/// NCCL skips the lines that it cannot read, so in its files they are no error.
+enum class FileOwner { ccl, nccl };
+
+/// What follows the `=`, without its quotes or its comment.
+inline Result<std::string> parse_file_value(std::string_view words) {
+  const std::string_view value = trimmed(words);
+  if (value.starts_with('"') || value.starts_with('\'')) {
+    const std::size_t close = value.find(value.front(), 1);
+    if (close == std::string_view::npos) return invalid_argument("the quote is not closed");
+    const std::string_view rest = trimmed(value.substr(close + 1));
+    if (!rest.empty() && rest.front() != '#') {
+      return invalid_argument("only a comment may follow the closing quote");
+    }
+    return std::string{value.substr(1, close - 1)};
+  }
+  // As in a shell, `#` inside a word is part of it.
+  std::size_t end = 0;
+  while (end < words.size() && (end == 0 || words[end] != '#' || !is_blank(words[end - 1]))) ++end;
+  return std::string{trimmed(words.substr(0, end))};
+}
+
+/// Errors never quote the line: it may hold the secret.
+inline Result<Variable> parse_assignment(std::string_view line, int number) {
+  const std::size_t equals = line.find('=');
+  const std::string before = upper_case(trimmed(line.substr(0, equals)));
+  std::string_view name = before;
+  constexpr std::string_view keyword = "EXPORT";
+  if (name.starts_with(keyword) && name.size() > keyword.size() && is_blank(name[keyword.size()])) {
+    name = trimmed(name.substr(keyword.size()));
+  }
+  if (equals == std::string_view::npos || name.empty() ||
+      name.find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.") != std::string_view::npos ||
+      line.find('\0') != std::string_view::npos) {
+    return invalid_argument("expected NAME=value, or a comment that starts with #");
+  }
+  Result<std::string> value = parse_file_value(line.substr(equals + 1));
+  if (!value) return value.error();
+  return Variable{std::string{name}, std::move(*value), number};
+}
+
+/// Removes the first line from `rest` and returns it. LF, CRLF and CR all end a line.
+inline std::string_view take_line(std::string_view& rest) {
+  std::size_t end = 0;
+  while (end < rest.size() && rest[end] != '\n' && rest[end] != '\r') ++end;
+  const std::string_view line = rest.substr(0, end);
+  rest.remove_prefix(end);
+  if (rest.starts_with('\r')) rest.remove_prefix(1);
+  if (rest.starts_with('\n')) rest.remove_prefix(1);
+  return line;
+}
+
+/// `path` is for messages only.
+inline Result<Variables> parse_settings_file(std::string_view contents, const std::string& path,
+                                             FileOwner owner = FileOwner::ccl) {
+  if (contents.size() > largest_settings_file) {
+    int number = 0;
+    for (auto rest = contents.substr(0, largest_settings_file + 1); !rest.empty(); ++number) {
+      take_line(rest);
+    }
+    return invalid_argument("{}:{}: a settings file may have at most 16 MiB", path, number);
+  }
+  Variables file{.path = path};
+  const std::string decoded = to_utf8(contents);
+  std::string_view rest = decoded;
+  for (int number = 1; !rest.empty(); ++number) {
+    const std::string_view line = trimmed(take_line(rest));
+    if (line.empty() || line.front() == '#' || line.front() == ';') continue;
+    Result<Variable> entry = parse_assignment(line, number);
+    if (entry) {
+      file.entries.push_back(std::move(*entry));
+    } else if (owner == FileOwner::ccl) {
+      return invalid_argument("{}:{}: {}", path, number, entry.error().what());
+    }
+  }
+  return file;
+}
+
+struct SettingsPath {
+  std::string path;
+  FileOwner owner = FileOwner::ccl;
+  /// Whether CCL_CONF_FILE names it, so that the user expects it to be read.
+  bool requested = false;
+};
+
+/// The files to read, the one that wins first.
+inline std::vector<SettingsPath> settings_paths(const Variables& environment) {
+  std::vector<SettingsPath> paths;
+  const auto add = [&](std::string_view variable, std::string_view name, FileOwner owner) {
+    const std::string_view named = environment.value_of(variable);
+    const std::string_view home = environment.value_of("HOME");
+    if (!named.empty()) {
+      paths.push_back({std::string{named}, owner, owner == FileOwner::ccl});
+    } else if (!home.empty()) {
+      paths.push_back({text("{}/.{}", home, name), owner});
+    }
+    paths.push_back({text("/etc/{}", name), owner});
+  };
+  add("CCL_CONF_FILE", "ccl.conf", FileOwner::ccl);
+  add("NCCL_CONF_FILE", "nccl.conf", FileOwner::nccl);
+  return paths;
+}
+
+struct SettingsFiles {
+  /// The one that wins first.
+  std::vector<Variables> files{};
+  std::vector<std::string> warnings{};
+};
+
+inline Result<SettingsFiles> read_settings_files(
+    const std::vector<SettingsPath>& paths, std::chrono::milliseconds timeout = default_timeout) {
+  const Clock::time_point deadline = deadline_after(timeout);
+  SettingsFiles found;
+  for (const SettingsPath& place : paths) {
+    std::string contents;
+    if (const int cause =
+            read_file_start(place.path, largest_settings_file + 1, contents, deadline)) {
+      const bool absent = cause == ENOENT || cause == ENOTDIR;
+      const Error error = file_error(cause, "cannot read the settings file {}{}", place.path,
+                                     place.requested ? " (CCL_CONF_FILE)" : "");
+      if (place.requested && !absent) return invalid_argument("{}", error.what());
+      if (place.requested || !absent) found.warnings.emplace_back(error.what());
+      continue;
+    }
+    Result<Variables> file = parse_settings_file(contents, place.path, place.owner);
+    if (!file) return file.error();
+    found.files.push_back(std::move(*file));
+  }
+  return found;
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,163 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <climits>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "../../config.hpp"
+#include "../util/text.hpp"
+#include "../util/words.hpp"
+
+// The kinds of value that a setting can have. Each says what it accepts, and `parse` reads back
+// whatever `show` writes for a valid value.
+
+namespace ccl::inline v1::detail {
+
+struct TextValue {
+  static constexpr std::string_view accepted = "any text";
+  static std::optional<std::string> parse(std::string_view words) {
+    if (words.empty()) return std::nullopt;
+    return std::string{words};
+  }
+  static std::string show(const std::string& value) { return value; }
+};
+
+struct SecretValue : TextValue {
+  static std::string show(const std::string& /*value*/) { return "(hidden)"; }
+};
+
+struct IndexValue {
+  static constexpr std::string_view accepted = "a whole number, 0 or more";
+  static std::optional<int> parse(std::string_view words) {
+    const bool hexadecimal = words.starts_with("0x") || words.starts_with("0X");
+    const auto number = hexadecimal ? parse_digits(words.substr(2), 16) : parse_digits(words);
+    if (!number || *number > INT_MAX) return std::nullopt;
+    return static_cast<int>(*number);
+  }
+  static std::string show(int value) { return text("{}", value); }
+};
+
+struct IndexOrAutoValue : IndexValue {
+  static constexpr std::string_view accepted = "a whole number, 0 or more, or -1 for automatic";
+  static std::optional<int> parse(std::string_view words) {
+    return words == "-1" ? -1 : IndexValue::parse(words);
+  }
+};
+
+struct CountValue : IndexValue {
+  static constexpr std::string_view accepted = "a whole number, 1 or more";
+  static std::optional<int> parse(std::string_view words) {
+    const std::optional<int> number = IndexValue::parse(words);
+    return number == 0 ? std::nullopt : number;
+  }
+};
+
+/// A power of two, in bytes or with K or M.
+template <int Min, int Max>
+struct ChunkValue : IndexValue {
+  static std::optional<int> parse(std::string_view words) {
+    const std::string_view number = words.substr(0, words.find_first_of("KkMm"));
+    const std::string suffix = upper_case(words.substr(number.size()));
+    std::int64_t bytes = IndexValue::parse(trimmed(number)).value_or(0);
+    if (suffix == "K" || suffix == "KIB") {
+      bytes <<= 10;
+    } else if (suffix == "M" || suffix == "MIB") {
+      bytes <<= 20;
+    } else if (!suffix.empty()) {
+      return std::nullopt;
+    }
+    if (bytes < Min || bytes > Max || (bytes & (bytes - 1)) != 0) return std::nullopt;
+    return static_cast<int>(bytes);
+  }
+};
+
+struct HostChunkValue : ChunkValue<4 << 10, 256 << 10> {
+  static constexpr std::string_view accepted =
+      "a power of two from 4K to 256K, such as 8192 or 64K";
+};
+
+struct DeviceChunkValue : ChunkValue<8 << 10, 4 << 20> {
+  static constexpr std::string_view accepted = "a power of two from 8K to 4M, such as 8192 or 64K";
+};
+
+struct SwitchValue {
+  static constexpr std::string_view accepted = "0 or 1 (also false or true, no or yes, off or on)";
+  static std::optional<bool> parse(std::string_view words) {
+    const std::string word = upper_case(words);
+    if (word == "1" || word == "TRUE" || word == "YES" || word == "ON") return true;
+    if (word == "0" || word == "FALSE" || word == "NO" || word == "OFF") return false;
+    return std::nullopt;
+  }
+  static std::string show(bool value) { return value ? "1" : "0"; }
+};
+
+struct DurationValue {
+  static constexpr std::string_view accepted =
+      "seconds, or a number with ms, s or m, such as 90, 500ms or 1.5m; 0 is for ever";
+
+  static std::optional<std::chrono::milliseconds> parse(std::string_view words) {
+    const std::string_view number = words.substr(0, words.find_first_not_of("0123456789."));
+    const std::string suffix = upper_case(trimmed(words.substr(number.size())));
+    std::int64_t unit = 0;
+    if (suffix == "MS") unit = 1;
+    if (suffix == "S" || suffix.empty()) unit = 1000;
+    if (suffix == "M") unit = 60'000;
+
+    // 1.25 is read as 125 / 100, which is exact.
+    std::string digits{number};
+    std::size_t decimals = 0;
+    if (const std::size_t point = digits.find('.'); point != std::string::npos) {
+      decimals = digits.erase(point, 1).size() - point;
+    }
+    const std::optional<std::int64_t> scaled = parse_digits(digits);
+    if (unit == 0 || !scaled || *scaled > INT64_MAX / unit) return std::nullopt;
+    std::int64_t count = *scaled * unit;
+    // Rounds up, or a very short time would mean for ever.
+    for (; decimals > 0; --decimals) count = (count / 10) + (count % 10 == 0 ? 0 : 1);
+    return std::chrono::milliseconds{count};
+  }
+
+  static std::string show(std::chrono::milliseconds value) {
+    const auto count = value.count();
+    return count % 1000 == 0 ? text("{}s", count / 1000) : text("{}ms", count);
+  }
+};
+
+/// `Names` has one word for each enumerator, in their order.
+template <class Enum, const auto& Names>
+struct ChoiceValue {
+  static std::optional<Enum> parse(std::string_view words) {
+    for (std::size_t index = 0; index < Names.size(); ++index) {
+      if (upper_case(words) == upper_case(Names[index])) return static_cast<Enum>(index);
+    }
+    return std::nullopt;
+  }
+  static std::string show(Enum value) {
+    const auto index = static_cast<std::size_t>(value);
+    return index < Names.size() ? std::string{Names[index]} : text("{}", static_cast<int>(value));
+  }
+};
+
+inline constexpr std::array<std::string_view, 4> algorithm_words{"auto", "ring", "tree", "direct"};
+
+struct AlgorithmValue : ChoiceValue<Algorithm, algorithm_words> {
+  static constexpr std::string_view accepted = "auto, ring, tree or direct";
+};
+
+inline constexpr std::array<std::string_view, 5> log_level_words{"NONE", "VERSION", "WARN", "INFO",
+                                                                 "TRACE"};
+
+struct LogLevelValue : ChoiceValue<LogLevel, log_level_words> {
+  static constexpr std::string_view accepted = "NONE, VERSION, WARN, INFO or TRACE";
+  static std::optional<LogLevel> parse(std::string_view words) {
+    // NCCL has this level between INFO and TRACE.
+    return upper_case(words) == "ABORT" ? LogLevel::info : ChoiceValue::parse(words);
+  }
+};
+
+}  // namespace ccl::inline v1::detail

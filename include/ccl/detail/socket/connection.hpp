@@ -1,0 +1,149 @@
+#pragma once
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "../../bytes.hpp"
+#include "../os/descriptor.hpp"
+#include "../os/event_loop.hpp"
+#include "../os/fork_guard.hpp"
+#include "../os/socket.hpp"
+#include "../util/codec.hpp"
+#include "../util/function.hpp"
+#include "callback.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Length-prefixed frames over a socket. Callbacks come from the loop only, and may destroy the
+/// connection. `on_closed` comes once, after every whole frame that arrived; a frame longer than
+/// `max_frame` closes the connection.
+class Connection {
+ public:
+  [[gnu::cold]] Connection(EventLoop& loop, Descriptor socket, std::size_t max_frame,
+                           Function<void(ByteView)> on_frame, Function<void()> on_closed)
+      : loop_{loop},
+        socket_{std::move(socket)},
+        max_frame_{max_frame},
+        on_frame_{std::move(on_frame)},
+        on_closed_{std::move(on_closed)} {
+    update_watch();
+  }
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection() {
+    if (socket_ && guard_.original()) hang_up(socket_.get());
+  }
+
+  /// Does nothing once the connection is closed or closing.
+  void send(ByteView frame) {
+    if (closing_) return;
+    const bool idle = flushed();
+    append(output_, Encoder{}.bytes(frame).take());
+    if (idle) flush();
+  }
+
+  void close_after_sending() {
+    if (std::exchange(closing_, true)) return;
+    flush();
+  }
+
+  /// Whether the kernel has all that was sent, and so delivers it even if this process exits.
+  [[nodiscard]] bool flushed() const { return output_.empty(); }
+
+  /// The errno value that broke it, or 0.
+  [[nodiscard]] int failure() const { return failure_; }
+
+ private:
+  [[gnu::noinline]] static void append(Bytes& queue, ByteView more) {
+    queue.insert(queue.end(), more.begin(), more.end());
+  }
+
+  void update_watch() {
+    const std::uint32_t wanted = (peer_finished_ ? 0U : EPOLLIN) | (flushed() ? 0U : EPOLLOUT);
+    if (std::exchange(watched_, wanted) == wanted) return;
+    watch_ = loop_.watch(socket_.get(), wanted, [this](std::uint32_t events) { on_ready(events); });
+  }
+
+  void flush() {
+    const SocketTransfer sent = send_some(socket_.get(), ByteView{output_}.subspan(sent_));
+    sent_ += sent.bytes;
+    if (sent.ended) {
+      // The reading side reports it, after the frames that came before.
+      if (failure_ == 0) failure_ = sent.failure;
+      closing_ = true;
+      hang_up(socket_.get());
+    }
+    if (sent.ended || sent_ == output_.size()) {
+      output_ = Bytes{};
+      sent_ = 0;
+      if (closing_) ::shutdown(socket_.get(), SHUT_WR);
+    }
+    update_watch();
+  }
+
+  void on_ready(std::uint32_t events) {
+    if (!flushed()) flush();
+    if (events == EPOLLOUT && !peer_finished_) return;
+
+    std::array<std::byte, 16384> chunk{};
+    const SocketTransfer received = receive_some(socket_.get(), chunk);
+    if (received.bytes > 0) {
+      append(input_, ByteView{chunk}.first(received.bytes));
+      deliver();
+    } else if (received.ended && received.failure == 0 && closing_ && !flushed()) {
+      // Both ends are closing, and the peer still reads.
+      peer_finished_ = true;
+      update_watch();
+    } else if (received.ended || (events & EPOLLERR) != 0) {
+      if (failure_ == 0) failure_ = received.failure;
+      close();
+    }
+  }
+
+  void deliver() {
+    // A local, so that a frame stays valid in a callback that destroys the connection.
+    Bytes input = std::exchange(input_, {});
+    ByteView rest = input;
+    while (true) {
+      Decoder decoder{rest};
+      const auto size = decoder.value<std::uint32_t>();
+      if (size > max_frame_) return close();
+      const ByteView frame = decoder.raw(size);
+      if (!decoder.ok()) break;
+      rest = rest.subspan(sizeof size + size);
+      if (!on_frame_(frame)) return;
+    }
+    input.erase(input.begin(), input.end() - static_cast<std::ptrdiff_t>(rest.size()));
+    input_ = std::move(input);
+  }
+
+  void close() {
+    closing_ = true;
+    watch_ = {};
+    hang_up(socket_.get());
+    socket_ = {};
+    std::exchange(on_closed_, {})();
+  }
+
+  EventLoop& loop_;
+  Descriptor socket_;
+  ForkGuard guard_;
+  std::size_t max_frame_;
+  Callback<ByteView> on_frame_;
+  Function<void()> on_closed_;
+  Bytes input_;
+  Bytes output_;
+  std::size_t sent_ = 0;  ///< How much of `output_` the kernel has.
+  int failure_ = 0;
+  bool closing_ = false;
+  bool peer_finished_ = false;
+  std::uint32_t watched_ = 0;
+  Watch watch_;
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+
+#include "cost_model.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Asks the cost model once for each kind and class of size, and remembers the answers.
+class Chooser {
+ public:
+  explicit Chooser(const CostModel& model) : model_{model} {}
+
+  [[nodiscard]] const CostModel& model() const { return model_; }
+
+  [[nodiscard]] Choice choose(const Call& call) {
+    const Collective collective = call.signature.collective;
+    const bool direct_only = model_.must_be_direct(call);
+    const unsigned size_class = class_of(bytes_of(call));
+    const unsigned key =
+        (size_class * 16 + static_cast<unsigned>(collective)) * 2 + (direct_only ? 1 : 0);
+    Entry& entry = known_[key * 0x9e3779b1U >> 24];
+    if (entry.key != key)
+      entry = {key, model_.choose(collective, largest_in(size_class), direct_only)};
+    Choice choice = entry.choice;
+    if (choice.pattern == Pattern::send && !call.sends) choice.pattern = Pattern::receive;
+    return choice;
+  }
+
+ private:
+  struct Entry {
+    unsigned key = ~0U;
+    Choice choice;
+  };
+
+  /// Sums of larger calls over all ranks could overflow, and they would choose no differently.
+  static constexpr std::uint64_t largest = std::uint64_t{1} << 36;
+
+  [[nodiscard]] std::uint64_t bytes_of(const Call& call) const {
+    const Collective collective = call.signature.collective;
+    const int size = model_.topology().size;
+    // Its ranks know different sizes.
+    if (collective == Collective::all_to_all_v) return largest;
+    if (call.parts.empty() && !has_part_per_rank(collective)) return call.signature.bytes();
+    return largest_part(call, Pattern::direct_all_gather, size, 1) *
+           static_cast<std::uint64_t>(size);
+  }
+
+  /// The classes end at 64, 96, 128, 192, ... bytes.
+  static unsigned class_of(std::uint64_t bytes) {
+    if (bytes <= 64) return 0;
+    const std::uint64_t below = min(bytes, largest) - 1;
+    const auto width = static_cast<unsigned>(std::bit_width(below));
+    return 2 * (width - 7) + 1 + static_cast<unsigned>(below >> (width - 2) & 1);
+  }
+
+  static std::uint64_t largest_in(unsigned size_class) {
+    return std::uint64_t{size_class % 2 == 0 ? 64U : 96U} << size_class / 2;
+  }
+
+  CostModel model_;
+  std::array<Entry, 256> known_{};
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <optional>
+
+#include "../algorithms/step.hpp"
+#include "../topo/routing.hpp"
+#include "link_kinds.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// The queues between the ranks' kernels.
+struct QueueSizes {
+  int channels;
+  /// The first channels, which have a queue to every peer. To a peer that is reached by proxy, the
+  /// others have one only if it is a neighbour in their ring or tree.
+  int dense_channels;
+  int transfer_channels;
+  /// How many ranks may write into one rank's device memory, itself included.
+  int mapped_ranks;
+  std::size_t ll_payload;
+  std::size_t simple_payload;
+
+  /// `may_map` is false if peer access is turned off.
+  static constexpr int max_channels(const Topology& topology, LinkKinds link_kinds, bool may_map,
+                                    std::optional<int> asked) {
+    // A few blocks fill a socket, or a proxy that copies.
+    const bool is_fast = may_map && (topology.nodes == 1 || link_kinds.fast_network);
+    // More would leave slots too small to be of use.
+    const int fitting = min(63, 512 / max(topology.widest - 1, 1));
+    return max(min(asked.value_or(is_fast ? 32 : 8), fitting), 1);
+  }
+
+  /// So many that the transfers to and from all ranks have a block for each channel.
+  static constexpr int sure_transfer_channels(int channels, int size) {
+    return min(max(channels / (2 * size), 1), 8);
+  }
+
+  /// However many queues there are, their slots fit a fixed budget, unless `chunk` sets their size.
+  /// It is larger for processes that run `in_turns` on one GPU, where a round can cost each of them
+  /// a time slice.
+  static constexpr QueueSizes of(const Topology& topology, bool may_map, int channels,
+                                 std::optional<int> chunk = {}, bool in_turns = false) {
+    const std::size_t device_budget = in_turns ? 256 << 20 : 32 << 20;
+    const std::size_t largest_mapped = in_turns ? 1 << 20 : 128 << 10;
+    constexpr std::size_t proxy_budget = 64 << 20;
+    constexpr std::size_t largest_proxied = 256 << 10;
+    const int size = min(topology.size, 64);
+    const int mapped = may_map ? topology.widest : 1;
+    const bool has_proxy = mapped < topology.size;
+    const int dense = has_proxy ? min(max(32 / size, 1), channels) : channels;
+    const int transfers = sure_transfer_channels(channels, size);
+    const auto fitting = [](std::size_t budget, int queues) {
+      return std::bit_floor(budget / static_cast<std::size_t>(max(queues, 1) * schedule_window));
+    };
+    const int proxied = has_proxy ? (size - 1) * (dense + transfers) + 3 * (channels - dense) : 0;
+    const std::size_t usual =
+        min(min(fitting(device_budget, (channels + transfers) * mapped - channels),
+                fitting(proxy_budget, 2 * proxied)),
+            has_proxy ? largest_proxied : largest_mapped);
+    const std::size_t asked = chunk ? static_cast<std::size_t>(*chunk) : usual;
+    const std::size_t simple = has_proxy ? min(asked, largest_proxied) : asked;
+    // Transfers get what is left over, and an eighth more.
+    const auto queues =
+        static_cast<int>((device_budget + device_budget / 8) / (simple * schedule_window));
+    const int affordable = has_proxy ? 0 : (queues + channels) / mapped - channels;
+    return {channels,
+            dense,
+            max(min(affordable, channels / 2), transfers),
+            mapped,
+            min<std::size_t>(simple / 4, 16 << 10),
+            simple};
+  }
+};
+
+}  // namespace ccl::inline v1::detail
