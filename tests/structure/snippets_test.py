@@ -11,8 +11,8 @@ from scripts.toolchain import CUDA_ROOT, QUICKEST_CXX
 # What the snippets take for granted. The kernels are left out, so a host compiler will do.
 CONTEXT = """
 using namespace std::chrono_literals;
-template <class Fold> requires true
-struct ccl::detail::KernelsOf<Fold> { static const KernelSet& get(); };
+template <class Fold, ccl::detail::Collective Kind> requires true
+struct ccl::detail::KernelsOf<Fold, Kind> { static const KernelSet& get(); };
 extern ccl::Communicator<ccl::CudaStack> comm;
 extern std::vector<float> gradient, mine, theirs;
 extern float *d_in, *d_out;

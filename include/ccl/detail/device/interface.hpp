@@ -14,29 +14,9 @@
 #include "../transport/network.hpp"
 #include "../tuning/executor_costs.hpp"
 #include "../util/function.hpp"
-
-/// What `cudaStream_t` points to. Naming it keeps CUDA's headers out of host programs.
-struct CUstream_st;  // NOLINT(readability-identifier-naming)
+#include "kernel_set.hpp"
 
 namespace ccl::inline v1::detail {
-
-using Stream = CUstream_st*;
-
-/// The kernels of one fold, as cudaLaunchKernel takes them.
-struct KernelSet {
-  /// The quick ones. Null for a fold unless whole elements fill 8 bytes.
-  const void* one_hop = nullptr;
-  const void* two_shot = nullptr;
-  const void* packed_ring = nullptr;
-  const void* ll = nullptr;
-  const void* simple = nullptr;
-  const void* batch = nullptr;
-  /// Only where data is moved and not folded.
-  const void* few_transfers = nullptr;
-  const void* many_transfers = nullptr;
-  /// Slices are multiples of this: whole elements and whole vectors.
-  std::uint32_t granule = 512;
-};
 
 struct DeviceJob {
   Call call;
@@ -113,10 +93,8 @@ struct DeviceStart {
   LinkKinds link_kinds;
 };
 
-/// cuda.cuh defines these two.
+/// cuda.cuh defines it.
 template <class DeviceTransport>
 struct DeviceSupport;
-template <class Reduction>
-struct KernelsOf;
 
 }  // namespace ccl::inline v1::detail

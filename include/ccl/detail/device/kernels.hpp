@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-#include "kernel_registry.hpp"
+#include "kernel_set.hpp"
 
 #if defined(__CUDACC__)
 
@@ -15,8 +15,13 @@
 
 namespace ccl::inline v1::detail {
 
+template <class Kernel>
+const void* kernel_address(Kernel* kernel) {
+  return reinterpret_cast<const void*>(kernel);
+}
+
 template <class Reduction>
-struct __attribute__((visibility("hidden"))) KernelsOf {
+struct __attribute__((visibility("hidden"))) KernelFamily {
   static const KernelSet& get() {
     (void)&enlisted;
     static const KernelSet kernels = gather();
@@ -24,15 +29,10 @@ struct __attribute__((visibility("hidden"))) KernelsOf {
   }
 
  private:
-  template <class Kernel>
-  static const void* address(Kernel* kernel) {
-    return reinterpret_cast<const void*>(kernel);
-  }
-
   static KernelSet gather() {
-    KernelSet set{.ll = address(&kernels::ll<Reduction>),
-                  .simple = address(&kernels::simple<Reduction>),
-                  .batch = address(&kernels::batch<Reduction>)};
+    KernelSet set{.ll = kernel_address(&kernels::ll<Reduction>),
+                  .simple = kernel_address(&kernels::simple<Reduction>),
+                  .batch = kernel_address(&kernels::batch<Reduction>)};
     if constexpr (kernels::Reduces<Reduction>) {
       constexpr std::size_t granule =
           common_multiple(sizeof(typename Reduction::Value), sizeof(uint4));
@@ -44,14 +44,14 @@ struct __attribute__((visibility("hidden"))) KernelsOf {
       // Whole sectors of the cache, where that is no burden.
       set.granule = static_cast<std::uint32_t>(512 % granule == 0 ? 512 : granule);
       if constexpr (sizeof(kernels::Word) % sizeof(typename Reduction::Value) == 0) {
-        set.one_hop = address(&kernels::one_hop<Reduction>);
-        set.two_shot = address(&kernels::two_shot<Reduction>);
-        set.packed_ring = address(&kernels::packed_ring<Reduction>);
+        set.one_hop = kernel_address(&kernels::one_hop<Reduction>);
+        set.two_shot = kernel_address(&kernels::two_shot<Reduction>);
+        set.packed_ring = kernel_address(&kernels::packed_ring<Reduction>);
       }
     } else {
-      set.one_hop = address(&kernels::one_hop<Reduction>);
-      set.few_transfers = address(&kernels::transfers<ShortWorkList, Reduction>);
-      set.many_transfers = address(&kernels::transfers<LongWorkList, Reduction>);
+      set.one_hop = kernel_address(&kernels::one_hop<Reduction>);
+      set.few_transfers = kernel_address(&kernels::transfers<ShortWorkList, Reduction>);
+      set.many_transfers = kernel_address(&kernels::transfers<LongWorkList, Reduction>);
     }
     return set;
   }
@@ -59,10 +59,13 @@ struct __attribute__((visibility("hidden"))) KernelsOf {
   static inline const KernelRegistry enlisted{get()};
 };
 
+template <class Reduction, Collective Kind>
+struct KernelsOf : KernelFamily<Reduction> {};
+
 [[gnu::visibility("hidden")]] inline const void* const upload_kernel = KernelRegistry::upload =
-    reinterpret_cast<const void*>(&kernels::upload<PartTable>);
+    kernel_address(&kernels::upload<PartTable>);
 [[gnu::visibility("hidden")]] inline const void* const arrive_kernel = KernelRegistry::arrive =
-    reinterpret_cast<const void*>(&kernels::arrive<BarrierArrival>);
+    kernel_address(&kernels::arrive<BarrierArrival>);
 
 }  // namespace ccl::inline v1::detail
 
@@ -70,7 +73,7 @@ struct __attribute__((visibility("hidden"))) KernelsOf {
 
 namespace ccl::inline v1::detail {
 
-template <class Reduction>
+template <class Reduction, Collective Kind>
 struct KernelsOf {
   static_assert(std::is_void_v<Reduction>, "ccl: a call with a stream must be compiled by nvcc");
   static const KernelSet& get();

@@ -9,7 +9,7 @@
 
 #include "../cuda/pinned.hpp"
 #include "../transport/descriptor_passing.hpp"
-#include "kernel_registry.hpp"
+#include "kernel_launch.hpp"
 
 namespace ccl::inline v1::detail {
 

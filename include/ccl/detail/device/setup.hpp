@@ -113,7 +113,7 @@ class DeviceSetup {
   [[nodiscard]] bool may_map() const { return !context_.config().p2p_disable.value_or(false); }
 
   MaybeError map_arenas() {
-    if (MaybeError error = KernelRegistry::load_all()) return error;
+    if (MaybeError error = load_registered_kernels()) return error;
     for (OwnedStream& stream : fabric_.side_streams) {
       Result<OwnedStream> made = create_stream();
       if (!made) return made.error();

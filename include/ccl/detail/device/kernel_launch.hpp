@@ -1,0 +1,51 @@
+#pragma once
+
+#include "../cuda/runtime.hpp"
+#include "kernel_set.hpp"
+#include "layout.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// Loads a kernel, unless it is null.
+inline MaybeError load_kernel(const void* kernel) {
+  if (kernel == nullptr) return {};
+  cudaFuncAttributes attributes{};
+  cudaError_t status = cudaFuncGetAttributes(&attributes, kernel);
+  // A launch that needs more stack than any before it would also wait for the GPU.
+  std::size_t stack = 0;
+  if (status == cudaSuccess) status = cudaDeviceGetLimit(&stack, cudaLimitStackSize);
+  if (status == cudaSuccess && stack < attributes.localSizeBytes)
+    status = cudaDeviceSetLimit(cudaLimitStackSize, attributes.localSizeBytes);
+  return cuda_failure(status, "load ccl's kernels (were they built for this GPU?)");
+}
+
+inline MaybeError load_registered_kernels() {
+  for (const KernelRegistry* entry = KernelRegistry::first; entry != nullptr; entry = entry->next) {
+    const KernelSet& set = entry->kernels;
+    for (const void* kernel : {set.one_hop, set.two_shot, set.packed_ring, set.ll, set.simple,
+                               set.batch, set.few_transfers, set.many_transfers}) {
+      if (MaybeError error = load_kernel(kernel)) return error;
+    }
+  }
+  if (MaybeError error = load_kernel(KernelRegistry::arrive)) return error;
+  return load_kernel(KernelRegistry::upload);
+}
+
+template <class... Parameters>
+MaybeError launch_kernel(const void* kernel, int blocks, int threads, Stream stream,
+                         const Parameters*... parameters) {
+  void* arguments[] = {const_cast<void*>(static_cast<const void*>(parameters))...};
+  return cuda_failure(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)),
+                                       dim3(static_cast<unsigned>(threads)), arguments, 0, stream),
+                      "launch a kernel");
+}
+
+/// Writes `parts` to device memory, in stream order.
+inline MaybeError upload_parts(const void* kernel, std::byte* target, std::span<const Extent> parts,
+                               Stream stream) {
+  PartTable table{};
+  for (const Extent& part : parts) table.parts[table.count++] = part;
+  return launch_kernel(kernel, 1, 2 * max_device_ranks, stream, &target, &table);
+}
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+
+#include "../algorithms/signature.hpp"
+
+/// What `cudaStream_t` points to. Naming it keeps CUDA's headers out of host programs.
+struct CUstream_st;  // NOLINT(readability-identifier-naming)
+
+// What a typed device call hands to the untyped runtime.
+namespace ccl::inline v1::detail {
+
+using Stream = CUstream_st*;
+
+/// The addresses of the kernels that can run a call, as cudaLaunchKernel takes them.
+struct KernelSet {
+  const void* one_hop = nullptr;
+  const void* two_shot = nullptr;
+  const void* packed_ring = nullptr;
+  const void* ll = nullptr;
+  const void* simple = nullptr;
+  const void* batch = nullptr;
+  const void* few_transfers = nullptr;
+  const void* many_transfers = nullptr;
+  /// Slices are multiples of this many bytes, so that they hold whole elements and whole vectors.
+  std::uint32_t granule = 512;
+};
+
+/// `get()` returns the kernels for a call of that kind. kernels.hpp defines it.
+template <class Reduction, Collective Kind = Collective::all_reduce>
+struct KernelsOf;
+
+/// Lists every kernel that the program has instantiated. CUDA loads a kernel at its first launch,
+/// and may then wait for a running kernel that is itself waiting for this rank. So each set is
+/// registered before `main`, and a communicator loads them all when it is made. A shared library
+/// has a list of its own.
+struct __attribute__((visibility("hidden"))) KernelRegistry {
+  explicit KernelRegistry(const KernelSet& set) noexcept : kernels{set}, next{first} {
+    first = this;
+  }
+
+  const KernelSet& kernels;
+  const KernelRegistry* next;
+
+  static inline const KernelRegistry* first = nullptr;
+  /// The runtime's own kernels. They are null if nvcc has compiled no part of the program, which
+  /// then makes no device call.
+  static inline const void* upload = nullptr;
+  static inline const void* arrive = nullptr;
+};
+
+}  // namespace ccl::inline v1::detail
