@@ -78,7 +78,7 @@ bool has_ragged_form(Pattern pattern) {
 
 /// These cut the buffer into a part for each rank, so they need more elements to fill a round.
 std::uint64_t parts_of(Pattern pattern, int size) {
-  const bool cuts = is_two_shot(pattern) || pattern == Pattern::ring_all_reduce;
+  const bool cuts = info_of(pattern).parts(size) > 1;
   return static_cast<std::uint64_t>(cuts ? size : 1);
 }
 

@@ -16,9 +16,9 @@ VOCABULARY = (
 LAYERS = [
     ["detail/util/", *(f"{name}.hpp" for name in VOCABULARY.split())],
     ["detail/os/"],
-    ["detail/settings/"],
     ["detail/reduce/"],
     ["detail/algorithms/"],
+    ["detail/settings/"],
     ["detail/topo/"],
     ["detail/tuning/"],
     ["detail/socket/"],

@@ -20,7 +20,7 @@ inline std::string fault_in_ring_part(const detail::Plan& plan, int channel, int
   int finishes = 0;
   int sender = -1;
   for (int rank = plan.place(part, channel).next, index = 0; rank >= 0; ++index) {
-    const detail::Program program = schedule.at(plan.place(rank, channel), index);
+    const detail::ScheduleEntry program = schedule.at(plan.place(rank, channel), index);
     const detail::Step& step = program.step;
     const std::string who = "rank " + std::to_string(rank);
     if (index >= program.steps || step.part != part) return who + " expects another part";

@@ -41,18 +41,10 @@ struct Call {
            overlap(read, other.written);
   }
 
-  [[nodiscard]] Schedule schedule(Pattern pattern) const {
-    return {pattern, is_transfer() ? peer : signature.root};
+  [[nodiscard]] Schedule schedule(AlgorithmId id) const {
+    return {id, is_transfer() ? peer : signature.root};
   }
 };
-
-/// For traces.
-[[gnu::cold]] inline std::string describe(const Call& call, Pattern pattern) {
-  const std::string name = describe(call.signature);
-  if (call.is_transfer())
-    return text("{}{}{}", name, call.sends ? " to rank " : " from rank ", call.peer);
-  return text("{} by {}", name, algorithm_name(pattern));
-}
 
 constexpr bool has_part_per_rank(Collective collective) {
   return collective == Collective::all_gather || collective == Collective::reduce_scatter ||
@@ -60,21 +52,19 @@ constexpr bool has_part_per_rank(Collective collective) {
          collective == Collective::scatter;
 }
 
-/// The size of the largest piece that `pattern` moves whole.
-inline std::uint64_t largest_part(const Call& call, Pattern pattern, int size,
-                                  std::uint64_t granule) {
-  if (is_two_shot(pattern) || pattern == Pattern::ring_all_reduce) {
-    return round_up(divide_up(call.signature.bytes(), static_cast<std::uint64_t>(size)), granule);
-  }
+/// Returns the size of the largest part, before an algorithm cuts the buffer any further.
+inline std::uint64_t largest_part(const Call& call) {
   if (call.parts.empty()) return call.signature.bytes();
   std::uint64_t largest = 0;
   for (const Extent& part : call.parts) largest = max(largest, part.bytes);
   return largest;
 }
 
-inline Slicing slice_call(const Call& call, Pattern pattern, int size, SliceLimits limits) {
+inline Slicing slice_call(const Call& call, AlgorithmId id, int size, SliceLimits limits) {
   const Collective collective = call.signature.collective;
-  const std::uint64_t part = largest_part(call, pattern, size, limits.granule);
+  std::uint64_t part = largest_part(call);
+  if (const auto parts = static_cast<std::uint64_t>(info_of(id).parts(size)); parts > 1)
+    part = round_up(divide_up(part, parts), limits.granule);
   const auto copies = static_cast<std::uint64_t>(has_part_per_rank(collective) ? size : 1);
   Slicing slicing = slice_parts(call.signature.bytes() * copies, part, limits);
   if (!call.parts.empty()) slicing.table = call.parts.data();

@@ -1,109 +1,125 @@
 #pragma once
 
-#include "program.hpp"
+#include "sendrecv.hpp"
 
-// Schedules in which data goes straight to where it is needed. Each element is folded once, in
-// rank order.
+// Direct algorithms: data goes straight to the rank that needs it, in one hop. Each element is
+// reduced once, in rank order. Every pair of ranks needs a link.
+//
+//     0 --- 1      reduce_scatter, all_to_all:  each rank sends its part p to rank p
+//     | \ / |      all_gather:                  each rank sends its own part to all
+//     | / \ |      broadcast, scatter:          the root sends to all
+//     3 --- 2      reduce, gather:              all send to the root
 namespace ccl::inline v1::detail {
 
-CCL_HOST_DEVICE constexpr Peers others(const Position& place) {
-  return Peers::all_but(place.rank, place.size);
-}
+struct Direct : AlgorithmDefaults {
+  static constexpr const char* name = "direct";
+  static constexpr KernelFamily kernel = KernelFamily::direct;
+  static constexpr Links links = Links::all_pairs;
+  static constexpr bool single_reduction = true;
+  static constexpr bool overwrites_sent_input = false;
 
-CCL_HOST_DEVICE constexpr Step reduce_everyone(const Position& place, int part, Peers to, int lag) {
-  return {.from = others(place),
-          .to = to,
-          .part = part,
-          .load = true,
-          .store = true,
-          .finish = true,
-          .lag = lag};
-}
+  static constexpr int small_messages(int /*size*/) { return 1; }
+  static constexpr Cost cost(const CostInput& in) {
+    return {in.part, in.peers * in.part, in.part, 1, 1, 2, in.peers};
+  }
 
-CCL_HOST_DEVICE constexpr Step copy_own_part(const Position& place, Peers to = {}) {
-  return {.to = to, .part = place.rank, .load = true, .store = true};
-}
+ protected:
+  CCL_HOST_DEVICE static constexpr Peers others(const Position& me) {
+    return Peers::all_but(me.rank, me.size);
+  }
+  CCL_HOST_DEVICE static constexpr Step reduce_all(const Position& me, int part, Peers to,
+                                                   int lag) {
+    return {others(me), to, part, /*load=*/true, /*store=*/true, /*finish=*/true, lag};
+  }
+  CCL_HOST_DEVICE static constexpr Step copy_own_part(const Position& me, Peers to = {}) {
+    return {.to = to, .part = me.rank, .load = true, .store = true};
+  }
+  CCL_HOST_DEVICE static constexpr Step scatter_to(Peers to) {
+    return {.to = to, .action = Action::scatter};
+  }
+  CCL_HOST_DEVICE static constexpr Step gather_from(Peers from, int lag) {
+    return {.from = from, .lag = lag, .action = Action::gather};
+  }
+};
 
-CCL_HOST_DEVICE constexpr Step scatter_to(Peers to) {
-  return {.action = Action::scatter, .to = to};
-}
+struct DirectReduceScatter : Direct {
+  static constexpr Collective collective = Collective::reduce_scatter;
+  static constexpr int sole_step = 1;
 
-CCL_HOST_DEVICE constexpr Step gather_from(Peers from, int lag) {
-  return {.action = Action::gather, .from = from, .lag = lag};
-}
+  CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int /*root*/, int index) {
+    return {2, index == 0 ? scatter_to(others(me)) : reduce_all(me, me.rank, {}, 1)};
+  }
+};
 
-/// Every rank sends its input to every other, and each folds all of it: one hop.
-CCL_HOST_DEVICE constexpr Program one_shot_all_reduce(const Position& place, int index) {
-  if (index == 0) return {2, {.to = others(place), .load = true}};
-  return {2, reduce_everyone(place, 0, {}, 1)};
-}
+struct DirectAllGather : Direct {
+  static constexpr Collective collective = Collective::all_gather;
+  static constexpr int sole_step = 0;
 
-/// Each rank folds one part and hands the result to all: two hops, and the least traffic.
-CCL_HOST_DEVICE constexpr Program two_shot_all_reduce(const Position& place, int index) {
-  if (index == 0) return {3, scatter_to(others(place))};
-  if (index == 1) return {3, reduce_everyone(place, place.rank, others(place), 1)};
-  return {3, gather_from(others(place), 2)};
-}
+  CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int /*root*/, int index) {
+    return {2, index == 0 ? copy_own_part(me, others(me)) : gather_from(others(me), 1)};
+  }
+};
 
-CCL_HOST_DEVICE constexpr Program direct_reduce_scatter(const Position& place, int index) {
-  return {2, index == 0 ? scatter_to(others(place)) : reduce_everyone(place, place.rank, {}, 1)};
-}
+struct DirectAllToAll : Direct {
+  static constexpr Collective collective = Collective::all_to_all;
+  static constexpr bool overwrites_sent_input = true;
+  static constexpr int sole_step = 0;
 
-CCL_HOST_DEVICE constexpr Program direct_all_gather(const Position& place, int index) {
-  return {2, index == 0 ? copy_own_part(place, others(place)) : gather_from(others(place), 1)};
-}
+  CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int /*root*/, int index) {
+    if (index == 0) return {3, scatter_to(others(me))};
+    return {3, index == 1 ? copy_own_part(me) : gather_from(others(me), 1)};
+  }
+};
 
-CCL_HOST_DEVICE constexpr Program direct_all_to_all(const Position& place, int index) {
-  if (index == 0) return {3, scatter_to(others(place))};
-  return {3, index == 1 ? copy_own_part(place) : gather_from(others(place), 1)};
-}
+struct DirectBroadcast : Direct {
+  static constexpr Collective collective = Collective::broadcast;
 
-CCL_HOST_DEVICE constexpr Program send_to(int peer, int part = 0) {
-  return {1, {.to = Peers::of(peer), .part = part, .load = true}};
-}
+  CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int root, int index) {
+    const ScheduleEntry at_root{1, {.to = others(me), .load = true, .store = true}};
+    const bool is_root = me.rank == root;
+    return with_header_check(me, index, is_root ? at_root : receive_from(root), is_root,
+                             me.next == root);
+  }
+  static constexpr Cost cost(const CostInput& in) {
+    const std::uint64_t copies = in.shares_payloads ? 1 : in.peers;
+    return {.part = in.bytes, .sent = copies * in.bytes, .messages = in.peers};
+  }
+};
 
-CCL_HOST_DEVICE constexpr Program receive_from(int peer, int part = 0) {
-  return {1, {.from = Peers::of(peer), .part = part, .store = true}};
-}
+struct DirectReduce : Direct {
+  static constexpr Collective collective = Collective::reduce;
 
-CCL_HOST_DEVICE constexpr Program direct_broadcast(const Position& place, int root, int index) {
-  const Program at_root{1, {.to = others(place), .load = true, .store = true}};
-  const bool is_root = place.rank == root;
-  return greeted(place, index, is_root ? at_root : receive_from(root), is_root, place.next == root);
-}
+  CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int root, int index) {
+    const ScheduleEntry at_root{1, reduce_all(me, 0, {}, 0)};
+    const bool is_root = me.rank == root;
+    return with_header_check(me, index, is_root ? at_root : send_to(root), !is_root,
+                             me.next != root);
+  }
+  static constexpr Cost cost(const CostInput& in) {
+    return {.part = in.bytes, .sent = in.peers * in.bytes, .messages = in.peers};
+  }
+};
 
-/// The root deals out parts, and each rank hands its part to all, so all share the copying.
-CCL_HOST_DEVICE constexpr Program two_shot_broadcast(const Position& place, int root, int index) {
-  const bool is_root = place.rank == root;
-  if (index == 0) return {3, scatter_to(is_root ? others(place) : Peers{})};
-  if (index == 2) return {3, gather_from(others(place), 2)};
-  return {3,
-          {.from = Peers::of(is_root ? -1 : root),
-           .to = others(place),
-           .part = place.rank,
-           .load = is_root,
-           .store = true,
-           .lag = 1}};
-}
+struct DirectScatter : Direct {
+  static constexpr Collective collective = Collective::scatter;
 
-CCL_HOST_DEVICE constexpr Program direct_reduce(const Position& place, int root, int index) {
-  const Program at_root{1, reduce_everyone(place, 0, {}, 0)};
-  const bool is_root = place.rank == root;
-  return greeted(place, index, is_root ? at_root : send_to(root), !is_root, place.next != root);
-}
+  CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int root, int index) {
+    const ScheduleEntry at_root{2, index == 1 ? scatter_to(others(me)) : copy_own_part(me)};
+    const bool is_root = me.rank == root;
+    return with_header_check(me, index, is_root ? at_root : receive_from(root, me.rank), is_root,
+                             me.next == root);
+  }
+};
 
-CCL_HOST_DEVICE constexpr Program direct_scatter(const Position& place, int root, int index) {
-  const Program at_root{2, index == 1 ? scatter_to(others(place)) : copy_own_part(place)};
-  const bool is_root = place.rank == root;
-  return greeted(place, index, is_root ? at_root : receive_from(root, place.rank), is_root,
-                 place.next == root);
-}
+struct DirectGather : Direct {
+  static constexpr Collective collective = Collective::gather;
 
-CCL_HOST_DEVICE constexpr Program direct_gather(const Position& place, int root, int index) {
-  const Program at_root{2, index == 1 ? gather_from(others(place), 0) : copy_own_part(place)};
-  const bool is_root = place.rank == root;
-  return greeted(place, index, is_root ? at_root : send_to(root, place.rank), !is_root,
-                 place.next != root);
-}
+  CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int root, int index) {
+    const ScheduleEntry at_root{2, index == 1 ? gather_from(others(me), 0) : copy_own_part(me)};
+    const bool is_root = me.rank == root;
+    return with_header_check(me, index, is_root ? at_root : send_to(root, me.rank), !is_root,
+                             me.next != root);
+  }
+};
 
 }  // namespace ccl::inline v1::detail

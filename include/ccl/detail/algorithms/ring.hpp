@@ -1,57 +1,117 @@
 #pragma once
 
-#include "program.hpp"
+#include "algorithm.hpp"
 
+// Ring algorithms: each rank receives from the previous rank and sends to the next.
+//
+//   0 --> 1 --> 2 --> 3      reduce_scatter:     each part goes round once and ends at its owner
+//   ^                 |      all_gather:         each part starts at its owner and goes round once
+//   +-----------------+      all_reduce:         the one and then the other, 2 (n - 1) hops
+//                            broadcast, reduce:  a chain that starts or ends at the root
 namespace ccl::inline v1::detail {
 
-/// Step `index` of two turns round the ring. In the first each part collects contributions and
-/// ends at its owner; in the second the owners' parts are passed on.
-CCL_HOST_DEVICE constexpr Step ring_step(const Position& place, int index, int first, int last) {
-  const int owner = place.size - 1;
-  int position = place.ring_position - 1 - index;
-  while (position < 0) position += place.size;
-  return {.from = Peers::of(index > first ? place.previous : -1),
-          .to = Peers::of(index < last ? place.next : -1),
-          .part = place.ring[position],
-          .load = index <= owner,
-          .store = index >= owner,
-          .finish = index == owner};
-}
+struct Ring : AlgorithmDefaults {
+  static constexpr const char* name = "ring";
+  static constexpr KernelFamily kernel = KernelFamily::ring;
+  static constexpr Links links = Links::rings;
+  static constexpr bool neighbours_only = true;
+  static constexpr bool overwrites_sent_input = false;
 
-CCL_HOST_DEVICE constexpr Program ring_all_reduce(const Position& place, int index) {
-  return {2 * place.size - 1, ring_step(place, index, 0, 2 * place.size - 2)};
-}
+ protected:
+  /// Step `index` of two laps, of which the steps `first` to `last` run. The first lap reduces.
+  CCL_HOST_DEVICE static constexpr Step lap_step(const Position& me, int index, int first,
+                                                 int last) {
+    const int at_owner = me.size - 1;
+    int position = me.ring_position - 1 - index;
+    while (position < 0) position += me.size;
+    return {.from = Peers::of(index > first ? me.previous : -1),
+            .to = Peers::of(index < last ? me.next : -1),
+            .part = me.ring[position],
+            .load = index <= at_owner,
+            .store = index >= at_owner,
+            .finish = index == at_owner};
+  }
 
-CCL_HOST_DEVICE constexpr Program ring_reduce_scatter(const Position& place, int index) {
-  return {place.size, ring_step(place, index, 0, place.size - 1)};
-}
+  static constexpr Cost cost_of_laps(const CostInput& in, std::uint64_t laps) {
+    return {.part = in.part,
+            .sent = laps * in.peers * in.part,
+            .copied = in.part,
+            .hops = laps * in.peers,
+            .network_hops = laps * min(in.nodes, in.peers),
+            .steps = laps * in.peers + 1,
+            .messages = laps * in.peers,
+            .lockstep = true};
+  }
 
-CCL_HOST_DEVICE constexpr Program ring_all_gather(const Position& place, int index) {
-  const int first = place.size - 1;
-  Step step = ring_step(place, first + index, first, 2 * first);
-  step.finish = false;
-  return {place.size, step};
-}
+  static constexpr Cost cost_of_chain(const CostInput& in) {
+    return {.part = in.bytes,
+            .sent = in.bytes,
+            .copied = in.bytes,
+            .hops = in.peers,
+            .network_hops = min(in.nodes, in.peers),
+            .pipelined = true};
+  }
+};
 
-/// The ring, cut open before the root.
-CCL_HOST_DEVICE constexpr Program ring_broadcast(const Position& place, int root, int index) {
-  const bool is_root = place.rank == root;
-  const Step step{.from = Peers::of(is_root ? -1 : place.previous),
-                  .to = Peers::of(place.next == root ? -1 : place.next),
-                  .load = is_root,
-                  .store = true};
-  return greeted(place, index, {1, step}, is_root, place.next == root);
-}
+struct RingAllReduce : Ring {
+  static constexpr Collective collective = Collective::all_reduce;
 
-/// The ring, cut open after the root.
-CCL_HOST_DEVICE constexpr Program ring_reduce(const Position& place, int root, int index) {
-  const bool is_root = place.rank == root;
-  const Step step{.from = Peers::of(place.previous == root ? -1 : place.previous),
-                  .to = Peers::of(is_root ? -1 : place.next),
-                  .load = true,
-                  .store = is_root,
-                  .finish = is_root};
-  return greeted(place, index, {1, step}, place.previous == root, is_root);
-}
+  static constexpr int parts(int size) { return size; }
+  static constexpr int small_messages(int size) { return size - 1; }
+  CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int /*root*/, int index) {
+    return {2 * me.size - 1, lap_step(me, index, 0, 2 * me.size - 2)};
+  }
+  static constexpr Cost cost(const CostInput& in) { return cost_of_laps(in, 2); }
+};
+
+struct RingReduceScatter : Ring {
+  static constexpr Collective collective = Collective::reduce_scatter;
+
+  CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int /*root*/, int index) {
+    return {me.size, lap_step(me, index, 0, me.size - 1)};
+  }
+  static constexpr Cost cost(const CostInput& in) { return cost_of_laps(in, 1); }
+};
+
+struct RingAllGather : Ring {
+  static constexpr Collective collective = Collective::all_gather;
+
+  CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int /*root*/, int index) {
+    const int first = me.size - 1;
+    Step step = lap_step(me, first + index, first, 2 * first);
+    step.finish = false;
+    return {me.size, step};
+  }
+  static constexpr Cost cost(const CostInput& in) { return cost_of_laps(in, 1); }
+};
+
+struct RingBroadcast : Ring {
+  static constexpr Collective collective = Collective::broadcast;
+
+  CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int root, int index) {
+    const bool is_root = me.rank == root;
+    const Step step{.from = Peers::of(is_root ? -1 : me.previous),
+                    .to = Peers::of(me.next == root ? -1 : me.next),
+                    .load = is_root,
+                    .store = true};
+    return with_header_check(me, index, {1, step}, is_root, me.next == root);
+  }
+  static constexpr Cost cost(const CostInput& in) { return cost_of_chain(in); }
+};
+
+struct RingReduce : Ring {
+  static constexpr Collective collective = Collective::reduce;
+
+  CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int root, int index) {
+    const bool is_root = me.rank == root;
+    const Step step{.from = Peers::of(me.previous == root ? -1 : me.previous),
+                    .to = Peers::of(is_root ? -1 : me.next),
+                    .load = true,
+                    .store = is_root,
+                    .finish = is_root};
+    return with_header_check(me, index, {1, step}, me.previous == root, is_root);
+  }
+  static constexpr Cost cost(const CostInput& in) { return cost_of_chain(in); }
+};
 
 }  // namespace ccl::inline v1::detail

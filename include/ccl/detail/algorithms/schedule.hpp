@@ -3,190 +3,160 @@
 #include <cstdint>
 
 #include "../../config.hpp"
-#include "direct.hpp"
-#include "ring.hpp"
-#include "tree.hpp"
+#include "table.hpp"
 
 namespace ccl::inline v1::detail {
 
-enum class Pattern : std::uint8_t {
-  one_shot_all_reduce,
-  two_shot_all_reduce,
-  direct_reduce,
-  direct_broadcast,
-  two_shot_broadcast,
-  direct_all_gather,
-  direct_reduce_scatter,
-  direct_all_to_all,
-  direct_gather,
-  direct_scatter,
-  send,
-  receive,
-  ring_all_reduce,
-  ring_reduce,
-  ring_broadcast,
-  ring_all_gather,
-  ring_reduce_scatter,
-  tree_all_reduce,
-  tree_reduce,
-  tree_broadcast,
-};
-
-CCL_HOST_DEVICE constexpr bool is_transfer(Pattern pattern) {
-  return pattern == Pattern::send || pattern == Pattern::receive;
-}
-
-constexpr Algorithm algorithm_of(Pattern pattern) {
-  if (pattern < Pattern::ring_all_reduce) return Algorithm::direct;
-  return pattern < Pattern::tree_all_reduce ? Algorithm::ring : Algorithm::tree;
-}
-
-/// Whether it cuts one buffer into a part for each rank, which goes to that rank and then to all.
-constexpr bool is_two_shot(Pattern pattern) {
-  return pattern == Pattern::two_shot_all_reduce || pattern == Pattern::two_shot_broadcast;
-}
-
-constexpr const char* algorithm_name(Pattern pattern) {
-  if (pattern == Pattern::one_shot_all_reduce) return "direct (one-shot)";
-  if (is_two_shot(pattern)) return "direct (two-shot)";
-  if (algorithm_of(pattern) == Algorithm::direct) return "direct";
-  return algorithm_of(pattern) == Algorithm::ring ? "ring" : "tree";
-}
-
-struct Schedule {
-  Pattern pattern = Pattern::one_shot_all_reduce;
-  /// Or the peer of a transfer.
+/// The schedule of one row, for a kernel that knows it at compile time.
+template <class Row>
+struct StaticSchedule {
   int root = -1;
 
-  [[nodiscard]] CCL_HOST_DEVICE_LARGE constexpr Program at(const Position& place, int index) const {
-    switch (pattern) {
-      case Pattern::one_shot_all_reduce:
-        return one_shot_all_reduce(place, index);
-      case Pattern::two_shot_all_reduce:
-        return two_shot_all_reduce(place, index);
-      case Pattern::direct_reduce:
-        return direct_reduce(place, root, index);
-      case Pattern::direct_broadcast:
-        return direct_broadcast(place, root, index);
-      case Pattern::two_shot_broadcast:
-        return two_shot_broadcast(place, root, index);
-      case Pattern::direct_all_gather:
-        return direct_all_gather(place, index);
-      case Pattern::direct_reduce_scatter:
-        return direct_reduce_scatter(place, index);
-      case Pattern::direct_all_to_all:
-        return direct_all_to_all(place, index);
-      case Pattern::direct_gather:
-        return direct_gather(place, root, index);
-      case Pattern::direct_scatter:
-        return direct_scatter(place, root, index);
-      case Pattern::send:
-        return send_to(root);
-      case Pattern::receive:
-        return receive_from(root);
-      case Pattern::ring_all_reduce:
-        return ring_all_reduce(place, index);
-      case Pattern::ring_reduce:
-        return ring_reduce(place, root, index);
-      case Pattern::ring_broadcast:
-        return ring_broadcast(place, root, index);
-      case Pattern::ring_all_gather:
-        return ring_all_gather(place, index);
-      case Pattern::ring_reduce_scatter:
-        return ring_reduce_scatter(place, index);
-      case Pattern::tree_all_reduce:
-        return tree_all_reduce(place, index);
-      case Pattern::tree_reduce:
-        return tree_reduce(place, root, index);
-      case Pattern::tree_broadcast:
-        break;
-    }
-    return tree_broadcast(place, root, index);
+  [[nodiscard]] CCL_HOST_DEVICE constexpr ScheduleEntry at(const Position& me, int index) const {
+    return Row::at(me, root, index);
   }
 };
 
-/// Whether all data passes through one step. Ranks that can address each other's buffers need run
-/// only that one.
-constexpr bool has_sole_step(Pattern pattern) {
-  return is_two_shot(pattern) || pattern == Pattern::direct_reduce_scatter ||
-         pattern == Pattern::direct_all_gather || pattern == Pattern::direct_all_to_all;
+/// Looks up a step without a function pointer, and instantiates only the rows of `Families`.
+template <KernelFamily... Families>
+struct FamilyRows {
+  template <class Row, class... Rest>
+  CCL_HOST_DEVICE static constexpr ScheduleEntry at(AlgorithmList<Row, Rest...> /*rows*/,
+                                                    AlgorithmId id, const Position& me, int root,
+                                                    int index, bool sole = false) {
+    if constexpr (((Row::kernel == Families) || ...)) {
+      if (id == algorithm_id<Row> && (!sole || Row::sole_step >= 0))
+        return Row::at(me, root, sole ? Row::sole_step : index);
+    }
+    if constexpr (sizeof...(Rest) == 0) {
+      return {};
+    } else {
+      return at(AlgorithmList<Rest...>{}, id, me, root, index, sole);
+    }
+  }
+};
+
+/// The schedule of a row that is chosen at run time.
+struct Schedule {
+  AlgorithmId pattern{};
+  /// In a transfer, this is the peer.
+  int root = -1;
+
+  [[nodiscard]] CCL_HOST_DEVICE constexpr ScheduleEntry at(const Position& me, int index) const {
+#if defined(__CUDA_ARCH__)
+    return FamilyRows<KernelFamily::direct, KernelFamily::sendrecv, KernelFamily::ring,
+                      KernelFamily::tree>::at(Algorithms{}, pattern, me, root, index);
+#else
+    return info_of(pattern).at(me, root, index);
+#endif
+  }
+};
+
+/// The same, for a kernel that runs only the rows of `Families`.
+template <KernelFamily... Families>
+struct FamilySchedule {
+  Schedule schedule;
+
+  [[nodiscard]] CCL_HOST_DEVICE constexpr ScheduleEntry at(const Position& me, int index) const {
+    return FamilyRows<Families...>::at(Algorithms{}, schedule.pattern, me, schedule.root, index);
+  }
+};
+
+constexpr bool has_sole_step(AlgorithmId id) { return info_of(id).sole_step >= 0; }
+
+CCL_HOST_DEVICE constexpr Step sole_step(Schedule schedule, const Position& me) {
+  return FamilyRows<KernelFamily::direct>::at(Algorithms{}, schedule.pattern, me, schedule.root, 0,
+                                              true)
+      .step;
 }
 
-CCL_HOST_DEVICE constexpr Step sole_step(Schedule schedule, const Position& place) {
-  if (schedule.pattern == Pattern::direct_all_to_all) return scatter_to(others(place));
-  if (schedule.pattern == Pattern::direct_all_gather) return copy_own_part(place, others(place));
-  if (schedule.pattern == Pattern::two_shot_broadcast)
-    return two_shot_broadcast(place, schedule.root, 1).step;
-  return reduce_everyone(place, place.rank,
-                         schedule.pattern == Pattern::two_shot_all_reduce ? others(place) : Peers{},
-                         1);
+/// The small-message kernels give each word a thread. These are their limits: the most ranks, and
+/// the most bytes of a part in one channel.
+inline constexpr int max_small_ranks = 8;
+inline constexpr std::uint64_t max_small_slice = 8192;
+
+/// Returns the largest slice that an algorithm's small-message kernel takes, or 0 if it has none.
+constexpr std::uint64_t small_slice_limit(AlgorithmId id, int size, std::uint64_t slot_bytes) {
+  const auto messages = static_cast<std::uint64_t>(info_of(id).small_messages(size));
+  if (size > max_small_ranks || messages == 0) return 0;
+  return min(slot_bytes / messages / 512 * 512, max_small_slice);
 }
 
-/// The most ranks, and the most bytes of a part that a channel can have, in a kernel that gives
-/// each word a thread.
-inline constexpr int max_quick_ranks = 8;
-inline constexpr std::uint64_t max_quick_slice = 8192;
-
-/// The largest slice with which one round of the pattern can run in such a kernel, or 0.
-constexpr std::uint64_t quick_slice_limit(Pattern pattern, int size, std::uint64_t slot_bytes) {
-  if (size > max_quick_ranks) return 0;
-  if (pattern == Pattern::ring_all_reduce && size > 1)
-    return min(slot_bytes / static_cast<std::uint64_t>(size - 1) / 512 * 512, max_quick_slice);
-  const bool has_quick_form = algorithm_of(pattern) == Algorithm::direct && !is_transfer(pattern) &&
-                              pattern != Pattern::two_shot_broadcast;
-  return has_quick_form ? min(slot_bytes, max_quick_slice) : 0;
+// Deprecated.
+inline constexpr int max_quick_ranks = max_small_ranks;
+constexpr Algorithm algorithm_of(AlgorithmId id) {
+  if (info_of(id).links == Links::all_pairs) return Algorithm::direct;
+  return info_of(id).links == Links::rings ? Algorithm::ring : Algorithm::tree;
 }
 
-/// How many passes a direct schedule takes, if no step may wait for one of the same pass.
-constexpr std::int64_t separate_passes(Pattern pattern, std::int64_t rounds) {
-  return rounds + (is_two_shot(pattern) ? 2 : 1);
+/// Returns how many passes a direct schedule takes if no step may wait for one of the same pass.
+constexpr std::int64_t separate_passes(AlgorithmId id, std::int64_t rounds) {
+  return rounds + info_of(id).hops;
 }
 
 inline constexpr int all_passes = -1;
 
-/// Walks one rank's steps for all rounds, in the order in which they must run. The host executor,
-/// the kernels and the tests' checker all follow it.
-class Cursor {
+/// Counts the passes over a schedule's steps. In pass p, a step works on round p - lag.
+class Passes {
  public:
   /// `only_pass` picks one of the `separate_passes`.
-  CCL_HOST_DEVICE constexpr Cursor(Schedule schedule, const Position& place, std::int64_t rounds,
-                                   int only_pass = all_passes)
-      : schedule_{schedule}, place_{&place}, rounds_{rounds}, only_pass_{only_pass} {}
+  CCL_HOST_DEVICE constexpr explicit Passes(std::int64_t rounds, int only_pass = all_passes)
+      : rounds_{rounds}, only_pass_{only_pass} {}
 
-  /// Moves to the first step, or the next. Returns false when there is none.
+  [[nodiscard]] CCL_HOST_DEVICE constexpr std::int64_t round(const Step& step) const {
+    if (only_pass_ != all_passes) return only_pass_ - step.separate_lag();
+    return rounds_ == 1 ? 0 : pass_ - step.lag;
+  }
+
+  /// Returns whether the step has anything to do in this pass.
+  [[nodiscard]] CCL_HOST_DEVICE constexpr bool is_due(const Step& step) const {
+    if (step.from.count() == 0 && step.to.count() == 0 && !step.store) return false;
+    return step.greeting ? round(step) == 0 : round(step) >= 0 && round(step) < rounds_;
+  }
+
+  /// Moves to the next pass, given the last step's lag. Returns false if there is none.
+  CCL_HOST_DEVICE constexpr bool next(int last_lag) {
+    // With one round there is nothing to overlap, and the steps simply run in order.
+    return rounds_ != 1 && only_pass_ == all_passes && ++pass_ != rounds_ + last_lag;
+  }
+
+ private:
+  std::int64_t rounds_;
+  int only_pass_;
+  std::int64_t pass_ = 0;
+};
+
+/// Walks one rank's steps for all rounds, in the order in which they must run.
+template <class AnySchedule = Schedule>
+class Cursor {
+ public:
+  CCL_HOST_DEVICE constexpr Cursor(AnySchedule schedule, const Position& position,
+                                   std::int64_t rounds, int only_pass = all_passes)
+      : schedule_{schedule}, position_{&position}, passes_{rounds, only_pass} {}
+
+  /// Moves to the first step, or to the next. Returns false if there is none.
   CCL_HOST_DEVICE_LARGE constexpr bool advance() {
     do {
       if (++index_ == current_.steps) {
-        // With one round there is nothing to overlap, and the steps simply run in order.
-        if (rounds_ == 1 || only_pass_ != all_passes || ++pass_ == rounds_ + current_.step.lag)
-          return false;
+        if (!passes_.next(step().lag)) return false;
         index_ = 0;
       }
-      current_ = schedule_.at(*place_, index_);
-    } while (!is_due());
+      current_ = schedule_.at(*position_, index_);
+    } while (!passes_.is_due(step()));
     return true;
   }
 
   [[nodiscard]] CCL_HOST_DEVICE constexpr const Step& step() const { return current_.step; }
-
   [[nodiscard]] CCL_HOST_DEVICE constexpr std::int64_t round() const {
-    if (only_pass_ != all_passes) return only_pass_ - step().patient_lag();
-    return rounds_ == 1 ? 0 : pass_ - step().lag;
+    return passes_.round(step());
   }
 
  private:
-  [[nodiscard]] CCL_HOST_DEVICE constexpr bool is_due() const {
-    if (step().from.count() == 0 && step().to.count() == 0 && !step().store) return false;
-    return step().greeting ? round() == 0 : round() >= 0 && round() < rounds_;
-  }
-
-  Schedule schedule_;
-  const Position* place_;
-  std::int64_t rounds_;
-  int only_pass_;
-  std::int64_t pass_ = 0;
+  AnySchedule schedule_;
+  const Position* position_;
+  Passes passes_;
   int index_ = -1;
-  Program current_{1};
+  ScheduleEntry current_{1};
 };
 
 }  // namespace ccl::inline v1::detail

@@ -1,14 +1,13 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <string>
-#include <string_view>
+#include <type_traits>
 
 #include "../../ops.hpp"
 #include "../util/host_device.hpp"
-#include "../util/text.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -28,6 +27,14 @@ enum class Collective : std::uint8_t {
   barrier,
   transfer,
 };
+
+/// Returns the collective whose algorithms serve this one.
+constexpr Collective base_collective(Collective collective) {
+  if (collective == Collective::barrier) return Collective::all_reduce;
+  if (collective == Collective::all_gather_v) return Collective::all_gather;
+  if (collective == Collective::reduce_scatter_v) return Collective::reduce_scatter;
+  return collective == Collective::all_to_all_v ? Collective::all_to_all : collective;
+}
 
 /// What all ranks must agree on in a call. It rides in every message of that call.
 struct Signature {
@@ -58,37 +65,6 @@ struct Signature {
 };
 static_assert(sizeof(Signature) == 24 && std::has_unique_object_representations_v<Signature>);
 
-template <class Code, std::size_t Size>
-std::string_view name_of(Code code, const std::array<std::string_view, Size>& names) {
-  const auto index = static_cast<std::size_t>(code);
-  return index < Size ? names[index] : "unknown";
-}
-
-inline std::string element_name(const Signature& call) {
-  const std::uint64_t bits = std::uint64_t{call.element_size} * 8;
-  switch (call.element) {
-    case ElementKind::boolean:
-      return "bool";
-    case ElementKind::signed_integer:
-      return text("int{}", bits);
-    case ElementKind::unsigned_integer:
-      return text("uint{}", bits);
-    case ElementKind::ieee_float:
-      return text("float{}", bits);
-    case ElementKind::brain_float:
-      return "bfloat16";
-    case ElementKind::complex_float:
-      return text("complex{}", bits);
-    case ElementKind::float8_e4m3:
-      return "float8_e4m3";
-    case ElementKind::float8_e5m2:
-      return "float8_e5m2";
-    case ElementKind::other:
-      break;
-  }
-  return text("{}-byte type", call.element_size);
-}
-
 /// As a profiler shows it: "ccl all_reduce".
 inline const char* range_name_of(Collective collective) {
   static constexpr std::array names{
@@ -101,25 +77,6 @@ inline const char* range_name_of(Collective collective) {
 }
 
 inline const char* name_of(Collective collective) { return range_name_of(collective) + 4; }
-
-/// "all_reduce(1024 x float32, sum)"
-inline std::string describe(const Signature& call) {
-  constexpr auto ops = std::to_array<std::string_view>(
-      {"", "a functor", "sum", "prod", "min", "max", "avg", "bit_and", "bit_or", "bit_xor",
-       "logical_and", "logical_or", "scaled_sum"});
-  if (call.collective == Collective::barrier) return "barrier()";
-  std::string out = text("{}({} x {}", name_of(call.collective), call.count, element_name(call));
-  if (call.op != OpCode::none) out += text(", {}", name_of(call.op, ops));
-  if (call.root >= 0) out += text(", root {}", call.root);
-  if (call.root < -1) {
-    const bool has_own_types = call.element == ElementKind::other || call.op == OpCode::functor;
-    out += text("{} with digest {}", has_own_types ? ", counts and types" : ", counts",
-                (-2 - call.root) << 16 | call.digest);
-  } else if (call.digest != 0) {
-    out += text(", types with digest {}", call.digest);
-  }
-  return out + ")";
-}
 
 /// Whether two ranks make the same call, whatever its number. In all_to_all_v their counts differ.
 CCL_HOST_DEVICE constexpr bool is_same_call(const Signature& a, const Signature& b) {

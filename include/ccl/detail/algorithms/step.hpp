@@ -66,7 +66,6 @@ enum class Action : std::uint8_t {
 /// What a rank does with one slice of the buffers. A schedule is a short list of these, repeated
 /// for as many rounds as the buffers need.
 struct Step {
-  Action action = Action::reduce;
   Peers from{};
   Peers to{};
   int part = 0;
@@ -78,13 +77,14 @@ struct Step {
   int lag = 0;
   /// Carries the signature alone, in the first round only.
   bool greeting = false;
+  Action action = Action::reduce;
 
   [[nodiscard]] CCL_HOST_DEVICE constexpr int operands() const {
     return from.count() + (load ? 1 : 0);
   }
 
   /// In a direct schedule, the least lag at which all that it receives was sent in an earlier pass.
-  [[nodiscard]] CCL_HOST_DEVICE constexpr int patient_lag() const {
+  [[nodiscard]] CCL_HOST_DEVICE constexpr int separate_lag() const {
     return lag == 0 && from.count() > 0 ? 1 : lag;
   }
 

@@ -21,7 +21,7 @@ const void* kernel_address(Kernel* kernel) {
 }
 
 template <class Reduction>
-struct __attribute__((visibility("hidden"))) KernelFamily {
+struct __attribute__((visibility("hidden"))) TypedKernels {
   static const KernelSet& get() {
     (void)&enlisted;
     static const KernelSet kernels = gather();
@@ -60,7 +60,7 @@ struct __attribute__((visibility("hidden"))) KernelFamily {
 };
 
 template <class Reduction, Collective Kind>
-struct KernelsOf : KernelFamily<Reduction> {};
+struct KernelsOf : TypedKernels<Reduction> {};
 
 [[gnu::visibility("hidden")]] inline const void* const upload_kernel = KernelRegistry::upload =
     kernel_address(&kernels::upload<PartTable>);

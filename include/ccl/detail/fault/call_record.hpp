@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "../algorithms/signature.hpp"
+#include "../algorithms/describe.hpp"
 #include "../util/codec.hpp"
 #include "../util/deadline.hpp"
 

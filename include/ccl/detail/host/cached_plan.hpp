@@ -66,7 +66,7 @@ struct StepResolver {
   int rank;
   int channel;
 
-  void append(const Cursor& cursor, CachedPlan& script) const {
+  void append(const Cursor<>& cursor, CachedPlan& script) const {
     const Step& step = cursor.step();
     if (step.action == Action::reduce) return append_reduction(step, cursor.round(), script);
     const bool scatters = step.action == Action::scatter;

@@ -137,7 +137,7 @@ class HostOperation {
     int ready = 0;
     Blocker blocker{};
     /// While there are steps that no script has yet. `current` then takes one at a time.
-    std::optional<Cursor> cursor{};
+    std::optional<Cursor<>> cursor{};
     CachedPlan current{};
     const LinkTable::Row* links = nullptr;
     int index = 0;
@@ -185,7 +185,7 @@ class HostOperation {
     constexpr std::uint64_t min_bytes = 4 << 20;
     if (slicing_.total < min_bytes) return false;
     const bool was_read =
-        call.signature.op != OpCode::none || pattern_ == Pattern::direct_all_to_all;
+        call.signature.op != OpCode::none || info_of(pattern_).collective == Collective::all_to_all;
     if (was_read && call.input == call.output) return false;
     static const std::uint64_t cache = cache_bytes();
     return 2 * slicing_.total > cache / static_cast<std::uint64_t>(peers + 1);
@@ -200,7 +200,7 @@ class HostOperation {
         for (int i = 0; i < peers.count() && !halted_; ++i) {
           if (Link* const known = row[peers[i]]) {
             // A receive that was withdrawn may have left it connecting.
-            if (schedule.pattern == Pattern::receive)
+            if (schedule.pattern == algorithm_id<Receive>)
               unflushed_.push_back({known, peers[i], Need::flush});
             continue;
           }
@@ -296,10 +296,7 @@ class HostOperation {
 
   /// Whether what a beat sends is in the user's buffers, and stays as it is until it has arrived.
   [[nodiscard]] bool stays(const ResolvedStep& beat) const {
-    // Elsewhere, an element is overwritten only with what came of it having arrived.
-    const bool swaps =
-        pattern_ == Pattern::one_shot_all_reduce || pattern_ == Pattern::direct_all_to_all;
-    if (swaps && call_->input == call_->output) return false;
+    if (info_of(pattern_).overwrites_sent_input && call_->input == call_->output) return false;
     return beat.reduces ? beat.store && !uncached_output_ : beat.load;
   }
 

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "../../config.hpp"
+#include "../algorithms/table.hpp"
 #include "../util/text.hpp"
 #include "../util/words.hpp"
 
@@ -143,10 +144,33 @@ struct ChoiceValue {
   }
 };
 
-inline constexpr std::array<std::string_view, 4> algorithm_words{"auto", "ring", "tree", "direct"};
+/// The values of CCL_ALGO: those of the enumerators of `Algorithm`, and then every other name in
+/// the table of algorithms. `list` has them as a sentence.
+struct AlgorithmWords {
+  std::array<std::string_view, 4 + algorithm_count> words{"auto", "ring", "tree", "direct"};
+  std::size_t count = 4;
+  std::array<char, 32 * algorithm_infos.size()> list{};
+
+  constexpr AlgorithmWords() {
+    for (const AlgorithmInfo& row : algorithm_infos) {
+      std::size_t index = 0;
+      while (index < count && words[index] != row.name) ++index;
+      if (index == count) words[count++] = row.name;
+    }
+    for (std::size_t index = 0, end = 0; index < count; ++index) {
+      const std::string_view separator = index == 0 ? "" : (index + 1 < count ? ", " : " or ");
+      for (const char letter : separator) list[end++] = letter;
+      for (const char letter : words[index]) list[end++] = letter;
+    }
+  }
+  [[nodiscard]] constexpr std::size_t size() const { return count; }
+  constexpr std::string_view operator[](std::size_t index) const { return words[index]; }
+};
+
+inline constexpr AlgorithmWords algorithm_words;
 
 struct AlgorithmValue : ChoiceValue<Algorithm, algorithm_words> {
-  static constexpr std::string_view accepted = "auto, ring, tree or direct";
+  static constexpr std::string_view accepted = algorithm_words.list.data();
 };
 
 inline constexpr std::array<std::string_view, 5> log_level_words{"NONE", "VERSION", "WARN", "INFO",

@@ -17,15 +17,15 @@ class Chooser {
 
   [[nodiscard]] Choice choose(const Call& call) {
     const Collective collective = call.signature.collective;
-    const bool direct_only = model_.must_be_direct(call);
+    const bool single_reduction = model_.needs_single_reduction(call);
     const unsigned size_class = class_of(bytes_of(call));
     const unsigned key =
-        (size_class * 16 + static_cast<unsigned>(collective)) * 2 + (direct_only ? 1 : 0);
+        (size_class * 16 + static_cast<unsigned>(collective)) * 2 + (single_reduction ? 1 : 0);
     Entry& entry = known_[key * 0x9e3779b1U >> 24];
     if (entry.key != key)
-      entry = {key, model_.choose(collective, largest_in(size_class), direct_only)};
+      entry = {key, model_.choose(collective, largest_in(size_class), single_reduction)};
     Choice choice = entry.choice;
-    if (choice.pattern == Pattern::send && !call.sends) choice.pattern = Pattern::receive;
+    if (call.is_transfer() && !call.sends) choice.pattern = algorithm_id<Receive>;
     return choice;
   }
 
@@ -44,8 +44,7 @@ class Chooser {
     // Its ranks know different sizes.
     if (collective == Collective::all_to_all_v) return largest;
     if (call.parts.empty() && !has_part_per_rank(collective)) return call.signature.bytes();
-    return largest_part(call, Pattern::direct_all_gather, size, 1) *
-           static_cast<std::uint64_t>(size);
+    return largest_part(call) * static_cast<std::uint64_t>(size);
   }
 
   /// The classes end at 64, 96, 128, 192, ... bytes.

@@ -61,6 +61,7 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
   const std::uint64_t network_message = slow ? 6000 : 300;
   const Bandwidth copying = topology.nodes == 1 ? 5000 : unlimited_bandwidth;
   return {
+      .on_device = true,
       .start = 1700,
       .ll = {.hop = 1000,
              .network_hop = network_hop,
@@ -89,7 +90,7 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
       .network_bandwidth = slow ? 2500 : copying,
       .network_offloads = link_kinds.fast_network && topology.nodes > 1,
       .zero_copy = zero_copy && all_mapped,
-      .has_quick_kernels = all_mapped};
+      .has_small_kernels = all_mapped};
 }
 
 /// For processes that take turns on a GPU, where each hop and each round costs a switch of process.
@@ -100,7 +101,7 @@ constexpr ExecutorCosts in_turns(ExecutorCosts costs) {
     protocol->step = turn / 2;
   }
   costs.prefers_direct = true;
-  costs.has_quick_kernels = false;
+  costs.has_small_kernels = false;
   return costs;
 }
 

@@ -1,0 +1,123 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "direct.hpp"
+#include "one_shot.hpp"
+#include "ring.hpp"
+#include "sendrecv.hpp"
+#include "tree.hpp"
+#include "two_shot.hpp"
+
+namespace ccl::inline v1::detail {
+
+template <class... Rows>
+struct AlgorithmList {
+  static constexpr int count = sizeof...(Rows);
+};
+
+/// The table of algorithms. The cost model, CCL_ALGO, the executors and the tests all read it. Of
+/// two rows that cost the same, the first is chosen. See docs/adding-an-algorithm.md.
+// clang-format off
+using Algorithms = AlgorithmList<
+    OneShotAllReduce,
+    TwoShotAllReduce,
+    DirectReduce,
+    DirectBroadcast,
+    TwoShotBroadcast,
+    DirectAllGather,
+    DirectReduceScatter,
+    DirectAllToAll,
+    DirectGather,
+    DirectScatter,
+    Send,
+    Receive,
+    RingAllReduce,
+    RingReduce,
+    RingBroadcast,
+    RingAllGather,
+    RingReduceScatter,
+    TreeAllReduce,
+    TreeReduce,
+    TreeBroadcast>;
+// clang-format on
+
+inline constexpr int algorithm_count = Algorithms::count;
+
+/// The index of a row.
+enum class AlgorithmId : std::uint8_t {
+  // Deprecated: use algorithm_id<Row>.
+  one_shot_all_reduce,
+  two_shot_all_reduce,
+  direct_reduce,
+  direct_broadcast,
+  two_shot_broadcast,
+  direct_all_gather,
+  direct_reduce_scatter,
+  direct_all_to_all,
+  direct_gather,
+  direct_scatter,
+  send,
+  receive,
+  ring_all_reduce,
+  ring_reduce,
+  ring_broadcast,
+  ring_all_gather,
+  ring_reduce_scatter,
+  tree_all_reduce,
+  tree_reduce,
+  tree_broadcast,
+};
+using Pattern = AlgorithmId;
+
+template <class Row, class... Rows>
+constexpr AlgorithmId find_row(AlgorithmList<Rows...> /*table*/) {
+  static_assert((std::is_same_v<Row, Rows> || ...), "this algorithm has no row in the table");
+  int index = 0;
+  (void)((std::is_same_v<Row, Rows> || ++index == 0) || ...);
+  return static_cast<AlgorithmId>(index);
+}
+
+template <class Row>
+inline constexpr AlgorithmId algorithm_id = find_row<Row>(Algorithms{});
+
+CCL_HOST_DEVICE constexpr bool is_transfer(AlgorithmId id) {
+  return id == algorithm_id<Send> || id == algorithm_id<Receive>;
+}
+
+/// A row as a value, for host code that picks one at run time. algorithm.hpp explains the members.
+struct AlgorithmInfo {
+  const char* name;
+  const char* variant;
+  ScheduleEntry (*at)(const Position&, int root, int index);
+  Cost (*cost)(const CostInput&);
+  int (*parts)(int size);
+  int (*small_messages)(int size);
+  int sole_step;
+  int hops;
+  Collective collective;
+  KernelFamily kernel;
+  Links links;
+  bool neighbours_only;
+  bool single_reduction;
+  bool overwrites_sent_input;
+};
+
+template <class... Rows>
+constexpr auto make_infos(AlgorithmList<Rows...> /*table*/) {
+  return std::array{AlgorithmInfo{
+      Rows::name, Rows::variant, Rows::at, Rows::cost, Rows::parts, Rows::small_messages,
+      Rows::sole_step, Rows::hops, Rows::collective, Rows::kernel, Rows::links,
+      Rows::neighbours_only, Rows::single_reduction, Rows::overwrites_sent_input}...};
+}
+
+inline constexpr std::array algorithm_infos = make_infos(Algorithms{});
+
+constexpr const AlgorithmInfo& info_of(AlgorithmId id) {
+  return algorithm_infos[static_cast<std::size_t>(id)];
+}
+
+}  // namespace ccl::inline v1::detail
