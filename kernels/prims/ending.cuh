@@ -37,8 +37,7 @@ __device__ __forceinline__ void poison(const DeviceComm& device_comm,
 /// may still be on its way, and holds a right value.
 __device__ __forceinline__ void count_out(KernelExit& ending) {
   if (gridDim.x == 1 || threadIdx.x != blockDim.x - 1) return;
-  asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(&ending.blocks), "r"(gridDim.x - 1)
-               : "memory");
+  increment_wrapping(&ending.blocks, gridDim.x - 1);
 }
 
 /// In one of the blocks that fail, it returns true once all others have ended. Until then they may

@@ -10,16 +10,6 @@
 // are real calls: what the caller needs afterwards is saved once, outside the loops.
 namespace ccl::inline v1::detail::kernels {
 
-/// Data is read once, so it should not push anything else out of the cache.
-template <class Unit>
-__device__ __forceinline__ Unit load_once(const std::byte* address) {
-#if defined(__CUDA_ARCH__)
-  return __ldcs(reinterpret_cast<const Unit*>(address));
-#else
-  return *reinterpret_cast<const Unit*>(address);
-#endif
-}
-
 __device__ __forceinline__ std::uintptr_t address_bits(const Endpoint* endpoints, int count,
                                                        std::uint32_t offset) {
   std::uintptr_t bits = 0;

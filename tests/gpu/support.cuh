@@ -59,7 +59,7 @@ class SeasonedStream {
     std::vector<cudaStream_t>& stock = stocks[device];
     for (int left = stock.empty() ? 8 : 0; left > 0; --left) {
       must(cudaStreamCreateWithFlags(&stock.emplace_back(), cudaStreamNonBlocking));
-      do_nothing<<<1, 1, 0, stock.back()>>>();
+      must(cudaLaunchKernel(detail::kernel_address(&do_nothing), 1, 1, nullptr, 0, stock.back()));
       must(cudaStreamSynchronize(stock.back()));
     }
     loan_ = {stock.back(), {&stock}};

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// All that the kernels need beyond standard CUDA C++. Accesses are at system scope, so they work
+// for another GPU and for the CPU alike. tests/emulator/builtins.hpp has the same functions for the
+// CPU.
+namespace ccl::inline v1::detail::kernels {
+
+__device__ __forceinline__ std::uint32_t load_relaxed(const std::uint32_t* address) {
+  std::uint32_t value;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ std::uint64_t load_relaxed(const std::uint64_t* address) {
+  std::uint64_t value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void store_relaxed(std::uint32_t* address, std::uint32_t value) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+__device__ __forceinline__ void store_relaxed(std::uint64_t* address, std::uint64_t value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+/// Loads 16 bytes with one instruction. Each half is atomic, but the pair is not.
+template <bool Acquire>
+__device__ __forceinline__ void load_pair(const std::byte* address, std::uint64_t& low,
+                                          std::uint64_t& high) {
+  if constexpr (Acquire) {
+    asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(low), "=l"(high)
+                 : "l"(address)
+                 : "memory");
+  } else {
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(low), "=l"(high)
+                 : "l"(address)
+                 : "memory");
+  }
+}
+
+/// Stores 16 bytes with one relaxed instruction. The halves may arrive separately.
+__device__ __forceinline__ void store_pair(std::byte* address, std::uint64_t low,
+                                           std::uint64_t high) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(low), "l"(high)
+               : "memory");
+}
+
+/// Loads data that is read only once, and so should not push anything else out of the cache.
+template <class Unit>
+__device__ __forceinline__ Unit load_once(const std::byte* address) {
+#if defined(__CUDA_ARCH__)
+  return __ldcs(reinterpret_cast<const Unit*>(address));
+#else
+  return *reinterpret_cast<const Unit*>(address);
+#endif
+}
+
+/// Adds 1 to a counter of this GPU, or resets it to 0 if it has reached `last`. Unlike atomicInc,
+/// it does not wait for the old value.
+__device__ __forceinline__ void increment_wrapping(std::uint32_t* counter, std::uint32_t last) {
+  asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(counter), "r"(last) : "memory");
+}
+
+/// A fence and a relaxed store after it release what this thread has written, and what its block
+/// wrote before the last barrier.
+__device__ __forceinline__ void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+/// Reads the GPU's clock.
+__device__ __forceinline__ std::uint64_t nanoseconds() {
+  std::uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+/// Returns the block's one `T` in shared memory. The storage is raw, because a shared variable
+/// cannot have initialisers.
+template <class T>
+__device__ __forceinline__ T& shared_variable() {
+  alignas(T) __shared__ std::byte storage[sizeof(T)];
+  return *reinterpret_cast<T*>(storage);
+}
+
+/// Tells the compiler that an address is in global memory. It would otherwise use slower, generic
+/// instructions for a pointer that was read from shared memory.
+template <class T, class Byte>
+__device__ __forceinline__ T* global(Byte* address) {
+  __builtin_assume(__isGlobal(address));
+  return reinterpret_cast<T*>(address);
+}
+
+/// States what must hold here. Only the emulator checks it, so it costs a GPU nothing.
+__device__ __forceinline__ void invariant(bool /*holds*/) {}
+
+}  // namespace ccl::inline v1::detail::kernels
