@@ -1,14 +1,19 @@
+gpu_benchmarks = []
+if not have_program_libraries
+  subdir_done()
+endif
+
 bench_common = static_library(
   'bench_common',
-  ['common/flags.cpp', 'compare/plan.cpp', 'compare/rounds.cpp', 'perf/layout.cpp'],
-  dependencies: ccl_dep,
+  ['compare/plan.cpp', 'compare/rounds.cpp', 'perf/layout.cpp'],
+  dependencies: [ccl_dep, cli11_dep, json_dep],
 )
 
 perf_common = static_library(
   'perf_common',
   ['perf/cpu.cpp', 'perf/main.cpp', 'perf/options.cpp', 'perf/report.cpp'],
   link_with: bench_common,
-  dependencies: whole_ccl_dep,
+  dependencies: [whole_ccl_dep, cli11_dep, json_dep],
 )
 executable(
   'ccl-perf',
@@ -28,8 +33,7 @@ checked_programs += executable(
 checked_programs += executable(
   'ccl-scale',
   'scale/main.cpp',
-  link_with: bench_common,
-  dependencies: whole_ccl_dep,
+  dependencies: [whole_ccl_dep, cli11_dep],
 )
 
 compare_modules = []

@@ -36,11 +36,10 @@ def lint_shell() -> list[Finished]:
 
 
 def lint_python() -> list[Finished]:
-    ruff = ["--config=scripts/ruff.toml", "--no-cache"]
     commands = [
-        ["ruff", "check", *ruff],
-        ["ruff", "format", "--diff", *ruff],
-        ["mypy", "--strict", "--explicit-package-bases", "--cache-dir=.cache/mypy"],
+        ["ruff", "check", "--no-cache"],
+        ["ruff", "format", "--diff", "--no-cache"],
+        ["mypy"],
     ]
     return [run([*command, *files("*.py")], LIMIT_S) for command in commands]
 

@@ -36,6 +36,13 @@ need_build_tools() {
   probe python3 command -v python3
   probe libfmt-dev pkg-config --exists fmt
   install_missing
+  want_program_libraries
+}
+
+want_program_libraries() {
+  probe libcli11-dev pkg-config --exists CLI11
+  probe nlohmann-json3-dev pkg-config --exists nlohmann_json
+  install_missing || echo "dev: going on without ccl-info and the benchmarks" >&2
 }
 
 want_mpi() {

@@ -149,7 +149,9 @@ class HostContest final : public Contest {
 };
 
 int run(Arguments arguments) {
-  const Plan plan = parse_plan(arguments, {"mpi", "gloo"}, {});
+  const std::optional<Plan> parsed = parse_host_plan(arguments);
+  if (!parsed) return 0;
+  const Plan& plan = *parsed;
   Watchdog watchdog{plan.timeout};
   const std::unique_ptr<World> world = start_mpi();
   const bool reports = world->place().rank == 0;

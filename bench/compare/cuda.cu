@@ -50,27 +50,10 @@ void describe_machine(const DeviceOptions& options) {
   }
 }
 
-DeviceOptions parse_device_options(Arguments arguments) {
-  DeviceOptions options;
-  options.plan =
-      parse_plan(arguments, {"nccl", "windows"},
-                 {{"", "--ranks", "N", "threads, spread over the GPUs",
-                   [&](std::string_view text) { options.ranks = parse_int(text, 1, 128); }},
-                  {"", "--nodes", "N", "hosts that the ranks pretend to be on",
-                   [&](std::string_view text) { options.nodes = parse_int(text, 1, 128); }},
-                  {"", "--max-ctas", "N", "blocks a rank, for both libraries",
-                   [&](std::string_view text) { options.max_ctas = parse_int(text, 1); }},
-                  {"", "--nccl", "FILE", "the libnccl.so.2 to load",
-                   [&](std::string_view text) { options.nccl_path = text; }},
-                  {"", "--start-up", "", "time only the joining, of one library",
-                   [&](std::string_view) { options.start_up = true; }},
-                  {"", "--describe", "", "only say what this machine has",
-                   [&](std::string_view) { options.describe = true; }}});
-  return options;
-}
-
 int run(Arguments arguments) {
-  const DeviceOptions options = parse_device_options(arguments);
+  const std::optional<DeviceOptions> parsed = parse_device_options(arguments);
+  if (!parsed) return 0;
+  const DeviceOptions& options = *parsed;
   if (options.describe) {
     describe_machine(options);
     return 0;

@@ -17,16 +17,6 @@ namespace bench {
 
 using DeviceCommunicator = ccl::Communicator<ccl::CudaStack>;
 
-struct DeviceOptions {
-  Plan plan;
-  int ranks = 2;
-  int nodes = 1;
-  std::optional<int> max_ctas;
-  std::string nccl_path = "libnccl.so.2";
-  bool describe = false;
-  bool start_up = false;
-};
-
 /// What the ranks' threads share. Rank r has GPU r modulo their number.
 class DeviceJob {
  public:

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "../common/flags.hpp"
 #include "task.hpp"
 
 namespace bench {
@@ -14,25 +15,60 @@ bool take_suffix(std::string_view& text, std::string_view suffix) {
   return true;
 }
 
-Workload parse_workload(std::string_view name) {
+Workload parse_workload(const std::string& name) {
   std::string_view rest = name;
   const bool bfloat16 = take_suffix(rest, "+bf16");
   const bool graph = take_suffix(rest, "+graph");
   const auto found = std::ranges::find(collectives, rest, &Collective::name);
   if (found == collectives.end() || rest.ends_with("_v") || (bfloat16 && !found->reduces)) {
-    throw UsageError{"'" + std::string{name} + "' is not compared"};
+    throw UsageError{"'" + name + "' is not compared"};
   }
   return {name, *found, graph, bfloat16};
 }
 
-Message parse_message(std::string_view text) {
+Message parse_message(const std::string& text) {
+  Message message;
   const std::size_t at = text.find('@');
-  const std::size_t bytes = parse_size(text.substr(0, at));
-  if (bytes == 0 || bytes % sizeof(float) != 0 || bytes > std::size_t{4} << 30) {
-    throw UsageError{"'" + std::string{text} + "' is not a multiple of 4 bytes, up to 4G"};
+  std::string size = text.substr(0, at);
+  if (size_in_bytes()(size).empty()) message.bytes = std::stoull(size);
+  if (message.bytes == 0 || message.bytes % sizeof(float) != 0 ||
+      message.bytes > std::size_t{4} << 30) {
+    throw UsageError{"'" + text + "' is not a multiple of 4 bytes, up to 4G"};
   }
-  if (at == std::string_view::npos) return {bytes};
-  return {bytes, static_cast<std::size_t>(parse_int(text.substr(at + 1), 0, 1024))};
+  if (at == std::string::npos) return message;
+  std::string offset = text.substr(at + 1);
+  if (const std::string error = CLI::Range{0, 1024}(offset); !error.empty())
+    throw UsageError{error};
+  message.offset = std::stoull(offset);
+  return message;
+}
+
+/// Adds the flags that every program takes to `app`, and parses. `libraries` are the program's
+/// peers.
+std::optional<Plan> parse_plan(CLI::App& app, Arguments arguments,
+                               std::vector<std::string> libraries) {
+  libraries.insert(libraries.end(), {"ccl", "latency", "copy"});
+  for (const auto& forced : forced_algorithms) libraries.emplace_back(forced.first);
+  Plan plan;
+  std::vector<std::string> workloads;
+  std::vector<std::string> sizes;
+  auto timeout = plan.timeout.count();
+  app.description("ccl-compare runs this program.")->require_option();
+  app.add_option("--workloads", workloads, "COLLECTIVE[+graph][+bf16],...")->delimiter(',');
+  app.add_option("--sizes", sizes, "BYTES[@OFFSET],...")->delimiter(',');
+  app.add_option("--libraries", plan.libraries, "the libraries that take turns")
+      ->delimiter(',')
+      ->check(CLI::IsMember{libraries});
+  app.add_option("--rounds", plan.rounds, "counted rounds")->check(at_least(1));
+  app.add_option("--calls", plan.max_calls, "most calls in a round")->check(at_least(4));
+  app.add_option("--timeout", timeout, "seconds that any one stage may take")->check(at_least(1));
+  app.add_flag("--together", plan.together, "the sizes take turns too");
+  app.add_flag("--memory", plan.memory, "report memory, not times");
+  if (!parse_flags(app, arguments)) return std::nullopt;
+  for (const std::string& name : workloads) plan.workloads.push_back(parse_workload(name));
+  for (const std::string& size : sizes) plan.messages.push_back(parse_message(size));
+  plan.timeout = std::chrono::seconds{timeout};
+  return plan;
 }
 
 }  // namespace
@@ -45,40 +81,27 @@ std::size_t Plan::capacity(int ranks) const {
   return bytes;
 }
 
-Plan parse_plan(Arguments arguments, std::vector<std::string_view> peers, std::vector<Flag> more) {
-  Plan plan;
-  peers.insert(peers.end(), {"ccl", "direct", "ring", "tree", "latency", "copy"});
-  const auto add_workloads = [&](std::string_view list) {
-    for (const std::string_view item : split_list(list))
-      plan.workloads.push_back(parse_workload(item));
-  };
-  const auto add_messages = [&](std::string_view list) {
-    for (const std::string_view item : split_list(list))
-      plan.messages.push_back(parse_message(item));
-  };
-  const auto set_libraries = [&](std::string_view list) {
-    plan.libraries = split_list(list);
-    for (const std::string_view library : plan.libraries) parse_choice(library, peers);
-  };
-  more.insert(more.end(),
-              {{"", "--workloads", "LIST", "COLLECTIVE[+graph][+bf16]", add_workloads},
-               {"", "--sizes", "LIST", "BYTES[@OFFSET]", add_messages},
-               {"", "--libraries", "LIST", "those that take turns", set_libraries},
-               {"", "--rounds", "N", "counted rounds",
-                [&](std::string_view text) { plan.rounds = parse_int(text, 1); }},
-               {"", "--calls", "N", "most calls in a round",
-                [&](std::string_view text) { plan.max_calls = parse_int(text, 4); }},
-               {"", "--together", "", "the sizes take turns too",
-                [&](std::string_view) { plan.together = true; }},
-               {"", "--memory", "", "report memory, not times",
-                [&](std::string_view) { plan.memory = true; }},
-               {"", "--timeout", "SECONDS", "limit on any one stage", [&](std::string_view text) {
-                  plan.timeout = std::chrono::seconds{parse_int(text, 1)};
-                }}});
-  if (arguments.empty() || !parse_flags(arguments, more).empty()) {
-    throw UsageError{"ccl-compare runs this program. It takes\n" + describe_flags(more)};
-  }
-  return plan;
+std::optional<Plan> parse_host_plan(Arguments arguments) {
+  CLI::App app;
+  return parse_plan(app, arguments, {"mpi", "gloo"});
+}
+
+std::optional<DeviceOptions> parse_device_options(Arguments arguments) {
+  DeviceOptions options;
+  CLI::App app;
+  app.add_option("--ranks", options.ranks, "threads, spread over the GPUs")
+      ->check(CLI::Range{1, 128});
+  app.add_option("--nodes", options.nodes, "hosts that the ranks pretend to be on")
+      ->check(CLI::Range{1, 128});
+  app.add_option("--max-ctas", options.max_ctas, "blocks a rank, for both libraries")
+      ->check(at_least(1));
+  app.add_option("--nccl", options.nccl_path, "the libnccl.so.2 to load");
+  app.add_flag("--start-up", options.start_up, "time only the joining, of one library");
+  app.add_flag("--describe", options.describe, "only say what this machine has");
+  const std::optional<Plan> plan = parse_plan(app, arguments, {"nccl", "windows"});
+  if (!plan) return std::nullopt;
+  options.plan = *plan;
+  return options;
 }
 
 }  // namespace bench

@@ -5,11 +5,13 @@
 #include <ccl/config.hpp>
 #include <chrono>
 #include <cstddef>
+#include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "../common/flags.hpp"
+#include "../common/run_main.hpp"
 #include "../perf/collectives.hpp"
 
 // What ccl-compare asks one of its programs to measure.
@@ -17,7 +19,7 @@ namespace bench {
 
 /// A collective and the way it is called, spelled as in `all_reduce+graph+bf16`.
 struct Workload {
-  std::string_view name;
+  std::string name;
   Collective collective;
   bool graph = false;
   bool bfloat16 = false;
@@ -25,7 +27,7 @@ struct Workload {
 
 /// Spelled `BYTES` or `BYTES@OFFSET`.
 struct Message {
-  /// Of the larger buffer.
+  /// The size of the larger buffer.
   std::size_t bytes = 0;
   /// The input starts this many elements into its allocation, and the output three times as many.
   std::size_t offset = 0;
@@ -35,7 +37,7 @@ struct Plan {
   std::vector<Workload> workloads;
   std::vector<Message> messages;
   /// The floors, `latency` and `copy`, are named here too.
-  std::vector<std::string_view> libraries;
+  std::vector<std::string> libraries;
   int rounds = 7;
   int max_calls = 4000;
   /// All messages take turns, so that a drift of the machine's speed reaches them alike.
@@ -57,8 +59,19 @@ inline constexpr std::array<std::pair<std::string_view, ccl::Algorithm>, 3> forc
      {"ring", ccl::Algorithm::ring},
      {"tree", ccl::Algorithm::tree}}};
 
-/// Reads the flags that all the programs take, and those in `more`. `peers` are the libraries that
-/// this one has besides ccl.
-Plan parse_plan(Arguments arguments, std::vector<std::string_view> peers, std::vector<Flag> more);
+/// The command line of ccl-compare-cuda.
+struct DeviceOptions {
+  Plan plan;
+  int ranks = 2;
+  int nodes = 1;
+  std::optional<int> max_ctas;
+  std::string nccl_path = "libnccl.so.2";
+  bool describe = false;
+  bool start_up = false;
+};
+
+/// These return nothing if the arguments asked for the help, which they have then printed.
+std::optional<Plan> parse_host_plan(Arguments arguments);
+std::optional<DeviceOptions> parse_device_options(Arguments arguments);
 
 }  // namespace bench

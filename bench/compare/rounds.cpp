@@ -4,16 +4,17 @@
 
 #include <algorithm>
 #include <iterator>
+#include <nlohmann/json.hpp>
 
 namespace bench {
 namespace {
 
-void print_line(const std::string& line) {
-  fmt::print("{}\n", line);
+void print_line(const nlohmann::json& record) {
+  fmt::print("{}\n", record.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   (void)std::fflush(stdout);
 }
 
-/// Microseconds, by turn and round.
+/// Returns the times in microseconds, indexed by turn and then by round.
 std::vector<std::vector<double>> take_turns(const std::vector<Turn>& turns, int rounds,
                                             const Workload& workload, Watchdog& watchdog) {
   std::vector<std::vector<double>> microseconds(turns.size());
@@ -30,7 +31,7 @@ std::vector<std::vector<double>> take_turns(const std::vector<Turn>& turns, int 
   return microseconds;
 }
 
-/// Each group of messages takes turns.
+/// Divides the messages into groups. The messages of one group take turns in each round.
 std::vector<std::vector<Message>> groups_of(const Plan& plan, const Workload& workload) {
   if (workload.collective.kind == Kind::barrier) return {{Message{}}};
   if (plan.together) return {plan.messages};
@@ -73,19 +74,17 @@ void require_correct(std::uint64_t wrong, std::string_view library, int rank, st
 }
 
 void print_fact(std::string_view name, std::string_view value) {
-  std::string plain{value};
-  std::ranges::replace_if(plain, [](char c) { return c == '"' || c == '\\' || c == '\n'; }, ' ');
-  print_line(fmt::format(R"({{"fact": "{}", "value": "{}"}})", name, plain));
+  print_line({{"fact", name}, {"value", value}});
 }
 
-void print_beginning(std::string_view workload) {
-  print_line(fmt::format(R"({{"begin": "{}"}})", workload));
-}
+void print_beginning(std::string_view workload) { print_line({{"begin", workload}}); }
 
 void print_samples(std::string_view library, const Message& message,
                    const std::vector<double>& samples) {
-  print_line(fmt::format(R"({{"library": "{}", "size": {}, "offset": {}, "samples": [{:.4f}]}})",
-                         library, message.bytes, message.offset, fmt::join(samples, ", ")));
+  print_line({{"library", library},
+              {"size", message.bytes},
+              {"offset", message.offset},
+              {"samples", samples}});
 }
 
 }  // namespace bench

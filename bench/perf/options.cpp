@@ -6,27 +6,13 @@
 #include <numeric>
 #include <string>
 
+#include "../common/flags.hpp"
 #include "devices.hpp"
 
 namespace bench {
 namespace {
 
-auto store_size(std::size_t& field) {
-  return [&field](std::string_view text) { field = parse_size(text); };
-}
-
-template <class Field>
-auto store_int(Field& field, int least, int most = 1 << 30) {
-  return [&field, least, most](std::string_view text) {
-    field = static_cast<Field>(parse_int(text, least, most));
-  };
-}
-
-auto store_text(std::string_view& field) {
-  return [&field](std::string_view text) { field = text; };
-}
-
-/// So that nccl-tests' `alltoall_perf` and `AlltoAll` both name `all_to_all`.
+/// Normalizes a name, so that nccl-tests' `alltoall_perf` and `AlltoAll` both mean `all_to_all`.
 std::string bare_name(std::string_view name) {
   if (name.ends_with("_perf")) name.remove_suffix(5);
   std::string bare;
@@ -48,18 +34,6 @@ Collective find_collective(std::string_view name) {
     if (bare_name(collective.name) == bare_name(name)) return collective;
   }
   throw UsageError{fmt::format("'{}' is not one of the {}", name, describe_collectives())};
-}
-
-std::optional<int> parse_root(std::string_view text) {
-  if (text == "all" || text == "-1") return std::nullopt;
-  return parse_int(text, 0);
-}
-
-void print_help(std::span<const Flag> flags) {
-  fmt::print("usage: ccl-perf COLLECTIVE [FLAGS]\n\n{}\n\n{}\n", describe_collectives(),
-             describe_flags(flags));
-  fmt::print("With --device cpu:\n{}", describe_cpu_cases());
-  fmt::print("With --device cuda:\n{}", describe_cuda_cases());
 }
 
 }  // namespace
@@ -86,58 +60,71 @@ std::vector<int> Options::roots(int size) const {
 
 std::optional<Options> parse_options(Arguments arguments) {
   Options options;
-  bool help = false;
-  int threads = 0;
+  std::string collective;
+  std::string root = "0";
+  std::string device = "cpu";
+  std::optional<int> timeout;
+  int threads = 1;
   int gpus = 0;
-  const std::vector<Flag> flags{
-      {"-b", "--minbytes", "SIZE", "first size (32M)", store_size(options.min_bytes)},
-      {"-e", "--maxbytes", "SIZE", "last size (32M)", store_size(options.max_bytes)},
-      {"-i", "--stepbytes", "SIZE", "step between sizes (1M)", store_size(options.step_bytes)},
-      {"-f", "--stepfactor", "N", "factor between sizes, in place of -i",
-       store_int(options.step_factor, 1, 1 << 15)},
-      {"-d", "--datatype", "TYPE|all", "element type (float)", store_text(options.type)},
-      {"-o", "--op", "OP|all", "for collectives that reduce (sum)", store_text(options.op)},
-      {"-r", "--root", "RANK|all", "for collectives that have one (0)",
-       [&](std::string_view text) { options.root = parse_root(text); }},
-      {"-n", "--iters", "N", "timed calls (20)", store_int(options.iterations, 1)},
-      {"-w", "--warmup_iters", "N", "calls before those (1)",
-       store_int(options.warmup_iterations, 0)},
-      {"-c", "--check", "N", "further calls checked on fresh data (1); 0 checks nothing",
-       store_int(options.checks, 0)},
-      {"-N", "--run_cycles", "N", "times to run the sweep (1)", store_int(options.cycles, 1)},
-      {"-a", "--average", "0|1|2|3", "report rank 0, the mean (default), the fastest, the slowest",
-       store_int(options.average, 0, 3)},
-      {"-G", "--cudagraph", "N", "capture the timed calls and replay them N times",
-       store_int(options.graph_launches, 0)},
-      {"-u", "--unalign", "N", "start the buffers N elements in", store_int(options.unalign, 0)},
-      {"-T", "--timeout", "SECONDS", "longest wait without progress (CCL_TIMEOUT)",
-       [&](std::string_view text) { options.timeout = std::chrono::seconds{parse_int(text, 0)}; }},
-      {"", "--ranks", "N", "start N processes (cpu) or threads (cuda); else a launcher does",
-       store_int(options.ranks, 1, 4096)},
-      {"-t", "--nthreads", "N", "as --ranks, multiplied by -g", store_int(threads, 1, 64)},
-      {"-g", "--ngpus", "N", "as --ranks with --device cuda", store_int(gpus, 1, 64)},
-      {"", "--device", "cpu|cuda", "where the buffers are (cpu)",
-       [&](std::string_view text) { options.cuda = parse_choice(text, {"cpu", "cuda"}) == 1; }},
-      {"", "--json", "", "print JSON in place of the table",
-       [&](std::string_view) { options.json = true; }},
-      {"-h", "--help", "", "print this", [&](std::string_view) { help = true; }},
+
+  CLI::App app{"Times a collective over a range of sizes, and checks its results.", "ccl-perf"};
+  app.option_defaults()->take_last();
+  const auto add = [&](const char* names, const char* value, auto& field, const char* help) {
+    return app.add_option(names, field, help)->option_text(value);
   };
-  const std::vector<std::string_view> positional = parse_flags(arguments, flags);
-  if (help) {
-    print_help(flags);
+  app.add_option("collective", collective, "such as all_reduce")->required();
+  add("-b,--minbytes", "SIZE", options.min_bytes, "first size (32M)")->transform(size_in_bytes());
+  add("-e,--maxbytes", "SIZE", options.max_bytes, "last size (32M)")->transform(size_in_bytes());
+  add("-i,--stepbytes", "SIZE", options.step_bytes, "step between sizes (1M)")
+      ->transform(size_in_bytes());
+  add("-f,--stepfactor", "N", options.step_factor, "factor between sizes, in place of -i")
+      ->check(CLI::Range{1, 1 << 15});
+  add("-d,--datatype", "TYPE|all", options.type, "element type (float)");
+  add("-o,--op", "OP|all", options.op, "for collectives that reduce (sum)");
+  add("-r,--root", "RANK|all", root, "for collectives that have one (0)")
+      ->check(at_least(-1) | CLI::IsMember{{"all"}});
+  add("-n,--iters", "N", options.iterations, "timed calls (20)")->check(at_least(1));
+  add("-w,--warmup_iters", "N", options.warmup_iterations, "calls before those (1)")
+      ->check(at_least(0));
+  add("-c,--check", "N", options.checks,
+      "further calls checked on fresh data (1); 0 checks nothing")
+      ->check(at_least(0));
+  add("-N,--run_cycles", "N", options.cycles, "times to run the sweep (1)")->check(at_least(1));
+  add("-a,--average", "0|1|2|3", options.average,
+      "report rank 0, the mean (default), the fastest, the slowest")
+      ->check(CLI::Range{0, 3});
+  add("-G,--cudagraph", "N", options.graph_launches,
+      "capture the timed calls and replay them N times")
+      ->check(at_least(0));
+  add("-u,--unalign", "N", options.unalign, "start the buffers N elements in")->check(at_least(0));
+  add("-T,--timeout", "SECONDS", timeout, "longest wait without progress (CCL_TIMEOUT)")
+      ->check(at_least(0));
+  add("--ranks", "N", options.ranks,
+      "start N processes (cpu) or threads (cuda); else a launcher does")
+      ->check(CLI::Range{1, 4096});
+  add("-t,--nthreads", "N", threads, "as --ranks, multiplied by -g")->check(CLI::Range{1, 64});
+  add("-g,--ngpus", "N", gpus, "as --ranks with --device cuda")->check(CLI::Range{1, 64});
+  add("--device", "cpu|cuda", device, "where the buffers are (cpu)")
+      ->check(CLI::IsMember{{"cpu", "cuda"}});
+  app.add_flag("--json", options.json, "print JSON in place of the table");
+  if (!parse_flags(app, arguments)) {
+    fmt::print("{}\n\nWith --device cpu:\n{}With --device cuda:\n{}", describe_collectives(),
+               describe_cpu_cases(), describe_cuda_cases());
     return std::nullopt;
   }
-  if (positional.size() != 1) throw UsageError{"name one collective, such as all_reduce; see -h"};
-  options.collective = find_collective(positional.front());
+
+  options.collective = find_collective(collective);
+  if (root != "all" && std::stoi(root) >= 0) options.root = std::stoi(root);
+  if (timeout) options.timeout = std::chrono::seconds{*timeout};
+  options.cuda = device == "cuda" || gpus > 0;
   if (options.collective.kind == Kind::barrier) options.min_bytes = options.max_bytes = 0;
 
-  if (gpus > 0) options.cuda = true;
   // `-g 1` under a launcher means one rank for each of its processes.
-  if (const int local = std::max(threads, 1) * std::max(gpus, 1); local > 1) {
+  if (const int local = threads * std::max(gpus, 1); local > 1) {
     if (options.ranks) throw UsageError{"give either --ranks, or -t and -g"};
     options.ranks = local;
   }
-  // Here a bad root is reported once, not by every rank.
+  // Check the root here, so that a bad one is reported once and not by every rank.
   if (options.ranks) (void)options.roots(*options.ranks);
   if (options.min_bytes > options.max_bytes) throw UsageError{"-b is larger than -e"};
   if (options.step_factor == 1 && options.step_bytes == 0) throw UsageError{"-i must not be 0"};

@@ -3,10 +3,10 @@
 #include <chrono>
 #include <cstddef>
 #include <optional>
-#include <string_view>
+#include <string>
 #include <vector>
 
-#include "../common/flags.hpp"
+#include "../common/run_main.hpp"
 #include "collectives.hpp"
 
 namespace bench {
@@ -16,10 +16,10 @@ enum class Average { first_rank, mean, fastest, slowest };
 
 struct Options {
   Collective collective = collectives.front();
-  std::string_view type = "float";
-  std::string_view op = "sum";
-  /// Unset, each rank in turn.
-  std::optional<int> root = 0;
+  std::string type = "float";
+  std::string op = "sum";
+  /// If it is unset, each rank is the root in turn.
+  std::optional<int> root;
   std::size_t min_bytes = 32 << 20;
   std::size_t max_bytes = 32 << 20;
   std::size_t step_bytes = 1 << 20;
@@ -33,17 +33,17 @@ struct Options {
   std::size_t unalign = 0;
   Average average = Average::mean;
   std::optional<std::chrono::milliseconds> timeout;
-  /// Unset, the launcher has started the ranks.
+  /// If it is unset, a launcher has started the ranks.
   std::optional<int> ranks;
   bool cuda = false;
   bool json = false;
 
   [[nodiscard]] std::vector<std::size_t> sizes() const;
-  /// Only -1 for a collective that has no root.
+  /// Returns just -1 for a collective that has no root.
   [[nodiscard]] std::vector<int> roots(int size) const;
 };
 
-/// Empty if the arguments asked for the help, which it has printed.
+/// Returns nothing if the arguments asked for the help, which it has then printed.
 std::optional<Options> parse_options(Arguments arguments);
 
 }  // namespace bench

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <nlohmann/json.hpp>
 #include <utility>
 
 namespace bench {
@@ -10,12 +11,12 @@ namespace {
 constexpr std::string_view left_columns = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}";
 constexpr std::string_view right_columns = "  {:>7}  {:>6}  {:>6}  {:>6}";
 
-/// In GB/s.
+/// The unit is GB/s.
 double algorithm_bandwidth(const Row& row, const Measurement& measured) {
   return row.bytes == 0 ? 0 : static_cast<double>(row.bytes) / measured.seconds / 1e9;
 }
 
-/// With as many decimals, up to two, as fit the width.
+/// Formats a value with as many decimals, up to two, as fit the width.
 std::string fit(double value, std::size_t width) {
   for (int decimals = 2;; --decimals) {
     std::string text = fmt::format("{:.{}f}", value, decimals);
@@ -32,19 +33,15 @@ std::string table_cells(const Row& row, const std::optional<Measurement>& cell) 
                      measured.wrong ? std::to_string(*measured.wrong) : "N/A");
 }
 
-std::string json_object(const Row& row, const Measurement& measured) {
-  const double bandwidth = algorithm_bandwidth(row, measured);
-  return fmt::format(R"({{"time_us": {:.6g}, "algbw": {:.6g}, "busbw": {:.6g}, "wrong": {}}})",
-                     measured.seconds * 1e6, bandwidth, bandwidth * row.bus_factor,
-                     measured.wrong ? std::to_string(*measured.wrong) : "null");
-}
+using Json = nlohmann::ordered_json;
 
-std::string json_object(const Row& row) {
-  return fmt::format(R"({{"size": {}, "count": {}, "type": "{}", "redop": "{}", "root": {}, )"
-                     R"("out_of_place": {}, "in_place": {}}})",
-                     row.bytes, row.count, row.type, row.op, row.root,
-                     json_object(row, row.out_of_place),
-                     row.in_place ? json_object(row, *row.in_place) : "null");
+Json json_cell(const Row& row, const std::optional<Measurement>& cell) {
+  if (!cell) return nullptr;
+  const double bandwidth = algorithm_bandwidth(row, *cell);
+  return {{"time_us", cell->seconds * 1e6},
+          {"algbw", bandwidth},
+          {"busbw", bandwidth * row.bus_factor},
+          {"wrong", cell->wrong ? Json(*cell->wrong) : Json{}}};
 }
 
 void print_heading(const std::string& left, const std::string& right) {
@@ -97,13 +94,23 @@ void Report::finish() const {
                bus_bandwidth);
     return;
   }
-  std::vector<std::string> objects;
-  objects.reserve(rows_.size());
-  for (const Row& row : rows_) objects.push_back(json_object(row));
-  fmt::print(R"({{"collective": "{}", "ranks": {}, "device": "{}", "wrong": {}, )"
-             "\"avg_busbw\": {:.6g}, \"results\": [\n  {}\n]}}\n",
-             options_.collective.name, ranks_, device_, checked ? std::to_string(wrong) : "null",
-             bus_bandwidth, fmt::join(objects, ",\n  "));
+  Json results = Json::array();
+  for (const Row& row : rows_) {
+    results.push_back({{"size", row.bytes},
+                       {"count", row.count},
+                       {"type", row.type},
+                       {"redop", row.op},
+                       {"root", row.root},
+                       {"out_of_place", json_cell(row, row.out_of_place)},
+                       {"in_place", json_cell(row, row.in_place)}});
+  }
+  const Json report{{"collective", options_.collective.name},
+                    {"ranks", ranks_},
+                    {"device", device_},
+                    {"wrong", checked ? Json(wrong) : Json{}},
+                    {"avg_busbw", bus_bandwidth},
+                    {"results", results}};
+  fmt::print("{}\n", report.dump(2));
 }
 
 }  // namespace bench

@@ -75,12 +75,12 @@ void check_schedules(const Plan& plan) {
     require_sound(fault_in_ring_part(plan, ring, ring * plan.size() / plan.rings()));
 }
 
-void time_plans(const std::vector<std::string_view>& sizes) {
+void time_plans(const std::vector<int>& sizes) {
   const Machine machine = machine_of(Server{8, 8, 1, {}, 12}.xml());
   fmt::print(
       "\n| Ranks | A rank's planning, ms | Its plan, KiB | Checking, s |\n|---:|---:|---:|---:|\n");
-  for (const std::string_view size : sizes) {
-    const auto nodes = static_cast<std::size_t>(bench::parse_int(size, 16, 1 << 20) / 8);
+  for (const int size : sizes) {
+    const auto nodes = static_cast<std::size_t>(size / 8);
     const std::size_t before = heap_in_use();
     Routing routing;
     std::vector<Position> places;
@@ -99,8 +99,10 @@ void time_plans(const std::vector<std::string_view>& sizes) {
 }
 
 int run(bench::Arguments arguments) {
-  std::vector<std::string_view> sizes = bench::parse_flags(arguments, {});
-  if (sizes.empty()) sizes = {"1000", "10000", "100000"};
+  std::vector<int> sizes{1000, 10000, 100000};
+  CLI::App app{"Times the planning of large jobs, and checks their schedules.", "ccl-scale"};
+  app.add_option("ranks", sizes, "the sizes of the jobs")->check(CLI::Range{16, 1 << 20});
+  if (!bench::parse_flags(app, arguments)) return 0;
   time_searches();
   time_plans(sizes);
   return 0;

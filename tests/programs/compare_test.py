@@ -2,20 +2,22 @@
 
 import argparse
 import contextlib
+import importlib.util
 import io
+import sys
 import tempfile
 import unittest
 from pathlib import Path
 from unittest import mock
 from xml.etree import ElementTree
 
-from bench.compare.ccl_compare import cliffs, options, plot, results, schedule, tables
+from bench.compare.ccl_compare import cliffs, options, results, schedule, tables
 from bench.compare.ccl_compare.launch import Run
 from bench.compare.ccl_compare.results import Cell, Result, Results
 from bench.compare.ccl_compare.rows import GIB, HOST_COLLECTIVES, MIB, ROWS, Setup
 from bench.compare.ccl_compare.verdicts import judge
 from scripts.process import BUILD
-from tests.programs.programs_test import ProgramCase
+from tests.programs.programs_test import ProgramCase, needs_benchmarks
 
 COMPARE = BUILD / "bench/ccl-compare"
 
@@ -180,7 +182,6 @@ class Scheduling(unittest.TestCase):
             measured = FakeGpuProgram(gpus).measure("--rows", "gpu,gpu-start,gpu-cliffs")
             self.assertEqual([list(result.values()) for result in measured.values()], expected)
             self.assertEqual("not NVLink" in tables.report(measured), gpus == 1)
-            self.assertEqual("not NVLink" in plot.draw(measured), gpus == 1)
             self.assertEqual([len(one.samples) for one in measured["gpu-start"].cells], [7, 7])
 
     def test_the_sweep_stays_within_half_of_the_memory(self) -> None:
@@ -188,6 +189,7 @@ class Scheduling(unittest.TestCase):
         self.assertEqual((max(sweeps[4]["ccl"]), max(sweeps[5]["ccl"])), (GIB, 512 * MIB))
 
 
+@needs_benchmarks
 class Program(ProgramCase):
     def setUp(self) -> None:
         scratch = tempfile.TemporaryDirectory()
@@ -210,13 +212,30 @@ class Program(ProgramCase):
         flags = ["--rows", "gpu,gpu-plain", "--only", "ccl", "--ranks", "2", "--sizes", "1K,1M"]
         self.assertEqual(self.output_of([COMPARE, *flags]).count("| 2 ranks: ccl |"), 2)
 
-    def test_saved_results_are_reported_and_drawn(self) -> None:
+    def test_saved_results_are_reported(self) -> None:
         measured = FakeGpuProgram(1, fails_at="sendrecv+graph").measure("--largest", "1M")
         results.save(measured, self.saved)
-        output = self.output_of([COMPARE, "--load", self.saved, "--plot", self.picture], status=1)
+        output = self.output_of([COMPARE, "--load", self.saved], status=1)
         self.assertEqual(output, tables.report(measured) + "\n")
-        titles = [one.text for one in ElementTree.parse(self.picture).iterfind("{*}g/{*}text[1]")]
-        self.assertEqual((titles[0], titles[-1]), ("GPU against NCCL", "GPU cliffs"))
+
+    @unittest.skipUnless(importlib.util.find_spec("matplotlib"), "no matplotlib")
+    def test_the_plot_has_a_panel_for_each_row_and_says_if_ranks_share_a_gpu(self) -> None:
+        for gpus in (1, 4):
+            flags = ["--rows", "gpu,gpu-start,gpu-cliffs", "--largest", "1M"]
+            results.save(FakeGpuProgram(gpus).measure(*flags), self.saved)
+            self.output_of([sys.executable, COMPARE, "--load", self.saved, "--plot", self.picture])
+            texts = [
+                one.text or "" for one in ElementTree.parse(self.picture).iterfind(".//{*}text")
+            ]
+            titles = [text for text in texts if text.startswith("GPU")]
+            self.assertEqual(titles, ["GPU against NCCL", "GPU cliffs"])
+            self.assertEqual(any("not NVLink" in text for text in texts), gpus == 1)
+
+    def test_a_plot_without_matplotlib_fails_before_anything_is_measured(self) -> None:
+        without_packages = [sys.executable, "-I", "-S"]
+        flags = ["--rows", "host", "--ranks", "2", "--sizes", "8", "--plot", str(self.picture)]
+        output = self.output_of([*without_packages, COMPARE, *flags], status=2)
+        self.assertEqual(output, "ccl-compare: No module named 'matplotlib'\n")
 
     def test_bad_flags_and_files_are_named(self) -> None:
         self.saved.write_text('{"host": 1}')

@@ -9,6 +9,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from scripts.process import BUILD, ROOT, run
+from scripts.toolchain import built
 
 INFO = BUILD / "tools/ccl-info"
 EXAMPLE = ROOT / "docs/example-server.xml"
@@ -32,6 +33,7 @@ def nvlinks_in(path: Path) -> Counter[tuple[int, int]]:
     return links
 
 
+@unittest.skipUnless(built("tools/ccl-info"), "no CLI11, or no nlohmann-json")
 class Info(unittest.TestCase):
     def setUp(self) -> None:
         scratch = tempfile.TemporaryDirectory()
@@ -144,11 +146,11 @@ class Info(unittest.TestCase):
             (["--topo", self.scratch / "none.xml"], "No such file"),
             (["--topo", self.scratch], "Is a directory"),
             (["--topo", "/dev/zero"], "at most 16 MiB"),
-            (["--topo"], "--topo needs a value"),
-            (["--nodes", "0"], "--nodes: '0'"),
+            (["--topo"], "--topo: 1 required"),
+            (["--nodes", "0"], "--nodes: Value 0 not in range"),
             (["--topo", EXAMPLE, "--nodes", "999999999"], "over 1048576 ranks"),
             (["--svg", self.scratch / "none/a.svg"], "cannot write"),
-            (["--fast"], "unknown flag --fast"),
+            (["--fast"], "not expected: --fast"),
             ([EXAMPLE], "goes after --topo"),
         ]
         for flags, cause in cases:

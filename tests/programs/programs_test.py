@@ -13,6 +13,7 @@ from scripts.toolchain import built, has_gpu
 from tests.faults.job import Child, eventually, free_address
 
 PERF = BUILD / "bench" / ("ccl-perf" if has_gpu() else "ccl-perf-cpu")
+needs_benchmarks = unittest.skipUnless(built("bench/ccl-scale"), "no CLI11, or no nlohmann-json")
 
 REDUCING = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v")
 MOVING = (
@@ -128,6 +129,7 @@ class Training(ProgramCase):
             self.assertAlmostEqual(float(loss), float(alone[step]), delta=float(loss) / 1000)
 
 
+@needs_benchmarks
 class Perf(ProgramCase):
     def checked_rows(self, flags: str) -> list[dict[str, Any]]:
         report = json.loads(self.output_of([PERF, "--json", *flags.split()]))
@@ -199,18 +201,20 @@ class Perf(ProgramCase):
 
     def test_bad_flags_are_named(self) -> None:
         for flags, cause in {
-            "all_reduce -b 8X": "'8X' is not a size",
+            "all_reduce -b 8X": "--minbytes: x unit not recognized",
+            "all_reduce -b -8": "--minbytes",
             "all_reduce -b 2M -e 1M": "-b is larger than -e",
-            "all_reduce --ranks 0": "--ranks: '0'",
+            "all_reduce --ranks 0": "--ranks: Value 0 not in range",
             "all_reduce -d quad": "-d bfloat16",
-            "all_reduce --fast": "unknown flag --fast",
-            "all_reduce -n": "-n needs a value",
+            "all_reduce --fast": "not expected: --fast",
+            "all_reduce -n": "--iters: 1 required",
             "broadcast -r 2 --ranks 2": "-r is not one of the ranks",
             "all_shuffle": "collectives: all_reduce",
         }.items():
             self.assertIn(cause, self.output_of([PERF, *flags.split()], status=2))
 
 
+@needs_benchmarks
 class Scale(ProgramCase):
     def test_it_plans_and_checks_a_small_cluster(self) -> None:
         self.assertRegex(self.output_of([BUILD / "bench/ccl-scale", "32"]), r"\n\| 32 \| \d")

@@ -7,16 +7,17 @@
 #include <string>
 #include <vector>
 
-#include "subject.hpp"
+#include "job_plan.hpp"
 
 namespace info {
 
 /// An SVG picture of one node: its PCIe trees above a row of GPUs and NICs, and below that row the
-/// NVLinks and the first ring.
+/// NVLinks and the first ring. It uses no graph library, so that --svg works on a bare cluster
+/// node.
 class Drawing {
  public:
-  static std::string of(const Subject& subject) {
-    Drawing drawing{subject};
+  static std::string of(const JobPlan& job) {
+    Drawing drawing{job};
     drawing.draw_wires();
     drawing.draw_ring();
     drawing.draw_devices();
@@ -38,8 +39,8 @@ class Drawing {
     double y = 0;
   };
 
-  explicit Drawing(const Subject& subject)
-      : subject_{subject}, machine_{subject.machine}, centres_(machine_.devices.size()) {
+  explicit Drawing(const JobPlan& job)
+      : job_{job}, machine_{job.machine}, centres_(machine_.devices.size()) {
     for (const int cpu : machine_.cpus) lay_out(cpu, 0);
     for (int device = 0; device < count_of(machine_.devices); ++device) {
       if (is_in_last_row(device)) item(centres_, device).y = last_row_;
@@ -92,12 +93,12 @@ class Drawing {
   }
 
   void draw_ring() {
-    if (!subject_.on_gpus()) return;
-    const NodeRing& ring = subject_.routing->own_node.rings.rings.front();
+    if (!job_.on_gpus()) return;
+    const NodeRing& ring = job_.routing->own_node.rings.rings.front();
     std::vector<int> stops;
-    if (ring.entry >= 0) stops.push_back(item(subject_.ports, ring.entry));
+    if (ring.entry >= 0) stops.push_back(item(job_.ports, ring.entry));
     for (const int site : ring.sites) stops.push_back(item(machine_.gpus, site));
-    stops.push_back(ring.exit >= 0 ? item(subject_.ports, ring.exit) : stops.front());
+    stops.push_back(ring.exit >= 0 ? item(job_.ports, ring.exit) : stops.front());
     for (std::size_t hop = 1; hop < stops.size(); ++hop) {
       if (stops[hop - 1] == stops[hop]) continue;
       arc(stops[hop - 1], stops[hop], stroke(ring_colour, 2) + R"svg( marker-end="url(#arrow)")svg",
@@ -137,7 +138,8 @@ class Drawing {
                          from.x, from.y, to.x, to.y, style);
   }
 
-  /// It leaves `offset` to the right of a box's middle and arrives as far to the left.
+  /// The arc starts `offset` to the right of one box's middle and ends as far to the left of the
+  /// other's.
   void arc(int from, int to, const std::string& style, double offset) {
     const double y = last_row_ + box_height / 2;
     const double start = centre(from).x + offset;
@@ -176,11 +178,10 @@ class Drawing {
     };
     explain(pci_colour, "PCIe, CPU");
     explain(nvlink_colour, "NVLink");
-    if (subject_.on_gpus())
-      explain(ring_colour, text("ring 0 of {}", subject_.routing->plan.rings()));
-    const std::string name = subject_.source.substr(subject_.source.rfind('/') + 1);
+    if (job_.on_gpus()) explain(ring_colour, text("ring 0 of {}", job_.routing->plan.rings()));
+    const std::string name = job_.source.substr(job_.source.rfind('/') + 1);
     label({margin + 6, 30}, 15,
-          subject_.nodes > 1 ? text("{}, one of {} nodes", name, subject_.nodes) : name, "start");
+          job_.nodes > 1 ? text("{}, one of {} nodes", name, job_.nodes) : name, "start");
     return fmt::format(
         R"(<svg xmlns="http://www.w3.org/2000/svg" width="{0}" height="{1:.0f}" viewBox="0 0 {0} {1:.0f}" font-family="sans-serif">
 <defs><marker id="arrow" viewBox="0 0 10 10" refX="9" refY="5" markerWidth="6" markerHeight="6" orient="auto"><path d="M0 0L10 5L0 10z" fill="{2}"/></marker></defs>
@@ -190,7 +191,7 @@ class Drawing {
         std::max(2 * margin + column * columns_, 380.0), y + margin, ring_colour, body_);
   }
 
-  const Subject& subject_;
+  const JobPlan& job_;
   const Machine& machine_;
   std::vector<Point> centres_;
   int columns_ = 0;

@@ -2,136 +2,113 @@
 
 #include <fmt/core.h>
 
-#include <string>
-#include <string_view>
+#include <ccl/detail/settings/settings.hpp>
+#include <nlohmann/json.hpp>
 #include <vector>
 
-#include "text_report.hpp"
+#include "job_plan.hpp"
 
+// The output of --json. docs/topology.md lists the fields.
 namespace info {
 
-inline std::string json_string(std::string_view words) {
-  std::string out = "\"";
-  for (const char letter : words) {
-    if (letter == '"' || letter == '\\') out += '\\';
-    out += static_cast<unsigned char>(letter) < ' ' ? fmt::format("\\u{:04x}", int{letter})
-                                                    : std::string{letter};
+using Json = nlohmann::ordered_json;
+
+inline double gigabytes(Bandwidth bandwidth) { return static_cast<double>(bandwidth) / 1000; }
+
+inline Json gpus_json(const Machine& machine) {
+  const PathTable table{machine, machine.gpus, {}};
+  Json gpus = Json::array();
+  for (int from = 0; from < table.sites(); ++from) {
+    Json paths = Json::array();
+    for (int to = 0; to < table.sites(); ++to) {
+      const Path& path = table(from, to);
+      paths.push_back({{"type", name_of(path.type)}, {"bandwidth", gigabytes(path.bandwidth)}});
+    }
+    const int gpu = item(machine.gpus, from);
+    gpus.push_back({{"bus_id", machine[gpu].name},
+                    {"name", machine[gpu].model},
+                    {"sm", machine[gpu].sm},
+                    {"numa_node", machine[machine.cpu_of(gpu)].name},
+                    {"paths", paths}});
   }
-  return out + '"';
+  return gpus;
 }
 
-/// Of what `write` gives for 0 to `count` - 1. An empty string is left out.
-template <class Write>
-std::string json_array(int count, const char* separator, const Write& write) {
-  std::string out;
-  for (int index = 0; index < count; ++index) {
-    const std::string entry = write(index);
-    if (!entry.empty()) out.append(out.empty() ? "" : separator).append(entry);
+inline Json nics_json(const Machine& machine) {
+  Json nics = Json::array();
+  for (int nic = 0; nic < count_of(machine.devices); ++nic) {
+    if (machine[nic].kind != DeviceKind::nic) continue;
+    Json ports = Json::array();
+    for (const int index : machine.ports) {
+      const Device& port = machine[index];
+      if (port.parent != nic) continue;
+      ports.push_back(
+          {{"name", port.name}, {"rdma", port.rdma}, {"bandwidth", gigabytes(port.speed)}});
+    }
+    nics.push_back({{"bus_id", machine[nic].name},
+                    {"numa_node", machine[machine.cpu_of(nic)].name},
+                    {"ports", ports}});
   }
-  return "[" + out + "]";
+  return nics;
 }
 
-/// For programs to read. docs/topology.md lists the fields.
-class JsonReport {
- public:
-  static void print(const Subject& subject) {
-    const JsonReport report{subject};
-    const Machine& machine = subject.machine;
-    const Plan* const plan = subject.routing ? &subject.routing->plan : nullptr;
-    const int rings = plan != nullptr ? plan->rings() : 0;
-    const std::vector<std::string> warnings = subject.warnings();
-    fmt::print("{{\n\"nodes\": {},\n\"ranks\": {},\n", subject.nodes,
-               plan != nullptr ? plan->size() : 0);
-    field("gpus", count_of(machine.gpus), [&](int index) { return report.gpu(index); });
-    field("nics", count_of(machine.devices), [&](int index) { return report.nic(index); });
-    field("rings", rings, [&](int ring) {
-      return json_array(plan->size(), ", ", [&](int index) {
-        return text("{}", item(item(plan->orders, ring), index));
-      });
-    });
-    field("ring_nics", subject.nodes > 1 ? rings : 0,
-          [&](int ring) { return report.ring_nics(ring); });
-    field("trees", 2 * rings, [&](int tree) {
-      return json_array(plan->size(), ", ",
-                        [&](int rank) { return text("{}", plan->place(rank, tree).parent); });
-    });
-    field("predictions", plan != nullptr ? count_of(Subject::sizes()) : 0,
-          [&](int index) { return report.prediction(index); });
-    field("warnings", count_of(warnings),
-          [&](int index) { return json_string(item(warnings, index)); });
-    fmt::print("\"bus_bandwidth\": {}\n}}\n",
-               gigabytes(plan != nullptr ? subject.model().bus_bandwidth() : 0));
+/// The NICs by which a ring enters and leaves the first node.
+inline Json ring_nics_json(const Routing& routing, int ring) {
+  const auto name = [&](int position, bool sends) {
+    const int port = routing.port_of(item(item(routing.plan.orders, ring), position), ring, sends);
+    return port < 0 ? Json{} : Json(item(routing.own_node.ports, port));
+  };
+  return {{"in", name(0, false)}, {"out", name(count_of(routing.neighbours) - 1, true)}};
+}
+
+inline Json to_json(const JobPlan& job) {
+  Json report{{"nodes", job.nodes},
+              {"ranks", 0},
+              {"gpus", gpus_json(job.machine)},
+              {"nics", nics_json(job.machine)},
+              {"rings", Json::array()},
+              {"ring_nics", Json::array()},
+              {"trees", Json::array()},
+              {"predictions", Json::array()},
+              {"warnings", job.warnings()},
+              {"bus_bandwidth", 0}};
+  if (!job.routing) return report;
+
+  const Plan& plan = job.routing->plan;
+  report["ranks"] = plan.size();
+  report["rings"] = plan.orders;
+  for (int ring = 0; job.nodes > 1 && ring < plan.rings(); ++ring) {
+    report["ring_nics"].push_back(ring_nics_json(*job.routing, ring));
   }
-
-  static void print(const Settings& settings) {
-    fmt::print("{}\n", json_array(count_of(settings.origins), ",\n ", [&](int index) {
-                 const SettingOrigin& origin = item(settings.origins, index);
-                 return fmt::format(R"({{"name": {}, "value": {}, "source": {}}})",
-                                    json_string(origin.name), json_string(origin.value),
-                                    json_string(origin.source));
-               }));
+  for (int tree = 0; tree < plan.trees(); ++tree) {
+    Json& parents = report["trees"].emplace_back(Json::array());
+    for (int rank = 0; rank < plan.size(); ++rank) parents.push_back(plan.place(rank, tree).parent);
   }
-
- private:
-  explicit JsonReport(const Subject& subject)
-      : subject_{subject}, machine_{subject.machine}, paths_{machine_, machine_.gpus, {}} {}
-
-  template <class Write>
-  static void field(const char* name, int count, const Write& write) {
-    fmt::print("\"{}\": {},\n", name, json_array(count, ",\n  ", write));
+  for (const std::uint64_t bytes : JobPlan::sizes()) {
+    const Choice choice = job.choice_for(bytes);
+    report["predictions"].push_back(
+        {{"bytes", bytes},
+         {"algorithm", AlgorithmValue::show(algorithm_of(choice.pattern))},
+         {"protocol", choice.ll ? "eager" : "bulk"},
+         {"lanes", choice.channels},
+         {"chunk", choice.chunk},
+         {"time_us", static_cast<double>(choice.nanoseconds) / 1000}});
   }
+  report["bus_bandwidth"] = gigabytes(job.model().bus_bandwidth());
+  return report;
+}
 
-  static double gigabytes(Bandwidth bandwidth) { return static_cast<double>(bandwidth) / 1000; }
-
-  [[nodiscard]] std::string gpu(int index) const {
-    const int own = item(machine_.gpus, index);
-    const std::string paths = json_array(paths_.sites(), ", ", [&](int other) {
-      const Path& path = paths_(index, other);
-      return fmt::format(R"({{"type": "{}", "bandwidth": {}}})", name_of(path.type),
-                         gigabytes(path.bandwidth));
-    });
-    return fmt::format(R"({{"bus_id": {}, "name": {}, "sm": {}, "numa_node": {}, "paths": {}}})",
-                       json_string(machine_[own].name), json_string(machine_[own].model),
-                       machine_[own].sm, json_string(machine_[machine_.cpu_of(own)].name), paths);
+inline Json to_json(const Settings& settings) {
+  Json report = Json::array();
+  for (const SettingOrigin& origin : settings.origins) {
+    report.push_back({{"name", origin.name}, {"value", origin.value}, {"source", origin.source}});
   }
+  return report;
+}
 
-  [[nodiscard]] std::string nic(int own) const {
-    if (machine_[own].kind != DeviceKind::nic) return {};
-    const std::string ports = json_array(count_of(machine_.ports), ", ", [&](int index) {
-      const Device& port = machine_[item(machine_.ports, index)];
-      if (port.parent != own) return std::string{};
-      return fmt::format(R"({{"name": {}, "rdma": {}, "bandwidth": {}}})", json_string(port.name),
-                         port.rdma, gigabytes(port.speed));
-    });
-    return fmt::format(R"({{"bus_id": {}, "numa_node": {}, "ports": {}}})",
-                       json_string(machine_[own].name),
-                       json_string(machine_[machine_.cpu_of(own)].name), ports);
-  }
-
-  [[nodiscard]] std::string ring_nics(int ring) const {
-    const Routing& routing = *subject_.routing;
-    const std::vector<int>& order = item(routing.plan.orders, ring);
-    const auto name = [&](int position, bool sends) {
-      const int port = routing.port_of(item(order, position), ring, sends);
-      return port < 0 ? "null" : json_string(item(routing.own_node.ports, port));
-    };
-    return fmt::format(R"({{"in": {}, "out": {}}})", name(0, false),
-                       name(count_of(routing.neighbours) - 1, true));
-  }
-
-  [[nodiscard]] std::string prediction(int index) const {
-    const std::vector<std::uint64_t> sizes = Subject::sizes();
-    const std::uint64_t bytes = item(sizes, index);
-    const Choice choice = subject_.choice_for(bytes);
-    return fmt::format(
-        R"({{"bytes": {}, "algorithm": "{}", "protocol": "{}", "lanes": {}, "chunk": {}, "time_us": {}}})",
-        bytes, AlgorithmValue::show(algorithm_of(choice.pattern)), choice.ll ? "eager" : "bulk",
-        choice.channels, choice.chunk, static_cast<double>(choice.nanoseconds) / 1000);
-  }
-
-  const Subject& subject_;
-  const Machine& machine_;
-  PathTable paths_;
-};
+inline void print_json(const Json& report) {
+  // Names come from files and from the environment, so they may be invalid UTF-8.
+  fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
+}
 
 }  // namespace info

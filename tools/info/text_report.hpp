@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "subject.hpp"
+#include "job_plan.hpp"
 
 namespace info {
 
@@ -26,20 +26,20 @@ inline std::string size_text(std::uint64_t bytes) {
   return text("{} {}", bytes, units[unit]);
 }
 
-inline double bus_bandwidth_of(const Subject& subject, std::uint64_t bytes, const Choice& choice) {
-  const double size = subject.routing->topology.size;
+inline double bus_bandwidth_of(const JobPlan& job, std::uint64_t bytes, const Choice& choice) {
+  const double size = job.routing->topology.size;
   return 2 * (size - 1) / size * static_cast<double>(bytes) /
          static_cast<double>(choice.nanoseconds);
 }
 
-/// For people to read.
+/// The default output of ccl-info.
 class TextReport {
  public:
-  static void print(const Subject& subject) {
-    const TextReport report{subject};
-    fmt::print("Devices of {}\n", subject.source);
-    for (const int cpu : subject.machine.cpus) report.print_device(cpu, 1);
-    if (subject.routing) {
+  static void print(const JobPlan& job) {
+    const TextReport report{job};
+    fmt::print("Devices of {}\n", job.source);
+    for (const int cpu : job.machine.cpus) report.print_device(cpu, 1);
+    if (job.routing) {
       report.print_paths();
       report.print_rings();
       report.print_trees();
@@ -47,13 +47,13 @@ class TextReport {
     } else {
       fmt::print("\nThere is no GPU. --ranks N shows the plan for N ranks on the CPUs.\n");
     }
-    const std::vector<std::string> warnings = subject.warnings();
+    const std::vector<std::string> warnings = job.warnings();
     if (!warnings.empty()) fmt::print("\n");
     for (const std::string& warning : warnings) fmt::print("warning: {}\n", warning);
   }
 
  private:
-  explicit TextReport(const Subject& subject) : subject_{subject}, machine_{subject.machine} {}
+  explicit TextReport(const JobPlan& job) : job_{job}, machine_{job.machine} {}
 
   void print_device(int index, int depth) const {
     const Device& device = machine_[index];
@@ -83,20 +83,20 @@ class TextReport {
         line += text("{}{}", kind == WireKind::nvlink ? "; NVLink " : "; to its CPU ",
                      bandwidth_text(total));
     }
-    return subject_.on_gpus() ? text("{}; rank {}", line, index_of(subject_.places, index)) : line;
+    return job_.on_gpus() ? text("{}; rank {}", line, index_of(job_.places, index)) : line;
   }
 
   void print_paths() const {
-    const std::vector<int>& sites = subject_.on_gpus() ? machine_.gpus : machine_.cpus;
-    const PathTable paths{machine_, sites, subject_.ports};
-    const char* const site = subject_.on_gpus() ? "GPU " : "NUMA ";
+    const std::vector<int>& sites = job_.on_gpus() ? machine_.gpus : machine_.cpus;
+    const PathTable paths{machine_, sites, job_.ports};
+    const char* const site = job_.on_gpus() ? "GPU " : "NUMA ";
     fmt::print("\nPaths, in GB/s\n{:14}", "");
     for (int to = 0; to < paths.sites(); ++to) fmt::print("{:>10}", text("{}{}", site, to));
     std::vector<PathType> seen;
     for (int from = 0; from < paths.sites() + paths.ports(); ++from) {
       fmt::print("\n  {:12}", from < paths.sites()
                                   ? text("{}{}", site, from)
-                                  : machine_[item(subject_.ports, from - paths.sites())].name);
+                                  : machine_[item(job_.ports, from - paths.sites())].name);
       for (int to = 0; to < paths.sites(); ++to) {
         const Path& path = paths(from, to);
         fmt::print("{:>10}", from == to ? "-"
@@ -110,7 +110,7 @@ class TextReport {
   }
 
   void print_rings() const {
-    const Routing& routing = *subject_.routing;
+    const Routing& routing = *job_.routing;
     const Topology& topology = routing.topology;
     fmt::print("\nRings, for {} {} on {} {}", topology.size, topology.size == 1 ? "rank" : "ranks",
                topology.nodes, topology.nodes == 1 ? "node" : "nodes");
@@ -129,7 +129,7 @@ class TextReport {
   }
 
   void print_trees() const {
-    const Plan& plan = subject_.routing->plan;
+    const Plan& plan = job_.routing->plan;
     fmt::print("\nTrees, as each rank's parent{}\n",
                plan.chains ? "; within a node they follow the rings" : "");
     constexpr int max_shown = 32;
@@ -145,20 +145,20 @@ class TextReport {
 
   void print_times() const {
     fmt::print("\nPredicted all-reduce of {} memory; a model's figures, not measurements\n",
-               subject_.on_gpus() ? "device" : "host");
+               job_.on_gpus() ? "device" : "host");
     constexpr auto row = "{:>10}  {:19}{:10}{:>6}{:>10}{:>14}{:>10}\n";
     fmt::print(row, "size", "algorithm", "protocol", "lanes", "chunk", "time (us)", "bus GB/s");
-    for (const std::uint64_t bytes : Subject::sizes()) {
-      const Choice choice = subject_.choice_for(bytes);
+    for (const std::uint64_t bytes : JobPlan::sizes()) {
+      const Choice choice = job_.choice_for(bytes);
       fmt::print(row, size_text(bytes), algorithm_name(choice.pattern),
                  choice.ll ? "eager" : "bulk", choice.channels, size_text(choice.chunk),
                  fmt::format("{:.1f}", static_cast<double>(choice.nanoseconds) / 1000),
-                 fmt::format("{:.1f}", bus_bandwidth_of(subject_, bytes, choice)));
+                 fmt::format("{:.1f}", bus_bandwidth_of(job_, bytes, choice)));
     }
-    fmt::print("  all_reduce: {}\n", subject_.model().describe());
+    fmt::print("  all_reduce: {}\n", job_.model().describe());
   }
 
-  const Subject& subject_;
+  const JobPlan& job_;
   const Machine& machine_;
 };
 

@@ -5,7 +5,6 @@ import sys
 
 from . import options as command_line
 from .launch import launch
-from .plot import draw
 from .results import Results, load, save
 from .schedule import Session
 from .tables import report
@@ -16,7 +15,7 @@ def gather(options: argparse.Namespace) -> Results:
         results: Results = {}
         for path in options.load:
             for name, result in load(path).items():
-                # So that the files of a host and of a GPU machine add up.
+                # A skipped row replaces nothing, so the files of different machines add up.
                 if not (result.skipped and name in results):
                     results[name] = result
         results = {row.name: results[row.name] for row in options.rows if row.name in results}
@@ -25,7 +24,7 @@ def gather(options: argparse.Namespace) -> Results:
         return results
     session = Session(options, launch)
     if options.save:
-        # A path that cannot be written is better found before the measuring.
+        # Find a path that cannot be written before measuring anything.
         save(session.results, options.save)
     for _ in session.measure():
         if options.save:
@@ -38,6 +37,9 @@ def run(options: argparse.Namespace) -> int:
         names = () if options.load else (row.setup.program for row in options.rows)
         print(" ".join(dict.fromkeys(names)))
         return 0
+    if options.plot:
+        # Only --plot needs matplotlib. Import it first, so that its absence wastes no measurement.
+        from .plot import draw
     results = gather(options)
     print(report(results))
     if options.plot:
@@ -49,6 +51,6 @@ def main() -> None:
     options = command_line.parse(sys.argv[1:])
     try:
         sys.exit(run(options))
-    except (OSError, ValueError) as error:
+    except (ModuleNotFoundError, OSError, ValueError) as error:
         print(f"ccl-compare: {error}", file=sys.stderr)
         sys.exit(2)

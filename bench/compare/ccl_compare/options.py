@@ -82,7 +82,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         metavar="FILE",
         help="report saved results and measure nothing; a row of a later file wins",
     )
-    add("--plot", type=Path, metavar="FILE", help="draw the results as SVG")
+    add("--plot", type=Path, metavar="FILE", help="draw the results as SVG; needs matplotlib")
     add("--programs", action="store_true", help="only name the programs that the rows need")
     add("--bind-to", metavar="WHAT", help="cpu: passed to mpirun, such as core or none")
     add("--nccl", type=Path, metavar="PREFIX", help="cuda: holds lib/libnccl.so.2")

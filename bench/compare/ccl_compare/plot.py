@@ -1,9 +1,13 @@
 """Draws a panel for each row, as SVG: ratios where there is a peer, and else times."""
 
+import io
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from html import escape
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from . import cliffs
 from .labels import size_label
@@ -12,12 +16,10 @@ from .rows import ROWS, Kind, Row
 from .tables import shares_a_gpu
 
 COLUMNS = 3
-WIDTH, HEIGHT = 380, 240
-LEFT, RIGHT, TOP, BOTTOM = 52, 26, 46, 32
-HEADER = 50
-# Told apart with any common colour blindness.
+# These colours stay distinct with any common colour blindness.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#6b4c00")
-INK, FAINT, GRID, ALARM = "#222222", "#666666", "#e4e4e4", "#d50000"
+# Text stays text, and the same results give the same file.
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "ccl", "font.size": 8, "axes.titlesize": 8}
 
 Point = tuple[int, float]
 
@@ -26,10 +28,9 @@ Point = tuple[int, float]
 class Panel:
     title: str
     unit: str
-    # By the number of ranks.
+    # One curve for each number of ranks.
     curves: dict[int, list[Point]]
     of_ratios: bool = False
-    targets: list[float] = field(default_factory=list)
     # The odd counts and misaligned buffers, by the number of ranks.
     dots: dict[int, list[Point]] = field(default_factory=dict)
     cliffs: list[Point] = field(default_factory=list)
@@ -42,9 +43,7 @@ def panel_of(row: Row, result: Result) -> Panel | None:
     if ratios := result.ratios():
         panel = Panel(title, "times as fast as the best forced algorithm", {}, of_ratios=True)
         if any(cell.library == row.setup.peer for cell in result.cells):
-            panel.unit = "times as fast; dashed: target for the mean"
-            means = [goal for goal in row.goals if not goal.every_cell]
-            panel.targets = [goal.bound for goal in means if goal.ranks in (None, *result.values())]
+            panel.unit = "times as fast as the peer"
         for (ranks, size), ratio in sorted(ratios.items()):
             panel.curves.setdefault(ranks, []).append((size, ratio))
     else:
@@ -55,68 +54,33 @@ def panel_of(row: Row, result: Result) -> Panel | None:
                 points = panel.curves if plain else panel.dots
                 points.setdefault(cell.ranks, []).append((cell.size, cell.value))
         if row.kind is Kind.CLIFFS:
-            panel.unit += "; dots: odd or misaligned; circled: a cliff"
+            panel.unit += "\ndots: odd or misaligned; circled: a cliff"
             steep = cliffs.cliffs(result.cells, row.goals[0].bound)
             panel.cliffs = [(step.cell.size, step.cell.value) for step in steep]
     # A barrier has no size to draw against.
     return panel if any(size for curve in panel.curves.values() for size, _ in curve) else None
 
 
-def text(x: float, y: float, words: str, attributes: str = f'fill="{FAINT}"') -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" {attributes}>{escape(words)}</text>'
-
-
-def circle(x: float, y: float, radius: float, attributes: str) -> str:
-    return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="{radius}" {attributes}/>'
-
-
-def rule(y: float, attributes: str) -> str:
-    return f'<path d="M{LEFT} {y:.1f}H{WIDTH - RIGHT}" {attributes}/>'
-
-
-def value_ticks(values: list[float], base: int) -> list[float]:
-    """The powers of `base` that enclose the values."""
-    low = math.floor(math.log(min(values), base))
-    high = max(math.ceil(math.log(max(values), base)), low + 1)
-    return [float(base) ** power for power in range(low, high + 1)]
-
-
-def draw_panel(panel: Panel, colours: dict[int, str]) -> Iterator[str]:
-    points = [point for part in (*panel.curves.values(), *panel.dots.values()) for point in part]
-    values = [value for _, value in points]
-    ticks = (
-        value_ticks([*values, 1, *panel.targets], 2) if panel.of_ratios else value_ticks(values, 10)
-    )
-    least = min(size for size, _ in points)
-    most = max(2 * least, *(size for size, _ in points))
-
-    def x_of(size: int) -> float:
-        return LEFT + (WIDTH - LEFT - RIGHT) * math.log(size / least, most / least)
-
-    def y_of(value: float) -> float:
-        return TOP + (HEIGHT - TOP - BOTTOM) * math.log(ticks[-1] / value, ticks[-1] / ticks[0])
-
-    yield text(LEFT, 18, panel.title, f'fill="{INK}" font-size="12" font-weight="bold"')
-    yield text(LEFT, 34, panel.unit)
-    for tick in ticks:
-        yield rule(y_of(tick), f'stroke="{FAINT if panel.of_ratios and tick == 1 else GRID}"')
-        label = f"{tick / 1e6:g} s" if tick >= 1e6 else f"{tick:g}"
-        yield text(LEFT - 6, y_of(tick) + 4, label, f'fill="{FAINT}" text-anchor="end"')
-    for size in (8, *(1 << power for power in range(10, 31, 5))):
-        if least <= size <= most:
-            yield f'<path d="M{x_of(size):.1f} {TOP}V{HEIGHT - BOTTOM}" stroke="{GRID}"/>'
-            middle = f'fill="{FAINT}" text-anchor="middle"'
-            yield text(x_of(size), HEIGHT - BOTTOM + 15, size_label(size), middle)
-    for target in panel.targets:
-        yield rule(y_of(target), f'stroke="{INK}" stroke-dasharray="5 4"')
+def draw_panel(axes: Axes, panel: Panel, colours: dict[int, str]) -> None:
+    axes.set(title=panel.title, ylabel=panel.unit)
+    axes.set_xscale("log", base=2)
+    axes.set_yscale("log", base=2 if panel.of_ratios else 10)
+    axes.xaxis.set_major_formatter(lambda size, _: size_label(round(size)))
+    axes.yaxis.set_major_formatter("{x:,g}")
+    axes.locator_params("x", numticks=6)
+    axes.minorticks_off()
+    axes.grid(color="0.9")
+    if panel.of_ratios:
+        axes.yaxis.set_major_locator(LogLocator(base=2, subs=(1, 1.5)))
+        axes.axhline(1, color="0.4", linewidth=0.8)
     for ranks, curve in panel.curves.items():
-        path = " ".join(f"{x_of(size):.1f},{y_of(value):.1f}" for size, value in curve)
-        yield f'<polyline points="{path}" fill="none" stroke="{colours[ranks]}" stroke-width="2"/>'
-        radius = 1.2 if panel.dots else 2.5
-        for size, value in panel.dots.get(ranks, curve):
-            yield circle(x_of(size), y_of(value), radius, f'fill="{colours[ranks]}"')
-    for size, value in panel.cliffs:
-        yield circle(x_of(size), y_of(value), 4.5, f'fill="none" stroke="{ALARM}"')
+        style = "-" if panel.dots else ".-"
+        axes.plot(*zip(*curve, strict=True), style, color=colours[ranks], label=f"{ranks} ranks")
+    axes.legend(fontsize="small")
+    for ranks, dots in panel.dots.items():
+        axes.plot(*zip(*dots, strict=True), ".", markersize=2, color=colours[ranks])
+    if panel.cliffs:
+        axes.plot(*zip(*panel.cliffs, strict=True), "o", color="red", fillstyle="none")
 
 
 def draw(results: Results) -> str:
@@ -124,21 +88,16 @@ def draw(results: Results) -> str:
     panels = [panel for panel in drawn.values() if panel]
     counts = sorted({ranks for panel in panels for ranks in (*panel.curves, *panel.dots)})
     colours = {ranks: COLOURS[i % len(COLOURS)] for i, ranks in enumerate(counts)}
-    width, height = WIDTH * COLUMNS, HEADER + HEIGHT * -(-len(panels) // COLUMNS)
     note = "; ".join(dict.fromkeys(results[name].hardware for name in drawn if drawn[name]))
     if shares_a_gpu(results):
         note += ". Ranks share one GPU: this shows protocol, launch and memory efficiency,"
         note += " not NVLink"
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" '
-        f'width="{width}" height="{height}" font-family="sans-serif" font-size="11">',
-        f'<rect width="{width}" height="{height}" fill="white"/>',
-        text(LEFT, 38, note),
-    ]
-    for i, ranks in enumerate(counts):
-        parts.append(circle(LEFT + 5 + 80 * i, 16, 5, f'fill="{colours[ranks]}"'))
-        parts.append(text(LEFT + 15 + 80 * i, 20, f"{ranks} ranks", f'fill="{INK}"'))
-    for i, panel in enumerate(panels):
-        corner = f"{i % COLUMNS * WIDTH} {HEADER + i // COLUMNS * HEIGHT}"
-        parts += [f'<g transform="translate({corner})">', *draw_panel(panel, colours), "</g>"]
-    return "\n".join([*parts, "</svg>\n"])
+    rows = math.ceil(len(panels) / COLUMNS)
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(4 * COLUMNS, 0.4 + 2.7 * rows), layout="constrained")
+        figure.suptitle(note)
+        for index, panel in enumerate(panels):
+            draw_panel(figure.add_subplot(rows, COLUMNS, index + 1), panel, colours)
+        svg = io.StringIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()

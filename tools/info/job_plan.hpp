@@ -1,18 +1,17 @@
 #pragma once
 
+#include <ccl/detail/topo/detection.hpp>
 #include <ccl/detail/topo/hca_setting.hpp>
 #include <ccl/detail/topo/node_router.hpp>
 #include <ccl/detail/topo/nvml.hpp>
-#include <ccl/detail/tuning/executor_costs.hpp>
-
-#include <ccl/detail/topo/detection.hpp>
 #include <ccl/detail/topo/topology_file.hpp>
+#include <ccl/detail/tuning/executor_costs.hpp>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "../../bench/common/flags.hpp"
+#include "options.hpp"
 
 namespace info {
 
@@ -20,36 +19,28 @@ using namespace ccl::detail;
 
 template <class T>
 T value_of(ccl::Result<T> result) {
-  if (!result) throw bench::UsageError{result.error().what()};
+  if (!result) throw UsageError{result.error().what()};
   return std::move(*result);
 }
 
-struct Question {
-  /// A file to take as it is, in place of this machine.
-  std::optional<std::string> file;
-  int nodes = 1;
-  /// Ranks a node that use no GPU, or 0 for a rank on each GPU.
-  int host_ranks = 0;
-};
-
 /// A machine, and the plan for a job on some copies of it.
-class Subject {
+class JobPlan {
  public:
-  Subject(const Question& question, const ccl::Config& config)
-      : source{question.file.value_or("this machine")},
-        description{question.file ? value_of(read_topology_file(*question.file)) : detect(config)},
+  JobPlan(const Options& options, const ccl::Config& config)
+      : source{options.topo.value_or("this machine")},
+        description{options.topo ? value_of(read_topology_file(*options.topo)) : detect(config)},
         machine{value_of(MachineBuilder::build(description, source))},
         ports{usable_ports(config)},
-        nodes{question.nodes},
+        nodes{options.nodes},
         config_{config} {
-    for (int rank = 0; rank < question.host_ranks; ++rank) {
-      places.push_back(item(machine.cpus, rank * count_of(machine.cpus) / question.host_ranks));
+    for (int rank = 0; rank < options.host_ranks; ++rank) {
+      places.push_back(item(machine.cpus, rank * count_of(machine.cpus) / options.host_ranks));
     }
     if (places.empty()) places = machine.gpus;
     if (places.empty()) return;
     constexpr int max_ranks = 1 << 20;
     if (nodes > max_ranks / count_of(places)) {
-      throw bench::UsageError{
+      throw UsageError{
           text("{} nodes of {} ranks are over {} ranks", nodes, places.size(), max_ranks)};
     }
     const NodeRoutes routes = NodeRouter::run(machine, places, ports, nodes == 1);
@@ -61,16 +52,16 @@ class Subject {
   [[nodiscard]] bool on_gpus() const { return routing && routing->own_node.on_gpus; }
 
   [[nodiscard]] std::vector<std::string> warnings() const {
-    // Those of the NICs hold for any job that leaves the node.
     if (places.empty()) return machine.remarks;
     std::vector<int> sites;
     for (const int place : places) {
       if (index_of(sites, place) < 0) sites.push_back(place);
     }
+    // The ports are included even for one node, since their faults slow any job that leaves it.
     return SlowLinks::find(machine, {machine, sites, ports}, sites, ports);
   }
 
-  /// With a plan.
+  /// Requires `routing`.
   [[nodiscard]] CostModel model() const {
     const Topology& topology = routing->topology;
     const LinkKinds link_kinds{.fast_network = !ports.empty() && machine[ports.front()].rdma,
@@ -93,7 +84,7 @@ class Subject {
     return bytes;
   }
 
-  /// Of an all-reduce.
+  /// Returns the algorithm and protocol that an all-reduce of this size would use.
   [[nodiscard]] Choice choice_for(std::uint64_t bytes) const {
     return model().choose(Collective::all_reduce, bytes, config_.reproducible.value_or(false));
   }
@@ -101,10 +92,10 @@ class Subject {
   std::string source;
   XmlElement description;
   Machine machine;
-  /// Those that a job would use.
+  /// The network ports that a job would use.
   std::vector<int> ports;
   int nodes;
-  /// Where each rank of a node is.
+  /// The GPU or NUMA node of each rank of a node.
   std::vector<int> places;
   /// Empty if there are no ranks.
   std::optional<Routing> routing;
@@ -119,7 +110,7 @@ class Subject {
                                {});
   }
 
-  /// RDMA if there is any, else the interfaces on PCI, else the virtual ones.
+  /// Returns the RDMA ports if there are any, else the interfaces on PCI, else the virtual ones.
   [[nodiscard]] std::vector<int> usable_ports(const ccl::Config& config) const {
     std::vector<int> usable;
     for (int tier = 0; tier < 3 && usable.empty(); ++tier) {
