@@ -23,11 +23,11 @@ macro(ccl_switch name flag description)
   endif()
 endmacro()
 ccl_switch(CCL_ENVIRONMENT -DCCL_NO_ENV "Read variables and settings files")
-ccl_switch(CCL_LOGGING -DCCL_NO_LOG "Log, and link the fmt library")
+ccl_switch(CCL_LOGGING -DCCL_NO_LOG "Log, which needs fmt")
 ccl_switch(CCL_EXCEPTIONS -fno-exceptions "If off, add -fno-exceptions")
 ccl_switch(CCL_RTTI -fno-rtti "If off, add -fno-rtti")
 
-if(NOT TARGET fmt::fmt)
+if(CCL_LOGGING AND NOT TARGET fmt::fmt)
   find_package(fmt 9 REQUIRED)
 endif()
 

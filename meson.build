@@ -30,10 +30,7 @@ foreach option, flag : switches
 endforeach
 
 threads_dep = dependency('threads')
-fmt_dep = dependency('fmt', version: '>=9', include_type: 'system')
-if not get_option('logging')
-  fmt_dep = fmt_dep.partial_dependency(compile_args: true, includes: true)
-endif
+fmt_dep = get_option('logging') ? dependency('fmt', version: '>=9', include_type: 'system') : []
 ccl_include = include_directories('include')
 ccl_dep = declare_dependency(
   include_directories: ccl_include,
@@ -70,6 +67,39 @@ if verbs_dep.found()
   meson.override_dependency('ccl-verbs', ccl_verbs_dep)
 endif
 
+# A warning of a newer compiler must not stop someone who only installs.
+werror = get_option('werror') and get_option('programs')
+installed_options = ['werror=' + werror.to_string()]
+
+add_project_arguments('-Wpedantic', '-Wshadow', '-Wconversion', language: 'cpp')
+
+# At -O3 GCC sees an overflow inside fmt 9's own headers that is not there.
+fmt_workaround = []
+if cpp.get_id() == 'gcc' and get_option('logging') and fmt_dep.version().version_compare('<10')
+  fmt_workaround = ['-Wno-stringop-overflow', '-Wno-array-bounds']
+endif
+add_project_arguments(fmt_workaround, language: 'cpp')
+
+# The runtime, compiled once. The kernels stay in the user's files, so this needs no nvcc.
+separate = '-DCCL_SEPARATE_COMPILATION'
+has_runtime = not get_option('headers_only')
+installs_runtime = has_runtime and not meson.is_subproject()
+if has_runtime
+  ccl_library = static_library(
+    'ccl',
+    'include/ccl/impl/src.cpp',
+    have_cuda ? 'include/ccl/impl/src_cuda.cpp' : [],
+    cpp_args: [separate, '-ffunction-sections'],
+    dependencies: have_cuda ? ccl_cuda_dep.partial_dependency(compile_args: true, includes: true) : ccl_dep,
+    override_options: ['cpp_std=c++20'] + installed_options,
+    pic: true,
+    build_by_default: installs_runtime,
+    install: installs_runtime,
+  )
+  ccl_compiled_dep = declare_dependency(compile_args: separate, link_with: ccl_library, dependencies: ccl_dep)
+  meson.override_dependency('ccl-compiled', ccl_compiled_dep)
+endif
+
 if meson.is_subproject()
   subdir_done()
 endif
@@ -84,19 +114,6 @@ if get_option('programs')
 elif get_option('headers_only') or ccl_flags != []
   subdir_done()
 endif
-
-# A warning of a newer compiler must not stop someone who only installs.
-werror = get_option('werror') and get_option('programs')
-installed_options = ['werror=' + werror.to_string()]
-
-add_project_arguments('-Wpedantic', '-Wshadow', '-Wconversion', language: 'cpp')
-
-# At -O3 GCC sees an overflow inside fmt 9's own headers that is not there.
-fmt_workaround = []
-if cpp.get_id() == 'gcc' and fmt_dep.version().version_compare('<10')
-  fmt_workaround = ['-Wno-stringop-overflow', '-Wno-array-bounds']
-endif
-add_project_arguments(fmt_workaround, language: 'cpp')
 
 # nvcc runs as a generator of objects. Meson 1.0's own CUDA support would not rebuild them when a
 # header changes, and would pass -G in a debug build, which makes kernels too slow to wait for.

@@ -1,5 +1,5 @@
-# Defines ccl::ccl, ccl::cuda and ccl::verbs, the same for a source tree and an installed one. They
-# are imported, so a project can export targets of its own that link them.
+# Defines ccl::ccl, ccl::cuda, ccl::verbs and ccl::compiled, the same for a source tree and an
+# installed one. They are imported, so a project can export targets of its own that link them.
 
 cmake_policy(VERSION 3.20...3.25)
 
@@ -19,9 +19,7 @@ function(_ccl_add_targets include_dir flags)
       target_compile_options(ccl::ccl INTERFACE $<$<COMPILE_LANGUAGE:CXX,CUDA>:${flag}>)
     endif()
   endforeach()
-  if("-DCCL_NO_LOG" IN_LIST flags)
-    target_link_libraries(ccl::ccl INTERFACE fmt::fmt-header-only)
-  else()
+  if(NOT "-DCCL_NO_LOG" IN_LIST flags)
     target_link_libraries(ccl::ccl INTERFACE fmt::fmt)
   endif()
 
@@ -55,4 +53,24 @@ function(_ccl_add_targets include_dir flags)
   else()
     target_link_libraries(ccl::verbs INTERFACE ibverbs)
   endif()
+
+  # The runtime is built with the project's own compiler and flags, and only if something links it.
+  if(NOT TARGET ccl_runtime AND (CMAKE_CXX_COMPILER_LOADED OR CMAKE_CUDA_COMPILER_LOADED))
+    set(sources "${include_dir}/ccl/impl/src.cpp")
+    if(CMAKE_CUDA_COMPILER_LOADED OR TARGET ${runtime})
+      list(APPEND sources "${include_dir}/ccl/impl/src_cuda.cpp")
+    endif()
+    add_library(ccl_runtime STATIC EXCLUDE_FROM_ALL ${sources})
+    if(NOT CMAKE_CXX_COMPILER_LOADED)
+      set_source_files_properties(${sources} PROPERTIES LANGUAGE CUDA)
+      target_link_libraries(ccl_runtime PRIVATE ccl::cuda)
+    endif()
+    set_target_properties(ccl_runtime PROPERTIES POSITION_INDEPENDENT_CODE ON)
+    target_compile_definitions(ccl_runtime PUBLIC CCL_SEPARATE_COMPILATION)
+    target_include_directories(ccl_runtime SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS}
+                               ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+    target_link_libraries(ccl_runtime PUBLIC ccl::ccl)
+  endif()
+  add_library(ccl::compiled INTERFACE IMPORTED ${ARGN})
+  target_link_libraries(ccl::compiled INTERFACE ccl_runtime ccl::ccl)
 endfunction()

@@ -7,9 +7,9 @@ install(DIRECTORY kernels DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/ccl")
 
 file(RELATIVE_PATH ccl_includedir_from_datadir "${CMAKE_INSTALL_FULL_DATADIR}"
      "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
-set(ccl_requires Requires.private)
+set(ccl_requires "")
 if(CCL_LOGGING)
-  set(ccl_requires Requires)
+  set(ccl_requires "fmt >= 9")
 endif()
 set(ccl_cuda_root /usr/local/cuda)
 find_program(CCL_NVCC nvcc)

@@ -32,12 +32,12 @@ Handles& handles() {
 /// Whether nothing has failed, or another rank has aborted and no call of this one has met that
 /// yet. PyTorch would blame such an error on work that has completed, and end the process.
 bool is_bystander(Communicator& communicator) {
-  ccl::detail::Core& core = ccl::detail::CommunicatorAccess::core(communicator);
+  ccl::detail::Core& core = core_of(communicator);
   if (!core.guard.original()) return false;
   core.device->collect_faults();
   const ccl::MaybeError failure = core.control().health().recorded();
   return !failure || (failure->code() == ccl::Errc::aborted && !core.device->has_failed_call() &&
-                      !core.unseen->is_known());
+                      !core.unchecked->is_known());
 }
 
 /// Fails the communicator on every rank, unless this rank has nothing pending. No new call may be

@@ -37,7 +37,7 @@ ncclResult_t split(const std::shared_ptr<Comm>& parent, int color, int key, nccl
 
 /// Its root is in this process, since the host that NCCL_COMM_ID names may have no part in it.
 ccl::UniqueId new_id(Communicator& parent) {
-  return ccl::detail::IdAccess::make_or_raise(
+  return ccl::detail::id_or_raise(
       ccl::detail::start_random_root(core_of(parent).membership.config));
 }
 

@@ -5,12 +5,11 @@
 
 #include "bytes.hpp"
 #include "config.hpp"
-#include "detail/util/text.hpp"
 #include "result.hpp"
 
 namespace ccl::inline v1 {
 
-/// How ranks first meet. A communicator calls `exchange` once: every rank offers some bytes and
+/// A way for ranks to meet. A communicator calls `exchange` once: every rank offers some bytes and
 /// gets every rank's, in rank order. The bytes carry the key to the communicator's listeners, so
 /// they should reach the job's ranks only. `config` has been completed from the environment.
 ///
@@ -26,12 +25,4 @@ concept Bootstrap = requires(B bootstrap, ByteView offer, const Config& config) 
   { bootstrap.exchange(offer, config) } -> std::same_as<Result<std::vector<Bytes>>>;
 };
 
-namespace detail {
-
-inline MaybeError check_rank(int rank, int size) {
-  if (rank >= 0 && rank < size) return {};
-  return invalid_argument("the rank is {}; it must be from 0 to {}", rank, size - 1);
-}
-
-}  // namespace detail
 }  // namespace ccl::inline v1

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <array>
 #include <concepts>
-#include <memory>
 #include <optional>
 #include <source_location>
 #include <span>
@@ -9,12 +9,10 @@
 #include <utility>
 #include <vector>
 
+#include "bootstrap/socket.hpp"
 #include "detail/api/default_stream.hpp"
-#include "detail/api/issue.hpp"
-#include "detail/comm/launching.hpp"
-#include "detail/comm/shrink.hpp"
-#include "detail/comm/split.hpp"
-#include "registration.hpp"
+#include "detail/api/typed_call.hpp"
+#include "detail/util/raise.hpp"
 #include "transport/host_stack.hpp"
 
 namespace ccl::inline v1 {
@@ -22,12 +20,21 @@ namespace detail {
 struct CommunicatorAccess;
 }  // namespace detail
 
-/// One rank of a job. It takes calls from one thread at a time, `abort`, `check` and `status`
-/// aside.
+/// One rank of a job, which reaches the other ranks through the transport `T`. It takes calls from
+/// one thread at a time, except for `abort`, `check` and `status`.
 ///
-/// An operation's last argument says how it runs: nothing (host memory, returns when done),
-/// `ccl::async` (host memory, returns a Request) or a `cudaStream_t` (device memory, in stream
-/// order). docs/reference.md has the rules for each. `where` is for error messages.
+/// These rules hold for every operation:
+/// - Every rank makes the same collective calls in the same order, with the same element type,
+///   count, op and root. Ranks that differ get a `mismatch` that names them.
+/// - A buffer is a contiguous range of trivially copyable elements, and must live until the call
+///   completes. The input and the output may overlap only in the in-place form.
+/// - `how` says how the call runs. By default it works on host memory and returns when this rank's
+///   part is done. With `ccl::async` it returns a `Request` at once. With a `cudaStream_t` it works
+///   on device memory, in stream order, and returns once it is enqueued.
+/// - A wrong argument throws `invalid_argument` before anything is sent, and leaves the
+/// communicator
+///   usable. Any other `Error` fails it on all ranks.
+/// - `where` is the file and line that error messages give for the call.
 template <Transport T = HostStack>
 class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   using ZeroForms = detail::DefaultStreamCalls<Communicator>;
@@ -38,21 +45,23 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   template <class How>
   using Outcome = detail::Outcome<How>;
 
-  /// Unlike a `Where`, it cannot be made from the `{}` that stands for a `Config`.
+  /// Unlike a `Where`, this cannot be made from the `{}` that stands for a `Config`.
   struct Caller {
     Caller(Where own) : where{own} {}
     Where where;
   };
 
  public:
-  /// An empty one.
+  /// Makes an empty communicator, which converts to false.
   Communicator() = default;
 
-  /// Returns when all `size` ranks have joined. A CUDA stack binds the current device.
+  /// Joins as rank `rank` the `size` ranks that were given `id`, and returns when all have joined.
+  /// A CUDA stack binds the current device.
   Communicator(const UniqueId& id, int rank, int size, const Config& config = {},
                Where where = Where::current())
       : Communicator{SocketBootstrap{id, rank, size}, config, where} {}
 
+  /// Joins the ranks that meet through `bootstrap`, which gives this one its rank and the size.
   template <class B>
     requires Bootstrap<std::remove_reference_t<B>>
   explicit Communicator(B&& bootstrap,  // NOLINT(bugprone-forwarding-*)
@@ -61,32 +70,26 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
 
   template <class B>
     requires Bootstrap<std::remove_reference_t<B>>
-  Communicator(B&& bootstrap, const Config& config, Where where = Where::current())
-      : Communicator{detail::join<T>(bootstrap, config), where} {}
+  Communicator(B&& bootstrap, const Config& config, Where where = Where::current()) {
+    any_.join(detail::AnyBootstrap::of(bootstrap), config, detail::transport_factory<T>(), where);
+  }
 
   /// Joins the job that mpirun, torchrun or srun started, or that `CCL_RANK` and `CCL_SIZE`
   /// describe. With none of them, the program is one rank.
   static Communicator from_environment(const Config& config = {}, Where where = Where::current()) {
-    return Communicator{detail::join_launched_job<T>(config, where), where};
+    Communicator comm;
+    comm.any_.join_launched_job(config, detail::transport_factory<T>(), where);
+    return comm;
   }
 
-  /// One rank for each device, for one thread to drive inside `ccl::group`.
+  /// Returns a rank for each of the devices, for one thread to drive inside `ccl::group`.
   static std::vector<Communicator> create_all(const std::vector<int>& devices,
                                               const Config& config = {},
                                               Where where = Where::current()) {
     std::vector<Communicator> ranks(devices.size());
-    std::vector<MaybeError> errors(devices.size() + 1);
-    errors.back() = detail::join_as_threads<T>(devices, config, [&](int rank, auto core) {
-      if (core)
-        ranks[static_cast<std::size_t>(rank)] = Communicator{std::move(core), where};
-      else
-        errors[static_cast<std::size_t>(rank)] = core.error();
-    });
-    for (const MaybeError& error : errors) {
-      if (!error) continue;
-      detail::raise(detail::located(*error, where));
-      return {};
-    }
+    if (!detail::AnyCommunicator::create_all(devices, config, detail::transport_factory<T>(),
+                                             list(ranks), where))
+      ranks.clear();
     return ranks;
   }
   template <detail::CountRange Devices>
@@ -101,19 +104,19 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
 
   Communicator(Communicator&&) noexcept = default;
   Communicator& operator=(Communicator&&) noexcept = default;
+  /// Leaves the job. That harms only the ranks that still need this one, which get `peer_lost`.
   ~Communicator() = default;
 
-  explicit operator bool() const noexcept { return core() != nullptr; }
+  explicit operator bool() const noexcept { return any_.core() != nullptr; }
 
-  /// -1 if empty.
-  [[nodiscard]] int rank() const noexcept { return core() ? core()->rank() : -1; }
-  /// 0 if empty.
-  [[nodiscard]] int size() const noexcept { return core() ? core()->size() : 0; }
+  /// Returns this rank's number, from 0, or -1 if the communicator is empty.
+  [[nodiscard]] int rank() const noexcept { return any_.rank(); }
+  /// Returns the number of ranks, or 0 if the communicator is empty.
+  [[nodiscard]] int size() const noexcept { return any_.size(); }
 
-  /// For people to read: each peer's transport and why, the rings and trees, the algorithms.
-  [[nodiscard]] std::string describe() const {
-    return core() ? detail::describe(*core()) : "an empty communicator\n";
-  }
+  /// Returns text for people: each peer's transport and why it was chosen, the rings and trees, and
+  /// the algorithm for each size.
+  [[nodiscard]] std::string describe() const { return any_.describe(); }
 
   using ZeroForms::all_gather, ZeroForms::all_gather_v, ZeroForms::all_reduce,
       ZeroForms::all_to_all, ZeroForms::all_to_all_v, ZeroForms::barrier, ZeroForms::broadcast,
@@ -123,257 +126,245 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   // An op is taken by value, so that a function's name becomes a pointer.
   // NOLINTBEGIN(performance-unnecessary-value-param)
 
+  /// Reduces all ranks' `in` element by element with `op`, and gives every rank the same result in
+  /// `out`. Both have the same size. To work in place, pass one buffer as both.
   template <detail::Range In, detail::Range Out, class Op, detail::CallMode How = Blocking>
   Outcome<How> all_reduce(In&& in, Out&& out, Op op, How how = {}, Where where = Where::current()) {
-    return issue<In, Out>({Collective::all_reduce}, in, out, op, how, where);
+    return call<Collective::all_reduce, In, Out>({}, in, out, op, how, where);
   }
 
+  /// The in-place form: replaces `inout` with the reduction of all ranks' `inout`.
   template <detail::Range InOut, class Op, detail::CallMode How = Blocking>
     requires(!detail::Range<Op>)
   Outcome<How> all_reduce(InOut&& inout, Op op, How how = {}, Where where = Where::current()) {
-    return issue<InOut, InOut>({Collective::all_reduce}, inout, inout, op, how, where);
+    return call<Collective::all_reduce, InOut, InOut>({}, inout, inout, op, how, where);
   }
 
-  /// Reduces one host value, and returns the result.
+  /// Reduces one host value from each rank, and returns the result. It blocks, and so cannot be
+  /// called inside a group.
   template <class Value, class Op>
     requires(!detail::Range<Value> && !std::is_pointer_v<Value>)
   [[nodiscard]] Value all_reduce(Value value, Op op, Where where = Where::current()) {
-    if (detail::open_group == nullptr) {
-      all_reduce(std::span{&value, 1}, op, Blocking{}, where);
-    } else {
-      detail::raise_from(
-          core_, detail::invalid_argument("all_reduce cannot return a value inside a group"),
-          where);
-    }
+    if (any_.can_return_value(where)) all_reduce(std::span{&value, 1}, op, Blocking{}, where);
     return value;
   }
   // NOLINTEND(performance-unnecessary-value-param)
 
+  /// Like `all_reduce`, but only rank `root` gets the result. On the other ranks `out` is not
+  /// touched, and may be empty.
   template <detail::Range In, detail::Range Out, class Op, detail::CallMode How = Blocking>
   Outcome<How> reduce(In&& in, Out&& out, Op op, int root, How how = {},
                       Where where = Where::current()) {
-    return issue<In, Out>({.collective = Collective::reduce, .root = root}, in, out, op, how,
-                          where);
+    return call<Collective::reduce, In, Out>({.root = root}, in, out, op, how, where);
   }
 
+  /// Copies `in` of rank `root` to `out` on every rank. Both have the same size. On the other ranks
+  /// `in` is not read, and may be empty.
   template <detail::Range In, detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> broadcast(In&& in, Out&& out, int root, How how = {},
                          Where where = Where::current()) {
-    return issue<In, Out>({.collective = Collective::broadcast, .root = root}, in, out, NoOp{}, how,
-                          where);
+    return call<Collective::broadcast, In, Out>({.root = root}, in, out, NoOp{}, how, where);
   }
 
+  /// The in-place form: copies `inout` of rank `root` over `inout` on the other ranks.
   template <detail::Range InOut, detail::CallMode How = Blocking>
   Outcome<How> broadcast(InOut&& inout, int root, How how = {}, Where where = Where::current()) {
-    return issue<InOut, InOut>({.collective = Collective::broadcast, .root = root}, inout, inout,
-                               NoOp{}, how, where);
+    return call<Collective::broadcast, InOut, InOut>({.root = root}, inout, inout, NoOp{}, how,
+                                                     where);
   }
 
+  /// Gives every rank all ranks' `in`, in rank order. `out` has `size()` times the elements of
+  /// `in`. To work in place, pass this rank's part of `out` as `in`.
   template <detail::Range In, detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> all_gather(In&& in, Out&& out, How how = {}, Where where = Where::current()) {
-    return issue<In, Out>({Collective::all_gather}, in, out, NoOp{}, how, where);
+    return call<Collective::all_gather, In, Out>({}, in, out, NoOp{}, how, where);
   }
 
+  /// Like `all_gather`, but only rank `root` gets the result. On the other ranks `out` is not
+  /// touched, and may be empty.
   template <detail::Range In, detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> gather(In&& in, Out&& out, int root, How how = {}, Where where = Where::current()) {
-    return issue<In, Out>({.collective = Collective::gather, .root = root}, in, out, NoOp{}, how,
-                          where);
+    return call<Collective::gather, In, Out>({.root = root}, in, out, NoOp{}, how, where);
   }
 
+  /// Reduces all ranks' `in` with `op`, and gives rank r the r-th part of the result. `in` has
+  /// `size()` times the elements of `out`. To work in place, pass this rank's part of `in` as
+  /// `out`.
   template <detail::Range In, detail::Range Out, class Op, detail::CallMode How = Blocking>
   Outcome<How> reduce_scatter(In&& in, Out&& out, Op op, How how = {},
                               Where where = Where::current()) {
-    return issue<In, Out>({Collective::reduce_scatter}, in, out, op, how, where);
+    return call<Collective::reduce_scatter, In, Out>({}, in, out, op, how, where);
   }
 
+  /// Gives rank r the r-th part of `in` of rank `root`, which has `size()` times the elements of
+  /// `out`. On the other ranks `in` is not read, and may be empty. To work in place, pass this
+  /// rank's part of `in` as `out`.
   template <detail::Range In, detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> scatter(In&& in, Out&& out, int root, How how = {}, Where where = Where::current()) {
-    return issue<In, Out>({.collective = Collective::scatter, .root = root}, in, out, NoOp{}, how,
-                          where);
+    return call<Collective::scatter, In, Out>({.root = root}, in, out, NoOp{}, how, where);
   }
 
+  /// Sends the r-th part of `in` to rank r, and receives the r-th part of `out` from it. Both have
+  /// the same size, a multiple of `size()`. To work in place, pass one buffer as both.
   template <detail::Range In, detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> all_to_all(In&& in, Out&& out, How how = {}, Where where = Where::current()) {
-    return issue<In, Out>({Collective::all_to_all}, in, out, NoOp{}, how, where);
+    return call<Collective::all_to_all, In, Out>({}, in, out, NoOp{}, how, where);
   }
 
+  /// Like `all_gather`, but rank r contributes `counts[r]` elements, and `out` has their sum. All
+  /// ranks pass the same counts.
   template <detail::Range In, detail::Range Out, detail::CountRange Counts,
             detail::CallMode How = Blocking>
   Outcome<How> all_gather_v(In&& in, Out&& out, Counts&& counts, How how = {},
                             Where where = Where::current()) {
     const detail::CountList list = detail::counts_of(counts);
-    return issue<In, Out>({.collective = Collective::all_gather_v, .counts = &list}, in, out,
-                          NoOp{}, how, where);
+    return call<Collective::all_gather_v, In, Out>({.counts = &list}, in, out, NoOp{}, how, where);
   }
 
+  /// Like `reduce_scatter`, but rank r gets `counts[r]` elements, and `in` has their sum. All ranks
+  /// pass the same counts.
   template <detail::Range In, detail::Range Out, detail::CountRange Counts, class Op,
             detail::CallMode How = Blocking>
   Outcome<How> reduce_scatter_v(In&& in, Out&& out, Counts&& counts, Op op, How how = {},
                                 Where where = Where::current()) {
     const detail::CountList list = detail::counts_of(counts);
-    return issue<In, Out>({.collective = Collective::reduce_scatter_v, .counts = &list}, in, out,
-                          op, how, where);
+    return call<Collective::reduce_scatter_v, In, Out>({.counts = &list}, in, out, op, how, where);
   }
 
+  /// Like `all_to_all`, but sends `in_counts[r]` elements to rank r and receives `out_counts[r]`
+  /// from it. Parts are packed in rank order. `in_counts[r]` must equal `out_counts[rank()]` on
+  /// rank r. It works in place only if the two lists are equal.
   template <detail::Range In, detail::CountRange InCounts, detail::Range Out,
             detail::CountRange OutCounts, detail::CallMode How = Blocking>
   Outcome<How> all_to_all_v(In&& in, InCounts&& in_counts, Out&& out, OutCounts&& out_counts,
                             How how = {}, Where where = Where::current()) {
     const std::array lists{detail::counts_of(in_counts), detail::counts_of(out_counts)};
-    return issue<In, Out>({.collective = Collective::all_to_all_v, .counts = lists.data()}, in, out,
-                          NoOp{}, how, where);
+    return call<Collective::all_to_all_v, In, Out>({.counts = lists.data()}, in, out, NoOp{}, how,
+                                                   where);
   }
 
+  /// Sends `in` to rank `peer`, which must `recv` the same number and type of elements. Messages
+  /// between two ranks arrive in order. It may wait for the `recv`, so put an exchange, or a send
+  /// to oneself, in a `ccl::group`.
   template <detail::Range In, detail::CallMode How = Blocking>
   Outcome<How> send(In&& in, int peer, How how = {}, Where where = Where::current()) {
     using None = std::span<detail::ElementOf<In>>;
     None none;
-    return issue<In, None>({.collective = Collective::transfer, .root = peer, .sends = true}, in,
-                           none, NoOp{}, how, where);
+    return call<Collective::transfer, In, None>({.root = peer, .sends = true}, in, none, NoOp{},
+                                                how, where);
   }
 
+  /// Receives into `out` the next message that rank `peer` sends, which must have the same number
+  /// and type of elements.
   template <detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> recv(Out&& out, int peer, How how = {}, Where where = Where::current()) {
     using None = std::span<detail::ElementOf<Out>>;
     None none;
-    return issue<None, Out>({.collective = Collective::transfer, .root = peer}, none, out, NoOp{},
-                            how, where);
+    return call<Collective::transfer, None, Out>({.root = peer}, none, out, NoOp{}, how, where);
   }
 
+  /// Completes on no rank until every rank has called it.
   template <detail::CallMode How = Blocking>
   Outcome<How> barrier(How how = {}, Where where = Where::current()) {
     using None = std::span<std::byte>;
     None none;
-    return issue<None, None>({Collective::barrier}, none, none, NoOp{}, how, where);
+    return call<Collective::barrier, None, None>({}, none, none, NoOp{}, how, where);
   }
 
-  /// Collective. The ranks of each colour form a communicator, ordered by key and then by rank. A
-  /// negative colour gives an empty one. Inside a group, it is empty until the group ends.
+  /// Collective. Returns a communicator of the ranks that pass the same `color`, ordered by `key`
+  /// and then by rank. A negative colour gives an empty one. Inside a group, the result is empty
+  /// until the group ends.
   [[nodiscard]] Communicator split(int color, int key, Where where = Where::current()) {
     Communicator child;
-    child.core_ = std::make_shared<detail::CoreSlot>();
-    detail::issue_task(core_, "split", where,
-                       [color, key, slot = child.core_](detail::Core& parent) {
-                         return detail::make_child<T>(*slot, parent, [&](auto transport) {
-                           return detail::Split::run(parent, color, key, transport);
-                         });
-                       });
+    child.any_ = any_.split(color, key, where);
     return child;
   }
 
-  /// Called by the survivors of a failure. Returns a working communicator of them, in their old
-  /// order. They must be a majority of the ranks not known to be dead, and a rank that is left out
-  /// gets an error. Nobody waits for the `excluded`, who must be the same on all. Inside a group,
-  /// it is empty until the group ends.
+  /// The survivors of a failure call this to get a working communicator, in their old order. They
+  /// must be a majority of the ranks not known to be dead, and a rank that is left out gets an
+  /// error. Nobody waits for the `excluded` ranks, which must be the same on all. Inside a group,
+  /// the result is empty until the group ends.
   [[nodiscard]] Communicator shrink(const std::vector<int>& excluded = {},
                                     Where where = Where::current()) {
     Communicator child;
-    child.core_ = std::make_shared<detail::CoreSlot>();
-    const auto step = [excluded, slot = child.core_](detail::Core& parent) {
-      MaybeError error = detail::make_child<T>(*slot, parent, [&](auto transport) {
-        return detail::Shrink::run(parent, excluded, transport);
-      });
-      if (const MaybeError cause = parent.control().health().recorded())
-        parent.unseen->tell(*cause);
-      return error;
-    };
-    detail::issue_task(core_, "shrink", where, step, true);
+    child.any_ = any_.shrink(excluded, where);
     return child;
   }
 
   /// Collective. Lets ranks in other processes reach a device buffer directly, which saves large
-  /// calls a copy. RDMA sends straight from a host buffer. The buffer must outlive the result.
+  /// calls a copy, or lets RDMA send straight from a host buffer. The buffer must outlive the
+  /// result.
   template <detail::Range R>
   [[nodiscard]] Registration register_buffer(R&& range, Where where = Where::current()) {
-    const auto state = std::make_shared<detail::RegistrationState>();
     if constexpr (detail::check_buffer<R>()) {
-      const std::span<const detail::ElementOf<R>> elements{range};
-      detail::issue_task(
-          core_, "register_buffer", where, [elements, state](detail::Core& own) -> MaybeError {
-            if (elements.size() >= detail::impossible_bytes / sizeof(elements[0]))
-              return detail::invalid_argument("register_buffer: no memory can hold {} elements",
-                                              elements.size());
-            const ByteView bytes = std::as_bytes(elements);
-            MaybeError error = own.register_buffer(bytes, state->hold);
-            state->done = !error;
-            return error;
-          });
+      return any_.register_buffer(detail::buffer_of(range), sizeof(detail::ElementOf<R>), where);
+    } else {
+      return {};
     }
-    return detail::RegistrationAccess::make(state);
   }
 
-  /// Fails the communicator on every rank, and ends the calls that wait. Any thread.
-  void abort() noexcept {
-    if (!core() || !core()->guard.original()) return;
-    core()->unseen->dismiss();
-    core()->control().fail({Errc::aborted, detail::text("rank {} aborted", rank()), rank()});
-    if (core()->device) core()->device->release_streams();
-  }
+  /// Fails the communicator on every rank, and ends the calls that are waiting. Any thread may call
+  /// it.
+  void abort() noexcept { any_.abort(); }
 
   /// Waits for the calls that were given a stream and for replays of graphs, and then does `check`.
-  void synchronize(Where where = Where::current()) {
-    MaybeError refusal;
-    if (core() && core()->guard.original() && core()->device) {
-      detail::CallGuard guard;
-      refusal = core()->enter(guard, "synchronize", where);
-      if (!refusal) core()->device->synchronize();
-    }
-    refusal ? detail::raise_from(core_, *refusal, where) : check(where);
-  }
+  void synchronize(Where where = Where::current()) { any_.synchronize(where); }
 
-  /// Throws a failure that happened in the background or on a stream. Any thread.
-  void check(Where where = Where::current()) const {
-    const MaybeError error = core() ? core()->failure() : detail::no_communicator();
-    if (error) detail::raise_from(core_, *error, where);
-  }
+  /// Throws a failure that happened in the background or on a stream. Any thread may call it.
+  void check(Where where = Where::current()) const { any_.check(where); }
 
-  /// What `check` would throw, if anything. Any thread.
-  [[nodiscard]] std::optional<Errc> status() const noexcept {
-    if (!core()) return Errc::invalid_argument;
-    const MaybeError error = core()->failure();
-    if (error) core()->unseen->tell(*error);
-    return error ? std::optional{error->code()} : std::nullopt;
-  }
+  /// Returns the code of the error that `check` would throw, if any. Any thread may call it.
+  [[nodiscard]] std::optional<Errc> status() const noexcept { return any_.status(); }
 
  private:
   friend detail::CommunicatorAccess;
 
-  Communicator(Result<detail::CoreSlot> joined, const Where& where) {
-    if (joined) {
-      core_ = std::make_shared<detail::CoreSlot>(std::move(*joined));
-    } else {
-      detail::raise(detail::located(joined.error(), where));
-    }
+  static detail::AnyCommunicator::RankList list(std::vector<Communicator>& ranks) {
+    return [&ranks](int rank) -> detail::AnyCommunicator& {
+      return ranks[static_cast<std::size_t>(rank)].any_;
+    };
   }
 
-  [[nodiscard]] detail::Core* core() const noexcept { return core_ ? core_->get() : nullptr; }
-
-  /// `In` and `Out` are the types as they were passed, so that a temporary is still seen as one.
-  template <class In, class Out, class Op, class How>
-  Outcome<How> issue(detail::Arguments&& given, std::remove_reference_t<In>& in,
-                     std::remove_reference_t<Out>& out, const Op& op, const How& how,
-                     const Where& where) {
+  template <Collective Kind, class In, class Out, class Op, class How>
+  Outcome<How> call(detail::Arguments&& given, std::remove_reference_t<In>& in,
+                    std::remove_reference_t<Out>& out, const Op& op, const How& how,
+                    const Where& where) {
     given.where = where;
-    return detail::issue<detail::HasDeviceTransport<T>>(core_, given, std::forward<In>(in),
-                                                        std::forward<Out>(out), op, how);
+    return detail::typed_call<detail::HasDeviceTransport<T>, Kind, In, Out>(any_, given, in, out,
+                                                                            op, how);
   }
 
-  detail::CoreHandle core_;
+  detail::AnyCommunicator any_;
 };
 
-namespace detail {
-
-struct CommunicatorAccess {
+/// The way past the interface, for `run_local`, the drop-in library and the tests.
+struct detail::CommunicatorAccess {
   template <Transport T>
-  static Communicator<T> adopt(Result<CoreSlot> joined, const std::source_location& where = {}) {
-    return Communicator<T>{std::move(joined), where};
+  static AnyCommunicator& any(Communicator<T>& comm) {
+    return comm.any_;
   }
 
   template <Transport T>
-  static Core& core(Communicator<T>& communicator) {
-    return *communicator.core();
+  static Communicator<T> adopt(Result<CoreSlot> core) {
+    if (!core) raise(core.error());
+    Communicator<T> comm;
+    comm.any_.handle = std::make_shared<CoreSlot>(std::move(*core));
+    return comm;
+  }
+
+  template <Transport T>
+  static Core& core(Communicator<T>& comm) {
+    return *comm.any_.core();
+  }
+
+  template <Transport T>
+  static AnyCommunicator::RankList list(std::vector<Communicator<T>>& ranks) {
+    return Communicator<T>::list(ranks);
   }
 };
 
-}  // namespace detail
 }  // namespace ccl::inline v1
+
+#if defined(CCL_INCLUDE_IMPL)
+#include "impl/communicator.hpp"
+#endif

@@ -8,10 +8,10 @@
 #include <cuda_fp8.h>
 
 #include "ccl.hpp"
-#include "detail/device/executor.hpp"
 #include "detail/device/kernels.hpp"
 #include "transport/cuda_p2p.hpp"
 
+// CUDA's narrow floats have the same bits as ccl's, and share their reductions.
 namespace ccl::inline v1::detail {
 
 template <>
@@ -24,3 +24,7 @@ template <>
 struct Element<__nv_fp8_e5m2> : Element<float8_e5m2> {};
 
 }  // namespace ccl::inline v1::detail
+
+#if defined(CCL_INCLUDE_IMPL)
+#include "impl/cuda.hpp"
+#endif

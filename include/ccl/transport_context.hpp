@@ -2,108 +2,96 @@
 
 #include <cstdint>
 #include <memory>
-#include <string>
 #include <utility>
 
 #include "config.hpp"
-
-#include "detail/membership/membership.hpp"
+#include "detail/os/descriptor.hpp"
+#include "detail/util/function.hpp"
+#include "detail/util/linkage.hpp"
 #include "link.hpp"
 #include "peer.hpp"
+#include "socket_kind.hpp"
 #include "transport.hpp"
 
 namespace ccl::inline v1 {
 
 namespace detail {
-struct ContextAccess;
+struct Membership;
 }  // namespace detail
 
-/// Owns a descriptor: `get()` is its number, and it converts to false when there is none.
+/// Owns a descriptor. `get()` returns its number, and it converts to false when there is none.
 using Socket = detail::Descriptor;
 
-/// What a communicator offers its transport. A `topic` tells apart the meetings of one pair of
-/// ranks: use the link's channel, with any further number in the bits from 32 to 55.
+/// What a communicator offers to its transport. A `topic` tells apart the sockets or shared objects
+/// of one pair of ranks: use the link's channel, with any further number in bits 32 to 55.
 class TransportContext {
  public:
-  [[nodiscard]] int rank() const { return membership_->control.rank(); }
-  [[nodiscard]] int size() const { return membership_->control.size(); }
-  [[nodiscard]] const Config& config() const { return membership_->config; }
-  [[nodiscard]] const Peer& self() const { return membership_->self; }
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int size() const;
+  /// Returns the settings, completed from the environment and the settings files.
+  [[nodiscard]] const Config& config() const;
+  [[nodiscard]] const Peer& self() const;
 
-  /// Not in `open`, when the ranks have not met.
-  [[nodiscard]] const Peer& peer(int rank) const { return membership_->peer_info(rank).peer; }
+  /// Do not call this in `open`, when the ranks have not met yet.
+  [[nodiscard]] const Peer& peer(int rank) const;
 
-  /// Known already in `open`, but only if the bootstrap says so.
-  [[nodiscard]] bool all_in_process() const { return membership_->in_process; }
+  /// Returns whether the bootstrap promised that all ranks share this process. It works in `open`.
+  [[nodiscard]] bool all_in_process() const;
 
-  /// In `open`, for each kind of socket that will be requested.
-  MaybeError listen(SocketKind kind) { return membership_->listen(kind); }
+  /// Call this in `open`, for each kind of socket that will be requested.
+  MaybeError listen(SocketKind kind);
 
   /// Both ranks call this to get the two ends of an authenticated, non-blocking stream socket.
-  void request_socket(int peer, SocketKind kind, std::uint64_t topic) {
-    if (rank() < peer) return membership_->connector().dial(peer, kind, topic);
-    membership_->connector().expect(peer, kind, topic);
-  }
+  void request_socket(int peer, SocketKind kind, std::uint64_t topic);
 
-  /// Empty until the socket is connected, which wakes this rank.
-  Socket take_socket(int peer, std::uint64_t topic) {
-    return membership_->connector().take(peer, topic);
-  }
+  /// Returns an empty socket until the requested one is connected, which wakes this rank.
+  Socket take_socket(int peer, std::uint64_t topic);
 
   /// Gives two ranks of one process the same object. Whichever asks first calls `make`, which
-  /// returns a `std::shared_ptr<T>` or a Result of one.
+  /// returns a `std::shared_ptr<T>` or a `Result` of one.
   template <class T, class Make>
   Result<std::shared_ptr<T>> share(int peer, std::uint64_t topic, Make make) {
-    const auto erased = [&]() -> Result<std::shared_ptr<void>> {
+    const auto shared = share_any(peer, topic, [&]() -> Result<std::shared_ptr<void>> {
       Result<std::shared_ptr<T>> made = make();
       if (!made) return made.error();
       return std::shared_ptr<void>{std::move(*made)};
-    };
-    const int lower = rank() < peer ? rank() : peer;
-    const auto met =
-        membership_->control.mailbox_of(lower)->meet(rank() + peer - lower, topic, erased);
-    if (!met) return met.error();
-    return std::static_pointer_cast<T>(*met);
+    });
+    if (!shared) return shared.error();
+    return std::static_pointer_cast<T>(*shared);
   }
 
-  /// Ends the sleep of a rank in this process, this one included. Any thread.
-  void wake(int rank) const { membership_->control.mailbox_of(rank)->doorbell()->ring(); }
+  /// Ends the sleep of a rank in this process, this one included. Any thread may call it.
+  void wake(int rank) const;
 
-  /// Whether a rank in this process has destroyed its communicator. If so, all that it wrote is
-  /// visible.
-  [[nodiscard]] bool has_left(int rank) const {
-    return membership_->control.mailbox_of(rank)->closed();
-  }
+  /// Returns whether a rank in this process has destroyed its communicator. If it has, all that it
+  /// wrote is visible.
+  [[nodiscard]] bool has_left(int rank) const;
 
-  /// Reports a broken link. It fails the communicator unless the cause is heard of within a moment.
-  void suspect(const Error& symptom) { membership_->control.suspect(symptom); }
+  /// Reports a broken link. That fails the communicator, unless the control plane learns the real
+  /// cause within a moment.
+  void suspect(const Error& symptom);
 
-  /// Sleeps until `ready`, which is asked about once a millisecond, or until the communicator
-  /// fails or `peer` has taken longer than the timeout. Not for links, which never block.
+  /// Sleeps until `ready()`, which is called about once a millisecond, or until the communicator
+  /// fails or `peer` has taken longer than the timeout. Links must not use it, as they never block.
   template <class Ready>
   MaybeError await(int peer, Ready ready) {
-    return membership_->agreement.await(
-        peer, [&ready] { return ready(); }, std::chrono::milliseconds{1});
+    return await_any(peer, [&ready] { return ready(); });
   }
 
- private:
-  friend detail::ContextAccess;
+  /// These two are not part of the interface.
+  explicit TransportContext(detail::Membership& own) : membership_{&own} {}
+  [[nodiscard]] detail::Membership& membership() const { return *membership_; }
 
-  explicit TransportContext(detail::Membership& membership) : membership_{&membership} {}
+ private:
+  Result<std::shared_ptr<void>> share_any(
+      int peer, std::uint64_t topic, const detail::Function<Result<std::shared_ptr<void>>()>& make);
+  MaybeError await_any(int peer, const detail::Function<bool()>& ready);
 
   detail::Membership* membership_;
 };
 
-struct detail::ContextAccess {
-  static TransportContext make(Membership& membership) { return TransportContext{membership}; }
-
-  static void set_gpu(TransportContext& context, std::string pci_bus_id) {
-    context.membership_->self.pci_bus_id = std::move(pci_bus_id);
-  }
-
-  static const PeerInfo& own_peer_info(const TransportContext& context) {
-    return context.membership_->peer_info(context.rank());
-  }
-};
-
 }  // namespace ccl::inline v1
+
+#if defined(CCL_INCLUDE_IMPL)
+#include "impl/transport_context.hpp"
+#endif

@@ -1,4 +1,4 @@
-"""The order of the library's layers, and the check that includes follow it."""
+"""The order of the library's layers, and the checks that includes follow it."""
 
 import posixpath
 import re
@@ -7,17 +7,30 @@ from collections.abc import Iterator, Mapping
 from scripts.process import ROOT
 
 VOCABULARY = (
-    "bootstrap bytes config data_type error float8 float16 link ops peer result "
-    "socket_kind transport version"
+    "bootstrap bytes config data_type error float8 float16 link ops peer registration request "
+    "result socket_kind transport version"
 )
 
 # Lowest first. An entry is a header, or a folder if it ends in a slash; kernels/ is named where it
 # is installed. A header may include its own layer and those before it.
-LAYERS = [
+FRONT_END = [
     ["detail/util/", *(f"{name}.hpp" for name in VOCABULARY.split())],
     ["detail/os/"],
     ["detail/reduce/"],
     ["detail/algorithms/"],
+    [
+        "kernels/",
+        "detail/device/kernel_set.hpp",
+        "detail/device/kernels.hpp",
+        "detail/device/layout.hpp",
+        "detail/device/quick_work.hpp",
+    ],
+    ["detail/api/"],
+    ["transport_context.hpp", "unique_id.hpp", "local_rank.hpp", "group.hpp"],
+    ["bootstrap/", "transport/"],
+    ["communicator.hpp", "run_local.hpp", "ccl.hpp", "cuda.cuh"],
+]
+RUNTIME = [
     ["detail/settings/"],
     ["detail/topo/"],
     ["detail/tuning/"],
@@ -25,17 +38,24 @@ LAYERS = [
     ["detail/bootstrap/"],
     ["detail/control/"],
     ["detail/fault/"],
-    ["detail/membership/", "transport_context.hpp"],
+    ["detail/membership/"],
     ["detail/cuda/"],
     ["detail/transport/"],
-    ["bootstrap/", "transport/", "unique_id.hpp", "local_rank.hpp"],
     ["detail/host/"],
-    ["detail/device/", "kernels/"],
-    ["detail/comm/", "detail/api/", "group.hpp", "registration.hpp", "request.hpp"],
-    ["communicator.hpp", "run_local.hpp", "ccl.hpp", "cuda.cuh"],
+    ["detail/device/"],
+    ["detail/comm/"],
+    # These need a library that the compiled runtime does not link, so they have no part in impl/.
+    ["transport/verbs.hpp", "transport/net_plugin.hpp"],
+    ["impl/"],
 ]
+LAYERS = FRONT_END + RUNTIME
 
-# Each header's text, by its path under the installed include/ccl/.
+# The one include that points up: a header-only build gets a public header's definitions at its end.
+INCLUDE_OF_IMPL = re.compile(
+    r'#if defined\(CCL_INCLUDE_IMPL\)\n#include "(\.\./)?impl/\w+\.hpp"\n#endif\n\Z'
+)
+
+# Each header's text without that include, by its path under the installed include/ccl/.
 Headers = Mapping[str, str]
 
 
@@ -46,17 +66,19 @@ def source_path(header: str) -> str:
 def read_headers() -> Headers:
     files = [*(ROOT / "include").rglob("*"), *(ROOT / "kernels").rglob("*")]
     return {
-        path.relative_to(ROOT).as_posix().removeprefix("include/ccl/"): path.read_text()
+        path.relative_to(ROOT).as_posix().removeprefix("include/ccl/"): INCLUDE_OF_IMPL.sub(
+            "", path.read_text()
+        )
         for path in sorted(files)
-        if path.is_file()
+        if path.suffix in (".hpp", ".cuh")
     }
 
 
 def layer_of(header: str) -> int | None:
-    for index, entries in enumerate(LAYERS):
-        if any(header == e or (e.endswith("/") and header.startswith(e)) for e in entries):
-            return index
-    return None
+    """A header's own entry counts before that of its folder."""
+    layers = {entry: index for index, entries in enumerate(LAYERS) for entry in entries}
+    folders = (entry for entry in layers if entry.endswith("/") and header.startswith(entry))
+    return layers.get(header, layers.get(next(folders, "")))
 
 
 def includes_of(header: str, headers: Headers) -> Iterator[tuple[str, str | None]]:

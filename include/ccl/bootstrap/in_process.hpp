@@ -1,105 +1,41 @@
 #pragma once
 
-#include <algorithm>
-#include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <utility>
 #include <vector>
 
 #include "../bootstrap.hpp"
-#include "../detail/bootstrap/peer_info.hpp"
-#include "../detail/util/deadline.hpp"
-#include "../detail/util/raise.hpp"
+#include "../detail/util/linkage.hpp"
 
 namespace ccl::inline v1 {
 
-/// Ranks that are threads of one process meet in memory, with no sockets.
+/// A `Bootstrap` for ranks that are threads of one process. They meet in memory, with no sockets.
 class InProcessBootstrap {
  public:
   static constexpr bool in_process = true;
 
-  /// One for each rank, in order. Each makes one communicator.
-  static std::vector<InProcessBootstrap> create(int size) {
-    std::vector<InProcessBootstrap> ranks;
-    if (size < 1) {
-      detail::raise(detail::invalid_argument("the size is {}; it must be at least 1", size));
-      return ranks;
-    }
-    const auto meeting = std::make_shared<RootSession>();
-    meeting->offers.resize(static_cast<std::size_t>(size));
-    meeting->present.resize(static_cast<std::size_t>(size));
-    for (int rank = 0; rank < size; ++rank) ranks.push_back({meeting, rank});
-    return ranks;
-  }
+  /// Returns one bootstrap for each rank, in order. Each can make one communicator.
+  static std::vector<InProcessBootstrap> create(int size);
 
   [[nodiscard]] int rank() const noexcept { return rank_; }
-  [[nodiscard]] int size() const noexcept { return static_cast<int>(meeting_->offers.size()); }
+  [[nodiscard]] int size() const noexcept { return size_; }
 
-  Result<std::vector<Bytes>> exchange(ByteView offer, const Config& config) const {
-    RootSession& meeting = *meeting_;
-    const auto own = static_cast<std::size_t>(rank_);
-    std::unique_lock lock{meeting.mutex};
-    if (std::exchange(meeting.present[own], 1) != 0) {
-      return detail::invalid_argument("rank {}'s InProcessBootstrap is used up", rank_);
-    }
-    meeting.offers[own].assign(offer.begin(), offer.end());
-    if (++meeting.arrivals == size()) meeting.changed.notify_all();
-
-    const auto timeout = detail::timeout_of(config);
-    const auto settled = [&] { return meeting.arrivals == size() || meeting.failure; };
-    int seen = 0;
-    while (!settled() && std::exchange(seen, meeting.arrivals) != meeting.arrivals) {
-      detail::RunningClock clock;
-      for (const auto end = detail::deadline_after(timeout); !settled() && clock.now() < end;)
-        meeting.changed.wait_for(lock, detail::RunningClock::longest_sleep);
-    }
-    if (!settled()) end_with(absence(timeout));
-    if (meeting.failure) return *meeting.failure;
-    return meeting.offers;
-  }
-
-  void withdraw(const Error& cause, const Config& /*config*/) const {
-    const std::lock_guard lock{meeting_->mutex};
-    if (meeting_->arrivals < size()) end_with(detail::could_not_join(rank_, cause));
-  }
+  Result<std::vector<Bytes>> exchange(ByteView offer, const Config& config) const;
+  void withdraw(const Error& cause, const Config& config) const;
 
  private:
-  struct RootSession {
-    std::mutex mutex;
-    std::condition_variable changed;
-    std::vector<Bytes> offers;
-    std::vector<int> present;
-    int arrivals = 0;
-    MaybeError failure;
-  };
+  struct Shared;
 
-  InProcessBootstrap(std::shared_ptr<RootSession> meeting, int rank)
-      : meeting_{std::move(meeting)}, rank_{rank} {}
+  InProcessBootstrap(std::shared_ptr<Shared> shared, int rank, int size)
+      : shared_{std::move(shared)}, rank_{rank}, size_{size} {}
 
-  void end_with(const Error& error) const {
-    if (!meeting_->failure) meeting_->failure = error;
-    meeting_->changed.notify_all();
-  }
-
-  [[nodiscard]] Error absence(std::chrono::milliseconds timeout) const {
-    std::string names;
-    std::optional<int> first;
-    for (int rank = 0; rank < size(); ++rank) {
-      if (meeting_->present[static_cast<std::size_t>(rank)] != 0) continue;
-      names += detail::text("{}{}", first ? ", " : "", rank);
-      first = first.value_or(rank);
-    }
-    return {Errc::timeout,
-            detail::text("no rank joined for {}; missing ranks: {}", detail::duration_text(timeout),
-                         names),
-            first};
-  }
-
-  std::shared_ptr<RootSession> meeting_;
+  std::shared_ptr<Shared> shared_;
   int rank_;
+  int size_;
 };
 
-static_assert(Bootstrap<InProcessBootstrap>);
-
 }  // namespace ccl::inline v1
+
+#if defined(CCL_INCLUDE_IMPL)
+#include "../impl/in_process_bootstrap.hpp"
+#endif

@@ -13,14 +13,16 @@
 #include "../detail/util/codec.hpp"
 #include "../detail/util/deadline.hpp"
 #include "../detail/util/lists.hpp"
+#include "../detail/util/text.hpp"
 
 namespace ccl::inline v1 {
 
-/// Ranks meet through an MPI communicator, and keep its ranks. Only joining uses MPI, on the
-/// calling thread. No receive for `MPI_ANY_TAG` may be pending on the communicator meanwhile.
+/// A `Bootstrap` whose ranks meet through an MPI communicator, and keep its rank numbers. Only
+/// joining uses MPI, on the calling thread. No receive for `MPI_ANY_TAG` may be pending on the
+/// communicator meanwhile.
 class MpiBootstrap {
  public:
-  /// The largest that every MPI allows.
+  /// The tag of its messages, which is the largest that every MPI allows.
   static constexpr int tag = 32767;
 
   explicit MpiBootstrap(MPI_Comm comm) : comm_{comm} {
@@ -36,13 +38,14 @@ class MpiBootstrap {
   [[nodiscard]] int rank() const noexcept { return rank_; }
   [[nodiscard]] int size() const noexcept { return size_; }
 
-  /// By messages to and from rank 0, since a collective could not tell who is missing.
+  /// Uses messages to and from rank 0, since a collective could not tell who is missing.
   [[gnu::cold]] Result<std::vector<Bytes>> exchange(ByteView offer, const Config& config) const {
     if (!usable_)
       return detail::invalid_argument(
           "MpiBootstrap needs a communicator, between MPI_Init and MPI_Finalize");
     const std::chrono::milliseconds timeout = detail::timeout_of(config);
-    const Bytes answer = rank_ == 0 ? answer_all(offer, timeout) : ask_first(offer, timeout);
+    const Bytes answer =
+        rank_ == 0 ? exchange_as_root(offer, timeout) : exchange_with_root(offer, timeout);
     if (answer.empty())
       return Error{Errc::timeout,
                    detail::text("rank 0 did not join within {}", detail::duration_text(timeout)),
@@ -63,8 +66,8 @@ class MpiBootstrap {
     return std::min<std::chrono::milliseconds>(timeout, std::chrono::hours{1});
   }
 
-  /// Empty if rank 0 stays silent. An empty message from it says that ranks are still arriving.
-  [[nodiscard]] Bytes ask_first(ByteView own, std::chrono::milliseconds timeout) const {
+  /// Returns nothing if rank 0 stays silent. An empty message means that ranks are still arriving.
+  [[nodiscard]] Bytes exchange_with_root(ByteView own, std::chrono::milliseconds timeout) const {
     const auto next_deadline = [&] {
       return detail::deadline_after(timeout, clock_.now() + grace(timeout));
     };
@@ -77,25 +80,25 @@ class MpiBootstrap {
     return answer;
   }
 
-  [[nodiscard]] Bytes answer_all(ByteView own, std::chrono::milliseconds timeout) const {
+  [[nodiscard]] Bytes exchange_as_root(ByteView own, std::chrono::milliseconds timeout) const {
     std::vector<Bytes> offers(static_cast<std::size_t>(size_));
     offers[0].assign(own.begin(), own.end());
     std::vector<int> present;
     std::vector<int> missing;
     for (int rank = 1; rank < size_; ++rank) missing.push_back(rank);
-    const auto has_come = [&](int rank) {
+    const auto has_arrived = [&](int rank) {
       if (!receive(rank, detail::item(offers, rank))) return false;
       present.push_back(rank);
       return true;
     };
     auto deadline = detail::deadline_after(timeout, clock_.now());
-    auto next_notice = detail::Clock::time_point::min();
+    auto next_keepalive = detail::Clock::time_point::min();
     do {
-      if (std::erase_if(missing, has_come) == 0) continue;
+      if (std::erase_if(missing, has_arrived) == 0) continue;
       deadline = detail::deadline_after(timeout, clock_.now());
-      if (missing.empty() || clock_.now() < next_notice) continue;
+      if (missing.empty() || clock_.now() < next_keepalive) continue;
       send({}, present, deadline);
-      next_notice = detail::deadline_after(grace(timeout) / 2, clock_.now());
+      next_keepalive = detail::deadline_after(grace(timeout) / 2, clock_.now());
     } while (!missing.empty() && wait_until(deadline));
     detail::Encoder out;
     out.value(static_cast<std::uint8_t>(missing.empty() ? 1 : 0));
@@ -128,7 +131,7 @@ class MpiBootstrap {
            done == 0 && wait_until(deadline)) {
     }
     if (done != 0) return;
-    // A send cannot be called back, so MPI keeps the bytes.
+    // A send cannot be cancelled, so its buffer must never be freed.
     for (MPI_Request& request : requests) {
       if (request != MPI_REQUEST_NULL) MPI_Request_free(&request);
     }

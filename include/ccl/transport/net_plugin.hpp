@@ -11,7 +11,7 @@
 
 namespace ccl::inline v1 {
 
-/// Joins ranks through one of NCCL's network plugins, the way clouds supply their own networks.
+/// A `Transport` through one of NCCL's network plugins, with which clouds supply their networks.
 /// `CCL_NET_PLUGIN` names it. Without that, it takes libnccl-net.so if there is one that works.
 class NetPlugin {
  public:
@@ -45,7 +45,7 @@ class NetPlugin {
     return plugin_ ? plugin_->devices() : std::vector<std::string>{};
   }
 
-  /// A link has one device, so it is the links that take turns at them.
+  /// A link uses one device, so the links to a peer are spread over the devices.
   Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
                                         ByteView /*address*/) {
     const std::vector<std::string>& devices = plugin_->devices();

@@ -9,7 +9,7 @@
 
 namespace ccl::inline v1 {
 
-/// Joins ranks over InfiniBand or RoCE. Link with `-libverbs`. Traffic is not encrypted.
+/// A `Transport` over InfiniBand or RoCE. Link with `-libverbs`. Traffic is not encrypted.
 class Verbs {
  public:
   static std::string name() { return "Verbs"; }
@@ -63,8 +63,8 @@ class Verbs {
   }
 
  private:
-  /// Returns why there is none, if so. A port counts once it has taken one link's memory and
-  /// queues.
+  /// Fills `ports_`, or returns why there is none. A port counts as usable if it accepts the memory
+  /// and the queue pair of one link.
   std::string find_ports(const Config& config) {
     constexpr std::size_t largest_payload = 256 << 10;
     const std::size_t bytes = detail::VerbsLink::memory_needed(largest_payload);
@@ -84,7 +84,7 @@ class Verbs {
     return ports_.empty() ? scan.refusals : "";
   }
 
-  /// All, if none has such a name.
+  /// Returns all ports if none has one of these names.
   [[nodiscard]] detail::VerbsPorts ports_named(const std::vector<std::string>& names) const {
     detail::VerbsPorts named;
     for (const auto& port : ports_) {

@@ -1,18 +1,23 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <string_view>
 #include <type_traits>
 #include <typeinfo>
 
 #include "../../ops.hpp"
 #include "../os/module.hpp"
-#include "../util/codec.hpp"
+#include "../util/siphash.hpp"
+#include "typing.hpp"
 
 // Tells the user's own element types and functors apart. Names differ between programs and between
 // compilers, so digests are compared only among ranks that run the same file.
 namespace ccl::inline v1::detail {
 
-inline std::uint64_t digest_of_name(const char* name) { return siphash({}, bytes_of(name)); }
+inline std::uint64_t digest_of_name(std::string_view name) {
+  return siphash({}, std::as_bytes(std::span{name}));
+}
 
 template <class T>
 std::uint64_t digest_of_type() {
@@ -40,12 +45,13 @@ std::uint64_t digest_of_functor([[maybe_unused]] const Op& op) {
   }
 }
 
-/// 0 for the built-in types and ops, which a signature names.
-template <class T, bool HasFunctor, class Op>
+/// Returns 0 for the built-in types and ops, which a signature names directly.
+template <class T, class Op>
 std::uint16_t type_digest([[maybe_unused]] const Op& op) {
   std::uint64_t digest = 0;
   if constexpr (Element<T>::kind == ElementKind::other) digest = digest_of_type<T>();
-  if constexpr (HasFunctor) digest += digest_of_functor<T>(op);
+  if constexpr (op_code<Op> == OpCode::functor && !std::is_same_v<Op, NoOp>)
+    digest += digest_of_functor<T>(op);
   return static_cast<std::uint16_t>(digest >> 48);
 }
 

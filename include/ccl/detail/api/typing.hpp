@@ -7,18 +7,17 @@
 #include <variant>
 
 #include "../../ops.hpp"
-#include "../comm/arguments.hpp"
-#include "../device/interface.hpp"
-#include "../reduce/host_reducer.hpp"
+#include "arguments.hpp"
 
-// The rules that a call's types must keep. Each broken rule is one static_assert, and the call is
-// then compiled no further.
+// The rules for the types of a call. Each broken rule is one static_assert, and the call is then
+// compiled no further.
 namespace ccl::inline v1 {
 
 struct Async;
 
 namespace detail {
 
+/// The default last argument of a call, which makes it block.
 struct Blocking {};
 
 /// The op of a call that only moves data.
@@ -58,8 +57,8 @@ consteval bool any_holds_addresses(const Template<Types...>* /*type*/) {
   return (holds_addresses<std::remove_cv_t<Types>>() || ...);
 }
 
-/// Whether it is a pointer, a view of other memory, an iterator, or a standard wrapper of one. What
-/// a struct holds cannot be told.
+/// Returns whether `T` is a pointer, a view of other memory, an iterator, or a standard wrapper of
+/// one. The members of a struct cannot be inspected.
 template <class T>
 consteval bool holds_addresses() {
   if constexpr (std::is_pointer_v<T> || std::is_member_function_pointer_v<T> ||
@@ -93,7 +92,7 @@ consteval bool check_buffer() {
 template <class In, class Out, class Op>
 consteval bool check_types() {
   using T = ElementOf<Out>;
-  // One at a time, or a fault that both buffers have would be reported twice.
+  // The buffers are checked one at a time, so that a mistake in both is reported once.
   if constexpr (!check_buffer<In>()) {  // NOLINT(bugprone-branch-clone)
     return false;
   } else if constexpr (!check_buffer<Out>()) {

@@ -11,11 +11,11 @@
 
 namespace ccl::inline v1::detail {
 
-/// Which call, if any, is using a communicator.
+/// The call that is using a communicator, if any.
 struct CurrentCall {
-  /// A string literal. Acquire and release, as a lock: threads may take turns.
+  /// A string literal. It is acquired and released like a lock, since threads may take turns.
   std::atomic<const char*> name{nullptr};
-  /// For a message. The file is null until the line is there, and releases it.
+  /// These are for the error message. `file` is stored last, with release, and so publishes `line`.
   std::atomic<const char*> file{nullptr};
   std::atomic<std::uint32_t> line{0};
 };
@@ -32,7 +32,7 @@ class CallGuard {
     held_->name.store(nullptr, std::memory_order_release);
   }
 
-  /// False if another call is using the communicator.
+  /// Returns false if another call is using the communicator.
   [[nodiscard]] bool enter(CurrentCall& current, const char* name,
                            const std::source_location& where) {
     const char* other = nullptr;
@@ -45,7 +45,8 @@ class CallGuard {
     return true;
   }
 
-  /// After `enter` has failed. It succeeds if the other call ends before it can be named.
+  /// Call this after `enter` has failed. It returns an error that names the other call, or enters
+  /// if that call ends first.
   [[gnu::cold]] MaybeError retry(CurrentCall& current, const char* name,
                                  const std::source_location& where) {
     do {

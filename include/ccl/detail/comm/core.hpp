@@ -11,54 +11,39 @@
 #include "../../transport_context.hpp"
 #include "../device/interface.hpp"
 #include "../host/executor.hpp"
+#include "../membership/membership.hpp"
 #include "../os/exit_hook.hpp"
 #include "../os/module.hpp"
 #include "../transport/shm/thread_link.hpp"
 #include "../util/profiler_range.hpp"
-#include "arguments.hpp"
+#include "call_checker.hpp"
 #include "call_guard.hpp"
 #include "overlap.hpp"
-#include "planning.hpp"
+#include "planner.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// A transport with its type erased.
-class AnyTransport {
- public:
-  AnyTransport() = default;
-  AnyTransport(const AnyTransport&) = delete;
-  AnyTransport& operator=(const AnyTransport&) = delete;
-  virtual ~AnyTransport() = default;
-
-  [[nodiscard]] virtual std::string name() const = 0;
-  [[nodiscard]] virtual bool has_device() const = 0;
-  [[nodiscard]] virtual bool has_rdma() const = 0;
-  virtual Result<Bytes> open(TransportContext& context) = 0;
-  virtual Reach reach(TransportContext& context, int peer, ByteView address) = 0;
-  virtual Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
-                                                ByteView address) = 0;
-
-  virtual Result<std::shared_ptr<void>> register_memory(TransportContext& context,
-                                                        const Memory& memory) = 0;
-  virtual std::vector<std::string> nics(TransportContext& context) = 0;
-  /// Null if it does not carry device memory.
-  [[nodiscard]] virtual Planning::ReadGpus gpu_reader() const = 0;
-  /// Null if it does not carry device memory.
-  virtual Result<std::unique_ptr<DeviceExecutor>> start_device(const DeviceStart& start) = 0;
+/// See `HasDeviceTransport`. impl/cuda.hpp has the one instance.
+struct DeviceBackend {
+  Result<int> (*count)();
+  MaybeError (*select)(int device);
+  /// Runs `body` with `device` current.
+  MaybeError (*on_device)(int device, const Function<MaybeError()>& body);
+  Planner::ReadGpus read_gpus;
+  Result<std::unique_ptr<DeviceExecutor>> (*start)(const DeviceStart& start);
 };
 
-/// How the control plane reaches other processes. Null if all ranks share one, which keeps socket
-/// code out of such a program.
+/// See `control_sockets`.
 struct ControlSockets {
-  MaybeError (*listen)(Membership&) = nullptr;
-  std::unique_ptr<ControlChannel> (*make_control_channel)(Membership&) = nullptr;
+  MaybeError (*listen)(Membership&);
+  std::unique_ptr<ControlChannel> (*make_control_channel)(Membership&);
 };
 
 [[gnu::cold]] inline Error forked_error() {
   return invalid_argument("the communicator belongs to the process that this one was forked from");
 }
 
-/// An `invalid_argument` says where the call was made. Other errors name their calls themselves.
+/// Adds the call's file and line to an `invalid_argument`. Other errors already name their calls.
 [[gnu::cold]] inline Error located(const Error& error, const std::source_location& where) {
   if (error.code() != Errc::invalid_argument || where.line() == 0) return error;
   return {error.code(),
@@ -66,15 +51,15 @@ struct ControlSockets {
           error.culprit()};
 }
 
-/// Everything that a communicator owns, with no template parameter. `Joining` fills it in.
+/// Everything that a communicator owns, like NCCL's `ncclComm`. `Init` fills it in.
 struct Core final : Network {
   explicit Core(std::shared_ptr<Membership> own) : own_membership{std::move(own)} {}
 
-  /// The goodbye goes out before the links close, so that peers know why they do.
+  /// Peers are told that this rank leaves before the links close, so that they know why.
   ~Core() override {
     exit_hook.reset();
-    const bool was_in_service = std::exchange(last_checks, nullptr) != nullptr;
-    if (was_in_service && std::uncaught_exceptions() > exceptions) unwind();
+    const bool was_initialised = std::exchange(end_check_hook, nullptr) != nullptr;
+    if (was_initialised && std::uncaught_exceptions() > exceptions) unwind();
     CallCounts calls{.has_device = device ? 1U : 0U};
     if (host) {
       host->stop();
@@ -84,44 +69,46 @@ struct Core final : Network {
       calls.device = device->drain();
       device->stop_sending();
     }
-    if (was_in_service) close_accounts()->wait();
-    if (unseen.use_count() > 1) unseen->report_at_exit();
+    if (was_initialised) check_at_end()->wait();
+    if (unchecked.use_count() > 1) unchecked->check_at_exit();
     if (!has_successor) control().leave(calls);
   }
 
-  /// Flags of which all ranks have every one only if they run the same file.
-  static std::uint64_t module_flags() {
-    const auto digest = static_cast<std::uint32_t>(Module::own().digest);
+  /// A digest of the executable or library that made the communicator, and its complement. The AND
+  /// of all ranks' values equals this one only if they all run the same file.
+  [[nodiscard]] std::uint64_t module_flags() const {
+    const Module module = Module::holding(reinterpret_cast<std::uintptr_t>(factory.make));
+    const auto digest = static_cast<std::uint32_t>(module.digest);
     return std::uint64_t{digest} << 32 | ~digest;
   }
 
-  /// When all ranks have joined.
-  void begin_service(bool runs_one_module) {
+  /// Called when all ranks have joined.
+  void finish_init(bool runs_one_module) {
     compares_types = runs_one_module;
-    unseen->identify(control().attribution().id());
+    unchecked->identify(control().attribution().id());
     for (const PeerInfo& peer_info : membership.peer_infos)
       spans_processes = spans_processes || peer_info.peer.process != membership.self.process;
     const auto at_exit = [this] {
-      std::shared_ptr<Latch> settled = close_accounts();
-      unseen->report();
+      std::shared_ptr<Latch> settled = check_at_end();
+      unchecked->print_if_unchecked();
       return settled;
     };
-    last_checks = std::make_unique<ExitHook>(at_exit, ExitHook::Stage::prepare);
+    end_check_hook = std::make_unique<ExitHook>(at_exit, ExitHook::Stage::prepare);
   }
 
-  /// Looks for calls that failed and sends that were lost. It does not block, or call CUDA.
-  std::shared_ptr<Latch> close_accounts() {
+  /// Looks for calls that failed and sends that were lost. It neither blocks nor calls CUDA.
+  std::shared_ptr<Latch> check_at_end() {
     if (host->engine().has_failed_call() || (device && device->has_failed_call())) {
-      unseen->note(control().health().recorded().value_or(
+      unchecked->record(control().health().recorded().value_or(
           Error{Errc::system, "a kernel gave up as the process was exiting"}));
     }
     if (device) device->count_replays();
     return membership.transfers.settle();
   }
 
-  /// An exception is ending this rank, which must not wait for peers on its way out.
+  /// Called when an exception is ending this rank, which must not wait for its peers.
   [[gnu::cold]] void unwind() {
-    unseen->dismiss();
+    unchecked->dismiss();
     if (device && !device->is_idle()) abort_on_exception("a call with a stream");
   }
 
@@ -142,7 +129,7 @@ struct Core final : Network {
   [[nodiscard]] int rank() const { return membership.control.rank(); }
   [[nodiscard]] int size() const { return membership.control.size(); }
 
-  /// Any thread.
+  /// Returns why the communicator has failed, if it has. Any thread may call this.
   MaybeError failure() {
     if (!guard.original()) return forked_error();
     if (device) device->collect_faults();
@@ -150,7 +137,7 @@ struct Core final : Network {
     return control().health().failure();
   }
 
-  /// All that must hold before a call is queued. The call points into `parts`.
+  /// Makes every check that precedes a call. The resulting call points into `parts`.
   MaybeError admit(Arguments& given, bool on_device, Call& call) {
     if (MaybeError error = failure()) return error;
     membership.related_comms.note_call();
@@ -186,9 +173,18 @@ struct Core final : Network {
     return on_device ? device->check_joined() : std::nullopt;
   }
 
-  /// For the library's own exchanges.
+  MaybeError run_task(const Function<MaybeError(Core&)>& task, const std::source_location& where) {
+    task_location = where;
+    return task(*this);
+  }
+
+  MaybeError on_own_device(const Function<MaybeError()>& body) const {
+    return device ? factory.device_backend->on_device(device->device(), body) : body();
+  }
+
+  /// Runs a collective that the library needs for a task.
   MaybeError run_on_host(Arguments given) {
-    given.where = task_place;
+    given.where = task_location;
     HostJob job;
     if (MaybeError error = admit(given, false, job.call)) return error;
     host->run(job);
@@ -214,7 +210,7 @@ struct Core final : Network {
     return {};
   }
 
-  /// Calls work without it, so a failure is only worth a warning.
+  /// Calls work without the registration, so a failure is only worth a warning.
   void register_host_buffer(ByteView buffer, std::shared_ptr<void>& hold) {
     if (buffer.empty()) return;
     Result<std::shared_ptr<void>> held = register_memory({buffer, routing.nearest_nics(rank())});
@@ -246,50 +242,45 @@ struct Core final : Network {
   }
 
   ForkGuard guard;
-  /// Those of communicators that this one was shrunk from. They tell ranks that were left out so,
-  /// which would otherwise take the closed listeners for deaths and go on alone.
+  /// The control planes of the communicators that this one was shrunk from. They tell late ranks
+  /// that they were left out, which would otherwise take the closed listeners for deaths.
   std::vector<std::shared_ptr<Membership>> ancestors;
   bool has_successor = false;
   std::shared_ptr<Membership> own_membership;
   Membership& membership = *own_membership;
-  /// What a split or a shrink of it is made with.
+  /// The settings of the communicators that are split or shrunk from this one.
   Config child_config = membership.config;
-  TransportContext context = ContextAccess::make(membership);
+  TransportContext context{membership};
   std::size_t largest_host_element = HostEngine::largest_element(membership.config);
+  TransportFactory factory;
   std::unique_ptr<AnyTransport> transport;
   /// The caller, the progress thread and the proxy all use the transport.
   std::mutex transport_mutex;
-  ControlSockets control_sockets;
+  const ControlSockets* sockets = nullptr;
   Routing routing;
   std::unique_ptr<HostExecutor> host;
   std::unique_ptr<DeviceExecutor> device;
   std::optional<ExitHook> exit_hook;
   /// Null until all ranks have joined.
-  std::unique_ptr<ExitHook> last_checks;
-  std::shared_ptr<UnseenFailure> unseen = std::make_shared<UnseenFailure>(rank());
-  /// How many were in flight when it was made.
+  std::unique_ptr<ExitHook> end_check_hook;
+  std::shared_ptr<UncheckedFailure> unchecked = std::make_shared<UncheckedFailure>(rank());
+  /// How many exceptions were in flight when the communicator was made.
   int exceptions = std::uncaught_exceptions();
   CurrentCall current_call;
   PendingBuffers& pending = PendingBuffers::get();
   /// Whether all ranks run the same file, and so give their types the same names.
   bool compares_types = false;
   bool spans_processes = false;
-  /// NCCL lets the buffers of a group's calls overlap, so the drop-in does.
+  /// The drop-in turns this off, since NCCL lets the buffers of a group's calls overlap.
   bool checks_overlap = true;
-  /// Where the user made the call that the library's own exchanges serve.
-  std::source_location task_place;
+  /// Where the user made the call whose task is running.
+  std::source_location task_location;
 
-  /// Reused from call to call, so that calls stop allocating.
+  /// These are reused from call to call, so that calls stop allocating.
   std::vector<std::int64_t> counts;
   std::vector<Extent> parts;
   std::vector<BufferUse> buffer_uses;
-  /// Host calls that have succeeded, and have no owner.
   DeferredCalls spare_calls;
 };
-
-/// A forked child's copy is abandoned: its locks may be held by threads that are not there.
-inline void CoreDeleter::operator()(Core* core) const {
-  if (core->guard.original()) delete core;
-}
 
 }  // namespace ccl::inline v1::detail

@@ -5,54 +5,47 @@
 #include <optional>
 #include <vector>
 
+#include "../api/any_communicator.hpp"
 #include "../device/interface.hpp"
 #include "../host/engine.hpp"
 #include "../util/function.hpp"
-#include "unseen_failure.hpp"
+#include "unchecked_failure.hpp"
 
 namespace ccl::inline v1::detail {
 
-struct Core;
 class PendingBuffers;
 
-struct CoreDeleter {
-  inline void operator()(Core* core) const;
-};
-
-/// What a Communicator points to. It is empty until a `split` inside a group has run.
-using CoreSlot = std::unique_ptr<Core, CoreDeleter>;
-
-/// A call that runs after the function that made it has returned, with its own copy of all but the
-/// buffers.
+/// A call in a group or a request. It runs after the function that made it has returned, so it has
+/// its own copy of everything but the buffers.
 struct Deferred {
   enum class Kind { host, device, task };
 
-  Deferred(Kind own_kind, const std::shared_ptr<CoreSlot>& core) : kind{own_kind}, owner{core} {}
+  Deferred(Kind own_kind, const CoreHandle& core) : kind{own_kind}, owner{core} {}
 
   Kind kind;
-  /// Held only until the call is started.
-  std::shared_ptr<CoreSlot> owner;
-  /// From then on, for its `Request`.
+  /// This keeps the communicator alive until the call is started.
+  CoreHandle owner;
+  /// After that, a `Request` reaches the communicator through this.
   std::weak_ptr<CoreSlot> communicator;
-  std::shared_ptr<UnseenFailure> unseen;
+  std::shared_ptr<UncheckedFailure> unchecked;
   PendingBuffers* listed_in = nullptr;
   std::shared_ptr<const void> reduction;
   std::vector<Extent> parts;
-  /// For other threads to read, since the engine numbers the call's own.
+  /// A copy for other threads to read, since the engine writes a sequence number into the original.
   Signature signature;
 
   HostJob host;
   Latch finished;
   std::optional<DeviceJob> device;
-  /// A blocking collective step, such as a split. Its error lands in `host.error`.
-  Function<MaybeError()> task;
+  /// A blocking collective task, such as a split. Its error goes into `host.error`.
+  Function<MaybeError(Core&)> task;
 
   [[nodiscard]] Core& core() const { return **owner; }
 
-  /// An task's has only its place.
+  /// The call of a task holds only its source location.
   [[nodiscard]] const Call& call() const { return device ? device->call : host.call; }
 
-  void keep(Call& kept, const Call& call) {
+  void copy_call(Call& kept, const Call& call) {
     kept = call;
     signature = call.signature;
     if (call.parts.empty()) return;
@@ -63,8 +56,8 @@ struct Deferred {
 
 using DeferredCalls = std::list<Deferred>;
 
-/// Where this thread's calls go while it is inside a group, else null. Visible to every library in
-/// the process, so that a group may span them.
+/// Collects this thread's calls while it is inside a group, and is null otherwise. Every library in
+/// the process sees the same one, so that a group may span them.
 [[gnu::visibility("default")]] inline thread_local DeferredCalls* open_group = nullptr;
 
 }  // namespace ccl::inline v1::detail

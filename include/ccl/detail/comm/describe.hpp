@@ -7,6 +7,7 @@
 
 namespace ccl::inline v1::detail {
 
+/// The text of `Communicator::describe`, which is also logged at the level INFO.
 inline std::string describe(Core& core) {
   std::string out = text("{} of {} over {}\n", describe_rank(core.membership.self, core.rank()),
                          core.size(), core.transport->name());

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <vector>
 
 #include "../os/parallel.hpp"
@@ -12,14 +11,14 @@ namespace ccl::inline v1::detail {
 /// call enqueued.
 class GroupLaunch {
  public:
-  /// If `wait`, the caller's thread does the work. Calls that are left in the list may not be done.
-  /// After an error, none of them has been started.
+  /// With `wait`, the caller's thread does the work where it can. Calls that remain in the list may
+  /// still be running. If it returns an error, none of them has been started.
   static MaybeError run(DeferredCalls& calls, bool wait) {
     if (calls.empty()) return {};
     const ProfilerRange range{"ccl group"};
     // The group may be a communicator's last owner, which must outlive its guard.
-    std::shared_ptr<CoreSlot> owner;
-    std::vector<std::shared_ptr<CoreSlot>> other_owners;
+    CoreHandle owner;
+    std::vector<CoreHandle> other_owners;
     CallGuard guard;
     std::vector<CallGuard> other_guards;
     Core& first = calls.front().core();
@@ -32,7 +31,7 @@ class GroupLaunch {
     if (first.checks_overlap && calls.size() > 1) {
       if (MaybeError error = check_overlap(calls, first.buffer_uses)) return error;
     }
-    if (wait && other_owners.empty() && is_simple(calls)) return run_simple(calls, owner);
+    if (wait && other_owners.empty() && is_exchange(calls)) return run_exchange(calls, owner);
     owner = calls.front().owner;
     GroupLaunch{calls}.start(wait);
     return {};
@@ -46,24 +45,24 @@ class GroupLaunch {
     return error ? located(*error, call.call().where) : error;
   }
 
-  /// Whether they are host calls, and the caller may use their one engine: an exchange, which is
-  /// the most common group and often short.
-  static bool is_simple(const DeferredCalls& calls) {
+  /// Returns whether all are host calls that this thread can run on one engine. That is an
+  /// exchange, the most common group and often a short one, so it has a faster path.
+  static bool is_exchange(const DeferredCalls& calls) {
     for (const Deferred& call : calls) {
       if (call.kind != Deferred::Kind::host) return false;
     }
     return !calls.front().core().host->in_background();
   }
 
-  /// Returns when they are done, with the first error. Their latches stay shut, so that the
-  /// communicator can keep them for its next group.
-  static MaybeError run_simple(DeferredCalls& calls, std::shared_ptr<CoreSlot>& owner) {
+  /// Runs the calls to their end, and returns the first error. Their latches stay closed, so that
+  /// the communicator can reuse the calls for its next group.
+  static MaybeError run_exchange(DeferredCalls& calls, CoreHandle& owner) {
     Core& core = calls.front().core();
     for (Deferred& call : calls) core.host->engine().enqueue(call.host);
     core.host->drive();
     for (const Deferred& call : calls) {
       if (!call.host.error) continue;
-      core.unseen->tell(*call.host.error);
+      core.unchecked->mark_reported(*call.host.error);
       return call.host.error;
     }
     owner = std::move(calls.front().owner);
@@ -78,7 +77,7 @@ class GroupLaunch {
   void start(bool wait) {
     for (Deferred& call : calls_) {
       call.communicator = call.owner;
-      call.unseen = call.core().unseen;
+      call.unchecked = call.core().unchecked;
       if (!wait) call.core().pending.add(call);
     }
     enqueue_device_calls();
@@ -95,7 +94,7 @@ class GroupLaunch {
   }
 
   static bool contains(const std::vector<Core*>& cores, const Core* core) {
-    return std::find(cores.begin(), cores.end(), core) != cores.end();
+    return index_of(cores, core) >= 0;
   }
 
   void enqueue_device_calls() {
@@ -107,18 +106,18 @@ class GroupLaunch {
       for (const Deferred& call : calls_) {
         if (call.device && &call.core() == core) jobs.push_back(*call.device);
       }
-      note(*core, core->device->fork(jobs, taken));
+      record_error(*core, core->device->fork(jobs, taken));
     }
-    for (Core* core : cores) note(*core, core->device->launch_forked());
-    for (Core* core : cores) note(*core, core->device->join());
+    for (Core* core : cores) record_error(*core, core->device->launch_forked());
+    for (Core* core : cores) record_error(*core, core->device->join());
     for (Deferred& call : calls_) {
       if (call.kind == Deferred::Kind::device) call.finished.open();
     }
   }
 
-  void note(const Core& core, const MaybeError& error) {
+  void record_error(const Core& core, const MaybeError& error) {
     if (!error) return;
-    core.unseen->note(*error);
+    core.unchecked->record(*error);
     for (Deferred& call : calls_) {
       const bool affected = call.kind == Deferred::Kind::device && &call.core() == &core;
       if (affected && !call.host.error) call.host.error = error;
@@ -159,7 +158,8 @@ class GroupLaunch {
       if (call.kind == Deferred::Kind::device || &call.core() != &core) continue;
       call.host.finished = &call.finished;
       if (call.kind == Deferred::Kind::task) {
-        call.host.error = call.task();
+        const MaybeError error = core.run_task(call.task, call.call().where);
+        if (error) call.host.error = located(*error, call.call().where);
         call.finished.open();
       } else if (drive_here) {
         core.host->engine().enqueue(call.host);

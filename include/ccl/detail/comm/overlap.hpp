@@ -13,20 +13,20 @@
 // Refuses calls that may run at the same time, if one writes memory that the other uses.
 namespace ccl::inline v1::detail {
 
-/// A call, and what decides its order among others.
-struct PlacedCall {
+/// A call, with what decides whether it is ordered against another.
+struct QueuedCall {
   const Call* call;
   const Signature* signature;
   const Core* core;
   bool on_device;
 
-  static PlacedCall of(const Deferred& deferred) {
+  static QueuedCall of(const Deferred& deferred) {
     return {&deferred.call(), &deferred.signature, &deferred.core(),
             deferred.kind == Deferred::Kind::device};
   }
 
   /// A communicator's collectives run in order, and so do its transfers of one peer and direction.
-  [[nodiscard]] bool races_with(const PlacedCall& other) const {
+  [[nodiscard]] bool races_with(const QueuedCall& other) const {
     const bool ordered = core == other.core && on_device == other.on_device &&
                          call->peer == other.call->peer && call->sends == other.call->sends;
     return !ordered && call->conflicts_with(*other.call);
@@ -46,15 +46,15 @@ struct PlacedCall {
 /// One buffer of a call.
 struct BufferUse {
   Extent memory;
-  PlacedCall by;
+  QueuedCall by;
 };
 
-/// `uses` is room to work in.
+/// `uses` is scratch space.
 inline MaybeError check_overlap(const DeferredCalls& group, std::vector<BufferUse>& uses) {
   uses.clear();
   for (const Deferred& deferred : group) {
     for (const Extent memory : {deferred.call().read, deferred.call().written}) {
-      if (memory.bytes != 0) uses.push_back({memory, PlacedCall::of(deferred)});
+      if (memory.bytes != 0) uses.push_back({memory, QueuedCall::of(deferred)});
     }
   }
   std::ranges::sort(uses, {}, [](const BufferUse& use) { return use.memory.offset; });
@@ -70,32 +70,33 @@ inline MaybeError check_overlap(const DeferredCalls& group, std::vector<BufferUs
   return {};
 }
 
-/// The buffers of the process's requests. Each shared library may have its own, so whoever uses one
-/// keeps a pointer to it.
+/// The buffers of the process's pending requests. Each shared library may have its own list, so a
+/// user of one keeps a pointer to it.
 class PendingBuffers {
  public:
-  /// Never destroyed, since a request may outlive any static.
+  /// It is never destroyed, since a request may outlive any static.
   static PendingBuffers& get() {
     static PendingBuffers& only = *new PendingBuffers;
     return only;
   }
 
-  /// Relaxed: a thread that may rely on a request has synchronised with its maker.
+  /// Relaxed is enough: a thread that relies on a request has synchronised with the one that made
+  /// it.
   [[nodiscard]] bool any() const { return has_any_.load(std::memory_order_relaxed); }
 
-  /// Before the call is started. It must stay in place until it is removed.
+  /// Call this before the call is started. `deferred` must not move until it is removed.
   void add(Deferred& deferred) {
-    const auto lock = hold();
+    const auto lock = lock_list();
     deferred.listed_in = this;
     for (const Extent memory : {deferred.host.call.read, deferred.host.call.written}) {
       if (memory.bytes != 0)
-        uses_.emplace(key_of(memory), Use{PlacedCall::of(deferred), &deferred.finished});
+        uses_.emplace(key_of(memory), Use{QueuedCall::of(deferred), &deferred.finished});
     }
     has_any_.store(!uses_.empty(), std::memory_order_relaxed);
   }
 
   void remove(const Deferred& deferred) {
-    const auto lock = hold();
+    const auto lock = lock_list();
     for (const Extent memory : {deferred.host.call.read, deferred.host.call.written}) {
       auto [use, end] = uses_.equal_range(key_of(memory));
       while (use != end && use->second.finished != &deferred.finished) ++use;
@@ -104,8 +105,8 @@ class PendingBuffers {
     has_any_.store(!uses_.empty(), std::memory_order_relaxed);
   }
 
-  [[gnu::noinline]] MaybeError check(const PlacedCall& call) {
-    const auto lock = hold();
+  [[gnu::noinline]] MaybeError check(const QueuedCall& call) {
+    const auto lock = lock_list();
     for (auto first = uses_.begin(); first != uses_.end();) {
       const std::uint64_t longest = first->first.first;
       for (const Extent memory : {call.call->read, call.call->written}) {
@@ -126,17 +127,18 @@ class PendingBuffers {
   }
 
  private:
-  /// A bound on the length, and the address. A search then need look back only that far.
+  /// A buffer's length rounded up to a power of two, and its address. A search among buffers of one
+  /// such length needs to look back only that far.
   using Key = std::pair<std::uint64_t, std::uint64_t>;
 
   static Key key_of(Extent memory) { return {std::bit_ceil(memory.bytes), memory.offset}; }
   struct Use {
-    PlacedCall by;
+    QueuedCall by;
     const Latch* finished;
   };
 
   /// A forked child has none of its parent's requests.
-  std::unique_lock<std::mutex> hold() {
+  std::unique_lock<std::mutex> lock_list() {
     auto lock = watch_.hold();
     if (!guard_.original()) uses_.clear();
     guard_ = {};

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <chrono>
 #include <memory>
 #include <string>
@@ -8,15 +7,15 @@
 #include <utility>
 #include <vector>
 
-#include "../api/erasure.hpp"
+#include "init.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Joins each communicator that the survivors try, and keeps the one on which they decide.
+/// `Communicator::shrink`, on the calling thread. It joins the communicator that each ballot of the
+/// protocol in fault/shrink/ proposes, and keeps the one that is decided.
 class Shrink {
  public:
-  [[gnu::cold]] static Result<CoreSlot> run(Core& parent, const std::vector<int>& excluded,
-                                            MakeTransport new_transport) {
+  [[gnu::cold]] static Result<CoreSlot> run(Core& parent, const std::vector<int>& excluded) {
     if (!parent.guard.original()) return forked_error();
     for (const int rank : excluded) {
       if (rank < 0 || rank >= parent.size() || rank == parent.rank())
@@ -29,7 +28,7 @@ class Shrink {
 
     RelatedComms& related_comms = parent.membership.related_comms;
     related_comms.begin_shrink(excluded);
-    Result<CoreSlot> child = take_part(parent, new_transport);
+    Result<CoreSlot> child = run_rounds(parent);
     related_comms.end_shrink(child ? &(*child)->control() : nullptr);
     if (!child) return parent.control().attribution().locate(child.error());
     (*child)->membership.related_comms.activate();
@@ -37,7 +36,7 @@ class Shrink {
   }
 
  private:
-  static Result<CoreSlot> take_part(Core& parent, MakeTransport new_transport) {
+  static Result<CoreSlot> run_rounds(Core& parent) {
     Recovery& recovery = parent.membership.recovery;
     std::vector<std::pair<std::uint64_t, CoreSlot>> joined;
     for (std::uint64_t ballot = 0;;) {
@@ -45,7 +44,7 @@ class Shrink {
       if (!turn) return turn.error();
       ballot = turn->attempt.ballot;
       if (!turn->decided) {
-        Result<CoreSlot> child = join(parent, turn->attempt, new_transport());
+        Result<CoreSlot> child = join(parent, turn->attempt);
         recovery.report(ballot, child ? (*child)->failure() : child.error());
         if (child) joined.emplace_back(ballot, std::move(*child));
         continue;
@@ -73,23 +72,22 @@ class Shrink {
     return parent.failure().has_value();
   }
 
-  static Result<CoreSlot> join(Core& parent, const Attempt& attempt,
-                               std::unique_ptr<AnyTransport> transport) {
+  static Result<CoreSlot> join(Core& parent, const Attempt& attempt) {
     Recovery& recovery = parent.membership.recovery;
     const std::vector<int>& members = attempt.members;
     const AnyBootstrap bootstrap{
-        .rank = static_cast<int>(std::find(members.begin(), members.end(), parent.rank()) -
-                                 members.begin()),
-        .size = static_cast<int>(members.size()),
+        .rank = index_of(members, parent.rank()),
+        .size = count_of(members),
         .exchange = [&](ByteView peer_info,
                         const Config&) { return recovery.exchange(attempt.ballot, peer_info); },
+        .sockets = parent.sockets};
+    const InitOptions options{
         .token = parent.membership.key,
         .root = parent.membership.root,
-        .sockets = parent.control_sockets,
         .called_off = [&] { return recovery.called_off(attempt.ballot); },
         .parent = &parent.membership.related_comms,
         .origin = parent.control().attribution().derive(name(parent, attempt), members)};
-    return Joining::run(bootstrap, parent.child_config, std::move(transport));
+    return Init::run(bootstrap, options, parent.child_config, parent.factory);
   }
 
   static std::string name(Core& parent, const Attempt& attempt) {

@@ -6,15 +6,16 @@
 #include <utility>
 #include <vector>
 
-#include "../api/erasure.hpp"
+#include "init.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Lets the ranks of one colour meet through their parent, in whose calls all colours take part.
+/// `Communicator::split`. The ranks of each colour bootstrap through all-gathers on the parent, in
+/// which all colours take part.
 class Split {
  public:
-  /// An empty slot for a negative colour.
-  static Result<CoreSlot> run(Core& parent, int color, int key, MakeTransport new_transport) {
+  /// Returns an empty slot for a negative colour.
+  static Result<CoreSlot> run(Core& parent, int color, int key) {
     Split split{parent};
     if (const MaybeError error = split.find_members(color, key)) return *error;
     Origin origin = parent.control().attribution().derive(split.name(color), split.members_);
@@ -23,19 +24,19 @@ class Split {
       return CoreSlot{};
     }
     const std::vector<int>& members = split.members_;
-    const auto own = std::find(members.begin(), members.end(), parent.rank());
-    AnyBootstrap bootstrap{
-        .rank = static_cast<int>(own - members.begin()),
-        .size = static_cast<int>(members.size()),
+    const AnyBootstrap bootstrap{
+        .rank = index_of(members, parent.rank()),
+        .size = count_of(members),
         .exchange = [&split](ByteView offer, const Config&) { return split.exchange(offer); },
-        .token = parent.membership.key,
-        .root = parent.membership.root,
-        .sockets = parent.control_sockets,
-        .parent = &parent.membership.related_comms,
-        .origin = std::move(origin),
-        .on_failure = [&split](RelatedComms& child,
-                               const Error& error) { return split.first_cause(child, error); }};
-    Result<CoreSlot> child = Joining::run(bootstrap, parent.child_config, new_transport());
+        .sockets = parent.sockets};
+    const InitOptions options{.token = parent.membership.key,
+                              .root = parent.membership.root,
+                              .parent = &parent.membership.related_comms,
+                              .origin = std::move(origin),
+                              .on_failure = [&split](RelatedComms& child, const Error& error) {
+                                return split.first_cause(child, error);
+                              }};
+    Result<CoreSlot> child = Init::run(bootstrap, options, parent.child_config, parent.factory);
     if (child) (*child)->membership.related_comms.activate();
     return child;
   }
@@ -44,12 +45,13 @@ class Split {
   explicit Split(Core& parent) : parent_{parent} {}
 
   [[nodiscard]] std::string name(int color) const {
-    const std::string place = place_of(parent_.task_place.file_name(), parent_.task_place.line());
+    const std::string place =
+        place_of(parent_.task_location.file_name(), parent_.task_location.line());
     return text("the split with colour {}{}{}", color, place.empty() ? "" : " at ", place);
   }
 
   [[gnu::cold]] Error first_cause(RelatedComms& child, const Error& error) const {
-    // A rank whose exchange has failed never joins, which is no fault of its own.
+    // If the parent has failed, that is why some rank never joined, and so is the real cause.
     if (const MaybeError failure = parent_.failure()) return *failure;
     if (error.code() != Errc::invalid_argument) {
       child.activate();

@@ -15,13 +15,14 @@
 
 namespace ccl::inline v1::detail {
 
-/// Gives a joining rank its routing. The first rank of each node looks at the machine and routes
-/// that node, and every rank joins what they tell into the same plan.
-class Planning {
+/// Works out the rings and trees while a rank joins. The first rank of each node, its leader,
+/// detects the node's topology and searches it for routes. Every rank then combines the leaders'
+/// results into the same plan.
+class Planner {
  public:
   using ReadGpus = std::vector<XmlElement> (*)();
 
-  /// Before the ranks meet, so that a bad file is this rank's error.
+  /// Runs before the bootstrap exchange, so that a bad file is reported as this rank's error.
   [[gnu::cold]] MaybeError read_file(const Config& config, PeerInfo& peer_info) {
     if (!config.topo_file) return {};
     Result<XmlElement> system = read_topology_file(*config.topo_file, timeout_of(config));
@@ -32,7 +33,7 @@ class Planning {
     return {};
   }
 
-  /// After they have met. Every rank comes to the same error.
+  /// Runs after the exchange. Every rank has the same input, and so gets the same error.
   [[gnu::cold]] MaybeError find_nodes(const std::vector<PeerInfo>& peer_infos) {
     for (int rank = 0; rank < count_of(peer_infos); ++rank) {
       const PeerInfo& peer_info = item(peer_infos, rank);
@@ -60,15 +61,16 @@ class Planning {
   }
   [[nodiscard]] bool has_several_nodes() const { return leaders_.size() > 1; }
 
-  /// After `route_node`: one that the job could use between nodes, if it uses none.
+  /// After `route_node`, names an RDMA device that the job could use between nodes, if it uses
+  /// none.
   [[nodiscard]] const std::string& idle_rdma_device() const { return idle_rdma_device_; }
 
-  /// On a leader. `nics` names those that the transport can use.
+  /// Runs on a leader. `nics` names the NICs that the transport can use.
   [[gnu::cold]] Result<NodeRoutes> route_node(const Membership& membership,
                                               const std::vector<std::string>& nics,
                                               ReadGpus read_gpus) {
     const Config& config = membership.config;
-    const std::vector<int> members = ranks_beside(membership.control.rank());
+    const std::vector<int> members = ranks_on_node_of(membership.control.rank());
     std::vector<RankLocation> ranks;
     for (const int rank : members) {
       const PeerInfo& peer_info = membership.peer_info(rank);
@@ -77,20 +79,21 @@ class Planning {
     const bool spread = is_spread(ranks);
     const bool dumps = config.topo_dump_file && members.front() == 0;
     // Reading sysfs and starting NVML would take longer than all the rest of joining.
-    if (!spread && !dumps && !has_several_nodes() && !config.topo_file) return in_one_place(ranks);
+    if (!spread && !dumps && !has_several_nodes() && !config.topo_file)
+      return single_site_routes(ranks);
 
     const std::string path = config.topo_file.value_or("the detected topology");
-    const bool is_foreign = config.topo_file && site_as_stand_ins(path, ranks);
+    const bool is_foreign = config.topo_file && map_ranks_to_file_gpus(path, ranks);
     XmlElement system =
-        is_foreign ? file_ : survey(config, ranks, nics, spread || dumps ? read_gpus : nullptr);
+        is_foreign ? file_ : detect(config, ranks, nics, spread || dumps ? read_gpus : nullptr);
     const Result<Machine> machine = MachineBuilder::build(system, path);
     if (!machine) return machine.error();
 
-    std::vector<int> places;
+    std::vector<int> devices;
     for (const RankLocation& rank : ranks) {
       const int gpu = machine->find(DeviceKind::gpu, rank.bus_id);
-      if (gpu >= 0 && dumps) number_gpu(system, rank.bus_id, item(members, count_of(places)));
-      places.push_back(gpu >= 0 ? gpu : nearest_cpu(*machine, rank.cpus));
+      if (gpu >= 0 && dumps) number_gpu(system, rank.bus_id, item(members, count_of(devices)));
+      devices.push_back(gpu >= 0 ? gpu : nearest_cpu(*machine, rank.cpus));
     }
     if (dumps) {
       if (MaybeError error =
@@ -98,7 +101,7 @@ class Planning {
         return *error;
     }
     NodeRoutes routes =
-        NodeRouter::run(*machine, places, ports_named(*machine, nics), !has_several_nodes());
+        NodeRouter::run(*machine, devices, ports_named(*machine, nics), !has_several_nodes());
     if (is_foreign) {
       routes.warnings.push_back(
           text("the GPUs in {} are not the ranks' own, so the ranks stand in for them", path));
@@ -108,23 +111,23 @@ class Planning {
     return routes;
   }
 
-  /// `news` has the encoded routes of each leader.
-  [[gnu::cold]] Routing join(const std::vector<Bytes>& news, int rank) {
+  /// `node_routes` holds the encoded routes of each leader.
+  [[gnu::cold]] Routing join(const std::vector<Bytes>& node_routes, int rank) {
     std::vector<NodeRoutes> kinds;
     kinds.reserve(leaders_.size());
     std::vector<const NodeRoutes*> nodes;
     const Bytes* previous = nullptr;
     for (const int leader : leaders_) {
-      if (previous == nullptr || *previous != item(news, leader))
-        kinds.push_back(decode_routes(item(news, leader)));
-      previous = &item(news, leader);
+      if (previous == nullptr || *previous != item(node_routes, leader))
+        kinds.push_back(decode_routes(item(node_routes, leader)));
+      previous = &item(node_routes, leader);
       nodes.push_back(&kinds.back());
     }
     return ClusterRouter::run(node_of_, nodes, rank);
   }
 
  private:
-  [[nodiscard]] std::vector<int> ranks_beside(int own) const {
+  [[nodiscard]] std::vector<int> ranks_on_node_of(int own) const {
     std::vector<int> ranks;
     for (int rank = 0; rank < count_of(node_of_); ++rank) {
       if (item(node_of_, rank) == item(node_of_, own)) ranks.push_back(rank);
@@ -132,7 +135,7 @@ class Planning {
     return ranks;
   }
 
-  /// Whether they sit on different GPUs, or without GPUs on different CPUs.
+  /// Returns whether the ranks are on different GPUs, or on different CPUs if they have no GPUs.
   static bool is_spread(const std::vector<RankLocation>& ranks) {
     const RankLocation& first = ranks.front();
     for (const RankLocation& rank : ranks) {
@@ -143,8 +146,8 @@ class Planning {
     return false;
   }
 
-  /// The file, completed with what is detected.
-  [[nodiscard]] XmlElement survey(const Config& config, const std::vector<RankLocation>& ranks,
+  /// Returns the topology file, completed with what sysfs and NVML show.
+  [[nodiscard]] XmlElement detect(const Config& config, const std::vector<RankLocation>& ranks,
                                   const std::vector<std::string>& nics, ReadGpus read_gpus) const {
     std::vector<XmlElement> gpus;
     if (read_gpus != nullptr) gpus = read_gpus();
@@ -154,7 +157,7 @@ class Planning {
     return Detection::complete(file_, Sysfs{config.sysfs_root.value_or("/sys")}, gpus, nics);
   }
 
-  static NodeRoutes in_one_place(const std::vector<RankLocation>& ranks) {
+  static NodeRoutes single_site_routes(const std::vector<RankLocation>& ranks) {
     const std::string& gpu = ranks.front().bus_id;
     NodeRoutes routes{.site_of = std::vector<int>(ranks.size())};
     routes.sites.push_back({gpu.empty() ? "the same CPUs" : "GPU " + gpu});
@@ -164,7 +167,7 @@ class Planning {
     return routes;
   }
 
-  bool site_as_stand_ins(const std::string& path, std::vector<RankLocation>& ranks) const {
+  bool map_ranks_to_file_gpus(const std::string& path, std::vector<RankLocation>& ranks) const {
     const std::vector<std::string> gpus = stand_ins(*MachineBuilder::build(file_, path), ranks);
     for (std::size_t index = 0; index < gpus.size(); ++index) ranks[index].bus_id = gpus[index];
     return !gpus.empty();

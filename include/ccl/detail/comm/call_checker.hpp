@@ -1,60 +1,26 @@
 #pragma once
 
 #include <cstdint>
-#include <source_location>
 #include <span>
 #include <string_view>
 #include <vector>
 
 #include "../../result.hpp"
 #include "../algorithms/call.hpp"
-#include "../util/codec.hpp"
+#include "../api/arguments.hpp"
 #include "../util/siphash.hpp"
 
 namespace ccl::inline v1::detail {
 
-struct Buffer {
-  const void* data = nullptr;
-  std::uint64_t count = 0;
-
-  [[nodiscard]] std::uintptr_t address() const { return reinterpret_cast<std::uintptr_t>(data); }
-};
-
-/// A range of the user's, of any integer type. It is read only once the call has the communicator
-/// to itself.
-struct CountList {
-  void* range = nullptr;
-  void (*append)(void* range, std::vector<std::int64_t>& counts) = nullptr;
-};
-
-/// More than any machine has, so a buffer of this size comes from a count that is negative or has
-/// wrapped.
+/// No machine has this much memory, so a buffer of this size comes from a count that is negative or
+/// has wrapped.
 inline constexpr std::uint64_t impossible_bytes = std::uint64_t{1} << 48;
 
-/// A call as the user made it. It is small, since compilers clear a larger one slowly.
-struct Arguments {
-  Collective collective = Collective::barrier;
-  Buffer input{};
-  Buffer output{};
-  /// Or the peer of a transfer.
-  int root = -1;
-  bool sends = false;
-  /// A list with one count for each rank. all_to_all_v has two: the input's, and then the output's.
-  const CountList* counts = nullptr;
-  ElementKind element = ElementKind::other;
-  std::uint32_t element_size = 1;
-  OpCode op = OpCode::none;
-  std::uint16_t type_digest = 0;
-  /// The elements are pointers or views.
-  bool holds_addresses = false;
-  std::source_location where{};
-};
-
-/// Turns arguments into a call, or says what is wrong with them. Buffers that this rank does not
-/// use are emptied.
+/// Turns the arguments into a `Call`, or says what is wrong with them. It empties the buffers that
+/// this rank does not use.
 class CallChecker {
  public:
-  /// The call points into `parts`. `counts` is room to work in.
+  /// The resulting call points into `parts`. `counts` is scratch space.
   CallChecker(Arguments& given, int rank, int size, std::vector<std::int64_t>& counts,
               std::vector<Extent>& parts)
       : given_{given},
@@ -104,6 +70,7 @@ class CallChecker {
     list.append(list.range, counts_);
     return std::span{counts_}.subspan(before);
   }
+
   void check_shape(Call& call) {
     switch (given_.collective) {
       case Collective::barrier:
@@ -152,13 +119,12 @@ class CallChecker {
     }
   }
 
-  /// A buffer that only the root uses counts too: ranks that make the same mistake must all refuse
-  /// the call, or those that did not would wait for the root.
+  /// This also checks a buffer that only the root uses. Ranks that make the same mistake must all
+  /// refuse the call, or the others would wait for the root.
   void check_overlap() {
     if (in_.data == nullptr || out_.data == nullptr) return;
-    const std::uint64_t in_end = in_.address() + in_.count * given_.element_size;
-    const std::uint64_t out_end = out_.address() + out_.count * given_.element_size;
-    if (max<std::uint64_t>(in_.address(), out_.address()) >= min(in_end, out_end)) return;
+    const Extent input{in_.address(), in_.count * given_.element_size};
+    if (!overlap(input, {out_.address(), out_.count * given_.element_size})) return;
     if (in_.address() - input_offset_ == out_.address() - output_offset_ && parts_coincide_) return;
     refuse(
         "the input and the output overlap. In place, they must be the same, or the smaller must be "
@@ -252,7 +218,7 @@ class CallChecker {
   int size_;
   std::vector<std::int64_t>& counts_;
   std::vector<Extent>& parts_;
-  /// Where a buffer that holds only this rank's part would lie in the whole.
+  /// For a buffer that holds only this rank's part, the offset of that part in the whole.
   std::uint64_t input_offset_ = 0;
   std::uint64_t output_offset_ = 0;
   bool parts_coincide_ = true;

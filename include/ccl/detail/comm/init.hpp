@@ -7,68 +7,64 @@
 #include <utility>
 #include <vector>
 
-#include "../../bootstrap.hpp"
 #include "../../version.hpp"
+#include "../bootstrap/checks.hpp"
 #include "../os/identity.hpp"
 #include "../os/random.hpp"
 #include "../settings/settings.hpp"
 #include "../util/function.hpp"
+#include "../util/raise.hpp"
 #include "describe.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// A bootstrap with its type erased.
-struct AnyBootstrap {
-  int rank = 0;
-  int size = 1;
-  Function<Result<std::vector<Bytes>>(ByteView, const Config&)> exchange{};
-  /// Empty if the bootstrap has none.
-  Function<void(const Error&, const Config&)> withdraw{};
-  /// Known to the ranks already, and so never sent.
+/// What a rank may know before the bootstrap exchange, from an ID or from a parent communicator.
+struct InitOptions {
+  /// A secret that the ranks already share, and never send.
   Key token{};
   SocketAddress root{};
-  ControlSockets sockets{};
   /// If set, it can end the waits that follow the exchange.
   Function<MaybeError()> called_off{};
-  /// Of a communicator that is split or shrunk from another. Its maker activates it.
+  /// Set in a split or a shrink, which must then activate the result.
   const RelatedComms* parent = nullptr;
   Origin origin{};
-  /// If set, it hears of a failure after the exchange, and returns the error to give for it.
+  /// If set, it is called with a failure after the exchange, and returns the error to give for it.
   Function<Error(RelatedComms&, const Error&)> on_failure{};
+  /// Tests set this to replace the plan that the topology gives.
+  Plan plan{};
 };
 
-/// Takes a rank from a bootstrap to a working communicator: prepare, meet, start the control
-/// plane, plan.
-class Joining {
+/// Takes a rank from a bootstrap to a working communicator, like NCCL's `ncclCommInitRank`. It
+/// opens the transport, exchanges peer information, starts the control plane, agrees on a plan and
+/// starts the executors.
+class Init {
  public:
-  /// `plan` replaces the usual one if it has channels.
-  static Result<CoreSlot> run(const AnyBootstrap& bootstrap, const Config& given,
-                              std::unique_ptr<AnyTransport> transport, Plan plan = {}) {
+  static Result<CoreSlot> run(const AnyBootstrap& bootstrap, const InitOptions& options,
+                              const Config& given, TransportFactory transport) {
     const ProfilerRange range{"ccl join"};
-    Joining joining{bootstrap, given};
-    if (const MaybeError error = catching([&] { return joining.prepare(std::move(transport)); })) {
-      return joining.withdraw(*error);
+    Init init{bootstrap, options, given};
+    if (const MaybeError error = catching([&] { return init.prepare(transport); })) {
+      return init.withdraw(*error);
     }
-    if (const MaybeError error = catching([&] { return joining.meet(); })) {
+    if (const MaybeError error = catching([&] { return init.exchange(); })) {
       if (error->code() != Errc::system ||
           error->culprit().value_or(bootstrap.rank) != bootstrap.rank) {
         return *error;
       }
-      // A rank that lacked the means to reach a root may have them once it has let go of the rest.
-      if (!bootstrap.root.empty() && joining.core_->membership.peer_infos.empty()) {
-        return joining.withdraw(*error);
+      // A rank that ran out of descriptors or memory may reach the root once it has freed its own.
+      if (!options.root.empty() && init.core_->membership.peer_infos.empty()) {
+        return init.withdraw(*error);
       }
-      return joining.as_own(*error);
+      return init.as_own(*error);
     }
-    if (const MaybeError error = catching([&] { return joining.settle(std::move(plan)); })) {
-      const Error failure = joining.core_->control().fail(
+    if (const MaybeError error = catching([&] { return init.connect_and_plan(); })) {
+      const Error failure = init.core_->control().fail(
           error->culprit() ? *error : could_not_join(bootstrap.rank, *error, error->code()));
-      return bootstrap.on_failure
-                 ? bootstrap.on_failure(joining.core_->membership.related_comms, failure)
-                 : failure;
+      return options.on_failure ? options.on_failure(init.core_->membership.related_comms, failure)
+                                : failure;
     }
-    if (bootstrap.parent == nullptr) joining.core_->membership.related_comms.activate();
-    return std::move(joining.core_);
+    if (options.parent == nullptr) init.core_->membership.related_comms.activate();
+    return std::move(init.core_);
   }
 
  private:
@@ -78,13 +74,13 @@ class Joining {
   static constexpr std::uint64_t has_fast_network = 4;
   static constexpr std::uint64_t has_own_process = 8;
 
-  Joining(const AnyBootstrap& bootstrap, Config given)
-      : bootstrap_{bootstrap}, config_{std::move(given)} {}
+  Init(const AnyBootstrap& bootstrap, const InitOptions& options, Config given)
+      : bootstrap_{bootstrap}, options_{options}, config_{std::move(given)} {}
 
-  MaybeError prepare(std::unique_ptr<AnyTransport> transport) {
+  MaybeError prepare(TransportFactory transport) {
     const int rank = bootstrap_.rank;
     const int size = bootstrap_.size;
-    if (size < 1) return invalid_argument("the size is {}; it must be at least 1", size);
+    if (MaybeError error = check_size(size)) return error;
     if (MaybeError error = check_rank(rank, size)) return error;
     Result<Config> config = resolve_settings(config_);
     if (!config) return config.error();
@@ -98,18 +94,19 @@ class Joining {
     if (!nonce) return nonce.error();
 
     core_ = CoreSlot{new Core{std::make_shared<Membership>(rank, size, config_, *log, *mailbox,
-                                                           transport->has_device(),
-                                                           bootstrap_.origin, bootstrap_.parent)}};
+                                                           transport.device_backend != nullptr,
+                                                           options_.origin, options_.parent)}};
     Membership& membership = core_->membership;
     membership.self = identify_self(config_.hostid);
-    membership.in_process = bootstrap_.sockets.listen == nullptr || size == 1;
-    membership.root = bootstrap_.root;
-    membership.agreement.called_off = bootstrap_.called_off;
-    core_->control_sockets = bootstrap_.sockets;
+    membership.in_process = bootstrap_.sockets == nullptr || size == 1;
+    membership.root = options_.root;
+    membership.agreement.called_off = options_.called_off;
+    core_->sockets = bootstrap_.sockets;
     if (!membership.in_process) {
-      if (MaybeError error = bootstrap_.sockets.listen(membership)) return error;
+      if (MaybeError error = bootstrap_.sockets->listen(membership)) return error;
     }
-    core_->transport = std::move(transport);
+    core_->factory = transport;
+    core_->transport = transport.make();
     Result<Bytes> address = core_->transport->open(core_->context);
     if (!address) return address.error();
 
@@ -122,13 +119,13 @@ class Joining {
                        .transport_address = std::move(*address)};
     // Not in the initialiser above, where nvcc 13.0 crashes on a conditional.
     if (membership.sockets) peer_info.endpoints = membership.sockets->endpoints();
-    if (MaybeError error = planning_.read_file(config_, peer_info)) return error;
+    if (MaybeError error = planner_.read_file(config_, peer_info)) return error;
     offer_ = encode_peer_info(peer_info);
     return {};
   }
 
-  /// Returns this rank's error. Telling the others takes descriptors and memory, so it frees its
-  /// own.
+  /// Tells the other ranks why this one cannot join, and returns its own error. That takes
+  /// descriptors and memory, so it frees what it holds first.
   Error withdraw(const Error& cause) {
     beacon_.reset();
     core_.reset();
@@ -145,7 +142,7 @@ class Joining {
     return could_not_join(bootstrap_.rank, cause, Errc::system);
   }
 
-  /// Whatever changes the messages that a rank sends or expects.
+  /// The settings that must agree, because they change what a rank sends or expects.
   [[nodiscard]] std::string terms() const {
     const auto number = [](std::optional<int> value) {
       return value ? text("{}", *value) : "(unset)";
@@ -153,20 +150,20 @@ class Joining {
     const auto flag = [](std::optional<bool> value, bool otherwise) {
       return value.value_or(otherwise) ? "1" : "0";
     };
+    // Threads that have no CCL_HOSTID leave their stack's other transports unopened.
+    const bool has_hostid = core_->membership.in_process && config_.hostid;
     return text(
-        "the stack "
-        "{}\nCCL_ALGO={}\nCCL_REPRODUCIBLE={}\nCCL_ZERO_COPY={}\nCCL_P2P_DISABLE={}\nCCL_MAX_CTAS={"
-        "}\nCCL_HOST_CHUNK_SIZE={}\nCCL_DEVICE_CHUNK_SIZE={}{}",
+        "the stack {}\nCCL_ALGO={}\nCCL_REPRODUCIBLE={}\nCCL_ZERO_COPY={}\nCCL_P2P_DISABLE={}\n"
+        "CCL_MAX_CTAS={}\nCCL_HOST_CHUNK_SIZE={}\nCCL_DEVICE_CHUNK_SIZE={}\n{} CCL_HOSTID",
         core_->transport->name(), AlgorithmValue::show(config_.algo.value_or(Algorithm::automatic)),
         flag(config_.reproducible, false), flag(config_.zero_copy, true),
         flag(config_.p2p_disable, false), number(config_.max_ctas), number(config_.host_chunk_size),
-        number(config_.device_chunk_size),  // Threads without it leave their stack's other
-                                            // transports unopened.
-        core_->membership.in_process && config_.hostid ? "\na CCL_HOSTID" : "\nno CCL_HOSTID");
+        number(config_.device_chunk_size), has_hostid ? "a" : "no");
   }
 
-  /// Every rank sees the same cards, so every rank comes to the same error.
-  MaybeError meet() {
+  /// Exchanges peer information and starts the control plane. Every rank sees the same table, and
+  /// so gets the same error.
+  MaybeError exchange() {
     const Result<std::vector<Bytes>> offers = bootstrap_.exchange(offer_, config_);
     if (!offers) return offers.error();
     if (offers->size() != static_cast<std::size_t>(core_->size())) {
@@ -184,7 +181,7 @@ class Joining {
       membership.peer_infos.push_back(std::move(*peer_info));
     }
     if (MaybeError error = compare_terms(membership.peer_infos)) return error;
-    if (MaybeError error = planning_.find_nodes(membership.peer_infos)) return error;
+    if (MaybeError error = planner_.find_nodes(membership.peer_infos)) return error;
     for (int rank = 0; rank < core_->size(); ++rank) {
       const bool local = membership.peer_info(rank).peer.process == membership.self.process;
       if ((local || membership.in_process) && !mailboxes[static_cast<std::size_t>(rank)]) {
@@ -193,56 +190,58 @@ class Joining {
     }
 
     membership.key =
-        derive_key(bootstrap_.token, Encoder{}.value(membership.peer_info(0).nonce).take());
+        derive_key(options_.token, Encoder{}.value(membership.peer_info(0).nonce).take());
     membership.related_comms.enrol();
     if (membership.sockets) membership.sockets->open(membership.key, membership.peer_infos);
     return membership.control.start(
         std::move(mailboxes),
-        membership.in_process ? nullptr : bootstrap_.sockets.make_control_channel(membership));
+        membership.in_process ? nullptr : bootstrap_.sockets->make_control_channel(membership));
   }
 
-  MaybeError settle(Plan plan) {
+  MaybeError connect_and_plan() {
     Core& core = *core_;
     LinkKinds link_kinds{true, true, true};
-    Agreement::News news(static_cast<std::size_t>(core.size()));
-    // A rank that left at once, on an exception too, could be gone before a peer had met it.
-    MaybeError obstacle = catching([&]() -> MaybeError {
-      if (MaybeError error = reach_everyone(link_kinds)) return error;
-      if (!planning_.is_leader(core.rank())) return {};
-      return route_node(item(news, core.rank()));
+    Agreement::News node_routes(static_cast<std::size_t>(core.size()));
+    // An error waits for the barrier, or this rank could be gone before a peer had connected to it.
+    MaybeError own_error = catching([&]() -> MaybeError {
+      if (MaybeError error = check_reachability(link_kinds)) return error;
+      if (!planner_.is_leader(core.rank())) return {};
+      return route_node(item(node_routes, core.rank()));
     });
     // From here on every rank listens to the control plane, and so hears of any failure.
     const auto agreed = core.membership.agreement.agree(
-        (obstacle ? 0 : is_ready) | (link_kinds.memory_within_nodes ? has_memory_links : 0) |
+        (own_error ? 0 : is_ready) | (link_kinds.memory_within_nodes ? has_memory_links : 0) |
             (link_kinds.fast_network ? has_fast_network : 0) |
             (link_kinds.separate_processes ? has_own_process : 0),
-        &news);
+        &node_routes);
     if (!agreed) return agreed.error();
     beacon_->take_down();
-    if (obstacle) return obstacle;
-    // The rank that met the obstacle fails the communicator with it.
+    if (own_error) return own_error;
+    // The rank that had the error fails the communicator with it.
     if ((*agreed & is_ready) == 0) return await_failure();
     link_kinds = {(*agreed & has_memory_links) != 0, (*agreed & has_fast_network) != 0,
                   (*agreed & has_own_process) != 0};
 
-    core.routing = planning_.join(news, core.rank());
-    if (!plan.orders.empty()) {
-      core.routing.topology.rings = plan.rings();
-      core.routing.plan = std::move(plan);
+    core.routing = planner_.join(node_routes, core.rank());
+    if (!options_.plan.orders.empty()) {
+      core.routing.topology.rings = options_.plan.rings();
+      core.routing.plan = options_.plan;
     }
     core.host =
         std::make_unique<HostExecutor>(core.membership, core.routing, link_kinds, crowded(), core);
-    auto device = core.transport->start_device(
-        {core.membership, core.context, core, core.routing, link_kinds});
-    if (!device) return device.error();
-    core.device = std::move(*device);
+    if (const DeviceBackend* const backend = core.factory.device_backend) {
+      auto device = backend->start({core.membership, core.context, core, core.routing, link_kinds});
+      if (!device) return device.error();
+      core.device = std::move(*device);
+    }
 
-    // A rank may be through already, and die or abort. The rest then get the communicator too, so
-    // that they can shrink it.
-    const auto done = core.membership.agreement.agree(Core::module_flags());
-    if (!done && !can_follow_joining(done.error().code())) return done.error();
+    // A rank may have finished already, and then die or abort. The others still get the
+    // communicator, so that they can shrink it.
+    const std::uint64_t module = core.module_flags();
+    const auto done = core.membership.agreement.agree(module);
+    if (!done && !can_happen_after_init(done.error().code())) return done.error();
     core.membership.agreement.called_off = {};
-    core.begin_service(done && *done == Core::module_flags());
+    core.finish_init(done && *done == module);
     core.exit_hook.emplace([&core] {
       if (core.device) core.device->stop_sending();
       return core.control().announce_exit({core.host->engine().completed_calls()});
@@ -251,16 +250,17 @@ class Joining {
     return {};
   }
 
-  MaybeError route_node(Bytes& news) {
+  MaybeError route_node(Bytes& node_routes) {
     std::vector<std::string> nics;
-    if (planning_.has_several_nodes()) nics = core_->transport->nics(core_->context);
+    if (planner_.has_several_nodes()) nics = core_->transport->nics(core_->context);
+    const DeviceBackend* const backend = core_->factory.device_backend;
     Result<NodeRoutes> routes =
-        planning_.route_node(core_->membership, nics, core_->transport->gpu_reader());
+        planner_.route_node(core_->membership, nics, backend ? backend->read_gpus : nullptr);
     if (!routes) return routes.error();
-    if (!planning_.idle_rdma_device().empty())
-      routes->warnings.push_back(why_no_rdma(planning_.idle_rdma_device()));
+    if (!planner_.idle_rdma_device().empty())
+      routes->warnings.push_back(why_no_rdma(planner_.idle_rdma_device()));
     for (const std::string& warning : routes->warnings) core_->membership.log.warn_once(warning);
-    news = encode_routes(std::move(*routes));
+    node_routes = encode_routes(std::move(*routes));
     return {};
   }
 
@@ -269,7 +269,7 @@ class Joining {
     while (core_->context.peer(peer).host == core_->membership.self.host) ++peer;
 
     return text("the RDMA device {} is active but unused{}", device,
-                core_->transport->has_rdma()
+                core_->transport->name().find("Verbs") != std::string::npos
                     ? text(" ({})", core_->reach(peer).reason)
                     : "; it takes a stack with Verbs, such as ccl::RdmaStack");
   }
@@ -279,13 +279,12 @@ class Joining {
     return core_->membership.agreement.agree(0).error();
   }
 
-  static bool can_follow_joining(Errc code) {
+  static bool can_happen_after_init(Errc code) {
     return code == Errc::peer_lost || code == Errc::aborted || code == Errc::mismatch;
   }
 
-  /// A user's transport may throw, and so may any allocation. The others must hear of it.
-  template <class Step>
-  static MaybeError catching(const Step& step) {
+  /// A user's transport may throw, and so may any allocation. The other ranks must hear of it.
+  static MaybeError catching(const Function<MaybeError()>& step) {
 #if defined(__cpp_exceptions)
     try {
       return step();
@@ -301,7 +300,7 @@ class Joining {
 #endif
   }
 
-  MaybeError reach_everyone(LinkKinds& link_kinds) const {
+  MaybeError check_reachability(LinkKinds& link_kinds) const {
     for (int peer = 0; peer < core_->size(); ++peer) {
       if (peer == core_->rank()) continue;
       const Reach reach = core_->reach(peer);
@@ -327,7 +326,7 @@ class Joining {
     return {};
   }
 
-  /// Whether this machine's ranks outnumber the CPUs that they may use between them.
+  /// Returns whether this machine's ranks outnumber the CPUs that they may use between them.
   [[nodiscard]] bool crowded() const {
     Bytes cpus;
     int spare = 0;
@@ -349,11 +348,18 @@ class Joining {
   }
 
   const AnyBootstrap& bootstrap_;
+  const InitOptions& options_;
   Config config_;
   CoreSlot core_;
   std::unique_ptr<Beacon> beacon_;
   Bytes offer_;
-  Planning planning_;
+  Planner planner_;
 };
+
+/// Gives `comm` the result of `Init::run`, or raises its error.
+inline void adopt(AnyCommunicator& comm, Result<CoreSlot> core, const std::source_location& where) {
+  if (!core) return raise(located(core.error(), where));
+  comm.handle = std::make_shared<CoreSlot>(std::move(*core));
+}
 
 }  // namespace ccl::inline v1::detail

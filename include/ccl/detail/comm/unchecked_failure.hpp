@@ -16,49 +16,49 @@
 
 namespace ccl::inline v1::detail {
 
-/// Makes sure that a program learns of a call that failed. A communicator and its requests share
-/// it. If the last of them goes and the program has not asked, it prints the failure and denies the
-/// process a successful exit. Any thread.
-class UnseenFailure {
+/// Makes sure that a program learns of a call that failed in the background. A communicator and its
+/// requests share this. If the program has not seen the failure when the last of them is destroyed,
+/// it is printed and the process's exit status becomes 1. Any thread may use it.
+class UncheckedFailure {
  public:
-  explicit UnseenFailure(int rank) : rank_{rank} { ExitStatus::watch(); }
-  UnseenFailure(const UnseenFailure&) = delete;
-  UnseenFailure& operator=(const UnseenFailure&) = delete;
-  ~UnseenFailure() {
+  explicit UncheckedFailure(int rank) : rank_{rank} { ExitStatus::watch(); }
+  UncheckedFailure(const UncheckedFailure&) = delete;
+  UncheckedFailure& operator=(const UncheckedFailure&) = delete;
+  ~UncheckedFailure() {
     at_exit_.reset();
-    report();
+    print_if_unchecked();
   }
 
-  /// Before any other use. `communicator` is the same on all its ranks.
+  /// Call this first. `communicator` is a number that is the same on all its ranks.
   void identify(std::uint64_t communicator) { communicator_ = communicator; }
 
-  /// For when only requests hold it, which the program may never destroy.
-  [[gnu::cold]] void report_at_exit() {
+  /// Call this when only requests still own it, since the program may never destroy them.
+  [[gnu::cold]] void check_at_exit() {
     at_exit_.emplace([this] {
-      report();
+      print_if_unchecked();
       return std::shared_ptr<Latch>{};
     });
   }
 
-  /// Of a communicator that is split or shrunk from another, before any other use.
-  void relate_to(const UnseenFailure& parent) { known_culprit_ = parent.known_culprit_; }
+  /// Call this first on a communicator that is split or shrunk from another.
+  void relate_to(const UncheckedFailure& parent) { known_culprit_ = parent.known_culprit_; }
 
-  /// A call of this rank has failed.
-  [[gnu::cold]] void note(const Error& failure) {
+  /// Records that a call of this rank has failed.
+  [[gnu::cold]] void record(const Error& failure) {
     const std::lock_guard lock{mutex_};
     failure_ = failure;
   }
 
-  /// The program knows that the communicator is finished.
+  /// Records that the program knows the communicator to be unusable.
   [[gnu::cold]] void dismiss() {
     if (!guard_.original()) return;
     const std::lock_guard lock{mutex_};
     dismissed_ = true;
   }
 
-  /// The program is being told of the failure.
-  [[gnu::cold]] void tell(const Error& failure) {
-    last_told = digest_of(failure);
+  /// Records that the program is being given this error.
+  [[gnu::cold]] void mark_reported(const Error& failure) {
+    last_reported = digest_of(failure);
     if (failure.culprit_in_job()) *known_culprit_ = *failure.culprit_in_job();
     dismiss();
   }
@@ -68,11 +68,12 @@ class UnseenFailure {
     return dismissed_;
   }
 
-  void report() {
+  void print_if_unchecked() {
     if (!guard_.original()) return;
     const std::lock_guard lock{mutex_};
     if (!failure_ || std::exchange(dismissed_, true)) return;
-    if (digest_of(*failure_) == last_told || failure_->culprit_in_job() == known_culprit_->load())
+    if (digest_of(*failure_) == last_reported ||
+        failure_->culprit_in_job() == known_culprit_->load())
       return;
     const std::string line =
         text("ccl: a call of rank {} failed, and the program never asked: {}: {}\n", rank_,
@@ -86,16 +87,15 @@ class UnseenFailure {
     return siphash({communicator_, 0}, bytes_of(failure.what()));
   }
 
-  /// A thread that drives several ranks need hear of their failure from only one.
-  static inline thread_local std::uint64_t last_told = 0;
+  /// A thread that drives several ranks needs to hear of their failure from only one of them.
+  static inline thread_local std::uint64_t last_reported = 0;
 
   ForkGuard guard_;
   int rank_;
   std::uint64_t communicator_ = 0;
   std::optional<ExitHook> at_exit_;
-  /// Related communicators share it, since one fault may fail several and the program need hear of
-  /// it
-  /// only once. Sequentially consistent: it is cold.
+  /// Related communicators share this, since one fault may fail several and the program needs to
+  /// hear of it only once. It is sequentially consistent, since it is rarely used.
   std::shared_ptr<std::atomic<int>> known_culprit_ = std::make_shared<std::atomic<int>>(-1);
   std::mutex mutex_;
   MaybeError failure_;

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <source_location>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "../../registration.hpp"
+#include "../../request.hpp"
+#include "any_bootstrap.hpp"
+#include "any_transport.hpp"
+#include "arguments.hpp"
+
+namespace ccl::inline v1::detail {
+
+struct Core;
+
+struct CoreDeleter {
+  void operator()(Core* core) const;
+};
+
+/// The state of a communicator. It is null until a `split` or `shrink` inside a group has run.
+using CoreSlot = std::unique_ptr<Core, CoreDeleter>;
+using CoreHandle = std::shared_ptr<CoreSlot>;
+
+/// A communicator without a type: the whole interface between the templates that a user's file
+/// instantiates and the runtime. impl/communicator.hpp defines it, and `Communicator` documents the
+/// members. Errors reach the user from here, through `raise`.
+struct AnyCommunicator {
+  using Where = std::source_location;
+  /// Gives the communicator of each rank of a job of threads.
+  using RankList = Function<AnyCommunicator&(int rank)>;
+
+  /// These fill an empty communicator.
+  void join(const AnyBootstrap& bootstrap, const Config& config, TransportFactory transport,
+            const Where& where);
+  void join_launched_job(const Config& config, TransportFactory transport, const Where& where);
+  /// Returns false after an error.
+  static bool create_all(const std::vector<int>& devices, const Config& config,
+                         TransportFactory transport, const RankList& ranks, const Where& where);
+  static void run_local(int size, const Config& config, TransportFactory transport,
+                        const RankList& ranks, const Function<void(int rank)>& body,
+                        const Where& where);
+
+  [[nodiscard]] Core* core() const noexcept { return handle ? handle->get() : nullptr; }
+  [[nodiscard]] int rank() const noexcept;
+  [[nodiscard]] int size() const noexcept;
+  [[nodiscard]] std::string describe() const;
+
+  /// Each runs the call, or adds it to the group that is open on this thread.
+  void run(Arguments& given, const AnyReduction& reduction, const Reducer& reducer) const;
+  void run(Arguments& given, const AnyReduction& reduction, const DeviceArguments& device) const;
+  [[nodiscard]] Request start(Arguments& given, const AnyReduction& reduction,
+                              const Reducer& reducer) const;
+  /// Raises an error and returns false inside a group, where no call can return a value.
+  [[nodiscard]] bool can_return_value(const Where& where) const;
+
+  [[nodiscard]] AnyCommunicator split(int color, int key, const Where& where) const;
+  [[nodiscard]] AnyCommunicator shrink(const std::vector<int>& excluded, const Where& where) const;
+  [[nodiscard]] Registration register_buffer(Buffer buffer, std::size_t element_size,
+                                             const Where& where) const;
+
+  void abort() const noexcept;
+  void synchronize(const Where& where) const;
+  void check(const Where& where) const;
+  [[nodiscard]] std::optional<Errc> status() const noexcept;
+
+  CoreHandle handle;
+};
+
+}  // namespace ccl::inline v1::detail

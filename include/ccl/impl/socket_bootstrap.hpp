@@ -1,0 +1,18 @@
+#pragma once
+
+#include "../bootstrap/socket.hpp"
+#include "../detail/bootstrap/root_bootstrap.hpp"
+#include "unique_id.hpp"
+
+namespace ccl::inline v1 {
+
+CCL_IMPL Result<std::vector<Bytes>> SocketBootstrap::exchange(ByteView offer,
+                                                              const Config& config) const {
+  return detail::RootBootstrap{detail::contact_of(id_), rank_, size_}.exchange(offer, config);
+}
+
+CCL_IMPL void SocketBootstrap::withdraw(const Error& cause, const Config& config) const {
+  detail::RootBootstrap{detail::contact_of(id_), rank_, size_}.withdraw(cause, config);
+}
+
+}  // namespace ccl::inline v1

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "../detail/bootstrap/root.hpp"
+#include "../detail/bootstrap/root_contact.hpp"
+#include "../detail/os/interfaces.hpp"
+#include "../detail/os/process_mark.hpp"
+#include "../detail/os/random.hpp"
+#include "../detail/settings/settings.hpp"
+#include "../detail/util/raise.hpp"
+#include "../unique_id.hpp"
+
+namespace ccl::inline v1 {
+namespace detail {
+
+inline Result<RootContact> contact_of(const UniqueId& id) {
+  return RootContact::from_id(std::bit_cast<IdBytes>(id));
+}
+
+[[gnu::cold]] inline UniqueId id_or_raise(const Result<RootContact>& contact) {
+  if (contact) return std::bit_cast<UniqueId>(contact->to_id());
+  raise(contact.error());
+  return {};
+}
+
+[[gnu::cold]] inline Result<RootContact> start_random_root(const Config& config) {
+  Result<NetworkListener> listener = listen_for_peers(config.socket_ifname.value_or(""), {});
+  if (!listener) return listener.error();
+  const Result<Key> token = random_key();
+  if (!token) return token.error();
+  const Routes& routes = listener->routes;
+  RootContact contact{RootKind::generated, *token, process_mark(), routes.front(),
+                      Routes(routes.begin() + 1, routes.end())};
+
+  // A short timeout is meant for joining, and should not expire the ID before anyone tries.
+  RootOptions options{.patience = timeout_of(config)};
+  if (options.patience.count() != 0) options.patience = std::max(options.patience, default_timeout);
+  if (MaybeError error = Root::start(std::move(listener->listener), *token, options)) return *error;
+  return contact;
+}
+
+}  // namespace detail
+
+CCL_IMPL UniqueId UniqueId::generate(const Config& config) {
+  const Result<Config> resolved = detail::resolve_settings(config);
+  if (!resolved) return detail::id_or_raise(resolved.error());
+  return detail::id_or_raise(resolved->comm_id ? detail::contact_at(*resolved->comm_id, *resolved)
+                                               : detail::start_random_root(*resolved));
+}
+
+CCL_IMPL UniqueId UniqueId::parse(std::string_view text) {
+  const Result<detail::IdBytes> bytes = detail::id_from_text(text);
+  return detail::id_or_raise(bytes ? detail::RootContact::from_id(*bytes) : bytes.error());
+}
+
+CCL_IMPL std::string UniqueId::to_string() const { return detail::id_to_text(bytes_); }
+
+}  // namespace ccl::inline v1
