@@ -15,11 +15,11 @@ using ccl::detail::StreamingPolicy;
 int count_streamed(StreamingPolicy& policy, int copies, double cached_cost, double streaming_cost) {
   int streamed = 0;
   for (int copy = 0; copy < copies; ++copy) {
-    const StreamingPolicy::Turn turn = policy.next_turn();
-    const bool streams = policy.streams() != (turn == StreamingPolicy::Turn::trial);
+    const StreamingPolicy::Mode mode = policy.next_mode();
+    const bool streams = policy.streams() != (mode == StreamingPolicy::Mode::trial);
     streamed += streams ? 1 : 0;
-    if (turn != StreamingPolicy::Turn::usual)
-      policy.record(turn, streams ? streaming_cost : cached_cost);
+    if (mode != StreamingPolicy::Mode::usual)
+      policy.record(mode, streams ? streaming_cost : cached_cost);
   }
   return streamed;
 }
@@ -58,8 +58,8 @@ TEST_CASE("a payload is placed within its ring, and clear of those that may be u
   for (int turn = 0; turn < 5000; ++turn) {
     // Nearly the largest waste most at the end of the ring.
     const std::size_t bytes = largest - random() % (turn % 64 < 48 ? 300 : largest);
-    const std::size_t begin = ring.place(bytes);
-    if (ring.take(bytes) != begin || begin + bytes > ring.bytes()) ++misplaced;
+    const std::size_t begin = ring.next_offset(bytes);
+    if (ring.allocate(bytes) != begin || begin + bytes > ring.bytes()) ++misplaced;
     for (const auto& [from, to] : earlier) misplaced += begin < to && from < begin + bytes ? 1 : 0;
     earlier.emplace_back(begin, begin + bytes);
     if (earlier.size() == unread) earlier.pop_front();

@@ -227,7 +227,8 @@ TEST_CASE("a file reads alike however it was saved", "[settings]") {
     CHECK(listing(settings) == "CCL_TIMEOUT=5s;CCL_HOSTID=a b#c;");
     CHECK(settings.warnings.empty());
   }
-  CHECK(to_utf8(utf16(u"\uFEFFa\u00E9\u20AC\U0001F600", true)) == "a\u00E9\u20AC\U0001F600");
+  CHECK(accepted(to_utf8(utf16(u"\uFEFFa\u00E9\u20AC\U0001F600", true), "file")) ==
+        "a\u00E9\u20AC\U0001F600");
   CHECK(accepted(merge({}, {}, {"NCCL_SOCKET_IFNAME==eth0"})).config.socket_ifname == "=eth0");
 }
 
@@ -248,10 +249,16 @@ TEST_CASE("a broken line is refused with file and line, except in NCCL's files",
   CHECK(refusal(merge({}, {}, {cut.substr(0, cut.size() - 1)})).starts_with("file1:1: "));
 }
 
+TEST_CASE("a file that is not valid UTF-16 is refused with its line", "[settings]") {
+  std::u16string units = u"\uFEFFCCL_ALGO=ring\n# ?\nCCL_TIMEOUT=5\n";
+  units[units.find(u'?')] = 0xDC00;
+  CHECK(refusal(merge({}, {}, {utf16(units, true)})) == "file1:2: the file is not valid UTF-16");
+}
+
 TEST_CASE("a file may have 16 MiB and no more", "[settings]") {
   const TemporaryDirectory directory;
   std::string contents = "CCL_ALGO=ring\n#";
-  contents.resize(largest_settings_file, 'x');
+  contents.resize(max_settings_file_bytes, 'x');
   const SettingsFiles full = accepted(read_settings_files({{directory.write("full", contents)}}));
   CHECK(full.files.at(0).value_of("CCL_ALGO") == "ring");
   CHECK(refusal(read_settings_files({{directory.write("over", contents + "x")}})) ==

@@ -18,7 +18,7 @@ static void check(FuzzInput input) {
   const std::vector<int>& places = machine->gpus.empty() ? machine->cpus : machine->gpus;
   const NodeRoutes routes = NodeRouter::run(*machine, places, machine->ports, input.size % 2 == 0);
   insist(!routes.rings.rings.empty() && routes.rings.bandwidth > 0);
-  for (const NodeRing& ring : routes.rings.rings) insist(ring.seats.size() == places.size());
+  for (const NodeRing& ring : routes.rings.rings) insist(ring.sites.size() == places.size());
 }
 
 CCL_FUZZ_WITH(check)

@@ -21,9 +21,7 @@ struct Server {
   /// Of each GPU.
   int links_to_nvswitch = 0;
 
-  static std::string bus_id(int gpu) {
-    return "0000:" + detail::hexadecimal(static_cast<unsigned>(16 + gpu), 2) + ":00.0";
-  }
+  static std::string bus_id(int gpu) { return detail::text("0000:{:02x}:00.0", 16 + gpu); }
 
   [[nodiscard]] std::string xml() const {
     using detail::text;

@@ -73,8 +73,7 @@ class ReservedPort {
  public:
   explicit ReservedPort(const detail::SocketAddress& host = detail::SocketAddress::loopback())
       : socket_{detail::open_socket(host).socket} {
-    detail::NativeAddress target = host.native();
-    if (::bind(socket_.get(), target.get(), target.size) != 0) {
+    if (::bind(socket_.get(), host.native(), host.native_size()) != 0) {
       throw detail::system_error(errno, "cannot reserve a port");
     }
   }

@@ -4,7 +4,10 @@
 
 #include <utility>
 
-#include "fork_watch.hpp"
+// This folder wraps Linux: descriptors, sockets, memory, threads, the event loop and /proc. It
+// knows nothing of ranks or collectives. Every resource has an owner that releases it, and a call
+// that can fail returns an error value. The owners stay safe in a forked child, where they must
+// leave the parent's sockets and threads alone.
 
 namespace ccl::inline v1::detail {
 
@@ -12,52 +15,30 @@ namespace ccl::inline v1::detail {
 class Descriptor {
  public:
   Descriptor() = default;
-  explicit Descriptor(int number) noexcept : number_{number} {}
-  Descriptor(Descriptor&& other) noexcept { swap(other); }
+  explicit Descriptor(int fd) noexcept : fd_{fd} {}
+  Descriptor(Descriptor&& other) noexcept
+      : fd_{std::exchange(other.fd_, -1)}, generation_{other.generation_}, close_{other.close_} {}
   Descriptor& operator=(Descriptor&& other) noexcept {
-    Descriptor{std::move(other)}.swap(*this);
+    Descriptor old{std::move(other)};
+    std::swap(fd_, old.fd_);
+    std::swap(generation_, old.generation_);
+    std::swap(close_, old.close_);
     return *this;
   }
   ~Descriptor() {
-    if (number_ < 0) return;
-    if (watch_ == nullptr) {
-      ::close(number_);
-    } else if (watch_->generation() == generation_) {
-      const auto no_fork = watch_->hold();
-      watch_->mark(number_, false);
-      ::close(number_);
-    }
+    if (fd_ >= 0) close_ != nullptr ? close_(fd_, generation_) : void(::close(fd_));
   }
 
-  explicit operator bool() const noexcept { return number_ >= 0; }
-  [[nodiscard]] int get() const noexcept { return number_; }
+  explicit operator bool() const noexcept { return fd_ >= 0; }
+  [[nodiscard]] int get() const noexcept { return fd_; }
 
  private:
-  template <class Open>
-  friend Descriptor open_uninherited(const Open& open);
+  friend class ForkWatch;
 
-  void swap(Descriptor& other) noexcept {
-    std::swap(number_, other.number_);
-    std::swap(generation_, other.generation_);
-    std::swap(watch_, other.watch_);
-  }
-
-  int number_ = -1;
+  int fd_ = -1;
+  // These two are set only for a descriptor that a forked child closes at once.
   unsigned generation_ = 0;
-  ForkWatch* watch_ = nullptr;
+  void (*close_)(int fd, unsigned generation) noexcept = nullptr;
 };
-
-/// What `open()` returns, as a descriptor that no forked child inherits. Keeps its errno.
-template <class Open>
-Descriptor open_uninherited(const Open& open) {
-  ForkWatch& watch = ForkWatch::get();
-  const auto no_fork = watch.hold();
-  Descriptor made{open()};
-  if (!made) return made;
-  watch.mark(made.number_, true);
-  made.watch_ = &watch;
-  made.generation_ = watch.generation();
-  return made;
-}
 
 }  // namespace ccl::inline v1::detail

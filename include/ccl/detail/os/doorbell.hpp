@@ -16,15 +16,15 @@
 
 namespace ccl::inline v1::detail {
 
-/// May end early, on a signal.
-inline void sleep_on(std::span<pollfd> descriptors, std::chrono::nanoseconds longest) {
+/// Waits for events on the descriptors, for less than a second. A signal ends the wait early.
+inline void sleep_on(std::span<pollfd> descriptors, std::chrono::nanoseconds timeout) {
   constexpr std::chrono::nanoseconds second = std::chrono::seconds{1};
-  const auto bounded = std::clamp(longest, {}, second - std::chrono::nanoseconds{1});
+  const auto bounded = std::clamp(timeout, {}, second - std::chrono::nanoseconds{1});
   const timespec limit{0, static_cast<long>(bounded.count())};
   (void)::ppoll(descriptors.data(), descriptors.size(), &limit, nullptr);
 }
 
-/// Lets any thread end another's sleep. A ring is remembered until `silence`.
+/// An eventfd with which any thread can wake a sleeping one. It stays readable until it is cleared.
 class Doorbell {
  public:
   static Result<std::shared_ptr<Doorbell>> create() {
@@ -38,15 +38,15 @@ class Doorbell {
   void ring() const noexcept { (void)::eventfd_write(event_.get(), 1); }
 
   void silence() const noexcept {
-    eventfd_t rings = 0;
-    (void)::eventfd_read(event_.get(), &rings);
+    eventfd_t count = 0;
+    (void)::eventfd_read(event_.get(), &count);
   }
 
   [[nodiscard]] pollfd as_pollfd() const noexcept { return {event_.get(), POLLIN, 0}; }
 
-  void sleep(std::chrono::nanoseconds longest) const noexcept {
+  void sleep(std::chrono::nanoseconds timeout) const noexcept {
     pollfd bell = as_pollfd();
-    sleep_on({&bell, 1}, longest);
+    sleep_on({&bell, 1}, timeout);
     silence();
   }
 

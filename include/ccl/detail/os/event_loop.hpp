@@ -8,7 +8,6 @@
 #include <cerrno>
 #include <chrono>
 #include <cstdint>
-#include <limits>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -24,35 +23,35 @@
 
 namespace ccl::inline v1::detail {
 
-/// Runs callbacks on one thread, and sleeps when there are none to run. `post`, `prompt` and `stop`
-/// may be called from anywhere; the rest on the loop's thread, or while the loop is not running.
+/// An epoll loop with timers, which runs callbacks on one thread. Any thread may call `post`,
+/// `prompt` and `stop`. The other functions must be called on the loop's thread, or while the loop
+/// is not running.
 class EventLoop {
  public:
-  /// Cancels a callback when destroyed, which that very callback may do. It must go before the
-  /// loop does, and before a watched descriptor is closed.
+  /// Cancels a callback when it is destroyed, which the callback itself may do. A handle must be
+  /// destroyed before the loop is, and before a watched descriptor is closed.
   class Handle {
    public:
     Handle() = default;
-    Handle(Handle&& other) noexcept
-        : loop_{std::exchange(other.loop_, nullptr)}, ticket_{other.ticket_} {}
+    Handle(Handle&& other) noexcept : loop_{std::exchange(other.loop_, nullptr)}, id_{other.id_} {}
     Handle& operator=(Handle&& other) noexcept {
-      Handle taken{std::move(other)};
-      std::swap(loop_, taken.loop_);
-      std::swap(ticket_, taken.ticket_);
+      Handle old{std::move(other)};
+      std::swap(loop_, old.loop_);
+      std::swap(id_, old.id_);
       return *this;
     }
     ~Handle() {
-      if (loop_ != nullptr) loop_->cancel(ticket_);
+      if (loop_ != nullptr) loop_->cancel(id_);
     }
 
     explicit operator bool() const noexcept { return loop_ != nullptr; }
 
    private:
     friend EventLoop;
-    Handle(EventLoop* loop, std::uint64_t ticket) : loop_{loop}, ticket_{ticket} {}
+    Handle(EventLoop* loop, std::uint64_t id) : loop_{loop}, id_{id} {}
 
     EventLoop* loop_ = nullptr;
-    std::uint64_t ticket_ = 0;
+    std::uint64_t id_ = 0;
   };
   using Watch = Handle;
   using Timer = Handle;
@@ -60,8 +59,8 @@ class EventLoop {
   [[gnu::cold]] static Result<std::unique_ptr<EventLoop>> create() {
     std::unique_ptr<EventLoop> loop{new EventLoop};
     loop->epoll_ = Descriptor{::epoll_create1(EPOLL_CLOEXEC)};
-    if (loop->epoll_) loop->bell_ = Descriptor{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-    if (!loop->bell_ || !loop->control(EPOLL_CTL_ADD, loop->bell_.get(), EPOLLIN, bell_ticket)) {
+    if (loop->epoll_) loop->wakeup_ = Descriptor{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    if (!loop->wakeup_ || !loop->control(EPOLL_CTL_ADD, loop->wakeup_.get(), EPOLLIN, wakeup_id)) {
       return system_error(errno, "cannot make an event loop");
     }
     return {std::move(loop)};
@@ -70,28 +69,28 @@ class EventLoop {
   [[gnu::noinline]] void post(Function<void()> task) {
     const std::lock_guard lock{mutex_};
     posted_.push_back({0, {}, std::move(task)});
-    ring();
+    wake();
   }
 
-  /// Like `post`, without allocating. A loop has one such task, which must outlive its runs. It
-  /// runs once for any number of calls.
+  /// Like `post`, but allocates nothing. A loop has only one such task, which the caller keeps
+  /// alive. Several calls before the task runs make it run once.
   void prompt(const Function<void()>& task) {
     const std::lock_guard lock{mutex_};
-    prompted_ = &task;
-    ring();
+    preallocated_ = &task;
+    wake();
   }
 
   /// Ends the current `run`, or else the next one, once the tasks posted so far are done.
   void stop() {
     const std::lock_guard lock{mutex_};
     stopping_ = true;
-    ring();
+    wake();
   }
 
   void run() {
     while (run_posted()) {
       std::array<epoll_event, 64> ready{};
-      const int count = ::epoll_wait(epoll_.get(), ready.data(), int{ready.size()}, sleep_time());
+      const int count = ::epoll_wait(epoll_.get(), ready.data(), int{ready.size()}, poll_timeout());
       for (int i = 0; i < count; ++i) {
         const epoll_event& event = ready[static_cast<std::size_t>(i)];
         dispatch(event.data.u64, event.events);
@@ -100,29 +99,28 @@ class EventLoop {
     }
   }
 
-  /// Level-triggered. A new watch of a descriptor replaces the old one. If the kernel has no room
-  /// for it, the callback gets EPOLLERR once.
+  /// Watches a descriptor, level-triggered. A new watch of a descriptor replaces the old one. If
+  /// the kernel cannot add the watch, the callback gets EPOLLERR once.
   [[nodiscard, gnu::noinline]] Watch watch(int fd, std::uint32_t events,
                                            Function<void(std::uint32_t)> callback) {
-    const std::uint64_t ticket = next_ticket(static_cast<std::uint32_t>(fd));
+    const std::uint64_t id = next_id(static_cast<std::uint32_t>(fd));
     const auto index = static_cast<std::size_t>(fd);
     if (index >= watchers_.size()) watchers_.resize(index + 1);
-    const bool replaced =
-        watchers_[index].ticket != 0 && control(EPOLL_CTL_MOD, fd, events, ticket);
-    if (!replaced && !control(EPOLL_CTL_ADD, fd, events, ticket)) {
-      post([this, ticket] { dispatch(ticket, EPOLLERR); });
+    const bool replaced = watchers_[index].id != 0 && control(EPOLL_CTL_MOD, fd, events, id);
+    if (!replaced && !control(EPOLL_CTL_ADD, fd, events, id)) {
+      post([this, id] { dispatch(id, EPOLLERR); });
     }
-    watchers_[index].ticket = ticket;
+    watchers_[index].id = id;
     watchers_[index].callback.swap(callback);
-    return {this, ticket};
+    return {this, id};
   }
 
-  /// The time by which timers are due. It stands still while the process is suspended, and nearly
-  /// so while there is no timer.
+  /// Returns the time of the timers' clock. It stands still while the process is suspended, and
+  /// nearly so while there is no timer.
   [[nodiscard]] Clock::time_point now() { return clock_.now(); }
   [[nodiscard]] Clock::time_point time_at(Clock::time_point real) { return clock_.at(real); }
 
-  /// Calls back once. A delay of zero means on the loop's next turn.
+  /// Calls back once. With a delay of zero, it does so in the loop's next iteration.
   [[nodiscard, gnu::noinline]] Timer after(std::chrono::milliseconds delay,
                                            Function<void()> callback) {
     const Clock::time_point due = delay.count() > 0 ? deadline_after(delay, now()) : now();
@@ -136,65 +134,67 @@ class EventLoop {
 
  private:
   struct Watcher {
-    std::uint64_t ticket = 0;
+    std::uint64_t id = 0;
     Function<void(std::uint32_t)> callback;
   };
   struct Task {
-    std::uint64_t ticket;
+    std::uint64_t id;
     Clock::time_point due;
     Function<void()> callback;
     std::chrono::milliseconds interval{};
   };
 
-  static constexpr std::uint64_t bell_ticket = 0;
-  static constexpr std::uint32_t no_descriptor = std::numeric_limits<std::uint32_t>::max();
+  static constexpr std::uint64_t wakeup_id = 0;
+  static constexpr std::uint32_t no_descriptor = UINT32_MAX;
 
   EventLoop() = default;
 
-  /// A serial number above the descriptor, so that an event never reaches a later user of it.
-  std::uint64_t next_ticket(std::uint32_t fd) {
+  /// An ID is a serial number and a descriptor, so an event never reaches the descriptor's next
+  /// user.
+  std::uint64_t next_id(std::uint32_t fd) {
     if (++serial_ == 0) ++serial_;
     return (std::uint64_t{serial_} << 32) | fd;
   }
 
-  bool control(int operation, int fd, std::uint32_t events, std::uint64_t ticket) {
+  bool control(int operation, int fd, std::uint32_t events, std::uint64_t id) {
     epoll_event event{};
     event.events = events;
-    event.data.u64 = ticket;
+    event.data.u64 = id;
     return ::epoll_ctl(epoll_.get(), operation, fd, &event) == 0;
   }
 
-  /// Called with the mutex held, since the loop may be destroyed as soon as it sees the news.
-  void ring() { ::eventfd_write(bell_.get(), 1); }
+  /// The caller holds the mutex, since the loop may be destroyed as soon as it sees the change.
+  void wake() { ::eventfd_write(wakeup_.get(), 1); }
 
-  // Callbacks leave their container before they are called or destroyed: either may change it.
+  // A callback is moved out of its container before it is called or destroyed, since either may
+  // change the container.
 
-  [[gnu::noinline]] void cancel(std::uint64_t ticket) {
-    const auto fd = static_cast<std::uint32_t>(ticket);
+  [[gnu::noinline]] void cancel(std::uint64_t id) {
+    const auto fd = static_cast<std::uint32_t>(id);
     if (fd == no_descriptor) {
-      if (repeating_ == ticket) repeating_ = 0;
+      if (repeating_ == id) repeating_ = 0;
       auto timer = timers_.begin();
-      while (timer != timers_.end() && timer->ticket != ticket) ++timer;
+      while (timer != timers_.end() && timer->id != id) ++timer;
       std::list<Task> cancelled;
       if (timer != timers_.end()) cancelled.splice(cancelled.end(), timers_, timer);
-    } else if (watchers_[fd].ticket == ticket) {
+    } else if (watchers_[fd].id == id) {
       const Watcher cancelled = std::exchange(watchers_[fd], {});
       if (guard_.original()) control(EPOLL_CTL_DEL, static_cast<int>(fd), 0, 0);
     }
   }
 
-  void dispatch(std::uint64_t ticket, std::uint32_t events) {
-    if (ticket == bell_ticket) {
-      eventfd_t rings = 0;
-      ::eventfd_read(bell_.get(), &rings);
+  void dispatch(std::uint64_t id, std::uint32_t events) {
+    if (id == wakeup_id) {
+      eventfd_t count = 0;
+      ::eventfd_read(wakeup_.get(), &count);
       return;
     }
-    const auto fd = static_cast<std::uint32_t>(ticket);
-    if (watchers_[fd].ticket != ticket) return;
+    const auto fd = static_cast<std::uint32_t>(id);
+    if (watchers_[fd].id != id) return;
     Function<void(std::uint32_t)> callback;
     callback.swap(watchers_[fd].callback);
     callback(events);
-    if (watchers_[fd].ticket == ticket) callback.swap(watchers_[fd].callback);
+    if (watchers_[fd].id == id) callback.swap(watchers_[fd].callback);
   }
 
   std::list<Task>::iterator timer_after(Clock::time_point time) {
@@ -205,9 +205,9 @@ class EventLoop {
 
   [[gnu::noinline]] Timer add_timer(Clock::time_point due, std::chrono::milliseconds interval,
                                     Function<void()> callback) {
-    const std::uint64_t ticket = next_ticket(no_descriptor);
-    timers_.insert(timer_after(due), {ticket, due, std::move(callback), interval});
-    return {this, ticket};
+    const std::uint64_t id = next_id(no_descriptor);
+    timers_.insert(timer_after(due), {id, due, std::move(callback), interval});
+    return {this, id};
   }
 
   void run_timers() {
@@ -216,7 +216,7 @@ class EventLoop {
       std::list<Task> running;
       running.splice(running.end(), timers_, timers_.begin());
       Task& task = running.front();
-      repeating_ = task.interval.count() != 0 ? task.ticket : 0;
+      repeating_ = task.interval.count() != 0 ? task.id : 0;
       task.callback();
       if (std::exchange(repeating_, 0) == 0) continue;
       task.due = start + task.interval;
@@ -224,21 +224,21 @@ class EventLoop {
     }
   }
 
-  /// False if the loop is to stop.
+  /// Returns false if the loop must stop.
   bool run_posted() {
     std::list<Task> tasks;
     std::unique_lock lock{mutex_};
     tasks.swap(posted_);
     const bool stopping = std::exchange(stopping_, false);
-    const Function<void()>* const prompted = std::exchange(prompted_, nullptr);
+    const Function<void()>* const preallocated = std::exchange(preallocated_, nullptr);
     lock.unlock();
-    if (prompted != nullptr) (*prompted)();
+    if (preallocated != nullptr) (*preallocated)();
     for (; !tasks.empty(); tasks.pop_front()) tasks.front().callback();
     return !stopping;
   }
 
-  /// In milliseconds, or -1 for no limit.
-  [[nodiscard]] int sleep_time() {
+  /// Returns the timeout for `epoll_wait`.
+  [[nodiscard]] int poll_timeout() {
     if (timers_.empty()) return -1;
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(timers_.front().due - now());
     return static_cast<int>(
@@ -246,17 +246,17 @@ class EventLoop {
   }
 
   Descriptor epoll_;
-  Descriptor bell_;
+  Descriptor wakeup_;
   ForkGuard guard_;
   RunningClock clock_;
   std::uint32_t serial_ = 0;
-  std::vector<Watcher> watchers_;  ///< By descriptor.
-  std::list<Task> timers_;         ///< Soonest first.
-  std::uint64_t repeating_ = 0;    ///< The running timer, if it is to run again.
+  std::vector<Watcher> watchers_;  ///< Is indexed by descriptor.
+  std::list<Task> timers_;         ///< Is sorted by due time.
+  std::uint64_t repeating_ = 0;    ///< The ID of the running timer, if it must run again.
 
-  std::mutex mutex_;  ///< Guards what follows.
+  std::mutex mutex_;  ///< Guards the members below.
   std::list<Task> posted_;
-  const Function<void()>* prompted_ = nullptr;
+  const Function<void()>* preallocated_ = nullptr;
   bool stopping_ = false;
 };
 

@@ -3,7 +3,6 @@
 #include <list>
 #include <memory>
 #include <utility>
-#include <vector>
 
 #include "../util/function.hpp"
 #include "fork_guard.hpp"
@@ -11,10 +10,11 @@
 
 namespace ccl::inline v1::detail {
 
-/// Does something if the process exits while this lives, after all static objects are gone.
+/// Runs an action if the process exits while this object is alive. The action runs after all static
+/// objects have been destroyed.
 class ExitHook {
  public:
-  /// It must not block. The exit waits for the latch that it returns, if any.
+  /// An action must not block. If it returns a latch, the exit waits for that.
   using Action = Function<std::shared_ptr<Latch>()>;
 
   /// The exit waits for all hooks of one stage before it runs those of the next.
@@ -23,17 +23,17 @@ class ExitHook {
   explicit ExitHook(Action action, Stage stage = Stage::finish)
       : action_{std::move(action)}, stage_{stage} {
     const auto lock = hooks_.watch.hold();
-    place_ = hooks_.all.insert(hooks_.all.end(), this);
+    entry_ = hooks_.all.insert(hooks_.all.end(), this);
   }
   ExitHook(const ExitHook&) = delete;
   ExitHook& operator=(const ExitHook&) = delete;
   ~ExitHook() {
     const auto lock = hooks_.watch.hold();
-    hooks_.all.erase(place_);
+    hooks_.all.erase(entry_);
   }
 
   [[gnu::visibility("hidden")]] static void run_all(Stage stage) {
-    std::vector<std::shared_ptr<Latch>> pending;
+    std::list<std::shared_ptr<Latch>> pending;
     {
       const auto lock = hooks().watch.hold();
       for (ExitHook* hook : hooks().all) {
@@ -52,17 +52,17 @@ class ExitHook {
     std::list<ExitHook*> all;
   };
 
-  /// One for each shared library, so that unloading one leaves the others' hooks alone.
+  /// Each shared library has its own list, so that unloading one leaves the others' hooks alone.
   [[gnu::visibility("hidden")]] static Hooks& hooks() {
-    static Hooks& only = *new Hooks;
-    return only;
+    static Hooks& instance = *new Hooks;
+    return instance;
   }
 
   Hooks& hooks_ = hooks();
   Action action_;
   Stage stage_;
   ForkGuard guard_;
-  std::list<ExitHook*>::iterator place_;
+  std::list<ExitHook*>::iterator entry_;
 };
 
 [[gnu::destructor, gnu::visibility("hidden")]] inline void run_exit_hooks() {

@@ -11,29 +11,32 @@
 
 namespace ccl::inline v1::detail {
 
-/// Stands for this executable or shared library in the C library's list of exit handlers.
-[[gnu::visibility("hidden")]] extern char own_module_handle __asm__("__dso_handle");
+/// Identifies this executable or shared library in the C library's list of exit handlers.
+[[gnu::visibility("hidden")]] extern char dso_handle __asm__("__dso_handle");
 
-/// Turns an exit status of 0 into 1. Other exit handlers still run, and files are flushed. It rests
-/// on glibc, which passes a handler the status, and lets it call `exit` again.
+/// Changes an exit status of 0 to 1. Other exit handlers still run, and files are flushed. This
+/// needs glibc, which passes the status to a handler and lets it call `exit` again. With another C
+/// library the status stays as it is.
 class __attribute__((visibility("hidden"))) ExitStatus {
  public:
-  /// Before the exit begins: a handler that is added late is not told the status.
+  /// Must be called before the exit begins, since a handler added later does not get the status.
   static void watch() {
+#if defined(__GLIBC__)
     if (watched.exchange(true)) return;
-    // `on_exit` would outlive a library that is unloaded. ThreadSanitizer passes the status only to
-    // it.
+    // ThreadSanitizer passes the status only to an `on_exit` handler. A shared library cannot use
+    // one, because it would stay registered after the library is unloaded.
     if (Module::own().is_executable()) {
-      ::on_exit([](int status, void* unused) { note(unused, status); }, nullptr);
+      ::on_exit([](int status, void* unused) { record_status(unused, status); }, nullptr);
     } else {
-      abi::__cxa_atexit(as_handler(&note), nullptr, &own_module_handle);
+      abi::__cxa_atexit(as_handler(&record_status), nullptr, &dso_handle);
     }
+#endif
   }
 
-  /// Also during the exit.
+  /// Makes the process fail when it exits. It may also be called during the exit.
   [[gnu::cold]] static void deny_success() {
     failed_process = ::getpid();
-    replace_if_due();
+    override_status();
   }
 
  private:
@@ -44,22 +47,23 @@ class __attribute__((visibility("hidden"))) ExitStatus {
     return reinterpret_cast<Handler>(reinterpret_cast<void (*)()>(function));
   }
 
-  static void note(void* /*unused*/, int status) {
-    succeeds = (status & 0xff) == 0;
-    replace_if_due();
+  static void record_status(void* /*unused*/, int status) {
+    exits_with_zero = (status & 0xff) == 0;
+    override_status();
   }
 
-  /// `note` also runs if this library is unloaded, so the work is left to glibc's own code.
-  static void replace_if_due() {
-    if (failed_process != ::getpid() || !succeeds.exchange(false)) return;
+  /// `record_status` also runs when this library is unloaded, so the new handler must be glibc's
+  /// own `exit`.
+  static void override_status() {
+    if (failed_process != ::getpid() || !exits_with_zero.exchange(false)) return;
     // The last argument names no module. It is not null, or ThreadSanitizer would drop the status.
     abi::__cxa_atexit(as_handler(&::exit), reinterpret_cast<void*>(std::intptr_t{EXIT_FAILURE}),
-                      &succeeds);
+                      &exits_with_zero);
   }
 
   // Sequentially consistent: they are cold.
   static inline std::atomic<bool> watched{false};
-  static inline std::atomic<bool> succeeds{false};
+  static inline std::atomic<bool> exits_with_zero{false};
   /// A forked child inherits the handler, but not the failure.
   static inline std::atomic<pid_t> failed_process{0};
 };

@@ -1,60 +1,72 @@
 #pragma once
 
-#include <fcntl.h>
 #include <sched.h>
 #include <sys/auxv.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
-#include <cstdint>
 #include <cstring>
 #include <optional>
 #include <string>
 
 #include "../../peer.hpp"
 #include "../util/codec.hpp"
-#include "../util/host_name.hpp"
 #include "../util/siphash.hpp"
-#include "../util/text.hpp"
-#include "descriptor.hpp"
+#include "file.hpp"
+
+// These functions tell hosts, processes and threads apart, like NCCL's host hash and pid hash.
 
 namespace ccl::inline v1::detail {
 
-/// Empty where /proc is not mounted.
-inline std::string boot_id() {
-  std::array<char, 64> id{};
-  const Descriptor file{::open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC)};
-  return file && ::read(file.get(), id.data(), id.size() - 1) > 0 ? id.data() : "";
+inline std::string own_host_name() {
+  std::array<char, 256> name{};
+  return ::gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
 }
 
-inline std::uint64_t network_namespace() {
-  struct stat status{};
-  return ::stat("/proc/thread-self/ns/net", &status) == 0 ? status.st_ino : 0;
+/// Returns the host name up to its first dot.
+inline std::string short_host_name() {
+  const std::string full = own_host_name();
+  return full.substr(0, full.find('.'));
 }
 
-inline Peer identify_self(const std::optional<std::string>& host_override) {
-  Peer self{.host_name = own_host_name(), .pid = ::getpid(), .pci_bus_id = {}};
-  // Clones of a virtual machine share a boot ID, and containers may share a name.
-  const std::string machine = text("{} {}", self.host_name, boot_id());
-  self.host = siphash({}, bytes_of(host_override.value_or(machine)));
-  // Unix listeners turn other users away.
-  self.network = siphash({}, bytes_of(text("{} {} {}", machine, network_namespace(), ::geteuid())));
-  // A pid repeats across PID namespaces, but the random bytes that exec hands a process do not.
-  Key process_key{};
-  if (const auto random = ::getauxval(AT_RANDOM)) {
-    std::memcpy(process_key.data(), reinterpret_cast<const void*>(random), sizeof process_key);
+/// Returns the random bytes that the kernel gave this process at exec. Unlike a pid, they do not
+/// repeat across hosts or PID namespaces.
+inline Key process_key() {
+  Key key{};
+  if (const unsigned long bytes = ::getauxval(AT_RANDOM)) {
+    std::memcpy(key.data(), reinterpret_cast<const void*>(bytes), sizeof key);
   }
-  self.process = siphash(process_key, bytes_of(text("{} {}", machine, self.pid)));
+  return key;
+}
+
+/// Differs between processes, even forked ones, and is the same in every library of one process.
+inline std::uint64_t process_mark(pid_t thread = 0) {
+  const std::array ids{::getpid(), thread};
+  return siphash(process_key(), std::as_bytes(std::span{ids}));
+}
+
+inline std::uint64_t thread_mark() { return process_mark(::gettid()); }
+
+[[gnu::cold]] inline Peer identify_self(const std::optional<std::string>& host_override) {
+  Peer self{.host_name = own_host_name(), .pid = ::getpid(), .pci_bus_id = {}};
+  // Both are needed: clones of a virtual machine share a boot ID, and containers may share a name.
+  const std::string machine =
+      text("{} {}", self.host_name, read_or_empty("/proc/sys/kernel/random/boot_id", 63));
+  self.host = siphash({}, bytes_of(host_override ? *host_override : machine));
+  struct stat status{};
+  const ino_t netns = ::stat("/proc/thread-self/ns/net", &status) == 0 ? status.st_ino : 0;
+  // The user counts too, since unix listeners reject other users.
+  self.network = siphash({}, bytes_of(text("{} {} {}", machine, netns, ::geteuid())));
+  self.process = siphash(process_key(), bytes_of(text("{} {}", machine, self.pid)));
   return self;
 }
 
-/// One bit for each CPU on which the calling thread may run.
+/// Returns the calling thread's CPU affinity mask.
 inline Bytes allowed_cpus() {
   Bytes mask(1024);
-  if (::sched_getaffinity(0, mask.size(), reinterpret_cast<cpu_set_t*>(mask.data())) != 0) {
+  if (::sched_getaffinity(0, mask.size(), reinterpret_cast<cpu_set_t*>(mask.data())) != 0)
     return {};
-  }
   while (!mask.empty() && mask.back() == std::byte{0}) mask.pop_back();
   return mask;
 }

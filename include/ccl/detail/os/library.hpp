@@ -15,7 +15,7 @@ class Library {
  public:
   Library() = default;
 
-  /// Its code stays mapped, since vendors' libraries leave threads and exit handlers behind.
+  /// The code is never unmapped, since vendors' libraries leave threads and exit handlers behind.
   [[gnu::cold]] static Result<Library> open(const std::string& name) {
     Library library;
     library.handle_.reset(::dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE));
@@ -24,7 +24,8 @@ class Library {
     return Error{Errc::system, cause != nullptr ? cause : name};
   }
 
-  /// Sets `target` to a function or a variable of the library, or to null. Returns which.
+  /// Sets `target` to a symbol of the library. Returns false and sets null if there is no such
+  /// symbol.
   template <class T>
   bool find(T*& target, const char* name) const {
     target = reinterpret_cast<T*>(::dlsym(handle_.get(), name));

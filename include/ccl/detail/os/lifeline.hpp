@@ -9,25 +9,24 @@
 
 namespace ccl::inline v1::detail {
 
-// A dying process closes its sockets only after its memory is torn down, which can take seconds.
-// The kernel marks the robust mutexes that it holds before that.
-
-/// A mutex in shared memory, held by the thread that makes this, which must also destroy it.
+/// A robust mutex in shared memory, by which other processes see at once that this one has died.
+/// The kernel marks a dying process's robust mutexes first, but closes its sockets only after its
+/// memory is torn down, which can take seconds. The constructing thread must also destroy it.
 class Lifeline {
  public:
   Lifeline() {
     Result<Descriptor> file = create_shared_memory(sizeof(pthread_mutex_t));
-    Result<Mapping> page = file ? Mapping::shared(*file, sizeof(pthread_mutex_t)) : file.error();
+    Result<Mapping> page = Mapping::shared(file, sizeof(pthread_mutex_t));
     if (!page) return;
     page_ = std::move(*page);
-    pthread_mutexattr_t kind;
-    ::pthread_mutexattr_init(&kind);
-    ::pthread_mutexattr_setpshared(&kind, PTHREAD_PROCESS_SHARED);
-    ::pthread_mutexattr_setrobust(&kind, PTHREAD_MUTEX_ROBUST);
-    if (::pthread_mutex_init(mutex(), &kind) == 0 && ::pthread_mutex_trylock(mutex()) == 0) {
+    pthread_mutexattr_t attributes;
+    ::pthread_mutexattr_init(&attributes);
+    ::pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    ::pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+    if (::pthread_mutex_init(mutex(), &attributes) == 0 && ::pthread_mutex_trylock(mutex()) == 0) {
       file_ = std::move(*file);
     }
-    ::pthread_mutexattr_destroy(&kind);
+    ::pthread_mutexattr_destroy(&attributes);
   }
   Lifeline(const Lifeline&) = delete;
   Lifeline& operator=(const Lifeline&) = delete;
@@ -35,7 +34,7 @@ class Lifeline {
     if (file_) ::pthread_mutex_unlock(mutex());
   }
 
-  /// Empty where the system has no such mutexes.
+  /// Returns the memory to pass to a peer. It is empty if the system has no robust mutexes.
   [[nodiscard]] const Descriptor& file() const { return file_; }
 
  private:
@@ -47,7 +46,7 @@ class Lifeline {
   Descriptor file_;
 };
 
-/// Another process's lifeline. A default-made one is never cut.
+/// Watches the mutex of another process. A default-constructed one never reports a death.
 class LifelineEnd {
  public:
   LifelineEnd() = default;
@@ -59,9 +58,9 @@ class LifelineEnd {
   [[nodiscard]] bool is_cut() const {
     auto* const mutex = reinterpret_cast<pthread_mutex_t*>(page_.data());
     if (mutex == nullptr) return false;
-    const int outcome = ::pthread_mutex_trylock(mutex);
-    if (outcome == 0 || outcome == EOWNERDEAD) ::pthread_mutex_unlock(mutex);
-    return outcome == EOWNERDEAD || outcome == ENOTRECOVERABLE;
+    const int result = ::pthread_mutex_trylock(mutex);
+    if (result == 0 || result == EOWNERDEAD) ::pthread_mutex_unlock(mutex);
+    return result == EOWNERDEAD || result == ENOTRECOVERABLE;
   }
 
  private:

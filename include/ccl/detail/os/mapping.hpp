@@ -15,7 +15,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// Owns zeroed pages, which take up memory only once they are touched.
+/// Owns an `mmap` region. New pages are zeroed, and take up memory only once they are touched.
 class Mapping {
  public:
   Mapping() = default;
@@ -31,6 +31,11 @@ class Mapping {
       return Error{Errc::system, text("shared memory has {} bytes, not {}", status.st_size, bytes)};
     }
     return map(file.get(), bytes, MAP_SHARED);
+  }
+
+  /// Maps a file that has just been created, or passes on the failure to create it.
+  static Result<Mapping> shared(const Result<Descriptor>& file, std::size_t bytes) {
+    return file ? shared(*file, bytes) : file.error();
   }
 
   [[nodiscard]] std::byte* data() const noexcept { return pages_.get(); }
@@ -54,10 +59,10 @@ class Mapping {
   std::unique_ptr<std::byte, Unmap> pages_{nullptr, Unmap{0}};
 };
 
-/// Memory without a name, so it cannot outlive its users. Sealed, so none can shrink it under
-/// another, which would raise SIGBUS.
+/// Creates shared memory. It has no name, so it cannot outlive its users. It is sealed, so no
+/// process can shrink it, which would raise SIGBUS in the others.
 inline Result<Descriptor> create_shared_memory(std::size_t bytes) {
-  // It counts as a file, and growing one past the limit raises SIGXFSZ.
+  // A memfd counts as a file, and growing a file past the limit raises SIGXFSZ.
   if (bytes > resource_limit(RLIMIT_FSIZE)) {
     return system_error(EFBIG, "cannot create {} bytes of shared memory", bytes);
   }

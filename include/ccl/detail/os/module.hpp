@@ -13,12 +13,12 @@ namespace ccl::inline v1::detail {
 
 /// An executable or a shared library that this process has loaded.
 struct Module {
-  /// Of its layout and build ID: the same in every process that runs the same file.
+  /// A hash of the layout and build ID, which is the same in every process that runs this file.
   std::uint64_t digest = 0;
-  /// The segment in which it was found.
+  /// The segment that contains the address by which the module was found.
   std::uintptr_t begin = 0;
   std::size_t bytes = 0;
-  /// Empty for the executable.
+  /// The path is empty for the executable.
   const char* path = "";
 
   [[gnu::cold]] static Module holding(std::uintptr_t address) {
@@ -32,7 +32,7 @@ struct Module {
 
   static Module executable() { return holding(::getauxval(AT_ENTRY)); }
 
-  /// The one that this code is part of.
+  /// Returns the module that contains this code.
   [[gnu::visibility("hidden")]] static const Module& own() {
     static const Module found = holding(reinterpret_cast<std::uintptr_t>(&own));
     return found;
@@ -40,13 +40,13 @@ struct Module {
 
   [[nodiscard]] bool is_executable() const { return *path == '\0'; }
 
-  /// The same in every process, or 0 for an address outside the segment.
+  /// Returns an offset that is the same in every process, or 0 for an address outside the segment.
   [[nodiscard]] std::uintptr_t offset_of(std::uintptr_t address) const {
     return address - begin < bytes ? address - begin : 0;
   }
 
  private:
-  /// False unless it holds `begin`.
+  /// Returns false unless the module contains the address `begin`.
   bool read(const dl_phdr_info& info) {
     const std::span segments{info.dlpi_phdr, info.dlpi_phnum};
     for (const auto& segment : segments) {

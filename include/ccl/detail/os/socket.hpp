@@ -2,7 +2,6 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -10,7 +9,6 @@
 #include <array>
 #include <cerrno>
 #include <chrono>
-#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <span>
@@ -18,17 +16,19 @@
 
 #include "../../bytes.hpp"
 #include "../../result.hpp"
+#include "../util/resource_limits.hpp"
 #include "../util/text.hpp"
 #include "address.hpp"
-#include "descriptor.hpp"
+#include "fork_guard.hpp"
 
-// Every socket here is a non-blocking stream that no child inherits, and raises no SIGPIPE.
+// Every socket here is a non-blocking stream. No child process inherits it, and it never raises
+// SIGPIPE.
 
 namespace ccl::inline v1::detail {
 
 struct Listener {
   Descriptor socket;
-  SocketAddress address;  ///< With the port or name that the kernel picked.
+  SocketAddress address;  ///< Includes the port or name that the kernel picked.
 };
 
 /// A socket, or the errno value that says why there is none.
@@ -37,19 +37,16 @@ struct SocketAttempt {
   int failure = 0;
 };
 
-/// How many descriptors this process may have open.
-inline std::size_t descriptor_limit() {
-  rlimit limit{};
-  return ::getrlimit(RLIMIT_NOFILE, &limit) == 0 ? limit.rlim_cur : 1024;
-}
+/// Returns how many descriptors this process may have open.
+inline std::size_t descriptor_limit() { return resource_limit(RLIMIT_NOFILE); }
 
 inline SocketAttempt open_socket(const SocketAddress& address) {
-  Descriptor socket = open_uninherited(
+  Descriptor socket = ForkWatch::close_on_fork(
       [&] { return ::socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
   if (!socket) return {{}, errno};
   if (!address.is_unix()) {
-    // Accepted sockets inherit both. Dialling ones allow reuse too, or what is left of them would
-    // keep a later listener from the port that they happened to get.
+    // Accepted sockets inherit both options. Connecting sockets need SO_REUSEADDR too, or their
+    // TIME_WAIT state would keep a later listener from binding their port.
     const int on = 1;
     ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
@@ -57,22 +54,26 @@ inline SocketAttempt open_socket(const SocketAddress& address) {
   return {std::move(socket)};
 }
 
-inline SocketAddress local_address(int socket) {
-  NativeAddress own;
-  if (::getsockname(socket, own.get(), &own.size) != 0) return {};
-  return SocketAddress::from_native(own.get(), own.size);
+/// Calls `getsockname` or `getpeername`. Returns an empty address on failure.
+inline SocketAddress query_address(int socket, int (*query)(int, sockaddr*, socklen_t*)) {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+  auto* const address = reinterpret_cast<sockaddr*>(&storage);
+  if (query(socket, address, &size) != 0) return {};
+  return SocketAddress::from_native(address, size);
 }
+
+inline SocketAddress local_address(int socket) { return query_address(socket, &::getsockname); }
 
 [[gnu::cold]] inline Result<Listener> listen_on(const SocketAddress& address) {
   constexpr int backlog = 65535;  // The kernel lowers it to net.core.somaxconn.
-  NativeAddress target = address.native();
   SocketAttempt opened = open_socket(address);
   const int socket = opened.socket.get();
-  // On every interface of IPv6, it serves IPv4 too.
+  // A listener on the IPv6 wildcard address must accept IPv4 too.
   const int off = 0;
   if (address.family() == AF_INET6)
     ::setsockopt(socket, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
-  if (socket < 0 || ::bind(socket, target.get(), target.size) != 0 ||
+  if (socket < 0 || ::bind(socket, address.native(), address.native_size()) != 0 ||
       ::listen(socket, backlog) != 0) {
     const int failure = socket < 0 ? opened.failure : errno;
     return system_error(failure, "cannot listen on {}", address.to_string());
@@ -81,7 +82,7 @@ inline SocketAddress local_address(int socket) {
 }
 
 inline SocketAttempt accept_from(int listener) {
-  Descriptor socket = open_uninherited(
+  Descriptor socket = ForkWatch::close_on_fork(
       [&] { return ::accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
   const int failure = socket ? 0 : errno;
   return {std::move(socket), failure};
@@ -91,12 +92,11 @@ inline SocketAttempt accept_from(int listener) {
 [[gnu::cold]] inline SocketAttempt connect_to(const SocketAddress& address) {
   SocketAttempt opened = open_socket(address);
   if (!opened.socket) return opened;
-  NativeAddress target = address.native();
-  if (::connect(opened.socket.get(), target.get(), target.size) != 0 && errno != EINPROGRESS &&
-      errno != EINTR) {
+  if (::connect(opened.socket.get(), address.native(), address.native_size()) != 0 &&
+      errno != EINPROGRESS && errno != EINTR) {
     return {{}, errno};
   }
-  // Dialling a free local port can be given that very port, and TCP then connects to itself.
+  // A connection to a free local port can be given that same port, and then connects to itself.
   if (local_address(opened.socket.get()) == address) return {{}, ECONNREFUSED};
   return opened;
 }
@@ -114,7 +114,7 @@ inline void keep_alive(int socket, std::chrono::seconds limit) {
   set(SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
-/// Whether an errno value means that packets get no answer, which says nothing of the process.
+/// Returns whether an errno value means that packets get no answer. The process may be alive.
 inline bool is_unreachable(int failure) {
   return failure == ETIMEDOUT || failure == EHOSTUNREACH || failure == ENETUNREACH ||
          failure == EHOSTDOWN || failure == ENETDOWN;
@@ -123,7 +123,7 @@ inline bool is_unreachable(int failure) {
 /// Ends the connection, or stops listening, even if a cloned process holds a copy of the socket.
 inline void hang_up(int socket) { ::shutdown(socket, SHUT_RDWR); }
 
-/// For unix sockets.
+/// Works on unix sockets only.
 inline bool peer_is_same_user(int socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
@@ -131,13 +131,15 @@ inline bool peer_is_same_user(int socket) {
          peer.uid == ::geteuid();
 }
 
-/// What one transfer did. No bytes and not `ended` means that the socket is not ready.
+/// The result of one send or receive. If there are no bytes and the stream has not ended, the
+/// socket was not ready.
 struct SocketTransfer {
   std::size_t bytes = 0;
   bool ended = false;
-  int failure = 0;  ///< The errno value; zero at an orderly end of the stream.
+  int failure = 0;  ///< Is an errno value, or zero after an orderly shutdown.
 };
 
+/// Runs a send or receive call, and retries it after EINTR.
 template <class Call>
 SocketTransfer socket_transfer(Call call) {
   while (true) {
@@ -154,18 +156,19 @@ inline SocketTransfer send_some(int socket, ByteView data) {
       [&] { return ::send(socket, data.data(), data.size(), MSG_NOSIGNAL | MSG_DONTWAIT); });
 }
 
-inline SocketTransfer receive_some(int socket, std::span<std::byte> room) {
-  if (room.empty()) return {};
-  return socket_transfer([&] { return ::recv(socket, room.data(), room.size(), MSG_DONTWAIT); });
+inline SocketTransfer receive_some(int socket, std::span<std::byte> buffer) {
+  if (buffer.empty()) return {};
+  return socket_transfer(
+      [&] { return ::recv(socket, buffer.data(), buffer.size(), MSG_DONTWAIT); });
 }
 
-/// One byte, with room for a descriptor beside it.
+/// A `msghdr` for one byte of data and one descriptor.
 struct DescriptorMessage {
   DescriptorMessage() {
     header.msg_iov = &part;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
-    header.msg_controllen = CMSG_LEN(sizeof(int));  // No padding, which a second one could fill.
+    header.msg_controllen = CMSG_LEN(sizeof(int));  // Padding could admit a second one.
   }
   DescriptorMessage(const DescriptorMessage&) = delete;
   DescriptorMessage& operator=(const DescriptorMessage&) = delete;
@@ -176,8 +179,8 @@ struct DescriptorMessage {
   msghdr header{};
 };
 
-/// Passes a copy of `fd` over a unix socket that has room for one byte. False means not yet: the
-/// user has as many descriptors on their way as a process may have open.
+/// Passes a copy of `fd` over a unix socket that has room for one byte. Returns false if the caller
+/// must retry, because the user has too many descriptors in flight.
 [[gnu::cold]] inline Result<bool> try_send_descriptor(int socket, int fd) {
   DescriptorMessage message;
   cmsghdr* const rights = CMSG_FIRSTHDR(&message.header);
@@ -194,7 +197,7 @@ struct DescriptorMessage {
   return system_error(sent.ended ? sent.failure : EAGAIN, "cannot pass a descriptor");
 }
 
-/// An empty descriptor means that none has arrived yet.
+/// Returns an empty descriptor if none has arrived yet.
 [[gnu::cold]] inline Result<Descriptor> receive_descriptor(int socket) {
   DescriptorMessage message;
   const SocketTransfer received = socket_transfer(

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <pthread.h>
+#include <sys/prctl.h>
 
 #include <csignal>
 #include <memory>
-#include <string>
 #include <utility>
 
 #include "../../result.hpp"
@@ -15,7 +15,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// A thread that takes none of the program's signals, and whose failure to start is a value.
+/// Like std::jthread, but it blocks all signals, and a failure to start is an error value.
 class Thread {
  public:
   Thread() = default;
@@ -33,20 +33,18 @@ class Thread {
     }
   }
 
-  /// Debuggers show the first 15 characters of `name`.
+  /// `name` must be a string literal. Debuggers show its first 15 characters.
   [[gnu::cold]] static Result<Thread> start(const char* name, Function<void()> body) {
-    auto task = std::make_unique<Task>();
-    task->name = std::string_view{name}.substr(0, 15);
-    task->body = std::move(body);
+    auto task = std::make_unique<Task>(Task{name, std::move(body)});
 
     // The mask is inherited, so no signal can arrive before the thread could block it itself.
     sigset_t all;
-    sigset_t before;
+    sigset_t old_mask;
     ::sigfillset(&all);
-    ::pthread_sigmask(SIG_SETMASK, &all, &before);
+    ::pthread_sigmask(SIG_SETMASK, &all, &old_mask);
     Thread thread;
-    const int failure = ::pthread_create(&thread.handle_, nullptr, &enter, task.get());
-    ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    const int failure = ::pthread_create(&thread.handle_, nullptr, &thread_main, task.get());
+    ::pthread_sigmask(SIG_SETMASK, &old_mask, nullptr);
     if (failure != 0) return system_error(failure, "cannot start the thread {}", name);
 
     [[maybe_unused]] const Task* const owned_by_thread = task.release();
@@ -54,20 +52,20 @@ class Thread {
     return {std::move(thread)};
   }
 
-  /// Nobody waits for this one, so it keeps the shared library that it runs in from being unloaded.
+  /// Starts a thread that nobody joins. While it runs, its shared library cannot be unloaded.
   [[gnu::cold]] static MaybeError start_detached(const char* name, Function<void()> body) {
-    // The C library unloads nothing that has a thread's destructor still to run.
-    struct Anchor {
-      ~Anchor() { asm volatile(""); }
+    // The C library does not unload a library that has a pending thread-local destructor.
+    struct LibraryPin {
+      ~LibraryPin() { asm volatile(""); }
     };
-    Latch anchored;
-    Result<Thread> thread = start(name, [&anchored, body = std::move(body)] {
-      [[maybe_unused]] thread_local const Anchor anchor;
-      anchored.open();
+    Latch pinned;
+    Result<Thread> thread = start(name, [&pinned, body = std::move(body)] {
+      [[maybe_unused]] thread_local const LibraryPin pin;
+      pinned.open();
       body();
     });
     if (!thread) return thread.error();
-    anchored.wait();
+    pinned.wait();
     thread->detach();
     return {};
   }
@@ -80,13 +78,13 @@ class Thread {
 
  private:
   struct Task {
-    std::string name;
+    const char* name;
     Function<void()> body;
   };
 
-  static void* enter(void* argument) {
+  static void* thread_main(void* argument) {
     const std::unique_ptr<Task> task{static_cast<Task*>(argument)};
-    ::pthread_setname_np(::pthread_self(), task->name.c_str());
+    ::prctl(PR_SET_NAME, task->name);
     task->body();
     return nullptr;
   }

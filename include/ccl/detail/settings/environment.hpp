@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <cstddef>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,17 +20,17 @@ struct Variable {
 /// The `NAME=value` pairs of one source: the environment, or a settings file.
 struct Variables {
   std::vector<Variable> entries{};
-  /// Empty for the environment.
+  /// The path is empty for the environment.
   std::string path{};
 
-  /// Ignores what is no `NAME=value`.
+  /// Adds a `NAME=value`, and ignores any other text.
   void add(std::string_view pair) {
     const std::size_t equals = pair.find('=');
     if (equals == std::string_view::npos) return;
     entries.push_back({std::string{pair.substr(0, equals)}, std::string{pair.substr(equals + 1)}});
   }
 
-  /// The first of that name. One that is blank counts as unset.
+  /// Returns the first variable of that name, or null. A blank one counts as unset.
   [[nodiscard]] const Variable* find(std::string_view name) const {
     for (const Variable& entry : entries) {
       if (entry.name == name && !trimmed(entry.value).empty()) return &entry;
@@ -39,20 +38,21 @@ struct Variables {
     return nullptr;
   }
 
-  /// Empty if unset. Trimmed, because a script saved with CRLF leaves a CR on every value.
+  /// Returns an empty string if the variable is unset. The value is trimmed, because a script saved
+  /// with CRLF leaves a CR on every value.
   [[nodiscard]] std::string_view value_of(std::string_view name) const {
     const Variable* entry = find(name);
     return entry == nullptr ? std::string_view{} : trimmed(entry->value);
   }
 
-  /// "CCL_ALGO in the environment", or "CCL_ALGO at /etc/ccl.conf:3".
+  /// Returns "CCL_ALGO in the environment" or "CCL_ALGO at /etc/ccl.conf:3".
   [[nodiscard]] std::string source_of(const Variable& entry) const {
     return path.empty() ? text("{} in the environment", entry.name)
                         : text("{} at {}:{}", entry.name, path, entry.line);
   }
 };
 
-/// A copy of the environment as it is now. This is the only place that reads it.
+/// Copies the current environment. No other code reads it.
 inline Variables read_environment() {
   Variables environment;
 #if !defined(CCL_NO_ENV)

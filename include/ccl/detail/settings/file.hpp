@@ -2,14 +2,13 @@
 
 #include <cerrno>
 #include <chrono>
-#include <cstddef>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "../../result.hpp"
-#include "../util/stream.hpp"
+#include "../os/file.hpp"
 #include "../util/text.hpp"
 #include "../util/words.hpp"
 #include "encoding.hpp"
@@ -17,14 +16,14 @@
 
 namespace ccl::inline v1::detail {
 
-inline constexpr std::size_t largest_settings_file = std::size_t{16} << 20U;
+inline constexpr std::size_t max_settings_file_bytes = std::size_t{16} << 20U;
 
-/// NCCL skips the lines that it cannot read, so in its files they are no error.
+/// NCCL skips lines that it cannot parse, so such lines are no error in its files.
 enum class FileOwner { ccl, nccl };
 
-/// What follows the `=`, without its quotes or its comment.
-inline Result<std::string> parse_file_value(std::string_view words) {
-  const std::string_view value = trimmed(words);
+/// Parses the text after the `=`, and removes its quotes and its comment.
+inline Result<std::string_view> parse_file_value(std::string_view input) {
+  const std::string_view value = trimmed(input);
   if (value.starts_with('"') || value.starts_with('\'')) {
     const std::size_t close = value.find(value.front(), 1);
     if (close == std::string_view::npos) return invalid_argument("the quote is not closed");
@@ -32,15 +31,15 @@ inline Result<std::string> parse_file_value(std::string_view words) {
     if (!rest.empty() && rest.front() != '#') {
       return invalid_argument("only a comment may follow the closing quote");
     }
-    return std::string{value.substr(1, close - 1)};
+    return value.substr(1, close - 1);
   }
   // As in a shell, `#` inside a word is part of it.
   std::size_t end = 0;
-  while (end < words.size() && (end == 0 || words[end] != '#' || !is_blank(words[end - 1]))) ++end;
-  return std::string{trimmed(words.substr(0, end))};
+  while (end < input.size() && (end == 0 || input[end] != '#' || !is_blank(input[end - 1]))) ++end;
+  return trimmed(input.substr(0, end));
 }
 
-/// Errors never quote the line: it may hold the secret.
+/// Parses one line. Errors never quote the line, since it may hold the secret.
 inline Result<Variable> parse_assignment(std::string_view line, int number) {
   const std::size_t equals = line.find('=');
   const std::string before = upper_case(trimmed(line.substr(0, equals)));
@@ -54,9 +53,9 @@ inline Result<Variable> parse_assignment(std::string_view line, int number) {
       line.find('\0') != std::string_view::npos) {
     return invalid_argument("expected NAME=value, or a comment that starts with #");
   }
-  Result<std::string> value = parse_file_value(line.substr(equals + 1));
+  const Result<std::string_view> value = parse_file_value(line.substr(equals + 1));
   if (!value) return value.error();
-  return Variable{std::string{name}, std::move(*value), number};
+  return Variable{std::string{name}, std::string{*value}, number};
 }
 
 /// Removes the first line from `rest` and returns it. LF, CRLF and CR all end a line.
@@ -70,19 +69,20 @@ inline std::string_view take_line(std::string_view& rest) {
   return line;
 }
 
-/// `path` is for messages only.
+/// `path` is only for messages.
 inline Result<Variables> parse_settings_file(std::string_view contents, const std::string& path,
                                              FileOwner owner = FileOwner::ccl) {
-  if (contents.size() > largest_settings_file) {
+  if (contents.size() > max_settings_file_bytes) {
     int number = 0;
-    for (auto rest = contents.substr(0, largest_settings_file + 1); !rest.empty(); ++number) {
+    for (auto rest = contents.substr(0, max_settings_file_bytes + 1); !rest.empty(); ++number) {
       take_line(rest);
     }
     return invalid_argument("{}:{}: a settings file may have at most 16 MiB", path, number);
   }
   Variables file{.path = path};
-  const std::string decoded = to_utf8(contents);
-  std::string_view rest = decoded;
+  const Result<std::string> decoded = to_utf8(contents, path);
+  if (!decoded) return decoded.error();
+  std::string_view rest = *decoded;
   for (int number = 1; !rest.empty(); ++number) {
     const std::string_view line = trimmed(take_line(rest));
     if (line.empty() || line.front() == '#' || line.front() == ';') continue;
@@ -99,20 +99,19 @@ inline Result<Variables> parse_settings_file(std::string_view contents, const st
 struct SettingsPath {
   std::string path;
   FileOwner owner = FileOwner::ccl;
-  /// Whether CCL_CONF_FILE names it, so that the user expects it to be read.
+  /// True if CCL_CONF_FILE names the file, so that the user expects it to be read.
   bool requested = false;
 };
 
-/// The files to read, the one that wins first.
+/// Returns the files to read, in order of precedence.
 inline std::vector<SettingsPath> settings_paths(const Variables& environment) {
   std::vector<SettingsPath> paths;
   const auto add = [&](std::string_view variable, std::string_view name, FileOwner owner) {
     const std::string_view named = environment.value_of(variable);
     const std::string_view home = environment.value_of("HOME");
-    if (!named.empty()) {
-      paths.push_back({std::string{named}, owner, owner == FileOwner::ccl});
-    } else if (!home.empty()) {
-      paths.push_back({text("{}/.{}", home, name), owner});
+    if (!named.empty() || !home.empty()) {
+      paths.push_back({named.empty() ? text("{}/.{}", home, name) : std::string{named}, owner,
+                       !named.empty() && owner == FileOwner::ccl});
     }
     paths.push_back({text("/etc/{}", name), owner});
   };
@@ -122,7 +121,7 @@ inline std::vector<SettingsPath> settings_paths(const Variables& environment) {
 }
 
 struct SettingsFiles {
-  /// The one that wins first.
+  /// The files are in order of precedence.
   std::vector<Variables> files{};
   std::vector<std::string> warnings{};
 };
@@ -131,18 +130,17 @@ inline Result<SettingsFiles> read_settings_files(
     const std::vector<SettingsPath>& paths, std::chrono::milliseconds timeout = default_timeout) {
   const Clock::time_point deadline = deadline_after(timeout);
   SettingsFiles found;
-  for (const SettingsPath& place : paths) {
+  for (const SettingsPath& entry : paths) {
     std::string contents;
-    if (const int cause =
-            read_file_start(place.path, largest_settings_file + 1, contents, deadline)) {
+    if (const int cause = read_file(entry.path, max_settings_file_bytes + 1, contents, deadline)) {
       const bool absent = cause == ENOENT || cause == ENOTDIR;
-      const Error error = file_error(cause, "cannot read the settings file {}{}", place.path,
-                                     place.requested ? " (CCL_CONF_FILE)" : "");
-      if (place.requested && !absent) return invalid_argument("{}", error.what());
-      if (place.requested || !absent) found.warnings.emplace_back(error.what());
+      const Error error = file_error(cause, text("cannot read the settings file {}{}", entry.path,
+                                                 entry.requested ? " (CCL_CONF_FILE)" : ""));
+      if (entry.requested && !absent) return invalid_argument("{}", error.what());
+      if (entry.requested || !absent) found.warnings.push_back(error.what());
       continue;
     }
-    Result<Variables> file = parse_settings_file(contents, place.path, place.owner);
+    Result<Variables> file = parse_settings_file(contents, entry.path, entry.owner);
     if (!file) return file.error();
     found.files.push_back(std::move(*file));
   }

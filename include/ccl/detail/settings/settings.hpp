@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <chrono>
-#include <cstddef>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -19,9 +18,13 @@
 #include "file.hpp"
 #include "table.hpp"
 
+// This folder fills in a Config. table.hpp has a row for each setting, and values.hpp parses the
+// values. A field that the program has set takes precedence. Otherwise the environment and then
+// each settings file is searched for CCL_NAME, and for NCCL_NAME if NCCL has the same setting.
+
 namespace ccl::inline v1::detail {
 
-/// One setting that has a value, fit to be printed.
+/// A setting's value as text, and where it came from.
 struct SettingOrigin {
   std::string name;
   std::string value;
@@ -33,45 +36,46 @@ struct Settings {
   std::vector<SettingOrigin> origins{};
   std::vector<std::string> warnings{};
 
-  /// Bounded, so that a huge file cannot flood the log.
+  /// Keeps only the first warnings, so that a huge file cannot flood the log.
   void warn(std::string warning) {
-    constexpr std::size_t most = 64;
-    if (warnings.size() < most) warnings.push_back(std::move(warning));
+    constexpr std::size_t max_warnings = 64;
+    if (warnings.size() < max_warnings) warnings.push_back(std::move(warning));
   }
 };
 
-/// The variable that `entry` was probably meant to be, or nothing if it is right or not ccl's.
-inline std::string likely_name(const Variable& entry, bool in_file) {
+/// Returns the name that `entry` is probably a misspelling of. Returns an empty string if the name
+/// is right, or is not one of ccl's.
+inline std::string suggest_name(const Variable& entry, bool in_file) {
   const std::string upper = upper_case(entry.name);
   const bool prefixed = upper.starts_with("CCL_");
   if (!prefixed && !in_file) return {};
   const std::string_view stem = std::string_view{upper}.substr(prefixed ? 4 : 0);
   // Other libraries use CCL_ too, so a short name must be closer than a long one.
-  std::size_t allowed = stem.size() < 7 ? 1 : 2;
-  if (!prefixed) allowed = 0;
-  for (std::size_t edits = 0; edits <= allowed; ++edits) {
-    std::string match;
-    const auto consider = [&](std::string_view field) {
-      const std::string known = upper_case(field);
-      if (within_edits(stem, known, edits)) match = text("CCL_{}", known);
-    };
-    for (const Setting& row : settings_table) consider(row.field);
-    for (const std::string_view field : reserved_settings) consider(field);
-    if (!match.empty()) return match == entry.name ? std::string{} : match;
+  const std::size_t max_edits = !prefixed ? 0 : (stem.size() < 7 ? 1 : 2);
+  for (std::size_t edits = 0; edits <= max_edits; ++edits) {
+    // CCL_CONF_FILE has no field in Config, and so no row.
+    std::string_view match = within_edits(stem, "CONF_FILE", edits) ? "conf_file" : "";
+    for (auto row = settings_table.rbegin(); row != settings_table.rend() && match.empty(); ++row) {
+      if (within_edits(stem, upper_case(row->field), edits)) match = row->field;
+    }
+    if (match.empty()) continue;
+    const std::string name = variable_name(match);
+    return name == entry.name ? std::string{} : name;
   }
   return {};
 }
 
-inline void warn_of_near_misses(const Variables& source, Settings& settings) {
+inline void warn_of_misspellings(const Variables& source, Settings& settings) {
   for (const Variable& entry : source.entries) {
-    const std::string likely = likely_name(entry, !source.path.empty());
-    if (likely.empty()) continue;
-    settings.warn(text("{} is not a setting; did you mean {}?", source.source_of(entry), likely));
+    const std::string suggestion = suggest_name(entry, !source.path.empty());
+    if (suggestion.empty()) continue;
+    settings.warn(
+        text("{} is not a setting; did you mean {}?", source.source_of(entry), suggestion));
   }
 }
 
-/// The first line wins, as in NCCL. A shell would take the last, so a conflict is worth a word.
-inline void warn_of_repeats(const Variables& source, const Variable& used, Settings& settings) {
+/// The first line wins, as in NCCL. A shell would take the last one, so a conflict gets a warning.
+inline void warn_of_duplicates(const Variables& source, const Variable& used, Settings& settings) {
   for (const Variable& entry : source.entries) {
     if (entry.line > used.line && entry.name == used.name && entry.value != used.value) {
       settings.warn(text("{} is ignored; line {} sets it", source.source_of(entry), used.line));
@@ -82,30 +86,30 @@ inline void warn_of_repeats(const Variables& source, const Variable& used, Setti
 /// Fills one unset field from the first source that has it.
 inline MaybeError look_up_setting(const Setting& row, const std::vector<const Variables*>& sources,
                                   Settings& settings) {
-  const std::string name = text("CCL_{}", upper_case(row.field));
+  const std::string name = variable_name(row.field);
   // Blank text counts as unset.
   row.assign(settings.config, {});
   for (const Variables* source : sources) {
     const Variable* own = source->find(name);
-    const bool borrow = own == nullptr && row.in_nccl == InNccl::yes;
-    const Variable* entry = borrow ? source->find(text("N{}", name)) : own;
+    const bool from_nccl = own == nullptr && row.in_nccl == InNccl::yes;
+    const Variable* entry = from_nccl ? source->find(text("N{}", name)) : own;
     if (entry == nullptr) continue;
     if (row.assign(settings.config, trimmed(entry->value))) {
       settings.origins.push_back(
           {name, row.show(settings.config).value_or(""), source->source_of(*entry)});
-      warn_of_repeats(*source, *entry, settings);
+      warn_of_duplicates(*source, *entry, settings);
       return std::nullopt;
     }
     const std::string problem = text("{} is {}; expected {}", source->source_of(*entry),
-                                     excerpt(entry->value), row.accepted);
-    if (!borrow) return invalid_argument("{}", problem);
-    // It was written for NCCL, which knows more values and may run in this process too.
+                                     excerpt(entry->value), row.type->accepted);
+    if (!from_nccl) return invalid_argument("{}", problem);
+    // The value was meant for NCCL, which accepts more values and may run in this process too.
     settings.warn(text("{}, so ccl ignores it", problem));
   }
   return std::nullopt;
 }
 
-/// The whole of the rules, with no I/O and no state.
+/// Applies the rules of precedence. It does no I/O and keeps no state.
 inline Result<Settings> merge_settings(const Config& given, const Variables& environment,
                                        const SettingsFiles& files) {
   Settings settings{.config = given, .warnings = files.warnings};
@@ -115,22 +119,22 @@ inline Result<Settings> merge_settings(const Config& given, const Variables& env
   Config scratch;
   for (const Setting& row : settings_table) {
     if (const std::optional<std::string> value = row.show(given)) {
-      // A field is valid if its text is, so each rule is written once.
+      // A field is checked by parsing its text, so that each rule is written only once.
       const std::string source = text("Config::{}", row.field);
       if (!row.assign(scratch, *value)) {
-        return invalid_argument("{} is {}; expected {}", source, *value, row.accepted);
+        return invalid_argument("{} is {}; expected {}", source, *value, row.type->accepted);
       }
-      settings.origins.push_back({text("CCL_{}", upper_case(row.field)), *value, source});
+      settings.origins.push_back({variable_name(row.field), *value, source});
     } else if (MaybeError error = look_up_setting(row, sources, settings)) {
       return *error;
     }
   }
-  for (const Variables* source : sources) warn_of_near_misses(*source, settings);
+  for (const Variables* source : sources) warn_of_misspellings(*source, settings);
   return settings;
 }
 
-/// NCCL passes over a topology file that it cannot read, and machine images count on that. Some
-/// virtual machines publish theirs in a fixed place.
+/// NCCL ignores a topology file that it cannot read, and machine images rely on that. It also looks
+/// in a fixed place, where some virtual machines publish theirs.
 [[gnu::cold]] inline void apply_nccl_topology_rules(Settings& settings) {
   std::optional<std::string>& file = settings.config.topo_file;
   const auto readable = [](const char* path) { return ::access(path, R_OK) == 0; };
@@ -147,7 +151,8 @@ inline Result<Settings> merge_settings(const Config& given, const Variables& env
   settings.origins.push_back({"CCL_TOPO_FILE", published, "the default, since the file is there"});
 }
 
-/// As they were at the first call. Only the sources above them can say how long to wait for one.
+/// Returns the settings files, which are read only once. The timeout for reading them can come only
+/// from the Config or the environment.
 inline const Result<SettingsFiles>& settings_files(const Config& given,
                                                    const Variables& environment) {
   static const Result<SettingsFiles> files = read_settings_files(
@@ -157,7 +162,7 @@ inline const Result<SettingsFiles>& settings_files(const Config& given,
   return files;
 }
 
-/// The settings of this process: the environment as it is now, the files as they were at first.
+/// Merges `given` with the current environment and the settings files.
 inline Result<Settings> load_settings(const Config& given) {
 #if defined(CCL_NO_ENV)
   return merge_settings(given, {}, {});
@@ -171,16 +176,16 @@ inline Result<Settings> load_settings(const Config& given) {
 #endif
 }
 
-/// `given`, checked, with its unset fields filled from the environment and the files. Fields found
-/// nowhere stay unset.
+/// Checks `given`, fills its unset fields from the environment and the files, and logs the
+/// warnings. Fields that are found nowhere stay unset.
 inline Result<Config> resolve_settings(const Config& given) {
   Result<Settings> settings = load_settings(given);
   if (!settings) return settings.error();
   if (!settings->warnings.empty()) {
-    // A log that cannot be opened at once is left to the communicator, which opens it next.
-    Config hurried = settings->config;
-    hurried.timeout = std::chrono::milliseconds{1};
-    if (const Result<Log> log = Log::open(hurried, -1)) {
+    // If the log cannot be opened at once, the communicator reports that when it opens it.
+    Config no_wait = settings->config;
+    no_wait.timeout = std::chrono::milliseconds{1};
+    if (const Result<Log> log = Log::open(no_wait, -1)) {
       for (const std::string& warning : settings->warnings) log->warn_once(warning);
     }
   }

@@ -14,39 +14,53 @@ namespace ccl::inline v1::detail {
 /// Whether NCCL has a variable of the same name and meaning.
 enum class InNccl : bool { no, yes };
 
-struct Setting {
-  /// The field of Config. In upper case after `CCL_`, it is the variable.
-  std::string_view field;
-  InNccl in_nccl;
+/// Converts one kind of value from and to text. The pointers lead to a `std::optional` of it.
+struct SettingType {
   std::string_view accepted;
-  /// Sets the field, or unsets it and returns false if the words are empty or not accepted.
-  bool (*assign)(Config&, std::string_view);
-  /// The field as a user would write it, if it is set. Never the secret.
-  std::optional<std::string> (*show)(const Config&);
+  bool (*parse)(void* field, std::string_view input);
+  std::optional<std::string> (*show)(const void* field);
+};
+
+template <class Value, class Field = decltype(Value::parse({}))>
+inline constexpr SettingType setting_type{
+    Value::accepted,
+    [](void* field, std::string_view input) {
+      return (*static_cast<Field*>(field) = Value::parse(input)).has_value();
+    },
+    [](const void* field) -> std::optional<std::string> {
+      const Field& value = *static_cast<const Field*>(field);
+      if constexpr (std::is_base_of_v<TextValue, Value>) {
+        if (value && trimmed(*value).empty()) return std::nullopt;
+      }
+      return value ? std::optional{Value::show(*value)} : std::nullopt;
+    }};
+
+struct Setting {
+  std::string_view field;  ///< Names the field of Config.
+  InNccl in_nccl;
+  const SettingType* type;
+  void* (*locate)(Config&);
+
+  /// Sets the field. If the text is empty or invalid, it unsets the field and returns false.
+  bool assign(Config& config, std::string_view input) const {
+    return type->parse(locate(config), input);
+  }
+  /// Returns the field as a user would write it, if it is set. The secret is masked.
+  [[nodiscard]] std::optional<std::string> show(const Config& config) const {
+    return type->show(locate(const_cast<Config&>(config)));
+  }
 };
 
 template <auto Field, class Value>
-bool assign_field(Config& config, std::string_view words) {
-  config.*Field = Value::parse(words);
-  return (config.*Field).has_value();
-}
-
-template <auto Field, class Value>
-std::optional<std::string> show_field(const Config& config) {
-  const auto& value = config.*Field;
-  if (!value) return std::nullopt;
-  if constexpr (std::is_base_of_v<TextValue, Value>) {
-    if (trimmed(*value).empty()) return std::nullopt;
-  }
-  return Value::show(*value);
-}
-
-template <auto Field, class Value>
 constexpr Setting setting(std::string_view field, InNccl in_nccl) {
-  return {field, in_nccl, Value::accepted, assign_field<Field, Value>, show_field<Field, Value>};
+  return {field, in_nccl, &setting_type<Value>, [](Config& config) -> void* {
+            return static_cast<decltype(Value::parse({}))*>(&(config.*Field));
+          }};
 }
 
-/// A new setting is a field of Config, a row here and a row in docs/settings.md.
+inline std::string variable_name(std::string_view field) { return "CCL_" + upper_case(field); }
+
+/// A new setting needs a field in Config, a row here and a row in docs/settings.md.
 inline constexpr std::array settings_table{
     setting<&Config::comm_id, TextValue>("comm_id", InNccl::yes),
     setting<&Config::secret, SecretValue>("secret", InNccl::no),
@@ -77,8 +91,5 @@ inline constexpr std::array settings_table{
     setting<&Config::host_chunk_size, HostChunkValue>("host_chunk_size", InNccl::no),
     setting<&Config::device_chunk_size, DeviceChunkValue>("device_chunk_size", InNccl::no),
 };
-
-/// Names that are ccl's but have no field in Config. They are never reported as misspelt.
-inline constexpr std::array<std::string_view, 1> reserved_settings{"conf_file"};
 
 }  // namespace ccl::inline v1::detail

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,36 +9,26 @@
 
 namespace ccl::inline v1::detail {
 
-/// In lower case, with at least `digits` of them.
-[[gnu::cold]] inline std::string hexadecimal(std::uint64_t number, std::size_t digits) {
-  std::string out;
-  for (; number != 0 || out.size() < digits; number /= 16) {
-    out.insert(out.begin(), "0123456789abcdef"[number % 16]);
-  }
-  return out;
-}
-
-/// `domain:bus:device.function` as a number that sorts as the addresses do. Any letter case and
-/// any number of leading zeros will do, since sysfs, CUDA and NVML differ in those.
-[[gnu::cold]] inline std::optional<std::uint64_t> parse_bus_id(std::string_view words) {
+/// Parses `domain:bus:device.function` into a number that sorts as the addresses do. It accepts any
+/// letter case and any number of leading zeros, since sysfs, CUDA and NVML differ in those.
+[[gnu::cold]] inline std::optional<std::uint64_t> parse_bus_id(std::string_view id) noexcept {
   std::uint64_t number = 0;
-  for (const char end : {':', ':', '.', '\0'}) {
-    const std::size_t length = end == '\0' ? words.size() : words.find(end);
-    const auto field = parse_digits(words.substr(0, length), 16);
-    const bool is_domain = end == ':' && words.find(':', length + 1) != words.npos;
-    if (length == words.npos || !field || *field > (is_domain ? 0xffffffff : 0xff)) return {};
+  std::int64_t max_field = 0xffffffff;
+  for (const char separator : {':', ':', '.', '\0'}) {
+    const auto field = parse_digits(separator == '\0' ? id : take_until(id, separator), 16);
+    if (!field || *field > max_field) return {};
     number = number << 8 | static_cast<std::uint64_t>(*field);
-    words.remove_prefix(end == '\0' ? length : length + 1);
+    max_field = 0xff;
   }
   return number;
 }
 
-/// As sysfs spells it. Words that are no bus ID stay as they are.
-[[gnu::cold]] inline std::string canonical_bus_id(std::string_view words) {
-  const std::optional<std::uint64_t> number = parse_bus_id(words);
-  if (!number) return std::string{words};
-  return text("{}:{}:{}.{}", hexadecimal(*number >> 24, 4), hexadecimal(*number >> 16 & 0xff, 2),
-              hexadecimal(*number >> 8 & 0xff, 2), hexadecimal(*number & 0xff, 1));
+/// Spells a bus ID as sysfs does. Any other text is returned unchanged.
+[[gnu::cold]] inline std::string canonical_bus_id(std::string_view id) {
+  const std::optional<std::uint64_t> number = parse_bus_id(id);
+  if (!number) return std::string{id};
+  return text("{:04x}:{:02x}:{:02x}.{:x}", *number >> 24, *number >> 16 & 0xff, *number >> 8 & 0xff,
+              *number & 0xff);
 }
 
 }  // namespace ccl::inline v1::detail

@@ -2,14 +2,14 @@
 
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "sysfs.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Completes the description of a machine with what is detected. What the description says wins.
+/// Completes the XML description of a machine with what sysfs and NVML report. Whatever the
+/// description already says takes precedence.
 class Detection {
  public:
   /// `system` may be empty. `gpus` are <pci> elements from NVML or CUDA, and `nics` names the
@@ -18,20 +18,24 @@ class Detection {
                                            const std::vector<XmlElement>& gpus,
                                            const std::vector<std::string>& nics) {
     system.name = "system";
-    system.offer("version", "1");
-    Detection survey{system, sysfs};
-    for (const XmlElement& cpu : sysfs.cpus()) survey.cpu(cpu["numaid"]);
-    for (const std::string& id : sysfs.gpus()) survey.device(id);
-    for (const XmlElement& gpu : gpus) merge(survey.device(std::string{gpu["busid"]}), gpu);
-    for (const Sysfs::Port& port : sysfs.rdma_ports()) survey.add(port);
-    for (const Sysfs::Port& port : sysfs.interfaces(nics)) survey.add(port);
-    survey.cpu("");
+    system.set_default("version", "1");
+    Detection detection{system, sysfs};
+    for (const std::string& node : sysfs.numa_nodes()) detection.cpu(node);
+    for (const std::string& id : sysfs.gpus()) detection.device(id);
+    for (const XmlElement& gpu : gpus) merge(detection.device(gpu["busid"]), gpu);
+    for (const bool rdma : {true, false}) {
+      XmlElement found;
+      rdma ? sysfs.add_rdma_ports(found) : sysfs.add_interfaces(found, nics);
+      for (const XmlElement& nic : found.children)
+        merge(nic["busid"].empty() ? detection.cpu("") : detection.device(nic["busid"]), nic);
+    }
+    detection.cpu("");
     return system;
   }
 
-  /// The <pci> of a device at any depth, or null.
-  [[gnu::cold]] static XmlElement* find_pci(XmlElement& within, std::string_view id) {
-    for (XmlElement& child : within.children) {
+  /// Returns the <pci> of a device at any depth, or null.
+  [[gnu::cold]] static XmlElement* find_pci(XmlElement& parent, std::string_view id) {
+    for (XmlElement& child : parent.children) {
       if (child.name == "pci" && canonical_bus_id(child["busid"]) == id) return &child;
       if (XmlElement* found = find_pci(child, id)) return found;
     }
@@ -41,42 +45,40 @@ class Detection {
  private:
   Detection(XmlElement& system, const Sysfs& sysfs) : system_{system}, sysfs_{sysfs} {}
 
-  /// A device of no known node goes under the first.
+  /// Finds or adds the <cpu> of a NUMA node. An empty `node` means the first one.
   XmlElement& cpu(std::string_view node) {
     XmlElement* found = nullptr;
     for (XmlElement& known : system_.children) {
       if (found == nullptr && (node.empty() || known["numaid"] == node)) found = &known;
     }
     if (found == nullptr) found = &system_.add("cpu").set("numaid", node.empty() ? "0" : node);
-    merge(*found, sysfs_.cpu((*found)["numaid"]));
+    sysfs_.describe_cpu(*found);
     return *found;
   }
 
-  XmlElement& device(const std::string& id) {
-    XmlElement* place = find_pci(system_, id);
-    if (place == nullptr) {
-      place = &cpu(sysfs_.numa_node_of(id));
-      for (const std::string& above : sysfs_.switches_above(id)) {
-        XmlElement* const known = find_pci(system_, above);
-        place = known != nullptr ? known : &place->add("pci");
-        merge(*place, sysfs_.pci(above));
+  /// Finds or adds the <pci> of a device, with the switches above it.
+  XmlElement& device(std::string_view id) {
+    XmlElement* pci = find_pci(system_, id);
+    if (pci == nullptr) {
+      pci = &cpu(sysfs_.numa_node_of(id));
+      // A switch is named by its upstream port. The root port and the downstream ports, which
+      // alternate with those on the path, are only the other ends of links.
+      const std::vector<std::string> path = sysfs_.pci_path(id);
+      for (std::size_t index = (path.size() + 1) % 2; index + 2 < path.size(); index += 2) {
+        XmlElement* const known = find_pci(system_, path[index]);
+        pci = known != nullptr ? known : &pci->add("pci");
+        sysfs_.describe_pci(*pci, path[index]);
       }
-      place = &place->add("pci");
+      pci = &pci->add("pci");
     }
-    merge(*place, sysfs_.pci(id));
-    return *place;
+    sysfs_.describe_pci(*pci, id);
+    return *pci;
   }
 
-  void add(const Sysfs::Port& port) {
-    XmlElement found{"pci"};
-    found.add("nic").children.push_back(port.net);
-    merge(port.bus_id.empty() ? cpu("") : device(port.bus_id), found);
-  }
-
-  /// A port is added unless it is listed. NVLinks are added only if none is.
+  /// Adds a port unless `target` lists it, but adds NVLinks only if `target` lists none.
   static void merge(XmlElement& target, const XmlElement& found) {
     for (const XmlAttribute& attribute : found.attributes)
-      target.offer(attribute.name, attribute.value);
+      target.set_default(attribute.name, attribute.value);
     const std::size_t listed = target.children.size();
     for (const XmlElement& child : found.children) {
       const auto matches = [&](const XmlElement& other) {
@@ -86,11 +88,7 @@ class Detection {
       };
       std::size_t index = 0;
       while (index < listed && !matches(target.children[index])) ++index;
-      if (index == listed) {
-        target.children.push_back(child);
-      } else {
-        merge(target.children[index], child);
-      }
+      merge(index < listed ? target.children[index] : target.add(child.name), child);
     }
   }
 

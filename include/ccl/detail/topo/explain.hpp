@@ -5,9 +5,16 @@
 
 #include "routing.hpp"
 
+// These functions describe a plan to the user, for the log, `describe()` and ccl-info.
+
 namespace ccl::inline v1::detail {
 
-/// Why a ring goes from one site to another by the path that it does.
+/// Returns text such as "NVL, 40 GB/s (NVLink", which the caller completes with a reason.
+[[gnu::cold]] inline std::string hop_text(const Hop& hop) {
+  return text("{}, {} ({}", name_of(hop.type), bandwidth_text(hop.bandwidth), meaning_of(hop.type));
+}
+
+/// Explains the path by which a ring goes from one site to another.
 [[gnu::cold]] inline std::string explain_hop(const NodeRoutes& node, int from, int to) {
   const std::vector<Hop>& hops = item(node.sites, from).hops;
   const Hop& hop = item(hops, to);
@@ -16,22 +23,24 @@ namespace ccl::inline v1::detail {
   for (int other = 0; other < count_of(node.sites); ++other) {
     if (other != from) best = min(best, item(hops, other).type);
   }
-  return text(
-      "{}, {} ({}{}", name_of(hop.type), bandwidth_text(hop.bandwidth), meaning_of(hop.type),
-      best == hop.type
-          ? "; no better kind of link leaves here)"
-          : text("; the ring must visit every rank, and {} does not lead there)", name_of(best)));
+  if (best == hop.type) return text("{}; no better kind of link leaves here)", hop_text(hop));
+  return text("{}; the ring must visit every rank, and {} does not lead there)", hop_text(hop),
+              name_of(best));
 }
 
-[[gnu::cold]] inline std::string explain_port(const NodeRoutes& node, int site, int port) {
-  const Hop& hop = node.to_port(site, port);
+/// Explains the NIC by which a rank sends or receives on a ring.
+[[gnu::cold]] inline std::string explain_port(const Routing& routing, int rank, int ring,
+                                              bool sends) {
+  const NodeRoutes& node = routing.own_node;
+  const int site = routing.site_of(rank);
+  const int port = routing.port_of(rank, ring, sends);
+  if (port < 0) return "NET (another node)";
   const bool is_nearest = index_of(item(node.sites, site).nearest, port) >= 0;
-  return text("NIC {}: {}, {} ({}{}", item(node.ports, port), name_of(hop.type),
-              bandwidth_text(hop.bandwidth), meaning_of(hop.type),
-              is_nearest ? "; none is nearer and faster)" : "; the nearer ones are full)");
+  return text("NIC {}: {}; {})", item(node.ports, port), hop_text(node.to_port(site, port)),
+              is_nearest ? "none is nearer and faster" : "the nearer ones are full");
 }
 
-/// The first and last few of a long list.
+/// Formats a list of ranks. Of a long list, it shows only the start and the end.
 [[gnu::cold]] inline std::string abridge(const std::vector<int>& ranks) {
   constexpr int shown = 48;
   std::string out;
@@ -45,53 +54,45 @@ namespace ccl::inline v1::detail {
   return out;
 }
 
-/// One line for each link that the rings use from `rank`, or into it from the network.
+/// Returns a line for each link by which a ring leaves `rank`, or enters it from the network.
 [[gnu::cold]] inline std::string explain_links(const Routing& routing, int rank) {
-  const NodeRoutes& node = routing.own_node;
-  const int site = routing.site_of(rank);
   std::vector<std::string> links;
-  std::vector<std::vector<int>> users;
-  const auto note = [&](const std::string& link, int ring) {
-    if (index_of(links, link) < 0) links.push_back(link);
-    users.resize(links.size());
-    item(users, index_of(links, link)).push_back(ring);
+  std::vector<std::string> rings;
+  const auto add = [&](const std::string& link, int ring) {
+    if (index_of(links, link) < 0) links.push_back(link), rings.push_back({});
+    item(rings, index_of(links, link)) += text(" {}", ring);
   };
   for (int ring = 0; ring < routing.plan.rings() && routing.topology.size > 1; ++ring) {
-    const Position place = routing.plan.place(rank, ring);
-    const auto by_network = [&](bool sends) {
-      const int port = routing.port_of(rank, ring, sends);
-      return port < 0 ? "NET (another node)" : explain_port(node, site, port);
-    };
-    if (index_of(routing.neighbours, place.previous) < 0) {
-      note(text("{} <- {}: {}", rank, place.previous, by_network(false)), ring);
+    const Position position = routing.plan.place(rank, ring);
+    if (index_of(routing.neighbours, position.previous) < 0) {
+      add(text("{} <- {}: {}", rank, position.previous, explain_port(routing, rank, ring, false)),
+          ring);
     }
-    const bool is_local = index_of(routing.neighbours, place.next) >= 0;
-    note(text("{} -> {}: {}", rank, place.next,
-              is_local ? explain_hop(node, site, routing.site_of(place.next)) : by_network(true)),
-         ring);
+    const std::string path =
+        index_of(routing.neighbours, position.next) < 0
+            ? explain_port(routing, rank, ring, true)
+            : explain_hop(routing.own_node, routing.site_of(rank), routing.site_of(position.next));
+    add(text("{} -> {}: {}", rank, position.next, path), ring);
   }
   std::string out;
-  for (int index = 0; index < count_of(links); ++index) {
-    out +=
-        text("link {}{}{}\n", item(links, index),
-             count_of(item(users, index)) > 1 ? ", rings" : ", ring", abridge(item(users, index)));
-  }
+  for (std::size_t i = 0; i < links.size(); ++i)
+    out += text("link {}, ring{}{}\n", links[i], rings[i].rfind(' ') > 0 ? "s" : "", rings[i]);
   return out;
 }
 
-/// The rings, and the trees and links as `rank` sees them.
+/// Describes all rings, and the trees and links of `rank`.
 [[gnu::cold]] inline std::string explain(const Routing& routing, int rank) {
   const Plan& plan = routing.plan;
   std::string out;
   for (int ring = 0; ring < plan.rings(); ++ring)
     out += text("ring {}:{}\n", ring, abridge(item(plan.orders, ring)));
   for (int tree = 0; tree < plan.trees(); ++tree) {
-    const Position place = plan.place(rank, tree);
+    const Position position = plan.place(rank, tree);
     out += text("tree {}: parent {}, children", tree,
-                place.parent < 0 ? "none" : text("{}", place.parent));
-    for (int index = 0; index < place.children.count(); ++index)
-      out += text(" {}", place.children[index]);
-    out += place.children.count() == 0 ? " none\n" : "\n";
+                position.parent < 0 ? "none" : text("{}", position.parent));
+    for (int index = 0; index < position.children.count(); ++index)
+      out += text(" {}", position.children[index]);
+    out += position.children.count() == 0 ? " none\n" : "\n";
   }
   out += explain_links(routing, rank);
   for (const std::string& warning : routing.own_node.warnings)

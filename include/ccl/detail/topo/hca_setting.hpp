@@ -6,8 +6,9 @@
 
 namespace ccl::inline v1::detail {
 
-/// `setting` lists `name[:port[:...]]` between commas. Names are prefixes; a leading ^ excludes
-/// them, and = makes them exact. A `port` of 0 stands for any of the device's.
+/// Matches an RDMA port against CCL_IB_HCA, which is a comma-separated list of `name[:port]`. Names
+/// are prefixes. A leading ^ excludes them, and = asks for exact names. A `port` of 0 means any
+/// port of the device.
 [[gnu::cold]] inline bool hca_matches(std::string_view setting, std::string_view name,
                                       int port = 0) {
   if (setting.empty()) return true;

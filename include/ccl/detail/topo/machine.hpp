@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -10,35 +9,39 @@
 #include "../util/lists.hpp"
 #include "../util/text.hpp"
 
+// This folder turns the hardware into rings and trees, as NCCL's graph search does. Each node's
+// first rank describes its host in NCCL's XML format (topology_file.hpp, detection.hpp) and builds
+// a graph from that (machine_builder.hpp). It finds the paths between its GPUs and NICs (paths.hpp)
+// and searches for rings (ring_search.hpp). The ranks exchange these results (node_routes.hpp), and
+// each of them joins them into the same plan (routing.hpp).
+
 namespace ccl::inline v1::detail {
 
-/// In MB/s, one way. Plans use whole numbers only, so that every rank and compiler agrees on them.
+/// A bandwidth in MB/s, one way. Plans use only integers, so that all ranks and compilers agree.
 using Bandwidth = std::uint64_t;
 
-/// What stays inside a device, or has no known limit.
+/// The bandwidth within one device, or of a link with no known limit.
 inline constexpr Bandwidth unlimited_bandwidth = 5'000'000;
-/// 10 Gb/s, for a port that does not say.
+/// A port that reports no speed is assumed to have 10 Gb/s.
 inline constexpr Bandwidth assumed_port_bandwidth = 1250;
 
-/// "20.6 GB/s"
+/// Formats a bandwidth as in "20.6 GB/s".
 [[gnu::cold]] inline std::string bandwidth_text(Bandwidth bandwidth) {
   if (bandwidth < 1000) return text("{} MB/s", bandwidth);
   const Bandwidth tenths = (bandwidth + 50) / 100;
-  return text("{}{} GB/s", tenths / 10, tenths % 10 == 0 ? "" : text(".{}", tenths % 10));
+  return text("{} GB/s", static_cast<double>(tenths) / 10);
 }
 
 enum class DeviceKind : std::uint8_t { cpu, pci_switch, gpu, nic, port, nvswitch };
 enum class WireKind : std::uint8_t { pci, nvlink, chip_to_chip, between_cpus, port };
 
-/// A device's link to its parent. 0 is unknown.
+/// The PCIe link from a device to its parent. A field is 0 if it is unknown.
 struct PciLink {
-  /// In tenths of GT/s.
-  int rate = 0;
+  int rate = 0;  ///< Is in tenths of GT/s.
   int width = 0;
-  /// What the device could use.
-  int full_width = 0;
+  int full_width = 0;  ///< Is the most lanes that the device supports.
 
-  /// What transfers reach, which is three quarters of the raw rate.
+  /// Returns the usable bandwidth, which is three quarters of the raw rate.
   [[nodiscard]] Bandwidth bandwidth() const {
     const int tenths = rate == 0 ? 80 : rate;
     const int at_x16 = tenths < 80 ? tenths * 120 : tenths * 150;
@@ -46,30 +49,24 @@ struct PciLink {
   }
 };
 
+/// A vertex of the machine's graph.
 struct Device {
   DeviceKind kind = DeviceKind::cpu;
-  /// A NUMA node's number, a bus ID, or a port's name. Empty for a NIC that is not on PCI.
+  /// The NUMA node's number, the bus ID or the port's name. It is empty for a virtual NIC.
   std::string name{};
   int parent = -1;
-  /// Of a GPU or a CPU, where it is known.
-  std::string model{};
+  std::string model{};  ///< Names the model of a GPU or the vendor of a CPU, if it is known.
   PciLink link{};
-  /// Of a GPU: 90 is compute capability 9.0. 0 is unknown.
-  int sm = 0;
-  /// Of a port, or of a CPU's link to the others.
-  Bandwidth speed = 0;
+  int sm = 0;           ///< Is 90 for compute capability 9.0, and 0 if unknown.
+  Bandwidth speed = 0;  ///< Is the speed of a port, or of a CPU's link to the other CPUs.
   bool rdma = false;
-  /// A GPU or a port of which only the place is known.
-  bool assumed = false;
-  /// Of a NUMA node, one bit for each.
-  Bytes cpus{};
-  /// Those that leave it.
-  std::vector<int> wires{};
-  /// The GPUs whose memory it cannot map.
-  std::vector<int> barred{};
+  bool assumed = false;       ///< Marks a GPU or port of which only the PCI position is known.
+  Bytes cpus{};               ///< Is the CPU mask of a NUMA node.
+  std::vector<int> wires{};   ///< Lists the links that start here.
+  std::vector<int> barred{};  ///< Lists the GPUs to which this one has no peer access.
 };
 
-/// One direction of a link. Wire `i ^ 1` is the other.
+/// One direction of a link between two devices. Link `i ^ 1` is the opposite direction of link `i`.
 struct Wire {
   int from;
   int to;
@@ -77,28 +74,26 @@ struct Wire {
   Bandwidth bandwidth;
 };
 
-/// How one host's GPUs, CPUs and NICs are wired.
+/// The graph of one host's CPUs, PCIe switches, GPUs and NICs.
 struct Machine {
   std::vector<Device> devices;
   std::vector<Wire> wires;
-  /// By bus ID.
-  std::vector<int> gpus;
+  std::vector<int> gpus;  ///< Is sorted by bus ID.
   std::vector<int> cpus;
   std::vector<int> ports;
-  /// What was odd about its description.
-  std::vector<std::string> remarks;
+  std::vector<std::string> remarks;  ///< Has the warnings about the description.
 
   [[nodiscard]] const Device& operator[](int device) const { return item(devices, device); }
 
-  /// -1 if there is none.
-  /// Of all its wires of one kind together.
+  /// Returns the total bandwidth of a device's links of one kind.
   [[nodiscard]] Bandwidth bandwidth_of(const Device& device, WireKind kind) const {
     Bandwidth total = 0;
-    for (const int wire : device.wires)
-      total += item(wires, wire).kind == kind ? item(wires, wire).bandwidth : 0;
+    for (const int link : device.wires)
+      total += item(wires, link).kind == kind ? item(wires, link).bandwidth : 0;
     return total;
   }
 
+  /// Returns -1 if there is no such device.
   [[nodiscard]] int find(DeviceKind kind, std::string_view name) const {
     for (int device = 0; device < count_of(devices); ++device) {
       if ((*this)[device].kind == kind && (*this)[device].name == name) return device;
@@ -106,10 +101,10 @@ struct Machine {
     return -1;
   }
 
-  /// -1 if there is none.
+  /// Returns -1 if there is no such link.
   [[nodiscard]] int wire_between(int from, int to, WireKind kind) const {
-    for (const int wire : (*this)[from].wires) {
-      if (item(wires, wire).to == to && item(wires, wire).kind == kind) return wire;
+    for (const int link : (*this)[from].wires) {
+      if (item(wires, link).to == to && item(wires, link).kind == kind) return link;
     }
     return -1;
   }
@@ -119,7 +114,7 @@ struct Machine {
     return device;
   }
 
-  /// "GPU 0000:06:00.0"
+  /// Names a device as in "GPU 0000:06:00.0".
   [[nodiscard, gnu::cold]] std::string label(int device) const {
     constexpr const char* kinds[] = {"NUMA node ", "PCIe switch ", "GPU ",
                                      "NIC ",       "NIC ",         "NVSwitch"};

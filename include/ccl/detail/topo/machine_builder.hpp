@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -8,22 +7,21 @@
 
 #include "../../result.hpp"
 #include "../util/host_device.hpp"
-#include "../util/words.hpp"
 #include "bus_id.hpp"
 #include "machine.hpp"
 #include "xml.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Makes a machine of its description. The bandwidths are the ones that NCCL assumes.
+/// Builds a machine's graph from its XML description. The bandwidths are those that NCCL assumes.
 class MachineBuilder {
  public:
-  /// They bound the time that any file can take to plan for.
+  /// These limits bound the time that planning can take for any file.
   static constexpr int max_gpus = 128;
   static constexpr int max_cpus = 128;
   static constexpr int max_devices = 2048;
 
-  /// `path` is for messages only.
+  /// `path` is only for messages.
   [[gnu::cold]] static Result<Machine> build(const XmlElement& system, std::string_view path) {
     MachineBuilder builder{path};
     builder.add_system(system);
@@ -43,26 +41,26 @@ class MachineBuilder {
         if (host.empty()) host = cpu["host_hash"];
         add_cpu(cpu);
       } else {
-        remark("the file describes several hosts, and only the first is used");
+        warn("the file describes several hosts, and only the first is used");
       }
     }
     if (machine_.cpus.empty()) fail(system, "there is no <cpu>, so the file describes no machine");
-    for (int device = 0; device < count_of(elements_) && !error_; ++device) add_side_links(device);
+    for (int device = 0; device < count_of(elements_) && !error_; ++device) add_peer_links(device);
   }
 
   void add_cpu(const XmlElement& cpu) {
     if (count_of(machine_.cpus) == max_cpus) return fail_too_many(cpu, max_cpus, " CPUs");
-    const int own = add(DeviceKind::cpu, cpu["numaid"].empty() ? "-1" : cpu["numaid"], -1, cpu);
-    at(own).model = cpu["vendor"].empty() ? cpu["arch"] : cpu["vendor"];
-    at(own).cpus = parse_mask(cpu);
-    at(own).speed = socket_bandwidth(cpu);
-    for (const int other : machine_.cpus) {
-      connect(own, other, WireKind::between_cpus, min(at(own).speed, at(other).speed));
-    }
-    machine_.cpus.push_back(own);
+    const int index = add(DeviceKind::cpu, cpu["numaid"].empty() ? "-1" : cpu["numaid"], -1, cpu);
+    Device& device = at(index);
+    device.model = cpu[cpu["vendor"].empty() ? "arch" : "vendor"];
+    parse_affinity(cpu, device.cpus);
+    device.speed = socket_bandwidth(cpu);
+    for (const int other : machine_.cpus)
+      connect(index, other, WireKind::between_cpus, min(device.speed, at(other).speed));
+    machine_.cpus.push_back(index);
     for (const XmlElement& child : cpu.children) {
-      if (child.name == "pci") add_pci(child, own);
-      if (child.name == "nic") add_virtual_nics(child, own);
+      if (child.name == "pci") add_pci(child, index);
+      if (child.name == "nic") add_virtual_nics(child, index);
     }
   }
 
@@ -76,39 +74,33 @@ class MachineBuilder {
     return model >= 0x55 ? 10'000 : 6000;
   }
 
-  Bytes parse_mask(const XmlElement& cpu) {
-    const std::string_view mask = cpu["affinity"];
-    if (mask.find('-') != mask.npos) return parse_ranges(cpu);
-    Bytes bits;
-    std::size_t digits = 0;
-    for (std::size_t i = mask.size(); i-- > 0;) {
-      if (mask[i] == ',') {
-        digits = round_up<std::size_t>(digits, 8);
-        continue;
+  /// Parses a hexadecimal mask as sysfs writes it, or ranges such as "0-15,32-47".
+  void parse_affinity(const XmlElement& cpu, Bytes& bits) {
+    std::string_view rest = cpu["affinity"];
+    if (rest.find('-') == rest.npos) {
+      for (std::size_t digits = 0; !rest.empty(); rest.remove_suffix(1)) {
+        if (rest.back() == ',') {
+          digits = round_up<std::size_t>(digits, 8);
+          continue;
+        }
+        const auto digit = parse_digits({&rest.back(), 1}, 16);
+        if (!digit) return fail_value(cpu, "affinity", "a hexadecimal mask");
+        bits.resize(digits / 2 + 1);
+        bits.back() |= static_cast<std::byte>(*digit << digits++ % 2 * 4);
       }
-      const auto digit = parse_digits(mask.substr(i, 1), 16);
-      if (!digit) return fail_value(cpu, "affinity", "a hexadecimal mask"), Bytes{};
-      bits.resize(digits / 2 + 1);
-      bits.back() |= static_cast<std::byte>(*digit << digits++ % 2 * 4);
+      return;
     }
-    return bits;
-  }
-
-  /// "0-15,32-47", as people write it.
-  Bytes parse_ranges(const XmlElement& cpu) {
-    constexpr std::int64_t most = 8192;
-    Bytes bits(most / 8);
-    for (std::string_view rest = cpu["affinity"]; !rest.empty();) {
+    constexpr std::int64_t max_bits = 8192;
+    bits.resize(max_bits / 8);
+    while (!rest.empty()) {
       const std::string_view range = take_until(rest, ',');
       const auto first = parse_digits(range.substr(0, range.find('-')));
       const auto last = parse_digits(range.substr(range.find('-') + 1));
-      if (!first || !last || *last >= most)
-        return fail_value(cpu, "affinity", "a hexadecimal mask, or ranges such as 0-15,32-47"),
-               Bytes{};
-      for (auto bit = static_cast<int>(*first); bit <= *last; ++bit)
-        item(bits, bit / 8) |= std::byte{1} << bit % 8;
+      if (!first || !last || *last >= max_bits)
+        return fail_value(cpu, "affinity", "a hexadecimal mask, or ranges such as 0-15,32-47");
+      for (std::int64_t bit = *first; bit <= *last; ++bit)
+        bits[static_cast<std::size_t>(bit / 8)] |= std::byte{1} << bit % 8;
     }
-    return bits;
   }
 
   void add_pci(const XmlElement& pci, int parent) {
@@ -116,47 +108,46 @@ class MachineBuilder {
     DeviceKind kind = DeviceKind::pci_switch;
     if (pci["class"].starts_with("0x02") || pci.child("nic") != nullptr) kind = DeviceKind::nic;
     if (pci["class"].starts_with("0x03") || pci.child("gpu") != nullptr) kind = DeviceKind::gpu;
-    const int own = add(kind, canonical_bus_id(pci["busid"]), parent, pci);
-    at(own).link = {link_rate(pci), number(pci, "link_width", 255),
-                    number(pci, "max_link_width", 255)};
-    connect(own, parent, WireKind::pci, at(own).link.bandwidth());
-    if (kind == DeviceKind::gpu) add_gpu(pci, own);
-    if (kind == DeviceKind::nic) add_ports(pci, own);
+    const int index = add(kind, canonical_bus_id(pci["busid"]), parent, pci);
+    at(index).link = {link_rate(pci), number(pci, "link_width", 255),
+                      number(pci, "max_link_width", 255)};
+    connect(index, parent, WireKind::pci, at(index).link.bandwidth());
+    if (kind == DeviceKind::gpu) add_gpu(pci, index);
+    if (kind == DeviceKind::nic) add_ports(pci, index);
     for (const XmlElement& child : pci.children) {
       if (child.name != "pci") continue;
       if (kind != DeviceKind::pci_switch) return fail(child, "a <pci> is inside a GPU or a NIC");
-      add_pci(child, own);
+      add_pci(child, index);
     }
   }
 
-  /// "16.0 GT/s PCIe" or "16 GT/s". sysfs says "Unknown" where it is.
+  /// Parses "16.0 GT/s PCIe" or "16 GT/s". sysfs writes "Unknown" if it has no rate.
   int link_rate(const XmlElement& pci) {
-    const std::string_view words = pci["link_speed"];
-    if (words.empty() || words.starts_with("Unknown")) return 0;
-    const std::size_t end = words.find_first_not_of("0123456789");
-    const std::int64_t whole = parse_digits(words.substr(0, end)).value_or(0);
+    const std::string_view value = pci["link_speed"];
+    if (value.empty() || value.starts_with("Unknown")) return 0;
+    const std::size_t end = value.find_first_not_of("0123456789");
+    const std::int64_t whole = parse_digits(value.substr(0, end)).value_or(0);
     if (whole == 0 || whole > 1024)
       return fail_value(pci, "link_speed", "a rate such as 16 GT/s"), 0;
     return static_cast<int>(whole) * 10 +
-           (end != words.npos && words.substr(end, 2) == ".5" ? 5 : 0);
+           (end != value.npos && value.substr(end, 2) == ".5" ? 5 : 0);
   }
 
-  void add_gpu(const XmlElement& pci, int own) {
-    const auto address = parse_bus_id(at(own).name);
+  void add_gpu(const XmlElement& pci, int index) {
+    const auto address = parse_bus_id(at(index).name);
     if (!address) return fail_value(pci, "busid", "a bus ID such as 0000:06:00.0");
-    if (machine_.find(DeviceKind::gpu, at(own).name) != own) {
-      return fail(pci, text("there are two GPUs at {}", at(own).name));
-    }
+    if (machine_.find(DeviceKind::gpu, at(index).name) != index)
+      return fail(pci, text("there are two GPUs at {}", at(index).name));
     std::vector<int>& gpus = machine_.gpus;
     if (count_of(gpus) == max_gpus) return fail_too_many(pci, max_gpus, " GPUs");
-    auto place = gpus.begin();
-    while (place != gpus.end() && parse_bus_id(at(*place).name) < address) ++place;
-    gpus.insert(place, own);
+    auto position = gpus.begin();
+    while (position != gpus.end() && parse_bus_id(at(*position).name) < address) ++position;
+    gpus.insert(position, index);
     const XmlElement* const gpu = pci.child("gpu");
-    at(own).assumed = gpu == nullptr;
+    at(index).assumed = gpu == nullptr;
     if (gpu == nullptr) return;
-    at(own).sm = number(*gpu, "sm", 0xffff);
-    at(own).model = (*gpu)["name"];
+    at(index).sm = number(*gpu, "sm", 0xffff);
+    at(index).model = (*gpu)["name"];
   }
 
   void add_ports(const XmlElement& pci, int nic) {
@@ -167,8 +158,9 @@ class MachineBuilder {
       }
     }
     if (count_of(machine_.ports) != before) return;
-    // Clouds put the NICs that matter in their skeletons, and those fill their PCIe links.
-    const int port = add_port({"net", {{"name", at(nic).name}}}, nic, at(nic).link.bandwidth());
+    // A cloud's file lists its RDMA NICs without ports, and those NICs fill their PCIe links.
+    XmlElement net;
+    const int port = add_port(net.set("name", at(nic).name), nic, at(nic).link.bandwidth());
     at(port).assumed = at(port).rdma = true;
   }
 
@@ -181,52 +173,54 @@ class MachineBuilder {
     }
   }
 
-  int add_port(const XmlElement& net, int nic, Bandwidth otherwise = assumed_port_bandwidth) {
-    const int own = add(DeviceKind::port, net["name"], nic, net);
-    if (at(own).name.empty()) at(own).name = text("net{}", machine_.ports.size());
+  int add_port(const XmlElement& net, int nic, Bandwidth default_speed = assumed_port_bandwidth) {
+    const int index = add(DeviceKind::port, net["name"], nic, net);
+    if (at(index).name.empty()) at(index).name = text("net{}", machine_.ports.size());
     const auto megabits =
         min(static_cast<Bandwidth>(number(net, "speed", 2'000'000'000)), 8 * unlimited_bandwidth);
-    at(own).speed = megabits == 0 ? otherwise : divide_up<Bandwidth>(megabits, 8);
-    at(own).rdma = number(net, "port", 0xffff) > 0;
-    connect(own, nic, WireKind::port, at(own).speed);
-    machine_.ports.push_back(own);
-    return own;
+    at(index).speed = megabits == 0 ? default_speed : divide_up<Bandwidth>(megabits, 8);
+    at(index).rdma = number(net, "port", 0xffff) > 0;
+    connect(index, nic, WireKind::port, at(index).speed);
+    machine_.ports.push_back(index);
+    return index;
   }
 
-  /// Their targets may come later in the file, so they wait until every device is known.
-  void add_side_links(int own) {
-    const XmlElement* element = item(elements_, own);
-    if (element != nullptr && at(own).kind == DeviceKind::gpu) element = element->child("gpu");
+  /// Adds NVLinks and the other links outside the PCI tree. Their targets may come later in the
+  /// file, so this runs once all devices are known.
+  void add_peer_links(int index) {
+    const XmlElement* element = item(elements_, index);
+    if (element != nullptr && at(index).kind == DeviceKind::gpu) element = element->child("gpu");
     if (element == nullptr) return;
     std::vector<Bandwidth> nvlinks(machine_.devices.size() + 1);
     for (const XmlElement& link : element->children) {
       const std::string target = canonical_bus_id(link["target"]);
       if (link.name == "pcilink") {
         const int other = machine_.find(DeviceKind::pci_switch, target);
-        if (other >= 0) widen(own, other, WireKind::pci, at(own).link.bandwidth());
+        if (other >= 0) ensure_link(index, other, WireKind::pci, at(index).link.bandwidth());
       }
-      if (at(own).kind != DeviceKind::gpu) continue;
+      if (at(index).kind != DeviceKind::gpu) continue;
       const auto count = static_cast<Bandwidth>(number(link, "count", 1024));
       const int gpu = machine_.find(DeviceKind::gpu, target);
       if (link.name == "nop2p" && gpu >= 0) {
-        at(own).barred.push_back(gpu);
-        at(gpu).barred.push_back(own);
+        at(index).barred.push_back(gpu);
+        at(gpu).barred.push_back(index);
       } else if (link.name == "c2c") {
         const auto each = static_cast<Bandwidth>(number(link, "bw", 1'000'000));
-        widen(own, machine_.cpu_of(own), WireKind::chip_to_chip, count * each);
+        ensure_link(index, machine_.cpu_of(index), WireKind::chip_to_chip, count * each);
       } else if (link.name == "nvlink") {
-        const int other = gpu >= 0 ? gpu : nvlink_target(own, link["tclass"]);
-        if (other == own) remark("NVLinks that lead back to their own GPU are left out");
-        if (other >= 0) item(nvlinks, other) += count * nvlink_bandwidth(at(own).sm);
+        const int other = gpu >= 0 ? gpu : nvlink_target(index, link["tclass"]);
+        if (other == index) warn("NVLinks that lead back to their own GPU are left out");
+        if (other >= 0) item(nvlinks, other) += count * nvlink_bandwidth(at(index).sm);
       }
     }
     for (int other = 0; other < count_of(machine_.devices); ++other) {
       const bool to_cpu = at(other).kind == DeviceKind::cpu;
-      widen(own, other, to_cpu ? WireKind::chip_to_chip : WireKind::nvlink, item(nvlinks, other));
+      ensure_link(index, other, to_cpu ? WireKind::chip_to_chip : WireKind::nvlink,
+                  item(nvlinks, other));
     }
   }
 
-  /// For a target that is none of the GPUs. All NVSwitches count as one.
+  /// Resolves an NVLink target that is not a known GPU. All NVSwitches count as one device.
   int nvlink_target(int gpu, std::string_view pci_class) {
     if (pci_class.starts_with("0x03")) return -1;
     if (pci_class == "0x068001") return machine_.cpu_of(gpu);
@@ -247,46 +241,47 @@ class MachineBuilder {
     return count_of(machine_.devices) - 1;
   }
 
-  void connect(int one, int other, WireKind kind, Bandwidth bandwidth) {
-    for (const int from : {one, other}) {
+  void connect(int a, int b, WireKind kind, Bandwidth bandwidth) {
+    for (const int from : {a, b}) {
       at(from).wires.push_back(count_of(machine_.wires));
-      machine_.wires.push_back({from, from == one ? other : one, kind, bandwidth});
+      machine_.wires.push_back({from, from == a ? b : a, kind, bandwidth});
     }
   }
 
-  /// For a link that either end may list, or both.
-  void widen(int one, int other, WireKind kind, Bandwidth bandwidth) {
-    if (one == other || bandwidth == 0) return;
-    const int known = machine_.wire_between(one, other, kind);
-    if (known < 0) return connect(one, other, kind, bandwidth);
-    for (const int wire : {known, known ^ 1}) {
-      Bandwidth& each_way = item(machine_.wires, wire).bandwidth;
-      each_way = max(each_way, bandwidth);
+  /// Adds a link that either end may list, or both. The larger bandwidth counts.
+  void ensure_link(int a, int b, WireKind kind, Bandwidth bandwidth) {
+    if (a == b || bandwidth == 0) return;
+    const int known = machine_.wire_between(a, b, kind);
+    if (known < 0) return connect(a, b, kind, bandwidth);
+    for (const int link : {known, known ^ 1}) {
+      Bandwidth& current = item(machine_.wires, link).bandwidth;
+      current = max(current, bandwidth);
     }
   }
 
-  /// 0 if it is absent or negative, as drivers say that they do not know.
-  int number(const XmlElement& element, const char* key, int most) {
-    std::string_view words = element[key];
-    const bool negative = words.starts_with('-');
-    const bool is_hexadecimal = words.starts_with("0x");
-    if (words.empty()) return 0;
-    words.remove_prefix(is_hexadecimal ? 2 : (negative ? 1 : 0));
-    const auto value = parse_digits(words, is_hexadecimal ? 16 : 10);
-    if (value && (negative || *value <= most)) return negative ? 0 : static_cast<int>(*value);
-    return fail_value(element, key, text("a whole number up to {}", most)), 0;
+  /// Returns 0 if the attribute is absent or negative, which is how drivers say that they do not
+  /// know.
+  int number(const XmlElement& element, const char* key, int limit) {
+    std::string_view value = element[key];
+    const bool negative = value.starts_with('-');
+    const bool is_hexadecimal = value.starts_with("0x");
+    if (value.empty()) return 0;
+    value.remove_prefix(is_hexadecimal ? 2 : (negative ? 1 : 0));
+    const auto parsed = parse_digits(value, is_hexadecimal ? 16 : 10);
+    if (parsed && (negative || *parsed <= limit)) return negative ? 0 : static_cast<int>(*parsed);
+    return fail_value(element, key, text("a whole number up to {}", limit)), 0;
   }
 
-  void remark(const char* words) {
-    if (index_of(machine_.remarks, words) < 0) machine_.remarks.emplace_back(words);
+  void warn(const char* warning) {
+    if (index_of(machine_.remarks, warning) < 0) machine_.remarks.push_back(warning);
   }
 
   void fail_value(const XmlElement& element, const char* key, std::string_view expected) {
     fail(element, text("{} is {}; expected {}", key, excerpt(element[key]), expected));
   }
 
-  void fail_too_many(const XmlElement& element, int most, const char* things) {
-    fail(element, text("a machine may have at most {}{}", most, things));
+  void fail_too_many(const XmlElement& element, int limit, const char* things) {
+    fail(element, text("a machine may have at most {}{}", limit, things));
   }
 
   void fail(const XmlElement& element, std::string_view problem) {
@@ -297,7 +292,7 @@ class MachineBuilder {
 
   std::string_view path_;
   Machine machine_;
-  /// The <pci> of each device that has one.
+  /// Has the <pci> of each device, or null.
   std::vector<const XmlElement*> elements_;
   MaybeError error_;
 };

@@ -9,33 +9,31 @@
 
 namespace ccl::inline v1::detail {
 
-/// A path, less its wires.
+/// The type and bandwidth of a path, without its links.
 struct Hop {
   PathType type = PathType::loc;
   Bandwidth bandwidth = unlimited_bandwidth;
 };
 
-/// Where one or more ranks are: a GPU, or a NUMA node.
+/// A GPU or a NUMA node on which at least one rank runs.
 struct Site {
   std::string label{};
-  /// To each site, and then to each port.
-  std::vector<Hop> hops{};
-  /// The ports with the best path, the one that fewest other sites prefer first.
+  std::vector<Hop> hops{};  ///< Has the path to each site, and then to each port.
+  /// The ports with the best path. The first is the one that the fewest other sites prefer.
   std::vector<int> nearest{};
 };
 
-/// What one node contributes to a plan. Its first rank works it out and tells all others.
+/// One node's part of a plan. The node's first rank computes it and sends it to all other ranks.
 struct NodeRoutes {
-  /// For each of the node's ranks, in their order.
-  std::vector<int> site_of{};
+  std::vector<int> site_of{};  ///< Maps each local rank to its site.
   std::vector<Site> sites{};
   std::vector<std::string> ports{};
   RingSet rings{};
-  /// What the rings would have if they closed within the node.
+  /// The bandwidth that the rings would have if they closed within the node.
   Bandwidth local_bandwidth = unlimited_bandwidth;
-  /// What a rank can send while all send to all.
+  /// The bandwidth at which a rank can send while all send to all.
   Bandwidth direct_bandwidth = unlimited_bandwidth;
-  /// All pairs of sites are joined by NVLink, all by one PCIe switch, or all by memory.
+  /// True if all pairs of sites are joined in the same way: by NVLink, one PCIe switch or memory.
   bool all_direct = true;
   bool on_gpus = false;
   std::vector<std::string> warnings{};
@@ -45,60 +43,56 @@ struct NodeRoutes {
   }
 };
 
-/// Visits every field, to write or to read it.
-template <class Wire>
-void transcribe(Wire& wire, NodeRoutes& routes) {
-  const auto each = [&wire](auto& list, const auto& visit) {
-    list.resize(wire.length(list.size()));
-    for (auto& entry : list) visit(entry);
-  };
-  const auto field = [&wire](auto& value) { wire.field(value); };
-  each(routes.site_of, field);
-  each(routes.sites, [&](Site& site) {
-    field(site.label);
-    each(site.hops, [&](Hop& hop) { field(hop.type), field(hop.bandwidth); });
-    each(site.nearest, field);
-  });
-  each(routes.ports, field);
-  each(routes.rings.rings, [&](NodeRing& ring) {
-    each(ring.sites, field);
-    field(ring.entry), field(ring.exit);
-  });
-  field(routes.rings.bandwidth), field(routes.local_bandwidth), field(routes.direct_bandwidth);
-  field(routes.all_direct), field(routes.on_gpus);
-  each(routes.warnings, field);
-}
+/// Writes or reads NodeRoutes. One list of the fields serves both directions, so they always agree.
+class RoutesCodec {
+ public:
+  explicit RoutesCodec(Encoder& out) : out_{&out} {}
+  explicit RoutesCodec(Decoder& in) : in_{&in} {}
 
-struct RoutesWriter {
-  Encoder out;
+  void field(NodeRoutes& routes) {
+    fields(routes.site_of, routes.sites, routes.ports, routes.rings.rings, routes.rings.bandwidth,
+           routes.local_bandwidth, routes.direct_bandwidth, routes.all_direct, routes.on_gpus,
+           routes.warnings);
+  }
 
-  std::size_t length(std::size_t size) { return out.value(static_cast<std::uint32_t>(size)), size; }
-  void field(const std::string& words) { out.string(words); }
-  void field(const auto& number) { out.value(static_cast<std::int32_t>(number)); }
-};
+ private:
+  void fields(auto&... values) { (field(values), ...); }
+  void field(Site& site) { fields(site.label, site.hops, site.nearest); }
+  void field(Hop& hop) { fields(hop.type, hop.bandwidth); }
+  void field(NodeRing& ring) { fields(ring.sites, ring.entry, ring.exit); }
+  void field(std::string& value) { out_ ? void(out_->string(value)) : void(value = in_->string()); }
+  void field(int& value) { out_ ? void(out_->value(value)) : void(value = in_->value<int>()); }
 
-struct RoutesReader {
-  Decoder in;
-
-  std::size_t length(std::size_t /*size*/) { return in.value<std::uint32_t>(); }
-  void field(std::string& words) { words = in.string(); }
   template <class Number>
   void field(Number& number) {
-    number = static_cast<Number>(in.value<std::int32_t>());
+    auto value = static_cast<int>(number);
+    field(value);
+    number = static_cast<Number>(value);
   }
+
+  template <class T>
+  void field(std::vector<T>& list) {
+    std::size_t size = list.size();
+    field(size);
+    if (in_ != nullptr) list = std::vector<T>(size);
+    for (T& entry : list) field(entry);
+  }
+
+  Encoder* out_ = nullptr;
+  Decoder* in_ = nullptr;
 };
 
 [[gnu::cold]] inline Bytes encode_routes(NodeRoutes routes) {
-  RoutesWriter writer;
-  transcribe(writer, routes);
-  return writer.out.take();
+  Encoder out;
+  RoutesCodec{out}.field(routes);
+  return out.take();
 }
 
-/// For what a rank of this job encoded.
+/// The bytes are not validated, so they must come from a rank of this job.
 [[gnu::cold]] inline NodeRoutes decode_routes(ByteView bytes) {
   NodeRoutes routes;
-  RoutesReader reader{Decoder{bytes}};
-  transcribe(reader, routes);
+  Decoder in{bytes};
+  RoutesCodec{in}.field(routes);
   return routes;
 }
 

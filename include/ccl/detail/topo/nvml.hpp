@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -13,8 +12,8 @@
 
 namespace ccl::inline v1::detail {
 
-/// The part of NVIDIA's management library that tells how GPUs are wired. Each function returns 0
-/// on success, and may be null in an old driver.
+/// The functions of NVML that tell how GPUs are connected, declared here so that nvml.h is not
+/// needed. Each returns 0 on success, and may be null with an old driver.
 struct Nvml {
   using Gpu = void*;
 
@@ -34,9 +33,9 @@ struct Nvml {
     std::array<std::int64_t, 2> times;
     int type;
     int status;
-    /// The first half of a union.
+    /// These two overlay a 64-bit union.
     unsigned value;
-    unsigned rest;
+    unsigned value_high;
   };
 
   enum FieldId : unsigned { nvlink_state = 165, c2c_links = 170, c2c_state = 171, c2c_speed = 172 };
@@ -59,7 +58,7 @@ struct Nvml {
 /// Describes each GPU as a <pci> with its <gpu>.
 class NvmlReader {
  public:
-  /// Empty where there is no NVML.
+  /// Returns nothing if NVML is not installed.
   [[gnu::cold]] static std::vector<XmlElement> read_installed() {
     const Result<Library> library = Library::open("libnvidia-ml.so.1");
     int (*start)() = nullptr;
@@ -89,22 +88,22 @@ class NvmlReader {
   [[gnu::cold]] static std::vector<XmlElement> read(const Nvml& nvml) {
     NvmlReader reader{nvml};
     unsigned count = 0;
-    if (!ask(nvml.count, &count)) return {};
+    if (!call(nvml.count, &count)) return {};
     for (unsigned index = 0; index < count; ++index) {
-      Found gpu{index};
-      if (ask(nvml.handle, index, &gpu.handle) && ask(nvml.pci, gpu.handle, &gpu.pci))
+      GpuInfo gpu{index};
+      if (call(nvml.handle, index, &gpu.handle) && call(nvml.pci, gpu.handle, &gpu.pci))
         reader.gpus_.push_back(gpu);
     }
     std::vector<XmlElement> described;
     described.reserve(reader.gpus_.size());
-    for (const Found& gpu : reader.gpus_) described.push_back(reader.describe(gpu));
+    for (const GpuInfo& gpu : reader.gpus_) described.push_back(reader.describe(gpu));
     return described;
   }
 
  private:
   static constexpr unsigned max_links = 36;
 
-  struct Found {
+  struct GpuInfo {
     unsigned index;
     Nvml::Gpu handle = nullptr;
     Nvml::PciInfo pci{};
@@ -113,7 +112,7 @@ class NvmlReader {
   explicit NvmlReader(const Nvml& nvml) : nvml_{nvml} {}
 
   template <class Pointer, class... Arguments>
-  static bool ask(Pointer* function, Arguments... arguments) {
+  static bool call(Pointer* function, Arguments... arguments) {
     return function != nullptr && function(arguments...) == 0;
   }
 
@@ -121,31 +120,28 @@ class NvmlReader {
     return canonical_bus_id(pci.bus_id.data());
   }
 
-  [[nodiscard]] XmlElement describe(const Found& found) const {
+  [[nodiscard]] XmlElement describe(const GpuInfo& info) const {
     XmlElement pci{"pci"};
-    pci.set("busid", bus_id_of(found.pci)).set("class", "0x030200").set("vendor", "0x10de");
-    pci.set("device", "0x" + hexadecimal(found.pci.device_and_vendor >> 16, 4));
+    pci.set("busid", bus_id_of(info.pci)).set("class", "0x030200").set("vendor", "0x10de");
+    pci.set("device", text("0x{:04x}", info.pci.device_and_vendor >> 16));
     unsigned number = 0;
-    if (ask(nvml_.generation, found.handle, &number) && number >= 1 && number <= 7) {
-      pci.set("link_speed", number < 3 ? (number == 1 ? "2.5 GT/s PCIe" : "5.0 GT/s PCIe")
-                                       : text("{}.0 GT/s PCIe", 1U << number));
+    if (call(nvml_.generation, info.handle, &number) && number >= 1 && number <= 7) {
+      pci.set("link_speed", text("{:.1f} GT/s PCIe", number < 3 ? 2.5 * number : 1U << number));
     }
-    if (ask(nvml_.width, found.handle, &number) && number <= 32)
-      pci.set("link_width", text("{}", number));
-    XmlElement& gpu = pci.add("gpu").set("dev", text("{}", found.index));
+    if (call(nvml_.width, info.handle, &number) && number <= 32) pci.set("link_width", number);
+    XmlElement& gpu = pci.add("gpu").set("dev", info.index);
     int major = 0;
     int minor = 0;
-    if (ask(nvml_.capability, found.handle, &major, &minor))
-      gpu.set("sm", text("{}", 10 * major + minor));
+    if (call(nvml_.capability, info.handle, &major, &minor)) gpu.set("sm", 10 * major + minor);
     std::array<char, 97> name{};
-    if (ask(nvml_.name, found.handle, name.data(), 96U)) gpu.set("name", name.data());
+    if (call(nvml_.name, info.handle, name.data(), 96U)) gpu.set("name", name.data());
     gpu.set("gdr", "1");
-    for (unsigned link = 0; link < max_links; ++link) add_nvlink(gpu, found.handle, link);
-    add_link_to_cpu(gpu, found.handle);
-    for (const Found& other : gpus_) {
+    for (unsigned link = 0; link < max_links; ++link) add_nvlink(gpu, info.handle, link);
+    add_link_to_cpu(gpu, info.handle);
+    for (const GpuInfo& other : gpus_) {
       constexpr int writes = 1;
       int status = 0;
-      if (&other != &found && ask(nvml_.peer_status, found.handle, other.handle, writes, &status) &&
+      if (&other != &info && call(nvml_.peer_status, info.handle, other.handle, writes, &status) &&
           status != 0) {
         gpu.add("nop2p").set("target", bus_id_of(other.pci));
       }
@@ -155,22 +151,22 @@ class NvmlReader {
 
   void add_nvlink(XmlElement& gpu, Nvml::Gpu handle, unsigned link) const {
     int state = 0;
-    if (!ask(nvml_.link_state, handle, link, &state))
+    if (!call(nvml_.link_state, handle, link, &state))
       state = static_cast<int>(field(handle, Nvml::nvlink_state, link));
     if (state != 1) return;
     Nvml::PciInfo remote{};
     // A virtual machine may hide its NVSwitches, which NCCL's files mark with this name.
     const bool visible =
-        ask(nvml_.link_target, handle, link, &remote) && parse_bus_id(remote.bus_id.data());
+        call(nvml_.link_target, handle, link, &remote) && parse_bus_id(remote.bus_id.data());
     const std::string target = visible ? bus_id_of(remote) : "fffffff:ffff:ff";
     for (XmlElement& known : gpu.children) {
       if (known["target"] != target) continue;
-      known.set("count", text("{}", parse_digits(known["count"]).value_or(0) + 1));
+      known.set("count", parse_digits(known["count"]).value_or(0) + 1);
       return;
     }
     int type = Nvml::remote_switch;
-    ask(nvml_.link_target_type, handle, link, &type);
-    for (const Found& other : gpus_) {
+    call(nvml_.link_target_type, handle, link, &type);
+    for (const GpuInfo& other : gpus_) {
       if (bus_id_of(other.pci) == target) type = Nvml::remote_gpu;
     }
     const char* const others = type == Nvml::remote_cpu ? "0x068001" : "0x068000";
@@ -189,19 +185,19 @@ class NvmlReader {
       ++active;
       speed = field(handle, Nvml::c2c_speed, link);
     }
-    if (active > 0) gpu.add("c2c").set("count", text("{}", active)).set("bw", text("{}", speed));
+    if (active > 0) gpu.add("c2c").set("count", active).set("bw", speed);
   }
 
-  /// 0 if it cannot be had.
+  /// Returns 0 if the driver does not report the field.
   [[nodiscard]] unsigned field(Nvml::Gpu handle, Nvml::FieldId id, unsigned scope) const {
     Nvml::Field query{};
     query.id = id;
     query.scope = scope;
-    return ask(nvml_.fields, handle, 1, &query) && query.status == 0 ? query.value : 0;
+    return call(nvml_.fields, handle, 1, &query) && query.status == 0 ? query.value : 0;
   }
 
   const Nvml& nvml_;
-  std::vector<Found> gpus_;
+  std::vector<GpuInfo> gpus_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -8,8 +8,8 @@
 
 namespace ccl::inline v1::detail {
 
-/// Best first, and named as in NCCL. No data is passed on by a third GPU, so there is no NVB or
-/// PXN.
+/// The kinds of path, best first, with NCCL's names. ccl never relays data through a third GPU, so
+/// there is no NVB or PXN.
 enum class PathType : std::uint8_t { loc, nvl, c2c, pix, pxb, p2c, phb, sys, net };
 
 constexpr const char* name_of(PathType type) {
@@ -32,23 +32,22 @@ constexpr const char* meaning_of(PathType type) {
 
 struct Path {
   PathType type = PathType::loc;
-  /// Of its narrowest wire.
-  Bandwidth bandwidth = unlimited_bandwidth;
+  Bandwidth bandwidth = unlimited_bandwidth;  ///< Is that of its slowest link.
   std::vector<int> wires{};
 };
 
-/// Finds the way that data takes between two devices: NVLink if it joins them, else the fewest
-/// hops.
+/// Finds the path of data between two devices. That is NVLink if it joins them, and otherwise the
+/// path with the fewest hops.
 class PathFinder {
  public:
   explicit PathFinder(const Machine& machine)
-      : machine_{machine}, arrivals_(machine.devices.size()) {}
+      : machine_{machine}, searches_(machine.devices.size()) {}
 
   [[gnu::cold]] Path between(int from, int to) {
     Path path;
     if (from == to) return path;
     if (index_of(machine_[from].barred, to) >= 0) {
-      // Without peer access, data rests in host memory on the way.
+      // Without peer access, the data is staged in host memory.
       append(path, from, machine_.cpu_of(from));
       append(path, machine_.cpu_of(from), to);
     } else if (!follow_nvlink(path, from, to)) {
@@ -61,11 +60,11 @@ class PathFinder {
  private:
   bool follow_nvlink(Path& path, int from, int to) const {
     for (const int first : machine_[from].wires) {
-      const Wire& wire = item(machine_.wires, first);
-      if (wire.kind != WireKind::nvlink) continue;
-      const bool switched = machine_[wire.to].kind == DeviceKind::nvswitch;
-      const int second = switched ? machine_.wire_between(wire.to, to, WireKind::nvlink) : -1;
-      if (wire.to != to && second < 0) continue;
+      const Wire& link = item(machine_.wires, first);
+      if (link.kind != WireKind::nvlink) continue;
+      const bool switched = machine_[link.to].kind == DeviceKind::nvswitch;
+      const int second = switched ? machine_.wire_between(link.to, to, WireKind::nvlink) : -1;
+      if (link.to != to && second < 0) continue;
       path.wires.push_back(first);
       if (second >= 0) path.wires.push_back(second);
       return true;
@@ -73,51 +72,49 @@ class PathFinder {
     return false;
   }
 
-  /// The search starts at the goal, so that the wires come out in the order of travel.
+  /// The search starts at the destination, so that the links come out in the order of travel.
   void append(Path& path, int from, int to) {
-    std::vector<int>& arrival = item(arrivals_, to);
-    if (arrival.empty()) arrival = spread_from(to);
+    std::vector<int>& via = item(searches_, to);
+    if (via.empty()) via = search_from(to);
     while (from != to) {
-      const int wire = item(arrival, from) ^ 1;
-      path.wires.push_back(wire);
-      from = item(machine_.wires, wire).to;
+      const int link = item(via, from) ^ 1;
+      path.wires.push_back(link);
+      from = item(machine_.wires, link).to;
     }
   }
 
-  /// The wire by which each device is first reached. Wires that were added later, such as a GPU's
-  /// link to its CPU, are the faster where there are two.
-  [[nodiscard]] std::vector<int> spread_from(int start) const {
-    std::vector<int> arrival(machine_.devices.size(), -1);
-    std::vector<int> reached{start};
-    for (std::size_t next = 0; next < reached.size(); ++next) {
-      const Device& device = machine_[reached[next]];
+  /// Searches breadth first, and returns the link by which each device is first reached. Of two
+  /// parallel links it takes the one added later, such as a GPU's C2C link, which is the faster.
+  [[nodiscard]] std::vector<int> search_from(int start) const {
+    std::vector<int> via(machine_.devices.size(), -1);
+    std::vector<int> queue{start};
+    for (std::size_t next = 0; next < queue.size(); ++next) {
+      const Device& device = machine_[queue[next]];
       if (next > 0 && device.kind == DeviceKind::gpu) continue;
       for (std::size_t i = device.wires.size(); i-- > 0;) {
-        const Wire& wire = item(machine_.wires, device.wires[i]);
-        if (wire.kind == WireKind::nvlink || wire.to == start || item(arrival, wire.to) >= 0)
-          continue;
-        item(arrival, wire.to) = device.wires[i];
-        reached.push_back(wire.to);
+        const Wire& link = item(machine_.wires, device.wires[i]);
+        if (link.kind == WireKind::nvlink || link.to == start || item(via, link.to) >= 0) continue;
+        item(via, link.to) = device.wires[i];
+        queue.push_back(link.to);
       }
     }
-    return arrival;
+    return via;
   }
 
   void classify(Path& path, int from, int to) const {
     int switches = 0;
-    bool meets_cpu = machine_[from].kind == DeviceKind::cpu;
-    const auto crosses = [&](WireKind kind) {
-      for (const int wire : path.wires) {
-        if (item(machine_.wires, wire).kind == kind) return true;
-      }
-      return false;
-    };
+    bool through_cpu = machine_[from].kind == DeviceKind::cpu;
+    unsigned kinds = 0;
     for (const int index : path.wires) {
-      const Wire& wire = item(machine_.wires, index);
-      path.bandwidth = min(path.bandwidth, wire.bandwidth);
-      switches += machine_[wire.to].kind == DeviceKind::pci_switch ? 1 : 0;
-      meets_cpu = meets_cpu || machine_[wire.to].kind == DeviceKind::cpu;
+      const Wire& link = item(machine_.wires, index);
+      path.bandwidth = min(path.bandwidth, link.bandwidth);
+      kinds |= 1U << static_cast<int>(link.kind);
+      switches += machine_[link.to].kind == DeviceKind::pci_switch ? 1 : 0;
+      through_cpu = through_cpu || machine_[link.to].kind == DeviceKind::cpu;
     }
+    const auto crosses = [kinds](WireKind kind) {
+      return (kinds >> static_cast<int>(kind) & 1) != 0;
+    };
     const bool between_gpus = machine_[from].kind == machine_[to].kind;
     if (crosses(WireKind::nvlink)) {
       path.type = PathType::nvl;
@@ -125,7 +122,7 @@ class PathFinder {
       path.type = PathType::sys;
     } else if (crosses(WireKind::chip_to_chip) && !between_gpus) {
       path.type = path.wires.size() == 1 ? PathType::c2c : PathType::p2c;
-    } else if (meets_cpu) {
+    } else if (through_cpu) {
       path.type = PathType::phb;
     } else {
       path.type = switches > 1 ? PathType::pxb : PathType::pix;
@@ -133,37 +130,40 @@ class PathFinder {
   }
 
   const Machine& machine_;
-  std::vector<std::vector<int>> arrivals_;
+  std::vector<std::vector<int>> searches_;
 };
 
-/// The paths among some GPUs and then some ports, which it numbers in that order. There are none
-/// between two ports.
+/// The paths between all pairs of endpoints, except between two ports. The endpoints are numbered
+/// with the sites (GPUs or NUMA nodes) first, and then the ports.
 class PathTable {
  public:
   [[gnu::cold]] PathTable(const Machine& machine, const std::vector<int>& sites,
                           const std::vector<int>& ports)
-      : sites_{count_of(sites)}, ends_{sites_ + count_of(ports)} {
+      : sites_{count_of(sites)},
+        endpoints_{sites_ + count_of(ports)},
+        paths_(sites.size() * (sites.size() + 2 * ports.size())) {
     PathFinder finder{machine};
-    const auto device = [&](int end) {
-      return end < sites_ ? item(sites, end) : item(ports, end - sites_);
+    const auto device = [&](int endpoint) {
+      return endpoint < sites_ ? item(sites, endpoint) : item(ports, endpoint - sites_);
     };
-    for (int from = 0; from < ends_; ++from) {
-      for (int to = 0; to < (from < sites_ ? ends_ : sites_); ++to) {
-        paths_.push_back(finder.between(device(from), device(to)));
-      }
+    auto path = paths_.begin();
+    for (int from = 0; from < endpoints_; ++from) {
+      for (int to = 0; to < (from < sites_ ? endpoints_ : sites_); ++to)
+        *path++ = finder.between(device(from), device(to));
     }
   }
 
   [[nodiscard]] int sites() const { return sites_; }
-  [[nodiscard]] int ports() const { return ends_ - sites_; }
+  [[nodiscard]] int ports() const { return endpoints_ - sites_; }
 
   [[nodiscard]] const Path& operator()(int from, int to) const {
-    return item(paths_, to + (from < sites_ ? from * ends_ : sites_ * (ends_ + from - sites_)));
+    return item(paths_,
+                to + (from < sites_ ? from * endpoints_ : sites_ * (endpoints_ + from - sites_)));
   }
 
  private:
   int sites_;
-  int ends_;
+  int endpoints_;
   std::vector<Path> paths_;
 };
 

@@ -5,36 +5,36 @@
 #include <vector>
 
 #include "../../bytes.hpp"
+#include "../util/host_device.hpp"
 #include "machine.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// What is known of where a rank runs.
+/// Where a rank runs.
 struct RankLocation {
-  /// Its GPU's, or empty.
-  std::string bus_id;
+  std::string bus_id;  ///< Is empty if the rank has no GPU.
   ByteView cpus;
 };
 
-/// The NUMA node that has most of those CPUs.
+/// Returns the NUMA node that has the most CPUs of an affinity mask.
 [[gnu::cold]] inline int nearest_cpu(const Machine& machine, ByteView cpus) {
   int best = machine.cpus.front();
-  int most = 0;
+  int max_shared = 0;
   for (const int node : machine.cpus) {
     const Bytes& own = machine[node].cpus;
     int shared = 0;
     for (std::size_t i = 0; i < cpus.size() && i < own.size(); ++i) {
       shared += std::popcount(std::to_integer<unsigned>(cpus[i] & own[i]));
     }
-    if (shared > most) best = node;
-    most = shared > most ? shared : most;
+    if (shared > max_shared) best = node;
+    max_shared = max(max_shared, shared);
   }
   return best;
 }
 
-/// A file that describes enough GPUs in full, and not those of the ranks, is of another machine.
-/// The ranks then stand in for its GPUs, so that any machine's plan can be tried anywhere. Returns
-/// their bus IDs, or nothing.
+/// If a file fully describes enough GPUs, but not those of the ranks, it is of another machine. The
+/// ranks then take the place of its GPUs, so that any machine's plan can be tried anywhere. Returns
+/// the bus IDs of those GPUs, or nothing for a file of this machine.
 [[gnu::cold]] inline std::vector<std::string> stand_ins(const Machine& file,
                                                         const std::vector<RankLocation>& ranks) {
   bool all_found = true;
@@ -48,7 +48,6 @@ struct RankLocation {
   return described;
 }
 
-/// The ports with those names.
 [[gnu::cold]] inline std::vector<int> ports_named(const Machine& machine,
                                                   const std::vector<std::string>& names) {
   std::vector<int> ports;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <utility>
 #include <vector>
 
@@ -9,124 +8,125 @@
 
 namespace ccl::inline v1::detail {
 
-/// A ring's way through one node.
+/// The part of a ring that lies in one node.
 struct NodeRing {
   std::vector<int> sites{};
-  /// The ports by which it comes and goes, or -1.
+  /// The ports by which the ring enters and leaves the node, or -1.
   int entry = -1;
   int exit = -1;
 };
 
 struct RingSet {
   std::vector<NodeRing> rings{};
-  /// Of all together, when each carries an equal share.
-  Bandwidth bandwidth = 0;
+  Bandwidth bandwidth = 0;  ///< Is the total, if all rings carry equal shares.
 };
 
-/// Looks for the rings with the most bandwidth, over the best kind of path that gives it. It asks
-/// again and again for rings that beat the best so far, and each answer may take only so many
-/// steps, so the result does not depend on the machine that searches.
+/// Searches for the rings with the most bandwidth, over the best type of path that gives it. It
+/// repeats a backtracking search for rings that beat the best so far. Each search is limited in
+/// steps rather than in time, so the result does not depend on the machine that runs it.
 class RingSearch {
  public:
   static constexpr int max_rings = 16;
 
-  /// With ports in the table, the rings pass through them. Otherwise they close within the node.
+  /// If the table has ports, the rings pass through them. Otherwise they close within the node.
   [[gnu::cold]] static RingSet run(const Machine& machine, const PathTable& paths) {
     RingSearch search{machine, paths};
-    search.improve(PathType::nvl, 0);
+    search.search_path_types(PathType::nvl, 0);
     // A ring that leaves NVLink is slower at every hop, and needs peer access that may be missing.
-    search.improve(PathType::sys, 2 * search.best_.bandwidth);
+    search.search_path_types(PathType::sys, 2 * search.best_.bandwidth);
     return std::move(search.best_);
   }
 
  private:
-  /// A step is one path that is tried.
+  /// Each path that is tried counts as one step.
   static constexpr int steps_per_attempt = 10'000;
 
   RingSearch(const Machine& machine, const PathTable& paths)
       : machine_{machine},
         paths_{paths},
         sites_{paths.sites()},
-        ends_{sites_ + paths.ports()},
+        endpoints_{sites_ + paths.ports()},
         load_(machine.wires.size()),
-        room_(machine.wires.size()) {}
+        capacity_(machine.wires.size()) {}
 
-  /// Allows one kind of path after the other, between GPUs up to `worst_between_gpus`. A worse kind
-  /// must gain 12%.
-  void improve(PathType worst_between_gpus, Bandwidth to_beat) {
+  /// Allows one path type after another, but between GPUs none worse than `max_gpu_type`. A worse
+  /// type must gain 12%.
+  void search_path_types(PathType max_gpu_type, Bandwidth to_beat) {
     std::array<bool, static_cast<std::size_t>(PathType::net)> occurs{};
     for (int site = 0; site < sites_; ++site) {
-      for (int other = 0; other < ends_; ++other) {
+      for (int other = 0; other < endpoints_; ++other) {
         const PathType type = paths_(site, other).type;
-        if ((other != site || ends_ == 1) && (other >= sites_ || type <= worst_between_gpus)) {
+        if ((other != site || endpoints_ == 1) && (other >= sites_ || type <= max_gpu_type)) {
           item(occurs, static_cast<int>(type)) = true;
         }
       }
     }
     for (int type = 0; type < count_of(occurs); ++type) {
-      worst_ = static_cast<PathType>(type);
-      worst_between_gpus_ = min(worst_, worst_between_gpus);
-      if (item(occurs, type)) improve_from(max(to_beat, best_.bandwidth + best_.bandwidth / 8) + 1);
+      max_type_ = static_cast<PathType>(type);
+      max_gpu_type_ = min(max_type_, max_gpu_type);
+      if (item(occurs, type))
+        search_ring_counts(max(to_beat, best_.bandwidth + best_.bandwidth / 8) + 1);
     }
   }
 
-  /// More rings must gain 3%. Where a ring has a reverse, there are at least two.
-  void improve_from(Bandwidth goal) {
-    const bool has_reverse = sites_ > (ends_ > sites_ ? 1 : 2);
+  /// Tries each number of rings. More rings must gain 3%. If a ring differs from its reverse, there
+  /// are at least two.
+  void search_ring_counts(Bandwidth target) {
+    const bool has_reverse = sites_ > (endpoints_ > sites_ ? 1 : 2);
     for (int count = has_reverse ? 2 : 1; count <= max_rings; ++count) {
-      while (goal <= unlimited_bandwidth && attempt(count, goal)) {
+      while (target <= unlimited_bandwidth && try_rings(count, target)) {
         best_ = {rings_, bandwidth_of_rings()};
-        goal = best_.bandwidth + best_.bandwidth / 32 + 1;
+        target = best_.bandwidth + best_.bandwidth / 32 + 1;
       }
-      // No more rings can be found where not even the thinnest are.
+      // If the fewest rings do not fit, more rings will not fit either.
       if (best_.rings.empty()) return;
     }
   }
 
-  bool attempt(int count, Bandwidth goal) {
-    for (int wire = 0; wire < count_of(load_); ++wire) {
-      item(load_, wire) = 0;
-      item(room_, wire) = static_cast<int>(min<Bandwidth>(
-          item(machine_.wires, wire).bandwidth * static_cast<Bandwidth>(count) / goal, 1 << 20));
+  bool try_rings(int count, Bandwidth target) {
+    for (int link = 0; link < count_of(load_); ++link) {
+      item(load_, link) = 0;
+      item(capacity_, link) = static_cast<int>(min<Bandwidth>(
+          item(machine_.wires, link).bandwidth * static_cast<Bandwidth>(count) / target, 1 << 20));
     }
     rings_.clear();
     rings_.resize(static_cast<std::size_t>(count));
     // The first descent through a large node must not use up the steps.
-    steps_ = steps_per_attempt + count * sites_ * ends_;
-    return may_succeed() && start_ring(0);
+    steps_left_ = steps_per_attempt + count * sites_ * endpoints_;
+    return is_feasible() && start_ring(0);
   }
 
-  /// Every ring must leave every site, and the node.
-  [[nodiscard]] bool may_succeed() const {
+  /// Checks cheaply that all rings can leave every site, and the node.
+  [[nodiscard]] bool is_feasible() const {
     const int count = count_of(rings_);
     int through_ports = 0;
-    for (int from = 0; from < ends_ && ends_ > 1; ++from) {
-      std::vector<int> first_wires;
-      int room = 0;
-      for (int to = 0; to < (from < sites_ ? ends_ : sites_); ++to) {
+    for (int from = 0; from < endpoints_ && endpoints_ > 1; ++from) {
+      std::vector<int> first_links;
+      int capacity = 0;
+      for (int to = 0; to < (from < sites_ ? endpoints_ : sites_); ++to) {
         const bool between_gpus = from < sites_ && to < sites_;
         if (to == from || !fits(paths_(from, to)) ||
-            (between_gpus && paths_(from, to).type > worst_between_gpus_))
+            (between_gpus && paths_(from, to).type > max_gpu_type_))
           continue;
-        const int wire = paths_(from, to).wires.front();
-        if (index_of(first_wires, wire) >= 0) continue;
-        first_wires.push_back(wire);
-        room += item(room_, wire);
+        const int link = paths_(from, to).wires.front();
+        if (index_of(first_links, link) >= 0) continue;
+        first_links.push_back(link);
+        capacity += item(capacity_, link);
       }
-      if (from < sites_ && room < count) return false;
-      if (from >= sites_) through_ports += room;
+      if (from < sites_ && capacity < count) return false;
+      if (from >= sites_) through_ports += capacity;
     }
-    return ends_ == sites_ || through_ports >= count;
+    return endpoints_ == sites_ || through_ports >= count;
   }
 
   [[nodiscard]] Bandwidth bandwidth_of_rings() const {
-    Bandwidth least = unlimited_bandwidth;
-    for (int wire = 0; wire < count_of(load_); ++wire) {
-      const auto load = static_cast<Bandwidth>(item(load_, wire));
+    Bandwidth total = unlimited_bandwidth;
+    for (int link = 0; link < count_of(load_); ++link) {
+      const auto load = static_cast<Bandwidth>(item(load_, link));
       if (load != 0)
-        least = min(least, item(machine_.wires, wire).bandwidth * rings_.size() / load);
+        total = min(total, item(machine_.wires, link).bandwidth * rings_.size() / load);
     }
-    return least;
+    return total;
   }
 
   bool start_ring(int index) {
@@ -134,26 +134,26 @@ class RingSearch {
     if (index % 2 == 1 && reverse_previous(index)) return true;
     NodeRing& ring = item(rings_, index);
     ring.sites.clear();
-    if (ends_ == sites_) {
+    if (endpoints_ == sites_) {
       ring.sites.push_back(0);
       return extend(index, 0);
     }
-    // Both ends are fixed first, since few sites are near a port that is still free.
-    for (const Option& in : gateways(-1, -1)) {
-      take(paths_(in.port, in.site), 1);
-      for (const Option& out : gateways(in.site, in.port)) {
-        take(paths_(out.site, out.port), 1);
+    // The entry and the exit are chosen first, since few sites are near a port that is still free.
+    for (const Candidate& in : port_candidates(-1, -1)) {
+      add_load(paths_(in.port, in.site), 1);
+      for (const Candidate& out : port_candidates(in.site, in.port)) {
+        add_load(paths_(out.site, out.port), 1);
         ring = {{in.site}, in.port - sites_, out.port - sites_};
         if (extend(index, out.site)) return true;
-        take(paths_(out.site, out.port), -1);
-        if (steps_ < 0) return false;
+        add_load(paths_(out.site, out.port), -1);
+        if (steps_left_ < 0) return false;
       }
-      take(paths_(in.port, in.site), -1);
+      add_load(paths_(in.port, in.site), -1);
     }
     return false;
   }
 
-  /// Links carry as much one way as the other, so the reverse of a ring nearly always fits.
+  /// Tries the previous ring backwards. Links are full duplex, so that nearly always fits.
   bool reverse_previous(int index) {
     const NodeRing& before = item(rings_, index - 1);
     std::vector<int> stops{before.sites.rbegin(), before.sites.rend()};
@@ -169,100 +169,102 @@ class RingSearch {
     const auto hop = [&]() -> const Path& {
       return paths_(item(stops, taken - 1), item(stops, taken));
     };
-    for (; taken < count_of(stops) && fits(hop()); ++taken) take(hop(), 1);
+    for (; taken < count_of(stops) && fits(hop()); ++taken) add_load(hop(), 1);
     if (taken == count_of(stops) && start_ring(index + 1)) return true;
-    while (--taken > 0) take(hop(), -1);
+    while (--taken > 0) add_load(hop(), -1);
     return false;
   }
 
-  /// Visits the other sites, and then goes to `last`.
+  /// Extends a ring through the remaining sites, and then to `last`.
   bool extend(int index, int last) {
     std::vector<int>& order = item(rings_, index).sites;
     const int here = order.back();
-    std::vector<Option> options;
+    std::vector<Candidate> candidates;
     const bool closes = order.front() == last;
     const bool is_final = count_of(order) >= sites_ - (closes ? 0 : 1);
     for (int ahead = 1; ahead <= sites_; ++ahead) {
       const int site = (here + ahead) % sites_;
-      const bool is_due = is_final ? site == last : site != last && index_of(order, site) < 0;
-      if (is_due && paths_(here, site).type <= worst_between_gpus_)
-        consider(options, {site, -1}, paths_(here, site), 0);
+      const bool is_allowed = is_final ? site == last : site != last && index_of(order, site) < 0;
+      if (is_allowed && paths_(here, site).type <= max_gpu_type_)
+        add_candidate(candidates, {site, -1}, paths_(here, site), 0);
     }
-    for (const Option& next : options) {
-      take(paths_(here, next.site), 1);
+    for (const Candidate& next : candidates) {
+      add_load(paths_(here, next.site), 1);
       const bool is_new = !is_final || !closes;
       if (is_new) order.push_back(next.site);
       if (is_final ? start_ring(index + 1) : extend(index, last)) return true;
       if (is_new) order.pop_back();
-      take(paths_(here, next.site), -1);
-      if (steps_ < 0) return false;
+      add_load(paths_(here, next.site), -1);
+      if (steps_left_ < 0) return false;
     }
     return false;
   }
 
-  struct Option {
+  struct Candidate {
     int site;
     int port;
-    /// Lower is tried first.
-    std::int64_t cost = 0;
+    std::int64_t cost = 0;  ///< The lowest cost is tried first.
   };
 
-  /// The ways in, or given the way in, the ways out.
-  std::vector<Option> gateways(int first_site, int entry) {
-    std::vector<Option> options;
-    for (int port = sites_; port < ends_; ++port) {
+  /// Returns the possible entries into the node if `entry` is -1, and otherwise the possible exits.
+  std::vector<Candidate> port_candidates(int first_site, int entry) {
+    std::vector<Candidate> candidates;
+    for (int port = sites_; port < endpoints_; ++port) {
       for (int site = 0; site < sites_; ++site) {
         if (site == first_site && sites_ > 1) continue;
-        consider(options, {site, port}, entry < 0 ? paths_(port, site) : paths_(site, port),
-                 port == entry ? 0 : 1);
+        add_candidate(candidates, {site, port}, entry < 0 ? paths_(port, site) : paths_(site, port),
+                      port == entry ? 0 : 1);
       }
     }
-    return options;
+    return candidates;
   }
 
-  /// Keeps the best few in order: by kind of path, then the least used, then the widest.
-  void consider(std::vector<Option>& options, Option option, const Path& path, int tie_break) {
-    constexpr std::size_t max_options = 16;
-    --steps_;
+  /// Adds a candidate to a sorted list of the best few. They are sorted by path type, then by least
+  /// load, and then by most free capacity.
+  void add_candidate(std::vector<Candidate>& candidates, Candidate candidate, const Path& path,
+                     int tie_break) {
+    constexpr std::size_t max_candidates = 16;
+    --steps_left_;
     if (!fits(path)) return;
     int load = 0;
-    int room = 0xff;
-    for (const int wire : path.wires) {
-      load = max(load, item(load_, wire));
-      room = min(room, item(room_, wire) - item(load_, wire));
+    int capacity = 0xff;
+    for (const int link : path.wires) {
+      load = max(load, item(load_, link));
+      capacity = min(capacity, item(capacity_, link) - item(load_, link));
     }
-    const bool is_gateway = option.port >= 0;
-    option.cost = static_cast<std::int64_t>(path.type) << 32 | (is_gateway ? load : 0) << 16 |
-                  (path.type == PathType::nvl || is_gateway ? 0xff - room : 0) << 8 | tie_break;
-    auto place = options.end();
-    while (place != options.begin() && (place - 1)->cost > option.cost) --place;
-    options.insert(place, option);
-    if (options.size() > max_options) options.pop_back();
+    const bool has_port = candidate.port >= 0;
+    candidate.cost = static_cast<std::int64_t>(path.type) << 32 | (has_port ? load : 0) << 16 |
+                     (path.type == PathType::nvl || has_port ? 0xff - capacity : 0) << 8 |
+                     tie_break;
+    auto position = candidates.end();
+    while (position != candidates.begin() && (position - 1)->cost > candidate.cost) --position;
+    candidates.insert(position, candidate);
+    if (candidates.size() > max_candidates) candidates.pop_back();
   }
 
   [[nodiscard]] bool fits(const Path& path) const {
-    if (path.type > worst_) return false;
-    for (const int wire : path.wires) {
-      if (item(load_, wire) >= item(room_, wire)) return false;
+    if (path.type > max_type_) return false;
+    for (const int link : path.wires) {
+      if (item(load_, link) >= item(capacity_, link)) return false;
     }
     return true;
   }
 
-  void take(const Path& path, int rings) {
-    for (const int wire : path.wires) item(load_, wire) += rings;
+  void add_load(const Path& path, int rings) {
+    for (const int link : path.wires) item(load_, link) += rings;
   }
 
   const Machine& machine_;
   const PathTable& paths_;
   int sites_;
-  int ends_;
-  PathType worst_ = PathType::loc;
-  PathType worst_between_gpus_ = PathType::loc;
-  /// How many rings cross each wire, and how many may.
+  int endpoints_;
+  PathType max_type_ = PathType::loc;
+  PathType max_gpu_type_ = PathType::loc;
+  /// These say how many rings use each link, and how many may.
   std::vector<int> load_;
-  std::vector<int> room_;
+  std::vector<int> capacity_;
   std::vector<NodeRing> rings_;
-  int steps_ = 0;
+  int steps_left_ = 0;
   RingSet best_;
 };
 

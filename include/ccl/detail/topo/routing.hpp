@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <utility>
 #include <vector>
@@ -10,38 +9,33 @@
 
 namespace ccl::inline v1::detail {
 
-/// What the cost model knows of a plan. It is the same on every rank.
+/// The summary of a plan that the cost model uses. It is the same on every rank.
 struct Topology {
   int size = 1;
   int nodes = 1;
-  /// The ranks of the largest node.
-  int widest = 1;
+  int widest = 1;  ///< Counts the ranks of the largest node.
   int rings = 1;
-  /// The most levels of a tree within a node, and between nodes.
-  int local_depth = 0;
-  int network_depth = 0;
-  /// Every pair of ranks of a node has a direct link.
-  bool all_direct = true;
-  /// Of all rings together, the network included.
+  int local_depth = 0;     ///< Is the greatest depth of a tree within a node.
+  int network_depth = 0;   ///< Is the greatest depth of a tree between nodes.
+  bool all_direct = true;  ///< Says that every pair of ranks in a node has a direct link.
+  /// These are totals over all rings, with and without the network.
   Bandwidth ring_bandwidth = unlimited_bandwidth;
-  /// Of the rings within a node.
   Bandwidth local_bandwidth = unlimited_bandwidth;
   Bandwidth direct_bandwidth = unlimited_bandwidth;
 };
 
-/// A plan, and what one rank knows of the reasons for it.
+/// A plan, together with the routes of this rank's own node.
 struct Routing {
   Plan plan;
   Topology topology;
   NodeRoutes own_node;
-  /// The ranks of this rank's node, in their order.
-  std::vector<int> neighbours;
+  std::vector<int> neighbours;  ///< Maps each local rank of this node to its rank.
 
   [[nodiscard]] int site_of(int rank) const {
     return item(own_node.site_of, index_of(neighbours, rank));
   }
 
-  /// What a rank of this node spreads its host traffic over.
+  /// Returns the NICs over which a rank of this node spreads its host traffic.
   [[nodiscard, gnu::cold]] std::vector<std::string> nearest_nics(int rank) const {
     std::vector<std::string> names;
     for (const int port : item(own_node.sites, site_of(rank)).nearest)
@@ -49,9 +43,9 @@ struct Routing {
     return names;
   }
 
-  /// The port by which a rank of this node sends or receives on a channel, or -1.
-  [[nodiscard, gnu::cold]] int port_of(int rank, int order_index, bool sends) const {
-    const NodeRing& ring = item(own_node.rings.rings, order_index % count_of(own_node.rings.rings));
+  /// Returns the port by which a rank of this node sends or receives on a ring, or -1.
+  [[nodiscard, gnu::cold]] int port_of(int rank, int ring_index, bool sends) const {
+    const NodeRing& ring = item(own_node.rings.rings, ring_index % count_of(own_node.rings.rings));
     const int site = site_of(rank);
     const bool is_last = site == ring.sites.back() && (site != ring.sites.front() || sends);
     if (ring.entry >= 0 && (is_last || site == ring.sites.front()))
@@ -71,11 +65,11 @@ class ClusterRouter {
     Routing& routing = router.routing_;
     Plan& plan = routing.plan;
     plan.node_of = std::move(node_of);
-    router.survey();
+    router.summarize();
     const std::vector<int> members = router.ranks_by_node();
     plan.orders.resize(static_cast<std::size_t>(routing.topology.rings));
-    for (int order_index = 0; order_index < plan.rings(); ++order_index)
-      router.lay_ring(order_index, members);
+    for (int ring_index = 0; ring_index < plan.rings(); ++ring_index)
+      router.build_ring(ring_index, members);
     const int own = item(plan.node_of, rank);
     routing.own_node = *item(nodes, own);
     routing.neighbours.assign(members.begin() + item(plan.node_starts, own),
@@ -84,12 +78,13 @@ class ClusterRouter {
   }
 
  private:
-  /// Without GPUs, the ranks that cross to other nodes take turns over this many rings.
+  /// Without GPUs there are up to this many rings, each rotated so that other ranks use the
+  /// network.
   static constexpr int max_host_rings = 4;
 
   explicit ClusterRouter(const std::vector<const NodeRoutes*>& nodes) : nodes_{nodes} {}
 
-  void survey() {
+  void summarize() {
     Plan& plan = routing_.plan;
     Topology& topology = routing_.topology;
     topology = {.size = count_of(plan.node_of), .nodes = count_of(nodes_)};
@@ -116,13 +111,14 @@ class ClusterRouter {
     }
   }
 
-  /// A node with fewer rings uses some of them twice. The slowest node sets the pace.
+  /// Picks the count with the most bandwidth. A node with fewer rings uses some of them twice, and
+  /// the slowest node limits all others.
   void choose_ring_count() {
     Topology& topology = routing_.topology;
-    int least = RingSearch::max_rings;
-    for (const NodeRoutes* node : nodes_) least = min(least, count_of(node->rings.rings));
+    int fewest = RingSearch::max_rings;
+    for (const NodeRoutes* node : nodes_) fewest = min(fewest, count_of(node->rings.rings));
     topology.ring_bandwidth = 0;
-    for (int count = least; count <= RingSearch::max_rings; ++count) {
+    for (int count = fewest; count <= RingSearch::max_rings; ++count) {
       Bandwidth total = unlimited_bandwidth;
       for (const NodeRoutes* node : nodes_) {
         const auto used = static_cast<Bandwidth>(count);
@@ -144,21 +140,20 @@ class ClusterRouter {
     return members;
   }
 
-  void lay_ring(int order_index, const std::vector<int>& members) {
+  void build_ring(int ring_index, const std::vector<int>& members) {
     Plan& plan = routing_.plan;
-    std::vector<int>& order = item(plan.orders, order_index);
+    std::vector<int>& order = item(plan.orders, ring_index);
     order.resize(members.size());
     for (int index = 0; index < count_of(nodes_); ++index) {
       const NodeRoutes& node = *item(nodes_, index);
       const int start = item(plan.node_starts, index);
       const int ranks = count_of(node.site_of);
-      int turn = rotates_ ? ranks - order_index * ranks / plan.rings() : 0;
-      for (const int site :
-           item(node.rings.rings, order_index % count_of(node.rings.rings)).sites) {
+      int next = rotates_ ? ranks - ring_index * ranks / plan.rings() : 0;
+      for (const int site : item(node.rings.rings, ring_index % count_of(node.rings.rings)).sites) {
         for (int local = 0; local < ranks; ++local) {
           if (item(node.site_of, local) != site) continue;
-          const int place = turn++ % ranks;
-          item(order, start + (plan.runs_backward(index) ? ranks - 1 - place : place)) =
+          const int position = next++ % ranks;
+          item(order, start + (plan.runs_backward(index) ? ranks - 1 - position : position)) =
               item(members, start + local);
         }
       }

@@ -3,20 +3,21 @@
 #include <string>
 #include <vector>
 
+#include "../util/words.hpp"
 #include "paths.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Says which of the links that some sites and ports would use are slower than they should be.
+/// Finds the links of the given sites and ports that are slower than they should be, and returns a
+/// warning for each.
 class SlowLinks {
  public:
   [[gnu::cold]] static std::vector<std::string> find(const Machine& machine, const PathTable& paths,
                                                      const std::vector<int>& sites,
                                                      const std::vector<int>& ports) {
     SlowLinks finder{machine};
-    for (const std::vector<int>* ends : {&sites, &ports}) {
-      for (const int end : *ends) finder.check_way_up(end);
-    }
+    for (const int site : sites) finder.check_path_to_cpu(site);
+    for (const int port : ports) finder.check_path_to_cpu(port);
     finder.check_gpus(sites);
     finder.check_distance_to_ports(paths, sites);
     return std::move(finder.warnings_);
@@ -25,16 +26,16 @@ class SlowLinks {
  private:
   explicit SlowLinks(const Machine& machine) : machine_{machine}, warnings_{machine.remarks} {}
 
-  void check_way_up(int end) {
-    if (machine_[end].assumed) {
+  void check_path_to_cpu(int endpoint) {
+    if (machine_[endpoint].assumed) {
       warn(
-          machine_[end].kind == DeviceKind::gpu
+          machine_[endpoint].kind == DeviceKind::gpu
               ? "only the place of some GPUs is known, so any NVLinks of theirs are not planned "
                 "with"
               : "only the place of some NICs is known, so they are taken to fill their PCIe links");
     }
     Bandwidth below = 0;
-    for (int index = end; machine_[index].parent >= 0; index = machine_[index].parent) {
+    for (int index = endpoint; machine_[index].parent >= 0; index = machine_[index].parent) {
       const Device& device = machine_[index];
       if (device.kind == DeviceKind::port) below = device.speed;
       if (device.kind == DeviceKind::port || device.name.empty()) continue;
@@ -43,7 +44,7 @@ class SlowLinks {
     }
   }
 
-  /// `below` is what the device beneath could send through it.
+  /// `below` is the bandwidth that the device below this link could use.
   void check_link(int index, Bandwidth below) {
     const Device& device = machine_[index];
     const PciLink& link = device.link;
@@ -60,14 +61,14 @@ class SlowLinks {
   }
 
   void check_gpus(const std::vector<int>& sites) {
-    Bandwidth most = 0;
+    Bandwidth best = 0;
     for (const int site : sites)
-      most = max(most, machine_.bandwidth_of(machine_[site], WireKind::nvlink));
+      best = max(best, machine_.bandwidth_of(machine_[site], WireKind::nvlink));
     for (const int site : sites) {
-      if (machine_.bandwidth_of(machine_[site], WireKind::nvlink) < most) {
+      if (const Bandwidth own = machine_.bandwidth_of(machine_[site], WireKind::nvlink);
+          own < best) {
         warn(text("{} has {} of NVLink, where another has {}", machine_.label(site),
-                  bandwidth_text(machine_.bandwidth_of(machine_[site], WireKind::nvlink)),
-                  bandwidth_text(most)));
+                  bandwidth_text(own), bandwidth_text(best)));
       }
       for (const int other : machine_[site].barred) {
         if (index_of(sites, other) < 0) continue;
@@ -85,14 +86,13 @@ class SlowLinks {
       for (int port = 0; port < paths.ports(); ++port) {
         best = min(best, paths(site, paths.sites() + port).type);
       }
-      if (best == PathType::sys)
-        far += text("{}{}", far.empty() ? "" : ", ", machine_.label(item(sites, site)));
+      if (best == PathType::sys) append_listed(far, machine_.label(item(sites, site)));
     }
     if (!far.empty()) warn(text("every NIC is across sockets (NUMA nodes) from {}", far));
   }
 
-  void warn(std::string warning) {
-    if (index_of(warnings_, warning) < 0) warnings_.push_back(std::move(warning));
+  void warn(std::string_view warning) {
+    if (index_of(warnings_, warning) < 0) warnings_.push_back(std::string{warning});
   }
 
   const Machine& machine_;

@@ -2,205 +2,191 @@
 
 #include <dirent.h>
 
+#include <array>
+#include <climits>
 #include <cstdlib>
 #include <memory>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
-#include "../util/stream.hpp"
-#include "../util/words.hpp"
+#include "../os/file.hpp"
+#include "../util/lists.hpp"
 #include "bus_id.hpp"
-#include "machine.hpp"
 #include "xml.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Reads what the kernel says of CPUs, PCI devices and NICs. What is not there is left out.
+/// Reads CPUs, PCI devices and NICs from sysfs into the elements of a topology file. It sets only
+/// attributes that an element lacks, and leaves out whatever sysfs does not have.
 class Sysfs {
  public:
   explicit Sysfs(std::string root) : root_{std::move(root)} {}
 
-  /// A <cpu> for each NUMA node that has CPUs.
-  [[nodiscard, gnu::cold]] std::vector<XmlElement> cpus() const {
-    std::vector<XmlElement> found;
-    for (const std::string& name : list("devices/system/node")) {
-      if (!name.starts_with("node")) continue;
-      XmlElement node = cpu(name.substr(4));
-      if (node["affinity"].find_first_not_of("0,") != std::string_view::npos)
-        found.push_back(std::move(node));
-    }
-    return found;
-  }
-
-  [[nodiscard, gnu::cold]] XmlElement cpu(std::string_view node) const {
-    XmlElement out{"cpu"};
-    out.set("numaid", node)
-        .offer("affinity", read(text("devices/system/node/node{}/cpumap", node)));
-    // "cpu:type:x86,ven0000fam0006mod008F:feature:..."
-    const std::string alias = read("devices/system/cpu/modalias");
-    const auto field = [&](const char* key) {
-      const std::size_t start = alias.find(key);
-      return start == alias.npos ? -1 : parse_digits(alias.substr(start + 3, 4), 16).value_or(-1);
-    };
-    if (alias.starts_with("cpu:type:aarch64")) out.set("arch", "arm64");
-    if (alias.starts_with("cpu:type:power")) out.set("arch", "ppc64");
-    if (!alias.starts_with("cpu:type:x86")) return out;
-    const char* const others = field("ven") == 9 ? "HygonGenuine" : "CentaurHauls";
-    out.set("arch", "x86_64");
-    out.set("vendor",
-            field("ven") == 0 ? "GenuineIntel" : (field("ven") == 2 ? "AuthenticAMD" : others));
-    return out.set("familyid", text("{}", field("fam"))).set("modelid", text("{}", field("mod")));
-  }
-
-  /// The bus IDs of NVIDIA's GPUs.
-  [[nodiscard, gnu::cold]] std::vector<std::string> gpus() const {
-    std::vector<std::string> found;
-    for (const std::string& id : list("bus/pci/devices")) {
-      if (of_pci(id, "class").starts_with("0x03") && of_pci(id, "vendor") == "0x10de")
-        found.push_back(id);
-    }
-    return found;
-  }
-
-  /// A <pci> with no children.
-  [[nodiscard, gnu::cold]] XmlElement pci(const std::string& id) const {
-    XmlElement out{"pci"};
-    out.set("busid", id);
-    for (const char* key : {"class", "vendor", "device", "subsystem_vendor", "subsystem_device"}) {
-      out.offer(key, of_pci(id, key));
-    }
-    // An idle link drops its rate but keeps its width, so the current rate says nothing.
-    const std::string own = of_pci(id, "max_link_speed");
-    const std::string port = of_pci(id, "../max_link_speed");
-    const bool port_is_slower =
-        leading_number(port) != 0 && leading_number(port) < leading_number(own);
-    if (leading_number(own) != 0) out.set("link_speed", port_is_slower ? port : own);
-    for (const auto& [key, file] :
-         {std::pair{"link_width", "current_link_width"}, std::pair{"link_width", "max_link_width"},
-          std::pair{"max_link_width", "max_link_width"}}) {
-      const std::int64_t width = leading_number(of_pci(id, file));
-      if (width > 0 && width <= 32) out.offer(key, text("{}", width));
-    }
-    return out;
-  }
-
-  /// The switches above a device, the highest first. A switch is its upstream port: the root port
-  /// and the downstream ports are the other ends of links.
-  [[nodiscard, gnu::cold]] std::vector<std::string> switches_above(const std::string& id) const {
-    const std::vector<std::string> chain = bus_ids_in(text("bus/pci/devices/{}", id));
-    std::vector<std::string> switches;
-    for (int index = count_of(chain) - 3; index >= 0; index -= 2) {
-      switches.insert(switches.begin(), item(chain, index));
-    }
-    return switches;
-  }
-
-  /// Empty if it is not known.
-  [[nodiscard]] std::string numa_node_of(const std::string& id) const {
-    const std::string node = of_pci(id, "numa_node");
-    return parse_digits(node) ? node : "";
-  }
-
-  struct Port {
-    /// Empty for a virtual device.
-    std::string bus_id;
-    XmlElement net;
-  };
-
-  /// The active ports of RDMA devices.
-  [[nodiscard, gnu::cold]] std::vector<Port> rdma_ports() const {
-    std::vector<Port> found;
-    for (const std::string& name : list("class/infiniband")) {
-      const std::string device = text("class/infiniband/{}", name);
-      std::string guid = read(device + "/node_guid");
-      std::erase(guid, ':');
-      for (const std::string& number : list(device + "/ports")) {
-        const std::string port = text("{}/ports/{}", device, number);
-        if (read(port + "/state").find("ACTIVE") == std::string::npos ||
-            leading_number(number) == 0)
-          continue;
-        add_port(found, device, name, leading_number(read(port + "/rate")) * 1000);
-        found.back().net.set("port", number).set("guid", text("0x{}", guid.empty() ? "0" : guid));
-      }
-    }
-    return found;
-  }
-
-  /// Interfaces that are up. Of the virtual ones, which a host may have by the hundred, only those
-  /// that are `wanted`, or the first few where there is no other.
-  [[nodiscard, gnu::cold]] std::vector<Port> interfaces(
-      const std::vector<std::string>& wanted) const {
-    constexpr std::size_t max_virtual = 4;
-    std::vector<Port> found;
-    for (const bool takes_any : {false, true}) {
-      if (!found.empty()) break;
-      for (const std::string& name : list("class/net")) {
-        const std::string device = text("class/net/{}", name);
-        const std::string state = read(device + "/operstate");
-        if (name == "lo" || (state != "up" && state != "unknown")) continue;
-        add_port(found, device, name, leading_number(read(device + "/speed")));
-        const bool is_extra = takes_any && found.size() <= max_virtual;
-        if (found.back().bus_id.empty() && index_of(wanted, name) < 0 && !is_extra)
-          found.pop_back();
-      }
-    }
-    return found;
-  }
-
- private:
-  void add_port(std::vector<Port>& found, const std::string& device, const std::string& name,
-                std::int64_t megabits) const {
-    const std::vector<std::string> chain = bus_ids_in(device + "/device");
-    XmlElement net{"net"};
-    net.set("name", name).set("dev", text("{}", found.size()));
-    net.set("speed", text("{}", megabits > 0 && megabits <= 40'000'000 ? megabits : 10'000));
-    found.push_back({chain.empty() ? "" : chain.back(), net.set("port", "0")});
-  }
-
-  static std::int64_t leading_number(std::string_view words) {
-    return parse_digits(words.substr(0, words.find_first_not_of("0123456789")).substr(0, 9))
-        .value_or(0);
-  }
-
-  /// The PCI devices on the real path of a file, from the root down.
-  [[nodiscard]] std::vector<std::string> bus_ids_in(const std::string& path) const {
-    const std::unique_ptr<char, void (*)(void*)> real{
-        ::realpath(text("{}/{}", root_, path).c_str(), nullptr), &std::free};
+  /// Returns the IDs of the NUMA nodes that have CPUs.
+  [[nodiscard, gnu::cold]] std::vector<std::string> numa_nodes() const {
     std::vector<std::string> ids;
-    for (std::string_view rest = real ? real.get() : ""; !rest.empty();) {
-      const std::string_view name = take_until(rest, '/');
-      if (parse_bus_id(name)) ids.emplace_back(name);
+    for (const std::string& name : list("devices/system/node")) {
+      if (name.starts_with("node") && cpu_map(&name[4]).find_first_not_of("0,") != name.npos)
+        ids.push_back(name.substr(4));
     }
     return ids;
   }
 
-  [[nodiscard]] std::string of_pci(const std::string& id, const char* file) const {
-    return read(text("bus/pci/devices/{}/{}", id, file));
+  [[gnu::cold]] void describe_cpu(XmlElement& cpu) const {
+    cpu.set_default("affinity", cpu_map(cpu["numaid"]));
+    // The file reads "cpu:type:x86,ven0000fam0006mod008F:feature:...".
+    const std::string alias = read("devices/system", "cpu", "modalias");
+    const auto field = [view = std::string_view{alias}](const char* key) {
+      const std::size_t start = view.find(key);
+      return start == view.npos ? -1 : parse_digits(view.substr(start + 3, 4), 16).value_or(-1);
+    };
+    if (alias.starts_with("cpu:type:aarch64")) cpu.set_default("arch", "arm64");
+    if (alias.starts_with("cpu:type:power")) cpu.set_default("arch", "ppc64");
+    if (!alias.starts_with("cpu:type:x86")) return;
+    const std::int64_t vendor = field("ven");
+    const char* const other = vendor == 9 ? "HygonGenuine" : "CentaurHauls";
+    cpu.set_default("arch", "x86_64");
+    cpu.set_default("vendor", vendor == 0 ? "GenuineIntel" : vendor == 2 ? "AuthenticAMD" : other);
+    cpu.set_default("familyid", field("fam")).set_default("modelid", field("mod"));
   }
 
-  [[nodiscard]] std::string read(const std::string& path) const {
-    std::string contents;
-    read_file_start(text("{}/{}", root_, path), 4096, contents);
-    return std::string{trimmed(contents)};
+  /// Returns the bus IDs of NVIDIA's GPUs.
+  [[nodiscard, gnu::cold]] std::vector<std::string> gpus() const {
+    std::vector<std::string> ids;
+    for (std::string& id : list(pci_devices)) {
+      if (read(pci_devices, id, "class").starts_with("0x03") &&
+          read(pci_devices, id, "vendor") == "0x10de")
+        ids.push_back(std::move(id));
+    }
+    return ids;
   }
 
-  /// Shorter names first, so that mlx5_2 comes before mlx5_10.
-  [[nodiscard]] std::vector<std::string> list(const std::string& path) const {
+  [[gnu::cold]] void describe_pci(XmlElement& pci, std::string_view id) const {
+    pci.set_default("busid", id);
+    for (const char* key : {"class", "vendor", "device", "subsystem_vendor", "subsystem_device"})
+      pci.set_default(key, read(pci_devices, id, key));
+    // An idle link lowers its rate but keeps its width, so the current rate says nothing.
+    const std::string own = read(pci_devices, id, "max_link_speed");
+    const std::string upstream = read(pci_devices, id, "../max_link_speed");
+    const std::int64_t limit = leading_number(upstream);
+    if (const std::int64_t rate = leading_number(own))
+      pci.set_default("link_speed", limit != 0 && limit < rate ? upstream : own);
+    const auto set_width = [&](const char* key, const char* file) {
+      const std::int64_t width = leading_number(read(pci_devices, id, file));
+      if (width > 0 && width <= 32) pci.set_default(key, width);
+    };
+    set_width("link_width", "current_link_width");
+    set_width("link_width", "max_link_width");
+    set_width("max_link_width", "max_link_width");
+  }
+
+  /// Returns the bus IDs on the path to a PCI device, from the root port down to the device.
+  [[nodiscard]] std::vector<std::string> pci_path(std::string_view id) const {
+    return bus_ids_in(pci_devices, id, ".");
+  }
+
+  /// Returns an empty string if the node is not known.
+  [[nodiscard]] std::string numa_node_of(std::string_view id) const {
+    std::string node = read(pci_devices, id, "numa_node");
+    if (!parse_digits(node)) node.clear();
+    return node;
+  }
+
+  /// Adds a <pci> with its <nic> and <net> to `found` for each active port of an RDMA device.
+  [[gnu::cold]] void add_rdma_ports(XmlElement& found) const {
+    for (const std::string& name : list("class/infiniband")) {
+      const std::string ports = text("class/infiniband/{}/ports", name);
+      std::string guid = read("class/infiniband", name, "node_guid");
+      std::erase(guid, ':');
+      for (const std::string& port : list(ports)) {
+        if (read(ports, port, "state").find("ACTIVE") == port.npos || leading_number(port) == 0)
+          continue;
+        add_port(found, "class/infiniband", name, leading_number(read(ports, port, "rate")) * 1000)
+            .set("port", port)
+            .set("guid", text("0x{}", guid.empty() ? "0" : guid.c_str()));
+      }
+    }
+  }
+
+  /// Does the same for the interfaces that are up. A host may have hundreds of virtual ones, so
+  /// those count only if they are `wanted`. If there is no other interface, the first few count.
+  [[gnu::cold]] void add_interfaces(XmlElement& found,
+                                    const std::vector<std::string>& wanted) const {
+    for (const std::size_t max_virtual : {0U, 4U}) {
+      if (!found.children.empty()) break;
+      for (const std::string& name : list("class/net")) {
+        const std::string state = read("class/net", name, "operstate");
+        if (name == "lo" || (state != "up" && state != "unknown")) continue;
+        add_port(found, "class/net", name, leading_number(read("class/net", name, "speed")));
+        if (found.children.back()["busid"].empty() && index_of(wanted, name) < 0 &&
+            found.children.size() > max_virtual)
+          found.children.pop_back();
+      }
+    }
+  }
+
+ private:
+  static constexpr std::string_view pci_devices = "bus/pci/devices";
+
+  /// Returns the <net>. The <pci> of a virtual device has no bus ID.
+  XmlElement& add_port(XmlElement& found, std::string_view directory, std::string_view name,
+                       std::int64_t megabits) const {
+    const std::vector<std::string> path = bus_ids_in(directory, name, "device");
+    XmlElement& pci = found.add("pci");
+    if (!path.empty()) pci.set("busid", path.back());
+    XmlElement& net = pci.add("nic").add("net");
+    net.set("name", name).set("dev", count_of(found.children) - 1);
+    net.set("speed", megabits > 0 && megabits <= 40'000'000 ? megabits : 10'000);
+    return net.set("port", "0");
+  }
+
+  static std::int64_t leading_number(std::string_view value) noexcept {
+    return parse_digits(value.substr(0, value.find_first_not_of("0123456789")).substr(0, 9))
+        .value_or(0);
+  }
+
+  /// Returns the PCI devices on the real path of a file, from the root down.
+  [[nodiscard]] std::vector<std::string> bus_ids_in(std::string_view directory,
+                                                    std::string_view entry,
+                                                    std::string_view file) const {
+    std::array<char, PATH_MAX> buffer;
+    const char* const real =
+        ::realpath(text("{}/{}/{}/{}", root_, directory, entry, file).c_str(), buffer.data());
+    std::vector<std::string> ids;
+    for (std::string_view rest = real != nullptr ? real : ""; !rest.empty();) {
+      const std::string_view name = take_until(rest, '/');
+      if (parse_bus_id(name)) ids.push_back(std::string{name});
+    }
+    return ids;
+  }
+
+  [[nodiscard]] std::string cpu_map(std::string_view node) const {
+    return read("devices/system/node", text("node{}", node), "cpumap");
+  }
+
+  [[nodiscard]] std::string read(std::string_view directory, std::string_view entry,
+                                 const char* file) const {
+    return std::string{
+        trimmed(read_or_empty(text("{}/{}/{}/{}", root_, directory, entry, file), 4096))};
+  }
+
+  /// Lists a directory with shorter names first, so that mlx5_2 comes before mlx5_10.
+  [[nodiscard]] std::vector<std::string> list(std::string_view path) const {
     struct Close {
       void operator()(DIR* directory) const { ::closedir(directory); }
     };
     const std::unique_ptr<DIR, Close> directory{::opendir(text("{}/{}", root_, path).c_str())};
     std::vector<std::string> names;
     while (const dirent* entry = directory ? ::readdir(directory.get()) : nullptr) {
-      const std::string name = entry->d_name;
-      const auto follows = [&](const std::string& other) {
-        return name.size() != other.size() ? name.size() > other.size() : name > other;
-      };
-      auto place = names.begin();
-      while (place != names.end() && follows(*place)) ++place;
-      if (!name.starts_with('.')) names.insert(place, name);
+      std::string name = entry->d_name;
+      if (name.starts_with('.')) continue;
+      // Each name is swapped into its place, and pushes the later ones back.
+      for (std::string& other : names) {
+        if (name.size() != other.size() ? name.size() < other.size() : name < other)
+          name.swap(other);
+      }
+      names.push_back(std::move(name));
     }
     return names;
   }

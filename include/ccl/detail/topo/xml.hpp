@@ -1,8 +1,8 @@
 #pragma once
 
+#include <array>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "../util/text.hpp"
@@ -19,10 +19,10 @@ struct XmlElement {
   std::string name;
   std::vector<XmlAttribute> attributes{};
   std::vector<XmlElement> children{};
-  /// 0 unless it was read from a file.
+  /// The line is 0 unless the element was read from a file.
   int line = 0;
 
-  /// Empty if there is none.
+  /// Returns the value of an attribute, or an empty string.
   [[nodiscard]] std::string_view operator[](std::string_view key) const {
     for (const XmlAttribute& attribute : attributes) {
       if (attribute.name == key) return attribute.value;
@@ -31,18 +31,20 @@ struct XmlElement {
   }
 
   [[gnu::noinline]] XmlElement& set(std::string_view key, std::string_view value) {
-    for (XmlAttribute& attribute : attributes) {
-      if (attribute.name != key) continue;
-      attribute.value = value;
-      return *this;
-    }
-    attributes.push_back({std::string{key}, std::string{value}});
+    std::size_t index = 0;
+    while (index < attributes.size() && attributes[index].name != key) ++index;
+    if (index == attributes.size()) attributes.push_back({std::string{key}, {}});
+    attributes[index].value = value;
     return *this;
   }
+  XmlElement& set(std::string_view key, std::int64_t value) { return set(key, text("{}", value)); }
 
-  /// Sets an attribute unless it has a value.
-  XmlElement& offer(std::string_view key, std::string_view value) {
+  /// Sets an attribute unless it already has a value.
+  XmlElement& set_default(std::string_view key, std::string_view value) {
     return (*this)[key].empty() && !value.empty() ? set(key, value) : *this;
+  }
+  XmlElement& set_default(std::string_view key, std::int64_t value) {
+    return set_default(key, text("{}", value));
   }
 
   [[gnu::noinline]] XmlElement& add(std::string_view child_name) {
@@ -58,18 +60,15 @@ struct XmlElement {
   }
 };
 
-/// Fit for an attribute's value, or for text.
-[[gnu::cold]] inline std::string escape_xml(std::string_view words) {
+/// Escapes text for an attribute's value or an element's content.
+[[gnu::cold]] inline std::string escape_xml(std::string_view raw) {
   std::string out;
-  for (const char letter : words) {
-    const int code = static_cast<unsigned char>(letter);
-    if (letter == '<' || letter == '>') {
-      out += letter == '<' ? "&lt;" : "&gt;";
-    } else if (letter == '"' || letter == '&') {
-      out += letter == '"' ? "&quot;" : "&amp;";
+  for (const char c : raw) {
+    if (const std::size_t special = std::string_view{"<>\"&"}.find(c); special != raw.npos) {
+      out += std::array{"&lt;", "&gt;", "&quot;", "&amp;"}[special];
     } else {
       // XML has no way to write most control characters.
-      out += code < ' ' ? ' ' : letter;
+      out += static_cast<unsigned char>(c) < ' ' ? ' ' : c;
     }
   }
   return out;
@@ -78,13 +77,12 @@ struct XmlElement {
 [[gnu::cold]] inline std::string write_xml(const XmlElement& element, std::size_t depth = 0) {
   const std::string indent(2 * depth, ' ');
   std::string out = text("{}<{}", indent, element.name);
-  for (const XmlAttribute& attribute : element.attributes) {
+  for (const XmlAttribute& attribute : element.attributes)
     out += text(" {}=\"{}\"", attribute.name, escape_xml(attribute.value));
-  }
-  if (element.children.empty()) return out + "/>\n";
-  out += ">\n";
+  out += element.children.empty() ? "/>\n" : ">\n";
   for (const XmlElement& child : element.children) out += write_xml(child, depth + 1);
-  return text("{}{}</{}>\n", out, indent, element.name);
+  if (!element.children.empty()) out += text("{}</{}>\n", indent, element.name);
+  return out;
 }
 
 }  // namespace ccl::inline v1::detail

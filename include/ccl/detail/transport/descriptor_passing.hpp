@@ -1,13 +1,11 @@
 #pragma once
 
-#include <cstdint>
-
-#include "../../transport_context.hpp"
 #include "link_alarm.hpp"
 
 namespace ccl::inline v1::detail {
 
-// How processes of one host hand each other a descriptor, once both have requested a local socket.
+// These functions pass a descriptor between two ranks of one host, and block until that is done.
+// Both ranks must have requested a local socket.
 
 inline Result<Socket> await_socket(TransportContext& context, int peer, std::uint64_t topic) {
   Socket socket;
@@ -32,10 +30,8 @@ inline Result<Descriptor> take_over(TransportContext& context, int peer, const S
   Descriptor file;
   const auto arrived = [&] {
     Result<Descriptor> received = receive_descriptor(socket.get());
-    if (received)
-      file = std::move(*received);
-    else
-      LinkAlarm{context, peer}.failed(received.error());
+    if (!received) LinkAlarm{context, peer}.failed(received.error());
+    if (received) file = std::move(*received);
     return static_cast<bool>(file);
   };
   if (MaybeError error = context.await(peer, arrived)) return *error;

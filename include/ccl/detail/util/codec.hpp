@@ -15,26 +15,29 @@ namespace ccl::inline v1::detail {
 
 static_assert(std::endian::native == std::endian::little, "ccl's wire formats are little-endian");
 
-/// Without padding, so that no uninitialised byte is ever sent.
+/// A type that can be sent as it is. It has no padding, so no uninitialised byte is ever sent.
 template <class T>
 concept WireValue = std::has_unique_object_representations_v<T> && !std::is_same_v<T, bool>;
 
-inline ByteView bytes_of(std::string_view words) { return std::as_bytes(std::span{words}); }
+inline ByteView bytes_of(std::string_view chars) { return std::as_bytes(std::span{chars}); }
 
+/// Serialises a message. Byte strings and text are preceded by their length.
 class Encoder {
  public:
   template <WireValue T>
-  Encoder& value(const T& item) {
-    return raw(std::as_bytes(std::span{&item, 1}));
+  Encoder& value(const T& field) {
+    return raw({reinterpret_cast<const std::byte*>(&field), sizeof field});
   }
-  Encoder& bytes(ByteView item) { return value(static_cast<std::uint32_t>(item.size())).raw(item); }
-  Encoder& string(std::string_view item) { return bytes(bytes_of(item)); }
-  Encoder& error(const Error& item) {
-    return value(item.code()).value(item.culprit().value_or(-1)).string(item.what());
+  Encoder& bytes(ByteView field) {
+    return value(static_cast<std::uint32_t>(field.size())).raw(field);
+  }
+  Encoder& string(std::string_view field) { return bytes(bytes_of(field)); }
+  Encoder& error(const Error& field) {
+    return value(field.code()).value(field.culprit().value_or(-1)).string(field.what());
   }
 
-  [[gnu::noinline]] Encoder& raw(ByteView item) {
-    out_.insert(out_.end(), item.begin(), item.end());
+  [[gnu::noinline]] Encoder& raw(ByteView field) {
+    out_.insert(out_.end(), field.begin(), field.end());
     return *this;
   }
 
@@ -44,18 +47,18 @@ class Encoder {
   Bytes out_;
 };
 
-/// Reads what Encoder wrote. Past the end it yields zeros and `ok()` turns false, so a parser
-/// checks once, when it is done.
+/// Reads what an Encoder wrote. Past the end it returns zeros and `ok()` becomes false, so a parser
+/// needs to check only once, at its end.
 class Decoder {
  public:
   explicit Decoder(ByteView input) : rest_{input} {}
 
   template <WireValue T>
   T value() {
-    T item{};
-    const ByteView source = raw(sizeof item);
-    if (!source.empty()) std::memcpy(&item, source.data(), sizeof item);
-    return item;
+    T field{};
+    const ByteView source = raw(sizeof field);
+    if (!source.empty()) std::memcpy(&field, source.data(), sizeof field);
+    return field;
   }
   ByteView bytes() { return raw(value<std::uint32_t>()); }
   std::string string() {
@@ -78,7 +81,7 @@ class Decoder {
 
   ByteView rest() { return raw(rest_.size()); }
 
-  /// For a value that was read whole, but is not allowed.
+  /// Marks the message as invalid, for a value that is out of range.
   void reject() { ok_ = false; }
 
   [[nodiscard]] bool ok() const { return ok_; }

@@ -11,31 +11,31 @@ namespace ccl::inline v1::detail {
 
 using Clock = std::chrono::steady_clock;
 
-/// The time by which timeouts are measured. It starts as `Clock` does, and stands still while its
-/// thread does not run, as in a job that is suspended. It tells that from a gap between readings,
-/// so whoever waits reads it at least every `longest_sleep`. One thread at a time.
+/// The clock for timeouts. It starts at the time of `Clock`, and stands still while its thread does
+/// not run, as in a suspended job. It detects that from a long gap between two readings, so a
+/// waiter must read it at least every `longest_sleep`. It is not thread-safe.
 class RunningClock {
  public:
   static constexpr std::chrono::milliseconds longest_sleep{100};
 
   Clock::time_point now() {
     const Clock::time_point real = Clock::now();
-    if (real - read_at_ > longest_gap) {
-      running_since_ = real - longest_gap;
+    if (real - read_at_ > max_gap) {
+      running_since_ = real - max_gap;
       skipped_ += running_since_ - read_at_;
     }
     read_at_ = real;
     return real - skipped_;
   }
 
-  /// What it showed at a past time of `Clock`. Any time before the last gap counts as that gap.
+  /// Converts a past time of `Clock` to this clock. Any time before the last gap maps to that gap.
   Clock::time_point at(Clock::time_point real) {
-    const Clock::time_point present = now();
-    return std::min(present, std::max(real, running_since_) - skipped_);
+    const Clock::time_point current = now();
+    return std::min(current, std::max(real, running_since_) - skipped_);
   }
 
  private:
-  static constexpr std::chrono::milliseconds longest_gap{250};
+  static constexpr std::chrono::milliseconds max_gap{250};
 
   Clock::time_point read_at_ = Clock::now();
   Clock::time_point running_since_ = read_at_;
@@ -44,16 +44,17 @@ class RunningClock {
 
 inline constexpr std::chrono::milliseconds default_timeout = std::chrono::minutes{10};
 
-/// Zero means for ever.
+/// A timeout of zero means no limit.
 inline std::chrono::milliseconds timeout_of(const Config& config) {
   return config.timeout.value_or(default_timeout);
 }
 
-/// When a wait that began at `start` ends. Zero, or more than the clock can hold, means never.
+/// Returns when a wait that began at `start` times out. If the timeout is zero, or too large for
+/// the clock, that is never.
 inline Clock::time_point deadline_after(std::chrono::milliseconds timeout,
                                         Clock::time_point start = Clock::now()) {
-  constexpr std::chrono::years longest{100};
-  return timeout.count() == 0 || timeout > longest ? Clock::time_point::max() : start + timeout;
+  constexpr std::chrono::years max_timeout{100};
+  return timeout.count() == 0 || timeout > max_timeout ? Clock::time_point::max() : start + timeout;
 }
 
 inline std::string duration_text(std::chrono::milliseconds duration) {

@@ -10,7 +10,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// Sent between ranks: values are only ever appended.
+/// These values are sent between ranks, so new ones must be appended.
 enum class ElementKind : std::uint8_t {
   other,
   boolean,
@@ -23,9 +23,9 @@ enum class ElementKind : std::uint8_t {
   float8_e5m2,
 };
 
-/// What the built-in ops know of a type. `Stored` has its bits and stands for it in the reduction
-/// code, so that aliases such as `long` and `long long` share one instantiation. `Wide` is the
-/// type in which it is accumulated.
+/// The traits of an element type for the built-in ops. `Stored` has the same bits and replaces the
+/// type in the reduction code, so that aliases such as `long` and `long long` share one
+/// instantiation. `Wide` is the type of the accumulator.
 template <class T>
 struct Element {
   static constexpr ElementKind kind = ElementKind::other;
@@ -91,7 +91,7 @@ struct Element<float8_e5m2> : FloatElement<ElementKind::float8_e5m2, float8_e5m2
   static constexpr float largest = 57344.0F;
 };
 
-/// Stands for std::complex, whose operators do not run on a device.
+/// Replaces std::complex, whose operators do not run on a device.
 template <class Real>
 struct Complex {
   using value_type = Real;
@@ -99,7 +99,8 @@ struct Complex {
   Real im;
 };
 
-/// Recognises std::complex by its shape, which spares every user the streams in <complex>.
+/// Recognises std::complex by its members, so that users need not compile <complex> and its
+/// streams.
 template <class T>
 concept StandardComplex =
     (std::same_as<typename T::value_type, float> || std::same_as<typename T::value_type, double>) &&

@@ -11,46 +11,46 @@ namespace ccl::inline v1::detail {
 class CallableStorage {
  public:
   CallableStorage() = default;
-  CallableStorage(const CallableStorage& other) : room{other.room}, manager{other.manager} {
-    if (manager != nullptr) room.boxed = manager(room.boxed, Order::copy);
+  CallableStorage(const CallableStorage& other) : buffer{other.buffer}, manager{other.manager} {
+    if (manager != nullptr) buffer.on_heap = manager(buffer.on_heap, Action::copy);
   }
-  CallableStorage(CallableStorage&& other) noexcept : room{other.room}, manager{other.manager} {
+  CallableStorage(CallableStorage&& other) noexcept : buffer{other.buffer}, manager{other.manager} {
     other.manager = nullptr;
   }
   CallableStorage& operator=(const CallableStorage&) = delete;
   ~CallableStorage() {
-    if (manager != nullptr) manager(room.boxed, Order::destroy);
+    if (manager != nullptr) manager(buffer.on_heap, Action::destroy);
   }
 
  protected:
-  enum class Order { copy, destroy };
-  union Room {
-    void* boxed;
+  enum class Action { copy, destroy };
+  union Buffer {
+    void* on_heap;
     std::byte in_place[3 * sizeof(void*)];
   };
 
   template <class Callable>
-  static constexpr bool fits =
-      sizeof(Callable) <= sizeof(Room) && alignof(Callable) <= alignof(Room) &&
+  static constexpr bool fits_in_place =
+      sizeof(Callable) <= sizeof(Buffer) && alignof(Callable) <= alignof(Buffer) &&
       __is_trivially_copyable(Callable);
 
   template <class Callable>
-  static void* manage(void* boxed, Order order) {
-    if (order == Order::copy) return new Callable{*static_cast<const Callable*>(boxed)};
-    delete static_cast<Callable*>(boxed);
+  static void* manage(void* on_heap, Action action) {
+    if (action == Action::copy) return new Callable{*static_cast<const Callable*>(on_heap)};
+    delete static_cast<Callable*>(on_heap);
     return nullptr;
   }
 
-  Room room{};
-  /// Null unless the callable is boxed.
-  void* (*manager)(void*, Order) = nullptr;
+  Buffer buffer{};
+  /// Copies or destroys a callable on the heap. It is null if the callable is stored in place.
+  void* (*manager)(void*, Action) = nullptr;
 };
 
 template <class Signature>
 class Function;
 
-/// Like std::function, for callables that do not change themselves. Each lambda compiles to one
-/// function here and to a dozen there, which in every user's build adds up to seconds.
+/// Like std::function, for callables with a const call operator. Each lambda compiles to one
+/// function here but to a dozen with std::function, which adds seconds to every user's build.
 template <class Returned, class... Arguments>
 class Function<Returned(Arguments...)> : CallableStorage {
  public:
@@ -58,10 +58,10 @@ class Function<Returned(Arguments...)> : CallableStorage {
   template <class Callable>
     requires(!__is_same(Callable, Function))
   Function(Callable callable) {
-    if constexpr (fits<Callable>) {
-      ::new (static_cast<void*>(&room)) Callable{callable};
+    if constexpr (fits_in_place<Callable>) {
+      ::new (static_cast<void*>(&buffer)) Callable{callable};
     } else {
-      room.boxed = new Callable{static_cast<Callable&&>(callable)};
+      buffer.on_heap = new Callable{static_cast<Callable&&>(callable)};
       manager = &manage<Callable>;
     }
     call_ = &call<Callable>;
@@ -79,25 +79,23 @@ class Function<Returned(Arguments...)> : CallableStorage {
 
   explicit operator bool() const noexcept { return call_ != nullptr; }
   Returned operator()(Arguments... arguments) const {
-    return call_(room, static_cast<Arguments&&>(arguments)...);
+    return call_(buffer, static_cast<Arguments&&>(arguments)...);
   }
 
   void swap(Function& other) noexcept {
-    std::swap(room, other.room);
+    std::swap(buffer, other.buffer);
     std::swap(manager, other.manager);
-    const auto own = call_;
-    call_ = other.call_;
-    other.call_ = own;
+    std::swap(call_, other.call_);
   }
 
  private:
   template <class Callable>
-  static Returned call(const Room& own, Arguments&&... arguments) {
-    const void* const place = fits<Callable> ? &own : own.boxed;
-    return (*static_cast<const Callable*>(place))(static_cast<Arguments&&>(arguments)...);
+  static Returned call(const Buffer& storage, Arguments&&... arguments) {
+    const void* const callable = fits_in_place<Callable> ? &storage : storage.on_heap;
+    return (*static_cast<const Callable*>(callable))(static_cast<Arguments&&>(arguments)...);
   }
 
-  Returned (*call_)(const Room&, Arguments&&...) = nullptr;
+  Returned (*call_)(const Buffer&, Arguments&&...) = nullptr;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -1,5 +1,8 @@
 #pragma once
 
+// This folder holds small helpers for text, time, hashing and serialisation. They know nothing of
+// collectives, and include no other folder.
+
 #include <cstddef>
 
 // Marks what the host executor and the kernels share. Such code cannot call the standard library.
@@ -9,7 +12,7 @@
 #define CCL_HOST_DEVICE [[gnu::always_inline]] inline
 #endif
 
-// The same for a large function, of which the host should have one copy.
+// Marks such a function if it is large, so that the host keeps one copy of it.
 #if defined(__CUDA_ARCH__)
 #define CCL_HOST_DEVICE_LARGE CCL_HOST_DEVICE
 #elif defined(__CUDACC__)
@@ -40,7 +43,7 @@ CCL_HOST_DEVICE constexpr T round_up(T value, T multiple) {
   return divide_up(value, multiple) * multiple;
 }
 
-/// The least common multiple. std::lcm is no constant expression under nvcc.
+/// Returns the least common multiple. std::lcm is not a constant expression under nvcc.
 CCL_HOST_DEVICE constexpr std::size_t common_multiple(std::size_t size, std::size_t power_of_two) {
   return size * (power_of_two / min(size & (~size + 1), power_of_two));
 }

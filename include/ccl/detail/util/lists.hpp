@@ -4,7 +4,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// Ranks, devices and the like are numbered with ints, since -1 stands for none.
+/// Indexes a container with an int. Ranks and devices are numbered with ints, since -1 means none.
 template <class List>
 auto& item(List& list, int index) {
   return list[static_cast<std::size_t>(index)];
@@ -15,7 +15,7 @@ int count_of(const List& list) {
   return static_cast<int>(list.size());
 }
 
-/// -1 if it is not there.
+/// Returns -1 if the value is not in the list.
 template <class List, class Value>
 int index_of(const List& list, const Value& value) {
   for (int index = 0; index < count_of(list); ++index) {

@@ -14,8 +14,8 @@
 #include <string_view>
 #include <utility>
 
-#include "host_name.hpp"
-#include "log_sink.hpp"
+#include "../os/identity.hpp"
+#include "../os/log_sink.hpp"
 #include "text.hpp"
 
 #endif
@@ -26,7 +26,7 @@ namespace ccl::inline v1::detail {
 
 class Log {
  public:
-  static Result<Log> open(const Config& /*resolved*/, int /*rank*/) { return Log{}; }
+  static Result<Log> open(const Config& /*config*/, int /*rank*/) { return Log{}; }
 
   [[nodiscard]] constexpr bool enabled(LogLevel /*level*/) const noexcept { return false; }
   void version(const auto&... /*unused*/) const noexcept {}
@@ -39,22 +39,22 @@ class Log {
 #else
 
 /// Writes lines such as `node3:4711 [2] ccl WARN message`. Copies share one destination, and any
-/// thread may write. A default-made one is silent.
+/// thread may write. A default-constructed log writes nothing.
 class Log {
  public:
-  /// `rank` is -1 where there is none yet.
-  static Result<Log> open(const Config& resolved, int rank) {
+  /// `rank` is -1 if the caller has no rank yet.
+  static Result<Log> open(const Config& config, int rank) {
     Log log;
-    if (resolved.debug == LogLevel::none) return log;
-    // Container images often ask for the version, which must not cost their users the warnings.
-    log.level_ = resolved.debug > LogLevel::warn ? *resolved.debug : LogLevel::warn;
-    log.asked_for_ = resolved.debug.has_value();
+    if (config.debug == LogLevel::none) return log;
+    // Container images often set the level VERSION, which must not hide warnings.
+    log.level_ = config.debug > LogLevel::warn ? *config.debug : LogLevel::warn;
+    log.level_set_ = config.debug.has_value();
     auto shared = std::make_shared<Shared>();
     shared->host = short_host_name();
     shared->rank = rank < 0 ? "-" : text("{}", rank);
-    if (log.asked_for_ && resolved.debug_file) {
-      const std::string path = expand_log_path(*resolved.debug_file, shared->host, ::getpid());
-      if (MaybeError error = shared->sink.open(path, deadline_after(timeout_of(resolved)))) {
+    if (log.level_set_ && config.debug_file) {
+      const std::string path = expand_log_path(*config.debug_file, shared->host, ::getpid());
+      if (MaybeError error = shared->sink.open(path, deadline_after(timeout_of(config)))) {
         return *error;
       }
     }
@@ -63,7 +63,7 @@ class Log {
   }
 
   [[nodiscard]] bool enabled(LogLevel level) const noexcept {
-    return level == LogLevel::version ? asked_for_ : level <= level_;
+    return level == LogLevel::version ? level_set_ : level <= level_;
   }
 
   template <class... Args>
@@ -84,7 +84,7 @@ class Log {
     if (enabled(LogLevel::trace)) write("TRACE", view_of(format), fmt::make_format_args(args...));
   }
 
-  /// For what is true of the process, and so would be repeated by every communicator.
+  /// Warns of a condition of the whole process, which every communicator would otherwise repeat.
   void warn_once(const std::string& message) const {
     if (enabled(LogLevel::warn)) once_per_process(message, [&] { warn("{}", message); });
   }
@@ -101,16 +101,15 @@ class Log {
     if (!shared_) return;
     // The caller may be about to report errno.
     const int saved_errno = errno;
-    std::string line = text("{}:{} [{}] ccl {} ", shared_->host, ::getpid(), shared_->rank, label);
-    line += vtext(format, args);
-    line += '\n';
-    shared_->sink.write(line, label == "WARN");
+    shared_->sink.write(text("{}:{} [{}] ccl {} {}\n", shared_->host, ::getpid(), shared_->rank,
+                             label, vtext(format, args)),
+                        label == "WARN");
     errno = saved_errno;
   }
 
   LogLevel level_ = LogLevel::none;
-  /// Whether a level was set. Otherwise there are only warnings, on standard error.
-  bool asked_for_ = false;
+  /// True if the user set a level. Otherwise there are only warnings, on standard error.
+  bool level_set_ = false;
   std::shared_ptr<const Shared> shared_;
 };
 

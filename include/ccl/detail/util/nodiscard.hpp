@@ -1,7 +1,7 @@
 #pragma once
 
-// For a class. nvcc takes an assignment to a [[nodiscard]] class for a discarded result, and would
-// warn of `request = comm.send(...)` in users' code.
+// Marks a class as [[nodiscard]]. nvcc takes an assignment to such a class for a discarded result,
+// and would warn of `request = comm.send(...)` in users' code.
 #if defined(__NVCC__)
 #define CCL_NODISCARD_CLASS
 #else

@@ -1,6 +1,6 @@
 #pragma once
 
-// NVTX reads the environment, and loads the library that it names.
+// CCL_NO_ENV leaves NVTX out, since NVTX loads a library that the environment names.
 #if __has_include(<nvtx3/nvToolsExt.h>) && !defined(CCL_NO_NVTX) && !defined(CCL_NO_ENV)
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wconversion"
@@ -11,8 +11,8 @@
 
 namespace ccl::inline v1::detail {
 
-/// A range in a profiler's timeline. Only some of a program's files may see NVTX's headers, so the
-/// calls go through pointers, which any such file sets before `main`.
+/// An NVTX range that lasts as long as this object. Only some of a program's files may see NVTX's
+/// headers, so the calls go through pointers, which any such file sets before `main`.
 class ProfilerRange {
  public:
   static inline int (*push)(const char*) = nullptr;
@@ -35,7 +35,7 @@ class ProfilerRange {
 inline const bool has_nvtx = [] {
   if (ProfilerRange::pop != nullptr) return true;
   ProfilerRange::push = [](const char* name) {
-    // NVTX would start itself at its first call, with a data race if threads get there together.
+    // NVTX would initialise itself at its first call, but that races if several threads call it.
     [[maybe_unused]] static const bool started = (nvtxInitialize(nullptr), true);
     return nvtxRangePushA(name);
   };

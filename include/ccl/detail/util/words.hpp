@@ -1,82 +1,80 @@
 #pragma once
 
-#include <cstddef>
+#include <charconv>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
 
-// Reading what people type. Nothing here depends on the locale, which belongs to the program.
+// These functions parse what users type. They ignore the locale, which belongs to the program.
 
 namespace ccl::inline v1::detail {
 
-constexpr bool is_blank(char letter) { return letter == ' ' || (letter >= '\t' && letter <= '\r'); }
+constexpr bool is_blank(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
 
-constexpr bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
+constexpr bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
-constexpr std::string_view trimmed(std::string_view words) {
-  while (!words.empty() && is_blank(words.front())) words.remove_prefix(1);
-  while (!words.empty() && is_blank(words.back())) words.remove_suffix(1);
-  return words;
+constexpr std::string_view trimmed(std::string_view input) {
+  while (!input.empty() && is_blank(input.front())) input.remove_prefix(1);
+  while (!input.empty() && is_blank(input.back())) input.remove_suffix(1);
+  return input;
 }
 
-/// Removes the text up to the first `separator` from `rest`, and that too, and returns the text.
+/// Returns the text before the first `separator`, and removes both from `rest`.
 constexpr std::string_view take_until(std::string_view& rest, char separator) {
   const std::string_view first = rest.substr(0, rest.find(separator));
   rest.remove_prefix(first.size() == rest.size() ? first.size() : first.size() + 1);
   return first;
 }
 
-inline std::string upper_case(std::string_view words) {
-  std::string out{words};
-  for (char& letter : out) {
-    if (letter >= 'a' && letter <= 'z') letter = static_cast<char>(letter - 'a' + 'A');
+inline std::string upper_case(std::string_view input) {
+  std::string out{input};
+  for (char& c : out) {
+    if (c >= 'a' && c <= 'z') c = static_cast<char>(c - 'a' + 'A');
   }
   return out;
 }
 
-/// Digits only, in base 10 or 16. Empty for anything else, or a number that does not fit.
-constexpr std::optional<std::int64_t> parse_digits(std::string_view digits, int base = 10) {
-  if (digits.empty()) return std::nullopt;
+/// Parses a number without a sign or a prefix. Returns nothing for other text, or on overflow.
+inline std::optional<std::int64_t> parse_digits(std::string_view digits, int base = 10) noexcept {
   std::int64_t number = 0;
-  for (const char letter : digits) {
-    int digit = base;
-    if (is_digit(letter)) digit = letter - '0';
-    if (letter >= 'a' && letter <= 'f') digit = letter - 'a' + 10;
-    if (letter >= 'A' && letter <= 'F') digit = letter - 'A' + 10;
-    if (digit >= base || number > (INT64_MAX - digit) / base) return std::nullopt;
-    number = (number * base) + digit;
-  }
+  const char* const end = digits.data() + digits.size();
+  const auto [stop, failure] = std::from_chars(digits.data(), end, number, base);
+  if (failure != std::errc{} || stop != end || digits.starts_with('-')) return std::nullopt;
   return number;
 }
 
-/// In quotes, cut short and without control characters, so that a message stays one short line.
-inline std::string excerpt(std::string_view words) {
-  constexpr std::size_t longest = 64;
+/// Adds an entry to a comma-separated list in a message.
+inline void append_listed(std::string& list, std::string_view entry) {
+  list.append(list.empty() ? "" : ", ").append(entry);
+}
+
+/// Quotes user input for a message. It is truncated and loses its control characters, so that the
+/// message stays one short line.
+inline std::string excerpt(std::string_view input) {
+  constexpr std::size_t max_length = 64;
   std::string out{'"'};
-  for (const char letter : words.substr(0, longest)) {
-    out += static_cast<unsigned char>(letter) < ' ' ? '?' : letter;
+  for (const char c : input.substr(0, max_length)) {
+    out += static_cast<unsigned char>(c) < ' ' ? '?' : c;
   }
-  out += words.size() > longest ? "...\"" : "\"";
+  out += input.size() > max_length ? "...\"" : "\"";
   return out;
 }
 
-/// Whether at most `edits` letters added, dropped, changed or swapped turn one word into the other.
-/// The time grows as 4^edits.
-constexpr bool within_edits(std::string_view one, std::string_view other, std::size_t edits) {
-  if (one.size() > other.size() + edits || other.size() > one.size() + edits) return false;
-  while (!one.empty() && !other.empty() && one.front() == other.front()) {
-    one.remove_prefix(1);
-    other.remove_prefix(1);
+/// Returns whether at most `edits` insertions, deletions, substitutions or transpositions turn one
+/// string into the other. The time grows as 4^edits.
+constexpr bool within_edits(std::string_view a, std::string_view b, std::size_t edits) {
+  if (a.size() > b.size() + edits || b.size() > a.size() + edits) return false;
+  while (!a.empty() && !b.empty() && a.front() == b.front()) {
+    a.remove_prefix(1);
+    b.remove_prefix(1);
   }
-  if (one.empty() || other.empty()) return true;
+  if (a.empty() || b.empty()) return true;
   if (edits == 0) return false;
-  const bool swapped =
-      one.size() > 1 && other.size() > 1 && one[0] == other[1] && one[1] == other[0];
-  return (swapped && within_edits(one.substr(2), other.substr(2), edits - 1)) ||
-         within_edits(one.substr(1), other.substr(1), edits - 1) ||
-         within_edits(one.substr(1), other, edits - 1) ||
-         within_edits(one, other.substr(1), edits - 1);
+  const bool swapped = a.size() > 1 && b.size() > 1 && a[0] == b[1] && a[1] == b[0];
+  return (swapped && within_edits(a.substr(2), b.substr(2), edits - 1)) ||
+         within_edits(a.substr(1), b.substr(1), edits - 1) ||
+         within_edits(a.substr(1), b, edits - 1) || within_edits(a, b.substr(1), edits - 1);
 }
 
 }  // namespace ccl::inline v1::detail

@@ -6,7 +6,8 @@
 
 namespace ccl::inline v1::detail {
 
-// NCCL's interface to network plugins, versions 6 to 12. Every function returns 0 on success.
+// These types mirror NCCL's interface to network plugins, versions 6 to 12. Every function returns
+// 0 on success.
 
 inline constexpr int oldest_plugin_version = 6;
 inline constexpr int newest_plugin_version = 12;
@@ -16,50 +17,50 @@ using PluginLogger = void (*)(int level, unsigned long flags, const char* file, 
                               const char* format, ...);
 using PluginProfiler = int (*)(void**, int, void*, std::int64_t, void*);
 
-/// The symbol `ncclNetPlugin_vN`. Versions differ in the parameters of the members that have no
-/// type here, and older ones end after `close_listen`.
+/// The layout of the symbol `ncclNetPlugin_vN`. The parameters of the `AnyFunction` members differ
+/// between versions. Before version 11, only the members up to `close_listen` may be read.
 struct PluginTable {
-  using Varies = void (*)();
+  using AnyFunction = void (*)();
 
   const char* name;
-  Varies init;
+  AnyFunction init;
   int (*devices)(int* count);
-  int (*properties)(int device, void* properties);
-  Varies listen;
-  Varies connect;
-  Varies accept;
-  Varies register_memory;
-  Varies register_dma_buf;
-  int (*deregister_memory)(void* end, void* region);
-  Varies send;
-  Varies receive;
-  Varies flush;
+  int (*get_properties)(int device, void* properties);
+  AnyFunction listen;
+  AnyFunction connect;
+  AnyFunction accept;
+  AnyFunction reg_mr;
+  AnyFunction reg_mr_dma_buf;
+  int (*dereg_mr)(void* comm, void* mhandle);
+  AnyFunction isend;
+  AnyFunction irecv;
+  AnyFunction iflush;
   int (*test)(void* request, int* done, int* sizes);
-  int (*close_send)(void* end);
-  int (*close_receive)(void* end);
-  int (*close_listen)(void* listener);
-  std::array<Varies, 3> unused;
-  /// From version 11.
+  int (*close_send)(void* comm);
+  int (*close_recv)(void* comm);
+  int (*close_listen)(void* listen_comm);
+  std::array<AnyFunction, 3> unused;
   int (*finalize)(void* context);
 };
 
-/// `ncclNetProperties_vN_t`, with room for any version's.
+/// Mirrors `ncclNetProperties_vN_t`, and is large enough for any version.
 struct PluginProperties {
   const char* name;
   const char* pci_path;
   std::uint64_t guid;
-  /// Versions 8 and 9 each put one more after the first.
-  std::array<int, 58> numbers;
+  /// The integer fields, of which `ptrSupport` is the first. Versions 8 and 9 each inserted a field
+  /// after it.
+  std::array<int, 58> fields;
 
-  [[nodiscard]] bool takes_host_memory() const { return (numbers[0] & 1) != 0; }
+  [[nodiscard]] bool takes_host_memory() const { return (fields[0] & 1) != 0; }
 
-  /// Such a plugin leaves its data for a kernel of NCCL's to unpack.
+  /// Checks `netDeviceType`. Such a plugin leaves its data for an NCCL kernel to unpack.
   [[nodiscard]] bool needs_device_code(int version) const {
-    return version >= 7 && numbers[version == 7 ? 6 : (version == 8 ? 7 : 8)] != 0;
+    return version >= 7 && fields[version == 7 ? 6 : (version == 8 ? 7 : 8)] != 0;
   }
 };
 
-/// `ncclNetCommConfig_vN_t`.
+/// Mirrors `ncclNetCommConfig_vN_t`.
 struct PluginConfig {
   int traffic_class = -1;
 };

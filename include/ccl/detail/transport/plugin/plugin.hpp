@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdarg>
-#include <cstdint>
 #include <cstdio>
 #include <memory>
 #include <mutex>
@@ -18,7 +17,8 @@
 
 namespace ccl::inline v1::detail {
 
-/// A network plugin, started, behind one set of calls for all its versions.
+/// A loaded and initialised NCCL network plugin. It hides the differences between the interface's
+/// versions.
 class Plugin {
  public:
   /// `name` is a path, a library's file name, or the NAME of libnccl-net-NAME.so.
@@ -49,65 +49,56 @@ class Plugin {
   [[nodiscard]] const std::vector<std::string>& devices() const { return devices_; }
   [[nodiscard]] const PluginTable& table() const { return *table_; }
 
-  MaybeError listen(int device, PluginHandle& handle, void** listener) const {
-    return failure("listen", version_ >= 11
-                                 ? call(table_->listen, context_, device, handle.data(), listener)
-                                 : call(table_->listen, device, handle.data(), listener));
-  }
-
-  /// This and the next three leave their result null to be called again.
-  MaybeError connect(int device, PluginHandle& handle, void** end) {
-    void* const bytes = handle.data();
+  MaybeError listen(int device, PluginHandle& handle, void** listen_comm) const {
     if (version_ >= 11)
-      return failure("connect", call(table_->connect, context_, device, bytes, end, offload()));
-    if (version_ == 10)
-      return failure("connect", call(table_->connect, device, &config_, bytes, end, offload()));
-    return failure("connect", version_ >= 7 ? call(table_->connect, device, bytes, end, offload())
-                                            : call(table_->connect, device, bytes, end));
+      return call("listen", table_->listen, context_, device, &handle, listen_comm);
+    return call("listen", table_->listen, device, &handle, listen_comm);
   }
 
-  MaybeError accept(void* listener, void** end) const {
-    return failure("accept", version_ >= 7 ? call(table_->accept, listener, end, offload())
-                                           : call(table_->accept, listener, end));
+  /// This and the next three functions leave their result null if they must be called again.
+  MaybeError connect(int device, PluginHandle& handle, void** comm) {
+    const auto with = [this](auto... args) { return call("connect", table_->connect, args...); };
+    if (version_ >= 11) return with(context_, device, &handle, comm, offload());
+    if (version_ == 10) return with(device, &config_, &handle, comm, offload());
+    return version_ >= 7 ? with(device, &handle, comm, offload()) : with(device, &handle, comm);
   }
 
-  MaybeError send(void* end, void* data, std::size_t bytes, void* region, void** request) const {
-    void* const no_profile = nullptr;
-    if (version_ >= 10)
-      return failure("isend", call(table_->send, end, data, bytes, 0, region, no_profile, request));
-    return failure("isend", version_ == 9 ? call(table_->send, end, data, bytes, 0, region, request)
-                                          : call(table_->send, end, data, static_cast<int>(bytes),
-                                                 0, region, request));
+  MaybeError accept(void* listen_comm, void** comm) const {
+    if (version_ >= 7) return call("accept", table_->accept, listen_comm, comm, offload());
+    return call("accept", table_->accept, listen_comm, comm);
   }
 
-  MaybeError receive(void* end, void* data, std::size_t bytes, void* region, void** request) const {
-    int tag = 0;
-    int narrow = static_cast<int>(bytes);
-    void* no_profile = nullptr;
-    if (version_ >= 10)
-      return failure("irecv", call(table_->receive, end, 1, &data, &bytes, &tag, &region,
-                                   &no_profile, request));
-    return failure("irecv",
-                   version_ == 9
-                       ? call(table_->receive, end, 1, &data, &bytes, &tag, &region, request)
-                       : call(table_->receive, end, 1, &data, &narrow, &tag, &region, request));
+  MaybeError isend(void* comm, void* data, std::size_t bytes, void* mhandle, void** request) const {
+    const auto with = [&](auto size, auto... profiler) {
+      return call("isend", table_->isend, comm, data, size, 0, mhandle, profiler..., request);
+    };
+    if (version_ >= 10) return with(bytes, static_cast<void*>(nullptr));
+    return version_ == 9 ? with(bytes) : with(static_cast<int>(bytes));
   }
 
-  MaybeError register_memory(void* end, void* data, std::size_t bytes, void** region) const {
+  MaybeError irecv(void* comm, void* data, std::size_t bytes, void* mhandle, void** request) const {
+    const auto with = [&](auto size, auto... profiler) {
+      int tag = 0;
+      return call("irecv", table_->irecv, comm, 1, &data, &size, &tag, &mhandle, &profiler...,
+                  request);
+    };
+    if (version_ >= 10) return with(bytes, static_cast<void*>(nullptr));
+    return version_ == 9 ? with(bytes) : with(static_cast<int>(bytes));
+  }
+
+  MaybeError reg_mr(void* comm, void* data, std::size_t bytes, void** mhandle) const {
     constexpr int on_host = 1;
-    return failure("regMr", version_ >= 8
-                                ? call(table_->register_memory, end, data, bytes, on_host, region)
-                                : call(table_->register_memory, end, data, static_cast<int>(bytes),
-                                       on_host, region));
+    if (version_ >= 8) return call("regMr", table_->reg_mr, comm, data, bytes, on_host, mhandle);
+    return call("regMr", table_->reg_mr, comm, data, static_cast<int>(bytes), on_host, mhandle);
   }
 
-  /// Sets a request that is done to null.
+  /// Sets `request` to null if it has completed.
   MaybeError test(void*& request) const {
     int done = 0;
     int bytes = 0;
     const int result = table_->test(request, &done, &bytes);
     if (result == 0 && done != 0) request = nullptr;
-    return failure("test", result);
+    return check("test", result);
   }
 
  private:
@@ -119,12 +110,12 @@ class Plugin {
     return as_named;
   }
 
-  template <class... Arguments>
-  static int call(PluginTable::Varies function, Arguments... arguments) {
-    return reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
+  template <class... Args>
+  MaybeError call(const char* what, PluginTable::AnyFunction function, Args... args) const {
+    return check(what, reinterpret_cast<int (*)(Args...)>(function)(args...));
   }
 
-  /// Where a plugin would describe its code for the GPU.
+  /// Returns a place for the device handle of an offloading plugin, which ccl ignores.
   static void** offload() {
     thread_local void* none;
     none = nullptr;
@@ -132,11 +123,12 @@ class Plugin {
   }
 
   static std::array<char, 256>& last_warning() {
-    thread_local std::array<char, 256> words{};
-    return words;
+    thread_local std::array<char, 256> message{};
+    return message;
   }
 
-  /// A plugin logs why a call fails, and returns only a code.
+  /// Keeps the plugin's last warning, since a call that fails logs the cause and returns only a
+  /// code.
   [[gnu::format(printf, 5, 6)]] static void log(int level, unsigned long /*flags*/,
                                                 const char* /*file*/, int /*line*/,
                                                 const char* format, ...) {
@@ -148,32 +140,31 @@ class Plugin {
     va_end(arguments);
   }
 
-  [[nodiscard]] MaybeError failure(const char* function, int result) const {
+  [[nodiscard]] MaybeError check(const char* function, int result) const {
     if (result == 0) return {};
-    const std::string words{trimmed(std::exchange(last_warning(), {}).data())};
+    const std::string message{trimmed(std::exchange(last_warning(), {}).data())};
     constexpr int remote_error = 6;
     return Error{result == remote_error ? Errc::peer_lost : Errc::system,
                  text("{} of the plugin {} returned {}{}{}", function, name(), result,
-                      words.empty() ? "" : ": ", words)};
+                      message.empty() ? "" : ": ", message)};
   }
 
   MaybeError start() {
     const PluginTable& table = *table_;
-    if (!(table.init && table.devices && table.properties && table.listen && table.connect &&
-          table.accept && table.register_memory && table.deregister_memory && table.send &&
-          table.receive && table.test && table.close_send && table.close_receive &&
-          table.close_listen)) {
+    if (!(table.init && table.devices && table.get_properties && table.listen && table.connect &&
+          table.accept && table.reg_mr && table.dereg_mr && table.isend && table.irecv &&
+          table.test && table.close_send && table.close_recv && table.close_listen)) {
       return Error{Errc::system, "a function that it must have is null"};
     }
-    // NCCL starts plugins one at a time, so they need not be ready for anything else.
-    static std::mutex starting;
-    const std::lock_guard lock{starting};
+    // NCCL initialises one plugin at a time, so plugins need not be thread-safe here.
+    static std::mutex init_mutex;
+    const std::lock_guard lock{init_mutex};
     int count = 0;
-    if (MaybeError error = failure("init", initialise())) return error;
-    if (MaybeError error = failure("devices", table.devices(&count))) return error;
+    if (MaybeError error = initialise()) return error;
+    if (MaybeError error = check("devices", table.devices(&count))) return error;
     for (int device = 0; device < count; ++device) {
       PluginProperties properties{};
-      if (MaybeError error = failure("getProperties", table.properties(device, &properties)))
+      if (MaybeError error = check("getProperties", table.get_properties(device, &properties)))
         return error;
       if (!properties.takes_host_memory() || properties.needs_device_code(version_)) {
         return Error{Errc::system, "it does not deliver data to host memory"};
@@ -183,23 +174,22 @@ class Plugin {
     return count > 0 ? MaybeError{} : Error{Errc::system, "it has no device"};
   }
 
-  /// Before version 11, a plugin is started once in a process and never stopped.
-  int initialise() {
+  /// Before version 11, a plugin is initialised once in a process and never finalised.
+  MaybeError initialise() {
     const PluginLogger logger = log;
     const PluginProfiler profiler = [](void**, int, void*, std::int64_t, void*) { return 0; };
     if (version_ >= 11) {
-      const int result =
-          call(table_->init, &context_, std::uint64_t{reinterpret_cast<std::uintptr_t>(this)},
-               &config_, logger, profiler);
-      must_finalize_ = result == 0;
-      return result;
+      const std::uint64_t comm_id = reinterpret_cast<std::uintptr_t>(this);
+      MaybeError error = call("init", table_->init, &context_, comm_id, &config_, logger, profiler);
+      must_finalize_ = !error;
+      return error;
     }
     static auto& started = *new std::vector<const PluginTable*>;
-    if (index_of(started, table_) >= 0) return 0;
-    const int result =
-        version_ == 10 ? call(table_->init, logger, profiler) : call(table_->init, logger);
-    if (result == 0) started.push_back(table_);
-    return result;
+    if (index_of(started, table_) >= 0) return {};
+    MaybeError error = version_ == 10 ? call("init", table_->init, logger, profiler)
+                                      : call("init", table_->init, logger);
+    if (!error) started.push_back(table_);
+    return error;
   }
 
   const PluginTable* table_ = nullptr;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <cstring>
 #include <memory>
 #include <utility>
@@ -13,8 +12,8 @@
 
 namespace ccl::inline v1::detail {
 
-/// Two of a plugin's one-way connections. Receives are posted ahead, and the plugin holds back a
-/// send that has none to match it.
+/// A link over a plugin's send comm and receive comm. Receives are posted ahead. The plugin holds
+/// back a send until a receive matches it, which provides the flow control.
 class PluginLink final : public Link {
  public:
   [[gnu::cold]] static Result<std::unique_ptr<Link>> connect(TransportContext& context,
@@ -24,26 +23,26 @@ class PluginLink final : public Link {
     Result<Mapping> memory = Mapping::anonymous(2 * slots * link->slot_bytes_);
     if (!memory) return memory.error();
     link->memory_ = std::move(*memory);
-    void* listener = nullptr;
-    if (MaybeError error = plugin.listen(device, link->own_handle_, &listener)) return *error;
-    link->listener_.reset(listener);
+    void* listen_comm = nullptr;
+    if (MaybeError error = plugin.listen(device, link->own_handle_, &listen_comm)) return *error;
+    link->listen_comm_.reset(listen_comm);
     return std::unique_ptr<Link>{std::move(link)};
   }
 
   PluginLink(TransportContext& context, const LinkSpec& spec, Plugin& plugin, int device)
       : plugin_{plugin},
         device_{device},
-        alarm_{context, spec.peer},
-        handshake_{context, spec, alarm_},
+        errors_{context, spec.peer},
+        handshake_{context, spec, errors_},
         slot_bytes_{round_up<std::size_t>(alignment + spec.largest_payload, 4096)},
-        listener_{nullptr, plugin.table().close_listen},
-        out_{{nullptr, plugin.table().close_send}},
-        in_{{nullptr, plugin.table().close_receive}} {}
+        listen_comm_{nullptr, plugin.table().close_listen},
+        send_{{nullptr, plugin.table().close_send}},
+        recv_{{nullptr, plugin.table().close_recv}} {}
 
   std::byte* reserve(std::size_t /*bytes*/) override {
     if (!connected_) return nullptr;
-    if (sent_ - out_.finished == slots) progress();
-    return sent_ - out_.finished == slots ? nullptr : outgoing(sent_) + alignment;
+    if (sent_ - send_.completed == slots) progress();
+    return sent_ - send_.completed == slots ? nullptr : outgoing(sent_) + alignment;
   }
 
   bool post(const Envelope& envelope, const std::byte* payload) override {
@@ -55,8 +54,8 @@ class PluginLink final : public Link {
   }
 
   Message poll() override {
-    if (connected_ && in_.finished == released_) progress();
-    if (in_.finished == released_) return {};
+    if (connected_ && recv_.completed == released_) progress();
+    if (recv_.completed == released_) return {};
     return {reinterpret_cast<const Envelope*>(incoming(released_)),
             incoming(released_) + alignment};
   }
@@ -67,38 +66,38 @@ class PluginLink final : public Link {
   }
 
   bool flush() override {
-    if (!connected_ && !shake_hands()) return false;
+    if (!connected_ && !continue_connecting()) return false;
     progress();
-    if (out_.failure) alarm_.failed(*out_.failure);
-    return out_.finished == sent_;
+    if (send_.failure) errors_.failed(*send_.failure);
+    return send_.completed == sent_;
   }
 
-  std::size_t unfinished() override { return sent_ - out_.finished; }
+  std::size_t unfinished() override { return sent_ - send_.completed; }
 
-  /// A plugin has nothing to sleep on. A receive that fails counts only now: it may be one of those
-  /// posted ahead, for a peer that has finished.
+  /// A plugin has no descriptor to sleep on. A failed receive is reported only when a message is
+  /// needed, since it may have been posted ahead for a peer that has finished.
   Wakeup arm(Need need) override {
-    if (in_.failure && need == Need::message && !poll()) alarm_.failed(*in_.failure);
-    return greeted_ ? Wakeup{} : handshake_.wakeup();
+    if (recv_.failure && need == Need::message && !poll()) errors_.failed(*recv_.failure);
+    return handles_exchanged_ ? Wakeup{} : handshake_.wakeup();
   }
 
  private:
   static constexpr std::uint64_t slots = window;
 
-  using End = std::unique_ptr<void, int (*)(void*)>;
+  using Comm = std::unique_ptr<void, int (*)(void*)>;
 
   struct Deregister {
     const PluginTable* table;
-    void* end;
-    void operator()(void* region) const { table->deregister_memory(end, region); }
+    void* comm;
+    void operator()(void* mhandle) const { table->dereg_mr(comm, mhandle); }
   };
 
-  struct Direction {
-    End end;
-    std::unique_ptr<void, Deregister> region{nullptr, {}};
+  struct Side {
+    Comm comm;
+    std::unique_ptr<void, Deregister> mhandle{nullptr, {}};
     std::array<void*, slots> requests{};
-    std::uint64_t started = 0;
-    std::uint64_t finished = 0;
+    std::uint64_t posted = 0;
+    std::uint64_t completed = 0;
     MaybeError failure{};
   };
 
@@ -109,81 +108,81 @@ class PluginLink final : public Link {
     return incoming(count) + slots * slot_bytes_;
   }
 
-  [[gnu::cold]] bool shake_hands() {
-    greeted_ = greeted_ || handshake_.exchange(own_handle_, peer_handle_);
-    if (!greeted_ || alarm_.raised()) return false;
+  [[gnu::cold]] bool continue_connecting() {
+    handles_exchanged_ = handles_exchanged_ || handshake_.exchange(own_handle_, peer_handle_);
+    if (!handles_exchanged_ || errors_.raised()) return false;
     handshake_.close();
-    const auto open = [this](Direction& way, std::byte* memory, const auto& attempt) -> MaybeError {
-      void* end = nullptr;
-      if (MaybeError error = way.end ? MaybeError{} : attempt(&end); error || end == nullptr)
+    const auto open = [this](Side& side, std::byte* memory, const auto& attempt) -> MaybeError {
+      void* comm = nullptr;
+      if (MaybeError error = side.comm ? MaybeError{} : attempt(&comm); error || comm == nullptr)
         return error;
-      way.end.reset(end);
-      void* region = nullptr;
-      if (MaybeError error = plugin_.register_memory(end, memory, slots * slot_bytes_, &region))
+      side.comm.reset(comm);
+      void* mhandle = nullptr;
+      if (MaybeError error = plugin_.reg_mr(comm, memory, slots * slot_bytes_, &mhandle))
         return error;
-      way.region = {region, {&plugin_.table(), end}};
+      side.mhandle = {mhandle, {&plugin_.table(), comm}};
       return {};
     };
-    MaybeError error = open(out_, outgoing(0), [this](void** end) {
-      return plugin_.connect(device_, peer_handle_, end);
+    MaybeError error = open(send_, outgoing(0), [this](void** comm) {
+      return plugin_.connect(device_, peer_handle_, comm);
     });
     if (!error)
-      error = open(in_, incoming(0),
-                   [this](void** end) { return plugin_.accept(listener_.get(), end); });
-    if (error) alarm_.failed(*error);
-    connected_ = !error && out_.end && in_.end;
-    if (connected_) listener_.reset();
+      error = open(recv_, incoming(0),
+                   [this](void** comm) { return plugin_.accept(listen_comm_.get(), comm); });
+    if (error) errors_.failed(*error);
+    connected_ = !error && send_.comm && recv_.comm;
+    if (connected_) listen_comm_.reset();
     return connected_;
   }
 
   void post_receives() {
-    while (!in_.failure && in_.started - released_ < slots) {
-      void*& request = in_.requests[in_.started % slots];
-      in_.failure = plugin_.receive(in_.end.get(), incoming(in_.started), slot_bytes_,
-                                    in_.region.get(), &request);
-      if (in_.failure || request == nullptr) return;
-      ++in_.started;
+    while (!recv_.failure && recv_.posted - released_ < slots) {
+      void*& request = recv_.requests[recv_.posted % slots];
+      recv_.failure = plugin_.irecv(recv_.comm.get(), incoming(recv_.posted), slot_bytes_,
+                                    recv_.mhandle.get(), &request);
+      if (recv_.failure || request == nullptr) return;
+      ++recv_.posted;
     }
   }
 
   void post_sends() {
-    while (!out_.failure && out_.started != sent_) {
-      std::byte* const slot = outgoing(out_.started);
+    while (!send_.failure && send_.posted != sent_) {
+      std::byte* const slot = outgoing(send_.posted);
       const std::size_t bytes = alignment + reinterpret_cast<const Envelope*>(slot)->payload_bytes;
-      void*& request = out_.requests[out_.started % slots];
-      out_.failure = plugin_.send(out_.end.get(), slot, bytes, out_.region.get(), &request);
-      if (out_.failure || request == nullptr) return;
-      ++out_.started;
+      void*& request = send_.requests[send_.posted % slots];
+      send_.failure = plugin_.isend(send_.comm.get(), slot, bytes, send_.mhandle.get(), &request);
+      if (send_.failure || request == nullptr) return;
+      ++send_.posted;
     }
   }
 
-  /// Both ways, since a plugin may move data only while it is asked about it.
+  /// Tests both directions, since a plugin may move data only while it is being called.
   void progress() {
     post_receives();
     post_sends();
-    for (Direction* way : {&out_, &in_}) {
-      while (!way->failure && way->finished != way->started) {
-        void*& request = way->requests[way->finished % slots];
-        way->failure = plugin_.test(request);
+    for (Side* side : {&send_, &recv_}) {
+      while (!side->failure && side->completed != side->posted) {
+        void*& request = side->requests[side->completed % slots];
+        side->failure = plugin_.test(request);
         if (request != nullptr) break;
-        ++way->finished;
+        ++side->completed;
       }
     }
   }
 
   Plugin& plugin_;
   int device_;
-  LinkAlarm alarm_;
+  LinkAlarm errors_;
   HandshakeSocket handshake_;
   std::size_t slot_bytes_;
   Mapping memory_;
   alignas(16) PluginHandle own_handle_{};
   alignas(16) PluginHandle peer_handle_{};
-  bool greeted_ = false;
+  bool handles_exchanged_ = false;
   bool connected_ = false;
-  End listener_;
-  Direction out_;
-  Direction in_;
+  Comm listen_comm_;
+  Side send_;
+  Side recv_;
   std::uint64_t sent_ = 0;
   std::uint64_t released_ = 0;
 };

@@ -7,24 +7,25 @@
 
 namespace ccl::inline v1::detail {
 
-/// Places payloads one after another round a stretch of memory. The longer that is, the likelier a
-/// line has left its last reader's own cache, and can be written without being taken from there.
+/// A ring allocator for payloads. The larger the ring is, the likelier a cache line has left its
+/// last reader's private cache, so that the writer need not take it from there.
 class PayloadRing {
  public:
-  /// Large enough that `unread` payloads never overlap, and at least `wanted_bytes`.
+  /// The ring has at least `wanted_bytes`, and is large enough that `unread` payloads never
+  /// overlap.
   PayloadRing(std::size_t largest_payload, std::size_t unread, std::size_t wanted_bytes)
       // A payload that does not fit before the end leaves less than its size unused.
       : bytes_{max((unread + 1) * padded(largest_payload), padded(wanted_bytes))} {}
 
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
-  /// Where the next payload goes if it has this size.
-  [[nodiscard]] std::size_t place(std::size_t payload_bytes) const {
+  /// Returns the offset that the next payload gets if it has this size.
+  [[nodiscard]] std::size_t next_offset(std::size_t payload_bytes) const {
     return next_ + payload_bytes <= bytes_ ? next_ : 0;
   }
 
-  std::size_t take(std::size_t payload_bytes) {
-    const std::size_t offset = place(payload_bytes);
+  std::size_t allocate(std::size_t payload_bytes) {
+    const std::size_t offset = next_offset(payload_bytes);
     next_ = offset + padded(payload_bytes);
     return offset;
   }

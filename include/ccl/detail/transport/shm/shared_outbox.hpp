@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <utility>
 
@@ -10,72 +9,73 @@
 
 namespace ccl::inline v1::detail {
 
-/// Memory of one process that all its peers read, so that a payload for all is written only once.
-/// Each payload must be posted on every link that has joined. Their limit on unread messages is
-/// then what keeps the ring from overtaking a reader.
+/// A send buffer that all peers map, so that a payload for all of them is written only once. Each
+/// payload must be posted on every link that has joined. The links' limit on unread messages then
+/// keeps the ring from overtaking a reader.
 class SharedOutbox {
  public:
-  SharedOutbox(const PayloadRing& ring, int peers) : ring_{ring}, missing_{peers} {}
+  SharedOutbox(const PayloadRing& ring, int peers) : ring_{ring}, unjoined_{peers} {}
 
   [[nodiscard]] std::size_t bytes() const { return ring_.bytes(); }
 
-  /// What to pass to a peer. The memory is made for the first that asks.
+  /// Returns the descriptor to pass to a peer. The first call creates the memory.
   Result<int> file() {
     if (file_) return file_.get();
     Result<Descriptor> file = create_shared_memory(bytes());
-    if (!file) return file.error();
-    Result<Mapping> memory = Mapping::shared(*file, bytes());
+    Result<Mapping> memory = Mapping::shared(file, bytes());
     if (!memory) return memory.error();
     memory_ = std::move(*memory);
     file_ = std::move(*file);
     return file_.get();
   }
 
-  /// Once for each link that has passed the file on.
+  /// Each link calls this once, after it has passed the descriptor to its peer.
   void join() {
-    if (--missing_ == 0) file_ = {};
+    if (--unjoined_ == 0) file_ = {};
   }
 
-  /// Whether `put` pays for a payload to all peers.
+  /// Returns whether `put` is possible and worthwhile for a payload that goes to all peers.
   [[nodiscard]] bool suits(std::size_t payload_bytes) const {
-    return missing_ == 0 && payload_bytes >= min_bytes;
+    return unjoined_ == 0 && payload_bytes >= min_bytes;
   }
 
-  /// Only when every link has room for the message. Returns what to post.
+  /// Copies a payload in, and returns the pointer to post. Every link must have room for the
+  /// message.
   const std::byte* put(const std::byte* payload, std::size_t payload_bytes) {
-    std::byte* const room = memory_.data() + ring_.take(payload_bytes);
+    std::byte* const target = memory_.data() + ring_.allocate(payload_bytes);
     if (payload_bytes >= min_timed_bytes) {
-      filler_.copy(room, payload, payload_bytes);
+      copier_.copy(target, payload, payload_bytes);
     } else {
-      copy_cached(room, payload, payload_bytes);
+      copy_cached(target, payload, payload_bytes);
     }
-    return room;
+    return target;
   }
 
-  /// After posting. The next payload is likely to be like the last. If that was short, its lines
-  /// can come back from the readers' caches while this rank waits for an answer.
+  /// Call this after posting. The next payload is likely to have the size of the last. If that was
+  /// short, its cache lines can be fetched back from the readers while this rank waits for an
+  /// answer.
   void claim_next(std::size_t last_bytes) const {
-    if (last_bytes <= max_claimed_bytes)
-      prefetch_for_writing(memory_.data() + ring_.place(last_bytes), last_bytes);
+    if (last_bytes <= max_prefetch_bytes)
+      prefetch_for_writing(memory_.data() + ring_.next_offset(last_bytes), last_bytes);
   }
 
-  /// Where a payload is in this memory, or `bytes()` and more if it is elsewhere.
+  /// Returns the offset of a payload in this memory, or at least `bytes()` if it is elsewhere.
   [[nodiscard]] std::size_t offset_of(const std::byte* payload) const {
     return reinterpret_cast<std::uintptr_t>(payload) -
            reinterpret_cast<std::uintptr_t>(memory_.data());
   }
 
  private:
-  /// A few lines are quicker read from beside the message's own.
+  /// A shorter payload is read faster from the message's own slot.
   static constexpr std::size_t min_bytes = 256;
   static constexpr std::size_t min_timed_bytes = 4096;
-  static constexpr std::size_t max_claimed_bytes = 4096;
+  static constexpr std::size_t max_prefetch_bytes = 4096;
 
   PayloadRing ring_;
-  int missing_;
+  int unjoined_;
   Descriptor file_;
   Mapping memory_;
-  TimedCopier filler_ = TimedCopier::to_peer();
+  TimedCopier copier_ = TimedCopier::to_peer();
 };
 
 }  // namespace ccl::inline v1::detail

@@ -1,56 +1,52 @@
 #pragma once
 
-#include <poll.h>
-
 #include <array>
 #include <utility>
 
-#include "../../os/fork_guard.hpp"
 #include "../../os/mapping.hpp"
-#include "../../os/socket.hpp"
 #include "../link_alarm.hpp"
 #include "slot_link.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Between two processes. The lower rank makes the memory and passes it over a unix socket, which
-/// then stays to wake a sleeping peer.
+/// A link between two processes of one host. The lower rank creates the memory and passes it over a
+/// unix socket. The socket then stays open to wake a sleeping peer.
 class ShmLink final : public SlotLink {
  public:
   ShmLink(TransportContext& context, const LinkSpec& spec)
-      : SlotLink{spec}, context_{context}, spec_{spec}, alarm_{context, spec.peer} {
+      : SlotLink{spec}, context_{context}, spec_{spec}, errors_{context, spec.peer} {
     context.request_socket(spec.peer, SocketKind::local, spec.channel);
   }
   ~ShmLink() override {
-    if (attached() && guard_.original()) announce_closing();
+    if (attached() && guard_.original()) set_closed_flag();
   }
 
   bool flush() override {
     if (!socket_) socket_ = context_.take_socket(spec_.peer, spec_.channel);
-    if (!attached() && socket_ && !alarm_.raised()) {
-      if (const MaybeError error = connect()) alarm_.failed(*error);
+    if (!attached() && socket_ && !errors_.raised()) {
+      if (const MaybeError error = connect()) errors_.failed(*error);
     }
     return attached();
   }
 
   Wakeup arm(Need need) override {
     if (attached()) {
-      announce_sleep(need);
+      set_sleep_flag(need);
       // A peer that died, or never mapped the memory, has closed only its socket.
-      if (hung_up_ ? lacks(*this, need) : abandoned(need)) alarm_.peer_closed();
+      if (hung_up_ ? would_block(*this, need) : closed_by_peer(need)) errors_.peer_closed();
     }
-    if (!socket_ || hung_up_ || alarm_.raised()) return {};
+    if (!socket_ || hung_up_ || errors_.raised()) return {};
     return {socket_.get(), POLLIN};
   }
 
   void disarm() override {
     SlotLink::disarm();
-    std::array<std::byte, 64> rings{};
-    if (attached()) hung_up_ = receive_some(socket_.get(), rings).ended;
+    std::array<std::byte, 64> wakeups{};
+    if (attached()) hung_up_ = receive_some(socket_.get(), wakeups).ended;
   }
 
  private:
-  /// Goes on from where the last call had to stop.
+  /// Continues to connect from where the last call had to stop.
   MaybeError connect() {
     if (MaybeError error = share_memory()) return error;
     if (memory_.data() == nullptr) return {};
@@ -60,22 +56,21 @@ class ShmLink final : public SlotLink {
       attach_outboxes(*outbox, peer_outbox_.data());
       outbox->join();
     }
-    attach(memory_.data(), makes_memory() ? 0 : 1, makes_memory() ? 1 : 0);
+    attach(memory_.data(), creates_memory() ? 0 : 1, creates_memory() ? 1 : 0);
     return {};
   }
 
-  [[nodiscard]] bool makes_memory() const { return context_.rank() < spec_.peer; }
+  [[nodiscard]] bool creates_memory() const { return context_.rank() < spec_.peer; }
 
   MaybeError share_memory() {
     if (memory_.data() != nullptr) return {};
     const std::size_t bytes = memory_needed(spec_);
     const Result<Descriptor> file =
-        makes_memory() ? create_shared_memory(bytes) : receive_descriptor(socket_.get());
-    if (!file) return file.error();
-    if (!*file) return {};
-    Result<Mapping> memory = Mapping::shared(*file, bytes);
+        creates_memory() ? create_shared_memory(bytes) : receive_descriptor(socket_.get());
+    if (file && !*file) return {};
+    Result<Mapping> memory = Mapping::shared(file, bytes);
     if (!memory) return memory.error();
-    if (makes_memory()) {
+    if (creates_memory()) {
       const Result<bool> sent = try_send_descriptor(socket_.get(), file->get());
       if (!sent) return sent.error();
       if (!*sent) return {};
@@ -92,25 +87,25 @@ class ShmLink final : public SlotLink {
       if (!sent) return sent.error();
       sent_outbox_ = *sent;
     }
-    // Even if sending was refused: only receiving makes room for more descriptors in flight.
+    // This receives even if the send must be retried, since only receiving makes room for more
+    // descriptors in flight.
     if (peer_outbox_.data() != nullptr) return {};
     const Result<Descriptor> file = receive_descriptor(socket_.get());
-    if (!file) return file.error();
-    if (!*file) return {};
-    Result<Mapping> memory = Mapping::shared(*file, outbox.bytes());
+    if (file && !*file) return {};
+    Result<Mapping> memory = Mapping::shared(file, outbox.bytes());
     if (!memory) return memory.error();
     peer_outbox_ = std::move(*memory);
     return {};
   }
 
   void wake_peer() override {
-    const std::byte ring{};
-    (void)send_some(socket_.get(), {&ring, 1});
+    const std::byte wakeup{};
+    (void)send_some(socket_.get(), {&wakeup, 1});
   }
 
   TransportContext& context_;
   LinkSpec spec_;
-  LinkAlarm alarm_;
+  LinkAlarm errors_;
   Socket socket_;
   bool hung_up_ = false;
   bool sent_outbox_ = false;

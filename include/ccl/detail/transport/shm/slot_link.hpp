@@ -2,7 +2,6 @@
 
 #include <array>
 #include <atomic>
-#include <cstddef>
 #include <cstdint>
 #include <cstring>
 
@@ -13,13 +12,13 @@
 
 namespace ccl::inline v1::detail {
 
-/// A link through memory that both ranks map: a ring of slots each way, and one of the payloads
-/// that are too long for a slot. Subclasses supply the memory and a way to wake the peer.
+/// A link through memory that both ranks map. Each direction has a FIFO of slots, and a ring for
+/// payloads that are too long for a slot. Subclasses supply the memory and a way to wake the peer.
 class SlotLink : public Link {
  public:
   static std::size_t memory_needed(const LinkSpec& spec) { return 2 * side_bytes(spec); }
 
-  /// Of each way, and of the outbox that a rank's links share.
+  /// Sizes the ring of each direction, and of the outbox that a rank's links share.
   static PayloadRing payload_ring(const LinkSpec& spec) {
     return {spec.largest_payload, slots, spec.internal.worthwhile_bytes};
   }
@@ -36,32 +35,33 @@ class SlotLink : public Link {
       if (sent_ - acknowledged_ == slots) return nullptr;
     }
     if (bytes <= max_slot_bytes) return payload_in(slot(outbound_, sent_), bytes);
-    // What is streamed is built after the ring.
+    // A payload that will be streamed into the ring is built in a staging area behind it.
     return long_payloads(outbound_) +
-           (filler_.streams() ? payloads_.bytes() : payloads_.place(bytes));
+           (copier_.streams() ? payloads_.bytes() : payloads_.next_offset(bytes));
   }
 
   bool post(const Envelope& envelope, const std::byte* payload) final {
     Slot& target = slot(outbound_, sent_);
     const std::size_t bytes = envelope.payload_bytes;
-    Whereabouts where{};
+    Location location{};
     if (own_outbox_ != nullptr && own_outbox_->offset_of(payload) < own_outbox_->bytes()) {
-      where = {Area::outbox, own_outbox_->offset_of(payload)};
+      location = {Area::outbox, own_outbox_->offset_of(payload)};
     } else if (bytes > max_slot_bytes) {
-      where = {Area::ring, fill_long(payload, bytes)};
+      location = {Area::ring, copy_to_ring(payload, bytes)};
     } else if (bytes != 0 && payload != payload_in(target, bytes)) {
       std::memcpy(payload_in(target, bytes), payload, bytes);
     }
-    if (bytes > sizeof where) std::memcpy(target.small_payload.data(), &where, sizeof where);
+    if (bytes > sizeof location)
+      std::memcpy(target.small_payload.data(), &location, sizeof location);
     target.envelope = envelope;
     target.acknowledged = received_;
     // Release: publishes the message, and this rank's reading of all that it acknowledges.
-    target.stamp.store(stamp_of(sent_++), std::memory_order_release);
+    target.sequence.store(sequence_of(sent_++), std::memory_order_release);
     wake_if(outbound_->reader_asleep);
     const std::size_t trailing =
-        where.area == Area::slot && bytes > sizeof target.small_payload ? bytes : 0;
-    hand_over(&target, sizeof target + (trailing <= max_handed_bytes ? trailing : 0));
-    claim_next_slot(trailing);
+        location.area == Area::slot && bytes > sizeof target.small_payload ? bytes : 0;
+    demote_lines(&target, sizeof target + (trailing <= max_demoted_bytes ? trailing : 0));
+    prefetch_next_slot(trailing);
     return true;
   }
 
@@ -69,17 +69,19 @@ class SlotLink : public Link {
     if (inbound_ == nullptr) return {};
     Slot& source = slot(inbound_, received_);
     // Acquire: pairs with `post`.
-    if (source.stamp.load(std::memory_order_acquire) != stamp_of(received_)) return {};
+    if (source.sequence.load(std::memory_order_acquire) != sequence_of(received_)) return {};
     const std::size_t bytes = source.envelope.payload_bytes;
-    Whereabouts where{};
-    if (bytes > sizeof where) std::memcpy(&where, source.small_payload.data(), sizeof where);
-    if (where.area == Area::slot) return {&source.envelope, payload_in(source, bytes)};
-    return {&source.envelope,
-            (where.area == Area::ring ? long_payloads(inbound_) : peer_outbox_) + where.offset};
+    Location location{};
+    if (bytes > sizeof location)
+      std::memcpy(&location, source.small_payload.data(), sizeof location);
+    if (location.area == Area::slot) return {&source.envelope, payload_in(source, bytes)};
+    return {
+        &source.envelope,
+        (location.area == Area::ring ? long_payloads(inbound_) : peer_outbox_) + location.offset};
   }
 
   void release() final {
-    // Acknowledgements ride on messages, which saves fetching the peer's counter.
+    // Acknowledgements are piggybacked on messages, which saves fetching the peer's counter.
     const std::uint32_t acknowledged = slot(inbound_, received_).acknowledged;
     if (acknowledged - acknowledged_ <= sent_ - acknowledged_) acknowledged_ = acknowledged;
     // Release: pairs with `reserve`.
@@ -94,14 +96,11 @@ class SlotLink : public Link {
   }
 
  protected:
-  /// `memory` is zeroed. The two ranks give opposite sides; a rank linked to itself gives one
-  /// twice.
-  void attach(std::byte* memory, int outbound_side, int inbound_side) {
-    const auto ring = [&](int side) {
-      return reinterpret_cast<Ring*>(memory + static_cast<std::size_t>(side) * side_bytes_);
-    };
-    outbound_ = ring(outbound_side);
-    inbound_ = ring(inbound_side);
+  /// `memory` must be zeroed. The two ranks pass opposite sides, and a rank that is linked to
+  /// itself passes the same side twice.
+  void attach(std::byte* memory, std::size_t outbound_side, std::size_t inbound_side) {
+    outbound_ = reinterpret_cast<Fifo*>(memory + outbound_side * side_bytes_);
+    inbound_ = reinterpret_cast<Fifo*>(memory + inbound_side * side_bytes_);
   }
 
   void attach_outboxes(const SharedOutbox& own, const std::byte* peers) {
@@ -111,19 +110,21 @@ class SlotLink : public Link {
 
   [[nodiscard]] bool attached() const { return outbound_ != nullptr; }
 
-  // The flags are relaxed, and a sender looks at them without a fence, which would double the cost
-  // of a small message. It may so miss a sleeper in the instant before its message becomes visible.
-  // The sleeper's last poll nearly always sees that message, and its first sleep is short.
-  void announce_sleep(Need need) {
+  // The flags are relaxed, and a sender reads them without a fence, which would double the cost of
+  // a small message. A sender may therefore miss a peer that falls asleep just before the message
+  // becomes visible. The peer's last poll nearly always sees that message, and its first sleep is
+  // short.
+  void set_sleep_flag(Need need) {
     (need == Need::room ? outbound_->writer_asleep : inbound_->reader_asleep)
         .store(1, std::memory_order_relaxed);
   }
 
-  /// Before the memory goes. Release: a peer that sees this sees every message.
-  void announce_closing() { outbound_->closed.store(1, std::memory_order_release); }
+  /// Must be called before the memory is unmapped. Release: a peer that sees the flag sees every
+  /// message.
+  void set_closed_flag() { outbound_->closed.store(1, std::memory_order_release); }
 
-  /// Whether the peer has closed its end, and what this rank needs will never come.
-  bool abandoned(Need need) {
+  /// Returns whether the peer has closed its end, so that what this rank needs will never come.
+  bool closed_by_peer(Need need) {
     if (inbound_->closed.load(std::memory_order_acquire) == 0) return false;
     return need == Need::room ? reserve(0) == nullptr : !poll();
   }
@@ -136,45 +137,46 @@ class SlotLink : public Link {
 
   enum class Area : std::uint64_t { slot, ring, outbox };
 
-  struct Whereabouts {
+  struct Location {
     Area area;
     std::uint64_t offset;
   };
 
-  /// One cache line holds the stamp and, if it is small, the whole message. Of a longer payload,
-  /// `small_payload` holds the whereabouts.
+  /// One cache line holds the sequence number and, if it is small, the whole message. For a longer
+  /// payload, `small_payload` holds its location.
   struct alignas(64) Slot {
-    std::atomic<std::uint32_t> stamp;
+    std::atomic<std::uint32_t> sequence;
     std::uint32_t acknowledged;
     Envelope envelope;
-    std::array<std::byte, sizeof(Whereabouts)> small_payload;
+    std::array<std::byte, sizeof(Location)> small_payload;
   };
   static_assert(sizeof(Slot) == 64);
 
-  /// Two lines apart, since CPUs fetch lines in pairs.
-  struct Ring {
+  /// The control words of one direction. They are two cache lines apart, since CPUs fetch lines in
+  /// pairs.
+  struct Fifo {
     alignas(128) std::atomic<std::uint32_t> released;
     alignas(128) std::atomic<std::uint32_t> reader_asleep;
     std::atomic<std::uint32_t> writer_asleep;
     std::atomic<std::uint32_t> closed;
   };
 
-  /// No power of two, or the stamps would compete for one set of the cache.
-  static constexpr std::size_t slot_bytes = 4096 - alignof(Ring);
+  /// This is no power of two, or the slots' first lines would compete for one set of the cache.
+  static constexpr std::size_t slot_bytes = 4096 - alignof(Fifo);
   static constexpr std::size_t max_slot_bytes = slot_bytes - sizeof(Slot);
-  /// Handing over more costs the sender more than it saves the reader.
-  static constexpr std::size_t max_handed_bytes = 1024;
+  /// Demoting more than this costs the sender more than it saves the reader.
+  static constexpr std::size_t max_demoted_bytes = 1024;
 
   static std::size_t side_bytes(const LinkSpec& spec) {
-    return sizeof(Ring) + slots * slot_bytes + payload_ring(spec).bytes() +
-           round_up(spec.largest_payload, alignof(Ring));
+    return sizeof(Fifo) + slots * slot_bytes + payload_ring(spec).bytes() +
+           round_up(spec.largest_payload, alignof(Fifo));
   }
 
-  /// Never zero, and never equal to the stamp that the slot had before.
-  static std::uint32_t stamp_of(std::uint32_t count) { return count | 0x80000000U; }
+  /// The result is never zero, and never equals the number that the slot had before.
+  static std::uint32_t sequence_of(std::uint32_t count) { return count | 0x80000000U; }
 
-  static Slot& slot(Ring* ring, std::uint32_t count) {
-    return *reinterpret_cast<Slot*>(reinterpret_cast<std::byte*>(ring + 1) +
+  static Slot& slot(Fifo* fifo, std::uint32_t count) {
+    return *reinterpret_cast<Slot*>(reinterpret_cast<std::byte*>(fifo + 1) +
                                     count % slots * slot_bytes);
   }
 
@@ -183,20 +185,20 @@ class SlotLink : public Link {
                                               : reinterpret_cast<std::byte*>(&slot + 1);
   }
 
-  static std::byte* long_payloads(Ring* ring) {
-    return reinterpret_cast<std::byte*>(ring + 1) + slots * slot_bytes;
+  static std::byte* long_payloads(Fifo* fifo) {
+    return reinterpret_cast<std::byte*>(fifo + 1) + slots * slot_bytes;
   }
 
-  [[gnu::noinline]] std::size_t fill_long(const std::byte* payload, std::size_t bytes) {
-    const std::size_t offset = payloads_.take(bytes);
-    std::byte* const room = long_payloads(outbound_) + offset;
-    if (payload != room) filler_.copy(room, payload, bytes);
+  [[gnu::noinline]] std::size_t copy_to_ring(const std::byte* payload, std::size_t bytes) {
+    const std::size_t offset = payloads_.allocate(bytes);
+    std::byte* const target = long_payloads(outbound_) + offset;
+    if (payload != target) copier_.copy(target, payload, bytes);
     return offset;
   }
 
-  /// The next message is likely to be like the last. Its lines can come back from the reader's
-  /// cache while this rank waits for an answer.
-  void claim_next_slot(std::size_t trailing_bytes) const {
+  /// The next message is likely to have the size of the last. Its cache lines can be fetched back
+  /// from the reader while this rank waits for an answer.
+  void prefetch_next_slot(std::size_t trailing_bytes) const {
     if (sent_ - acknowledged_ != slots)
       prefetch_for_writing(&slot(outbound_, sent_), sizeof(Slot) + trailing_bytes);
   }
@@ -210,14 +212,14 @@ class SlotLink : public Link {
   std::size_t side_bytes_;
   PayloadRing payloads_;
   std::uint32_t first_count_;
-  Ring* outbound_ = nullptr;
-  Ring* inbound_ = nullptr;
+  Fifo* outbound_ = nullptr;
+  Fifo* inbound_ = nullptr;
   const SharedOutbox* own_outbox_ = nullptr;
   const std::byte* peer_outbox_ = nullptr;
   std::uint32_t sent_ = first_count_;
   std::uint32_t acknowledged_ = first_count_;
   std::uint32_t received_ = first_count_;
-  TimedCopier filler_ = TimedCopier::to_peer();
+  TimedCopier copier_ = TimedCopier::to_peer();
 };
 
 }  // namespace ccl::inline v1::detail

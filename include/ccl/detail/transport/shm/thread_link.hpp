@@ -9,7 +9,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// Between two ranks of one process, or from a rank to itself.
+/// A link between two ranks of one process, or from a rank to itself.
 class ThreadLink final : public SlotLink {
  public:
   static Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
@@ -33,17 +33,18 @@ class ThreadLink final : public SlotLink {
         context_{context},
         peer_{spec.peer},
         memory_{std::move(memory)},
-        alarm_{context, spec.peer} {
+        errors_{context, spec.peer} {
     attach(memory_->data(), context.rank() < peer_ ? 0 : 1, context.rank() > peer_ ? 0 : 1);
   }
-  ~ThreadLink() override { announce_closing(); }
+  ~ThreadLink() override { set_closed_flag(); }
 
   bool flush() override { return true; }
 
   Wakeup arm(Need need) override {
-    announce_sleep(need);
-    // A peer that never made its end of the link has not closed it either.
-    if (context_.has_left(peer_) ? lacks(*this, need) : abandoned(need)) alarm_.peer_closed();
+    set_sleep_flag(need);
+    // A peer that left without creating its end of the link has not set the closed flag.
+    if (context_.has_left(peer_) ? would_block(*this, need) : closed_by_peer(need))
+      errors_.peer_closed();
     return {};
   }
 
@@ -53,7 +54,7 @@ class ThreadLink final : public SlotLink {
   TransportContext& context_;
   int peer_;
   std::shared_ptr<Mapping> memory_;
-  LinkAlarm alarm_;
+  LinkAlarm errors_;
 };
 
 }  // namespace ccl::inline v1::detail

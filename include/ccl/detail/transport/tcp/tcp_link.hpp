@@ -1,8 +1,5 @@
 #pragma once
 
-#include <poll.h>
-#include <sys/socket.h>
-
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -11,14 +8,14 @@
 #include <utility>
 
 #include "../../os/mapping.hpp"
-#include "../../os/socket.hpp"
 #include "../../util/host_device.hpp"
 #include "../link_alarm.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// On the wire a message is its envelope and then its payload, each padded to `alignment`, so that
-/// payloads can be reduced where they land. One that is put is read straight into the landing.
+/// A link over a TCP socket. Each message is a frame: a header and then the payload, both padded to
+/// `alignment`, so that a payload can be reduced in the receive buffer. The payload of a `put` is
+/// read straight into `LinkSpec::landing`.
 class TcpLink final : public Link {
  public:
   static Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec) {
@@ -31,8 +28,8 @@ class TcpLink final : public Link {
   TcpLink(TransportContext& context, const LinkSpec& spec, Mapping memory)
       : context_{context},
         spec_{spec},
-        alarm_{context, spec.peer},
-        largest_frame_{frame_bytes(spec.largest_payload)},
+        errors_{context, spec.peer},
+        max_frame_bytes_{frame_bytes(spec.largest_payload)},
         memory_{std::move(memory)} {}
 
   std::byte* reserve(std::size_t /*bytes*/) override {
@@ -43,13 +40,13 @@ class TcpLink final : public Link {
   bool post(const Envelope& envelope, const std::byte* payload) override {
     const std::size_t bytes = envelope.payload_bytes;
     if (lend(envelope, payload)) return true;
-    // The socket has taken what it can straight from the caller, and only the rest is kept.
-    const int place = queued_ - 1;
-    std::byte* const room = outgoing(place) + alignment;
-    const std::size_t taken = place == 0 ? min(max(sent_, alignment) - alignment, bytes) : 0;
-    if (payload != room && bytes != taken)
-      std::memcpy(room + taken, payload + taken, bytes - taken);
-    payload_of(place) = room;
+    // The socket has taken what it can straight from the caller, so only the rest is copied.
+    const int position = queued_ - 1;
+    std::byte* const space = outgoing(position) + alignment;
+    const std::size_t taken = position == 0 ? min(max(sent_, alignment) - alignment, bytes) : 0;
+    if (payload != space && bytes != taken)
+      std::memcpy(space + taken, payload + taken, bytes - taken);
+    payload_of(position) = space;
     return false;
   }
 
@@ -78,37 +75,37 @@ class TcpLink final : public Link {
   std::size_t unfinished() override { return static_cast<std::size_t>(queued_); }
 
   Message poll() override {
-    if (!has_message() && socket_ && !alarm_.raised()) receive();
+    if (!has_message() && socket_ && !errors_.raised()) receive();
     if (!has_message()) return {};
-    return {&head_at(incoming() + begin_).envelope, incoming() + begin_ + alignment};
+    return {&header_at(incoming() + begin_).envelope, incoming() + begin_ + alignment};
   }
 
   void release() override {
-    begin_ += frame_bytes(head_at(incoming() + begin_).envelope.payload_bytes);
-    landed_ = 0;
+    begin_ += frame_bytes(header_at(incoming() + begin_).envelope.payload_bytes);
+    put_received_ = 0;
     if (begin_ == end_) begin_ = end_ = 0;
   }
 
   Wakeup arm(Need need) override {
-    if (!socket_ || alarm_.raised()) return {};
+    if (!socket_ || errors_.raised()) return {};
     return {socket_.get(), static_cast<short>(need == Need::message ? POLLIN : POLLOUT)};
   }
 
  private:
-  struct Head {
+  struct Header {
     Envelope envelope;
-    /// Of a payload that is put, which follows without padding.
+    /// These two describe the payload of a `put`, which follows without padding.
     std::uint64_t put_bytes = 0;
     std::uint64_t put_offset = 0;
   };
-  static_assert(sizeof(Head) <= alignment);
+  static_assert(sizeof(Header) <= alignment);
 
   static std::size_t frame_bytes(std::size_t payload_bytes) {
     return alignment + round_up(payload_bytes, alignment);
   }
 
-  static const Head& head_at(const std::byte* frame) {
-    return *reinterpret_cast<const Head*>(frame);
+  static const Header& header_at(const std::byte* frame) {
+    return *reinterpret_cast<const Header*>(frame);
   }
 
   const std::byte*& payload_of(int position) {
@@ -119,108 +116,105 @@ class TcpLink final : public Link {
 
   [[nodiscard]] std::byte* outgoing(int position) const {
     const auto slot = static_cast<std::size_t>((oldest_ + position) % window);
-    return memory_.data() + (2 + slot) * largest_frame_;
+    return memory_.data() + (2 + slot) * max_frame_bytes_;
   }
 
-  std::size_t checked(const SocketTransfer& transfer) {
-    if (transfer.ended) alarm_.peer_closed();
-    return transfer.bytes;
-  }
-
-  bool enqueue(const Head& head, const std::byte* payload) {
-    std::memcpy(outgoing(queued_), &head, sizeof head);
+  bool enqueue(const Header& header, const std::byte* payload) {
+    std::memcpy(outgoing(queued_), &header, sizeof header);
     payload_of(queued_++) = payload;
     return flush();
   }
 
-  /// Returns whether all of it has gone.
+  /// Returns whether the whole frame has been sent.
   bool send_oldest() {
     std::byte* const frame = outgoing(0);
-    const std::size_t carried = head_at(frame).envelope.payload_bytes;
-    std::array<iovec, 3> pieces{
+    const std::size_t payload_bytes = header_at(frame).envelope.payload_bytes;
+    std::array<iovec, 3> iov{
         {{frame, alignment},
-         {const_cast<std::byte*>(payload_of(0)), carried + head_at(frame).put_bytes},
-         {frame, round_up(carried, alignment) - carried}}};
-    std::size_t whole = 0;
-    for (iovec& piece : pieces) {
-      const std::size_t gone = min(sent_ - min(sent_, whole), piece.iov_len);
-      whole += piece.iov_len;
-      piece = {static_cast<std::byte*>(piece.iov_base) + gone, piece.iov_len - gone};
+         {const_cast<std::byte*>(payload_of(0)), payload_bytes + header_at(frame).put_bytes},
+         {frame, round_up(payload_bytes, alignment) - payload_bytes}}};
+    std::size_t total = 0;
+    for (iovec& part : iov) {
+      const std::size_t done = min(sent_ - min(sent_, total), part.iov_len);
+      total += part.iov_len;
+      part = {static_cast<std::byte*>(part.iov_base) + done, part.iov_len - done};
     }
     msghdr message{};
-    message.msg_iov = pieces.data();
-    message.msg_iovlen = pieces.size();
-    sent_ += checked(socket_transfer(
+    message.msg_iov = iov.data();
+    message.msg_iovlen = iov.size();
+    sent_ += errors_.check(socket_transfer(
         [&] { return ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL | MSG_DONTWAIT); }));
-    return sent_ == whole;
+    return sent_ == total;
   }
 
-  /// How long the oldest frame is, as far as what has arrived tells.
+  /// Returns the size of the oldest received frame, or of a header if that is still incomplete.
   std::size_t next_frame_bytes() {
     if (end_ - begin_ < alignment) return alignment;
-    const Head& head = head_at(incoming() + begin_);
-    const std::size_t bytes = head.envelope.payload_bytes;
-    const std::size_t room =
-        spec_.landing.size() - min<std::size_t>(head.put_offset, spec_.landing.size());
-    if (bytes <= spec_.largest_payload && head.put_bytes <= (bytes == 0 ? room : 0))
+    const Header& header = header_at(incoming() + begin_);
+    const std::size_t bytes = header.envelope.payload_bytes;
+    const std::size_t space =
+        spec_.landing.size() - min<std::size_t>(header.put_offset, spec_.landing.size());
+    if (bytes <= spec_.largest_payload && header.put_bytes <= (bytes == 0 ? space : 0))
       return frame_bytes(bytes);
-    alarm_.failed(
-        {Errc::mismatch, text("a message claims to have {} bytes", bytes + head.put_bytes)});
+    errors_.failed(
+        {Errc::mismatch, text("a message claims to have {} bytes", bytes + header.put_bytes)});
     return ~std::size_t{0};
   }
 
   bool has_frame() { return end_ - begin_ >= next_frame_bytes(); }
-  bool has_message() { return has_frame() && landed_ == head_at(incoming() + begin_).put_bytes; }
+  bool has_message() {
+    return has_frame() && put_received_ == header_at(incoming() + begin_).put_bytes;
+  }
 
-  /// Takes what was read ahead of a payload that is put, and then reads the rest in place.
-  void land() {
-    const Head& head = head_at(incoming() + begin_);
+  /// Receives the payload of a `put`: first the part that was read ahead, and then the rest in
+  /// place.
+  void receive_put() {
+    const Header& header = header_at(incoming() + begin_);
     const std::span<std::byte> rest =
-        spec_.landing.subspan(head.put_offset, head.put_bytes).subspan(landed_);
+        spec_.landing.subspan(header.put_offset, header.put_bytes).subspan(put_received_);
     std::byte* const ahead = incoming() + begin_ + alignment;
     const std::size_t buffered = end_ - begin_ - alignment;
     const std::size_t taken = min(buffered, rest.size());
     std::memcpy(rest.data(), ahead, taken);
     std::memmove(ahead, ahead + taken, buffered - taken);
     end_ -= taken;
-    landed_ += taken + checked(receive_some(socket_.get(), rest.subspan(taken)));
+    put_received_ += taken + errors_.check(receive_some(socket_.get(), rest.subspan(taken)));
   }
 
-  /// Reads one frame and a little more: enough for several small ones in one call, and little to
-  /// move when the buffer starts over.
+  /// Reads one frame and a little more. That fetches several small frames in one call, yet leaves
+  /// little to move when the buffer starts over.
   void receive() {
     constexpr std::size_t read_ahead = 4096;
     if (begin_ != 0) {
       std::memmove(incoming(), incoming() + begin_, end_ - begin_);
       end_ -= std::exchange(begin_, 0);
     }
-    while (!has_frame() && !alarm_.raised()) {
-      const std::size_t limit = min(next_frame_bytes() + read_ahead, 2 * largest_frame_);
+    while (!has_frame() && !errors_.raised()) {
+      const std::size_t limit = min(next_frame_bytes() + read_ahead, 2 * max_frame_bytes_);
       const std::size_t wanted = limit - end_;
-      const std::size_t got = checked(receive_some(socket_.get(), {incoming() + end_, wanted}));
-      end_ += got;
-      if (got < wanted) break;
+      const std::size_t received =
+          errors_.check(receive_some(socket_.get(), {incoming() + end_, wanted}));
+      end_ += received;
+      if (received < wanted) break;
     }
-    if (has_frame() && !has_message()) land();
+    if (has_frame() && !has_message()) receive_put();
   }
 
   TransportContext& context_;
   LinkSpec spec_;
-  LinkAlarm alarm_;
-  std::size_t largest_frame_;
-  /// Two frames' worth for what arrives, and then a queue of `window` frames to send.
+  LinkAlarm errors_;
+  std::size_t max_frame_bytes_;
+  /// Holds a receive buffer of two frames, and then a send queue of `window` frames.
   Mapping memory_;
   Socket socket_;
   int oldest_ = 0;
   int queued_ = 0;
-  /// In their frames, unless they are lent.
+  /// Points to each queued payload, which is in its frame unless it is lent.
   std::array<const std::byte*, window> payloads_{};
-  /// Of the oldest frame.
-  std::size_t sent_ = 0;
-  std::size_t begin_ = 0;
+  std::size_t sent_ = 0;   ///< Counts the sent bytes of the oldest queued frame.
+  std::size_t begin_ = 0;  ///< With `end_`, bounds the unreleased bytes of the receive buffer.
   std::size_t end_ = 0;
-  /// Of the oldest message, if it is put.
-  std::size_t landed_ = 0;
+  std::size_t put_received_ = 0;  ///< Counts the received bytes of the oldest `put`.
 };
 
 }  // namespace ccl::inline v1::detail

@@ -1,17 +1,18 @@
 #pragma once
 
 #include <infiniband/verbs.h>
-#include <sys/resource.h>
 
 #include <cerrno>
 #include <memory>
 #include <string_view>
 
 #include "../../../result.hpp"
+#include "../../util/resource_limits.hpp"
 #include "../../util/text.hpp"
 
 namespace ccl::inline v1::detail {
 
+/// Releases a libibverbs object with the function `Destroy`.
 template <auto Destroy>
 struct VerbsDeleter {
   template <class T>
@@ -29,16 +30,14 @@ using CompletionChannel =
 using CompletionQueue = std::unique_ptr<ibv_cq, VerbsDeleter<&ibv_destroy_cq>>;
 using OwnedQueuePair = std::unique_ptr<ibv_qp, VerbsDeleter<&ibv_destroy_qp>>;
 
-/// Queues and registered memory are locked, so their failures name the limit on that.
+/// Queues and registered memory count as locked memory, so this names that limit if it may be the
+/// cause.
 [[gnu::cold]] inline Error verbs_error(int cause, std::string_view what) {
   Error error = system_error(cause, "cannot {}", what);
-  rlimit limit{};
-  if ((cause != ENOMEM && cause != EPERM) || ::getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
-      limit.rlim_cur == RLIM_INFINITY) {
-    return error;
-  }
-  return {Errc::system, text("{}; `ulimit -l` is {} KiB, and RDMA needs it raised", error.what(),
-                             limit.rlim_cur >> 10)};
+  const rlim_t limit = resource_limit(RLIMIT_MEMLOCK);
+  if ((cause != ENOMEM && cause != EPERM) || limit == RLIM_INFINITY) return error;
+  return {Errc::system,
+          text("{}; `ulimit -l` is {} KiB, and RDMA needs it raised", error.what(), limit >> 10)};
 }
 
 }  // namespace ccl::inline v1::detail

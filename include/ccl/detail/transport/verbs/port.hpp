@@ -1,39 +1,38 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <cstring>
 #include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "../../../config.hpp"
 #include "../../../transport.hpp"
 #include "../../topo/hca_setting.hpp"
 #include "handles.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// An active port of an RDMA device, opened.
+/// An active port of an RDMA device, with its open context and protection domain.
 struct VerbsPort {
   std::string device;
   std::uint8_t number = 1;
   DeviceContext context{};
-  ProtectionDomain domain{};
-  ibv_device_attr limits{};
-  ibv_port_attr state{};
+  ProtectionDomain pd{};
+  ibv_device_attr device_attr{};
+  ibv_port_attr port_attr{};
   int gid_index = 0;
   ibv_gid gid{};
 
-  [[nodiscard]] bool is_ethernet() const { return state.link_layer == IBV_LINK_LAYER_ETHERNET; }
+  [[nodiscard]] bool is_ethernet() const { return port_attr.link_layer == IBV_LINK_LAYER_ETHERNET; }
 
-  /// "mlx5_0:1"
+  /// Names the port as in "mlx5_0:1".
   [[nodiscard]] std::string label() const { return text("{}:{}", device, int{number}); }
 
-  /// Device memory goes by its dma-buf if that works, and else needs the module nvidia-peermem.
+  /// Registers memory. Device memory is registered by its dma-buf if that works, and otherwise
+  /// needs the kernel module nvidia-peermem.
   [[nodiscard, gnu::cold]] Result<MemoryRegion> pin(const Memory& memory) const {
-    // Read-only pages can be lent only if nothing asks to write them.
+    // Read-only pages can be registered only without write access.
     const unsigned access = memory.is_landing ? IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
                                                     IBV_ACCESS_REMOTE_READ
                                               : 0;
@@ -42,49 +41,42 @@ struct VerbsPort {
     const std::size_t size = memory.bytes.size();
     const std::string what = text("register {} bytes of {}memory with {}", size,
                                   memory.on_device ? "device " : "", device);
-    if (size > limits.max_mr_size) return verbs_error(EMSGSIZE, what);
-    MemoryRegion region;
+    if (size > device_attr.max_mr_size) return verbs_error(EMSGSIZE, what);
+    MemoryRegion mr;
     if (memory.dma_buf >= 0) {
-      region.reset(ibv_reg_dmabuf_mr(domain.get(), 0, size, address, memory.dma_buf,
-                                     static_cast<int>(access)));
+      mr.reset(
+          ibv_reg_dmabuf_mr(pd.get(), 0, size, address, memory.dma_buf, static_cast<int>(access)));
     }
-    if (!region) region.reset(ibv_reg_mr_iova2(domain.get(), start, size, address, access));
-    if (!region) return verbs_error(errno, what);
-    return region;
+    if (!mr) mr.reset(ibv_reg_mr_iova2(pd.get(), start, size, address, access));
+    if (!mr) return verbs_error(errno, what);
+    return mr;
   }
 };
 
 using VerbsPorts = std::vector<std::shared_ptr<const VerbsPort>>;
 
-/// The entry of a GID table that is likeliest to reach other hosts, or -1: RoCE v2 before v1, since
-/// it is routed, and then IPv4, IPv6 and link-local addresses.
-[[gnu::cold]] inline int best_gid(const std::vector<ibv_gid_entry>& table) {
-  int best = -1;
-  int highest = 0;
-  for (const ibv_gid_entry& entry : table) {
-    constexpr std::array<std::uint8_t, 12> ipv4_prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
-    const std::uint8_t* const raw = entry.gid.raw;
-    const bool is_ipv4 = std::memcmp(raw, ipv4_prefix.data(), ipv4_prefix.size()) == 0;
-    const bool is_link_local =
-        is_ipv4 ? raw[12] == 169 && raw[13] == 254 : raw[0] == 0xfe && (raw[1] & 0xc0) == 0x80;
-    const int merit = 1 + (is_link_local ? 0 : 4) +
-                      (entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? 2 : 0) + (is_ipv4 ? 1 : 0);
-    if (merit > highest) best = static_cast<int>(entry.gid_index);
-    highest = merit > highest ? merit : highest;
-  }
-  return best;
+/// Rates how likely a GID is to reach other hosts. Link-local addresses come last. Otherwise RoCE
+/// v2 comes before v1, since it is routed, and then IPv4 before IPv6.
+[[gnu::cold]] inline int gid_score(const ibv_gid_entry& entry) {
+  constexpr std::array<std::uint8_t, 12> ipv4_prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+  const std::uint8_t* const raw = entry.gid.raw;
+  const bool is_ipv4 = std::memcmp(raw, ipv4_prefix.data(), ipv4_prefix.size()) == 0;
+  const bool is_link_local =
+      is_ipv4 ? raw[12] == 169 && raw[13] == 254 : raw[0] == 0xfe && (raw[1] & 0xc0) == 0x80;
+  return (is_link_local ? 0 : 4) + (entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? 2 : 0) +
+         (is_ipv4 ? 1 : 0);
 }
 
 /// Opens the ports that can be used, and notes why the others cannot.
 class PortScan {
  public:
   VerbsPorts ports;
-  /// Why some port was passed over, or why there is none.
+  /// Says why each skipped port was skipped, or why there is no port at all.
   std::string refusals;
 
-  /// Each port must be able to queue `depth` requests and send `largest` bytes in one.
-  [[gnu::cold]] PortScan(const Config& config, int depth, std::size_t largest)
-      : config_{config}, depth_{depth}, largest_{largest} {
+  /// A port must be able to queue `depth` work requests, and to send `max_bytes` in one.
+  [[gnu::cold]] PortScan(const Config& config, int depth, std::size_t max_bytes)
+      : config_{config}, depth_{depth}, max_bytes_{max_bytes} {
     int count = 0;
     const DeviceList devices{ibv_get_device_list(&count)};
     if (!devices && errno == ELIBACC) {
@@ -93,7 +85,7 @@ class PortScan {
       refusals = "there is no RDMA device";
     }
     for (int index = 0; devices && index < count; ++index) {
-      for (int number = 1; consider(devices.get()[index], number); ++number) {
+      for (int number = 1; open_port(devices.get()[index], number); ++number) {
       }
     }
     // A rank's ports must all be able to reach a peer's, and InfiniBand is the likelier fabric.
@@ -103,64 +95,65 @@ class PortScan {
   }
 
   void refuse(std::string_view port, std::string_view reason) {
-    refusals += text("{}{} {}", refusals.empty() ? "" : ", ", port, reason);
+    append_listed(refusals, text("{} {}", port, reason));
   }
 
  private:
-  /// Returns whether the device has a further port.
-  bool consider(ibv_device* device, int number) {
+  /// Opens one port, or notes why not. Returns whether the device has another port.
+  bool open_port(ibv_device* device, int number) {
     VerbsPort port{ibv_get_device_name(device), static_cast<std::uint8_t>(number)};
-    const std::string wanted = config_.ib_hca.value_or("");
-    if (!hca_matches(wanted, port.device))
-      return refuse(port.device, "does not match CCL_IB_HCA=" + wanted), false;
+    const std::string filter = config_.ib_hca.value_or("");
+    if (!hca_matches(filter, port.device))
+      return refuse(port.device, "does not match CCL_IB_HCA=" + filter), false;
     port.context.reset(ibv_open_device(device));
-    if (!port.context || ibv_query_device(port.context.get(), &port.limits) != 0 ||
-        ibv_query_port(port.context.get(), port.number, &port.state) != 0) {
+    if (!port.context || ibv_query_device(port.context.get(), &port.device_attr) != 0 ||
+        ibv_query_port(port.context.get(), port.number, &port.port_attr) != 0) {
       return refuse(port.device, system_error(errno, "cannot be opened").what()), false;
     }
-    const bool has_more = number < port.limits.phys_port_cnt;
-    const std::string obstacle = hca_matches(wanted, port.device, number)
-                                     ? prepare(port)
-                                     : "does not match CCL_IB_HCA=" + wanted;
-    if (obstacle.empty()) {
+    const bool has_more = number < port.device_attr.phys_port_cnt;
+    const std::string problem = hca_matches(filter, port.device, number)
+                                    ? prepare(port)
+                                    : "does not match CCL_IB_HCA=" + filter;
+    if (problem.empty()) {
       ports.push_back(std::make_shared<VerbsPort>(std::move(port)));
     } else {
-      refuse(port.label(), obstacle);
+      refuse(port.label(), problem);
     }
     return has_more;
   }
 
+  /// Picks the GID and allocates the protection domain. Returns why the port is unusable, or
+  /// nothing.
   std::string prepare(VerbsPort& port) const {
-    if (port.state.state != IBV_PORT_ACTIVE) return "is down";
+    if (port.port_attr.state != IBV_PORT_ACTIVE) return "is down";
     if (port.context->device->transport_type != IBV_TRANSPORT_IB)
       return "is neither InfiniBand nor RoCE";
-    if (port.limits.max_qp_wr < depth_ || port.limits.max_cqe < 2 * depth_ ||
-        port.limits.max_sge < 2 || port.state.max_msg_sz < largest_) {
+    if (port.device_attr.max_qp_wr < depth_ || port.device_attr.max_cqe < 2 * depth_ ||
+        port.device_attr.max_sge < 2 || port.port_attr.max_msg_sz < max_bytes_) {
       return "has queues or messages that are too small";
     }
-    std::vector<ibv_gid_entry> table;
     const int asked = port.is_ethernet() ? config_.ib_gid_index.value_or(-1) : 0;
-    for (int index = 0; index < port.state.gid_tbl_len; ++index) {
+    int best = -1;
+    for (int index = 0; index < port.port_attr.gid_tbl_len; ++index) {
       ibv_gid_entry entry{};
-      if ((asked < 0 || index == asked) &&
+      if ((asked >= 0 && index != asked) ||
           ibv_query_gid_ex(port.context.get(), port.number, static_cast<std::uint32_t>(index),
-                           &entry, 0) == 0) {
-        table.push_back(entry);
-      }
+                           &entry, 0) != 0 ||
+          gid_score(entry) <= best)
+        continue;
+      best = gid_score(entry);
+      port.gid_index = index;
+      port.gid = entry.gid;
     }
-    port.gid_index = best_gid(table);
-    if (port.gid_index < 0)
+    if (best < 0)
       return asked < 0 ? "has no GID" : text("has no GID at CCL_IB_GID_INDEX={}", asked);
-    for (const ibv_gid_entry& entry : table) {
-      if (static_cast<int>(entry.gid_index) == port.gid_index) port.gid = entry.gid;
-    }
-    port.domain.reset(ibv_alloc_pd(port.context.get()));
-    return port.domain ? "" : system_error(errno, "has no protection domain to spare").what();
+    port.pd.reset(ibv_alloc_pd(port.context.get()));
+    return port.pd ? "" : system_error(errno, "has no protection domain to spare").what();
   }
 
   const Config& config_;
   int depth_;
-  std::size_t largest_;
+  std::size_t max_bytes_;
 };
 
 }  // namespace ccl::inline v1::detail

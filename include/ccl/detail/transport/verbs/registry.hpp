@@ -1,35 +1,34 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "../../util/lists.hpp"
 #include "loopback.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// The memory that a rank has registered, for its links to look up. Any thread.
+/// The memory regions that a rank has registered, in which its links look up their keys. Any thread
+/// may call it.
 class MemoryRegistry {
  public:
   struct Keys {
-    std::uint32_t local;
-    std::uint32_t remote;
+    std::uint32_t lkey;
+    std::uint32_t rkey;
     bool on_device;
   };
 
-  /// Device memory is accepted only if every port passes a test of it.
+  /// Registers memory with every port, until the returned handle is destroyed. Device memory is
+  /// accepted only if every port passes a loopback test of it.
   [[gnu::cold]] Result<std::shared_ptr<void>> add(const VerbsPorts& ports, const Memory& memory) {
     auto entry = std::make_shared<Entry>(Entry{memory.bytes, memory.on_device, ports, {}});
     for (const auto& port : ports) {
-      Result<MemoryRegion> region = port->pin(memory);
-      if (!region) return region.error();
-      const KeyedAddress start{reinterpret_cast<std::uintptr_t>(memory.bytes.data()),
-                               (*region)->rkey};
-      entry->regions.push_back(std::move(*region));
+      Result<MemoryRegion> mr = port->pin(memory);
+      if (!mr) return mr.error();
+      const RemoteAddress start{reinterpret_cast<std::uintptr_t>(memory.bytes.data()), (*mr)->rkey};
+      entry->mrs.push_back(std::move(*mr));
       if (!memory.on_device) continue;
       Result<Loopback> loopback = Loopback::create(port);
       if (!loopback) return loopback.error();
@@ -41,7 +40,7 @@ class MemoryRegistry {
     return std::shared_ptr<void>{std::move(entry)};
   }
 
-  /// Empty unless all of `bytes` is registered with the port.
+  /// Returns nothing unless all of `bytes` is registered with the port.
   std::optional<Keys> find(const VerbsPort& port, ByteView bytes) {
     const auto address = [](ByteView view) {
       return reinterpret_cast<std::uintptr_t>(view.data());
@@ -53,9 +52,8 @@ class MemoryRegistry {
           address(bytes) + bytes.size() > address(entry->bytes) + entry->bytes.size()) {
         continue;
       }
-      for (const MemoryRegion& region : entry->regions) {
-        if (region->pd == port.domain.get())
-          return Keys{region->lkey, region->rkey, entry->on_device};
+      for (const MemoryRegion& mr : entry->mrs) {
+        if (mr->pd == port.pd.get()) return Keys{mr->lkey, mr->rkey, entry->on_device};
       }
     }
     return {};
@@ -66,7 +64,7 @@ class MemoryRegistry {
     ByteView bytes;
     bool on_device;
     VerbsPorts ports;
-    std::vector<MemoryRegion> regions;
+    std::vector<MemoryRegion> mrs;
   };
 
   std::mutex mutex_;

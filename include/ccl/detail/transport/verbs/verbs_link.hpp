@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
 #include <cstring>
 #include <memory>
 #include <optional>
@@ -12,14 +11,15 @@
 #include <vector>
 
 #include "../../util/host_device.hpp"
+#include "../../util/lists.hpp"
 #include "../handshake_socket.hpp"
 #include "registry.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Each message is one RDMA write into the next of the peer's slots. Messages take turns at the
-/// rails, which are connections on different NICs. A write's immediate value tells how many
-/// messages its sender has released, which is what lets the other end go on.
+/// A link over InfiniBand or RoCE. Each message is one RDMA write with immediate data into the next
+/// of the peer's slots. Messages go round robin over the rails, which are queue pairs on different
+/// NICs. The immediate data returns credits: it says how many messages its sender has released.
 class VerbsLink final : public Link {
  public:
   static constexpr std::size_t max_rails = 4;
@@ -33,37 +33,37 @@ class VerbsLink final : public Link {
                                                              const VerbsPorts& ports,
                                                              MemoryRegistry& registry) {
     auto link = std::make_unique<VerbsLink>(context, spec, registry);
-    if (MaybeError error = link->prepare(spec, ports)) return *error;
+    if (MaybeError error = link->init(spec, ports)) return *error;
     return std::unique_ptr<Link>{std::move(link)};
   }
 
   VerbsLink(TransportContext& context, const LinkSpec& spec, MemoryRegistry& registry)
       : registry_{registry},
-        alarm_{context, spec.peer},
-        handshake_{context, spec, alarm_},
+        errors_{context, spec.peer},
+        handshake_{context, spec, errors_},
         slot_bytes_{slot_bytes(spec.largest_payload)} {}
 
   std::byte* reserve(std::size_t /*bytes*/) override {
     const auto is_full = [this] {
-      return sent_ - credited_ >= slots || sent_ - finished_ >= slots;
+      return sent_ - credits_ >= slots || sent_ - completed_ >= slots;
     };
-    if (stage_ != Stage::connected) return nullptr;
+    if (state_ != State::connected) return nullptr;
     if (is_full()) progress();
     return is_full() || failure_ ? nullptr : outgoing() + alignment;
   }
 
   bool post(const Envelope& envelope, const std::byte* payload) override {
-    send(envelope, envelope.payload_bytes, stage(payload, envelope.payload_bytes), {});
+    send(envelope, envelope.payload_bytes, copy_to_slot(payload, envelope.payload_bytes), {});
     return false;
   }
 
   bool lend(const Envelope& envelope, const std::byte* payload) override {
-    send(envelope, envelope.payload_bytes, borrow(payload, envelope.payload_bytes), {});
+    send(envelope, envelope.payload_bytes, in_place_or_copy(payload, envelope.payload_bytes), {});
     return false;
   }
 
   bool put(const Envelope& envelope, const std::byte* payload, std::size_t offset) override {
-    send(envelope, 0, borrow(payload, envelope.payload_bytes), offset);
+    send(envelope, 0, in_place_or_copy(payload, envelope.payload_bytes), offset);
     return false;
   }
 
@@ -72,15 +72,15 @@ class VerbsLink final : public Link {
   void settle() override {
     const std::size_t index = received_ % rails_.size();
     if (!rails_[index].loopback) return;
-    const KeyedAddress landing{own_.landing, own_.rails[index].landing_key};
-    if (const MaybeError error = rails_[index].loopback->flush(landing)) alarm_.failed(*error);
+    const RemoteAddress landing{own_.landing, own_.rails[index].landing_rkey};
+    if (const MaybeError error = rails_[index].loopback->flush(landing)) errors_.failed(*error);
   }
 
   Message poll() override {
     const auto has_arrived = [this] {
       return rails_[received_ % rails_.size()].arrived > received_ / rails_.size();
     };
-    if (stage_ != Stage::connected) return {};
+    if (state_ != State::connected) return {};
     if (!has_arrived()) progress();
     if (!has_arrived()) return {};
     const std::byte* const slot = memory_.data() + received_ % slots * slot_bytes_;
@@ -88,51 +88,52 @@ class VerbsLink final : public Link {
   }
 
   void release() override {
-    // The peer may be left short by less than half the slots, which still leaves it the window.
-    if (++received_ - told_ < slots / 2 || failure_) return;
+    // Credits are returned in batches of half the slots, which still leaves the peer a full window.
+    if (++received_ - credits_returned_ < slots / 2 || failure_) return;
     submit(rails_[0], {IBV_WR_RDMA_WRITE_WITH_IMM,
                        {},
-                       {peer_.slots, peer_.rails[0].slots_key},
-                       aside_id,
-                       tell() | only_credit});
+                       {peer_.slots, peer_.rails[0].slots_rkey},
+                       other_wr_id,
+                       return_credits() | credit_only_flag});
   }
 
   bool flush() override {
-    if (stage_ != Stage::connected && !shake_hands()) return false;
-    if (finished_ != sent_) progress();
-    if (finished_ != sent_ && failure_) alarm_.failed(*failure_);
-    return finished_ == sent_;
+    if (state_ != State::connected && !continue_connecting()) return false;
+    if (completed_ != sent_) progress();
+    if (completed_ != sent_ && failure_) errors_.failed(*failure_);
+    return completed_ == sent_;
   }
 
-  std::size_t unfinished() override { return sent_ - finished_; }
+  std::size_t unfinished() override { return sent_ - completed_; }
 
   Wakeup arm(Need need) override {
-    if (stage_ != Stage::connected) return handshake_.wakeup();
-    if (failure_ && lacks(*this, need)) alarm_.failed(*failure_);
-    for (Rail& rail : rails_) rail.pair.arm();
+    if (state_ != State::connected) return handshake_.wakeup();
+    if (failure_ && would_block(*this, need)) errors_.failed(*failure_);
+    for (Rail& rail : rails_) rail.qp.arm();
     return {events_.get(), POLLIN};
   }
 
   void disarm() override {
-    for (Rail& rail : rails_) rail.pair.disarm();
+    for (Rail& rail : rails_) rail.qp.disarm();
   }
 
  private:
   static constexpr std::uint64_t slots = 2 * window;
-  /// A message takes two requests at most, and there are fewer credits than messages.
+  /// A message takes at most two work requests, and there are fewer credit updates than messages.
   static_assert(3 * slots <= QueuePair::depth);
-  static constexpr std::uint32_t only_credit = 1U << 31;
-  /// What completed, where it is not the end of a message, which has its slot's number.
-  static constexpr std::uint64_t arrival_id = slots;
-  static constexpr std::uint64_t aside_id = slots + 1;
+  static constexpr std::uint32_t credit_only_flag = 1U << 31;
+  /// The last work request of a message has its slot's number as its ID. All others have one of
+  /// these.
+  static constexpr std::uint64_t recv_wr_id = slots;
+  static constexpr std::uint64_t other_wr_id = slots + 1;
 
-  enum class Stage { greeting, confirming, connected };
+  enum class State { exchanging, confirming, connected };
 
-  struct Greeting {
+  struct ConnectInfo {
     struct RailAddress {
-      QueuePairAddress pair;
-      std::uint32_t slots_key = 0;
-      std::uint32_t landing_key = 0;
+      QueuePairAddress qp;
+      std::uint32_t slots_rkey = 0;
+      std::uint32_t landing_rkey = 0;
     };
 
     std::uint64_t slots = 0;
@@ -143,14 +144,14 @@ class VerbsLink final : public Link {
 
   struct Rail {
     std::shared_ptr<const VerbsPort> port;
-    MemoryRegion region;
-    QueuePair pair;
+    MemoryRegion mr;
+    QueuePair qp;
     std::optional<Loopback> loopback{};
     std::uint64_t arrived = 0;
   };
 
   struct Payload {
-    ibv_sge piece;
+    ibv_sge sge;
     bool on_device = false;
   };
 
@@ -158,7 +159,7 @@ class VerbsLink final : public Link {
     return alignment + round_up(largest_payload, alignment);
   }
 
-  MaybeError prepare(const LinkSpec& spec, const VerbsPorts& ports) {
+  MaybeError init(const LinkSpec& spec, const VerbsPorts& ports) {
     const std::size_t bytes = memory_needed(spec.largest_payload);
     Result<Mapping> memory = Mapping::anonymous(bytes);
     if (!memory) return memory.error();
@@ -173,31 +174,30 @@ class VerbsLink final : public Link {
     events_ = Descriptor{::epoll_create1(EPOLL_CLOEXEC)};
     for (const auto& port : ports) {
       if (rails_.size() == max_rails) break;
-      Result<MemoryRegion> region =
-          port->pin({.bytes = {memory_.data(), bytes}, .is_landing = true});
-      if (!region) return region.error();
-      Result<QueuePair> pair = QueuePair::create(port);
-      if (!pair) return pair.error();
-      Rail& rail = rails_.emplace_back(Rail{port, std::move(*region), std::move(*pair)});
-      own_.rails[own_.count] = {rail.pair.address(), rail.region->rkey};
-      if (MaybeError error = equip(rail, landing, own_.rails[own_.count++].landing_key))
+      Result<MemoryRegion> mr = port->pin({.bytes = {memory_.data(), bytes}, .is_landing = true});
+      if (!mr) return mr.error();
+      Result<QueuePair> qp = QueuePair::create(port);
+      if (!qp) return qp.error();
+      Rail& rail = rails_.emplace_back(Rail{port, std::move(*mr), std::move(*qp)});
+      own_.rails[own_.count] = {rail.qp.address(), rail.mr->rkey};
+      if (MaybeError error = init_rail(rail, landing, own_.rails[own_.count++].landing_rkey))
         return error;
     }
     return {};
   }
 
-  MaybeError equip(Rail& rail, ByteView landing, std::uint32_t& landing_key) {
+  MaybeError init_rail(Rail& rail, ByteView landing, std::uint32_t& landing_rkey) {
     epoll_event event{EPOLLIN, {}};
-    if (::epoll_ctl(events_.get(), EPOLL_CTL_ADD, rail.pair.event_descriptor(), &event) != 0) {
+    if (::epoll_ctl(events_.get(), EPOLL_CTL_ADD, rail.qp.event_descriptor(), &event) != 0) {
       return system_error(errno, "cannot watch a completion queue");
     }
     for (int posted = 0; posted < QueuePair::depth; ++posted) {
-      if (const int cause = rail.pair.expect(arrival_id))
+      if (const int cause = rail.qp.post_recv(recv_wr_id))
         return verbs_error(cause, "post a receive");
     }
     if (landing.empty()) return {};
     const auto keys = registry_.find(*rail.port, landing);
-    landing_key = keys->remote;
+    landing_rkey = keys->rkey;
     if (!keys->on_device) return {};
     Result<Loopback> loopback = Loopback::create(rail.port);
     if (!loopback) return loopback.error();
@@ -205,23 +205,23 @@ class VerbsLink final : public Link {
     return {};
   }
 
-  /// The second exchange keeps a write from meeting a queue pair that is not ready.
-  [[gnu::cold]] bool shake_hands() {
-    if (stage_ == Stage::greeting) {
+  /// The second exchange ensures that no write reaches a queue pair that is not ready.
+  [[gnu::cold]] bool continue_connecting() {
+    if (state_ == State::exchanging) {
       if (!handshake_.exchange(std::as_bytes(std::span{&own_, 1}),
                                std::as_writable_bytes(std::span{&peer_, 1})))
         return false;
       while (rails_.size() > max<std::uint64_t>(peer_.count, 1)) rails_.pop_back();
       for (std::size_t index = 0; index < rails_.size(); ++index) {
-        if (const MaybeError error = rails_[index].pair.connect(peer_.rails[index].pair))
-          alarm_.failed(*error);
+        if (const MaybeError error = rails_[index].qp.connect(peer_.rails[index].qp))
+          errors_.failed(*error);
       }
-      stage_ = Stage::confirming;
+      state_ = State::confirming;
     }
     std::array<std::byte, 1> ready{};
     if (!handshake_.exchange(ready, ready)) return false;
     handshake_.close();
-    stage_ = Stage::connected;
+    state_ = State::connected;
     return true;
   }
 
@@ -230,46 +230,50 @@ class VerbsLink final : public Link {
   }
   Rail& next_rail() { return rails_[sent_ % rails_.size()]; }
 
-  Payload stage(const std::byte* payload, std::size_t bytes) {
-    std::byte* const room = outgoing() + alignment;
-    if (payload != room && bytes != 0) std::memcpy(room, payload, bytes);
-    return {QueuePair::piece(room, bytes, next_rail().region->lkey)};
+  /// Copies a payload into the next send slot.
+  Payload copy_to_slot(const std::byte* payload, std::size_t bytes) {
+    std::byte* const target = outgoing() + alignment;
+    if (payload != target && bytes != 0) std::memcpy(target, payload, bytes);
+    return {QueuePair::make_sge(target, bytes, next_rail().mr->lkey)};
   }
 
-  Payload borrow(const std::byte* payload, std::size_t bytes) {
+  /// Sends a payload from where it is if that memory is registered, and otherwise copies it.
+  Payload in_place_or_copy(const std::byte* payload, std::size_t bytes) {
     const auto keys =
         bytes == 0 ? std::nullopt : registry_.find(*next_rail().port, {payload, bytes});
-    return keys ? Payload{QueuePair::piece(payload, bytes, keys->local), keys->on_device}
-                : stage(payload, bytes);
+    return keys ? Payload{QueuePair::make_sge(payload, bytes, keys->lkey), keys->on_device}
+                : copy_to_slot(payload, bytes);
   }
 
-  /// The payload follows the envelope, unless it has an offset in the landing.
+  /// The payload follows the envelope in the slot, unless it has an `offset` in the peer's landing.
   void send(Envelope envelope, std::size_t bytes_in_slot, Payload payload,
             std::optional<std::size_t> offset) {
     Rail& rail = next_rail();
-    const Greeting::RailAddress& remote = peer_.rails[sent_ % rails_.size()];
-    if (offset && payload.piece.length != 0) {
+    const ConnectInfo::RailAddress& remote = peer_.rails[sent_ % rails_.size()];
+    if (offset && payload.sge.length != 0) {
       submit(rail, {IBV_WR_RDMA_WRITE,
-                    {&payload.piece, 1},
-                    {peer_.landing + *offset, remote.landing_key},
-                    aside_id});
+                    {&payload.sge, 1},
+                    {peer_.landing + *offset, remote.landing_rkey},
+                    other_wr_id});
     }
     envelope.payload_bytes = bytes_in_slot;
     std::memcpy(outgoing(), &envelope, sizeof envelope);
-    std::array pieces{QueuePair::piece(outgoing(), alignment, rail.region->lkey), payload.piece};
+    std::array sges{QueuePair::make_sge(outgoing(), alignment, rail.mr->lkey), payload.sge};
     const std::uint64_t slot = sent_++ % slots;
     submit(rail, {IBV_WR_RDMA_WRITE_WITH_IMM,
-                  std::span{pieces}.first(bytes_in_slot == 0 ? 1 : 2),
-                  {peer_.slots + slot * slot_bytes_, remote.slots_key},
+                  std::span{sges}.first(bytes_in_slot == 0 ? 1 : 2),
+                  {peer_.slots + slot * slot_bytes_, remote.slots_rkey},
                   slot,
-                  tell(),
+                  return_credits(),
                   !payload.on_device});
   }
 
-  std::uint32_t tell() { return static_cast<std::uint32_t>(told_ = received_) & ~only_credit; }
+  std::uint32_t return_credits() {
+    return static_cast<std::uint32_t>(credits_returned_ = received_) & ~credit_only_flag;
+  }
 
   void submit(Rail& rail, const QueuePair::Request& request) {
-    const int cause = rail.pair.post(request);
+    const int cause = rail.qp.post_send(request);
     if (cause != 0 && !failure_) failure_ = verbs_error(cause, "post a write");
   }
 
@@ -278,56 +282,62 @@ class VerbsLink final : public Link {
     for (Rail& rail : rails_) {
       int count = 0;
       do {
-        count = rail.pair.poll(completions);
-        for (int index = 0; index < count; ++index) complete(rail, item(completions, index));
+        count = rail.qp.poll(completions);
+        for (int index = 0; index < count; ++index)
+          handle_completion(rail, item(completions, index));
       } while (count == count_of(completions));
       if (count < 0 && !failure_)
         failure_ = Error{Errc::system, text("cannot poll {}", rail.port->label())};
     }
-    while (finished_ != sent_ && std::exchange(written_[finished_ % slots], false)) ++finished_;
+    while (completed_ != sent_ && std::exchange(slot_completed_[completed_ % slots], false))
+      ++completed_;
   }
 
-  /// A failure counts only when something is missed: a peer that has finished takes no credit.
-  void complete(Rail& rail, const ibv_wc& completion) {
-    if (completion.status != IBV_WC_SUCCESS) {
-      const bool silent = completion.status == IBV_WC_RETRY_EXC_ERR;
+  /// A failure is only recorded here, and reported once data is missed. A credit update to a peer
+  /// that has finished may fail without harm.
+  void handle_completion(Rail& rail, const ibv_wc& wc) {
+    if (wc.status != IBV_WC_SUCCESS) {
+      const bool no_answer = wc.status == IBV_WC_RETRY_EXC_ERR;
       if (failure_) return;
-      failure_ = Error{silent ? Errc::timeout : Errc::system,
+      failure_ = Error{no_answer ? Errc::timeout : Errc::system,
                        text("RDMA from {} with GID {}: {}", rail.port->label(),
-                            rail.port->gid_index, ibv_wc_status_str(completion.status))};
-    } else if (completion.wr_id < slots) {
-      written_[completion.wr_id] = true;
-    } else if (completion.wr_id == arrival_id) {
-      const std::uint32_t immediate = ntohl(completion.imm_data);
-      if ((immediate & only_credit) == 0) ++rail.arrived;
+                            rail.port->gid_index, ibv_wc_status_str(wc.status))};
+    } else if (wc.wr_id < slots) {
+      slot_completed_[wc.wr_id] = true;
+    } else if (wc.wr_id == recv_wr_id) {
+      const std::uint32_t immediate = ntohl(wc.imm_data);
+      if ((immediate & credit_only_flag) == 0) ++rail.arrived;
       // Another rail may have brought a later count already.
-      const std::uint64_t gain = (immediate - static_cast<std::uint32_t>(credited_)) & ~only_credit;
-      if (gain <= sent_ - credited_) credited_ += gain;
-      const int cause = rail.pair.expect(arrival_id);
+      const std::uint64_t new_credits =
+          (immediate - static_cast<std::uint32_t>(credits_)) & ~credit_only_flag;
+      if (new_credits <= sent_ - credits_) credits_ += new_credits;
+      const int cause = rail.qp.post_recv(recv_wr_id);
       if (cause != 0 && !failure_) failure_ = verbs_error(cause, "post a receive");
     }
   }
 
   MemoryRegistry& registry_;
-  LinkAlarm alarm_;
+  LinkAlarm errors_;
   HandshakeSocket handshake_;
   std::size_t slot_bytes_;
-  /// The slots that the peer writes, and then those that are sent from.
+  /// Holds the slots that the peer writes, and then the slots from which this rank sends.
   Mapping memory_;
   std::vector<Rail> rails_;
   Descriptor events_;
-  Stage stage_ = Stage::greeting;
-  Greeting own_;
-  Greeting peer_;
+  State state_ = State::exchanging;
+  ConnectInfo own_;
+  ConnectInfo peer_;
   MaybeError failure_;
-  /// Messages that were posted, that have left their slots here, and that the peer has released.
+  /// These count the messages that were posted, that have completed here, and that the peer has
+  /// released.
   std::uint64_t sent_ = 0;
-  std::uint64_t finished_ = 0;
-  std::uint64_t credited_ = 0;
-  std::array<bool, slots> written_{};
-  /// Messages that were released, and how many of those the peer knows of.
+  std::uint64_t completed_ = 0;
+  std::uint64_t credits_ = 0;
+  std::array<bool, slots> slot_completed_{};
+  /// These count the messages that this rank has released, and those for which it has returned
+  /// credit.
   std::uint64_t received_ = 0;
-  std::uint64_t told_ = 0;
+  std::uint64_t credits_returned_ = 0;
 };
 
 }  // namespace ccl::inline v1::detail
