@@ -234,7 +234,7 @@ TEST_CASE("ranks may make a communicator from different places", "[bootstrap]") 
   CHECK(outcomes == Outcomes(2, "334"));
 
   const ccl::detail::CallSite server{.program = 1, .unit = "server.cpp"};
-  CHECK_FALSE(server.is_crossed_with({.program = 2, .unit = "worker.cpp"}));
+  CHECK_FALSE(server.conflicts_with({.program = 2, .unit = "worker.cpp"}));
 }
 
 TEST_CASE("run_local rethrows the cause and not its consequences", "[bootstrap]") {

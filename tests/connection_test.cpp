@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <ccl/detail/socket/acceptor.hpp>
+#include <ccl/detail/socket/client_handshake.hpp>
 #include <ccl/detail/socket/connection.hpp>
 #include <chrono>
 #include <ctime>
@@ -23,16 +24,17 @@ using namespace std::literals;
 
 constexpr Key job_key{1, 2};
 
-/// A gate, and a loop that the test turns by hand.
-struct Door {
-  explicit Door(const SocketAddress& any = SocketAddress::loopback(), AcceptorLimits limits = {}) {
+/// An acceptor, and a loop that the test turns by hand.
+struct Server {
+  explicit Server(const SocketAddress& any = SocketAddress::loopback(),
+                  AcceptorLimits limits = {}) {
     Listener listener = value_of(listen_on(any));
     address = listener.address;
-    gate = std::make_unique<Acceptor>(
+    acceptor = std::make_unique<Acceptor>(
         *loop, std::move(listener), job_key,
-        [this](Descriptor socket, Bytes words) {
-          admitted.push_back(std::move(socket));
-          greeting = std::move(words);
+        [this](Descriptor socket, ByteView words) {
+          accepted.push_back(std::move(socket));
+          payload.assign(words.begin(), words.end());
         },
         limits);
   }
@@ -56,7 +58,7 @@ struct Door {
     std::optional<Result<Descriptor>> outcome;
     std::unique_ptr<ClientHandshake> call;
     call = std::make_unique<ClientHandshake>(*loop, target, key, words,
-                                             [&](Result<Descriptor> socket) {
+                                             [&](Result<Descriptor>& socket) {
                                                call.reset();
                                                outcome.emplace(std::move(socket));
                                              });
@@ -64,32 +66,32 @@ struct Door {
     return std::move(*outcome);
   }
 
-  /// Both ends of an admitted connection.
+  /// Both ends of an accepted connection.
   std::pair<Descriptor, Descriptor> connect() {
     Descriptor near = value_of(dial(address, job_key));
-    return {std::move(near), std::move(admitted.back())};
+    return {std::move(near), std::move(accepted.back())};
   }
 
   /// Reads one handshake message from a plain socket.
   template <class Message>
   Message receive(const Descriptor& socket) const {
-    Arriving<Message> arriving;
-    run_until([&] { return arriving.read(socket.get()).ended || arriving.whole(); });
-    REQUIRE(arriving.whole());
-    return arriving.message;
+    PartialMessage<Message> partial;
+    run_until([&] { return partial.read(socket.get()).ended || partial.complete(); });
+    REQUIRE(partial.complete());
+    return partial.message;
   }
 
   std::unique_ptr<EventLoop> loop = value_of(EventLoop::create());
   SocketAddress address;
-  std::unique_ptr<Acceptor> gate;
-  std::vector<Descriptor> admitted;
-  Bytes greeting;
+  std::unique_ptr<Acceptor> acceptor;
+  std::vector<Descriptor> accepted;
+  Bytes payload;
 };
 
 /// A connection and all that it reported.
 struct End {
-  End(const Door& door, Descriptor socket, std::size_t max_frame = 1 << 24)
-      : connection{*door.loop, std::move(socket), max_frame,
+  End(const Server& server, Descriptor socket, std::size_t max_frame = 1 << 24)
+      : connection{*server.loop, std::move(socket), max_frame,
                    [this](ByteView frame) { frames.emplace_back(frame.begin(), frame.end()); },
                    [this] { ++closings; }} {}
 
@@ -106,150 +108,154 @@ bool was_hung_up_on(const Descriptor& socket) {
   }
 }
 
-HandshakeClaim claim_for(const HandshakeChallenge& challenge, Prover prover = Prover::dial) {
-  HandshakeClaim claim;
-  claim.mac = handshake_mac(job_key, prover, challenge, claim);
-  return claim;
+HandshakeResponse response_for(const HandshakeChallenge& challenge,
+                               HandshakeRole role = HandshakeRole::client) {
+  HandshakeResponse response;
+  response.mac = handshake_mac(job_key, role, challenge, response);
+  return response;
 }
 
-/// A listener that is no gate: it hands each caller to `treat`, then keeps it open or not.
+/// A listener that is no acceptor: it hands each client to `treat`, then keeps it open or not.
 struct Impostor {
-  Impostor(const Door& door, const std::function<bool(int)>& treat)
-      : watch{door.loop->watch(listener.socket.get(), EPOLLIN, [this, treat](std::uint32_t) {
+  Impostor(const Server& server, const std::function<bool(int)>& treat)
+      : watch{server.loop->watch(listener.socket.get(), EPOLLIN, [this, treat](std::uint32_t) {
           ++calls;
-          caller = accept_from(listener.socket.get()).socket;
-          if (!treat(caller.get())) caller = {};
+          client = accept_from(listener.socket.get()).socket;
+          if (!treat(client.get())) client = {};
         })} {}
 
   Listener listener = value_of(listen_on(SocketAddress::loopback()));
-  Descriptor caller;
+  Descriptor client;
   int calls = 0;
   Watch watch;
 };
 
 }  // namespace
 
-TEST_CASE("a gate admits a holder of the key, with its greeting", "[gate]") {
-  Door door{GENERATE(from_range(local_addresses()))};
+TEST_CASE("an acceptor accepts a holder of the key, with its payload", "[acceptor]") {
+  Server server{GENERATE(from_range(local_addresses()))};
   std::mt19937 random{3};
-  for (const std::size_t size : {std::size_t{0}, std::size_t{5}, max_greeting}) {
+  for (const std::size_t size : {std::size_t{0}, std::size_t{5}, max_handshake_payload}) {
     const Bytes words = random_bytes(random, size);
-    CHECK(door.dial(door.address, job_key, words));
-    CHECK(door.greeting == words);
+    CHECK(server.dial(server.address, job_key, words));
+    CHECK(server.payload == words);
   }
-  CHECK(door.dial(door.address, job_key, Bytes(max_greeting + 1)).error().code() ==
+  CHECK(server.dial(server.address, job_key, Bytes(max_handshake_payload + 1)).error().code() ==
         Errc::invalid_argument);
-  CHECK(door.dial(door.address, {1, 3}).error().code() == Errc::mismatch);
-  CHECK(door.admitted.size() == 3);
+  CHECK(server.dial(server.address, {1, 3}).error().code() == Errc::mismatch);
+  CHECK(server.accepted.size() == 3);
 
-  door.gate.reset();
-  CHECK(door.dial(door.address, job_key).error().code() == Errc::peer_lost);
+  server.acceptor.reset();
+  CHECK(server.dial(server.address, job_key).error().code() == Errc::peer_lost);
 }
 
-TEST_CASE("a gate takes a claim in pieces and reads nothing past it", "[gate]") {
-  Door door;
-  const Descriptor socket = connect_plainly(door.address);
+TEST_CASE("an acceptor takes a response in pieces and reads nothing past it", "[acceptor]") {
+  Server server;
+  const Descriptor socket = connect_plainly(server.address);
   const Bytes wire =
-      Encoder{}.value(claim_for(door.receive<HandshakeChallenge>(socket))).value('!').take();
+      Encoder{}.value(response_for(server.receive<HandshakeChallenge>(socket))).value('!').take();
   send_some(socket.get(), ByteView{wire}.first(3));
-  door.run_for(5ms);
+  server.run_for(5ms);
   send_some(socket.get(), ByteView{wire}.subspan(3));
-  REQUIRE(door.run_until([&] { return !door.admitted.empty(); }));
-  CHECK(door.receive<char>(door.admitted[0]) == '!');
+  REQUIRE(server.run_until([&] { return !server.accepted.empty(); }));
+  CHECK(server.receive<char>(server.accepted[0]) == '!');
 }
 
-TEST_CASE("a gate refuses a claim that is not for this challenge", "[gate]") {
-  Door door;
-  const Descriptor earlier = connect_plainly(door.address);
-  const auto old_challenge = door.receive<HandshakeChallenge>(earlier);
-  const Descriptor socket = connect_plainly(door.address);
-  const auto challenge = door.receive<HandshakeChallenge>(socket);
-  HandshakeClaim claim = claim_for(challenge);
-  SECTION("replayed") { claim = claim_for(old_challenge); }
-  SECTION("made for the other direction") { claim = claim_for(challenge, Prover::gate); }
-  SECTION("with a changed greeting") { claim.greeting[9] = std::byte{1}; }
-  SECTION("with a greeting that is too long") {
-    claim.greeting_size = max_greeting + 1;
-    claim.mac = handshake_mac(job_key, Prover::dial, challenge, claim);
+TEST_CASE("an acceptor refuses a response that is not for this challenge", "[acceptor]") {
+  Server server;
+  const Descriptor earlier = connect_plainly(server.address);
+  const auto old_challenge = server.receive<HandshakeChallenge>(earlier);
+  const Descriptor socket = connect_plainly(server.address);
+  const auto challenge = server.receive<HandshakeChallenge>(socket);
+  HandshakeResponse response = response_for(challenge);
+  SECTION("replayed") { response = response_for(old_challenge); }
+  SECTION("made for the other direction") {
+    response = response_for(challenge, HandshakeRole::server);
   }
-  send_whole(socket.get(), claim);
-  CHECK(door.receive<Key>(socket) == Key{});
-  CHECK(door.admitted.empty());
+  SECTION("with a changed payload") { response.payload[9] = std::byte{1}; }
+  SECTION("with a payload that is too long") {
+    response.payload_size = max_handshake_payload + 1;
+    response.mac = handshake_mac(job_key, HandshakeRole::client, challenge, response);
+  }
+  send_whole(socket.get(), response);
+  CHECK(server.receive<Key>(socket) == Key{});
+  CHECK(server.accepted.empty());
 }
 
-TEST_CASE("a gate drops callers that speak something else", "[gate]") {
-  Door door{GENERATE(from_range(local_addresses()))};
+TEST_CASE("an acceptor drops clients that speak something else", "[acceptor]") {
+  Server server{GENERATE(from_range(local_addresses()))};
   std::mt19937 random{4};
   for (int round = 0; round < 50; ++round) {
-    const Descriptor stranger = connect_plainly(door.address);
+    const Descriptor stranger = connect_plainly(server.address);
     send_some(stranger.get(), round == 0 ? to_bytes("GET /health HTTP/1.1\r\n\r\n")
                                          : random_bytes(random, 8 + random() % 1000));
-    REQUIRE(door.run_until([&] { return was_hung_up_on(stranger); }));
+    REQUIRE(server.run_until([&] { return was_hung_up_on(stranger); }));
   }
-  CHECK(door.admitted.empty());
-  CHECK(door.dial(door.address, job_key));
+  CHECK(server.accepted.empty());
+  CHECK(server.dial(server.address, job_key));
 }
 
-TEST_CASE("silent callers are evicted oldest first, time out, and delay no member", "[gate]") {
-  Door door{GENERATE(from_range(local_addresses())), {.pending = 4, .patience = 500ms}};
+TEST_CASE("silent clients are evicted oldest first, time out, and delay no member", "[acceptor]") {
+  Server server{GENERATE(from_range(local_addresses())), {.max_pending = 4, .timeout = 500ms}};
   std::vector<Descriptor> silent(20);
-  for (Descriptor& socket : silent) socket = connect_plainly(door.address);
-  CHECK(door.dial(door.address, job_key));
+  for (Descriptor& socket : silent) socket = connect_plainly(server.address);
+  CHECK(server.dial(server.address, job_key));
   for (std::size_t i = 0; i < silent.size(); ++i) CHECK(was_hung_up_on(silent[i]) == (i < 17));
-  CHECK(door.run_until([&] { return was_hung_up_on(silent.back()); }));
+  CHECK(server.run_until([&] { return was_hung_up_on(silent.back()); }));
 }
 
-TEST_CASE("a gate out of descriptors neither spins nor gives up", "[gate]") {
+TEST_CASE("an acceptor out of descriptors neither spins nor gives up", "[acceptor]") {
   REQUIRE(eventually(no_root_runs));
   CHECK(ForkedChild{[] {
-          Door door;
-          const Descriptor waiting = connect_plainly(door.address);
+          Server server;
+          const Descriptor waiting = connect_plainly(server.address);
           // A first turn, while a sanitizer can still open what it needs.
-          if (!door.dial(door.address, job_key) || !limit_descriptors(64)) return false;
-          const Descriptor first = connect_plainly(door.address);
-          const Descriptor second = connect_plainly(door.address);
+          if (!server.dial(server.address, job_key) || !limit_descriptors(64)) return false;
+          const Descriptor first = connect_plainly(server.address);
+          const Descriptor second = connect_plainly(server.address);
           std::vector<Descriptor> ballast;
           while (ballast.emplace_back(::dup(first.get()))) continue;
           const std::clock_t before = std::clock();
-          door.run_for(300ms);
+          server.run_for(300ms);
           const bool slept = std::clock() - before < CLOCKS_PER_SEC / 10;
           ballast.clear();
-          return slept && was_hung_up_on(waiting) && door.dial(door.address, job_key);
+          return slept && was_hung_up_on(waiting) && server.dial(server.address, job_key);
         }}.succeeded());
 }
 
-TEST_CASE("a gate may be destroyed by its own callback", "[gate]") {
-  Door door;
+TEST_CASE("an acceptor may be destroyed by its own callback", "[acceptor]") {
+  Server server;
   Listener listener = value_of(listen_on(SocketAddress::loopback()));
   const SocketAddress address = listener.address;
-  door.gate = std::make_unique<Acceptor>(*door.loop, std::move(listener), job_key,
-                                         [&](Descriptor socket, const Bytes&) {
-                                           door.gate.reset();
-                                           door.admitted.push_back(std::move(socket));
-                                         });
-  CHECK(door.dial(address, job_key));
-  CHECK(door.admitted.size() == 1);
+  server.acceptor = std::make_unique<Acceptor>(*server.loop, std::move(listener), job_key,
+                                               [&](Descriptor socket, ByteView) {
+                                                 server.acceptor.reset();
+                                                 server.accepted.push_back(std::move(socket));
+                                               });
+  CHECK(server.dial(address, job_key));
+  CHECK(server.accepted.size() == 1);
 }
 
-TEST_CASE("a forked child neither breaks a gate nor keeps it open", "[gate]") {
+TEST_CASE("a forked child neither breaks an acceptor nor keeps it open", "[acceptor]") {
   REQUIRE(eventually(no_root_runs));
-  Door door;
+  Server server;
   CHECK(ForkedChild{[&] {
-          door.gate.reset();
+          server.acceptor.reset();
           return true;
         }}.succeeded());
-  CHECK(door.dial(door.address, job_key));
+  CHECK(server.dial(server.address, job_key));
 
   const ForkedChild holder{[] { return ::pause() == 0; }};
-  door.gate.reset();
-  CHECK(door.dial(door.address, job_key).error().code() == Errc::peer_lost);
+  server.acceptor.reset();
+  CHECK(server.dial(server.address, job_key).error().code() == Errc::peer_lost);
 }
 
-TEST_CASE("a dial says what is wrong with a listener that is no gate of its job", "[gate]") {
-  const Door door;
+TEST_CASE("a client says what is wrong with a listener that is no acceptor of its job",
+          "[acceptor]") {
+  const Server server;
   const auto error_from = [&](const std::function<bool(int)>& treat) {
-    const Impostor impostor{door, treat};
-    return Error{door.dial(impostor.listener.address, job_key).error()};
+    const Impostor impostor{server, treat};
+    return Error{server.dial(impostor.listener.address, job_key).error()};
   };
   CHECK(mentions(
       error_from([](int socket) { return send_some(socket, bytes_of("220 ready\r\n")).bytes > 0; }),
@@ -263,18 +269,18 @@ TEST_CASE("a dial says what is wrong with a listener that is no gate of its job"
                  "another job"));
 }
 
-TEST_CASE("a dial that is hung up on tries again, but not for ever", "[gate]") {
-  const Door door;
-  const Impostor impostor{door, [](int) { return false; }};
-  CHECK(door.dial(impostor.listener.address, job_key).error().code() == Errc::timeout);
+TEST_CASE("a client that is hung up on tries again, but not for ever", "[acceptor]") {
+  const Server server;
+  const Impostor impostor{server, [](int) { return false; }};
+  CHECK(server.dial(impostor.listener.address, job_key).error().code() == Errc::timeout);
   CHECK(impostor.calls > 3);
 }
 
 TEST_CASE("frames arrive whole and in order, also when both ends close", "[connection]") {
-  Door door{GENERATE(from_range(local_addresses()))};
-  auto [near, far] = door.connect();
-  End left{door, std::move(near)};
-  End right{door, std::move(far)};
+  Server server{GENERATE(from_range(local_addresses()))};
+  auto [near, far] = server.connect();
+  End left{server, std::move(near)};
+  End right{server, std::move(far)};
   std::mt19937 random{5};
   std::vector<Bytes> frames{Bytes{}, Bytes(8 << 20, std::byte{7})};
   for (int i = 0; i < 100; ++i) frames.push_back(random_bytes(random, random() % 3000));
@@ -285,53 +291,53 @@ TEST_CASE("frames arrive whole and in order, also when both ends close", "[conne
   left.connection.send(bytes_of("too late"));
   right.connection.send(bytes_of("short"));
   right.connection.close_after_sending();
-  REQUIRE(door.run_until([&] { return left.closings == 1 && right.closings == 1; }));
+  REQUIRE(server.run_until([&] { return left.closings == 1 && right.closings == 1; }));
   CHECK((right.frames == frames));
   CHECK(left.frames == std::vector<Bytes>{to_bytes("short")});
 }
 
 TEST_CASE("frames that came before a reset are delivered first", "[connection]") {
-  Door door{GENERATE(from_range(local_addresses()))};
-  auto [near, far] = door.connect();
-  End end{door, std::move(near)};
+  Server server{GENERATE(from_range(local_addresses()))};
+  auto [near, far] = server.connect();
+  End end{server, std::move(near)};
   end.connection.send(bytes_of("never read, so that closing resets"));
   send_some(far.get(), Encoder{}.string("last words").value(100).take());
   far = {};
   for (int i = 0; i < 3; ++i) end.connection.send(bytes_of("raises no SIGPIPE"));
   CHECK(end.closings == 0);
-  REQUIRE(door.run_until([&] { return end.closings > 0; }));
+  REQUIRE(server.run_until([&] { return end.closings > 0; }));
   CHECK(end.frames == std::vector<Bytes>{to_bytes("last words")});
-  door.run_for(2ms);
+  server.run_for(2ms);
   CHECK(end.closings == 1);
 }
 
 TEST_CASE("a frame over the limit closes the connection", "[connection]") {
-  Door door;
-  auto [near, far] = door.connect();
-  const End end{door, std::move(near), 4};
+  Server server;
+  auto [near, far] = server.connect();
+  const End end{server, std::move(near), 4};
   send_some(far.get(), Encoder{}.string("four").value(5).take());
-  REQUIRE(door.run_until([&] { return end.closings == 1; }));
+  REQUIRE(server.run_until([&] { return end.closings == 1; }));
   CHECK(end.frames == std::vector<Bytes>{to_bytes("four")});
-  CHECK(door.run_until([&, &peer = far] { return was_hung_up_on(peer); }));
+  CHECK(server.run_until([&, &peer = far] { return was_hung_up_on(peer); }));
 }
 
 TEST_CASE("a connection may be destroyed by its own callbacks", "[connection]") {
-  Door door;
-  auto [near, far] = door.connect();
+  Server server;
+  auto [near, far] = server.connect();
   std::vector<Bytes> frames;
   std::unique_ptr<Connection> receiver;
   std::unique_ptr<Connection> sender;
   receiver = std::make_unique<Connection>(
-      *door.loop, std::move(near), 100,
+      *server.loop, std::move(near), 100,
       [&](ByteView frame) {
         receiver.reset();
         frames.emplace_back(frame.begin(), frame.end());
       },
       [] {});
   sender = std::make_unique<Connection>(
-      *door.loop, std::move(far), 100, [](ByteView) {}, [&] { sender.reset(); });
+      *server.loop, std::move(far), 100, [](ByteView) {}, [&] { sender.reset(); });
   sender->send(bytes_of("one"));
   sender->send(bytes_of("two"));
-  REQUIRE(door.run_until([&] { return !sender; }));
+  REQUIRE(server.run_until([&] { return !sender; }));
   CHECK(frames == std::vector<Bytes>{to_bytes("one")});
 }

@@ -21,7 +21,7 @@ using namespace std::literals;
 
 using Table = Result<std::vector<Bytes>>;
 
-/// Long enough for ranks that were just started to have taken their sites.
+/// Long enough for ranks that were just started to have reached the root.
 constexpr auto settling = 200ms;
 
 enum class Where { generated, ipv4, ipv6, unix_name };
@@ -36,13 +36,14 @@ struct Job {
              : value_of(launch_id(where == Where::unix_name ? "" : place, place, config));
   }
 
-  /// With a root that sites only so many ranks.
-  Job(bool reusable, std::size_t seats) {
+  /// Starts a root that keeps only so many connections open.
+  Job(bool reusable, std::size_t max_connections) {
     Listener listener = value_of(listen_on(port.address()));
     const RootContact contact{reusable ? RootKind::fixed : RootKind::generated,
                               value_of(random_key()), 0, listener.address};
-    const MaybeError error = Root::start(std::move(listener), contact.token,
-                                         {.reusable = reusable, .max_connections = seats});
+    const MaybeError error =
+        Root::start(std::move(listener), contact.token,
+                    {.reusable = reusable, .max_connections = max_connections});
     REQUIRE_FALSE(error);
     id = value_of(IdAccess::make(contact));
   }
@@ -312,7 +313,7 @@ TEST_CASE("strangers and other jobs' ranks change nothing", "[rendezvous]") {
   CHECK(watch.milliseconds() < 1000);
 }
 
-TEST_CASE("meetings in a row at one address do not mix", "[rendezvous]") {
+TEST_CASE("sessions in a row at one address do not mix", "[rendezvous]") {
   REQUIRE(eventually(no_root_runs));
   Job job{GENERATE(Where::ipv4, Where::unix_name)};
   constexpr int size = 3;
@@ -327,7 +328,7 @@ TEST_CASE("meetings in a row at one address do not mix", "[rendezvous]") {
   for (ForkedChild& rank : ranks) CHECK(rank.succeeded());
 }
 
-TEST_CASE("meetings at once under different names do not mix", "[rendezvous]") {
+TEST_CASE("sessions at once under different names do not mix", "[rendezvous]") {
   Job job{Where::ipv4};
   const std::array names{"data", "model", "pipeline"};
   std::vector<std::future<Table>> ranks;
@@ -343,7 +344,7 @@ TEST_CASE("meetings at once under different names do not mix", "[rendezvous]") {
   }
 }
 
-TEST_CASE("a meeting outlives a root that another meeting's process took with it", "[rendezvous]") {
+TEST_CASE("a session outlives a root that another session's process took with it", "[rendezvous]") {
   REQUIRE(eventually(no_root_runs));
   Job job{Where::ipv4};
   ForkedChild host{[&] { return job.is_right(job.join(0, 2), 2); }};
@@ -360,7 +361,7 @@ TEST_CASE("a meeting outlives a root that another meeting's process took with it
   for (auto& rank : ranks) CHECK(job.is_right(rank.get(), 3));
 }
 
-TEST_CASE("ranks without a seat come back for the outcome", "[rendezvous]") {
+TEST_CASE("ranks without a connection retry to get the outcome", "[rendezvous]") {
   Job job{GENERATE(false, true), 2};
   SECTION("a table") { CHECK(job.meets(24)); }
   SECTION("a timeout") {
@@ -392,20 +393,25 @@ TEST_CASE("many processes meet under a low limit on descriptors", "[rendezvous]"
 TEST_CASE("a damaged join request is refused or is within the limits", "[rendezvous]") {
   const JoinRequest join{
       {1, 2}, 3, 4, 5, 6, 7ms, "name", "origin", to_bytes("offer"), Error{Errc::system, "cause"}};
-  const Bytes wire = join.encode();
-  REQUIRE(JoinRequest::decode(wire).value().encode() == wire);
+  const auto decode = [](ByteView bytes) {
+    Decoder in{bytes};
+    JoinRequest request;
+    return unpack(in, request) ? std::optional{request} : std::nullopt;
+  };
+  const Bytes wire = pack(join);
+  REQUIRE(pack(decode(wire).value()) == wire);
   for (std::size_t size = 0; size < wire.size(); ++size) {
-    REQUIRE_FALSE(JoinRequest::decode(ByteView{wire}.first(size)));
+    REQUIRE_FALSE(decode(ByteView{wire}.first(size)));
   }
   std::mt19937 random{7};
   for (int round = 0; round < 3000; ++round) {
     Bytes damaged = wire;
     for (int i = 0; i < 2; ++i) damaged[random() % wire.size()] = static_cast<std::byte>(random());
-    const std::optional<JoinRequest> read = JoinRequest::decode(damaged);
+    std::optional<JoinRequest> read = decode(damaged);
     if (!read) continue;
     REQUIRE((read->rank >= 0 && read->rank < read->size && read->size <= max_rendezvous_ranks));
-    RootSession meeting{join, false, {}};
-    REQUIRE(meeting.enrol(*read, false, {}));
-    REQUIRE(meeting.decided());
+    RootSession session{join, false, {}};
+    REQUIRE(session.add(*read, false, {}));
+    REQUIRE(session.decided());
   }
 }

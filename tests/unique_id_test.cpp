@@ -141,9 +141,9 @@ TEST_CASE("bytes that are no ID are refused, saying how", "[unique_id]") {
     damaged[bit / 8] ^= std::byte{1} << (bit % 8);
     REQUIRE(mentions(RootContact::from_id(damaged).error(), "corrupted"));
   }
-  CHECK(mentions(exchange_error(seal_id(bytes_of("no contact"))), "corrupted"));
+  CHECK(mentions(exchange_error(encode_id(bytes_of("no contact"))), "corrupted"));
 
-  const Error newer = exchange_error(seal_id({}, 7));
+  const Error newer = exchange_error(encode_id({}, 7));
   CHECK(newer.code() == Errc::mismatch);
   CHECK(mentions(newer, "version 7"));
 }

@@ -11,7 +11,7 @@ static void check(FuzzInput input) {
     (void)RootContact::from_id(*bytes);
   }
   // With a right checksum, which the fuzzer would never find.
-  const auto contact = RootContact::from_id(seal_id(input.bytes()));
+  const auto contact = RootContact::from_id(encode_id(input.bytes()));
   if (!contact) return insist(contact.error().code() == ccl::Errc::invalid_argument);
   const auto again = RootContact::from_id(*id_from_text(id_to_text(contact->to_id())));
   insist(again && again->token == contact->token && again->routes() == contact->routes());

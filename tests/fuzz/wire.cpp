@@ -8,8 +8,13 @@ using namespace ccl::detail;
 using namespace ccl::testing;
 
 static void check_join_request(ccl::ByteView bytes) {
-  const auto join = JoinRequest::decode(bytes);
-  insist(!join || (join->rank < join->size && JoinRequest::decode(join->encode())));
+  Decoder in{bytes};
+  JoinRequest request;
+  if (!unpack(in, request)) return;
+  const ccl::Bytes written = pack(request);
+  Decoder again{written};
+  JoinRequest copy;
+  insist(request.rank < request.size && unpack(again, copy));
 }
 
 static void check_peer_info(ccl::ByteView bytes) {
@@ -35,9 +40,9 @@ static void check_control_plane(ccl::ByteView bytes, bool shrinks) {
   insist(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
   (void)send_some(Descriptor{ends[1]}.get(), bytes);
   Latch closed;
-  const Connection edge{rank.control.loop(), Descriptor{ends[0]}, 1024,
-                        [&](ccl::ByteView frame) { rank.control.receive(frame); },
-                        [&] { closed.open(); }};
+  const Connection connection{rank.control.loop(), Descriptor{ends[0]}, 1024,
+                              [&](ccl::ByteView frame) { rank.control.receive(frame); },
+                              [&] { closed.open(); }};
   insist(!rank.control.start(mailboxes, nullptr));
   closed.wait();
   rank.control.leave({});

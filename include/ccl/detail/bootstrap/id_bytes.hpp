@@ -2,20 +2,17 @@
 
 #include <algorithm>
 #include <array>
-#include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <span>
 #include <string>
 #include <string_view>
 
-#include "../../bytes.hpp"
 #include "../../result.hpp"
 #include "../util/codec.hpp"
 #include "../util/siphash.hpp"
 #include "../util/text.hpp"
 
-// An ID is a magic number, a format version, the payload, zeros, and a checksum of all that.
+// The format of a UniqueId: a magic number, a version, the payload, zero padding and a checksum.
 
 namespace ccl::inline v1::detail {
 
@@ -27,12 +24,12 @@ inline constexpr std::size_t id_checksum_offset = sizeof(IdBytes) - sizeof(std::
 inline constexpr std::size_t max_id_payload =
     id_checksum_offset - sizeof id_magic - sizeof id_version;
 
-/// Finds accidents, not forgeries. Never zero, which marks an ID whose end was not copied.
+/// Detects accidents, not forgeries. It is never zero, since zero marks a truncated ID.
 inline std::uint64_t id_checksum(const IdBytes& id) {
   return siphash({}, ByteView{id}.first(id_checksum_offset)) | 1U;
 }
 
-[[gnu::cold]] inline IdBytes seal_id(ByteView payload, std::uint32_t version = id_version) {
+[[gnu::cold]] inline IdBytes encode_id(ByteView payload, std::uint32_t version = id_version) {
   const Bytes front = Encoder{}.value(id_magic).value(version).raw(payload).take();
   IdBytes id{};
   std::memcpy(id.data(), front.data(), std::min(front.size(), id_checksum_offset));
@@ -41,8 +38,8 @@ inline std::uint64_t id_checksum(const IdBytes& id) {
   return id;
 }
 
-/// The payload, with the zeros after it.
-[[gnu::cold]] inline Result<ByteView> unseal_id(const IdBytes& id) {
+/// Checks the ID and returns its payload, including the padding.
+[[gnu::cold]] inline Result<ByteView> decode_id(const IdBytes& id) {
   if (id == IdBytes{}) {
     return invalid_argument(
         "the ID is empty; make one with UniqueId::generate() and pass it to every rank");
@@ -81,26 +78,26 @@ inline std::string id_to_text(const IdBytes& id) {
   return text("{}{}", id_prefix, hex_digits_of(id));
 }
 
-/// Ignores white space around the word, which files and pipes add. An error never quotes the
-/// word, since it holds the token.
+/// Ignores surrounding white space, which files and pipes add. An error never quotes the text,
+/// since it holds the token.
 [[gnu::cold]] inline Result<IdBytes> id_from_text(std::string_view word) {
   constexpr std::string_view space = " \t\r\n";
   word.remove_prefix(std::min(word.find_first_not_of(space), word.size()));
   word = word.substr(0, word.find_last_not_of(space) + 1);
 
   IdBytes id{};
-  const auto refusal = [](std::string_view reason) {
+  const auto malformed = [](std::string_view reason) {
     return invalid_argument(
         "the ID {}; accepted is what UniqueId::to_string() gives, \"{}\" and {} hexadecimal digits",
         reason, id_prefix, 2 * sizeof(IdBytes));
   };
-  if (word.empty()) return refusal("is empty");
-  if (id_prefix.starts_with(word)) return refusal("is cut short");
-  if (!word.starts_with(id_prefix)) return refusal("is corrupted, or was not made by ccl");
+  if (word.empty()) return malformed("is empty");
+  if (id_prefix.starts_with(word)) return malformed("is cut short");
+  if (!word.starts_with(id_prefix)) return malformed("is corrupted, or was not made by ccl");
   word.remove_prefix(id_prefix.size());
-  if (word.find_first_not_of(id_digits) != std::string_view::npos) return refusal("is corrupted");
+  if (word.find_first_not_of(id_digits) != std::string_view::npos) return malformed("is corrupted");
   if (word.size() != 2 * id.size()) {
-    return refusal(word.size() < 2 * id.size() ? "is cut short" : "is too long");
+    return malformed(word.size() < 2 * id.size() ? "is cut short" : "is too long");
   }
   for (std::size_t i = 0; i < id.size(); ++i) {
     id[i] =

@@ -5,35 +5,39 @@
 #include <algorithm>
 #include <cerrno>
 #include <climits>
+#include <list>
 #include <string>
 #include <string_view>
 #include <utility>
-#include <vector>
 
-#include "../../config.hpp"
-#include "../../result.hpp"
-#include "../settings/environment.hpp"
-#include "../util/text.hpp"
-#include "../util/words.hpp"
 #include "launcher_variables.hpp"  // IWYU pragma: export
 #include "parent_process.hpp"
 
-// Which launcher started this process, where several have left their variables.
+// Finds the launcher that started this process. Launchers nest, as when srun starts torchrun, so
+// the environment may hold the variables of several.
 
 namespace ccl::inline v1::detail {
 
+/// What a launcher is recognised by.
+struct LauncherSignature {
+  RankVariables names{};
+  /// Prefixes of the names of the launcher's programs. It is empty if users set the variables.
+  std::string_view programs{};
+};
+
 /// A launcher whose variables this process has.
-struct Candidate {
-  RankVariables names;
-  /// How the names of the programs that start its ranks begin. Empty if people set the variables.
-  std::string_view programs;
+struct Candidate : LauncherSignature {
+  Candidate(const LauncherSignature& launcher, Result<Placement>&& found,
+            const Variables& environment)
+      : LauncherSignature{launcher}, placement{std::move(found)}, ancestry{names, environment} {}
+
   Result<Placement> placement;
-  Lineage lineage;
-  int depth = lineage.depth();
+  Ancestry ancestry;
+  int depth = ancestry.depth();
 
   [[nodiscard]] bool was_started_by_own_program() const {
     for (std::string_view rest = programs; !rest.empty();) {
-      if (lineage.program().starts_with(take_until(rest, ' '))) return true;
+      if (ancestry.program().starts_with(take_until(rest, ' '))) return true;
     }
     return false;
   }
@@ -44,61 +48,71 @@ struct Candidate {
   }
 
   [[nodiscard]] std::string to_string() const {
-    const std::string both = text("{} and {}", names.rank, names.size);
-    if (!placement) return both + " are set";
-    return text("{} say rank {} of {}", both, placement->launch.rank, placement->launch.size);
+    if (!placement) return text("{} and {} are set", names.rank, names.size);
+    return text("{} and {} say rank {} of {}", names.rank, names.size, placement->launch.rank,
+                placement->launch.size);
   }
 };
 
-[[gnu::cold]] inline std::vector<Candidate> find_candidates(const Config& given,
-                                                            const Config& resolved,
-                                                            const Variables& environment) {
-  const auto has = [&](std::string_view name) { return environment.find(name) != nullptr; };
-  std::vector<Candidate> found;
-  const auto add = [&](RankVariables names, std::string_view programs, Result<Placement> place) {
-    found.push_back({names, programs, std::move(place), Lineage{names, environment}});
+inline int min_depth(const std::list<Candidate>& candidates) {
+  int least = INT_MAX;
+  for (const Candidate& one : candidates) least = std::min(least, one.depth);
+  return least;
+}
+
+[[gnu::cold]] inline std::list<Candidate> find_candidates(const Config& given,
+                                                          const Config& resolved,
+                                                          const Variables& environment) {
+  static constexpr LauncherSignature in_code{};
+  static constexpr LauncherSignature settings{{"CCL_RANK", "CCL_SIZE"}};
+  static constexpr LauncherSignature like_torchrun{{"RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"}};
+  static constexpr LauncherSignature torchrun{like_torchrun.names, "torchrun pt_elastic"};
+  static constexpr LauncherSignature open_mpi{
+      {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"},
+      "mpirun mpiexec orte prte"};
+  static constexpr LauncherSignature mpich{{"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"}, "hydra"};
+  static constexpr LauncherSignature srun{{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"},
+                                          "slurmstepd"};
+
+  const auto has = [&](const char* name) { return environment.find(name) != nullptr; };
+  std::list<Candidate> found;
+  const auto add = [&](const LauncherSignature& launcher, Result<Placement>&& placement) {
+    found.emplace_back(launcher, std::move(placement), environment);
   };
   if (given.rank || given.size) {
-    add({}, "", place_by_settings(resolved));
+    add(in_code, placement_from_settings(resolved));
     return found;
   }
-  if (resolved.rank || resolved.size)
-    add({"CCL_RANK", "CCL_SIZE"}, "", place_by_settings(resolved));
+  if (resolved.rank || resolved.size) add(settings, placement_from_settings(resolved));
   if (has("TORCHELASTIC_RUN_ID") || (has("RANK") && has("WORLD_SIZE"))) {
-    add({"RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"},
-        has("TORCHELASTIC_RUN_ID") ? "torchrun pt_elastic" : "", place_by_torchrun(environment));
+    add(has("TORCHELASTIC_RUN_ID") ? torchrun : like_torchrun,
+        placement_from_torchrun(environment));
   }
   if (has("OMPI_COMM_WORLD_RANK") || has("OMPI_COMM_WORLD_SIZE")) {
-    add({"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"},
-        "mpirun mpiexec orte prte", place_by_open_mpi(environment));
+    add(open_mpi, placement_from_open_mpi(environment));
   }
-  if (has("MPI_LOCALNRANKS")) {
-    add({"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"}, "hydra",
-        place_by_mpich(environment, resolved.comm_id.has_value()));
-  }
-  if (in_srun_step(environment)) {
-    add({"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"}, "slurmstepd",
-        place_by_srun(environment));
-  }
+  if (has("MPI_LOCALNRANKS"))
+    add(mpich, placement_from_mpich(environment, resolved.comm_id.has_value()));
+  if (in_srun_step(environment)) add(srun, placement_from_srun(environment));
   if (found.size() > 1 && resolved.rank && !has("CCL_RANK")) {
-    // A settings file is no older and no newer than the last launcher.
-    found[0].depth = INT_MAX;
-    for (const Candidate& other : found) found[0].depth = std::min(found[0].depth, other.depth);
+    // A rank from a settings file counts as set at the same time as the innermost launcher's.
+    found.front().depth = INT_MAX;
+    found.front().depth = min_depth(found);
   }
   return found;
 }
 
-/// The one whose variables were set last. Of several that were set together, the first, if they
-/// agree.
-[[gnu::cold]] inline Result<const Candidate*> innermost(const std::vector<Candidate>& candidates) {
-  int least = INT_MAX;
-  for (const Candidate& one : candidates) least = std::min(least, one.depth);
-  // srun, and mpirun on other hosts, bring the variables of the launchers above them along.
-  const bool named = std::any_of(candidates.begin(), candidates.end(), [&](const Candidate& one) {
-    return one.depth == least && one.was_started_by_own_program();
-  });
-  const Candidate* first = nullptr;
+/// Returns the launcher whose variables were set last. If several were set together they must
+/// agree, and the first is returned.
+[[gnu::cold]] inline Result<Candidate*> innermost(std::list<Candidate>& candidates) {
+  const int least = min_depth(candidates);
+  // srun, and mpirun on other hosts, pass on the variables of the launchers above them.
+  bool named = false;
   for (const Candidate& one : candidates) {
+    named = named || (one.depth == least && one.was_started_by_own_program());
+  }
+  Candidate* first = nullptr;
+  for (Candidate& one : candidates) {
     if (one.depth != least) continue;
     if (named && !one.programs.empty() && !one.was_started_by_own_program()) continue;
     if (first == nullptr) {
@@ -113,11 +127,13 @@ struct Candidate {
   return first;
 }
 
-/// Adds to variables that two jobs may well share whatever else tells those apart.
-[[gnu::cold]] inline void identify_job(Placement& placement, const Candidate& chosen,
-                                       const std::vector<Candidate>& candidates, bool has_secret) {
+/// Two jobs can have the same variables. This adds to the job's identity whatever else tells them
+/// apart: the identity of an outer launcher, or the process that started the ranks.
+[[gnu::cold]] inline void identify_job(Candidate& chosen, const std::list<Candidate>& candidates,
+                                       bool has_secret) {
+  Placement& placement = *chosen.placement;
   Launch& launch = placement.launch;
-  // The next launcher above, whose rank a wrapper script may only have renamed.
+  // A wrapper script may only have copied the next outer launcher's rank into other variables.
   const Candidate* outer = nullptr;
   for (const Candidate& one : candidates) {
     if (&one != &chosen && (outer == nullptr || one.depth < outer->depth)) outer = &one;
@@ -125,84 +141,87 @@ struct Candidate {
   if (!launch.comm_id.empty()) {
     if (outer != nullptr && outer->agrees_with(chosen, false) &&
         outer->placement->identity == Placement::Identity::unique) {
-      launch.job += " " + outer->placement->launch.job;
+      launch.add_to_job(outer->placement->launch.job);
     }
     return;
   }
 
-  ParentProcess starter = chosen.lineage.starter(launch.size);
-  if (starter.label.empty() || starter.has_one_rank) {
-    if (outer != nullptr && outer->agrees_with(chosen) && outer->placement->obstacle.empty() &&
+  ParentProcess parent = chosen.ancestry.common_parent(launch.size);
+  if (parent.label.empty() || parent.has_one_rank) {
+    if (outer != nullptr && outer->agrees_with(chosen) && outer->placement->problem.empty() &&
         outer->placement->identity != Placement::Identity::none) {
-      launch.job += " " + outer->placement->launch.job;
+      launch.add_to_job(outer->placement->launch.job);
       return;
     }
     if (has_secret || placement.identity == Placement::Identity::weak) return;
   }
   // Ranks that are given in code may be threads of this process.
-  if (starter.label.empty() && chosen.names.rank.empty())
-    starter = {process_label(::getpid()), ::getpid()};
-  if (starter.label.empty()) {
-    placement.obstacle =
+  if (parent.label.empty() && chosen.names.rank.empty())
+    parent = {process_label(::getpid()), ::getpid()};
+  if (parent.label.empty()) {
+    placement.problem =
         "no process is in sight that started its other ranks too, so it cannot be told from "
         "other jobs";
     return;
   }
-  launch.job += " " + starter.label;
+  launch.add_to_job(parent.label);
   launch.advice = text(
       "; only ranks that process {} started meet here, and others need a CCL_COMM_ID on every rank",
-      starter.pid);
+      parent.pid);
 }
 
-inline Result<Placement> place_by_launcher(const Config& given, const Config& resolved,
-                                           const Variables& environment) {
-  const std::vector<Candidate> candidates = find_candidates(given, resolved, environment);
+[[gnu::cold]] inline Result<Placement> placement_from_launcher(const Config& given,
+                                                               const Config& resolved,
+                                                               const Variables& environment) {
+  std::list<Candidate> candidates = find_candidates(given, resolved, environment);
   if (candidates.empty()) {
-    // Half of a launcher's variables is an error only now: srun can set PMI_RANK, and batch scripts
-    // often export WORLD_SIZE. Running alone instead would give wrong sums in silence.
-    const auto has = [&](std::string_view name) { return environment.find(name) != nullptr; };
-    if (has("RANK") || has("WORLD_SIZE")) return place_by_torchrun(environment);
-    if (has("PMI_RANK") || has("PMI_SIZE")) return place_by_mpich(environment, true);
+    // An incomplete set of variables is an error only if no launcher was found, because srun can
+    // set PMI_RANK and batch scripts often export WORLD_SIZE. Running alone would give wrong sums.
+    const auto has = [&](const char* name) { return environment.find(name) != nullptr; };
+    if (has("RANK") || has("WORLD_SIZE")) return placement_from_torchrun(environment);
+    if (has("PMI_RANK") || has("PMI_SIZE")) return placement_from_mpich(environment, true);
     return Placement{{.launcher = "no launcher", .job = process_label(::getpid())}};
   }
-  const Result<const Candidate*> chosen = innermost(candidates);
+  const Result<Candidate*> chosen = innermost(candidates);
   if (!chosen) return chosen.error();
-  Result<Placement> placement = (*chosen)->placement;
-  if (placement && placement->launch.size > 1 && !resolved.comm_id && placement->obstacle.empty() &&
+  Result<Placement>& placement = (*chosen)->placement;
+  if (placement && placement->launch.size > 1 && !resolved.comm_id && placement->problem.empty() &&
       placement->identity != Placement::Identity::unique) {
-    // Or else the lack of a descriptor would pass for the lack of an ancestor.
+    // Without this check, a lack of descriptors would look like a lack of ancestors.
     if (!open_file("/proc/self/stat", O_RDONLY) && errno == EMFILE) {
       const int rank = placement->launch.rank;
       return Error{Errc::system, system_error(EMFILE, "rank {} cannot read /proc", rank).what(),
                    rank};
     }
-    identify_job(*placement, **chosen, candidates, resolved.secret.has_value());
+    identify_job(**chosen, candidates, resolved.secret.has_value());
   }
-  return placement;
+  return std::move(placement);
 }
 
-/// What the launcher says, overridden by the settings. `resolved` is `given`, completed.
-inline Result<Placement> find_placement(const Config& given, const Config& resolved,
-                                        const Variables& environment) {
-  Result<Placement> placement = place_by_launcher(given, resolved, environment);
+/// Returns the launcher's placement, overridden by the settings. `resolved` is `given` completed
+/// from the environment.
+[[gnu::cold]] inline Result<Placement> find_placement(const Config& given, const Config& resolved,
+                                                      const Variables& environment) {
+  Result<Placement> placement = placement_from_launcher(given, resolved, environment);
   if (!placement) return placement;
   if (resolved.local_rank) placement->launch.local_rank = *resolved.local_rank;
   if (resolved.comm_id) {
     placement->launch.comm_id = *resolved.comm_id;
-    placement->obstacle.clear();
+    placement->problem.clear();
   }
   return placement;
 }
 
-inline Result<Launch> detect_launch(const Config& given, const Config& resolved,
-                                    const Variables& environment) {
+/// Like `find_placement`, but fails if the ranks cannot find each other.
+[[gnu::cold]] inline Result<Launch> detect_launch(const Config& given, const Config& resolved,
+                                                  const Variables& environment) {
   Result<Placement> placement = find_placement(given, resolved, environment);
   if (!placement) return placement.error();
-  if (!placement->obstacle.empty()) {
+  if (!placement->problem.empty()) {
     return invalid_argument(
         "this job was started by {}, but {}; set CCL_COMM_ID on every rank to rank 0's host and a "
         "free port, as in CCL_COMM_ID=node1:23456",
-        placement->launch.launcher, placement->obstacle);
+        placement->launch.launcher, placement->problem);
   }
   return std::move(placement->launch);
 }

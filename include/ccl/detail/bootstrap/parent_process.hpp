@@ -2,7 +2,6 @@
 
 #include <poll.h>
 
-#include <chrono>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -12,65 +11,66 @@
 #include "../settings/environment.hpp"
 #include "../util/deadline.hpp"
 
-// Variables are inherited, so they do not say who set them. This process's ancestors do.
+// Environment variables are inherited, so they do not say which process set them. This file finds
+// that out by walking up the process tree.
 
 namespace ccl::inline v1::detail {
 
-/// The names of a launcher's variables. Empty for ranks that are given in code.
+/// The names of a launcher's variables. They are empty for ranks that are given in code.
 struct RankVariables {
   std::string_view rank{};
   std::string_view size{};
-  /// A further one that is equal on all ranks of a job.
+  /// A variable that is equal on all ranks of a job.
   std::string_view job{};
 };
 
 /// The process that started all the ranks of a job on this host.
 struct ParentProcess {
-  /// Empty if it is not known.
+  /// Empty if the process is unknown.
   std::string label{};
   int pid = 0;
-  /// Whether it only waits for this rank, and so has started no other.
+  /// Whether the process only waits for this rank, and so has started no other.
   bool has_one_rank = false;
 };
 
-/// How one launcher's variables came down to this process.
-class Lineage {
+/// The chain of ancestors through which this process inherited one launcher's variables.
+class Ancestry {
  public:
-  [[gnu::cold]] Lineage(const RankVariables& names, const Variables& environment)
-      : names_{names}, own_{&environment}, eldest_{process_status(0)} {
-    inherited_ = eldest_ && is_in_job(eldest_.pid);
-    parent_ = parent_of(eldest_);
+  [[gnu::cold]] Ancestry(const RankVariables& names, const Variables& environment)
+      : names_{names}, environment_{&environment}, topmost_{process_status(0)} {
+    inherited_ = topmost_ && is_in_job(topmost_.pid);
+    parent_ = parent_of(topmost_);
     while (parent_ && is_in_job(parent_.pid)) {
       ++ancestors_;
-      eldest_ = std::exchange(parent_, parent_of(parent_));
+      topmost_ = std::exchange(parent_, parent_of(parent_));
     }
   }
 
-  /// The launcher with the least came last. This process counts for less than an ancestor, since
-  /// a program that sets its title overwrites the record of its variables.
+  /// The launcher with the smallest depth ran last. This process weighs less than an ancestor,
+  /// since a program that sets its title overwrites the environment that /proc shows.
   [[nodiscard]] int depth() const { return (2 * ancestors_) + (inherited_ ? 1 : 0); }
 
-  /// The program of the nearest ancestor without the variables.
+  /// Returns the program name of the nearest ancestor without the variables.
   [[nodiscard]] const std::string& program() const { return parent_.name; }
 
-  /// That ancestor, or the one above it if it only wraps this rank.
-  [[nodiscard, gnu::cold]] ParentProcess starter(int size) const {
-    if (!eldest_) return {};
-    if (depth() == 0 && has_forked_the_other_ranks(size)) return known(eldest_.pid);
+  /// Returns that ancestor, or a higher one if it is only a wrapper around this rank.
+  [[nodiscard, gnu::cold]] ParentProcess common_parent(int size) const {
+    if (!topmost_) return {};
+    if (depth() == 0 && has_forked_the_other_ranks(size)) return identify(topmost_.pid);
     // A script may start the other ranks and then become one, as `sh -c` does with its last
     // command.
-    if (is_in_job(0, true) && holds_another_rank(eldest_.pid)) return known(eldest_.pid);
-    ProcessStatus child = eldest_;
+    if (is_in_job(0, true) && subtree_has_another_rank(topmost_.pid)) return identify(topmost_.pid);
+    ProcessStatus child = topmost_;
     for (ProcessStatus parent = parent_; parent; parent = parent_of(child)) {
-      if (was_adopted(child, parent)) {
+      if (was_reparented(child, parent)) {
         // A script that a shell starts leads a process group, whose number outlives it.
         return child.group == 0 || process_status(child.group) ? ParentProcess{}
-                                                               : known(child.group);
+                                                               : identify(child.group);
       }
-      if (!only_waits_for(parent, child.pid)) return known(parent.pid);
+      if (!only_waits_for(parent, child.pid)) return identify(parent.pid);
       if (parent.has_terminal && parent.session == parent.pid) return {};
       if (!parent.forked && parent.name != "timeout" && parent.name != "time") {
-        return known(parent.pid, true);
+        return identify(parent.pid, true);
       }
       child = std::move(parent);
     }
@@ -78,12 +78,12 @@ class Lineage {
   }
 
  private:
-  static ParentProcess known(int pid, bool has_one_rank = false) {
+  static ParentProcess identify(int pid, bool has_one_rank = false) {
     return {process_label(pid, text("{}", pid)), pid, has_one_rank};
   }
 
-  /// How long to wait for processes that are in the middle of starting one.
-  static Clock::time_point settling_deadline() { return deadline_after(std::chrono::seconds{1}); }
+  /// Bounds the wait for processes that are in the middle of starting a child.
+  static Clock::time_point startup_deadline() { return deadline_after(std::chrono::seconds{1}); }
 
   static Variables environment_of(int pid) {
     Variables environment;
@@ -92,12 +92,13 @@ class Lineage {
     return environment;
   }
 
-  /// As it was started. A rank may start the others, so by default any rank counts.
-  [[nodiscard]] bool is_in_job(int pid, bool as_this_rank = false) const {
+  /// Returns whether the process was started with this job's variables. A rank may start the
+  /// others, so by default any rank counts.
+  [[nodiscard, gnu::cold]] bool is_in_job(int pid, bool as_this_rank = false) const {
     if (names_.rank.empty()) return false;
     const Variables other = environment_of(pid);
     const auto same = [&](std::string_view name) {
-      return other.value_of(name) == own_->value_of(name);
+      return other.value_of(name) == environment_->value_of(name);
     };
     return other.find(names_.rank) != nullptr && same(names_.size) && same(names_.job) &&
            (!as_this_rank || same(names_.rank));
@@ -109,37 +110,37 @@ class Lineage {
 
   [[nodiscard]] bool has_forked_the_other_ranks(int size) const {
     int forks = 0;
-    for (const int child : children_of(eldest_.pid)) forks += runs_this_program(child) ? 1 : 0;
-    return !eldest_.forked && forks == size - 1;
+    for (const int child : children_of(topmost_.pid)) forks += runs_this_program(child) ? 1 : 0;
+    return !topmost_.forked && forks == size - 1;
   }
 
   /// A child is in its parent's session unless it has made its own.
-  static bool was_adopted(const ProcessStatus& child, const ProcessStatus& parent) {
+  static bool was_reparented(const ProcessStatus& child, const ProcessStatus& parent) {
     return child.session != parent.session && (child.session != child.pid || parent.pid == 1);
   }
 
-  /// Whether it has yet to become the program that it was forked for.
+  /// Returns whether the process is between its fork and its exec.
   static bool is_starting(int pid) {
     const ProcessStatus status = process_status(pid);
     return status.running && (status.forked || process_file(pid, "environ").empty());
   }
 
-  /// Whether the process or a descendant was started as another rank of this job.
-  [[nodiscard]] bool holds_another_rank(int pid,
-                                        Clock::time_point deadline = settling_deadline()) const {
+  /// Returns whether the process or a descendant was started as another rank of this job.
+  [[nodiscard]] bool subtree_has_another_rank(
+      int pid, Clock::time_point deadline = startup_deadline()) const {
     while (!is_in_job(pid) && is_starting(pid) && Clock::now() < deadline)
       (void)::poll(nullptr, 0, 1);
     if (is_another_rank(pid)) return true;
     for (const int child : children_of(pid)) {
-      if (holds_another_rank(child, deadline)) return true;
+      if (subtree_has_another_rank(child, deadline)) return true;
     }
     return false;
   }
 
-  /// Or for the rest of its pipeline too.
-  [[nodiscard]] bool only_waits_for(const ProcessStatus& parent, int child) const {
+  /// Returns whether `parent` does nothing but wait for `child` and the rest of its pipeline.
+  [[nodiscard, gnu::cold]] bool only_waits_for(const ProcessStatus& parent, int child) const {
     if (parent.threads != 1) return false;
-    const Clock::time_point deadline = settling_deadline();
+    const Clock::time_point deadline = startup_deadline();
     do {
       const std::vector<int> children = children_of(parent.pid);
       // A parent that is running is about to wait, or to start another rank.
@@ -161,9 +162,9 @@ class Lineage {
   }
 
   RankVariables names_;
-  const Variables* own_;
-  /// The furthest process that has the variables, or else this one.
-  ProcessStatus eldest_;
+  const Variables* environment_;
+  /// The highest ancestor that has the variables, or else this process.
+  ProcessStatus topmost_;
   ProcessStatus parent_;
   bool inherited_ = false;
   int ancestors_ = 0;

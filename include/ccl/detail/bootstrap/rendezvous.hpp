@@ -2,59 +2,53 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "../../bytes.hpp"
-#include "../../result.hpp"
-#include "../os/event_loop.hpp"
-#include "../os/peer_user.hpp"
-#include "../os/socket.hpp"
-#include "../socket/connection.hpp"
 #include "../socket/route_race.hpp"
-#include "../util/codec.hpp"
-#include "../util/deadline.hpp"
-#include "../util/text.hpp"
-#include "rendezvous_wire.hpp"
 #include "root.hpp"
 #include "root_contact.hpp"
 
+// This folder brings the ranks of a new communicator together. A UniqueId (id_bytes.hpp) holds a
+// RootContact, which is the root's address and a token. The ranks of a launched job compute that
+// contact from their launcher's variables instead (launcher.hpp). Each rank runs a Rendezvous: it
+// connects to the Root, sends its offer, which is an encoded PeerInfo, and gets back the table of
+// all offers. The result is that of NCCL's bootstrapInit and its all-gather of peer info.
+
 namespace ccl::inline v1::detail {
 
-/// One rank's side of a meeting, on the caller's thread. The root decides when the meeting has
-/// timed out, since only it knows who is missing; this side watches that the root is there.
+/// One rank's exchange with the root, on the caller's thread. The root decides when joining has
+/// timed out, since only it knows who is missing. The rank only checks that the root is alive.
 class Rendezvous {
  public:
   struct Options {
     /// How long the root may be absent or silent. Zero means for ever.
-    std::chrono::milliseconds patience;
-    /// Who gets in at this root, as the end of a message about a rank that is refused or missing.
+    std::chrono::milliseconds timeout;
+    /// Says which ranks this root accepts. It ends any message about a refused or missing rank.
     std::string advice;
     Function<void(const std::string&)> warn;
   };
 
-  /// Every rank's offer.
+  /// Returns every rank's offer.
   [[gnu::cold]] static Result<std::vector<Bytes>> attend(const RootContact& root,
-                                                         const JoinRequest& join,
+                                                         const JoinRequest& request,
                                                          const Options& options) {
-    if (root.fixed() && join.rank == 0 && join.withdrawal &&
-        join.withdrawal->code() == Errc::system) {
+    const MaybeError& withdrawal = request.withdrawal;
+    if (root.fixed() && request.rank == 0 && withdrawal && withdrawal->code() == Errc::system) {
       if (Result<Listener> listener = listen_as(root)) {
-        Root::turn_away(std::move(*listener), root.token, could_not_join(0, *join.withdrawal));
-        return *join.withdrawal;
+        Root::refuse_all(std::move(*listener), root.token, could_not_join(0, *withdrawal));
+        return *withdrawal;
       }
     }
     const Result<std::unique_ptr<EventLoop>> loop = EventLoop::create();
     if (!loop) return loop.error();
-    Rendezvous visit{**loop, root, join, options};
+    Rendezvous rendezvous{**loop, root, request, options};
     (*loop)->run();
-    if (visit.error_) return *visit.error_;
-    return std::move(visit.table_);
+    if (rendezvous.error_) return *rendezvous.error_;
+    return std::move(rendezvous.table_);
   }
 
  private:
@@ -62,18 +56,18 @@ class Rendezvous {
 
   /// How long whatever holds rank 0's port has to prove that it is a root of this job.
   static constexpr Milliseconds probe_time{2000};
-  /// Lets the root's verdict arrive before this rank gives up on the root.
-  static constexpr Milliseconds slack{1000};
+  /// Lets the root's own timeout error arrive before this rank gives up on the root.
+  static constexpr Milliseconds timeout_margin{1000};
 
-  [[gnu::cold]] Rendezvous(EventLoop& loop, const RootContact& root, const JoinRequest& join,
+  [[gnu::cold]] Rendezvous(EventLoop& loop, const RootContact& root, const JoinRequest& request,
                            const Options& options)
-      : loop_{loop}, root_{root}, join_{join}, options_{options} {
-    expect_word({});
-    const Milliseconds quiet = quiet_time(options.patience);
-    warning_ = loop_.after(quiet, [this, quiet] {
-      if (!heard_) options_.warn(root_silent(quiet).what());
+      : loop_{loop}, root_{root}, request_{request}, options_{options} {
+    restart_timeout({});
+    const Milliseconds delay = warning_delay(options.timeout);
+    warning_timer_ = loop_.after(delay, [this, delay] {
+      if (!root_replied_) options_.warn(root_silent(delay).what());
     });
-    pause_ = loop_.after({}, [this] { dial(); });
+    connect_after({});
   }
 
   static Result<Listener> listen_as(const RootContact& root) {
@@ -81,199 +75,187 @@ class Rendezvous {
     return listen_on(anywhere ? root.address.on_any_interface() : root.address);
   }
 
-  [[gnu::cold]] void dial() {
-    if (root_.fixed() && join_.rank == 0 && host_ < 0) {
-      if (const MaybeError error = open_root()) return fail(*error);
-    }
-    dial_.emplace(loop_, routes_, root_.token, Bytes{},
-                  [this](Result<Descriptor> socket, SocketAddress route) {
-                    if (!socket) return on_unreachable(socket.error());
-                    routes_ = {std::move(route)};
-                    on_admitted(std::move(*socket));
-                  });
+  void connect_after(Milliseconds delay) {
+    retry_timer_ = loop_.after(delay, [this] { connect(); });
   }
 
-  /// A port that is taken is no error yet: a root of this job may hold it, or be about to let go.
-  [[gnu::cold]] MaybeError open_root() {
+  [[gnu::cold]] void connect() {
+    if (root_.fixed() && request_.rank == 0 && colocated_rank_ < 0) {
+      if (const MaybeError error = start_root()) return fail(*error);
+    }
+    race_.emplace(loop_, routes_, root_.token, Bytes{}, [this](Result<Descriptor>& socket) {
+      socket ? on_connected(*socket) : on_unreachable(socket.error());
+    });
+  }
+
+  /// A port that is taken is no error yet: a root of this job may hold it, or be about to exit.
+  [[gnu::cold]] MaybeError start_root() {
     Result<Listener> listener = listen_as(root_);
     if (listener) {
       end_probe();
-      return Root::start(std::move(*listener), root_.token,
-                         {.reusable = true, .patience = probe_time, .one_user = root_.guessable});
+      return Root::start(
+          std::move(*listener), root_.token,
+          {.reusable = true, .patience = probe_time, .same_user_only = root_.guessable});
     }
-    if (!port_taken_) probe_ = loop_.after(probe_time, [this] { fail(*port_taken_); });
-    port_taken_ = listener.error();
+    if (!listen_error_) probe_timer_ = loop_.after(probe_time, [this] { fail(*listen_error_); });
+    listen_error_ = listener.error();
     return std::nullopt;
   }
 
   void end_probe() {
-    port_taken_.reset();
-    probe_ = {};
+    listen_error_.reset();
+    probe_timer_ = {};
   }
 
-  [[gnu::cold]] void on_admitted(Descriptor socket) {
+  [[gnu::cold]] void on_connected(Descriptor& socket) {
+    routes_ = race_->winner();
     if (root_.guessable) {
       const Result<PeerUser> user = peer_user(socket.get());
       if (!user) return fail(user.error());
-      if (*user == PeerUser::other) return fail(port_taken_.value_or(another_user()));
+      if (*user == PeerUser::other) {
+        return fail_to_reach(rank_error(
+            Errc::mismatch, -1,
+            "the listener at {} belongs to another user of this host; pick another port, or give "
+            "the ranks of both users the same CCL_SECRET",
+            routes_text(routes_)));
+      }
     }
     end_probe();
-    seated_ = false;
+    told_to_wait_ = false;
     const std::size_t max_table =
-        static_cast<std::size_t>(join_.size) * (sizeof(std::uint32_t) + max_rendezvous_offer);
+        static_cast<std::size_t>(request_.size) * (sizeof(std::uint32_t) + max_rendezvous_offer);
     connection_.emplace(
         loop_, std::move(socket), max_rendezvous_frame + max_table,
-        [this](ByteView frame) { on_reply(frame); }, [this] { on_hung_up(); });
-    connection_->send(join_.encode());
+        [this](ByteView frame) { on_reply(frame); },
+        [this] { told_to_wait_&& needs_this_root() ? fail_root_lost() : retry(); });
+    connection_->send(pack(request_));
   }
 
   [[gnu::cold]] void on_unreachable(const Error& error) {
-    last_obstacle_ = error.what();
-    if (error.code() == Errc::timeout) return dial_later();
-    if (error.code() == Errc::system) return fail(port_taken_.value_or(error));
-    if (bound_to_root()) return fail(root_lost());
-    if (!root_.fixed()) return fail(no_such_root(error));
-    if (error.code() == Errc::mismatch) return fail(port_taken_.value_or(advised(error)));
-    dial_later();
+    connect_error_ = error.what();
+    if (error.code() == Errc::timeout) return retry();
+    if (error.code() == Errc::system) return fail_to_reach(error);
+    if (needs_this_root()) return fail_root_lost();
+    if (root_.fixed()) {
+      return error.code() == Errc::mismatch ? fail_to_reach(with_advice(error)) : retry();
+    }
+    // Only the process that generated an ID can be sure why its root is gone.
+    if (root_.process == request_.process) return fail(used_up_error());
+    fail(rank_error(
+        error.code(), -1,
+        "the ID is used up, its job has ended, or its root cannot be reached from here; {}",
+        error.what()));
   }
 
-  [[gnu::cold]] void on_hung_up() {
-    if (seated_ && bound_to_root()) return fail(root_lost());
-    dial_later();
+  /// A fixed root in a process with no rank of this session may exit. Rank 0 then starts another.
+  [[nodiscard]] bool needs_this_root() const {
+    return root_.fixed() ? colocated_rank_ >= 0 : root_replied_;
   }
-
-  /// A fixed root that lives in no rank of this meeting may go, and rank 0 then opens another.
-  [[nodiscard]] bool bound_to_root() const { return root_.fixed() ? host_ >= 0 : heard_; }
 
   [[gnu::cold]] void on_reply(ByteView frame) {
     Decoder in{frame};
     const auto kind = in.value<RootReply>();
     if (kind == RootReply::table) {
-      table_ = std::vector<Bytes>(static_cast<std::size_t>(join_.size));
-      for (Bytes& entry : table_) {
-        const ByteView offer = in.bytes();
-        entry = Bytes(offer.begin(), offer.end());
-      }
+      table_ = std::vector<Bytes>(static_cast<std::size_t>(request_.size));
+      for (Bytes& offer : table_) offer = copy_bytes(in.bytes());
       if (in.finished()) return finish();
     } else if (kind == RootReply::failure) {
-      const Error error = in.error();
-      if (in.finished()) return fail(error.code() == Errc::timeout ? advised(error) : error);
+      if (MaybeError error; unpack(in, error) && error) {
+        return fail(error->code() == Errc::timeout ? with_advice(*error) : *error);
+      }
     } else if (kind == RootReply::warning) {
-      const std::string late = in.string();
-      if (in.finished()) return options_.warn(late + options_.advice);
-    } else if (kind == RootReply::wait || kind == RootReply::come_back) {
-      const int host = in.value<int>();
-      if (in.finished()) return on_status(kind == RootReply::wait, host);
+      if (std::string late; unpack(in, late)) return options_.warn(late += options_.advice);
+    } else if ((kind == RootReply::wait || kind == RootReply::retry) &&
+               unpack(in, colocated_rank_)) {
+      root_replied_ = true;
+      told_to_wait_ = kind == RootReply::wait;
+      restart_timeout(timeout_margin);
+      if (!told_to_wait_) retry();
+      return;
     }
-    fail(
-        {Errc::mismatch, text("the root at {} sent a malformed reply", root_.address.to_string())});
-  }
-
-  void on_status(bool seated, int host) {
-    heard_ = true;
-    seated_ = seated;
-    host_ = host;
-    expect_word(slack);
-    if (!seated) dial_later();
+    fail(rank_error(Errc::mismatch, -1, "the root at {} sent a malformed reply",
+                    root_.address.to_string()));
   }
 
   /// The pause is a small part of the time waited so far, so it adds little to start-up. Its cap
-  /// grows with the ranks that the root must hear, and each rank's differs to spread them out.
-  [[gnu::cold]] void dial_later() {
+  /// grows with the number of ranks, and each rank has its own jitter to spread them out.
+  [[gnu::cold]] void retry() {
     connection_.reset();
     const auto waited = std::chrono::duration_cast<Milliseconds>(Clock::now() - start_).count();
-    const std::int64_t longest = std::min<std::int64_t>(waited / 8, 100 + join_.size / 8);
-    const auto share = static_cast<std::int64_t>(128 + join_.nonce[0] % 128);
-    pause_ = loop_.after(Milliseconds{1 + longest * share / 256}, [this] { dial(); });
+    const std::int64_t longest = std::min<std::int64_t>(waited / 8, 100 + request_.size / 8);
+    const auto jitter = static_cast<std::int64_t>(128 + request_.nonce[0] % 128);
+    connect_after(Milliseconds{1 + longest * jitter / 256});
   }
 
-  [[gnu::cold]] void expect_word(Milliseconds extra) {
-    if (deadline_after(options_.patience) == Clock::time_point::max()) return;
-    silence_ = loop_.after(options_.patience + extra,
-                           [this] { fail(port_taken_.value_or(root_silent(options_.patience))); });
+  [[gnu::cold]] void restart_timeout(Milliseconds margin) {
+    if (deadline_after(options_.timeout) == Clock::time_point::max()) return;
+    timeout_timer_ = loop_.after(options_.timeout + margin,
+                                 [this] { fail_to_reach(root_silent(options_.timeout)); });
   }
 
-  [[nodiscard]] std::optional<int> root_rank() const {
-    if (host_ >= 0) return host_;
-    return root_.fixed() ? std::optional{0} : std::nullopt;
-  }
+  /// Returns -1 if no rank is known to hold the root.
+  [[nodiscard]] int root_rank() const { return std::max(colocated_rank_, root_.fixed() ? 0 : -1); }
 
   [[nodiscard, gnu::cold]] std::string root_name() const {
-    const std::optional<int> rank = root_rank();
-    const std::string place = text("the root at {}", routes_text(routes_));
-    return rank ? text("rank {} ({})", *rank, place) : place;
-  }
-
-  [[nodiscard, gnu::cold]] Error root_lost() const {
-    return {Errc::peer_lost, text("{} was lost while the ranks were joining", root_name()),
-            root_rank()};
+    const std::string routes = routes_text(routes_);
+    if (root_rank() < 0) return text("the root at {}", routes);
+    return text("rank {} (the root at {})", root_rank(), routes);
   }
 
   [[nodiscard, gnu::cold]] Error root_silent(Milliseconds waited) const {
-    const bool explained = !connection_ && !last_obstacle_.empty();
-    return {Errc::timeout,
-            text("{} did not answer within {}{}{}{}", root_name(), duration_text(waited),
-                 explained ? "; " : "", explained ? last_obstacle_.c_str() : "",
-                 heard_ ? "" : options_.advice.c_str()),
-            root_rank()};
+    const bool explained = !connection_ && !connect_error_.empty();
+    return rank_error(Errc::timeout, root_rank(), "{} did not answer within {}{}{}{}", root_name(),
+                      duration_text(waited), explained ? "; " : "",
+                      explained ? connect_error_.c_str() : "",
+                      root_replied_ ? "" : options_.advice.c_str());
   }
 
-  [[nodiscard, gnu::cold]] Error advised(const Error& error) const {
-    return {error.code(), error.what() + options_.advice, error.culprit()};
+  [[nodiscard, gnu::cold]] Error with_advice(const Error& error) const {
+    return rank_error(error.code(), error.culprit().value_or(-1), "{}{}", error.what(),
+                      options_.advice);
   }
 
-  [[nodiscard, gnu::cold]] Error another_user() const {
-    return {Errc::mismatch,
-            text("the listener at {} belongs to another user of this host; pick another port, or "
-                 "give the ranks of both users the same CCL_SECRET",
-                 routes_text(routes_))};
+  [[gnu::cold]] void fail_root_lost() {
+    fail(rank_error(Errc::peer_lost, root_rank(), "{} was lost while the ranks were joining",
+                    root_name()));
   }
 
-  /// Only the process that made an ID can be sure why its root is gone.
-  [[nodiscard, gnu::cold]] Error no_such_root(const Error& cause) const {
-    if (root_.maker == join_.process) return used_up_error();
-    return {
-        cause.code(),
-        text("the ID is used up, its job has ended, or its root cannot be reached from here; {}",
-             cause.what())};
-  }
+  /// If rank 0 could not listen, that is the real cause.
+  void fail_to_reach(const Error& error) { fail(listen_error_ ? *listen_error_ : error); }
 
   [[gnu::cold, gnu::noinline]] void fail(const Error& error) {
     error_ = error;
     finish();
   }
 
-  /// Cancels every callback, so that the first outcome stands.
+  /// Cancels every callback, so that nothing replaces the first outcome.
   [[gnu::cold]] void finish() {
-    dial_.reset();
+    race_.reset();
     connection_.reset();
-    pause_ = {};
-    probe_ = {};
-    silence_ = {};
-    warning_ = {};
+    for (Timer* timer : {&retry_timer_, &probe_timer_, &timeout_timer_, &warning_timer_})
+      *timer = {};
     loop_.stop();
   }
 
   EventLoop& loop_;
   const RootContact& root_;
-  const JoinRequest& join_;
+  const JoinRequest& request_;
   const Options& options_;
-  /// All of them, until one has worked.
-  Routes routes_ = root_.routes();
+  Routes routes_ = root_.routes();  ///< All of the root's addresses, until one has worked.
   Clock::time_point start_ = Clock::now();
-  bool heard_ = false;
-  bool seated_ = false;
-  int host_ = -1;
-  MaybeError port_taken_;
-  std::string last_obstacle_;
+  bool root_replied_ = false;
+  bool told_to_wait_ = false;
+  int colocated_rank_ = -1;  ///< A rank in the root's process, as the root has reported.
+  MaybeError listen_error_;
+  std::string connect_error_;
   std::vector<Bytes> table_;
   MaybeError error_;
-  std::optional<RouteRace> dial_;
+  std::optional<RouteRace> race_;
   std::optional<Connection> connection_;
-  Timer pause_;
-  Timer probe_;
-  Timer silence_;
-  Timer warning_;
+  Timer retry_timer_;
+  Timer probe_timer_;
+  Timer timeout_timer_;
+  Timer warning_timer_;
 };
 
 }  // namespace ccl::inline v1::detail

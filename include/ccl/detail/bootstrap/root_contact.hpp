@@ -4,41 +4,36 @@
 
 #include <bit>
 #include <cstdint>
-#include <span>
 #include <string_view>
 
 #include "../../config.hpp"
-#include "../../result.hpp"
 #include "../os/address.hpp"
 #include "../os/interfaces.hpp"
-#include "../util/codec.hpp"
-#include "../util/siphash.hpp"
-#include "../util/text.hpp"
 #include "id_bytes.hpp"
 #include "user_key.hpp"
 
 namespace ccl::inline v1::detail {
 
 enum class RootKind : std::uint8_t {
-  generated = 1,       ///< Already listening when the ID was made; serves one job once.
+  generated = 1,       ///< The root was started with the ID, and serves one job once.
   fixed,               ///< Rank 0 listens at the address whenever it joins.
-  fixed_any_interface  ///< The same, but at that port of every interface.
+  fixed_any_interface  ///< Rank 0 listens at that port of every interface.
 };
 
-/// What an ID says: where the root is, and the token that it asks for.
+/// The contents of a UniqueId: the root's address, and the token that authenticates ranks to it.
 struct RootContact {
   RootKind kind = RootKind::generated;
   Key token{};
-  std::uint64_t maker = 0;  ///< The `process_mark` of a generated root.
+  std::uint64_t process = 0;  ///< The `process_mark` of a generated root.
   SocketAddress address;
-  /// The same port at further addresses of the root's host. An ID keeps as many as fit.
-  Routes detours{};
-  /// Whether the token holds no secret. The root then lets in no other user of its host.
+  /// Further addresses of the root's host, with the same port. An ID keeps as many as fit.
+  Routes other_addresses{};
+  /// Whether the token holds no secret. The root then refuses the other users of its host.
   bool guessable = false;
 
-  [[nodiscard]] Routes routes() const {
-    Routes all{address};
-    all.insert(all.end(), detours.begin(), detours.end());
+  [[nodiscard, gnu::cold]] Routes routes() const {
+    Routes all(1, address);
+    for (const SocketAddress& other : other_addresses) all.push_back(other);
     return all;
   }
 
@@ -46,20 +41,20 @@ struct RootContact {
 
   [[nodiscard, gnu::cold]] IdBytes to_id() const {
     Encoder out;
-    address.encode(out.value(kind).value(token).value(maker));
+    address.encode(out.value(kind).value(token).value(process));
     out.value(static_cast<std::uint8_t>(guessable ? 1 : 0));
     Bytes payload = out.take();
-    for (const SocketAddress& detour : detours) {
-      const ByteView host = detour.host_bytes();
+    for (const SocketAddress& other : other_addresses) {
+      const ByteView host = other.host_bytes();
       if (payload.size() + 1 + host.size() >= max_id_payload) continue;
-      payload.push_back(static_cast<std::byte>(host.size()));
-      payload.insert(payload.end(), host.begin(), host.end());
+      const auto size = static_cast<std::uint8_t>(host.size());
+      payload = Encoder{}.raw(payload).value(size).raw(host).take();
     }
-    return seal_id(payload);
+    return encode_id(payload);
   }
 
   [[gnu::cold]] static Result<RootContact> from_id(const IdBytes& id) {
-    const Result<ByteView> payload = unseal_id(id);
+    const Result<ByteView> payload = decode_id(id);
     if (!payload) return payload.error();
     Decoder in{*payload};
     RootContact contact{in.value<RootKind>(), in.value<Key>(), in.value<std::uint64_t>(),
@@ -69,7 +64,7 @@ struct RootContact {
       const SocketAddress host =
           size == sizeof(in_addr) ? SocketAddress::ipv4(in.value<in_addr>())
                                   : SocketAddress::ipv6(std::bit_cast<in6_addr>(in.value<Key>()));
-      contact.detours.push_back(host.with_port(contact.address.port()));
+      contact.other_addresses.push_back(host.with_port(contact.address.port()));
     }
     if (!in.ok() || contact.address.empty() || contact.kind < RootKind::generated ||
         contact.kind > RootKind::fixed_any_interface) {
@@ -79,10 +74,11 @@ struct RootContact {
   }
 };
 
-[[gnu::cold]] inline Key key_from_secret(const Config& config, std::string_view purpose,
-                                         std::uint32_t number, std::string_view job = {}) {
+[[gnu::cold]] inline Key key_from_secret(const std::optional<std::string>& secret,
+                                         std::string_view purpose, std::uint32_t number,
+                                         std::string_view job = {}) {
   Encoder input;
-  input.string(purpose).value(number).string(job).string(config.secret.value_or(""));
+  input.string(purpose).value(number).string(job).string(secret ? std::string_view{*secret} : "");
   return derive_key({}, input.take());
 }
 
@@ -92,28 +88,29 @@ inline bool is_own_host_name(const WrittenAddress& written, const SocketAddress&
          written.name.find("localhost") == std::string::npos;
 }
 
-/// The root at `comm_id`. Hosts may resolve a name differently, so of that only the port feeds the
-/// token.
+/// Returns the contact of a root at `comm_id`. Hosts may resolve a name differently, so the token
+/// depends on the port but not on the address.
 [[gnu::cold]] inline Result<RootContact> contact_at(std::string_view comm_id, const Config& config,
                                                     std::string_view job = {}) {
   const Result<WrittenAddress> written = read_address(comm_id);
   const Result<SocketAddress> address = written ? resolve_address(*written) : written.error();
   if (!address) return invalid_argument("CCL_COMM_ID: {}", address.error().what());
-  RootContact contact{RootKind::fixed, key_from_secret(config, "port token", written->port, job), 0,
+  RootContact contact{RootKind::fixed,
+                      key_from_secret(config.secret, "port token", written->port, job), 0,
                       *address};
   contact.guessable = !config.secret;
   if (is_own_host_name(*written, *address)) {
-    const Result<SocketAddress> outward = choose_interface(config.socket_ifname.value_or(""), {});
-    if (outward && !outward->is_loopback()) {
+    const Result<SocketAddress> external = choose_interface(config.socket_ifname.value_or(""), {});
+    if (external && !external->is_loopback()) {
       contact.kind = RootKind::fixed_any_interface;
-      contact.address = outward->with_port(written->port);
+      contact.address = external->with_port(written->port);
     }
   }
   return contact;
 }
 
-/// The root at an address that a launcher's variables imply. Nobody chose it for this job, so
-/// other runs and other users are likely to come there too.
+/// Returns the contact of a root at an address derived from a launcher's variables. Other runs and
+/// other users are likely to derive the same address, so the token needs a real secret.
 [[gnu::cold]] inline Result<RootContact> contact_of_launched_job(std::string_view address,
                                                                  std::string_view job,
                                                                  Config config,
@@ -132,11 +129,11 @@ inline bool is_own_host_name(const WrittenAddress& written, const SocketAddress&
   return contact_at(address, config, job);
 }
 
-/// The root of a job on one host, which needs no port. Anyone can list unix names, so the name
-/// and the token are separate hashes.
+/// Returns the contact of a job on one host, which needs no port. Anyone can list the names of unix
+/// sockets, so the name and the token are separate hashes.
 [[gnu::cold]] inline RootContact contact_of_local_job(std::string_view job, const Config& config) {
-  const Key name = key_from_secret(config, "job name", ::geteuid(), job);
-  return {RootKind::fixed, key_from_secret(config, "job token", ::geteuid(), job), 0,
+  const Key name = key_from_secret(config.secret, "job name", ::geteuid(), job);
+  return {RootKind::fixed, key_from_secret(config.secret, "job token", ::geteuid(), job), 0,
           SocketAddress::unix_name(text("ccl-{}", hex_digits_of(std::as_bytes(std::span{name}))))};
 }
 

@@ -2,236 +2,221 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstddef>
-#include <cstdint>
+#include <list>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "../../bytes.hpp"
-#include "../../error.hpp"
-#include "../util/codec.hpp"
 #include "../util/deadline.hpp"
-#include "../util/text.hpp"
-#include "peer_info.hpp"
+#include "../util/lists.hpp"
+#include "rank_errors.hpp"
 #include "rendezvous_wire.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// The root's record of one communicator in the making: who came, what came of it, and who has
-/// been told. It does no I/O and reads no clock.
+/// The root's state for one communicator: which ranks have joined, the outcome, and which ranks
+/// have been sent it. It does no I/O and reads no clock.
 ///
-/// Ranks in the root's own process, its hosts, are told last: once told they may exit, and take
-/// the root with them.
+/// A colocated rank is one in the root's own process. Such ranks get the outcome last, because they
+/// may then exit and take the root with them.
 class RootSession {
  public:
-  /// `reusable` means that another meeting of the same name may follow.
+  /// `reusable` means that another session of the same name may follow.
   RootSession(const JoinRequest& first, bool reusable, Clock::time_point now)
-      : reusable_{reusable},
-        first_rank_{first.rank},
-        size_{first.size},
-        sites_(static_cast<std::size_t>(first.size)),
-        progress_{now} {}
+      : reusable_{reusable}, first_rank_{first.rank}, size_{first.size}, last_progress_{now} {}
 
-  /// False if the request is not for this meeting, but for one after it.
-  [[gnu::cold]] bool enrol(JoinRequest join, bool is_host, Clock::time_point now) {
-    const auto rank = static_cast<std::size_t>(join.rank);
-    if (rank < sites_.size() && sites_[rank].taken) {
-      if (sites_[rank].nonce == join.nonce) return true;
-      if (failure_ && reusable_ && sites_[rank].thread == join.thread) return false;
+  /// Returns false if the request is for a later session. It may move from `request`.
+  [[gnu::cold]] bool add(JoinRequest& request, bool colocated, Clock::time_point now) {
+    const Member* const known = member(request.rank);
+    if (known != nullptr) {
+      if (known->request.nonce == request.nonce) return true;
+      if (failure_ && reusable_ && known->request.thread == request.thread) return false;
     }
     if (decided() && !failure_) return false;
 
-    // News of a death is not held back for the sake of latecomers.
-    if (failure_ != Errc::peer_lost) progress_ = now;
-    if (join.timeout.count() > 0) timeout_ = std::min(timeout_, join.timeout);
-    if (is_host && host_ < 0) host_ = join.rank;
+    // Late arrivals must not delay the news of a death.
+    if (failure_ != Errc::peer_lost) last_progress_ = now;
+    if (request.timeout.count() > 0) timeout_ = std::min(timeout_, request.timeout);
+    if (colocated && colocated_rank_ < 0) colocated_rank_ = request.rank;
     ++arrivals_;
-    if (join.size > static_cast<int>(sites_.size()))
-      sites_.resize(static_cast<std::size_t>(join.size));
-    if (const MaybeError objection = objection_to(join)) fail(*objection, now);
+    if (request.size > count_of(by_rank_)) by_rank_.resize(static_cast<std::size_t>(request.size));
+    if (const MaybeError error = validate(request)) fail(*error, now);
+    if (known != nullptr) return true;
 
-    if (sites_[rank].taken) return true;
-    const auto same_site = [&](const Maker& maker) { return maker.site == join.site; };
-    if (makers_.size() < max_makers && std::none_of(makers_.begin(), makers_.end(), same_site)) {
-      makers_.push_back({join.rank, std::move(join.site)});
-    }
-    sites_[rank] = {join.nonce, join.thread, std::move(join.origin), std::move(join.offer),
-                    true,       is_host};
-    ++taken_;
-    ++(is_host ? untold_hosts_ : untold_others_);
-    if (!decided() && taken_ == sites_.size()) complete();
+    bool new_site = call_sites_.size() < max_call_sites;
+    for (const Member* other : call_sites_) new_site &= other->request.site != request.site;
+    Member& added = members_.emplace_back(Member{std::move(request), colocated});
+    item(by_rank_, added.request.rank) = &added;
+    if (new_site) call_sites_.push_back(&added);
+    ++(colocated ? unanswered_colocated_ : unanswered_remote_);
+    if (!decided() && all_joined()) build_table();
     return true;
   }
 
-  /// `rank` has been told the outcome, or is gone.
-  [[gnu::cold]] void leave(int rank, Clock::time_point now) {
+  /// Records that `rank` has been sent the outcome, or has disconnected.
+  [[gnu::cold]] void remove(int rank, Clock::time_point now) {
     if (!decided()) {
       fail({Errc::peer_lost, text("rank {} was lost while the ranks were joining", rank), rank},
            now);
     }
-    Site& site = sites_[static_cast<std::size_t>(rank)];
-    if (std::exchange(site.told, true)) return;
-    --(site.is_host ? untold_hosts_ : untold_others_);
-    if (!failure_) progress_ = now;
+    Member& removed = *member(rank);
+    if (std::exchange(removed.answered, true)) return;
+    --(removed.colocated ? unanswered_colocated_ : unanswered_remote_);
+    if (!failure_) last_progress_ = now;
   }
 
   [[gnu::cold]] void check_timeout(Clock::time_point now) {
-    if (decided() || now < deadline_after(timeout_, progress_)) return;
-    fail(absence(timeout_), now);
+    if (decided() || now < deadline_after(timeout_, last_progress_)) return;
+    fail(missing_ranks_error(timeout_), now);
   }
 
-  /// The first cause stands.
+  /// Does nothing if the session has an outcome already.
   [[gnu::cold]] void fail(const Error& error, Clock::time_point now) {
     if (decided()) return;
-    outcome_ = failure_reply(error);
+    outcome_ = pack(RootReply::failure, MaybeError{error});
     failure_ = error.code();
-    progress_ = now;
+    last_progress_ = now;
   }
 
-  /// Who is late, the first time that it is worth saying. Otherwise empty.
+  /// Returns a text that names the late ranks, once, when a warning is due. Otherwise it is empty.
   [[gnu::cold]] std::string take_warning(Clock::time_point now) {
-    if (decided() || now < progress_ + quiet_time(timeout_) || std::exchange(warned_, true)) {
-      return {};
-    }
-    return absence(quiet_time(timeout_)).what();
+    const auto delay = warning_delay(timeout_);
+    if (decided() || now < last_progress_ + delay || std::exchange(warned_, true)) return {};
+    return missing_ranks_error(delay).what();
   }
 
   [[nodiscard]] bool decided() const { return !outcome_.empty(); }
 
-  /// The frame that every rank gets.
+  /// Returns the frame that every rank gets: the table or a failure.
   [[nodiscard]] ByteView outcome() const { return outcome_; }
 
-  /// A rank that lives in the root's process, or -1.
-  [[nodiscard]] int host() const { return host_; }
+  /// Returns -1 if no colocated rank has joined.
+  [[nodiscard]] int colocated_rank() const { return colocated_rank_; }
 
-  /// The shortest that any rank asked for.
+  /// Returns the shortest timeout that any rank asked for.
   [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
 
-  [[nodiscard]] bool may_tell_hosts(Clock::time_point now) const {
-    return decided() && ((untold_others_ == 0 && !expects_more()) || now >= progress_ + hold());
+  [[nodiscard]] bool may_answer_colocated(Clock::time_point now) const {
+    return decided() &&
+           ((unanswered_remote_ == 0 && !expects_more()) || now >= last_progress_ + grace_time());
   }
 
-  /// Whether every rank that came, or may yet be expected to, has been told.
-  [[nodiscard]] bool all_told() const {
-    return untold_others_ + untold_hosts_ == 0 &&
-           (reusable_ ? !expects_more() : taken_ == sites_.size());
+  /// Returns whether every rank that has joined, or is still expected to, has the outcome.
+  [[nodiscard]] bool all_answered() const {
+    return unanswered_remote_ + unanswered_colocated_ == 0 &&
+           (reusable_ ? !expects_more() : all_joined());
   }
 
-  /// Whether those still untold have had their chance.
-  [[nodiscard]] bool stale(Clock::time_point now) const {
-    return decided() && now >= progress_ + memory();
+  /// Returns whether the remaining ranks have had long enough to fetch the outcome.
+  [[nodiscard]] bool expired(Clock::time_point now) const {
+    return decided() && now >= last_progress_ + retention_time();
   }
 
-  /// When the mere passing of time next changes an answer.
-  [[nodiscard]] Clock::time_point next_change(Clock::time_point now) const {
-    if (!decided()) {
-      return warned_ ? deadline_after(timeout_, progress_) : progress_ + quiet_time(timeout_);
+  /// Returns when the session must next be looked at, even if nothing arrives.
+  [[nodiscard]] Clock::time_point next_deadline(Clock::time_point now) const {
+    if (decided()) {
+      return last_progress_ +
+             (now < last_progress_ + grace_time() ? grace_time() : retention_time());
     }
-    return progress_ + (now < progress_ + hold() ? hold() : memory());
+    return warned_ ? deadline_after(timeout_, last_progress_)
+                   : last_progress_ + warning_delay(timeout_);
   }
 
  private:
-  struct Site {
-    Key nonce{};
-    std::uint64_t thread = 0;
-    std::string origin;
-    Bytes offer;
-    bool taken = false;
-    bool is_host = false;
-    bool told = false;
+  struct Member {
+    JoinRequest request;
+    bool colocated = false;
+    bool answered = false;
   };
 
-  /// The first rank that came from a call site.
-  struct Maker {
-    int rank;
-    CallSite site;
-  };
-  static constexpr std::size_t max_makers = 64;
+  static constexpr std::size_t max_call_sites = 64;
 
-  /// Ranks that are still dialling should hear of a failure, unless it is that they never came.
-  [[nodiscard]] bool expects_more() const {
-    return taken_ < sites_.size() && failure_ != Errc::timeout;
+  /// Returns null if the rank has not joined.
+  [[nodiscard]] Member* member(int rank) const {
+    return rank < count_of(by_rank_) ? item(by_rank_, rank) : nullptr;
   }
 
-  /// How long hosts wait for the others to be told. Longer than a rank's pause between dials.
-  [[nodiscard]] std::chrono::milliseconds hold() const {
-    return std::chrono::milliseconds{failure_ ? 500 : 2000} + std::chrono::milliseconds{size_ / 8};
+  [[nodiscard]] bool all_joined() const { return members_.size() == by_rank_.size(); }
+
+  /// Ranks that are still connecting should hear of a failure, unless it is that they never came.
+  [[nodiscard]] bool expects_more() const { return !all_joined() && failure_ != Errc::timeout; }
+
+  /// How long colocated ranks wait for the others. It exceeds a rank's pause between retries.
+  [[nodiscard]] std::chrono::milliseconds grace_time() const {
+    return std::chrono::milliseconds{(failure_ ? 500 : 2000) + (size_ / 8)};
   }
 
-  /// How long the outcome is kept. A failure must not linger where it would meet a new attempt.
-  [[nodiscard]] std::chrono::milliseconds memory() const {
-    if (failure_ && (reusable_ || arrivals_ >= sites_.size())) return hold();
-    return hold() + std::min(timeout_, std::chrono::milliseconds{30'000});
+  /// How long the outcome is kept. A failure must not linger where a new attempt would meet it.
+  [[nodiscard]] std::chrono::milliseconds retention_time() const {
+    if (failure_ && (reusable_ || arrivals_ >= by_rank_.size())) return grace_time();
+    return grace_time() + std::min(timeout_, std::chrono::milliseconds{30'000});
   }
 
-  [[nodiscard, gnu::cold]] MaybeError objection_to(const JoinRequest& join) const {
-    const Site& site = sites_[static_cast<std::size_t>(join.rank)];
-    if (join.withdrawal) return could_not_join(join.rank, *join.withdrawal);
-    if (join.size != size_) {
-      return Error{
-          Errc::mismatch,
-          text("the ranks disagree on their number: rank {} has size {} and rank {} has size {}",
-               first_rank_, size_, join.rank, join.size),
-          std::max(first_rank_, join.rank)};
+  [[nodiscard, gnu::cold]] MaybeError validate(const JoinRequest& request) const {
+    if (request.withdrawal) return could_not_join(request.rank, *request.withdrawal);
+    if (request.size != size_) {
+      return rank_error(
+          Errc::mismatch, std::max(first_rank_, request.rank),
+          "the ranks disagree on their number: rank {} has size {} and rank {} has size {}",
+          first_rank_, size_, request.rank, request.size);
     }
-    for (const Maker& maker : makers_) {
-      if (!maker.site.is_crossed_with(join.site)) continue;
-      return Error{Errc::mismatch,
-                   text("the ranks seem to make different communicators: rank {} at {} and rank {} "
-                        "at {}; give each communicator a Config::name, and make them in the same "
-                        "order on every rank",
-                        maker.rank, maker.site.to_string(), join.rank, join.site.to_string()),
-                   std::max(maker.rank, join.rank)};
+    for (const Member* other : call_sites_) {
+      const JoinRequest& earlier = other->request;
+      if (!earlier.site.conflicts_with(request.site)) continue;
+      return rank_error(Errc::mismatch, std::max(earlier.rank, request.rank),
+                        "the ranks seem to make different communicators: rank {} at {}:{} and rank "
+                        "{} at {}:{}; give each communicator a Config::name, and make them in the "
+                        "same order on every rank",
+                        earlier.rank, earlier.site.unit, earlier.site.line, request.rank,
+                        request.site.unit, request.site.line);
     }
-    if (!site.taken) return std::nullopt;
-    return Error{Errc::mismatch,
-                 text("rank {} is claimed twice: by {} and by {}{}", join.rank,
-                      site.origin.substr(0, 100), join.origin.substr(0, 100),
-                      site.origin == join.origin
-                          ? "; communicators that are made at once need a Config::name each"
-                          : ""),
-                 join.rank};
+    if (member(request.rank) == nullptr) return std::nullopt;
+    const std::string_view first = member(request.rank)->request.origin;
+    const std::string_view second = request.origin;
+    return rank_error(
+        Errc::mismatch, request.rank, "rank {} is claimed twice: by {} and by {}{}", request.rank,
+        first.substr(0, 100), second.substr(0, 100),
+        first == second ? "; communicators that are made at once need a Config::name each" : "");
   }
 
-  [[nodiscard, gnu::cold]] Error absence(std::chrono::milliseconds waited) const {
+  [[nodiscard, gnu::cold]] Error missing_ranks_error(std::chrono::milliseconds waited) const {
     constexpr std::size_t max_named = 16;
-    const std::size_t missing = sites_.size() - taken_;
+    const std::size_t missing = by_rank_.size() - members_.size();
     std::string names;
     int first = -1;
-    for (std::size_t rank = 0, named = 0; rank < sites_.size() && named < max_named; ++rank) {
-      if (sites_[rank].taken) continue;
-      if (named++ == 0) first = static_cast<int>(rank);
-      names += text("{}{}", names.empty() ? "" : ", ", rank);
+    std::size_t named = 0;
+    for (int rank = 0; rank < count_of(by_rank_) && named < max_named; ++rank) {
+      if (member(rank) != nullptr) continue;
+      if (named++ == 0) first = rank;
+      append_rank(names, rank);
     }
     if (missing > max_named) names += text(" and {} more", missing - max_named);
-    return {Errc::timeout,
-            text("{}{} did not join within {}; {} of {} did", missing == 1 ? "rank " : "ranks ",
-                 names, duration_text(waited), taken_, size_),
-            first};
+    return rank_error(Errc::timeout, first, "rank{} {} did not join within {}; {} of {} did",
+                      missing == 1 ? "" : "s", names, duration_text(waited), members_.size(),
+                      size_);
   }
 
-  [[gnu::cold]] void complete() {
+  [[gnu::cold]] void build_table() {
     Encoder table;
     table.value(RootReply::table);
-    for (Site& site : sites_) table.bytes(std::exchange(site.offer, {}));
+    for (Member* one : by_rank_) table.bytes(std::exchange(one->request.offer, {}));
     outcome_ = table.take();
   }
 
   bool reusable_;
   int first_rank_;
   int size_;
-  std::vector<Site> sites_;
-  std::vector<Maker> makers_;
+  std::list<Member> members_;
+  std::vector<Member*> by_rank_;   ///< As long as the largest size that any rank claimed.
+  std::list<Member*> call_sites_;  ///< The first rank that came from each call site.
   bool warned_ = false;
-  Clock::time_point progress_;
+  Clock::time_point last_progress_;
   std::chrono::milliseconds timeout_ = std::chrono::milliseconds::max();
-  int host_ = -1;
-  std::size_t arrivals_ = 0;  ///< Counts both claimants of one number.
-  std::size_t taken_ = 0;
-  std::size_t untold_hosts_ = 0;
-  std::size_t untold_others_ = 0;
+  int colocated_rank_ = -1;
+  std::size_t arrivals_ = 0;  ///< Includes processes that claim a rank that is taken.
+  std::size_t unanswered_colocated_ = 0;
+  std::size_t unanswered_remote_ = 0;
   Bytes outcome_;
   std::optional<Errc> failure_;
 };

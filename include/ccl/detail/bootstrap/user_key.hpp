@@ -7,52 +7,50 @@
 
 #include <array>
 #include <cerrno>
-#include <cstddef>
-#include <span>
 #include <string>
 
-#include "../../result.hpp"
 #include "../os/random.hpp"
 #include "../settings/environment.hpp"
 #include "../util/stream.hpp"
 #include "id_bytes.hpp"
 
-// A secret that the ranks of one user have in common, on all hosts that share that user's home.
+// The file ~/.ccl.key holds a secret that one user's ranks share on all hosts that mount that home.
 
 namespace ccl::inline v1::detail {
 
 [[gnu::cold]] inline Result<std::string> user_key_path(const Variables& environment) {
-  std::string home{environment.value_of("HOME")};
+  std::string_view home = environment.value_of("HOME");
+  std::array<char, 4096> buffer{};
   if (home.empty()) {
     passwd entry{};
     passwd* found = nullptr;
-    std::array<char, 4096> room{};
-    (void)::getpwuid_r(::geteuid(), &entry, room.data(), room.size(), &found);
+    (void)::getpwuid_r(::geteuid(), &entry, buffer.data(), buffer.size(), &found);
     if (found == nullptr) return invalid_argument("HOME is not set");
     home = entry.pw_dir;
   }
-  return home + "/.ccl.key";
+  return text("{}/.ccl.key", home);
 }
 
-/// Ranks on many hosts may race, so the file appears whole, and the first stands.
+/// Ranks on many hosts may race here. Each writes a temporary file and links it into place, so the
+/// key appears complete and the first one wins.
 [[gnu::cold]] inline MaybeError create_user_key(const std::string& path) {
   const Result<Key> key = random_key();
   const Result<Key> suffix = random_key();
   if (!key || !suffix) return (key ? suffix : key).error();
-  const std::string draft = text("{}.{}", path, (*suffix)[0]);
-  const OwnedFile file = open_file(draft, O_WRONLY | O_CREAT | O_EXCL, 0600);
+  const std::string temporary = text("{}.{}", path, (*suffix)[0]);
+  const OwnedFile file = open_file(temporary, O_WRONLY | O_CREAT | O_EXCL, 0600);
   if (!file) return system_error(errno, "cannot create {}", path);
   const int descriptor = ::fileno(file.get());
-  int cause = write_all(descriptor, hex_digits_of(std::as_bytes(std::span{*key})) + "\n", {});
-  if (cause == 0 && (::fsync(descriptor) != 0 || ::link(draft.c_str(), path.c_str()) != 0)) {
+  int cause = write_all(descriptor, hex_digits_of(std::as_bytes(std::span{*key})) += '\n', {});
+  if (cause == 0 && (::fsync(descriptor) != 0 || ::link(temporary.c_str(), path.c_str()) != 0)) {
     cause = errno;
   }
-  (void)::unlink(draft.c_str());
+  (void)::unlink(temporary.c_str());
   if (cause == 0 || cause == EEXIST) return {};
   return system_error(cause, "cannot create {}", path);
 }
 
-/// Makes the file if there is none.
+/// Creates the file if it does not exist.
 [[gnu::cold]] inline Result<std::string> read_user_key(const std::string& path) {
   OwnedFile file = open_file(path, O_RDONLY);
   if (!file && errno == ENOENT) {

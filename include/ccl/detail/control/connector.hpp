@@ -1,11 +1,9 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstdint>
 #include <list>
-#include <memory>
 #include <mutex>
 #include <optional>
 #include <string_view>
@@ -13,14 +11,13 @@
 #include <vector>
 
 #include "../socket/acceptor.hpp"
-#include "../util/function.hpp"
 #include "control_plane.hpp"
 #include "peer_dialer.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// What a communicator must do with its connector, if it has one. Being an interface, it keeps
-/// socket code out of programs that never ask for one.
+/// The part of a Connector that every communicator needs. It is an interface so that programs that
+/// never ask for a socket contain no socket code.
 class SocketService {
  public:
   SocketService() = default;
@@ -28,86 +25,86 @@ class SocketService {
   SocketService& operator=(const SocketService&) = delete;
   virtual ~SocketService() = default;
 
-  [[nodiscard]] virtual Endpoints endpoints() const = 0;
+  [[nodiscard]] virtual const Endpoints& endpoints() const = 0;
 
-  /// Starts to admit callers, once the ranks have met and before the control thread runs.
+  /// Starts to accept connections. Call it after the bootstrap, before the control thread runs.
   virtual void open(const Key& key, const std::vector<PeerInfo>& peer_infos) = 0;
 };
 
-/// A rank's listeners. Every socket between ranks is made here, on the control thread, so each is
-/// authenticated the same way and none waits for its rank to be in a call.
+/// Owns a rank's listeners and makes every socket between ranks. It works on the control thread, so
+/// all sockets are authenticated alike, and none waits for its rank to be in a call.
 class Connector final : public SocketService {
  public:
-  /// The control plane's own sockets: lasting edges, those that bring a few letters, and idle ones.
-  static constexpr std::uint64_t edge_topic = PeerDialer::probe_topic - 1;
-  static constexpr std::uint64_t letter_topic = PeerDialer::probe_topic - 2;
-  static constexpr std::uint64_t idle_topic = PeerDialer::probe_topic - 3;
+  /// Takes the sockets with one of the control channel's topics.
   using ControlHandler =
-      Function<void(int peer, std::uint64_t topic, Descriptor socket, bool dialed)>;
+      Function<void(int peer, std::uint64_t topic, Descriptor& socket, bool outgoing)>;
 
   explicit Connector(ControlPlane& control) : control_{control} {}
 
-  [[nodiscard]] bool listens(SocketKind kind) const {
-    return static_cast<bool>(listeners_[static_cast<std::size_t>(kind)].socket);
-  }
-
-  MaybeError listen_locally() {
-    Result<Listener> listener = listen_on(SocketAddress::unix_name(""));
-    if (!listener) return listener.error();
-    endpoints_.local = listener->address;
-    listeners_[static_cast<std::size_t>(SocketKind::local)] = std::move(*listener);
+  /// Does nothing if the rank has such a listener already. `root` guides the choice of interface.
+  [[gnu::cold]] MaybeError listen(SocketKind kind, std::string_view ifname_setting,
+                                  const SocketAddress& root) {
+    Listener& listener = listeners_[static_cast<std::size_t>(kind)];
+    if (listener.socket) return {};
+    if (kind == SocketKind::local) {
+      Result<Listener> made = listen_on(SocketAddress::unix_name(""));
+      if (!made) return made.error();
+      endpoints_.local = made->address;
+      listener = std::move(*made);
+    } else {
+      Result<NetworkListener> made = listen_for_peers(ifname_setting, root);
+      if (!made) return made.error();
+      endpoints_.network.swap(made->routes);
+      listener = std::move(made->listener);
+    }
     return {};
   }
 
-  MaybeError listen_on_network(std::string_view ifname_setting, const SocketAddress& root) {
-    Result<NetworkListener> made = listen_for_peers(ifname_setting, root);
-    if (!made) return made.error();
-    endpoints_.network = std::move(made->routes);
-    listeners_[static_cast<std::size_t>(SocketKind::network)] = std::move(made->listener);
-    return {};
-  }
+  [[nodiscard]] const Endpoints& endpoints() const override { return endpoints_; }
 
-  [[nodiscard]] Endpoints endpoints() const override { return endpoints_; }
-
-  /// Once it is open.
+  /// Only valid after `open`.
   [[nodiscard]] PeerDialer& dialer() { return *dialer_; }
 
-  void open(const Key& key, const std::vector<PeerInfo>& peer_infos) override {
+  [[gnu::cold]] void open(const Key& key, const std::vector<PeerInfo>& peer_infos) override {
     dialer_.emplace(control_.loop(), control_.rank(), key, peer_infos);
     for (Listener& listener : listeners_) {
       if (!listener.socket) continue;
-      gates_.emplace_back(
+      acceptors_.emplace_back(
           control_.loop(), std::move(listener), key,
-          [this](Descriptor socket, const Bytes& greeting) { admit(std::move(socket), greeting); },
+          [this](Descriptor socket, ByteView header) noexcept { on_accepted(socket, header); },
           AcceptorLimits{},
-          [this](const Error& cause) {
-            control_.fail(
-                {cause.code(), text("rank {} {}", control_.rank(), cause.what()), control_.rank()});
+          [this](const Error& cause) noexcept {
+            const int rank = control_.rank();
+            control_.fail(rank_error(cause.code(), rank, "rank {} {}", rank, cause.what()));
           });
     }
   }
 
-  void set_control_handler(ControlHandler handler) { on_control_ = std::move(handler); }
+  void set_control_handler(ControlHandler handler) { control_handler_ = std::move(handler); }
 
-  /// Any thread. Both ends then find their socket with `take`.
-  void dial(int peer, SocketKind kind, std::uint64_t topic) {
-    control_.loop().post([this, peer, kind, topic] {
-      call(peer, kind, topic, [this, peer, topic](Result<Descriptor> socket) {
-        if (!socket) return control_.suspect(unreachable(peer, socket.error()));
-        hand_over(peer, topic, std::move(*socket), true);
+  /// Connects to the peer. Both ends then get their socket with `take`. Any thread may call it.
+  [[gnu::cold]] void dial(int peer, SocketKind kind, std::uint64_t topic) {
+    control_.loop().post([this, peer, kind, topic]() noexcept {
+      const auto dial = dials_.emplace(dials_.end());
+      dialer_->start(*dial, peer, kind, topic, [this, dial](Result<Descriptor>& socket) noexcept {
+        socket ? deliver(dial->peer, dial->topic, *socket, true)
+               : on_unreachable(dial->peer, socket.error());
+        dials_.erase(dial);
       });
     });
   }
 
-  /// Any thread, at the end that is dialled. Fails the communicator if the peer leaves instead.
-  void expect(int peer, SocketKind kind, std::uint64_t topic) {
+  /// Declares that the peer will dial, and fails the communicator if the peer leaves instead. Any
+  /// thread may call it.
+  [[gnu::cold]] void expect(int peer, SocketKind kind, std::uint64_t topic) {
     const std::lock_guard lock{mutex_};
     if (find(ready_, peer, topic) != ready_.end()) return;
-    expected_.push_back({peer, topic, kind});
-    if (!std::exchange(watching_, true)) control_.loop().post([this] { watch_expected(); });
+    expected_.push_back({peer, topic, {}, kind});
+    if (!std::exchange(watching_, true)) control_.loop().post([this] { probe_expected(); });
   }
 
-  /// Any thread. Empty until the socket is there, which rings the doorbell.
+  /// Returns an empty descriptor until the socket is connected, which rings the doorbell. Any
+  /// thread may call it.
   Descriptor take(int peer, std::uint64_t topic) {
     const std::lock_guard lock{mutex_};
     const auto found = find(ready_, peer, topic);
@@ -118,89 +115,74 @@ class Connector final : public SocketService {
   }
 
  private:
-  struct Ready {
+  /// A transport's socket that is ready to be taken, or that is expected.
+  struct Entry {
     int peer;
     std::uint64_t topic;
     Descriptor socket;
-  };
-
-  struct Expected {
-    int peer;
-    std::uint64_t topic;
-    SocketKind kind;
+    SocketKind kind{};
     bool probing = false;
   };
+  using Entries = std::list<Entry>;
 
   static constexpr std::chrono::milliseconds probe_interval{200};
 
-  template <class Entry>
-  static typename std::list<Entry>::iterator find(std::list<Entry>& entries, int peer,
-                                                  std::uint64_t topic) {
-    return std::find_if(entries.begin(), entries.end(), [&](const Entry& entry) {
-      return entry.peer == peer && entry.topic == topic;
-    });
+  static Entries::iterator find(Entries& entries, int peer, std::uint64_t topic) {
+    auto entry = entries.begin();
+    while (entry != entries.end() && (entry->peer != peer || entry->topic != topic)) ++entry;
+    return entry;
   }
 
-  void call(int peer, SocketKind kind, std::uint64_t topic,
-            Function<void(Result<Descriptor>)> then) {
-    const auto place = calls_.emplace(calls_.end());
-    *place = dialer_->call(peer, kind, topic,
-                           [this, place, then = std::move(then)](Result<Descriptor> socket, bool) {
-                             then(std::move(socket));
-                             calls_.erase(place);
-                           });
-  }
-
-  /// Only the earliest departure is spread, so once there is one, any peer may have left.
-  void watch_expected() {
+  /// Only the earliest departure is flooded, so once there is one, any peer may have left.
+  [[gnu::cold]] void probe_expected() noexcept {
     const std::lock_guard lock{mutex_};
     watching_ = !expected_.empty() && !control_.health().failed();
     if (!watching_) return;
-    next_watch_ = control_.loop().after(probe_interval, [this] { watch_expected(); });
+    probe_timer_ = control_.loop().after(probe_interval, [this] { probe_expected(); });
     if (!control_.health().departures().host) return;
-    for (Expected& entry : expected_) {
+    for (Entry& entry : expected_) {
       if (std::exchange(entry.probing, true)) continue;
-      call(entry.peer, entry.kind, PeerDialer::probe_topic,
-           [this, peer = entry.peer, topic = entry.topic](const Result<Descriptor>& answer) {
-             probed(peer, topic, answer);
-           });
+      const auto dial = dials_.emplace(dials_.end());
+      dialer_->start(*dial, entry.peer, entry.kind, SocketHeader::probe_topic,
+                     [this, dial, topic = entry.topic](Result<Descriptor>& result) noexcept {
+                       on_probed(dial->peer, topic, result);
+                       dials_.erase(dial);
+                     });
     }
   }
 
-  void probed(int peer, std::uint64_t topic, const Result<Descriptor>& answer) {
+  [[gnu::cold]] void on_probed(int peer, std::uint64_t topic, const Result<Descriptor>& result) {
     const std::lock_guard lock{mutex_};
     const auto entry = find(expected_, peer, topic);
     if (entry == expected_.end()) return;
     entry->probing = false;
-    // Another program may have the address by now, which is a mismatch.
-    if (answer || answer.error().code() == Errc::system || answer.error().code() == Errc::timeout) {
+    // A mismatch counts as a departure too, since another program may have the address by now.
+    if (result || result.error().code() == Errc::system || result.error().code() == Errc::timeout) {
       return;
     }
-    control_.suspect({Errc::peer_lost,
-                      text("rank {} left while rank {} waited for it", peer, control_.rank()),
-                      peer});
+    control_.suspect(rank_error(Errc::peer_lost, peer, "rank {} left while rank {} waited for it",
+                                peer, control_.rank()));
   }
 
-  [[nodiscard]] Error unreachable(int peer, const Error& cause) const {
+  [[gnu::cold]] void on_unreachable(int peer, const Error& cause) noexcept {
     const bool own_fault = cause.code() == Errc::system;
-    return {own_fault ? Errc::system : Errc::peer_lost,
-            text("rank {} cannot reach rank {}: {}", control_.rank(), peer, cause.what()),
-            own_fault ? control_.rank() : peer};
+    control_.suspect(
+        rank_error(own_fault ? Errc::system : Errc::peer_lost, own_fault ? control_.rank() : peer,
+                   "rank {} cannot reach rank {}: {}", control_.rank(), peer, cause.what()));
   }
 
-  void admit(Descriptor socket, ByteView greeting) {
-    Decoder in{greeting};
-    const int caller = in.value<int>();
-    const int callee = in.value<int>();
-    const auto topic = in.value<std::uint64_t>();
-    // One address can mean different ranks on different hosts.
-    if (!in.finished() || callee != control_.rank() || topic == PeerDialer::probe_topic) return;
-    if (caller >= 0 && caller < control_.size()) hand_over(caller, topic, std::move(socket), false);
+  void on_accepted(Descriptor& socket, ByteView payload) noexcept {
+    Decoder in{payload};
+    const auto [from, to, topic] = in.value<SocketHeader>();
+    // One address can lead to different ranks from different hosts.
+    if (!in.finished() || to != control_.rank() || topic == SocketHeader::probe_topic) return;
+    if (control_.is_rank(from)) deliver(from, topic, socket, false);
   }
 
-  void hand_over(int peer, std::uint64_t topic, Descriptor socket, bool dialed) {
-    if (topic == edge_topic || topic == letter_topic || topic == idle_topic) {
-      if (on_control_) on_control_(peer, topic, std::move(socket), dialed);
+  [[gnu::cold]] void deliver(int peer, std::uint64_t topic, Descriptor& socket,
+                             bool outgoing) noexcept {
+    if (topic >= SocketHeader::idle_topic) {
+      if (control_handler_) control_handler_(peer, topic, socket, outgoing);
       return;
     }
     const std::lock_guard lock{mutex_};
@@ -215,14 +197,14 @@ class Connector final : public SocketService {
   std::array<Listener, 2> listeners_;
   Endpoints endpoints_;
   std::optional<PeerDialer> dialer_;
-  ControlHandler on_control_;
-  std::list<Acceptor> gates_;
-  std::list<PeerDialer::Call> calls_;
-  Timer next_watch_;
+  ControlHandler control_handler_;
+  std::list<Acceptor> acceptors_;
+  std::list<PeerDialer::Dial> dials_;
+  Timer probe_timer_;
 
   std::mutex mutex_;  ///< Guards what follows.
-  std::list<Ready> ready_;
-  std::list<Expected> expected_;
+  Entries ready_;
+  Entries expected_;
   bool watching_ = false;
 };
 

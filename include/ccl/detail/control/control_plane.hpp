@@ -11,42 +11,50 @@
 
 #include "../os/latch.hpp"
 #include "../os/thread.hpp"
-#include "../util/codec.hpp"
-#include "../util/deadline.hpp"
-#include "../util/function.hpp"
-#include "../util/lists.hpp"
 #include "../util/log.hpp"
 #include "attribution.hpp"
-#include "control_channel.hpp"
 #include "health.hpp"
 #include "mailbox.hpp"
 
+// The control plane keeps the ranks of a communicator in touch for as long as it exists. Each rank
+// has one control thread, which sleeps in an event loop and works whatever the program is doing. It
+// reaches the ranks of its own process through their Mailbox, and the others through a
+// ControlChannel, whose sockets the Connector makes. Failures and departures are flooded from
+// neighbour to neighbour and recorded in Health, which the data path polls. The services in fault/
+// and membership/ send their own messages over the same connections.
+//
+// Functions that run only on the control thread are noexcept, here and in fault/. An exception
+// would end the process there in any case, and their unwinding code would be in every program.
+
 namespace ccl::inline v1::detail {
 
-/// Who, at a rank, a control message is for.
-enum class Recipient : std::uint8_t { agreement, status_query, recovery, transfers };
+/// The component of the receiving rank that a message is for.
+enum class Service : std::uint8_t { agreement, status_query, recovery, transfers };
 
-/// `invalid_argument` promises that a communicator still works, so what breaks one is never that.
+/// `invalid_argument` promises that a communicator still works, so a failure never has that code.
 [[gnu::cold]] inline Error as_failure(const Error& cause) {
   if (cause.code() != Errc::invalid_argument) return cause;
   return {Errc::system, cause.what(), cause.culprit()};
 }
 
-/// A rank's lasting tie to the others: one sleeping thread that spreads failures and departures.
+/// One rank's control thread, and the protocol that spreads failures and departures.
 class ControlPlane {
  public:
-  /// It must read the whole message, or that counts as a bad one.
-  using Clerk = Function<void(int from, Decoder& message)>;
-  ControlPlane(int rank, int size, std::shared_ptr<Mailbox> mailbox, Log log, Origin origin,
-               const std::vector<PeerInfo>& peer_infos)
+  /// A handler must read the whole message, or the message counts as malformed.
+  using Handler = Function<void(int from, Decoder& message)>;
+
+  [[gnu::cold]] ControlPlane(int rank, int size, Mailbox& mailbox, Log log, Origin&& origin,
+                             const std::vector<PeerInfo>& peer_infos)
       : rank_{rank},
         size_{size},
-        mailbox_{std::move(mailbox)},
+        mailbox_{mailbox},
         log_{std::move(log)},
         attribution_{rank, std::move(origin), peer_infos} {}
   ControlPlane(const ControlPlane&) = delete;
   ControlPlane& operator=(const ControlPlane&) = delete;
   ~ControlPlane() { leave({}); }
+
+  // Any thread may call the functions of this group.
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
@@ -54,306 +62,316 @@ class ControlPlane {
   [[nodiscard]] const Health& health() const { return health_; }
   [[nodiscard]] const Attribution& attribution() const { return attribution_; }
   [[nodiscard]] Attribution& attribution() { return attribution_; }
-  [[nodiscard]] EventLoop& loop() const { return mailbox_->loop(); }
-  [[nodiscard]] const Doorbell& doorbell() const { return *mailbox_->doorbell(); }
+  [[nodiscard]] EventLoop& loop() const { return mailbox_.loop(); }
+  [[nodiscard]] const Doorbell& doorbell() const { return *mailbox_.doorbell(); }
 
-  /// Null for a rank in another process.
-  [[nodiscard]] Mailbox* mailbox_of(int rank) const {
-    return mailboxes_[static_cast<std::size_t>(rank)].get();
+  /// Returns null for a rank in another process.
+  [[nodiscard]] Mailbox* mailbox_of(int rank) const { return item(mailboxes_, rank).get(); }
+
+  /// The largest message holds the PeerInfo of every rank.
+  [[nodiscard]] std::size_t max_message_size() const {
+    return (1U << 20) + (std::size_t{8} << 10) * static_cast<std::size_t>(size_);
   }
 
-  /// For messages. Empty if no network lies between.
-  [[nodiscard]] std::string addresses_of(int rank) const {
-    return control_channel_ && mailbox_of(rank) == nullptr ? control_channel_->addresses_of(rank)
-                                                           : "";
+  /// Returns whether the rank has certainly died or left, and is not merely unreachable.
+  [[nodiscard]] bool is_gone(int rank) const {
+    const Mailbox* mailbox = mailbox_of(rank);
+    return mailbox != nullptr ? mailbox->closed() : health_.is_gone(rank);
   }
 
-  /// `control_channel` is null if every rank has a mailbox.
-  MaybeError start(std::vector<std::shared_ptr<Mailbox>> mailboxes,
-                   std::unique_ptr<ControlChannel> control_channel) {
-    mailboxes_ = std::move(mailboxes);
-    control_channel_ = std::move(control_channel);
-    mailbox_->set_reader([this](ByteView message) { receive(message); });
+  /// Relaxed: no other data depends on it.
+  [[nodiscard]] bool is_shrinking() const { return shrinking_.load(std::memory_order_relaxed); }
+
+  /// Fails the communicator on every rank, unless it has failed already. Returns its first failure.
+  [[gnu::cold]] Error fail(const Error& error) {
+    return fail_explained(attribution_.explain(error));
+  }
+
+  /// Like `fail`, for an error that has been through the Attribution.
+  [[gnu::cold]] Error fail_explained(const Error& error) {
+    if (!health_.record(error)) return *health_.recorded();
+    log_.warn("{}: {}", to_string(error.code()), error.what());
+    loop().post([this] { flood_failure(); });
+    doorbell().ring();
+    return error;
+  }
+
+  /// Reports a symptom, such as a broken link. It fails the communicator only after a grace period,
+  /// in which news of the real cause may arrive.
+  [[gnu::cold]] void suspect(const Error& symptom, bool is_explained = false) {
+    loop().post([this, symptom, is_explained]() noexcept {
+      if (symptom_) return;
+      symptom_ = symptom;
+      symptom_timer_ = loop().after(symptom_grace, [this, is_explained]() noexcept {
+        is_explained ? fail_explained(*symptom_) : fail(as_failure(*symptom_));
+      });
+    });
+  }
+
+  /// Tells the neighbours which failure of a related communicator this rank is handling, if any.
+  /// `in_flight` is held until the messages have been sent.
+  [[gnu::cold]] void send_cause(const MaybeError& cause, const std::shared_ptr<void>& in_flight) {
+    if (health_.failed() || mailbox_.closed()) return;
+    attribution_.set_cause(rank_, cause);
+    loop().post([this, message = pack(Kind::cause, rank_, cause), in_flight]() noexcept {
+      for (const int peer : neighbours(rank_, size_)) transmit(peer, message);
+    });
+  }
+
+  /// The message arrives if `peer` is one of the ranks ahead and nothing fails. Otherwise it may be
+  /// lost.
+  [[gnu::cold]] void send(int peer, Service service, ByteView body) {
+    loop().post([this, peer, message = wrap(service, body)] { transmit(peer, message); });
+  }
+
+  /// Has the control thread call `hook` after any news, and at intervals. An empty hook stops that.
+  /// The old hook is no longer running when this returns.
+  void set_inspector(Function<void()> hook) {
+    const std::lock_guard lock{hook_mutex_};
+    hook_ = std::move(hook);
+    if (!hook_) return;
+    loop().post([this] {
+      hook_timer_ = loop().every(hook_interval, [this] {
+        if (!run_hook()) hook_timer_ = {};
+      });
+    });
+  }
+
+  /// Leaves on behalf of a process that exits with its communicator alive. The latch opens once the
+  /// other ranks know.
+  std::shared_ptr<Latch> announce_exit(CallCounts calls) {
+    post_leave(calls);
+    return stopped_;
+  }
+
+  // The communicator's owner calls the functions of this group, the setters before `start`.
+
+  void set_handler(Service service, Handler handler) {
+    handlers_[static_cast<std::size_t>(service)] = std::move(handler);
+  }
+
+  /// `observer` is called whenever the failure is read in order to give it to the program.
+  void set_failure_observer(Function<void(const Error&)> observer) {
+    health_.set_observer(std::move(observer));
+  }
+
+  /// `channel` is null if every rank has a mailbox.
+  [[gnu::cold]] MaybeError start(std::vector<std::shared_ptr<Mailbox>> mailboxes,
+                                 std::unique_ptr<ControlChannel> channel) {
+    mailboxes_.swap(mailboxes);
+    channel_ = std::move(channel);
+    mailbox_.set_receiver([this](ByteView message) { receive(message); });
     auto thread = Thread::start("ccl-control", [this] {
       loop().run();
-      ended_->open();
+      stopped_->open();
     });
     if (!thread) return thread.error();
     thread_ = std::move(*thread);
     return {};
   }
 
-  /// Fails the communicator on every rank, unless it has failed already. Returns the failure that
-  /// stands. Any thread.
-  Error fail(const Error& error) { return fail_explained(attribution_.explain(error)); }
-
-  /// Like `fail`, for an error that the attribution has worded.
-  [[gnu::cold]] Error fail_explained(const Error& error) {
-    if (!health_.record(error)) return *health_.recorded();
-    log_.warn("{}: {}", to_string(error.code()), error.what());
-    loop().post([this] { spread_failure(); });
-    doorbell().ring();
-    return error;
+  /// Tells the other ranks that this one is done, and joins the control thread.
+  [[gnu::cold]] void leave(CallCounts calls) {
+    if (!thread_) return;
+    mailbox_.close();
+    post_leave(calls);
+    thread_ = {};
+    channel_.reset();
+    for (Timer* timer : {&symptom_timer_, &hook_timer_, &leave_timer_}) *timer = {};
   }
 
-  /// For a symptom, such as a broken link: the cause is given a moment to arrive. Any thread.
-  void suspect(const Error& symptom, bool is_explained = false) {
-    loop().post([this, symptom, is_explained] {
-      if (std::exchange(suspicious_, true)) return;
-      suspicion_ = loop().after(symptom_grace, [this, symptom, is_explained] {
-        is_explained ? fail_explained(symptom) : fail(as_failure(symptom));
-      });
-    });
+  // Only the control thread may call the remaining functions.
+
+  /// Returns the rank's network addresses as text, or nothing if no network lies between.
+  [[nodiscard]] std::string addresses_of(int rank) const noexcept {
+    return channel_ && mailbox_of(rank) == nullptr ? channel_->addresses_of(rank) : std::string{};
   }
 
-  /// Before `start`. `observer` is called whenever the failure is read for the program.
-  void on_failure_read(Function<void(const Error&)> observer) {
-    health_.on_read(std::move(observer));
+  /// Sends to all neighbours, including those that connect later.
+  void broadcast(Service service, ByteView body) noexcept { flood(wrap(service, body)); }
+
+  /// Call this only on evidence that a firewall cannot produce.
+  void mark_gone(int rank) noexcept {
+    record_gone(rank);
+    flood_newly_gone();
   }
 
-  /// Tells the neighbours which failure of a related communicator this rank is dealing with, if
-  /// any. `sending` is held until that is done. Any thread.
-  [[gnu::cold]] void tell_cause(const MaybeError& cause, std::shared_ptr<void> sending) {
-    if (health_.failed() || mailbox_->closed()) return;
-    attribution_.set_cause(rank_, cause);
-    Encoder out;
-    encode_failure(out.value(Kind::cause).value(rank_), cause);
-    loop().post([this, message = out.take(), sending = std::move(sending)] {
-      for (const int peer : neighbours(rank_, size_)) send(peer, message);
-    });
+  /// Records that a connection to the rank was refused, perhaps by a firewall.
+  void mark_refused(int rank) noexcept {
+    if (!is_gone_or_refused(rank)) refused_.push_back(rank);
+  }
+  [[nodiscard]] bool is_gone_or_refused(int rank) const noexcept {
+    return is_gone(rank) || index_of(refused_, rank) >= 0;
   }
 
-  /// Calls `inspect` on the control thread after any news, and at intervals. An empty one ends
-  /// that; the old one is not running when this returns.
-  void set_inspector(Function<void()> inspect) {
-    const std::lock_guard lock{inspector_mutex_};
-    inspector_ = std::move(inspect);
-    if (inspector_) loop().post([this] { inspect_regularly(); });
-  }
-
-  /// Before `start`. `clerk` reads what is written to `recipient`, on the control thread.
-  void staff(Recipient recipient, Clerk clerk) {
-    clerks_[static_cast<std::size_t>(recipient)] = std::move(clerk);
-  }
-
-  /// Arrives if `peer` is one of the ranks ahead and nothing fails; else it may be lost. Any
-  /// thread.
-  void write(int peer, Recipient recipient, ByteView body) {
-    loop().post([this, peer, message = letter(recipient, body)] { send(peer, message); });
-  }
-
-  /// Writes to all neighbours, also those that connect later. On the control thread.
-  void announce(Recipient recipient, ByteView body) { spread(letter(recipient, body)); }
-
-  /// Whether the rank has surely died or left, and is not merely out of reach. Any thread.
-  [[nodiscard]] bool is_gone(int rank) const {
-    const Mailbox* mailbox = mailbox_of(rank);
-    return mailbox != nullptr ? mailbox->closed() : health_.is_gone(rank);
-  }
-
-  /// Only on evidence that no firewall can give. On the control thread.
-  void note_gone(int rank) { note_gone(std::vector{rank}); }
-
-  /// Whether it is gone, or something has refused a connection to it. On the control thread, both.
-  [[nodiscard]] bool has_closed(int rank) const {
-    return is_gone(rank) || index_of(refusing_, rank) >= 0;
-  }
-  void note_refusal(int rank) {
-    if (!has_closed(rank)) refusing_.push_back(rank);
-  }
-
-  /// Few ranks see such evidence, so from when one begins to shrink until it is decided, all pass
-  /// on who is gone. On the control thread.
-  [[gnu::cold]] void begin_shrinking() {
-    if (std::exchange(has_shrunk_, true)) return;
+  /// Few ranks see evidence that a rank is gone. So from the start of a shrink until its decision,
+  /// every rank floods what it knows.
+  [[gnu::cold]] void begin_shrinking() noexcept {
+    if (std::exchange(shrink_seen_, true)) return;
     shrinking_.store(true, std::memory_order_relaxed);
-    spread_gone();
+    flood_gone();
   }
-  void end_shrinking() {
-    has_shrunk_ = true;
+  void end_shrinking() noexcept {
+    shrink_seen_ = true;
     shrinking_.store(false, std::memory_order_relaxed);
   }
-  /// Any thread. Relaxed: nothing else is read on its word.
-  [[nodiscard]] bool is_shrinking() const { return shrinking_.load(std::memory_order_relaxed); }
 
-  /// Room for every rank's card.
-  [[nodiscard]] std::size_t largest_message() const {
-    return (1U << 20) + (std::size_t{8} << 10) * static_cast<std::size_t>(size_);
-  }
-
-  /// For a process that exits with its communicator alive. The latch opens once the others know.
-  std::shared_ptr<Latch> announce_exit(CallCounts calls) {
-    loop().post([this, calls] { say_goodbye(calls); });
-    return ended_;
-  }
-
-  /// Tells the others that this rank is done, and ends the thread.
-  void leave(CallCounts calls) {
-    if (!thread_) return;
-    mailbox_->close();
-    loop().post([this, calls] { say_goodbye(calls); });
-    thread_ = {};
-    control_channel_.reset();
-    suspicion_ = {};
-    next_inspection_ = {};
-    last_moment_ = {};
-  }
-
-  /// On the control thread.
-  void receive(ByteView message) {
+  [[gnu::cold]] void receive(ByteView message) noexcept {
     Decoder in{message};
     const auto kind = in.value<Kind>();
+    MaybeError error;
     if (kind == Kind::failure) {
-      const MaybeError error = decode_failure(in);
-      if (in.finished() && error) fail_explained(*error);
+      if (unpack(in, error) && error) fail_explained(*error);
     } else if (kind == Kind::cause) {
       const int from = in.value<int>();
-      const MaybeError cause = decode_failure(in);
-      if (in.finished() && is_rank(from)) attribution_.set_cause(from, cause);
-    } else if (kind == Kind::cause_of_leaving) {
-      const MaybeError cause = decode_failure(in);
-      if (in.finished()) spread_cause_of_leaving(cause);
+      if (unpack(in, error) && is_rank(from)) attribution_.set_cause(from, error);
+    } else if (kind == Kind::departure_cause) {
+      if (unpack(in, error)) flood_departure_cause(error);
     } else if (kind == Kind::gone) {
-      note_gone(decode_ranks(in));
+      std::vector<int> ranks;
+      unpack(in, ranks);
+      for (const int rank : ranks) record_gone(rank);
+      flood_newly_gone();
       begin_shrinking();
-    } else if (kind == Kind::letter) {
-      const auto recipient = in.value<std::uint8_t>();
+    } else if (kind == Kind::service) {
+      const auto service = in.value<std::uint8_t>();
       const int from = in.value<int>();
-      if (in.ok() && recipient < clerks_.size() && clerks_[recipient] && is_rank(from))
-        clerks_[recipient](from, in);
-    } else if (kind == Kind::goodbye || kind == Kind::departure) {
-      const auto news = in.value<Leaving>();
-      if (in.finished() && is_rank(news.rank)) note_departure(news, kind == Kind::goodbye);
+      if (in.ok() && service < handlers_.size() && handlers_[service] && is_rank(from)) {
+        handlers_[service](from, in);
+      }
+    } else if (kind == Kind::leave || kind == Kind::departure) {
+      const auto leaver = in.value<Leaver>();
+      if (in.finished() && is_rank(leaver.rank)) on_departure(leaver, kind == Kind::leave);
     }
-    if (!in.finished()) fail({Errc::system, text("rank {} got a bad control message", rank_)});
+    if (!in.finished()) {
+      fail(rank_error(Errc::system, -1, "rank {} got a bad control message", rank_));
+    }
   }
 
  private:
-  /// A goodbye comes from the rank that leaves; others pass it on as a departure.
   enum class Kind : std::uint8_t {
     failure = 1,
-    letter,
-    goodbye,
-    departure,
+    service,
+    leave,      ///< Sent by the rank that leaves, to its neighbours.
+    departure,  ///< The same news, forwarded by other ranks.
     cause,
-    cause_of_leaving,
+    departure_cause,
     gone
   };
 
-  struct Leaving {
+  struct Leaver {
     int rank;
     CallCounts calls;
   };
 
   static constexpr std::chrono::milliseconds symptom_grace{250};
-  static constexpr std::chrono::milliseconds goodbye_patience{250};
-  static constexpr std::chrono::milliseconds inspection_interval{20};
+  static constexpr std::chrono::milliseconds leave_timeout{250};
+  static constexpr std::chrono::milliseconds hook_interval{20};
 
-  [[nodiscard]] Bytes letter(Recipient recipient, ByteView body) const {
-    return Encoder{}.value(Kind::letter).value(recipient).value(rank_).raw(body).take();
+  [[nodiscard, gnu::cold]] Bytes wrap(Service service, ByteView body) const {
+    return Encoder{}.value(Kind::service).value(service).value(rank_).raw(body).take();
   }
 
-  void send(int peer, const Bytes& message) {
+  [[gnu::cold]] void transmit(int peer, const Bytes& message) noexcept {
     if (is_gone(peer)) return;
     if (Mailbox* mailbox = mailbox_of(peer)) return mailbox->deliver(message);
-    control_channel_->send(peer, message);
+    channel_->send(peer, message);
   }
 
-  void send_to_local_neighbours(const Bytes& message) const {
+  [[gnu::cold]] void send_to_local_neighbours(const Bytes& message) const noexcept {
     for (const int peer : neighbours(rank_, size_)) {
       if (Mailbox* mailbox = mailbox_of(peer)) mailbox->deliver(message);
     }
   }
 
-  void spread(const Bytes& news) {
-    send_to_local_neighbours(news);
-    if (control_channel_) control_channel_->send_to_all(news);
-    inspect();
+  [[gnu::cold]] void flood(const Bytes& message) noexcept {
+    send_to_local_neighbours(message);
+    if (channel_) channel_->broadcast(message);
+    run_hook();
   }
 
-  /// Also before any news of a departure: that may be a consequence of the failure, and would be
-  /// taken for the cause if it arrived first.
-  void spread_failure() {
+  /// This also precedes any news of a departure. The departure may be a result of the failure, and
+  /// would be taken for its cause if it arrived first.
+  [[gnu::cold]] void flood_failure() noexcept {
     const MaybeError failure = health_.recorded();
-    if (!failure || std::exchange(failure_spread_, true)) return;
-    spread(encode_failure(Encoder{}.value(Kind::failure), failure).take());
+    if (failure && !std::exchange(failure_flooded_, true)) flood(pack(Kind::failure, failure));
   }
 
-  void spread_cause_of_leaving(const MaybeError& cause) {
-    if (cause && attribution_.set_cause_of_leaving(*cause))
-      spread(encode_failure(Encoder{}.value(Kind::cause_of_leaving), cause).take());
+  [[gnu::cold]] void flood_departure_cause(const MaybeError& cause) noexcept {
+    if (cause && attribution_.set_departure_cause(*cause))
+      flood(pack(Kind::departure_cause, cause));
   }
 
-  [[gnu::cold]] void note_gone(const std::vector<int>& ranks) {
-    for (const int rank : ranks) {
-      if (is_rank(rank) && rank != rank_ && health_.record_gone(rank)) newly_gone_.push_back(rank);
-    }
-    if (is_shrinking() && !newly_gone_.empty()) spread_gone();
+  [[gnu::cold]] void record_gone(int rank) noexcept {
+    if (is_rank(rank) && rank != rank_ && health_.record_gone(rank)) newly_gone_.push_back(rank);
   }
 
-  void spread_gone() {
-    spread_failure();
-    spread(encode_ranks(Encoder{}.value(Kind::gone), std::exchange(newly_gone_, {})).take());
+  void flood_newly_gone() noexcept {
+    if (is_shrinking() && !newly_gone_.empty()) flood_gone();
   }
 
-  void note_departure(Leaving news, bool first_hand) {
-    if (first_hand) spread_cause_of_leaving(attribution_.cause_of(news.rank));
-    note_gone(news.rank);
-    if (first_hand && control_channel_) control_channel_->dismiss(news.rank);
-    if (!health_.record_departure(news.rank, news.calls)) return;
-    spread_failure();
-    spread(Encoder{}.value(Kind::departure).value(news).take());
+  [[gnu::cold]] void flood_gone() noexcept {
+    flood_failure();
+    flood(pack(Kind::gone, std::exchange(newly_gone_, {})));
+  }
+
+  void on_departure(Leaver leaver, bool first_hand) noexcept {
+    if (first_hand) flood_departure_cause(attribution_.cause_of(leaver.rank));
+    mark_gone(leaver.rank);
+    if (first_hand && channel_) channel_->expect_close(leaver.rank);
+    if (!health_.record_departure(leaver.rank, leaver.calls)) return;
+    flood_failure();
+    flood(pack(Kind::departure, leaver));
     doorbell().ring();
   }
 
-  void say_goodbye(CallCounts calls) {
+  void post_leave(CallCounts calls) {
+    loop().post([this, calls] { send_leave(calls); });
+  }
+
+  [[gnu::cold]] void send_leave(CallCounts calls) noexcept {
     if (std::exchange(leaving_, true)) return;
-    spread_failure();
-    const Bytes goodbye = Encoder{}.value(Kind::goodbye).value(Leaving{rank_, calls}).take();
-    send_to_local_neighbours(goodbye);
-    if (!control_channel_) return loop().stop();
-    last_moment_ = loop().after(goodbye_patience, [this] { loop().stop(); });
-    control_channel_->close(goodbye, [this] { loop().stop(); });
+    flood_failure();
+    const Bytes message = pack(Kind::leave, Leaver{rank_, calls});
+    send_to_local_neighbours(message);
+    if (!channel_) return loop().stop();
+    const auto stop = [this] { loop().stop(); };
+    leave_timer_ = loop().after(leave_timeout, stop);
+    channel_->close(message, stop);
   }
 
-  bool inspect() {
-    const std::lock_guard lock{inspector_mutex_};
-    if (inspector_) inspector_();
-    return static_cast<bool>(inspector_);
-  }
-
-  void inspect_regularly() {
-    next_inspection_ = loop().every(inspection_interval, [this] {
-      if (!inspect()) next_inspection_ = {};
-    });
+  /// Returns false if there is no hook.
+  bool run_hook() noexcept {
+    const std::lock_guard lock{hook_mutex_};
+    if (hook_) hook_();
+    return static_cast<bool>(hook_);
   }
 
   int rank_;
   int size_;
-  std::shared_ptr<Mailbox> mailbox_;
+  Mailbox& mailbox_;
   Log log_;
   Health health_;
   Attribution attribution_;
   std::atomic<bool> shrinking_{false};
   std::vector<std::shared_ptr<Mailbox>> mailboxes_;
+  std::array<Handler, 4> handlers_;
+  std::shared_ptr<Latch> stopped_ = std::make_shared<Latch>();
 
-  std::array<Clerk, 4> clerks_;
-  std::shared_ptr<Latch> ended_ = std::make_shared<Latch>();
+  std::mutex hook_mutex_;
+  Function<void()> hook_;
 
-  std::mutex inspector_mutex_;
-  Function<void()> inspector_;
-
-  // The control thread's own.
-  std::unique_ptr<ControlChannel> control_channel_;
-  bool failure_spread_ = false;
-  bool suspicious_ = false;
+  // Only the control thread uses these.
+  std::unique_ptr<ControlChannel> channel_;
+  bool failure_flooded_ = false;
   bool leaving_ = false;
-  bool has_shrunk_ = false;
+  bool shrink_seen_ = false;
   std::vector<int> newly_gone_;
-  std::vector<int> refusing_;
-  Timer suspicion_;
-  Timer next_inspection_;
-  Timer last_moment_;
+  std::vector<int> refused_;
+  MaybeError symptom_;
+  Timer symptom_timer_;
+  Timer hook_timer_;
+  Timer leave_timer_;
 
   Thread thread_;
 };

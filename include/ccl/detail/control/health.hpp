@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <cstddef>
 #include <cstdint>
 #include <mutex>
 #include <optional>
@@ -10,23 +9,22 @@
 
 #include "../../result.hpp"
 #include "../util/function.hpp"
-#include "../util/text.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// How many calls a rank has completed. The counts wrap.
+/// The number of calls that a rank has completed. The counts wrap around.
 struct CallCounts {
   std::uint32_t host = 0;
   std::uint32_t device = 0;
-  /// 0 where the device could not be asked.
-  std::uint32_t has_device = 0;
+  std::uint32_t has_device = 0;  ///< 0 if the device count could not be read.
 };
 
+/// Compares two counts that wrap around.
 constexpr bool comes_before(std::uint32_t a, std::uint32_t b) {
   return static_cast<std::int32_t>(a - b) < 0;
 }
 
-/// A rank that destroyed its communicator. Calls after its last can never finish.
+/// A rank that destroyed its communicator. No call after its last one can finish.
 struct Departure {
   int rank = 0;
   std::uint32_t last_call = 0;
@@ -37,34 +35,29 @@ struct Departures {
   std::optional<Departure> device;
 };
 
-/// For an error that the other ranks will see, and that does not say where it arose.
-[[gnu::cold]] inline Error own_failure(int rank, const Error& cause) {
-  return {cause.code(), text("rank {}: {}", rank, cause.what()), rank};
-}
-
-/// The bad news that a rank has heard. Any thread may use it.
+/// What a rank knows of failures and of ranks that have left. Any thread may use it.
 class Health {
  public:
-  /// Relaxed: it only says whether to look, and the lock orders what is then read.
+  /// Relaxed: it only says whether to read the failure, and the lock orders that read.
   [[nodiscard]] bool failed() const noexcept { return failed_.load(std::memory_order_relaxed); }
 
-  /// For whoever hands it to the program.
+  /// Returns the failure in order to give it to the program, and tells the observer so.
   [[nodiscard, gnu::cold]] MaybeError failure() const {
     MaybeError error = recorded();
-    if (error && on_read_) on_read_(*error);
+    if (error && observer_) observer_(*error);
     return error;
   }
 
-  /// Before any other thread uses this.
-  void on_read(Function<void(const Error&)> observer) { on_read_ = std::move(observer); }
+  /// Call this before any other thread uses the object.
+  void set_observer(Function<void(const Error&)> observer) { observer_ = std::move(observer); }
 
-  /// For the control threads.
-  [[nodiscard]] MaybeError recorded() const {
+  /// Returns the failure without telling the observer.
+  [[nodiscard, gnu::cold]] MaybeError recorded() const {
     const std::lock_guard lock{mutex_};
     return failure_;
   }
 
-  /// The first failure stands. Returns whether this is it.
+  /// Keeps the first failure. Returns whether this is the first.
   bool record(const Error& error) {
     const std::lock_guard lock{mutex_};
     if (failure_) return false;
@@ -73,13 +66,13 @@ class Health {
     return true;
   }
 
-  /// Keeps whoever left earliest. Returns whether that changed.
+  /// Keeps the departure with the fewest calls. Returns whether that changed.
   bool record_departure(int rank, CallCounts calls) {
     const std::lock_guard lock{mutex_};
-    const bool host_news = keep_earlier(departures_.host, {rank, calls.host});
-    const bool device_news =
+    const bool host_changed = keep_earlier(departures_.host, {rank, calls.host});
+    const bool device_changed =
         calls.has_device != 0 && keep_earlier(departures_.device, {rank, calls.device});
-    return host_news || device_news;
+    return host_changed || device_changed;
   }
 
   [[nodiscard]] Departures departures() const {
@@ -87,7 +80,7 @@ class Health {
     return departures_;
   }
 
-  /// Returns whether that is news.
+  /// Returns false if the rank was known to be gone.
   bool record_gone(int rank) {
     const std::lock_guard lock{mutex_};
     const auto index = static_cast<std::size_t>(rank);
@@ -102,14 +95,14 @@ class Health {
   }
 
  private:
-  static bool keep_earlier(std::optional<Departure>& known, Departure heard) {
-    if (known && !comes_before(heard.last_call, known->last_call)) return false;
-    known = heard;
+  static bool keep_earlier(std::optional<Departure>& known, Departure reported) {
+    if (known && !comes_before(reported.last_call, known->last_call)) return false;
+    known = reported;
     return true;
   }
 
   std::atomic<bool> failed_{false};
-  Function<void(const Error&)> on_read_;
+  Function<void(const Error&)> observer_;
   mutable std::mutex mutex_;
   MaybeError failure_;
   Departures departures_;

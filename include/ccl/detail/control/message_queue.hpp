@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstddef>
 #include <list>
 #include <optional>
 #include <utility>
@@ -13,80 +12,65 @@
 
 namespace ccl::inline v1::detail {
 
-/// Control messages for ranks to which there is no edge, each batch over a connection of its own.
-/// They may be lost, so whoever needs an answer asks again.
+/// Sends control messages to ranks that are not neighbours, each batch over a connection of its
+/// own. Messages may be lost, so a sender that needs an answer must ask again.
 class MessageQueue {
  public:
   MessageQueue(ControlPlane& control, PeerDialer& dialer) : control_{control}, dialer_{dialer} {}
 
-  void send(int peer, ByteView message) {
-    auto trip = std::find_if(trips_.begin(), trips_.end(), [peer](const Trip& one) {
-      return one.peer == peer && !one.connection;
-    });
-    if (trip == trips_.end()) {
-      if (trips_.size() >= max_trips_) return;
-      trip = set_out(peer);
+  [[gnu::cold]] void send(int peer, const Bytes& message) noexcept {
+    auto batch = batches_.begin();
+    while (batch != batches_.end() && (batch->dial.peer != peer || batch->connection)) ++batch;
+    if (batch == batches_.end()) {
+      if (batches_.size() >= max_batches_) return;
+      batch = batches_.emplace(batch);
+      batch->timeout =
+          control_.loop().after(batch_timeout, [this, batch] { batches_.erase(batch); });
+      dialer_.start(batch->dial, peer, dialer_.best_kind(peer), SocketHeader::batch_topic,
+                    [this, batch](Result<Descriptor>& socket) { on_dialed(batch, socket); });
     }
-    Bytes letter(message.begin(), message.end());
-    if (std::find(trip->bag.begin(), trip->bag.end(), letter) == trip->bag.end()) {
-      trip->bag.push_back(std::move(letter));
-    }
+    if (index_of(batch->messages, message) < 0) batch->messages.push_back(message);
   }
 
-  void accept(Descriptor socket) {
-    const auto trip = trips_.emplace(trips_.end());
-    attach(trip, std::move(socket));
-  }
+  void accept(Descriptor& socket) noexcept { attach(batches_.emplace(batches_.end()), socket); }
 
  private:
-  struct Trip {
-    int peer = -1;
-    std::vector<Bytes> bag;
-    PeerDialer::Call call;
+  struct Batch {
+    std::vector<Bytes> messages;
+    PeerDialer::Dial dial;
     std::optional<Connection> connection;
-    Timer deadline;
+    Timer timeout;
   };
-  using Position = std::list<Trip>::iterator;
+  using BatchIterator = std::list<Batch>::iterator;
 
-  /// Starting afresh finds a network that has come back sooner than TCP's own retries do.
-  static constexpr std::chrono::seconds patience{8};
+  /// A new connection notices that the network is back sooner than TCP's own retries do.
+  static constexpr std::chrono::seconds batch_timeout{8};
 
-  [[nodiscard]] bool is_near(int peer) const {
-    return dialer_.nearest_kind(peer) == SocketKind::local;
+  [[gnu::cold]] void on_dialed(BatchIterator batch, Result<Descriptor>& socket) noexcept {
+    if (socket) {
+      attach(batch, *socket);
+      for (const Bytes& message : std::exchange(batch->messages, {}))
+        batch->connection->send(message);
+      return batch->connection->close_after_sending();
+    }
+    if (const int peer = batch->dial.peer; batch->dial.race->refused()) {
+      // Over a network, the refusal may come from a firewall.
+      dialer_.is_local(peer) ? control_.mark_gone(peer) : control_.mark_refused(peer);
+    }
+    batches_.erase(batch);
   }
 
-  [[gnu::cold]] Position set_out(int peer) {
-    const auto trip = trips_.emplace(trips_.end());
-    trip->peer = peer;
-    trip->deadline = control_.loop().after(patience, [this, trip] { trips_.erase(trip); });
-    trip->call = dialer_.call(peer, dialer_.nearest_kind(peer), Connector::letter_topic,
-                              [this, trip](Result<Descriptor> socket, bool refused) {
-                                if (socket) return deliver(trip, std::move(*socket));
-                                // Over a network, a firewall may be what refuses.
-                                if (refused && is_near(trip->peer)) control_.note_gone(trip->peer);
-                                if (refused) control_.note_refusal(trip->peer);
-                                trips_.erase(trip);
-                              });
-    return trip;
-  }
-
-  void deliver(Position trip, Descriptor socket) {
-    attach(trip, std::move(socket));
-    for (const Bytes& letter : std::exchange(trip->bag, {})) trip->connection->send(letter);
-    trip->connection->close_after_sending();
-  }
-
-  void attach(Position trip, Descriptor socket) {
-    trip->connection.emplace(
-        control_.loop(), std::move(socket), control_.largest_message(),
+  [[gnu::cold]] void attach(BatchIterator batch, Descriptor& socket) noexcept {
+    batch->connection.emplace(
+        control_.loop(), std::move(socket), control_.max_message_size(),
         [this](ByteView message) { control_.receive(message); },
-        [this, trip] { trips_.erase(trip); });
+        [this, batch] { batches_.erase(batch); });
   }
 
   ControlPlane& control_;
   PeerDialer& dialer_;
-  std::size_t max_trips_ = std::max<std::size_t>(descriptor_limit() / 4, 4);
-  std::list<Trip> trips_;
+  std::size_t max_batches_ = std::max<std::size_t>(descriptor_limit() / 4, 4);
+  std::list<Batch> batches_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
-#include <memory>
+#include <list>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -10,36 +9,57 @@
 #include "../../socket_kind.hpp"
 #include "../bootstrap/peer_info.hpp"
 #include "../socket/route_race.hpp"
-#include "../util/function.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Dials the other ranks' listeners, and remembers which route leads to each host. It is used on
-/// the control thread only.
+/// The payload of the handshake between two ranks. The topic says what the socket is for.
+struct SocketHeader {
+  /// A probe only checks that the peer listens.
+  static constexpr std::uint64_t probe_topic = ~std::uint64_t{0};
+  // The control channel's sockets. All lower topics belong to transports.
+  static constexpr std::uint64_t neighbour_topic = probe_topic - 1;
+  static constexpr std::uint64_t batch_topic = probe_topic - 2;
+  static constexpr std::uint64_t idle_topic = probe_topic - 3;
+
+  int from = 0;
+  int to = 0;
+  std::uint64_t topic = 0;
+};
+
+/// Connects to the other ranks' listeners, and remembers which route leads to each host. Once the
+/// control thread runs, only that thread may use it.
 class PeerDialer {
  public:
-  /// A call that only asks whether the peer listens.
-  static constexpr std::uint64_t probe_topic = ~std::uint64_t{0};
+  /// The callback may move the socket out of its argument.
+  using Done = Function<void(Result<Descriptor>&)>;
 
-  /// `refused` means that the peer's address answered that it is not there.
-  using Done = Function<void(Result<Descriptor>, bool refused)>;
-  /// Cancels the call when destroyed, which `Done` may do.
-  using Call = std::unique_ptr<std::optional<RouteRace>>;
+  /// A connection in progress. Destroying it cancels it, and `on_done` may do so.
+  struct Dial {
+    int peer = -1;
+    std::uint64_t topic = 0;
+    Done on_done;
+    std::optional<RouteRace> race;
+  };
 
   PeerDialer(EventLoop& loop, int rank, const Key& key, const std::vector<PeerInfo>& peer_infos)
       : loop_{loop}, rank_{rank}, key_{key}, peer_infos_{peer_infos} {}
 
-  [[nodiscard]] Call call(int peer, SocketKind kind, std::uint64_t topic, Done then) {
-    Call made = std::make_unique<Call::element_type>();
-    start(*made, peer,
-          kind == SocketKind::local ? Routes{peer_info(peer).endpoints.local} : routes(peer), topic,
-          std::move(then));
-    return made;
+  [[gnu::cold]] void start(Dial& dial, int peer, SocketKind kind, std::uint64_t topic,
+                           Done on_done) {
+    dial.peer = peer;
+    dial.topic = topic;
+    dial.on_done.swap(on_done);
+    race(dial, kind == SocketKind::local ? Routes(1, item(peer_infos_, peer).endpoints.local)
+                                         : network_routes(item(peer_infos_, peer)));
   }
 
-  [[nodiscard]] SocketKind nearest_kind(int peer) const {
-    return are_near(peer_info(rank_).peer, peer_info(peer).peer) ? SocketKind::local
-                                                                 : SocketKind::network;
+  /// Returns whether unix sockets reach the peer.
+  [[nodiscard]] bool is_local(int peer) const {
+    return share_unix_sockets(item(peer_infos_, rank_).peer, item(peer_infos_, peer).peer);
+  }
+
+  [[nodiscard]] SocketKind best_kind(int peer) const {
+    return is_local(peer) ? SocketKind::local : SocketKind::network;
   }
 
  private:
@@ -48,50 +68,50 @@ class PeerDialer {
     SocketAddress host;
   };
 
-  [[nodiscard]] const PeerInfo& peer_info(int rank) const {
-    return peer_infos_[static_cast<std::size_t>(rank)];
-  }
-
-  /// The peer must get one socket only, so several routes are first raced with probes.
-  [[gnu::cold]] void start(std::optional<RouteRace>& race, int peer, Routes routes,
-                           std::uint64_t topic, Done then) {
+  /// The peer must get only one socket, so several routes are first raced with probes.
+  [[gnu::cold]] void race(Dial& dial, Routes routes) {
     const bool probing = routes.size() > 1;
-    race.emplace(loop_, std::move(routes), key_,
-                 Encoder{}.value(rank_).value(peer).value(probing ? probe_topic : topic).take(),
-                 [this, &race, peer, topic, probing, then = std::move(then)](
-                     Result<Descriptor> socket, SocketAddress route) {
-                   if (!probing || !socket) return then(std::move(socket), race->refused());
-                   known_.push_back({peer_info(peer).peer.network, route.with_port(0)});
-                   start(race, peer, {std::move(route)}, topic, then);
-                 });
+    const SocketHeader header{rank_, dial.peer, probing ? SocketHeader::probe_topic : dial.topic};
+    dial.race.emplace(loop_, std::move(routes), key_, pack(header),
+                      [this, &dial, probing](Result<Descriptor>& socket) {
+                        if (probing && socket) return on_probed(dial);
+                        const Done on_done = std::move(dial.on_done);
+                        on_done(socket);
+                      });
   }
 
-  [[nodiscard, gnu::cold]] Routes routes(int peer) const {
-    const PeerInfo& other = peer_info(peer);
-    const Routes& own = peer_info(rank_).endpoints.network;
-    if (other.endpoints.network.empty() || own.empty()) return {SocketAddress{}};
-    const SocketAddress& first = other.endpoints.network.front();
-    if (other.peer.network == peer_info(rank_).peer.network) return {first};
-    Routes open;
+  [[gnu::cold]] void on_probed(Dial& dial) noexcept {
+    Routes route = dial.race->winner();
+    known_.push_back({item(peer_infos_, dial.peer).peer.network, route.front().with_port(0)});
+    race(dial, std::move(route));
+  }
+
+  [[nodiscard, gnu::cold]] Routes network_routes(const PeerInfo& other) const {
+    const PeerInfo& self = item(peer_infos_, rank_);
+    const Routes& own = self.endpoints.network;
+    if (other.endpoints.network.empty() || own.empty()) return Routes(1, SocketAddress{});
+    Routes usable;
     for (const SocketAddress& offered : other.endpoints.network) {
+      if (other.peer.network == self.peer.network) break;
       const SocketAddress route = offered.in_scope_of(own.front());
+      const SocketAddress host = route.with_port(0);
       for (const KnownRoute& known : known_) {
-        if (known.network == other.peer.network && known.host == route.with_port(0)) return {route};
+        if (known.network == other.peer.network && known.host == host) return Routes(1, route);
       }
-      // An address that both hosts have, such as docker0's, leads back here.
-      const auto same = [&](const SocketAddress& mine) {
-        return mine.with_port(route.port()) == route;
-      };
-      if (std::none_of(own.begin(), own.end(), same)) open.push_back(route);
+      // An address that both hosts have, such as docker0's, leads back to this host.
+      bool is_own = false;
+      for (const SocketAddress& mine : own) is_own = is_own || mine.with_port(0) == host;
+      if (!is_own) usable.push_back(route);
     }
-    return open.empty() ? Routes{first} : open;
+    if (usable.empty()) usable.push_back(other.endpoints.network.front());
+    return usable;
   }
 
   EventLoop& loop_;
   int rank_;
   Key key_;
   const std::vector<PeerInfo>& peer_infos_;
-  std::vector<KnownRoute> known_;
+  std::list<KnownRoute> known_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -3,121 +3,114 @@
 #include <algorithm>
 #include <chrono>
 #include <list>
-#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "../os/lifeline.hpp"
-#include "../util/function.hpp"
-#include "control_channel.hpp"
 #include "idle_connections.hpp"
 #include "message_queue.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// The control plane's edges to other processes. Each rank dials those ahead of it, so every rank
-/// is dialled by someone, who notices if it has died. An edge that ends without a goodbye is a
-/// loss.
+/// The control plane's connections to its neighbours in other processes. Each rank connects to the
+/// ranks ahead of it, so every rank is watched by some other. A connection that ends without a
+/// leave message fails the communicator.
 class SocketControlChannel final : public ControlChannel {
  public:
-  SocketControlChannel(ControlPlane& control, Connector& connector,
-                       const std::vector<PeerInfo>& peer_infos, std::chrono::milliseconds timeout)
+  [[gnu::cold]] SocketControlChannel(ControlPlane& control, Connector& connector,
+                                     const std::vector<PeerInfo>& peer_infos,
+                                     std::chrono::milliseconds timeout)
       : control_{control},
+        dialer_{connector.dialer()},
         peer_infos_{peer_infos},
-        message_queue_{control, connector.dialer()},
-        silence_limit_{silence_limit(timeout)},
-        idle_{control, connector.dialer(), silence_limit_} {
+        keepalive_timeout_{keepalive_timeout(timeout)} {
     connector.set_control_handler(
-        [this](int peer, std::uint64_t topic, Descriptor socket, bool dialed) {
-          if (topic == Connector::letter_topic) return message_queue_.accept(std::move(socket));
-          if (topic == Connector::idle_topic) return idle_.accept(peer, std::move(socket));
-          dialed ? on_answered(peer, std::move(socket)) : on_called(peer, std::move(socket));
+        [this](int peer, std::uint64_t topic, Descriptor& socket, bool outgoing) {
+          if (topic == SocketHeader::batch_topic) return message_queue_.accept(socket);
+          if (topic == SocketHeader::idle_topic) return idle_.accept(peer, socket);
+          outgoing ? on_connected(peer, socket) : on_accepted(peer, socket);
         });
     for (const int rank : ranks_ahead(control.rank(), control.size())) {
       if (peer_at(rank).process == peer_at(control.rank()).process) continue;
-      edges_.push_back({rank, true});
-      const auto dial_edge = [&connector, rank] {
-        connector.dial(rank, connector.dialer().nearest_kind(rank), Connector::edge_topic);
+      neighbours_.emplace_back(rank, true);
+      const auto connect = [&connector, rank] {
+        connector.dial(rank, connector.dialer().best_kind(rank), SocketHeader::neighbour_topic);
       };
-      // Joining waits for the edges, and so for the idle connections too.
-      is_near(rank) ? dial_edge() : idle_.dial(rank, dial_edge);
+      // Joining waits for the neighbours, so this order makes it wait for the idle connections too.
+      dialer_.is_local(rank) ? connect() : idle_.dial(rank, connect);
     }
   }
 
-  void send(int peer, ByteView message) override {
-    for (Edge& edge : edges_) {
-      // The edge of a rank that has failed to connect would keep the message for ever.
-      const bool usable = edge.connection || !control_.health().failed();
-      if (edge.peer == peer && usable) return edge.send(message);
+  [[gnu::cold]] void send(int peer, const Bytes& message) noexcept override {
+    for (Neighbour& neighbour : neighbours_) {
+      // A neighbour that has failed to connect would keep the message for ever.
+      const bool usable = neighbour.connection || !control_.health().failed();
+      if (neighbour.rank == peer && usable) return neighbour.send(message);
     }
     message_queue_.send(peer, message);
   }
 
-  void send_to_all(ByteView message) override {
-    news_.emplace_back(message.begin(), message.end());
-    for (Edge& edge : edges_) edge.send(message);
+  [[gnu::cold]] void broadcast(const Bytes& message) noexcept override {
+    broadcasts_.push_back(message);
+    for (Neighbour& neighbour : neighbours_) neighbour.send(message);
   }
 
-  [[nodiscard]] std::string addresses_of(int peer) const override {
-    if (is_near(peer)) return {};
-    return routes_text(peer_infos_[static_cast<std::size_t>(peer)].endpoints.network);
+  [[nodiscard]] std::string addresses_of(int peer) const noexcept override {
+    if (dialer_.is_local(peer)) return {};
+    return routes_text(item(peer_infos_, peer).endpoints.network);
   }
 
-  void dismiss(int peer) override {
-    for (Edge& edge : edges_) edge.dismissed = edge.dismissed || edge.peer == peer;
+  void expect_close(int peer) noexcept override {
+    for (Neighbour& neighbour : neighbours_) neighbour.has_left |= neighbour.rank == peer;
   }
 
-  void close(ByteView farewell, Function<void()> done) override {
-    on_closed_ = std::move(done);
+  [[gnu::cold]] void close(const Bytes& last_message, Function<void()> done) noexcept override {
+    on_closed_.swap(done);
     lifeline_.reset();
-    send_to_all(farewell);
-    for (Edge& edge : edges_) {
-      if (edge.connection) edge.connection->close_after_sending();
+    broadcast(last_message);
+    for (Neighbour& neighbour : neighbours_) {
+      if (neighbour.connection) neighbour.connection->close_after_sending();
     }
-    if (edges_.empty()) on_closed_();
+    if (neighbours_.empty()) on_closed_();
   }
 
  private:
-  static constexpr std::chrono::milliseconds lifeline_interval{100};
+  static constexpr std::chrono::milliseconds liveness_interval{100};
 
-  struct Edge {
-    int peer = 0;
-    bool dialed = false;
-    bool dismissed = false;
-    std::unique_ptr<Connection> connection{};
-    /// What was sent while it was connecting.
-    std::vector<Bytes> backlog{};
-    /// On one host, the first byte to a dialler brings the peer's lifeline.
-    Descriptor opening{};
-    Watch first_byte{};
-    LifelineEnd lifeline{};
+  /// One connection. Two ranks that are each ahead of the other have two.
+  struct Neighbour {
+    Neighbour(int peer, bool is_outgoing) : rank{peer}, outgoing{is_outgoing} {}
 
-    void send(ByteView message) {
-      if (connection) return connection->send(message);
-      backlog.emplace_back(message.begin(), message.end());
+    void send(const Bytes& message) {
+      connection ? connection->send(message) : backlog.push_back(message);
     }
+
+    int rank;
+    bool outgoing;
+    bool has_left = false;
+    std::optional<Connection> connection;
+    std::vector<Bytes> backlog;  ///< What was sent while connecting.
+    /// On one host, the accepting side's first byte carries the descriptor of its robust mutex. The
+    /// socket waits here until that has arrived.
+    Descriptor pending_socket;
+    Watch first_byte;
+    LifelineEnd lifeline;
   };
-  using EdgePlace = std::list<Edge>::iterator;
+  using NeighbourIterator = std::list<Neighbour>::iterator;
 
-  [[nodiscard]] const Peer& peer_at(int rank) const {
-    return peer_infos_[static_cast<std::size_t>(rank)].peer;
-  }
+  [[nodiscard]] const Peer& peer_at(int rank) const { return item(peer_infos_, rank).peer; }
 
-  [[nodiscard]] bool is_near(int rank) const {
-    return are_near(peer_at(control_.rank()), peer_at(rank));
-  }
-
-  /// A host that is silent for this long has vanished. That of a stopped process still answers.
-  static std::chrono::seconds silence_limit(std::chrono::milliseconds timeout) {
+  /// A host that is silent for this long is down. The host of a stopped process still answers.
+  static std::chrono::seconds keepalive_timeout(std::chrono::milliseconds timeout) {
     constexpr std::chrono::seconds shortest{3};
     constexpr std::chrono::seconds longest{60};
     if (timeout.count() == 0 || timeout > longest) return longest;
     return std::max(std::chrono::ceil<std::chrono::seconds>(timeout), shortest);
   }
 
-  [[gnu::cold]] void on_called(int peer, Descriptor socket) {
-    if (is_near(peer)) {
+  [[gnu::cold]] void on_accepted(int peer, Descriptor& socket) noexcept {
+    if (dialer_.is_local(peer)) {
       if (!lifeline_ && !on_closed_) lifeline_.emplace();
       const Result<bool> sent = lifeline_ && lifeline_->file()
                                     ? try_send_descriptor(socket.get(), lifeline_->file().get())
@@ -125,86 +118,88 @@ class SocketControlChannel final : public ControlChannel {
       const std::byte nothing{};
       if (!sent || !*sent) (void)send_some(socket.get(), {&nothing, 1});
     }
-    attach(edges_.insert(edges_.end(), {.peer = peer, .backlog = news_}), std::move(socket));
+    attach(neighbours_.emplace(neighbours_.end(), peer, false), socket);
   }
 
-  [[gnu::cold]] void on_answered(int peer, Descriptor socket) {
-    auto edge = edges_.begin();
-    while (!edge->dialed || edge->peer != peer) ++edge;
-    if (!is_near(peer)) return attach(edge, std::move(socket));
-    edge->opening = std::move(socket);
-    edge->first_byte = control_.loop().watch(edge->opening.get(), EPOLLIN,
-                                             [this, edge](std::uint32_t) { take_lifeline(edge); });
+  [[gnu::cold]] void on_connected(int peer, Descriptor& socket) noexcept {
+    auto neighbour = neighbours_.begin();
+    while (!neighbour->outgoing || neighbour->rank != peer) ++neighbour;
+    if (!dialer_.is_local(peer)) return attach(neighbour, socket);
+    neighbour->pending_socket = std::move(socket);
+    neighbour->first_byte =
+        control_.loop().watch(neighbour->pending_socket.get(), EPOLLIN,
+                              [this, neighbour](std::uint32_t) { on_first_byte(neighbour); });
   }
 
-  [[gnu::cold]] void take_lifeline(EdgePlace edge) {
-    const Result<Descriptor> file = receive_descriptor(edge->opening.get());
+  [[gnu::cold]] void on_first_byte(NeighbourIterator neighbour) noexcept {
+    const Result<Descriptor> file = receive_descriptor(neighbour->pending_socket.get());
     if (file && !*file) return;
-    if (file) edge->lifeline = LifelineEnd{*file};
-    if (!lifeline_checks_) {
-      lifeline_checks_ = control_.loop().every(lifeline_interval, [this] { check_lifelines(); });
+    if (file) neighbour->lifeline = LifelineEnd{*file};
+    if (!liveness_timer_) {
+      liveness_timer_ = control_.loop().every(liveness_interval, [this] { check_liveness(); });
     }
-    edge->first_byte = {};
-    attach(edge, std::move(edge->opening));
+    neighbour->first_byte = {};
+    attach(neighbour, neighbour->pending_socket);
   }
 
-  void check_lifelines() {
-    for (Edge& edge : edges_) {
-      if (edge.dismissed || !edge.lifeline.is_cut()) continue;
-      edge.lifeline = {};
-      control_.note_gone(edge.peer);
-      // What it said last, such as why it is ending, may still be unread.
-      control_.suspect({Errc::peer_lost, text("{} died", name_of(edge)), edge.peer});
+  [[gnu::cold]] void check_liveness() noexcept {
+    for (Neighbour& neighbour : neighbours_) {
+      if (neighbour.has_left || !neighbour.lifeline.is_cut()) continue;
+      const int peer = neighbour.rank;
+      neighbour.lifeline = {};
+      control_.mark_gone(peer);
+      // The peer's last messages, which may say why it ended, can still be unread.
+      control_.suspect(
+          rank_error(Errc::peer_lost, peer, "{} died", describe_rank(peer_at(peer), peer)));
     }
   }
 
-  [[nodiscard]] std::string name_of(const Edge& edge) const {
-    return describe_rank(peer_at(edge.peer), edge.peer);
+  [[gnu::cold]] void attach(NeighbourIterator neighbour, Descriptor& socket) noexcept {
+    if (!dialer_.is_local(neighbour->rank)) keep_alive(socket.get(), keepalive_timeout_);
+    Connection& connection = neighbour->connection.emplace(
+        control_.loop(), std::move(socket), control_.max_message_size(),
+        [this](ByteView message) { control_.receive(message); },
+        [this, neighbour] { on_disconnected(neighbour); });
+    for (const Bytes& message : neighbour->outgoing ? neighbour->backlog : broadcasts_) {
+      connection.send(message);
+    }
+    neighbour->backlog.clear();
+    if (on_closed_) connection.close_after_sending();
   }
 
-  [[gnu::cold]] void attach(EdgePlace edge, Descriptor socket) {
-    if (!is_near(edge->peer)) keep_alive(socket.get(), silence_limit_);
-    edge->connection = std::make_unique<Connection>(
-        control_.loop(), std::move(socket), control_.largest_message(),
-        [this](ByteView message) { control_.receive(message); }, [this, edge] { ended(edge); });
-    for (const Bytes& message : std::exchange(edge->backlog, {})) edge->send(message);
-    if (on_closed_) edge->connection->close_after_sending();
-  }
-
-  [[nodiscard, gnu::cold]] Error loss_of(const Edge& edge) const {
-    // A connection that times out gives the last ICMP error, such as a firewall's rejection.
-    const int failure = edge.connection->failure();
+  [[nodiscard]] Error connection_lost(int peer, int failure) const noexcept {
+    const std::string name = describe_rank(peer_at(peer), peer);
+    // A connection that times out reports the last ICMP error, such as a firewall's rejection.
     if (is_unreachable(failure) || failure == ECONNREFUSED) {
-      return {Errc::timeout,
-              text("the host of {} has not answered rank {} for {}: it is down, or the network is",
-                   name_of(edge), control_.rank(), duration_text(silence_limit_)),
-              edge.peer};
+      return rank_error(
+          Errc::timeout, peer,
+          "the host of {} has not answered rank {} for {}: it is down, or the network is", name,
+          control_.rank(), duration_text(keepalive_timeout_));
     }
-    return {Errc::peer_lost,
-            text("{} died or lost its connection to rank {}", name_of(edge), control_.rank()),
-            edge.peer};
+    return rank_error(Errc::peer_lost, peer, "{} died or lost its connection to rank {}", name,
+                      control_.rank());
   }
 
-  void ended(EdgePlace edge) {
-    if (!edge->dismissed && !on_closed_) {
-      control_.fail(loss_of(*edge));
-      if (is_near(edge->peer)) control_.note_gone(edge->peer);
+  [[gnu::cold]] void on_disconnected(NeighbourIterator neighbour) noexcept {
+    if (!neighbour->has_left && !on_closed_) {
+      control_.fail(connection_lost(neighbour->rank, neighbour->connection->failure()));
+      if (dialer_.is_local(neighbour->rank)) control_.mark_gone(neighbour->rank);
     }
-    edges_.erase(edge);
-    if (on_closed_ && edges_.empty()) on_closed_();
+    neighbours_.erase(neighbour);
+    if (on_closed_ && neighbours_.empty()) on_closed_();
   }
 
   ControlPlane& control_;
+  PeerDialer& dialer_;
   const std::vector<PeerInfo>& peer_infos_;
-  MessageQueue message_queue_;
-  std::chrono::seconds silence_limit_;
-  IdleConnections idle_;
+  std::chrono::seconds keepalive_timeout_;
+  MessageQueue message_queue_{control_, dialer_};
+  IdleConnections idle_{control_, dialer_, keepalive_timeout_};
   std::optional<Lifeline> lifeline_;
-  Timer lifeline_checks_;
-  std::list<Edge> edges_;
-  /// All that was sent to all, for a rank that dials only afterwards.
-  std::vector<Bytes> news_;
-  Function<void()> on_closed_;
+  Timer liveness_timer_;
+  std::list<Neighbour> neighbours_;
+  std::vector<Bytes> broadcasts_;  ///< Replayed to each neighbour that connects later.
+  Function<void()> on_closed_;     ///< Set once this rank is leaving.
 };
 
 }  // namespace ccl::inline v1::detail

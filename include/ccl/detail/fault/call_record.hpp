@@ -3,109 +3,79 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "../algorithms/describe.hpp"
-#include "../util/codec.hpp"
+#include "../bootstrap/rank_errors.hpp"
+#include "../socket/archive.hpp"
 #include "../util/deadline.hpp"
 
 namespace ccl::inline v1::detail {
 
 enum class Activity : std::uint8_t { joining, host, device };
 
-/// A rank's call, as it is shown to people and told to other ranks.
+/// Describes one call of a rank, for error messages and for other ranks.
 struct CallRecord {
   Activity activity = Activity::joining;
   Signature call{};
-  /// Whether `call.sequence` can be compared with other ranks'.
+  /// Whether `call.sequence` can be compared with other ranks' sequence numbers.
   bool numbered = false;
-  /// Of a transfer.
+  /// The peer and the direction of a send or a receive.
   int peer = -1;
   bool sends = false;
-  /// File and line, or empty.
+  /// The file and line, or empty if they are unknown.
   std::string place{};
 
   [[nodiscard]] bool is_transfer() const { return call.collective == Collective::transfer; }
 
-  [[nodiscard]] bool has_number_of(const CallRecord& other) const {
+  [[nodiscard]] bool same_sequence(const CallRecord& other) const {
     return numbered && other.numbered && activity == other.activity &&
            call.sequence == other.call.sequence;
   }
 
-  /// "call 3, all_reduce(1024 x float32, sum) at train.cpp:40"
+  /// Returns a text such as "call 3, all_reduce(1024 x float32, sum) at train.cpp:40".
   [[nodiscard, gnu::cold]] std::string to_string() const {
     if (activity == Activity::joining) return "the communicator's constructor";
     std::string out = activity == Activity::device ? "device " : "";
     if (numbered) out += text("call {}, ", call.sequence);
     out += describe(call);
-    if (is_transfer()) out += text("{}{}", sends ? " to rank " : " from rank ", peer);
-    return place.empty() ? out : text("{} at {}", out, place);
+    if (is_transfer()) out += text(" {} rank {}", sends ? "to" : "from", peer);
+    if (!place.empty()) (out += " at ") += place;
+    return out;
   }
 
-  [[gnu::cold]] void encode(Encoder& out) const {
-    const auto flags = static_cast<std::uint8_t>((numbered ? 1 : 0) | (sends ? 2 : 0));
-    out.value(activity).value(call).value(flags).value(peer).string(place);
-  }
-
-  [[gnu::cold]] static CallRecord decode(Decoder& in) {
-    CallRecord seen{in.value<Activity>(), in.value<Signature>()};
-    const auto flags = in.value<std::uint8_t>();
-    seen.numbered = (flags & 1U) != 0;
-    seen.sends = (flags & 2U) != 0;
-    seen.peer = in.value<int>();
-    seen.place = in.string();
-    if (seen.activity > Activity::device) in.reject();
-    return seen;
+  [[gnu::cold]] void serialize(Archive& archive) {
+    archive(activity, call, numbered, peer, sends, place);
+    archive.require(activity <= Activity::device);
   }
 };
 
-inline std::string place_of(const char* file, std::uint32_t line) {
+[[gnu::cold]] inline std::string place_of(const char* file, std::uint32_t line) {
   return line == 0 ? std::string{} : text("{}:{}", file, line);
 }
 
-/// A call that has made no progress for a while.
+/// A call that has made no progress for a while, and the rank that it waits for.
 struct Wait {
   CallRecord in;
   int awaited = 0;
   Clock::time_point since{};
-  /// A kernel's wait is known to have lasted only until its last notice.
+  /// A kernel's wait is known to have lasted only until the kernel last reported it.
   Clock::time_point confirmed = Clock::time_point::max();
 
-  [[gnu::cold]] void encode(Encoder& out) const {
-    in.encode(out);
-    out.value(awaited).value((Clock::now() - since).count());
-  }
-
-  [[gnu::cold]] static Wait decode(Decoder& in) {
-    Wait wait{CallRecord::decode(in), in.value<int>()};
-    const Clock::duration waited{in.value<Clock::rep>()};
-    if (waited.count() < 0 || waited > std::chrono::years{100}) in.reject();
-    if (in.ok()) wait.since = Clock::now() - waited;
-    return wait;
+  /// Hosts have different clocks, so the start of the wait travels as a duration.
+  [[gnu::cold]] void serialize(Archive& archive) {
+    Clock::duration waited = Clock::now() - since;
+    archive(in, awaited, waited);
+    const bool valid = waited.count() >= 0 && waited <= std::chrono::years{100};
+    archive.require(valid);
+    if (archive.is_reading() && valid) since = Clock::now() - waited;
   }
 };
 
-template <class Item>
-void encode_list(Encoder& out, const std::vector<Item>& items) {
-  out.value(static_cast<std::uint8_t>(items.size()));
-  for (const Item& item : items) item.encode(out);
-}
-
-template <class Item>
-std::vector<Item> decode_list(Decoder& in) {
-  std::vector<Item> items;
-  for (auto left = in.value<std::uint8_t>(); left > 0 && in.ok(); --left) {
-    items.push_back(Item::decode(in));
-  }
-  return items;
-}
-
 [[gnu::cold]] inline Error departure_error(int rank, const CallRecord& call, int peer) {
-  return {
-      Errc::peer_lost,
-      text("rank {} destroyed its communicator or exited without making {}, in which rank {} waits",
-           peer, call.to_string(), rank),
-      peer};
+  return rank_error(
+      Errc::peer_lost, peer,
+      "rank {} destroyed its communicator or exited without making {}, in which rank {} waits",
+      peer, call.to_string(), rank);
 }
 
 }  // namespace ccl::inline v1::detail

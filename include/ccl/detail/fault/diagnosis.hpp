@@ -4,215 +4,224 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <list>
 #include <mutex>
 #include <optional>
 #include <source_location>
 #include <utility>
-#include <vector>
 
+#include "../bootstrap/rendezvous_wire.hpp"
 #include "mismatch_report.hpp"
 #include "wait_chain.hpp"
 
+// This folder finds the rank at fault when a call cannot finish. The executors only write their
+// calls to a Journal, and report a stalled call or a message of a different call to the Diagnosis.
+// The control thread does the rest, by asking other ranks for their state (StatusQuery). A
+// MismatchReport decides which of two different calls is wrong, and a WaitChain follows a stall to
+// the rank that causes it. RelatedComms extends both across a rank's communicators. TransferCounts
+// finds sends that were never received, and shrink/ rebuilds a communicator after a failure.
+
 namespace ccl::inline v1::detail {
 
-/// Finds out why a call does not finish, and fails the communicator in the name of the rank at
-/// fault. The executors only report what they see; the work is done on the control thread.
+/// Watches a rank's stalled calls, and fails the communicator in the name of the rank at fault.
 class Diagnosis {
  public:
-  /// Shorter waits are not worth a question.
+  /// Executors report a wait once it has lasted this long.
   static constexpr std::chrono::milliseconds stall_threshold = RelatedComms::stall_threshold;
 
-  Diagnosis(ControlPlane& control, RelatedComms& related_comms, const Log& log,
-            std::chrono::milliseconds timeout, bool has_device)
+  [[gnu::cold]] Diagnosis(ControlPlane& control, RelatedComms& related_comms, const Log& log,
+                          std::chrono::milliseconds timeout, bool has_device)
       : control_{control},
         related_comms_{related_comms},
         log_{log},
         timeout_{timeout},
         journals_{has_device},
-        status_query_{control, related_comms, journals_, timeout, [this] { review(); }} {}
+        status_query_{control, related_comms, journals_, timeout, [this] { check(); }} {}
 
   [[nodiscard]] Journals& journals() { return journals_; }
 
-  /// Replaces the line's wait; an empty one means that it has moved. Any thread. It allocates
-  /// nothing, so a caller that must not gives the wait's place as `where`.
-  [[gnu::cold]] void report(WaitLine line, std::optional<Wait> wait,
+  /// Replaces the rank's wait of this kind. An empty `wait` means that the call has made progress.
+  /// Any thread may call it. It does not allocate, so a caller that must not allocate either passes
+  /// the file and line as `where`.
+  [[gnu::cold]] void report(WaitLine kind, std::optional<Wait> wait,
                             const std::source_location& where = {}) {
     const std::lock_guard lock{reports_mutex_};
-    Report& report = reports_[static_cast<std::size_t>(line)];
+    Report& report = reports_[static_cast<std::size_t>(kind)];
     report.unread = true;
-    report.moved = report.moved || !wait;
+    report.progressed = report.progressed || !wait;
     report.wait = std::move(wait);
     report.where = where;
-    control_.loop().prompt(read_reports_);
+    control_.loop().prompt(on_report_);
   }
 
-  /// Calls on a rank now and then, which shows whether it is gone. On the control thread.
+  /// Queries a rank now and then, which reveals whether it is gone. Call it on the control thread.
   void probe(int rank) { status_query_.ask(rank, {}, std::chrono::seconds{1}); }
 
-  /// The communicator fails within `MismatchReport::patience`. Any thread.
-  [[gnu::cold]] void mismatch_report(CallRecord own, int peer, const Signature& other) {
-    control_.loop().post([this, own = std::move(own), peer, other] {
-      open_mismatch_report(own, peer, {own.activity, other, own.numbered, control_.rank(), true});
-      review();
+  /// Reports that `peer` sent a message of the call `other`. The communicator then fails within
+  /// `MismatchReport::time_limit`. Any thread may call it.
+  [[gnu::cold]] void mismatch_report(CallRecord call, int peer, const Signature& other) {
+    control_.loop().post([this, own = std::move(call), peer, other]() noexcept {
+      on_mismatch(own, peer, {own.activity, other, own.numbered, control_.rank(), true});
+      check();
     });
   }
 
  private:
   struct Report {
     bool unread = false;
-    bool moved = false;
+    bool progressed = false;
     std::optional<Wait> wait;
     std::source_location where;
   };
 
-  /// Its times are by the control thread's clock, which leaves out when this rank did not run.
-  struct Progress {
+  /// The times are by the event loop's clock, which stands still while this rank is suspended.
+  struct Stall {
     Clock::time_point began{};
-    Clock::time_point next_doom_check{};
+    Clock::time_point next_related_check{};
     bool warned = false;
-    bool overdue = false;
+    bool timed_out = false;
     std::optional<Clock::time_point> search_began{};
   };
 
-  static constexpr std::chrono::milliseconds review_interval{50};
-  static constexpr std::chrono::milliseconds question_interval{250};
-  static constexpr std::chrono::milliseconds longest_quiet_wait{30'000};
-  /// Every waiting rank searches, so before the timeout those far from the culprit stop short.
-  static constexpr std::size_t early_hops = 16;
+  static constexpr std::chrono::milliseconds check_interval{50};
+  static constexpr std::chrono::milliseconds query_interval{250};
+  /// Every waiting rank follows a chain, so before the timeout the chains are kept short.
+  static constexpr std::size_t max_hops_before_timeout = 16;
 
-  [[gnu::cold]] void read_reports() {
+  [[nodiscard]] bool failed() const { return control_.health().failed(); }
+
+  [[gnu::cold]] void read_reports() noexcept {
     const std::lock_guard lock{reports_mutex_};
-    for (std::size_t line = 0; line < wait_lines; ++line) {
-      Report& report = reports_[line];
-      if (!std::exchange(report.unread, false)) continue;
-      std::optional<RankWait>& kept = status_query_.waits[line];
-      const bool moved = std::exchange(report.moved, false);
-      if (!report.wait) {
-        kept.reset();
-        continue;
+    std::list<RankWait> all;
+    for (std::size_t kind = 0; kind < wait_kinds; ++kind) {
+      Report& report = reports_[kind];
+      std::optional<RankWait>& wait = status_query_.waits[kind];
+      if (std::exchange(report.unread, false)) {
+        const bool progressed = std::exchange(report.progressed, false);
+        if (report.wait &&
+            (progressed || !wait || report.wait->since > wait->since + stall_threshold)) {
+          stalls_[kind] = {control_.loop().time_at(report.wait->since), control_.loop().now()};
+        }
+        wait.reset();
+        if (report.wait) wait.emplace(related_comms_.describe(*report.wait));
+        if (wait && report.where.line() != 0) {
+          wait->in.place = place_of(report.where.file_name(), report.where.line());
+        }
       }
-      if (moved || !kept || report.wait->since > kept->since + stall_threshold)
-        progress_[line] = {control_.loop().time_at(report.wait->since), control_.loop().now()};
-      kept = related_comms_.describe(*report.wait);
-      if (report.where.line() != 0)
-        kept->in.place = place_of(report.where.file_name(), report.where.line());
+      if (wait) all.push_back(*wait);
     }
-    std::vector<RankWait> waits;
-    for (const std::optional<RankWait>& wait : status_query_.waits) {
-      if (wait) waits.push_back(*wait);
-    }
-    related_comms_.set_waits(std::move(waits));
+    related_comms_.set_waits(std::move(all));
   }
 
-  void open_mismatch_report(CallRecord own, int peer, const CallRecord& other) {
-    if (mismatch_report_) return;
-    // A message left over from an earlier call shows that the ranks disagreed on that one.
-    if (own.numbered && comes_before(other.call.sequence, own.call.sequence)) {
-      own = journals_.counterpart(other).value_or(own);
-    }
-    status_query_.disputed = own;
-    mismatch_report_.emplace(control_.rank(), control_.size(), own, peer, other,
-                             control_.loop().now());
+  [[gnu::cold]] void on_mismatch(const CallRecord& own, int peer,
+                                 const CallRecord& other) noexcept {
+    if (mismatch_) return;
+    // A message left over from an earlier call shows that the ranks disagreed on that call.
+    const bool is_left_over = own.numbered && comes_before(other.call.sequence, own.call.sequence);
+    const std::optional<CallRecord> earlier = is_left_over ? journals_.find(other) : std::nullopt;
+    const CallRecord& call = status_query_.mismatched_call.emplace(earlier ? *earlier : own);
+    mismatch_.emplace(control_, call, peer, other);
   }
 
-  [[gnu::cold]] void review() {
-    bool watching = false;
-    for (std::size_t line = 0;
-         line < wait_lines && !mismatch_report_ && !control_.health().failed(); ++line) {
-      if (!status_query_.waits[line]) continue;
-      watching = true;
-      compare(*status_query_.waits[line]);
-      if (!mismatch_report_) check_doom(*status_query_.waits[line], progress_[line]);
-      if (!mismatch_report_) judge(*status_query_.waits[line], progress_[line]);
+  /// Runs after every report and every answer, and at intervals while a call is stalled.
+  [[gnu::cold]] void check() noexcept {
+    bool stalled = false;
+    bool stalled_on_device = false;
+    for (std::size_t kind = 0; kind < wait_kinds; ++kind) {
+      const std::optional<RankWait>& wait = status_query_.waits[kind];
+      if (!wait) continue;
+      stalled = true;
+      stalled_on_device = stalled_on_device || wait->in.activity == Activity::device;
+      if (mismatch_ || failed()) continue;
+      check_same_call(*wait);
+      if (mismatch_) continue;
+      check_related_failure(*wait, stalls_[kind]);
+      check_timeout(*wait, stalls_[kind]);
     }
-    if (mismatch_report_ && !control_.health().failed()) {
-      if (const MaybeError verdict = mismatch_report_->settle(status_query_, control_))
-        control_.fail(*verdict);
+    if (mismatch_ && !failed()) {
+      if (const MaybeError error = mismatch_->poll(status_query_)) control_.fail(*error);
     }
-    // A kernel that a failure ends tells the program nothing.
-    if (reviews_ && control_.health().failed() && waits_on_device())
+    // When a failure ends a kernel, the program does not read the failure, so it is recorded here.
+    if (check_timer_ && stalled_on_device && failed()) {
       related_comms_.note_failure(*control_.health().recorded());
-    if (control_.health().failed() || !(watching || mismatch_report_)) {
-      reviews_ = {};
-    } else if (!reviews_) {
-      reviews_ = control_.loop().every(review_interval, [this] { review(); });
+    }
+    if (failed() || !(stalled || mismatch_)) {
+      check_timer_ = {};
+    } else if (!check_timer_) {
+      check_timer_ = control_.loop().every(check_interval, [this] { check(); });
     }
   }
 
-  [[nodiscard]] bool waits_on_device() const {
-    return std::any_of(
-        status_query_.waits.begin(), status_query_.waits.end(),
-        [](const auto& wait) { return wait && wait->in.activity == Activity::device; });
-  }
-
-  /// Ranks that disagree enough never exchange a message, so they compare their calls here.
-  void compare(const RankWait& wait) {
+  /// Ranks in different calls may never exchange a message, so their calls are compared here too.
+  void check_same_call(const RankWait& wait) noexcept {
     if (wait.awaited == control_.rank()) return;
-    std::vector<CallRecord> subjects{wait.in};
+    StatusQuery::Subjects subjects{&wait.in};
+    std::size_t count = 1;
     for (const std::optional<RankWait>& other : status_query_.waits) {
-      if (other && &*other != &wait && other->in.numbered) subjects.push_back(other->in);
+      if (other && &*other != &wait && other->in.numbered) subjects[count++] = &other->in;
     }
-    const Answer& answer = status_query_.ask(wait.awaited, subjects, question_interval).answer;
-    const CallRecord* other = answer.counterpart_of(wait.in);
+    const CallRecord* other =
+        status_query_.ask(wait.awaited, subjects, query_interval).state.find_call(wait.in);
     if (other != nullptr && !is_same_call(other->call, wait.in.call)) {
-      open_mismatch_report(wait.in, wait.awaited, *other);
+      on_mismatch(wait.in, wait.awaited, *other);
     }
   }
 
-  /// How long a wait lasts before it is warned of.
-  [[nodiscard]] std::chrono::milliseconds quiet() const {
-    return timeout_.count() == 0 ? longest_quiet_wait : std::min(longest_quiet_wait, timeout_ / 2);
-  }
-
-  [[nodiscard]] WaitChain follow(const RankWait& wait, Clock::time_point fresh, std::size_t hops,
-                                 bool is_long) {
+  [[nodiscard, gnu::cold]] WaitChain follow(const RankWait& wait, Clock::time_point not_before,
+                                            std::size_t max_hops, bool is_long) noexcept {
     using std::chrono::milliseconds;
-    const milliseconds patience = timeout_.count() == 0
-                                      ? milliseconds{1000}
-                                      : std::clamp(timeout_, milliseconds{300}, milliseconds{1000});
-    return {wait, {fresh, patience, hops, is_long}, status_query_, control_, related_comms_};
+    const milliseconds answer_timeout =
+        timeout_.count() == 0 ? milliseconds{1000}
+                              : std::clamp(timeout_, milliseconds{300}, milliseconds{1000});
+    return {wait,
+            {not_before, answer_timeout, max_hops, is_long},
+            status_query_,
+            control_,
+            related_comms_};
   }
 
-  /// Ends a wait that the failure of a related communicator has made hopeless.
-  void check_doom(const RankWait& wait, Progress& progress) {
+  /// Ends a wait that can never finish because a related communicator has failed.
+  void check_related_failure(const RankWait& wait, Stall& stall) noexcept {
     const Clock::time_point now = control_.loop().now();
-    if (now < progress.next_doom_check || !related_comms_.any_has_failed()) return;
-    const WaitChain wait_chain =
-        follow(wait, progress.next_doom_check, early_hops, now >= progress.began + quiet());
-    if (wait_chain.end() == WaitChain::End::unknown) return;
-    if (const MaybeError doom = wait_chain.doom()) control_.fail_explained(*doom);
-    progress.next_doom_check = now + stall_threshold;
+    if (now < stall.next_related_check || !related_comms_.any_has_failed()) return;
+    const WaitChain chain = follow(wait, stall.next_related_check, max_hops_before_timeout,
+                                   now >= stall.began + warning_delay(timeout_));
+    if (chain.end() == WaitChain::End::unknown) return;
+    if (const MaybeError error = chain.related_failure()) control_.fail_explained(*error);
+    stall.next_related_check = now + stall_threshold;
   }
 
-  void judge(const RankWait& wait, Progress& progress) {
+  /// Warns of a long wait, and fails the communicator at the timeout.
+  void check_timeout(const RankWait& wait, Stall& stall) noexcept {
+    using End = WaitChain::End;
     const Clock::time_point now = control_.loop().now();
     const Clock::time_point real_now = Clock::now();
     const Clock::time_point lasted_until = now - (real_now - std::min(real_now, wait.confirmed));
-    const bool overdue = lasted_until >= deadline_after(timeout_, progress.began);
-    if (!overdue && (progress.warned || lasted_until < progress.began + quiet() ||
-                     !log_.enabled(LogLevel::warn)))
-      return;
-    if (std::exchange(progress.overdue, overdue) != overdue || !progress.search_began)
-      progress.search_began = now;
+    const bool timed_out = lasted_until >= deadline_after(timeout_, stall.began);
+    const bool warning_due = !stall.warned && log_.enabled(LogLevel::warn) &&
+                             lasted_until >= stall.began + warning_delay(timeout_);
+    if (!timed_out && !warning_due) return;
+    if (std::exchange(stall.timed_out, timed_out) != timed_out || !stall.search_began) {
+      stall.search_began = now;
+    }
 
-    // A trail ends by itself, at the latest where it has been before.
-    const WaitChain wait_chain =
-        follow(wait, *progress.search_began, overdue ? SIZE_MAX : early_hops, true);
-    if (wait_chain.end() == WaitChain::End::unknown) return;
-    if (!overdue) {
-      log_.warn("{}", wait_chain.to_error(quiet()).what());
-      progress.warned = true;
-      progress.search_began.reset();
-    } else if (wait_chain.end() == WaitChain::End::left ||
-               wait_chain.end() == WaitChain::End::circle || wait_chain.ends_in_joining()) {
-      // Better news may be on its way: why the rank has left, that a rank in the circle cannot
-      // reach the next, or that the communicator which is being split has failed.
-      const Error verdict = wait_chain.to_error(timeout_);
-      if (wait_chain.end() == WaitChain::End::circle) control_.attribution().set_deadlock(verdict);
-      control_.suspect(verdict, true);
-      wait_chain.tell_other_jobs(status_query_, verdict);
+    // A chain needs no limit, since it ends at the latest where it has been before.
+    const WaitChain chain =
+        follow(wait, *stall.search_began, timed_out ? SIZE_MAX : max_hops_before_timeout, true);
+    if (chain.end() == End::unknown) return;
+    const Error error = chain.to_error(timed_out ? timeout_ : warning_delay(timeout_));
+    if (!timed_out) {
+      log_.warn("{}", error.what());
+      stall.warned = true;
+      stall.search_began.reset();
+    } else if (chain.end() == End::left || chain.end() == End::cycle || chain.ends_in_joining()) {
+      // A better explanation may be on its way: why the rank has left, that a rank in the cycle
+      // cannot reach the next, or that the communicator which is being split has failed.
+      if (chain.end() == End::cycle) control_.attribution().set_deadlock(error);
+      control_.suspect(error, true);
+      if (chain.end() == End::cycle) chain.notify_other_jobs(status_query_, error);
     } else {
-      control_.fail_explained(wait_chain.to_error(timeout_));
+      control_.fail_explained(error);
     }
   }
 
@@ -223,17 +232,17 @@ class Diagnosis {
   Journals journals_;
 
   std::mutex reports_mutex_;
-  std::array<Report, wait_lines> reports_{};
-  Function<void()> read_reports_{[this] {
+  std::array<Report, wait_kinds> reports_{};
+  Function<void()> on_report_{[this] {
     read_reports();
-    review();
+    check();
   }};
 
-  // The control thread's own.
+  // Only the control thread uses these.
   StatusQuery status_query_;
-  std::array<Progress, wait_lines> progress_{};
-  std::optional<MismatchReport> mismatch_report_;
-  Timer reviews_;
+  std::array<Stall, wait_kinds> stalls_{};
+  std::optional<MismatchReport> mismatch_;
+  Timer check_timer_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -3,7 +3,6 @@
 #include <array>
 #include <atomic>
 #include <bit>
-#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <source_location>
@@ -15,11 +14,11 @@
 
 namespace ccl::inline v1::detail {
 
-/// A rank's latest calls. One thread at a time writes, at the cost of a few plain stores, and any
-/// thread reads.
+/// A ring buffer of a rank's latest calls. One thread at a time writes it, at the cost of a few
+/// plain stores, and any thread may read it.
 class Journal {
  public:
-  /// `capacity` is a power of two, or 0 for one that is never written.
+  /// `capacity` is a power of two, or 0 for a journal that is never written.
   Journal(Activity activity, std::size_t capacity) : activity_{activity}, entries_(capacity) {}
 
   void record(const Signature& call, bool numbered, int peer, bool sends,
@@ -28,7 +27,7 @@ class Journal {
     // Relaxed: only the writer changes it.
     const std::uint64_t count = count_.load(std::memory_order_relaxed);
     Entry& entry = entries_[count & (entries_.size() - 1)];
-    // Release: a reader that sees a new word also sees the count that puts the entry in doubt.
+    // Release: a reader that sees a new word also sees the count that marks the entry as reused.
     entry[0].store(signature[0], std::memory_order_release);
     entry[1].store(signature[1], std::memory_order_release);
     entry[2].store(signature[2], std::memory_order_release);
@@ -39,32 +38,27 @@ class Journal {
     count_.store(count + 1, std::memory_order_release);
   }
 
-  /// Calls `visit(call_record, place)` on each call, the newest first, until it returns true.
-  template <class Visit>
-  void search(const Visit& visit) const {
-    // Acquire, throughout: pairs with `record`.
+  /// The visitor gets a record without its place, which is formatted only when it is needed.
+  using Visitor = Function<bool(const CallRecord&, const char* file, std::uint32_t line)>;
+
+  /// Visits each call, the newest first, until `visit` returns true. Returns whether it did.
+  [[gnu::cold]] bool search(const Visitor& visit) const {
+    // Acquire, throughout: it pairs with `record`.
     for (std::uint64_t index = count_.load(std::memory_order_acquire); index-- > 0;) {
       const Entry& entry = entries_[index & (entries_.size() - 1)];
       Words words{};
       for (std::size_t i = 0; i < words.size(); ++i)
         words[i] = entry[i].load(std::memory_order_acquire);
-      if (count_.load(std::memory_order_acquire) >= index + entries_.size()) return;
+      if (count_.load(std::memory_order_acquire) >= index + entries_.size()) break;
       const CallRecord seen{activity_,
                             std::bit_cast<Signature>(std::array{words[0], words[1], words[2]}),
                             (words[4] & numbered_bit) != 0,
                             static_cast<std::int16_t>(words[4] >> 32), (words[4] & sends_bit) != 0};
-      if (visit(seen, Position{words[3], static_cast<std::uint32_t>(words[4])})) return;
+      const auto* file = reinterpret_cast<const char*>(static_cast<std::uintptr_t>(words[3]));
+      if (visit(seen, file, static_cast<std::uint32_t>(words[4]))) return true;
     }
+    return false;
   }
-
-  struct Position {
-    std::uint64_t file;
-    std::uint32_t line;
-
-    [[nodiscard]] std::string to_string() const {
-      return place_of(reinterpret_cast<const char*>(static_cast<std::uintptr_t>(file)), line);
-    }
-  };
 
  private:
   using Words = std::array<std::uint64_t, 5>;
@@ -78,7 +72,7 @@ class Journal {
   std::atomic<std::uint64_t> count_{0};
 };
 
-/// All that a rank remembers of its calls.
+/// A rank's journals: of host calls, of device calls, and of calls captured into CUDA graphs.
 class Journals {
  public:
   explicit Journals(bool has_device)
@@ -90,55 +84,48 @@ class Journals {
   Journal device;
   Journal captured;
 
-  /// This rank's call with the number of `subject`.
-  [[nodiscard, gnu::cold]] std::optional<CallRecord> counterpart(const CallRecord& subject) const {
-    return newest(subject.activity,
-                  [&](const CallRecord& seen) { return seen.has_number_of(subject); });
+  /// Returns this rank's call with the sequence number of `subject`.
+  [[nodiscard, gnu::cold]] std::optional<CallRecord> find(const CallRecord& subject) const {
+    return newest(subject.activity, &subject);
   }
 
-  [[nodiscard, gnu::cold]] std::optional<CallRecord> latest(Activity activity) const {
-    return newest(activity, [](const CallRecord&) { return true; });
+  [[nodiscard]] std::optional<CallRecord> latest(Activity activity) const {
+    return newest(activity, nullptr);
   }
 
-  /// Adds to one of this rank's own calls where it was made. Without a number that matches, that
-  /// is any place where such a call was.
+  /// Adds the file and line to one of this rank's own calls. If no sequence number matches, it adds
+  /// the places of up to three calls with the same arguments.
   [[nodiscard, gnu::cold]] CallRecord located(CallRecord own) const {
-    if (const std::optional<CallRecord> exact = counterpart(own)) {
-      own.place = exact->place;
+    if (std::optional<CallRecord> exact = find(own)) {
+      own.place.swap(exact->place);
       return own;
     }
     constexpr int max_places = 3;
     int places = 0;
-    search(own.activity, [&](const CallRecord& seen, Journal::Position place) {
+    search(own.activity, [&](const CallRecord& seen, const char* file, std::uint32_t line) {
       if (!is_same_call(seen.call, own.call) || (own.numbered && seen.numbered)) return false;
       if (own.is_transfer() && (seen.peer != own.peer || seen.sends != own.sends)) return false;
-      const std::string words = place.to_string();
-      if (text("{} ", own.place).find(words + " ") != std::string::npos) return false;
-      own.place += text("{}{}", places == 0 ? "" : " or ", words);
+      const std::string where = place_of(file, line);
+      if (text("{} ", own.place).find(text("{} ", where)) != std::string::npos) return false;
+      (own.place += places == 0 ? "" : " or ") += where;
       return ++places == max_places;
     });
     return own;
   }
 
  private:
-  using Visit = Function<bool(const CallRecord&, Journal::Position)>;
-
-  void search(Activity activity, const Visit& visit) const {
-    bool done = false;
-    const auto until_done = [&](const CallRecord& seen, Journal::Position place) {
-      return done = visit(seen, place);
-    };
-    if (activity == Activity::host) host.search(until_done);
-    if (activity == Activity::device) device.search(until_done);
-    if (activity == Activity::device && !done) captured.search(until_done);
+  void search(Activity activity, const Journal::Visitor& visit) const {
+    if (activity == Activity::host) host.search(visit);
+    if (activity == Activity::device && !device.search(visit)) captured.search(visit);
   }
 
-  template <class Fits>
-  [[nodiscard]] std::optional<CallRecord> newest(Activity activity, const Fits& fits) const {
+  [[nodiscard, gnu::cold]] std::optional<CallRecord> newest(Activity activity,
+                                                            const CallRecord* subject) const {
     std::optional<CallRecord> found;
-    search(activity, [&](const CallRecord& seen, Journal::Position place) {
-      if (fits(seen)) found.emplace(seen).place = place.to_string();
-      return found.has_value();
+    search(activity, [&](const CallRecord& seen, const char* file, std::uint32_t line) {
+      if (subject != nullptr && !seen.same_sequence(*subject)) return false;
+      found.emplace(seen).place = place_of(file, line);
+      return true;
     });
     return found;
   }

@@ -2,97 +2,88 @@
 
 #include <algorithm>
 #include <chrono>
-#include <optional>
-#include <utility>
-#include <vector>
+#include <cstdlib>
 
 #include "status_query.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Turns two calls that differ into an error. The peer says where it made its call, and a few
-/// other ranks say which of the two is the odd one.
+/// Turns two calls that differ into an error. The peer says where it made its call, and a few other
+/// ranks vote on which of the two calls is the wrong one.
 class MismatchReport {
  public:
-  /// So that the error comes within a second, whoever is late or stopped.
-  static constexpr std::chrono::milliseconds patience{500};
+  /// With this limit the error comes within a second, even if ranks are late or stopped.
+  static constexpr std::chrono::milliseconds time_limit{500};
 
-  MismatchReport(int rank, int size, CallRecord own, int peer, CallRecord other,
-                 Clock::time_point now)
-      : rank_{rank},
-        peer_{peer},
-        own_{std::move(own)},
-        other_{std::move(other)},
-        deadline_{now + patience} {
-    constexpr std::size_t max_witnesses = 3;
-    if (!own_.numbered) return;
-    for (int step = 1; step < size && witnesses_.size() < max_witnesses; ++step) {
-      if ((rank + step) % size != peer) witnesses_.push_back((rank + step) % size);
-    }
-  }
+  MismatchReport(const ControlPlane& control, const CallRecord& own, int peer,
+                 const CallRecord& other) noexcept
+      : control_{control}, peer_{peer}, own_{own}, other_{other} {}
 
-  /// Empty while answers are awaited.
-  [[gnu::cold]] MaybeError settle(StatusQuery& status_query, const ControlPlane& control) {
-    const bool located = hear_peer(status_query);
-    bool someone_left = control.is_gone(peer_);
-    int lead = 0;
-    int unheard = 0;
-    for (const int witness : witnesses_) {
-      const CallRecord* call =
-          status_query.ask(witness, {own_}, interval).answer.counterpart_of(own_);
-      if (call == nullptr) {
-        ++unheard;
-        someone_left = someone_left || control.is_gone(witness);
+  /// Sends the queries that are due. Returns nothing while answers are outstanding.
+  [[gnu::cold]] MaybeError poll(StatusQuery& status_query) noexcept {
+    const int rank = control_.rank();
+    const bool located = locate_other_call(status_query);
+    bool someone_left = control_.is_gone(peer_);
+    int margin = 0;  // The votes for this rank's call, less those for the peer's.
+    int unanswered = 0;
+    int voters = 0;
+    for (int step = 1; own_.numbered && step < control_.size() && voters < max_voters; ++step) {
+      const int voter = (rank + step) % control_.size();
+      if (voter == peer_) continue;
+      ++voters;
+      if (const CallRecord* vote =
+              status_query.ask(voter, {&own_}, interval).state.find_call(own_)) {
+        margin += (is_same_call(vote->call, own_.call) ? 1 : 0) -
+                  (is_same_call(vote->call, other_.call) ? 1 : 0);
       } else {
-        lead += (is_same_call(call->call, own_.call) ? 1 : 0) -
-                (is_same_call(call->call, other_.call) ? 1 : 0);
+        ++unanswered;
+        someone_left = someone_left || control_.is_gone(voter);
       }
     }
-    // A rank that has left may have come to a verdict, which is then on its way.
-    const Clock::time_point now = control.loop().now();
+    // A rank that has left may have sent an error of its own, which needs only a moment to arrive.
+    const Clock::time_point now = control_.loop().now();
     if (someone_left) deadline_ = std::min(deadline_, now + 15 * interval);
-    const bool clear = unheard == 0 || std::max(lead, -lead) > unheard;
-    if (!(located && clear) && now < deadline_) return {};
-    if (lead == 0 && !own_.is_transfer()) lead = peer_ - rank_;
-    return lead >= 0 ? verdict(peer_, other_, rank_, own_) : verdict(rank_, own_, peer_, other_);
+    const bool decisive = unanswered == 0 || std::abs(margin) > unanswered;
+    if (!(located && decisive) && now < deadline_) return {};
+    if (margin == 0 && !own_.is_transfer()) margin = peer_ - rank;
+    return margin >= 0 ? blame(peer_, other_, rank, own_) : blame(rank, own_, peer_, other_);
   }
 
  private:
   static constexpr std::chrono::milliseconds interval{10};
+  static constexpr int max_voters = 3;
 
-  /// Whether the peer has said where it made its call.
-  bool hear_peer(StatusQuery& status_query) {
+  /// Returns whether the peer has said where it made its call.
+  bool locate_other_call(StatusQuery& status_query) noexcept {
     if (!other_.place.empty()) return true;
-    const Answer& answer = status_query.ask(peer_, {other_, own_}, interval).answer;
-    // A message of a later call shows that the peer did something else in this one.
-    const CallRecord* earlier = answer.counterpart_of(own_);
-    if (earlier != nullptr && !own_.has_number_of(other_) &&
+    const RankState& state = status_query.ask(peer_, {&other_, &own_}, interval).state;
+    // A message of a later call shows that the peer did something else in this call.
+    const CallRecord* earlier = state.find_call(own_);
+    if (earlier != nullptr && !own_.same_sequence(other_) &&
         !is_same_call(earlier->call, own_.call)) {
       other_ = *earlier;
       return true;
     }
-    for (const CallRecord& seen : answer.lookalike) {
-      if (!is_same_call(seen.call, other_.call) || seen.call.sequence != other_.call.sequence)
-        continue;
-      other_.place = seen.place;
-      return true;
+    if (!state.located || !is_same_call(state.located->call, other_.call) ||
+        state.located->call.sequence != other_.call.sequence) {
+      return false;
     }
-    return false;
+    other_.place = state.located->place;
+    return true;
   }
 
-  static Error verdict(int culprit, const CallRecord& odd, int rank, const CallRecord& usual) {
-    return {Errc::mismatch,
-            text("ranks disagree: rank {} is in {}, but rank {} is in {}", culprit, odd.to_string(),
-                 rank, usual.to_string()),
-            culprit};
+  [[gnu::cold]] static Error blame(int culprit, const CallRecord& wrong, int rank,
+                                   const CallRecord& right) noexcept {
+    return rank_error(Errc::mismatch, culprit,
+                      "ranks disagree: rank {} is in {}, but rank {} is in {}", culprit,
+                      wrong.to_string(), rank, right.to_string());
   }
 
-  int rank_;
+  const ControlPlane& control_;
   int peer_;
   CallRecord own_;
   CallRecord other_;
-  std::vector<int> witnesses_;
-  Clock::time_point deadline_;
+  Clock::time_point deadline_ = control_.loop().now() + time_limit;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -1,155 +1,179 @@
 #pragma once
 
 #include <pthread.h>
+#include <unistd.h>
 
-#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <thread>
 #include <utility>
 #include <vector>
 
+#include "../control/control_plane.hpp"
 #include "../os/fork_guard.hpp"
 #include "rank_state.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// A communicator's view of the same rank's other communicators: those of its job, and for
-/// following waits also any that the same thread calls. Any thread.
+/// A communicator's view of the same rank's other communicators. Those of the same job, its
+/// siblings, share failures with it. To follow waits, it also sees other jobs' communicators that
+/// the same thread calls. Any thread may use it.
 class RelatedComms {
  public:
-  /// Longer, and a wait is worth a question.
+  /// A wait that lasts this long is reported to the control thread.
   static constexpr std::chrono::milliseconds stall_threshold{100};
 
   /// `parent` is null for a job's first communicator.
-  RelatedComms(ControlPlane& control, const RelatedComms* parent)
+  [[gnu::cold]] RelatedComms(ControlPlane& control, const RelatedComms* parent)
       : control_{control},
         registry_{parent != nullptr ? parent->registry_ : Registry::get()},
         job_{parent != nullptr ? parent->job_ : std::make_shared<Job>()} {
-    control.on_failure_read([this](const Error& failure) { await_neighbours(failure); });
+    control.set_failure_observer([this](const Error& failure) { on_failure_read(failure); });
   }
   RelatedComms(const RelatedComms&) = delete;
   RelatedComms& operator=(const RelatedComms&) = delete;
-  ~RelatedComms() {
+  [[gnu::cold]] ~RelatedComms() {
     const std::lock_guard lock{registry_.mutex};
-    std::erase(registry_.members, this);
+    for (RelatedComms** link = &registry_.first; *link != nullptr; link = &(*link)->next_) {
+      if (*link != this) continue;
+      *link = next_;
+      break;
+    }
     if (job_->source != this) return;
     job_->source = nullptr;
     job_->reader = caller_;
-    rearm();
+    force_slow_path();
   }
 
-  /// Once the ranks have met. From here on its waits can be followed.
+  /// Call this after the bootstrap. From then on, this communicator's waits can be followed.
   [[gnu::cold]] void enrol() {
+    control_.attribution().assign_id();
     const std::lock_guard lock{registry_.mutex};
     if (job_->id == 0) job_->id = id();
-    registry_.members.push_back(this);
+    RelatedComms** link = &registry_.first;
+    while (*link != nullptr) link = &(*link)->next_;
+    *link = this;
   }
 
-  /// Once the program is sure to get the communicator. From here on its failure concerns the
-  /// others.
+  /// Call this once the program is sure to get the communicator. From then on, its failure affects
+  /// its siblings.
   [[gnu::cold]] void activate() {
     const std::lock_guard lock{registry_.mutex};
     is_active_ = true;
   }
 
-  /// For each call that is admitted. Relaxed: it only says whether to take the lock.
+  /// Call this for each accepted call. Relaxed: the load only decides whether to take the lock.
   void note_call() {
-    if (usual_caller_.load(std::memory_order_relaxed) != ::pthread_self()) note_unusual_call();
+    if (fast_caller_.load(std::memory_order_relaxed) != ::pthread_self()) on_call_slow();
   }
 
-  /// This communicator's failure has ended a call. Until the thread that learns so makes a call
-  /// that is admitted, the failure is why this rank is missing from the job's other communicators.
+  /// Records that this communicator's failure has ended a call. Until the thread that saw it makes
+  /// another accepted call, the failure is the reason why this rank is missing from its siblings.
   [[gnu::cold]] void note_failure(const Error& failure) {
     const std::lock_guard lock{registry_.mutex};
     if (!is_active_) return;
     if (!job_->cause || caller_ == ::pthread_self()) job_->reader = ::pthread_self();
     if (!job_->cause) set_cause(failure);
     const std::optional<int> culprit = failure.culprit_in_job();
-    for (RelatedComms* other : of_job()) {
-      if (!culprit || other->control_.attribution().rank_of(culprit)) other->concern_ = failure;
+    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
+      if (!culprit || other->contains(*culprit)) other->sibling_failure_ = failure;
     }
-    rearm();
+    force_slow_path();
   }
 
-  /// The failure that this rank is dealing with, or that is about to end a host call's wait.
-  [[nodiscard, gnu::cold]] MaybeError cause() const {
+  /// Returns the failure that this rank is handling, or that is about to end a host call's wait.
+  [[nodiscard, gnu::cold]] MaybeError cause() const noexcept {
     const std::lock_guard lock{registry_.mutex};
     if (job_->cause) return job_->cause;
-    for (const RelatedComms* other : of_job()) {
+    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
       for (const RankWait& wait : other->waits_) {
-        if (wait.in.activity == Activity::host && other->control_.health().failed())
-          return other->control_.health().recorded();
+        if (wait.in.activity == Activity::host && other->failed()) return other->failure();
       }
     }
     return {};
   }
 
-  /// The latest failure in the job that a rank of this communicator has caused.
+  /// Returns the latest failure of a sibling that a rank of this communicator has caused.
   [[nodiscard]] MaybeError concern() const {
     const std::lock_guard lock{registry_.mutex};
-    return concern_;
+    return sibling_failure_;
   }
 
-  [[nodiscard, gnu::cold]] bool any_has_failed() const {
+  [[nodiscard, gnu::cold]] bool any_has_failed() const noexcept {
     const std::lock_guard lock{registry_.mutex};
-    for (const RelatedComms* other : of_job()) {
-      if (other->control_.health().failed()) return true;
+    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
+      if (other->failed()) return true;
     }
     return false;
   }
 
-  /// A timeout that this rank of the job has caused in another communicator.
-  [[nodiscard, gnu::cold]] MaybeError timeout_by(int job_rank, bool only_if_shrinking) const {
+  /// Returns a timeout that the given job rank has caused in a sibling.
+  [[nodiscard, gnu::cold]] MaybeError timeout_by(int job_rank,
+                                                 bool only_if_shrinking) const noexcept {
     const std::lock_guard lock{registry_.mutex};
-    for (const RelatedComms* other : of_job()) {
-      MaybeError failure = other->control_.health().recorded();
-      if (failure && failure->code() == Errc::timeout && failure->culprit_in_job() == job_rank &&
-          (!only_if_shrinking || other->control_.is_shrinking()))
-        return failure;
+    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
+      if (only_if_shrinking && !other->control_.is_shrinking()) continue;
+      MaybeError error = other->failure();
+      if (error && error->code() == Errc::timeout && error->culprit_in_job() == job_rank)
+        return error;
     }
     return {};
   }
 
-  /// On the control thread.
-  [[gnu::cold]] RankWait describe(const Wait& wait) const {
+  /// Only the control thread may call this.
+  [[nodiscard, gnu::cold]] RankWait describe(const Wait& wait) const noexcept {
     const std::lock_guard lock{registry_.mutex};
-    return RankWait::of(wait, control_, job_->id);
+    const Attribution& names = control_.attribution();
+    const Peer& awaited = names.peer(wait.awaited);
+    const int awaited_job_rank = names.job_rank(wait.awaited);
+    return {wait,
+            job_->id,
+            id(),
+            names.name(),
+            control_.rank(),
+            names.job_rank(control_.rank()),
+            awaited_job_rank,
+            awaited.process,
+            describe_rank(awaited, awaited_job_rank),
+            control_.addresses_of(wait.awaited)};
   }
 
-  void set_waits(std::vector<RankWait> waits) {
+  void set_waits(std::list<RankWait> waits) noexcept {
     const std::lock_guard lock{registry_.mutex};
-    waits_ = std::move(waits);
+    waits_.swap(waits);
   }
 
-  /// This communicator's come first.
-  [[nodiscard, gnu::cold]] std::vector<RankWait> waits() const {
+  /// Returns this rank's waits in all its communicators, starting with this one.
+  [[nodiscard, gnu::cold]] std::list<RankWait> waits() const noexcept {
     constexpr std::size_t max_waits = 32;
     const std::lock_guard lock{registry_.mutex};
-    std::vector<RankWait> all = waits_;
-    for (const RelatedComms* other : registry_.members) {
+    std::list<RankWait> all;
+    for (const RankWait& wait : waits_) all.push_back(wait);
+    for (const RelatedComms* other = registry_.first; other != nullptr; other = other->next_) {
       const bool same_rank =
           other->job_ == job_ || (other->job_->id != job_->id && other->caller_ == caller_);
-      if (other == this || !same_rank || other->control_.health().failed()) continue;
+      if (other == this || !same_rank || other->failed()) continue;
       for (const RankWait& wait : other->waits_) {
         if (all.size() == max_waits) return all;
-        all.emplace_back(wait).awaited_is_gone = other->control_.is_gone(wait.awaited);
+        all.push_back(wait);
+        all.back().awaited_is_gone = other->control_.is_gone(wait.awaited);
       }
     }
     return all;
   }
 
-  /// Writes to `peer` as the rank `rank` of another communicator, if that is still there.
-  [[gnu::cold]] void forward(std::uint64_t communicator, int rank, int peer, ByteView body) const {
+  /// Sends a status message from `rank` to `peer` in another communicator, if that still exists.
+  void forward(std::uint64_t communicator, int rank, int peer, ByteView body) const noexcept {
     const std::lock_guard lock{registry_.mutex};
-    for (const RelatedComms* other : registry_.members) {
+    for (const RelatedComms* other = registry_.first; other != nullptr; other = other->next_) {
       ControlPlane& control = other->control_;
-      if (other->id() == communicator && control.rank() == rank && control.is_rank(peer))
-        return control.write(peer, Recipient::status_query, body);
+      if (other->id() == communicator && control.rank() == rank && control.is_rank(peer)) {
+        return control.send(peer, Service::status_query, body);
+      }
     }
   }
 
@@ -158,65 +182,69 @@ class RelatedComms {
     shrink_ = {excluded, ::pthread_self(), Clock::now()};
   }
 
-  /// `heir` is of the new communicator, and null if there is none.
-  [[gnu::cold]] void end_shrink(const ControlPlane* heir) {
+  /// `successor` belongs to the new communicator. It is null if the shrink failed.
+  [[gnu::cold]] void end_shrink(const ControlPlane* successor) {
     const std::lock_guard lock{registry_.mutex};
     shrink_->has_ended = true;
-    if (heir == nullptr) return;
+    if (successor == nullptr) return;
     is_active_ = false;
     for (int rank = 0, kept = 0; rank < control_.size(); ++rank) {
       const int job_rank = control_.attribution().job_rank(rank);
-      if (kept < heir->size() && heir->attribution().job_rank(kept) == job_rank) {
+      if (kept < successor->size() && successor->attribution().job_rank(kept) == job_rank) {
         ++kept;
         continue;
       }
-      for (RelatedComms* other : of_job()) {
-        if (other->control_.attribution().rank_of(job_rank)) other->has_lost_rank_ = true;
+      for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
+        if (other->contains(job_rank)) other->has_lost_rank_ = true;
       }
     }
     if (job_->cause) set_cause({});
   }
 
-  /// Those of other communicators that have lasted a while.
-  [[nodiscard, gnu::cold]] std::vector<PendingShrink> shrinks() const {
+  /// Returns the siblings' calls of `shrink` that have stalled.
+  [[nodiscard, gnu::cold]] std::list<PendingShrink> shrinks() const noexcept {
     const std::lock_guard lock{registry_.mutex};
-    std::vector<PendingShrink> pending;
-    for (const RelatedComms* other : of_job()) {
-      const std::optional<Shrinking>& shrink = other->shrink_;
+    std::list<PendingShrink> pending;
+    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
+      const std::optional<ShrinkCall>& shrink = other->shrink_;
       if (!shrink || shrink->has_ended || Clock::now() - shrink->since < stall_threshold) continue;
-      // In a group, `shrink` has a thread of its own.
+      // In a group, `shrink` runs on a thread of its own.
       pending.push_back({other->id(), shrink->excluded,
                          has_called_ && caller_ != shrink->thread && caller_ != other->caller_});
     }
     return pending;
   }
 
-  /// If another rank's `shrink` waits for this rank, the failure that it is to mend. With
-  /// `also_if_begun`, that holds until this rank's own call of it has ended.
-  [[nodiscard, gnu::cold]] MaybeError awaited_in(const PendingShrink& shrink,
-                                                 bool also_if_begun) const {
+  /// If another rank's `shrink` waits for this rank to call it too, returns the failure that led to
+  /// it. With `also_if_begun`, the shrink counts as waiting until this rank's call has ended.
+  [[nodiscard, gnu::cold]] MaybeError failure_behind(const PendingShrink& shrink,
+                                                     bool also_if_begun) const noexcept {
     const std::lock_guard lock{registry_.mutex};
-    const RelatedComms* const other = awaiting(shrink);
-    if (other == nullptr || (other->shrink_ && (!also_if_begun || other->shrink_->has_ended)))
+    const RelatedComms* const other = sibling_needed_by(shrink);
+    if (other == nullptr || (other->shrink_ && (!also_if_begun || other->shrink_->has_ended))) {
       return {};
-    return other->control_.health().recorded();
+    }
+    return other->failure();
   }
 
-  /// The name of that communicator, if its `shrink` waits for this rank and goes before this one's.
-  [[nodiscard, gnu::cold]] std::optional<std::string> goes_first(
-      const PendingShrink& shrink) const {
+  /// If another rank's `shrink` waits for this rank and has priority over this communicator's,
+  /// returns the name of its communicator. Otherwise the name is empty.
+  [[nodiscard, gnu::cold]] std::string has_priority(const PendingShrink& shrink) const noexcept {
     const std::lock_guard lock{registry_.mutex};
-    const RelatedComms* const other = awaiting(shrink);
+    const RelatedComms* const other = sibling_needed_by(shrink);
     if (other == nullptr || other->shrink_ ||
-        std::pair{other->control_.size(), other->id()} < std::pair{control_.size(), id()})
+        std::pair{other->control_.size(), other->id()} < std::pair{control_.size(), id()}) {
       return {};
+    }
     return other->control_.attribution().name();
   }
 
  private:
-  /// Each shared library may have its own, so a job keeps to its first communicator's.
+  /// Lists the communicators of the process. Each shared library may have its own registry, so a
+  /// job uses that of its first communicator.
   struct Registry {
-    /// Never destroyed, since a communicator may outlive any static. A forked child starts anew.
+    /// It is never destroyed, since a communicator may outlive any static. A forked child gets a
+    /// new one.
     static Registry& get() {
       static Registry* current = nullptr;
       const auto no_fork = ForkWatch::get().hold();
@@ -224,103 +252,110 @@ class RelatedComms {
       return *current;
     }
 
-    /// Only keeps it reachable for leak checkers.
-    Registry* of_parent_process = nullptr;
+    Registry* of_parent_process = nullptr;  ///< Only keeps that reachable for leak checkers.
     ForkGuard guard{};
-    /// Also guards each member and its job.
-    std::mutex mutex{};
-    std::vector<RelatedComms*> members{};
+    std::mutex mutex{};             ///< Also guards each communicator's members and its job.
+    RelatedComms* first = nullptr;  ///< The list continues through `next_`, oldest first.
   };
 
-  /// What one rank's communicators of a job share.
+  /// The state that one rank's communicators of a job share.
   struct Job {
     std::uint64_t id = 0;
-    MaybeError cause;
-    const RelatedComms* source = nullptr;
-    /// The thread that has learnt of the cause.
-    pthread_t reader{};
-    /// Expires when the neighbours in all communicators have been sent the cause.
-    std::weak_ptr<void> sending;
-    Clock::time_point sent_by;
+    MaybeError cause;                      ///< The failure that the rank is handling.
+    const RelatedComms* source = nullptr;  ///< The communicator that had it.
+    pthread_t reader{};                    ///< The thread that has seen it.
+    /// Expires when the cause has been sent to the neighbours in all communicators.
+    std::weak_ptr<void> in_flight;
+    Clock::time_point send_deadline;
   };
 
-  struct Shrinking {
+  struct ShrinkCall {
     std::vector<int> excluded;
     pthread_t thread;
     Clock::time_point since;
     bool has_ended = false;
   };
 
-  static constexpr std::chrono::milliseconds longest_sending{250};
+  static constexpr std::chrono::milliseconds send_timeout{250};
 
   [[nodiscard]] std::uint64_t id() const { return control_.attribution().id(); }
-
-  /// The others that have not been replaced by a shrink.
-  [[nodiscard, gnu::noinline]] std::vector<RelatedComms*> of_job() const {
-    std::vector<RelatedComms*> others;
-    for (RelatedComms* other : registry_.members) {
-      if (other != this && other->job_ == job_ && other->is_active_) others.push_back(other);
-    }
-    return others;
+  [[nodiscard]] bool failed() const { return control_.health().failed(); }
+  [[nodiscard]] MaybeError failure() const { return control_.health().recorded(); }
+  [[nodiscard]] bool contains(int job_rank) const {
+    return control_.attribution().rank_of(job_rank).has_value();
   }
 
-  [[nodiscard]] const RelatedComms* awaiting(const PendingShrink& shrink) const {
-    for (const RelatedComms* other : of_job()) {
-      if (other->id() == shrink.communicator && !has_rank(shrink.excluded, other->control_.rank()))
-        return other;
+  /// Iterates over the job's other communicators, except those that a shrink has replaced.
+  [[nodiscard, gnu::noinline]] RelatedComms* next_sibling(
+      const RelatedComms* previous = nullptr) const noexcept {
+    RelatedComms* other = previous != nullptr ? previous->next_ : registry_.first;
+    while (other != nullptr && (other == this || other->job_ != job_ || !other->is_active_)) {
+      other = other->next_;
+    }
+    return other;
+  }
+
+  /// Returns this rank's handle of the communicator that is being shrunk, unless it is excluded.
+  [[nodiscard]] const RelatedComms* sibling_needed_by(const PendingShrink& shrink) const {
+    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
+      if (other->id() != shrink.communicator) continue;
+      if (index_of(shrink.excluded, other->control_.rank()) < 0) return other;
     }
     return nullptr;
   }
 
-  void rearm() const {
-    for (RelatedComms* other : of_job()) other->usual_caller_.store({}, std::memory_order_relaxed);
-  }
-
-  [[gnu::cold, gnu::noinline]] void note_unusual_call() {
-    const std::lock_guard lock{registry_.mutex};
-    caller_ = ::pthread_self();
-    has_called_ = true;
-    usual_caller_.store(caller_, std::memory_order_relaxed);
-    if (job_->cause && job_->reader == caller_) set_cause({});
-  }
-
-  void set_cause(const MaybeError& cause) {
-    const std::shared_ptr<void> sending = std::make_shared<char>();
-    job_->cause = cause;
-    job_->source = cause ? this : nullptr;
-    job_->sending = sending;
-    job_->sent_by = Clock::now() + longest_sending;
-    control_.tell_cause(cause, sending);
-    for (RelatedComms* other : of_job()) {
-      if (!other->has_lost_rank_) other->control_.tell_cause(cause, sending);
+  /// Makes the next call on each sibling check whether it ends the handling of the cause.
+  void force_slow_path() const {
+    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
+      other->fast_caller_.store({}, std::memory_order_relaxed);
     }
   }
 
-  /// The error may end the process as soon as the program has it, and the ranks that then miss this
-  /// one must know why.
-  [[gnu::cold]] void await_neighbours(const Error& failure) {
-    note_failure(failure);
-    std::unique_lock lock{registry_.mutex};
-    const std::weak_ptr<void> sending = job_->sending;
-    const Clock::time_point deadline = job_->sent_by;
-    lock.unlock();
-    while (!sending.expired() && Clock::now() < deadline)
-      std::this_thread::sleep_for(std::chrono::microseconds{100});
+  [[gnu::cold, gnu::noinline]] void on_call_slow() {
+    const std::lock_guard lock{registry_.mutex};
+    caller_ = ::pthread_self();
+    has_called_ = true;
+    fast_caller_.store(caller_, std::memory_order_relaxed);
+    if (job_->cause && job_->reader == caller_) set_cause({});
   }
 
-  /// The last caller, unless its next call has something to settle.
-  std::atomic<pthread_t> usual_caller_{};
+  [[gnu::cold]] void set_cause(const MaybeError& cause) {
+    const std::shared_ptr<void> in_flight = std::make_shared<char>();
+    job_->cause = cause;
+    job_->source = cause ? this : nullptr;
+    job_->in_flight = in_flight;
+    job_->send_deadline = Clock::now() + send_timeout;
+    control_.send_cause(cause, in_flight);
+    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
+      if (!other->has_lost_rank_) other->control_.send_cause(cause, in_flight);
+    }
+  }
+
+  /// Waits until the neighbours have been sent the cause. The error may end the process as soon as
+  /// the program has it, and the ranks that then miss this one must know why.
+  [[gnu::cold]] void on_failure_read(const Error& failure) {
+    note_failure(failure);
+    std::unique_lock lock{registry_.mutex};
+    const std::weak_ptr<void> in_flight = job_->in_flight;
+    const Clock::time_point deadline = job_->send_deadline;
+    lock.unlock();
+    while (!in_flight.expired() && Clock::now() < deadline) ::usleep(100);
+  }
+
+  /// Equals `caller_`, unless the next call must take the slow path.
+  std::atomic<pthread_t> fast_caller_{};
   ControlPlane& control_;
   Registry& registry_;
+  RelatedComms* next_ = nullptr;
   std::shared_ptr<Job> job_;
-  pthread_t caller_ = ::pthread_self();
+  pthread_t caller_ = ::pthread_self();  ///< The thread that made the latest call.
   bool has_called_ = false;
   bool is_active_ = false;
-  /// A shrink has left out one of its ranks, so the cause that it was told stands for good.
+  /// A shrink has dropped one of this communicator's ranks, so its cause is never withdrawn.
   bool has_lost_rank_ = false;
-  MaybeError concern_;
-  std::vector<RankWait> waits_;
-  std::optional<Shrinking> shrink_;
+  MaybeError sibling_failure_;
+  std::list<RankWait> waits_;
+  std::optional<ShrinkCall> shrink_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -12,190 +12,194 @@
 #include <vector>
 
 #include "../control/control_plane.hpp"
-#include "../util/lists.hpp"
 #include "call_record.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Finds the sends that are never received. A rank counts its transfers, and before it leaves it
-/// tells each partner its totals and waits for the answer. The one of a pair that leaves last then
-/// knows both. A rank that has left without telling has received nothing.
+/// Warns of sends that are never received. A rank counts its sends and receives. Before it leaves,
+/// it sends its totals to each peer that it has had any with, and waits for the reply. The rank of
+/// a pair that leaves last then knows both totals. A rank that left without sending totals has
+/// received nothing.
 class TransferCounts {
  public:
   TransferCounts(ControlPlane& control, const Log& log)
-      : control_{control}, log_{log}, counts_(static_cast<std::size_t>(control.size())) {
-    control.staff(Recipient::transfers, [this](int from, Decoder& in) { read(from, in); });
+      : control_{control}, log_{log}, counters_(static_cast<std::size_t>(control.size())) {
+    control.set_handler(Service::transfers, [this](int from, Decoder& in) { receive(from, in); });
   }
 
-  /// One thread at a time for the host, and one for the device.
+  /// One thread at a time may call this for the host, and one for the device.
   void count(Activity activity, int peer, bool sends, std::uint32_t transfers,
              const std::source_location& where = {}) {
-    Counts& own = item(counts_, peer)[activity == Activity::device ? 1 : 0];
+    Counters& own = item(counters_, peer)[activity == Activity::device ? 1 : 0];
     std::atomic<std::uint32_t>& total = sends ? own.sent : own.received;
-    // Relaxed: posting to the control thread orders them before it reads them.
+    // Relaxed: posting to the control thread orders these stores before its reads.
     total.store(total.load(std::memory_order_relaxed) + transfers, std::memory_order_relaxed);
     if (sends && where.line() != 0) own.last_send.store(where, std::memory_order_relaxed);
   }
 
-  /// After the last transfer, while the control thread runs. The rank may leave once it opens.
+  /// Starts the exchange of totals. Call it after the last transfer, while the control thread runs.
+  /// The rank may leave once the latch opens.
   [[gnu::cold]] std::shared_ptr<Latch> settle() {
-    if (!settled_->is_open()) control_.loop().post([this] { begin_to_settle(); });
-    return settled_;
+    if (!done_->is_open()) control_.loop().post([this] { begin(); });
+    return done_;
   }
 
  private:
-  struct Counts {
+  struct Counters {
     std::atomic<std::uint32_t> sent{0};
     std::atomic<std::uint32_t> received{0};
     std::atomic<std::source_location> last_send{};
   };
-  struct Totals {
+  struct Total {
     std::uint32_t sent = 0;
     std::uint32_t received = 0;
     std::string last_send{};
+
+    void serialize(Archive& archive) { archive(sent, received, last_send); }
   };
-  /// Of the host, and of the device.
-  using Statement = std::array<Totals, 2>;
+  using Totals = std::array<Total, 2>;  ///< For host memory, and for device memory.
 
   struct Partner {
     int rank = 0;
-    std::optional<Statement> statement{};
-    /// It has reported what it did not receive from this rank; and this rank has, from it.
-    bool has_reported = false;
-    bool was_reported = false;
+    Totals totals;  ///< Zero until the partner's final totals have arrived.
+    bool has_totals = false;
+    bool has_warned = false;  ///< The partner has warned of this rank's lost sends.
+    bool was_warned = false;  ///< This rank has warned of the partner's lost sends.
     bool awaited = false;
   };
 
   // The flags of a message.
-  static constexpr unsigned asks = 1;
-  static constexpr unsigned has_statement = 2;
-  static constexpr unsigned has_reported = 4;
-  /// Spread to all, by a rank that left a sender untold.
-  static constexpr unsigned silence_proves_nothing = 8;
+  static constexpr unsigned wants_reply = 1;
+  static constexpr unsigned is_final = 2;
+  static constexpr unsigned has_warned = 4;
+  /// Flooded by a rank that leaves although a sender has not acknowledged its totals.
+  static constexpr unsigned totals_may_be_lost = 8;
 
   static constexpr std::chrono::milliseconds retry_interval{10};
-  static constexpr std::chrono::milliseconds longest_wait{2000};
-  /// For news that a silent rank has died, and not left.
+  static constexpr std::chrono::milliseconds reply_timeout{2000};
+  /// How long to wait for news that a silent rank has died rather than left.
   static constexpr std::chrono::milliseconds failure_grace{500};
 
-  [[nodiscard]] Statement statement_for(int peer) const {
-    Statement statement;
-    for (std::size_t kind = 0; kind < statement.size(); ++kind) {
-      const Counts& own = item(counts_, peer)[kind];
+  [[nodiscard, gnu::cold]] Totals totals_for(int peer) const noexcept {
+    Totals totals;
+    for (std::size_t memory = 0; memory < totals.size(); ++memory) {
+      const Counters& own = item(counters_, peer)[memory];
       const std::source_location where = own.last_send.load(std::memory_order_relaxed);
-      statement[kind] = {own.sent.load(std::memory_order_relaxed),
-                         own.received.load(std::memory_order_relaxed),
-                         place_of(where.file_name(), where.line())};
+      totals[memory].sent = own.sent.load(std::memory_order_relaxed);
+      totals[memory].received = own.received.load(std::memory_order_relaxed);
+      totals[memory].last_send = place_of(where.file_name(), where.line());
     }
-    return statement;
+    return totals;
   }
 
-  [[nodiscard]] bool has_any(int peer, std::atomic<std::uint32_t> Counts::* total) const {
-    const auto& [host, device] = item(counts_, peer);
+  [[nodiscard]] bool has_any(int peer, std::atomic<std::uint32_t> Counters::* total) const {
+    const auto& [host, device] = item(counters_, peer);
     return ((host.*total).load(std::memory_order_relaxed) |
             (device.*total).load(std::memory_order_relaxed)) != 0;
   }
 
-  Partner& partner(int rank) {
+  [[gnu::cold]] Partner& partner(int rank) noexcept {
     for (Partner& known : partners_) {
       if (known.rank == rank) return known;
     }
-    return partners_.emplace_back(Partner{rank});
+    partners_.emplace_back().rank = rank;
+    return partners_.back();
   }
 
-  [[gnu::cold]] void begin_to_settle() {
+  [[gnu::cold]] void begin() noexcept {
     if (began_) return;
     began_ = control_.loop().now();
-    if (control_.health().failed()) return settled_->open();
+    if (control_.health().failed()) return done_->open();
     const int own = control_.rank();
-    compare(own, statement_for(own), own, statement_for(own));
+    const Totals to_self = totals_for(own);
+    warn_of_lost(own, to_self, own, to_self);
     for (Partner& peer : partners_) {
-      peer.was_reported =
-          peer.statement && compare(peer.rank, *peer.statement, own, statement_for(peer.rank));
-      // Or it would report the same.
-      peer.awaited = peer.was_reported;
+      peer.was_warned =
+          peer.has_totals && warn_of_lost(peer.rank, peer.totals, own, totals_for(peer.rank));
+      // The partner must hear of the warning, or it would repeat it.
+      peer.awaited = peer.was_warned;
     }
     for (int peer = 0; peer < control_.size(); ++peer) {
-      if (peer != own && (has_any(peer, &Counts::sent) || has_any(peer, &Counts::received)))
+      if (peer != own && (has_any(peer, &Counters::sent) || has_any(peer, &Counters::received))) {
         partner(peer).awaited = true;
-    }
-    retries_ = control_.loop().every(retry_interval, [this] { review(true); });
-    review(true);
-  }
-
-  void write(const Partner& peer, unsigned flags) {
-    Encoder out;
-    out.value(flags | (began_ ? has_statement : 0) | (peer.was_reported ? has_reported : 0));
-    for (const Totals& totals : statement_for(peer.rank))
-      out.value(totals.sent).value(totals.received).string(totals.last_send);
-    control_.write(peer.rank, Recipient::transfers, out.take());
-  }
-
-  [[gnu::cold]] void read(int from, Decoder& in) {
-    const auto flags = in.value<unsigned>();
-    if (flags == silence_proves_nothing) return distrust_silence();
-    Statement statement;
-    for (Totals& totals : statement)
-      totals = {in.value<std::uint32_t>(), in.value<std::uint32_t>(), in.string()};
-    if (!in.finished()) return;
-    Partner& peer = partner(from);
-    if ((flags & has_statement) != 0) peer.statement = std::move(statement);
-    peer.has_reported = (flags & has_reported) != 0;
-    if ((flags & asks) != 0) return write(peer, 0);
-    peer.awaited = false;
-    if (retries_) review(false);
-  }
-
-  void distrust_silence() {
-    if (std::exchange(trusts_silence_, false))
-      control_.announce(Recipient::transfers, Encoder{}.value(silence_proves_nothing).take());
-  }
-
-  [[nodiscard]] bool left_in_silence(const Partner& peer) const {
-    return peer.awaited && !peer.statement && trusts_silence_ &&
-           has_any(peer.rank, &Counts::sent) && control_.has_closed(peer.rank);
-  }
-
-  [[gnu::cold]] void review(bool ask) {
-    const Clock::duration waited = control_.loop().now() - *began_;
-    bool waits = false;
-    for (const Partner& peer : partners_) {
-      if (left_in_silence(peer)) waits = waits || waited < failure_grace;
-      if (!peer.awaited || control_.has_closed(peer.rank)) continue;
-      if (waited < longest_wait) {
-        waits = true;
-        if (ask) write(peer, asks);
-      } else if (has_any(peer.rank, &Counts::received)) {
-        distrust_silence();
       }
     }
-    if (waits && !control_.health().failed()) return;
-    for (const Partner& peer : partners_) {
-      if (control_.health().failed() || peer.has_reported ||
-          !(peer.statement || left_in_silence(peer)))
-        continue;
-      compare(control_.rank(), statement_for(peer.rank), peer.rank,
-              peer.statement.value_or(Statement{}));
-    }
-    retries_ = {};
-    settled_->open();
+    retry_timer_ = control_.loop().every(retry_interval, [this] { check(true); });
+    check(true);
   }
 
-  /// Messages arrive in order, so the last send is always among the lost. Returns whether any is.
-  bool compare(int sender, const Statement& sent, int receiver, const Statement& received) {
+  [[gnu::cold]] void send(const Partner& peer, unsigned flags) noexcept {
+    flags |= (began_ ? is_final : 0) | (peer.was_warned ? has_warned : 0);
+    const Totals totals = totals_for(peer.rank);
+    control_.send(peer.rank, Service::transfers, pack(flags, totals[0], totals[1]));
+  }
+
+  [[gnu::cold]] void receive(int from, Decoder& in) noexcept {
+    const auto flags = in.value<unsigned>();
+    if (flags == totals_may_be_lost) return flood_totals_may_be_lost();
+    Totals totals;
+    if (!unpack(in, totals[0], totals[1])) return;
+    Partner& peer = partner(from);
+    if ((flags & is_final) != 0) {
+      peer.totals = std::move(totals);
+      peer.has_totals = true;
+    }
+    peer.has_warned = (flags & has_warned) != 0;
+    if ((flags & wants_reply) != 0) return send(peer, 0);
+    peer.awaited = false;
+    if (retry_timer_) check(false);
+  }
+
+  [[gnu::cold]] void flood_totals_may_be_lost() noexcept {
+    if (std::exchange(totals_may_be_lost_, true)) return;
+    control_.broadcast(Service::transfers, pack(totals_may_be_lost));
+  }
+
+  /// Returns whether the peer left without sending totals, and so has received nothing.
+  [[nodiscard]] bool left_silently(const Partner& peer) const {
+    return peer.awaited && !peer.has_totals && !totals_may_be_lost_ &&
+           has_any(peer.rank, &Counters::sent) && control_.is_gone_or_refused(peer.rank);
+  }
+
+  [[gnu::cold]] void check(bool resend) noexcept {
+    const Clock::duration waited = control_.loop().now() - *began_;
+    bool waiting = false;
+    for (const Partner& peer : partners_) {
+      if (left_silently(peer)) waiting = waiting || waited < failure_grace;
+      if (!peer.awaited || control_.is_gone_or_refused(peer.rank)) continue;
+      if (waited < reply_timeout) {
+        waiting = true;
+        if (resend) send(peer, wants_reply);
+      } else if (has_any(peer.rank, &Counters::received)) {
+        flood_totals_may_be_lost();
+      }
+    }
+    if (waiting && !control_.health().failed()) return;
+    for (const Partner& peer : partners_) {
+      if (control_.health().failed() || peer.has_warned) continue;
+      if (peer.has_totals || left_silently(peer)) {
+        warn_of_lost(control_.rank(), totals_for(peer.rank), peer.rank, peer.totals);
+      }
+    }
+    retry_timer_ = {};
+    done_->open();
+  }
+
+  /// Returns whether any send was lost. Messages arrive in order, so the last send is among them.
+  [[gnu::cold]] bool warn_of_lost(int sender, const Totals& sent, int receiver,
+                                  const Totals& received) noexcept {
+    const Attribution& job = control_.attribution();
     bool any = false;
-    for (std::size_t kind = 0; kind < sent.size(); ++kind) {
-      if (!comes_before(received[kind].received, sent[kind].sent)) continue;
-      const std::uint32_t lost = sent[kind].sent - received[kind].received;
-      const std::string& place = sent[kind].last_send;
-      const Attribution& job = control_.attribution();
-      log_.warn(
-          "{}",
-          text("rank {} never received {}{}{} from rank {}{}{}{}", job.job_rank(receiver), lost,
-               kind == 1 ? " device" : "", lost == 1 ? " send" : " sends", job.job_rank(sender),
-               place.empty() ? "" : (lost == 1 ? ", made at " : ", the last made at "), place,
-               job.name() == Origin{}.name ? ""
-                                           : text(", in {}; the ranks are the job's", job.name())));
+    for (std::size_t memory = 0; memory < sent.size(); ++memory) {
+      if (!comes_before(received[memory].received, sent[memory].sent)) continue;
+      const std::uint32_t lost = sent[memory].sent - received[memory].received;
+      const std::string& where = sent[memory].last_send;
+      log_.warn("rank {} never received {}{} send{} from rank {}{}{}{}", job.job_rank(receiver),
+                lost, memory == 1 ? " device" : "", lost == 1 ? "" : "s", job.job_rank(sender),
+                where.empty() ? "" : (lost == 1 ? ", made at " : ", the last made at "), where,
+                job.name() == Origin::first_name
+                    ? std::string{}
+                    : text(", in {}; the ranks are the job's", job.name()));
       any = true;
     }
     return any;
@@ -203,14 +207,14 @@ class TransferCounts {
 
   ControlPlane& control_;
   const Log& log_;
-  std::vector<std::array<Counts, 2>> counts_;
-  std::shared_ptr<Latch> settled_ = std::make_shared<Latch>();
+  std::vector<std::array<Counters, 2>> counters_;
+  std::shared_ptr<Latch> done_ = std::make_shared<Latch>();
 
-  // The control thread's own.
+  // Only the control thread uses these.
   std::list<Partner> partners_;
   std::optional<Clock::time_point> began_;
-  bool trusts_silence_ = true;
-  Timer retries_;
+  bool totals_may_be_lost_ = false;
+  Timer retry_timer_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <algorithm>
 #include <chrono>
-#include <cstddef>
+#include <list>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -12,37 +10,39 @@
 
 namespace ccl::inline v1::detail {
 
-/// Follows a wait from rank to rank and across communicators, to the rank that waits for nobody.
+/// Follows the wait-for graph from one wait, across ranks and communicators, until it reaches a
+/// rank that waits for nobody or finds a cycle. It points into the StatusQuery's answers, so it
+/// must not outlive the callback that made it.
 class WaitChain {
  public:
   struct Limits {
-    /// Older answers do not count. By the control thread's clock.
-    Clock::time_point fresh;
-    /// How long a rank may take to answer, and how long a wait in another call must have lasted
-    /// to excuse it.
-    Clock::duration patience;
-    std::size_t hops;
-    /// Whether the wait has lasted so long that a rank's other threads are not counted on.
+    /// Older answers do not count. This is by the event loop's clock.
+    Clock::time_point not_before;
+    /// How long a rank may take to answer. A wait in another call counts after half of this.
+    Clock::duration answer_timeout;
+    std::size_t max_hops;
+    /// Whether the wait has lasted so long that a rank's other threads are not expected to end it.
     bool is_long = false;
   };
 
-  enum class End { unknown, left, too_far, silent, late, circle, shrinking };
+  /// What holds up the rank at the end of the chain.
+  enum class End { unknown, left, too_far, silent, late, cycle, shrinking };
 
-  /// Sends the questions that are missing. Make another when answers have come.
+  /// Sends the queries that are missing. While the end is unknown, make a new chain later.
   [[gnu::cold]] WaitChain(const RankWait& start, const Limits& limits, StatusQuery& status_query,
-                          const ControlPlane& control, const RelatedComms& related_comms)
-      : control_{control}, related_comms_{related_comms}, limits_{limits}, hops_{start} {
-    followed_.push_back(start);
+                          const ControlPlane& control, const RelatedComms& related_comms) noexcept
+      : control_{control}, related_comms_{related_comms}, limits_{limits}, start_{start} {
+    visit(start);
     while (end_ == End::unknown) {
-      const RankWait wait = hops_.back();
-      blamed_ = hops_.size() - 1;
+      const RankWait& wait = *hops_.back();
+      blamed_ = &wait;
       if (is_own(wait) ? control.is_gone(wait.awaited) : wait.awaited_is_gone) {
-        conclude(End::left, " has left");
-      } else if (hops_.size() > limits.hops) {
-        conclude(End::too_far, " may be waiting too");
-      } else if (!follow(status_query.ask(route(hops_.size()), {wait.in}, now() - limits.fresh),
-                         wait)) {
-        return;
+        conclude(End::left, "has left");
+      } else if (hops_.size() > limits.max_hops) {
+        conclude(End::too_far, "may be waiting too");
+      } else {
+        const Clock::duration max_age = now() - limits.not_before;
+        if (!follow(wait, status_query.ask(route(hops_.size()), {&wait.in}, max_age))) return;
       }
     }
   }
@@ -50,83 +50,90 @@ class WaitChain {
   [[nodiscard]] End end() const { return end_; }
 
   [[nodiscard]] bool ends_in_joining() const {
-    return hops_.back().in.activity == Activity::joining;
+    return hops_.back()->in.activity == Activity::joining;
   }
 
-  /// Set if a failure in a related communicator means that the wait cannot end.
-  [[nodiscard, gnu::cold]] MaybeError doom() const {
+  /// Returns an error if the failure of a related communicator means that the wait can never end.
+  [[nodiscard]] MaybeError related_failure() const noexcept {
     if (end_ == End::shrinking) return consequence(*cause_);
-    if ((end_ != End::silent && end_ != End::late) || !is_of_job(blamed())) return {};
+    if ((end_ != End::silent && end_ != End::late) || !is_in_job(*blamed_)) return {};
     // A late rank may still come, unless the others are about to go on without it.
     const MaybeError cause =
-        related_comms_.timeout_by(blamed().awaited_job_rank, end_ == End::late);
+        related_comms_.timeout_by(blamed_->awaited_job_rank, end_ == End::late);
     return cause ? consequence(*cause) : cause;
   }
 
-  /// Explained already.
-  [[nodiscard, gnu::cold]] Error to_error(std::chrono::milliseconds waited) const {
+  /// Returns an error that needs no further work by the Attribution.
+  [[nodiscard, gnu::cold]] Error to_error(std::chrono::milliseconds waited) const noexcept {
     if (cause_) return consequence(*cause_);
     const Attribution& names = control_.attribution();
     const Errc code = end_ == End::left ? Errc::peer_lost : Errc::timeout;
-    const auto own = [this](const RankWait& hop) { return is_own(hop); };
-    if (std::all_of(hops_.begin(), hops_.end(), own)) {
-      const int culprit = blamed().awaited;
-      return names.explain({code,
-                            text("{}{}{}", describe_rank(names.peer(culprit), culprit), finding_,
-                                 chain(waited, false)),
-                            culprit});
+    bool crosses_comms = false;
+    for (const RankWait* hop : hops_) crosses_comms = crosses_comms || !is_own(*hop);
+    const std::string chain = describe_hops(waited, crosses_comms);
+    if (!crosses_comms) {
+      const int culprit = blamed_->awaited;
+      return names.explain(rank_error(
+          code, culprit, "{} {}{}", describe_rank(names.peer(culprit), culprit), finding_, chain));
     }
-    const std::optional<int> in_job = is_of_job(blamed())
-                                          ? blamed().awaited_job_rank
-                                          : names.job_rank_in(blamed().awaited_process);
+    const bool in_job = is_in_job(*blamed_);
+    const std::optional<int> job_rank =
+        in_job ? blamed_->awaited_job_rank : names.job_rank_of_process(blamed_->awaited_process);
     return {code,
-            text("{}{}{}{}", blamed().awaited_name, is_of_job(blamed()) ? " of the job" : "",
-                 finding_, chain(waited, true)),
-            names.rank_of(in_job), in_job};
+            text("{}{} {}{}", blamed_->awaited_name, in_job ? " of the job" : "", finding_, chain),
+            names.rank_of(job_rank), job_rank};
   }
 
-  /// The communicators of other jobs that are in the circle would hear of no cause.
-  [[gnu::cold]] void tell_other_jobs(StatusQuery& status_query, const Error& verdict) const {
-    for (std::size_t i = 1; end_ == End::circle && i < hops_.size(); ++i) {
-      if (!is_of_job(hops_[i]) && hops_[i].communicator != hops_[i - 1].communicator)
-        status_query.report_deadlock(route(i + 1), verdict.what(), blamed().awaited_process);
+  /// Other jobs' communicators in the cycle get no causes from this job, so they are told directly.
+  void notify_other_jobs(StatusQuery& status_query, const Error& deadlock) const noexcept {
+    for (std::size_t i = 1; i < hops_.size(); ++i) {
+      if (is_in_job(*hops_[i]) || hops_[i]->communicator == hops_[i - 1]->communicator) continue;
+      status_query.report_deadlock(route(i + 1), deadlock.what(), blamed_->awaited_process);
     }
   }
 
  private:
-  /// Another wait of a rank on the trail, which would come after so many hops.
+  using Waits = std::vector<const RankWait*>;
+
+  /// Another wait of a rank in the chain, which would follow the first `depth` hops.
   struct Branch {
     std::size_t depth;
-    RankWait wait;
+    const RankWait* wait;
   };
 
   static constexpr int max_branches_tried = 64;
 
-  [[nodiscard]] StatusQuery::Route route(std::size_t hops) const {
-    StatusQuery::Route legs;
-    for (const RankWait& hop : std::span{hops_}.first(hops))
-      StatusQuery::extend(legs, {hop.communicator, hop.rank, hop.awaited});
-    return legs;
+  [[nodiscard, gnu::cold]] StatusQuery::Route route(std::size_t length) const noexcept {
+    StatusQuery::Route out;
+    for (std::size_t i = 0; i < length; ++i) {
+      StatusQuery::extend(out, {hops_[i]->communicator, hops_[i]->rank, hops_[i]->awaited});
+    }
+    return out;
   }
 
   [[nodiscard]] Clock::time_point now() const { return control_.loop().now(); }
-  [[nodiscard]] const RankWait& blamed() const { return hops_[blamed_]; }
-  [[nodiscard]] bool is_of_job(const RankWait& wait) const { return wait.job == hops_[0].job; }
+  [[nodiscard]] bool is_in_job(const RankWait& wait) const { return wait.job == start_.job; }
   [[nodiscard]] bool is_own(const RankWait& wait) const {
-    return wait.communicator == hops_[0].communicator;
+    return wait.communicator == start_.communicator;
   }
 
-  static bool is_alike(const RankWait& a, const RankWait& b) {
+  /// Returns whether both waits are in collectives whose sequence numbers can be compared.
+  static bool are_comparable(const RankWait& a, const RankWait& b) {
     return a.communicator == b.communicator && a.in.activity == b.in.activity &&
-           !a.in.is_transfer() && !b.in.is_transfer() && a.in.call.sequence == b.in.call.sequence;
+           !a.in.is_transfer() && !b.in.is_transfer();
+  }
+
+  [[nodiscard]] bool is_in_first_call(const RankWait& wait) const {
+    return are_comparable(wait, start_) && wait.in.call.sequence == start_.in.call.sequence;
   }
 
   [[nodiscard]] Error consequence(const Error& cause) const {
-    return control_.attribution().consequence(cause, hops_[0].awaited_job_rank);
+    return control_.attribution().consequence(cause, start_.awaited_job_rank);
   }
 
-  /// `across` communicators, ranks have their numbers in the job.
-  [[nodiscard]] std::string chain(std::chrono::milliseconds waited, bool across) const {
+  /// A chain that crosses communicators is described with job ranks.
+  [[nodiscard]] std::string describe_hops(std::chrono::milliseconds waited,
+                                          bool crosses_comms) const noexcept {
     constexpr std::size_t max_shown = 6;
     std::string out;
     for (std::size_t i = 0; i < hops_.size(); ++i) {
@@ -134,80 +141,87 @@ class WaitChain {
         if (i == max_shown) out += "; ...";
         continue;
       }
-      const RankWait& hop = hops_[i];
-      const bool same = i > 0 && !across && is_alike(hop, hops_[0]);
-      out += text("; rank {}{} for rank {} in {}", across ? hop.job_rank : hop.rank,
-                  i == 0 ? " has waited " + duration_text(waited) : " waits",
-                  across ? hop.awaited_job_rank : hop.awaited,
-                  same ? "the same call" : hop.in.to_string());
-      if (across)
-        out += ", in " + (is_of_job(hop) ? hop.communicator_name : "another communicator");
+      const RankWait& hop = *hops_[i];
+      const bool same = i > 0 && !crosses_comms && is_in_first_call(hop);
+      out += text("; rank {} {} for rank {} in {}", crosses_comms ? hop.job_rank : hop.rank,
+                  i == 0 ? text("has waited {}", duration_text(waited)).c_str() : "waits",
+                  crosses_comms ? hop.awaited_job_rank : hop.awaited,
+                  same ? "the same call" : hop.in.to_string().c_str());
+      if (!crosses_comms) continue;
+      (out += ", in ") += is_in_job(hop) ? hop.communicator_name.c_str() : "another communicator";
     }
     return out;
   }
 
-  [[nodiscard]] bool has_followed(const RankWait& wait) const {
-    return std::any_of(followed_.begin(), followed_.end(), [&](const RankWait& hop) {
-      return hop.communicator == wait.communicator && hop.rank == wait.rank &&
-             hop.awaited == wait.awaited;
-    });
+  [[nodiscard]] bool was_visited(const RankWait& wait) const {
+    for (const RankWait* seen : visited_) {
+      const bool same_ranks = seen->rank == wait.rank && seen->awaited == wait.awaited;
+      if (same_ranks && seen->communicator == wait.communicator) return true;
+    }
+    return false;
   }
 
-  void conclude(End end, std::string finding) {
+  [[gnu::cold]] void visit(const RankWait& wait) noexcept {
+    hops_.push_back(&wait);
+    visited_.push_back(&wait);
+  }
+
+  [[gnu::cold]] void conclude(End end, std::string_view finding) noexcept {
     end_ = end;
-    finding_ = std::move(finding);
+    finding_ = finding;
   }
 
-  /// False while the rank may yet answer.
-  bool follow(const StatusQuery::Contact& contact, const RankWait& wait) {
-    const Answer& answer = contact.answer;
-    if (contact.answered < limits_.fresh) {
-      if (!contact.silent_since || now() - *contact.silent_since < limits_.patience) return false;
+  /// Takes one step from `wait` to the rank that it waits for. Returns false if that rank's answer
+  /// is still outstanding.
+  bool follow(const RankWait& wait, const StatusQuery::Target& target) noexcept {
+    const RankState& state = target.state;
+    if (target.answered < limits_.not_before) {
+      if (!target.silent_since || now() - *target.silent_since < limits_.answer_timeout)
+        return false;
       const std::string addresses =
           is_own(wait) ? control_.addresses_of(wait.awaited) : wait.awaited_addresses;
       conclude(End::silent,
                addresses.empty()
-                   ? " does not answer: it is stopped"
-                   : text(" does not answer at {}: it is stopped, or the network drops its packets",
+                   ? "does not answer: it is stopped"
+                   : text("does not answer at {}: it is stopped, or the network drops its packets",
                           addresses));
-    } else if (MaybeError mended = shrink_in_the_way(answer, wait)) {
-      cause_ = std::move(mended);
-      conclude(End::shrinking, {});
-    } else if (const RankWait* next = excuse(answer, wait)) {
-      for (const RankWait& other : answer.waits) {
-        if (&other != next && has_lasted(other)) branches_.push_back({hops_.size(), other});
+    } else if (find_blocking_shrink(state, wait)) {
+      end_ = End::shrinking;
+    } else if (const RankWait* next = blocking_wait(state, wait)) {
+      for (const RankWait& other : state.waits) {
+        if (&other != next && has_lasted(other)) branches_.push_back({hops_.size(), &other});
       }
-      has_followed(*next) ? leave_circle() : go_on(*next);
+      was_visited(*next) ? backtrack() : visit(*next);
     } else if (wait.in.activity == Activity::joining) {
-      conclude(End::late, " has not finished joining");
+      conclude(End::late, "has not finished joining");
     } else {
-      if (is_of_job(wait)) cause_ = answer.cause;
-      conclude(End::late, answer.latest.empty()
-                              ? " is late: it has made no such call yet"
-                              : " is late: its latest call is " + answer.latest[0].to_string());
+      if (is_in_job(wait)) cause_ = state.cause;
+      conclude(End::late, state.latest_call.empty() ? "is late: it has made no such call yet"
+                                                    : "is late: its latest call is ");
+      finding_ += state.latest_call;
     }
     return true;
   }
 
-  /// If the rank cannot make the call until a `shrink` ends that needs this rank, what that is for.
-  [[nodiscard]] MaybeError shrink_in_the_way(const Answer& answer, const RankWait& wait) const {
-    if (answer.counterpart_of(wait.in) != nullptr) return {};
+  /// Returns whether the awaited rank cannot make the call until a `shrink` ends that needs this
+  /// rank. The failure that led to that shrink is then the cause.
+  bool find_blocking_shrink(const RankState& state, const RankWait& wait) noexcept {
+    if (state.find_call(wait.in) != nullptr) return false;
     // A host call in the background lets this rank shrink, but a kernel may hold up its joining.
-    const bool on_device = hops_[0].in.activity == Activity::device;
-    for (const PendingShrink& shrink : answer.shrinks) {
+    const bool on_device = start_.in.activity == Activity::device;
+    for (const PendingShrink& shrink : state.shrinks) {
       if (shrink.on_other_thread && !limits_.is_long) continue;
-      if (MaybeError cause = related_comms_.awaited_in(shrink, on_device)) return cause;
+      cause_ = related_comms_.failure_behind(shrink, on_device);
+      if (cause_) return true;
     }
-    return {};
+    return false;
   }
 
-  /// The wait that keeps a rank from doing its part in `wait`.
-  [[nodiscard]] const RankWait* excuse(const Answer& answer, const RankWait& wait) const {
+  /// Returns the wait that keeps the awaited rank from doing its part in `wait`, or null.
+  [[nodiscard]] const RankWait* blocking_wait(const RankState& state, const RankWait& wait) const {
     const RankWait* longest = nullptr;
-    for (const RankWait& own : answer.waits) {
-      if (own.communicator == wait.communicator && own.in.activity == wait.in.activity &&
-          !own.in.is_transfer() && !wait.in.is_transfer() &&
-          !comes_before(wait.in.call.sequence, own.in.call.sequence)) {
+    for (const RankWait& own : state.waits) {
+      if (are_comparable(own, wait) && !comes_before(wait.in.call.sequence, own.in.call.sequence)) {
         return &own;
       }
       if (longest == nullptr || own.since < longest->since) longest = &own;
@@ -216,52 +230,44 @@ class WaitChain {
   }
 
   [[nodiscard]] bool has_lasted(const RankWait& wait) const {
-    return Clock::now() - wait.since >= limits_.patience / 2;
+    return Clock::now() - wait.since >= limits_.answer_timeout / 2;
   }
 
-  void go_on(const RankWait& wait) {
-    hops_.push_back(wait);
-    followed_.push_back(wait);
-  }
-
-  /// A wait in the background holds up no other call, so a circle is a deadlock only if no other
+  /// A wait in the background holds up no other call, so a cycle is a deadlock only if no other
   /// wait leads out of it.
-  void leave_circle() {
-    if (first_circle_.empty()) first_circle_ = hops_;
-    while (!branches_.empty() && has_followed(branches_.back().wait)) branches_.pop_back();
-    if (branches_.empty() || ++branches_tried_ > max_branches_tried) {
-      hops_ = first_circle_;
-      return blame_odd_one();
-    }
-    hops_.resize(branches_.back().depth);
-    go_on(branches_.back().wait);
+  void backtrack() noexcept {
+    if (first_cycle_.empty()) first_cycle_ = Waits(hops_);
+    while (!branches_.empty() && was_visited(*branches_.back().wait)) branches_.pop_back();
+    if (branches_.empty() || ++branches_tried_ > max_branches_tried) return blame_cycle();
+    while (hops_.size() > branches_.back().depth) hops_.pop_back();
+    visit(*branches_.back().wait);
   }
 
-  /// In a circle, the first rank that is in another call than this one.
-  void blame_odd_one() {
-    const auto odd = std::find_if(hops_.begin() + 1, hops_.end(), [&](const RankWait& hop) {
-      return !is_alike(hop, hops_.front());
-    });
-    blamed_ = odd != hops_.end() ? static_cast<std::size_t>(odd - hops_.begin()) - 1 : 0;
-    conclude(End::circle, odd != hops_.end() || hops_.size() == 1
-                              ? " is in a deadlock"
-                              : " is in the same call, but data does not get through");
+  /// Blames the first rank in the cycle that is in a different call from this rank.
+  void blame_cycle() noexcept {
+    hops_.swap(first_cycle_);
+    std::size_t different = 1;
+    while (different < hops_.size() && is_in_first_call(*hops_[different])) ++different;
+    const bool found = different < hops_.size();
+    blamed_ = hops_[found ? different - 1 : 0];
+    conclude(End::cycle, found || hops_.size() == 1
+                             ? "is in a deadlock"
+                             : "is in the same call, but data does not get through");
   }
 
   const ControlPlane& control_;
   const RelatedComms& related_comms_;
   Limits limits_;
-  std::vector<RankWait> hops_;
-  std::vector<RankWait> followed_;
-  std::vector<Branch> branches_;
+  const RankWait& start_;
+  Waits hops_;
+  Waits visited_;
+  Waits first_cycle_;
+  std::list<Branch> branches_;
   int branches_tried_ = 0;
-  std::vector<RankWait> first_circle_;
-  /// The hop whose awaited rank is at fault.
-  std::size_t blamed_ = 0;
+  const RankWait* blamed_ = nullptr;  ///< The hop whose awaited rank is at fault.
   End end_ = End::unknown;
   std::string finding_;
-  /// The failure that the rank at the end is dealing with.
-  MaybeError cause_;
+  MaybeError cause_;  ///< The failure that the rank at the end is handling.
 };
 
 }  // namespace ccl::inline v1::detail

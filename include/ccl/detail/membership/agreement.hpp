@@ -1,51 +1,56 @@
 #pragma once
 
-#include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <list>
 #include <mutex>
 #include <vector>
 
 #include "../control/control_plane.hpp"
 #include "../fault/diagnosis.hpp"
-#include "../util/function.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// How ranks wait for each other while they join, before there are links.
+/// Lets joining ranks wait for each other over the control plane, before there are any links.
 class Agreement {
  public:
-  Agreement(ControlPlane& control, Diagnosis& diagnosis)
-      : control_{control}, diagnosis_{diagnosis} {
-    control.staff(Recipient::agreement, [this](int, Decoder& in) { keep(in); });
-  }
-
-  /// If set, it is asked during waits, and an error from it fails the communicator.
-  Function<MaybeError()> called_off;
-
-  /// What some ranks have to tell all, by rank. Empty for the others.
+  /// One entry for each rank. It is empty for a rank that has nothing to tell.
   using News = std::vector<Bytes>;
 
-  /// A barrier that also returns the bits that are set in every rank's `flags`. If `news` is given
-  /// with this rank's, it is completed with every other's.
-  Result<std::uint64_t> agree(std::uint64_t flags, News* news = nullptr) {
+  Agreement(ControlPlane& control, Diagnosis& diagnosis)
+      : control_{control}, diagnosis_{diagnosis} {
+    control.set_handler(Service::agreement, [this](int, Decoder& in) noexcept {
+      const std::lock_guard lock{mutex_};
+      received_.push_back(copy_bytes(in.rest()));
+      control_.doorbell().ring();
+    });
+  }
+
+  /// If this is set, waits poll it, and an error from it fails the communicator.
+  Function<MaybeError()> called_off;
+
+  /// A dissemination barrier that also returns the bitwise AND of all ranks' `flags`. If `gathered`
+  /// is given, with this rank's entry filled in, the barrier all-gathers it as well.
+  [[gnu::cold]] Result<std::uint64_t> agree(std::uint64_t flags, News* gathered = nullptr) {
     const std::vector<int> ahead = ranks_ahead(control_.rank(), control_.size());
-    const std::vector<int> behind = ranks_behind(control_.rank(), control_.size());
-    for (std::size_t round = 0; round < ahead.size(); ++round) {
-      Encoder vote;
-      vote.value(++ballot_).value(flags);
-      for (std::size_t rank = 0; news != nullptr && rank < news->size(); ++rank) {
-        if (!(*news)[rank].empty()) vote.value(rank).bytes((*news)[rank]);
+    const std::vector<int> behind = ranks_ahead(control_.rank(), control_.size(), -1);
+    for (std::size_t step = 0; step < ahead.size(); ++step) {
+      Encoder out;
+      out.value(++round_).value(flags);
+      for (std::size_t rank = 0; gathered != nullptr && rank < gathered->size(); ++rank) {
+        if (!(*gathered)[rank].empty()) out.value(rank).bytes((*gathered)[rank]);
       }
-      control_.write(ahead[round], Recipient::agreement, vote.take());
-      const auto heard = [&] { return take_vote(flags, news); };
-      if (MaybeError error = await(behind[round], heard, Diagnosis::stall_threshold)) return *error;
+      control_.send(ahead[step], Service::agreement, out.take());
+      const auto arrived = [&] { return merge_round(flags, gathered); };
+      if (MaybeError error = await(behind[step], arrived, Diagnosis::stall_threshold))
+        return *error;
     }
     return flags;
   }
 
-  /// Sleeps until `ready`, for something that `peer` owes this rank, or until a failure.
-  MaybeError await(int peer, const Function<bool()>& ready, std::chrono::milliseconds interval) {
+  /// Sleeps until `ready` or until the communicator fails. `peer` is the rank that is waited for.
+  [[gnu::cold]] MaybeError await(int peer, const Function<bool()>& ready,
+                                 std::chrono::milliseconds poll_interval) {
     const Clock::time_point start = Clock::now();
     bool reported = false;
     while (!ready()) {
@@ -55,32 +60,26 @@ class Agreement {
         diagnosis_.report(WaitLine::joining, Wait{{}, peer, start});
         reported = true;
       }
-      control_.doorbell().sleep(interval);
+      control_.doorbell().sleep(poll_interval);
     }
     if (reported) diagnosis_.report(WaitLine::joining, {});
     return {};
   }
 
  private:
-  void keep(Decoder& in) {
-    const ByteView vote = in.rest();
+  /// Returns false if the message of the current round has not arrived.
+  bool merge_round(std::uint64_t& flags, News* gathered) {
     const std::lock_guard lock{mutex_};
-    votes_.emplace_back(vote.begin(), vote.end());
-    control_.doorbell().ring();
-  }
-
-  bool take_vote(std::uint64_t& flags, News* news) {
-    const std::lock_guard lock{mutex_};
-    for (auto vote = votes_.begin(); vote != votes_.end(); ++vote) {
-      Decoder in{*vote};
-      if (in.value<std::uint64_t>() != ballot_) continue;
+    for (auto message = received_.begin(); message != received_.end(); ++message) {
+      Decoder in{*message};
+      if (in.value<std::uint64_t>() != round_) continue;
       flags &= in.value<std::uint64_t>();
-      while (news != nullptr && in.ok() && !in.finished()) {
+      while (gathered != nullptr && in.ok() && !in.finished()) {
         const auto rank = in.value<std::size_t>();
-        const ByteView told = in.bytes();
-        if (rank < news->size()) (*news)[rank].assign(told.begin(), told.end());
+        const ByteView entry = in.bytes();
+        if (rank < gathered->size()) (*gathered)[rank] = copy_bytes(entry);
       }
-      votes_.erase(vote);
+      received_.erase(message);
       return true;
     }
     return false;
@@ -88,9 +87,9 @@ class Agreement {
 
   ControlPlane& control_;
   Diagnosis& diagnosis_;
-  std::uint64_t ballot_ = 0;
-  std::mutex mutex_;
-  std::vector<Bytes> votes_;
+  std::uint64_t round_ = 0;
+  std::mutex mutex_;  ///< Guards `received_`.
+  std::list<Bytes> received_;
 };
 
 }  // namespace ccl::inline v1::detail

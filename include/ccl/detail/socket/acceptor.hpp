@@ -6,87 +6,77 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
-#include <cstddef>
-#include <cstdint>
 #include <list>
 #include <utility>
 
-#include "../../bytes.hpp"
 #include "../os/event_loop.hpp"
 #include "../os/fork_guard.hpp"
 #include "../os/random.hpp"
-#include "../os/socket.hpp"
-#include "../util/deadline.hpp"
-#include "../util/function.hpp"
-#include "../util/siphash.hpp"
-#include "callback.hpp"
-#include "client_handshake.hpp"  // IWYU pragma: export
 #include "handshake.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// What a gate spends on callers who have not yet shown the key.
+/// Bounds what an acceptor spends on clients that have not yet proved the key.
 struct AcceptorLimits {
-  std::size_t pending = std::clamp<std::size_t>(descriptor_limit() / 8, 4, 1024);
-  std::chrono::milliseconds patience = std::chrono::seconds{10};
+  std::size_t max_pending = std::clamp<std::size_t>(descriptor_limit() / 8, 4, 1024);
+  std::chrono::milliseconds timeout = std::chrono::seconds{10};
 };
 
-/// Accepts connections, and hands on those whose Dial holds the key. `on_admitted` may destroy
-/// the gate.
+/// The server side of the handshake. It passes each authenticated socket, with the client's
+/// payload, to `on_accepted`, which may destroy the acceptor.
 ///
-/// `on_exhausted` hears that the process has no descriptor for a caller. The gate then keeps one in
-/// reserve, so it can tell a member from a stranger, and admit the member to be told why.
+/// `on_exhausted` is called when the process has no descriptor for a client. If it is given, the
+/// acceptor keeps a spare descriptor, so that it can still accept a rank and tell it the reason.
 class Acceptor {
  public:
-  [[gnu::cold]] Acceptor(EventLoop& loop, Listener listener, Key key,
-                         Function<void(Descriptor, Bytes)> on_admitted, AcceptorLimits limits = {},
-                         Function<void(const Error&)> on_exhausted = {})
+  [[gnu::cold]] Acceptor(EventLoop& loop, Listener&& listener, const Key& key,
+                         Function<void(Descriptor, ByteView)> on_accepted,
+                         AcceptorLimits limits = {}, Function<void(const Error&)> on_exhausted = {})
       : loop_{loop},
-        listener_{std::move(listener)},
+        socket_{std::move(listener.socket)},
+        is_unix_{listener.address.is_unix()},
         key_{key},
         limits_{limits},
-        on_admitted_{std::move(on_admitted)},
+        on_accepted_{std::move(on_accepted)},
         on_exhausted_{std::move(on_exhausted)} {
-    (void)restore_reserve();
+    (void)restore_spare();
     listen();
   }
   Acceptor(const Acceptor&) = delete;
   Acceptor& operator=(const Acceptor&) = delete;
   ~Acceptor() {
     if (!guard_.original()) return;
-    hang_up(listener_.socket.get());
-    for (const Caller& caller : callers_) hang_up(caller.socket.get());
+    hang_up(socket_.get());
+    for (const Client& client : pending_) hang_up(client.socket.get());
   }
 
-  [[nodiscard]] const SocketAddress& address() const { return listener_.address; }
-
  private:
-  struct Caller {
+  struct Client {
     Descriptor socket;
-    Clock::time_point since;
+    Clock::time_point since = Clock::now();
     HandshakeChallenge challenge;
-    Arriving<HandshakeClaim> claim;
+    PartialMessage<HandshakeResponse> response;
     Watch watch;
-    Timer timer;
+    Timer timeout;
   };
-  using Position = std::list<Caller>::iterator;
+  using ClientIterator = std::list<Client>::iterator;
 
-  static constexpr std::chrono::milliseconds pause_length{20};
-  /// How long a caller may keep a descriptor that the next one needs.
-  static constexpr std::chrono::milliseconds scarce_patience{100};
+  static constexpr std::chrono::milliseconds backoff_time{20};
+  /// How long a pending client may keep a descriptor that the next client needs.
+  static constexpr std::chrono::milliseconds eviction_age{100};
 
   void listen() {
-    watch_ = loop_.watch(listener_.socket.get(), EPOLLIN, [this](std::uint32_t events) {
-      if (events == EPOLLIN) return accept();
-      pause(0);
+    watch_ = loop_.watch(socket_.get(), EPOLLIN, [this](std::uint32_t events) {
+      events == EPOLLIN ? accept() : back_off(0);
     });
   }
 
-  /// One caller a turn, so that in a flood members' claims are read before they can be evicted.
+  /// Accepts one client for each turn of the loop, so that during a flood of connections a rank's
+  /// response is read before the rank can be evicted.
   [[gnu::cold]] void accept() {
-    SocketAttempt attempt = accept_from(listener_.socket.get());
+    SocketAttempt attempt = accept_from(socket_.get());
     if (!attempt.socket) {
-      if (attempt.failure != EAGAIN && attempt.failure != ECONNABORTED) pause(attempt.failure);
+      if (attempt.failure != EAGAIN && attempt.failure != ECONNABORTED) back_off(attempt.failure);
       return;
     }
     const int socket = attempt.socket.get();
@@ -95,79 +85,84 @@ class Acceptor {
     const HandshakeChallenge challenge{.nonce = *nonce};
     if (!send_whole(socket, challenge)) return;
 
-    if (callers_.size() >= limits_.pending) dismiss(callers_.begin());
-    const auto caller = callers_.emplace(callers_.end());
-    caller->socket = std::move(attempt.socket);
-    caller->since = Clock::now();
-    caller->challenge = challenge;
-    caller->watch = loop_.watch(socket, EPOLLIN, [this, caller](std::uint32_t) { read(caller); });
-    caller->timer = loop_.after(limits_.patience, [this, caller] { dismiss(caller); });
+    if (pending_.size() >= limits_.max_pending) drop(pending_.begin());
+    const auto client = pending_.emplace(pending_.end());
+    client->socket = std::move(attempt.socket);
+    client->challenge = challenge;
+    client->watch = loop_.watch(socket, EPOLLIN, [this, client](std::uint32_t) { read(client); });
+    client->timeout = loop_.after(limits_.timeout, [this, client] { drop(client); });
   }
 
-  /// Out of descriptors or memory. The listener stays ready, so watching it now would spin.
-  [[gnu::cold]] void pause(int cause) {
-    if (!callers_.empty() && Clock::now() - callers_.front().since > scarce_patience) {
-      return dismiss(callers_.begin());
+  /// Handles a lack of descriptors or memory. The listener stays readable, so watching it would
+  /// spin.
+  [[gnu::cold]] void back_off(int cause) {
+    if (!pending_.empty() && Clock::now() - pending_.front().since > eviction_age) {
+      return drop(pending_.begin());
     }
-    if (callers_.empty() && on_exhausted_ && (cause == EMFILE || cause == ENFILE)) {
-      if (std::exchange(reserve_, {})) return;
+    if (pending_.empty() && on_exhausted_ && (cause == EMFILE || cause == ENFILE)) {
+      if (std::exchange(spare_, {})) return;
       report_exhaustion(cause);
     }
     watch_ = {};
-    pause_ = loop_.after(pause_length, [this] { listen(); });
+    backoff_ = loop_.after(backoff_time, [this] { listen(); });
   }
 
-  /// False, with errno set, if there is no descriptor for it.
-  bool restore_reserve() {
-    if (reserve_ || !on_exhausted_) return true;
-    reserve_ = Descriptor{::eventfd(0, EFD_CLOEXEC)};
-    return static_cast<bool>(reserve_);
+  /// Returns false, with errno set, if no descriptor is available.
+  bool restore_spare() {
+    if (spare_ || !on_exhausted_) return true;
+    spare_ = Descriptor{::eventfd(0, EFD_CLOEXEC)};
+    return static_cast<bool>(spare_);
   }
 
   [[gnu::cold]] void report_exhaustion(int cause) const {
     on_exhausted_(system_error(cause, "cannot accept a connection"));
   }
 
-  [[gnu::cold]] void read(Position caller) {
-    const int socket = caller->socket.get();
-    const HandshakeClaim& claim = caller->claim.message;
-    if (caller->claim.read(socket).ended || claim.challenge.magic != wire_magic ||
-        claim.challenge.version != wire_version) {
-      return dismiss(caller);
+  [[gnu::cold]] void read(ClientIterator client) {
+    const int socket = client->socket.get();
+    const bool ended = client->response.read(socket).ended;
+    // These are copies, since the client is erased before the callback, which may destroy `this`.
+    const HandshakeResponse response = client->response.message;
+    const auto on_accepted = on_accepted_;
+    if (ended || response.challenge.magic != wire_magic ||
+        response.challenge.version != wire_version) {
+      return drop(client);
     }
-    if (!caller->claim.whole()) return;
+    if (!client->response.complete()) return;
 
-    const bool member =
-        same_key(claim.mac, handshake_mac(key_, Prover::dial, caller->challenge, claim)) &&
-        claim.greeting_size <= max_greeting &&
-        (!listener_.address.is_unix() || peer_is_same_user(socket));
-    const Key proof = member ? handshake_mac(key_, Prover::gate, caller->challenge, claim) : Key{};
-    if (!send_whole(socket, proof) || !member) return dismiss(caller);
+    const auto mac = [&](HandshakeRole role) {
+      return handshake_mac(key_, role, client->challenge, response);
+    };
+    const bool valid = same_key(response.mac, mac(HandshakeRole::client)) &&
+                       response.payload_size <= max_handshake_payload &&
+                       (!is_unix_ || peer_is_same_user(socket));
+    const Key proof = valid ? mac(HandshakeRole::server) : Key{};
+    if (!send_whole(socket, proof) || !valid) return drop(client);
 
-    if (!restore_reserve()) report_exhaustion(errno);
-    Bytes greeting(claim.greeting.data(), claim.greeting.data() + claim.greeting_size);
-    Descriptor admitted = std::move(caller->socket);
-    callers_.erase(caller);
-    on_admitted_(std::move(admitted), std::move(greeting));
+    if (!restore_spare()) report_exhaustion(errno);
+    Descriptor accepted = std::move(client->socket);
+    pending_.erase(client);
+    on_accepted(std::move(accepted), ByteView{response.payload}.first(response.payload_size));
   }
 
-  [[gnu::noinline]] void dismiss(Position caller) {
-    hang_up(caller->socket.get());
-    callers_.erase(caller);
-    (void)restore_reserve();
+  [[gnu::noinline]] void drop(ClientIterator client) {
+    hang_up(client->socket.get());
+    pending_.erase(client);
+    (void)restore_spare();
   }
 
   EventLoop& loop_;
-  Listener listener_;
+  Descriptor socket_;
+  bool is_unix_;
   ForkGuard guard_;
   Key key_;
   AcceptorLimits limits_;
-  Callback<Descriptor, Bytes> on_admitted_;
+  Function<void(Descriptor, ByteView)> on_accepted_;
   Function<void(const Error&)> on_exhausted_;
-  Descriptor reserve_;
-  std::list<Caller> callers_;  ///< Oldest first.
+  Descriptor spare_;
+  std::list<Client> pending_;  ///< Oldest first.
   Watch watch_;
-  Timer pause_;
+  Timer backoff_;
 };
 
 }  // namespace ccl::inline v1::detail

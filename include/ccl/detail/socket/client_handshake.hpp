@@ -5,50 +5,45 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
-#include <cstdint>
 #include <string_view>
 #include <utility>
 
-#include "../../bytes.hpp"
-#include "../../result.hpp"
 #include "../os/event_loop.hpp"
 #include "../os/random.hpp"
-#include "../os/socket.hpp"
-#include "../util/function.hpp"
-#include "../util/siphash.hpp"
-#include "../util/text.hpp"
 #include "handshake.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Connects to a Gate. It has no deadline; destroying it, which `on_done` may do, cancels it.
+/// Connects to an Acceptor and authenticates. It has no deadline. Destroying it cancels it, and
+/// `on_done` may do so. `address` and `payload` must outlive it.
 ///
-/// The error is `peer_lost` if nothing listens or no route leads there, `mismatch` if something
-/// else does (another key, user, version or program), `timeout` if the gate stays too busy, and
+/// The error is `peer_lost` if nothing listens or no route leads there, `mismatch` if the listener
+/// has another key, user, version or protocol, `timeout` if the listener stays too busy, and
 /// `system` for a failure on this side.
 class ClientHandshake {
  public:
-  [[gnu::cold]] ClientHandshake(EventLoop& loop, SocketAddress address, Key key, Bytes greeting,
-                                Function<void(Result<Descriptor>)> on_done)
-      : loop_{loop},
-        address_{std::move(address)},
-        key_{key},
-        greeting_{std::move(greeting)},
-        on_done_{std::move(on_done)},
-        timer_{loop.after({}, [this] { connect(); })} {}
+  [[gnu::cold]] ClientHandshake(EventLoop& loop, const SocketAddress& address, const Key& key,
+                                ByteView payload, Function<void(Result<Descriptor>&)> on_done)
+      : loop_{loop}, address_{address}, key_{key}, payload_{payload}, on_done_{std::move(on_done)} {
+    connect_after({});
+  }
   ClientHandshake(const ClientHandshake&) = delete;
   ClientHandshake& operator=(const ClientHandshake&) = delete;
 
-  /// After a failure: whether the address answered that no gate of this job is there.
+  /// After a failure, returns whether the address answered that no listener of this job is there.
   [[nodiscard]] bool refused() const { return refused_; }
 
  private:
-  /// They take about a second in all.
-  static constexpr int max_redials = 10;
+  /// The retries take about a second in all.
+  static constexpr int max_retries = 10;
+
+  void connect_after(std::chrono::milliseconds delay) {
+    timer_ = loop_.after(delay, [this] { connect(); });
+  }
 
   [[gnu::cold]] void connect() {
-    if (greeting_.size() > max_greeting) {
-      return finish(invalid_argument("a greeting has at most {} bytes", max_greeting));
+    if (payload_.size() > max_handshake_payload) {
+      return finish(invalid_argument("a greeting has at most {} bytes", max_handshake_payload));
     }
     SocketAttempt attempt = connect_to(address_);
     if (!attempt.socket) return on_failure(attempt.failure);
@@ -60,14 +55,14 @@ class ClientHandshake {
   }
 
   [[gnu::cold]] void on_ready(std::uint32_t events) {
-    const bool claimed = challenge_.whole();
+    const bool responded = challenge_.complete();
     const SocketTransfer received =
-        claimed ? proof_.read(socket_.get()) : challenge_.read(socket_.get());
+        responded ? proof_.read(socket_.get()) : challenge_.read(socket_.get());
     if (received.ended) return on_failure(received.failure);
     if (received.bytes == 0 && (events & EPOLLERR) != 0) return on_failure(ENOMEM);
     if (challenge_.message.magic != wire_magic) return reject("is not ccl's");
-    if (!claimed && challenge_.whole()) return claim();
-    if (!proof_.whole()) return;
+    if (!responded && challenge_.complete()) return respond();
+    if (!proof_.complete()) return;
     if (!same_key(proof_.message, expected_proof_)) {
       return reject("belongs to another job: its ID or CCL_SECRET differs");
     }
@@ -75,7 +70,7 @@ class ClientHandshake {
     finish(std::move(socket_));
   }
 
-  [[gnu::cold]] void claim() {
+  [[gnu::cold]] void respond() {
     const HandshakeChallenge& challenge = challenge_.message;
     if (challenge.version != wire_version) {
       return reject(text("speaks version {} of ccl's protocol, and this rank version {}",
@@ -86,32 +81,30 @@ class ClientHandshake {
     }
     const Result<Key> nonce = random_key();
     if (!nonce) return finish(nonce.error());
-    HandshakeClaim own;
-    own.challenge.nonce = *nonce;
-    own.greeting_size = greeting_.size();
-    std::copy(greeting_.begin(), greeting_.end(), own.greeting.begin());
-    own.mac = handshake_mac(key_, Prover::dial, challenge, own);
-    expected_proof_ = handshake_mac(key_, Prover::gate, challenge, own);
-    if (!send_whole(socket_.get(), own)) redial();
+    HandshakeResponse response{{.nonce = *nonce}, payload_.size()};
+    std::copy(payload_.begin(), payload_.end(), response.payload.begin());
+    response.mac = handshake_mac(key_, HandshakeRole::client, challenge, response);
+    expected_proof_ = handshake_mac(key_, HandshakeRole::server, challenge, response);
+    if (!send_whole(socket_.get(), response)) retry();
   }
 
   [[gnu::cold]] void on_failure(int failure) {
-    // An eviction, or the full backlog of a unix socket.
+    // The server has evicted this client, or the backlog of a unix socket is full.
     if (failure == 0 || failure == ECONNRESET || failure == EPIPE || failure == EAGAIN) {
-      return redial();
+      return retry();
     }
     refused_ = failure == ECONNREFUSED;
     // A host without the address's IP family has no route to it either.
     const bool absent =
         refused_ || is_unreachable(failure) || failure == EADDRNOTAVAIL || failure == EAFNOSUPPORT;
     const Error error = system_error(failure, "cannot connect to {}", address_.to_string());
-    finish(absent ? Error{Errc::peer_lost, error.what()} : error);
+    finish(Error{absent ? Errc::peer_lost : Errc::system, error.what()});
   }
 
-  [[gnu::cold]] void redial() {
-    if (redials_ == max_redials) return reject("keeps hanging up", Errc::timeout);
+  [[gnu::cold]] void retry() {
+    if (retries_ == max_retries) return reject("keeps hanging up", Errc::timeout);
     disconnect();
-    timer_ = loop_.after(std::chrono::milliseconds{(1 << redials_++) - 1}, [this] { connect(); });
+    connect_after(std::chrono::milliseconds{(1 << retries_++) - 1});
   }
 
   [[gnu::cold]] void reject(std::string_view reason, Errc code = Errc::mismatch) {
@@ -121,7 +114,8 @@ class ClientHandshake {
 
   [[gnu::noinline]] void finish(Result<Descriptor> outcome) {
     disconnect();
-    std::exchange(on_done_, {})(std::move(outcome));
+    const auto on_done = std::move(on_done_);
+    on_done(outcome);
   }
 
   void disconnect() {
@@ -130,14 +124,14 @@ class ClientHandshake {
   }
 
   EventLoop& loop_;
-  SocketAddress address_;
+  const SocketAddress& address_;
   Key key_;
-  Bytes greeting_;
-  Function<void(Result<Descriptor>)> on_done_;
-  int redials_ = 0;
+  ByteView payload_;
+  Function<void(Result<Descriptor>&)> on_done_;
+  int retries_ = 0;
   bool refused_ = false;
-  Arriving<HandshakeChallenge> challenge_;
-  Arriving<Key> proof_;
+  PartialMessage<HandshakeChallenge> challenge_;
+  PartialMessage<Key> proof_;
   Key expected_proof_{};
   Descriptor socket_;
   Watch watch_;

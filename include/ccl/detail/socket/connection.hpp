@@ -4,27 +4,22 @@
 #include <sys/socket.h>
 
 #include <array>
-#include <cstddef>
-#include <cstdint>
+#include <memory>
 #include <utility>
 
-#include "../../bytes.hpp"
-#include "../os/descriptor.hpp"
 #include "../os/event_loop.hpp"
 #include "../os/fork_guard.hpp"
 #include "../os/socket.hpp"
 #include "../util/codec.hpp"
-#include "../util/function.hpp"
-#include "callback.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Length-prefixed frames over a socket. Callbacks come from the loop only, and may destroy the
-/// connection. `on_closed` comes once, after every whole frame that arrived; a frame longer than
-/// `max_frame` closes the connection.
+/// Carries length-prefixed frames over a socket. Only the event loop calls the callbacks, and they
+/// may destroy the connection. `on_closed` is called once, after every complete frame that arrived.
+/// A frame longer than `max_frame` closes the connection.
 class Connection {
  public:
-  [[gnu::cold]] Connection(EventLoop& loop, Descriptor socket, std::size_t max_frame,
+  [[gnu::cold]] Connection(EventLoop& loop, Descriptor&& socket, std::size_t max_frame,
                            Function<void(ByteView)> on_frame, Function<void()> on_closed)
       : loop_{loop},
         socket_{std::move(socket)},
@@ -40,10 +35,12 @@ class Connection {
   }
 
   /// Does nothing once the connection is closed or closing.
-  void send(ByteView frame) {
+  [[gnu::cold]] void send(ByteView frame) {
     if (closing_) return;
     const bool idle = flushed();
-    append(output_, Encoder{}.bytes(frame).take());
+    const auto size = static_cast<std::uint32_t>(frame.size());
+    append(output_, std::as_bytes(std::span{&size, 1}));
+    append(output_, frame);
     if (idle) flush();
   }
 
@@ -52,10 +49,10 @@ class Connection {
     flush();
   }
 
-  /// Whether the kernel has all that was sent, and so delivers it even if this process exits.
+  /// Returns whether the kernel has taken all output, which it delivers even if this process exits.
   [[nodiscard]] bool flushed() const { return output_.empty(); }
 
-  /// The errno value that broke it, or 0.
+  /// Returns the errno value that broke the connection, or 0.
   [[nodiscard]] int failure() const { return failure_; }
 
  private:
@@ -69,11 +66,11 @@ class Connection {
     watch_ = loop_.watch(socket_.get(), wanted, [this](std::uint32_t events) { on_ready(events); });
   }
 
-  void flush() {
+  [[gnu::cold]] void flush() {
     const SocketTransfer sent = send_some(socket_.get(), ByteView{output_}.subspan(sent_));
     sent_ += sent.bytes;
     if (sent.ended) {
-      // The reading side reports it, after the frames that came before.
+      // The reading side reports the failure, after the frames that arrived before it.
       if (failure_ == 0) failure_ = sent.failure;
       closing_ = true;
       hang_up(socket_.get());
@@ -86,7 +83,7 @@ class Connection {
     update_watch();
   }
 
-  void on_ready(std::uint32_t events) {
+  [[gnu::cold]] void on_ready(std::uint32_t events) {
     if (!flushed()) flush();
     if (events == EPOLLOUT && !peer_finished_) return;
 
@@ -106,7 +103,9 @@ class Connection {
   }
 
   void deliver() {
-    // A local, so that a frame stays valid in a callback that destroys the connection.
+    // The callback may destroy the connection, so it and its frame live on the stack.
+    const auto on_frame = on_frame_;
+    const std::shared_ptr<void> alive = alive_;
     Bytes input = std::exchange(input_, {});
     ByteView rest = input;
     while (true) {
@@ -116,7 +115,8 @@ class Connection {
       const ByteView frame = decoder.raw(size);
       if (!decoder.ok()) break;
       rest = rest.subspan(sizeof size + size);
-      if (!on_frame_(frame)) return;
+      on_frame(frame);
+      if (alive.use_count() == 1) return;
     }
     input.erase(input.begin(), input.end() - static_cast<std::ptrdiff_t>(rest.size()));
     input_ = std::move(input);
@@ -127,18 +127,20 @@ class Connection {
     watch_ = {};
     hang_up(socket_.get());
     socket_ = {};
-    std::exchange(on_closed_, {})();
+    const auto on_closed = std::move(on_closed_);
+    on_closed();
   }
 
   EventLoop& loop_;
   Descriptor socket_;
   ForkGuard guard_;
   std::size_t max_frame_;
-  Callback<ByteView> on_frame_;
+  Function<void(ByteView)> on_frame_;
   Function<void()> on_closed_;
+  std::shared_ptr<void> alive_ = std::make_shared<char>();
   Bytes input_;
   Bytes output_;
-  std::size_t sent_ = 0;  ///< How much of `output_` the kernel has.
+  std::size_t sent_ = 0;  ///< The bytes of `output_` that the kernel has taken.
   int failure_ = 0;
   bool closing_ = false;
   bool peer_finished_ = false;

@@ -5,25 +5,29 @@
 #include <cstdint>
 #include <span>
 
-#include "../../bytes.hpp"
 #include "../os/socket.hpp"
 #include "../util/codec.hpp"
 #include "../util/siphash.hpp"
 
-// How two holders of a key recognise each other:
+// This folder makes authenticated sockets on an event loop. An Acceptor is the server, and a
+// ClientHandshake is the client. A RouteRace runs one client for each address of a host. A
+// Connection then carries framed messages over the socket, and an Archive encodes their fields.
 //
-//   gate -> dial   Challenge   the gate's nonce
-//   dial -> gate   Claim       the dial's nonce, its greeting, and a MAC of all three
-//   gate -> dial   a Key       the gate's MAC of the same, or zeros for a refusal
+// Both ends prove that they hold the same key:
 //
-// The gate proves itself last, so a stranger who dials gets nothing to test guesses against.
+//   server -> client   challenge   the server's nonce
+//   client -> server   response    the client's nonce, its payload, and a MAC of all three
+//   server -> client   proof       the server's MAC of the same, or zeros to refuse the client
+//
+// The server proves itself last, so a client without the key gets nothing to test guesses against.
 // Each message has a fixed size, so neither end reads past the handshake.
 
 namespace ccl::inline v1::detail {
 
 inline constexpr std::uint32_t wire_magic = 0x6c6363cc;
-inline constexpr std::uint32_t wire_version = 2;
-inline constexpr std::size_t max_greeting = 256;
+/// Rises with any change to the handshake or to the messages between a rank and the root.
+inline constexpr std::uint32_t wire_version = 3;
+inline constexpr std::size_t max_handshake_payload = 256;
 
 struct HandshakeChallenge {
   std::uint32_t magic = wire_magic;
@@ -31,22 +35,22 @@ struct HandshakeChallenge {
   Key nonce{};
 };
 
-struct HandshakeClaim {
-  HandshakeChallenge challenge;  ///< The dial's own.
-  std::uint64_t greeting_size = 0;
-  std::array<std::byte, max_greeting> greeting{};
+struct HandshakeResponse {
+  HandshakeChallenge challenge;  ///< The client's challenge to the server.
+  std::uint64_t payload_size = 0;
+  std::array<std::byte, max_handshake_payload> payload{};
   Key mac{};
 };
 
-/// Part of each MAC, so that one end's proof cannot be reflected as the other's.
-enum class Prover : std::uint8_t { dial = 1, gate };
+/// The role is part of each MAC, so that one end's proof cannot be replayed as the other's.
+enum class HandshakeRole : std::uint8_t { client = 1, server };
 
-[[gnu::cold]] inline Key handshake_mac(const Key& key, Prover prover,
+[[gnu::cold]] inline Key handshake_mac(const Key& key, HandshakeRole role,
                                        const HandshakeChallenge& challenge,
-                                       const HandshakeClaim& claim) {
+                                       const HandshakeResponse& response) {
   Encoder transcript;
-  transcript.value(prover).value(challenge).value(claim.challenge);
-  return derive_key(key, transcript.value(claim.greeting_size).value(claim.greeting).take());
+  transcript.value(role).value(challenge).value(response.challenge);
+  return derive_key(key, transcript.value(response.payload_size).value(response.payload).take());
 }
 
 /// A new socket has room for the whole handshake, so a short write means that it is broken.
@@ -55,9 +59,9 @@ bool send_whole(int socket, const Message& message) {
   return send_some(socket, std::as_bytes(std::span{&message, 1})).bytes == sizeof message;
 }
 
-/// A message that may arrive in pieces.
+/// Collects a fixed-size message that may arrive in pieces.
 template <WireValue Message>
-struct Arriving {
+struct PartialMessage {
   Message message{};
   std::size_t size = 0;
 
@@ -67,7 +71,7 @@ struct Arriving {
     size += received.bytes;
     return received;
   }
-  [[nodiscard]] bool whole() const { return size == sizeof message; }
+  [[nodiscard]] bool complete() const { return size == sizeof message; }
 };
 
 }  // namespace ccl::inline v1::detail

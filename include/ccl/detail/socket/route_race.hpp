@@ -1,101 +1,108 @@
 #pragma once
 
 #include <chrono>
-#include <cstddef>
 #include <list>
 #include <optional>
 #include <string>
 #include <utility>
 
 #include "../os/interfaces.hpp"
-#include "../util/function.hpp"
 #include "client_handshake.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Dials a gate by each of its routes, a moment apart, and takes the first that leads there. The
-/// gate may admit more than one. Destroying it, which `on_done` may do, cancels it.
+/// Connects to each address of an Acceptor, a moment apart, and takes the first connection that
+/// succeeds, as Happy Eyeballs does. The server may accept more than one. Destroying the race
+/// cancels it, and `on_done` may do so.
 class RouteRace {
  public:
-  using Done = Function<void(Result<Descriptor>, SocketAddress route)>;
-
-  [[gnu::cold]] RouteRace(EventLoop& loop, Routes routes, Key key, Bytes greeting, Done on_done)
+  /// `on_done` may move the socket out of its argument.
+  [[gnu::cold]] RouteRace(EventLoop& loop, Routes routes, const Key& key, Bytes payload,
+                          Function<void(Result<Descriptor>&)> on_done)
       : loop_{loop},
         routes_{std::move(routes)},
         key_{key},
-        greeting_{std::move(greeting)},
+        payload_{std::move(payload)},
         on_done_{std::move(on_done)} {
     start_next();
   }
   RouteRace(const RouteRace&) = delete;
   RouteRace& operator=(const RouteRace&) = delete;
 
-  /// After a failure: whether the gate's address refused. One route of several may lead to another
-  /// host altogether, so its refusal proves nothing.
+  /// After a success, returns the route that worked as the only one.
+  [[nodiscard, gnu::cold]] Routes winner() const { return Routes(1, *winner_); }
+
+  /// After a failure, returns whether the server's address refused the connection. One route of
+  /// several may lead to a different host, so its refusal proves nothing.
   [[nodiscard]] bool refused() const { return refused_ && routes_.size() == 1; }
 
  private:
-  struct Runner {
-    std::optional<ClientHandshake> dial;
+  struct Client {
+    std::optional<ClientHandshake> handshake;
     MaybeError failure;
   };
 
-  static constexpr std::chrono::milliseconds head_start{100};
-  /// How long the other routes may stay silent once one is refused.
-  static constexpr std::chrono::milliseconds last_chance{5000};
+  static constexpr std::chrono::milliseconds attempt_delay{100};
+  /// How long the other routes may stay silent once one has refused.
+  static constexpr std::chrono::milliseconds timeout_after_refusal{5000};
 
   [[gnu::cold]] void start_next() {
-    if (runners_.size() == routes_.size()) return;
-    const SocketAddress& route = routes_[runners_.size()];
-    Runner& runner = runners_.emplace_back();
-    runner.dial.emplace(loop_, route, key_, greeting_,
-                        [this, &runner, &route](Result<Descriptor> socket) {
-                          if (socket) return finish(std::move(socket), route);
-                          lose(runner, socket.error());
-                        });
-    next_ = loop_.after(head_start, [this] { start_next(); });
+    if (clients_.size() == routes_.size()) return;
+    const SocketAddress& route = routes_[clients_.size()];
+    Client& client = clients_.emplace_back();
+    client.handshake.emplace(loop_, route, key_, payload_,
+                             [this, &client, &route](Result<Descriptor>& socket) {
+                               if (!socket) return on_failure(client, socket.error());
+                               winner_ = &route;
+                               finish(socket);
+                             });
+    next_attempt_ = loop_.after(attempt_delay, [this] { start_next(); });
   }
 
-  [[gnu::cold]] void lose(Runner& runner, const Error& cause) {
-    runner.failure = cause;
-    if (runner.dial->refused() && !std::exchange(refused_, true)) {
-      deadline_ = loop_.after(last_chance, [this] { give_up(); });
+  [[gnu::cold]] void on_failure(Client& client, const Error& cause) {
+    client.failure = cause;
+    if (client.handshake->refused() && !std::exchange(refused_, true)) {
+      deadline_ = loop_.after(timeout_after_refusal, [this] { give_up(); });
     }
-    if (++failures_ == routes_.size()) return give_up();
-    start_next();
+    ++failures_ == routes_.size() ? give_up() : start_next();
   }
 
   [[gnu::cold]] void give_up() {
-    std::string tried;
+    std::string reasons;
     Errc code = Errc::peer_lost;
     auto route = routes_.begin();
-    for (const Runner& runner : runners_) {
-      tried += tried.empty() ? "" : "; ";
-      tried +=
-          runner.failure ? runner.failure->what() : text("no answer from {}", route->to_string());
-      if (runner.failure && code == Errc::peer_lost) code = runner.failure->code();
+    for (const Client& client : clients_) {
+      if (!reasons.empty()) reasons += "; ";
+      if (client.failure) {
+        reasons += client.failure->what();
+        if (code == Errc::peer_lost) code = client.failure->code();
+      } else {
+        reasons += text("no answer from {}", route->to_string());
+      }
       ++route;
     }
-    finish(Error{code, tried}, {});
+    Result<Descriptor> outcome{Error{code, reasons}};
+    finish(outcome);
   }
 
-  /// `route` is a copy, since the callback may destroy the race.
-  [[gnu::noinline]] void finish(Result<Descriptor> outcome, SocketAddress route) {
-    runners_.clear();
-    next_ = {};
+  [[gnu::noinline]] void finish(Result<Descriptor>& outcome) {
+    clients_.clear();
+    next_attempt_ = {};
     deadline_ = {};
-    std::exchange(on_done_, {})(std::move(outcome), std::move(route));
+    const auto on_done = std::move(on_done_);
+    on_done(outcome);
   }
 
   EventLoop& loop_;
   Routes routes_;
   Key key_;
-  Bytes greeting_;
-  Done on_done_;
-  std::list<Runner> runners_;
+  Bytes payload_;
+  Function<void(Result<Descriptor>&)> on_done_;
+  std::list<Client> clients_;  ///< In the order of `routes_`.
+  const SocketAddress* winner_ = nullptr;
   std::size_t failures_ = 0;
   bool refused_ = false;
-  Timer next_;
+  Timer next_attempt_;
   Timer deadline_;
 };
 

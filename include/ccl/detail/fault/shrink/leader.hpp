@@ -1,10 +1,7 @@
 #pragma once
 
-#include <algorithm>
 #include <chrono>
 #include <cstdint>
-#include <numeric>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13,204 +10,218 @@
 
 namespace ccl::inline v1::detail {
 
-/// The leader's part in the protocol of note.hpp.
+/// The proposer of the protocol in messages.hpp, for one term. It runs on the control thread.
 class RecoveryLeader {
  public:
-  RecoveryLeader(ControlPlane& control, Participants& participants, std::uint64_t term)
-      : control_{control}, participants_{participants}, ballot_{ShrinkMessage::first_ballot(term)} {
+  RecoveryLeader(ControlPlane& control, Participants& participants, std::uint64_t term) noexcept
+      : control_{control},
+        participants_{participants},
+        request_{.ballot = ShrinkMessage::first_ballot(term)},
+        replies_(static_cast<std::size_t>(control.size())) {
     begin_round();
   }
 
-  void hear(int from, ShrinkMessage note) {
-    const bool is_reply = static_cast<int>(note.kind) == static_cast<int>(request_.kind) + 1;
-    if (note.ballot == ballot_ && is_reply) reply_of(from) = std::move(note);
+  /// Moves from `message` if it is a reply to the current request.
+  void on_message(int from, ShrinkMessage& message) noexcept {
+    if (!has_finished() && is_reply(message)) item(replies_, from) = std::move(message);
   }
 
-  /// Goes on if every rank has replied that still might.
-  [[gnu::cold]] void advance() {
-    if (request_.kind >= ShrinkMessageKind::decided) return;
+  /// Goes on to the next step, once every rank that is still expected has replied.
+  [[gnu::cold]] void advance() noexcept {
+    if (has_finished()) return;
+    const ShrinkKind step = request_.kind;
     std::vector<int> replied;
     std::vector<int> pending;
-    for (const int rank : audience_) {
-      if (!reply_of(rank)) {
+    for (const int rank : recipients_) {
+      if (!is_reply(item(replies_, rank))) {
         if (participants_.expects(rank)) pending.push_back(rank);
       } else if (!control_.is_gone(rank)) {
         replied.push_back(rank);
       }
     }
-    const bool needs_all =
-        request_.kind == ShrinkMessageKind::roster || request_.kind == ShrinkMessageKind::table;
-    if (needs_all && replied.size() + pending.size() < audience_.size()) return begin_round();
-    const bool unsettled = request_.kind == ShrinkMessageKind::poll && awaits_objections();
-    if (!pending.empty() || unsettled) return repeat_to(pending);
+    const bool needs_all = step == ShrinkKind::members || step == ShrinkKind::table;
+    if (needs_all && replied.size() + pending.size() < recipients_.size()) return begin_round();
+    const bool may_hear_objection = step == ShrinkKind::prepare && awaits_objections();
+    if (!pending.empty() || may_hear_objection) return resend(pending);
 
-    if (request_.kind == ShrinkMessageKind::poll) return on_polled(replied);
-    if (request_.kind == ShrinkMessageKind::roster) return on_offered();
-    if (request_.kind == ShrinkMessageKind::table) return on_joined();
-    if (!is_majority(replied)) return begin_round();
+    if (step == ShrinkKind::prepare) return on_promises(replied);
+    if (step == ShrinkKind::members) return send(ShrinkKind::table);
+    if (step == ShrinkKind::table) return on_joined();
+    if (!is_quorum(replied)) return begin_round();
     // A member that has not accepted may never hear of the decision.
-    request_.attempt.has_absentees =
-        request_.attempt.has_absentees || replied.size() < maybe_alive();
-    send({ShrinkMessageKind::decided, request_.attempt}, audience_);
+    if (replied.size() < count_maybe_alive()) request_.attempt.has_absentees = true;
+    send(ShrinkKind::decided);
   }
 
  private:
-  /// Rounds that fail although nobody is lost, as when a rank is out of memory.
-  static constexpr int max_vain_rounds = 3;
+  /// Limits the rounds that fail although no rank is lost, as when a rank is out of memory.
+  static constexpr int max_failed_rounds = 3;
 
-  std::optional<ShrinkMessage>& reply_of(int rank) {
-    return replies_[static_cast<std::size_t>(rank)];
+  [[nodiscard]] bool has_finished() const { return request_.kind >= ShrinkKind::decided; }
+
+  /// A step is sent once for each ballot, so a reply to an earlier request never matches.
+  [[nodiscard]] bool is_reply(const ShrinkMessage& message) const {
+    return message.ballot == request_.ballot &&
+           static_cast<int>(message.kind) == static_cast<int>(request_.kind) + 1;
   }
 
-  void begin_round() {
-    ++ballot_;
-    std::vector<int> everyone(static_cast<std::size_t>(control_.size()));
-    std::iota(everyone.begin(), everyone.end(), 0);
-    std::erase_if(everyone, [this](int rank) { return participants_.is_excluded(rank); });
-    send({ShrinkMessageKind::poll}, std::move(everyone));
+  [[gnu::cold]] void begin_round() noexcept {
+    ++request_.ballot;
+    request_.attempt = {};
+    recipients_.clear();
+    for (int rank = 0; rank < control_.size(); ++rank) {
+      if (!participants_.is_excluded(rank)) recipients_.push_back(rank);
+    }
+    send(ShrinkKind::prepare);
   }
 
-  [[gnu::cold]] void send(ShrinkMessage request, std::vector<int> audience) {
-    request_ = std::move(request);
-    request_.ballot = ballot_;
-    audience_ = std::move(audience);
-    replies_.assign(static_cast<std::size_t>(control_.size()), std::nullopt);
-    next_repeat_ = {};
-    repeat_to(audience_);
+  /// Starts a step, by sending `request_` to `recipients_`.
+  [[gnu::cold]] void send(ShrinkKind step) noexcept {
+    request_.kind = step;
+    request_.peer_infos.clear();
+    if (step == ShrinkKind::table) {
+      for (const int rank : recipients_) {
+        request_.peer_infos.push_back(item(replies_, rank).peer_infos.front());
+      }
+    }
+    next_resend_ = {};
+    resend(recipients_);
   }
 
-  bool awaits_objections() {
-    return count_ranks([this](int rank) {
-             return participants_.is_excluded(rank) && participants_.may_object(rank);
-           }) != 0;
-  }
-
-  void refuse(const Error& error, const std::vector<int>& members) {
-    ShrinkMessage refusal{ShrinkMessageKind::refused, Attempt{.members = {control_.rank()}}};
-    refusal.error = error;
-    send(std::move(refusal), members);
-  }
-
-  void repeat_to(const std::vector<int>& ranks) {
+  [[gnu::cold]] void resend(const std::vector<int>& ranks) noexcept {
     const Clock::time_point now = control_.loop().now();
-    if (now < next_repeat_) return;
-    // Only a poll is ignored by a rank that gets it too early.
-    next_repeat_ = now + Participants::crowd_time(control_.size()) +
-                   std::chrono::milliseconds{request_.kind == ShrinkMessageKind::poll ? 100 : 1000};
-    const Bytes message = request_.encode();
-    for (const int rank : ranks) control_.write(rank, Recipient::recovery, message);
+    if (now < next_resend_) return;
+    // Only `prepare` is ignored by a rank that gets it too early, so it is repeated sooner.
+    next_resend_ = now + Participants::fan_in_time(control_.size()) +
+                   std::chrono::milliseconds{request_.kind == ShrinkKind::prepare ? 100 : 1000};
+    const Bytes message = pack(request_);
+    for (const int rank : ranks) control_.send(rank, Service::recovery, message);
   }
 
-  template <class Predicate>
-  [[nodiscard]] std::size_t count_ranks(const Predicate& counts) const {
-    std::size_t count = 0;
-    for (int rank = 0; rank < control_.size(); ++rank) count += counts(rank) ? 1U : 0U;
-    return count;
+  [[gnu::cold]] void send_abort(const Error& error) noexcept {
+    request_.attempt.members.push_back(control_.rank());
+    request_.error = error;
+    send(ShrinkKind::aborted);
   }
 
-  [[nodiscard]] std::size_t maybe_alive() const {
-    return count_ranks([this](int rank) { return !control_.is_gone(rank); });
+  bool awaits_objections() noexcept {
+    bool any = false;
+    for (int rank = 0; rank < control_.size(); ++rank) {
+      if (participants_.is_excluded(rank) && participants_.may_object(rank)) any = true;
+    }
+    return any;
   }
 
   [[nodiscard]] bool may_vote(int rank) const {
     return !control_.is_gone(rank) && !participants_.is_excluded(rank);
   }
 
-  [[nodiscard]] std::size_t voters() const {
-    return count_ranks([this](int rank) { return may_vote(rank); });
+  [[nodiscard, gnu::cold]] std::size_t count_maybe_alive() const noexcept {
+    std::size_t count = 0;
+    for (int rank = 0; rank < control_.size(); ++rank) count += control_.is_gone(rank) ? 0U : 1U;
+    return count;
   }
 
-  [[nodiscard]] bool is_majority(const std::vector<int>& ranks) const {
-    return 2 * ranks.size() > voters();
+  [[nodiscard, gnu::cold]] std::size_t count_voters() const noexcept {
+    std::size_t count = 0;
+    for (int rank = 0; rank < control_.size(); ++rank) count += may_vote(rank) ? 1U : 0U;
+    return count;
   }
 
-  void on_polled(const std::vector<int>& members) {
-    const ShrinkMessage* latest = &*reply_of(members.front());
-    for (const int rank : members) {
-      if (reply_of(rank)->accepted_in > latest->accepted_in) latest = &*reply_of(rank);
+  [[nodiscard]] bool is_quorum(const std::vector<int>& ranks) const {
+    return 2 * ranks.size() > count_voters();
+  }
+
+  /// The rest of the round involves only the ranks that have promised.
+  void on_promises(std::vector<int>& promised) noexcept {
+    recipients_.swap(promised);
+    const ShrinkMessage* latest = &item(replies_, recipients_.front());
+    for (const int rank : recipients_) {
+      const ShrinkMessage& promise = item(replies_, rank);
+      if (promise.accepted_ballot > latest->accepted_ballot) latest = &promise;
     }
-    if (latest->accepted_in == 0) {
-      if (const MaybeError error = compare_lists(members)) return refuse(*error, members);
+    if (latest->accepted_ballot == 0) {
+      if (const MaybeError error = compare_exclusions()) return send_abort(*error);
     }
-    if (!is_majority(members)) return refuse(no_majority(members), members);
-    // An earlier leader may have decided on it.
-    if (latest->accepted_in != 0)
-      return send({ShrinkMessageKind::accept, latest->attempt}, members);
-
-    vain_rounds_ = members == last_members_ ? vain_rounds_ + 1 : 0;
-    last_members_ = members;
-    if (vain_rounds_ >= max_vain_rounds && last_error_) {
-      return refuse(*last_error_, members);
+    if (!is_quorum(recipients_)) return send_abort(no_quorum_error());
+    if (latest->accepted_ballot != 0) {
+      // An earlier leader may have decided on this proposal, so no other may be made.
+      request_.attempt = latest->attempt;
+      return send(ShrinkKind::accept);
     }
-    send({ShrinkMessageKind::roster, Attempt{ballot_, members, members.size() < maybe_alive()}},
-         members);
+
+    failed_rounds_ = recipients_ == last_members_ ? failed_rounds_ + 1 : 0;
+    last_members_ = recipients_;
+    if (failed_rounds_ >= max_failed_rounds && last_error_) return send_abort(*last_error_);
+    request_.attempt = {request_.ballot, recipients_, recipients_.size() < count_maybe_alive()};
+    send(ShrinkKind::members);
   }
 
-  /// The culprit is this rank if most others contradict it.
-  [[gnu::cold]] MaybeError compare_lists(const std::vector<int>& members) {
-    int usual = control_.rank();
-    std::vector<int> others = members;
-    std::erase_if(others,
-                  [&](int rank) { return reply_of(rank)->excluded == reply_of(usual)->excluded; });
-    if (others.empty()) return {};
-    int odd = others.front();
-    if (2 * others.size() > members.size()) std::swap(odd, usual);
-    const auto call_of = [this](int rank) {
-      std::string list;
-      for (const int one : reply_of(rank)->excluded)
-        list += text("{}{}", list.empty() ? "" : ", ", one);
-      return text("rank {} is in shrink({{{}}})", rank, list);
-    };
-    return Error{Errc::mismatch, text("ranks disagree: {}, but {}", call_of(odd), call_of(usual)),
-                 odd};
+  /// All ranks must exclude the same ranks. This rank is the culprit if most others contradict it.
+  MaybeError compare_exclusions() noexcept {
+    int right = control_.rank();
+    int wrong = -1;
+    std::size_t different = 0;
+    for (const int rank : recipients_) {
+      if (item(replies_, rank).excluded != item(replies_, right).excluded && different++ == 0) {
+        wrong = rank;
+      }
+    }
+    if (different == 0) return {};
+    if (2 * different > recipients_.size()) std::swap(wrong, right);
+    return rank_error(Errc::mismatch, wrong,
+                      "ranks disagree: rank {} is in shrink({}), but rank {} is in shrink({})",
+                      wrong, exclusions_of(wrong), right, exclusions_of(right));
   }
 
-  void on_offered() {
-    ShrinkMessage table{ShrinkMessageKind::table, request_.attempt};
-    for (const int rank : audience_)
-      table.peer_infos.push_back(std::move(reply_of(rank)->peer_infos.front()));
-    send(std::move(table), audience_);
+  [[nodiscard, gnu::cold]] std::string exclusions_of(int rank) const noexcept {
+    std::string list;
+    for (const int excluded : item(replies_, rank).excluded) append_rank(list, excluded);
+    return text("{}{}{}", '{', list, '}');
   }
 
-  void on_joined() {
-    for (const int rank : audience_) {
-      if (!reply_of(rank)->error) continue;
-      const Error& cause = *reply_of(rank)->error;
-      // Its numbers are those of the new communicator.
-      const auto index = static_cast<std::size_t>(cause.culprit().value_or(-1));
-      last_error_ = Error{
-          cause.code(), text("the survivors could not join, by their new ranks: {}", cause.what()),
-          index < audience_.size() ? audience_[index] : rank};
+  void on_joined() noexcept {
+    for (const int rank : recipients_) {
+      const MaybeError& cause = item(replies_, rank).error;
+      if (!cause) continue;
+      // The error's ranks are those of the new communicator.
+      const auto index = static_cast<std::size_t>(cause->culprit().value_or(-1));
+      last_error_ =
+          rank_error(cause->code(), index < recipients_.size() ? recipients_[index] : rank,
+                     "the survivors could not join, by their new ranks: {}", cause->what());
       return begin_round();
     }
-    send({ShrinkMessageKind::accept, request_.attempt}, audience_);
+    send(ShrinkKind::accept);
   }
 
-  [[nodiscard, gnu::cold]] Error no_majority(const std::vector<int>& members) const {
-    constexpr std::size_t longest_list = 80;
-    std::string names;
-    std::optional<int> first;
-    for (int rank = 0; rank < control_.size() && names.size() < longest_list; ++rank) {
-      if (!may_vote(rank) || std::binary_search(members.begin(), members.end(), rank)) continue;
-      names += text("{}{}", first ? ", " : "", rank);
-      first = first.value_or(rank);
+  [[nodiscard]] Error no_quorum_error() const noexcept {
+    constexpr std::size_t max_length = 80;
+    std::string missing;
+    int first = -1;
+    auto promised = recipients_.begin();
+    for (int rank = 0; rank < control_.size() && missing.size() < max_length; ++rank) {
+      if (promised != recipients_.end() && *promised == rank) {
+        ++promised;
+      } else if (may_vote(rank)) {
+        if (first < 0) first = rank;
+        append_rank(missing, rank);
+      }
     }
-    return {Errc::peer_lost,
-            text("shrink needs a majority of the {} ranks that may be alive, and has {}; missing "
-                 "ranks: {}{}",
-                 voters(), members.size(), names, names.size() < longest_list ? "" : ", ..."),
-            first};
+    return rank_error(Errc::peer_lost, first,
+                      "shrink needs a majority of the {} ranks that may be alive, and has {}; "
+                      "missing ranks: {}{}",
+                      count_voters(), recipients_.size(), missing,
+                      missing.size() < max_length ? "" : ", ...");
   }
 
   ControlPlane& control_;
   Participants& participants_;
-  std::uint64_t ballot_;
   ShrinkMessage request_;
-  std::vector<int> audience_;
-  std::vector<std::optional<ShrinkMessage>> replies_;
-  Clock::time_point next_repeat_;
+  std::vector<int> recipients_;         ///< Sorted.
+  std::vector<ShrinkMessage> replies_;  ///< Each rank's latest reply, perhaps to an earlier step.
+  Clock::time_point next_resend_;
   std::vector<int> last_members_;
-  int vain_rounds_ = 0;
+  int failed_rounds_ = 0;
   MaybeError last_error_;
 };
 

@@ -15,268 +15,282 @@
 
 namespace ccl::inline v1::detail {
 
-/// A member's part in the protocol of note.hpp. The control thread talks, and the thread that
-/// called `shrink` joins each communicator that is tried.
+/// A rank's part in the protocol of messages.hpp. The control thread exchanges the messages. The
+/// thread that called `shrink` uses the public functions, and joins each proposed communicator.
 class Recovery {
  public:
+  /// A proposal that is decided, or else one that this rank must join.
   struct Turn {
     Attempt attempt;
-    /// Otherwise it is to be joined.
     bool decided = false;
   };
 
   Recovery(ControlPlane& control, const RelatedComms& related_comms,
            std::chrono::milliseconds timeout)
       : control_{control}, related_comms_{related_comms}, timeout_{timeout} {
-    control.staff(Recipient::recovery, [this](int from, Decoder& in) {
-      ShrinkMessage note = ShrinkMessage::decode(in, control_.size());
-      if (in.finished()) read(from, std::move(note));
+    control.set_handler(Service::recovery, [this](int from, Decoder& in) noexcept {
+      ShrinkMessage message;
+      if (!unpack(in, message) || !message.has_valid_ranks(control_.size())) return in.reject();
+      receive(from, message);
     });
   }
 
-  /// False if this rank has taken part before.
+  /// Returns false if this rank has taken part before.
   [[gnu::cold]] bool begin(const std::vector<int>& excluded) {
     const std::lock_guard lock{mutex_};
     if (std::exchange(has_begun_, true)) return false;
     for (int rank = 0; rank < control_.size(); ++rank) {
-      if (has_rank(excluded, rank)) excluded_.push_back(rank);
+      if (index_of(excluded, rank) >= 0) excluded_.push_back(rank);
     }
     control_.loop().post([this] {
-      attend();
+      start();
       tick();
     });
     return true;
   }
 
-  /// Sleeps until there is an attempt after the one with `ballot`, or an outcome.
+  /// Sleeps until there is a proposal with a ballot above `ballot`, a decision or an error.
   [[gnu::cold]] Result<Turn> turn_after(std::uint64_t ballot) {
     std::unique_lock lock{mutex_};
-    changed_.wait(lock, [&] { return is_over() || roster_.ballot > ballot; });
-    if (refusal_) return *refusal_;
-    return decision_ ? Turn{*decision_, true} : Turn{roster_};
+    changed_.wait(lock, [&] { return is_over() || proposed_.ballot > ballot; });
+    if (error_) return *error_;
+    return decision_ ? Turn{*decision_, true} : Turn{proposed_};
   }
 
-  /// The bootstrap of an attempt.
+  /// Serves as the bootstrap of a proposed communicator.
   [[gnu::cold]] Result<std::vector<Bytes>> exchange(std::uint64_t ballot, ByteView peer_info) {
     std::unique_lock lock{mutex_};
-    ShrinkMessage offer{ShrinkMessageKind::offer, ballot};
-    offer.peer_infos.emplace_back(peer_info.begin(), peer_info.end());
-    reply(std::move(offer));
-    changed_.wait(lock, [&] { return is_past(ballot) || table_.ballot == ballot; });
-    if (is_past(ballot)) return given_up();
-    return std::move(table_.peer_infos);
+    reply({.kind = ShrinkKind::offer, .ballot = ballot, .peer_infos = {copy_bytes(peer_info)}});
+    changed_.wait(lock, [&] { return is_obsolete(ballot) || table_ballot_ == ballot; });
+    if (is_obsolete(ballot)) return obsolete_error();
+    return std::move(table_);
   }
 
+  /// Returns an error if joining the proposal with this ballot is no longer of use.
   MaybeError called_off(std::uint64_t ballot) {
     const std::lock_guard lock{mutex_};
-    return is_past(ballot) ? given_up() : MaybeError{};
+    return is_obsolete(ballot) ? obsolete_error() : MaybeError{};
   }
 
+  /// Tells the leader whether this rank could join the proposal.
   void report(std::uint64_t ballot, MaybeError error) {
     const std::lock_guard lock{mutex_};
-    ShrinkMessage joined{ShrinkMessageKind::joined, ballot};
-    joined.error = std::move(error);
-    reply(std::move(joined));
+    reply({.kind = ShrinkKind::joined, .ballot = ballot, .error = std::move(error)});
   }
 
  private:
   static constexpr std::chrono::milliseconds tick_interval{20};
-  /// How often each rank may have its turn to lead, where ranks reach only some of the others.
-  static constexpr std::uint64_t max_turns = 8;
+  /// How often each rank may lead. It matters where ranks can reach only some of the others.
+  static constexpr std::uint64_t max_terms_per_rank = 8;
 
-  static Error given_up() {
+  static Error obsolete_error() {
     return {Errc::peer_lost, "a rank was lost while the survivors joined"};
   }
 
-  [[nodiscard]] bool is_over() const { return decision_ || refusal_; }
-  [[nodiscard]] bool is_past(std::uint64_t ballot) const { return is_over() || promised_ > ballot; }
+  [[nodiscard]] bool is_over() const { return decision_ || error_; }
+  [[nodiscard]] bool is_obsolete(std::uint64_t ballot) const {
+    return is_over() || promised_ballot_ > ballot;
+  }
 
   [[nodiscard]] std::uint64_t size() const { return static_cast<std::uint64_t>(control_.size()); }
   [[nodiscard]] int leader_of(std::uint64_t term) const { return static_cast<int>(term % size()); }
   [[nodiscard]] int leader() const { return leader_of(term_); }
 
-  void write(int rank, ShrinkMessage note) {
-    if (participants_) note.excluded = excluded_;
-    control_.write(rank, Recipient::recovery, note.encode());
+  [[gnu::cold]] void send(int rank, ShrinkMessage& message) {
+    if (participants_) message.excluded = excluded_;
+    control_.send(rank, Service::recovery, pack(message));
   }
 
-  void reply(ShrinkMessage note) {
-    if (note.ballot != promised_) return;
-    last_reply_ = std::move(note);
-    write(leader(), last_reply_);
+  /// Sends a message that has at most a proposal. The control thread calls this.
+  [[gnu::cold]] void send(int rank, ShrinkKind kind, std::uint64_t ballot,
+                          const Attempt* attempt = nullptr) noexcept {
+    ShrinkMessage message{kind, ballot};
+    if (attempt != nullptr) message.attempt = *attempt;
+    if (kind == ShrinkKind::promise) message.accepted_ballot = accepted_ballot_;
+    if (kind == ShrinkKind::absent) {
+      message.shrinks = related_comms_.shrinks();
+      message.is_waiting = !related_comms_.waits().empty();
+    }
+    send(rank, message);
   }
 
-  [[gnu::cold]] void attend() {
+  /// Sends a reply of the joining thread, and keeps it in case the leader repeats its request.
+  void reply(ShrinkMessage message) {
+    if (message.ballot != promised_ballot_) return;
+    last_reply_ = std::move(message);
+    send(leader(), last_reply_);
+  }
+
+  [[gnu::cold]] void start() noexcept {
     const std::lock_guard lock{mutex_};
     control_.begin_shrinking();
     participants_.emplace(control_, timeout_, excluded_, [this](int rank) {
-      write(rank, {ShrinkMessageKind::knock, ShrinkMessage::first_ballot(term_)});
+      send(rank, ShrinkKind::ping, ShrinkMessage::first_ballot(term_));
     });
-    if (mismatch_) heed(*mismatch_);
+    if (mismatch_.error) apply_mismatch(mismatch_);
     for (const int rank : excluded_) (void)participants_->may_object(rank);
-    check_exclusions();
-    ticks_ = control_.loop().every(tick_interval, [this] { tick(); });
+    check_mutual_exclusion();
+    tick_timer_ = control_.loop().every(tick_interval, [this] { tick(); });
   }
 
-  void enter(std::uint64_t term) {
+  [[gnu::cold]] void enter_term(std::uint64_t term) noexcept {
     term_ = term;
-    leading_.reset();
+    proposer_.reset();
   }
 
-  void refuse(const Error& error) {
-    if (!is_over()) refusal_ = error;
+  [[gnu::cold]] void fail(const Error& error) noexcept {
+    if (!is_over()) error_ = error;
     changed_.notify_all();
   }
 
-  void tick() {
+  [[gnu::cold]] void tick() noexcept {
     const std::lock_guard lock{mutex_};
-    if (term_ / size() >= max_turns)
-      refuse({Errc::timeout, "shrink found no rank that all the others can reach"});
+    if (term_ / size() >= max_terms_per_rank) {
+      fail({Errc::timeout, "shrink found no rank that all the others can reach"});
+    }
     if (is_over()) {
-      ticks_ = {};
+      tick_timer_ = {};
       return;
     }
-    while (!participants_->expects(leader())) enter(term_ + 1);
-    // Ranks that have vanished together are given up together.
+    while (!participants_->expects(leader())) enter_term(term_ + 1);
+    // Pinging the next leaders early lets ranks that were lost together time out together.
     for (std::uint64_t term = term_; participants_->is_slow(leader_of(term)); ++term) {
       (void)participants_->expects(leader_of(term + 1));
     }
-    if (leader() == control_.rank() && !leading_) leading_.emplace(control_, *participants_, term_);
-    if (leading_) leading_->advance();
+    if (leader() == control_.rank() && !proposer_)
+      proposer_.emplace(control_, *participants_, term_);
+    if (proposer_) proposer_->advance();
   }
 
-  [[gnu::cold]] void read(int from, ShrinkMessage note) {
+  [[gnu::cold]] void receive(int from, ShrinkMessage& message) noexcept {
     const std::lock_guard lock{mutex_};
-    if (note.kind == ShrinkMessageKind::decided) return decide(std::move(note));
-    if (note.kind == ShrinkMessageKind::refused && note.error->code() == Errc::mismatch)
-      return pass_on(note);
-    if (has_rank(note.excluded, control_.rank()) && !has_rank(excluded_by_, from))
-      excluded_by_.push_back(from);
-    const bool counts = !participants_ || !participants_->is_excluded(from);
-    if (counts && note.term() > term_) enter(note.term());
-    if (note.kind == ShrinkMessageKind::knock) answer_knock(from);
-    if (participants_) check_exclusions();
-    if (!participants_ || is_over()) return;
-    participants_->hear(from, note);
-    if (counts) check_order(from, note);
-    if (leading_) {
-      leading_->hear(from, note);
-      if (note.kind > ShrinkMessageKind::poll) leading_->advance();
+    const ShrinkKind kind = message.kind;
+    if (kind == ShrinkKind::decided) return on_decided(message);
+    if (kind == ShrinkKind::aborted && message.error->code() == Errc::mismatch) {
+      return on_mismatch(message);
     }
-    if (counts && from == leader() && note.term() == term_ && note.ballot >= promised_)
-      obey(std::move(note));
+    if (index_of(message.excluded, control_.rank()) >= 0 && index_of(excluded_by_, from) < 0) {
+      excluded_by_.push_back(from);
+    }
+    const bool trusted = !participants_ || !participants_->is_excluded(from);
+    if (trusted && message.term() > term_) enter_term(message.term());
+    if (kind == ShrinkKind::ping) answer_ping(from);
+    if (participants_) check_mutual_exclusion();
+    if (!participants_ || is_over()) return;
+    participants_->on_message(from, message);
+    if (trusted) check_shrink_order(from, message);
+    const bool from_leader = trusted && from == leader() && message.term() == term_ &&
+                             message.ballot >= promised_ballot_;
+    // The proposer takes only replies, and `on_request` takes only requests.
+    if (proposer_) proposer_->on_message(from, message);
+    if (proposer_ && kind > ShrinkKind::prepare) proposer_->advance();
+    if (from_leader) on_request(message);
     changed_.notify_all();
   }
 
   /// Two ranks that exclude each other would each go on with a communicator of its own.
-  void check_exclusions() {
+  [[gnu::cold]] void check_mutual_exclusion() noexcept {
     for (const int rank : excluded_by_) {
-      if (!participants_->is_excluded(rank) || is_over() || accepted_in_ != 0) continue;
-      ShrinkMessage mismatch{ShrinkMessageKind::refused};
+      if (!participants_->is_excluded(rank) || is_over() || accepted_ballot_ != 0) continue;
+      ShrinkMessage mismatch{ShrinkKind::aborted};
       mismatch.error =
-          Error{Errc::mismatch,
-                text("ranks disagree: in shrink, rank {} and rank {} exclude each other", rank,
-                     control_.rank()),
-                std::max(rank, control_.rank())};
-      pass_on(mismatch);
+          rank_error(Errc::mismatch, std::max(rank, control_.rank()),
+                     "ranks disagree: in shrink, rank {} and rank {} exclude each other", rank,
+                     control_.rank());
+      on_mismatch(mismatch);
     }
   }
 
-  /// A mismatch also concerns ranks that the leader has excluded.
-  void pass_on(const ShrinkMessage& mismatch) {
-    if (!mismatch_) control_.announce(Recipient::recovery, mismatch_.emplace(mismatch).encode());
-    heed(mismatch);
+  /// A mismatch is flooded, because it also concerns the ranks that the leader has excluded.
+  [[gnu::cold]] void on_mismatch(ShrinkMessage& message) noexcept {
+    apply_mismatch(message);
+    if (mismatch_.error) return;
+    mismatch_ = std::move(message);
+    control_.broadcast(Service::recovery, pack(mismatch_));
   }
 
-  /// A rank that has accepted an attempt stays, since that may have been decided on.
-  void heed(const ShrinkMessage& mismatch) {
-    if (!participants_ || accepted_in_ != 0) return;
-    const std::vector<int>& judges = mismatch.attempt.members;
-    const auto is_excluded = [this](int rank) { return participants_->is_excluded(rank); };
-    if (std::none_of(judges.begin(), judges.end(), is_excluded)) refuse(*mismatch.error);
+  /// A rank that has accepted a proposal stays in the protocol, since that may have been decided.
+  [[gnu::cold]] void apply_mismatch(const ShrinkMessage& message) noexcept {
+    if (!participants_ || accepted_ballot_ != 0) return;
+    for (const int reporter : message.attempt.members) {
+      if (participants_->is_excluded(reporter)) return;
+    }
+    fail(*message.error);
   }
 
-  /// Two ranks that each shrink another communicator first would wait for each other.
-  void check_order(int from, const ShrinkMessage& note) {
-    for (const PendingShrink& shrink : note.shrinks) {
-      const std::optional<std::string> name = related_comms_.goes_first(shrink);
-      if (!name || shrink.on_other_thread) continue;
-      refuse(
-          {Errc::mismatch,
-           text("ranks disagree: rank {} shrinks this communicator first, but rank {} shrinks {}",
-                control_.rank(), from, *name),
-           control_.rank()});
+  /// Two ranks that each shrink a different communicator first would wait for each other.
+  void check_shrink_order(int from, const ShrinkMessage& message) noexcept {
+    for (const PendingShrink& shrink : message.shrinks) {
+      const std::string other = related_comms_.has_priority(shrink);
+      if (other.empty() || shrink.on_other_thread) continue;
+      fail(rank_error(
+          Errc::mismatch, control_.rank(),
+          "ranks disagree: rank {} shrinks this communicator first, but rank {} shrinks {}",
+          control_.rank(), from, other));
     }
   }
 
-  void answer_knock(int from) {
-    if (decision_) return write(from, {ShrinkMessageKind::decided, *decision_});
-    ShrinkMessage answer{
-        refusal_ ? ShrinkMessageKind::resigned
-                 : (participants_ ? ShrinkMessageKind::present : ShrinkMessageKind::absent),
-        ShrinkMessage::first_ballot(term_)};
-    if (answer.kind == ShrinkMessageKind::absent) {
-      answer.shrinks = related_comms_.shrinks();
-      answer.is_waiting = !related_comms_.waits().empty();
-    }
-    write(from, std::move(answer));
+  void answer_ping(int from) noexcept {
+    if (decision_) return send(from, ShrinkKind::decided, 0, &*decision_);
+    const ShrinkKind presence = participants_ ? ShrinkKind::present : ShrinkKind::absent;
+    send(from, error_ ? ShrinkKind::withdrawn : presence, ShrinkMessage::first_ballot(term_));
   }
 
-  void obey(ShrinkMessage note) {
-    const bool answered = last_reply_.ballot == note.ballot && last_reply_.kind > note.kind;
-    if (note.kind == ShrinkMessageKind::poll) {
-      promised_ = note.ballot;
-      ShrinkMessage promise{ShrinkMessageKind::promise, accepted_};
-      promise.ballot = promised_;
-      promise.accepted_in = accepted_in_;
-      write(leader(), promise);
-    } else if ((note.kind == ShrinkMessageKind::roster || note.kind == ShrinkMessageKind::table) &&
-               answered) {
-      write(leader(), last_reply_);
-    } else if (note.kind == ShrinkMessageKind::roster && note.attempt.includes(control_.rank())) {
-      roster_ = std::move(note.attempt);
-    } else if (note.kind == ShrinkMessageKind::table && table_.ballot != note.ballot) {
-      table_ = std::move(note);
-    } else if (note.kind == ShrinkMessageKind::accept) {
-      accepted_ = std::move(note.attempt);
-      accepted_in_ = note.ballot;
-      write(leader(), {ShrinkMessageKind::accepted, note.ballot});
-    } else if (note.kind == ShrinkMessageKind::refused) {
-      refusal_ = std::move(note.error);
+  /// Handles a request of the current leader, whose ballot is at least the promised one.
+  void on_request(ShrinkMessage& request) noexcept {
+    const ShrinkKind kind = request.kind;
+    const bool answered = last_reply_.ballot == request.ballot && last_reply_.kind > kind;
+    if (kind == ShrinkKind::prepare) {
+      promised_ballot_ = request.ballot;
+      send(leader(), ShrinkKind::promise, promised_ballot_, &accepted_);
+    } else if ((kind == ShrinkKind::members || kind == ShrinkKind::table) && answered) {
+      send(leader(), last_reply_);
+    } else if (kind == ShrinkKind::members) {
+      if (index_of(request.attempt.members, control_.rank()) >= 0) proposed_ = request.attempt;
+    } else if (kind == ShrinkKind::table && table_ballot_ != request.ballot) {
+      table_ballot_ = request.ballot;
+      table_.swap(request.peer_infos);
+    } else if (kind == ShrinkKind::accept) {
+      accepted_ = request.attempt;
+      accepted_ballot_ = request.ballot;
+      send(leader(), ShrinkKind::accepted, request.ballot);
+    } else if (kind == ShrinkKind::aborted) {
+      error_ = request.error;
     }
   }
 
-  /// Passed on, so that it outlives the leader and waits in the sockets of a rank that is stopped.
-  void decide(ShrinkMessage note) {
+  /// The decision is flooded, so that it outlives the leader and reaches a stopped rank's sockets.
+  void on_decided(ShrinkMessage& message) noexcept {
     if (decision_) return;
-    control_.announce(Recipient::recovery, note.encode());
+    control_.broadcast(Service::recovery, pack(message));
     control_.end_shrinking();
-    decision_ = std::move(note.attempt);
+    decision_.emplace(std::move(message.attempt));
     changed_.notify_all();
   }
 
   ControlPlane& control_;
   const RelatedComms& related_comms_;
   std::chrono::milliseconds timeout_;
-  Timer ticks_;  ///< The control thread's own.
+  Timer tick_timer_;  ///< Only the control thread uses it.
 
   std::mutex mutex_;  ///< Guards what follows.
   std::condition_variable changed_;
   bool has_begun_ = false;
   std::vector<int> excluded_;
   std::vector<int> excluded_by_;
-  std::optional<Participants> participants_;
+  std::optional<Participants> participants_;  ///< Set once this rank takes part.
   std::uint64_t term_ = 0;
-  std::optional<RecoveryLeader> leading_;
-  std::uint64_t promised_ = 0;
-  Attempt roster_;
-  ShrinkMessage table_;
+  std::optional<RecoveryLeader> proposer_;  ///< Set while this rank leads.
+  std::uint64_t promised_ballot_ = 0;
+  Attempt proposed_;
+  std::uint64_t table_ballot_ = 0;
+  std::vector<Bytes> table_;
   ShrinkMessage last_reply_;
   Attempt accepted_;
-  std::uint64_t accepted_in_ = 0;
+  std::uint64_t accepted_ballot_ = 0;
   std::optional<Attempt> decision_;
-  MaybeError refusal_;
-  std::optional<ShrinkMessage> mismatch_;
+  MaybeError error_;
+  ShrinkMessage mismatch_;  ///< The first mismatch that was heard of, if it has an error.
 };
 
 }  // namespace ccl::inline v1::detail

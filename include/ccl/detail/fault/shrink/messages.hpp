@@ -1,127 +1,98 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
+#include <list>
 #include <utility>
 #include <vector>
 
-#include "../../../result.hpp"
-#include "../../util/codec.hpp"
+#include "../../util/lists.hpp"
 #include "../rank_state.hpp"
 
-// How the survivors of a failure agree on a new communicator. A leader runs rounds of Paxos, whose
-// value is a communicator that all its members have already joined:
+// The survivors of a failure agree on a new communicator by Paxos. The proposed value is a
+// communicator that all its members have already joined, which adds two steps between the phases:
 //
-//   leader          member
-//   poll            promise    who takes part, whom each excludes, and what it has accepted before
-//   roster          offer      the members, in order; a card from each
-//   table           joined     all cards; whether the member could join
-//   accept          accepted
+//   leader     member
+//   prepare    promise     who takes part, whom each excludes, and what each accepted before
+//   members    offer       the proposed ranks, in order; the PeerInfo of each
+//   table      joined      every PeerInfo; whether the member could join
+//   accept     accepted
 //   decided
 //
 // A rank that is lost before `accept` only costs a round. One that is lost later is a member of the
 // new communicator on every rank, and fails it. Any message may be lost, so requests are repeated.
 //
-// Ranks lead in turn, one for each term. A rank that gives up on the leader begins the next term,
-// and all who hear of that follow, the old leader too. So a leader that was only slow stays a
-// member.
+// Ranks lead in turn, one for each term. A rank that gives up on the leader starts the next term,
+// and every rank that hears of that follows, including the old leader. So a leader that was only
+// slow remains a member.
+//
+// Every rank runs a Recovery, which is the Paxos acceptor and learner. The leader also runs a
+// RecoveryLeader, the proposer. Participants is the failure detector that both use.
+
 namespace ccl::inline v1::detail {
 
-enum class ShrinkMessageKind : std::uint8_t {
-  /// Any rank's control thread answers a knock with one of the next three.
-  knock,
-  absent,
-  present,
-  resigned,
-  poll,
+/// Each reply directly follows its request.
+enum class ShrinkKind : std::uint8_t {
+  ping,       ///< A rank's control thread always answers this, with one of the next three.
+  absent,     ///< The rank has not called `shrink`.
+  present,    ///< The rank is in `shrink`.
+  withdrawn,  ///< The rank's `shrink` has failed.
+  prepare,
   promise,
-  roster,
+  members,
   offer,
   table,
   joined,
   accept,
   accepted,
   decided,
-  refused,
+  aborted,  ///< The shrink fails with the message's error.
 };
 
-/// A communicator that was tried.
+/// A proposed communicator.
 struct Attempt {
-  /// Of the round that made it; 0 for none.
+  /// The ballot of the round that made the proposal, or 0 if there is none.
   std::uint64_t ballot = 0;
   std::vector<int> members{};
   /// Whether some rank that is left out may still be alive.
   bool has_absentees = false;
-
-  [[nodiscard]] bool includes(int rank) const {
-    return std::binary_search(members.begin(), members.end(), rank);
-  }
 };
 
 struct ShrinkMessage {
-  ShrinkMessage(ShrinkMessageKind of_kind = ShrinkMessageKind::knock, std::uint64_t in_ballot = 0)
-      : kind{of_kind}, ballot{in_ballot} {}
-  ShrinkMessage(ShrinkMessageKind of_kind, Attempt about)
-      : kind{of_kind}, attempt{std::move(about)} {}
-
-  ShrinkMessageKind kind;
-  /// The term and then the leader's round in it. A knock and its answer have only the term.
+  ShrinkKind kind = ShrinkKind::ping;
+  /// The term, and below it the leader's round. A ping and its answer have only the term.
   std::uint64_t ballot = 0;
-  /// In `refused`, it has only the leader, whose word does not count for ranks that exclude it.
+  /// In `aborted`, its only member is the leader, whom the ranks that exclude it ignore.
   Attempt attempt{};
-  /// In a promise, the ballot in which `attempt` was accepted.
-  std::uint64_t accepted_in = 0;
+  /// In a promise, the ballot in which the sender accepted the proposal.
+  std::uint64_t accepted_ballot = 0;
   std::vector<Bytes> peer_infos{};
   MaybeError error{};
-  /// What the sender has passed to `shrink`, in order.
+  /// The ranks that the sender has passed to `shrink`, sorted.
   std::vector<int> excluded{};
   /// In `absent`, the other communicators that the sender is shrinking.
-  std::vector<PendingShrink> shrinks{};
-  /// In `absent`, whether a call of the sender waits for another rank.
+  std::list<PendingShrink> shrinks{};
+  /// In `absent`, whether a call of the sender is waiting for another rank.
   bool is_waiting = false;
 
   static std::uint64_t first_ballot(std::uint64_t term) { return term << 32; }
   [[nodiscard]] std::uint64_t term() const { return ballot >> 32; }
 
-  [[nodiscard, gnu::cold]] Bytes encode() const {
-    Encoder out;
-    out.value(kind).value(ballot).value(accepted_in).value(attempt.ballot);
-    out.value(static_cast<std::uint8_t>((attempt.has_absentees ? 1 : 0) | (error ? 2 : 0) |
-                                        (is_waiting ? 4 : 0)));
-    encode_ranks(encode_ranks(out, attempt.members), excluded);
-    encode_list(out, shrinks);
-    out.value(static_cast<std::uint32_t>(peer_infos.size()));
-    for (const Bytes& peer_info : peer_infos) out.bytes(peer_info);
-    if (error) out.error(*error);
-    return out.take();
+  [[gnu::cold]] void serialize(Archive& archive) {
+    archive(kind, ballot, attempt.ballot, attempt.members, attempt.has_absentees, accepted_ballot,
+            peer_infos, error, excluded, shrinks, is_waiting);
+    archive.require(kind <= ShrinkKind::aborted && (kind != ShrinkKind::aborted || error) &&
+                    (kind != ShrinkKind::offer || peer_infos.size() == 1));
   }
 
-  [[gnu::cold]] static ShrinkMessage decode(Decoder& in, int size) {
-    ShrinkMessage note{in.value<ShrinkMessageKind>(), in.value<std::uint64_t>()};
-    note.accepted_in = in.value<std::uint64_t>();
-    note.attempt.ballot = in.value<std::uint64_t>();
-    const auto flags = in.value<std::uint8_t>();
-    note.attempt.has_absentees = (flags & 1U) != 0;
-    note.is_waiting = (flags & 4U) != 0;
-    for (std::vector<int>* ranks : {&note.attempt.members, &note.excluded}) {
-      *ranks = decode_ranks(in);
-      int before = -1;
+  /// Returns whether both lists of ranks are sorted, unique and within a communicator of `size`.
+  [[nodiscard]] bool has_valid_ranks(int size) const {
+    for (const std::vector<int>* ranks : {&attempt.members, &excluded}) {
+      int previous = -1;
       for (const int rank : *ranks) {
-        if (rank >= size || rank <= std::exchange(before, rank)) in.reject();
+        if (rank >= size || rank <= std::exchange(previous, rank)) return false;
       }
     }
-    note.shrinks = decode_list<PendingShrink>(in);
-    for (auto left = in.value<std::uint32_t>(); left > 0 && in.ok(); --left) {
-      const ByteView peer_info = in.bytes();
-      note.peer_infos.emplace_back(peer_info.begin(), peer_info.end());
-    }
-    if ((flags & 2U) != 0) note.error = in.error();
-    if (note.kind > ShrinkMessageKind::refused ||
-        (note.kind == ShrinkMessageKind::offer && note.peer_infos.size() != 1) ||
-        (note.kind == ShrinkMessageKind::refused && !note.error)) {
-      in.reject();
-    }
-    return note;
+    return true;
   }
 };
 

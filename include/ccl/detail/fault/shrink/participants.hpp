@@ -11,107 +11,106 @@
 
 namespace ccl::inline v1::detail {
 
-/// Which ranks are still worth waiting for in a recovery. It is used on the control thread,
-/// and goes by its clock, so a pause of this rank counts against no other.
+/// The failure detector of a shrink: it pings ranks, and says which are still worth waiting for. It
+/// runs on the control thread and uses the event loop's clock, so a pause of this rank does not
+/// count against another.
 class Participants {
  public:
-  /// How long the leader is given to deal with one message from every rank. All paces and limits
-  /// grow by it, so that a large job does not bury its leader and then give it up.
-  static std::chrono::milliseconds crowd_time(int size) {
+  /// Returns how long the leader may need for one message from every rank. All intervals and limits
+  /// grow by this, so that a large job does not overload its leader and then give up on it.
+  static std::chrono::milliseconds fan_in_time(int size) {
     return std::chrono::milliseconds{5} * size;
   }
 
   Participants(ControlPlane& control, std::chrono::milliseconds timeout,
-               const std::vector<int>& excluded, Function<void(int)> knock)
+               const std::vector<int>& excluded, Function<void(int)> send_ping) noexcept
       : control_{control},
-        knock_{std::move(knock)},
-        ranks_(static_cast<std::size_t>(control.size())) {
+        send_ping_{std::move(send_ping)},
+        states_(static_cast<std::size_t>(control.size())) {
     using std::chrono::milliseconds;
-    constexpr milliseconds longest_silence{5000};
-    silence_limit_ = timeout.count() == 0
-                         ? longest_silence
-                         : std::clamp(timeout, milliseconds{1000}, longest_silence);
-    silence_limit_ += 10 * crowd_time(control.size());
-    for (Record& record : ranks_) record.deadline = deadline_after(timeout, now());
-    for (const int rank : excluded) record_of(rank).excluded = true;
-    last_extension_ = deadline_after(timeout, deadline_after(timeout, now()));
-    // It has been waited for already.
+    constexpr milliseconds longest{5000};
+    silence_limit_ =
+        timeout.count() == 0 ? longest : std::clamp(timeout, milliseconds{1000}, longest);
+    silence_limit_ += 10 * fan_in_time(control.size());
+    const Clock::time_point deadline = deadline_after(timeout, now());
+    for (State& state : states_) state.deadline = deadline;
+    for (const int rank : excluded) item(states_, rank).excluded = true;
+    last_extension_ = deadline_after(timeout, deadline);
+    // The rank that caused a timeout has been waited for already.
     const MaybeError failure = control.health().recorded();
     const int late =
         failure && failure->code() == Errc::timeout ? failure->culprit().value_or(-1) : -1;
-    if (late >= 0 && late < control.size()) record_of(late).deadline = now() + silence_limit_;
+    if (control.is_rank(late)) item(states_, late).deadline = now() + silence_limit_;
   }
 
-  [[nodiscard]] bool is_excluded(int rank) const {
-    return ranks_[static_cast<std::size_t>(rank)].excluded;
+  [[nodiscard]] bool is_excluded(int rank) const { return item(states_, rank).excluded; }
+
+  void on_message(int rank, const ShrinkMessage& message) noexcept {
+    State& state = item(states_, rank);
+    // The rank cannot call `shrink` until its wait has ended, which may take a timeout of its own.
+    if (message.is_waiting && now() < last_extension_) {
+      state.deadline = std::max(state.deadline, now() + silence_limit_);
+    }
+    state.silent_since.reset();
+    if (message.kind == ShrinkKind::withdrawn) {
+      state.withdrawn = true;
+    } else if (message.kind != ShrinkKind::absent) {
+      state.present = true;
+    }
   }
 
-  void hear(int rank, const ShrinkMessage& note) {
-    const ShrinkMessageKind kind = note.kind;
-    Record& record = record_of(rank);
-    // It cannot come until that wait has ended, which takes a timeout of its own.
-    if (note.is_waiting && now() < last_extension_)
-      record.deadline = std::max(record.deadline, now() + silence_limit_);
-    record.silent_since.reset();
-    record.present = record.present ||
-                     (kind != ShrinkMessageKind::absent && kind != ShrinkMessageKind::resigned);
-    record.resigned = record.resigned || kind == ShrinkMessageKind::resigned;
-  }
-
-  /// Knocks if it is time to.
-  [[gnu::cold]] bool expects(int rank) {
+  /// Returns whether the rank may still take part, and pings it if that is due.
+  [[gnu::cold]] bool expects(int rank) noexcept {
     if (rank == control_.rank()) return true;
-    Record& record = record_of(rank);
-    if (control_.is_gone(rank) || record.resigned || record.excluded) return false;
-    if (record.silent_since && now() - *record.silent_since > silence_limit_) return false;
-    // A rank that is overdue is asked once more: it may be present by now, or gone.
-    const bool has_answered = record.knocked && !record.silent_since;
-    if (has_answered && !record.present && *record.knocked > record.deadline) return false;
-    if (!record.knocked || now() - *record.knocked >= knock_interval_) knock(rank);
+    const State& state = item(states_, rank);
+    if (control_.is_gone(rank) || state.withdrawn || state.excluded) return false;
+    if (state.silent_since && now() - *state.silent_since > silence_limit_) return false;
+    // An overdue rank is pinged once more, since it may be present by now, or gone.
+    const bool has_answered = state.pinged && !state.silent_since;
+    if (has_answered && !state.present && *state.pinged > state.deadline) return false;
+    if (!state.pinged || now() - *state.pinged >= ping_interval_) ping(rank);
     return true;
   }
 
-  /// An excluded rank is asked once, and given a moment to say that it excludes this one in turn.
-  [[gnu::cold]] bool may_object(int rank) {
+  /// An excluded rank is pinged once, and has a moment to answer that it excludes this rank in
+  /// turn. Returns whether that answer may still come.
+  [[gnu::cold]] bool may_object(int rank) noexcept {
     if (control_.is_gone(rank)) return false;
-    if (!record_of(rank).knocked) knock(rank);
-    return record_of(rank).silent_since && !is_slow(rank);
+    if (!item(states_, rank).pinged) ping(rank);
+    return item(states_, rank).silent_since && !is_slow(rank);
   }
 
-  [[nodiscard]] bool is_slow(int rank) {
-    const Record& record = record_of(rank);
-    return record.silent_since && now() - *record.silent_since > knock_interval_;
+  [[nodiscard]] bool is_slow(int rank) const noexcept {
+    const State& state = item(states_, rank);
+    return state.silent_since && now() - *state.silent_since > ping_interval_;
   }
 
  private:
-  struct Record {
+  struct State {
     bool present = false;
-    bool resigned = false;
+    bool withdrawn = false;
     bool excluded = false;
-    std::optional<Clock::time_point> knocked;
+    std::optional<Clock::time_point> pinged;
     std::optional<Clock::time_point> silent_since;
-    /// For calling `shrink`.
-    Clock::time_point deadline;
+    Clock::time_point deadline;  ///< By when the rank must have called `shrink`.
   };
 
   [[nodiscard]] Clock::time_point now() const { return control_.loop().now(); }
 
-  void knock(int rank) {
-    Record& record = record_of(rank);
-    record.knocked = now();
-    if (!record.silent_since) record.silent_since = record.knocked;
-    knock_(rank);
+  void ping(int rank) noexcept {
+    State& state = item(states_, rank);
+    state.pinged = now();
+    if (!state.silent_since) state.silent_since = state.pinged;
+    send_ping_(rank);
   }
 
-  Record& record_of(int rank) { return ranks_[static_cast<std::size_t>(rank)]; }
-
   ControlPlane& control_;
-  Function<void(int)> knock_;
-  std::chrono::milliseconds knock_interval_ =
-      std::chrono::milliseconds{200} + crowd_time(control_.size());
+  Function<void(int)> send_ping_;
+  std::chrono::milliseconds ping_interval_ =
+      std::chrono::milliseconds{200} + fan_in_time(control_.size());
   std::chrono::milliseconds silence_limit_{};
-  Clock::time_point last_extension_;
-  std::vector<Record> ranks_;
+  Clock::time_point last_extension_;  ///< No deadline is extended after this time.
+  std::vector<State> states_;
 };
 
 }  // namespace ccl::inline v1::detail
