@@ -1,4 +1,5 @@
 gpu_benchmarks = []
+gpu_programs = []
 if not have_program_libraries
   subdir_done()
 endif
@@ -15,7 +16,7 @@ perf_common = static_library(
   link_with: bench_common,
   dependencies: [whole_ccl_dep, cli11_dep, json_dep],
 )
-executable(
+gpu_programs += executable(
   'ccl-perf',
   have_cuda ? cuda_objects.process('perf/cuda.cu', extra_args: cuda_level) : 'perf/no_cuda.cpp',
   link_with: perf_common,
@@ -91,7 +92,7 @@ if run_command(cpp.cmd_array(), find_gloo, check: false).returncode() == 0 and m
 endif
 
 if have_cuda
-  executable(
+  gpu_programs += executable(
     'ccl-compare-cuda',
     cuda_objects.process('compare/cuda.cu', extra_args: cuda_level),
     link_with: bench_common,

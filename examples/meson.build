@@ -15,7 +15,7 @@ if mpi_dep.found()
 endif
 
 if have_cuda
-  executable(
+  gpu_programs += executable(
     'cuda_all_reduce',
     cuda_objects.process('cuda_all_reduce.cu'),
     dependencies: [ccl_dep, cudart_dep],

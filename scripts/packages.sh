@@ -45,6 +45,16 @@ want_program_libraries() {
   install_missing || echo "dev: going on without ccl-info and the benchmarks" >&2
 }
 
+# Prints a Python that has matplotlib. Debian's package serves only Debian's own interpreter.
+python_with_matplotlib() {
+  if python3 -c 'import matplotlib' 2>/dev/null; then
+    echo python3
+  else
+    probe python3-matplotlib /usr/bin/python3 -c 'import matplotlib'
+    install_missing && echo /usr/bin/python3
+  fi
+}
+
 want_mpi() {
   probe libopenmpi-dev pkg-config --exists ompi-c
   probe openmpi-bin command -v ompi_info
@@ -66,7 +76,10 @@ want_gloo() {
 
 need_test_tools() {
   probe catch2 pkg-config --exists catch2
+  probe python3-pytest command -v pytest
   install_missing
+  probe python3-pytest-timeout sh -c 'pytest --version --version 2>&1 | grep -q pytest.timeout'
+  install_missing || echo "dev: going on without a time limit for each Python case" >&2
   probe iproute2 env PATH="$PATH:/usr/sbin" sh -c 'command -v ip'
   probe nftables env PATH="$PATH:/usr/sbin" sh -c 'command -v nft'
   install_missing || echo "dev: going on without the tools that build networks" >&2
@@ -137,8 +150,9 @@ need_lint_tools() {
   probe shellcheck command -v shellcheck
   probe python3-venv python3 -c 'import ensurepip'
   install_missing
-  [[ -x $1/bin/ruff && -x $1/bin/mypy ]] && return
-  local packages=(ruff==0.12.12 mypy==1.17.1)
+  [[ -x $1/bin/ruff && -x $1/bin/mypy && -x $1/bin/pytest ]] && return
+  # mypy reads pytest's types.
+  local packages=(ruff==0.12.12 mypy==1.17.1 pytest==8.4.1)
   echo "dev: installing ${packages[*]} into $1" >&2
   python3 -m venv "$1"
   timeout 900 "$1/bin/pip" install --quiet --disable-pip-version-check "${packages[@]}"

@@ -1,5 +1,5 @@
-# One line a file. tests/structure fails if a *_test file is missing here.
-host_tests = files(
+# Each test file has one line here, and is one test for Meson. tests/structure fails if a *_test file is missing here.
+host_tests = [
   'address_test.cpp',
   'arguments_test.cpp',
   'bootstrap_test.cpp',
@@ -24,9 +24,9 @@ host_tests = files(
   'transfers_test.cpp',
   'transport_test.cpp',
   'unique_id_test.cpp',
-)
+]
 # These check arithmetic and pure functions, in which ThreadSanitizer has nothing to find.
-pure_tests = files(
+pure_tests = [
   'copying_test.cpp',
   'device_queues_test.cpp',
   'discovery_test.cpp',
@@ -40,8 +40,8 @@ pure_tests = files(
   'siphash_test.cpp',
   'topology_file_test.cpp',
   'vocabulary_test.cpp',
-)
-gpu_tests = files(
+]
+gpu_tests = [
   'gpu/calls_test.cu',
   'gpu/failed_output_test.cu',
   'gpu/failure_test.cu',
@@ -49,17 +49,65 @@ gpu_tests = files(
   'gpu/program_test.cu',
   'gpu/property_test.cu',
   'gpu/proxy_test.cu',
-)
-
-compat_tests = files(
+]
+compat_tests = [
   'compat/lifecycle_test.cpp',
   'compat/operations_test.cpp',
   'compat/regrouping_test.cpp',
   'compat/teardown_test.cpp',
-)
+]
+# These have classes that set `under_sanitizers`.
+sanitized_fault_tests = [
+  'faults/chaos_test.py',
+  'faults/diagnosis_test.py',
+  'faults/network_test.py',
+  'faults/plugin_test.py',
+  'faults/proxy_test.py',
+  'faults/relatives_test.py',
+  'faults/shrink_test.py',
+]
+other_fault_tests = [
+  'faults/launch_test.py',
+  'faults/limits_test.py',
+  'faults/process_test.py',
+  'faults/profiler_test.py',
+  'faults/verbs_loader_test.py',
+]
+compat_python_tests = [
+  'compat/clients_test.py',
+  'compat/installed_test.py',
+  'compat/library_test.py',
+  'compat/torch_test.py',
+]
+structure_tests = [
+  'structure/builds_test.py',
+  'structure/embedded_test.py',
+  'structure/headers_test.py',
+  'structure/layers_test.py',
+  'structure/misuse_test.py',
+  'structure/snippets_test.py',
+  'structure/tools_test.py',
+]
+packaging_tests = [
+  'packaging/dlopen_test.py',
+  'packaging/install_test.py',
+  'packaging/macros_test.py',
+  'packaging/ways_test.py',
+]
+portability_tests = [
+  'portability/architectures_test.py',
+  'portability/compilers_test.py',
+]
+program_tests = [
+  'programs/compare_test.py',
+  'programs/info_test.py',
+  'programs/programs_test.py',
+]
 
 catch_dep = dependency('catch2', required: get_option('tests'), include_type: 'system')
-if not catch_dep.found()
+pytest = find_program('pytest', native: true, required: get_option('tests'))
+if not catch_dep.found() or not pytest.found()
+  warning('No tests are defined, since they need Catch2 and pytest.')
   subdir_done()
 endif
 
@@ -71,7 +119,8 @@ test_defaults = {
 }
 host_defaults = test_defaults + {'dependencies': [whole_ccl_dep, catch_dep]}
 sanitizers = '@0@'.format(get_option('b_sanitize'))
-if sanitizers.contains('address') or sanitizers.contains('thread')
+sanitized = sanitizers.contains('address') or sanitizers.contains('thread')
+if sanitized
   host_defaults += {'cpp_args': '-DCCL_TEST_SANITIZED'}
 endif
 test_main = static_library('test_main', 'support/main.cpp', kwargs: host_defaults)
@@ -85,7 +134,8 @@ if not sanitizers.contains('thread')
 endif
 
 # The tests find their workers beside their own executable.
-host_programs = [executable('ccl-tests', host_sources, link_with: test_main, kwargs: host_defaults)]
+ccl_tests = executable('ccl-tests', host_sources, link_with: test_main, kwargs: host_defaults)
+host_programs = [ccl_tests]
 worker_deps = [whole_ccl_dep]
 if verbs_dep.found()
   # As libnccl.so.2 does, so that the RDMA tests cover its loader.
@@ -122,9 +172,11 @@ if mpi_dep.found()
     kwargs: test_defaults + {'dependencies': [ccl_dep, mpi_dep]},
   )
 endif
-alias_target('host-tests', host_programs)
 
-gpu_programs = []
+nvidia_smi = find_program('nvidia-smi', required: false)
+have_gpu = nvidia_smi.found() and run_command(nvidia_smi, '-L', check: false).returncode() == 0
+gpu_suite = {'skip': 'no CUDA toolkit'}
+compat_suite = {'skip': 'no CUDA toolkit, or -Dcompat=false'}
 if have_cuda
   gpu_defaults = test_defaults + {'dependencies': [ccl_dep, catch_dep, cudart_dep]}
   gpu_args = ['-O' + test_level, '--extended-lambda', '-I' + meson.current_source_dir()]
@@ -136,13 +188,12 @@ if have_cuda
   # Apart they take nearly twice the work, but finish sooner where there are cores for it.
   few_cores = run_command('nproc', check: true).stdout().strip().to_int() < 6
   gpu_sources = few_cores ? merged_gpu_tests : gpu_tests
-  gpu_programs += executable(
+  ccl_gpu_tests = executable(
     'ccl-gpu-tests',
     cuda_objects.process(gpu_sources, extra_args: gpu_args),
     link_with: test_main,
     kwargs: gpu_defaults,
   )
-  alias_target('gpu-tests', gpu_programs)
   # The other programs' device code comes along, which spares nvcc more passes over the library.
   gpu_code = gpu_tests + gpu_benchmarks + files('../examples/cuda_all_reduce.cu')
   checked_gpu_tests = custom_target(
@@ -151,16 +202,109 @@ if have_cuda
     depfile: 'gpu_code.d',
     command: nvcc_check + gpu_args,
   )
-  alias_target('checked-gpu-tests', checked_gpu_tests)
+  gpu_suite = have_gpu ? {'program': ccl_gpu_tests} : {'skip': 'no GPU', 'needs': checked_gpu_tests}
 endif
 if have_cuda and get_option('compat')
-  gpu_programs += executable(
+  ccl_compat_tests = executable(
     'ccl-compat-tests',
     custom_target(input: compat_tests, output: 'compat_tests.cpp', kwargs: merging),
     cpp_args: ['-isystem', toolkit / 'include', '-I' + meson.project_source_root() / 'compat'],
     link_with: [test_main, compat_library],
     kwargs: test_defaults + {'dependencies': [ccl_dep, catch_dep, cudart_dep]},
   )
-  alias_target('compat-tests', gpu_programs[-1])
+  compat_suite = {'program': ccl_compat_tests}
 endif
-alias_target('all-tests', host_programs + gpu_programs)
+
+test_env = {
+  'DEV_BUILD': meson.project_build_root(),
+  'CCL_SOCKET_IFNAME': 'lo',
+  # Meson would have malloc fill every block, which touches the memory of the gigabyte cases.
+  'MALLOC_PERTURB_': '0',
+  'TSAN_OPTIONS': 'halt_on_error=1',
+  'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1',
+}
+
+# Each suite is a list of groups of files. A group's keys are:
+#   files    its test files
+#   program  the Catch2 program that holds the cases of its C++ files
+#   needs    what else must be built first
+#   skip     why this machine cannot run it
+#   alone    whether nothing may run beside it, since it uses the GPU or its ranks spin
+#   wrapper  a command that starts pytest
+#   args     more options for pytest; conftest.py defines them
+# Meson starts the tests in this order, so the long ones come first.
+host_group = {'files': host_tests + pure_tests, 'program': ccl_tests, 'needs': host_programs}
+if meson.is_cross_build()
+  test_env += {
+    'TEST_EMULATOR': find_program('qemu-aarch64', native: true).full_path(),
+    'QEMU_LD_PREFIX': '/usr/aarch64-linux-gnu',
+  }
+  suites = {'portability': [host_group]}
+elif sanitized
+  # The sanitizers of GCC 12 and 13 cannot start under the widest address randomisation.
+  fixed_layout = ['setarch', '-R']
+  if run_command(fixed_layout, 'true', check: false).returncode() != 0
+    fixed_layout = []
+  endif
+  shared = {'needs': host_programs, 'wrapper': fixed_layout}
+  suite = sanitizers.contains('thread') ? 'tsan' : 'asan'
+  suites = {
+    suite: [
+      shared + {'files': sanitized_fault_tests, 'args': '--sanitized'},
+      shared + {'files': host_tests + (suite == 'asan' ? pure_tests : []), 'program': ccl_tests},
+    ],
+  }
+else
+  rdma_group = {'needs': host_programs, 'alone': true, 'wrapper': files('faults/in_rdma_guest.sh')}
+  if not verbs_dep.found()
+    rdma_group = {'skip': 'no rdma-core'}
+  endif
+  programs = [host_programs, checked_programs, have_gpu ? gpu_programs : []]
+  suites = {
+    'rdma': [rdma_group + {'files': ['faults/rdma_test.py']}],
+    'programs': [{'files': program_tests, 'needs': programs, 'alone': true}],
+    'gpu': [gpu_suite + {'files': gpu_tests + ['gpu/chaos_test.py'], 'alone': have_gpu}],
+    'compat': [
+      compat_suite + {'files': compat_tests, 'alone': have_gpu},
+      {'files': compat_python_tests, 'needs': installed_programs, 'alone': have_gpu},
+    ],
+    'packaging': [{'files': packaging_tests}],
+    'structure': [{'files': structure_tests}],
+    'faults': [{'files': sanitized_fault_tests + other_fault_tests, 'needs': host_programs}],
+    'host': [host_group],
+    'portability': [{'files': portability_tests, 'alone': true}],
+  }
+  # It is slow, so it runs only if it is named.
+  add_test_setup('usual', exclude_suites: 'portability', is_default: true)
+endif
+
+env = find_program('env', native: true)
+foreach suite, groups : suites
+  # Meson has no empty alias, and Meson 1.0 builds everything for a test that needs nothing.
+  needs = [test_main]
+  foreach group : groups
+    args = ['-p', 'no:terminal', '--tap', group.get('args', [])]
+    if 'skip' in group
+      args += '--skip=' + group['skip']
+    elif 'program' in group
+      args += ['--program=' + group['program'].full_path(), '--catch-version=' + catch_dep.version()]
+    endif
+    needs += [group.get('program', []), group.get('needs', [])]
+    foreach file : group['files']
+      test(
+        file,
+        env,
+        args: [group.get('wrapper', []), pytest.full_path(), args, 'tests' / file],
+        suite: suite,
+        protocol: 'tap',
+        depends: needs,
+        env: test_env,
+        workdir: meson.project_source_root(),
+        is_parallel: not group.get('alone', false),
+        # Each case has a shorter limit of its own.
+        timeout: 3600,
+      )
+    endforeach
+  endforeach
+  alias_target(suite + '-tests', needs)
+endforeach

@@ -13,14 +13,14 @@ import secrets
 import statistics
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.faults.job import Child, eventually
 
-MOST_RANKS = 8
+MAX_RANKS = 8
 # Seven, so that each meets every algorithm and transport, which the seed picks too.
 FAULTS = ("kill", "disagree", "kill twice", "stop", "throw", "kill and pause", "disagree")
 STOP_TIMEOUT_S = 3
@@ -65,7 +65,7 @@ class Round:
         self.fault = FAULTS[seed % len(FAULTS)]
         # Without the one that pauses, the rest must be a majority.
         fewest = 4 if self.fault == "kill and pause" else 3
-        self.ranks = players[: self.dice.randint(fewest, MOST_RANKS)]
+        self.ranks = players[: self.dice.randint(fewest, MAX_RANKS)]
         self.victim, self.second = self.dice.sample(range(len(self.ranks)), 2)
         self.width = self.dice.choice([0, 2, 2, 3])
         self.pending = self.dice.random() < 0.4
@@ -185,17 +185,15 @@ class Round:
         )
 
 
-def play(
-    command: Sequence[str | Path], seeds: Iterable[int], env: Mapping[str, str]
-) -> list[tuple[str, float]]:
-    """Each round's fault, and the time to detect it."""
+def play(program: str | Path, seeds: Iterable[int]) -> list[tuple[str, float]]:
+    """Returns each round's fault, and the time to detect it."""
 
-    def recruit() -> Player:
+    def start_player() -> Player:
         # With more hardware queues each, so many processes would exhaust a GPU's.
-        return Player([*command, "[chaos_rank]"], {"CUDA_DEVICE_MAX_CONNECTIONS": "4", **env})
+        return Player([program, "[chaos_rank]"], {"CUDA_DEVICE_MAX_CONNECTIONS": "4"})
 
     # Two more, which start up while the others play.
-    players = [recruit() for _ in range(MOST_RANKS + 2)]
+    players = [start_player() for _ in range(MAX_RANKS + 2)]
     results = []
     try:
         for seed in seeds:
@@ -207,7 +205,7 @@ def play(
             for rank in current.lost:
                 players.remove(current.ranks[rank])
                 current.ranks[rank].close()
-                players.append(recruit())
+                players.append(start_player())
         for player in players:
             player.end_input()
         for player in players:
@@ -229,7 +227,7 @@ def main() -> int:
     seeds = range(options.seed, options.seed + options.rounds)
     with ThreadPoolExecutor(options.jobs) as pool:
         shares = [seeds[index :: options.jobs] for index in range(options.jobs)]
-        jobs = [pool.submit(play, [options.program], share, {}) for share in shares]
+        jobs = [pool.submit(play, options.program, share) for share in shares]
     if failures := [job.exception() for job in jobs if job.exception()]:
         print(*(f"FAILED: {type(one).__name__}: {one}" for one in failures), sep="\n\n")
         return 1

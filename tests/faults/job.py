@@ -14,12 +14,24 @@ from pathlib import Path
 
 from scripts.process import BUILD
 
-PATIENCE_S = 90
-STEERING = ("CCL_", "NCCL_", "RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "OMPI_", "PMI", "SLURM_")
+WAIT_LIMIT_S = 90
+LAUNCH_VARIABLES = (
+    "CCL_",
+    "NCCL_",
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_",
+    "MASTER_",
+    "OMPI_",
+    "PMI",
+    "SLURM_",
+)
 
 
 def plain_environment() -> dict[str, str]:
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(STEERING)}
+    kept = {
+        name: value for name, value in os.environ.items() if not name.startswith(LAUNCH_VARIABLES)
+    }
     return {**kept, "CCL_SOCKET_IFNAME": "lo"}
 
 
@@ -29,7 +41,7 @@ def free_address() -> str:
 
 
 def eventually(condition: Callable[[], object]) -> bool:
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + WAIT_LIMIT_S
     while not condition():
         if time.monotonic() > deadline:
             return False
@@ -96,10 +108,8 @@ class Job:
         return self.children[rank]
 
     def spawn(self, rank: int, words: str, prefix: Sequence[str] = (), **env: str) -> None:
-        worker = [*self.case.wrapper, str(self.case.build / "tests/rank_worker")]
-        child = Child(
-            [*prefix, *worker, self.stack, *words.split()], {**self.case.env, **self.env, **env}
-        )
+        worker = self.case.build / "tests/rank_worker"
+        child = Child([*prefix, worker, self.stack, *words.split()], {**self.env, **env})
         self.case.addCleanup(child.close)
         self.children[rank] = child
 
@@ -158,10 +168,7 @@ class Job:
 
 
 class FaultCase(unittest.TestCase):
-    """With `under_sanitizers`, the runner repeats a case with other values for the rest."""
-
+    # Whether the asan and tsan suites run the class's cases too.
     under_sanitizers = False
 
     build = BUILD
-    wrapper: Sequence[str] = ()
-    env: Mapping[str, str] = {}

@@ -25,7 +25,7 @@ std::set<std::string>& skipped_cases() {
 
 void ccl::testing::report_skip(std::string_view reason) {
   const std::string name = Catch::getResultCapture().getCurrentTestName();
-  // scripts/catch_cases.py looks for this prefix.
+  // tests/conftest.py looks for this prefix.
   if (skipped_cases().insert(name).second) {
     std::cout << "SKIPPED: " << name << ": " << reason << '\n';
   }

@@ -1,7 +1,9 @@
 """Verbs, on the two Soft-RoCE devices of the guest that scripts/softroce-run boots."""
 
+import os
 import re
 import subprocess
+import unittest
 from pathlib import Path
 
 from tests.faults.job import FaultCase, Job
@@ -11,6 +13,7 @@ def packets_sent(device: str) -> int:
     return int(Path(f"/sys/class/infiniband/{device}/ports/1/hw_counters/sent_pkts").read_text())
 
 
+@unittest.skipUnless("TEST_IN_GUEST" in os.environ, "these run only through in_rdma_guest.sh")
 class Rdma(FaultCase):
     def launch(self, size: int, steps: str, hosts: int = 0, **env: str) -> Job:
         job = Job(self, size, "rdma", **env)
@@ -80,7 +83,7 @@ class Rdma(FaultCase):
             job.succeed()
             job.hear([0, 1], f"to rank .*: Tcp .*not Verbs: .*{why}")
 
-    # Cases run in the order of their names, and this one disturbs the others.
+    # Cases run in the order of their names, and this one must be last since it disturbs the others.
     def test_yet_another_port_serves_when_one_is_down(self) -> None:
         subprocess.check_call(["ip", "link", "set", "roce0", "down"])
         self.addCleanup(subprocess.check_call, ["ip", "link", "set", "roce0", "up"])
