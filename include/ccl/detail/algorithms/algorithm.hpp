@@ -79,6 +79,8 @@ struct AlgorithmDefaults {
   static constexpr bool neighbours_only = false;
   /// All contributions to an element meet in one step, in rank order.
   static constexpr bool single_reduction = false;
+  /// Its steps use scratch. Only the host executor has that.
+  static constexpr bool uses_scratch = false;
   /// In place, it may overwrite input that a peer has not yet received, so links must copy it.
   static constexpr bool overwrites_sent_input = true;
   /// The index of the step that all data passes through, or -1. Kernels that can address each

@@ -35,7 +35,7 @@ class BinaryTree {
     return levels;
   }
 
-  /// The greatest depth in a tree of that size.
+  /// Returns the greatest depth in a tree of that size.
   static constexpr int height(int size) {
     int levels = 0;
     while ((size - 1) >> levels != 0) ++levels;

@@ -12,30 +12,30 @@
 
 namespace ccl::inline v1::detail {
 
-/// A checked operation, with its types erased. Both executors start from this.
+/// An operation whose arguments are checked and whose types are erased. Both executors take this.
 struct Call {
   Signature signature{};
   /// The address that offset 0 would have. A buffer that holds only this rank's part begins later,
   /// so these are numbers, not pointers.
   std::uintptr_t input = 0;
   std::uintptr_t output = 0;
-  /// The parts of a call with counts: one a rank, or for all_to_all_v the input's and then the
-  /// output's.
+  /// A call with counts has one part for each rank. all_to_all_v lists the input's parts and then
+  /// the output's.
   std::span<const Extent> parts{};
   Weight weight = 0;
-  /// All contributions to an element must meet in one fold.
+  /// All contributions to an element must meet in one step.
   bool single_reduction = false;
-  /// Of a transfer.
+  /// Only a transfer has a peer and a direction.
   int peer = -1;
   bool sends = false;
   std::source_location where{};
-  /// The memory that this rank's part of the call touches, by its address.
+  /// The address ranges that the call reads and writes on this rank.
   Extent read{};
   Extent written{};
 
   [[nodiscard]] bool is_transfer() const { return signature.collective == Collective::transfer; }
 
-  /// Whether the order of the two calls matters to some byte.
+  /// Returns whether one of the calls writes memory that the other uses.
   [[nodiscard]] bool conflicts_with(const Call& other) const {
     return overlap(written, other.written) || overlap(written, other.read) ||
            overlap(read, other.written);
@@ -46,12 +46,6 @@ struct Call {
   }
 };
 
-constexpr bool has_part_per_rank(Collective collective) {
-  return collective == Collective::all_gather || collective == Collective::reduce_scatter ||
-         collective == Collective::all_to_all || collective == Collective::gather ||
-         collective == Collective::scatter;
-}
-
 /// Returns the size of the largest part, before an algorithm cuts the buffer any further.
 inline std::uint64_t largest_part(const Call& call) {
   if (call.parts.empty()) return call.signature.bytes();
@@ -60,8 +54,17 @@ inline std::uint64_t largest_part(const Call& call) {
   return largest;
 }
 
+/// Returns the smallest slice that is possible. A reduction cannot cut an element.
+constexpr std::uint64_t min_slice(const Signature& call) {
+  return call.op == OpCode::none ? 1 : max(call.element_size, 1U);
+}
+
 inline Slicing slice_call(const Call& call, AlgorithmId id, int size, SliceLimits limits) {
   const Collective collective = call.signature.collective;
+  if (info_of(id).uses_scratch) {
+    limits.granule = min_slice(call.signature);
+    limits.largest_slice /= static_cast<std::uint64_t>(part_count(id, size));
+  }
   std::uint64_t part = largest_part(call);
   if (const auto parts = static_cast<std::uint64_t>(info_of(id).parts(size)); parts > 1)
     part = round_up(divide_up(part, parts), limits.granule);
@@ -76,7 +79,7 @@ inline Slicing slice_call(const Call& call, AlgorithmId id, int size, SliceLimit
   return slicing;
 }
 
-/// What two ranks compare about the message for a part.
+/// Returns the signature of the message that carries a part.
 CCL_HOST_DEVICE Signature signature_of_part(Signature call, const Slicing& slicing, int part) {
   if (slicing.pairwise()) call.count = slicing.part(part).bytes / call.element_size;
   return call;

@@ -41,7 +41,7 @@ inline std::string element_name(const Signature& call) {
   return text("{}-byte type", call.element_size);
 }
 
-/// "all_reduce(1024 x float32, sum)"
+/// Returns a text such as "all_reduce(1024 x float32, sum)".
 inline std::string describe(const Signature& call) {
   constexpr auto ops = std::to_array<std::string_view>(
       {"", "a functor", "sum", "prod", "min", "max", "avg", "bit_and", "bit_or", "bit_xor",

@@ -14,8 +14,8 @@ namespace ccl::inline v1::detail {
 /// channels that run independently: channel i follows the i-th ring or tree, starting over when
 /// there are more channels than those.
 ///
-/// A tree goes level by level: each node's ranks hang from its head, and the heads form a binary
-/// tree.
+/// A tree has two levels: each node's ranks are below one of them, its head, and the heads
+/// form a binary tree.
 struct Plan {
   std::vector<std::vector<int>> orders;
   /// Where the counts of calls and device messages start. Tests start them just short of wrapping.
@@ -36,7 +36,7 @@ struct Plan {
   [[nodiscard]] int nodes() const { return node_of.empty() ? 1 : count_of(node_starts) - 1; }
   [[nodiscard]] bool runs_backward(int node) const { return alternates && node % 2 == 1; }
 
-  /// It points into the plan.
+  /// The result points into the plan.
   [[nodiscard, gnu::cold]] Position place(int rank, int channel) const {
     const std::vector<int>& ring = item(orders, channel % rings());
     const bool second = channel / rings() % 2 == 1;

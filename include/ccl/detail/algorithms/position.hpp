@@ -4,7 +4,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// A rank's neighbours in one channel of a plan; -1 where there is none.
+/// A rank's position in the ring and the tree of one channel. A missing neighbour is -1.
 struct Position {
   int rank = 0;
   int size = 1;
@@ -18,7 +18,7 @@ struct Position {
   int parent = -1;
   Peers children{};
   int depth = 0;
-  /// The rank that has no parent.
+  /// The tree's top is the rank that has no parent.
   int top = 0;
   bool next_is_leaf = false;
 };

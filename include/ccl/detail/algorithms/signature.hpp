@@ -11,7 +11,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// Sent between ranks: values are only ever appended.
+/// These values are sent between ranks, so new ones must be appended.
 enum class Collective : std::uint8_t {
   all_reduce,
   reduce,
@@ -36,15 +36,21 @@ constexpr Collective base_collective(Collective collective) {
   return collective == Collective::all_to_all_v ? Collective::all_to_all : collective;
 }
 
-/// What all ranks must agree on in a call. It rides in every message of that call.
+constexpr bool has_part_per_rank(Collective collective) {
+  return collective == Collective::all_gather || collective == Collective::reduce_scatter ||
+         collective == Collective::all_to_all || collective == Collective::gather ||
+         collective == Collective::scatter;
+}
+
+/// What all ranks must agree on in a call. It is sent with every message of that call.
 struct Signature {
-  /// Of one rank's part where the parts are equal, else of the whole.
+  /// The elements in one rank's part if the parts are equal, and otherwise in the whole buffer.
   std::uint64_t count = 0;
-  /// Counts a communicator's calls from 1, host and device apart. Transfers have 0.
+  /// The call's number, from 1. Host and device calls are counted apart, and transfers have 0.
   std::uint32_t sequence = 0;
-  /// In a call whose ranks all pass the same list of counts, a negative digest of that list.
+  /// If all ranks pass the same list of counts, this is instead a negative digest of that list.
   std::int16_t root = -1;
-  /// Of the user's own element type and functor, and more of the counts'. 0 if there are none.
+  /// A digest of the user's own element type and functor and of the counts, or 0 if there are none.
   std::uint16_t digest = 0;
   std::uint32_t element_size = 0;
   ElementKind element = ElementKind::other;
@@ -65,7 +71,7 @@ struct Signature {
 };
 static_assert(sizeof(Signature) == 24 && std::has_unique_object_representations_v<Signature>);
 
-/// As a profiler shows it: "ccl all_reduce".
+/// Returns the name that a profiler shows, such as "ccl all_reduce".
 inline const char* range_name_of(Collective collective) {
   static constexpr std::array names{
       "ccl all_reduce",     "ccl reduce",           "ccl broadcast",    "ccl all_gather",
@@ -78,7 +84,7 @@ inline const char* range_name_of(Collective collective) {
 
 inline const char* name_of(Collective collective) { return range_name_of(collective) + 4; }
 
-/// Whether two ranks make the same call, whatever its number. In all_to_all_v their counts differ.
+/// Compares all but the calls' numbers. In all_to_all_v, the ranks' counts may differ.
 CCL_HOST_DEVICE constexpr bool is_same_call(const Signature& a, const Signature& b) {
   return a.collective == b.collective && a.root == b.root && a.digest == b.digest && a.op == b.op &&
          a.element == b.element && a.element_size == b.element_size &&

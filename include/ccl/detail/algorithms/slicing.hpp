@@ -7,7 +7,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// In bytes.
+/// A range of bytes.
 struct Extent {
   std::uint64_t offset = 0;
   std::uint64_t bytes = 0;
@@ -18,17 +18,17 @@ constexpr bool overlap(Extent a, Extent b) {
 }
 
 /// Cuts a buffer into parts, and each part into slices that are dealt to the channels round by
-/// round. Slices past the end are empty but still travel, so even a call of no elements is checked.
+/// round. Slices past the end are empty but are still sent, so even an empty call is checked.
 struct Slicing {
   std::uint64_t total = 0;
   std::uint64_t part_bytes = 0;
   std::uint64_t slice_bytes = 0;
   std::int64_t rounds = 1;
-  /// The parts, if they are not equal.
+  /// This lists the parts if they are not equal.
   const Extent* table = nullptr;
   int channels = 1;
   /// Where the output's parts start in `table`, if they differ from the input's. Only the two
-  /// ranks of a pair then know its size, and it travels for as many rounds as that size needs.
+  /// ranks of a pair then know its size, and it is sent for as many rounds as that size needs.
   int output_index = 0;
 
   [[nodiscard]] CCL_HOST_DEVICE constexpr bool pairwise() const { return output_index != 0; }
@@ -47,7 +47,7 @@ struct Slicing {
     return {whole.offset + skipped, min(slice_bytes, whole.bytes - skipped)};
   }
 
-  /// The part that a step reads from the input on behalf of `peer`.
+  /// Returns the part of the input that a step reads for `peer`.
   [[nodiscard]] CCL_HOST_DEVICE static constexpr int input_part(const Step& step, int peer) {
     return step.action == Action::reduce ? step.part : peer;
   }
@@ -56,13 +56,13 @@ struct Slicing {
     return input_part(step, peer) + output_index;
   }
 
-  /// Whether a scatter or a gather has a message for this slice.
+  /// Returns whether a scatter or a gather has a message for this slice.
   [[nodiscard]] CCL_HOST_DEVICE constexpr bool travels(Extent piece, std::int64_t round) const {
     return !pairwise() || round == 0 || piece.bytes > 0;
   }
 };
 
-/// What an executor can carry.
+/// The limits that an executor puts on slices.
 struct SliceLimits {
   int channels = 1;
   /// Every cut within a part falls on a multiple of this, which is at most `largest_slice`.
@@ -70,9 +70,9 @@ struct SliceLimits {
   std::uint64_t largest_slice = 1;
 };
 
-/// Parts of at most `part_bytes` in as few rounds as possible, all equally full.
+/// Slices parts of at most `part_bytes` into as few rounds as possible, all equally full.
 constexpr Slicing slice_parts(std::uint64_t total, std::uint64_t part_bytes, SliceLimits limits) {
-  // Spares the smallest calls the divisions, which would be a tenth of their time.
+  // The divisions below would take a tenth of a small call's time.
   if (limits.channels == 1 && part_bytes <= limits.largest_slice) {
     return {total, part_bytes, part_bytes};
   }

@@ -6,19 +6,19 @@
 
 namespace ccl::inline v1::detail {
 
-/// Up to three named ranks, or every rank but one's own.
+/// The peers of a step: up to three ranks, or all ranks but the own.
 class Peers {
  public:
   constexpr Peers() = default;
 
-  /// A negative rank is left out.
+  /// Returns one peer, or none if `rank` is negative.
   CCL_HOST_DEVICE static constexpr Peers of(int rank) { return {rank < 0 ? 0 : 1, rank, false}; }
 
   CCL_HOST_DEVICE static constexpr Peers all_but(int rank, int size) {
     return {size - 1, rank, true};
   }
 
-  /// Names one more rank, unless it is negative.
+  /// Adds a rank, unless it is negative.
   constexpr void add(int rank) {
     if (rank < 0) return;
     (count_ == 0 ? first_ : (count_ == 1 ? second_ : third_)) = rank;
@@ -28,14 +28,14 @@ class Peers {
   [[nodiscard]] CCL_HOST_DEVICE constexpr int count() const { return count_; }
   [[nodiscard]] CCL_HOST_DEVICE constexpr bool everyone() const { return everyone_; }
 
-  /// Everyone is listed from the next rank on, so that ranks do not all turn to rank 0 first.
+  /// All ranks are listed from the next one on, so that not every rank sends to rank 0 first.
   CCL_HOST_DEVICE constexpr int operator[](int index) const {
     if (!everyone_) return index == 0 ? first_ : (index == 1 ? second_ : third_);
     const int rank = first_ + 1 + index;
     return rank > count_ ? rank - count_ - 1 : rank;
   }
 
-  /// The inverse of `operator[]`, or -1.
+  /// Returns the index of a rank, or -1 if it is not listed.
   [[nodiscard]] CCL_HOST_DEVICE constexpr int index_of(int rank) const {
     if (!everyone_) return rank == first_ ? 0 : (rank == second_ ? 1 : (rank == third_ ? 2 : -1));
     if (rank > count_) return -1;
@@ -54,13 +54,22 @@ class Peers {
 };
 
 enum class Action : std::uint8_t {
-  /// Folds one message from each of `from` and, if `load`, the input's `part`. The result goes to
-  /// each of `to` and, if `store`, to the output's `part`.
+  /// Reduces one message from each of `from` and, if `load`, the input's `part`. The result goes to
+  /// each of `to` and, if `store`, to the output's `part`. A single operand is just passed on.
   reduce,
   /// Sends each of `to` the input's part that has its rank's number.
   scatter,
   /// Stores a message from each of `from` in the output's part that has its rank's number.
   gather,
+  /// Copies parts of the input to their `slots` in scratch, and from there to the output.
+  to_scratch,
+  from_scratch,
+};
+
+/// A range of slots in scratch, which scratch.hpp explains.
+struct Slots {
+  int first = 0;
+  int count = 0;
 };
 
 /// What a rank does with one slice of the buffers. A schedule is a short list of these, repeated
@@ -75,30 +84,38 @@ struct Step {
   bool finish = false;
   /// How many rounds this step runs behind the first, so that its messages have time to arrive.
   int lag = 0;
-  /// Carries the signature alone, in the first round only.
+  /// The step sends or receives only the call's signature, and only in the first round.
   bool greeting = false;
   Action action = Action::reduce;
+  /// If there are any, `load` and `store` refer to them, and each message holds them all.
+  Slots slots{};
+  /// The slots that it loads hold results, not input. Only input carries its rank's weight.
+  bool partial = false;
+  /// What it loads is the first operand, not the last. Two ranks that reduce the same operands get
+  /// the same bits only if they take them in the same order.
+  bool own_first = false;
 
   [[nodiscard]] CCL_HOST_DEVICE constexpr int operands() const {
     return from.count() + (load ? 1 : 0);
   }
 
-  /// In a direct schedule, the least lag at which all that it receives was sent in an earlier pass.
+  /// In a direct schedule, returns the least lag at which its messages were sent in an earlier
+  /// pass.
   [[nodiscard]] CCL_HOST_DEVICE constexpr int separate_lag() const {
     return lag == 0 && from.count() > 0 ? 1 : lag;
   }
 
-  /// Whether the bytes pass through untouched.
+  /// Returns whether the step only copies bytes.
   [[nodiscard]] CCL_HOST_DEVICE constexpr bool only_moves() const {
     return action != Action::reduce || (operands() <= 1 && !finish);
   }
 
-  /// Where a rank's operand stands in the fold. A fold over everyone goes in rank order, so all
+  /// Returns the index of a rank's operand. A reduction over all ranks goes in rank order, so all
   /// ranks that compute it get the same bits.
   [[nodiscard]] CCL_HOST_DEVICE constexpr int position_of(int rank) const {
     if (from.everyone()) return rank;
     const int index = from.index_of(rank);
-    return index >= 0 ? index : from.count();
+    return own_first ? index + 1 : (index >= 0 ? index : from.count());
   }
 };
 

@@ -103,21 +103,28 @@ struct AlgorithmInfo {
   Links links;
   bool neighbours_only;
   bool single_reduction;
+  bool uses_scratch;
   bool overwrites_sent_input;
 };
 
 template <class... Rows>
 constexpr auto make_infos(AlgorithmList<Rows...> /*table*/) {
-  return std::array{AlgorithmInfo{
-      Rows::name, Rows::variant, Rows::at, Rows::cost, Rows::parts, Rows::small_messages,
-      Rows::sole_step, Rows::hops, Rows::collective, Rows::kernel, Rows::links,
-      Rows::neighbours_only, Rows::single_reduction, Rows::overwrites_sent_input}...};
+  return std::array{AlgorithmInfo{Rows::name, Rows::variant, Rows::at, Rows::cost, Rows::parts,
+                                  Rows::small_messages, Rows::sole_step, Rows::hops,
+                                  Rows::collective, Rows::kernel, Rows::links,
+                                  Rows::neighbours_only, Rows::single_reduction, Rows::uses_scratch,
+                                  Rows::overwrites_sent_input}...};
 }
 
 inline constexpr std::array algorithm_infos = make_infos(Algorithms{});
 
 constexpr const AlgorithmInfo& info_of(AlgorithmId id) {
   return algorithm_infos[static_cast<std::size_t>(id)];
+}
+
+/// Returns how many parts an algorithm's steps refer to, which is also its number of scratch slots.
+constexpr int part_count(AlgorithmId id, int size) {
+  return has_part_per_rank(info_of(id).collective) ? size : info_of(id).parts(size);
 }
 
 }  // namespace ccl::inline v1::detail

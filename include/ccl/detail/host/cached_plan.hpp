@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdint>
-
 #include <vector>
 
 #include "../../link.hpp"
@@ -12,26 +11,29 @@
 
 namespace ccl::inline v1::detail {
 
-/// A peer that a beat hears from or tells.
+/// A peer that a step receives from or sends to.
 struct StepPeer {
   Link* link = nullptr;
   int peer = -1;
-  /// Of its operand in the fold.
+  /// The index of its message among the operands.
   int position = 0;
 };
 
-/// A step of one round, or one peer's share of a scatter or a gather, with all looked up that does
-/// not depend on where the buffers are.
+/// What a step loads from. Scratch holds either copies of the input or partial results.
+enum class Source : std::uint8_t { input, scratch, scratch_partial };
+
+/// A step of one round, with its links and offsets looked up. A step that deals with parts one by
+/// one, such as a scatter, becomes one of these for each part.
 struct ResolvedStep {
-  std::uint64_t input_offset = 0;
-  std::uint64_t output_offset = 0;
+  std::uint64_t load_offset = 0;
+  std::uint64_t store_offset = 0;
   std::uint64_t bytes = 0;
   /// The count in its messages' signature.
   std::uint64_t count = 0;
-  /// Null unless its result goes to all peers, and their links share one.
+  /// This is null unless the result goes to all peers, and their links share an outbox.
   SharedOutbox* outbox = nullptr;
-  /// Where its sources stand among the script's parties. Its targets follow them.
-  int first_party = 0;
+  /// The index of its first source in the plan's peers. The targets follow the sources.
+  int first_peer = 0;
   int sources = 0;
   int targets = 0;
   int own_position = 0;
@@ -39,86 +41,112 @@ struct ResolvedStep {
   bool store = false;
   bool reduces = false;
   bool finish = false;
+  Source loads_from = Source::input;
+  bool stores_to_scratch = false;
 };
 
-/// Beats, in the order in which a channel runs them.
+/// Resolved steps, in the order in which a channel runs them. They do not depend on the addresses
+/// of the buffers.
 struct CachedPlan {
-  std::vector<ResolvedStep> beats;
-  std::vector<StepPeer> parties;
-
-  /// Enough for one round of any schedule, in which a rank deals with `peers` others.
-  void reserve(int peers) {
-    beats.reserve(2 * static_cast<std::size_t>(peers) + 4);
-    parties.reserve(4 * static_cast<std::size_t>(peers) + 8);
-  }
-
-  void clear() {
-    beats.clear();
-    parties.clear();
-  }
+  std::vector<ResolvedStep> steps;
+  std::vector<StepPeer> peers;
 };
 
-/// Turns the steps of one channel into beats.
+/// Appends a schedule's step, for one channel and round, to a plan.
 struct StepResolver {
   const Signature& call;
   const Slicing& slicing;
   const LinkTable::Row& links;
   int rank;
+  int parts;
   int channel;
+  std::int64_t round;
+  CachedPlan& plan;
 
-  void append(const Cursor<>& cursor, CachedPlan& script) const {
-    const Step& step = cursor.step();
-    if (step.action == Action::reduce) return append_reduction(step, cursor.round(), script);
+  void append(const Step& step) const {
+    if (step.action == Action::reduce) return append_reduction(step);
+    if (step.slots.count != 0) return append_copies(step);
     const bool scatters = step.action == Action::scatter;
     const Peers& peers = scatters ? step.to : step.from;
     for (int i = 0; i < peers.count(); ++i) {
       const int part = scatters ? peers[i] : slicing.output_part(step, peers[i]);
-      const Extent piece = slicing.slice(part, channel, cursor.round());
-      if (!slicing.travels(piece, cursor.round())) continue;
-      ResolvedStep& beat = add_beat(part, piece, script);
-      (scatters ? beat.targets : beat.sources) = 1;
-      (scatters ? beat.load : beat.store) = true;
-      script.parties.push_back({links[peers[i]], peers[i]});
+      const Extent piece = slice(part);
+      if (!slicing.travels(piece, round)) continue;
+      ResolvedStep& out = add(part, piece);
+      (scatters ? out.targets : out.sources) = 1;
+      (scatters ? out.load : out.store) = true;
+      plan.peers.push_back({links[peers[i]], peers[i]});
     }
   }
 
-  void append_reduction(const Step& step, std::int64_t round, CachedPlan& script) const {
-    ResolvedStep& beat = add_beat(
-        step.part, step.greeting ? Extent{} : slicing.slice(step.part, channel, round), script);
-    if (step.store)
-      beat.output_offset = slicing.slice(slicing.output_part(step, rank), channel, round).offset;
-    beat.sources = step.from.count();
-    beat.targets = step.to.count();
-    if (step.to.everyone()) beat.outbox = links.outbox.get();
-    beat.load = step.load;
-    beat.store = step.store;
-    beat.reduces = !step.only_moves();
-    beat.finish = step.finish;
-    beat.own_position = beat.reduces ? step.position_of(rank) : 0;
-    for (int i = 0; i < beat.sources + beat.targets; ++i) {
-      const int peer = i < beat.sources ? step.from[i] : step.to[i - beat.sources];
-      script.parties.push_back({links[peer], peer, beat.reduces ? step.position_of(peer) : 0});
+  void append_reduction(const Step& step) const {
+    const bool in_scratch = step.slots.count != 0;
+    const Extent piece = in_scratch ? scratch_range(step) : slice(step.part);
+    ResolvedStep& out = add(step.part, step.greeting ? Extent{} : piece);
+    if (in_scratch) {
+      out.loads_from = step.partial ? Source::scratch_partial : Source::scratch;
+      out.stores_to_scratch = true;
+    } else if (step.store) {
+      out.store_offset = slice(slicing.output_part(step, rank)).offset;
+    }
+    out.sources = step.from.count();
+    out.targets = step.to.count();
+    if (step.to.everyone()) out.outbox = links.outbox.get();
+    out.load = step.load;
+    out.store = step.store;
+    out.reduces = !step.only_moves();
+    out.finish = step.finish;
+    out.own_position = out.reduces ? step.position_of(rank) : 0;
+    for (int i = 0; i < out.sources + out.targets; ++i) {
+      const int peer = i < out.sources ? step.from[i] : step.to[i - out.sources];
+      plan.peers.push_back({links[peer], peer, out.reduces ? step.position_of(peer) : 0});
     }
   }
 
-  ResolvedStep& add_beat(int part, Extent piece, CachedPlan& script) const {
-    script.beats.push_back({piece.offset, piece.offset, piece.bytes,
-                            signature_of_part(call, slicing, part).count, nullptr,
-                            count_of(script.parties)});
-    return script.beats.back();
+  void append_copies(const Step& step) const {
+    std::uint64_t offset = scratch_range(step).offset;
+    for (int slot = step.slots.first; slot < step.slots.first + step.slots.count; ++slot) {
+      const Extent piece = slice((step.part + slot) % parts);
+      if (piece.bytes == 0) continue;
+      ResolvedStep& out = add(0, piece);
+      out.load = out.store = true;
+      out.stores_to_scratch = step.action == Action::to_scratch;
+      out.loads_from = out.stores_to_scratch ? Source::input : Source::scratch;
+      (out.stores_to_scratch ? out.store_offset : out.load_offset) = offset;
+      offset += piece.bytes;
+    }
+  }
+
+  /// Slots are packed without gaps, so a range of them is one message and holds only real elements.
+  [[nodiscard]] Extent scratch_range(const Step& step) const {
+    Extent range;
+    for (int slot = 0; slot < step.slots.first + step.slots.count; ++slot) {
+      (slot < step.slots.first ? range.offset : range.bytes) +=
+          slice((step.part + slot) % parts).bytes;
+    }
+    return range;
+  }
+
+  [[nodiscard]] Extent slice(int part) const { return slicing.slice(part, channel, round); }
+
+  [[nodiscard]] ResolvedStep& add(int part, Extent piece) const {
+    plan.steps.push_back({piece.offset, piece.offset, piece.bytes,
+                          signature_of_part(call, slicing, part).count, nullptr,
+                          count_of(plan.peers)});
+    return plan.steps.back();
   }
 };
 
-/// The scripts of the latest short calls. Programs repeat their calls, and working a short one out
-/// takes as long as running it.
+/// Keeps the plans of the latest short calls. Programs repeat their calls, and resolving a short
+/// call takes as long as running it.
 class PlanCache {
  public:
   struct Entry {
     Signature call{};
     int peer = -1;
     bool sends = false;
-    Pattern pattern{};
-    CachedPlan script{};
+    AlgorithmId algorithm{};
+    CachedPlan plan{};
   };
 
   [[nodiscard]] const Entry* find(const Call& call) {
@@ -132,10 +160,12 @@ class PlanCache {
     return nullptr;
   }
 
-  /// An empty script for a call without counts, in place of the oldest.
-  CachedPlan& add(const Call& call, Pattern pattern, int peers) {
-    if (used_ == 0) {
-      for (Entry& entry : entries_) entry.script.reserve(peers);
+  /// Copies the plan of a call without counts over the oldest entry.
+  void add(const Call& call, AlgorithmId algorithm, const CachedPlan& plan) {
+    // The same call may later come to any entry, and must not allocate again then.
+    for (Entry& entry : entries_) {
+      entry.plan.steps.reserve(plan.steps.size());
+      entry.plan.peers.reserve(plan.peers.size());
     }
     latest_ = added_++ % entries_.size();
     used_ = min(added_, entries_.size());
@@ -143,9 +173,8 @@ class PlanCache {
     entry.call = call.signature;
     entry.peer = call.peer;
     entry.sends = call.sends;
-    entry.pattern = pattern;
-    entry.script.clear();
-    return entry.script;
+    entry.algorithm = algorithm;
+    entry.plan = plan;
   }
 
  private:

@@ -11,44 +11,44 @@
 
 namespace ccl::inline v1::detail {
 
-/// How a thread waits when nothing moves: it spins, then offers its core to others, then sleeps.
+/// Makes an idle thread spin, then yield its core, and then sleep.
 class Backoff {
  public:
-  /// `crowded` means that the peer may need this very core.
-  explicit Backoff(bool crowded) : crowded_{crowded} {}
+  /// `oversubscribed` means that a peer may need this very core, so the thread must not spin.
+  explicit Backoff(bool oversubscribed) : oversubscribed_{oversubscribed} {}
 
   void reset() { idle_turns_ = 0; }
 
   /// Returns false once it is time to sleep.
-  bool stay_awake() {
-    const unsigned spins = crowded_ ? 0 : spin_turns;
+  bool spin_or_yield() {
+    const unsigned spins = oversubscribed_ ? 0 : spin_turns;
     if (++idle_turns_ <= spins) {
-      relax();
+      cpu_relax();
       return true;
     }
     const auto now = Clock::now();
     if (idle_turns_ == spins + 1) {
-      sleep_after_ = now + (crowded_ ? crowded_yielding : yielding);
-      nap_ = shortest_nap;
+      sleep_after_ = now + (oversubscribed_ ? oversubscribed_yield_time : yield_time);
+      sleep_ = min_sleep;
     }
     if (now >= sleep_after_) return false;
     ::sched_yield();
     return true;
   }
 
-  /// Naps are bounded, since a link need not wake its rank, and grow to keep a long wait cheap.
-  std::chrono::nanoseconds next_nap() {
-    return std::exchange(nap_, std::min<std::chrono::nanoseconds>(2 * nap_, longest_nap));
+  /// Sleeps are bounded, since a link need not wake its rank. They grow to keep a long wait cheap.
+  std::chrono::nanoseconds next_sleep() {
+    return std::exchange(sleep_, std::min<std::chrono::nanoseconds>(2 * sleep_, max_sleep));
   }
 
  private:
   static constexpr unsigned spin_turns = 512;
-  static constexpr std::chrono::microseconds yielding{1000};
-  static constexpr std::chrono::microseconds crowded_yielding{200};
-  static constexpr std::chrono::microseconds shortest_nap{500};
-  static constexpr std::chrono::milliseconds longest_nap{50};
+  static constexpr std::chrono::microseconds yield_time{1000};
+  static constexpr std::chrono::microseconds oversubscribed_yield_time{200};
+  static constexpr std::chrono::microseconds min_sleep{500};
+  static constexpr std::chrono::milliseconds max_sleep{50};
 
-  static void relax() {
+  static void cpu_relax() {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -56,10 +56,10 @@ class Backoff {
 #endif
   }
 
-  bool crowded_;
+  bool oversubscribed_;
   unsigned idle_turns_ = 0;
   Clock::time_point sleep_after_;
-  std::chrono::nanoseconds nap_{};
+  std::chrono::nanoseconds sleep_{};
 };
 
 /// Drives engines on the calling thread.
@@ -67,15 +67,16 @@ class Driver {
  public:
   explicit Driver(std::size_t max_waits = 0) { wakeups_.reserve(max_waits); }
 
-  /// Returns when none of them has work left. `refill` may give them more at any turn.
+  /// Returns when no engine has work left. `refill` is called at every turn, and may add jobs.
   template <class Refill>
-  void drive(std::span<HostEngine* const> engines, bool crowded, const Refill& refill) {
-    Backoff backoff{crowded};
+  void drive(std::span<HostEngine* const> engines, bool oversubscribed, const Refill& refill) {
+    Backoff backoff{oversubscribed};
     while (true) {
       refill();
       const bool moved = advance(engines);
       if (!busy(engines)) return;
-      if (moved || (!backoff.stay_awake() && sleep(engines, backoff.next_nap()))) backoff.reset();
+      if (moved || (!backoff.spin_or_yield() && sleep(engines, backoff.next_sleep())))
+        backoff.reset();
     }
   }
 
@@ -92,14 +93,15 @@ class Driver {
     return any;
   }
 
-  /// Returns true if the last look found work, and there was no sleep.
-  [[gnu::noinline]] bool sleep(std::span<HostEngine* const> engines, std::chrono::nanoseconds nap) {
+  /// Polls once more and then sleeps. Returns true if that poll found work, so it did not sleep.
+  [[gnu::noinline]] bool sleep(std::span<HostEngine* const> engines,
+                               std::chrono::nanoseconds duration) {
     wakeups_.clear();
     for (HostEngine* engine : engines) engine->arm(wakeups_);
     const bool moved = advance(engines);
     if (!moved) {
       for (HostEngine* engine : engines) engine->inspect();
-      sleep_on(wakeups_, nap);
+      sleep_on(wakeups_, duration);
     }
     for (HostEngine* engine : engines) engine->disarm();
     return moved;

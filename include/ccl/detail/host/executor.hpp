@@ -11,22 +11,23 @@
 
 namespace ccl::inline v1::detail {
 
-/// Decides which thread drives a communicator's engine. That is the caller's, except from the first
-/// asynchronous call until the engine is idle again, when it is a thread of its own.
+/// Decides which thread drives a communicator's engine. That is normally the caller's thread. From
+/// an asynchronous call until the engine is idle again, it is the progress thread.
 class HostExecutor {
  public:
   HostExecutor(Membership& membership, const Routing& routing, LinkKinds link_kinds, bool crowded,
                Network& network)
       : control_{membership.control},
         engine_{membership, routing, link_kinds, network},
-        crowded_{crowded} {}
+        oversubscribed_{crowded} {}
   HostExecutor(const HostExecutor&) = delete;
   HostExecutor& operator=(const HostExecutor&) = delete;
   ~HostExecutor() { stop(); }
 
-  [[nodiscard]] bool crowded() const { return crowded_; }
+  [[nodiscard]] bool crowded() const { return oversubscribed_; }
 
-  /// The caller may use the engine only while this is false. Acquire: pairs with `serve`.
+  /// The caller may use the engine only while this is false. It pairs with the release in
+  /// `progress_loop`.
   [[nodiscard]] bool in_background() const { return background_.load(std::memory_order_acquire); }
   [[nodiscard]] HostEngine& engine() { return engine_; }
   [[nodiscard]] const HostEngine& engine() const { return engine_; }
@@ -38,16 +39,16 @@ class HostExecutor {
     drive();
   }
 
-  /// Returns when the engine has no work left. Not while it is in the background.
+  /// Returns when the engine has no work left. The engine must not be in the background.
   void drive() {
     HostEngine* const engine = &engine_;
-    driver_.drive({&engine, 1}, crowded_, [] {});
+    driver_.drive({&engine, 1}, oversubscribed_, [] {});
   }
 
   /// Returns at once. The job's latch opens when it is done.
   void submit(HostJob& job) {
     if (!thread_) {
-      Result<Thread> thread = Thread::start("ccl-progress", [this] { serve(); });
+      Result<Thread> thread = Thread::start("ccl-progress", [this] { progress_loop(); });
       if (!thread) {
         job.error = control_.fail(own_failure(control_.rank(), thread.error()));
         return job.finished->open();
@@ -55,28 +56,28 @@ class HostExecutor {
       thread_ = std::move(*thread);
     }
     const std::lock_guard lock{mutex_};
-    inbox_.push_back(&job);
+    submitted_.push_back(&job);
     // Relaxed: the lock orders the jobs, and only this thread reads `background_` without it.
-    has_mail_.store(true, std::memory_order_relaxed);
+    has_requests_.store(true, std::memory_order_relaxed);
     if (background_.exchange(true, std::memory_order_relaxed)) {
       control_.doorbell().ring();
     } else {
-      woken_.notify_one();
+      wakeup_.notify_one();
     }
   }
 
   /// Returns when a receive that was submitted is withdrawn, or has been found to have begun.
   [[gnu::cold]] void withdraw(HostJob& job) {
-    Latch answered;
+    Latch handled;
     {
       const std::lock_guard lock{mutex_};
-      // Every job is then done.
+      // If the progress thread is idle, every job is done.
       if (!background_.load(std::memory_order_relaxed)) return;
-      withdrawals_.push_back({&job, &answered});
-      has_mail_.store(true, std::memory_order_relaxed);
+      withdrawals_.push_back({&job, &handled});
+      has_requests_.store(true, std::memory_order_relaxed);
     }
     control_.doorbell().ring();
-    answered.wait();
+    handled.wait();
   }
 
   /// Fails the communicator if jobs are still pending, and ends the thread.
@@ -85,7 +86,7 @@ class HostExecutor {
     {
       const std::lock_guard lock{mutex_};
       stopping_ = true;
-      woken_.notify_one();
+      wakeup_.notify_one();
     }
     control_.doorbell().ring();
     thread_ = {};
@@ -100,16 +101,16 @@ class HostExecutor {
     job.finished = nullptr;
   }
 
-  void serve() {
+  void progress_loop() {
     HostEngine* const engine = &engine_;
     std::unique_lock lock{mutex_};
     while (true) {
-      woken_.wait(lock, [this] { return stopping_ || !inbox_.empty(); });
-      if (inbox_.empty()) return;
-      while (!inbox_.empty() || !withdrawals_.empty()) {
+      wakeup_.wait(lock, [this] { return stopping_ || !submitted_.empty(); });
+      if (submitted_.empty()) return;
+      while (!submitted_.empty() || !withdrawals_.empty()) {
         lock.unlock();
-        // The caller is computing, perhaps on this core.
-        driver_.drive({&engine, 1}, true, [this] { collect_mail(); });
+        // The progress thread never spins, since the caller may be computing on this core.
+        driver_.drive({&engine, 1}, true, [this] { take_requests(); });
         lock.lock();
       }
       // Release: hands the engine back to the caller.
@@ -117,15 +118,15 @@ class HostExecutor {
     }
   }
 
-  void collect_mail() {
-    if (!has_mail_.load(std::memory_order_relaxed) && !stopping_) return;
+  void take_requests() {
+    if (!has_requests_.load(std::memory_order_relaxed) && !stopping_) return;
     const std::lock_guard lock{mutex_};
-    has_mail_.store(false, std::memory_order_relaxed);
-    for (HostJob* job : inbox_) engine_.enqueue(*job);
-    inbox_.clear();
-    for (const auto& [job, answered] : withdrawals_) {
+    has_requests_.store(false, std::memory_order_relaxed);
+    for (HostJob* job : submitted_) engine_.enqueue(*job);
+    submitted_.clear();
+    for (const auto& [job, handled] : withdrawals_) {
       engine_.withdraw(*job);
-      answered->open();
+      handled->open();
     }
     withdrawals_.clear();
     if (stopping_ && engine_.busy()) {
@@ -138,13 +139,13 @@ class HostExecutor {
   ControlPlane& control_;
   HostEngine engine_;
   Driver driver_{engine_.max_waits()};
-  bool crowded_;
+  bool oversubscribed_;
 
   std::mutex mutex_;
-  std::condition_variable woken_;
-  std::vector<HostJob*> inbox_;
+  std::condition_variable wakeup_;
+  std::vector<HostJob*> submitted_;
   std::vector<std::pair<HostJob*, Latch*>> withdrawals_;
-  std::atomic<bool> has_mail_{false};
+  std::atomic<bool> has_requests_{false};
   std::atomic<bool> background_{false};
   /// Sequentially consistent: it is read without the lock, and written once.
   std::atomic<bool> stopping_{false};

@@ -11,33 +11,33 @@
 
 namespace ccl::inline v1::detail {
 
-/// A communicator's links, made when first needed.
+/// Holds a communicator's host links, and connects each when it is first needed.
 class LinkTable {
  public:
   /// The links of one channel, by peer.
   struct Row {
-    /// Null unless the links share one.
+    /// This is null unless the links share an outbox.
     std::unique_ptr<SharedOutbox> outbox;
     std::vector<std::unique_ptr<Link>> links;
-    int linked = 0;
+    int connected = 0;
 
     Link* operator[](int peer) const { return links[static_cast<std::size_t>(peer)].get(); }
   };
 
   /// Direct schedules use `direct_link_id`, so only there can every pair have a link.
-  LinkTable(int size, int link_ids, int direct_link_id, LinkSpec usual, bool in_memory,
+  LinkTable(int size, int link_ids, int direct_link_id, LinkSpec spec, bool in_memory,
             Network& network)
       : size_{size},
         in_memory_{in_memory},
-        usual_{std::move(usual)},
+        spec_{std::move(spec)},
         network_{network},
         rows_(static_cast<std::size_t>(link_ids)) {
     if (!in_memory || size <= 2 || size > max_direct_host_ranks) return;
     item(rows_, direct_link_id).outbox =
-        std::make_unique<SharedOutbox>(SlotLink::payload_ring(usual_), size - 1);
+        std::make_unique<SharedOutbox>(SlotLink::payload_ring(spec_), size - 1);
   }
 
-  /// Whether all of them are.
+  /// Returns whether all links are in memory.
   [[nodiscard]] bool in_memory() const { return in_memory_; }
 
   Row& row(int link_id) {
@@ -47,21 +47,20 @@ class LinkTable {
   }
 
   Result<Link*> connect(int link_id, int peer) {
-    usual_.peer = peer;
-    usual_.channel = static_cast<std::uint32_t>(link_id);
-    usual_.internal.outbox = row(link_id).outbox.get();
-    auto link = network_.connect(usual_);
+    spec_.peer = peer;
+    spec_.channel = static_cast<std::uint32_t>(link_id);
+    spec_.internal.outbox = row(link_id).outbox.get();
+    auto link = network_.connect(spec_);
     if (!link) return link.error();
-    ++row(link_id).linked;
+    ++row(link_id).connected;
     return (row(link_id).links[static_cast<std::size_t>(peer)] = std::move(*link)).get();
   }
 
  private:
   int size_;
   bool in_memory_;
-
-  /// What the links have in common.
-  LinkSpec usual_;
+  /// The settings that all links share.
+  LinkSpec spec_;
   Network& network_;
   std::vector<Row> rows_;
 };

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <algorithm>
+#include <array>
 #include <cstring>
 #include <optional>
 #include <span>
@@ -22,62 +22,61 @@ struct Blocker {
   Need need = Need::message;
 };
 
-/// A message of another call than this rank's.
-struct Disagreement {
+/// A message that belongs to another call than this rank's.
+struct CallMismatch {
   Signature own;
   int peer;
   Signature other;
 };
 
-/// One call on host memory, as a state machine: `advance` does what it can without waiting. It is
-/// reused from call to call, so that it stops allocating.
+/// Runs one call on host memory as a state machine: `advance` does what it can without waiting. The
+/// object is reused from call to call, so that only the first calls allocate.
 class HostOperation {
  public:
-  /// Starts a call that is like one of the latest short ones, if it is. The arguments must outlive
-  /// the operation.
-  bool repeat(const Call& call, const Reducer& reducer) {
-    const PlanCache::Entry* const known = call.parts.empty() ? plan_cache_.find(call) : nullptr;
-    if (known == nullptr) return false;
-    begin(call, reducer, known->pattern, 1);
-    channels_[0].play(known->script);
+  /// Starts a call from its cached plan, or returns false if there is none. The arguments must
+  /// outlive the operation.
+  bool start_cached(const Call& call, const Reducer& reducer) {
+    const PlanCache::Entry* const cached = call.parts.empty() ? plan_cache_.find(call) : nullptr;
+    if (cached == nullptr) return false;
+    begin(call, reducer, cached->algorithm, 1);
+    channels_[0].load(cached->plan);
     return true;
   }
 
-  /// Starts any call. Channel i runs at `places[i]`, over the links of channel `first_link_id + i`.
+  /// Starts any call. Channel i runs at `positions[i]`, over the links of channel `first_link_id +
+  /// i`.
   [[gnu::noinline]] void start(const Call& call, const Reducer& reducer, const Choice& choice,
-                               std::span<const Position> places, LinkTable& links,
+                               std::span<const Position> positions, LinkTable& links,
                                int first_link_id) {
-    rank_ = places[0].rank;
-    const int size = places[0].size;
+    rank_ = positions[0].rank;
+    const int size = positions[0].size;
     const int peers = call.is_transfer() ? 1 : size - 1;
     if (count_of(channels_) < choice.channels)
       channels_.resize(static_cast<std::size_t>(choice.channels));
     operands_.resize(static_cast<std::size_t>(peers) + 2);
     begin(call, reducer, choice.pattern, choice.channels);
+    parts_ = part_count(algorithm_, size);
     slicing_ = slice_call(
-        call, pattern_, size,
+        call, algorithm_, size,
         {choice.channels, reducer.granule, max<std::uint64_t>(choice.chunk, reducer.granule)});
-    const Schedule schedule = call.schedule(pattern_);
+    const Schedule schedule = call.schedule(algorithm_);
     for (int index = 0; index < choice.channels; ++index) {
-      const Position& place = item(places, index);
-      connect(schedule, place, links, first_link_id + index);
+      const Position& position = item(positions, index);
+      connect(schedule, position, links, first_link_id + index);
       Channel& channel = item(channels_, index);
-      channel.cursor.emplace(schedule, place, slicing_.rounds);
+      channel.cursor.emplace(schedule, position, slicing_.rounds);
       channel.links = &links.row(first_link_id + index);
       channel.index = index;
-      channel.current.reserve(peers);
     }
     if (halted_) return;
-    uncached_output_ = links.in_memory() && outgrows_cache(call, peers);
-    if (uncached_output_) draft_.resize(max<std::size_t>(draft_.size(), slicing_.slice_bytes));
-    if (choice.channels == 1 && slicing_.rounds == 1 && call.parts.empty()) {
-      CachedPlan& script = plan_cache_.add(call, pattern_, peers);
-      while (write_step(channels_[0], script)) {
-      }
-      channels_[0].play(script);
-    } else {
-      for (Channel& channel : used_channels()) refill(channel);
-    }
+    // An algorithm with scratch has one channel, and its reductions never go to the output.
+    const bool uses_scratch = info_of(algorithm_).uses_scratch;
+    uncached_output_ = !uses_scratch && links.in_memory() && outgrows_cache(call, peers);
+    if (uses_scratch || uncached_output_)
+      grow_scratch(slicing_.slice_bytes * static_cast<std::uint64_t>(uses_scratch ? parts_ : 1));
+    const bool cacheable = choice.channels == 1 && slicing_.rounds == 1 && call.parts.empty();
+    for (Channel& channel : used_channels()) refill(channel, cacheable);
+    if (cacheable) plan_cache_.add(call, algorithm_, channels_[0].current);
   }
 
   /// Returns whether anything moved.
@@ -87,32 +86,30 @@ class HostOperation {
     if (!unflushed_.empty()) flush();
     running_ = false;
     for (Channel& channel : used_channels()) {
-      while (channel.running() && !halted_ && run(channel, *channel.beat)) {
+      while (channel.running() && !halted_ && run(channel, *channel.step)) {
         channel.ready = 0;
         moved_ = has_begun_ = true;
-        if (++channel.beat != channel.end || !channel.cursor) continue;
+        if (++channel.step != channel.end || !channel.cursor) continue;
         refill(channel);
         // In an exchange, the two directions take turns.
-        if (is_transfer(pattern_)) break;
+        if (is_transfer(algorithm_)) break;
       }
       running_ = running_ || channel.running();
     }
     return moved_;
   }
 
-  [[nodiscard]] Pattern pattern() const { return pattern_; }
-  /// Whether it has sent or taken a message.
+  [[nodiscard]] AlgorithmId algorithm() const { return algorithm_; }
+  /// Returns whether it has sent or received a message.
   [[nodiscard]] bool has_begun() const { return has_begun_ || halted_; }
 
-  /// After `advance`.
+  /// This is valid only after `advance`.
   [[nodiscard]] bool done() const { return !running_ && unflushed_.empty(); }
 
-  /// Whether it has stopped for good, on an error or a disagreement.
+  /// Returns whether it has stopped for good, on an error or a mismatch.
   [[nodiscard]] bool halted() const { return halted_; }
   [[nodiscard]] const MaybeError& error() const { return error_; }
-  [[nodiscard]] std::optional<Disagreement> take_disagreement() {
-    return std::exchange(disagreement_, {});
-  }
+  [[nodiscard]] std::optional<CallMismatch> take_mismatch() { return std::exchange(mismatch_, {}); }
 
   void list_blockers(std::vector<Blocker>& out) const {
     if (halted_) return;
@@ -123,84 +120,91 @@ class HostOperation {
   }
 
  private:
-  /// In an envelope's tag, it follows the signature.
+  /// In an envelope's tag, the weight follows the signature.
   static constexpr std::size_t weight_word = sizeof(Signature) / sizeof(std::uint64_t);
 
-  /// Copying less is quicker than looking up whether it is registered.
+  /// Copying a smaller payload is faster than looking up whether its memory is registered.
   static constexpr std::size_t min_lent_bytes = 4096;
 
   struct Channel {
-    const ResolvedStep* beat = nullptr;
+    const ResolvedStep* step = nullptr;
     const ResolvedStep* end = nullptr;
-    const StepPeer* parties = nullptr;
-    /// How many of the beat's sources are known to be ready.
+    const StepPeer* peers = nullptr;
+    /// How many of the step's sources are known to be ready.
     int ready = 0;
     Blocker blocker{};
-    /// While there are steps that no script has yet. `current` then takes one at a time.
+    /// The cursor exists while steps are left to resolve. They go into `current` one at a time.
     std::optional<Cursor<>> cursor{};
     CachedPlan current{};
     const LinkTable::Row* links = nullptr;
     int index = 0;
 
-    [[nodiscard]] bool running() const { return beat != end; }
+    [[nodiscard]] bool running() const { return step != end; }
 
-    void play(const CachedPlan& script) {
-      beat = script.beats.data();
-      end = beat + script.beats.size();
-      parties = script.parties.data();
+    void load(const CachedPlan& plan) {
+      step = plan.steps.data();
+      end = step + plan.steps.size();
+      peers = plan.peers.data();
     }
   };
 
   std::span<Channel> used_channels() { return {channels_.data(), channel_count_}; }
 
-  void begin(const Call& call, const Reducer& reducer, Pattern pattern, int channels) {
+  void begin(const Call& call, const Reducer& reducer, AlgorithmId algorithm, int channels) {
     call_ = &call;
     reducer_ = &reducer;
-    pattern_ = pattern;
+    load_base_[0] = call.input;
+    store_base_[0] = call.output;
+    algorithm_ = algorithm;
     channel_count_ = static_cast<std::size_t>(channels);
     uncached_output_ = has_begun_ = false;
     std::memcpy(envelope_.tag.data(), &call.signature, sizeof call.signature);
   }
 
-  bool write_step(Channel& channel, CachedPlan& script) const {
-    if (!channel.cursor) return false;
-    if (!channel.cursor->advance()) {
-      channel.cursor.reset();
-      return false;
+  /// Resolves the channel's next step that has any work, or all its remaining steps.
+  [[gnu::noinline]] void refill(Channel& channel, bool all = false) const {
+    CachedPlan& plan = channel.current;
+    plan.steps.clear();
+    plan.peers.clear();
+    while (channel.cursor && (all || plan.steps.empty())) {
+      if (channel.cursor->advance()) {
+        StepResolver{call_->signature, slicing_,      *channel.links,          rank_,
+                     parts_,           channel.index, channel.cursor->round(), plan}
+            .append(channel.cursor->step());
+      } else {
+        channel.cursor.reset();
+      }
     }
-    StepResolver{call_->signature, slicing_, *channel.links, rank_, channel.index}.append(
-        *channel.cursor, script);
-    return true;
+    channel.load(plan);
   }
 
-  [[gnu::noinline]] void refill(Channel& channel) const {
-    channel.current.clear();
-    while (write_step(channel, channel.current) && channel.current.beats.empty()) {
-    }
-    channel.play(channel.current);
+  void grow_scratch(std::size_t bytes) {
+    scratch_.resize(max(scratch_.size(), bytes));
+    const auto address = reinterpret_cast<std::uintptr_t>(scratch_.data());
+    load_base_[1] = load_base_[2] = store_base_[1] = address;
   }
 
-  /// Whether writing the output past the caches could pay. In place, it has just been read.
+  /// Returns whether non-temporal stores could pay. They do not if the output has just been read.
   [[nodiscard]] bool outgrows_cache(const Call& call, int peers) const {
     constexpr std::uint64_t min_bytes = 4 << 20;
     if (slicing_.total < min_bytes) return false;
-    const bool was_read =
-        call.signature.op != OpCode::none || info_of(pattern_).collective == Collective::all_to_all;
+    const bool was_read = call.signature.op != OpCode::none ||
+                          info_of(algorithm_).collective == Collective::all_to_all;
     if (was_read && call.input == call.output) return false;
     static const std::uint64_t cache = cache_bytes();
     return 2 * slicing_.total > cache / static_cast<std::uint64_t>(peers + 1);
   }
 
-  /// All at the start: a peer may need this end to connect before it can take its first step.
-  void connect(Schedule schedule, const Position& place, LinkTable& links, int link_id) {
+  /// Connects all of a schedule's links at the start, since a peer may need one for its first step.
+  void connect(Schedule schedule, const Position& position, LinkTable& links, int link_id) {
     const LinkTable::Row& row = links.row(link_id);
-    if (!is_transfer(schedule.pattern) && row.linked == place.size - 1) return;
-    for (Cursor cursor{schedule, place, 1}; cursor.advance();) {
+    if (!is_transfer(algorithm_) && row.connected == position.size - 1) return;
+    for (Cursor cursor{schedule, position, 1}; cursor.advance();) {
       for (const Peers& peers : {cursor.step().from, cursor.step().to}) {
         for (int i = 0; i < peers.count() && !halted_; ++i) {
           if (Link* const known = row[peers[i]]) {
             // A receive that was withdrawn may have left it connecting.
-            if (schedule.pattern == algorithm_id<Receive>)
+            if (algorithm_ == algorithm_id<Receive>)
               unflushed_.push_back({known, peers[i], Need::flush});
             continue;
           }
@@ -221,118 +225,126 @@ class HostOperation {
     moved_ = std::erase_if(unflushed_, finished) != 0;
   }
 
-  bool run(Channel& channel, const ResolvedStep& beat) {
-    const StepPeer* const sources = channel.parties + beat.first_party;
-    const StepPeer* const targets = sources + beat.sources;
+  bool run(Channel& channel, const ResolvedStep& step) {
+    const StepPeer* const sources = channel.peers + step.first_peer;
+    const StepPeer* const targets = sources + step.sources;
     const int known_ready = channel.ready;
-    for (; channel.ready < beat.sources; ++channel.ready, moved_ = true) {
-      if (!take_operand(channel, beat, sources[channel.ready])) return false;
+    for (; channel.ready < step.sources; ++channel.ready, moved_ = true) {
+      if (!take_operand(channel, step, sources[channel.ready])) return false;
     }
     std::byte* room = nullptr;
-    for (int i = 0; i < beat.targets; ++i) {
-      room = targets[i].link->reserve(beat.bytes);
+    for (int i = 0; i < step.targets; ++i) {
+      room = targets[i].link->reserve(step.bytes);
       if (room != nullptr) continue;
       channel.blocker = {targets[i].link, targets[i].peer, Need::room};
       return false;
     }
     // The channels share the list of operands, so those found in an earlier turn are fetched again.
-    for (int i = 0; i < known_ready; ++i) take_operand(channel, beat, sources[i]);
-    if (beat.load) item(operands_, beat.own_position) = {input(beat), call_->weight};
+    for (int i = 0; i < known_ready; ++i) take_operand(channel, step, sources[i]);
+    if (step.load) item(operands_, step.own_position) = own_operand(step);
 
-    const std::byte* const result = beat.reduces ? reduce(beat, room) : operands_[0].data;
-    const bool shares = beat.outbox != nullptr && beat.outbox->suits(beat.bytes);
-    const std::byte* const payload = shares ? beat.outbox->put(result, beat.bytes) : result;
-    for (int i = 0; i < beat.targets; ++i) post(beat, targets[i], payload);
-    if (shares) beat.outbox->claim_next(beat.bytes);
-    if (beat.store) store(beat, result);
-    for (int i = 0; i < beat.sources; ++i) sources[i].link->release();
+    const std::byte* const result = step.reduces ? reduce(step, room) : operands_[0].data;
+    const bool shares = step.outbox != nullptr && step.outbox->suits(step.bytes);
+    const std::byte* const payload = shares ? step.outbox->put(result, step.bytes) : result;
+    for (int i = 0; i < step.targets; ++i) post(step, targets[i], payload);
+    if (shares) step.outbox->claim_next(step.bytes);
+    if (step.store) store(step, result);
+    for (int i = 0; i < step.sources; ++i) sources[i].link->release();
     return true;
   }
 
-  /// Only a message of this very call is taken.
-  bool take_operand(Channel& channel, const ResolvedStep& beat, const StepPeer& source) {
+  /// Returns false if the message has not arrived, or if it belongs to another call.
+  bool take_operand(Channel& channel, const ResolvedStep& step, const StepPeer& source) {
     const Message message = source.link->poll();
     if (!message) {
       channel.blocker = {source.link, source.peer, Need::message};
       return false;
     }
     const Envelope& got = *message.envelope;
-    if (got.tag[0] != beat.count || got.tag[1] != envelope_.tag[1] ||
-        got.tag[2] != envelope_.tag[2] || got.payload_bytes != beat.bytes) {
-      disagree(beat, source.peer, got);
+    if (got.tag[0] != step.count || got.tag[1] != envelope_.tag[1] ||
+        got.tag[2] != envelope_.tag[2] || got.payload_bytes != step.bytes) {
+      record_mismatch(step, source.peer, got);
       return false;
     }
     item(operands_, source.position) = {message.payload, got.tag[weight_word]};
     return true;
   }
 
-  [[gnu::cold]] void disagree(const ResolvedStep& beat, int peer, const Envelope& got) {
+  [[gnu::cold]] void record_mismatch(const ResolvedStep& step, int peer, const Envelope& got) {
     Signature own = call_->signature;
-    own.count = beat.count;
-    disagreement_ = {own, peer,
-                     load_unaligned<Signature>(reinterpret_cast<const std::byte*>(&got))};
+    own.count = step.count;
+    mismatch_ = {own, peer, load_unaligned<Signature>(reinterpret_cast<const std::byte*>(&got))};
     halted_ = true;
   }
 
-  /// Returns where the result is: `room` unless it is stored.
-  const std::byte* reduce(const ResolvedStep& beat, std::byte* room) {
+  /// Returns where the result is. Unless the step stores it, that is the link's `room`.
+  const std::byte* reduce(const ResolvedStep& step, std::byte* room) {
     std::byte* result = room;
-    if (beat.store) result = uncached_output_ ? draft_.data() : output(beat);
-    const std::size_t count = static_cast<std::size_t>(beat.sources) + (beat.load ? 1 : 0);
-    if (beat.bytes != 0)
+    if (step.store) result = uncached_output_ ? scratch_.data() : output(step);
+    const std::size_t count = static_cast<std::size_t>(step.sources) + (step.load ? 1 : 0);
+    if (step.bytes != 0)
       reducer_->run(reducer_->reduction,
-                    {{operands_.data(), count}, result, beat.bytes, beat.finish});
+                    {{operands_.data(), count}, result, step.bytes, step.finish});
     return result;
   }
 
-  void post(const ResolvedStep& beat, const StepPeer& target, const std::byte* payload) {
-    envelope_.tag[0] = beat.count;
-    envelope_.tag[weight_word] = beat.reduces ? 0 : operands_[0].weight;
-    envelope_.payload_bytes = beat.bytes;
-    const bool lends = beat.bytes >= min_lent_bytes && stays(beat);
+  void post(const ResolvedStep& step, const StepPeer& target, const std::byte* payload) {
+    envelope_.tag[0] = step.count;
+    envelope_.tag[weight_word] = step.reduces ? 0 : operands_[0].weight;
+    envelope_.payload_bytes = step.bytes;
+    const bool lends = step.bytes >= min_lent_bytes && can_lend(step);
     if (!(lends ? target.link->lend(envelope_, payload) : target.link->post(envelope_, payload)))
-      await_flush(target);
+      add_unflushed(target);
   }
 
-  /// Whether what a beat sends is in the user's buffers, and stays as it is until it has arrived.
-  [[nodiscard]] bool stays(const ResolvedStep& beat) const {
-    if (info_of(pattern_).overwrites_sent_input && call_->input == call_->output) return false;
-    return beat.reduces ? beat.store && !uncached_output_ : beat.load;
+  /// Returns whether the payload is in the user's buffers, and does not change until it has
+  /// arrived.
+  [[nodiscard]] bool can_lend(const ResolvedStep& step) const {
+    if (step.loads_from != Source::input || step.stores_to_scratch) return false;
+    if (info_of(algorithm_).overwrites_sent_input && call_->input == call_->output) return false;
+    return step.reduces ? step.store && !uncached_output_ : step.load;
   }
 
-  [[gnu::noinline]] void await_flush(const StepPeer& target) {
+  [[gnu::noinline]] void add_unflushed(const StepPeer& target) {
     for (const Blocker& blocker : unflushed_) {
       if (blocker.link == target.link) return;
     }
     unflushed_.push_back({target.link, target.peer, Need::flush});
   }
 
-  void store(const ResolvedStep& beat, const std::byte* result) {
-    if (result == output(beat) || beat.bytes == 0) return;
-    if (uncached_output_) return output_copier_.copy(output(beat), result, beat.bytes);
-    if (beat.sources != 0) return copy_distant(output(beat), result, beat.bytes);
-    copy_cached(output(beat), result, beat.bytes);
+  void store(const ResolvedStep& step, const std::byte* result) {
+    if (result == output(step) || step.bytes == 0) return;
+    if (uncached_output_) return output_copier_.copy(output(step), result, step.bytes);
+    if (step.sources != 0) return copy_distant(output(step), result, step.bytes);
+    copy_cached(output(step), result, step.bytes);
   }
 
-  [[nodiscard]] const std::byte* input(const ResolvedStep& beat) const {
-    return reinterpret_cast<const std::byte*>(call_->input + beat.input_offset);
+  [[nodiscard]] Operand own_operand(const ResolvedStep& step) const {
+    const std::uintptr_t base = load_base_[static_cast<std::size_t>(step.loads_from)];
+    return {reinterpret_cast<const std::byte*>(base + step.load_offset),
+            step.loads_from == Source::scratch_partial ? 0 : call_->weight};
   }
-  [[nodiscard]] std::byte* output(const ResolvedStep& beat) const {
-    return reinterpret_cast<std::byte*>(call_->output + beat.output_offset);
+  [[nodiscard]] std::byte* output(const ResolvedStep& step) const {
+    return reinterpret_cast<std::byte*>(store_base_[step.stores_to_scratch ? 1 : 0] +
+                                        step.store_offset);
   }
 
   const Call* call_ = nullptr;
   const Reducer* reducer_ = nullptr;
-  Pattern pattern_{};
+  AlgorithmId algorithm_{};
   int rank_ = 0;
+  int parts_ = 1;
+  /// The addresses that offsets count from, by `Source` and by `stores_to_scratch`.
+  std::array<std::uintptr_t, 3> load_base_{};
+  std::array<std::uintptr_t, 2> store_base_{};
   Slicing slicing_;
   Envelope envelope_;
   PlanCache plan_cache_;
   std::vector<Channel> channels_;
   std::size_t channel_count_ = 0;
   std::vector<Operand> operands_;
-  /// Where a result is folded that is then copied to an output that outgrows the caches.
-  Bytes draft_;
+  /// Holds an algorithm's scratch slots, or else a result on its way to an uncached output.
+  Bytes scratch_;
   TimedCopier output_copier_ = TimedCopier::to_memory();
   /// Links that are still connecting or sending.
   std::vector<Blocker> unflushed_;
@@ -342,7 +354,7 @@ class HostOperation {
   bool moved_ = false;
   bool halted_ = false;
   MaybeError error_;
-  std::optional<Disagreement> disagreement_;
+  std::optional<CallMismatch> mismatch_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -8,7 +8,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// Asks the cost model once for each kind and class of size, and remembers the answers.
+/// Asks the cost model once for each kind of call and size class, and caches the answers.
 class Chooser {
  public:
   explicit Chooser(const CostModel& model) : model_{model} {}
@@ -19,11 +19,14 @@ class Chooser {
     const Collective collective = call.signature.collective;
     const bool single_reduction = model_.needs_single_reduction(call);
     const unsigned size_class = class_of(bytes_of(call));
-    const unsigned key =
-        (size_class * 16 + static_cast<unsigned>(collective)) * 2 + (single_reduction ? 1 : 0);
-    Entry& entry = known_[key * 0x9e3779b1U >> 24];
-    if (entry.key != key)
-      entry = {key, model_.choose(collective, largest_in(size_class), single_reduction)};
+    const auto granule_bits = static_cast<unsigned>(std::bit_width(min_slice(call.signature) - 1));
+    const unsigned key = size_class << 11 | granule_bits << 5 |
+                         static_cast<unsigned>(collective) << 1 | (single_reduction ? 1 : 0);
+    Entry& entry = cache_[key * 0x9e3779b1U >> 24];
+    if (entry.key != key) {
+      entry = {key, model_.choose(collective, largest_in(size_class), single_reduction,
+                                  std::uint64_t{1} << granule_bits)};
+    }
     Choice choice = entry.choice;
     if (call.is_transfer() && !call.sends) choice.pattern = algorithm_id<Receive>;
     return choice;
@@ -35,13 +38,13 @@ class Chooser {
     Choice choice;
   };
 
-  /// Sums of larger calls over all ranks could overflow, and they would choose no differently.
+  /// Larger calls choose no differently, and their sums over all ranks could overflow.
   static constexpr std::uint64_t largest = std::uint64_t{1} << 36;
 
   [[nodiscard]] std::uint64_t bytes_of(const Call& call) const {
     const Collective collective = call.signature.collective;
     const int size = model_.topology().size;
-    // Its ranks know different sizes.
+    // The ranks of an all_to_all_v know different sizes, but must all make the same choice.
     if (collective == Collective::all_to_all_v) return largest;
     if (call.parts.empty() && !has_part_per_rank(collective)) return call.signature.bytes();
     return largest_part(call) * static_cast<std::uint64_t>(size);
@@ -60,7 +63,7 @@ class Chooser {
   }
 
   CostModel model_;
-  std::array<Entry, 256> known_{};
+  std::array<Entry, 256> cache_{};
 };
 
 }  // namespace ccl::inline v1::detail

@@ -97,10 +97,11 @@ class CostModel {
     return call.single_reduction || (reproducible_ && call.signature.op != OpCode::none);
   }
 
-  /// `bytes` is the size of the larger buffer. A name that no suitable row has is ignored.
+  /// `bytes` is the size of the larger buffer. `granule` is the call's `min_slice`. CCL_ALGO is
+  /// ignored if no row of that name can run the call.
   [[nodiscard, gnu::cold]] Choice choose(Collective collective, std::uint64_t bytes,
-                                         bool single_reduction) const {
-    const Query query{collective, bytes, single_reduction};
+                                         bool single_reduction, std::uint64_t granule = 1) const {
+    const Query query{collective, bytes, single_reduction, granule};
     std::string_view name = topology_.size == 1 ? Direct::name : forced_;
     if (name.empty() && costs_.prefers_direct) name = Direct::name;
     Choice best = fastest(query, name);
@@ -144,6 +145,7 @@ class CostModel {
     Collective collective;
     std::uint64_t bytes;
     bool single_reduction;
+    std::uint64_t granule;
   };
 
   /// Returns the fastest row of that name or, without a name, of those that suit the links.
@@ -153,7 +155,7 @@ class CostModel {
     for (int index = 0; index < algorithm_count; ++index) {
       const auto id = static_cast<AlgorithmId>(index);
       const AlgorithmInfo& row = info_of(id);
-      if (!can_run(row, query) || (name.empty() ? !suits_links(row) : name != row.name)) continue;
+      if (!can_run(id, query) || (name.empty() ? !suits_links(row) : name != row.name)) continue;
       const Cost cost = row.cost(cost_input(query.bytes));
       for (const bool ll : {true, false}) {
         if (!cost.usable || (ll && !allows_ll(query))) continue;
@@ -164,13 +166,18 @@ class CostModel {
     return best;
   }
 
-  [[nodiscard]] bool can_run(const AlgorithmInfo& row, const Query& query) const {
+  [[nodiscard]] bool can_run(AlgorithmId id, const Query& query) const {
+    const AlgorithmInfo& row = info_of(id);
     if (row.collective != base_collective(query.collective)) return false;
     if (costs_.on_device && row.kernel == KernelFamily::none) return false;
+    const auto slots = static_cast<std::uint64_t>(part_count(id, topology_.size));
+    if (row.uses_scratch && slots * query.granule > largest_chunk()) return false;
     return !query.single_reduction || row.single_reduction;
   }
 
   [[nodiscard]] bool suits_links(const AlgorithmInfo& row) const {
+    // Between a few ranks in one host's memory, a hop costs too little to pay for the extra copies.
+    if (row.uses_scratch) return uses_network() || !links_all_pairs();
     return row.links != Links::all_pairs || links_all_pairs();
   }
 
@@ -283,6 +290,8 @@ class CostModel {
         (rounds * channels - 1) * cost.messages * protocol.network_message / senders(choice);
     if (uses_network())
       link_time = costs_.network_offloads ? max(link_time, post_time) : link_time + post_time;
+    // Rounds that share one scratch cannot overlap, so the links are idle during every hop.
+    if (info_of(choice.pattern).uses_scratch) link_time += stalls;
     return costs_.start + latency + round_time +
            max(copy_time + (rounds - 1) * round_time + stalls, link_time) + 1;
   }
@@ -295,7 +304,12 @@ class CostModel {
       links =
           topology_.ring_bandwidth * min(static_cast<Bandwidth>(choice.channels), rings) / rings;
     } else if (topology_.nodes > 1) {
-      links = min(links, topology_.ring_bandwidth / static_cast<Bandwidth>(topology_.widest));
+      // All ranks of a node send through its NICs. If their speed is unknown, an algorithm that
+      // could lose to a ring by that is assumed to have only one rank's bandwidth for the node.
+      const bool assumed = topology_.ring_bandwidth == unlimited_bandwidth &&
+                           info_of(choice.pattern).links == Links::some_pairs;
+      const Bandwidth nics = assumed ? costs_.network_bandwidth : topology_.ring_bandwidth;
+      links = min(links, nics / static_cast<Bandwidth>(topology_.widest));
     }
     return uses_network() ? min(links, costs_.network_bandwidth * senders(choice)) : links;
   }

@@ -14,17 +14,17 @@ constexpr bool is_all_in_memory(const Topology& topology, LinkKinds link_kinds) 
   return topology.nodes == 1 && link_kinds.memory_within_nodes;
 }
 
-/// Unless `chunk` says otherwise, the slices of a round in memory are small enough to be still in
-/// the cache when they are read.
+/// Returns the host executor's costs. In memory, the default chunk is small enough to be still in
+/// the cache when the peer reads it.
 constexpr ExecutorCosts host_costs(const Topology& topology, LinkKinds link_kinds,
                                    std::optional<int> chunk) {
   const int in_memory = topology.size <= 2 ? 64 << 10 : 32 << 10;
-  const int usual_chunk = is_all_in_memory(topology, link_kinds) ? in_memory : 256 << 10;
+  const int default_chunk = is_all_in_memory(topology, link_kinds) ? in_memory : 256 << 10;
   const bool fast = link_kinds.fast_network;
   const bool has_outboxes = link_kinds.separate_processes && topology.size <= max_direct_host_ranks;
   const bool writes_once =
       is_all_in_memory(topology, link_kinds) && (topology.size == 2 || has_outboxes);
-  // Fitted to the sizes at which one hop and two were measured to take equally long.
+  // These are fitted to the sizes at which one hop and two were measured to take equally long.
   const std::uint64_t hop = writes_once ? 1000 : 250;
   return {.start = 50,
           .simple = {.hop = hop,
@@ -33,7 +33,7 @@ constexpr ExecutorCosts host_costs(const Topology& topology, LinkKinds link_kind
                      .network_message = fast ? 200U : 5000U,
                      .channel_bandwidth = 8000,
                      .channel_bytes = topology.nodes == 1 ? 2048U : 32'768U,
-                     .largest_chunk = static_cast<std::uint64_t>(chunk.value_or(usual_chunk))},
+                     .largest_chunk = static_cast<std::uint64_t>(chunk.value_or(default_chunk))},
           .max_direct_ranks = max_direct_host_ranks,
           .all_by_network = !link_kinds.memory_within_nodes,
           .network_bandwidth = fast ? 8000U : 2500U,
@@ -41,9 +41,9 @@ constexpr ExecutorCosts host_costs(const Topology& topology, LinkKinds link_kind
           .shares_payloads = writes_once && topology.size > 2};
 }
 
-/// A rank's links in memory together pass through more than a core's own cache holds. Whoever sets
-/// the size of a chunk gets no more than that needs.
-inline std::size_t worthwhile_link_bytes(const Topology& topology, const Config& config) {
+/// Returns how large a link's buffer in memory should be: together, a rank's links should exceed a
+/// core's own cache. Returns 0, for the smallest buffer possible, if the user set the chunk size.
+inline std::size_t preferred_link_bytes(const Topology& topology, const Config& config) {
   if (config.host_chunk_size || topology.size == 1) return 0;
   return (std::size_t{2} << 20) / static_cast<std::size_t>(topology.size - 1);
 }
@@ -93,7 +93,7 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
       .has_small_kernels = all_mapped};
 }
 
-/// For processes that take turns on a GPU, where each hop and each round costs a switch of process.
+/// Adjusts the costs for processes that share a GPU, where each hop and round is a context switch.
 constexpr ExecutorCosts in_turns(ExecutorCosts costs) {
   constexpr std::uint64_t turn = 150'000;
   for (ProtocolCosts* protocol : {&costs.ll, &costs.simple}) {

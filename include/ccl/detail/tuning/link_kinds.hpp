@@ -2,11 +2,11 @@
 
 namespace ccl::inline v1::detail {
 
-/// How the ranks are joined. It must be the same on every rank.
+/// Says what kinds of link join the ranks. This must be the same on every rank.
 struct LinkKinds {
   /// The links between the ranks of each node are in memory.
   bool memory_within_nodes = true;
-  /// Every link that is not in memory is RDMA, or a plugin's.
+  /// Every link that is not in memory is RDMA, or belongs to a network plugin.
   bool fast_network = false;
   /// No two ranks share a process.
   bool separate_processes = false;

@@ -10,11 +10,11 @@
 
 namespace ccl::inline v1::detail {
 
-/// The queues between the ranks' kernels.
+/// The number and the sizes of the queues between the ranks' kernels.
 struct QueueSizes {
   int channels;
-  /// The first channels, which have a queue to every peer. To a peer that is reached by proxy, the
-  /// others have one only if it is a neighbour in their ring or tree.
+  /// The first channels have a queue to every peer. The others have one to a peer that is reached
+  /// by proxy only if that peer is their neighbour in the ring or tree.
   int dense_channels;
   int transfer_channels;
   /// How many ranks may write into one rank's device memory, itself included.
@@ -27,19 +27,18 @@ struct QueueSizes {
                                     std::optional<int> asked) {
     // A few blocks fill a socket, or a proxy that copies.
     const bool is_fast = may_map && (topology.nodes == 1 || link_kinds.fast_network);
-    // More would leave slots too small to be of use.
+    // More channels would leave slots too small to be of use.
     const int fitting = min(63, 512 / max(topology.widest - 1, 1));
     return max(min(asked.value_or(is_fast ? 32 : 8), fitting), 1);
   }
 
-  /// So many that the transfers to and from all ranks have a block for each channel.
+  /// Returns how many channels each transfer can have if all transfers run at once, a block each.
   static constexpr int sure_transfer_channels(int channels, int size) {
     return min(max(channels / (2 * size), 1), 8);
   }
 
-  /// However many queues there are, their slots fit a fixed budget, unless `chunk` sets their size.
-  /// It is larger for processes that run `in_turns` on one GPU, where a round can cost each of them
-  /// a time slice.
+  /// The slots of all queues fit a fixed budget, unless `chunk` sets their size. The budget is
+  /// larger for processes that share one GPU, where a round can cost each of them a time slice.
   static constexpr QueueSizes of(const Topology& topology, bool may_map, int channels,
                                  std::optional<int> chunk = {}, bool in_turns = false) {
     const std::size_t device_budget = in_turns ? 256 << 20 : 32 << 20;
@@ -55,11 +54,11 @@ struct QueueSizes {
       return std::bit_floor(budget / static_cast<std::size_t>(max(queues, 1) * schedule_window));
     };
     const int proxied = has_proxy ? (size - 1) * (dense + transfers) + 3 * (channels - dense) : 0;
-    const std::size_t usual =
+    const std::size_t default_size =
         min(min(fitting(device_budget, (channels + transfers) * mapped - channels),
                 fitting(proxy_budget, 2 * proxied)),
             has_proxy ? largest_proxied : largest_mapped);
-    const std::size_t asked = chunk ? static_cast<std::size_t>(*chunk) : usual;
+    const std::size_t asked = chunk ? static_cast<std::size_t>(*chunk) : default_size;
     const std::size_t simple = has_proxy ? min(asked, largest_proxied) : asked;
     // Transfers get what is left over, and an eighth more.
     const auto queues =
