@@ -25,7 +25,7 @@ using ccl::detail::Plan;
 using namespace ccl::testing;
 using Comm = ccl::Communicator<>;
 
-/// A sum of two ranks' bytes, eight at a time, so none may carry. The library's own fold, which
+/// A sum of two ranks' bytes, eight at a time, so none may carry. The library's own reducer, which
 /// only ever sees one slice, takes minutes over gigabytes in an unoptimised build.
 void add_small_bytes(const void* /*reduction*/, const ccl::detail::ReduceTask& task) {
   using Word [[gnu::may_alias, gnu::aligned(1)]] = std::uint64_t;
@@ -157,7 +157,7 @@ TEST_CASE("every collective is right under a shuffled plan of two channels") {
 
 TEST_CASE("every collective is right at the smallest and the largest CCL_HOST_CHUNK_SIZE") {
   const int chunk = GENERATE(4 << 10, 256 << 10);
-  const Algorithm algorithm = GENERATE(Algorithm::automatic, Algorithm::ring);
+  const Algorithm algorithm = GENERATE(from_range(all_algorithms));
   CAPTURE(chunk, algorithm);
   run_watched(3, {}, {.algo = algorithm, .host_chunk_size = chunk},
               [](WatchedComm& comm, Findings& expect) { tour(comm, expect, {1, 1025, 70001}); });
@@ -195,6 +195,52 @@ TEST_CASE("ranks that each repeat a call of their own disagree") {
         code_thrown_by([&] { comm.all_reduce(comm.rank() == 0 ? one : two, ccl::sum); });
     expect(code == Errc::mismatch && one[0] == 2 && two[0] == 2);
   });
+}
+
+TEST_CASE("ranks that disagree, and so choose different algorithms, name the odd rank") {
+  // With this many ranks, the small calls take algorithms of few hops and the large ones do not.
+  constexpr int size = 18;
+  const int odd_call = GENERATE(0, 1, 2, 3);
+  const auto body = [odd_call](Comm& comm, Findings& expect) {
+    std::vector<int> values(odd_call == 0 && comm.rank() == 7 ? 1 << 21 : 1024 * size);
+    const Ints few = Ints{values}.first(size);
+    try {
+      if (comm.rank() != 7) {
+        comm.all_reduce(few, ccl::sum);
+      } else if (odd_call < 2) {
+        comm.all_reduce(values, ccl::sum);
+      } else if (odd_call == 2) {
+        comm.all_gather(few.subspan(7, 1), few);
+      } else {
+        comm.reduce_scatter(few, few.subspan(7, 1), ccl::sum);
+      }
+      expect(false, "the call succeeded");
+    } catch (const ccl::Error& error) {
+      expect(error.code() == Errc::mismatch && error.culprit() == 7, error.what());
+    }
+  };
+  CAPTURE(odd_call);
+  check_on_ranks(size, body);
+}
+
+TEST_CASE("under every algorithm, a timeout names the rank that never came") {
+  const Algorithm algorithm = GENERATE(from_range(all_algorithms));
+  CAPTURE(algorithm);
+  const auto body = [algorithm](Comm& comm, Findings& expect) {
+    std::vector<int> values(6);
+    if (comm.rank() == 3) {
+      while (!comm.status()) std::this_thread::sleep_for(std::chrono::milliseconds{10});
+      return;
+    }
+    const auto call = [&] {
+      // Bruck's algorithm has no all-reduce.
+      if (algorithm != ccl::detail::AlgorithmValue::parse("bruck"))
+        return comm.all_reduce(values, ccl::sum);
+      comm.all_gather(Ints{values}.subspan(static_cast<std::size_t>(comm.rank()), 1), values);
+    };
+    expect(throws(call, Errc::timeout, {"rank 3"}));
+  };
+  check_on_ranks(6, body, {.timeout = std::chrono::seconds{1}, .algo = algorithm});
 }
 
 TEST_CASE("outputs that outgrow the cache are right, at odd addresses too") {

@@ -1,6 +1,7 @@
 #include <sched.h>
 
 #include <ccl/ccl.hpp>
+#include <ccl/detail/os/parallel.hpp>
 #include <functional>
 
 #include <set>

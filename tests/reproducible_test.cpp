@@ -54,7 +54,7 @@ void check_rank_order(ccl::Communicator<T>& comm, Findings& expect) {
 
 }  // namespace
 
-TEST_CASE("CCL_REPRODUCIBLE folds in rank order whatever the size, offset and algorithm") {
+TEST_CASE("CCL_REPRODUCIBLE reduces in rank order whatever the size, offset and algorithm") {
   // The values would show another order.
   int differences = 0;
   for (std::size_t i = 0; i < 251; ++i) {
@@ -68,7 +68,30 @@ TEST_CASE("CCL_REPRODUCIBLE folds in rank order whatever the size, offset and al
   }
 }
 
-TEST_CASE("CCL_REPRODUCIBLE folds in rank order whatever the transport") {
+TEST_CASE("every rank gets the same bits, under every algorithm") {
+  const auto body = [](ccl::Communicator<>& comm, Findings& expect) {
+    const auto is_same_everywhere = [&](auto op) {
+      std::vector<float> own(251);
+      for (std::size_t i = 0; i < own.size(); ++i) own[i] = awkward(comm.rank(), i);
+      comm.all_reduce(own, op);
+      std::vector<float> first = own;
+      comm.broadcast(first, 0);
+      return own == first;
+    };
+    expect(is_same_everywhere(ccl::avg));
+    expect(is_same_everywhere(ccl::scaled_sum(awkward(comm.rank(), 1))));
+    // This shows even the order of two operands.
+    expect(is_same_everywhere([](float a, float b) { return a - b; }));
+  };
+  for (const Algorithm algorithm : all_algorithms) {
+    for (const int size : {2, 7, 8}) {
+      CAPTURE(algorithm, size);
+      check_on_ranks(size, body, {.algo = algorithm});
+    }
+  }
+}
+
+TEST_CASE("CCL_REPRODUCIBLE reduces in rank order whatever the transport") {
   const ccl::Config config{.reproducible = true};
   check_on_ranks<ccl::Shm>(5, check_rank_order<ccl::Shm>, config);
   check_on_ranks<ccl::Tcp>(5, check_rank_order<ccl::Tcp>, config);

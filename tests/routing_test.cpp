@@ -2,8 +2,10 @@
 #include <bit>
 #include <ccl/detail/tuning/chooser.hpp>
 #include <ccl/detail/tuning/executor_costs.hpp>
+#include <numeric>
 #include <random>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "support/catch.hpp"
@@ -50,12 +52,21 @@ CostModel device_model(const Topology& topology, const ccl::Config& config = {})
           config};
 }
 
-std::set<ccl::Algorithm> algorithms_of(const CostModel& model,
-                                       Collective collective = Collective::all_reduce) {
-  std::set<ccl::Algorithm> used;
+using Names = std::set<std::string>;
+
+Names algorithms_of(const CostModel& model, Collective collective = Collective::all_reduce) {
+  Names used;
   for (int power = 3; power < 34; ++power)
-    used.insert(algorithm_of(model.choose(collective, 1ULL << power, false).pattern));
+    used.insert(info_of(model.choose(collective, 1ULL << power, false).pattern).name);
   return used;
+}
+
+/// Each rank is on a host of its own, and the network is TCP.
+CostModel model_of_hosts(int size, const ccl::Config& config = {}) {
+  std::vector<int> hosts(static_cast<std::size_t>(size));
+  std::iota(hosts.begin(), hosts.end(), 0);
+  const Topology topology = routing_of_hosts(hosts).topology;
+  return {topology, host_costs(topology, {}, {}), config};
 }
 
 }  // namespace
@@ -163,29 +174,30 @@ TEST_CASE("the model picks direct only where every pair has a direct link") {
   const NodeRoutes switched = routes_of({.links_to_nvswitch = 12}, true);
   const NodeRoutes meshed = routes_of({.nvlinks = cube}, true);
   const NodeRoutes joined = routes_of({.links_to_nvswitch = 12}, false);
-  CHECK(algorithms_of(device_model(routing_of({&switched}).topology)) == std::set{direct});
+  CHECK(algorithms_of(device_model(routing_of({&switched}).topology)) == Names{"direct"});
   for (const Topology& topology :
        {routing_of({&meshed}).topology, routing_of({2, &joined}).topology}) {
     for (const Collective collective :
          {Collective::all_reduce, Collective::broadcast, Collective::all_gather}) {
-      CHECK_FALSE(algorithms_of(device_model(topology), collective).contains(direct));
+      CHECK_FALSE(algorithms_of(device_model(topology), collective).contains("direct"));
     }
-    CHECK(algorithms_of(device_model(topology, {.algo = direct})) == std::set{direct});
+    CHECK(algorithms_of(device_model(topology, {.algo = direct})) == Names{"direct"});
     CHECK(algorithms_of(device_model(topology, {.algo = tree}), Collective::all_gather) ==
-          std::set{ring});
+          Names{"ring"});
     CHECK(algorithms_of(device_model(topology, {.algo = ring}), Collective::gather) ==
-          std::set{direct});
+          Names{"direct"});
   }
 }
 
-TEST_CASE("the model takes more lanes, the bulk protocol and larger chunks as a call grows") {
+TEST_CASE("the model takes more channels, the simple protocol and larger chunks as a call grows") {
   const NodeRoutes node = routes_of({.links_to_nvswitch = 12}, false);
   const CostModel model = device_model(routing_of({128, &node}).topology);
   const Choice small = model.choose(Collective::all_reduce, 64, false);
   const Choice medium = model.choose(Collective::all_reduce, 4 << 20, false);
   const Choice large = model.choose(Collective::all_reduce, 1ULL << 33, false);
-  CHECK((small.pattern == Pattern::tree_all_reduce && small.ll && small.channels == 1));
-  CHECK((medium.pattern == Pattern::tree_all_reduce && !medium.ll && medium.chunk < large.chunk));
+  CHECK((small.pattern == algorithm_id<TreeAllReduce> && small.ll && small.channels == 1));
+  CHECK(
+      (medium.pattern == algorithm_id<TreeAllReduce> && !medium.ll && medium.chunk < large.chunk));
   CHECK(large.channels == 32);
   CHECK(model.bus_bandwidth() <= 96'000);
   CHECK(model.bus_bandwidth() > 90'000);
@@ -193,15 +205,15 @@ TEST_CASE("the model takes more lanes, the bulk protocol and larger chunks as a 
 
 TEST_CASE("on one Hopper GPU, the model makes the choices that were measured to be fastest") {
   const auto [ranks, channels, kib, pattern, ll] =
-      GENERATE(table<int, int, std::uint64_t, Pattern, bool>(
-          {{2, 32, 256, Pattern::one_shot_all_reduce, true},
-           {2, 32, 512, Pattern::two_shot_all_reduce, false},
-           {4, 32, 32, Pattern::one_shot_all_reduce, true},
-           {4, 32, 256, Pattern::two_shot_all_reduce, true},
-           {4, 32, 1024, Pattern::two_shot_all_reduce, false},
-           {8, 16, 32, Pattern::one_shot_all_reduce, true},
-           {8, 16, 256, Pattern::two_shot_all_reduce, true},
-           {8, 16, 1024, Pattern::two_shot_all_reduce, false}}));
+      GENERATE(table<int, int, std::uint64_t, AlgorithmId, bool>(
+          {{2, 32, 256, algorithm_id<OneShotAllReduce>, true},
+           {2, 32, 512, algorithm_id<TwoShotAllReduce>, false},
+           {4, 32, 32, algorithm_id<OneShotAllReduce>, true},
+           {4, 32, 256, algorithm_id<TwoShotAllReduce>, true},
+           {4, 32, 1024, algorithm_id<TwoShotAllReduce>, false},
+           {8, 16, 32, algorithm_id<OneShotAllReduce>, true},
+           {8, 16, 256, algorithm_id<TwoShotAllReduce>, true},
+           {8, 16, 1024, algorithm_id<TwoShotAllReduce>, false}}));
   const Topology topology =
       routing_of_hosts(std::vector(static_cast<std::size_t>(ranks), 0)).topology;
   const ExecutorCosts costs = device_costs(topology, {}, QueueSizes::of(topology, true, channels),
@@ -215,22 +227,21 @@ TEST_CASE("on one Hopper GPU, the model makes the choices that were measured to 
 
 TEST_CASE("in one host's memory, the model makes the choices that were measured to be fastest") {
   using enum Collective;
-  using enum Pattern;
   const auto [ranks, processes, collective, kib, pattern] =
-      GENERATE(table<int, bool, Collective, std::uint64_t, Pattern>(
-          {{2, false, all_reduce, 32, one_shot_all_reduce},
-           {2, true, all_reduce, 32, one_shot_all_reduce},
-           {2, true, all_reduce, 256, two_shot_all_reduce},
-           {3, true, all_reduce, 32, one_shot_all_reduce},
-           {3, true, all_reduce, 256, two_shot_all_reduce},
-           {4, false, all_reduce, 4, two_shot_all_reduce},
-           {4, true, all_reduce, 8, one_shot_all_reduce},
-           {4, true, all_reduce, 32, two_shot_all_reduce},
-           {8, false, all_reduce, 1, two_shot_all_reduce},
-           {8, true, all_reduce, 1, one_shot_all_reduce},
-           {8, true, all_reduce, 16, two_shot_all_reduce},
-           {8, true, broadcast, 256, direct_broadcast},
-           {8, true, reduce, 16384, ring_reduce}}));
+      GENERATE(table<int, bool, Collective, std::uint64_t, AlgorithmId>(
+          {{2, false, all_reduce, 32, algorithm_id<OneShotAllReduce>},
+           {2, true, all_reduce, 32, algorithm_id<OneShotAllReduce>},
+           {2, true, all_reduce, 256, algorithm_id<TwoShotAllReduce>},
+           {3, true, all_reduce, 32, algorithm_id<OneShotAllReduce>},
+           {3, true, all_reduce, 256, algorithm_id<TwoShotAllReduce>},
+           {4, false, all_reduce, 4, algorithm_id<TwoShotAllReduce>},
+           {4, true, all_reduce, 8, algorithm_id<OneShotAllReduce>},
+           {4, true, all_reduce, 32, algorithm_id<TwoShotAllReduce>},
+           {8, false, all_reduce, 1, algorithm_id<TwoShotAllReduce>},
+           {8, true, all_reduce, 1, algorithm_id<OneShotAllReduce>},
+           {8, true, all_reduce, 16, algorithm_id<TwoShotAllReduce>},
+           {8, true, broadcast, 256, algorithm_id<DirectBroadcast>},
+           {8, true, reduce, 16384, algorithm_id<RingReduce>}}));
   const Topology topology =
       routing_of_hosts(std::vector(static_cast<std::size_t>(ranks), 0)).topology;
   const CostModel model{topology, host_costs(topology, {.separate_processes = processes}, {}), {}};
@@ -238,21 +249,50 @@ TEST_CASE("in one host's memory, the model makes the choices that were measured 
   CHECK(model.choose(collective, kib << 10, false).pattern == pattern);
 }
 
+TEST_CASE(
+    "between many hosts, the model takes the algorithms of few hops for all but large calls") {
+  using enum Collective;
+  const auto [collective, kib, name] =
+      GENERATE(table<Collective, std::uint64_t, std::string>({{barrier, 0, "recursive_doubling"},
+                                                              {all_reduce, 1, "recursive_doubling"},
+                                                              {all_reduce, 128, "halving_doubling"},
+                                                              {all_reduce, 1 << 20, "ring"},
+                                                              {all_gather, 128, "bruck"},
+                                                              {all_gather, 1 << 20, "ring"},
+                                                              {reduce_scatter_v, 128, "bruck"},
+                                                              {reduce_scatter, 1 << 20, "ring"}}));
+  CAPTURE(collective, kib);
+  CHECK(info_of(model_of_hosts(32).choose(collective, kib << 10, false).pattern).name == name);
+}
+
+TEST_CASE("CCL_ALGO forces any row by its name, wherever that row can run") {
+  for (const AlgorithmInfo& row : algorithm_infos) {
+    CAPTURE(row.name, row.collective);
+    const ccl::Config config{.algo = AlgorithmValue::parse(row.name).value()};
+    const CostModel host = model_of_hosts(5, config);
+    CHECK(algorithms_of(host, row.collective) == Names{row.name});
+    CHECK(info_of(host.choose(row.collective, 1024, true).pattern).single_reduction);
+    CHECK_FALSE(info_of(host.choose(row.collective, 1024, false, 1 << 20).pattern).uses_scratch);
+    const Names on_device = algorithms_of(device_model(host.topology(), config), row.collective);
+    CHECK(on_device.contains(row.name) == (row.kernel != KernelFamily::none));
+  }
+}
+
 TEST_CASE("a choice depends on the call alone, and not on the calls before it") {
   const NodeRoutes node = routes_of({.nvlinks = cube}, true);
   const CostModel model = device_model(routing_of({&node}).topology);
-  Chooser seasoned{model};
+  Chooser used{model};
   std::mt19937_64 random{3};
   for (int round = 0; round < 3000; ++round) {
     const Call call{.signature = {.count = random() >> (20 + random() % 44),
                                   .element_size = 1,
                                   .collective = static_cast<Collective>(random() % 13)},
                     .single_reduction = random() % 4 == 0};
-    const Choice choice = seasoned.choose(call);
+    const Choice choice = used.choose(call);
     const Choice fresh = Chooser{model}.choose(call);
     REQUIRE((choice.pattern == fresh.pattern && choice.ll == fresh.ll &&
              choice.channels == fresh.channels && choice.chunk == fresh.chunk));
     REQUIRE((choice.channels >= 1 && choice.channels <= 32));
-    if (call.single_reduction) REQUIRE(algorithm_of(choice.pattern) == ccl::Algorithm::direct);
+    if (call.single_reduction) REQUIRE(info_of(choice.pattern).single_reduction);
   }
 }

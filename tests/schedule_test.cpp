@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ccl/detail/algorithms/describe.hpp>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -14,11 +15,7 @@
 
 namespace {
 
-using ccl::Algorithm;
-using ccl::detail::Pattern;
-using ccl::detail::Peers;
-using ccl::detail::Plan;
-using ccl::detail::Step;
+using namespace ccl::detail;
 using ccl::testing::ScheduleCase;
 using ccl::testing::ScheduleChecker;
 
@@ -54,82 +51,44 @@ Plan plan_of(Shape shape, int size) {
   return plan;
 }
 
-/// `send` stands for `receive` too: the checker runs them together.
-std::vector<Pattern> patterns_of(Algorithm algorithm) {
-  std::vector<Pattern> patterns;
-  for (int code = 0; code <= static_cast<int>(Pattern::tree_broadcast); ++code) {
-    const auto pattern = static_cast<Pattern>(code);
-    if (algorithm_of(pattern) == algorithm && pattern != Pattern::receive) {
-      patterns.push_back(pattern);
-    }
+/// Returns every row of the table. `Send` stands for `Receive` too: the checker runs them together.
+std::vector<AlgorithmId> all_rows() {
+  std::vector<AlgorithmId> rows;
+  for (int index = 0; index < algorithm_count; ++index) {
+    const auto id = static_cast<AlgorithmId>(index);
+    if (id != algorithm_id<Receive>) rows.push_back(id);
   }
-  return patterns;
+  return rows;
 }
 
-bool is_one_of(Pattern pattern, std::initializer_list<Pattern> patterns) {
-  return std::find(patterns.begin(), patterns.end(), pattern) != patterns.end();
+bool has_ragged_form(AlgorithmId id) {
+  return ccl::testing::ragged_form(info_of(id).collective) != info_of(id).collective;
 }
 
-bool has_ragged_form(Pattern pattern) {
-  return is_one_of(pattern, {Pattern::direct_all_gather, Pattern::ring_all_gather,
-                             Pattern::direct_reduce_scatter, Pattern::ring_reduce_scatter,
-                             Pattern::direct_all_to_all});
+bool has_root(AlgorithmId id) {
+  return info_of(id).collective != Collective::all_reduce && !has_ragged_form(id);
 }
 
-/// These cut the buffer into a part for each rank, so they need more elements to fill a round.
-std::uint64_t parts_of(Pattern pattern, int size) {
-  const bool cuts = info_of(pattern).parts(size) > 1;
-  return static_cast<std::uint64_t>(cuts ? size : 1);
+/// An algorithm that cuts the buffer into parts needs more elements to fill a round.
+std::uint64_t parts_of(AlgorithmId id, int size) {
+  return static_cast<std::uint64_t>(info_of(id).parts(size));
 }
 
 void require_sound(ScheduleCase scenario) {
-  scenario.in_place = scenario.in_place && !is_transfer(scenario.pattern);
+  scenario.in_place = scenario.in_place && !is_transfer(scenario.algorithm);
   const std::string fault = ScheduleChecker::fault_in(scenario);
   const auto size = scenario.plan->orders[0].size();
-  CAPTURE(scenario.pattern, size, scenario.root, scenario.count, scenario.channels,
+  const std::string algorithm = algorithm_name(scenario.algorithm);
+  const char* const collective = name_of(info_of(scenario.algorithm).collective);
+  CAPTURE(algorithm, collective, size, scenario.root, scenario.count, scenario.channels,
           scenario.in_place, scenario.ragged, fault);
   REQUIRE(fault.empty());
 }
 
-/// One round. The shape, the root and the placement take turns as the ranks grow.
-void check_every_size(Algorithm algorithm) {
-  for (int size = 1; size <= max_ranks; ++size) {
-    const Plan plan = plan_of(static_cast<Shape>(size % shapes), size);
-    for (const Pattern pattern : patterns_of(algorithm)) {
-      require_sound({.pattern = pattern,
-                     .plan = &plan,
-                     .root = (size - 1) * (size % 3) / 2,
-                     .count = parts_of(pattern, size),
-                     .in_place = size % 2 == 1});
-    }
-  }
-}
-
-/// Counts that leave every slice empty, some empty, the last short, and that overfill the links.
-void check_rounds_and_channels(Algorithm algorithm) {
-  for (const int size : {1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 17}) {
-    int turn = 0;
-    for (const Pattern pattern : patterns_of(algorithm)) {
-      for (const int channels : {1, 4}) {
-        const std::uint64_t round = ScheduleChecker::largest_slice * parts_of(pattern, size) *
-                                    static_cast<std::uint64_t>(channels);
-        for (const std::uint64_t count : {0 * round, round / 2, round + 1, 7 * round - 1}) {
-          const Plan plan = plan_of(static_cast<Shape>(++turn % shapes), size);
-          for (const bool in_place : {false, true}) {
-            require_sound({pattern, &plan, turn % size, count, channels, in_place});
-            if (!has_ragged_form(pattern)) continue;
-            require_sound({pattern, &plan, 0, count, channels, in_place, true});
-          }
-        }
-      }
-    }
-  }
-}
-
-std::string fault_with(Pattern pattern, std::function<void(int, Step&)> tamper,
+std::string fault_with(AlgorithmId id, std::function<void(int, Step&)> tamper,
                        std::uint64_t count = 8) {
   const Plan plan = plan_of(Shape::one_host, 4);
-  ScheduleCase scenario{.pattern = pattern, .plan = &plan, .count = count, .in_place = true};
+  ScheduleCase scenario{.algorithm = id, .plan = &plan, .count = count, .in_place = true};
   REQUIRE(ScheduleChecker::fault_in(scenario).empty());
   scenario.tamper = std::move(tamper);
   return ScheduleChecker::fault_in(scenario);
@@ -137,44 +96,68 @@ std::string fault_with(Pattern pattern, std::function<void(int, Step&)> tamper,
 
 }  // namespace
 
-TEST_CASE("direct schedules are sound for 1 to 130 ranks") { check_every_size(Algorithm::direct); }
-TEST_CASE("ring schedules are sound for 1 to 130 ranks") { check_every_size(Algorithm::ring); }
-TEST_CASE("tree schedules are sound for 1 to 130 ranks") { check_every_size(Algorithm::tree); }
-
-TEST_CASE("schedules are sound over several rounds and lanes") {
-  check_rounds_and_channels(GENERATE(Algorithm::direct, Algorithm::ring, Algorithm::tree));
-}
-
-TEST_CASE("schedules are sound over several rounds for many ranks") {
-  const int size = GENERATE(47, max_ranks);
-  const Plan plan = plan_of(Shape::shuffled, size);
-  for (const Algorithm algorithm : {Algorithm::direct, Algorithm::ring, Algorithm::tree}) {
-    for (const Pattern pattern : patterns_of(algorithm)) {
-      const std::uint64_t count = 9 * parts_of(pattern, size);
-      require_sound({pattern, &plan, size / 3, count, 1, true, has_ragged_form(pattern)});
+TEST_CASE("every schedule is sound for 1 to 130 ranks, in place and out of place") {
+  // The shape and the root take turns as the ranks grow.
+  for (int size = 1; size <= max_ranks; ++size) {
+    const Plan plan = plan_of(static_cast<Shape>(size % shapes), size);
+    const int root = (size - 1) * (size % 3) / 2;
+    for (const AlgorithmId id : all_rows()) {
+      for (const bool in_place : {false, true})
+        require_sound({id, &plan, root, parts_of(id, size), 1, in_place});
     }
   }
+}
+
+TEST_CASE("every schedule is sound over several rounds and channels") {
+  const AlgorithmId id = GENERATE(from_range(all_rows()));
+  int turn = static_cast<int>(id);
+  for (const int size : {1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 17}) {
+    for (const int channels : {1, 4}) {
+      const std::uint64_t round = ScheduleChecker::largest_slice * parts_of(id, size) *
+                                  static_cast<std::uint64_t>(channels);
+      // These leave every slice empty, some empty and the last short, and overfill the links.
+      for (const std::uint64_t count : {0 * round, round / 2, round + 1, 7 * round - 1}) {
+        const Plan plan = plan_of(static_cast<Shape>(++turn % shapes), size);
+        for (const bool in_place : {false, true}) {
+          require_sound({id, &plan, turn % size, count, channels, in_place});
+          if (has_ragged_form(id)) require_sound({id, &plan, 0, count, channels, in_place, true});
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("every schedule is sound over several rounds for many ranks") {
+  const int size = GENERATE(47, max_ranks);
+  const Plan plan = plan_of(Shape::shuffled, size);
+  for (const AlgorithmId id : all_rows())
+    require_sound({id, &plan, size / 3, 9 * parts_of(id, size), 1, true, has_ragged_form(id)});
 }
 
 TEST_CASE("rooted schedules are sound for every root and node shape") {
   for (int size = 1; size <= 10; ++size) {
     for (int shape = 0; shape < shapes; ++shape) {
       const Plan plan = plan_of(static_cast<Shape>(shape), size);
-      for (const Pattern pattern :
-           {Pattern::direct_reduce, Pattern::direct_broadcast, Pattern::two_shot_broadcast,
-            Pattern::direct_gather, Pattern::direct_scatter, Pattern::ring_reduce,
-            Pattern::ring_broadcast, Pattern::tree_reduce, Pattern::tree_broadcast,
-            Pattern::send}) {
-        for (int root = 0; root < size; ++root) require_sound({pattern, &plan, root, 23, 2});
+      for (const AlgorithmId id : all_rows()) {
+        for (int root = 0; root < size && has_root(id); ++root)
+          require_sound({id, &plan, root, 23, 2});
       }
     }
+  }
+}
+
+TEST_CASE("a row with scratch is for the host, has one channel and claims no rank order") {
+  for (const AlgorithmInfo& row : algorithm_infos) {
+    CAPTURE(row.name);
+    CHECK((!row.uses_scratch || (row.kernel == KernelFamily::none && !row.single_reduction &&
+                                 row.links != Links::rings && row.links != Links::trees)));
   }
 }
 
 TEST_CASE("deep trees do not deadlock when their lag exceeds the window") {
   for (const int size : {31, 32, 33, 64, 65, 127, 128, 129, max_ranks}) {
     const Plan plan = plan_of(Shape::shuffled, size);
-    require_sound({.pattern = Pattern::tree_all_reduce,
+    require_sound({.algorithm = algorithm_id<TreeAllReduce>,
                    .plan = &plan,
                    .count = 40 * ScheduleChecker::largest_slice * 4,
                    .channels = 4,
@@ -186,7 +169,7 @@ TEST_CASE("the schedules of 100,000 ranks are sound") {
   const auto node = ccl::testing::routes_of({.links_to_nvswitch = 12}, false);
   const Plan plan = ccl::testing::routing_of({12'500, &node}).plan;
   REQUIRE(plan.size() == 100'000);
-  require_sound({.pattern = Pattern::tree_all_reduce, .plan = &plan, .count = 2});
+  require_sound({.algorithm = algorithm_id<TreeAllReduce>, .plan = &plan, .count = 2});
   CHECK(ccl::testing::fault_in_ring_part(plan, 1, 54'321).empty());
 }
 
@@ -218,39 +201,56 @@ TEST_CASE("at most one rank has children in both trees") {
 
 TEST_CASE("the checker rejects broken schedules") {
   SECTION("a lost contribution") {
-    CHECK(fault_with(Pattern::ring_reduce, [](int rank, Step& step) {
+    CHECK(fault_with(algorithm_id<RingReduce>, [](int rank, Step& step) {
             if (rank == 2) step.load = false;
           }) == "rank 0 has a wrong result");
   }
   SECTION("a doubled contribution") {
-    CHECK(fault_with(Pattern::ring_all_reduce, [](int rank, Step& step) {
+    CHECK(fault_with(algorithm_id<RingAllReduce>, [](int rank, Step& step) {
             if (rank == 0) step.load = true;
           }) == "rank 0 has a wrong result");
   }
   SECTION("a contribution in the wrong place") {
-    CHECK(fault_with(Pattern::ring_reduce_scatter, [](int rank, Step& step) {
+    CHECK(fault_with(algorithm_id<RingReduceScatter>, [](int rank, Step& step) {
             if (rank == 1 && step.part == 0) step.part = 2;
           }) == "rank 0 has a wrong result");
   }
   SECTION("a second finish, and none") {
     for (const bool finish : {true, false}) {
-      CHECK(fault_with(Pattern::tree_all_reduce, [finish](int, Step& step) {
+      CHECK(fault_with(algorithm_id<TreeAllReduce>, [finish](int, Step& step) {
               step.finish = finish;
             }) == "rank 0 has a wrong result");
     }
   }
+  SECTION("input that is taken for a partial result, and the reverse") {
+    for (const bool partial : {true, false}) {
+      CHECK(fault_with(algorithm_id<HalvingDoubling>, [partial](int, Step& step) {
+              step.partial = partial;
+            }) == "rank 0 has a wrong result");
+    }
+  }
+  SECTION("partners that reduce in different orders") {
+    CHECK(fault_with(algorithm_id<RecursiveDoubling>, [](int, Step& step) {
+            step.own_first = false;
+          }) == "rank 1 reduces in another order than rank 0");
+  }
+  SECTION("a slot outside scratch") {
+    CHECK(fault_with(algorithm_id<BruckAllGather>, [](int, Step& step) {
+            step.slots.first += 4;
+          }) == "rank 0 uses a slot outside its scratch");
+  }
   SECTION("a result that is not stored") {
-    CHECK(fault_with(Pattern::ring_broadcast, [](int rank, Step& step) {
+    CHECK(fault_with(algorithm_id<RingBroadcast>, [](int rank, Step& step) {
             if (rank == 2) step.store = false;
           }) == "rank 2 does not write an element exactly once");
   }
   SECTION("a write to a buffer that only the root has") {
-    CHECK(fault_with(Pattern::tree_reduce, [](int rank, Step& step) {
+    CHECK(fault_with(algorithm_id<TreeReduce>, [](int rank, Step& step) {
             if (rank == 1) step.store = true;
           }) == "rank 1 writes outside its output");
   }
   SECTION("ranks that all receive first") {
-    CHECK(fault_with(Pattern::ring_all_gather, [](int rank, Step& step) {
+    CHECK(fault_with(algorithm_id<RingAllGather>, [](int rank, Step& step) {
             step.from = Peers::of((rank + 3) % 4);
           }) == "rank 0 is deadlocked");
   }
@@ -258,30 +258,29 @@ TEST_CASE("the checker rejects broken schedules") {
     const auto stray = [](int rank, Step& step) {
       if (rank == 3 && step.store) step.to = Peers::of(1);
     };
-    const std::uint64_t window = ccl::detail::schedule_window * ScheduleChecker::largest_slice;
-    CHECK(fault_with(Pattern::ring_broadcast, stray, window) == "rank 1 leaves a message");
-    CHECK(fault_with(Pattern::ring_broadcast, stray, window + 1) == "rank 3 is deadlocked");
+    const std::uint64_t window = schedule_window * ScheduleChecker::largest_slice;
+    CHECK(fault_with(algorithm_id<RingBroadcast>, stray, window) == "rank 1 leaves a message");
+    CHECK(fault_with(algorithm_id<RingBroadcast>, stray, window + 1) == "rank 3 is deadlocked");
   }
   SECTION("ends that disagree on a size") {
-    CHECK(fault_with(Pattern::direct_broadcast, [](int rank, Step& step) {
+    CHECK(fault_with(algorithm_id<DirectBroadcast>, [](int rank, Step& step) {
             if (rank == 1) step.greeting = true;
           }) == "rank 1 expects a message of another size");
   }
   SECTION("a root that hears from no one") {
-    CHECK(fault_with(Pattern::direct_broadcast, [](int, Step& step) {
+    CHECK(fault_with(algorithm_id<DirectBroadcast>, [](int, Step& step) {
             if (step.greeting) step.from = step.to = {};
           }) == "rank 0 hears from no one");
   }
 }
 
 TEST_CASE("in separate passes, a direct schedule has the same steps and none of them waits") {
-  using ccl::detail::Cursor;
   const int size = GENERATE(2, 3, 5);
   const std::int64_t rounds = GENERATE(1, 2, 7);
   const Plan plan = plan_of(Shape::one_host, size);
-  for (const Pattern pattern : patterns_of(Algorithm::direct)) {
-    if (is_transfer(pattern)) continue;
-    CAPTURE(size, rounds, pattern);
+  for (const AlgorithmId id : all_rows()) {
+    if (info_of(id).kernel != KernelFamily::direct) continue;
+    CAPTURE(size, rounds, id);
     // The rounds of the messages on each link, in order, and how many steps there were.
     struct Traffic {
       std::map<std::pair<int, int>, std::vector<std::int64_t>> sent, received;
@@ -289,8 +288,8 @@ TEST_CASE("in separate passes, a direct schedule has the same steps and none of 
     };
     const auto walk = [&](Traffic& traffic, int pass) {
       for (int rank = 0; rank < size; ++rank) {
-        const ccl::detail::Position place = plan.place(rank, 0);
-        for (Cursor cursor{{pattern, 1}, place, rounds, pass}; cursor.advance(); ++traffic.steps) {
+        const Position place = plan.place(rank, 0);
+        for (Cursor cursor{{id, 1}, place, rounds, pass}; cursor.advance(); ++traffic.steps) {
           const Step& step = cursor.step();
           for (int i = 0; i < step.to.count(); ++i)
             traffic.sent[{rank, step.to[i]}].push_back(cursor.round());
@@ -300,14 +299,14 @@ TEST_CASE("in separate passes, a direct schedule has the same steps and none of 
       }
     };
     Traffic whole;
-    walk(whole, ccl::detail::all_passes);
+    walk(whole, all_passes);
     Traffic now;
-    for (int pass = 0; pass < separate_passes(pattern, rounds); ++pass) {
+    for (int pass = 0; pass < separate_passes(id, rounds); ++pass) {
       Traffic before = now;
       walk(now, pass);
       for (const auto& [link, messages] : now.received) REQUIRE(messages == before.sent[link]);
       for (const auto& [link, messages] : now.sent)
-        REQUIRE(messages.size() - before.received[link].size() <= ccl::detail::schedule_window);
+        REQUIRE(messages.size() - before.received[link].size() <= schedule_window);
     }
     CHECK(now.steps == whole.steps);
     CHECK(now.sent == whole.sent);

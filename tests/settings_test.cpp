@@ -142,7 +142,9 @@ TEST_CASE("a timeout is seconds, or a number with a unit", "[settings]") {
 
 TEST_CASE("a bad value names the setting, its source and what is accepted", "[settings]") {
   CHECK(refusal(merge({}, {{"CCL_ALGO", "NVLS"}})) ==
-        "CCL_ALGO in the environment is \"NVLS\"; expected auto, ring, tree or direct");
+        "CCL_ALGO in the environment is \"NVLS\"; expected " +
+            std::string{AlgorithmValue::accepted});
+  CHECK(AlgorithmValue::accepted.starts_with("auto, ring, tree, direct, "));
   CHECK(refusal(merge({}, {}, {"\r\n\r\nCCL_MAX_CTAS=0"})) ==
         "CCL_MAX_CTAS at file1:3 is \"0\"; expected a whole number, 1 or more");
   for (const Variable& bad : std::vector<Variable>{{"CCL_RANK", "-1"},

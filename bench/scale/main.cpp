@@ -60,16 +60,15 @@ void check_schedules(const Plan& plan) {
   const auto require_sound = [](const std::string& fault) {
     if (!fault.empty()) throw std::runtime_error{fault};
   };
-  using enum Pattern;
-  for (const Pattern pattern :
-       {tree_all_reduce, tree_reduce, tree_broadcast, ring_reduce, ring_broadcast}) {
+  for (const AlgorithmId id :
+       {algorithm_id<TreeAllReduce>, algorithm_id<TreeReduce>, algorithm_id<TreeBroadcast>,
+        algorithm_id<RingReduce>, algorithm_id<RingBroadcast>}) {
     const auto count =
         2 * ScheduleChecker::largest_slice * static_cast<std::uint64_t>(plan.trees());
-    require_sound(
-        ScheduleChecker::fault_in({pattern, &plan, plan.size() / 3, count, plan.trees()}));
+    require_sound(ScheduleChecker::fault_in({id, &plan, plan.size() / 3, count, plan.trees()}));
   }
   if (plan.size() <= 1000) {
-    require_sound(ScheduleChecker::fault_in({ring_all_reduce, &plan, 0, 2000, 2}));
+    require_sound(ScheduleChecker::fault_in({algorithm_id<RingAllReduce>, &plan, 0, 2000, 2}));
   }
   for (int ring = 0; ring < plan.rings(); ++ring)
     require_sound(fault_in_ring_part(plan, ring, ring * plan.size() / plan.rings()));

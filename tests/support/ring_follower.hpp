@@ -12,7 +12,7 @@ namespace ccl::testing {
 /// takes 2N steps, where running all parts takes 2N^2.
 inline std::string fault_in_ring_part(const detail::Plan& plan, int channel, int part) {
   using detail::item;
-  const detail::Schedule schedule{detail::Pattern::ring_all_reduce};
+  const detail::Schedule schedule{detail::algorithm_id<detail::RingAllReduce>};
   const auto size = static_cast<std::size_t>(plan.size());
   std::vector<int> loads(size);
   std::vector<int> stores(size);
@@ -20,10 +20,10 @@ inline std::string fault_in_ring_part(const detail::Plan& plan, int channel, int
   int finishes = 0;
   int sender = -1;
   for (int rank = plan.place(part, channel).next, index = 0; rank >= 0; ++index) {
-    const detail::ScheduleEntry program = schedule.at(plan.place(rank, channel), index);
-    const detail::Step& step = program.step;
+    const detail::ScheduleEntry entry = schedule.at(plan.place(rank, channel), index);
+    const detail::Step& step = entry.step;
     const std::string who = "rank " + std::to_string(rank);
-    if (index >= program.steps || step.part != part) return who + " expects another part";
+    if (index >= entry.steps || step.part != part) return who + " expects another part";
     if ((step.from.count() == 0 ? -1 : step.from[0]) != sender)
       return who + " expects another sender";
     if (step.load && ++item(loads, rank) > 1) return who + " contributes twice";

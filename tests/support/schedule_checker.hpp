@@ -1,20 +1,30 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <stdexcept>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include <ccl/detail/algorithms/call.hpp>
 #include <ccl/detail/algorithms/plan.hpp>
-#include <unordered_map>
 
 namespace ccl::testing {
 
+/// Returns the `_v` form of a collective, or the collective itself if it has none.
+inline detail::Collective ragged_form(detail::Collective collective) {
+  using enum detail::Collective;
+  for (const detail::Collective ragged : {all_gather_v, reduce_scatter_v, all_to_all_v}) {
+    if (base_collective(ragged) == collective) return ragged;
+  }
+  return collective;
+}
+
 struct ScheduleCase {
-  detail::Pattern pattern{};
+  detail::AlgorithmId algorithm{};
   const detail::Plan* plan = nullptr;
   /// In a transfer, every rank sends to the one this far ahead.
   int root = 0;
@@ -22,16 +32,17 @@ struct ScheduleCase {
   std::uint64_t count = 1;
   int channels = 1;
   bool in_place = false;
-  /// The `_v` form, where the pattern has one.
+  /// The `_v` form, where the collective has one.
   bool ragged = false;
   /// Breaks a rank's steps, to show that the checker notices.
   std::function<void(int rank, detail::Step& step)> tamper{};
 };
 
 /// Runs a schedule on symbols. An element is a sum of hashes, one for each contribution and its
-/// place, and `finish` hashes that sum: so a contribution that is lost, doubled, misplaced or late
-/// changes the result, as does a second `finish`. A step runs only when all its messages have come
-/// and all its links have room. No step can disable another, so one order of ranks stands for all.
+/// offset, each multiplied by its rank's weight, and `finish` hashes that sum. So the result
+/// changes if a contribution is lost, doubled, misplaced, late or not weighted exactly once, and
+/// after a second `finish`. A step runs only when all its messages have come and all its links have
+/// room. No step can disable another, so one order of ranks stands for all.
 class ScheduleChecker {
  public:
   static constexpr std::uint64_t largest_slice = 2;
@@ -51,7 +62,6 @@ class ScheduleChecker {
  private:
   using Collective = detail::Collective;
   using Extent = detail::Extent;
-  using Pattern = detail::Pattern;
   using Step = detail::Step;
   using Symbol = std::uint64_t;
 
@@ -59,9 +69,15 @@ class ScheduleChecker {
   static constexpr int max_dense = 256;
 
   // Plain arrays and pointers, since millions of these pass through unoptimised code.
+  struct Element {
+    Symbol sum;
+    /// Depends on the order of the operands in all the reductions so far, as rounding would.
+    Symbol order;
+  };
   struct Packet {
+    std::uint64_t first;
     std::uint64_t count;
-    Symbol symbols[largest_slice];
+    Symbol weight;
   };
   struct Queue {
     int sent;
@@ -69,8 +85,8 @@ class ScheduleChecker {
     Packet slots[detail::schedule_window];
   };
   struct Cell {
-    Symbol input;
-    Symbol output;
+    Element input;
+    Element output;
     int stores;
   };
   struct Rank {
@@ -80,6 +96,7 @@ class ScheduleChecker {
     Extent writable;
     std::vector<Cell> memory;
     Cell* cells = nullptr;
+    std::vector<Element> scratch;
     bool heard = false;
   };
   struct Walker {
@@ -92,40 +109,19 @@ class ScheduleChecker {
   explicit ScheduleChecker(const ScheduleCase& scenario)
       : scenario_{scenario},
         size_{static_cast<int>(scenario.plan->orders[0].size())},
-        collective_{collective_of(scenario.pattern, scenario.ragged)},
+        collective_{collective_of(scenario)},
+        parts_{part_count(scenario.algorithm, size_)},
         ranks_(static_cast<std::size_t>(size_)) {
     for (int rank = 0; rank < size_; ++rank) lay_out(rank);
   }
 
-  static Collective collective_of(Pattern pattern, bool ragged) {
-    switch (pattern) {
-      case Pattern::direct_reduce:
-      case Pattern::ring_reduce:
-      case Pattern::tree_reduce:
-        return Collective::reduce;
-      case Pattern::direct_broadcast:
-      case Pattern::two_shot_broadcast:
-      case Pattern::ring_broadcast:
-      case Pattern::tree_broadcast:
-        return Collective::broadcast;
-      case Pattern::direct_all_gather:
-      case Pattern::ring_all_gather:
-        return ragged ? Collective::all_gather_v : Collective::all_gather;
-      case Pattern::direct_reduce_scatter:
-      case Pattern::ring_reduce_scatter:
-        return ragged ? Collective::reduce_scatter_v : Collective::reduce_scatter;
-      case Pattern::direct_all_to_all:
-        return ragged ? Collective::all_to_all_v : Collective::all_to_all;
-      case Pattern::direct_gather:
-        return Collective::gather;
-      case Pattern::direct_scatter:
-        return Collective::scatter;
-      case Pattern::send:
-      case Pattern::receive:
-        return Collective::transfer;
-      default:
-        return Collective::all_reduce;
-    }
+  static Collective collective_of(const ScheduleCase& scenario) {
+    const Collective collective = info_of(scenario.algorithm).collective;
+    return scenario.ragged ? ragged_form(collective) : collective;
+  }
+
+  [[gnu::always_inline]] static Symbol weight_of(int rank) {
+    return 2 * static_cast<Symbol>(rank) + 3;
   }
 
   [[gnu::always_inline]] static Symbol hash(Symbol value) {
@@ -185,10 +181,11 @@ class ScheduleChecker {
     }
     call.parts = own.parts;
     own.slicing =
-        slice_call(call, scenario_.pattern, size_, {scenario_.channels, 1, largest_slice});
+        slice_call(call, scenario_.algorithm, size_, {scenario_.channels, 1, largest_message_});
 
     own.memory.resize(detail::max(own.readable.bytes, own.writable.bytes));
     own.cells = own.memory.data();
+    if (info_of(scenario_.algorithm).uses_scratch) own.scratch.resize(largest_message_);
     if (gathers()) own.readable = own_part;
     if (scatters()) own.writable = own_part;
     if (rank != scenario_.root) {
@@ -196,7 +193,7 @@ class ScheduleChecker {
       if (is(Collective::reduce, Collective::gather)) own.writable = {};
     }
     for (auto i = own.readable.offset; i < own.readable.offset + own.readable.bytes; ++i) {
-      own.cells[i].input = contribution(rank, i);
+      own.cells[i].input = {contribution(rank, i), weight_of(rank)};
     }
   }
 
@@ -214,21 +211,22 @@ class ScheduleChecker {
     std::vector<Queue> queues(size_ <= max_dense ? ranks_.size() * ranks_.size() : 0);
     queues_ = queues.data();
     sparse_.clear();
-    std::vector<detail::Position> places(ranks_.size());
+    used_ = 0;
+    std::vector<detail::Position> positions(ranks_.size());
     std::vector<Walker> walkers;
     // In the ring's order, so that one sweep takes a message all the way round.
     for (const int rank : detail::item(scenario_.plan->orders, channel % scenario_.plan->rings())) {
-      detail::Position& place = places[static_cast<std::size_t>(rank)];
-      place = scenario_.plan->place(rank, channel);
-      const auto start = [&](Pattern pattern, int root) {
-        walkers.push_back({rank, &at(rank), {{pattern, root}, place, at(rank).slicing.rounds}, {}});
+      detail::Position& position = positions[static_cast<std::size_t>(rank)];
+      position = scenario_.plan->place(rank, channel);
+      const auto start = [&](detail::AlgorithmId id, int root) {
+        walkers.push_back({rank, &at(rank), {{id, root}, position, at(rank).slicing.rounds}, {}});
         walkers.back().running = walkers.back().cursor.advance();
       };
       if (collective_ == Collective::transfer) {
-        start(Pattern::send, (rank + scenario_.root) % size_);
-        start(Pattern::receive, (rank + size_ - scenario_.root) % size_);
+        start(detail::algorithm_id<detail::Send>, (rank + scenario_.root) % size_);
+        start(detail::algorithm_id<detail::Receive>, (rank + size_ - scenario_.root) % size_);
       } else {
-        start(scenario_.pattern, scenario_.root);
+        start(scenario_.algorithm, scenario_.root);
       }
     }
     for (bool moved = true; moved;) {
@@ -279,6 +277,8 @@ class ScheduleChecker {
     }
     if (step.action == detail::Action::reduce) {
       reduce(walker, step, round);
+    } else if (step.slots.count != 0) {
+      copy_slots(walker, step, round);
     } else {
       scatter_or_gather(walker, step, round);
     }
@@ -287,18 +287,64 @@ class ScheduleChecker {
 
   void reduce(Walker& walker, const Step& step, std::int64_t round) {
     const detail::Slicing& slicing = walker.own->slicing;
-    const Extent piece = step.greeting ? Extent{} : slicing.slice(step.part, channel_, round);
-    Packet total = step.load ? load(walker, piece) : Packet{piece.bytes, {}};
-    for (int i = 0; i < step.from.count(); ++i) {
-      const Packet& operand = receive(walker, step.from[i], piece);
-      for (std::uint64_t k = 0; k < piece.bytes; ++k) total.symbols[k] += operand.symbols[k];
-    }
+    const bool in_scratch = step.slots.count != 0;
+    Extent piece = step.greeting ? Extent{} : slicing.slice(step.part, channel_, round);
+    if (in_scratch) piece = scratch_range(walker, step, round);
+    const bool moves = step.only_moves();
+    Packet total = new_packet(piece.bytes);
+    const auto add = [&](const Packet& operand, int rank) {
+      const Symbol factor = moves ? 1 : operand.weight;
+      const Symbol turn = moves ? 1 : hash(static_cast<Symbol>(step.position_of(rank))) | 1;
+      for (std::uint64_t k = 0; k < piece.bytes; ++k) {
+        elements_[total.first + k].sum += elements_[operand.first + k].sum * factor;
+        elements_[total.first + k].order += elements_[operand.first + k].order * turn;
+      }
+      if (moves) total.weight = operand.weight;
+    };
+    if (step.load)
+      add(in_scratch ? load_scratch(walker, piece, step.partial) : load(walker, piece),
+          walker.rank);
+    for (int i = 0; i < step.from.count(); ++i)
+      add(receive(walker, step.from[i], piece), step.from[i]);
     for (std::uint64_t k = 0; k < piece.bytes && step.finish; ++k) {
-      total.symbols[k] = hash(total.symbols[k]);
+      elements_[total.first + k].sum = hash(elements_[total.first + k].sum);
     }
     for (int i = 0; i < step.to.count(); ++i) send(walker, step.to[i], total);
     if (!step.store) return;
+    if (in_scratch) return store_scratch(walker, piece, total);
     store(walker, slicing.slice(slicing.output_part(step, walker.rank), channel_, round), total);
+  }
+
+  [[nodiscard]] Extent slice_in_slot(const Walker& walker, const Step& step, int slot,
+                                     std::int64_t round) const {
+    return walker.own->slicing.slice((step.part + slot) % parts_, channel_, round);
+  }
+
+  [[nodiscard]] Extent scratch_range(const Walker& walker, const Step& step,
+                                     std::int64_t round) const {
+    const int end = step.slots.first + step.slots.count;
+    if (walker.own->scratch.empty())
+      fail(walker.rank, "uses scratch that its row does not ask for");
+    if (step.slots.first < 0 || end > parts_) fail(walker.rank, "uses a slot outside its scratch");
+    Extent range;
+    for (int slot = 0; slot < end; ++slot) {
+      (slot < step.slots.first ? range.offset : range.bytes) +=
+          slice_in_slot(walker, step, slot, round).bytes;
+    }
+    return range;
+  }
+
+  void copy_slots(Walker& walker, const Step& step, std::int64_t round) {
+    Extent in_scratch{scratch_range(walker, step, round).offset};
+    for (int slot = step.slots.first; slot < step.slots.first + step.slots.count; ++slot) {
+      const Extent piece = slice_in_slot(walker, step, slot, round);
+      in_scratch = {in_scratch.offset + in_scratch.bytes, piece.bytes};
+      if (step.action == detail::Action::to_scratch) {
+        store_scratch(walker, in_scratch, load(walker, piece));
+      } else {
+        store(walker, piece, load_scratch(walker, in_scratch, false));
+      }
+    }
   }
 
   void scatter_or_gather(Walker& walker, const Step& step, std::int64_t round) {
@@ -316,7 +362,7 @@ class ScheduleChecker {
   }
 
   void send(const Walker& walker, int peer, const Packet& packet) {
-    if (packet.count > largest_slice) fail(walker.rank, "sends more than a slot holds");
+    if (packet.count > largest_message_) fail(walker.rank, "sends more than a slot holds");
     Queue& link = queue(walker.rank, peer);
     link.slots[link.sent++ % detail::schedule_window] = packet;
     ++in_flight_;
@@ -336,21 +382,40 @@ class ScheduleChecker {
                                 piece.offset + piece.bytes > buffer.offset + buffer.bytes);
   }
 
-  static Packet load(const Walker& walker, Extent piece) {
+  Packet new_packet(std::uint64_t count, Symbol weight = 1) {
+    if (used_ + count > capacity_) {
+      pool_.resize(capacity_ = 2 * (used_ + count));
+      elements_ = pool_.data();
+    }
+    for (std::uint64_t k = 0; k < count; ++k) elements_[used_++] = {};
+    return {used_ - count, count, weight};
+  }
+
+  Packet load(const Walker& walker, Extent piece) {
     if (piece.bytes > largest_slice) fail(walker.rank, "reads more than a slot holds");
     if (outside(piece, walker.own->readable)) fail(walker.rank, "reads outside its input");
-    Packet packet{piece.bytes, {}};
+    const Packet packet = new_packet(piece.bytes, weight_of(walker.rank));
     for (std::uint64_t k = 0; k < piece.bytes; ++k) {
-      packet.symbols[k] = walker.own->cells[piece.offset + k].input;
+      elements_[packet.first + k] = walker.own->cells[piece.offset + k].input;
     }
     return packet;
+  }
+
+  Packet load_scratch(const Walker& walker, Extent range, bool partial) {
+    const Packet packet = new_packet(range.bytes, partial ? 1 : weight_of(walker.rank));
+    std::copy_n(walker.own->scratch.data() + range.offset, range.bytes, elements_ + packet.first);
+    return packet;
+  }
+
+  void store_scratch(const Walker& walker, Extent range, const Packet& packet) const {
+    std::copy_n(elements_ + packet.first, range.bytes, walker.own->scratch.data() + range.offset);
   }
 
   void store(Walker& walker, Extent piece, const Packet& packet) const {
     if (outside(piece, walker.own->writable)) fail(walker.rank, "writes outside its output");
     for (std::uint64_t k = 0; k < piece.bytes; ++k) {
       Cell& cell = walker.own->cells[piece.offset + k];
-      cell.output = packet.symbols[k];
+      cell.output = elements_[packet.first + k];
       ++cell.stores;
       if (scenario_.in_place) cell.input = cell.output;
     }
@@ -360,14 +425,14 @@ class ScheduleChecker {
   std::vector<Symbol> shared_result() {
     std::vector<Symbol> whole(at(0).memory.size());
     Symbol* const symbols = whole.data();
-    const bool from_root = is(Collective::broadcast, Collective::scatter);
+    const bool reduces = !is(Collective::broadcast, Collective::scatter) && !gathers();
     for (int rank = 0; rank < size_; ++rank) {
       const Extent input = at(rank).readable;
       for (auto i = input.offset; i < input.offset + input.bytes; ++i) {
-        symbols[i] += contribution(rank, i);
+        symbols[i] += contribution(rank, i) * (reduces ? weight_of(rank) : 1);
       }
     }
-    if (!from_root && !gathers()) {
+    if (reduces) {
       for (Symbol& symbol : whole) symbol = hash(symbol);
     }
     return whole;
@@ -382,7 +447,10 @@ class ScheduleChecker {
       const Rank& own = at(rank);
       const auto expect = [&](std::uint64_t offset, Symbol symbol) {
         if (own.cells[offset].stores != 1) fail(rank, "does not write an element exactly once");
-        if (own.cells[offset].output != symbol) fail(rank, "has a wrong result");
+        if (own.cells[offset].output.sum != symbol) fail(rank, "has a wrong result");
+        if (collective_ == Collective::all_reduce &&
+            own.cells[offset].output.order != at(0).cells[offset].output.order)
+          fail(rank, "reduces in another order than rank 0");
       };
       if (!pairs) {
         const int sender = (rank + size_ - scenario_.root) % size_;
@@ -408,8 +476,17 @@ class ScheduleChecker {
   bool tampered_ = static_cast<bool>(scenario_.tamper);
   int size_;
   Collective collective_;
+  int parts_;
   std::vector<Rank> ranks_;
+  std::uint64_t largest_message_ =
+      largest_slice *
+      static_cast<std::uint64_t>(info_of(scenario_.algorithm).uses_scratch ? parts_ : 1);
   int channel_ = 0;
+  /// The elements of all packets, which refer to them by index.
+  std::vector<Element> pool_;
+  Element* elements_ = nullptr;
+  std::uint64_t capacity_ = 0;
+  std::uint64_t used_ = 0;
   Queue* queues_ = nullptr;
   std::unordered_map<std::int64_t, Queue> sparse_;
   std::int64_t in_flight_ = 0;

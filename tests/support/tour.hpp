@@ -5,6 +5,7 @@
 
 #include <array>
 #include <ccl/ccl.hpp>
+#include <ccl/detail/settings/values.hpp>
 #include <list>
 #include <numeric>
 #include <span>
@@ -18,8 +19,12 @@ namespace ccl::testing {
 using Ints = std::span<int>;
 using Counts = std::vector<std::size_t>;
 
-inline constexpr std::array all_algorithms{Algorithm::automatic, Algorithm::direct, Algorithm::ring,
-                                           Algorithm::tree};
+/// Every value of CCL_ALGO, which the table of algorithms decides.
+inline constexpr auto all_algorithms = [] {
+  std::array<Algorithm, detail::algorithm_words.size()> values{};
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<Algorithm>(i);
+  return values;
+}();
 
 inline std::vector<int> counting(std::size_t count, int first) {
   std::vector<int> values(count);

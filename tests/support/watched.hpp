@@ -1,6 +1,8 @@
 #pragma once
 
 #include <ccl/ccl.hpp>
+#include <ccl/detail/comm/test_hooks.hpp>
+#include <ccl/detail/transport/shm/thread_link.hpp>
 #include <cstdint>
 #include <functional>
 #include <map>

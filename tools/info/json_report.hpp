@@ -86,13 +86,12 @@ inline Json to_json(const JobPlan& job) {
   }
   for (const std::uint64_t bytes : JobPlan::sizes()) {
     const Choice choice = job.choice_for(bytes);
-    report["predictions"].push_back(
-        {{"bytes", bytes},
-         {"algorithm", AlgorithmValue::show(algorithm_of(choice.pattern))},
-         {"protocol", choice.ll ? "eager" : "bulk"},
-         {"lanes", choice.channels},
-         {"chunk", choice.chunk},
-         {"time_us", static_cast<double>(choice.nanoseconds) / 1000}});
+    report["predictions"].push_back({{"bytes", bytes},
+                                     {"algorithm", info_of(choice.pattern).name},
+                                     {"protocol", choice.ll ? "eager" : "bulk"},
+                                     {"lanes", choice.channels},
+                                     {"chunk", choice.chunk},
+                                     {"time_us", static_cast<double>(choice.nanoseconds) / 1000}});
   }
   report["bus_bandwidth"] = gigabytes(job.model().bus_bandwidth());
   return report;

@@ -5,8 +5,12 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "bruck_all_gather.hpp"
+#include "bruck_reduce_scatter.hpp"
 #include "direct.hpp"
+#include "halving_doubling.hpp"
 #include "one_shot.hpp"
+#include "recursive_doubling.hpp"
 #include "ring.hpp"
 #include "sendrecv.hpp"
 #include "tree.hpp"
@@ -42,7 +46,11 @@ using Algorithms = AlgorithmList<
     RingReduceScatter,
     TreeAllReduce,
     TreeReduce,
-    TreeBroadcast>;
+    TreeBroadcast,
+    RecursiveDoubling,
+    HalvingDoubling,
+    BruckAllGather,
+    BruckReduceScatter>;
 // clang-format on
 
 inline constexpr int algorithm_count = Algorithms::count;
