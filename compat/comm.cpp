@@ -23,15 +23,14 @@ struct Handles {
   }
 };
 
-/// Never destroyed: CUDA may be gone by then, and a rank that exits says goodbye without it.
+/// The table is never destroyed. CUDA may be gone by then, and a rank that exits tells its peers without it.
 Handles& handles() {
   static Handles& only = *new Handles;
   return only;
 }
 
-/// Whether nothing has failed, or another rank has aborted and no call of this one has met that
-/// yet. PyTorch would blame such an error on work that has completed, and end the process.
-bool is_bystander(Communicator& communicator) {
+/// Returns true if nothing has failed, or if another rank has aborted and no call of this rank has failed by it yet. PyTorch would blame such an error on work that has completed, and end the process.
+bool is_unaffected(Communicator& communicator) {
   ccl::detail::Core& core = core_of(communicator);
   if (!core.guard.original()) return false;
   core.device->collect_faults();
@@ -46,7 +45,7 @@ void interrupt(const Joined& joined, int device) {
   if (joined.use_count() > 1 || joined->status()) return joined->abort();
   // Acquire: pairs with the release by which the last call let go of it.
   std::atomic_thread_fence(std::memory_order_acquire);
-  // CUDA may keep the answer behind a thread of the program that is waiting for a pending kernel.
+  // The query gets a thread, since CUDA may block it behind a thread of the program that waits for a pending kernel.
   std::future<bool> idle = std::async(std::launch::async, [&] {
     return cudaSetDevice(device) == cudaSuccess && core_of(*joined).device->is_idle();
   });
@@ -73,19 +72,19 @@ std::shared_ptr<Comm> Comm::retire(ncclComm_t handle) {
   return std::move(handles().live.extract(handles().entry_of(handle)).mapped());
 }
 
-void Comm::settle(Communicator communicator) {
+void Comm::finish_join(Communicator communicator) {
   core_of(communicator).checks_overlap = false;
   const std::lock_guard lock{mutex_};
   if (failure_) return communicator.abort();
   communicator_ = std::make_shared<Communicator>(std::move(communicator));
 }
 
-void Comm::settle(std::exception_ptr failure) {
+void Comm::finish_join(std::exception_ptr failure) {
   const std::lock_guard lock{mutex_};
   failure_ = std::move(failure);
 }
 
-std::shared_ptr<void> Comm::occupy() {
+std::shared_ptr<void> Comm::mark_in_progress() {
   {
     const std::lock_guard lock{mutex_};
     ++occupants_;
@@ -122,7 +121,7 @@ bool Comm::is_ready() {
   const std::lock_guard lock{mutex_};
   if (failure_) std::rethrow_exception(failure_);
   if (occupants_ > 0 || !communicator_) return false;
-  if (!revoked_ && !is_bystander(*communicator_)) communicator_->check();
+  if (!revoked_ && !is_unaffected(*communicator_)) communicator_->check();
   return true;
 }
 

@@ -29,16 +29,16 @@ using Communicator =
     ccl::Communicator<ccl::Stack<ccl::CudaP2p, ccl::InProcess, ccl::Shm, ccl::NetPlugin, ccl::Tcp>>;
 #endif
 
-/// For what NCCL's rules need and the public interface leaves out.
+/// Gives access to the few things that NCCL's rules need and ccl's public interface lacks.
 inline ccl::detail::Core& core_of(Communicator& communicator) {
   return ccl::detail::CommunicatorAccess::core(communicator);
 }
 
-/// Each call that is under way, or waits for the end of its group, holds one.
+/// Every call that is running, or waits for the end of its group, holds one of these.
 using Joined = std::shared_ptr<Communicator>;
 
-/// A line of this layer would tell the reader of an error nothing.
-inline constexpr std::source_location nowhere{};
+/// Calls pass this as their location, since a line of this layer would not help the reader of an error.
+inline constexpr std::source_location no_location{};
 
 /// What ncclRedOpCreatePreMulSum was given.
 struct Multiplier {
@@ -59,41 +59,41 @@ class Comm : public std::enable_shared_from_this<Comm> {
  public:
   Comm(int on_device, Options own) : device{on_device}, options{std::move(own)} {}
 
-  /// Gives it a handle.
+  /// Returns a new handle for `comm`.
   static ncclComm_t publish(std::shared_ptr<Comm> comm);
   /// Throws unless the handle is live.
   static std::shared_ptr<Comm> find(ncclComm_t handle);
-  /// The same, and the handle is then dead.
+  /// Like `find`, and makes the handle invalid.
   static std::shared_ptr<Comm> retire(ncclComm_t handle);
 
-  /// Once, when joining has ended.
-  void settle(Communicator communicator);
-  void settle(std::exception_ptr failure);
+  /// Call this once, when joining has ended.
+  void finish_join(Communicator communicator);
+  void finish_join(std::exception_ptr failure);
 
   /// While the result lives, the state is ncclInProgress and calls wait.
-  [[nodiscard]] std::shared_ptr<void> occupy();
+  [[nodiscard]] std::shared_ptr<void> mark_in_progress();
 
   /// Throws unless joining has succeeded.
   Joined joined();
-  /// The same, and throws if it has been revoked.
+  /// Like `joined`, and also throws if the communicator has been revoked.
   Joined usable();
 
-  /// For a question, which does not count as a call that is under way.
-  template <class Question>
-  auto ask(const Question& question) {
+  /// Runs a query, which does not count as a running call.
+  template <class Query>
+  auto ask(const Query& query) {
     std::unique_lock lock{mutex_};
-    return question(*await(lock));
+    return query(*await(lock));
   }
 
-  /// False while it is joining or occupied. Throws whatever has failed.
+  /// Returns false while the communicator is joining or occupied, and throws if it has failed.
   bool is_ready();
 
   bool is_revoked();
-  /// Ends what is pending, and refuses further operations.
+  /// Ends the pending operations, and refuses further ones.
   void revoke();
-  /// Ends what is pending, and leaves.
+  /// Ends the pending operations, and leaves the job.
   void abort();
-  /// Waits for what is pending, and leaves.
+  /// Waits for the pending operations, and leaves the job.
   void destroy();
 
   const int device;
@@ -113,7 +113,7 @@ class Comm : public std::enable_shared_from_this<Comm> {
   /// Why there is no communicator, if there never will be one.
   std::exception_ptr failure_;
   bool revoked_ = false;
-  /// It goes before the windows, which lets go of any stream that a failed operation holds.
+  /// This is destroyed before the windows, which releases any stream that a failed operation holds.
   Joined communicator_;
 };
 
@@ -125,7 +125,7 @@ inline int current_device() {
 
 inline void select_device(int device) { check_cuda(cudaSetDevice(device), "select the device"); }
 
-/// Makes a device current, and then the one that was.
+/// Makes a device current while it lives.
 class OnDevice {
  public:
   explicit OnDevice(int device) : previous_{current_device()} {

@@ -12,14 +12,14 @@
 namespace compat {
 namespace {
 
-/// Of fixed size, so that running out of memory can be reported too.
+/// The buffer has a fixed size, so that running out of memory can be reported too.
 using Message = std::array<char, 4096>;
 
 std::mutex last_error_mutex;
 Message last_error{};
 
-/// A watchdog asks for the same failure again and again.
-bool is_news(std::string_view message) {
+/// A watchdog polls the same failure again and again, and it should be printed once.
+bool is_new_message(std::string_view message) {
   static std::array<std::size_t, 256> recent{};
   static std::size_t count = 0;
   const std::size_t hash = std::hash<std::string_view>{}(message);
@@ -32,7 +32,7 @@ ncclResult_t remember(ncclResult_t code, const char* function, const char* cause
   const std::lock_guard lock{last_error_mutex};
   std::snprintf(last_error.data(), last_error.size(), "ccl: %s: %s", function, cause);
   // Many programs print only ncclGetErrorString, or nothing.
-  if (is_news(last_error.data())) std::fprintf(stderr, "%s\n", last_error.data());
+  if (is_new_message(last_error.data())) std::fprintf(stderr, "%s\n", last_error.data());
   return code;
 }
 

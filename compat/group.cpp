@@ -40,7 +40,7 @@ void launch(const std::vector<Operation>& operations) {
 void run_task(const Task& task) {
   select_device(task.comm->device);
   task.run();
-  if (task.promise) task.promise->keep();
+  if (task.pending) task.pending->keep();
 }
 
 void run_unattended(const Task& task) {
@@ -48,7 +48,7 @@ void run_unattended(const Task& task) {
     try {
       run_task(task);
     } catch (...) {
-      if (task.promise) task.promise->comm->settle(std::current_exception());
+      if (task.pending) task.pending->comm->finish_join(std::current_exception());
       throw;
     }
   });
@@ -58,14 +58,14 @@ void run_unattended(const Task& task) {
 void run_in_background(std::vector<Task> tasks) {
   std::vector<std::shared_ptr<void>> occupied;
   for (const Task& task : tasks) {
-    if (task.promise) task.promise->keep();
+    if (task.pending) task.pending->keep();
     if (task.joins()) continue;
-    occupied.push_back(task.comm->occupy());
-    if (task.promise) occupied.push_back(task.promise->comm->occupy());
+    occupied.push_back(task.comm->mark_in_progress());
+    if (task.pending) occupied.push_back(task.pending->comm->mark_in_progress());
   }
   std::thread{[own = std::move(tasks), held = std::move(occupied)]() mutable {
     std::ranges::for_each(own, run_unattended);
-    // In this order, or the tasks would still count as calls once the state is ncclSuccess.
+    // This order matters, or the tasks would still count as calls once the state is ncclSuccess.
     own.clear();
     held.clear();
   }}.detach();
@@ -91,7 +91,7 @@ ncclResult_t run(std::vector<Task> tasks) {
   return result;
 }
 
-/// Empty unless it was the outermost.
+/// Returns an empty group unless this one was the outermost.
 Group end_group() {
   if (current_group.depth == 0) throw Failure{ncclInvalidUsage, "no group has been started"};
   return --current_group.depth == 0 ? std::exchange(current_group, {}) : Group{};
@@ -111,7 +111,7 @@ void submit(Operation operation) {
   for (const auto& step : later) step();
 }
 
-void spoil_group() noexcept {
+void fail_group() noexcept {
   if (current_group.depth > 0 && !current_group.failure)
     current_group.failure = std::current_exception();
 }

@@ -1,7 +1,9 @@
 // An alias has to be declared where its function is defined.
 #define CCL_TWIN(name) [[gnu::alias("nccl" #name)]] decltype(nccl##name) pnccl##name;
 
-// Nearly all of a compiler's time goes into ccl's headers, so the host code is compiled at once.
+// These files all use the runtime's private headers, so they are compiled together with it.
+#include <ccl/impl/src.cuh>
+
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "comm.cpp"
 #include "errors.cpp"

@@ -15,7 +15,7 @@ ncclResult_t compat::join(ncclComm_t* place, int size, const ncclUniqueId& given
   const Options options = options_of(config);
   const auto comm = std::make_shared<Comm>(current_device(), options);
   return submit(making(*place, comm, comm, [=, id = std::bit_cast<ccl::UniqueId>(given_id)] {
-    Communicator joined{id, rank, size, options.config, nowhere};
+    Communicator joined{id, rank, size, options.config, no_location};
     load_kernels();
     return joined;
   }));
@@ -61,14 +61,14 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int size, const int* devices) {
     std::iota(numbers.begin(), numbers.end(), 0);
     if (devices != nullptr) numbers.assign(devices, devices + size);
     const compat::Options options = compat::options_of(nullptr);
-    auto ranks = compat::Communicator::create_all(numbers, options.config, compat::nowhere);
+    auto ranks = compat::Communicator::create_all(numbers, options.config, compat::no_location);
     for (const int device : numbers) {
       const compat::OnDevice on_device{device};
       compat::load_kernels();
     }
     for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
       const auto comm = std::make_shared<Comm>(numbers[rank], options);
-      comm->settle(std::move(ranks[rank]));
+      comm->finish_join(std::move(ranks[rank]));
       comms[rank] = Comm::publish(comm);
     }
   });
@@ -91,7 +91,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     const auto wait = [joined = found->joined()] {
       ccl::detail::DeviceExecutor& device = *compat::core_of(*joined).device;
       device.synchronize();
-      // A failed operation holds its stream. A rank without one is done, whatever befell the rest.
+      // A failed operation holds its stream, so an idle rank has succeeded even if others have failed.
       if (!device.is_idle()) joined->check();
     };
     return compat::submit(compat::Task{found, wait});

@@ -50,7 +50,7 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buffer, size_t bytes,
     const auto enter = [=, joined = owner->usable()] {
       const std::span memory{static_cast<std::byte*>(buffer), bytes};
       const auto made = std::make_shared<compat::Window>(
-          compat::Window{buffer, joined->register_buffer(memory, compat::nowhere)});
+          compat::Window{buffer, joined->register_buffer(memory, compat::no_location)});
       *window =
           owner->windows.emplace(reinterpret_cast<ncclWindow_t>(made.get()), made).first->first;
     };

@@ -1,5 +1,5 @@
 # It is preloaded on machines that were set up for NCCL, so it links to neither fmt nor libibverbs.
-compat_args = ['-DFMT_HEADER_ONLY=1']
+compat_args = ['-DFMT_HEADER_ONLY=1', '-DCCL_SEPARATE_COMPILATION']
 compat_deps = [ccl_dep.partial_dependency(compile_args: true, includes: true), threads_dep, cudart_dep]
 compat_sources = ['library.cpp']
 if verbs_dep.found()
@@ -10,7 +10,7 @@ compat_nvcc_args = [cuda_level, '-Xcompiler=-fPIC,-fvisibility=hidden', '-Xfatbi
 
 compat_types = get_option('compat_types')
 assert(compat_types.length() > 0, 'compat_types must name at least one type')
-# The moves come along with the first type, which spares nvcc two passes over the library.
+# The moves come along with the first type, which saves one run of nvcc.
 along = ['--pre-include', files('moves.cu')]
 foreach type : compat_types
   compat_sources += custom_target(

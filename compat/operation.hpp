@@ -36,7 +36,7 @@ struct Operation {
   ncclRedOp_t op = ncclSum;
   /// A copy, since the op may be destroyed before its group ends.
   std::optional<Multiplier> multiplier{};
-  /// Or the peer.
+  /// The root, or the peer of a send or receive.
   int root = 0;
   cudaStream_t stream = nullptr;
   /// If not null, it is recorded at the launch.
@@ -45,7 +45,7 @@ struct Operation {
   [[nodiscard]] bool reduces() const { return kind <= Kind::reduce_scatter; }
 };
 
-/// What must go on the streams once the operations are on them. A step owns the memory it needs.
+/// Work that is enqueued after the operations. Each step owns the memory that it needs.
 using FollowUps = std::vector<std::function<void()>>;
 
 /// The reductions of one type. Each type is compiled apart, and enters itself before `main`.

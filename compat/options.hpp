@@ -28,7 +28,7 @@ inline ccl::Config default_config() {
   return config;
 }
 
-/// `given` may be null.
+/// Translates NCCL's config, which may be null.
 Options options_of(const ncclConfig_t* given);
 
 /// A program has the structure of the NCCL that it was built against, which may be shorter or

@@ -24,17 +24,17 @@ int translate(ncclTeam_t from, int rank, ncclTeam_t to) {
   return to.rank + (rank - from.rank) * from.stride;
 }
 
-/// The same on all of a communicator's ranks. It gives nothing of their key away.
+/// Returns a number that is the same on all of a communicator's ranks, and reveals nothing of their key.
 std::uint64_t hash_of(Communicator& joined) {
   constexpr std::string_view purpose = "commHash";
   return ccl::detail::derive_key(core_of(joined).membership.key,
                                  std::as_bytes(std::span{purpose}))[0];
 }
 
-/// For a function that returns no result code.
-template <class Value, class Question>
-Value answer_or(Value otherwise, const char* function, const Question& question) {
-  guarded(function, [&] { otherwise = question(); });
+/// Runs a query for a function that returns no result code.
+template <class Value, class Query>
+Value answer_or(Value otherwise, const char* function, const Query& query) {
+  guarded(function, [&] { otherwise = query(); });
   return otherwise;
 }
 

@@ -10,13 +10,13 @@
 namespace compat {
 namespace {
 
-/// In the order of ncclDataType_t.
+/// The types, in the order of ncclDataType_t.
 using Types =
     std::tuple<std::int8_t, std::uint8_t, std::int32_t, std::uint32_t, std::int64_t, std::uint64_t,
                __half, float, double, __nv_bfloat16, __nv_fp8_e4m3, __nv_fp8_e5m2>;
 using Value = std::tuple_element_t<CCL_COMPAT_TYPE, Types>;
 
-/// What a value is multiplied in. Integers wrap.
+/// The type in which a value is multiplied. Integers wrap.
 template <class T>
 using Wide = std::conditional_t<std::is_integral_v<T>, std::uint64_t,
                                 std::conditional_t<std::is_same_v<T, double>, double, float>>;
@@ -101,10 +101,10 @@ class Reduction {
   template <class Op>
   void reduce(Op op) {
     if (operation_.kind == Kind::all_reduce)
-      return comm_.all_reduce(in_, out_, op, operation_.stream, nowhere);
+      return comm_.all_reduce(in_, out_, op, operation_.stream, no_location);
     if (operation_.kind == Kind::reduce)
-      return comm_.reduce(in_, out_, op, operation_.root, operation_.stream, nowhere);
-    comm_.reduce_scatter(in_, out_, op, operation_.stream, nowhere);
+      return comm_.reduce(in_, out_, op, operation_.root, operation_.stream, no_location);
+    comm_.reduce_scatter(in_, out_, op, operation_.stream, no_location);
   }
 
   /// NCCL divides an integer sum that has wrapped, where ccl::avg would give the true mean.
@@ -151,7 +151,7 @@ class Reduction {
   std::span<T> out_;
 };
 
-[[maybe_unused]] const Reductions entered = reductions_by_type[CCL_COMPAT_TYPE] =
+[[maybe_unused]] const Reductions registered = reductions_by_type[CCL_COMPAT_TYPE] =
     Reductions{&Reduction<Value>::issue, &Reduction<Value>::load_kernels};
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What NCCL exports and ccl does not do.
+// The functions that NCCL exports and ccl does not support.
 #include <cstddef>
 #include <cstdint>
 

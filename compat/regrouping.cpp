@@ -19,7 +19,7 @@ std::shared_ptr<Comm> child_of(const Comm& parent, const ncclConfig_t* config) {
 }
 
 /// Sets what the next `split` or `shrink` is made with.
-Communicator& passing_on(const ccl::Config& config, Communicator& parent) {
+Communicator& with_child_config(const ccl::Config& config, Communicator& parent) {
   core_of(parent).child_config = config;
   return parent;
 }
@@ -29,13 +29,13 @@ ncclResult_t split(const std::shared_ptr<Comm>& parent, int color, int key, nccl
   require(color >= NCCL_SPLIT_NOCOLOR, "the color {} is negative", color);
   const std::shared_ptr<Comm> child = child_of(*parent, config);
   const auto make = [=, old = parent->joined()] {
-    return passing_on(child->options.config, *old).split(color, key, nowhere);
+    return with_child_config(child->options.config, *old).split(color, key, no_location);
   };
   if (color == NCCL_SPLIT_NOCOLOR) return submit(Task{parent, make, !parent->options.blocking});
   return submit(making(place, child, parent, make));
 }
 
-/// Its root is in this process, since the host that NCCL_COMM_ID names may have no part in it.
+/// The new ID's root is in this process, since the host that NCCL_COMM_ID names may have no part in it.
 ccl::UniqueId new_id(Communicator& parent) {
   return ccl::detail::id_or_raise(
       ccl::detail::start_random_root(core_of(parent).membership.config));
@@ -49,9 +49,9 @@ Communicator regroup(Communicator& parent, const std::vector<int>& members,
   const auto bytes = std::as_writable_bytes(std::span{&id, 1});
   if (rank == 0) {
     id = new_id(parent);
-    for (const int member : std::span{members}.subspan(1)) parent.send(bytes, member, {}, nowhere);
+    for (const int member : std::span{members}.subspan(1)) parent.send(bytes, member, {}, no_location);
   } else {
-    parent.recv(bytes, members.front(), {}, nowhere);
+    parent.recv(bytes, members.front(), {}, no_location);
   }
   return {id, rank, static_cast<int>(members.size()), config};
 }
@@ -81,15 +81,15 @@ ncclResult_t shrink(const std::shared_ptr<Comm>& parent, const std::vector<int>&
     if (!aborts && !parent->is_revoked()) return regroup(*old, members, child->options.config);
     // PyTorch asks for the parent's state afterwards, and NCCL reports no error there.
     parent->revoke();
-    return recover(passing_on(child->options.config, *old), excluded, members.size());
+    return recover(with_child_config(child->options.config, *old), excluded, members.size());
   }));
 }
 
-/// The first that any rank has.
+/// Gives every rank the first ID that any rank has.
 ccl::UniqueId share_id(Communicator& parent, const ccl::UniqueId& own) {
   std::vector<ccl::UniqueId> ids(static_cast<std::size_t>(parent.size()));
   parent.all_gather(std::as_bytes(std::span{&own, 1}), std::as_writable_bytes(std::span{ids}), {},
-                    nowhere);
+                    no_location);
   const auto given = std::ranges::find_if_not(ids, &ccl::UniqueId::empty);
   require(given != ids.end(), "no rank of the communicator passed an ID");
   return *given;

@@ -29,6 +29,7 @@ constexpr std::string_view to_string(Errc code) noexcept {
   return "unknown";
 }
 
+/// What every failed call throws. `what()` names the cause, the call and the rank at fault.
 class Error : public std::runtime_error {
  public:
   Error(Errc code, const std::string& message, std::optional<int> culprit = std::nullopt)
@@ -45,7 +46,7 @@ class Error : public std::runtime_error {
   /// The rank at fault, where one is known and is in the communicator that gave the error.
   [[nodiscard]] std::optional<int> culprit() const noexcept { return culprit_; }
 
-  /// Its number in the communicator from which that one was first split or shrunk.
+  /// The culprit's rank in the original communicator, before any split or shrink.
   [[nodiscard]] std::optional<int> culprit_in_job() const noexcept { return culprit_in_job_; }
 
  private:
@@ -57,7 +58,7 @@ class Error : public std::runtime_error {
 using ErrorHandler = void (*)(const Error&);
 
 namespace detail {
-// Sequentially consistent: it is cold, and a handler may rely on what its installer wrote.
+// It is sequentially consistent, since it is rarely used and a handler may rely on what its installer wrote.
 inline std::atomic<ErrorHandler> error_handler{nullptr};
 }  // namespace detail
 

@@ -6,7 +6,7 @@
 
 namespace ccl::inline v1 {
 
-/// Goes before each payload. A link delivers it whole and reads only `payload_bytes`.
+/// The header of each message. A link delivers it whole and reads only `payload_bytes`.
 struct Envelope {
   std::array<std::uint64_t, 4> tag{};
   std::uint64_t payload_bytes = 0;
@@ -44,14 +44,14 @@ class Link {
   Link& operator=(const Link&) = delete;
   virtual ~Link() = default;
 
-  /// Space in which the next payload may be built, or null while the link is full or connecting.
+  /// Returns space in which the next payload may be built, or null while the link is full or connecting.
   virtual std::byte* reserve(std::size_t bytes) = 0;
 
   /// Sends a message, after a `reserve` that succeeded. `payload` is the reserved space or any
   /// other memory, and may be overwritten on return. Returns false if `flush` has work left.
   virtual bool post(const Envelope& envelope, const std::byte* payload) = 0;
 
-  /// The oldest message, if it has arrived. It stays in place until `release`.
+  /// Returns the oldest message, if it has arrived. It stays in place until `release`.
   virtual Message poll() = 0;
   virtual void release() = 0;
 
@@ -59,7 +59,7 @@ class Link {
   /// posted will arrive without further calls, even if the link is destroyed.
   virtual bool flush() = 0;
 
-  /// Brackets a sleep. The link is polled once more after `arm`.
+  /// `arm` is called before the rank sleeps, and `disarm` after it. The link is polled once more after `arm`.
   virtual Wakeup arm(Need need) = 0;
   virtual void disarm() {}
 
@@ -69,13 +69,12 @@ class Link {
   virtual bool lend(const Envelope& envelope, const std::byte* payload) {
     return post(envelope, payload);
   }
-  /// How many of the latest messages may not be finished, in the sense of `flush`.
+  /// Returns how many of the latest messages may not be finished, in the sense of `flush`.
   virtual std::size_t unfinished() { return ~std::size_t{0}; }
 
-  /// Whether it can write to the peer's `LinkSpec::landing`, once it is connected.
+  /// Returns whether the link can write to the peer's `LinkSpec::landing`, once it is connected.
   [[nodiscard]] virtual bool can_put() const { return false; }
-  /// Like `lend`, but the payload goes to `offset` in the peer's landing, and the message arrives
-  /// after it, with none.
+  /// Like `lend`, but the payload goes to `offset` in the peer's landing, and the message arrives after it, with no payload of its own.
   virtual bool put(const Envelope& /*envelope*/, const std::byte* /*payload*/,
                    std::size_t /*offset*/) {
     return false;

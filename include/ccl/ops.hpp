@@ -9,7 +9,7 @@
 namespace ccl::inline v1 {
 namespace detail {
 
-/// Sent between ranks: values are only ever appended.
+/// These values are sent between ranks, so new ones go at the end.
 enum class OpCode : std::uint8_t {
   none,
   functor,
@@ -76,6 +76,7 @@ consteval bool op_fits() {
 
 }  // namespace detail
 
+/// The built-in ops. `min` and `max` propagate NaN, signed integers wrap, and the logical ops give 0 or 1. `avg` does not overflow where the mean fits, and rounds integers towards zero.
 inline constexpr detail::BuiltinOp<detail::OpCode::sum> sum{};
 inline constexpr detail::BuiltinOp<detail::OpCode::prod> prod{};
 inline constexpr detail::BuiltinOp<detail::OpCode::min> min{};

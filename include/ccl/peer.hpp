@@ -9,13 +9,13 @@ namespace ccl::inline v1 {
 struct Peer {
   std::string host_name;
   int pid = 0;
-  /// Equal for ranks that count as one host. `CCL_HOSTID` overrides it.
+  /// This is equal for ranks that count as one host. `CCL_HOSTID` overrides it.
   std::uint64_t host = 0;
-  /// Equal for ranks that share an address space.
+  /// This is equal for ranks that share an address space.
   std::uint64_t process = 0;
-  /// Equal for ranks that can use unix sockets: of one host, network namespace and user.
+  /// This is equal for ranks that can use unix sockets: those of one host, network namespace and user.
   std::uint64_t network = 0;
-  /// Of the rank's GPU; empty if it has none.
+  /// The PCI address of the rank's GPU, or empty if it has none.
   std::string pci_bus_id;
 };
 

@@ -9,7 +9,7 @@
 
 namespace ccl::inline v1 {
 
-/// Empty on success. Bootstraps and transports return errors, so they work without exceptions.
+/// This is empty on success. Bootstraps and transports return errors, so they work without exceptions.
 using MaybeError = std::optional<Error>;
 
 /// A value, or the reason why there is none.

@@ -21,11 +21,11 @@ namespace detail {
 
 class SharedOutbox;
 
-/// What ccl's own links through memory are told besides. The two ends agree on it.
+/// Further parameters of ccl's own links through memory. Both ends get the same.
 struct MemoryLinkSpec {
   /// How much memory each way may take, if more than it needs makes it faster.
   std::size_t worthwhile_bytes = 0;
-  /// This rank's, if the link is to refer to payloads there.
+  /// This rank's shared outbox, if the link should refer to payloads in it.
   SharedOutbox* outbox = nullptr;
 };
 
@@ -34,15 +34,15 @@ struct MemoryLinkSpec {
 /// A transport's verdict on a peer. Both ranks must come to the same one.
 struct Reach {
   bool reached = false;
-  /// The transport that carries the data. Empty if none does.
+  /// The name of the transport that carries the data, or empty if none does.
   std::string transport{};
   /// Why it was chosen, or why the peer is out of reach.
   std::string reason{};
-  /// Messages cost a few cache misses rather than a system call or a wire.
+  /// Whether messages cost a few cache misses rather than a system call or a wire.
   bool in_memory = false;
-  /// The network card moves the data, so a message takes microseconds and no system call.
+  /// Whether the network card moves the data, so that a message takes microseconds and no system call.
   bool offloaded = false;
-  /// Its links take the device memory that `register_memory` has accepted.
+  /// Whether its links take the device memory that `register_memory` has accepted.
   bool takes_device_memory = false;
 
   static Reach no(std::string reason) { return {.reason = std::move(reason)}; }
@@ -62,14 +62,14 @@ struct LinkSpec {
   detail::MemoryLinkSpec internal{};
 };
 
-/// What links will `lend` from or `put` into.
+/// Memory that links will `lend` from or `put` into.
 struct Memory {
   ByteView bytes{};
   /// If any NIC is named, only those need to reach it.
   std::vector<std::string> nics{};
   bool is_landing = false;
   bool on_device = false;
-  /// Of device memory that can be had as one.
+  /// A dma-buf descriptor for device memory, or -1 if there is none.
   int dma_buf = -1;
 };
 

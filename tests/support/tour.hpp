@@ -5,6 +5,7 @@
 
 #include <array>
 #include <ccl/ccl.hpp>
+#include <ccl/detail/os/mapping.hpp>
 #include <ccl/detail/settings/values.hpp>
 #include <list>
 #include <numeric>

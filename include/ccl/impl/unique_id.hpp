@@ -7,7 +7,7 @@
 #include "../detail/bootstrap/root.hpp"
 #include "../detail/bootstrap/root_contact.hpp"
 #include "../detail/os/interfaces.hpp"
-#include "../detail/os/process_mark.hpp"
+#include "../detail/os/identity.hpp"
 #include "../detail/os/random.hpp"
 #include "../detail/settings/settings.hpp"
 #include "../detail/util/raise.hpp"

@@ -1,10 +1,10 @@
-// Takes nvcc seconds, where a call with a stream takes a minute.
+// Takes nvcc seconds, since it makes no call.
 
 // kernels/ stands inside include/ccl/ once installed, and beside include/ in the source tree.
-#if __has_include(<ccl/kernels/memory.cuh>)
-#include <ccl/kernels/memory.cuh>
+#if __has_include(<ccl/kernels/prims/memory.cuh>)
+#include <ccl/kernels/prims/memory.cuh>
 #else
-#include <../kernels/memory.cuh>
+#include <../kernels/prims/memory.cuh>
 #endif
 
 #include "switches.hpp"

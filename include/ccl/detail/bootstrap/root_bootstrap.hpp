@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "../os/identity.hpp"
-#include "../os/process_mark.hpp"
 #include "../os/random.hpp"
 #include "../util/log.hpp"
 #include "checks.hpp"

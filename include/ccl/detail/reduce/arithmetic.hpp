@@ -11,7 +11,7 @@
 // fused with a sum.
 namespace ccl::inline v1::detail {
 
-/// Unsigned, and not promoted to `int`, whose overflow is undefined.
+/// An unsigned type that is not promoted to `int`, whose overflow is undefined.
 template <class T>
 using Wrapping = std::conditional_t<sizeof(T) <= 4, std::uint32_t, std::uint64_t>;
 

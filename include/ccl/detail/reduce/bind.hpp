@@ -5,7 +5,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// The fold that applies `op` to elements of type `T`.
+/// Returns the reduction that applies `op` to elements of type `T`.
 template <class T, class Op>
 auto bind_reduction(const Op& op, [[maybe_unused]] int ranks) {
   constexpr OpCode code = op_code<Op>;

@@ -25,7 +25,7 @@ struct ReduceTask {
 
 using ReduceFunction = void (*)(const void* reduction, const ReduceTask& task);
 
-/// A fold with its type erased. Empty in a call that only moves data.
+/// A reduction's host loop, with its type erased. It is empty in a call that only moves data.
 struct Reducer {
   ReduceFunction run = nullptr;
   const void* reduction = nullptr;
@@ -95,7 +95,7 @@ template <std::size_t Width, bool First, bool Last, bool Finish, class Reduction
   std::byte* const result = task.result;
   for (std::size_t start = 0; start < count; start += Width, totals += First && Last ? 0 : Width) {
     const std::size_t base = offset + start * sizeof(Value);
-    // Apart from the result, which may be an operand, so that no store comes between the loads.
+    // The result may be an operand, so values are kept here until all loads are done.
     [[maybe_unused]] Value rounded[Width];
     [[maybe_unused]] UnsignedOfSize<sizeof *totals> overflows = 0;
 
@@ -126,12 +126,12 @@ template <std::size_t Width, bool First, bool Last, bool Finish, class Reduction
   }
 }
 
-/// Folds the whole vectors of two or more operands, and returns where they end.
+/// Reduces the whole vectors of two or more operands, and returns where they end.
 template <std::size_t Width, bool Finish, class Reduction>
 [[gnu::always_inline]] inline std::size_t reduce_vectors(const Reduction& reduction,
                                                          const ReduceTask& task) {
   constexpr std::size_t size = sizeof(typename Reduction::Value);
-  // Short enough that loads from several operands are in flight together.
+  // A block is short enough that loads from several operands are in flight together.
   constexpr std::size_t block = 8 * Width;
   const std::size_t count = task.bytes / size / Width * Width;
   const std::size_t last = task.operands.size() - 1;
@@ -157,7 +157,7 @@ template <class Reduction, std::size_t VectorBytes>
   using Value = typename Reduction::Value;
   const Reduction& reduction = *static_cast<const Reduction*>(erased);
   const StandardFloatMode mode;
-  // A copy, which the stores below cannot be suspected of changing.
+  // The compiler knows that the stores below cannot change this copy.
   const ReduceTask task = shared_task;
   std::size_t offset = 0;
   if constexpr (std::is_trivial_v<Value> && VectorBytes % sizeof(Value) == 0) {
@@ -214,7 +214,7 @@ inline VectorLevel best_vector_level() {
   return VectorLevel::baseline;
 }
 
-/// It points to `reduction`.
+/// The result points to `reduction`.
 template <class Reduction>
 Reducer make_reducer(const Reduction& reduction,
                      [[maybe_unused]] VectorLevel level = best_vector_level()) {

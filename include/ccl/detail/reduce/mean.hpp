@@ -7,12 +7,12 @@
 
 #include "reduction.hpp"
 
-// The folds of `avg`. None overflows or underflows where the mean fits.
+// The reductions for `avg`. None overflows or underflows where the mean fits.
 namespace ccl::inline v1::detail {
 
 __extension__ using Int128 = __int128;
 
-/// A partial sum would not fit the element, so all inputs must meet in one fold.
+/// A partial sum would not fit the element, so all inputs must be reduced in one step.
 template <class T>
 struct IntegerMeanReduction {
   using Value = T;
@@ -27,7 +27,7 @@ struct IntegerMeanReduction {
 };
 
 /// The plain sum, divided at the end. For float16 and float8 a partial sum would not fit the
-/// element, so all inputs must meet in one fold.
+/// element, so all inputs must be reduced in one step.
 template <class T>
 struct FloatMeanReduction : PlainReduction<T, OpCode::sum> {
   using Wide = typename Element<T>::Wide;
@@ -61,8 +61,7 @@ struct FastMeanReduction {
   }
 };
 
-/// For types with the whole range of their accumulator, in which the plain sum can overflow and a
-/// scaled one can underflow. It keeps both, and uses the plain one wherever that is finite.
+/// The mean of types that have the whole range of their accumulator, in which the plain sum can overflow and a scaled sum can underflow. It keeps both, and uses the plain one wherever that is finite.
 ///
 /// A partial sum travels as itself up to `threshold`, and scaled from `threshold * growth²` on. The
 /// sums between those lose one bit, to share the exponents that are left.
@@ -129,7 +128,7 @@ struct WideMeanReduction {
  private:
   static constexpr Bits sign_bit = ~(~Bits{0} >> 1);
 
-  /// Ordered as the absolute values are, with NaN last, and so under -ffast-math too.
+  /// Returns bits that are ordered like the absolute values, with NaN last, even under -ffast-math.
   CCL_HOST_DEVICE static Bits magnitude(Wide value) { return same_bits<Bits>(value) & ~sign_bit; }
   CCL_HOST_DEVICE static Wide with_magnitude(Wide value, Bits size) {
     return same_bits<Wide>((same_bits<Bits>(value) & sign_bit) | size);
@@ -153,7 +152,7 @@ template <class Reduction>
 inline constexpr bool is_mean_reduction =
     needs_single_reduction<Reduction> || is_wide_mean_reduction<Reduction>;
 
-/// What a vector loop runs in a fold's place.
+/// Returns the reduction that a vector loop runs in place of this one.
 template <class Reduction>
 CCL_HOST_DEVICE const auto& fast_form(const Reduction& reduction) {
   if constexpr (is_wide_mean_reduction<Reduction>) {

@@ -6,13 +6,13 @@
 #include "../../ops.hpp"
 #include "arithmetic.hpp"
 
-// A fold is an op bound to an element type, in the form that both executors run:
+// A reduction is an op bound to an element type, in the form that both executors run:
 //   lift(element, weight) -> accumulator     combine(accumulator, accumulator) -> accumulator
 //   lower(accumulator) -> element, for a partial result that travels on
 //   finish(accumulator) -> element, for the complete one
 namespace ccl::inline v1::detail {
 
-/// A rank's scale factor. It travels beside the unscaled input, so that whoever folds the input
+/// A rank's scale factor. It travels beside the unscaled input, so that whoever reduces the input
 /// rounds only once. Zero stands for a factor of one.
 using Weight = std::uint64_t;
 
@@ -86,7 +86,7 @@ struct WeightedSumReduction : PlainReduction<T, OpCode::sum> {
   }
 };
 
-/// Has no `combine`: each executor calls `op` itself, since a functor that cannot run on the
+/// This has no `combine`: each executor calls `op` itself, since a functor that cannot run on the
 /// device is a compile error only when it is called from device-only code.
 template <class T, class Op>
 struct FunctorReduction {
@@ -104,7 +104,7 @@ inline constexpr bool is_functor_reduction = false;
 template <class T, class Op>
 inline constexpr bool is_functor_reduction<FunctorReduction<T, Op>> = true;
 
-/// Its one byte means nothing, and must not be compared.
+/// The one byte of a stateless reduction means nothing, and must not be compared.
 template <class Reduction>
 inline constexpr bool is_stateless = std::is_empty_v<Reduction>;
 template <class T, class Op>

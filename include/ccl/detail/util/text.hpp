@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cerrno>
 #include <string>
 #include <system_error>
 
@@ -15,6 +16,25 @@ namespace ccl::inline v1::detail {
 template <class... Args>
 std::string text(Format<Args...> format, const Args&... args) {
   return vtext(view_of(format), detail::make_format_args(args...));
+}
+
+/// Returns the limits that can cause an errno value, as in " (ulimit -n is 64)", if any is set.
+[[gnu::cold, gnu::noinline]] inline std::string limits_behind(int errno_value) {
+  std::string note;
+  const auto add = [&note](int resource, char flag, bool in_bytes) {
+    const rlim_t limit = resource_limit(resource);
+    if (limit == RLIM_INFINITY) return;
+    note += text("{}ulimit -{} is {}{}", note.empty() ? " (" : ", ", flag, in_bytes ? limit / 1024 : limit, in_bytes ? " KiB" : "");
+  };
+  if (errno_value == EMFILE) add(RLIMIT_NOFILE, 'n', false);
+  if (errno_value == EFBIG) add(RLIMIT_FSIZE, 'f', true);
+  // A thread whose stack cannot be mapped fails with EAGAIN.
+  if (errno_value == ENOMEM || errno_value == EAGAIN) {
+    add(RLIMIT_AS, 'v', true);
+    add(RLIMIT_DATA, 'd', true);
+  }
+  if (errno_value == EAGAIN) add(RLIMIT_NPROC, 'u', false);
+  return note.empty() ? note : note + ')';
 }
 
 [[gnu::cold, gnu::noinline]] inline Error verror(Errc code, int errno_value, FormatView format,
