@@ -23,13 +23,16 @@ struct Handles {
   }
 };
 
-/// The table is never destroyed. CUDA may be gone by then, and a rank that exits tells its peers without it.
+/// The table is never destroyed. CUDA may be gone by then, and a rank that exits tells its peers
+/// without it.
 Handles& handles() {
   static Handles& only = *new Handles;
   return only;
 }
 
-/// Returns true if nothing has failed, or if another rank has aborted and no call of this rank has failed by it yet. PyTorch would blame such an error on work that has completed, and end the process.
+/// Returns true if nothing has failed, or if another rank has aborted and no call of this rank has
+/// failed by it yet. PyTorch would blame such an error on work that has completed, and end the
+/// process.
 bool is_unaffected(Communicator& communicator) {
   ccl::detail::Core& core = core_of(communicator);
   if (!core.guard.original()) return false;
@@ -39,13 +42,14 @@ bool is_unaffected(Communicator& communicator) {
                       !core.unchecked->is_known());
 }
 
-/// Fails the communicator on every rank, unless this rank has nothing pending. No new call may be
-/// able to begin.
+/// Fails the communicator on every rank, unless this rank has nothing pending. The caller must
+/// first make sure that no new call can begin.
 void interrupt(const Joined& joined, int device) {
   if (joined.use_count() > 1 || joined->status()) return joined->abort();
   // Acquire: pairs with the release by which the last call let go of it.
   std::atomic_thread_fence(std::memory_order_acquire);
-  // The query gets a thread, since CUDA may block it behind a thread of the program that waits for a pending kernel.
+  // The query gets a thread, since CUDA may block it behind a thread of the program that waits for
+  // a pending kernel.
   std::future<bool> idle = std::async(std::launch::async, [&] {
     return cudaSetDevice(device) == cudaSuccess && core_of(*joined).device->is_idle();
   });

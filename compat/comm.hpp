@@ -37,7 +37,8 @@ inline ccl::detail::Core& core_of(Communicator& communicator) {
 /// Every call that is running, or waits for the end of its group, holds one of these.
 using Joined = std::shared_ptr<Communicator>;
 
-/// Calls pass this as their location, since a line of this layer would not help the reader of an error.
+/// Calls pass this as their location, since a line of this layer would not help the reader of an
+/// error.
 inline constexpr std::source_location no_location{};
 
 /// What ncclRedOpCreatePreMulSum was given.

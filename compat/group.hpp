@@ -39,7 +39,8 @@ struct Task {
   /// The tasks of one communicator run in order, on its device.
   std::shared_ptr<Comm> comm;
   std::function<void()> run;
-  /// Whether nobody waits for the task. Its result is then the state of the communicator that it makes.
+  /// Whether nobody waits for the task. Its result is then the state of the communicator that it
+  /// makes.
   bool in_background = false;
   /// The handle of the communicator that the task makes, if it makes one.
   std::shared_ptr<PendingHandle> pending{};

@@ -91,7 +91,8 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     const auto wait = [joined = found->joined()] {
       ccl::detail::DeviceExecutor& device = *compat::core_of(*joined).device;
       device.synchronize();
-      // A failed operation holds its stream, so an idle rank has succeeded even if others have failed.
+      // A failed operation holds its stream, so an idle rank has succeeded even if others have
+      // failed.
       if (!device.is_idle()) joined->check();
     };
     return compat::submit(compat::Task{found, wait});

@@ -24,7 +24,8 @@ int translate(ncclTeam_t from, int rank, ncclTeam_t to) {
   return to.rank + (rank - from.rank) * from.stride;
 }
 
-/// Returns a number that is the same on all of a communicator's ranks, and reveals nothing of their key.
+/// Returns a number that is the same on all of a communicator's ranks, and reveals nothing of their
+/// key.
 std::uint64_t hash_of(Communicator& joined) {
   constexpr std::string_view purpose = "commHash";
   return ccl::detail::derive_key(core_of(joined).membership.key,

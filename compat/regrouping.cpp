@@ -35,7 +35,8 @@ ncclResult_t split(const std::shared_ptr<Comm>& parent, int color, int key, nccl
   return submit(making(place, child, parent, make));
 }
 
-/// The new ID's root is in this process, since the host that NCCL_COMM_ID names may have no part in it.
+/// The new ID's root is in this process, since the host that NCCL_COMM_ID names may have no part in
+/// it.
 ccl::UniqueId new_id(Communicator& parent) {
   return ccl::detail::id_or_raise(
       ccl::detail::start_random_root(core_of(parent).membership.config));
@@ -49,7 +50,8 @@ Communicator regroup(Communicator& parent, const std::vector<int>& members,
   const auto bytes = std::as_writable_bytes(std::span{&id, 1});
   if (rank == 0) {
     id = new_id(parent);
-    for (const int member : std::span{members}.subspan(1)) parent.send(bytes, member, {}, no_location);
+    for (const int member : std::span{members}.subspan(1))
+      parent.send(bytes, member, {}, no_location);
   } else {
     parent.recv(bytes, members.front(), {}, no_location);
   }

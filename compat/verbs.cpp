@@ -7,7 +7,8 @@
 
 namespace {
 
-/// Returns null if there is no libibverbs, or it is too old for this function. The library is never unloaded.
+/// Returns null if there is no libibverbs, or it is too old for this function. The library is never
+/// unloaded.
 template <class Function>
 Function* look_up(const char* name) {
   static void* const library = ::dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);

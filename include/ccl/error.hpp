@@ -58,7 +58,8 @@ class Error : public std::runtime_error {
 using ErrorHandler = void (*)(const Error&);
 
 namespace detail {
-// It is sequentially consistent, since it is rarely used and a handler may rely on what its installer wrote.
+// It is sequentially consistent, since it is rarely used and a handler may rely on what its
+// installer wrote.
 inline std::atomic<ErrorHandler> error_handler{nullptr};
 }  // namespace detail
 

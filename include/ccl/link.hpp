@@ -44,7 +44,8 @@ class Link {
   Link& operator=(const Link&) = delete;
   virtual ~Link() = default;
 
-  /// Returns space in which the next payload may be built, or null while the link is full or connecting.
+  /// Returns space in which the next payload may be built, or null while the link is full or
+  /// connecting.
   virtual std::byte* reserve(std::size_t bytes) = 0;
 
   /// Sends a message, after a `reserve` that succeeded. `payload` is the reserved space or any
@@ -59,7 +60,8 @@ class Link {
   /// posted will arrive without further calls, even if the link is destroyed.
   virtual bool flush() = 0;
 
-  /// `arm` is called before the rank sleeps, and `disarm` after it. The link is polled once more after `arm`.
+  /// `arm` is called before the rank sleeps, and `disarm` after it. The link is polled once more
+  /// after `arm`.
   virtual Wakeup arm(Need need) = 0;
   virtual void disarm() {}
 
@@ -74,7 +76,8 @@ class Link {
 
   /// Returns whether the link can write to the peer's `LinkSpec::landing`, once it is connected.
   [[nodiscard]] virtual bool can_put() const { return false; }
-  /// Like `lend`, but the payload goes to `offset` in the peer's landing, and the message arrives after it, with no payload of its own.
+  /// Like `lend`, but the payload goes to `offset` in the peer's landing, and the message arrives
+  /// after it, with no payload of its own.
   virtual bool put(const Envelope& /*envelope*/, const std::byte* /*payload*/,
                    std::size_t /*offset*/) {
     return false;

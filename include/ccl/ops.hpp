@@ -76,7 +76,8 @@ consteval bool op_fits() {
 
 }  // namespace detail
 
-/// The built-in ops. `min` and `max` propagate NaN, signed integers wrap, and the logical ops give 0 or 1. `avg` does not overflow where the mean fits, and rounds integers towards zero.
+/// The built-in ops. `min` and `max` propagate NaN, signed integers wrap, and the logical ops give
+/// 0 or 1. `avg` does not overflow where the mean fits, and rounds integers towards zero.
 inline constexpr detail::BuiltinOp<detail::OpCode::sum> sum{};
 inline constexpr detail::BuiltinOp<detail::OpCode::prod> prod{};
 inline constexpr detail::BuiltinOp<detail::OpCode::min> min{};

@@ -13,7 +13,8 @@ struct Peer {
   std::uint64_t host = 0;
   /// This is equal for ranks that share an address space.
   std::uint64_t process = 0;
-  /// This is equal for ranks that can use unix sockets: those of one host, network namespace and user.
+  /// This is equal for ranks that can use unix sockets: those of one host, network namespace and
+  /// user.
   std::uint64_t network = 0;
   /// The PCI address of the rank's GPU, or empty if it has none.
   std::string pci_bus_id;

@@ -9,7 +9,8 @@
 
 namespace ccl::inline v1 {
 
-/// This is empty on success. Bootstraps and transports return errors, so they work without exceptions.
+/// This is empty on success. Bootstraps and transports return errors, so they work without
+/// exceptions.
 using MaybeError = std::optional<Error>;
 
 /// A value, or the reason why there is none.

@@ -40,7 +40,8 @@ struct Reach {
   std::string reason{};
   /// Whether messages cost a few cache misses rather than a system call or a wire.
   bool in_memory = false;
-  /// Whether the network card moves the data, so that a message takes microseconds and no system call.
+  /// Whether the network card moves the data, so that a message takes microseconds and no system
+  /// call.
   bool offloaded = false;
   /// Whether its links take the device memory that `register_memory` has accepted.
   bool takes_device_memory = false;

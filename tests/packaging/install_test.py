@@ -27,10 +27,14 @@ class Install(ScratchTest):
         paths = {path.removeprefix("/usr/local/") for path in plan.values()}
         return {path for path in paths if not path.startswith(("include/ccl", "share/"))}
 
-    def test_by_default_meson_installs_ccl_info_and_the_drop_in_out_of_the_way(self) -> None:
+    def test_by_default_meson_installs_the_runtime_ccl_info_and_the_drop_in_out_of_the_way(
+        self,
+    ) -> None:
         drop_in = {"lib/ccl/lib/libnccl.so.2", "lib/ccl/lib/libnccl.so", "lib/ccl/include/nccl.h"}
+        builds_info = run(["pkg-config", "--exists", "CLI11", "nlohmann_json"], 60).status == 0
         self.assertEqual(
-            self.planned_beside_the_headers(), {"bin/ccl-info", *(drop_in if NVCC else ())}
+            self.planned_beside_the_headers(),
+            {"lib/libccl.a", *["bin/ccl-info"] * builds_info, *(drop_in if NVCC else ())},
         )
 
     def test_an_embedded_installation_is_only_headers(self) -> None:
@@ -54,8 +58,8 @@ class Install(ScratchTest):
         include = copies.installation("meson", ()) / "include"
         example = "examples/cuda_all_reduce.cu"
         used = output_of([str(NVCC), "-std=c++20", "-M", "-I", include, example]).split()
-        kernels = {Path(word).resolve() for word in used if word.endswith("/entry.cuh")}
-        self.assertEqual(kernels, {include / "ccl/kernels/entry.cuh"})
+        kernels = {Path(word).resolve() for word in used if word.endswith("/ring.cuh")}
+        self.assertEqual(kernels, {include / "ccl/kernels/ring.cuh"})
 
     def test_headers_only_builds_nothing(self) -> None:
         build = copies.installation("meson", ()).with_name("build")

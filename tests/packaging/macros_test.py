@@ -30,14 +30,15 @@ class Macros(ScratchTest):
 
     def test_host_headers(self) -> None:
         mpi = run(["pkg-config", "--cflags", "ompi-c"], 60)
-        absent = {"transport/cuda_p2p.hpp"}
-        absent |= set() if mpi.status == 0 else {"bootstrap/mpi.hpp"}
+        absent = set() if mpi.status == 0 else {"bootstrap/mpi.hpp"}
         absent |= set() if has_verbs() else {"transport/verbs.hpp"}
         public = {
             path.relative_to(ROOT / "include/ccl").as_posix()
             for path in (ROOT / "include/ccl").rglob("*.hpp")
         }
-        headers = sorted(name for name in public - absent if not name.startswith("detail/"))
+        headers = sorted(
+            name for name in public - absent if not name.startswith(("detail/", "impl/"))
+        )
         line = HOST + (mpi.output.split() if mpi.status == 0 else [])
         self.assertEqual(self.leaks(line, headers), set())
         embedded = ["-DCCL_NO_ENV", "-DCCL_NO_LOG", "-fno-exceptions", "-fno-rtti"]

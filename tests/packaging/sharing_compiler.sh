@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Stands in for $REAL_CXX. host.cpp is preprocessed with each way's own flags, and ways that arrive
+# Stands in for $REAL_CXX. host.cpp and ccl's runtime are preprocessed with each way's own flags, and ways that arrive
 # at the same text and the same code-generation flags share one object in $SHARED_OBJECTS. ccache
 # cannot do that, since the headers' paths differ.
 set -euo pipefail
 
 read -ra compiler <<<"$REAL_CXX"
-[[ " $* " == *" -c "*"host.cpp "* ]] || exec "${compiler[@]}" "$@"
+[[ " $* " == *" -c "*@(host|/src|/src_cuda)".cpp "* ]] || exec "${compiler[@]}" "$@"
 
 preprocess=(-E -P) flags=() previous=
 for word; do

@@ -27,6 +27,7 @@ class Consumer:
     without: copies.Features = ()
     cuda: bool = False
     verbs: bool = False
+    compiled: bool = False
 
     def __post_init__(self) -> None:
         shutil.copytree(Path(__file__).with_name("consumer"), self.folder)
@@ -50,6 +51,7 @@ def ninja(consumer: Consumer) -> Builder:
 
 def with_meson(consumer: Consumer, options: list[str]) -> Builder:
     parts = ["-Dwith_verbs=true"] if consumer.verbs else []
+    parts += ["-Dwith_compiled=true"] * consumer.compiled
     if consumer.cuda:
         parts += ["-Dwith_cuda=true", f"-Dcuda_args=-arch={GPU_ARCH}"]
     output_of(["meson", "setup", *parts, *options, consumer.build, consumer.folder], consumer.env)
@@ -58,7 +60,7 @@ def with_meson(consumer: Consumer, options: list[str]) -> Builder:
 
 def with_wrap(consumer: Consumer, wrap: str) -> Builder:
     (consumer.folder / "subprojects").mkdir(exist_ok=True)
-    provide = "[provide]\ndependency_names = ccl, ccl-cuda, ccl-verbs\n"
+    provide = "[provide]\ndependency_names = ccl, ccl-cuda, ccl-verbs, ccl-compiled\n"
     (consumer.folder / "subprojects/ccl.wrap").write_text(f"{wrap}\n{provide}")
     options = ["--force-fallback-for=ccl", *copies.meson_options(consumer.without, "ccl:")]
     options += ["-Dccl:cuda=enabled"] * consumer.cuda + ["-Dccl:verbs=enabled"] * consumer.verbs
@@ -67,6 +69,7 @@ def with_wrap(consumer: Consumer, wrap: str) -> Builder:
 
 def with_cmake(consumer: Consumer, options: list[str]) -> Builder:
     parts = [f"-DWITH_CUDA={consumer.cuda}", f"-DWITH_VERBS={consumer.verbs}"]
+    parts.append(f"-DWITH_COMPILED={consumer.compiled}")
     parts.append(f"-DCMAKE_CUDA_ARCHITECTURES={GPU_ARCH.removeprefix('sm_')}")
     parts.append("-DCMAKE_CXX_EXTENSIONS=OFF")
     folders: list[str | Path] = ["-S", consumer.folder, "-B", consumer.build]

@@ -91,6 +91,12 @@ void run_rank(Comm& comm) {
 }  // namespace
 
 int main() {
+  // Without fmt, messages must still read the same.
+  const std::string_view expected = "a -3 18446744073709551615 0a ff 2.5 c 0.25";
+  if (ccl::detail::text("{} {} {} {:02x} {:x} {:.1f} {} {}", "a", -3, ~0ULL, 10, 255U, 2.54, 'c',
+                        0.25) != expected)
+    return 2;
+
   ccl::set_error_handler(count_error);
   ccl::run_local<ccl::InProcess>(ranks, run_rank, {.timeout = 60s, .host_chunk_size = 4096});
   if (invalid_arguments == ranks && other_errors == 2 && correct_sums == ranks + 2 &&

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from scripts.process import Command, run
 from scripts.toolchain import CXX, QUICKEST_CXX
+from tests.structure.layers import read_headers
 
 FLAGS = (
     *("-std=c++20", "-fno-exceptions", "-fno-rtti", "-DCCL_NO_ENV", "-DCCL_NO_LOG", "-Iinclude"),
@@ -36,6 +37,13 @@ class Embedded(unittest.TestCase):
         imported = re.findall(r"^\s+U (\w+)", listing, re.MULTILINE)
         self.assertIn("pthread_create", imported)
         self.assertEqual([name for name in imported if SOCKET_CALLS.fullmatch(name)], [])
+
+    def test_format_strings_keep_to_what_works_without_fmt(self) -> None:
+        code = "".join(read_headers().values())
+        literals = re.findall(r'"((?:\\.|[^"\\\n])*)"', re.sub(r"(?m)^\s*//.*|'\"'", "", code))
+        self.assertGreater(sum("{}" in literal for literal in literals), 100)
+        field = re.compile(r"\{(:(0\d+)?x|:\.\df)?\}")
+        self.assertEqual([one for one in literals if re.search("[{}]", field.sub("", one))], [])
 
     def test_the_default_stack_compiles_too(self) -> None:
         self.output_of([*QUICKEST_CXX, *FLAGS, "-fsyntax-only", "examples/host_all_reduce.cpp"])

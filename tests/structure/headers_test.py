@@ -9,14 +9,16 @@ from scripts.process import CORES, ROOT, run
 from scripts.toolchain import CUDA_ROOT, NVCC, QUICKEST_CXX
 from tests.structure.layers import reachable_from, read_headers, source_path
 
-HEADERS = read_headers()
+HEADERS = {name: text for name, text in read_headers().items() if not name.startswith("impl/src.")}
 TOOLKIT_PARTS = (
     "detail/cuda/",
     "detail/device/",
     "detail/transport/p2p/",
     "kernels/",
-    "transport/cuda_p2p.hpp",
+    "impl/cuda.hpp",
 )
+# In this mode a public header does not bring its definitions, and all that they include, along.
+FLAGS = ("-std=c++20", "-DCCL_SEPARATE_COMPILATION")
 
 # nvcc is several times slower than the host compiler, so it gets only what reaches device code.
 DEVICE_CODE = {
@@ -41,7 +43,7 @@ def chains(headers: set[str]) -> list[list[str]]:
     below = {header: reachable_from(header, HEADERS) for header in headers}
     found: list[list[str]] = []
     for header in sorted(headers, key=lambda name: (-len(below[name]), name)):
-        private = header.startswith(("detail/", "kernels/"))
+        private = header.startswith(("detail/", "impl/", "kernels/"))
         fitting = [chain for chain in found if private and header in below[chain[0]]]
         if fitting:
             min(fitting, key=lambda chain: len(below[chain[0]])).insert(0, header)
@@ -56,7 +58,7 @@ class Headers(unittest.TestCase):
             with tempfile.TemporaryDirectory() as scratch:
                 source = Path(scratch, "alone" + suffix)
                 source.write_text("".join(f'#include "{ROOT / source_path(h)}"\n' for h in chain))
-                finished = run([*compiler, "-std=c++20", source, "-o", f"{source}.out"], 300)
+                finished = run([*compiler, *FLAGS, source, "-o", f"{source}.out"], 300)
             return "" if finished.status == 0 else f"{chain}:\n{finished.describe()}\n"
 
         self.assertTrue(headers)

@@ -6,8 +6,8 @@
 
 #include "../detail/bootstrap/root.hpp"
 #include "../detail/bootstrap/root_contact.hpp"
-#include "../detail/os/interfaces.hpp"
 #include "../detail/os/identity.hpp"
+#include "../detail/os/interfaces.hpp"
 #include "../detail/os/random.hpp"
 #include "../detail/settings/settings.hpp"
 #include "../detail/util/raise.hpp"

@@ -9,6 +9,10 @@ ccl_dep = dependency('ccl', version: '>=0.1')
 executable('host', 'host.cpp', dependencies: ccl_dep)
 executable('switches', 'switches.cpp', dependencies: ccl_dep)
 
+if get_option('with_compiled')
+  executable('compiled', 'host.cpp', dependencies: dependency('ccl-compiled'))
+endif
+
 if get_option('with_verbs')
   executable('verbs', 'verbs.cpp', dependencies: dependency('ccl-verbs'))
 endif

@@ -61,7 +61,9 @@ struct FastMeanReduction {
   }
 };
 
-/// The mean of types that have the whole range of their accumulator, in which the plain sum can overflow and a scaled sum can underflow. It keeps both, and uses the plain one wherever that is finite.
+/// The mean of types that have the whole range of their accumulator, in which the plain sum can
+/// overflow and a scaled sum can underflow. It keeps both, and uses the plain one wherever that is
+/// finite.
 ///
 /// A partial sum travels as itself up to `threshold`, and scaled from `threshold * growth²` on. The
 /// sums between those lose one bit, to share the exponents that are left.

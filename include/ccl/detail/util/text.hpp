@@ -24,7 +24,8 @@ std::string text(Format<Args...> format, const Args&... args) {
   const auto add = [&note](int resource, char flag, bool in_bytes) {
     const rlim_t limit = resource_limit(resource);
     if (limit == RLIM_INFINITY) return;
-    note += text("{}ulimit -{} is {}{}", note.empty() ? " (" : ", ", flag, in_bytes ? limit / 1024 : limit, in_bytes ? " KiB" : "");
+    note += text("{}ulimit -{} is {}{}", note.empty() ? " (" : ", ", flag,
+                 in_bytes ? limit / 1024 : limit, in_bytes ? " KiB" : "");
   };
   if (errno_value == EMFILE) add(RLIMIT_NOFILE, 'n', false);
   if (errno_value == EFBIG) add(RLIMIT_FSIZE, 'f', true);
