@@ -67,10 +67,7 @@ inline constexpr std::string_view id_digits = "0123456789abcdef";
 
 [[gnu::cold]] inline std::string hex_digits_of(ByteView bytes) {
   std::string out;
-  for (const std::byte item : bytes) {
-    out += id_digits[std::to_integer<std::size_t>(item) / 16];
-    out += id_digits[std::to_integer<std::size_t>(item) % 16];
-  }
+  for (const std::byte one : bytes) out += text("{:02x}", std::to_integer<unsigned>(one));
   return out;
 }
 

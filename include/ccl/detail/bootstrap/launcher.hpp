@@ -10,6 +10,7 @@
 #include <string_view>
 #include <utility>
 
+#include "../os/file.hpp"
 #include "launcher_variables.hpp"  // IWYU pragma: export
 #include "parent_process.hpp"
 
@@ -18,25 +19,18 @@
 
 namespace ccl::inline v1::detail {
 
-/// What a launcher is recognised by.
-struct LauncherSignature {
-  RankVariables names{};
-  /// Prefixes of the names of the launcher's programs. It is empty if users set the variables.
-  std::string_view programs{};
-};
-
 /// A launcher whose variables this process has.
-struct Candidate : LauncherSignature {
-  Candidate(const LauncherSignature& launcher, Result<Placement>&& found,
-            const Variables& environment)
-      : LauncherSignature{launcher}, placement{std::move(found)}, ancestry{names, environment} {}
+struct Candidate {
+  Candidate(const Launcher& kind, Result<Placement>&& found, const Variables& environment)
+      : launcher{kind}, placement{std::move(found)}, ancestry{kind, environment} {}
 
+  const Launcher& launcher;
   Result<Placement> placement;
   Ancestry ancestry;
   int depth = ancestry.depth();
 
   [[nodiscard]] bool was_started_by_own_program() const {
-    for (std::string_view rest = programs; !rest.empty();) {
+    for (std::string_view rest = launcher.programs; !rest.empty();) {
       if (ancestry.program().starts_with(take_until(rest, ' '))) return true;
     }
     return false;
@@ -48,8 +42,8 @@ struct Candidate : LauncherSignature {
   }
 
   [[nodiscard]] std::string to_string() const {
-    if (!placement) return text("{} and {} are set", names.rank, names.size);
-    return text("{} and {} say rank {} of {}", names.rank, names.size, placement->launch.rank,
+    if (!placement) return text("{} and {} are set", launcher.rank, launcher.size);
+    return text("{} and {} say rank {} of {}", launcher.rank, launcher.size, placement->launch.rank,
                 placement->launch.size);
   }
 };
@@ -63,37 +57,26 @@ inline int min_depth(const std::list<Candidate>& candidates) {
 [[gnu::cold]] inline std::list<Candidate> find_candidates(const Config& given,
                                                           const Config& resolved,
                                                           const Variables& environment) {
-  static constexpr LauncherSignature in_code{};
-  static constexpr LauncherSignature settings{{"CCL_RANK", "CCL_SIZE"}};
-  static constexpr LauncherSignature like_torchrun{{"RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"}};
-  static constexpr LauncherSignature torchrun{like_torchrun.names, "torchrun pt_elastic"};
-  static constexpr LauncherSignature open_mpi{
-      {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"},
-      "mpirun mpiexec orte prte"};
-  static constexpr LauncherSignature mpich{{"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"}, "hydra"};
-  static constexpr LauncherSignature srun{{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"},
-                                          "slurmstepd"};
-
   const auto has = [&](const char* name) { return environment.find(name) != nullptr; };
   std::list<Candidate> found;
-  const auto add = [&](const LauncherSignature& launcher, Result<Placement>&& placement) {
+  const auto add = [&](const Launcher& launcher, Result<Placement>&& placement) {
     found.emplace_back(launcher, std::move(placement), environment);
   };
   if (given.rank || given.size) {
-    add(in_code, placement_from_settings(resolved));
+    add(launchers::code, read_rank_settings(resolved));
     return found;
   }
-  if (resolved.rank || resolved.size) add(settings, placement_from_settings(resolved));
+  if (resolved.rank || resolved.size) add(launchers::settings, read_rank_settings(resolved));
   if (has("TORCHELASTIC_RUN_ID") || (has("RANK") && has("WORLD_SIZE"))) {
-    add(has("TORCHELASTIC_RUN_ID") ? torchrun : like_torchrun,
-        placement_from_torchrun(environment));
+    add(has("TORCHELASTIC_RUN_ID") ? launchers::torchrun : launchers::like_torchrun,
+        read_torchrun(environment));
   }
   if (has("OMPI_COMM_WORLD_RANK") || has("OMPI_COMM_WORLD_SIZE")) {
-    add(open_mpi, placement_from_open_mpi(environment));
+    add(launchers::open_mpi, read_open_mpi(environment));
   }
   if (has("MPI_LOCALNRANKS"))
-    add(mpich, placement_from_mpich(environment, resolved.comm_id.has_value()));
-  if (in_srun_step(environment)) add(srun, placement_from_srun(environment));
+    add(launchers::mpich, read_mpich(environment, resolved.comm_id.has_value()));
+  if (in_srun_step(environment)) add(launchers::srun, read_srun(environment));
   if (found.size() > 1 && resolved.rank && !has("CCL_RANK")) {
     // A rank from a settings file counts as set at the same time as the innermost launcher's.
     found.front().depth = INT_MAX;
@@ -114,7 +97,7 @@ inline int min_depth(const std::list<Candidate>& candidates) {
   Candidate* first = nullptr;
   for (Candidate& one : candidates) {
     if (one.depth != least) continue;
-    if (named && !one.programs.empty() && !one.was_started_by_own_program()) continue;
+    if (named && *one.launcher.programs != '\0' && !one.was_started_by_own_program()) continue;
     if (first == nullptr) {
       first = &one;
     } else if (!first->agrees_with(one)) {
@@ -156,7 +139,7 @@ inline int min_depth(const std::list<Candidate>& candidates) {
     if (has_secret || placement.identity == Placement::Identity::weak) return;
   }
   // Ranks that are given in code may be threads of this process.
-  if (parent.label.empty() && chosen.names.rank.empty())
+  if (parent.label.empty() && chosen.launcher.rank == nullptr)
     parent = {process_label(::getpid()), ::getpid()};
   if (parent.label.empty()) {
     placement.problem =
@@ -170,16 +153,15 @@ inline int min_depth(const std::list<Candidate>& candidates) {
       parent.pid);
 }
 
-[[gnu::cold]] inline Result<Placement> placement_from_launcher(const Config& given,
-                                                               const Config& resolved,
-                                                               const Variables& environment) {
+[[gnu::cold]] inline Result<Placement> read_launcher(const Config& given, const Config& resolved,
+                                                     const Variables& environment) {
   std::list<Candidate> candidates = find_candidates(given, resolved, environment);
   if (candidates.empty()) {
     // An incomplete set of variables is an error only if no launcher was found, because srun can
     // set PMI_RANK and batch scripts often export WORLD_SIZE. Running alone would give wrong sums.
     const auto has = [&](const char* name) { return environment.find(name) != nullptr; };
-    if (has("RANK") || has("WORLD_SIZE")) return placement_from_torchrun(environment);
-    if (has("PMI_RANK") || has("PMI_SIZE")) return placement_from_mpich(environment, true);
+    if (has("RANK") || has("WORLD_SIZE")) return read_torchrun(environment);
+    if (has("PMI_RANK") || has("PMI_SIZE")) return read_mpich(environment, true);
     return Placement{{.launcher = "no launcher", .job = process_label(::getpid())}};
   }
   const Result<Candidate*> chosen = innermost(candidates);
@@ -188,7 +170,7 @@ inline int min_depth(const std::list<Candidate>& candidates) {
   if (placement && placement->launch.size > 1 && !resolved.comm_id && placement->problem.empty() &&
       placement->identity != Placement::Identity::unique) {
     // Without this check, a lack of descriptors would look like a lack of ancestors.
-    if (!open_file("/proc/self/stat", O_RDONLY) && errno == EMFILE) {
+    if (!open_path("/proc/self/stat", O_RDONLY) && errno == EMFILE) {
       const int rank = placement->launch.rank;
       return Error{Errc::system, system_error(EMFILE, "rank {} cannot read /proc", rank).what(),
                    rank};
@@ -202,7 +184,7 @@ inline int min_depth(const std::list<Candidate>& candidates) {
 /// from the environment.
 [[gnu::cold]] inline Result<Placement> find_placement(const Config& given, const Config& resolved,
                                                       const Variables& environment) {
-  Result<Placement> placement = placement_from_launcher(given, resolved, environment);
+  Result<Placement> placement = read_launcher(given, resolved, environment);
   if (!placement) return placement;
   if (resolved.local_rank) placement->launch.local_rank = *resolved.local_rank;
   if (resolved.comm_id) {

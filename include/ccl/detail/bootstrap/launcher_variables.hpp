@@ -17,6 +17,29 @@
 
 namespace ccl::inline v1::detail {
 
+/// A launcher's name, and the names of its variables.
+struct Launcher {
+  const char* name = "";
+  const char* rank = nullptr;  ///< Null for ranks that are given in code.
+  const char* size = "";
+  const char* job = "";  ///< A variable that is equal on all ranks of a job.
+  /// Prefixes of the names of the launcher's programs. It is empty if users set the variables.
+  const char* programs = "";
+};
+
+namespace launchers {
+inline constexpr Launcher code{};
+inline constexpr Launcher settings{"", "CCL_RANK", "CCL_SIZE"};
+inline constexpr Launcher torchrun{"torchrun", "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID",
+                                   "torchrun pt_elastic"};
+inline constexpr Launcher like_torchrun{torchrun.name, torchrun.rank, torchrun.size, torchrun.job};
+inline constexpr Launcher open_mpi{"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                                   "PMIX_NAMESPACE", "mpirun mpiexec orte prte"};
+inline constexpr Launcher mpich{"MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "hydra"};
+inline constexpr Launcher srun{"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID",
+                               "slurmstepd"};
+}  // namespace launchers
+
 /// This process's place in its job.
 struct Launch {
   int rank = 0;
@@ -48,13 +71,12 @@ struct Placement {
 /// and keeps the first error, so a caller checks only once, with `finish`.
 class LauncherVariables : public Placement {
  public:
-  [[gnu::cold]] LauncherVariables(const Variables& environment, const char* launcher,
-                                  const char* rank_name, const char* size_name)
+  [[gnu::cold]] LauncherVariables(const Variables& environment, const Launcher& launcher)
       : environment_{&environment} {
-    launch.launcher = launcher;
-    launch.size = count(size_name);
-    launch.rank = index(rank_name, launch.size);
-    launch.job = text("{} {}", launcher, launch.size);
+    launch.launcher = launcher.name;
+    launch.size = count(launcher.size);
+    launch.rank = index(launcher.rank, launch.size);
+    launch.job = text("{} {}", launcher.name, launch.size);
   }
 
   [[nodiscard]] bool has(const char* name) const { return !(*this)[name].empty(); }
@@ -122,7 +144,7 @@ inline int socket_peer_process(int descriptor) {
   return ::getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.pid : 0;
 }
 
-[[gnu::cold]] inline Result<Placement> placement_from_settings(const Config& config) {
+[[gnu::cold]] inline Result<Placement> read_rank_settings(const Config& config) {
   if (!config.rank || !config.size) {
     return invalid_argument(
         "{} is not; set both (or Config::rank and Config::size), or neither",
@@ -141,8 +163,8 @@ inline int socket_peer_process(int descriptor) {
                    Placement::Identity::none};
 }
 
-[[gnu::cold]] inline Result<Placement> placement_from_torchrun(const Variables& environment) {
-  LauncherVariables variables{environment, "torchrun", "RANK", "WORLD_SIZE"};
+[[gnu::cold]] inline Result<Placement> read_torchrun(const Variables& environment) {
+  LauncherVariables variables{environment, launchers::torchrun};
   Launch& launch = variables.launch;
   // Launchers that imitate torchrun often leave out the local variables.
   const bool knows_hosts = variables.has("LOCAL_WORLD_SIZE");
@@ -178,25 +200,22 @@ inline int socket_peer_process(int descriptor) {
 inline constexpr std::string_view mpirun_names_no_host =
     "its ranks are on several hosts, and mpirun does not say which has rank 0";
 
-[[gnu::cold]] inline Result<Placement> placement_from_open_mpi(const Variables& environment) {
-  LauncherVariables variables{environment, "Open MPI", "OMPI_COMM_WORLD_RANK",
-                              "OMPI_COMM_WORLD_SIZE"};
+[[gnu::cold]] inline Result<Placement> read_open_mpi(const Variables& environment) {
+  LauncherVariables variables{environment, launchers::open_mpi};
   Launch& launch = variables.launch;
   const int local_size = variables.count("OMPI_COMM_WORLD_LOCAL_SIZE", launch.size);
   launch.local_rank = variables.index("OMPI_COMM_WORLD_LOCAL_RANK", local_size);
   // Version 4 has only 16 bits to tell jobs apart in the namespace, but also gives a random key.
   launch.add_to_job(variables["PMIX_NAMESPACE"]);
   launch.add_to_job(variables["OMPI_MCA_orte_precondition_transports"]);
-  // Version 5's namespace is a host name and a process ID, which containers repeat. The port of its
-  // server is unique.
+  // Version 5's is a host name and a process ID, which containers repeat. Its server's URI differs.
   if (local_size == launch.size) launch.add_to_job(variables["PMIX_SERVER_URI2"]);
   if (local_size < launch.size) variables.problem = mpirun_names_no_host;
   return variables.finish();
 }
 
-[[gnu::cold]] inline Result<Placement> placement_from_mpich(const Variables& environment,
-                                                            bool has_root) {
-  LauncherVariables variables{environment, "MPICH", "PMI_RANK", "PMI_SIZE"};
+[[gnu::cold]] inline Result<Placement> read_mpich(const Variables& environment, bool has_root) {
+  LauncherVariables variables{environment, launchers::mpich};
   Launch& launch = variables.launch;
   const int local_size = variables.count("MPI_LOCALNRANKS", launch.size);
   launch.local_rank = variables.index("MPI_LOCALRANKID", local_size);
@@ -225,8 +244,8 @@ inline bool in_srun_step(const Variables& environment) {
   return !step.starts_with('-') && parse_digits(step).value_or(0) <= last_ordinary_step;
 }
 
-[[gnu::cold]] inline Result<Placement> placement_from_srun(const Variables& environment) {
-  LauncherVariables variables{environment, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"};
+[[gnu::cold]] inline Result<Placement> read_srun(const Variables& environment) {
+  LauncherVariables variables{environment, launchers::srun};
   Launch& launch = variables.launch;
   launch.local_rank = variables.index("SLURM_LOCALID", launch.size);
   const std::int64_t job = variables.number("SLURM_JOB_ID", 0, UINT32_MAX);

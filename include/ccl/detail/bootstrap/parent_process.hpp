@@ -10,19 +10,12 @@
 #include "../os/process_tree.hpp"
 #include "../settings/environment.hpp"
 #include "../util/deadline.hpp"
+#include "launcher_variables.hpp"
 
 // Environment variables are inherited, so they do not say which process set them. This file finds
 // that out by walking up the process tree.
 
 namespace ccl::inline v1::detail {
-
-/// The names of a launcher's variables. They are empty for ranks that are given in code.
-struct RankVariables {
-  std::string_view rank{};
-  std::string_view size{};
-  /// A variable that is equal on all ranks of a job.
-  std::string_view job{};
-};
 
 /// The process that started all the ranks of a job on this host.
 struct ParentProcess {
@@ -36,8 +29,8 @@ struct ParentProcess {
 /// The chain of ancestors through which this process inherited one launcher's variables.
 class Ancestry {
  public:
-  [[gnu::cold]] Ancestry(const RankVariables& names, const Variables& environment)
-      : names_{names}, environment_{&environment}, topmost_{process_status(0)} {
+  [[gnu::cold]] Ancestry(const Launcher& launcher, const Variables& environment)
+      : launcher_{launcher}, environment_{&environment}, topmost_{process_status(0)} {
     inherited_ = topmost_ && is_in_job(topmost_.pid);
     parent_ = parent_of(topmost_);
     while (parent_ && is_in_job(parent_.pid)) {
@@ -57,8 +50,7 @@ class Ancestry {
   [[nodiscard, gnu::cold]] ParentProcess common_parent(int size) const {
     if (!topmost_) return {};
     if (depth() == 0 && has_forked_the_other_ranks(size)) return identify(topmost_.pid);
-    // A script may start the other ranks and then become one, as `sh -c` does with its last
-    // command.
+    // A script may start the other ranks and then exec one, as `sh -c` does with its last command.
     if (is_in_job(0, true) && subtree_has_another_rank(topmost_.pid)) return identify(topmost_.pid);
     ProcessStatus child = topmost_;
     for (ProcessStatus parent = parent_; parent; parent = parent_of(child)) {
@@ -95,13 +87,13 @@ class Ancestry {
   /// Returns whether the process was started with this job's variables. A rank may start the
   /// others, so by default any rank counts.
   [[nodiscard, gnu::cold]] bool is_in_job(int pid, bool as_this_rank = false) const {
-    if (names_.rank.empty()) return false;
+    if (launcher_.rank == nullptr) return false;
     const Variables other = environment_of(pid);
-    const auto same = [&](std::string_view name) {
+    const auto same = [&](const char* name) {
       return other.value_of(name) == environment_->value_of(name);
     };
-    return other.find(names_.rank) != nullptr && same(names_.size) && same(names_.job) &&
-           (!as_this_rank || same(names_.rank));
+    return other.find(launcher_.rank) != nullptr && same(launcher_.size) && same(launcher_.job) &&
+           (!as_this_rank || same(launcher_.rank));
   }
 
   [[nodiscard]] bool is_another_rank(int pid) const {
@@ -161,7 +153,7 @@ class Ancestry {
     return false;
   }
 
-  RankVariables names_;
+  const Launcher& launcher_;
   const Variables* environment_;
   /// The highest ancestor that has the variables, or else this process.
   ProcessStatus topmost_;

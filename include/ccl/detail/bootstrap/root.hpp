@@ -9,12 +9,11 @@
 #include <string>
 #include <utility>
 
+#include "../os/identity.hpp"
 #include "../os/peer_user.hpp"
-#include "../os/process_mark.hpp"
 #include "../os/thread.hpp"
 #include "../socket/acceptor.hpp"
 #include "../socket/connection.hpp"
-#include "../util/host_name.hpp"
 #include "root_session.hpp"
 
 namespace ccl::inline v1::detail {

@@ -9,9 +9,9 @@
 #include <cerrno>
 #include <string>
 
+#include "../os/file.hpp"
 #include "../os/random.hpp"
 #include "../settings/environment.hpp"
-#include "../util/stream.hpp"
 #include "id_bytes.hpp"
 
 // The file ~/.ccl.key holds a secret that one user's ranks share on all hosts that mount that home.
@@ -38,11 +38,10 @@ namespace ccl::inline v1::detail {
   const Result<Key> suffix = random_key();
   if (!key || !suffix) return (key ? suffix : key).error();
   const std::string temporary = text("{}.{}", path, (*suffix)[0]);
-  const OwnedFile file = open_file(temporary, O_WRONLY | O_CREAT | O_EXCL, 0600);
+  const Descriptor file = open_path(temporary, O_WRONLY | O_CREAT | O_EXCL, 0600);
   if (!file) return system_error(errno, "cannot create {}", path);
-  const int descriptor = ::fileno(file.get());
-  int cause = write_all(descriptor, hex_digits_of(std::as_bytes(std::span{*key})) += '\n', {});
-  if (cause == 0 && (::fsync(descriptor) != 0 || ::link(temporary.c_str(), path.c_str()) != 0)) {
+  int cause = write_all(file.get(), hex_digits_of(std::as_bytes(std::span{*key})) += '\n', {});
+  if (cause == 0 && (::fsync(file.get()) != 0 || ::link(temporary.c_str(), path.c_str()) != 0)) {
     cause = errno;
   }
   (void)::unlink(temporary.c_str());
@@ -52,13 +51,13 @@ namespace ccl::inline v1::detail {
 
 /// Creates the file if it does not exist.
 [[gnu::cold]] inline Result<std::string> read_user_key(const std::string& path) {
-  OwnedFile file = open_file(path, O_RDONLY);
+  Descriptor file = open_path(path, O_RDONLY);
   if (!file && errno == ENOENT) {
     if (const MaybeError error = create_user_key(path)) return *error;
-    file = open_file(path, O_RDONLY);
+    file = open_path(path, O_RDONLY);
   }
   struct stat status{};
-  if (!file || ::fstat(::fileno(file.get()), &status) != 0) {
+  if (!file || ::fstat(file.get(), &status) != 0) {
     return system_error(errno, "cannot read {}", path);
   }
   if (!S_ISREG(status.st_mode)) return invalid_argument("{} is not a regular file", path);
@@ -68,8 +67,9 @@ namespace ccl::inline v1::detail {
   }
   constexpr std::size_t shortest = 16;
   std::array<char, 1024> contents{};
-  const std::size_t size = std::fread(contents.data(), 1, contents.size(), file.get());
-  const std::string_view key = trimmed({contents.data(), size});
+  const ssize_t size = ::read(file.get(), contents.data(), contents.size());
+  if (size < 0) return system_error(errno, "cannot read {}", path);
+  const std::string_view key = trimmed({contents.data(), static_cast<std::size_t>(size)});
   if (key.size() < shortest) return invalid_argument("{} has under {} characters", path, shortest);
   return std::string{key};
 }

@@ -118,8 +118,7 @@ class ControlPlane {
     });
   }
 
-  /// The message arrives if `peer` is one of the ranks ahead and nothing fails. Otherwise it may be
-  /// lost.
+  /// The message may be lost, unless `peer` is one of the ranks ahead and nothing fails.
   [[gnu::cold]] void send(int peer, Service service, ByteView body) {
     loop().post([this, peer, message = wrap(service, body)] { transmit(peer, message); });
   }

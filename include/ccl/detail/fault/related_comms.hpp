@@ -59,8 +59,7 @@ class RelatedComms {
     *link = this;
   }
 
-  /// Call this once the program is sure to get the communicator. From then on, its failure affects
-  /// its siblings.
+  /// Call this once the program is sure to get the communicator. Its failure then affects siblings.
   [[gnu::cold]] void activate() {
     const std::lock_guard lock{registry_.mutex};
     is_active_ = true;
@@ -243,8 +242,7 @@ class RelatedComms {
   /// Lists the communicators of the process. Each shared library may have its own registry, so a
   /// job uses that of its first communicator.
   struct Registry {
-    /// It is never destroyed, since a communicator may outlive any static. A forked child gets a
-    /// new one.
+    /// It is never destroyed, since a communicator may outlive any static. A fork starts a new one.
     static Registry& get() {
       static Registry* current = nullptr;
       const auto no_fork = ForkWatch::get().hold();

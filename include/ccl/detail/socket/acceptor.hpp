@@ -93,8 +93,7 @@ class Acceptor {
     client->timeout = loop_.after(limits_.timeout, [this, client] { drop(client); });
   }
 
-  /// Handles a lack of descriptors or memory. The listener stays readable, so watching it would
-  /// spin.
+  /// Handles a lack of descriptors or memory. Watching the listener, which stays ready, would spin.
   [[gnu::cold]] void back_off(int cause) {
     if (!pending_.empty() && Clock::now() - pending_.front().since > eviction_age) {
       return drop(pending_.begin());

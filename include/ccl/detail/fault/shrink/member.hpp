@@ -127,9 +127,10 @@ class Recovery {
     participants_.emplace(control_, timeout_, excluded_, [this](int rank) {
       send(rank, ShrinkKind::ping, ShrinkMessage::first_ballot(term_));
     });
+    participate_ = &Recovery::participate;
     if (mismatch_.error) apply_mismatch(mismatch_);
     for (const int rank : excluded_) (void)participants_->may_object(rank);
-    check_mutual_exclusion();
+    check_cross_exclusion();
     tick_timer_ = control_.loop().every(tick_interval, [this] { tick(); });
   }
 
@@ -175,8 +176,14 @@ class Recovery {
     const bool trusted = !participants_ || !participants_->is_excluded(from);
     if (trusted && message.term() > term_) enter_term(message.term());
     if (kind == ShrinkKind::ping) answer_ping(from);
-    if (participants_) check_mutual_exclusion();
-    if (!participants_ || is_over()) return;
+    if (participate_ != nullptr) (this->*participate_)(from, message, trusted);
+  }
+
+  /// Handles a message once this rank has called `shrink`.
+  void participate(int from, ShrinkMessage& message, bool trusted) noexcept {
+    const ShrinkKind kind = message.kind;
+    check_cross_exclusion();
+    if (is_over()) return;
     participants_->on_message(from, message);
     if (trusted) check_shrink_order(from, message);
     const bool from_leader = trusted && from == leader() && message.term() == term_ &&
@@ -189,7 +196,7 @@ class Recovery {
   }
 
   /// Two ranks that exclude each other would each go on with a communicator of its own.
-  [[gnu::cold]] void check_mutual_exclusion() noexcept {
+  [[gnu::cold]] void check_cross_exclusion() noexcept {
     for (const int rank : excluded_by_) {
       if (!participants_->is_excluded(rank) || is_over() || accepted_ballot_ != 0) continue;
       ShrinkMessage mismatch{ShrinkKind::aborted};
@@ -279,6 +286,8 @@ class Recovery {
   std::vector<int> excluded_;
   std::vector<int> excluded_by_;
   std::optional<Participants> participants_;  ///< Set once this rank takes part.
+  /// The call is indirect so that a program that never calls `shrink` contains none of that code.
+  void (Recovery::*participate_)(int, ShrinkMessage&, bool) = nullptr;
   std::uint64_t term_ = 0;
   std::optional<RecoveryLeader> proposer_;  ///< Set while this rank leads.
   std::uint64_t promised_ballot_ = 0;
