@@ -50,6 +50,9 @@ gpu_tests = [
   'gpu/property_test.cu',
   'gpu/proxy_test.cu',
 ]
+emulator_tests = [
+  'emulator/litmus_test.cu',
+]
 compat_tests = [
   'compat/lifecycle_test.cpp',
   'compat/operations_test.cpp',
@@ -215,6 +218,8 @@ if have_cuda and get_option('compat')
   compat_suite = {'program': ccl_compat_tests}
 endif
 
+subdir('emulator')
+
 test_env = {
   'DEV_BUILD': meson.project_build_root(),
   'CCL_SOCKET_IFNAME': 'lo',
@@ -263,6 +268,7 @@ else
   suites = {
     'rdma': [rdma_group + {'files': ['faults/rdma_test.py']}],
     'programs': [{'files': program_tests, 'needs': programs, 'alone': true}],
+    'emulator': [emulator_suite],
     'gpu': [gpu_suite + {'files': gpu_tests + ['gpu/chaos_test.py'], 'alone': have_gpu}],
     'compat': [
       compat_suite + {'files': compat_tests, 'alone': have_gpu},

@@ -184,7 +184,7 @@ TEST_CASE("a group sends to and receives from every rank at once") {
 TEST_CASE("a rank with many long transfers has fewer blocks for each than its peers have") {
   CCL_NEEDS_GPU();
   const int ranks = GENERATE(4, 8);
-  constexpr std::size_t count = 700'001;
+  constexpr std::size_t count = is_emulated ? 40'001 : 700'001;
   const std::size_t bytes = 9 * count * sizeof(int);
   REQUIRE_NOTHROW(run_on_gpus(ranks, bytes, [&](GpuCommunicator& comm, const Workbench& bench) {
     const auto message_of = [](int rank) {

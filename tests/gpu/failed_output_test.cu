@@ -71,7 +71,7 @@ struct SlowSum {
   std::uint64_t delay_ns;
 
   __host__ __device__ float operator()(float a, float b) const {
-#if defined(__CUDA_ARCH__)
+#if defined(__CUDA_ARCH__) || defined(CCL_EMULATOR)
     const std::uint64_t start = ccl::detail::kernels::nanoseconds();
     while (a == 2 && ccl::detail::kernels::nanoseconds() - start < delay_ns) __nanosleep(1000);
 #endif

@@ -11,8 +11,8 @@ namespace ccl::testing {
 
 /// Eager in one hop, eager in two, and zero copy.
 inline constexpr std::size_t small = 5;
-inline constexpr std::size_t medium = 100'000;
-inline constexpr std::size_t large = 3'000'001;
+inline constexpr std::size_t medium = is_emulated ? 8'000 : 100'000;
+inline constexpr std::size_t large = is_emulated ? 100'001 : 3'000'001;
 inline constexpr std::size_t room = 4 * large * sizeof(float);
 
 inline std::span<float> filled(const Workbench& bench, std::size_t count, int value,

@@ -28,7 +28,8 @@ TEST_CASE("random programs of threads match a serial reference") {
   const ccl::Config config{.max_ctas = 12 / ranks, .p2p_disable = by_proxy};
   const std::vector<Workbench> others = make_benches(ranks, 16);
   const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
-    run_random_programs(comm, bench, ccl::detail::item(others, comm.rank()), seed, 20);
+    run_random_programs(comm, bench, ccl::detail::item(others, comm.rank()), seed,
+                        is_emulated ? 8 : 20);
   };
   CAPTURE(ranks, hosts, by_proxy);
   CHECK_NOTHROW(run_on_gpus(ranks, RandomProgram::memory, body, config, hosts));
@@ -40,7 +41,8 @@ TEST_CASE("a rank of the test of random programs", "[.][program_rank]") {
   const Workbench second{16};
   auto comm = GpuCommunicator::from_environment();
   const ccl::Registration registration = comm.register_buffer(first.bytes());
-  REQUIRE_NOTHROW(run_random_programs(comm, first, second, std::stoull(std::getenv("SEED")), 12));
+  const std::uint64_t seed = std::stoull(std::getenv("SEED"));
+  REQUIRE_NOTHROW(run_random_programs(comm, first, second, seed, is_emulated ? 6 : 12));
 }
 
 TEST_CASE("random programs of processes match a serial reference") {

@@ -18,7 +18,7 @@ namespace ccl::testing {
 class RandomProgram {
  public:
   static constexpr std::size_t max_calls = 12;
-  static constexpr std::size_t max_bytes = 3 << 20;
+  static constexpr std::size_t max_bytes = is_emulated ? 192 << 10 : 3 << 20;
   static constexpr std::size_t memory = max_calls * 2 * (max_bytes + 1024);
 
   /// The memory is the first bench's; the second gives only its stream.
@@ -87,13 +87,22 @@ class RandomProgram {
       rest = rest.subspan(length);
       if (dice_() % 3 != 0) continue;
       const Workbench& bench = *benches_[step.stream];
-      cudaStream_t other = benches_[1 - step.stream]->stream();
+      const Workbench& other = *benches_[1 - step.stream];
       step.replay = bench.instantiate(bench.capture([&] {
-        expect(!step.spread || !detail::follow(other, bench.stream()), "the capture to fork");
+        if (step.spread) order_streams(bench, other);
         issue(step);
-        expect(!step.spread || !detail::follow(bench.stream(), other), "the capture to join");
+        if (step.spread) order_streams(other, bench);
       }));
     }
+  }
+
+  /// In a capture, this forks or joins the second stream.
+  static void order_streams(const Workbench& first, const Workbench& second) {
+    cudaEvent_t event = nullptr;
+    must(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    const Owned<CUevent_st, &cudaEventDestroy> owner{event};
+    must(cudaEventRecord(event, first.stream()));
+    must(cudaStreamWaitEvent(second.stream(), event, 0));
   }
 
   void issue(const Step& step) const {

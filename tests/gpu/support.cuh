@@ -1,6 +1,9 @@
 #pragma once
 
 #include <ccl/cuda.cuh>
+#include <ccl/detail/comm/test_hooks.hpp>
+#include <ccl/detail/comm/thread_job.hpp>
+#include <ccl/detail/cuda/runtime.hpp>
 #include <map>
 #include <memory>
 #include <span>
@@ -13,6 +16,13 @@
 namespace ccl::testing {
 
 using GpuCommunicator = Communicator<CudaStack>;
+
+/// Whether the kernels run on the CPU, in tests/emulator. Tests then use smaller sizes.
+#if defined(CCL_EMULATOR)
+inline constexpr bool is_emulated = true;
+#else
+inline constexpr bool is_emulated = false;
+#endif
 
 inline void must(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error{cudaGetErrorString(status)};

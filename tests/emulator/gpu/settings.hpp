@@ -1,0 +1,40 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+namespace ccl::emulator {
+
+/// The emulator's environment variables. README.md describes them.
+struct Settings {
+  std::uint64_t seed = read("TEST_SEED", 0);
+  int gpus = static_cast<int>(read("EMULATOR_GPUS", 4));
+  int multiprocessors = static_cast<int>(read("EMULATOR_SMS", 132));
+  std::uint64_t hang_ms = read("EMULATOR_HANG_MS", 5000);
+
+  static const Settings& get() {
+    static const Settings settings;
+    return settings;
+  }
+
+ private:
+  static std::uint64_t read(const char* name, std::uint64_t otherwise) {
+    const char* const value = std::getenv(name);
+    return value != nullptr ? std::stoull(value) : otherwise;
+  }
+};
+
+/// No real GPU is in this PCI domain, so ccl does not take the machine's topology for ours.
+inline std::string bus_id_of(int device) { return fmt::format("{:04X}:01:00.0", 0xe000 + device); }
+
+/// Ends the test program. Catch2 then names the case that was running.
+[[noreturn]] inline void fail(const std::string& message) {
+  fmt::print(stderr, "emulator, with TEST_SEED={}: {}\n", Settings::get().seed, message);
+  std::abort();
+}
+
+}  // namespace ccl::emulator
