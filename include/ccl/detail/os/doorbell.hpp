@@ -8,7 +8,6 @@
 #include <chrono>
 #include <memory>
 #include <span>
-#include <utility>
 
 #include "../../result.hpp"
 #include "../util/text.hpp"
@@ -28,12 +27,10 @@ inline void sleep_on(std::span<pollfd> descriptors, std::chrono::nanoseconds tim
 class Doorbell {
  public:
   static Result<std::shared_ptr<Doorbell>> create() {
-    Descriptor event{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-    if (!event) return system_error(errno, "cannot create an eventfd");
-    return std::make_shared<Doorbell>(std::move(event));
+    auto doorbell = std::make_shared<Doorbell>();
+    if (!doorbell->event_) return system_error(errno, "cannot create an eventfd");
+    return doorbell;
   }
-
-  explicit Doorbell(Descriptor event) : event_{std::move(event)} {}
 
   void ring() const noexcept { (void)::eventfd_write(event_.get(), 1); }
 
@@ -51,7 +48,7 @@ class Doorbell {
   }
 
  private:
-  Descriptor event_;
+  Descriptor event_{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
 };
 
 }  // namespace ccl::inline v1::detail

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <sys/epoll.h>
-#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <array>
@@ -14,11 +13,9 @@
 #include <utility>
 #include <vector>
 
-#include "../../result.hpp"
 #include "../util/deadline.hpp"
 #include "../util/function.hpp"
-#include "../util/text.hpp"
-#include "descriptor.hpp"
+#include "doorbell.hpp"
 #include "fork_guard.hpp"
 
 namespace ccl::inline v1::detail {
@@ -53,23 +50,19 @@ class EventLoop {
     EventLoop* loop_ = nullptr;
     std::uint64_t id_ = 0;
   };
-  using Watch = Handle;
-  using Timer = Handle;
 
   [[gnu::cold]] static Result<std::unique_ptr<EventLoop>> create() {
     std::unique_ptr<EventLoop> loop{new EventLoop};
-    loop->epoll_ = Descriptor{::epoll_create1(EPOLL_CLOEXEC)};
-    if (loop->epoll_) loop->wakeup_ = Descriptor{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-    if (!loop->wakeup_ || !loop->control(EPOLL_CTL_ADD, loop->wakeup_.get(), EPOLLIN, wakeup_id)) {
+    const int wakeup = loop->wakeup_.as_pollfd().fd;
+    if (!loop->epoll_ || wakeup < 0 || !loop->control(EPOLL_CTL_ADD, wakeup, EPOLLIN, wakeup_id))
       return system_error(errno, "cannot make an event loop");
-    }
     return {std::move(loop)};
   }
 
   [[gnu::noinline]] void post(Function<void()> task) {
     const std::lock_guard lock{mutex_};
     posted_.push_back({0, {}, std::move(task)});
-    wake();
+    wakeup_.ring();
   }
 
   /// Like `post`, but allocates nothing. A loop has only one such task, which the caller keeps
@@ -77,32 +70,29 @@ class EventLoop {
   void prompt(const Function<void()>& task) {
     const std::lock_guard lock{mutex_};
     preallocated_ = &task;
-    wake();
+    wakeup_.ring();
   }
 
   /// Ends the current `run`, or else the next one, once the tasks posted so far are done.
   void stop() {
     const std::lock_guard lock{mutex_};
     stopping_ = true;
-    wake();
+    wakeup_.ring();
   }
 
   void run() {
     while (run_posted()) {
       std::array<epoll_event, 64> ready{};
       const int count = ::epoll_wait(epoll_.get(), ready.data(), int{ready.size()}, poll_timeout());
-      for (int i = 0; i < count; ++i) {
-        const epoll_event& event = ready[static_cast<std::size_t>(i)];
-        dispatch(event.data.u64, event.events);
-      }
+      for (int i = 0; i < count; ++i) dispatch(item(ready, i).data.u64, item(ready, i).events);
       run_timers();
     }
   }
 
   /// Watches a descriptor, level-triggered. A new watch of a descriptor replaces the old one. If
   /// the kernel cannot add the watch, the callback gets EPOLLERR once.
-  [[nodiscard, gnu::noinline]] Watch watch(int fd, std::uint32_t events,
-                                           Function<void(std::uint32_t)> callback) {
+  [[nodiscard, gnu::noinline]] Handle watch(int fd, std::uint32_t events,
+                                            Function<void(std::uint32_t)> callback) {
     const std::uint64_t id = next_id(static_cast<std::uint32_t>(fd));
     const auto index = static_cast<std::size_t>(fd);
     if (index >= watchers_.size()) watchers_.resize(index + 1);
@@ -121,14 +111,14 @@ class EventLoop {
   [[nodiscard]] Clock::time_point time_at(Clock::time_point real) { return clock_.at(real); }
 
   /// Calls back once. With a delay of zero, it does so in the loop's next iteration.
-  [[nodiscard, gnu::noinline]] Timer after(std::chrono::milliseconds delay,
-                                           Function<void()> callback) {
+  [[nodiscard, gnu::noinline]] Handle after(std::chrono::milliseconds delay,
+                                            Function<void()> callback) {
     const Clock::time_point due = delay.count() > 0 ? deadline_after(delay, now()) : now();
     return add_timer(due, {}, std::move(callback));
   }
 
   /// Calls back at intervals, and allocates nothing meanwhile.
-  [[nodiscard]] Timer every(std::chrono::milliseconds interval, Function<void()> callback) {
+  [[nodiscard]] Handle every(std::chrono::milliseconds interval, Function<void()> callback) {
     return add_timer(now() + interval, interval, std::move(callback));
   }
 
@@ -157,14 +147,9 @@ class EventLoop {
   }
 
   bool control(int operation, int fd, std::uint32_t events, std::uint64_t id) {
-    epoll_event event{};
-    event.events = events;
-    event.data.u64 = id;
+    epoll_event event{events, {.u64 = id}};
     return ::epoll_ctl(epoll_.get(), operation, fd, &event) == 0;
   }
-
-  /// The caller holds the mutex, since the loop may be destroyed as soon as it sees the change.
-  void wake() { ::eventfd_write(wakeup_.get(), 1); }
 
   // A callback is moved out of its container before it is called or destroyed, since either may
   // change the container.
@@ -184,11 +169,7 @@ class EventLoop {
   }
 
   void dispatch(std::uint64_t id, std::uint32_t events) {
-    if (id == wakeup_id) {
-      eventfd_t count = 0;
-      ::eventfd_read(wakeup_.get(), &count);
-      return;
-    }
+    if (id == wakeup_id) return wakeup_.silence();
     const auto fd = static_cast<std::uint32_t>(id);
     if (watchers_[fd].id != id) return;
     Function<void(std::uint32_t)> callback;
@@ -203,8 +184,8 @@ class EventLoop {
     return later;
   }
 
-  [[gnu::noinline]] Timer add_timer(Clock::time_point due, std::chrono::milliseconds interval,
-                                    Function<void()> callback) {
+  [[gnu::noinline]] Handle add_timer(Clock::time_point due, std::chrono::milliseconds interval,
+                                     Function<void()> callback) {
     const std::uint64_t id = next_id(no_descriptor);
     timers_.insert(timer_after(due), {id, due, std::move(callback), interval});
     return {this, id};
@@ -245,22 +226,23 @@ class EventLoop {
         std::clamp<std::int64_t>(left.count(), 0, RunningClock::longest_sleep.count()));
   }
 
-  Descriptor epoll_;
-  Descriptor wakeup_;
+  Descriptor epoll_{::epoll_create1(EPOLL_CLOEXEC)};
+  /// It is rung with the mutex held, since the loop may be destroyed as soon as it sees a change.
+  Doorbell wakeup_;
   ForkGuard guard_;
   RunningClock clock_;
   std::uint32_t serial_ = 0;
-  std::vector<Watcher> watchers_;  ///< Is indexed by descriptor.
-  std::list<Task> timers_;         ///< Is sorted by due time.
+  std::vector<Watcher> watchers_;  ///< It is indexed by descriptor.
+  std::list<Task> timers_;         ///< It is sorted by due time.
   std::uint64_t repeating_ = 0;    ///< The ID of the running timer, if it must run again.
 
-  std::mutex mutex_;  ///< Guards the members below.
+  std::mutex mutex_;  ///< It guards the members below.
   std::list<Task> posted_;
   const Function<void()>* preallocated_ = nullptr;
   bool stopping_ = false;
 };
 
-using Watch = EventLoop::Watch;
-using Timer = EventLoop::Timer;
+using Watch = EventLoop::Handle;
+using Timer = EventLoop::Handle;
 
 }  // namespace ccl::inline v1::detail

@@ -66,7 +66,7 @@ class ForkWatch {
   }
 
   std::mutex mutex_;
-  std::vector<int> tracked_;  ///< Has a flag for each descriptor.
+  std::vector<int> tracked_;  ///< A flag for each descriptor.
   std::atomic<unsigned> generation_{0};
 };
 

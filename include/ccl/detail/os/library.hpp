@@ -13,8 +13,6 @@ namespace ccl::inline v1::detail {
 /// A shared library that was loaded at run time.
 class Library {
  public:
-  Library() = default;
-
   /// The code is never unmapped, since vendors' libraries leave threads and exit handlers behind.
   [[gnu::cold]] static Result<Library> open(const std::string& name) {
     Library library;
@@ -33,11 +31,7 @@ class Library {
   }
 
  private:
-  struct Close {
-    void operator()(void* handle) const noexcept { ::dlclose(handle); }
-  };
-
-  std::unique_ptr<void, Close> handle_;
+  std::unique_ptr<void, int (*)(void*)> handle_{nullptr, &::dlclose};
 };
 
 }  // namespace ccl::inline v1::detail

@@ -18,8 +18,6 @@ namespace ccl::inline v1::detail {
 /// Owns an `mmap` region. New pages are zeroed, and take up memory only once they are touched.
 class Mapping {
  public:
-  Mapping() = default;
-
   static Result<Mapping> anonymous(std::size_t bytes) {
     return map(-1, bytes, MAP_PRIVATE | MAP_ANONYMOUS);
   }

@@ -28,7 +28,7 @@ namespace ccl::inline v1::detail {
 
 struct Listener {
   Descriptor socket;
-  SocketAddress address;  ///< Includes the port or name that the kernel picked.
+  SocketAddress address;  ///< It includes the port or name that the kernel picked.
 };
 
 /// A socket, or the errno value that says why there is none.
@@ -136,7 +136,7 @@ inline bool peer_is_same_user(int socket) {
 struct SocketTransfer {
   std::size_t bytes = 0;
   bool ended = false;
-  int failure = 0;  ///< Is an errno value, or zero after an orderly shutdown.
+  int failure = 0;  ///< An errno value, or zero after an orderly shutdown.
 };
 
 /// Runs a send or receive call, and retries it after EINTR.

@@ -19,9 +19,15 @@ namespace ccl::inline v1::detail {
 class Thread {
  public:
   Thread() = default;
-  Thread(Thread&& other) noexcept { swap(other); }
+  Thread(Thread&& other) noexcept
+      : handle_{other.handle_},
+        joinable_{std::exchange(other.joinable_, false)},
+        guard_{other.guard_} {}
   Thread& operator=(Thread&& other) noexcept {
-    Thread{std::move(other)}.swap(*this);
+    Thread old{std::move(other)};
+    std::swap(handle_, old.handle_);
+    std::swap(joinable_, old.joinable_);
+    std::swap(guard_, old.guard_);
     return *this;
   }
   ~Thread() {
@@ -87,12 +93,6 @@ class Thread {
     ::prctl(PR_SET_NAME, task->name);
     task->body();
     return nullptr;
-  }
-
-  void swap(Thread& other) noexcept {
-    std::swap(handle_, other.handle_);
-    std::swap(joinable_, other.joinable_);
-    std::swap(guard_, other.guard_);
   }
 
   pthread_t handle_{};

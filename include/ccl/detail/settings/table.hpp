@@ -36,7 +36,7 @@ inline constexpr SettingType setting_type{
     }};
 
 struct Setting {
-  std::string_view field;  ///< Names the field of Config.
+  std::string_view field;  ///< The field of Config.
   InNccl in_nccl;
   const SettingType* type;
   void* (*locate)(Config&);

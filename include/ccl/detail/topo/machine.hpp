@@ -37,9 +37,9 @@ enum class WireKind : std::uint8_t { pci, nvlink, chip_to_chip, between_cpus, po
 
 /// The PCIe link from a device to its parent. A field is 0 if it is unknown.
 struct PciLink {
-  int rate = 0;  ///< Is in tenths of GT/s.
+  int rate = 0;  ///< The rate in tenths of GT/s.
   int width = 0;
-  int full_width = 0;  ///< Is the most lanes that the device supports.
+  int full_width = 0;  ///< The most lanes that the device supports.
 
   /// Returns the usable bandwidth, which is three quarters of the raw rate.
   [[nodiscard]] Bandwidth bandwidth() const {
@@ -55,15 +55,15 @@ struct Device {
   /// The NUMA node's number, the bus ID or the port's name. It is empty for a virtual NIC.
   std::string name{};
   int parent = -1;
-  std::string model{};  ///< Names the model of a GPU or the vendor of a CPU, if it is known.
+  std::string model{};  ///< The model of a GPU or the vendor of a CPU, if it is known.
   PciLink link{};
-  int sm = 0;           ///< Is 90 for compute capability 9.0, and 0 if unknown.
-  Bandwidth speed = 0;  ///< Is the speed of a port, or of a CPU's link to the other CPUs.
+  int sm = 0;           ///< The compute capability, as in 90, or 0 if unknown.
+  Bandwidth speed = 0;  ///< The speed of a port, or of a CPU's link to the other CPUs.
   bool rdma = false;
-  bool assumed = false;       ///< Marks a GPU or port of which only the PCI position is known.
-  Bytes cpus{};               ///< Is the CPU mask of a NUMA node.
-  std::vector<int> wires{};   ///< Lists the links that start here.
-  std::vector<int> barred{};  ///< Lists the GPUs to which this one has no peer access.
+  bool assumed = false;       ///< True if only its PCI position is known.
+  Bytes cpus{};               ///< The CPU mask of a NUMA node.
+  std::vector<int> wires{};   ///< The links that start here.
+  std::vector<int> barred{};  ///< The GPUs to which this one has no peer access.
 };
 
 /// One direction of a link between two devices. Link `i ^ 1` is the opposite direction of link `i`.
@@ -78,10 +78,10 @@ struct Wire {
 struct Machine {
   std::vector<Device> devices;
   std::vector<Wire> wires;
-  std::vector<int> gpus;  ///< Is sorted by bus ID.
+  std::vector<int> gpus;  ///< It is sorted by bus ID.
   std::vector<int> cpus;
   std::vector<int> ports;
-  std::vector<std::string> remarks;  ///< Has the warnings about the description.
+  std::vector<std::string> remarks;  ///< The warnings about the description.
 
   [[nodiscard]] const Device& operator[](int device) const { return item(devices, device); }
 

@@ -292,7 +292,7 @@ class MachineBuilder {
 
   std::string_view path_;
   Machine machine_;
-  /// Has the <pci> of each device, or null.
+  /// The <pci> of each device, or null.
   std::vector<const XmlElement*> elements_;
   MaybeError error_;
 };

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -18,14 +17,14 @@ struct Hop {
 /// A GPU or a NUMA node on which at least one rank runs.
 struct Site {
   std::string label{};
-  std::vector<Hop> hops{};  ///< Has the path to each site, and then to each port.
+  std::vector<Hop> hops{};  ///< The path to each site, and then to each port.
   /// The ports with the best path. The first is the one that the fewest other sites prefer.
   std::vector<int> nearest{};
 };
 
 /// One node's part of a plan. The node's first rank computes it and sends it to all other ranks.
 struct NodeRoutes {
-  std::vector<int> site_of{};  ///< Maps each local rank to its site.
+  std::vector<int> site_of{};  ///< The site of each local rank.
   std::vector<Site> sites{};
   std::vector<std::string> ports{};
   RingSet rings{};

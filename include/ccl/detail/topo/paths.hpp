@@ -32,7 +32,7 @@ constexpr const char* meaning_of(PathType type) {
 
 struct Path {
   PathType type = PathType::loc;
-  Bandwidth bandwidth = unlimited_bandwidth;  ///< Is that of its slowest link.
+  Bandwidth bandwidth = unlimited_bandwidth;  ///< The bandwidth of its slowest link.
   std::vector<int> wires{};
 };
 

@@ -12,7 +12,7 @@ namespace ccl::inline v1::detail {
 
 /// Where a rank runs.
 struct RankLocation {
-  std::string bus_id;  ///< Is empty if the rank has no GPU.
+  std::string bus_id;  ///< It is empty if the rank has no GPU.
   ByteView cpus;
 };
 

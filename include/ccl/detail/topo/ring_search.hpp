@@ -18,7 +18,7 @@ struct NodeRing {
 
 struct RingSet {
   std::vector<NodeRing> rings{};
-  Bandwidth bandwidth = 0;  ///< Is the total, if all rings carry equal shares.
+  Bandwidth bandwidth = 0;  ///< The total of all rings, if they carry equal shares.
 };
 
 /// Searches for the rings with the most bandwidth, over the best type of path that gives it. It

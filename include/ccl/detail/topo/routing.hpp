@@ -13,11 +13,11 @@ namespace ccl::inline v1::detail {
 struct Topology {
   int size = 1;
   int nodes = 1;
-  int widest = 1;  ///< Counts the ranks of the largest node.
+  int widest = 1;  ///< The number of ranks of the largest node.
   int rings = 1;
-  int local_depth = 0;     ///< Is the greatest depth of a tree within a node.
-  int network_depth = 0;   ///< Is the greatest depth of a tree between nodes.
-  bool all_direct = true;  ///< Says that every pair of ranks in a node has a direct link.
+  int local_depth = 0;     ///< The greatest depth of a tree within a node.
+  int network_depth = 0;   ///< The greatest depth of a tree between nodes.
+  bool all_direct = true;  ///< True if every pair of ranks in a node has a direct link.
   /// These are totals over all rings, with and without the network.
   Bandwidth ring_bandwidth = unlimited_bandwidth;
   Bandwidth local_bandwidth = unlimited_bandwidth;
@@ -29,7 +29,7 @@ struct Routing {
   Plan plan;
   Topology topology;
   NodeRoutes own_node;
-  std::vector<int> neighbours;  ///< Maps each local rank of this node to its rank.
+  std::vector<int> neighbours;  ///< The ranks of this node, in order.
 
   [[nodiscard]] int site_of(int rank) const {
     return item(own_node.site_of, index_of(neighbours, rank));

@@ -99,10 +99,12 @@ class Sysfs {
       const std::string ports = text("class/infiniband/{}/ports", name);
       std::string guid = read("class/infiniband", name, "node_guid");
       std::erase(guid, ':');
-      for (const std::string& port : list(ports)) {
-        if (read(ports, port, "state").find("ACTIVE") == port.npos || leading_number(port) == 0)
+      for (const std::string& port : list(ports.c_str())) {
+        if (read(ports.c_str(), port, "state").find("ACTIVE") == port.npos ||
+            leading_number(port) == 0)
           continue;
-        add_port(found, "class/infiniband", name, leading_number(read(ports, port, "rate")) * 1000)
+        add_port(found, "class/infiniband", name,
+                 leading_number(read(ports.c_str(), port, "rate")) * 1000)
             .set("port", port)
             .set("guid", text("0x{}", guid.empty() ? "0" : guid.c_str()));
       }
@@ -127,10 +129,10 @@ class Sysfs {
   }
 
  private:
-  static constexpr std::string_view pci_devices = "bus/pci/devices";
+  static constexpr const char* pci_devices = "bus/pci/devices";
 
   /// Returns the <net>. The <pci> of a virtual device has no bus ID.
-  XmlElement& add_port(XmlElement& found, std::string_view directory, std::string_view name,
+  XmlElement& add_port(XmlElement& found, const char* directory, std::string_view name,
                        std::int64_t megabits) const {
     const std::vector<std::string> path = bus_ids_in(directory, name, "device");
     XmlElement& pci = found.add("pci");
@@ -147,9 +149,8 @@ class Sysfs {
   }
 
   /// Returns the PCI devices on the real path of a file, from the root down.
-  [[nodiscard]] std::vector<std::string> bus_ids_in(std::string_view directory,
-                                                    std::string_view entry,
-                                                    std::string_view file) const {
+  [[nodiscard]] std::vector<std::string> bus_ids_in(const char* directory, std::string_view entry,
+                                                    const char* file) const {
     std::array<char, PATH_MAX> buffer;
     const char* const real =
         ::realpath(text("{}/{}/{}/{}", root_, directory, entry, file).c_str(), buffer.data());
@@ -165,14 +166,14 @@ class Sysfs {
     return read("devices/system/node", text("node{}", node), "cpumap");
   }
 
-  [[nodiscard]] std::string read(std::string_view directory, std::string_view entry,
+  [[nodiscard]] std::string read(const char* directory, std::string_view entry,
                                  const char* file) const {
     return std::string{
         trimmed(read_or_empty(text("{}/{}/{}/{}", root_, directory, entry, file), 4096))};
   }
 
   /// Lists a directory with shorter names first, so that mlx5_2 comes before mlx5_10.
-  [[nodiscard]] std::vector<std::string> list(std::string_view path) const {
+  [[nodiscard]] std::vector<std::string> list(const char* path) const {
     struct Close {
       void operator()(DIR* directory) const { ::closedir(directory); }
     };

@@ -1,42 +1,91 @@
 #pragma once
 
-#include <string>
+#include <sys/file.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
 
 #include "../../config.hpp"
-#include "../../result.hpp"
-
-#if !defined(CCL_NO_LOG)
-
-#include <unistd.h>
-
-#include <cerrno>
-#include <memory>
-#include <string_view>
-#include <utility>
-
+#include "../os/file.hpp"
 #include "../os/identity.hpp"
-#include "../os/log_sink.hpp"
-#include "text.hpp"
-
-#endif
+#include "function.hpp"
+#include "lists.hpp"
 
 namespace ccl::inline v1::detail {
 
-#if defined(CCL_NO_LOG)
+/// Runs `action` unless this process has already run one under `key`. Other callers wait until it
+/// is done. A second copy of the library has its own list of keys, which at worst repeats a line.
+inline void once_per_process(const std::string& key, const Function<void()>& action) {
+  static std::mutex mutex;
+  static std::vector<std::string> done;
+  const std::scoped_lock lock{mutex};
+  if (index_of(done, key) >= 0) return;
+  done.push_back(key);
+  action();
+}
 
-class Log {
+/// Replaces `%h` with the host, `%p` with the process ID and `%%` with a percent sign.
+inline std::string expand_log_path(std::string_view pattern, std::string_view host, int pid) {
+  std::string path;
+  while (!pattern.empty()) {
+    std::size_t used = 2;
+    if (pattern.starts_with("%h")) {
+      path += host;
+    } else if (pattern.starts_with("%p")) {
+      path += text("{}", pid);
+    } else {
+      path += pattern.front();
+      if (!pattern.starts_with("%%")) used = 1;
+    }
+    pattern.remove_prefix(used);
+  }
+  return path;
+}
+
+/// The destination of log lines. Warnings go to standard error and other lines to standard output,
+/// unless `open` names a file.
+class LogSink {
  public:
-  static Result<Log> open(const Config& /*config*/, int /*rank*/) { return Log{}; }
+  MaybeError open(const std::string& path, Clock::time_point deadline) {
+    if (path.empty()) return std::nullopt;
+    // Reopening these would truncate the file to which the shell has redirected them.
+    if (path == "/dev/stdout" || path == "/dev/stderr") {
+      warning_fd_ = other_fd_ = path == "/dev/stdout" ? STDOUT_FILENO : STDERR_FILENO;
+      return std::nullopt;
+    }
+    file_ = open_for_writing(path, O_APPEND, deadline);
+    if (const int cause = errno; !file_)
+      return file_error(cause, text("cannot open the log file {} (CCL_DEBUG_FILE)", path));
+    const int fd = warning_fd_ = other_fd_ = file_.get();
+    // Every writer holds a shared lock, so a rank that starts late erases no other rank's lines.
+    once_per_process(path, [fd] {
+      if (::flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return;
+      [[maybe_unused]] const int fails_on_pipes = ::ftruncate(fd, 0);
+    });
+    (void)::flock(fd, LOCK_SH | LOCK_NB);
+    return std::nullopt;
+  }
 
-  [[nodiscard]] constexpr bool enabled(LogLevel /*level*/) const noexcept { return false; }
-  void version(const auto&... /*unused*/) const noexcept {}
-  void warn(const auto&... /*unused*/) const noexcept {}
-  void info(const auto&... /*unused*/) const noexcept {}
-  void trace(const auto&... /*unused*/) const noexcept {}
-  void warn_once(const std::string& /*message*/) const noexcept {}
+  /// Writes the line in one system call, so that lines of different threads and processes do not
+  /// mix. A line that cannot be written is dropped, because logging must never fail a job.
+  void write(std::string_view line, bool is_warning) const {
+    const int fd = is_warning ? warning_fd_ : other_fd_;
+    // A program that has closed a standard stream may have some other file under its number.
+    if (!file_ && (::fcntl(fd, F_GETFD) & FD_CLOEXEC) != 0) return;
+    // Relaxed: the flag only saves later lines from waiting for a reader that has stopped.
+    const std::chrono::seconds timeout{stalled_.load(std::memory_order_relaxed) ? 0 : 2};
+    const int failure = write_all(fd, line, Clock::now() + timeout);
+    stalled_.store(failure == ETIMEDOUT, std::memory_order_relaxed);
+  }
+
+ private:
+  Descriptor file_;
+  int warning_fd_ = STDERR_FILENO;
+  int other_fd_ = STDOUT_FILENO;
+  mutable std::atomic<bool> stalled_{false};
 };
-
-#else
 
 /// Writes lines such as `node3:4711 [2] ccl WARN message`. Copies share one destination, and any
 /// thread may write. A default-constructed log writes nothing.
@@ -45,43 +94,42 @@ class Log {
   /// `rank` is -1 if the caller has no rank yet.
   static Result<Log> open(const Config& config, int rank) {
     Log log;
-    if (config.debug == LogLevel::none) return log;
+    if (!compiled_in || config.debug == LogLevel::none) return log;
     // Container images often set the level VERSION, which must not hide warnings.
     log.level_ = config.debug > LogLevel::warn ? *config.debug : LogLevel::warn;
     log.level_set_ = config.debug.has_value();
-    auto shared = std::make_shared<Shared>();
-    shared->host = short_host_name();
-    shared->rank = rank < 0 ? "-" : text("{}", rank);
-    if (log.level_set_ && config.debug_file) {
-      const std::string path = expand_log_path(*config.debug_file, shared->host, ::getpid());
-      if (MaybeError error = shared->sink.open(path, deadline_after(timeout_of(config)))) {
-        return *error;
-      }
-    }
-    log.shared_ = std::move(shared);
+    log.shared_ = std::make_shared<Shared>();
+    Shared& shared = *log.shared_;
+    shared.host = short_host_name();
+    shared.rank = rank < 0 ? "-" : text("{}", rank);
+    if (!log.level_set_ || !config.debug_file) return log;
+    const std::string path = expand_log_path(*config.debug_file, shared.host, ::getpid());
+    if (MaybeError error = shared.sink.open(path, deadline_after(timeout_of(config))))
+      return *error;
     return log;
   }
 
   [[nodiscard]] bool enabled(LogLevel level) const noexcept {
-    return level == LogLevel::version ? level_set_ : level <= level_;
+    return compiled_in && (level == LogLevel::version ? level_set_ : level <= level_);
   }
 
   template <class... Args>
   void version(Format<Args...> format, const Args&... args) const {
     if (enabled(LogLevel::version))
-      write("VERSION", view_of(format), fmt::make_format_args(args...));
+      write("VERSION", view_of(format), detail::make_format_args(args...));
   }
   template <class... Args>
   void warn(Format<Args...> format, const Args&... args) const {
-    if (enabled(LogLevel::warn)) write("WARN", view_of(format), fmt::make_format_args(args...));
+    if (enabled(LogLevel::warn)) write("WARN", view_of(format), detail::make_format_args(args...));
   }
   template <class... Args>
   void info(Format<Args...> format, const Args&... args) const {
-    if (enabled(LogLevel::info)) write("INFO", view_of(format), fmt::make_format_args(args...));
+    if (enabled(LogLevel::info)) write("INFO", view_of(format), detail::make_format_args(args...));
   }
   template <class... Args>
   void trace(Format<Args...> format, const Args&... args) const {
-    if (enabled(LogLevel::trace)) write("TRACE", view_of(format), fmt::make_format_args(args...));
+    if (enabled(LogLevel::trace))
+      write("TRACE", view_of(format), detail::make_format_args(args...));
   }
 
   /// Warns of a condition of the whole process, which every communicator would otherwise repeat.
@@ -90,29 +138,33 @@ class Log {
   }
 
  private:
+#if defined(CCL_NO_LOG)
+  static constexpr bool compiled_in = false;
+#else
+  static constexpr bool compiled_in = true;
+#endif
+
   struct Shared {
     LogSink sink;
     std::string host;
     std::string rank;
   };
 
-  [[gnu::cold, gnu::noinline]] void write(std::string_view label, fmt::string_view format,
-                                          fmt::format_args args) const {
+  [[gnu::cold, gnu::noinline]] void write(const char* label, FormatView format,
+                                          FormatArgs args) const {
     if (!shared_) return;
     // The caller may be about to report errno.
     const int saved_errno = errno;
     shared_->sink.write(text("{}:{} [{}] ccl {} {}\n", shared_->host, ::getpid(), shared_->rank,
                              label, vtext(format, args)),
-                        label == "WARN");
+                        std::string_view{label} == "WARN");
     errno = saved_errno;
   }
 
   LogLevel level_ = LogLevel::none;
   /// True if the user set a level. Otherwise there are only warnings, on standard error.
   bool level_set_ = false;
-  std::shared_ptr<const Shared> shared_;
+  std::shared_ptr<Shared> shared_;
 };
-
-#endif
 
 }  // namespace ccl::inline v1::detail

@@ -204,17 +204,17 @@ class TcpLink final : public Link {
   LinkSpec spec_;
   LinkAlarm errors_;
   std::size_t max_frame_bytes_;
-  /// Holds a receive buffer of two frames, and then a send queue of `window` frames.
+  /// The memory holds a receive buffer of two frames, and then a send queue of `window` frames.
   Mapping memory_;
   Socket socket_;
   int oldest_ = 0;
   int queued_ = 0;
-  /// Points to each queued payload, which is in its frame unless it is lent.
+  /// Each queued payload is in its frame unless it is lent.
   std::array<const std::byte*, window> payloads_{};
-  std::size_t sent_ = 0;   ///< Counts the sent bytes of the oldest queued frame.
-  std::size_t begin_ = 0;  ///< With `end_`, bounds the unreleased bytes of the receive buffer.
+  std::size_t sent_ = 0;   ///< The number of sent bytes of the oldest queued frame.
+  std::size_t begin_ = 0;  ///< This and `end_` bound the unreleased bytes of the receive buffer.
   std::size_t end_ = 0;
-  std::size_t put_received_ = 0;  ///< Counts the received bytes of the oldest `put`.
+  std::size_t put_received_ = 0;  ///< The number of received bytes of the oldest `put`.
 };
 
 }  // namespace ccl::inline v1::detail

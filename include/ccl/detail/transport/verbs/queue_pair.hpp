@@ -136,8 +136,7 @@ class QueuePair {
 
   /// Posts an empty receive, which one of the peer's writes with immediate data consumes.
   int post_recv(std::uint64_t id) {
-    ibv_recv_wr wr{};
-    wr.wr_id = id;
+    ibv_recv_wr wr{.wr_id = id, .next = nullptr, .sg_list = nullptr, .num_sge = 0};
     ibv_recv_wr* bad_wr = nullptr;
     return ibv_post_recv(qp_.get(), &wr, &bad_wr);
   }

@@ -320,7 +320,8 @@ class VerbsLink final : public Link {
   LinkAlarm errors_;
   HandshakeSocket handshake_;
   std::size_t slot_bytes_;
-  /// Holds the slots that the peer writes, and then the slots from which this rank sends.
+  /// The memory holds the slots that the peer writes, and then the slots from which this rank
+  /// sends.
   Mapping memory_;
   std::vector<Rail> rails_;
   Descriptor events_;
