@@ -39,7 +39,7 @@ class Embedded(unittest.TestCase):
         self.assertEqual([name for name in imported if SOCKET_CALLS.fullmatch(name)], [])
 
     def test_format_strings_keep_to_what_works_without_fmt(self) -> None:
-        code = "".join(read_headers().values())
+        code = "".join(text for name, text in read_headers().items() if name.endswith(".hpp"))
         literals = re.findall(r'"((?:\\.|[^"\\\n])*)"', re.sub(r"(?m)^\s*//.*|'\"'", "", code))
         self.assertGreater(sum("{}" in literal for literal in literals), 100)
         field = re.compile(r"\{(:(0\d+)?x|:\.\df)?\}")

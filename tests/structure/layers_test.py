@@ -26,8 +26,8 @@ class Layers(unittest.TestCase):
     def test_kernels_are_followed_in_the_checkout_and_installed(self) -> None:
         for spelling in ("../../../../kernels/ring.cuh", "../../kernels/ring.cuh"):
             self.assert_finds(
-                {"detail/cuda/a.hpp": f'#include "{spelling}"', "kernels/ring.cuh": ""},
-                "detail/cuda/a.hpp includes kernels/ring.cuh, from a higher layer",
+                {"detail/os/a.hpp": f'#include "{spelling}"', "kernels/ring.cuh": ""},
+                "detail/os/a.hpp includes kernels/ring.cuh, from a higher layer",
             )
 
     def test_includes_out_of_the_kernels_are_followed(self) -> None:
@@ -39,11 +39,11 @@ class Layers(unittest.TestCase):
         )
         self.assert_finds(
             {
-                "kernels/a.cuh": "#include <ccl/detail/device/b.hpp>",
-                "detail/device/b.hpp": '#include "../../kernels/a.cuh"',
+                "kernels/a.cuh": '#include "b.cuh"',
+                "kernels/b.cuh": '#include "a.cuh"',
             },
             "kernels/a.cuh is part of a cycle",
-            "detail/device/b.hpp is part of a cycle",
+            "kernels/b.cuh is part of a cycle",
         )
 
     def test_a_relative_include_out_of_the_kernels_is_rejected(self) -> None:

@@ -9,6 +9,7 @@
 #include "../algorithms/call.hpp"
 #include "../api/arguments.hpp"
 #include "../util/siphash.hpp"
+#include "../util/text.hpp"
 
 namespace ccl::inline v1::detail {
 
