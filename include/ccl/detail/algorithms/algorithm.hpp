@@ -98,9 +98,10 @@ struct AlgorithmDefaults {
 /// Puts a header-only step before and after a rooted schedule. A rank that only sends would finish
 /// without learning that the others are in another call, so it also receives a header from the rank
 /// before it in the ring. `inner` is the schedule's entry for `index - 1`.
-CCL_HOST_DEVICE constexpr ScheduleEntry with_header_check(const Position& position, int index,
-                                                          const ScheduleEntry& inner,
-                                                          bool only_sends, bool next_only_sends) {
+CCL_HOST_DEVICE_LARGE constexpr ScheduleEntry with_header_check(const Position& position, int index,
+                                                                const ScheduleEntry& inner,
+                                                                bool only_sends,
+                                                                bool next_only_sends) {
   const int steps = inner.steps + 2;
   if (index > 0 && index < steps - 1) return {steps, inner.step};
   const bool alone = position.size == 1;

@@ -141,20 +141,30 @@ struct StepResolver {
 /// call takes as long as running it.
 class PlanCache {
  public:
+  /// A call's signature without its number, in whole words, and a transfer's peer and direction.
+  struct Key {
+    std::uint64_t count = 0;
+    std::uint64_t root_and_digest = 0;
+    std::uint64_t types = 0;
+    int transfer = 0;
+
+    static Key of(const Call& call) {
+      const auto words = same_bits<std::array<std::uint64_t, 3>>(call.signature);
+      return {words[0], words[1] >> 32, words[2], 2 * call.peer + (call.sends ? 1 : 0)};
+    }
+    bool operator==(const Key&) const = default;
+  };
+
   struct Entry {
-    Signature call{};
-    int peer = -1;
-    bool sends = false;
+    Key key{};
     AlgorithmId algorithm{};
     CachedPlan plan{};
   };
 
   [[nodiscard]] const Entry* find(const Call& call) {
+    const Key key = Key::of(call);
     for (std::size_t tried = 0; tried < used_; ++tried) {
-      const Entry& entry = entries_[latest_];
-      if (is_same_call(entry.call, call.signature) && entry.peer == call.peer &&
-          entry.sends == call.sends)
-        return &entry;
+      if (entries_[latest_].key == key) return &entries_[latest_];
       latest_ = latest_ + 1 == used_ ? 0 : latest_ + 1;
     }
     return nullptr;
@@ -170,12 +180,12 @@ class PlanCache {
     latest_ = added_++ % entries_.size();
     used_ = min(added_, entries_.size());
     Entry& entry = entries_[latest_];
-    entry.call = call.signature;
-    entry.peer = call.peer;
-    entry.sends = call.sends;
+    entry.key = Key::of(call);
     entry.algorithm = algorithm;
     entry.plan = plan;
   }
+
+  void clear() { added_ = used_ = 0; }
 
  private:
   std::array<Entry, 8> entries_;

@@ -99,8 +99,7 @@ class HostEngine {
       if (*slot == nullptr) continue;
       if (previous == nullptr && queue.started) {
         if (queue.operation.has_begun()) return;
-        // The operation's cached plans refer to links that may not have connected.
-        queue.operation = HostOperation{};
+        queue.operation.cancel();
         queue.started = false;
         if (reported(queue).queue == &queue) clear_report(queue);
       }

@@ -43,16 +43,14 @@ class HostOperation {
     return true;
   }
 
-  /// Starts any call. Channel i runs at `positions[i]`, over the links of channel `first_link_id +
-  /// i`.
+  /// Starts any call. Channel i runs at `positions[i]`, over the links `first_link_id + i`.
   [[gnu::noinline]] void start(const Call& call, const Reducer& reducer, const Choice& choice,
                                std::span<const Position> positions, LinkTable& links,
                                int first_link_id) {
     rank_ = positions[0].rank;
     const int size = positions[0].size;
     const int peers = call.is_transfer() ? 1 : size - 1;
-    if (count_of(channels_) < choice.channels)
-      channels_.resize(static_cast<std::size_t>(choice.channels));
+    while (count_of(channels_) < choice.channels) channels_.emplace_back();
     operands_.resize(static_cast<std::size_t>(peers) + 2);
     begin(call, reducer, choice.pattern, choice.channels);
     parts_ = part_count(algorithm_, size);
@@ -77,6 +75,12 @@ class HostOperation {
     const bool cacheable = choice.channels == 1 && slicing_.rounds == 1 && call.parts.empty();
     for (Channel& channel : used_channels()) refill(channel, cacheable);
     if (cacheable) plan_cache_.add(call, algorithm_, channels_[0].current);
+  }
+
+  /// Drops a call that has not begun, and the cached plans, whose links may not have connected.
+  void cancel() {
+    plan_cache_.clear();
+    unflushed_.clear();
   }
 
   /// Returns whether anything moved.
@@ -243,12 +247,15 @@ class HostOperation {
     for (int i = 0; i < known_ready; ++i) take_operand(channel, step, sources[i]);
     if (step.load) item(operands_, step.own_position) = own_operand(step);
 
+    // A result that is not stored is built in the link's own space.
+    std::byte* const stored = step.store ? output(step) : nullptr;
+    if (step.store) room = uncached_output_ ? scratch_.data() : stored;
     const std::byte* const result = step.reduces ? reduce(step, room) : operands_[0].data;
     const bool shares = step.outbox != nullptr && step.outbox->suits(step.bytes);
     const std::byte* const payload = shares ? step.outbox->put(result, step.bytes) : result;
     for (int i = 0; i < step.targets; ++i) post(step, targets[i], payload);
     if (shares) step.outbox->claim_next(step.bytes);
-    if (step.store) store(step, result);
+    if (step.store && result != stored) copy(step, stored, result);
     for (int i = 0; i < step.sources; ++i) sources[i].link->release();
     return true;
   }
@@ -277,10 +284,7 @@ class HostOperation {
     halted_ = true;
   }
 
-  /// Returns where the result is. Unless the step stores it, that is the link's `room`.
-  const std::byte* reduce(const ResolvedStep& step, std::byte* room) {
-    std::byte* result = room;
-    if (step.store) result = uncached_output_ ? scratch_.data() : output(step);
+  const std::byte* reduce(const ResolvedStep& step, std::byte* result) {
     const std::size_t count = static_cast<std::size_t>(step.sources) + (step.load ? 1 : 0);
     if (step.bytes != 0)
       reducer_->run(reducer_->reduction,
@@ -297,8 +301,7 @@ class HostOperation {
       add_unflushed(target);
   }
 
-  /// Returns whether the payload is in the user's buffers, and does not change until it has
-  /// arrived.
+  /// Returns whether the payload is in the user's buffers, and stays unchanged until it arrives.
   [[nodiscard]] bool can_lend(const ResolvedStep& step) const {
     if (step.loads_from != Source::input || step.stores_to_scratch) return false;
     if (info_of(algorithm_).overwrites_sent_input && call_->input == call_->output) return false;
@@ -312,11 +315,11 @@ class HostOperation {
     unflushed_.push_back({target.link, target.peer, Need::flush});
   }
 
-  void store(const ResolvedStep& step, const std::byte* result) {
-    if (result == output(step) || step.bytes == 0) return;
-    if (uncached_output_) return output_copier_.copy(output(step), result, step.bytes);
-    if (step.sources != 0) return copy_distant(output(step), result, step.bytes);
-    copy_cached(output(step), result, step.bytes);
+  void copy(const ResolvedStep& step, std::byte* to, const std::byte* from) {
+    if (step.bytes == 0) return;
+    if (uncached_output_) return output_copier_.copy(to, from, step.bytes);
+    if (step.sources != 0) return copy_distant(to, from, step.bytes);
+    copy_cached(to, from, step.bytes);
   }
 
   [[nodiscard]] Operand own_operand(const ResolvedStep& step) const {
