@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cxxabi.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -13,6 +12,10 @@ namespace ccl::inline v1::detail {
 
 /// Identifies this executable or shared library in the C library's list of exit handlers.
 [[gnu::visibility("hidden")]] extern char dso_handle __asm__("__dso_handle");
+
+/// The <cxxabi.h> of libc++ does not declare this function.
+[[gnu::visibility("default")]] int add_exit_handler(void (*handler)(void*), void* argument,
+                                                    void* dso) noexcept __asm__("__cxa_atexit");
 
 /// Changes an exit status of 0 to 1. Other exit handlers still run, and files are flushed. This
 /// needs glibc, which passes the status to a handler and lets it call `exit` again. With another C
@@ -28,7 +31,7 @@ class __attribute__((visibility("hidden"))) ExitStatus {
     if (Module::own().is_executable()) {
       ::on_exit([](int status, void* unused) { record_status(unused, status); }, nullptr);
     } else {
-      abi::__cxa_atexit(as_handler(&record_status), nullptr, &dso_handle);
+      add_exit_handler(as_handler(&record_status), nullptr, &dso_handle);
     }
 #endif
   }
@@ -57,8 +60,8 @@ class __attribute__((visibility("hidden"))) ExitStatus {
   static void override_status() {
     if (failed_process != ::getpid() || !exits_with_zero.exchange(false)) return;
     // The last argument names no module. It is not null, or ThreadSanitizer would drop the status.
-    abi::__cxa_atexit(as_handler(&::exit), reinterpret_cast<void*>(std::intptr_t{EXIT_FAILURE}),
-                      &exits_with_zero);
+    add_exit_handler(as_handler(&::exit), reinterpret_cast<void*>(std::intptr_t{EXIT_FAILURE}),
+                     &exits_with_zero);
   }
 
   // Sequentially consistent: they are cold.

@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -38,8 +39,8 @@ inline std::string upper_case(std::string_view input) {
 /// Parses a number without a sign or a prefix. Returns nothing for other text, or on overflow.
 inline std::optional<std::int64_t> parse_digits(std::string_view digits, int base = 10) noexcept {
   std::int64_t number = 0;
-  const char* const end = digits.data() + digits.size();
-  const auto [stop, failure] = std::from_chars(digits.data(), end, number, base);
+  const char* const end = std::to_address(digits.end());
+  const auto [stop, failure] = std::from_chars(std::to_address(digits.begin()), end, number, base);
   if (failure != std::errc{} || stop != end || digits.starts_with('-')) return std::nullopt;
   return number;
 }
