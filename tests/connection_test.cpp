@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <ccl/detail/socket/acceptor.hpp>
+#include <ccl/detail/socket/archive.hpp>
 #include <ccl/detail/socket/client_handshake.hpp>
 #include <ccl/detail/socket/connection.hpp>
 #include <chrono>
@@ -340,4 +341,31 @@ TEST_CASE("a connection may be destroyed by its own callbacks", "[connection]") 
   sender->send(bytes_of("two"));
   REQUIRE(server.run_until([&] { return !sender; }));
   CHECK(frames == std::vector<Bytes>{to_bytes("one")});
+}
+
+TEST_CASE("an archive reads back what it wrote, and refuses any part of it", "[archive]") {
+  const std::list<std::string> names{"one", "", "three"};
+  const Bytes wire = pack(true, names, std::optional{7}, std::optional<int>{},
+                          MaybeError{Error{Errc::timeout, "late", 1, 5}});
+  for (std::size_t size = 0; size <= wire.size(); ++size) {
+    Decoder in{ByteView{wire}.first(size)};
+    bool flag = false;
+    std::list<std::string> read;
+    std::optional<int> present;
+    std::optional<int> absent;
+    MaybeError error;
+    REQUIRE(unpack(in, flag, read, present, absent, error) == (size == wire.size()));
+    if (size < wire.size()) continue;
+    CHECK((flag && read == names && present == 7 && !absent));
+    CHECK((error->code() == Errc::timeout && error->what() == "late"sv));
+    CHECK((error->culprit() == 1 && error->culprit_in_job() == 5));
+  }
+}
+
+TEST_CASE("an archive does not trust the length of a list", "[archive]") {
+  const Bytes wire = pack(UINT32_MAX, 1, 2);
+  Decoder in{wire};
+  std::vector<int> items;
+  CHECK_FALSE(unpack(in, items));
+  CHECK(items.size() <= 3);
 }

@@ -12,9 +12,9 @@ using ccl::detail::text;
 
 TEST_CASE("an ID reaches other processes as text", "[joining]") {
   WorkerJob job;
-  Process& maker = job.start("host threads:1:1:3 sum:1001");
-  REQUIRE(maker.wait_for(" made"));
-  const std::string line = maker.output();
+  Process& creator = job.start("host threads:1:1:3 sum:1001");
+  REQUIRE(creator.wait_for(" made"));
+  const std::string line = creator.output();
   const std::size_t start = line.find("ccl-");
   const std::string id = line.substr(start, line.find(' ', start) - start);
   job.start(text("host threads:0:1:3:{} sum:1001", id));
@@ -77,11 +77,11 @@ TEST_CASE("a rank with a bad setting tells those that are joining", "[joining]")
   WorkerJob job{{{"CCL_COMM_ID", port.address().to_string()}}};
   job.start_rank(0, 2, "host", "");
   REQUIRE(eventually([&] {
-    std::byte greeting{};
+    std::byte first_byte{};
     const ccl::detail::Descriptor caller = ccl::detail::connect_to(port.address()).socket;
     pollfd answer{caller.get(), POLLIN, 0};
     return caller && ::poll(&answer, 1, 5000) == 1 &&
-           ccl::detail::receive_some(caller.get(), {&greeting, 1}).bytes == 1;
+           ccl::detail::receive_some(caller.get(), {&first_byte, 1}).bytes == 1;
   }));
   job.start_rank(1, 2, "host", "", {{name, value}, {"CCL_DEBUG", "WARN"}});
   job.require_end();

@@ -10,7 +10,7 @@ static void check(FuzzInput input) {
     insist(input.words().find(id_to_text(*bytes)) != std::string_view::npos);
     (void)RootContact::from_id(*bytes);
   }
-  // With a right checksum, which the fuzzer would never find.
+  // The ID gets a valid checksum, which the fuzzer would never find.
   const auto contact = RootContact::from_id(encode_id(input.bytes()));
   if (!contact) return insist(contact.error().code() == ccl::Errc::invalid_argument);
   const auto again = RootContact::from_id(*id_from_text(id_to_text(contact->to_id())));

@@ -25,7 +25,7 @@ static void check_peer_info(ccl::ByteView bytes) {
   (void)compare_terms({PeerInfo{}, *peer_info});
 }
 
-/// As a stream of frames, to the control plane of a rank that waits in a call, or shrinks.
+/// Feeds the bytes as frames to the control plane of a rank that waits in a call, or shrinks.
 static void check_control_plane(ccl::ByteView bytes, bool shrinks) {
   constexpr int size = 4;
   std::vector<std::shared_ptr<Mailbox>> mailboxes(size);

@@ -83,7 +83,7 @@ struct CallSite {
   static std::list<Entry> history;
   const std::lock_guard lock{mutex};
   for (const Entry& entry : history) {
-    if (entry.caller == caller) site.earlier.emplace_back() = entry.site;
+    if (entry.caller == caller) site.earlier.push_back(entry.site);
   }
   if (site.earlier.size() < CallSite::max_earlier && !site.has_visited(site)) {
     history.push_back({caller, site.hash()});

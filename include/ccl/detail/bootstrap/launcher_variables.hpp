@@ -119,7 +119,7 @@ inline std::string derived_root(std::string_view host, std::int64_t seed) {
 
 /// Returns the first host of a Slurm list such as `rack[1-2]n[07-09,12],login`, or an empty string
 /// if the list is malformed.
-inline std::string first_slurm_host(std::string_view list) {
+[[gnu::cold]] inline std::string first_slurm_host(std::string_view list) {
   std::string host;
   while (!list.empty() && list.front() != ',') {
     std::size_t used = 1;

@@ -33,9 +33,9 @@ class Rendezvous {
   };
 
   /// Returns every rank's offer.
-  [[gnu::cold]] static Result<std::vector<Bytes>> attend(const RootContact& root,
-                                                         const JoinRequest& request,
-                                                         const Options& options) {
+  [[gnu::cold]] static Result<std::vector<Bytes>> run(const RootContact& root,
+                                                      const JoinRequest& request,
+                                                      const Options& options) {
     const MaybeError& withdrawal = request.withdrawal;
     if (root.fixed() && request.rank == 0 && withdrawal && withdrawal->code() == Errc::system) {
       if (Result<Listener> listener = listen_as(root)) {

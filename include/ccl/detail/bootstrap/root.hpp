@@ -173,7 +173,7 @@ class Root {
                                  [this, &session] { serve(session); });
   }
 
-  void send_outcome(Session& session, bool to_colocated, Clock::time_point now) {
+  [[gnu::cold]] void send_outcome(Session& session, bool to_colocated, Clock::time_point now) {
     const ByteView outcome = session.outcome();
     std::size_t queued = count(Stage::answered) * outcome.size();
     for (auto next = clients_.begin(); next != clients_.end();) {
@@ -195,7 +195,7 @@ class Root {
 
   /// Tells new clients to wait or to retry, and sends waiting clients a heartbeat once per timeout.
   /// Returns whether the session has any client left.
-  bool send_status(Session& session, Clock::time_point now) {
+  [[gnu::cold]] bool send_status(Session& session, Clock::time_point now) {
     const int colocated = session.colocated_rank();
     const bool heartbeat =
         std::exchange(session.announced_colocated_rank, colocated) != colocated ||

@@ -59,7 +59,7 @@ struct RootBootstrap {
     if (const MaybeError error = check(offer, config)) return *error;
     const Result<Key> nonce = random_key();
     if (!nonce) return nonce.error();
-    const JoinRequest join{
+    const JoinRequest request{
         .nonce = *nonce,
         .process = process_mark(),
         .thread = thread_mark(),
@@ -69,14 +69,14 @@ struct RootBootstrap {
         .timeout = std::max(timeout_of(config), std::chrono::milliseconds{0}),
         .name = config.name.value_or(""),
         .origin = text("process {} on {}", ::getpid(), own_host_name().substr(0, 64)),
-        .offer = Bytes(offer.begin(), offer.end()),
+        .offer = copy_bytes(offer),
         .withdrawal = withdrawal,
         .site = site};
     const auto warn = [&](const std::string& message) {
       if (withdrawal) return;
       if (const Result<Log> log = Log::open(config, rank())) log->warn_once(message);
     };
-    return Rendezvous::attend(*root, join, {timeout, advice, warn});
+    return Rendezvous::run(*root, request, {timeout, advice, warn});
   }
 };
 

@@ -57,7 +57,7 @@ class RootSession {
   /// Records that `rank` has been sent the outcome, or has disconnected.
   [[gnu::cold]] void remove(int rank, Clock::time_point now) {
     if (!decided()) {
-      fail({Errc::peer_lost, text("rank {} was lost while the ranks were joining", rank), rank},
+      fail(rank_error(Errc::peer_lost, rank, "rank {} was lost while the ranks were joining", rank),
            now);
     }
     Member& removed = *member(rank);

@@ -67,7 +67,7 @@ class SocketControlChannel final : public ControlChannel {
 
   [[gnu::cold]] void close(const Bytes& last_message, Function<void()> done) noexcept override {
     on_closed_.swap(done);
-    lifeline_.reset();
+    liveness_lock_.reset();
     broadcast(last_message);
     for (Neighbour& neighbour : neighbours_) {
       if (neighbour.connection) neighbour.connection->close_after_sending();
@@ -95,7 +95,7 @@ class SocketControlChannel final : public ControlChannel {
     /// socket waits here until that has arrived.
     Descriptor pending_socket;
     Watch first_byte;
-    LifelineEnd lifeline;
+    LifelineEnd liveness;
   };
   using NeighbourIterator = std::list<Neighbour>::iterator;
 
@@ -111,10 +111,11 @@ class SocketControlChannel final : public ControlChannel {
 
   [[gnu::cold]] void on_accepted(int peer, Descriptor& socket) noexcept {
     if (dialer_.is_local(peer)) {
-      if (!lifeline_ && !on_closed_) lifeline_.emplace();
-      const Result<bool> sent = lifeline_ && lifeline_->file()
-                                    ? try_send_descriptor(socket.get(), lifeline_->file().get())
-                                    : false;
+      if (!liveness_lock_ && !on_closed_) liveness_lock_.emplace();
+      const Result<bool> sent =
+          liveness_lock_ && liveness_lock_->file()
+              ? try_send_descriptor(socket.get(), liveness_lock_->file().get())
+              : false;
       const std::byte nothing{};
       if (!sent || !*sent) (void)send_some(socket.get(), {&nothing, 1});
     }
@@ -134,7 +135,7 @@ class SocketControlChannel final : public ControlChannel {
   [[gnu::cold]] void on_first_byte(NeighbourIterator neighbour) noexcept {
     const Result<Descriptor> file = receive_descriptor(neighbour->pending_socket.get());
     if (file && !*file) return;
-    if (file) neighbour->lifeline = LifelineEnd{*file};
+    if (file) neighbour->liveness = LifelineEnd{*file};
     if (!liveness_timer_) {
       liveness_timer_ = control_.loop().every(liveness_interval, [this] { check_liveness(); });
     }
@@ -144,9 +145,9 @@ class SocketControlChannel final : public ControlChannel {
 
   [[gnu::cold]] void check_liveness() noexcept {
     for (Neighbour& neighbour : neighbours_) {
-      if (neighbour.has_left || !neighbour.lifeline.is_cut()) continue;
+      if (neighbour.has_left || !neighbour.liveness.is_cut()) continue;
       const int peer = neighbour.rank;
-      neighbour.lifeline = {};
+      neighbour.liveness = {};
       control_.mark_gone(peer);
       // The peer's last messages, which may say why it ended, can still be unread.
       control_.suspect(
@@ -195,7 +196,7 @@ class SocketControlChannel final : public ControlChannel {
   std::chrono::seconds keepalive_timeout_;
   MessageQueue message_queue_{control_, dialer_};
   IdleConnections idle_{control_, dialer_, keepalive_timeout_};
-  std::optional<Lifeline> lifeline_;
+  std::optional<Lifeline> liveness_lock_;
   Timer liveness_timer_;
   std::list<Neighbour> neighbours_;
   std::vector<Bytes> broadcasts_;  ///< Replayed to each neighbour that connects later.

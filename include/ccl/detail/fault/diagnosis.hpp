@@ -153,7 +153,7 @@ class Diagnosis {
   }
 
   /// Ranks in different calls may never exchange a message, so their calls are compared here too.
-  void check_same_call(const RankWait& wait) noexcept {
+  [[gnu::cold]] void check_same_call(const RankWait& wait) noexcept {
     if (wait.awaited == control_.rank()) return;
     StatusQuery::Subjects subjects{&wait.in};
     std::size_t count = 1;
@@ -181,7 +181,7 @@ class Diagnosis {
   }
 
   /// Ends a wait that can never finish because a related communicator has failed.
-  void check_related_failure(const RankWait& wait, Stall& stall) noexcept {
+  [[gnu::cold]] void check_related_failure(const RankWait& wait, Stall& stall) noexcept {
     const Clock::time_point now = control_.loop().now();
     if (now < stall.next_related_check || !related_comms_.any_has_failed()) return;
     const WaitChain chain = follow(wait, stall.next_related_check, max_hops_before_timeout,
@@ -192,7 +192,7 @@ class Diagnosis {
   }
 
   /// Warns of a long wait, and fails the communicator at the timeout.
-  void check_timeout(const RankWait& wait, Stall& stall) noexcept {
+  [[gnu::cold]] void check_timeout(const RankWait& wait, Stall& stall) noexcept {
     using End = WaitChain::End;
     const Clock::time_point now = control_.loop().now();
     const Clock::time_point real_now = Clock::now();

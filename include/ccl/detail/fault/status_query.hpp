@@ -180,7 +180,7 @@ class StatusQuery {
     control_.suspect(deadlock, true);
   }
 
-  void on_answer(const Route& route, Decoder& in) noexcept {
+  [[gnu::cold]] void on_answer(const Route& route, Decoder& in) noexcept {
     RankState state;
     if (!unpack(in, state)) return;
     for (const RankWait& wait : state.waits) {
@@ -210,7 +210,7 @@ class StatusQuery {
 
   /// The waits come before the journal, since in a graph's replay only the kernel knows the number.
   [[nodiscard]] std::optional<CallRecord> find_call(const CallRecord& subject) const noexcept {
-    if (mismatched_call && mismatched_call->same_sequence(subject)) return *mismatched_call;
+    if (mismatched_call && mismatched_call->same_sequence(subject)) return mismatched_call;
     for (const std::optional<RankWait>& wait : waits) {
       if (wait && wait->in.same_sequence(subject)) return wait->in;
     }

@@ -132,8 +132,8 @@ class WaitChain {
   }
 
   /// A chain that crosses communicators is described with job ranks.
-  [[nodiscard]] std::string describe_hops(std::chrono::milliseconds waited,
-                                          bool crosses_comms) const noexcept {
+  [[nodiscard, gnu::cold]] std::string describe_hops(std::chrono::milliseconds waited,
+                                                     bool crosses_comms) const noexcept {
     constexpr std::size_t max_shown = 6;
     std::string out;
     for (std::size_t i = 0; i < hops_.size(); ++i) {
@@ -173,7 +173,7 @@ class WaitChain {
 
   /// Takes one step from `wait` to the rank that it waits for. Returns false if that rank's answer
   /// is still outstanding.
-  bool follow(const RankWait& wait, const StatusQuery::Target& target) noexcept {
+  [[gnu::cold]] bool follow(const RankWait& wait, const StatusQuery::Target& target) noexcept {
     const RankState& state = target.state;
     if (target.answered < limits_.not_before) {
       if (!target.silent_since || now() - *target.silent_since < limits_.answer_timeout)
@@ -235,7 +235,7 @@ class WaitChain {
 
   /// A wait in the background holds up no other call, so a cycle is a deadlock only if no other
   /// wait leads out of it.
-  void backtrack() noexcept {
+  [[gnu::cold]] void backtrack() noexcept {
     if (first_cycle_.empty()) first_cycle_ = Waits(hops_);
     while (!branches_.empty() && was_visited(*branches_.back().wait)) branches_.pop_back();
     if (branches_.empty() || ++branches_tried_ > max_branches_tried) return blame_cycle();

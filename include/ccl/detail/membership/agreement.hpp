@@ -68,7 +68,7 @@ class Agreement {
 
  private:
   /// Returns false if the message of the current round has not arrived.
-  bool merge_round(std::uint64_t& flags, News* gathered) {
+  [[gnu::cold]] bool merge_round(std::uint64_t& flags, News* gathered) {
     const std::lock_guard lock{mutex_};
     for (auto message = received_.begin(); message != received_.end(); ++message) {
       Decoder in{*message};

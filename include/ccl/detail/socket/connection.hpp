@@ -102,7 +102,7 @@ class Connection {
     }
   }
 
-  void deliver() {
+  [[gnu::cold]] void deliver() {
     // The callback may destroy the connection, so it and its frame live on the stack.
     const auto on_frame = on_frame_;
     const std::shared_ptr<void> alive = alive_;
@@ -122,7 +122,7 @@ class Connection {
     input_ = std::move(input);
   }
 
-  void close() {
+  [[gnu::cold]] void close() {
     closing_ = true;
     watch_ = {};
     hang_up(socket_.get());

@@ -133,7 +133,7 @@ class RecoveryLeader {
   }
 
   /// The rest of the round involves only the ranks that have promised.
-  void on_promises(std::vector<int>& promised) noexcept {
+  [[gnu::cold]] void on_promises(std::vector<int>& promised) noexcept {
     recipients_.swap(promised);
     const ShrinkMessage* latest = &item(replies_, recipients_.front());
     for (const int rank : recipients_) {
@@ -180,7 +180,7 @@ class RecoveryLeader {
     return text("{}{}{}", '{', list, '}');
   }
 
-  void on_joined() noexcept {
+  [[gnu::cold]] void on_joined() noexcept {
     for (const int rank : recipients_) {
       const MaybeError& cause = item(replies_, rank).error;
       if (!cause) continue;

@@ -180,7 +180,7 @@ class Recovery {
   }
 
   /// Handles a message once this rank has called `shrink`.
-  void participate(int from, ShrinkMessage& message, bool trusted) noexcept {
+  [[gnu::cold]] void participate(int from, ShrinkMessage& message, bool trusted) noexcept {
     const ShrinkKind kind = message.kind;
     check_cross_exclusion();
     if (is_over()) return;
@@ -244,7 +244,7 @@ class Recovery {
   }
 
   /// Handles a request of the current leader, whose ballot is at least the promised one.
-  void on_request(ShrinkMessage& request) noexcept {
+  [[gnu::cold]] void on_request(ShrinkMessage& request) noexcept {
     const ShrinkKind kind = request.kind;
     const bool answered = last_reply_.ballot == request.ballot && last_reply_.kind > kind;
     if (kind == ShrinkKind::prepare) {
