@@ -82,7 +82,8 @@ add_project_arguments(fmt_workaround, language: 'cpp')
 
 # The runtime, compiled once. The kernels stay in the user's files, so this needs no nvcc.
 separate = '-DCCL_SEPARATE_COMPILATION'
-has_runtime = not get_option('headers_only')
+# At the top level, each switch of an embedded build implies headers_only.
+has_runtime = not get_option('headers_only') and (meson.is_subproject() or ccl_flags == [])
 installs_runtime = has_runtime and not meson.is_subproject()
 if has_runtime
   ccl_library = static_library(
@@ -115,13 +116,14 @@ elif get_option('headers_only') or ccl_flags != []
   subdir_done()
 endif
 
+nvidia_smi = find_program('nvidia-smi', required: false)
+have_gpu = nvidia_smi.found() and run_command(nvidia_smi, '-L', check: false).returncode() == 0
+
 # nvcc runs as a generator of objects. Meson 1.0's own CUDA support would not rebuild them when a
 # header changes, and would pass -G in a debug build, which makes kernels too slow to wait for.
 if have_cuda
   gpu_arch = get_option('gpu_arch')
   if gpu_arch == 'auto'
-    nvidia_smi = find_program('nvidia-smi', required: false)
-    have_gpu = nvidia_smi.found() and run_command(nvidia_smi, '-L', check: false).returncode() == 0
     gpu_arch = have_gpu ? 'native' : 'sm_90'
   endif
 
@@ -162,42 +164,21 @@ if verbs_dep.found()
   )
 endif
 
-# clang can compile a header's inline functions once, which leaves a program a tenth of its time.
-whole_ccl_dep = ccl_dep
-if get_option('precompile')
-  shared_flags = ['-std=c++20', '-pthread', '-D_FILE_OFFSET_BITS=64', '-fPIC']
-  if get_option('b_sanitize') != 'none'
-    shared_flags += ['-fsanitize=@0@'.format(get_option('b_sanitize')), '-fno-omit-frame-pointer', '-g1']
-  endif
-  if have_cuda
-    shared_flags += ['-idirafter', toolkit / 'include']
-  endif
-  precompiled = custom_target(
-    input: 'include/ccl/ccl.hpp',
-    output: 'ccl.pch',
-    depfile: 'ccl.d',
-    command: [
-      cpp.cmd_array(),
-      shared_flags,
-      ['-fpch-instantiate-templates', '-fpch-codegen', '-MD', '-MF', '@DEPFILE@'],
-      ['-xc++-header', '@INPUT@', '-o', '@OUTPUT@'],
-    ],
-  )
-  compiled = custom_target(
-    input: precompiled,
-    output: 'ccl.o',
-    command: [cpp.cmd_array(), shared_flags, '-w', '-c', '@INPUT@', '-o', '@OUTPUT@'],
-  )
-  whole_ccl_dep = declare_dependency(
-    sources: precompiled,
-    compile_args: ['-fPIC', '-include-pch', precompiled.full_path()],
-    link_with: static_library('ccl_precompiled', compiled, link_language: 'cpp'),
-    dependencies: ccl_dep,
+# Only ccl-info and the benchmarks need these two, so the rest installs without them.
+cli11_dep = dependency('CLI11', version: '>=2.1', required: false, include_type: 'system')
+json_dep = dependency('nlohmann_json', version: '>=3.9', required: false, include_type: 'system')
+have_program_libraries = cli11_dep.found() and json_dep.found()
+if not have_program_libraries
+  warning(
+    'ccl-info and the benchmarks are left out, since they need CLI11 and nlohmann-json',
+    '(Debian and Ubuntu: libcli11-dev nlohmann-json3-dev).',
   )
 endif
 
-subdir('tools')
-installed_programs = [ccl_info]
+installed_programs = [ccl_library]
+if have_program_libraries
+  subdir('tools')
+endif
 if have_cuda and get_option('compat')
   subdir('compat')
   installed_programs += compat_library
@@ -214,12 +195,16 @@ if mpi_dep.found()
   mpi_dep = declare_dependency(dependencies: mpi_dep, compile_args: '-DOMPI_SKIP_MPICXX')
 endif
 
-# What the tests need of the programs where there is no GPU to run the rest.
-checked_programs = [ccl_info]
-subdir('bench')
+# The `programs` suite runs these. It builds the second list only where there is a GPU.
+host_programs = []
+gpu_programs = []
+# Without a GPU, nvcc only checks these files.
+gpu_program_sources = []
+if have_program_libraries
+  host_programs += ccl_info
+  subdir('bench')
+endif
 subdir('examples')
-alias_target('installed-programs', installed_programs)
-alias_target('checked-programs', checked_programs)
 subdir('tests')
 
 summary({'CUDA': have_cuda ? gpu_arch : 'no', 'Open MPI': mpi_dep.found() ? 'yes' : 'no'})

@@ -1,40 +1,40 @@
-gpu_benchmarks = []
-gpu_programs = []
-if not have_program_libraries
-  subdir_done()
-endif
+# The benchmarks measure the default, header-only build. An unoptimised build is only for testing
+# them, so it saves time with the compiled runtime.
+unoptimised = get_option('optimization') == '0'
+bench_dep = unoptimised ? ccl_compiled_dep : ccl_dep
+bench_mode = unoptimised ? [separate] : []
 
 bench_common = static_library(
   'bench_common',
   ['compare/plan.cpp', 'compare/rounds.cpp', 'perf/layout.cpp'],
-  dependencies: [ccl_dep, cli11_dep, json_dep],
+  dependencies: [bench_dep, cli11_dep, json_dep],
 )
 
 perf_common = static_library(
   'perf_common',
   ['perf/cpu.cpp', 'perf/main.cpp', 'perf/options.cpp', 'perf/report.cpp'],
   link_with: bench_common,
-  dependencies: [whole_ccl_dep, cli11_dep, json_dep],
+  dependencies: [bench_dep, cli11_dep, json_dep],
 )
 gpu_programs += executable(
   'ccl-perf',
-  have_cuda ? cuda_objects.process('perf/cuda.cu', extra_args: cuda_level) : 'perf/no_cuda.cpp',
+  have_cuda ? cuda_objects.process('perf/cuda.cu', extra_args: [cuda_level, bench_mode]) : 'perf/no_cuda.cpp',
   link_with: perf_common,
-  dependencies: [ccl_dep, have_cuda ? cudart_dep : []],
+  dependencies: [bench_dep, have_cuda ? cudart_dep : []],
 )
 # Spares ./dev demo minutes of nvcc on a machine that has the toolkit but no GPU.
-checked_programs += executable(
+host_programs += executable(
   'ccl-perf-cpu',
   'perf/no_cuda.cpp',
   link_with: perf_common,
-  dependencies: whole_ccl_dep,
+  dependencies: bench_dep,
   build_by_default: false,
 )
 
-checked_programs += executable(
+host_programs += executable(
   'ccl-scale',
   'scale/main.cpp',
-  dependencies: [whole_ccl_dep, cli11_dep],
+  dependencies: [bench_dep, cli11_dep],
 )
 
 compare_modules = []
@@ -44,7 +44,7 @@ foreach module : [
 ]
   compare_modules += 'compare/ccl_compare' / module + '.py'
 endforeach
-checked_programs += custom_target(
+host_programs += custom_target(
   input: compare_modules,
   output: 'ccl-compare',
   command: [find_program('compare/pack.py'), '@OUTPUT@', '@INPUT@'],
@@ -55,15 +55,15 @@ checked_programs += custom_target(
 compare_host = static_library(
   'compare_host',
   'compare/cpu.cpp',
-  dependencies: whole_ccl_dep,
+  dependencies: bench_dep,
   build_by_default: false,
 )
 if mpi_dep.found()
-  checked_programs += executable(
+  host_programs += executable(
     'ccl-compare-cpu',
     ['compare/mpi.cpp', 'compare/no_gloo.cpp'],
     link_with: [compare_host, bench_common],
-    dependencies: [ccl_dep, mpi_dep],
+    dependencies: [bench_dep, mpi_dep],
   )
 endif
 
@@ -75,7 +75,7 @@ if mpich_dep.found()
     ['compare/mpi.cpp', 'compare/no_gloo.cpp'],
     cpp_args: '-DMPICH_SKIP_MPICXX',
     link_with: [compare_host, bench_common],
-    dependencies: [ccl_dep, mpich_dep],
+    dependencies: [bench_dep, mpich_dep],
     build_by_default: false,
   )
 endif
@@ -86,7 +86,7 @@ if run_command(cpp.cmd_array(), find_gloo, check: false).returncode() == 0 and m
     'ccl-compare-gloo',
     ['compare/mpi.cpp', 'compare/gloo.cpp'],
     link_with: [compare_host, bench_common],
-    dependencies: [ccl_dep, mpi_dep, cpp.find_library('gloo')],
+    dependencies: [bench_dep, mpi_dep, cpp.find_library('gloo')],
     build_by_default: false,
   )
 endif
@@ -94,9 +94,9 @@ endif
 if have_cuda
   gpu_programs += executable(
     'ccl-compare-cuda',
-    cuda_objects.process('compare/cuda.cu', extra_args: cuda_level),
+    cuda_objects.process('compare/cuda.cu', extra_args: [cuda_level, bench_mode]),
     link_with: bench_common,
-    dependencies: [ccl_dep, cudart_dep],
+    dependencies: [bench_dep, cudart_dep],
   )
-  gpu_benchmarks = files('compare/cuda.cu', 'perf/cuda.cu')
+  gpu_program_sources += files('compare/cuda.cu', 'perf/cuda.cu')
 endif

@@ -1,23 +1,29 @@
-# Unoptimised, they compile in about half the time, and none of them is timed.
-defaults = {'dependencies': [whole_ccl_dep], 'override_options': ['optimization=0']}
+# They are not timed, and they compile in about half the time unoptimised.
+unoptimised = {'override_options': ['optimization=0']}
+compiled = unoptimised + {'dependencies': ccl_compiled_dep}
 
-checked_programs += executable('host_all_reduce', 'host_all_reduce.cpp', kwargs: defaults)
-checked_programs += executable('own_transport', 'own_transport.cpp', kwargs: defaults)
-checked_programs += executable('train', 'training/train.cpp', kwargs: defaults)
-checked_programs += executable('elastic', 'training/elastic.cpp', kwargs: defaults)
-
-if mpi_dep.found()
-  checked_programs += executable(
-    'mpi_join',
-    'mpi_join.cpp',
-    kwargs: defaults + {'dependencies': [whole_ccl_dep, mpi_dep]},
-  )
-endif
-
+# The two smallest examples are header-only, which keeps the default way of building under test.
+host_programs += executable(
+  'host_all_reduce',
+  'host_all_reduce.cpp',
+  kwargs: unoptimised + {'dependencies': ccl_dep},
+)
 if have_cuda
   gpu_programs += executable(
     'cuda_all_reduce',
     cuda_objects.process('cuda_all_reduce.cu'),
     dependencies: [ccl_dep, cudart_dep],
+  )
+  gpu_program_sources += files('cuda_all_reduce.cu')
+endif
+
+host_programs += executable('own_transport', 'own_transport.cpp', kwargs: compiled)
+host_programs += executable('train', 'training/train.cpp', kwargs: compiled)
+host_programs += executable('elastic', 'training/elastic.cpp', kwargs: compiled)
+if mpi_dep.found()
+  host_programs += executable(
+    'mpi_join',
+    'mpi_join.cpp',
+    kwargs: compiled + {'dependencies': [ccl_compiled_dep, mpi_dep]},
   )
 endif

@@ -1,4 +1,4 @@
-# Each test file has one line here, and is one test for Meson. tests/structure fails if a *_test file is missing here.
+# Each test file is one test for Meson, and has one line here. structure/builds_test.py checks that.
 host_tests = [
   'address_test.cpp',
   'arguments_test.cpp',
@@ -120,15 +120,28 @@ test_defaults = {
   'include_directories': include_directories('.'),
   'override_options': ['optimization=' + test_level],
 }
-host_defaults = test_defaults + {'dependencies': [whole_ccl_dep, catch_dep]}
+private_headers = meson.current_source_dir() / 'support/private_headers.hpp'
+# NVTX comes with the CUDA toolkit. The tests must find it if the runtime does.
+nvtx_dep = declare_dependency(compile_args: have_cuda ? ['-idirafter', toolkit / 'include'] : [])
+runtime_dep = declare_dependency(
+  compile_args: ['-include', private_headers],
+  dependencies: [ccl_compiled_dep, nvtx_dep],
+)
+host_defaults = test_defaults + {'dependencies': [runtime_dep, catch_dep]}
 sanitizers = '@0@'.format(get_option('b_sanitize'))
 sanitized = sanitizers.contains('address') or sanitizers.contains('thread')
 if sanitized
   host_defaults += {'cpp_args': '-DCCL_TEST_SANITIZED'}
 endif
-test_main = static_library('test_main', 'support/main.cpp', kwargs: host_defaults)
+# Nearly all of it is Catch2's own code, which takes five times as long to compile sanitized.
+test_main = static_library(
+  'test_main',
+  'support/main.cpp',
+  cpp_args: '-fno-sanitize=all',
+  kwargs: test_defaults + {'dependencies': catch_dep},
+)
 
-# Nearly all of a compiler's time goes into the library, so many files share one compilation.
+# Most of a file's compile time goes into Catch2 and the headers, so many files share a compilation.
 merge = find_program('../scripts/merge_tests.py')
 merging = {'command': [merge, '@OUTPUT@', '@INPUT@']}
 host_sources = [custom_target(input: host_tests, output: 'host_tests.cpp', kwargs: merging)]
@@ -138,22 +151,28 @@ endif
 
 # The tests find their workers beside their own executable.
 ccl_tests = executable('ccl-tests', host_sources, link_with: test_main, kwargs: host_defaults)
-host_programs = [ccl_tests]
-worker_deps = [whole_ccl_dep]
+test_programs = [ccl_tests]
+worker_deps = [runtime_dep]
 if verbs_dep.found()
   # As libnccl.so.2 does, so that the RDMA tests cover its loader.
-  worker_deps += declare_dependency(dependencies: loaded_verbs_dep, compile_args: '-DCCL_TEST_VERBS')
+  loader = static_library(
+    'verbs_loader',
+    kwargs: test_defaults + {'dependencies': [ccl_compiled_dep, loaded_verbs_dep]},
+  )
+  worker_deps += declare_dependency(
+    link_with: loader,
+    dependencies: verbs_dep.partial_dependency(compile_args: true),
+    compile_args: '-DCCL_TEST_VERBS',
+  )
 endif
 if have_cuda
-  nvtx_dep = declare_dependency(compile_args: ['-idirafter', toolkit / 'include'])
-  worker_deps += nvtx_dep
-  host_programs += shared_module(
+  test_programs += shared_module(
     'range-printer',
     'plugins/range_printer.cpp',
     kwargs: test_defaults + {'dependencies': nvtx_dep},
   )
 endif
-host_programs += executable(
+test_programs += executable(
   'rank_worker',
   'workers/rank_worker.cpp',
   kwargs: host_defaults + {'dependencies': worker_deps},
@@ -161,7 +180,7 @@ host_programs += executable(
 # A plugin declares the interface's structures for itself, which clang would take for other types.
 foreign_types = cpp.get_supported_arguments('-fno-sanitize=function')
 foreach version : ['6', '7', '8', '9', '10', '11', '12']
-  host_programs += shared_module(
+  test_programs += shared_module(
     'nccl-net-v' + version,
     'plugins/loopback_net.cpp',
     cpp_args: foreign_types + ['-DCCL_TEST_PLUGIN_VERSION=' + version],
@@ -169,20 +188,18 @@ foreach version : ['6', '7', '8', '9', '10', '11', '12']
   )
 endforeach
 if mpi_dep.found()
-  host_programs += executable(
+  test_programs += executable(
     'mpi_latecomers',
     'workers/mpi_latecomers.cpp',
-    kwargs: test_defaults + {'dependencies': [ccl_dep, mpi_dep]},
+    kwargs: test_defaults + {'dependencies': [ccl_compiled_dep, mpi_dep]},
   )
 endif
 
-nvidia_smi = find_program('nvidia-smi', required: false)
-have_gpu = nvidia_smi.found() and run_command(nvidia_smi, '-L', check: false).returncode() == 0
 gpu_suite = {'skip': 'no CUDA toolkit'}
 compat_suite = {'skip': 'no CUDA toolkit, or -Dcompat=false'}
 if have_cuda
-  gpu_defaults = test_defaults + {'dependencies': [ccl_dep, catch_dep, cudart_dep]}
-  gpu_args = ['-O' + test_level, '--extended-lambda', '-I' + meson.current_source_dir()]
+  gpu_defaults = test_defaults + {'dependencies': [ccl_compiled_dep, catch_dep, cudart_dep]}
+  gpu_args = ['-O' + test_level, '--extended-lambda', separate, '-I' + meson.current_source_dir()]
   catch_includedir = catch_dep.get_variable(pkgconfig: 'includedir', default_value: '/usr/include')
   if catch_includedir != '/usr/include'
     gpu_args += ['-isystem', catch_includedir]
@@ -198,7 +215,7 @@ if have_cuda
     kwargs: gpu_defaults,
   )
   # The other programs' device code comes along, which spares nvcc more passes over the library.
-  gpu_code = gpu_tests + gpu_benchmarks + files('../examples/cuda_all_reduce.cu')
+  gpu_code = gpu_tests + gpu_program_sources
   checked_gpu_tests = custom_target(
     input: custom_target(input: gpu_code, output: 'gpu_code.cu', kwargs: merging),
     output: 'gpu_code.ptx',
@@ -238,7 +255,7 @@ test_env = {
 #   wrapper  a command that starts pytest
 #   args     more options for pytest; conftest.py defines them
 # Meson starts the tests in this order, so the long ones come first.
-host_group = {'files': host_tests + pure_tests, 'program': ccl_tests, 'needs': host_programs}
+host_group = {'files': host_tests + pure_tests, 'program': ccl_tests, 'needs': test_programs}
 if meson.is_cross_build()
   test_env += {
     'TEST_EMULATOR': find_program('qemu-aarch64', native: true).full_path(),
@@ -251,7 +268,7 @@ elif sanitized
   if run_command(fixed_layout, 'true', check: false).returncode() != 0
     fixed_layout = []
   endif
-  shared = {'needs': host_programs, 'wrapper': fixed_layout}
+  shared = {'needs': test_programs, 'wrapper': fixed_layout}
   suite = sanitizers.contains('thread') ? 'tsan' : 'asan'
   suites = {
     suite: [
@@ -260,11 +277,11 @@ elif sanitized
     ],
   }
 else
-  rdma_group = {'needs': host_programs, 'alone': true, 'wrapper': files('faults/in_rdma_guest.sh')}
+  rdma_group = {'needs': test_programs, 'alone': true, 'wrapper': files('faults/in_rdma_guest.sh')}
   if not verbs_dep.found()
     rdma_group = {'skip': 'no rdma-core'}
   endif
-  programs = [host_programs, checked_programs, have_gpu ? gpu_programs : []]
+  programs = [test_programs, host_programs, have_gpu ? gpu_programs : []]
   suites = {
     'rdma': [rdma_group + {'files': ['faults/rdma_test.py']}],
     'programs': [{'files': program_tests, 'needs': programs, 'alone': true}],
@@ -276,7 +293,7 @@ else
     ],
     'packaging': [{'files': packaging_tests}],
     'structure': [{'files': structure_tests}],
-    'faults': [{'files': sanitized_fault_tests + other_fault_tests, 'needs': host_programs}],
+    'faults': [{'files': sanitized_fault_tests + other_fault_tests, 'needs': test_programs}],
     'host': [host_group],
     'portability': [{'files': portability_tests, 'alone': true}],
   }

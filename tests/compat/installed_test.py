@@ -8,8 +8,9 @@ from tests.packaging.scratch import ScratchTest, output_of
 class Installed(ScratchTest):
     def test_the_installed_programs_work(self) -> None:
         output_of(["meson", "install", "--no-rebuild", "--destdir", self.scratch, "-C", BUILD])
-        (info,) = self.scratch.rglob("bin/ccl-info")
-        self.assertIn("usage: ccl-info", output_of([info, "--help"]))
+        if built("tools/ccl-info"):
+            (info,) = self.scratch.rglob("bin/ccl-info")
+            self.assertIn("Usage: ccl-info", output_of([info, "--help"]))
         if built("compat/libnccl.so.2") is None:
             self.skipTest("no CUDA toolkit")
         (header,) = self.scratch.rglob("nccl.h")
