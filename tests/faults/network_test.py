@@ -188,4 +188,4 @@ class Distance(FaultCase):
         self.assertEqual(job.output().count(": done"), 8, job.output())
         self.assertRegex(job.output(), "rank 2: to rank 3 .*node1.*: Shm")
         self.assertRegex(job.output(), "rank 2: to rank 7 .*node3.*: Tcp")
-        self.assertRegex(job.output(), "rank 2: host all_reduce: tree")
+        self.assertRegex(job.output(), "rank 2: host all_reduce: recursive_doubling, .* ring")
