@@ -35,7 +35,7 @@ void add_small_bytes(const void* /*reduction*/, const ccl::detail::ReduceTask& t
   for (Word* sum = reinterpret_cast<Word*>(task.result); a != end;) *sum++ = *a++ + *b++;
 }
 
-/// Why this machine cannot give a test so much memory, or null.
+/// Returns why this machine cannot give a test so much memory, or null if it can.
 const char* lack_of_memory([[maybe_unused]] std::uint64_t bytes) {
 #if defined(CCL_TEST_SANITIZED)
   return "gigabytes take too long under a sanitizer";
@@ -169,7 +169,7 @@ TEST_CASE("a short call that is repeated takes its own buffers, root and factor"
   const Algorithm algorithm = GENERATE(from_range(all_algorithms));
   CAPTURE(algorithm);
   const auto body = [](Comm& comm, Findings& expect) {
-    // From a few kinds of call, which are all remembered, to more than are.
+    // The kinds of call grow from a few to more than the plan cache holds.
     for (int turn = 0; turn < 120; ++turn) {
       const std::size_t count = 1 + static_cast<std::size_t>(turn % (1 + turn / 20));
       std::vector<int> in(count, comm.rank() + turn);
@@ -201,7 +201,7 @@ TEST_CASE("ranks that disagree, and so choose different algorithms, name the odd
   // With this many ranks, the small calls take algorithms of few hops and the large ones do not.
   constexpr int size = 18;
   const int odd_call = GENERATE(0, 1, 2, 3);
-  const auto body = [odd_call](Comm& comm, Findings& expect) {
+  const auto body = [odd_call](auto& comm, Findings& expect) {
     std::vector<int> values(odd_call == 0 && comm.rank() == 7 ? 1 << 21 : 1024 * size);
     const Ints few = Ints{values}.first(size);
     try {
@@ -221,6 +221,7 @@ TEST_CASE("ranks that disagree, and so choose different algorithms, name the odd
   };
   CAPTURE(odd_call);
   check_on_ranks(size, body);
+  check_on_ranks<ccl::Tcp>(size, body);
 }
 
 TEST_CASE("under every algorithm, a timeout names the rank that never came") {

@@ -46,7 +46,7 @@ class ProxiedQueues {
   ccl::Bytes image_;
 };
 
-/// With a node for each rank, or two ranks to a node.
+/// The job has a node for each rank, or two ranks to a node.
 Routing routing_of_nodes(int size, int ranks_a_node) {
   std::vector<int> host_of;
   host_of.reserve(static_cast<std::size_t>(size));
@@ -93,7 +93,7 @@ TEST_CASE("processes that take turns on a GPU reduce 32 MiB in one round") {
   CHECK(slot * static_cast<std::size_t>(channels * size) >= 32 << 20);
 }
 
-TEST_CASE("a kernel that fails can close every queue of its lane, though some are never laid") {
+TEST_CASE("a kernel that fails can close every queue of its channel, even the unallocated ones") {
   const int size = GENERATE(5, 7, 33, 64);
   const Routing routing = routing_of_nodes(size, GENERATE(1, 2));
   const QueueSizes sizes = QueueSizes::of(routing.topology, false, 8);
@@ -109,7 +109,7 @@ TEST_CASE("a kernel that fails can close every queue of its lane, though some ar
   CHECK(unlaid > 0);
 }
 
-TEST_CASE("through a proxy, a call uses only queues that are laid") {
+TEST_CASE("through a proxy, a call uses only queues that are allocated") {
   using enum ccl::Algorithm;
   const int size = GENERATE(5, 7, 12);
   const Routing routing = routing_of_nodes(size, GENERATE(1, 2));
@@ -127,11 +127,12 @@ TEST_CASE("through a proxy, a call uses only queues that are laid") {
     const ProxiedQueues queues{routing.plan, sizes, rank};
     for (const Choice& choice : choices) {
       const Schedule schedule{choice.pattern, size / 2};
-      bool laid = true;
+      bool allocated = true;
       for (int channel = 0; channel < choice.channels; ++channel)
-        laid = laid && has_queues_for(queues, schedule, routing.plan.place(rank, channel), channel);
+        allocated = allocated &&
+                    has_queues_for(queues, schedule, routing.plan.place(rank, channel), channel);
       CAPTURE(size, rank, choice.pattern, choice.channels);
-      REQUIRE(laid);
+      REQUIRE(allocated);
     }
   }
 }

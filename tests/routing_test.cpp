@@ -249,8 +249,7 @@ TEST_CASE("in one host's memory, the model makes the choices that were measured 
   CHECK(model.choose(collective, kib << 10, false).pattern == pattern);
 }
 
-TEST_CASE(
-    "between many hosts, the model takes the algorithms of few hops for all but large calls") {
+TEST_CASE("between many hosts, all but large calls take the algorithms of few hops") {
   using enum Collective;
   const auto [collective, kib, name] =
       GENERATE(table<Collective, std::uint64_t, std::string>({{barrier, 0, "recursive_doubling"},

@@ -41,11 +41,11 @@ void visit_arithmetic(Arithmetic arithmetic, int rank, const Visit& visit) {
   visit(Best{}, ArgMax{});
 }
 
-/// The same on every rank.
+/// Describes one call. It is the same on every rank.
 struct Operation {
   Collective collective = Collective::all_reduce;
   Arithmetic arithmetic = Arithmetic::float_sum;
-  /// Of one rank's part.
+  /// The number of elements in one rank's part.
   std::size_t count = 0;
   /// For a transfer, how many ranks ahead it goes.
   int root = 0;
@@ -61,7 +61,7 @@ struct Operation {
     return mixed ^ mixed >> 32;
   }
 
-  /// What `from` has for `to` in a call with counts. A third are empty.
+  /// Returns the count that `from` sends to `to` in a call with counts. A third of them are 0.
   [[nodiscard]] std::size_t uneven(int from, int to) const {
     const auto low = static_cast<std::uint64_t>(in_place ? std::min(from, to) : from);
     const auto high = static_cast<std::uint64_t>(in_place ? std::max(from, to) : to);
@@ -153,7 +153,7 @@ class RankPart {
 
  private:
   static constexpr std::size_t guard = 64;
-  /// The data repeats, which keeps the reference quick. Being prime, it hides no misplaced slice.
+  /// The data repeats, which keeps the reference quick. A prime period hides no misplaced slice.
   static constexpr std::size_t period = 251;
   static constexpr int reduced = -1;
 
@@ -271,7 +271,7 @@ class RankPart {
     for (const Stretch& stretch : expected_) output_ += stretch.count;
   }
 
-  /// From -7 to 8, so that even bfloat16 holds any sum.
+  /// Values run from -7 to 8, so that even bfloat16 holds any sum.
   [[nodiscard]] int small_number(int rank, std::size_t index) const {
     return static_cast<int>(operation_.hash(static_cast<std::uint64_t>(rank), index) % 16) - 7;
   }
