@@ -56,7 +56,7 @@ TEST_CASE("a payload is placed within its ring, and clear of those that may be u
   std::deque<std::pair<std::size_t, std::size_t>> earlier;
   int misplaced = 0;
   for (int turn = 0; turn < 5000; ++turn) {
-    // Nearly the largest waste most at the end of the ring.
+    // Payloads of nearly the largest size waste the most at the end of the ring.
     const std::size_t bytes = largest - random() % (turn % 64 < 48 ? 300 : largest);
     const std::size_t begin = ring.next_offset(bytes);
     if (ring.allocate(bytes) != begin || begin + bytes > ring.bytes()) ++misplaced;

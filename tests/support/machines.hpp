@@ -14,11 +14,11 @@ namespace ccl::testing {
 struct Server {
   int gpus = 8;
   int switches = 4;
-  /// On each switch, of 200 Gb/s.
+  /// The number of 200 Gb/s NICs on each switch.
   int nics = 1;
   /// How many NVLinks of 20 GB/s join two GPUs.
   std::function<int(int, int)> nvlinks{};
-  /// Of each GPU.
+  /// The number of NVLinks from each GPU to an NVSwitch.
   int links_to_nvswitch = 0;
 
   static std::string bus_id(int gpu) { return detail::text("0000:{:02x}:00.0", 16 + gpu); }
@@ -78,7 +78,7 @@ inline detail::Machine machine_of(const std::string& xml) {
   return *machine;
 }
 
-/// With a rank on each GPU.
+/// Returns the routes of a server with a rank on each GPU.
 inline detail::NodeRoutes routes_of(const Server& server, bool alone) {
   const detail::Machine machine = machine_of(server.xml());
   return detail::NodeRouter::run(machine, machine.gpus, machine.ports, alone);
@@ -94,7 +94,7 @@ inline detail::Routing routing_of(const std::vector<const detail::NodeRoutes*>& 
   return detail::ClusterRouter::run(node_of, nodes, rank);
 }
 
-/// Ranks without GPUs. `host_of` numbers the hosts from 0.
+/// Returns the routing of ranks without GPUs. `host_of` numbers the hosts from 0.
 inline detail::Routing routing_of_hosts(const std::vector<int>& host_of) {
   const detail::Machine machine = machine_of("<system><cpu/></system>");
   std::vector<std::size_t> counts;

@@ -61,7 +61,7 @@ inline std::vector<detail::SocketAddress> loopback_addresses() {
   return usable;
 }
 
-/// Those, and a unix name for the kernel to pick.
+/// Returns the loopback addresses, and a unix name for the kernel to pick.
 inline std::vector<detail::SocketAddress> local_addresses() {
   std::vector<detail::SocketAddress> usable = loopback_addresses();
   usable.push_back(detail::SocketAddress::unix_name(""));
@@ -86,7 +86,7 @@ class ReservedPort {
   detail::Descriptor socket_;
 };
 
-/// A connection that has not shown any key.
+/// Connects without authenticating.
 inline detail::Descriptor connect_plainly(const detail::SocketAddress& address) {
   detail::SocketAttempt attempt = detail::connect_to(address);
   if (!attempt.socket) throw detail::system_error(attempt.failure, "cannot connect");

@@ -64,7 +64,7 @@ class __attribute__((visibility("hidden"))) ExitStatus {
                      &exits_with_zero);
   }
 
-  // Sequentially consistent: they are cold.
+  // These are sequentially consistent, since they are rarely used.
   static inline std::atomic<bool> watched{false};
   static inline std::atomic<bool> exits_with_zero{false};
   /// A forked child inherits the handler, but not the failure.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <poll.h>
+
 #include <span>
 
 #include "link_alarm.hpp"

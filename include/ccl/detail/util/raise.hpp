@@ -7,7 +7,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// The one place where an error reaches the user. Without exceptions it may return.
+/// Every error reaches the user through this function. Without exceptions it may return.
 [[gnu::cold, gnu::noinline]] inline void raise(const Error& error) {
 #if defined(__cpp_exceptions)
   throw error;

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <poll.h>
+
 #include <array>
 #include <utility>
 
+#include "../../os/fork_guard.hpp"
 #include "../../os/mapping.hpp"
 #include "../link_alarm.hpp"
 #include "slot_link.hpp"

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <poll.h>
 #include <sys/epoll.h>
 
 #include <algorithm>
