@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """usage: merge_tests.py MERGED TEST...
 
-Writes one source file that holds all the tests, each in a namespace of its own. Nearly all the time
-of a compiler or of clang-tidy goes into the library's headers, which it then handles only once.
+Writes one source file that holds all the tests, each in a namespace of its own. Most of the time
+of a compiler or of clang-tidy goes into the headers, which it then handles only once.
 """
 
 import re
@@ -11,17 +11,20 @@ from pathlib import Path
 
 
 def includes_of(test: Path) -> list[str]:
-    """Its #include lines, made to work from any folder and without the #if around them."""
+    """Returns its #include lines, made to work from any folder and without the #if around them."""
     names = re.findall(r'^#include (<.*?>|".*?")', test.read_text(), re.MULTILINE)
     names = [name.replace('"', f'"{test.resolve().parent}/', 1) for name in names]
     return [f"#if __has_include({name})\n#include {name}\n#endif" for name in names]
 
 
-def merge(tests: list[Path], merged: Path) -> None:
+def merge(tests: list[Path], merged: Path, in_namespaces: bool = True) -> None:
     lines = list(dict.fromkeys(line for test in tests for line in includes_of(test)))
     for number, test in enumerate(tests):
         # The C interface has to be defined where it is declared.
-        if test.resolve().parent == Path(__file__).resolve().parent.parent / "compat":
+        if (
+            not in_namespaces
+            or test.resolve().parent == Path(__file__).resolve().parent.parent / "compat"
+        ):
             lines.append(f'#include "{test.resolve()}"  // NOLINT')
             continue
         lines.append(f"namespace file_{number} {{")

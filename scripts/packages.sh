@@ -9,6 +9,14 @@ probe() {
   "${@:2}" >/dev/null 2>&1 || missing+=("$1")
 }
 
+has_nvcc() {
+  command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]]
+}
+
+has_library() {
+  [[ $(c++ -print-file-name="lib$1.so") == /* ]]
+}
+
 install_missing() {
   local packages=("${missing[@]}") sudo=()
   missing=()
@@ -88,6 +96,12 @@ need_test_tools() {
   want_mpi
 }
 
+want_boost() {
+  probe libboost-context-dev has_library boost_context
+  probe libboost-stacktrace-dev has_library boost_stacktrace_backtrace
+  install_missing || echo "dev: going on without Boost, which the GPU emulator needs" >&2
+}
+
 want_soft_roce() {
   [[ $(uname -m) == x86_64 ]] || return 0
   probe qemu-system-x86 command -v qemu-system-x86_64
@@ -146,7 +160,7 @@ want_packaged_nccl() {
 need_lint_tools() {
   probe git command -v git
   probe clang-format-19 command -v clang-format-19
-  probe clang-tidy-19 command -v clang-tidy-19
+  probe clang-tidy-22 command -v clang-tidy-22
   probe shellcheck command -v shellcheck
   probe python3-venv python3 -c 'import ensurepip'
   install_missing

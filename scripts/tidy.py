@@ -1,66 +1,96 @@
-"""Runs clang-tidy over every source file, and so over every header that they include."""
+"""Runs clang-tidy over every source file, and so over every header that they include.
 
+A header is analysed again in each translation unit that includes it, so files are merged into few.
+"""
+
+import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from scripts.merge_tests import merge
 from scripts.process import CORES, ROOT, Finished, run
 from scripts.toolchain import CUDA_ROOT, CXX
 
-# It runs behind the tests in CI, and so may wait for all of them.
+# Older versions also run each check over the system headers, which takes several times as long.
+CLANG_TIDY = "clang-tidy-22"
+# It has a low priority in CI, and so may wait for all the tests.
 LIMIT_S = 3600
 
+# These have nothing but #include lines for files that are checked anyway.
+ONLY_INCLUDES = r"compat/library\.cpp|include/ccl/impl/src\.cpp"
+# These define what a header declares, so they cannot be merged into a namespace of their own.
+UNMERGEABLE = (
+    r"tests/support/.*|tools/info/options\.cpp"
+    r"|bench/\w+/(plan|rounds|gloo|layout|options|report)\.cpp"
+)
+NEEDS_CUDA = r".*\.cu|compat/.*|tests/(compat|emulator)/.*|include/ccl/impl/src_cuda\.cpp"
 
-def compile_flags(source: Path, scratch: Path) -> list[str]:
-    flags = ["-std=c++20", *(f"-I{ROOT / folder}" for folder in ("include", "tests", "tests/gpu"))]
-    if source.suffix == ".cu":
-        # The names in nccl.h are NCCL's.
-        flags += [f"-isystem{ROOT / 'compat'}", "-DCCL_COMPAT_TYPE=ncclInt8"]
-        # clang 19's wrapper includes a header that CUDA 13 dropped; the scratch folder has it.
-        cuda = ["-xcuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={CUDA_ROOT}"]
-        return [*flags, *cuda, "-Wno-unknown-cuda-version", f"-idirafter{scratch}"]
+
+class Unit(NamedTuple):
+    sources: list[str]
+    flags: list[str]
+    in_namespaces: bool = True
+
+
+def matching(pattern: str, files: list[str]) -> tuple[list[str], list[str]]:
+    """Returns the files that match, and the rest."""
+    found = [file for file in files if re.fullmatch(pattern, file)]
+    return found, [file for file in files if file not in found]
+
+
+def units_of(files: list[str]) -> list[Unit]:
+    """The slowest come first."""
+    toolkit = [f"-idirafter{CUDA_ROOT}/include"]
     mpi = run(["pkg-config", "--cflags-only-I", "ompi-c"], 60)
-    if mpi.status == 0:
-        flags += ["-DOMPI_SKIP_MPICXX", *(f"-isystem{flag[2:]}" for flag in mpi.output.split())]
-    return flags
+    host = [*toolkit, "-DOMPI_SKIP_MPICXX"]
+    host += [f"-isystem{flag[2:]}" for flag in mpi.output.split()] if mpi.status == 0 else []
+    # The host's unit is header-only and has the whole runtime, so the others can leave it out.
+    light = ["-DCCL_SEPARATE_COMPILATION"]
+    cuda = [*light, "-xcuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={CUDA_ROOT}"]
+    cuda += [f"-I{ROOT / 'compat'}", "-DCCL_COMPAT_TYPE=ncclInt8"]
+    emulated = [*light, *toolkit, "-xc++", "-include", "tests/emulator/builtins.hpp"]
+
+    emulated_tests, files = matching(r"tests/emulator/.*\.cu", files)
+    emulator, files = matching(r"tests/emulator/.*", files)
+    device, files = matching(r".*\.cu|(tests/)?compat/.*", files)
+    alone, files = matching(UNMERGEABLE, files)
+    return [
+        Unit(files, host),
+        Unit(device, cuda),
+        Unit(emulated_tests, emulated),
+        Unit(emulator, [*light, *toolkit, "-DBOOST_STACKTRACE_LINK"], in_namespaces=False),
+        *(Unit([file], [*light, *host], in_namespaces=False) for file in alone),
+    ]
 
 
-def language_of(source: Path) -> str:
-    return ".cu" if source.parent.name == "compat" else source.suffix
+def check(unit: Unit) -> Finished:
+    with tempfile.TemporaryDirectory() as scratch:
+        source = ROOT / unit.sources[0]
+        if len(unit.sources) > 1:
+            source = Path(scratch, "merged.cpp")
+            merge([ROOT / file for file in unit.sources], source, unit.in_namespaces)
+        includes = [f"-I{ROOT / folder}" for folder in ("include", "tests", "tests/gpu")]
+        flags = ["-std=c++20", "-w", *includes, *unit.flags]
+        return run(
+            [CLANG_TIDY, "--quiet", "--config-file=.clang-tidy", source, "--", *flags], LIMIT_S
+        )
 
 
-def check(sources: list[Path], scratch: Path) -> Finished:
-    source = sources[0]
-    if len(sources) > 1:
-        source = scratch / f"merged{language_of(source)}"
-        merge(sources, source)
-    command = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(source)]
-    if source.suffix == ".cu":
-        # On CUDA's headers this one takes longer than all other checks together.
-        command.append("--checks=-performance-unnecessary-value-param")
-    return run([*command, "--", *compile_flags(source, scratch)], LIMIT_S)
-
-
-def stands_alone(source: Path) -> bool:
-    """Whether it defines no member of a header's class, which another namespace could not."""
-    if source.relative_to(ROOT).parts[0] == "bench":
-        return source.stem in ("cpu", "cuda", "no_cuda", "main", "mpi", "no_gloo")
-    return source.parent.name != "support"
+def has_header(name: str) -> bool:
+    return run([*CXX, "-E", "-xc++", "-include", name, "/dev/null"], 60).status == 0
 
 
 def tidy(files: list[str]) -> list[Finished]:
-    sources = [ROOT / file for file in files if file != "compat/library.cpp"]
-    if CUDA_ROOT is None:
-        print("tidy: no CUDA toolkit, so CUDA code is left out")
-        sources = [source for source in sources if language_of(source) != ".cu"]
-    if run([*CXX, "-E", "-xc++", "-include", "gloo/config.h", "/dev/null"], 60).status != 0:
-        print("tidy: no Gloo, so the comparison with it is left out")
-        sources = [source for source in sources if source.name != "gloo.cpp"]
-    # The slowest first. A program of one file can be merged too: its `main` is then in a namespace.
-    merged = [source for source in sources if stands_alone(source)]
-    groups = [[one for one in merged if language_of(one) == suffix] for suffix in (".cpp", ".cu")]
-    groups += [[source] for source in sources if source not in merged]
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(CORES) as pool:
-        Path(scratch, "texture_fetch_functions.h").touch()
-        return list(pool.map(lambda group: check(group, Path(scratch)), filter(None, groups)))
+    _, files = matching(ONLY_INCLUDES, files)
+    for present, name, pattern in [
+        (CUDA_ROOT, "CUDA toolkit", NEEDS_CUDA),
+        (has_header("boost/context/fiber.hpp"), "Boost", r"tests/emulator/.*"),
+        (has_header("gloo/config.h"), "Gloo", r"bench/compare/gloo\.cpp"),
+    ]:
+        if not present:
+            print(f"tidy: no {name}, so the code that needs it is left out")
+            _, files = matching(pattern, files)
+    with ThreadPoolExecutor(CORES) as pool:
+        return list(pool.map(check, [unit for unit in units_of(files) if unit.sources]))

@@ -1,25 +1,16 @@
-"""Prints the size and the compile time of the two smallest examples beside their budgets.
-
-It only reports: the exit status is 0 whether they are met or not.
-"""
+"""Prints the compile time and the size of the two smallest examples."""
 
 import argparse
 import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 from scripts.process import Command, run
-from scripts.toolchain import NVCC
+from scripts.toolchain import CUDA_ROOT, NVCC
 
-HOST = ["g++", "-std=c++20", "-Iinclude", "examples/host_all_reduce.cpp", "-lfmt", "-pthread"]
-CUDA = ["-std=c++20", "-Iinclude", "examples/cuda_all_reduce.cu", "-lfmt", "-arch=sm_90"]
-
-
-class Cost(NamedTuple):
-    kilobytes: float
-    seconds: float
+FLAGS = ["-std=c++20", "-Iinclude"]
+SEPARATE = "-DCCL_SEPARATE_COMPILATION"
 
 
 def output_of(command: Command) -> str:
@@ -29,26 +20,39 @@ def output_of(command: Command) -> str:
     return finished.output
 
 
-def measure(command: Command, repeats: int) -> Cost:
-    """The stripped size, and the least processor time, which other work disturbs least."""
-    times = []
-    with tempfile.TemporaryDirectory() as scratch:
-        program = Path(scratch, "program")
-        for _ in range(repeats):
-            before = os.times()
-            output_of([*command, "-o", program])
-            after = os.times()
-            user = after.children_user - before.children_user
-            times.append(user + after.children_system - before.children_system)
+def cpu_seconds(command: Command) -> float:
+    before = os.times()
+    output_of(command)
+    after = os.times()
+    user = after.children_user - before.children_user
+    return user + after.children_system - before.children_system
+
+
+class Report:
+    def __init__(self, scratch: Path, repeats: int) -> None:
+        self.scratch = scratch
+        self.repeats = repeats
+
+    def compile(self, compiler: list[str], source: str) -> tuple[Path, float]:
+        """Returns the object file and the least time, which other work has disturbed least."""
+        output = self.scratch / f"{Path(source).name}.o"
+        command: Command = [*compiler, *FLAGS, "-c", source, "-o", output]
+        return output, min(cpu_seconds(command) for _ in range(self.repeats))
+
+    def runtime(self, name: str, source: str, *flags: str) -> Path:
+        output, seconds = self.compile(["g++", "-O2", SEPARATE, *flags], source)
+        print(f"| {name} | `-O2` | {seconds:.1f} s | |", flush=True)
+        return output
+
+    def example(
+        self, name: str, compiler: list[str], source: str, level: str, *runtime: Path
+    ) -> None:
+        output, seconds = self.compile([*compiler, level, *([SEPARATE] if runtime else [])], source)
+        program = self.scratch / "program"
+        output_of([*compiler, output, *runtime, "-lfmt", "-lpthread", "-o", program])
         output_of(["strip", program])
-        return Cost(program.stat().st_size / 1000, min(times))
-
-
-def report(name: str, measured: float, budget: int, unit: str) -> None:
-    figure = f"{measured:,.1f}" if unit == "s" else f"{measured:,.0f}"
-    verdict = "within" if measured <= budget else "OVER"
-    cells = [name, f"{figure} {unit}", f"{budget:,} {unit}", f"{measured / budget:.0%}, {verdict}"]
-    print(f"| {' | '.join(cells)} |", flush=True)
+        size = f"{program.stat().st_size / 1000:,.0f} KB"
+        print(f"| {name} | `{level}` | {seconds:.1f} s | {size} |", flush=True)
 
 
 def main() -> None:
@@ -60,17 +64,25 @@ def main() -> None:
         parser.error("--repeats must be at least 1")
 
     print(output_of(["g++", "--version"]).splitlines()[0])
-    print("Sizes are of stripped programs; 1 KB is 1,000 bytes. Times are processor time.\n")
-    print("| Example | Measured | Budget | Used |\n|---|---|---|---|", flush=True)
-    if options.only != "cuda":
-        report("host: size at -Os", measure([*HOST, "-Os"], 1).kilobytes, 250, "KB")
-        report("host: build at -O2", measure([*HOST, "-O2"], options.repeats).seconds, 8, "s")
-    if options.only != "host" and NVCC is None:
-        print("\nNo CUDA toolkit, so the CUDA example is left out.")
-    elif options.only != "host":
-        cost = measure([str(NVCC), *CUDA, "-O2"], options.repeats)
-        report("CUDA, sm_90: size at -O2", cost.kilobytes, 3000, "KB")
-        report("CUDA, sm_90: build at -O2", cost.seconds, 30, "s")
+    print("A time is the CPU time to compile one file. A size is that of the stripped program.")
+    print("1 KB is 1,000 bytes.\n")
+    print("| File | Level | Compile time | Size |\n|---|---|---:|---:|", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Report(Path(scratch), options.repeats)
+        runtime = [report.runtime("Host runtime, compiled once", "include/ccl/impl/src.cpp")]
+        if options.only != "cuda":
+            host = ["g++"], "examples/host_all_reduce.cpp"
+            report.example("Host example, with that runtime", *host, "-O2", *runtime)
+            report.example("Host example, header-only", *host, "-O2")
+            report.example("Host example, header-only", *host, "-Os")
+        if options.only != "host" and NVCC is None:
+            print("\nThere is no CUDA toolkit, so the CUDA example is left out.")
+        elif options.only != "host":
+            source, headers = "include/ccl/impl/src_cuda.cpp", f"-idirafter{CUDA_ROOT}/include"
+            runtime.append(report.runtime("Device runtime, compiled once", source, headers))
+            cuda = [str(NVCC), "-arch=sm_90"], "examples/cuda_all_reduce.cu"
+            report.example("CUDA example for sm_90, with both runtimes", *cuda, "-O2", *runtime)
+            report.example("CUDA example for sm_90, header-only", *cuda, "-O2")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ inline void check(cudaError_t status, const char* call) {
   }
 }
 
-/// The number of GPUs, at least one. Call it before any other CUDA function.
+/// Returns the number of GPUs, which is at least one. Call it before any other CUDA function.
 inline int start_cuda() {
   // Ranks that share a GPU deadlock if their streams share a hardware queue.
   ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
@@ -57,7 +57,8 @@ DeviceMemory<T> allocate_on_device(std::size_t count) {
   return DeviceMemory<T>{static_cast<T*>(memory)};
 }
 
-/// Non-blocking, so that nothing on the default stream can make one rank wait for another.
+/// The stream is non-blocking, so that nothing on the default stream can make one rank wait for
+/// another.
 inline Stream make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
@@ -78,7 +79,8 @@ inline void synchronize(cudaStream_t stream) {
 /// Like an allocation, it must not overlap a running collective.
 template <class Enqueue>
 Graph capture(cudaStream_t stream, const Enqueue& enqueue) {
-  // Thread-local, or the calls of the other ranks' threads would invalidate the capture.
+  // The mode is thread-local, or the calls of the other ranks' threads would invalidate the
+  // capture.
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "cudaStreamBeginCapture");
   enqueue();
   cudaGraph_t captured = nullptr;

@@ -27,11 +27,9 @@ struct Pattern {
   int digits = 24;
   bool integral = false;
 
-  /// What `fill` asks for: one rank's input.
+  /// One rank's input, for `fill`.
   struct Input;
-  /// What `count_wrong` asks for: the reduction over all ranks.
-  struct Reduced;
-  /// Or a stretch of that, or of one rank's input.
+  /// A range of the reduction or of one rank's input, for `count_wrong`.
   struct Part;
 
   [[nodiscard]] BENCH_HOST_DEVICE std::uint32_t input(int rank, std::size_t index) const {
@@ -103,14 +101,6 @@ BENCH_HOST_DEVICE double to_double(T element) {
     return static_cast<double>(static_cast<float>(element));
   }
 }
-
-struct Pattern::Reduced {
-  Pattern pattern;
-
-  [[nodiscard]] BENCH_HOST_DEVICE bool accepts(double actual, std::size_t index) const {
-    return pattern.accepts(actual, pattern.reduced(index));
-  }
-};
 
 struct Pattern::Part {
   static constexpr int every_rank = -1;

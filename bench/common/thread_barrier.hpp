@@ -6,7 +6,7 @@
 
 namespace bench {
 
-/// Sleeps at once, so a rank that waits takes no core from one that is being timed.
+/// A barrier that never spins, so a rank that waits takes no core from one that is being timed.
 class ThreadBarrier {
  public:
   explicit ThreadBarrier(int threads) {

@@ -19,7 +19,7 @@
 namespace bench {
 namespace {
 
-/// A figure of /proc/self/status, in bytes.
+/// Returns a field of /proc/self/status, in bytes.
 double process_status(std::string_view key) {
   std::ifstream status{"/proc/self/status"};
   for (std::string line; std::getline(status, line);) {
@@ -65,14 +65,14 @@ HostLibrary round_trips(World& world) {
 void copy_locally(const Task<float>& task, int calls) {
   for (int call = 0; call < calls; ++call) {
     std::memcpy(task.out.data(), task.in.data(), task.in.size_bytes());
-    // Or the compiler could keep only the last copy.
+    // Without the fence, the compiler could keep only the last copy.
     std::atomic_signal_fence(std::memory_order_seq_cst);
   }
 }
 
-class HostContest final : public Contest {
+class HostComparison final : public Comparison {
  public:
-  HostContest(const Plan& plan, World& world) : plan_{plan}, world_{world} {
+  HostComparison(const Plan& plan, World& world) : plan_{plan}, world_{world} {
     if (plan.has("ccl")) libraries_.emplace_back("ccl", join_ccl(world, {}));
     for (const auto& [name, algorithm] : forced_algorithms) {
       if (plan.has(name)) libraries_.emplace_back(name, join_ccl(world, {.algo = algorithm}));
@@ -106,7 +106,7 @@ class HostContest final : public Contest {
     return turns;
   }
 
-  /// The peak of resident memory, in which a page that ranks share counts in full for each.
+  /// Returns the rise in peak resident memory. A page that ranks share counts in full for each.
   double memory_bytes() override {
     return world_.largest(process_status("VmHWM:") - resident_before_);
   }
@@ -114,8 +114,8 @@ class HostContest final : public Contest {
  private:
   double time_round(std::string_view name, const HostLibrary& library, const Task<float>& task,
                     const Task<float>& lead_in, const Message& message, std::uint32_t seed) {
-    const int least = message.bytes > 64 << 20 ? 1 : 3;
-    const int calls = calls_per_round(message.bytes, 32 << 20, least, plan_.max_calls);
+    const int min_calls = message.bytes > 64 << 20 ? 1 : 3;
+    const int calls = calls_per_round(message.bytes, 32 << 20, min_calls, plan_.max_calls);
     const Pattern pattern{.ranks = place_.ranks, .seed = seed};
     task.reset(HostData{}, pattern);
 
@@ -129,7 +129,7 @@ class HostContest final : public Contest {
 
     const double slowest = world_.largest(elapsed.count());
     require_correct(task.count_wrong(HostData{}, pattern), name, place_.rank, message.bytes);
-    // So that no time is reported before every rank has accepted its result.
+    // No time may be reported before every rank has checked its result.
     world_.barrier();
     return slowest / calls;
   }
@@ -157,8 +157,8 @@ int run(Arguments arguments) {
   const bool reports = world->place().rank == 0;
   if (reports && plan.has("mpi")) print_fact("mpi", world->version());
   try {
-    HostContest contest{plan, *world};
-    run_rounds(plan, contest, watchdog, reports);
+    HostComparison comparison{plan, *world};
+    run_rounds(plan, comparison, watchdog, reports);
     watchdog.enter("shutting down");
   } catch (const std::exception& error) {
     fail_now(error.what());

@@ -6,27 +6,28 @@
 #include <thread>
 #include <vector>
 
-#include "device_contest.cuh"
+#include "device_comparison.cuh"
 #include "device_start_up.cuh"
 
 namespace bench {
 namespace {
 
 void run_rank(DeviceJob& job, int rank) {
-  // Outside the `try`, so that a failure is reported before anything waits to free its memory.
-  std::optional<DeviceContest> contest;
+  // These are declared outside the `try`, so that a failure is reported before their destructors
+  // wait to free memory.
+  std::optional<DeviceComparison> comparison;
   std::optional<DeviceStartUp> start_up;
   try {
     check(cudaSetDevice(job.gpu_of(rank)), "cudaSetDevice");
     if (job.options.start_up) {
       start_up.emplace(job, rank).measure();
     } else {
-      run_rounds(job.options.plan, contest.emplace(job, rank), job.watchdog, rank == 0);
+      run_rounds(job.options.plan, comparison.emplace(job, rank), job.watchdog, rank == 0);
     }
   } catch (const std::exception& error) {
     fail_now("rank " + std::to_string(rank) + ": " + error.what());
   }
-  job.meet();
+  job.barrier();
   job.watchdog.enter("shutting down");
 }
 

@@ -5,7 +5,8 @@
 #include "../common/cuda_handles.cuh"
 #include "../perf/calls.hpp"
 
-// What no collective can beat: a kernel that does nothing, and one that only copies.
+// The two lower bounds on the time of a collective: a kernel that does nothing, and one that only
+// copies.
 namespace bench {
 
 inline constexpr unsigned copy_threads = 256;
@@ -24,7 +25,7 @@ inline void enqueue_nothing(cudaStream_t stream) {
   check(cudaGetLastError(), "launching empty_kernel");
 }
 
-/// Both buffers are whole, aligned pieces of 16 bytes. A kernel, since a copy engine's node would
+/// Both buffers are whole, aligned pieces of 16 bytes. It is a kernel, since a copy node would
 /// bring other hardware queues into the graphs.
 inline void enqueue_copy(RawSpan in, RawSpan out, cudaStream_t stream) {
   const std::size_t count = in.size() / sizeof(uint4);

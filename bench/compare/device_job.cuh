@@ -23,7 +23,7 @@ class DeviceJob {
   explicit DeviceJob(const DeviceOptions& chosen) : options{chosen} {
     // The blocks of all ranks on a GPU must be resident at once.
     const int max_on_a_gpu = ranks_on_gpu_of(0);
-    // Through host memory, each library does best with its own few.
+    // When data goes through host memory, each library does best with its own default.
     const bool by_proxy = options.nodes > 1 || std::getenv("NCCL_P2P_DISABLE") != nullptr;
     if (!max_ctas_ && max_on_a_gpu > 1 && !by_proxy) max_ctas_ = std::min(32, 128 / max_on_a_gpu);
     if (max_on_a_gpu > 1) print_fact("shared_gpu", "yes");
@@ -49,22 +49,22 @@ class DeviceJob {
   }
 
   /// Every rank calls these two.
-  void meet() { barrier_.arrive_and_wait(); }
+  void barrier() { barrier_.arrive_and_wait(); }
 
   double largest(int rank, double own) {
     figures_[static_cast<std::size_t>(rank)] = own;
-    meet();
-    const double most = std::ranges::max(figures_);
-    meet();
-    return most;
+    barrier();
+    const double slowest = std::ranges::max(figures_);
+    barrier();
+    return slowest;
   }
 
   const DeviceOptions& options;
   Watchdog watchdog{options.plan.timeout};
-  /// Rank 0 writes these, and then all meet.
+  /// Rank 0 writes these before a barrier.
   ccl::UniqueId ccl_id;
   Nccl::Id nccl_id{};
-  /// For ccl, and then for each forced algorithm.
+  /// The first is for ccl's own choice, and the rest are for the forced algorithms.
   std::vector<std::vector<ccl::InProcessBootstrap>> bootstraps;
 
  private:
@@ -98,7 +98,7 @@ class DeviceJob {
   std::optional<int> max_ctas_ = options.max_ctas;
   ThreadBarrier barrier_{options.ranks};
   std::vector<double> figures_ = std::vector<double>(static_cast<std::size_t>(options.ranks));
-  /// One for each node.
+  /// Each node has its own copy of NCCL.
   std::deque<Nccl> nccl_;
 };
 

@@ -25,16 +25,16 @@ class DeviceStartUp {
     task.reset(data_, pattern);
 
     job_.watchdog.enter("starting " + std::string{library()});
-    job_.meet();
+    job_.barrier();
     const auto start = std::chrono::steady_clock::now();
     join();
-    job_.meet();
+    job_.barrier();
     const std::chrono::duration<double, std::micro> elapsed =
         std::chrono::steady_clock::now() - start;
 
     job_.watchdog.enter("the first call of " + std::string{library()});
     all_reduce(task);
-    job_.meet();
+    job_.barrier();
     require_correct(task.count_wrong(data_, pattern), library(), place_.rank, task.in.size_bytes());
     const double slowest = job_.largest(place_.rank, elapsed.count());
     if (place_.rank == 0) print_samples(library(), {}, {slowest});
@@ -50,11 +50,11 @@ class DeviceStartUp {
     if (is_nccl()) {
       const Nccl& nccl = job_.nccl_of(place_.rank);
       if (place_.rank == 0) job_.nccl_id = nccl.make_id();
-      job_.meet();
+      job_.barrier();
       nccl_comm_ = nccl.join(job_.nccl_id, place_.rank, place_.ranks);
     } else {
       if (place_.rank == 0) job_.ccl_id = ccl::UniqueId::generate();
-      job_.meet();
+      job_.barrier();
       comm_ = {job_.ccl_id, place_.rank, place_.ranks, job_.config_of(place_.rank, std::nullopt)};
     }
   }

@@ -20,9 +20,9 @@ namespace bench {
 namespace {
 
 /// A temporary folder that rank 0 owns and every rank knows.
-class MeetingFolder {
+class RendezvousFolder {
  public:
-  explicit MeetingFolder(World& world) : owns_{world.place().rank == 0} {
+  explicit RendezvousFolder(World& world) : owns_{world.place().rank == 0} {
     if (owns_) {
       const std::string pattern = std::filesystem::temp_directory_path() / "ccl-compare-XXXXXX";
       pattern.copy(path_.data(), path_.size() - 1);
@@ -32,9 +32,9 @@ class MeetingFolder {
     }
     world.share(std::as_writable_bytes(std::span{path_}));
   }
-  MeetingFolder(const MeetingFolder&) = delete;
-  MeetingFolder& operator=(const MeetingFolder&) = delete;
-  ~MeetingFolder() {
+  RendezvousFolder(const RendezvousFolder&) = delete;
+  RendezvousFolder& operator=(const RendezvousFolder&) = delete;
+  ~RendezvousFolder() {
     std::error_code ignored;
     if (owns_) std::filesystem::remove_all(path(), ignored);
   }
@@ -60,7 +60,7 @@ HostLibrary join_gloo(World& world) {
   loopback.ai_family = AF_INET;
   auto device = gloo::transport::tcp::CreateDevice(loopback);
   const auto context = std::make_shared<gloo::rendezvous::Context>(place.rank, place.ranks);
-  const MeetingFolder folder{world};
+  const RendezvousFolder folder{world};
   gloo::rendezvous::FileStore store{folder.path()};
   context->connectFullMesh(store, device);
   world.barrier();

@@ -21,18 +21,18 @@ class World {
   [[nodiscard]] virtual Position place() const = 0;
   [[nodiscard]] virtual std::string version() const = 0;
   virtual void barrier() = 0;
-  /// From rank 0.
+  /// Broadcasts from rank 0.
   virtual void share(std::span<std::byte> bytes) = 0;
   virtual double largest(double own) = 0;
-  /// Collective. A cache line of zeros that every rank has mapped; call it once.
+  /// Returns a cache line of zeros that every rank has mapped. Every rank calls it once.
   virtual void* shared_line() = 0;
-  /// MPI as a peer. A broadcast is in place, in `out`.
+  /// Makes the calls through MPI. A broadcast is in place, in `out`.
   virtual void run(const Task<float>& task, int calls) = 0;
 };
 
 std::unique_ptr<World> start_mpi();
 
-/// It has only the all-reduce.
+/// The comparison with Gloo has only the all-reduce.
 HostLibrary join_gloo(World& world);
 
 }  // namespace bench

@@ -1,4 +1,5 @@
-// Compiled once for each MPI. Its default error handler ends the job, so no result is checked.
+// This file is compiled once for each MPI. MPI's default error handler ends the job, so no return
+// code is checked.
 
 #include <mpi.h>
 

@@ -23,7 +23,7 @@ class Nccl {
   struct Id {
     std::array<char, 128> bytes;
   };
-  /// A communicator, an allocation or a window.
+  /// Owns a communicator, an allocation or a window.
   using Handle = std::unique_ptr<void, std::function<void(void*)>>;
 
   explicit Nccl(const std::string& path) : library_{load(path)} {}
@@ -42,7 +42,7 @@ class Nccl {
     return nccl;
   }
 
-  /// 23203 for 2.32.3.
+  /// Returns 23203 for version 2.32.3.
   [[nodiscard]] int version_code() const {
     int code = 0;
     invoke(get_version_, &code);
@@ -68,14 +68,14 @@ class Nccl {
     return {comm, comm_destroy_.function};
   }
 
-  /// Memory that can become a window.
+  /// Allocates memory that can become a window.
   [[nodiscard]] Handle allocate(std::size_t bytes) const {
     void* memory = nullptr;
     invoke(mem_alloc_, &memory, bytes);
     return {memory, mem_free_.function};
   }
 
-  /// Collective. The window must go before the memory and the communicator.
+  /// Every rank calls this. The window must be destroyed before the memory and the communicator.
   [[nodiscard]] Handle open_window(const Handle& comm, RawSpan memory) const {
     constexpr int symmetric_flag = 1;
     void* window = nullptr;
@@ -125,7 +125,7 @@ class Nccl {
   };
   using Library = std::unique_ptr<void, Close>;
 
-  /// One that is missing is an error only when it is called, so an old NCCL loses only some rows.
+  /// A missing function is an error only when it is called, so an old NCCL loses only some rows.
   template <class Signature>
   struct Entry {
     Entry(const Library& library, const char* symbol)
@@ -135,7 +135,8 @@ class Nccl {
     Signature* function;
   };
 
-  // Never unmapped: NCCL's threads and exit handlers outlive its communicators.
+  // The library is never unloaded, since NCCL's threads and exit handlers outlive its
+  // communicators.
   static Library load(const std::string& path) {
     Library library{::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE)};
     if (!library) throw std::runtime_error{std::string{"cannot load NCCL: "} + ::dlerror()};

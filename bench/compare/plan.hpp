@@ -25,7 +25,7 @@ struct Workload {
   bool bfloat16 = false;
 };
 
-/// Spelled `BYTES` or `BYTES@OFFSET`.
+/// A message size, spelled `BYTES` or `BYTES@OFFSET`.
 struct Message {
   /// The size of the larger buffer.
   std::size_t bytes = 0;
@@ -36,7 +36,7 @@ struct Message {
 struct Plan {
   std::vector<Workload> workloads;
   std::vector<Message> messages;
-  /// The floors, `latency` and `copy`, are named here too.
+  /// The lower bounds, `latency` and `copy`, count as libraries.
   std::vector<std::string> libraries;
   int rounds = 7;
   int max_calls = 4000;
@@ -50,7 +50,7 @@ struct Plan {
     return std::ranges::find(libraries, library) != libraries.end();
   }
 
-  /// The bytes that a buffer needs to hold any of the messages.
+  /// Returns the bytes that a buffer needs to hold any of the messages.
   [[nodiscard]] std::size_t capacity(int ranks) const;
 };
 

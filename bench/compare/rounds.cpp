@@ -43,17 +43,17 @@ std::vector<std::vector<Message>> groups_of(const Plan& plan, const Workload& wo
 
 }  // namespace
 
-void run_rounds(const Plan& plan, Contest& contest, Watchdog& watchdog, bool reports) {
+void run_rounds(const Plan& plan, Comparison& comparison, Watchdog& watchdog, bool reports) {
   for (const Workload& workload : plan.workloads) {
     if (reports) print_beginning(workload.name);
     for (const std::vector<Message>& group : groups_of(plan, workload)) {
       std::vector<Turn> turns;
       for (const Message& message : group) {
         watchdog.enter(fmt::format("preparing {}, {} bytes", workload.name, message.bytes));
-        std::ranges::move(contest.turns(workload, message), std::back_inserter(turns));
+        std::ranges::move(comparison.turns(workload, message), std::back_inserter(turns));
       }
       auto samples = take_turns(turns, plan.memory ? 0 : plan.rounds, workload, watchdog);
-      if (plan.memory) samples.assign(turns.size(), {contest.memory_bytes() / (1 << 20)});
+      if (plan.memory) samples.assign(turns.size(), {comparison.memory_bytes() / (1 << 20)});
       for (std::size_t turn = 0; reports && turn < turns.size(); ++turn) {
         print_samples(turns[turn].library, turns[turn].message, samples[turn]);
       }
@@ -61,10 +61,10 @@ void run_rounds(const Plan& plan, Contest& contest, Watchdog& watchdog, bool rep
   }
 }
 
-int calls_per_round(std::size_t bytes, std::size_t budget, int least, int most) {
+int calls_per_round(std::size_t bytes, std::size_t budget, int min_calls, int max_calls) {
   return static_cast<int>(std::clamp(budget / std::max(bytes, std::size_t{1}),
-                                     static_cast<std::size_t>(least),
-                                     static_cast<std::size_t>(most)));
+                                     static_cast<std::size_t>(min_calls),
+                                     static_cast<std::size_t>(max_calls)));
 }
 
 void require_correct(std::uint64_t wrong, std::string_view library, int rank, std::size_t bytes) {

@@ -22,20 +22,21 @@ struct Turn {
 };
 
 /// One rank of a comparison. Every rank's members are called in the same order.
-class Contest {
+class Comparison {
  public:
-  virtual ~Contest() = default;
+  virtual ~Comparison() = default;
   virtual std::vector<Turn> turns(const Workload& workload, const Message& message) = 0;
-  /// The most that any rank's libraries have taken so far.
+  /// Returns the most memory that any rank's libraries have taken so far.
   virtual double memory_bytes() = 0;
 };
 
-/// Called by every rank. The libraries take turns, a different one leading each round, after one
+/// Every rank calls this. The libraries take turns, a different one leading each round, after one
 /// round that is not counted. The rank that `reports` prints the results.
-void run_rounds(const Plan& plan, Contest& contest, Watchdog& watchdog, bool reports);
+void run_rounds(const Plan& plan, Comparison& comparison, Watchdog& watchdog, bool reports);
 
-/// Enough calls to move about `budget` bytes, so that rounds of all sizes take a similar time.
-int calls_per_round(std::size_t bytes, std::size_t budget, int least, int most);
+/// Returns enough calls to move about `budget` bytes, so that rounds of all sizes take a similar
+/// time.
+int calls_per_round(std::size_t bytes, std::size_t budget, int min_calls, int max_calls);
 
 /// Ends the process unless `wrong` is 0.
 void require_correct(std::uint64_t wrong, std::string_view library, int rank, std::size_t bytes);

@@ -15,7 +15,7 @@ namespace bench {
 
 struct ElementInfo {
   std::string_view name;
-  /// As `Pattern::digits`.
+  /// See `Pattern::digits`.
   int digits;
 };
 
@@ -115,7 +115,7 @@ class Catalogue {
   std::vector<Case<Rank>> cases_;
 };
 
-/// Bytes for either buffer of the largest call, on any type.
+/// Returns the bytes that either buffer needs for the largest call on any type.
 inline std::size_t buffer_capacity(const Options& options) {
   return options.max_bytes + (options.unalign + 1) * sizeof(std::uint64_t);
 }

@@ -32,14 +32,14 @@ struct Collective {
   bool rooted = false;
   bool has_in_place = true;
 
-  /// Bus bandwidth over algorithm bandwidth.
+  /// Returns the ratio of bus bandwidth to algorithm bandwidth.
   [[nodiscard]] constexpr double bus_factor(int ranks) const {
     if (traffic == Traffic::whole) return 1;
     return (traffic == Traffic::others_parts ? 1.0 : 2.0) * (ranks - 1) / ranks;
   }
 };
 
-/// Each has its buffers in layout.cpp and its call in calls.hpp, and then runs on both devices.
+/// A collective also needs its buffers in layout.cpp and its call in calls.hpp.
 inline constexpr auto collectives = [] {
   using enum Kind;
   using enum Traffic;

@@ -71,8 +71,8 @@ class DeviceRank {
                                                   allocate_on_device<std::byte>(capacity_)};
 };
 
-// Few, because each pair of type and op compiles its own kernels. Calls that move data share
-// theirs.
+// The list is short, because each pair of type and op compiles its own kernels. Calls that move
+// data share theirs.
 Catalogue<DeviceRank> catalogue() {
   Catalogue<DeviceRank> cases;
   cases.add<std::int32_t, Reduction::sum>({"int32", 24});

@@ -12,13 +12,14 @@ constexpr int every_rank = Pattern::Part::every_rank;
 /// One for each rank.
 using Counts = std::vector<std::size_t>;
 
-/// Each is a multiple of 16 bytes, as in nccl-tests, so that the two time the same calls.
+/// Each part is a multiple of 16 bytes, as in nccl-tests, so that both programs time the same
+/// calls.
 Counts equal_parts(std::size_t bytes, std::size_t element_size, std::size_t ranks) {
   Counts counts(ranks, bytes / ranks / 16 * 16 / element_size);
   return counts;
 }
 
-/// In the ratio 1 : 2 : 3 and so on, at whatever alignment that gives.
+/// The parts are in the ratio 1 : 2 : 3 and so on, at whatever alignment that gives.
 Counts uneven_parts(std::size_t total, std::size_t ranks) {
   const auto start = [&](std::size_t i) { return total * i * (i + 1) / (ranks * (ranks + 1)); };
   Counts counts(ranks);
@@ -26,8 +27,8 @@ Counts uneven_parts(std::size_t total, std::size_t ranks) {
   return counts;
 }
 
-/// What `rank` sends to each. Ranks i and j swap part i + j, so all send and receive the same
-/// total, and the counts of input and output agree, which the in-place call needs.
+/// Returns what `rank` sends to each rank. Ranks i and j swap part i + j, so all send and receive
+/// the same total, and the counts of input and output agree, which the in-place call needs.
 Counts pairwise(Counts counts, int rank) {
   std::ranges::rotate(counts, counts.begin() + rank);
   return counts;

@@ -7,7 +7,7 @@
 
 namespace bench {
 
-/// Where a rank stands in a call.
+/// This rank, the number of ranks, and the root of a call.
 struct Position {
   int rank;
   int ranks;
@@ -17,16 +17,16 @@ struct Position {
   [[nodiscard]] int previous() const { return (rank + ranks - 1) % ranks; }
 };
 
-/// In elements.
+/// A range of elements.
 struct Extent {
   std::size_t offset = 0;
   std::size_t count = 0;
 };
 
-/// A stretch of the output, and where its values come from.
+/// A range of the output, and where its values come from.
 struct Piece {
   Extent extent;
-  /// As in `Pattern::Part`.
+  /// See `Pattern::Part`.
   int source;
   std::size_t first;
 };
@@ -36,11 +36,11 @@ struct Layout {
   /// The offsets apply in place, where both buffers are parts of one.
   Extent in{};
   Extent out{};
-  /// For the table: the whole message or, where it is divided, a rank's mean part.
+  /// The count that the table shows: the whole message or, where it is divided, a rank's mean part.
   std::size_t reported_count = 0;
-  /// For the `_v` forms.
+  /// The counts of the `_v` collectives.
   std::vector<std::size_t> counts{};
-  /// Empty on a rank that gets no result.
+  /// It is empty on a rank that gets no result.
   std::vector<Piece> expected{};
 };
 

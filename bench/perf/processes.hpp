@@ -46,7 +46,7 @@ class Children {
     }
   }
 
-  /// Tells whether all succeeded.
+  /// Returns whether all succeeded.
   bool wait() noexcept {
     bool succeeded = true;
     for (const pid_t child : children_) {
@@ -61,7 +61,7 @@ class Children {
   std::vector<pid_t> children_;
 };
 
-/// Runs `body(comm)` as rank 0 here and as the other ranks in forked processes, and tells whether
+/// Runs `body(comm)` as rank 0 here and as the other ranks in forked processes, and returns whether
 /// it returned true in all.
 template <class Body>
 bool run_processes(int ranks, const ccl::Config& config, const Body& body) {

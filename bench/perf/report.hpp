@@ -13,7 +13,7 @@ namespace bench {
 
 struct Measurement {
   double seconds;
-  /// Over all ranks. Empty if nothing was checked.
+  /// The number of wrong elements on all ranks. It is empty if nothing was checked.
   std::optional<std::uint64_t> wrong;
 };
 
@@ -25,7 +25,7 @@ struct Row {
   int root;
   double bus_factor;
   Measurement out_of_place;
-  /// Empty for a collective that has no such form.
+  /// It is empty for a collective that has no in-place form.
   std::optional<Measurement> in_place;
 };
 

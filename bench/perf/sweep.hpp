@@ -14,7 +14,7 @@
 
 namespace bench {
 
-/// Not `barrier()`, since that is checked against this.
+/// It does not call `barrier()`, since the check of `barrier()` relies on it.
 template <class Comm>
 void host_barrier(Comm& comm) {
   (void)comm.all_reduce(0.0, ccl::sum);
@@ -33,7 +33,7 @@ class Sweep {
         rank_{rank},
         place_{rank.comm().rank(), rank.comm().size(), 0} {}
 
-  /// Tells whether every result was right.
+  /// Returns whether every result was right.
   bool run(const std::vector<Case<Rank>>& cases) {
     const std::vector<int> roots = options_.roots(place_.ranks);
     std::optional<Report> report;
@@ -109,7 +109,8 @@ class Sweep {
     const double seconds = combine(run_calls(options_.iterations, true));
     if (options_.checks == 0) return {seconds, std::nullopt};
 
-    // In place, each timed call has fed on the one before, so only a single call can be checked.
+    // In place, each timed call has used the output of the one before, so only a single call can be
+    // checked.
     std::uint64_t wrong = in_place ? 0 : count_wrong();
     for (int i = 0; i < options_.checks; ++i) {
       if (collective_.kind == Kind::barrier) {
@@ -125,8 +126,9 @@ class Sweep {
     return {seconds, total};
   }
 
-  /// Each rank in turn comes late, and none may be through before it has come. Every clock starts
-  /// before the delay does, so no clocks are compared and a busy machine cannot fail the check.
+  /// Each rank in turn arrives late, and no rank may leave before it has arrived. Every clock
+  /// starts before the delay does, so no clocks are compared and a busy machine cannot fail the
+  /// check.
   template <class Barrier>
   std::uint64_t count_early_exits(const Barrier& barrier) {
     constexpr std::chrono::milliseconds delay{10};

@@ -21,7 +21,7 @@ from pathlib import Path
 from tests.faults.job import Child, eventually
 
 MAX_RANKS = 8
-# Seven, so that each meets every algorithm and transport, which the seed picks too.
+# There are seven, so that each fault meets every algorithm and transport, which the seed picks too.
 FAULTS = ("kill", "disagree", "kill twice", "stop", "throw", "kill and pause", "disagree")
 STOP_TIMEOUT_S = 3
 
@@ -63,14 +63,14 @@ class Round:
         self.seed = seed
         self.dice = random.Random(seed)
         self.fault = FAULTS[seed % len(FAULTS)]
-        # Without the one that pauses, the rest must be a majority.
+        # The ranks that do not pause must be a majority.
         fewest = 4 if self.fault == "kill and pause" else 3
         self.ranks = players[: self.dice.randint(fewest, MAX_RANKS)]
         self.victim, self.second = self.dice.sample(range(len(self.ranks)), 2)
         self.width = self.dice.choice([0, 2, 2, 3])
         self.pending = self.dice.random() < 0.4
         self.lost: set[int] = set()
-        # It leads the shrink.
+        # This rank leads the shrink.
         self.paused = int(self.victim == 0) if self.fault == "kill and pause" else None
 
     def survivors(self) -> list[Player]:
@@ -123,7 +123,7 @@ class Round:
             self.ranks[self.second].kill()
         if self.paused is not None:
             time.sleep(self.dice.random() ** 2 / 8)
-            # For about as long as the others wait for a rank that does not answer.
+            # The pause is about as long as the others wait for a rank that does not answer.
             patience_s = STOP_TIMEOUT_S + 0.05 * len(self.ranks)
             pause(self.ranks[self.paused], patience_s + self.dice.uniform(-0.2, 0.6))
         return began_ns
@@ -134,7 +134,7 @@ class Round:
             return
         require(code == wanted, f"the error is {code}, not {wanted}")
         if self.fault == "disagree":
-            # Who is odd takes a third rank's word, and on a busy machine that may come too late.
+            # Only a third rank can show which of two is wrong, and its answer may come too late.
             odd = self.ranks[self.victim].first("disagrees").words[0]
             require(f"rank {odd} is in" in message, "the odd call is not shown")
         else:
@@ -148,7 +148,7 @@ class Round:
             self.check_told(self.paused)
             self.lost.add(self.paused)
         told = [list(map(int, player.first("shrunk").words)) for player in self.survivors()]
-        # The second to die may have got in. It then has on every rank, and fails the new one.
+        # The second rank to die may have joined the new communicator, which then fails on all.
         choices = [self.lost, *([{self.victim}] if self.fault == "kill twice" else [])]
         expected = []
         for left_out in choices:
@@ -189,10 +189,10 @@ def play(program: str | Path, seeds: Iterable[int]) -> list[tuple[str, float]]:
     """Returns each round's fault, and the time to detect it."""
 
     def start_player() -> Player:
-        # With more hardware queues each, so many processes would exhaust a GPU's.
+        # With more hardware queues each, this many processes would use up those of a GPU.
         return Player([program, "[chaos_rank]"], {"CUDA_DEVICE_MAX_CONNECTIONS": "4"})
 
-    # Two more, which start up while the others play.
+    # Two spare processes start up while the others play.
     players = [start_player() for _ in range(MAX_RANKS + 2)]
     results = []
     try:

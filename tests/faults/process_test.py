@@ -89,7 +89,7 @@ class Processes(FaultCase):
             self.skipTest("this kernel does not tell a thread's time")
         before = list(map(cpu_seconds, pids))
         time.sleep(3)
-        # Processor time, which a busy machine does not raise.
+        # This is processor time, which a busy machine does not raise.
         self.assertLess(
             max(cpu_seconds(pid) - start for pid, start in zip(pids, before, strict=True)), 0.06
         )

@@ -1,4 +1,4 @@
-"""What a profiler is told."""
+"""The NVTX ranges that a profiler sees."""
 
 import re
 import tempfile

@@ -3,7 +3,7 @@ columns {0, 2} and {1, 3}."""
 
 from tests.faults.job import WAIT_LIMIT_S, FaultCase, Job
 
-# So long that a case fails before any wait times out.
+# This timeout is so long that a case fails before any wait times out.
 FOR_EVER = str(2 * WAIT_LIMIT_S)
 GRID = "grid:2 row.sum:1 column.sum:1 barrier"
 AGAIN = "shrink grid:2 row.sum:5 column.sum:5"

@@ -141,7 +141,7 @@ class FakeGpuProgram:
 
     def measure(self, *flags: str) -> Results:
         session = schedule.Session(options.parse(["--device", "cuda", *flags]), self)
-        built = mock.patch.object(schedule, "obstacle", return_value="")
+        built = mock.patch.object(schedule, "why_unavailable", return_value="")
         with built, contextlib.redirect_stderr(io.StringIO()):
             list(session.measure())
         return session.results

@@ -47,7 +47,7 @@ def launcher_of(setup: Setup) -> str | None:
     return shutil.which("mpirun.openmpi") or shutil.which("mpirun")
 
 
-def obstacle(setup: Setup) -> str:
+def why_unavailable(setup: Setup) -> str:
     """Why the program cannot be started, if so."""
     program = program_of(setup)
     if not program.exists():

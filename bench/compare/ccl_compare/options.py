@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from .rows import GIB, KIB, LEAST_ROUNDS, MIB, ROWS, Row
+from .rows import GIB, KIB, MIB, MIN_ROUNDS, ROWS, Row
 
 DESCRIPTION = """\
 Time ccl beside its peers, and hold each ratio against its target.
@@ -67,7 +67,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         help="default 8,1K,32K,256K,1M,16M, and 64M (cpu) or 256M (cuda)",
     )
     add("--largest", type=size, metavar="SIZE", help="leave out larger sizes, in the sweeps too")
-    add("--rounds", type=positive, default=LEAST_ROUNDS, help=f"default {LEAST_ROUNDS}")
+    add("--rounds", type=positive, default=MIN_ROUNDS, help=f"default {MIN_ROUNDS}")
     add(
         "--timeout",
         type=positive,
@@ -109,7 +109,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 def departures(options: argparse.Namespace) -> list[str]:
     """The flags and variables with which a figure is not the one that the targets are about."""
-    found = [f"--rounds {options.rounds}"] if options.rounds < LEAST_ROUNDS else []
+    found = [f"--rounds {options.rounds}"] if options.rounds < MIN_ROUNDS else []
     for name in ("ranks", "sizes", "largest", "bind_to", "nodes", "max_ctas"):
         if value := getattr(options, name):
             text = ",".join(map(str, value)) if isinstance(value, list) else value

@@ -8,7 +8,7 @@ SIZES = {
     "cpu": (8, KIB, 32 * KIB, 256 * KIB, MIB, 16 * MIB, 64 * MIB),
     "cuda": (8, KIB, 32 * KIB, 256 * KIB, MIB, 16 * MIB, 256 * MIB),
 }
-LEAST_ROUNDS = 7
+MIN_ROUNDS = 7
 FLOORS = ("latency", "copy")
 ALGORITHMS = ("direct", "ring", "tree")
 
@@ -34,7 +34,7 @@ class Setup:
     # All ranks are confined to this many cores.
     cores: int | None = None
     # Fewer than the program's own limit, where calls are slow.
-    most_calls: int | None = None
+    max_calls: int | None = None
     environment: tuple[tuple[str, str], ...] = ()
 
     @property
@@ -70,8 +70,8 @@ NO_CLIFF = Goal(1.3)
 OVER_TCP = (("CCL_SHM_DISABLE", "1"),)
 
 OPEN_MPI = Setup("cpu", "mpi", "Open MPI")
-OPEN_MPI_TCP = replace(OPEN_MPI, floors=("copy",), tcp=True, most_calls=500, environment=OVER_TCP)
-GLOO = replace(OPEN_MPI_TCP, program="gloo", peer="gloo", peer_name="Gloo", most_calls=200)
+OPEN_MPI_TCP = replace(OPEN_MPI, floors=("copy",), tcp=True, max_calls=500, environment=OVER_TCP)
+GLOO = replace(OPEN_MPI_TCP, program="gloo", peer="gloo", peer_name="Gloo", max_calls=200)
 HOST_ALONE = Setup("cpu", floors=())
 NCCL = Setup("cuda", "nccl", "NCCL")
 GPU_ALONE = Setup("cuda", floors=())
@@ -140,7 +140,7 @@ GPU_ROWS = (
     Row(
         "gpu-cliffs",
         "GPU cliffs",
-        replace(GPU_ALONE, most_calls=50),
+        replace(GPU_ALONE, max_calls=50),
         (NO_CLIFF,),
         GRAPH,
         Kind.CLIFFS,
@@ -169,25 +169,25 @@ HOST_ROWS = (
     Row(
         "host-crowded",
         "8 ranks on 2 cores against Open MPI, yielding",
-        replace(OPEN_MPI, floors=("copy",), cores=2, most_calls=1000),
+        replace(OPEN_MPI, floors=("copy",), cores=2, max_calls=1000),
         (Goal(1.0),),
         ranks=8,
     ),
     *(
         Row(name, title, setup, (Goal(32),), ("all_reduce", *HOST_COLLECTIVES), Kind.MEMORY)
         for name, title, setup in (
-            ("host-memory", "Host memory a rank", replace(HOST_ALONE, most_calls=200)),
+            ("host-memory", "Host memory a rank", replace(HOST_ALONE, max_calls=200)),
             (
                 "host-tcp-memory",
                 "Host memory a rank, over TCP",
-                replace(HOST_ALONE, most_calls=200, environment=OVER_TCP),
+                replace(HOST_ALONE, max_calls=200, environment=OVER_TCP),
             ),
         )
     ),
     Row(
         "host-cliffs",
         "Host cliffs",
-        replace(HOST_ALONE, most_calls=1000),
+        replace(HOST_ALONE, max_calls=1000),
         (NO_CLIFF,),
         kind=Kind.CLIFFS,
     ),

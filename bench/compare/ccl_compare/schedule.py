@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from . import cliffs, machine
-from .launch import Run, obstacle
+from .launch import Run, why_unavailable
 from .machine import Machine
 from .options import departures
 from .results import Cell, Result, Results
@@ -107,7 +107,7 @@ class Session:
             only == "algorithms" and row.kind is not Kind.SPEED
         ):
             return f"--only {only}"
-        if missing := obstacle(row.setup):
+        if missing := why_unavailable(row.setup):
             return missing
         if row.setup.device == "cpu":
             return ""
@@ -130,7 +130,7 @@ class Session:
             libraries = [library for library in libraries if library != "latency"]
         flags += ["--libraries", ",".join(libraries)]
         flags += ["--rounds", str(self.options.rounds)]
-        flags += ["--calls", str(setup.most_calls)] if setup.most_calls else []
+        flags += ["--calls", str(setup.max_calls)] if setup.max_calls else []
         flags += {Kind.MEMORY: ["--memory"], Kind.CLIFFS: ["--together"]}.get(kind, [])
         # Plain launches first: NCCL may add work to each once a communicator has been captured.
         pending = sorted(rows, key=lambda row: "+graph" in row.workloads[0])

@@ -18,11 +18,11 @@ namespace bench {
 ///
 /// Ranks that share a GPU deadlock if one allocates, frees or loads a kernel while another's
 /// collective waits for it. So collectives run only inside `with_all`.
-class DeviceContest final : public Contest {
+class DeviceComparison final : public Comparison {
  public:
-  DeviceContest(DeviceJob& job, int rank) : job_{job}, place_{rank, job.options.ranks, 0} {
+  DeviceComparison(DeviceJob& job, int rank) : job_{job}, place_{rank, job.options.ranks, 0} {
     // Streams get hardware queues in order of creation, so NCCL's come after all of ours.
-    job_.meet();
+    job_.barrier();
     add_ccl("ccl", comm_);
     for (const auto& [name, algorithm] : forced_algorithms) {
       if (plan().has(name))
@@ -39,7 +39,8 @@ class DeviceContest final : public Contest {
                              : turns_of<float>(workload, message);
   }
 
-  /// The driver knows only what a whole GPU has free, so its ranks get equal parts of the fall.
+  /// The driver reports only the free memory of a whole GPU, so the drop in it is divided equally
+  /// among the GPU's ranks.
   double memory_bytes() override {
     return job_.largest(place_.rank,
                         (free_before_ - free_memory()) / job_.ranks_on_gpu_of(place_.rank));
@@ -73,7 +74,7 @@ class DeviceContest final : public Contest {
     std::string_view name;
     Buffers buffers;
     std::function<void(const Call& call, const Workload& workload)> enqueue;
-    /// For plain launches and for graphs, each made when it is first needed.
+    /// There is one for plain launches and one for graphs. Each is made when it is first needed.
     std::array<Batch, 2> lead_ins{};
   };
 
@@ -95,20 +96,20 @@ class DeviceContest final : public Contest {
     return make_buffers([&](std::size_t bytes) {
       void* start = window_memory_.emplace_back(nccl.allocate(bytes)).get();
       const RawSpan memory{static_cast<std::byte*>(start), bytes};
-      job_.meet();
+      job_.barrier();
       windows_.push_back(nccl.open_window(nccl_comm_, memory));
-      job_.meet();
+      job_.barrier();
       return memory;
     });
   }
 
-  /// At a moment when no rank allocates.
+  /// Reads the free memory at a moment when no rank allocates.
   double free_memory() {
     std::size_t free = 0;
     std::size_t total = 0;
-    job_.meet();
+    job_.barrier();
     check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-    job_.meet();
+    job_.barrier();
     return static_cast<double>(free);
   }
 
@@ -116,7 +117,7 @@ class DeviceContest final : public Contest {
     job_.watchdog.enter("starting ccl");
     DeviceCommunicator comm{job_.bootstraps.at(which).at(static_cast<std::size_t>(place_.rank)),
                             job_.config_of(place_.rank, algorithm)};
-    job_.meet();
+    job_.barrier();
     return comm;
   }
 
@@ -134,7 +135,7 @@ class DeviceContest final : public Contest {
     job_.watchdog.enter("starting NCCL");
     const Nccl& nccl = job_.nccl_of(place_.rank);
     if (place_.rank == 0) job_.nccl_id = nccl.make_id();
-    job_.meet();
+    job_.barrier();
     nccl_comm_ = nccl.join(job_.nccl_id, place_.rank, place_.ranks);
     const auto enqueue = [this, &nccl](const Call& call, const Workload& workload) {
       nccl.enqueue(nccl_comm_, call, workload.bfloat16, stream_.get());
@@ -146,12 +147,12 @@ class DeviceContest final : public Contest {
   /// Runs `work` between two moments at which no rank has anything on the GPU.
   template <class Work>
   void with_all(const Work& work) {
-    job_.meet();
+    job_.barrier();
     work();
     synchronize(stream_.get());
     comm_.check();
     for (const DeviceCommunicator& comm : forced_) comm.check();
-    job_.meet();
+    job_.barrier();
   }
 
   Batch repeat(const Batch& call, int calls, bool graph) {
@@ -179,8 +180,9 @@ class DeviceContest final : public Contest {
 
   template <class T>
   std::vector<Turn> turns_of(const Workload& workload, const Message& message) {
-    const int most = std::min(plan().max_calls, workload.graph ? max_graph_calls : max_plain_calls);
-    const int calls = calls_per_round(message.bytes, 512 << 20, 4, most);
+    const int max_calls =
+        std::min(plan().max_calls, workload.graph ? max_graph_calls : max_plain_calls);
+    const int calls = calls_per_round(message.bytes, 512 << 20, 4, max_calls);
     std::vector<Turn> found;
     const auto add = [&](std::string_view name, Library& leader, const Task<T>& task,
                          const Batch& call) {
@@ -202,7 +204,7 @@ class DeviceContest final : public Contest {
       add(library.name, library, task,
           [&library, call, workload] { library.enqueue(call, workload); });
     }
-    // A floor does not line the ranks up, so it borrows ccl's lead-in.
+    // A baseline kernel does not synchronize the ranks, so it uses ccl's lead-in.
     const std::span<T> in = view_as<T>(buffers_.in);
     const std::span<T> out = view_as<T>(buffers_.out);
     if (plan().has("latency") && has_latency_floor(message)) {
@@ -257,8 +259,8 @@ class DeviceContest final : public Contest {
   std::vector<Nccl::Handle> windows_;
   /// ccl comes first, whether or not it is timed.
   std::list<Library> libraries_;
-  // Kept to the end: NCCL frees what a destroyed graph held during a later collective. Declared
-  // after the communicators, whose destruction waits for them.
+  // The graphs are kept to the end, since NCCL frees what a destroyed graph held during a later
+  // collective. They are declared after the communicators, whose destruction waits for them.
   std::vector<Graph> graphs_;
 };
 
