@@ -138,6 +138,7 @@ const void* kernel_address(void (*kernel)(Parameters...)) {
     }(std::index_sequence_for<Parameters...>{});
   };
   const void* const address = reinterpret_cast<const void*>(kernel);
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): a parameter may be a pointer.
   emulator::register_kernel(address, {call, {sizeof(Parameters)...}});
   return address;
 }

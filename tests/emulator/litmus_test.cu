@@ -1,10 +1,12 @@
 // Tests of the emulator itself: it must show each fault that it claims to, and no other.
 
-#include <algorithm>
 #include <csignal>
 #include <cstdint>
+#include <cstdio>
+#include <memory>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "../../kernels/prims/memory.cuh"
@@ -252,6 +254,13 @@ TEST_CASE("a kernel that uses the memory of another GPU", "[.][no_peer_access]")
   cudaStreamSynchronize(nullptr);
 }
 
+__global__ void expect_one_thread(Memory* /*memory*/) { invariant(threadIdx.x == 0); }
+
+TEST_CASE("a kernel that breaks an invariant", "[.][invariant]") {
+  launch<Memory>(expect_one_thread, 1, 2, nullptr);
+  cudaStreamSynchronize(nullptr);
+}
+
 /// Runs a hidden case in a process of its own, and returns what that printed.
 std::string output_of(const std::string& tag, int status,
                       const ccl::testing::Environment& settings = {}) {
@@ -291,6 +300,10 @@ TEST_CASE("a block starts only when the GPU has room for it") {
 TEST_CASE("an access that a GPU could not make is a failure") {
   check_failure("[overrun]", {"a store of 4 bytes", "outside of device memory"});
   check_failure("[no_peer_access]", {"GPU 1", "this GPU has no access to"});
+}
+
+TEST_CASE("a broken invariant is a failure that names the thread and the line") {
+  check_failure("[invariant]", {"thread 1: an invariant does not hold", "at litmus_test.cu:"});
 }
 
 TEST_CASE("kernels on 1,024 GPUs can wait for each other") {

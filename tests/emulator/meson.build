@@ -1,6 +1,7 @@
 # Builds the GPU tests for the CPU; see README.md. `emulator_suite` is what ../meson.build runs.
 emulated_tests = [
   'gpu/program_test.cu',
+  'gpu/property_test.cu',
   'gpu/failure_test.cu',
   'gpu/calls_test.cu',
   'gpu/failed_output_test.cu',
@@ -72,6 +73,7 @@ endforeach
 emulated_args += ['-include', meson.current_source_dir() / 'builtins.hpp', '-fno-strict-aliasing']
 # Reports give the kernels' lines. nvcc does not apply these warnings to device code either.
 emulated_args += ['-g1', '-Wno-conversion', '-Wno-sign-conversion', '-Wno-unknown-pragmas']
+emulated_args += cpp.get_supported_arguments('-Wno-class-memaccess')
 
 emulated_files = []
 foreach file : emulated_tests

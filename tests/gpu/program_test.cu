@@ -20,7 +20,7 @@ std::uint64_t first_program() {
 
 TEST_CASE("random programs of threads match a serial reference") {
   CCL_NEEDS_GPU();
-  // Peer access, the proxy within a host and between two, and both at once.
+  // The ranks use peer access, or the proxy within a host or between hosts, or both at once.
   const auto [ranks, hosts, by_proxy] = GENERATE(table<int, int, bool>(
       {{2, 1, false}, {3, 1, false}, {4, 1, false}, {2, 1, true}, {3, 3, false}, {4, 2, false}}));
   const std::uint64_t seed = first_program() + static_cast<std::uint64_t>(100 * ranks + 20 * hosts);
@@ -54,7 +54,11 @@ TEST_CASE("random programs of processes match a serial reference") {
                                                      {2, "CCL_P2P_DISABLE", "1"}}));
   const std::string seed =
       std::to_string(first_program() + 900 + 12 * static_cast<std::size_t>(ranks));
-  for (Process& rank : start_ranks("[program_rank]", ranks, {{name, value}, {"SEED", seed}})) {
+  Environment settings{{name, value}, {"SEED", seed}};
+  // Processes take turns only if they share a GPU.
+  if (name == "CCL_TAKE_TURNS" && value == "1")
+    settings["CUDA_VISIBLE_DEVICES"] = first_visible_gpu();
+  for (Process& rank : start_ranks("[program_rank]", ranks, settings)) {
     const auto status = rank.wait();
     CAPTURE(ranks, name, value, rank.output());
     CHECK(status == 0);

@@ -48,7 +48,7 @@ void run_with_plan(const ccl::detail::Plan& plan, std::uint64_t seed, bool by_pr
 TEST_CASE("on the GPU, random sequences of operations match a serial reference") {
   CCL_NEEDS_GPU();
   // Every rank count meets every algorithm, with and without zero copy.
-  for (std::uint64_t seed = 0; seed < 64; ++seed) {
+  for (std::uint64_t seed = 0; seed < (is_emulated ? 32 : 64); ++seed) {
     const int ranks = 1 + static_cast<int>(seed / 8);
     const SequenceShape shape{.seed = seed, .batches = 12, .max_bytes = 6 << 20};
     CAPTURE(seed, ranks);
@@ -121,7 +121,7 @@ TEST_CASE("a rank of the test of processes", "[.][sequence_rank]") {
   auto comm = GpuCommunicator::from_environment();
   run_gpu_sequence(comm, bench, shape);
   const ccl::Registration registration = comm.register_buffer(bench.bytes());
-  comm.all_reduce(bench.span<float>(1 << 20), ccl::sum, bench.stream());
+  comm.all_reduce(bench.span<float>(is_emulated ? 1 << 17 : 1 << 20), ccl::sum, bench.stream());
   run_gpu_sequence(comm, bench, shape);
   REQUIRE_FALSE(comm.status());
 }
@@ -155,7 +155,8 @@ TEST_CASE("a rank of the test of blocking launches", "[.][blocking_rank]") {
   const Workbench bench{4 << 20};
   auto comm = GpuCommunicator::from_environment();
   const int peer = 1 - comm.rank();
-  const std::span<float> data = bench.upload(std::vector<float>(1 << 19, 1));
+  const std::span<float> data =
+      bench.upload(std::vector<float>(is_emulated ? 1 << 16 : 1 << 19, 1));
   const std::span<float> heard = bench.span<float>(data.size(), data.size());
   comm.all_reduce(data.first(1), ccl::sum, bench.stream());
   ccl::group([&] {
@@ -189,7 +190,7 @@ TEST_CASE("processes that take turns on one GPU get the same results") {
   CCL_NEEDS_GPU();
   const auto [ranks, blocks] = GENERATE(table<int, std::string>({{2, "32"}, {3, "2"}, {4, "32"}}));
   const Environment settings{{"CUDA_VISIBLE_DEVICES", first_visible_gpu()},
-                             {"CCL_MAX_CTAS", blocks},
+                             {"CCL_MAX_CTAS", is_emulated ? "2" : blocks},
                              {"CCL_DEBUG", "INFO"}};
   for (Process& rank : start_ranks("[sequence_rank]", ranks, settings)) {
     const auto status = rank.wait();
@@ -217,6 +218,7 @@ TEST_CASE("through the proxy, processes get the same results over Shm and Tcp") 
 // the guard regions round their buffers.
 TEST_CASE("memcheck finds no bad access in the kernels") {
   CCL_NEEDS_GPU();
+  if (is_emulated) CCL_SKIP("compute-sanitizer needs a GPU; the emulator checks accesses itself");
   if (Process{"/usr/bin/env", {"compute-sanitizer", "--version"}}.wait() != 0) {
     CCL_SKIP("compute-sanitizer is not on the PATH");
   }

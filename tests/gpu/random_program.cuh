@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <random>
 #include <span>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -21,13 +22,13 @@ class RandomProgram {
   static constexpr std::size_t max_bytes = is_emulated ? 192 << 10 : 3 << 20;
   static constexpr std::size_t memory = max_calls * 2 * (max_bytes + 1024);
 
-  /// The memory is the first bench's; the second gives only its stream.
+  /// The calls use the memory of the first bench, and the streams of both.
   RandomProgram(std::span<GpuCommunicator* const> comms, std::array<const Workbench*, 2> benches,
                 std::uint64_t seed)
       : comms_{comms},
         benches_{benches},
         seed_{seed},
-        dice_{seed * 1000 + static_cast<std::uint64_t>(comms[0]->rank())} {
+        own_random_{seed * 1000 + static_cast<std::uint64_t>(comms[0]->rank())} {
     draw_calls();
     draw_steps();
   }
@@ -38,7 +39,8 @@ class RandomProgram {
     // Making a graph can wait for the GPU, so no rank's kernel may be waiting yet.
     comms_[0]->barrier();
     for (const Step& step : steps_) {
-      if (dice_() % 4 == 0) std::this_thread::sleep_for(std::chrono::microseconds{dice_() % 800});
+      if (own_random_() % 4 == 0)
+        std::this_thread::sleep_for(std::chrono::microseconds{own_random_() % 800});
       step.replay ? benches_[step.stream]->launch(step.replay) : issue(step);
     }
     for (const Workbench* bench : benches_) bench->wait();
@@ -51,9 +53,10 @@ class RandomProgram {
   struct Call {
     GpuCommunicator* comm;
     RankPart part;
-    /// Of its buffers in the memory.
+    /// The offset at which its buffers end in the memory.
     std::size_t end;
   };
+  /// Consecutive calls that this rank issues in the same way.
   struct Step {
     std::span<const Call> calls;
     bool grouped;
@@ -81,11 +84,11 @@ class RandomProgram {
 
   void draw_steps() {
     for (std::span<const Call> rest{calls_}; !rest.empty();) {
-      const std::size_t length = 1 + dice_() % rest.size();
-      Step& step = steps_.emplace_back(
-          Step{rest.first(length), dice_() % 2 == 0, dice_() % 3 == 0, dice_() % 2});
+      const std::size_t length = 1 + own_random_() % rest.size();
+      Step& step = steps_.emplace_back(Step{rest.first(length), own_random_() % 2 == 0,
+                                            own_random_() % 3 == 0, own_random_() % 2});
       rest = rest.subspan(length);
-      if (dice_() % 3 != 0) continue;
+      if (own_random_() % 3 != 0) continue;
       const Workbench& bench = *benches_[step.stream];
       const Workbench& other = *benches_[1 - step.stream];
       step.replay = bench.instantiate(bench.capture([&] {
@@ -128,8 +131,8 @@ class RandomProgram {
   std::span<GpuCommunicator* const> comms_;
   std::array<const Workbench*, 2> benches_;
   std::uint64_t seed_;
-  /// They fall differently on each rank.
-  std::mt19937_64 dice_;
+  /// Makes the choices in which the ranks differ.
+  std::mt19937_64 own_random_;
   Bytes before_;
   Bytes after_;
   std::vector<Call> calls_;
@@ -148,11 +151,16 @@ inline void run_random_programs(GpuCommunicator& world, const Workbench& first,
       program.run();
       program.run();
     } catch (const std::runtime_error& error) {
+      const std::string what =
+          detail::text("program {}, rank {}: {}", seed, world.rank(), error.what());
       for (GpuCommunicator* comm : comms) comm->abort();
-      throw std::runtime_error{
-          detail::text("program {}, rank {}: {}", seed, world.rank(), error.what())};
+      // The rank that aborted first has the cause, and run_on_gpus prefers any error to this code.
+      const auto* const failure = dynamic_cast<const Error*>(&error);
+      if (failure != nullptr && failure->code() == Errc::aborted)
+        throw Error{Errc::peer_lost, what};
+      throw std::runtime_error{what};
     }
-    // Nor may one be waiting while another rank destroys its graphs.
+    // Destroying a graph can wait for the GPU, so no rank may launch before all have done that.
     world.barrier();
   }
 }

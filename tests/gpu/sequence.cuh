@@ -6,8 +6,11 @@
 namespace ccl::testing {
 
 /// Each rank makes a batch's calls one by one or as a group, and launches them or replays a graph.
-inline void run_gpu_sequence(GpuCommunicator& comm, const Workbench& bench,
-                             const SequenceShape& shape) {
+inline void run_gpu_sequence(GpuCommunicator& comm, const Workbench& bench, SequenceShape shape) {
+  if (is_emulated) {
+    shape.batches = detail::divide_up(shape.batches, 8);
+    shape.max_bytes = std::min<std::size_t>(shape.max_bytes, 128 << 10);
+  }
   std::vector<Replay> replays;
   run_sequence(comm, shape, [&](Bytes& image, const auto& issue, std::mt19937_64& dice) {
     const std::span<std::byte> memory = bench.upload(image);

@@ -24,7 +24,8 @@ constexpr std::uint64_t starved_drains = 3;
 
 constexpr auto nap_length = 30us;
 constexpr auto first_tick = 5ms;
-constexpr auto tick_interval = 1ms;
+constexpr Clock::duration max_tick_period = 50ms;
+constexpr auto max_idle_gap = 5ms;
 
 }  // namespace
 
@@ -159,18 +160,21 @@ void Scheduler::idle() {
     std::unique_lock lock{mutex_};
     return has_ready_.wait(lock, [this] { return !ready_.empty(); });
   }
+  nap();
+  // A long gap means that the machine is overloaded or the process was stopped. That is no hang.
+  const Clock::time_point previous = std::exchange(last_idle_, Clock::now());
+  stalled_for_ += std::min<Clock::duration>(last_idle_ - previous, max_idle_gap);
   if (std::exchange(has_progressed_, false)) {
     stalled_for_ = {};
     next_tick_ = first_tick;
   }
-  // A long nap means that the machine is overloaded or the process was stopped. That is no hang.
-  const Clock::time_point start = Clock::now();
-  nap();
-  stalled_for_ += std::min<Clock::duration>(Clock::now() - start, tick_interval);
   if (stalled_for_ > std::chrono::milliseconds{Settings::get().hang_ms}) report_hang();
   if (stalled_for_ < next_tick_) return;
 
-  next_tick_ = stalled_for_ + tick_interval;
+  // Ticks are costly, so they become rarer while the stall lasts. A task goes to the back of the
+  // list after its tick, and so each has its turn.
+  const Clock::duration spacing = max_tick_period / static_cast<int>(waiting_.size());
+  next_tick_ = stalled_for_ + std::min(stalled_for_ / 8, spacing);
   const auto ticked = std::ranges::find_if(waiting_, [](Entry& each) { return each.task->tick(); });
   if (ticked == waiting_.end()) return;
   runnable_.emplace(now_, std::move(*ticked));

@@ -118,6 +118,7 @@ class Scheduler {
   std::uint64_t now_ = 0;
   std::size_t turns_since_wake_ = 0;
   bool has_progressed_ = false;
+  Clock::time_point last_idle_;
   Clock::duration stalled_for_{};
   Clock::duration next_tick_{};
 };

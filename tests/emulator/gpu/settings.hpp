@@ -2,17 +2,19 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <string>
+#include <string_view>
 
 namespace ccl::emulator {
 
 /// The emulator's environment variables. README.md describes them.
 struct Settings {
   std::uint64_t seed = read("TEST_SEED", 0);
-  int gpus = static_cast<int>(read("EMULATOR_GPUS", 4));
+  int gpus = static_cast<int>(read("EMULATOR_GPUS", visible_gpus()));
   int multiprocessors = static_cast<int>(read("EMULATOR_SMS", 132));
   std::uint64_t hang_ms = read("EMULATOR_HANG_MS", 5000);
 
@@ -22,6 +24,12 @@ struct Settings {
   }
 
  private:
+  static std::uint64_t visible_gpus() {
+    const char* const list = std::getenv("CUDA_VISIBLE_DEVICES");
+    if (list == nullptr || *list == '\0') return 4;
+    return 1 + static_cast<std::uint64_t>(std::ranges::count(std::string_view{list}, ','));
+  }
+
   static std::uint64_t read(const char* name, std::uint64_t otherwise) {
     const char* const value = std::getenv(name);
     return value != nullptr ? std::stoull(value) : otherwise;
