@@ -267,7 +267,8 @@ TEST_CASE("between many hosts, all but large calls take the algorithms of few ho
 TEST_CASE("CCL_ALGO forces any row by its name, wherever that row can run") {
   for (const AlgorithmInfo& row : algorithm_infos) {
     CAPTURE(row.name, row.collective);
-    const ccl::Config config{.algo = AlgorithmValue::parse(row.name).value()};
+    const ccl::Config config{.algo = AlgorithmValue::parse(row.name)};
+    REQUIRE(config.algo);
     const CostModel host = model_of_hosts(5, config);
     CHECK(algorithms_of(host, row.collective) == Names{row.name});
     CHECK(info_of(host.choose(row.collective, 1024, true).pattern).single_reduction);
