@@ -226,6 +226,18 @@ TEST_CASE("a kernel that hangs", "[.][hang]") {
   cudaStreamSynchronize(nullptr);
 }
 
+/// Its stores keep the thread from being suspended for polling.
+__global__ void count_while_waiting(Memory* memory) {
+  for (std::uint32_t count = 0; load_relaxed(&memory->flags[0]) == 0; ++count)
+    store_relaxed(&memory->data, count);
+}
+
+TEST_CASE("a kernel that hangs and keeps storing", "[.][busy_hang]") {
+  const auto memory = allocate<Memory>();
+  launch(count_while_waiting, 1, 1, &memory[0]);
+  cudaStreamSynchronize(nullptr);
+}
+
 /// The last block to start lets all go on.
 __global__ void meet(Memory* memory) {
   if (threadIdx.x != 0) return;
@@ -289,6 +301,7 @@ TEST_CASE("a hang is a failure that gives the seed and says who waits where") {
                 {"TEST_SEED=7", "GPU 0, launch 1, block 0 of 1", "31 are at a barrier",
                  "thread 0 reads 0x0", "at litmus_test.cu:"},
                 {{"TEST_SEED", "7"}, {"EMULATOR_HANG_MS", "50"}});
+  check_failure("[busy_hang]", {"have hung", "at litmus_test.cu:"}, {{"EMULATOR_HANG_MS", "50"}});
 }
 
 TEST_CASE("a block starts only when the GPU has room for it") {

@@ -88,6 +88,7 @@ void Block::resume(Thread& thread) {
                       launch_.call(launch_.kernel, arguments_);
                       end_wait();
                       --live_threads_;
+                      Scheduler::get().note_progress();
                       return std::move(scheduler_);
                     }};
   }
@@ -147,7 +148,7 @@ void Block::note_load(Cell cell, std::uint64_t value) {
   Thread& thread = *running_;
   if (thread.free_loads > 0) {
     --thread.free_loads;
-  } else if (thread.spin.note({cell, value})) {
+  } else if (thread.spin.note_load({cell, value})) {
     suspend_in(polling_);
     thread.spin.reset();
   }
@@ -197,7 +198,7 @@ void Block::before_load(const void* address, std::size_t bytes) {
 
 void Block::before_store(void* address, std::size_t bytes) {
   check_access(reinterpret_cast<std::uintptr_t>(address), bytes, true);
-  running_->spin.reset();
+  running_->spin.note_store(address);
   for_each_cell(address, bytes, [this](Cell cell) {
     stores_.publish_overlapping(cell);
     stale_.before_plain_store(cell);
@@ -280,11 +281,14 @@ std::string Block::backtrace_of(Thread& thread) {
 }
 
 std::string Block::describe() {
-  std::string text = fmt::format(
-      "GPU {}, launch {}, block {} of {}: {} threads poll, {} sleep, {} are at a barrier\n",
-      device_, launch_.number, index_, launch_.blocks, polling_.size(), sleeping_.size(),
-      at_barrier_.size());
-  if (polling_.empty()) return text + backtrace_of(*sleeping_.front());
+  const std::string text = fmt::format(
+      "GPU {}, launch {}, block {} of {}: {} threads poll, {} run, {} sleep, {} are at a barrier\n",
+      device_, launch_.number, index_, launch_.blocks, polling_.size(), runnable_.size(),
+      sleeping_.size(), at_barrier_.size());
+  if (polling_.empty()) {
+    const std::vector<Thread*>& others = runnable_.empty() ? sleeping_ : runnable_;
+    return others.empty() || !others.front()->fiber ? text : text + backtrace_of(*others.front());
+  }
   Thread& thread = **std::ranges::min_element(polling_);
   const SpinDetector::Load load = thread.spin.cycle().front();
   const auto memory = AddressSpace::get().find(reinterpret_cast<const void*>(load.cell.address));

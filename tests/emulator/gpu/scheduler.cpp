@@ -25,7 +25,7 @@ constexpr std::uint64_t starved_drains = 3;
 constexpr auto nap_length = 30us;
 constexpr auto first_tick = 5ms;
 constexpr Clock::duration max_tick_period = 50ms;
-constexpr auto max_idle_gap = 5ms;
+constexpr auto max_counted_gap = 5ms;
 
 }  // namespace
 
@@ -112,6 +112,7 @@ void Scheduler::run() {
       wake_tasks();
     }
     runnable_.empty() ? idle() : run_next_turn();
+    check_for_hang();
   }
 }
 
@@ -161,14 +162,6 @@ void Scheduler::idle() {
     return has_ready_.wait(lock, [this] { return !ready_.empty(); });
   }
   nap();
-  // A long gap means that the machine is overloaded or the process was stopped. That is no hang.
-  const Clock::time_point previous = std::exchange(last_idle_, Clock::now());
-  stalled_for_ += std::min<Clock::duration>(last_idle_ - previous, max_idle_gap);
-  if (std::exchange(has_progressed_, false)) {
-    stalled_for_ = {};
-    next_tick_ = first_tick;
-  }
-  if (stalled_for_ > std::chrono::milliseconds{Settings::get().hang_ms}) report_hang();
   if (stalled_for_ < next_tick_) return;
 
   // Ticks are costly, so they become rarer while the stall lasts. A task goes to the back of the
@@ -186,9 +179,19 @@ void Scheduler::nap() {
   has_ready_.wait_for(lock, nap_length, [this] { return !ready_.empty(); });
 }
 
-void Scheduler::report_hang() {
+void Scheduler::check_for_hang() {
+  // A long gap means that the machine is overloaded or the process was stopped. That is no hang.
+  const Clock::time_point previous = std::exchange(last_check_, Clock::now());
+  stalled_for_ += std::min<Clock::duration>(last_check_ - previous, max_counted_gap);
+  if (std::exchange(has_progressed_, false)) {
+    stalled_for_ = {};
+    next_tick_ = first_tick;
+  }
+  if (stalled_for_ <= std::chrono::milliseconds{Settings::get().hang_ms}) return;
+
   std::set<std::string> waits;
   for (Entry& entry : waiting_) waits.insert(entry.task->describe());
+  for (auto& [time, entry] : runnable_) waits.insert(entry.task->describe());
   std::string report = fmt::format("the GPUs have hung for {} ms\n", Settings::get().hang_ms);
   for (const std::string& wait : waits) report += wait;
   fail(report);

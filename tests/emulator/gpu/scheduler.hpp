@@ -43,7 +43,7 @@ class Task {
   /// Lets a waiting task notice that real time passes. Returns true if it needs a turn for that.
   virtual bool tick() { return false; }
 
-  /// Says where a waiting task waits, for the report of a hang.
+  /// Says where the task waits, for the report of a hang.
   virtual std::string describe() { return {}; }
 
   /// Each task has its own, so its choices do not depend on the timing of the host's threads.
@@ -104,7 +104,7 @@ class Scheduler {
   [[nodiscard]] bool only_starved_tasks_are_runnable() const;
   void idle();
   void nap();
-  [[noreturn]] void report_hang();
+  void check_for_hang();
   void finish(const OperationPtr& operation);
 
   std::mutex mutex_;
@@ -118,7 +118,7 @@ class Scheduler {
   std::uint64_t now_ = 0;
   std::size_t turns_since_wake_ = 0;
   bool has_progressed_ = false;
-  Clock::time_point last_idle_;
+  Clock::time_point last_check_;
   Clock::duration stalled_for_{};
   Clock::duration next_tick_{};
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "cell.hpp"
@@ -25,8 +26,13 @@ class SpinDetector {
     cycle_.clear();
   }
 
+  /// A polling loop may keep writing to one place, such as a copy of what it polls.
+  void note_store(const void* address) {
+    if (std::exchange(last_store_, address) != address) reset();
+  }
+
   /// Returns true once a whole pass of a loop has been recorded.
-  bool note(Load load) {
+  bool note_load(Load load) {
     if (load.cell.address == anchor_.cell.address && load.value == anchor_.value) {
       if (!cycle_.empty()) return true;
       loads_left_ = window_;
@@ -49,6 +55,7 @@ class SpinDetector {
   }
 
  private:
+  const void* last_store_ = nullptr;
   Load anchor_;
   std::size_t loads_left_ = 0;
   std::size_t window_ = 4;
