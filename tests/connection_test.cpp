@@ -2,8 +2,8 @@
 #include <array>
 #include <ccl/detail/socket/acceptor.hpp>
 #include <ccl/detail/socket/archive.hpp>
-#include <ccl/detail/socket/client_handshake.hpp>
 #include <ccl/detail/socket/connection.hpp>
+#include <ccl/detail/socket/dial.hpp>
 #include <chrono>
 #include <ctime>
 #include <functional>
@@ -33,11 +33,11 @@ struct Server {
     address = listener.address;
     acceptor = std::make_unique<Acceptor>(
         *loop, std::move(listener), job_key,
-        [this](Descriptor socket, ByteView words) {
+        [this](Descriptor& socket, SocketHeader sent) {
           accepted.push_back(std::move(socket));
-          payload.assign(words.begin(), words.end());
+          header = sent;
         },
-        limits);
+        [](const Error&) {}, limits);
   }
 
   void run_for(std::chrono::milliseconds duration) const {
@@ -55,14 +55,13 @@ struct Server {
   }
 
   Result<Descriptor> dial(const SocketAddress& target, const Key& key,
-                          const Bytes& words = {}) const {
+                          SocketHeader sent = {}) const {
     std::optional<Result<Descriptor>> outcome;
     std::unique_ptr<ClientHandshake> call;
-    call = std::make_unique<ClientHandshake>(*loop, target, key, words,
-                                             [&](Result<Descriptor>& socket) {
-                                               call.reset();
-                                               outcome.emplace(std::move(socket));
-                                             });
+    call = std::make_unique<ClientHandshake>(*loop, target, key, sent, [&](Dialed& dialed) {
+      call.reset();
+      outcome.emplace(std::move(dialed.socket));
+    });
     if (!run_until([&] { return outcome.has_value(); })) throw Error{Errc::aborted, "no outcome"};
     return std::move(*outcome);
   }
@@ -86,7 +85,7 @@ struct Server {
   SocketAddress address;
   std::unique_ptr<Acceptor> acceptor;
   std::vector<Descriptor> accepted;
-  Bytes payload;
+  SocketHeader header;
 };
 
 /// A connection and all that it reported.
@@ -133,16 +132,13 @@ struct Impostor {
 
 }  // namespace
 
-TEST_CASE("an acceptor accepts a holder of the key, with its payload", "[acceptor]") {
+TEST_CASE("an acceptor accepts a holder of the key, with its header", "[acceptor]") {
   Server server{GENERATE(from_range(local_addresses()))};
-  std::mt19937 random{3};
-  for (const std::size_t size : {std::size_t{0}, std::size_t{5}, max_handshake_payload}) {
-    const Bytes words = random_bytes(random, size);
-    CHECK(server.dial(server.address, job_key, words));
-    CHECK(server.payload == words);
+  for (const SocketHeader sent :
+       {SocketHeader{}, SocketHeader{1, 2, 3}, SocketHeader{-1, 7, UINT64_MAX}}) {
+    CHECK(server.dial(server.address, job_key, sent));
+    CHECK(pack(server.header) == pack(sent));
   }
-  CHECK(server.dial(server.address, job_key, Bytes(max_handshake_payload + 1)).error().code() ==
-        Errc::invalid_argument);
   CHECK(server.dial(server.address, {1, 3}).error().code() == Errc::mismatch);
   CHECK(server.accepted.size() == 3);
 
@@ -173,11 +169,7 @@ TEST_CASE("an acceptor refuses a response that is not for this challenge", "[acc
   SECTION("made for the other direction") {
     response = response_for(challenge, HandshakeRole::server);
   }
-  SECTION("with a changed payload") { response.payload[9] = std::byte{1}; }
-  SECTION("with a payload that is too long") {
-    response.payload_size = max_handshake_payload + 1;
-    response.mac = handshake_mac(job_key, HandshakeRole::client, challenge, response);
-  }
+  SECTION("with a changed header") { response.header.topic = 1; }
   send_whole(socket.get(), response);
   CHECK(server.receive<Key>(socket) == Key{});
   CHECK(server.accepted.empty());
@@ -228,11 +220,13 @@ TEST_CASE("an acceptor may be destroyed by its own callback", "[acceptor]") {
   Server server;
   Listener listener = value_of(listen_on(SocketAddress::loopback()));
   const SocketAddress address = listener.address;
-  server.acceptor = std::make_unique<Acceptor>(*server.loop, std::move(listener), job_key,
-                                               [&](Descriptor socket, ByteView) {
-                                                 server.acceptor.reset();
-                                                 server.accepted.push_back(std::move(socket));
-                                               });
+  server.acceptor = std::make_unique<Acceptor>(
+      *server.loop, std::move(listener), job_key,
+      [&](Descriptor& socket, SocketHeader) {
+        server.acceptor.reset();
+        server.accepted.push_back(std::move(socket));
+      },
+      [](const Error&) {});
   CHECK(server.dial(address, job_key));
   CHECK(server.accepted.size() == 1);
 }
@@ -368,4 +362,18 @@ TEST_CASE("an archive does not trust the length of a list", "[archive]") {
   std::vector<int> items;
   CHECK_FALSE(unpack(in, items));
   CHECK(items.size() <= 3);
+}
+
+TEST_CASE("an archive takes a long list only of what each rank has one of", "[archive]") {
+  const auto is_accepted = [](const auto& list) {
+    const Bytes wire = pack(list);
+    Decoder in{wire};
+    std::remove_cvref_t<decltype(list)> copy;
+    return unpack(in, copy);
+  };
+  CHECK(is_accepted(std::vector<int>(20000)));
+  CHECK(is_accepted(std::vector<Bytes>(20000)));
+  CHECK(is_accepted(std::list<std::string>(255)));
+  CHECK_FALSE(is_accepted(std::list<std::string>(256)));
+  CHECK_FALSE(is_accepted(Routes(256, SocketAddress::loopback())));
 }

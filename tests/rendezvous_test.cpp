@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "support/catch.hpp"
+#include "support/ids.hpp"
 #include "support/process.hpp"
 #include "support/sockets.hpp"
 
@@ -45,7 +46,7 @@ struct Job {
         Root::start(std::move(listener), contact.token,
                     {.reusable = reusable, .max_connections = max_connections});
     REQUIRE_FALSE(error);
-    id = value_of(IdAccess::make(contact));
+    id = id_of(contact);
   }
 
   [[nodiscard]] Bytes offer(int rank) const {
@@ -80,7 +81,7 @@ struct Job {
                        [&](auto& rank) { return is_right(rank.get(), size); });
   }
 
-  [[nodiscard]] SocketAddress root() const { return BootstrapAccess::root({id, 0, 1}); }
+  [[nodiscard]] SocketAddress root() const { return contact_in(id).address; }
 
   ReservedPort port;
   Config config{.timeout = 30s, .socket_ifname = "lo"};

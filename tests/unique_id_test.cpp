@@ -6,6 +6,7 @@
 
 #include "support/catch.hpp"
 #include "support/environment.hpp"
+#include "support/ids.hpp"
 #include "support/sockets.hpp"
 
 namespace {
@@ -18,8 +19,8 @@ UniqueId id_at(const std::string& comm_id, const std::string& secret = "secret")
   return UniqueId::generate({.comm_id = comm_id, .secret = secret, .socket_ifname = "lo"});
 }
 
-Key token_of(const UniqueId& id) { return BootstrapAccess::token({id, 0, 1}); }
-SocketAddress root_of(const UniqueId& id) { return BootstrapAccess::root({id, 0, 1}); }
+Key token_of(const UniqueId& id) { return contact_in(id).token; }
+SocketAddress root_of(const UniqueId& id) { return contact_in(id).address; }
 
 /// The message of the `invalid_argument` that `call` throws.
 template <class Call>

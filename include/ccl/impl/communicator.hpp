@@ -30,7 +30,6 @@ CCL_IMPL const ControlSockets* control_sockets() {
       },
       [](Membership& membership) -> std::unique_ptr<ControlChannel> {
         return std::make_unique<SocketControlChannel>(membership.control, membership.connector(),
-                                                      membership.peer_infos,
                                                       timeout_of(membership.config));
       }};
   return &sockets;

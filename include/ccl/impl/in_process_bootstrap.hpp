@@ -5,8 +5,7 @@
 #include <string>
 
 #include "../bootstrap/in_process.hpp"
-#include "../detail/bootstrap/checks.hpp"
-#include "../detail/bootstrap/peer_info.hpp"
+#include "../detail/bootstrap/rank_errors.hpp"
 #include "../detail/util/deadline.hpp"
 #include "../detail/util/lists.hpp"
 #include "../detail/util/raise.hpp"
@@ -29,8 +28,7 @@ struct InProcessBootstrap::Shared {
   void time_out(std::chrono::milliseconds timeout) {
     std::string missing;
     for (int rank = 0; rank < detail::count_of(present); ++rank) {
-      if (detail::item(present, rank) == 0)
-        missing += detail::text("{}{}", missing.empty() ? "" : ", ", rank);
+      if (detail::item(present, rank) == 0) detail::append_rank(missing, rank);
     }
     fail({Errc::timeout,
           detail::text("no rank joined for {}; missing ranks: {}", detail::duration_text(timeout),

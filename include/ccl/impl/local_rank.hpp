@@ -7,10 +7,10 @@
 
 CCL_IMPL int ccl::v1::local_rank(const Config& config) {
   const Result<Config> resolved = detail::resolve_settings(config);
-  const Result<detail::Placement> placement =
-      resolved ? detail::find_placement(config, *resolved, detail::read_environment())
+  const Result<detail::Launch> launch =
+      resolved ? detail::find_launch(config, *resolved, detail::read_environment())
                : resolved.error();
-  if (placement) return placement->launch.local_rank;
-  detail::raise(placement.error());
+  if (launch) return launch->local_rank;
+  detail::raise(launch.error());
   return 0;
 }

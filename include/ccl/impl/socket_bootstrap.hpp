@@ -1,7 +1,7 @@
 #pragma once
 
 #include "../bootstrap/socket.hpp"
-#include "../detail/bootstrap/root_bootstrap.hpp"
+#include "../detail/bootstrap/rendezvous.hpp"
 #include "unique_id.hpp"
 
 namespace ccl::inline v1 {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <list>
 #include <mutex>
 #include <source_location>
 #include <string>
@@ -75,18 +74,14 @@ struct CallSite {
 /// since a process may hold many.
 [[gnu::cold]] inline CallSite record_call(const std::source_location& where, std::uint64_t caller) {
   CallSite site = locate_call(where);
-  struct Entry {
-    std::uint64_t caller;
-    std::uint64_t site;
-  };
   static std::mutex mutex;
-  static std::list<Entry> history;
+  static std::vector<std::uint64_t> history;  // Each caller is followed by its site's hash.
   const std::lock_guard lock{mutex};
-  for (const Entry& entry : history) {
-    if (entry.caller == caller) site.earlier.push_back(entry.site);
+  for (std::size_t i = 0; i + 1 < history.size(); i += 2) {
+    if (history[i] == caller) site.earlier.push_back(history[i + 1]);
   }
   if (site.earlier.size() < CallSite::max_earlier && !site.has_visited(site)) {
-    history.push_back({caller, site.hash()});
+    history.insert(history.end(), {caller, site.hash()});
   }
   return site;
 }

@@ -21,11 +21,11 @@ namespace ccl::inline v1::detail {
 
 /// A launcher whose variables this process has.
 struct Candidate {
-  Candidate(const Launcher& kind, Result<Placement>&& found, const Variables& environment)
-      : launcher{kind}, placement{std::move(found)}, ancestry{kind, environment} {}
+  Candidate(const Launcher& kind, Result<Launch>&& found, const Variables& environment)
+      : launcher{kind}, launch{std::move(found)}, ancestry{kind, environment} {}
 
   const Launcher& launcher;
-  Result<Placement> placement;
+  Result<Launch> launch;
   Ancestry ancestry;
   int depth = ancestry.depth();
 
@@ -37,14 +37,14 @@ struct Candidate {
   }
 
   [[nodiscard]] bool agrees_with(const Candidate& other, bool on_rank = true) const {
-    return placement && other.placement && placement->launch.size == other.placement->launch.size &&
-           (!on_rank || placement->launch.rank == other.placement->launch.rank);
+    return launch && other.launch && launch->size == other.launch->size &&
+           (!on_rank || launch->rank == other.launch->rank);
   }
 
   [[nodiscard]] std::string to_string() const {
-    if (!placement) return text("{} and {} are set", launcher.rank, launcher.size);
-    return text("{} and {} say rank {} of {}", launcher.rank, launcher.size, placement->launch.rank,
-                placement->launch.size);
+    if (!launch) return text("{} and {} are set", launcher.rank, launcher.size);
+    return text("{} and {} say rank {} of {}", launcher.rank, launcher.size, launch->rank,
+                launch->size);
   }
 };
 
@@ -59,8 +59,8 @@ inline int min_depth(const std::list<Candidate>& candidates) {
                                                           const Variables& environment) {
   const auto has = [&](const char* name) { return environment.find(name) != nullptr; };
   std::list<Candidate> found;
-  const auto add = [&](const Launcher& launcher, Result<Placement>&& placement) {
-    found.emplace_back(launcher, std::move(placement), environment);
+  const auto add = [&](const Launcher& launcher, Result<Launch>&& launch) {
+    found.emplace_back(launcher, std::move(launch), environment);
   };
   if (given.rank || given.size) {
     add(launchers::code, read_rank_settings(resolved));
@@ -114,8 +114,7 @@ inline int min_depth(const std::list<Candidate>& candidates) {
 /// apart: the identity of an outer launcher, or the process that started the ranks.
 [[gnu::cold]] inline void identify_job(Candidate& chosen, const std::list<Candidate>& candidates,
                                        bool has_secret) {
-  Placement& placement = *chosen.placement;
-  Launch& launch = placement.launch;
+  Launch& launch = *chosen.launch;
   // A wrapper script may only have copied the next outer launcher's rank into other variables.
   const Candidate* outer = nullptr;
   for (const Candidate& one : candidates) {
@@ -123,26 +122,26 @@ inline int min_depth(const std::list<Candidate>& candidates) {
   }
   if (!launch.comm_id.empty()) {
     if (outer != nullptr && outer->agrees_with(chosen, false) &&
-        outer->placement->identity == Placement::Identity::unique) {
-      launch.add_to_job(outer->placement->launch.job);
+        outer->launch->identity == Launch::Identity::unique) {
+      launch.add_to_job(outer->launch->job);
     }
     return;
   }
 
   ParentProcess parent = chosen.ancestry.common_parent(launch.size);
   if (parent.label.empty() || parent.has_one_rank) {
-    if (outer != nullptr && outer->agrees_with(chosen) && outer->placement->problem.empty() &&
-        outer->placement->identity != Placement::Identity::none) {
-      launch.add_to_job(outer->placement->launch.job);
+    if (outer != nullptr && outer->agrees_with(chosen) && outer->launch->problem.empty() &&
+        outer->launch->identity != Launch::Identity::none) {
+      launch.add_to_job(outer->launch->job);
       return;
     }
-    if (has_secret || placement.identity == Placement::Identity::weak) return;
+    if (has_secret || launch.identity == Launch::Identity::weak) return;
   }
   // Ranks that are given in code may be threads of this process.
   if (parent.label.empty() && chosen.launcher.rank == nullptr)
     parent = {process_label(::getpid()), ::getpid()};
   if (parent.label.empty()) {
-    placement.problem =
+    launch.problem =
         "no process is in sight that started its other ranks too, so it cannot be told from "
         "other jobs";
     return;
@@ -153,8 +152,8 @@ inline int min_depth(const std::list<Candidate>& candidates) {
       parent.pid);
 }
 
-[[gnu::cold]] inline Result<Placement> read_launcher(const Config& given, const Config& resolved,
-                                                     const Variables& environment) {
+[[gnu::cold]] inline Result<Launch> read_launcher(const Config& given, const Config& resolved,
+                                                  const Variables& environment) {
   std::list<Candidate> candidates = find_candidates(given, resolved, environment);
   if (candidates.empty()) {
     // An incomplete set of variables is an error only if no launcher was found, because srun can
@@ -162,50 +161,49 @@ inline int min_depth(const std::list<Candidate>& candidates) {
     const auto has = [&](const char* name) { return environment.find(name) != nullptr; };
     if (has("RANK") || has("WORLD_SIZE")) return read_torchrun(environment);
     if (has("PMI_RANK") || has("PMI_SIZE")) return read_mpich(environment, true);
-    return Placement{{.launcher = "no launcher", .job = process_label(::getpid())}};
+    return Launch{.launcher = "no launcher", .job = process_label(::getpid())};
   }
   const Result<Candidate*> chosen = innermost(candidates);
   if (!chosen) return chosen.error();
-  Result<Placement>& placement = (*chosen)->placement;
-  if (placement && placement->launch.size > 1 && !resolved.comm_id && placement->problem.empty() &&
-      placement->identity != Placement::Identity::unique) {
+  Result<Launch>& launch = (*chosen)->launch;
+  if (launch && launch->size > 1 && !resolved.comm_id && launch->problem.empty() &&
+      launch->identity != Launch::Identity::unique) {
     // Without this check, a lack of descriptors would look like a lack of ancestors.
     if (!open_path("/proc/self/stat", O_RDONLY) && errno == EMFILE) {
-      const int rank = placement->launch.rank;
+      const int rank = launch->rank;
       return Error{Errc::system, system_error(EMFILE, "rank {} cannot read /proc", rank).what(),
                    rank};
     }
     identify_job(**chosen, candidates, resolved.secret.has_value());
   }
-  return std::move(placement);
+  return std::move(launch);
 }
 
-/// Returns the launcher's placement, overridden by the settings. `resolved` is `given` completed
+/// Returns the launcher's values, overridden by the settings. `resolved` is `given` completed
 /// from the environment.
-[[gnu::cold]] inline Result<Placement> find_placement(const Config& given, const Config& resolved,
-                                                      const Variables& environment) {
-  Result<Placement> placement = read_launcher(given, resolved, environment);
-  if (!placement) return placement;
-  if (resolved.local_rank) placement->launch.local_rank = *resolved.local_rank;
+[[gnu::cold]] inline Result<Launch> find_launch(const Config& given, const Config& resolved,
+                                                const Variables& environment) {
+  Result<Launch> launch = read_launcher(given, resolved, environment);
+  if (!launch) return launch;
+  if (resolved.local_rank) launch->local_rank = *resolved.local_rank;
   if (resolved.comm_id) {
-    placement->launch.comm_id = *resolved.comm_id;
-    placement->problem.clear();
+    launch->comm_id = *resolved.comm_id;
+    launch->problem.clear();
   }
-  return placement;
+  return launch;
 }
 
-/// Like `find_placement`, but fails if the ranks cannot find each other.
+/// Like `find_launch`, but fails if the ranks cannot find each other.
 [[gnu::cold]] inline Result<Launch> detect_launch(const Config& given, const Config& resolved,
                                                   const Variables& environment) {
-  Result<Placement> placement = find_placement(given, resolved, environment);
-  if (!placement) return placement.error();
-  if (!placement->problem.empty()) {
+  Result<Launch> launch = find_launch(given, resolved, environment);
+  if (launch && !launch->problem.empty()) {
     return invalid_argument(
         "this job was started by {}, but {}; set CCL_COMM_ID on every rank to rank 0's host and a "
         "free port, as in CCL_COMM_ID=node1:23456",
-        placement->launch.launcher, placement->problem);
+        launch->launcher, launch->problem);
   }
-  return std::move(placement->launch);
+  return launch;
 }
 
 }  // namespace ccl::inline v1::detail

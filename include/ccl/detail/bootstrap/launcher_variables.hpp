@@ -54,29 +54,23 @@ struct Launch {
   std::string job{};
   /// Appended to a message about a rank that is refused or missing.
   std::string advice{};
-
-  [[gnu::cold]] void add_to_job(std::string_view part) { (job += ' ') += part; }
-};
-
-/// A launch whose ranks are known, although they may have no way to find each other.
-struct Placement {
-  Launch launch;
   /// Why the ranks need CCL_COMM_ID to find each other. It is empty if they do not.
   std::string problem{};
   /// How well the variables tell this job from the others on a host.
   enum class Identity { none, weak, unique } identity = Identity::unique;
+
+  [[gnu::cold]] void add_to_job(std::string_view part) { (job += ' ') += part; }
 };
 
-/// Fills a Placement from one launcher's variables. After a bad variable it returns harmless values
+/// Fills a Launch from one launcher's variables. After a bad variable it returns harmless values
 /// and keeps the first error, so a caller checks only once, with `finish`.
-class LauncherVariables : public Placement {
+class LaunchReader : public Launch {
  public:
-  [[gnu::cold]] LauncherVariables(const Variables& environment, const Launcher& launcher)
-      : environment_{&environment} {
-    launch.launcher = launcher.name;
-    launch.size = count(launcher.size);
-    launch.rank = index(launcher.rank, launch.size);
-    launch.job = text("{} {}", launcher.name, launch.size);
+  [[gnu::cold]] LaunchReader(const Variables& environment, const Launcher& kind)
+      : Launch{.launcher = kind.name}, environment_{&environment} {
+    size = count(kind.size);
+    rank = index(kind.rank, size);
+    job = text("{} {}", kind.name, size);
   }
 
   [[nodiscard]] bool has(const char* name) const { return !(*this)[name].empty(); }
@@ -91,16 +85,16 @@ class LauncherVariables : public Placement {
     if (!error_) {
       error_ = invalid_argument(
           "the environment looks like {}'s, but {} is {}; expected a whole number from {} to {}",
-          launch.launcher, name, has(name) ? excerpt((*this)[name]) : "not set", min, max);
+          launcher, name, has(name) ? excerpt((*this)[name]) : "not set", min, max);
     }
     return min;
   }
   int count(const char* name, int max = INT_MAX) { return static_cast<int>(number(name, 1, max)); }
   int index(const char* name, int bound) { return static_cast<int>(number(name, 0, bound - 1)); }
 
-  [[gnu::cold]] Result<Placement> finish() {
+  [[gnu::cold]] Result<Launch> finish() {
     if (error_) return *error_;
-    return std::move(static_cast<Placement&>(*this));
+    return std::move(static_cast<Launch&>(*this));
   }
 
  private:
@@ -144,7 +138,7 @@ inline int socket_peer_process(int descriptor) {
   return ::getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.pid : 0;
 }
 
-[[gnu::cold]] inline Result<Placement> read_rank_settings(const Config& config) {
+[[gnu::cold]] inline Result<Launch> read_rank_settings(const Config& config) {
   if (!config.rank || !config.size) {
     return invalid_argument(
         "{} is not; set both (or Config::rank and Config::size), or neither",
@@ -154,27 +148,24 @@ inline int socket_peer_process(int descriptor) {
     return invalid_argument("CCL_RANK is {}; expected less than CCL_SIZE, which is {}",
                             *config.rank, *config.size);
   }
-  return Placement{{.rank = *config.rank,
-                    .size = *config.size,
-                    .local_rank = *config.rank,
-                    .launcher = "CCL_RANK and CCL_SIZE",
-                    .job = text("{}", *config.size)},
-                   {},
-                   Placement::Identity::none};
+  return Launch{.rank = *config.rank,
+                .size = *config.size,
+                .local_rank = *config.rank,
+                .launcher = "CCL_RANK and CCL_SIZE",
+                .job = text("{}", *config.size),
+                .identity = Launch::Identity::none};
 }
 
-[[gnu::cold]] inline Result<Placement> read_torchrun(const Variables& environment) {
-  LauncherVariables variables{environment, launchers::torchrun};
-  Launch& launch = variables.launch;
+[[gnu::cold]] inline Result<Launch> read_torchrun(const Variables& environment) {
+  LaunchReader launch{environment, launchers::torchrun};
   // Launchers that imitate torchrun often leave out the local variables.
-  const bool knows_hosts = variables.has("LOCAL_WORLD_SIZE");
-  const int local_size =
-      knows_hosts ? variables.count("LOCAL_WORLD_SIZE", launch.size) : launch.size;
-  launch.local_rank = variables.has("LOCAL_RANK") ? variables.index("LOCAL_RANK", local_size)
-                                                  : launch.rank % local_size;
-  const std::string_view master = variables["MASTER_ADDR"];
-  const int port = variables.has("MASTER_PORT") ? variables.count("MASTER_PORT", 65535) : 0;
-  const std::string_view run = variables["TORCHELASTIC_RUN_ID"];
+  const bool knows_hosts = launch.has("LOCAL_WORLD_SIZE");
+  const int local_size = knows_hosts ? launch.count("LOCAL_WORLD_SIZE", launch.size) : launch.size;
+  launch.local_rank =
+      launch.has("LOCAL_RANK") ? launch.index("LOCAL_RANK", local_size) : launch.rank % local_size;
+  const std::string_view master = launch["MASTER_ADDR"];
+  const int port = launch.has("MASTER_PORT") ? launch.count("MASTER_PORT", 65535) : 0;
+  const std::string_view run = launch["TORCHELASTIC_RUN_ID"];
   launch.add_to_job(text("{} {}", port, run));
 
   const bool local_master =
@@ -182,57 +173,55 @@ inline int socket_peer_process(int descriptor) {
   if (launch.size == 1 || (knows_hosts ? local_size == launch.size : local_master)) {
     // These two can differ between the hosts of one job, so they count only on a single host.
     launch.add_to_job(master);
-    launch.add_to_job(variables["TORCHELASTIC_RESTART_COUNT"]);
+    launch.add_to_job(launch["TORCHELASTIC_RESTART_COUNT"]);
   } else if (master.empty() || port == 0) {
-    variables.problem = text("its ranks may be on several hosts, and {} is not set",
-                             master.empty() ? "MASTER_ADDR" : "MASTER_PORT");
+    launch.problem = text("its ranks may be on several hosts, and {} is not set",
+                          master.empty() ? "MASTER_ADDR" : "MASTER_PORT");
   } else {
     // torchrun's own store listens on MASTER_PORT, and the next job's often on the port after it.
     launch.comm_id = derived_root(master, port);
   }
   // Without --rdzv-id or --standalone, every run has the ID "none".
   if (run.empty() || run == "none") {
-    variables.identity = port == 0 ? Placement::Identity::none : Placement::Identity::weak;
+    launch.identity = port == 0 ? Launch::Identity::none : Launch::Identity::weak;
   }
-  return variables.finish();
+  return launch.finish();
 }
 
 inline constexpr std::string_view mpirun_names_no_host =
     "its ranks are on several hosts, and mpirun does not say which has rank 0";
 
-[[gnu::cold]] inline Result<Placement> read_open_mpi(const Variables& environment) {
-  LauncherVariables variables{environment, launchers::open_mpi};
-  Launch& launch = variables.launch;
-  const int local_size = variables.count("OMPI_COMM_WORLD_LOCAL_SIZE", launch.size);
-  launch.local_rank = variables.index("OMPI_COMM_WORLD_LOCAL_RANK", local_size);
+[[gnu::cold]] inline Result<Launch> read_open_mpi(const Variables& environment) {
+  LaunchReader launch{environment, launchers::open_mpi};
+  const int local_size = launch.count("OMPI_COMM_WORLD_LOCAL_SIZE", launch.size);
+  launch.local_rank = launch.index("OMPI_COMM_WORLD_LOCAL_RANK", local_size);
   // Version 4 has only 16 bits to tell jobs apart in the namespace, but also gives a random key.
-  launch.add_to_job(variables["PMIX_NAMESPACE"]);
-  launch.add_to_job(variables["OMPI_MCA_orte_precondition_transports"]);
+  launch.add_to_job(launch["PMIX_NAMESPACE"]);
+  launch.add_to_job(launch["OMPI_MCA_orte_precondition_transports"]);
   // Version 5's is a host name and a process ID, which containers repeat. Its server's URI differs.
-  if (local_size == launch.size) launch.add_to_job(variables["PMIX_SERVER_URI2"]);
-  if (local_size < launch.size) variables.problem = mpirun_names_no_host;
-  return variables.finish();
+  if (local_size == launch.size) launch.add_to_job(launch["PMIX_SERVER_URI2"]);
+  if (local_size < launch.size) launch.problem = mpirun_names_no_host;
+  return launch.finish();
 }
 
-[[gnu::cold]] inline Result<Placement> read_mpich(const Variables& environment, bool has_root) {
-  LauncherVariables variables{environment, launchers::mpich};
-  Launch& launch = variables.launch;
-  const int local_size = variables.count("MPI_LOCALNRANKS", launch.size);
-  launch.local_rank = variables.index("MPI_LOCALRANKID", local_size);
+[[gnu::cold]] inline Result<Launch> read_mpich(const Variables& environment, bool has_root) {
+  LaunchReader launch{environment, launchers::mpich};
+  const int local_size = launch.count("MPI_LOCALNRANKS", launch.size);
+  launch.local_rank = launch.index("MPI_LOCALRANKID", local_size);
 
   if (local_size < launch.size) {
-    variables.problem = mpirun_names_no_host;
+    launch.problem = mpirun_names_no_host;
   } else if (!has_root) {
     // No variable names the job. Its proxy process does, and PMI_FD leads there even through a
     // wrapper script, which the parent's process ID would not.
     const int proxy =
-        variables.has("PMI_FD") ? socket_peer_process(variables.index("PMI_FD", INT_MAX)) : 0;
+        launch.has("PMI_FD") ? socket_peer_process(launch.index("PMI_FD", INT_MAX)) : 0;
     if (proxy != 0) launch.add_to_job(process_label(proxy));
     if (proxy == 0 && launch.size > 1) {
-      variables.problem = "PMI_FD does not lead to mpirun, so this job cannot be told from others";
+      launch.problem = "PMI_FD does not lead to mpirun, so this job cannot be told from others";
     }
   }
-  return variables.finish();
+  return launch.finish();
 }
 
 /// sbatch sets SLURM_PROCID and SLURM_NTASKS too, and salloc's shell can be a step with a reserved
@@ -244,28 +233,26 @@ inline bool in_srun_step(const Variables& environment) {
   return !step.starts_with('-') && parse_digits(step).value_or(0) <= last_ordinary_step;
 }
 
-[[gnu::cold]] inline Result<Placement> read_srun(const Variables& environment) {
-  LauncherVariables variables{environment, launchers::srun};
-  Launch& launch = variables.launch;
-  launch.local_rank = variables.index("SLURM_LOCALID", launch.size);
-  const std::int64_t job = variables.number("SLURM_JOB_ID", 0, UINT32_MAX);
-  const std::int64_t step = variables.number("SLURM_STEP_ID", 0, UINT32_MAX);
-  launch.add_to_job(text("{}.{} {}", job, step, variables["SLURM_RESTART_COUNT"]));
+[[gnu::cold]] inline Result<Launch> read_srun(const Variables& environment) {
+  LaunchReader launch{environment, launchers::srun};
+  launch.local_rank = launch.index("SLURM_LOCALID", launch.size);
+  const std::int64_t job = launch.number("SLURM_JOB_ID", 0, UINT32_MAX);
+  const std::int64_t step = launch.number("SLURM_STEP_ID", 0, UINT32_MAX);
+  launch.add_to_job(text("{}.{} {}", job, step, launch["SLURM_RESTART_COUNT"]));
 
-  if (variables.count("SLURM_STEP_NUM_NODES") > 1) {
-    const std::string_view nodes = variables["SLURM_STEP_NODELIST"];
+  if (launch.count("SLURM_STEP_NUM_NODES") > 1) {
+    const std::string_view nodes = launch["SLURM_STEP_NODELIST"];
     const std::string host = first_slurm_host(nodes);
     if (host.empty()) {
-      variables.problem =
-          text("SLURM_STEP_NODELIST is {}, which is no list of hosts", excerpt(nodes));
-    } else if (launch.rank == 0 && parse_digits(variables["SLURM_NODEID"]).value_or(0) != 0) {
-      variables.problem = "rank 0 is not on the step's first node, where the others look for it";
+      launch.problem = text("SLURM_STEP_NODELIST is {}, which is no list of hosts", excerpt(nodes));
+    } else if (launch.rank == 0 && parse_digits(launch["SLURM_NODEID"]).value_or(0) != 0) {
+      launch.problem = "rank 0 is not on the step's first node, where the others look for it";
     } else {
       // Neighbouring jobs, which often share a node, get 101 steps each before their ports collide.
       launch.comm_id = derived_root(host, (job * 101) + step);
     }
   }
-  return variables.finish();
+  return launch.finish();
 }
 
 }  // namespace ccl::inline v1::detail

@@ -46,11 +46,6 @@ struct PeerInfo {
   }
 };
 
-/// Returns whether two ranks can reach each other through unix sockets.
-inline bool share_unix_sockets(const Peer& a, const Peer& b) {
-  return a.host == b.host && a.network == b.network;
-}
-
 inline Bytes encode_peer_info(const PeerInfo& peer_info) {
   return pack(protocol_version, MaybeError{}, peer_info);
 }

@@ -3,6 +3,8 @@
 #include <string>
 
 #include "../../peer.hpp"
+#include "../../result.hpp"
+#include "../util/search.hpp"
 #include "../util/text.hpp"
 
 // Errors and texts that name ranks.
@@ -38,6 +40,16 @@ Error rank_error(Errc code, int culprit, Format<Args...> format, const Args&... 
 /// Names the rank in an error that the other ranks will see.
 [[gnu::cold]] inline Error own_failure(int rank, const Error& cause) {
   return rank_error(cause.code(), rank, "rank {}: {}", rank, cause.what());
+}
+
+inline MaybeError check_size(int size) {
+  if (size >= 1) return {};
+  return invalid_argument("the size is {}; it must be at least 1", size);
+}
+
+inline MaybeError check_rank(int rank, int size) {
+  if (rank >= 0 && rank < size) return {};
+  return invalid_argument("the rank is {}; it must be from 0 to {}", rank, size - 1);
 }
 
 }  // namespace ccl::inline v1::detail

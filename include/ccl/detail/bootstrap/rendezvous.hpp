@@ -1,14 +1,18 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <chrono>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
-#include "../socket/route_race.hpp"
+#include "../socket/dial.hpp"
+#include "../util/log.hpp"
 #include "root.hpp"
 #include "root_contact.hpp"
 
@@ -24,31 +28,24 @@ namespace ccl::inline v1::detail {
 /// timed out, since only it knows who is missing. The rank only checks that the root is alive.
 class Rendezvous {
  public:
-  struct Options {
-    /// How long the root may be absent or silent. Zero means for ever.
-    std::chrono::milliseconds timeout;
-    /// Says which ranks this root accepts. It ends any message about a refused or missing rank.
-    std::string advice;
-    Function<void(const std::string&)> warn;
-  };
+  /// `advice` says which ranks this root accepts. It ends any message about a refused or missing
+  /// rank.
+  [[gnu::cold]] Rendezvous(EventLoop& loop, const RootContact& root, const JoinRequest& request,
+                           const Config& config, const std::string& advice)
+      : loop_{loop}, root_{root}, request_{request}, config_{config}, advice_{advice} {}
 
   /// Returns every rank's offer.
-  [[gnu::cold]] static Result<std::vector<Bytes>> run(const RootContact& root,
-                                                      const JoinRequest& request,
-                                                      const Options& options) {
-    const MaybeError& withdrawal = request.withdrawal;
-    if (root.fixed() && request.rank == 0 && withdrawal && withdrawal->code() == Errc::system) {
-      if (Result<Listener> listener = listen_as(root)) {
-        Root::refuse_all(std::move(*listener), root.token, could_not_join(0, *withdrawal));
-        return *withdrawal;
-      }
-    }
-    const Result<std::unique_ptr<EventLoop>> loop = EventLoop::create();
-    if (!loop) return loop.error();
-    Rendezvous rendezvous{**loop, root, request, options};
-    (*loop)->run();
-    if (rendezvous.error_) return *rendezvous.error_;
-    return std::move(rendezvous.table_);
+  [[gnu::cold]] Result<std::vector<Bytes>> run() {
+    routes_.insert(routes_.begin(), root_.address);
+    restart_timeout({});
+    const Milliseconds delay = warning_delay(timeout_);
+    warning_timer_ = loop_.after(delay, [this, delay] {
+      if (!root_replied_) warn(root_silent(delay).what());
+    });
+    connect_after({});
+    loop_.run();
+    if (error_) return *error_;
+    return std::move(table_);
   }
 
  private:
@@ -59,20 +56,9 @@ class Rendezvous {
   /// Lets the root's own timeout error arrive before this rank gives up on the root.
   static constexpr Milliseconds timeout_margin{1000};
 
-  [[gnu::cold]] Rendezvous(EventLoop& loop, const RootContact& root, const JoinRequest& request,
-                           const Options& options)
-      : loop_{loop}, root_{root}, request_{request}, options_{options} {
-    restart_timeout({});
-    const Milliseconds delay = warning_delay(options.timeout);
-    warning_timer_ = loop_.after(delay, [this, delay] {
-      if (!root_replied_) options_.warn(root_silent(delay).what());
-    });
-    connect_after({});
-  }
-
-  static Result<Listener> listen_as(const RootContact& root) {
-    const bool anywhere = root.kind == RootKind::fixed_any_interface;
-    return listen_on(anywhere ? root.address.on_any_interface() : root.address);
+  [[gnu::cold]] void warn(const std::string& message) const {
+    if (request_.withdrawal) return;
+    if (const Result<Log> log = Log::open(config_, request_.rank)) log->warn_once(message);
   }
 
   void connect_after(Milliseconds delay) {
@@ -83,14 +69,15 @@ class Rendezvous {
     if (root_.fixed() && request_.rank == 0 && colocated_rank_ < 0) {
       if (const MaybeError error = start_root()) return fail(*error);
     }
-    race_.emplace(loop_, routes_, root_.token, Bytes{}, [this](Result<Descriptor>& socket) {
-      socket ? on_connected(*socket) : on_unreachable(socket.error());
+    race_.emplace(loop_, routes_, root_.token, SocketHeader{}, [this](Dialed& outcome) {
+      outcome.socket ? on_connected(*outcome.socket, outcome.address)
+                     : on_unreachable(outcome.socket.error());
     });
   }
 
   /// A port that is taken is no error yet: a root of this job may hold it, or be about to exit.
   [[gnu::cold]] MaybeError start_root() {
-    Result<Listener> listener = listen_as(root_);
+    Result<Listener> listener = root_.listen();
     if (listener) {
       end_probe();
       return Root::start(
@@ -107,8 +94,8 @@ class Rendezvous {
     probe_timer_ = {};
   }
 
-  [[gnu::cold]] void on_connected(Descriptor& socket) {
-    routes_ = race_->winner();
+  [[gnu::cold]] void on_connected(Descriptor& socket, const SocketAddress& route) {
+    routes_ = Routes(1, route);
     if (root_.guessable) {
       const Result<PeerUser> user = peer_user(socket.get());
       if (!user) return fail(user.error());
@@ -127,7 +114,7 @@ class Rendezvous {
     connection_.emplace(
         loop_, std::move(socket), max_rendezvous_frame + max_table,
         [this](ByteView frame) { on_reply(frame); },
-        [this] { told_to_wait_&& needs_this_root() ? fail_root_lost() : retry(); });
+        [this] { (told_to_wait_ && needs_this_root()) ? fail_root_lost() : retry(); });
     connection_->send(pack(request_));
   }
 
@@ -156,15 +143,13 @@ class Rendezvous {
     Decoder in{frame};
     const auto kind = in.value<RootReply>();
     if (kind == RootReply::table) {
-      table_ = std::vector<Bytes>(static_cast<std::size_t>(request_.size));
-      for (Bytes& offer : table_) offer = copy_bytes(in.bytes());
-      if (in.finished()) return finish();
+      if (unpack(in, table_) && count_of(table_) == request_.size) return finish();
     } else if (kind == RootReply::failure) {
       if (MaybeError error; unpack(in, error) && error) {
         return fail(error->code() == Errc::timeout ? with_advice(*error) : *error);
       }
     } else if (kind == RootReply::warning) {
-      if (std::string late; unpack(in, late)) return options_.warn(late += options_.advice);
+      if (std::string late; unpack(in, late)) return warn(late += advice_);
     } else if ((kind == RootReply::wait || kind == RootReply::retry) &&
                unpack(in, colocated_rank_)) {
       root_replied_ = true;
@@ -188,9 +173,9 @@ class Rendezvous {
   }
 
   [[gnu::cold]] void restart_timeout(Milliseconds margin) {
-    if (deadline_after(options_.timeout) == Clock::time_point::max()) return;
-    timeout_timer_ = loop_.after(options_.timeout + margin,
-                                 [this] { fail_to_reach(root_silent(options_.timeout)); });
+    if (deadline_after(timeout_) == Clock::time_point::max()) return;
+    timeout_timer_ =
+        loop_.after(timeout_ + margin, [this] { fail_to_reach(root_silent(timeout_)); });
   }
 
   /// Returns -1 if no rank is known to hold the root.
@@ -207,12 +192,11 @@ class Rendezvous {
     return rank_error(Errc::timeout, root_rank(), "{} did not answer within {}{}{}{}", root_name(),
                       duration_text(waited), explained ? "; " : "",
                       explained ? connect_error_.c_str() : "",
-                      root_replied_ ? "" : options_.advice.c_str());
+                      root_replied_ ? "" : advice_.c_str());
   }
 
   [[nodiscard, gnu::cold]] Error with_advice(const Error& error) const {
-    return rank_error(error.code(), error.culprit().value_or(-1), "{}{}", error.what(),
-                      options_.advice);
+    return rank_error(error.code(), error.culprit().value_or(-1), "{}{}", error.what(), advice_);
   }
 
   [[gnu::cold]] void fail_root_lost() {
@@ -240,8 +224,11 @@ class Rendezvous {
   EventLoop& loop_;
   const RootContact& root_;
   const JoinRequest& request_;
-  const Options& options_;
-  Routes routes_ = root_.routes();  ///< All of the root's addresses, until one has worked.
+  const Config& config_;
+  const std::string& advice_;
+  /// How long the root may be absent or silent. Zero means for ever.
+  Milliseconds timeout_ = request_.withdrawal ? Milliseconds{500} : timeout_of(config_);
+  Routes routes_ = root_.other_addresses;  ///< All of the root's addresses, until one has worked.
   Clock::time_point start_ = Clock::now();
   bool root_replied_ = false;
   bool told_to_wait_ = false;
@@ -256,6 +243,70 @@ class Rendezvous {
   Timer probe_timer_;
   Timer timeout_timer_;
   Timer warning_timer_;
+};
+
+/// The bootstrap through a root, which `SocketBootstrap` and `from_environment` both use.
+struct RootBootstrap {
+  Result<RootContact> root;
+  int own_rank = 0;
+  int job_size = 1;
+  /// These two are set only for ranks that derived the root's address from their launcher.
+  CallSite site{};
+  std::string advice{};
+
+  [[nodiscard]] int rank() const { return own_rank; }
+  [[nodiscard]] int size() const { return job_size; }
+
+  [[nodiscard]] Result<std::vector<Bytes>> exchange(ByteView offer, const Config& config) const {
+    return send(offer, std::nullopt, config);
+  }
+
+  void withdraw(const Error& cause, const Config& config) const {
+    const std::string_view message = cause.what();
+    const Error brief{cause.code(), std::string{message.substr(0, max_withdrawal_text)}};
+    (void)send({}, brief, config);
+  }
+
+ private:
+  [[nodiscard, gnu::cold]] Result<std::vector<Bytes>> send(ByteView offer,
+                                                           const MaybeError& withdrawal,
+                                                           const Config& config) const {
+    if (!root) return root.error();
+    if (size() < 1 || size() > max_rendezvous_ranks)
+      return invalid_argument("the size is {}; it must be from 1 to {}", size(),
+                              max_rendezvous_ranks);
+    if (MaybeError error = check_rank(rank(), size())) return *error;
+    if (offer.size() > max_rendezvous_offer)
+      return invalid_argument("a rank offers {} bytes; the limit is {}", offer.size(),
+                              max_rendezvous_offer);
+    if (config.name && config.name->size() > max_rendezvous_name)
+      return invalid_argument("Config::name is longer than {} bytes", max_rendezvous_name);
+
+    const Result<Key> nonce = random_key();
+    if (!nonce) return nonce.error();
+    if (root->fixed() && rank() == 0 && withdrawal && withdrawal->code() == Errc::system) {
+      if (Result<Listener> listener = root->listen()) {
+        Root::refuse_all(std::move(*listener), root->token, could_not_join(0, *withdrawal));
+        return *withdrawal;
+      }
+    }
+    const JoinRequest request{
+        .nonce = *nonce,
+        .process = process_mark(),
+        .thread = thread_mark(),
+        .rank = rank(),
+        .size = size(),
+        // A rank may withdraw because its timeout is not valid.
+        .timeout = std::max(timeout_of(config), std::chrono::milliseconds{0}),
+        .name = config.name.value_or(""),
+        .origin = text("process {} on {}", ::getpid(), own_host_name().substr(0, 64)),
+        .offer = copy_bytes(offer),
+        .withdrawal = withdrawal,
+        .site = site};
+    const Result<std::unique_ptr<EventLoop>> loop = EventLoop::create();
+    if (!loop) return loop.error();
+    return Rendezvous{**loop, *root, request, config, advice}.run();
+  }
 };
 
 }  // namespace ccl::inline v1::detail

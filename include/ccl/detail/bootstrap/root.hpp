@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <iterator>
 #include <list>
 #include <memory>
 #include <optional>
@@ -56,10 +55,10 @@ class Root {
 
   [[gnu::cold]] Root(std::unique_ptr<EventLoop> loop, Listener&& listener, const Key& token,
                      const RootOptions& options)
-      : loop_{std::move(loop)}, options_{options} {
+      : loop_{std::move(loop)}, token_{token}, options_{options} {
     acceptor_.emplace(
-        *loop_, std::move(listener), token,
-        [this](Descriptor socket, ByteView) { on_accepted(socket); }, AcceptorLimits{},
+        *loop_, std::move(listener), token_,
+        [this](Descriptor& socket, SocketHeader) { on_accepted(socket); },
         [this](const Error& cause) { on_exhausted(cause); });
     if (options.patience.count() > 0) {
       idle_timer_ = loop_->after(options.patience, [this] { stop(); });
@@ -68,10 +67,8 @@ class Root {
 
  private:
   struct Session : RootSession {
-    Session(const JoinRequest& first, bool reusable, Clock::time_point now)
-        : RootSession{first, reusable, now}, name{first.name} {}
+    using RootSession::RootSession;
 
-    std::string name;
     Clock::time_point next_heartbeat = Clock::time_point::max();
     int announced_colocated_rank = -1;
     Timer timer;
@@ -127,7 +124,11 @@ class Root {
       return on_closed(client);
     }
     const Clock::time_point now = loop_->now();
-    Session& session = session_for(request, now);
+    idle_timer_ = {};
+    Session* known =
+        find_in(sessions_, [&](const Session& one) { return one.name == request.name; });
+    Session& session =
+        known != nullptr ? *known : sessions_.emplace_back(request, options_.reusable, now);
     if (fatal_error_) session.fail(*fatal_error_, now);
     client->rank = request.rank;
     client->colocated = request.process == process_;
@@ -146,14 +147,6 @@ class Root {
     if (session != nullptr) session->remove(client->rank, loop_->now());
     clients_.erase(client);
     if (session != nullptr) serve(*session);
-  }
-
-  Session& session_for(const JoinRequest& request, Clock::time_point now) {
-    for (Session& session : sessions_) {
-      if (session.name == request.name) return session;
-    }
-    idle_timer_ = {};
-    return sessions_.emplace_back(request, options_.reusable, now);
   }
 
   /// Sends whatever the session's state calls for, and closes the session when it is over.
@@ -239,12 +232,8 @@ class Root {
   }
 
   [[gnu::cold]] void close(const Session& session) {
-    for (auto client = clients_.begin(); client != clients_.end();) {
-      client = client->session == &session ? clients_.erase(client) : std::next(client);
-    }
-    auto found = sessions_.begin();
-    while (&*found != &session) ++found;
-    sessions_.erase(found);
+    clients_.remove_if([&](const Client& client) { return client.session == &session; });
+    sessions_.remove_if([&](const Session& other) { return &other == &session; });
     if (sessions_.empty()) stop();
   }
 
@@ -256,6 +245,7 @@ class Root {
   }
 
   std::unique_ptr<EventLoop> loop_;
+  Key token_;
   RootOptions options_;
   std::uint64_t process_ = process_mark();
   MaybeError fatal_error_;  ///< Fails every session.

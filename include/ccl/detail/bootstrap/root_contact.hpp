@@ -31,13 +31,11 @@ struct RootContact {
   /// Whether the token holds no secret. The root then refuses the other users of its host.
   bool guessable = false;
 
-  [[nodiscard, gnu::cold]] Routes routes() const {
-    Routes all(1, address);
-    for (const SocketAddress& other : other_addresses) all.push_back(other);
-    return all;
-  }
-
   [[nodiscard]] bool fixed() const { return kind != RootKind::generated; }
+
+  Result<Listener> listen() const {
+    return listen_on(kind == RootKind::fixed_any_interface ? address.on_any_interface() : address);
+  }
 
   [[nodiscard, gnu::cold]] IdBytes to_id() const {
     Encoder out;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <list>
 #include <optional>
 #include <string>
 #include <utility>
@@ -24,14 +23,21 @@ class RootSession {
  public:
   /// `reusable` means that another session of the same name may follow.
   RootSession(const JoinRequest& first, bool reusable, Clock::time_point now)
-      : reusable_{reusable}, first_rank_{first.rank}, size_{first.size}, last_progress_{now} {}
+      : name{first.name},
+        reusable_{reusable},
+        first_rank_{first.rank},
+        size_{first.size},
+        last_progress_{now} {}
+
+  std::string name;
 
   /// Returns false if the request is for a later session. It may move from `request`.
   [[gnu::cold]] bool add(JoinRequest& request, bool colocated, Clock::time_point now) {
-    const Member* const known = member(request.rank);
-    if (known != nullptr) {
-      if (known->request.nonce == request.nonce) return true;
-      if (failure_ && reusable_ && known->request.thread == request.thread) return false;
+    const int known = index_of_rank(request.rank);
+    if (known >= 0) {
+      const JoinRequest& earlier = item(members_, known).request;
+      if (earlier.nonce == request.nonce) return true;
+      if (failure_ && reusable_ && earlier.thread == request.thread) return false;
     }
     if (decided() && !failure_) return false;
 
@@ -40,15 +46,16 @@ class RootSession {
     if (request.timeout.count() > 0) timeout_ = std::min(timeout_, request.timeout);
     if (colocated && colocated_rank_ < 0) colocated_rank_ = request.rank;
     ++arrivals_;
-    if (request.size > count_of(by_rank_)) by_rank_.resize(static_cast<std::size_t>(request.size));
+    while (count_of(by_rank_) < request.size) by_rank_.push_back(-1);
     if (const MaybeError error = validate(request)) fail(*error, now);
-    if (known != nullptr) return true;
+    if (known >= 0) return true;
 
     bool new_site = call_sites_.size() < max_call_sites;
-    for (const Member* other : call_sites_) new_site &= other->request.site != request.site;
-    Member& added = members_.emplace_back(Member{std::move(request), colocated});
-    item(by_rank_, added.request.rank) = &added;
-    if (new_site) call_sites_.push_back(&added);
+    for (const int other : call_sites_)
+      new_site &= item(members_, other).request.site != request.site;
+    if (new_site) call_sites_.push_back(count_of(members_));
+    item(by_rank_, request.rank) = count_of(members_);
+    members_.push_back({std::move(request), colocated});
     ++(colocated ? unanswered_colocated_ : unanswered_remote_);
     if (!decided() && all_joined()) build_table();
     return true;
@@ -60,7 +67,7 @@ class RootSession {
       fail(rank_error(Errc::peer_lost, rank, "rank {} was lost while the ranks were joining", rank),
            now);
     }
-    Member& removed = *member(rank);
+    Member& removed = item(members_, index_of_rank(rank));
     if (std::exchange(removed.answered, true)) return;
     --(removed.colocated ? unanswered_colocated_ : unanswered_remote_);
     if (!failure_) last_progress_ = now;
@@ -132,9 +139,9 @@ class RootSession {
 
   static constexpr std::size_t max_call_sites = 64;
 
-  /// Returns null if the rank has not joined.
-  [[nodiscard]] Member* member(int rank) const {
-    return rank < count_of(by_rank_) ? item(by_rank_, rank) : nullptr;
+  /// Returns the rank's index in `members_`, or -1 if it has not joined.
+  [[nodiscard]] int index_of_rank(int rank) const {
+    return rank < count_of(by_rank_) ? item(by_rank_, rank) : -1;
   }
 
   [[nodiscard]] bool all_joined() const { return members_.size() == by_rank_.size(); }
@@ -161,8 +168,8 @@ class RootSession {
           "the ranks disagree on their number: rank {} has size {} and rank {} has size {}",
           first_rank_, size_, request.rank, request.size);
     }
-    for (const Member* other : call_sites_) {
-      const JoinRequest& earlier = other->request;
+    for (const int other : call_sites_) {
+      const JoinRequest& earlier = item(members_, other).request;
       if (!earlier.site.conflicts_with(request.site)) continue;
       return rank_error(Errc::mismatch, std::max(earlier.rank, request.rank),
                         "the ranks seem to make different communicators: rank {} at {}:{} and rank "
@@ -171,8 +178,8 @@ class RootSession {
                         earlier.rank, earlier.site.unit, earlier.site.line, request.rank,
                         request.site.unit, request.site.line);
     }
-    if (member(request.rank) == nullptr) return std::nullopt;
-    const std::string_view first = member(request.rank)->request.origin;
+    if (index_of_rank(request.rank) < 0) return std::nullopt;
+    const std::string_view first = item(members_, index_of_rank(request.rank)).request.origin;
     const std::string_view second = request.origin;
     return rank_error(
         Errc::mismatch, request.rank, "rank {} is claimed twice: by {} and by {}{}", request.rank,
@@ -182,34 +189,31 @@ class RootSession {
 
   [[nodiscard, gnu::cold]] Error missing_ranks_error(std::chrono::milliseconds waited) const {
     constexpr std::size_t max_named = 16;
-    const std::size_t missing = by_rank_.size() - members_.size();
+    const auto missing =
+        ranks_where(count_of(by_rank_), [&](int rank) { return index_of_rank(rank) < 0; });
     std::string names;
-    int first = -1;
-    std::size_t named = 0;
-    for (int rank = 0; rank < count_of(by_rank_) && named < max_named; ++rank) {
-      if (member(rank) != nullptr) continue;
-      if (named++ == 0) first = rank;
-      append_rank(names, rank);
-    }
-    if (missing > max_named) names += text(" and {} more", missing - max_named);
-    return rank_error(Errc::timeout, first, "rank{} {} did not join within {}; {} of {} did",
-                      missing == 1 ? "" : "s", names, duration_text(waited), members_.size(),
-                      size_);
+    for (std::size_t i = 0; i < std::min(missing.size(), max_named); ++i)
+      append_rank(names, missing[i]);
+    if (missing.size() > max_named) names += text(" and {} more", missing.size() - max_named);
+    return rank_error(
+        Errc::timeout, missing.front(), "rank{} {} did not join within {}; {} of {} did",
+        missing.size() == 1 ? "" : "s", names, duration_text(waited), members_.size(), size_);
   }
 
   [[gnu::cold]] void build_table() {
-    Encoder table;
-    table.value(RootReply::table);
-    for (Member* one : by_rank_) table.bytes(std::exchange(one->request.offer, {}));
-    outcome_ = table.take();
+    std::vector<Bytes> offers;
+    for (const int index : by_rank_)
+      offers.push_back(std::move(item(members_, index).request.offer));
+    outcome_ = pack(RootReply::table, offers);
   }
 
   bool reusable_;
   int first_rank_;
   int size_;
-  std::list<Member> members_;
-  std::vector<Member*> by_rank_;   ///< As long as the largest size that any rank claimed.
-  std::list<Member*> call_sites_;  ///< The first rank that came from each call site.
+  std::vector<Member> members_;
+  // These two hold indices into `members_`.
+  std::vector<int> by_rank_;     ///< As long as the largest size that any rank claimed.
+  std::vector<int> call_sites_;  ///< The first rank that came from each call site.
   bool warned_ = false;
   Clock::time_point last_progress_;
   std::chrono::milliseconds timeout_ = std::chrono::milliseconds::max();

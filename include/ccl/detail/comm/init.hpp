@@ -3,12 +3,13 @@
 #include <bit>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "../../version.hpp"
-#include "../bootstrap/checks.hpp"
+#include "../bootstrap/rank_errors.hpp"
 #include "../os/identity.hpp"
 #include "../os/random.hpp"
 #include "../settings/settings.hpp"
@@ -110,7 +111,7 @@ class Init {
     Result<Bytes> address = core_->transport->open(core_->context);
     if (!address) return address.error();
 
-    beacon_ = std::make_unique<Beacon>(*mailbox);
+    beacon_.emplace(*mailbox);
     PeerInfo peer_info{.peer = membership.self,
                        .terms = terms(),
                        .nonce = *nonce,
@@ -118,7 +119,7 @@ class Init {
                        .cpus = allowed_cpus(),
                        .transport_address = std::move(*address)};
     // Not in the initialiser above, where nvcc 13.0 crashes on a conditional.
-    if (membership.sockets) peer_info.endpoints = membership.sockets->endpoints();
+    if (membership.sockets) peer_info.endpoints = membership.sockets->endpoints;
     if (MaybeError error = planner_.read_file(config_, peer_info)) return error;
     offer_ = encode_peer_info(peer_info);
     return {};
@@ -192,7 +193,6 @@ class Init {
     membership.key =
         derive_key(options_.token, Encoder{}.value(membership.peer_info(0).nonce).take());
     membership.related_comms.enrol();
-    if (membership.sockets) membership.sockets->open(membership.key, membership.peer_infos);
     return membership.control.start(
         std::move(mailboxes),
         membership.in_process ? nullptr : bootstrap_.sockets->make_control_channel(membership));
@@ -351,7 +351,7 @@ class Init {
   const InitOptions& options_;
   Config config_;
   CoreSlot core_;
-  std::unique_ptr<Beacon> beacon_;
+  std::optional<Beacon> beacon_;
   Bytes offer_;
   Planner planner_;
 };

@@ -6,7 +6,7 @@
 
 #include "../../bootstrap/in_process.hpp"
 #include "../bootstrap/launcher.hpp"
-#include "../bootstrap/root_bootstrap.hpp"
+#include "../bootstrap/rendezvous.hpp"
 #include "init.hpp"
 
 // `from_environment`: every rank computes the root's address and token from what its launcher set.

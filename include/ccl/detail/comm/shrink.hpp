@@ -40,17 +40,17 @@ class Shrink {
     Recovery& recovery = parent.membership.recovery;
     std::vector<std::pair<std::uint64_t, CoreSlot>> joined;
     for (std::uint64_t ballot = 0;;) {
-      const Result<Recovery::Turn> turn = recovery.turn_after(ballot);
-      if (!turn) return turn.error();
-      ballot = turn->attempt.ballot;
-      if (!turn->decided) {
-        Result<CoreSlot> child = join(parent, turn->attempt);
+      const Result<Attempt> attempt = recovery.turn_after(ballot);
+      if (!attempt) return attempt.error();
+      ballot = attempt->ballot;
+      if (!attempt->is_decided) {
+        Result<CoreSlot> child = join(parent, *attempt);
         recovery.report(ballot, child ? (*child)->failure() : child.error());
         if (child) joined.emplace_back(ballot, std::move(*child));
         continue;
       }
       for (auto& [made_in, child] : joined) {
-        if (made_in == ballot) return inherit(std::move(child), parent, turn->attempt);
+        if (made_in == ballot) return inherit(std::move(child), parent, *attempt);
       }
       return Error{
           Errc::timeout,

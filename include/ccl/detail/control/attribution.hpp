@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <list>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -59,13 +58,8 @@ class Attribution {
 
   /// Identifies a rank of another job by its process, provided that the process has only one rank.
   [[nodiscard, gnu::cold]] std::optional<int> job_rank_of_process(std::uint64_t process) const {
-    std::optional<int> found;
-    for (int rank = 0; rank < size(); ++rank) {
-      if (peer(rank).process != process) continue;
-      if (found) return {};
-      found = job_rank(rank);
-    }
-    return found;
+    const auto ranks = ranks_where(size(), [&](int rank) { return peer(rank).process == process; });
+    return ranks.size() == 1 ? std::optional{job_rank(ranks.front())} : std::nullopt;
   }
 
   /// Returns the origin of a new communicator of these ranks. After that, this communicator's
@@ -80,18 +74,13 @@ class Attribution {
   /// Records which failure of a related communicator `rank` is handling, or that it handles none.
   [[gnu::cold]] void set_cause(int rank, const MaybeError& cause) {
     const std::lock_guard lock{mutex_};
-    auto known = causes_.begin();
-    while (known != causes_.end() && known->rank != rank) ++known;
-    if (known == causes_.end()) known = causes_.insert(known, {rank, {}});
-    known->error = cause;
+    causes_.resize(peer_infos_.size());
+    item(causes_, rank) = cause;
   }
 
   [[nodiscard, gnu::cold]] MaybeError cause_of(int rank) const {
     const std::lock_guard lock{mutex_};
-    for (const Cause& known : causes_) {
-      if (known.rank == rank) return known.error;
-    }
-    return {};
+    return causes_.empty() ? std::nullopt : item(causes_, rank);
   }
 
   /// Keeps the first failure because of which any rank has left. Returns whether this is the first.
@@ -143,11 +132,6 @@ class Attribution {
   }
 
  private:
-  struct Cause {
-    int rank;
-    MaybeError error;
-  };
-
   [[nodiscard]] int size() const { return count_of(peer_infos_); }
 
   /// Returns a negative number unless the error blames a rank of this communicator.
@@ -171,8 +155,8 @@ class Attribution {
   std::uint64_t id_ = 0;
   std::atomic<bool> has_related_comms_;
 
-  mutable std::mutex mutex_;  ///< Guards what follows.
-  std::list<Cause> causes_;
+  mutable std::mutex mutex_;        ///< Guards what follows.
+  std::vector<MaybeError> causes_;  ///< By rank. It stays empty until some rank has a cause.
   MaybeError departure_cause_;
   MaybeError deadlock_;
 };

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -28,8 +29,21 @@
 
 namespace ccl::inline v1::detail {
 
-/// The component of the receiving rank that a message is for.
-enum class Service : std::uint8_t { agreement, status_query, recovery, transfers };
+/// Every control message starts with its kind and its sender's rank.
+enum class MessageKind : std::uint8_t {
+  // The services in fault/ and membership/ handle these.
+  agreement,
+  status_query,
+  recovery,
+  transfers,
+  // The control plane handles the others itself.
+  failure,
+  leave,      ///< Sent by the rank that leaves, to its neighbours.
+  departure,  ///< The same news, forwarded by other ranks.
+  cause,
+  departure_cause,
+  gone
+};
 
 /// `invalid_argument` promises that a communicator still works, so a failure never has that code.
 [[gnu::cold]] inline Error as_failure(const Error& cause) {
@@ -50,8 +64,6 @@ class ControlPlane {
         mailbox_{mailbox},
         log_{std::move(log)},
         attribution_{rank, std::move(origin), peer_infos} {}
-  ControlPlane(const ControlPlane&) = delete;
-  ControlPlane& operator=(const ControlPlane&) = delete;
   ~ControlPlane() { leave({}); }
 
   // Any thread may call the functions of this group.
@@ -60,6 +72,7 @@ class ControlPlane {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] bool is_rank(int number) const { return number >= 0 && number < size_; }
   [[nodiscard]] const Health& health() const { return health_; }
+  [[nodiscard]] Health& health() { return health_; }
   [[nodiscard]] const Attribution& attribution() const { return attribution_; }
   [[nodiscard]] Attribution& attribution() { return attribution_; }
   [[nodiscard]] EventLoop& loop() const { return mailbox_.loop(); }
@@ -100,10 +113,9 @@ class ControlPlane {
   /// in which news of the real cause may arrive.
   [[gnu::cold]] void suspect(const Error& symptom, bool is_explained = false) {
     loop().post([this, symptom, is_explained]() noexcept {
-      if (symptom_) return;
-      symptom_ = symptom;
-      symptom_timer_ = loop().after(symptom_grace, [this, is_explained]() noexcept {
-        is_explained ? fail_explained(*symptom_) : fail(as_failure(*symptom_));
+      if (symptom_timer_) return;
+      symptom_timer_ = loop().after(symptom_grace, [this, symptom, is_explained]() noexcept {
+        is_explained ? fail_explained(symptom) : fail(as_failure(symptom));
       });
     });
   }
@@ -113,14 +125,14 @@ class ControlPlane {
   [[gnu::cold]] void send_cause(const MaybeError& cause, const std::shared_ptr<void>& in_flight) {
     if (health_.failed() || mailbox_.closed()) return;
     attribution_.set_cause(rank_, cause);
-    loop().post([this, message = pack(Kind::cause, rank_, cause), in_flight]() noexcept {
+    loop().post([this, message = wrap(MessageKind::cause, pack(cause)), in_flight]() noexcept {
       for (const int peer : neighbours(rank_, size_)) transmit(peer, message);
     });
   }
 
   /// The message may be lost, unless `peer` is one of the ranks ahead and nothing fails.
-  [[gnu::cold]] void send(int peer, Service service, ByteView body) {
-    loop().post([this, peer, message = wrap(service, body)] { transmit(peer, message); });
+  [[gnu::cold]] void send(int peer, MessageKind kind, ByteView body) {
+    loop().post([this, peer, message = wrap(kind, body)] { transmit(peer, message); });
   }
 
   /// Has the control thread call `hook` after any news, and at intervals. An empty hook stops that.
@@ -139,19 +151,14 @@ class ControlPlane {
   /// Leaves on behalf of a process that exits with its communicator alive. The latch opens once the
   /// other ranks know.
   std::shared_ptr<Latch> announce_exit(CallCounts calls) {
-    post_leave(calls);
+    loop().post([this, calls] { send_leave(calls); });
     return stopped_;
   }
 
-  // The communicator's owner calls the functions of this group, the setters before `start`.
+  // The communicator's owner calls the functions of this group, `set_handler` before `start`.
 
-  void set_handler(Service service, Handler handler) {
-    handlers_[static_cast<std::size_t>(service)] = std::move(handler);
-  }
-
-  /// `observer` is called whenever the failure is read in order to give it to the program.
-  void set_failure_observer(Function<void(const Error&)> observer) {
-    health_.set_observer(std::move(observer));
+  void set_handler(MessageKind kind, Handler handler) {
+    handlers_[static_cast<std::size_t>(kind)] = std::move(handler);
   }
 
   /// `channel` is null if every rank has a mailbox.
@@ -173,7 +180,7 @@ class ControlPlane {
   [[gnu::cold]] void leave(CallCounts calls) {
     if (!thread_) return;
     mailbox_.close();
-    post_leave(calls);
+    announce_exit(calls);
     thread_ = {};
     channel_.reset();
     for (Timer* timer : {&symptom_timer_, &hook_timer_, &leave_timer_}) *timer = {};
@@ -187,13 +194,15 @@ class ControlPlane {
   }
 
   /// Sends to all neighbours, including those that connect later.
-  void broadcast(Service service, ByteView body) noexcept { flood(wrap(service, body)); }
+  [[gnu::cold]] void broadcast(MessageKind kind, ByteView body) noexcept {
+    const Bytes message = wrap(kind, body);
+    send_to_local_neighbours(message);
+    if (channel_) channel_->broadcast(message);
+    run_hook();
+  }
 
   /// Call this only on evidence that a firewall cannot produce.
-  void mark_gone(int rank) noexcept {
-    record_gone(rank);
-    flood_newly_gone();
-  }
+  void mark_gone(int rank) noexcept { record_gone({&rank, 1}); }
 
   /// Records that a connection to the rank was refused, perhaps by a firewall.
   void mark_refused(int rank) noexcept {
@@ -217,30 +226,25 @@ class ControlPlane {
 
   [[gnu::cold]] void receive(ByteView message) noexcept {
     Decoder in{message};
-    const auto kind = in.value<Kind>();
+    const auto kind = in.value<MessageKind>();
+    const int from = in.value<int>();
+    if (!is_rank(from)) in.reject();
     MaybeError error;
-    if (kind == Kind::failure) {
+    if (kind == MessageKind::failure) {
       if (unpack(in, error) && error) fail_explained(*error);
-    } else if (kind == Kind::cause) {
-      const int from = in.value<int>();
-      if (unpack(in, error) && is_rank(from)) attribution_.set_cause(from, error);
-    } else if (kind == Kind::departure_cause) {
+    } else if (kind == MessageKind::cause) {
+      if (unpack(in, error)) attribution_.set_cause(from, error);
+    } else if (kind == MessageKind::departure_cause) {
       if (unpack(in, error)) flood_departure_cause(error);
-    } else if (kind == Kind::gone) {
-      std::vector<int> ranks;
-      unpack(in, ranks);
-      for (const int rank : ranks) record_gone(rank);
-      flood_newly_gone();
+    } else if (std::vector<int> ranks; kind == MessageKind::gone && unpack(in, ranks)) {
+      record_gone(ranks);
       begin_shrinking();
-    } else if (kind == Kind::service) {
-      const auto service = in.value<std::uint8_t>();
-      const int from = in.value<int>();
-      if (in.ok() && service < handlers_.size() && handlers_[service] && is_rank(from)) {
-        handlers_[service](from, in);
-      }
-    } else if (kind == Kind::leave || kind == Kind::departure) {
-      const auto leaver = in.value<Leaver>();
-      if (in.finished() && is_rank(leaver.rank)) on_departure(leaver, kind == Kind::leave);
+    } else if (kind == MessageKind::leave || kind == MessageKind::departure) {
+      const int leaver = kind == MessageKind::leave ? from : in.value<int>();
+      const auto calls = in.value<CallCounts>();
+      if (in.finished() && is_rank(leaver)) on_departure(leaver, calls, kind == MessageKind::leave);
+    } else if (kind <= MessageKind::transfers && in.ok()) {
+      handlers_[static_cast<std::size_t>(kind)](from, in);
     }
     if (!in.finished()) {
       fail(rank_error(Errc::system, -1, "rank {} got a bad control message", rank_));
@@ -248,27 +252,12 @@ class ControlPlane {
   }
 
  private:
-  enum class Kind : std::uint8_t {
-    failure = 1,
-    service,
-    leave,      ///< Sent by the rank that leaves, to its neighbours.
-    departure,  ///< The same news, forwarded by other ranks.
-    cause,
-    departure_cause,
-    gone
-  };
-
-  struct Leaver {
-    int rank;
-    CallCounts calls;
-  };
-
   static constexpr std::chrono::milliseconds symptom_grace{250};
   static constexpr std::chrono::milliseconds leave_timeout{250};
   static constexpr std::chrono::milliseconds hook_interval{20};
 
-  [[nodiscard, gnu::cold]] Bytes wrap(Service service, ByteView body) const {
-    return Encoder{}.value(Kind::service).value(service).value(rank_).raw(body).take();
+  [[nodiscard, gnu::cold]] Bytes wrap(MessageKind kind, ByteView body) const {
+    return Encoder{}.value(kind).value(rank_).raw(body).take();
   }
 
   [[gnu::cold]] void transmit(int peer, const Bytes& message) noexcept {
@@ -283,55 +272,45 @@ class ControlPlane {
     }
   }
 
-  [[gnu::cold]] void flood(const Bytes& message) noexcept {
-    send_to_local_neighbours(message);
-    if (channel_) channel_->broadcast(message);
-    run_hook();
-  }
-
   /// This also precedes any news of a departure. The departure may be a result of the failure, and
   /// would be taken for its cause if it arrived first.
   [[gnu::cold]] void flood_failure() noexcept {
     const MaybeError failure = health_.recorded();
-    if (failure && !std::exchange(failure_flooded_, true)) flood(pack(Kind::failure, failure));
+    if (failure && !std::exchange(failure_flooded_, true))
+      broadcast(MessageKind::failure, pack(failure));
   }
 
   [[gnu::cold]] void flood_departure_cause(const MaybeError& cause) noexcept {
     if (cause && attribution_.set_departure_cause(*cause))
-      flood(pack(Kind::departure_cause, cause));
+      broadcast(MessageKind::departure_cause, pack(cause));
   }
 
-  [[gnu::cold]] void record_gone(int rank) noexcept {
-    if (is_rank(rank) && rank != rank_ && health_.record_gone(rank)) newly_gone_.push_back(rank);
-  }
-
-  void flood_newly_gone() noexcept {
+  [[gnu::cold]] void record_gone(std::span<const int> ranks) noexcept {
+    for (const int rank : ranks) {
+      if (is_rank(rank) && rank != rank_ && health_.record_gone(rank)) newly_gone_.push_back(rank);
+    }
     if (is_shrinking() && !newly_gone_.empty()) flood_gone();
   }
 
   [[gnu::cold]] void flood_gone() noexcept {
     flood_failure();
-    flood(pack(Kind::gone, std::exchange(newly_gone_, {})));
+    broadcast(MessageKind::gone, pack(std::exchange(newly_gone_, {})));
   }
 
-  void on_departure(Leaver leaver, bool first_hand) noexcept {
-    if (first_hand) flood_departure_cause(attribution_.cause_of(leaver.rank));
-    mark_gone(leaver.rank);
-    if (first_hand && channel_) channel_->expect_close(leaver.rank);
-    if (!health_.record_departure(leaver.rank, leaver.calls)) return;
+  void on_departure(int leaver, CallCounts calls, bool first_hand) noexcept {
+    if (first_hand) flood_departure_cause(attribution_.cause_of(leaver));
+    mark_gone(leaver);
+    if (first_hand && channel_) channel_->expect_close(leaver);
+    if (!health_.record_departure(leaver, calls)) return;
     flood_failure();
-    flood(pack(Kind::departure, leaver));
+    broadcast(MessageKind::departure, pack(leaver, calls));
     doorbell().ring();
-  }
-
-  void post_leave(CallCounts calls) {
-    loop().post([this, calls] { send_leave(calls); });
   }
 
   [[gnu::cold]] void send_leave(CallCounts calls) noexcept {
     if (std::exchange(leaving_, true)) return;
     flood_failure();
-    const Bytes message = pack(Kind::leave, Leaver{rank_, calls});
+    const Bytes message = wrap(MessageKind::leave, pack(calls));
     send_to_local_neighbours(message);
     if (!channel_) return loop().stop();
     const auto stop = [this] { loop().stop(); };
@@ -367,8 +346,7 @@ class ControlPlane {
   bool shrink_seen_ = false;
   std::vector<int> newly_gone_;
   std::vector<int> refused_;
-  MaybeError symptom_;
-  Timer symptom_timer_;
+  Timer symptom_timer_;  ///< It stays set, so only the first symptom counts.
   Timer hook_timer_;
   Timer leave_timer_;
 

@@ -9,6 +9,7 @@
 
 #include "../../result.hpp"
 #include "../util/function.hpp"
+#include "../util/lists.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -38,20 +39,20 @@ struct Departures {
 /// What a rank knows of failures and of ranks that have left. Any thread may use it.
 class Health {
  public:
+  /// Set this before any other thread uses the object.
+  Function<void(const Error&)> on_read;
+
   /// Relaxed: it only says whether to read the failure, and the lock orders that read.
   [[nodiscard]] bool failed() const noexcept { return failed_.load(std::memory_order_relaxed); }
 
-  /// Returns the failure in order to give it to the program, and tells the observer so.
+  /// Returns the failure in order to give it to the program, and calls `on_read` with it.
   [[nodiscard, gnu::cold]] MaybeError failure() const {
     MaybeError error = recorded();
-    if (error && observer_) observer_(*error);
+    if (error && on_read) on_read(*error);
     return error;
   }
 
-  /// Call this before any other thread uses the object.
-  void set_observer(Function<void(const Error&)> observer) { observer_ = std::move(observer); }
-
-  /// Returns the failure without telling the observer.
+  /// Returns the failure without calling `on_read`.
   [[nodiscard, gnu::cold]] MaybeError recorded() const {
     const std::lock_guard lock{mutex_};
     return failure_;
@@ -83,15 +84,13 @@ class Health {
   /// Returns false if the rank was known to be gone.
   bool record_gone(int rank) {
     const std::lock_guard lock{mutex_};
-    const auto index = static_cast<std::size_t>(rank);
-    if (index >= gone_.size()) gone_.resize(index + 1);
-    return std::exchange(gone_[index], char{1}) == 0;
+    if (rank >= count_of(gone_)) gone_.resize(static_cast<std::size_t>(rank) + 1);
+    return std::exchange(item(gone_, rank), 1) == 0;
   }
 
   [[nodiscard]] bool is_gone(int rank) const {
     const std::lock_guard lock{mutex_};
-    const auto index = static_cast<std::size_t>(rank);
-    return index < gone_.size() && gone_[index] != 0;
+    return rank < count_of(gone_) && item(gone_, rank) != 0;
   }
 
  private:
@@ -102,11 +101,10 @@ class Health {
   }
 
   std::atomic<bool> failed_{false};
-  Function<void(const Error&)> observer_;
   mutable std::mutex mutex_;
   MaybeError failure_;
   Departures departures_;
-  std::vector<char> gone_;
+  std::vector<int> gone_;
 };
 
 }  // namespace ccl::inline v1::detail

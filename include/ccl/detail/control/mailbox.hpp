@@ -81,8 +81,6 @@ class Beacon {
   explicit Beacon(const std::shared_ptr<Mailbox>& mailbox) : slot_{new Slot{mailbox}} {
     slot_->accesses.store(1, std::memory_order_release);
   }
-  Beacon(const Beacon&) = delete;
-  Beacon& operator=(const Beacon&) = delete;
 
   /// After a join that failed, a slower rank may still resolve the number, so the slot is leaked.
   /// The list only keeps it reachable for leak checkers.

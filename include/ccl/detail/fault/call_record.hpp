@@ -2,12 +2,17 @@
 
 #include <chrono>
 #include <cstdint>
+#include <list>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "../algorithms/describe.hpp"
 #include "../bootstrap/rank_errors.hpp"
 #include "../socket/archive.hpp"
 #include "../util/deadline.hpp"
+
+// What a rank tells other ranks about its calls and its waits, across all its communicators.
 
 namespace ccl::inline v1::detail {
 
@@ -53,6 +58,17 @@ struct CallRecord {
   return line == 0 ? std::string{} : text("{}:{}", file, line);
 }
 
+/// A rank can have one wait of each kind at the same time.
+enum class WaitLine : std::uint8_t {
+  joining,
+  host_collective,
+  host_transfer,
+  device_collective,
+  device_channel,  ///< A kernel's further blocks, which do not know the call's sequence number.
+  device_transfer,
+};
+inline constexpr std::size_t wait_kinds = 6;
+
 /// A call that has made no progress for a while, and the rank that it waits for.
 struct Wait {
   CallRecord in;
@@ -68,6 +84,57 @@ struct Wait {
     const bool valid = waited.count() >= 0 && waited <= std::chrono::years{100};
     archive.require(valid);
     if (archive.is_reading() && valid) since = Clock::now() - waited;
+  }
+};
+
+/// A wait, with all that a rank outside its communicator needs in order to follow and describe it.
+struct RankWait : Wait {
+  std::uint64_t job = 0;
+  std::uint64_t communicator = 0;
+  std::string communicator_name{};
+  int rank = 0;
+  int job_rank = 0;
+  int awaited_job_rank = 0;
+  std::uint64_t awaited_process = 0;
+  std::string awaited_name{};       ///< Names the rank by its job rank.
+  std::string awaited_addresses{};  ///< Empty if no network lies between the two ranks.
+  bool awaited_is_gone = false;
+
+  [[gnu::cold]] void serialize(Archive& archive) {
+    Wait::serialize(archive);
+    archive(job, communicator, communicator_name, rank, job_rank, awaited_job_rank, awaited_process,
+            awaited_name, awaited_addresses, awaited_is_gone);
+  }
+};
+
+/// A call of `shrink` in which a rank waits, as seen from one of its other communicators.
+struct PendingShrink {
+  std::uint64_t communicator = 0;
+  std::vector<int> excluded;
+  /// Whether another thread makes that other communicator's calls, and so may go on making them.
+  bool on_other_thread = false;
+
+  void serialize(Archive& archive) { archive(communicator, excluded, on_other_thread); }
+};
+
+/// A rank's answer to a status query. The query may list some calls to ask about.
+struct RankState {
+  std::list<RankWait> waits;
+  /// The rank's own calls with the sequence numbers that were asked about.
+  std::list<CallRecord> calls;
+  /// The first call that was asked about, with the places where the rank made such a call.
+  std::optional<CallRecord> located;
+  /// Describes the rank's latest call of the same activity. It is empty if there was none.
+  std::string latest_call;
+  std::list<PendingShrink> shrinks;
+  /// The failure of another communicator that the rank is handling.
+  MaybeError cause;
+
+  void serialize(Archive& archive) { archive(waits, calls, located, latest_call, shrinks, cause); }
+
+  /// Returns the rank's call with the sequence number of `call`, or null.
+  [[nodiscard]] const CallRecord* find_call(const CallRecord& call) const {
+    return find_in(calls, [&](const CallRecord& own) { return own.same_sequence(call); });
   }
 };
 

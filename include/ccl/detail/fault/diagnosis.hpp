@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
-#include <cstdint>
-#include <list>
 #include <mutex>
 #include <optional>
 #include <source_location>
@@ -92,25 +90,17 @@ class Diagnosis {
 
   [[gnu::cold]] void read_reports() noexcept {
     const std::lock_guard lock{reports_mutex_};
-    std::list<RankWait> all;
     for (std::size_t kind = 0; kind < wait_kinds; ++kind) {
-      Report& report = reports_[kind];
-      std::optional<RankWait>& wait = status_query_.waits[kind];
-      if (std::exchange(report.unread, false)) {
-        const bool progressed = std::exchange(report.progressed, false);
-        if (report.wait &&
-            (progressed || !wait || report.wait->since > wait->since + stall_threshold)) {
-          stalls_[kind] = {control_.loop().time_at(report.wait->since), control_.loop().now()};
-        }
-        wait.reset();
-        if (report.wait) wait.emplace(related_comms_.describe(*report.wait));
-        if (wait && report.where.line() != 0) {
-          wait->in.place = place_of(report.where.file_name(), report.where.line());
-        }
+      auto& [unread, progressed, wait, where] = reports_[kind];
+      if (!std::exchange(unread, false)) continue;
+      const std::optional<RankWait>& old = related_comms_.own_waits()[kind];
+      if (wait && (progressed || !old || wait->since > old->since + stall_threshold)) {
+        stalls_[kind] = {control_.loop().time_at(wait->since), control_.loop().now()};
       }
-      if (wait) all.push_back(*wait);
+      progressed = false;
+      if (wait && where.line() != 0) wait->in.place = place_of(where.file_name(), where.line());
+      related_comms_.set_wait(kind, std::exchange(wait, std::nullopt));
     }
-    related_comms_.set_waits(std::move(all));
   }
 
   [[gnu::cold]] void on_mismatch(const CallRecord& own, int peer,
@@ -118,7 +108,8 @@ class Diagnosis {
     if (mismatch_) return;
     // A message left over from an earlier call shows that the ranks disagreed on that call.
     const bool is_left_over = own.numbered && comes_before(other.call.sequence, own.call.sequence);
-    const std::optional<CallRecord> earlier = is_left_over ? journals_.find(other) : std::nullopt;
+    const std::optional<CallRecord> earlier =
+        is_left_over ? journals_.find(other.activity, &other) : std::nullopt;
     const CallRecord& call = status_query_.mismatched_call.emplace(earlier ? *earlier : own);
     mismatch_.emplace(control_, call, peer, other);
   }
@@ -128,7 +119,7 @@ class Diagnosis {
     bool stalled = false;
     bool stalled_on_device = false;
     for (std::size_t kind = 0; kind < wait_kinds; ++kind) {
-      const std::optional<RankWait>& wait = status_query_.waits[kind];
+      const std::optional<RankWait>& wait = related_comms_.own_waits()[kind];
       if (!wait) continue;
       stalled = true;
       stalled_on_device = stalled_on_device || wait->in.activity == Activity::device;
@@ -155,10 +146,9 @@ class Diagnosis {
   /// Ranks in different calls may never exchange a message, so their calls are compared here too.
   [[gnu::cold]] void check_same_call(const RankWait& wait) noexcept {
     if (wait.awaited == control_.rank()) return;
-    StatusQuery::Subjects subjects{&wait.in};
-    std::size_t count = 1;
-    for (const std::optional<RankWait>& other : status_query_.waits) {
-      if (other && &*other != &wait && other->in.numbered) subjects[count++] = &other->in;
+    StatusQuery::Subjects subjects{wait.in};
+    for (const std::optional<RankWait>& other : related_comms_.own_waits()) {
+      if (other && &*other != &wait && other->in.numbered) subjects.push_back(other->in);
     }
     const CallRecord* other =
         status_query_.ask(wait.awaited, subjects, query_interval).state.find_call(wait.in);
@@ -173,11 +163,8 @@ class Diagnosis {
     const milliseconds answer_timeout =
         timeout_.count() == 0 ? milliseconds{1000}
                               : std::clamp(timeout_, milliseconds{300}, milliseconds{1000});
-    return {wait,
-            {not_before, answer_timeout, max_hops, is_long},
-            status_query_,
-            control_,
-            related_comms_};
+    const WaitChain::Limits limits{not_before, answer_timeout, max_hops, is_long};
+    return {wait, limits, status_query_, control_, related_comms_};
   }
 
   /// Ends a wait that can never finish because a related communicator has failed.

@@ -84,19 +84,22 @@ class Journals {
   Journal device;
   Journal captured;
 
-  /// Returns this rank's call with the sequence number of `subject`.
-  [[nodiscard, gnu::cold]] std::optional<CallRecord> find(const CallRecord& subject) const {
-    return newest(subject.activity, &subject);
-  }
-
-  [[nodiscard]] std::optional<CallRecord> latest(Activity activity) const {
-    return newest(activity, nullptr);
+  /// Returns this rank's latest call of that activity, or the one with the number of `subject`.
+  [[nodiscard, gnu::cold]] std::optional<CallRecord> find(
+      Activity activity, const CallRecord* subject = nullptr) const {
+    std::optional<CallRecord> found;
+    search(activity, [&](const CallRecord& seen, const char* file, std::uint32_t line) {
+      if (subject != nullptr && !seen.same_sequence(*subject)) return false;
+      found.emplace(seen).place = place_of(file, line);
+      return true;
+    });
+    return found;
   }
 
   /// Adds the file and line to one of this rank's own calls. If no sequence number matches, it adds
   /// the places of up to three calls with the same arguments.
   [[nodiscard, gnu::cold]] CallRecord located(CallRecord own) const {
-    if (std::optional<CallRecord> exact = find(own)) {
+    if (std::optional<CallRecord> exact = find(own.activity, &own)) {
       own.place.swap(exact->place);
       return own;
     }
@@ -117,17 +120,6 @@ class Journals {
   void search(Activity activity, const Journal::Visitor& visit) const {
     if (activity == Activity::host) host.search(visit);
     if (activity == Activity::device && !device.search(visit)) captured.search(visit);
-  }
-
-  [[nodiscard, gnu::cold]] std::optional<CallRecord> newest(Activity activity,
-                                                            const CallRecord* subject) const {
-    std::optional<CallRecord> found;
-    search(activity, [&](const CallRecord& seen, const char* file, std::uint32_t line) {
-      if (subject != nullptr && !seen.same_sequence(*subject)) return false;
-      found.emplace(seen).place = place_of(file, line);
-      return true;
-    });
-    return found;
   }
 };
 

@@ -32,7 +32,7 @@ class MismatchReport {
       if (voter == peer_) continue;
       ++voters;
       if (const CallRecord* vote =
-              status_query.ask(voter, {&own_}, interval).state.find_call(own_)) {
+              status_query.ask(voter, {own_}, interval).state.find_call(own_)) {
         margin += (is_same_call(vote->call, own_.call) ? 1 : 0) -
                   (is_same_call(vote->call, other_.call) ? 1 : 0);
       } else {
@@ -56,7 +56,7 @@ class MismatchReport {
   /// Returns whether the peer has said where it made its call.
   bool locate_other_call(StatusQuery& status_query) noexcept {
     if (!other_.place.empty()) return true;
-    const RankState& state = status_query.ask(peer_, {&other_, &own_}, interval).state;
+    const RankState& state = status_query.ask(peer_, {other_, own_}, interval).state;
     // A message of a later call shows that the peer did something else in this call.
     const CallRecord* earlier = state.find_call(own_);
     if (earlier != nullptr && !own_.same_sequence(other_) &&

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -15,7 +16,7 @@
 
 #include "../control/control_plane.hpp"
 #include "../os/fork_guard.hpp"
-#include "rank_state.hpp"
+#include "call_record.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -27,22 +28,18 @@ class RelatedComms {
   /// A wait that lasts this long is reported to the control thread.
   static constexpr std::chrono::milliseconds stall_threshold{100};
 
+  using Waits = std::array<std::optional<RankWait>, wait_kinds>;
+
   /// `parent` is null for a job's first communicator.
   [[gnu::cold]] RelatedComms(ControlPlane& control, const RelatedComms* parent)
       : control_{control},
         registry_{parent != nullptr ? parent->registry_ : Registry::get()},
         job_{parent != nullptr ? parent->job_ : std::make_shared<Job>()} {
-    control.set_failure_observer([this](const Error& failure) { on_failure_read(failure); });
+    control.health().on_read = [this](const Error& failure) { on_failure_read(failure); };
   }
-  RelatedComms(const RelatedComms&) = delete;
-  RelatedComms& operator=(const RelatedComms&) = delete;
   [[gnu::cold]] ~RelatedComms() {
     const std::lock_guard lock{registry_.mutex};
-    for (RelatedComms** link = &registry_.first; *link != nullptr; link = &(*link)->next_) {
-      if (*link != this) continue;
-      *link = next_;
-      break;
-    }
+    registry_.comms.remove(this);
     if (job_->source != this) return;
     job_->source = nullptr;
     job_->reader = caller_;
@@ -54,9 +51,7 @@ class RelatedComms {
     control_.attribution().assign_id();
     const std::lock_guard lock{registry_.mutex};
     if (job_->id == 0) job_->id = id();
-    RelatedComms** link = &registry_.first;
-    while (*link != nullptr) link = &(*link)->next_;
-    *link = this;
+    registry_.comms.push_back(this);
   }
 
   /// Call this once the program is sure to get the communicator. Its failure then affects siblings.
@@ -78,8 +73,9 @@ class RelatedComms {
     if (!job_->cause || caller_ == ::pthread_self()) job_->reader = ::pthread_self();
     if (!job_->cause) set_cause(failure);
     const std::optional<int> culprit = failure.culprit_in_job();
-    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
-      if (!culprit || other->contains(*culprit)) other->sibling_failure_ = failure;
+    for (RelatedComms* other : registry_.comms) {
+      if (is_sibling(other) && (!culprit || other->contains(*culprit)))
+        other->sibling_failure_ = failure;
     }
     force_slow_path();
   }
@@ -88,9 +84,10 @@ class RelatedComms {
   [[nodiscard, gnu::cold]] MaybeError cause() const noexcept {
     const std::lock_guard lock{registry_.mutex};
     if (job_->cause) return job_->cause;
-    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
-      for (const RankWait& wait : other->waits_) {
-        if (wait.in.activity == Activity::host && other->failed()) return other->failure();
+    for (RelatedComms* other : registry_.comms) {
+      if (!is_sibling(other) || !other->failed()) continue;
+      for (const std::optional<RankWait>& wait : other->waits_) {
+        if (wait && wait->in.activity == Activity::host) return other->failure();
       }
     }
     return {};
@@ -104,8 +101,8 @@ class RelatedComms {
 
   [[nodiscard, gnu::cold]] bool any_has_failed() const noexcept {
     const std::lock_guard lock{registry_.mutex};
-    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
-      if (other->failed()) return true;
+    for (RelatedComms* other : registry_.comms) {
+      if (is_sibling(other) && other->failed()) return true;
     }
     return false;
   }
@@ -114,8 +111,8 @@ class RelatedComms {
   [[nodiscard, gnu::cold]] MaybeError timeout_by(int job_rank,
                                                  bool only_if_shrinking) const noexcept {
     const std::lock_guard lock{registry_.mutex};
-    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
-      if (only_if_shrinking && !other->control_.is_shrinking()) continue;
+    for (RelatedComms* other : registry_.comms) {
+      if (!is_sibling(other) || (only_if_shrinking && !other->control_.is_shrinking())) continue;
       MaybeError error = other->failure();
       if (error && error->code() == Errc::timeout && error->culprit_in_job() == job_rank)
         return error;
@@ -123,43 +120,38 @@ class RelatedComms {
     return {};
   }
 
-  /// Only the control thread may call this.
-  [[nodiscard, gnu::cold]] RankWait describe(const Wait& wait) const noexcept {
+  /// Only the control thread may call this and `own_waits`. It is the only writer, so it needs no
+  /// lock to read.
+  [[gnu::cold]] void set_wait(std::size_t kind, const std::optional<Wait>& wait) noexcept {
     const std::lock_guard lock{registry_.mutex};
+    waits_[kind].reset();
+    if (!wait) return;
     const Attribution& names = control_.attribution();
-    const Peer& awaited = names.peer(wait.awaited);
-    const int awaited_job_rank = names.job_rank(wait.awaited);
-    return {wait,
-            job_->id,
-            id(),
-            names.name(),
-            control_.rank(),
-            names.job_rank(control_.rank()),
-            awaited_job_rank,
-            awaited.process,
-            describe_rank(awaited, awaited_job_rank),
-            control_.addresses_of(wait.awaited)};
+    const Peer& awaited = names.peer(wait->awaited);
+    const int awaited_job_rank = names.job_rank(wait->awaited);
+    waits_[kind].emplace(RankWait{*wait, job_->id, id(), names.name(), control_.rank(),
+                                  names.job_rank(control_.rank()), awaited_job_rank,
+                                  awaited.process, describe_rank(awaited, awaited_job_rank),
+                                  control_.addresses_of(wait->awaited)});
   }
 
-  void set_waits(std::list<RankWait> waits) noexcept {
-    const std::lock_guard lock{registry_.mutex};
-    waits_.swap(waits);
-  }
+  [[nodiscard]] const Waits& own_waits() const { return waits_; }
 
   /// Returns this rank's waits in all its communicators, starting with this one.
   [[nodiscard, gnu::cold]] std::list<RankWait> waits() const noexcept {
     constexpr std::size_t max_waits = 32;
     const std::lock_guard lock{registry_.mutex};
     std::list<RankWait> all;
-    for (const RankWait& wait : waits_) all.push_back(wait);
-    for (const RelatedComms* other = registry_.first; other != nullptr; other = other->next_) {
+    for (const std::optional<RankWait>& wait : waits_) {
+      if (wait) all.push_back(*wait);
+    }
+    for (const RelatedComms* other : registry_.comms) {
       const bool same_rank =
           other->job_ == job_ || (other->job_->id != job_->id && other->caller_ == caller_);
       if (other == this || !same_rank || other->failed()) continue;
-      for (const RankWait& wait : other->waits_) {
-        if (all.size() == max_waits) return all;
-        all.push_back(wait);
-        all.back().awaited_is_gone = other->control_.is_gone(wait.awaited);
+      for (const std::optional<RankWait>& wait : other->waits_) {
+        if (!wait || all.size() == max_waits) continue;
+        all.emplace_back(*wait).awaited_is_gone = other->control_.is_gone(wait->awaited);
       }
     }
     return all;
@@ -168,10 +160,10 @@ class RelatedComms {
   /// Sends a status message from `rank` to `peer` in another communicator, if that still exists.
   void forward(std::uint64_t communicator, int rank, int peer, ByteView body) const noexcept {
     const std::lock_guard lock{registry_.mutex};
-    for (const RelatedComms* other = registry_.first; other != nullptr; other = other->next_) {
+    for (const RelatedComms* other : registry_.comms) {
       ControlPlane& control = other->control_;
       if (other->id() == communicator && control.rank() == rank && control.is_rank(peer)) {
-        return control.send(peer, Service::status_query, body);
+        return control.send(peer, MessageKind::status_query, body);
       }
     }
   }
@@ -193,8 +185,8 @@ class RelatedComms {
         ++kept;
         continue;
       }
-      for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
-        if (other->contains(job_rank)) other->has_lost_rank_ = true;
+      for (RelatedComms* other : registry_.comms) {
+        if (is_sibling(other) && other->contains(job_rank)) other->has_lost_rank_ = true;
       }
     }
     if (job_->cause) set_cause({});
@@ -204,9 +196,10 @@ class RelatedComms {
   [[nodiscard, gnu::cold]] std::list<PendingShrink> shrinks() const noexcept {
     const std::lock_guard lock{registry_.mutex};
     std::list<PendingShrink> pending;
-    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
+    for (RelatedComms* other : registry_.comms) {
       const std::optional<ShrinkCall>& shrink = other->shrink_;
-      if (!shrink || shrink->has_ended || Clock::now() - shrink->since < stall_threshold) continue;
+      if (!is_sibling(other) || !shrink || shrink->has_ended) continue;
+      if (Clock::now() - shrink->since < stall_threshold) continue;
       // In a group, `shrink` runs on a thread of its own.
       pending.push_back({other->id(), shrink->excluded,
                          has_called_ && caller_ != shrink->thread && caller_ != other->caller_});
@@ -228,7 +221,7 @@ class RelatedComms {
 
   /// If another rank's `shrink` waits for this rank and has priority over this communicator's,
   /// returns the name of its communicator. Otherwise the name is empty.
-  [[nodiscard, gnu::cold]] std::string has_priority(const PendingShrink& shrink) const noexcept {
+  [[nodiscard, gnu::cold]] std::string name_if_first(const PendingShrink& shrink) const noexcept {
     const std::lock_guard lock{registry_.mutex};
     const RelatedComms* const other = sibling_needed_by(shrink);
     if (other == nullptr || other->shrink_ ||
@@ -252,8 +245,8 @@ class RelatedComms {
 
     Registry* of_parent_process = nullptr;  ///< Only keeps that reachable for leak checkers.
     ForkGuard guard{};
-    std::mutex mutex{};             ///< Also guards each communicator's members and its job.
-    RelatedComms* first = nullptr;  ///< The list continues through `next_`, oldest first.
+    std::mutex mutex{};                ///< Also guards each communicator's members and its job.
+    std::list<RelatedComms*> comms{};  ///< Oldest first.
   };
 
   /// The state that one rank's communicators of a job share.
@@ -283,20 +276,15 @@ class RelatedComms {
     return control_.attribution().rank_of(job_rank).has_value();
   }
 
-  /// Iterates over the job's other communicators, except those that a shrink has replaced.
-  [[nodiscard, gnu::noinline]] RelatedComms* next_sibling(
-      const RelatedComms* previous = nullptr) const noexcept {
-    RelatedComms* other = previous != nullptr ? previous->next_ : registry_.first;
-    while (other != nullptr && (other == this || other->job_ != job_ || !other->is_active_)) {
-      other = other->next_;
-    }
-    return other;
+  /// A communicator that a shrink has replaced is no sibling.
+  [[nodiscard]] bool is_sibling(const RelatedComms* other) const {
+    return other != this && other->job_ == job_ && other->is_active_;
   }
 
   /// Returns this rank's handle of the communicator that is being shrunk, unless it is excluded.
   [[nodiscard]] const RelatedComms* sibling_needed_by(const PendingShrink& shrink) const {
-    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
-      if (other->id() != shrink.communicator) continue;
+    for (RelatedComms* other : registry_.comms) {
+      if (!is_sibling(other) || other->id() != shrink.communicator) continue;
       if (index_of(shrink.excluded, other->control_.rank()) < 0) return other;
     }
     return nullptr;
@@ -304,8 +292,8 @@ class RelatedComms {
 
   /// Makes the next call on each sibling check whether it ends the handling of the cause.
   void force_slow_path() const {
-    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
-      other->fast_caller_.store({}, std::memory_order_relaxed);
+    for (RelatedComms* other : registry_.comms) {
+      if (is_sibling(other)) other->fast_caller_.store({}, std::memory_order_relaxed);
     }
   }
 
@@ -324,8 +312,8 @@ class RelatedComms {
     job_->in_flight = in_flight;
     job_->send_deadline = Clock::now() + send_timeout;
     control_.send_cause(cause, in_flight);
-    for (RelatedComms* other = next_sibling(); other != nullptr; other = next_sibling(other)) {
-      if (!other->has_lost_rank_) other->control_.send_cause(cause, in_flight);
+    for (RelatedComms* other : registry_.comms) {
+      if (is_sibling(other) && !other->has_lost_rank_) other->control_.send_cause(cause, in_flight);
     }
   }
 
@@ -344,7 +332,6 @@ class RelatedComms {
   std::atomic<pthread_t> fast_caller_{};
   ControlPlane& control_;
   Registry& registry_;
-  RelatedComms* next_ = nullptr;
   std::shared_ptr<Job> job_;
   pthread_t caller_ = ::pthread_self();  ///< The thread that made the latest call.
   bool has_called_ = false;
@@ -352,7 +339,7 @@ class RelatedComms {
   /// A shrink has dropped one of this communicator's ranks, so its cause is never withdrawn.
   bool has_lost_rank_ = false;
   MaybeError sibling_failure_;
-  std::list<RankWait> waits_;
+  Waits waits_;
   std::optional<ShrinkCall> shrink_;
 };
 

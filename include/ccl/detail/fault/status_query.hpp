@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstdint>
 #include <list>
@@ -15,17 +14,6 @@
 
 namespace ccl::inline v1::detail {
 
-/// A rank can have one wait of each kind at the same time.
-enum class WaitLine : std::uint8_t {
-  joining,
-  host_collective,
-  host_transfer,
-  device_collective,
-  device_channel,  ///< A kernel's further blocks, which do not know the call's sequence number.
-  device_transfer,
-};
-inline constexpr std::size_t wait_kinds = 6;
-
 /// Asks other ranks for their RankState, and answers their queries. It runs on the control thread,
 /// so a rank answers whatever its program is doing.
 class StatusQuery {
@@ -37,15 +25,15 @@ class StatusQuery {
     int to = 0;
   };
   /// A route starts in this communicator. The rank at the end of each hop forwards the message.
-  using Route = std::list<Hop>;
+  using Route = std::vector<Hop>;
 
   /// Extends the route to `next.to`, by a short cut if the route has been in that communicator.
   static void extend(Route& route, const Hop& next) noexcept {
-    auto hop = route.begin();
-    while (hop != route.end() && hop->communicator != next.communicator) ++hop;
-    if (hop == route.end()) return route.push_back(next);
+    Hop* hop =
+        find_in(route, [&](const Hop& one) { return one.communicator == next.communicator; });
+    if (hop == nullptr) return route.push_back(next);
     hop->to = next.to;
-    route.erase(++hop, route.end());
+    while (&route.back() != hop) route.pop_back();
   }
 
   /// The latest answer of a rank. The times are by the event loop's clock.
@@ -53,10 +41,10 @@ class StatusQuery {
     std::uint64_t communicator = 0;
     int rank = 0;
     /// When the oldest unanswered query was sent.
-    std::optional<Clock::time_point> silent_since;
-    Clock::time_point asked;
-    Clock::time_point answered;
-    RankState state;
+    std::optional<Clock::time_point> silent_since{};
+    Clock::time_point asked{};
+    Clock::time_point answered{};
+    RankState state{};
   };
 
   StatusQuery(ControlPlane& control, const RelatedComms& related_comms, const Journals& journals,
@@ -66,23 +54,19 @@ class StatusQuery {
         journals_{journals},
         timeout_{timeout},
         on_answer_{std::move(on_answer)} {
-    control.set_handler(Service::status_query, [this](int, Decoder& in) { receive(in); });
+    control.set_handler(MessageKind::status_query, [this](int, Decoder& in) { receive(in); });
   }
 
-  /// This rank's current waits in this communicator.
-  std::array<std::optional<RankWait>, wait_kinds> waits;
   /// The call in which this rank has found a mismatch.
   std::optional<CallRecord> mismatched_call;
 
-  /// Calls to ask about. The list is filled from the front, and the rest is null.
-  using Subjects = std::array<const CallRecord*, wait_kinds>;
+  /// The calls to ask about.
+  using Subjects = std::list<CallRecord>;
 
   /// Returns the rank's latest answer. It sends a query too, if that is older than `max_age`.
   [[gnu::cold]] const Target& ask(int rank, const Subjects& subjects,
                                   Clock::duration max_age) noexcept {
-    Route route;
-    route.push_back({control_.attribution().id(), control_.rank(), rank});
-    return ask(route, subjects, max_age);
+    return ask(Route(1, {control_.attribution().id(), control_.rank(), rank}), subjects, max_age);
   }
 
   [[gnu::cold]] const Target& ask(const Route& route, const Subjects& subjects,
@@ -95,22 +79,36 @@ class StatusQuery {
     }
     target.asked = now;
     if (!target.silent_since) target.silent_since = now;
-    std::list<CallRecord> calls;
-    for (const CallRecord* subject : subjects) {
-      if (subject != nullptr) calls.push_back(*subject);
-    }
-    send(route.front().to, Kind::query, 0, route, pack(calls));
+    send(route.front().to, {.kind = Kind::query, .route = route, .subjects = subjects});
     return target;
   }
 
   /// Fails the communicator in which the route ends.
   void report_deadlock(const Route& route, const std::string& message,
                        std::uint64_t culprit_process) noexcept {
-    send(route.front().to, Kind::deadlock, 0, route, pack(message, culprit_process));
+    send(route.front().to, {.kind = Kind::deadlock,
+                            .route = route,
+                            .deadlock = message,
+                            .culprit_process = culprit_process});
   }
 
  private:
   enum class Kind : std::uint8_t { query, answer, deadlock };
+
+  struct Message {
+    Kind kind{};
+    Route route{};
+    std::size_t hop = 0;  ///< Where on the route it is. An answer follows the route backwards.
+    Subjects subjects{};
+    RankState answer{};
+    std::string deadlock{};
+    std::uint64_t culprit_process = 0;
+
+    [[gnu::cold]] void serialize(Archive& archive) {
+      archive(kind, route, hop, subjects, answer, deadlock, culprit_process);
+      archive.require(kind <= Kind::deadlock && hop < route.size());
+    }
+  };
 
   /// A query may have been lost, but queries to a stopped rank must not pile up, so they back off.
   [[nodiscard]] Clock::duration retry_interval(const Target& target) const {
@@ -127,52 +125,32 @@ class StatusQuery {
     for (Target& known : targets_) {
       if (known.communicator == last.communicator && known.rank == last.to) return known;
     }
-    Target& added = targets_.emplace_back();
-    added.communicator = last.communicator;
-    added.rank = last.to;
-    return added;
+    return targets_.emplace_back(Target{last.communicator, last.to});
   }
 
-  /// `index` says which hop of the route the message is on. An answer follows the route backwards.
-  [[gnu::cold]] static Bytes wrap(Kind kind, std::size_t index, const Route& route,
-                                  ByteView body) noexcept {
-    return Encoder{}.raw(pack(kind, index, route)).raw(body).take();
-  }
-
-  [[gnu::cold]] void send(int peer, Kind kind, std::size_t index, const Route& route,
-                          ByteView body) noexcept {
-    control_.send(peer, Service::status_query, wrap(kind, index, route, body));
-  }
-
-  static const Hop& hop_at(const Route& route, std::size_t index) {
-    return *std::next(route.begin(), static_cast<std::ptrdiff_t>(index));
+  [[gnu::cold]] void send(int peer, const Message& message) noexcept {
+    control_.send(peer, MessageKind::status_query, pack(message));
   }
 
   [[gnu::cold]] void receive(Decoder& in) noexcept {
-    Kind kind{};
-    std::size_t index = 0;
-    Route route;
-    unpack(in, kind, index, route);
-    if (index >= route.size() || !control_.is_rank(hop_at(route, index).from)) return in.reject();
-    const bool outbound = kind != Kind::answer;
-    if (outbound ? index + 1 < route.size() : index > 0) {
-      const std::size_t next = outbound ? index + 1 : index - 1;
-      const Hop& hop = hop_at(route, next);
+    Message message;
+    const Route& route = message.route;
+    if (!unpack(in, message) || !control_.is_rank(route[message.hop].from)) return in.reject();
+    const bool outbound = message.kind != Kind::answer;
+    if (outbound ? message.hop + 1 < route.size() : message.hop > 0) {
+      const Hop& hop = route[outbound ? ++message.hop : --message.hop];
       related_comms_.forward(hop.communicator, outbound ? hop.from : hop.to,
-                             outbound ? hop.to : hop.from, wrap(kind, next, route, in.rest()));
-    } else if (kind == Kind::deadlock) {
-      on_deadlock(in);
-    } else if (kind == Kind::answer) {
-      on_answer(route, in);
-    } else if (std::list<CallRecord> subjects; unpack(in, subjects)) {
-      send(route.back().from, Kind::answer, index, route, pack(own_state(subjects)));
+                             outbound ? hop.to : hop.from, pack(message));
+    } else if (message.kind == Kind::query) {
+      send(route.back().from, {Kind::answer, route, message.hop, {}, own_state(message.subjects)});
+    } else if (message.kind == Kind::deadlock) {
+      on_deadlock(message.deadlock, message.culprit_process);
+    } else if (!on_answer(route, message.answer)) {
+      in.reject();
     }
   }
 
-  void on_deadlock(Decoder& in) noexcept {
-    std::string message;
-    std::uint64_t culprit_process = 0;
-    if (!unpack(in, message, culprit_process)) return;
+  void on_deadlock(const std::string& message, std::uint64_t culprit_process) noexcept {
     Attribution& names = control_.attribution();
     const std::optional<int> job_rank = names.job_rank_of_process(culprit_process);
     const Error deadlock{Errc::timeout, message, names.rank_of(job_rank), job_rank};
@@ -180,21 +158,21 @@ class StatusQuery {
     control_.suspect(deadlock, true);
   }
 
-  [[gnu::cold]] void on_answer(const Route& route, Decoder& in) noexcept {
-    RankState state;
-    if (!unpack(in, state)) return;
+  /// Returns false if the answer is not valid.
+  [[gnu::cold]] bool on_answer(const Route& route, RankState& state) noexcept {
     for (const RankWait& wait : state.waits) {
       const bool is_own = wait.communicator == control_.attribution().id();
-      if (is_own && !control_.is_rank(wait.awaited)) return in.reject();
+      if (is_own && !control_.is_rank(wait.awaited)) return false;
     }
     Target& target = target_of(route);
     target.state = std::move(state);
     target.answered = control_.loop().now();
     target.silent_since.reset();
     on_answer_();
+    return true;
   }
 
-  [[nodiscard]] RankState own_state(const std::list<CallRecord>& subjects) const noexcept {
+  [[nodiscard]] RankState own_state(const Subjects& subjects) const noexcept {
     RankState state{related_comms_.waits(), {}, {}, {}, related_comms_.shrinks(),
                     related_comms_.cause()};
     for (const CallRecord& subject : subjects) {
@@ -202,7 +180,7 @@ class StatusQuery {
     }
     if (subjects.empty()) return state;
     state.located.emplace(journals_.located(subjects.front()));
-    if (const auto latest = journals_.latest(subjects.front().activity)) {
+    if (const auto latest = journals_.find(subjects.front().activity)) {
       state.latest_call = latest->to_string();
     }
     return state;
@@ -211,10 +189,10 @@ class StatusQuery {
   /// The waits come before the journal, since in a graph's replay only the kernel knows the number.
   [[nodiscard]] std::optional<CallRecord> find_call(const CallRecord& subject) const noexcept {
     if (mismatched_call && mismatched_call->same_sequence(subject)) return mismatched_call;
-    for (const std::optional<RankWait>& wait : waits) {
+    for (const std::optional<RankWait>& wait : related_comms_.own_waits()) {
       if (wait && wait->in.same_sequence(subject)) return wait->in;
     }
-    return journals_.find(subject);
+    return journals_.find(subject.activity, &subject);
   }
 
   ControlPlane& control_;

@@ -24,7 +24,8 @@ class TransferCounts {
  public:
   TransferCounts(ControlPlane& control, const Log& log)
       : control_{control}, log_{log}, counters_(static_cast<std::size_t>(control.size())) {
-    control.set_handler(Service::transfers, [this](int from, Decoder& in) { receive(from, in); });
+    control.set_handler(MessageKind::transfers,
+                        [this](int from, Decoder& in) { receive(from, in); });
   }
 
   /// One thread at a time may call this for the host, and one for the device.
@@ -61,7 +62,7 @@ class TransferCounts {
 
   struct Partner {
     int rank = 0;
-    Totals totals;  ///< Zero until the partner's final totals have arrived.
+    Totals totals{};  ///< Zero until the partner's final totals have arrived.
     bool has_totals = false;
     bool has_warned = false;  ///< The partner has warned of this rank's lost sends.
     bool was_warned = false;  ///< This rank has warned of the partner's lost sends.
@@ -99,11 +100,8 @@ class TransferCounts {
   }
 
   [[gnu::cold]] Partner& partner(int rank) noexcept {
-    for (Partner& known : partners_) {
-      if (known.rank == rank) return known;
-    }
-    partners_.emplace_back().rank = rank;
-    return partners_.back();
+    Partner* known = find_in(partners_, [&](const Partner& one) { return one.rank == rank; });
+    return known != nullptr ? *known : partners_.emplace_back(Partner{rank});
   }
 
   [[gnu::cold]] void begin() noexcept {
@@ -131,7 +129,7 @@ class TransferCounts {
   [[gnu::cold]] void send(const Partner& peer, unsigned flags) noexcept {
     flags |= (began_ ? is_final : 0) | (peer.was_warned ? has_warned : 0);
     const Totals totals = totals_for(peer.rank);
-    control_.send(peer.rank, Service::transfers, pack(flags, totals[0], totals[1]));
+    control_.send(peer.rank, MessageKind::transfers, pack(flags, totals[0], totals[1]));
   }
 
   [[gnu::cold]] void receive(int from, Decoder& in) noexcept {
@@ -152,7 +150,7 @@ class TransferCounts {
 
   [[gnu::cold]] void flood_totals_may_be_lost() noexcept {
     if (std::exchange(totals_may_be_lost_, true)) return;
-    control_.broadcast(Service::transfers, pack(totals_may_be_lost));
+    control_.broadcast(MessageKind::transfers, pack(totals_may_be_lost));
   }
 
   /// Returns whether the peer left without sending totals, and so has received nothing.

@@ -42,7 +42,7 @@ class WaitChain {
         conclude(End::too_far, "may be waiting too");
       } else {
         const Clock::duration max_age = now() - limits.not_before;
-        if (!follow(wait, status_query.ask(route(hops_.size()), {&wait.in}, max_age))) return;
+        if (!follow(wait, status_query.ask(route(hops_.size()), {wait.in}, max_age))) return;
       }
     }
   }
@@ -154,11 +154,10 @@ class WaitChain {
   }
 
   [[nodiscard]] bool was_visited(const RankWait& wait) const {
-    for (const RankWait* seen : visited_) {
-      const bool same_ranks = seen->rank == wait.rank && seen->awaited == wait.awaited;
-      if (same_ranks && seen->communicator == wait.communicator) return true;
-    }
-    return false;
+    return nullptr != find_in(visited_, [&](const RankWait* seen) {
+             return seen->communicator == wait.communicator && seen->rank == wait.rank &&
+                    seen->awaited == wait.awaited;
+           });
   }
 
   [[gnu::cold]] void visit(const RankWait& wait) noexcept {

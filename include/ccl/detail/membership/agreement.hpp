@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <cstdint>
-#include <list>
 #include <mutex>
 #include <vector>
 
@@ -19,7 +18,7 @@ class Agreement {
 
   Agreement(ControlPlane& control, Diagnosis& diagnosis)
       : control_{control}, diagnosis_{diagnosis} {
-    control.set_handler(Service::agreement, [this](int, Decoder& in) noexcept {
+    control.set_handler(MessageKind::agreement, [this](int, Decoder& in) noexcept {
       const std::lock_guard lock{mutex_};
       received_.push_back(copy_bytes(in.rest()));
       control_.doorbell().ring();
@@ -35,12 +34,9 @@ class Agreement {
     const std::vector<int> ahead = ranks_ahead(control_.rank(), control_.size());
     const std::vector<int> behind = ranks_ahead(control_.rank(), control_.size(), -1);
     for (std::size_t step = 0; step < ahead.size(); ++step) {
-      Encoder out;
-      out.value(++round_).value(flags);
-      for (std::size_t rank = 0; gathered != nullptr && rank < gathered->size(); ++rank) {
-        if (!(*gathered)[rank].empty()) out.value(rank).bytes((*gathered)[rank]);
-      }
-      control_.send(ahead[step], Service::agreement, out.take());
+      control_.send(
+          ahead[step], MessageKind::agreement,
+          gathered != nullptr ? pack(++round_, flags, *gathered) : pack(++round_, flags, News{}));
       const auto arrived = [&] { return merge_round(flags, gathered); };
       if (MaybeError error = await(behind[step], arrived, Diagnosis::stall_threshold))
         return *error;
@@ -70,16 +66,17 @@ class Agreement {
   /// Returns false if the message of the current round has not arrived.
   [[gnu::cold]] bool merge_round(std::uint64_t& flags, News* gathered) {
     const std::lock_guard lock{mutex_};
-    for (auto message = received_.begin(); message != received_.end(); ++message) {
-      Decoder in{*message};
+    for (Bytes& message : received_) {
+      Decoder in{message};
       if (in.value<std::uint64_t>() != round_) continue;
       flags &= in.value<std::uint64_t>();
-      while (gathered != nullptr && in.ok() && !in.finished()) {
-        const auto rank = in.value<std::size_t>();
-        const ByteView entry = in.bytes();
-        if (rank < gathered->size()) (*gathered)[rank] = copy_bytes(entry);
+      News entries;
+      unpack(in, entries);
+      for (std::size_t rank = 0; gathered != nullptr && rank < gathered->size(); ++rank) {
+        if (rank < entries.size() && !entries[rank].empty()) (*gathered)[rank].swap(entries[rank]);
       }
-      received_.erase(message);
+      message.swap(received_.back());
+      received_.pop_back();
       return true;
     }
     return false;
@@ -89,7 +86,7 @@ class Agreement {
   Diagnosis& diagnosis_;
   std::uint64_t round_ = 0;
   std::mutex mutex_;  ///< Guards `received_`.
-  std::list<Bytes> received_;
+  std::vector<Bytes> received_;
 };
 
 }  // namespace ccl::inline v1::detail

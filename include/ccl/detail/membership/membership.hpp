@@ -35,16 +35,14 @@ struct Membership {
                 peer_infos},
         related_comms{control, parent},
         diagnosis{control, related_comms, log, timeout_of(config), has_device} {}
-  Membership(const Membership&) = delete;
-  Membership& operator=(const Membership&) = delete;
   /// The control thread must stop before the services that it calls are destroyed.
   [[gnu::cold]] ~Membership() { control.leave({}); }
 
   [[nodiscard]] const PeerInfo& peer_info(int rank) const { return item(peer_infos, rank); }
 
   Connector& connector() {
-    if (!sockets) sockets = std::make_unique<Connector>(control);
-    return static_cast<Connector&>(*sockets);
+    if (!sockets) sockets = std::make_shared<Connector>(control, key, peer_infos);
+    return *sockets;
   }
 
   /// Call this before the bootstrap's exchange. A second call for the same kind does nothing.
@@ -71,7 +69,8 @@ struct Membership {
   Agreement agreement{control, diagnosis};
   TransferCounts transfers{control, log};
   Recovery recovery{control, related_comms, timeout_of(config)};
-  std::unique_ptr<SocketService> sockets;
+  /// A shared_ptr erases the destructor, so a program that asks for no socket has no socket code.
+  std::shared_ptr<Connector> sockets;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -22,16 +22,16 @@ struct AcceptorLimits {
   std::chrono::milliseconds timeout = std::chrono::seconds{10};
 };
 
-/// The server side of the handshake. It passes each authenticated socket, with the client's
-/// payload, to `on_accepted`, which may destroy the acceptor.
+/// The server side of the handshake. It passes each authenticated socket to `on_accepted`, which
+/// may destroy the acceptor. `key` must outlive it, and is first read when the loop runs.
 ///
-/// `on_exhausted` is called when the process has no descriptor for a client. If it is given, the
-/// acceptor keeps a spare descriptor, so that it can still accept a rank and tell it the reason.
+/// `on_exhausted` is called when the process has no descriptor for a client. The acceptor keeps a
+/// spare descriptor, so that it can still accept a rank and tell it the reason.
 class Acceptor {
  public:
   [[gnu::cold]] Acceptor(EventLoop& loop, Listener&& listener, const Key& key,
-                         Function<void(Descriptor, ByteView)> on_accepted,
-                         AcceptorLimits limits = {}, Function<void(const Error&)> on_exhausted = {})
+                         Function<void(Descriptor&, SocketHeader)> on_accepted,
+                         Function<void(const Error&)> on_exhausted, AcceptorLimits limits = {})
       : loop_{loop},
         socket_{std::move(listener.socket)},
         is_unix_{listener.address.is_unix()},
@@ -42,8 +42,6 @@ class Acceptor {
     (void)restore_spare();
     listen();
   }
-  Acceptor(const Acceptor&) = delete;
-  Acceptor& operator=(const Acceptor&) = delete;
   ~Acceptor() {
     if (!guard_.original()) return;
     hang_up(socket_.get());
@@ -98,7 +96,7 @@ class Acceptor {
     if (!pending_.empty() && Clock::now() - pending_.front().since > eviction_age) {
       return drop(pending_.begin());
     }
-    if (pending_.empty() && on_exhausted_ && (cause == EMFILE || cause == ENFILE)) {
+    if (pending_.empty() && (cause == EMFILE || cause == ENFILE)) {
       if (std::exchange(spare_, {})) return;
       report_exhaustion(cause);
     }
@@ -108,8 +106,7 @@ class Acceptor {
 
   /// Returns false, with errno set, if no descriptor is available.
   bool restore_spare() {
-    if (spare_ || !on_exhausted_) return true;
-    spare_ = Descriptor{::eventfd(0, EFD_CLOEXEC)};
+    if (!spare_) spare_ = Descriptor{::eventfd(0, EFD_CLOEXEC)};
     return static_cast<bool>(spare_);
   }
 
@@ -133,7 +130,6 @@ class Acceptor {
       return handshake_mac(key_, role, client->challenge, response);
     };
     const bool valid = same_key(response.mac, mac(HandshakeRole::client)) &&
-                       response.payload_size <= max_handshake_payload &&
                        (!is_unix_ || peer_is_same_user(socket));
     const Key proof = valid ? mac(HandshakeRole::server) : Key{};
     if (!send_whole(socket, proof) || !valid) return drop(client);
@@ -141,7 +137,7 @@ class Acceptor {
     if (!restore_spare()) report_exhaustion(errno);
     Descriptor accepted = std::move(client->socket);
     pending_.erase(client);
-    on_accepted(std::move(accepted), ByteView{response.payload}.first(response.payload_size));
+    on_accepted(accepted, response.header);
   }
 
   [[gnu::noinline]] void drop(ClientIterator client) {
@@ -154,9 +150,9 @@ class Acceptor {
   Descriptor socket_;
   bool is_unix_;
   ForkGuard guard_;
-  Key key_;
+  const Key& key_;
   AcceptorLimits limits_;
-  Function<void(Descriptor, ByteView)> on_accepted_;
+  Function<void(Descriptor&, SocketHeader)> on_accepted_;
   Function<void(const Error&)> on_exhausted_;
   Descriptor spare_;
   std::list<Client> pending_;  ///< Oldest first.

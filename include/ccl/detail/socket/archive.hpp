@@ -6,6 +6,7 @@
 #include <list>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "../../result.hpp"
@@ -82,11 +83,14 @@ class Archive {
                   job_rank < 0 ? std::nullopt : std::optional{job_rank});
   }
 
-  /// The sequence grows as its items are read, so a corrupt count cannot exhaust memory.
+  /// The sequence grows as its items are read, so a corrupt count cannot exhaust memory. Only lists
+  /// with an entry for each rank may be long, which bounds the work that one message can cause.
   template <class Items>
   [[gnu::cold]] void sequence(Items& items) {
     auto count = static_cast<std::uint32_t>(items.size());
     field(count);
+    using Item = typename Items::value_type;
+    require(count <= UINT8_MAX || std::is_same_v<Item, int> || std::is_same_v<Item, Bytes>);
     if (is_reading()) {
       for (; count > 0 && in_->ok(); --count) field(items.emplace_back());
     } else {

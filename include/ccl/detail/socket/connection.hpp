@@ -28,8 +28,6 @@ class Connection {
         on_closed_{std::move(on_closed)} {
     update_watch();
   }
-  Connection(const Connection&) = delete;
-  Connection& operator=(const Connection&) = delete;
   ~Connection() {
     if (socket_ && guard_.original()) hang_up(socket_.get());
   }

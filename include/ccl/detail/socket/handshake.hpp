@@ -1,13 +1,12 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 
 #include "../os/socket.hpp"
-#include "../util/codec.hpp"
 #include "../util/siphash.hpp"
+#include "archive.hpp"
 
 // This folder makes authenticated sockets on an event loop. An Acceptor is the server, and a
 // ClientHandshake is the client. A RouteRace runs one client for each address of a host. A
@@ -16,7 +15,7 @@
 // Both ends prove that they hold the same key:
 //
 //   server -> client   challenge   the server's nonce
-//   client -> server   response    the client's nonce, its payload, and a MAC of all three
+//   client -> server   response    the client's nonce, its SocketHeader, and a MAC of all three
 //   server -> client   proof       the server's MAC of the same, or zeros to refuse the client
 //
 // The server proves itself last, so a client without the key gets nothing to test guesses against.
@@ -27,7 +26,13 @@ namespace ccl::inline v1::detail {
 inline constexpr std::uint32_t wire_magic = 0x6c6363cc;
 /// Rises with any change to the handshake or to the messages between a rank and the root.
 inline constexpr std::uint32_t wire_version = 3;
-inline constexpr std::size_t max_handshake_payload = 256;
+
+/// Says which ranks a socket joins, and what it is for. It is all zeros for a socket to the root.
+struct SocketHeader {
+  int from = 0;
+  int to = 0;
+  std::uint64_t topic = 0;
+};
 
 struct HandshakeChallenge {
   std::uint32_t magic = wire_magic;
@@ -37,8 +42,7 @@ struct HandshakeChallenge {
 
 struct HandshakeResponse {
   HandshakeChallenge challenge;  ///< The client's challenge to the server.
-  std::uint64_t payload_size = 0;
-  std::array<std::byte, max_handshake_payload> payload{};
+  SocketHeader header;
   Key mac{};
 };
 
@@ -48,9 +52,7 @@ enum class HandshakeRole : std::uint8_t { client = 1, server };
 [[gnu::cold]] inline Key handshake_mac(const Key& key, HandshakeRole role,
                                        const HandshakeChallenge& challenge,
                                        const HandshakeResponse& response) {
-  Encoder transcript;
-  transcript.value(role).value(challenge).value(response.challenge);
-  return derive_key(key, transcript.value(response.payload_size).value(response.payload).take());
+  return derive_key(key, pack(role, challenge, response.challenge, response.header));
 }
 
 /// A new socket has room for the whole handshake, so a short write means that it is broken.

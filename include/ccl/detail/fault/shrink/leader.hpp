@@ -68,10 +68,8 @@ class RecoveryLeader {
   [[gnu::cold]] void begin_round() noexcept {
     ++request_.ballot;
     request_.attempt = {};
-    recipients_.clear();
-    for (int rank = 0; rank < control_.size(); ++rank) {
-      if (!participants_.is_excluded(rank)) recipients_.push_back(rank);
-    }
+    recipients_ =
+        ranks_where(control_.size(), [&](int rank) { return !participants_.is_excluded(rank); });
     send(ShrinkKind::prepare);
   }
 
@@ -95,7 +93,7 @@ class RecoveryLeader {
     next_resend_ = now + Participants::fan_in_time(control_.size()) +
                    std::chrono::milliseconds{request_.kind == ShrinkKind::prepare ? 100 : 1000};
     const Bytes message = pack(request_);
-    for (const int rank : ranks) control_.send(rank, Service::recovery, message);
+    for (const int rank : ranks) control_.send(rank, MessageKind::recovery, message);
   }
 
   [[gnu::cold]] void send_abort(const Error& error) noexcept {
@@ -104,32 +102,26 @@ class RecoveryLeader {
     send(ShrinkKind::aborted);
   }
 
+  /// Every excluded rank is asked, since asking pings it.
   bool awaits_objections() noexcept {
-    bool any = false;
-    for (int rank = 0; rank < control_.size(); ++rank) {
-      if (participants_.is_excluded(rank) && participants_.may_object(rank)) any = true;
-    }
-    return any;
-  }
-
-  [[nodiscard]] bool may_vote(int rank) const {
-    return !control_.is_gone(rank) && !participants_.is_excluded(rank);
+    const auto may_object = [&](int rank) {
+      return participants_.is_excluded(rank) && participants_.may_object(rank);
+    };
+    return !ranks_where(control_.size(), may_object).empty();
   }
 
   [[nodiscard, gnu::cold]] std::size_t count_maybe_alive() const noexcept {
-    std::size_t count = 0;
-    for (int rank = 0; rank < control_.size(); ++rank) count += control_.is_gone(rank) ? 0U : 1U;
-    return count;
+    return ranks_where(control_.size(), [&](int rank) { return !control_.is_gone(rank); }).size();
   }
 
-  [[nodiscard, gnu::cold]] std::size_t count_voters() const noexcept {
-    std::size_t count = 0;
-    for (int rank = 0; rank < control_.size(); ++rank) count += may_vote(rank) ? 1U : 0U;
-    return count;
+  [[nodiscard, gnu::cold]] std::vector<int> voters() const noexcept {
+    return ranks_where(control_.size(), [&](int rank) {
+      return !control_.is_gone(rank) && !participants_.is_excluded(rank);
+    });
   }
 
   [[nodiscard]] bool is_quorum(const std::vector<int>& ranks) const {
-    return 2 * ranks.size() > count_voters();
+    return 2 * ranks.size() > voters().size();
   }
 
   /// The rest of the round involves only the ranks that have promised.
@@ -198,19 +190,15 @@ class RecoveryLeader {
     constexpr std::size_t max_length = 80;
     std::string missing;
     int first = -1;
-    auto promised = recipients_.begin();
-    for (int rank = 0; rank < control_.size() && missing.size() < max_length; ++rank) {
-      if (promised != recipients_.end() && *promised == rank) {
-        ++promised;
-      } else if (may_vote(rank)) {
-        if (first < 0) first = rank;
-        append_rank(missing, rank);
-      }
+    for (const int rank : voters()) {
+      if (missing.size() >= max_length || index_of(recipients_, rank) >= 0) continue;
+      if (first < 0) first = rank;
+      append_rank(missing, rank);
     }
     return rank_error(Errc::peer_lost, first,
                       "shrink needs a majority of the {} ranks that may be alive, and has {}; "
                       "missing ranks: {}{}",
-                      count_voters(), recipients_.size(), missing,
+                      voters().size(), recipients_.size(), missing,
                       missing.size() < max_length ? "" : ", ...");
   }
 

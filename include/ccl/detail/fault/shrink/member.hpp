@@ -19,16 +19,10 @@ namespace ccl::inline v1::detail {
 /// thread that called `shrink` uses the public functions, and joins each proposed communicator.
 class Recovery {
  public:
-  /// A proposal that is decided, or else one that this rank must join.
-  struct Turn {
-    Attempt attempt;
-    bool decided = false;
-  };
-
   Recovery(ControlPlane& control, const RelatedComms& related_comms,
            std::chrono::milliseconds timeout)
       : control_{control}, related_comms_{related_comms}, timeout_{timeout} {
-    control.set_handler(Service::recovery, [this](int from, Decoder& in) noexcept {
+    control.set_handler(MessageKind::recovery, [this](int from, Decoder& in) noexcept {
       ShrinkMessage message;
       if (!unpack(in, message) || !message.has_valid_ranks(control_.size())) return in.reject();
       receive(from, message);
@@ -39,9 +33,8 @@ class Recovery {
   [[gnu::cold]] bool begin(const std::vector<int>& excluded) {
     const std::lock_guard lock{mutex_};
     if (std::exchange(has_begun_, true)) return false;
-    for (int rank = 0; rank < control_.size(); ++rank) {
-      if (index_of(excluded, rank) >= 0) excluded_.push_back(rank);
-    }
+    excluded_ =
+        ranks_where(control_.size(), [&](int rank) { return index_of(excluded, rank) >= 0; });
     control_.loop().post([this] {
       start();
       tick();
@@ -49,12 +42,13 @@ class Recovery {
     return true;
   }
 
-  /// Sleeps until there is a proposal with a ballot above `ballot`, a decision or an error.
-  [[gnu::cold]] Result<Turn> turn_after(std::uint64_t ballot) {
+  /// Sleeps until there is a proposal with a ballot above `ballot`, a decision or an error. This
+  /// rank must join a proposal that is not decided.
+  [[gnu::cold]] Result<Attempt> turn_after(std::uint64_t ballot) {
     std::unique_lock lock{mutex_};
     changed_.wait(lock, [&] { return is_over() || proposed_.ballot > ballot; });
     if (error_) return *error_;
-    return decision_ ? Turn{*decision_, true} : Turn{proposed_};
+    return proposed_;
   }
 
   /// Serves as the bootstrap of a proposed communicator.
@@ -87,7 +81,7 @@ class Recovery {
     return {Errc::peer_lost, "a rank was lost while the survivors joined"};
   }
 
-  [[nodiscard]] bool is_over() const { return decision_ || error_; }
+  [[nodiscard]] bool is_over() const { return proposed_.is_decided || error_; }
   [[nodiscard]] bool is_obsolete(std::uint64_t ballot) const {
     return is_over() || promised_ballot_ > ballot;
   }
@@ -96,22 +90,9 @@ class Recovery {
   [[nodiscard]] int leader_of(std::uint64_t term) const { return static_cast<int>(term % size()); }
   [[nodiscard]] int leader() const { return leader_of(term_); }
 
-  [[gnu::cold]] void send(int rank, ShrinkMessage& message) {
+  [[gnu::cold]] void send(int rank, ShrinkMessage message) {
     if (participants_) message.excluded = excluded_;
-    control_.send(rank, Service::recovery, pack(message));
-  }
-
-  /// Sends a message that has at most a proposal. The control thread calls this.
-  [[gnu::cold]] void send(int rank, ShrinkKind kind, std::uint64_t ballot,
-                          const Attempt* attempt = nullptr) noexcept {
-    ShrinkMessage message{kind, ballot};
-    if (attempt != nullptr) message.attempt = *attempt;
-    if (kind == ShrinkKind::promise) message.accepted_ballot = accepted_ballot_;
-    if (kind == ShrinkKind::absent) {
-      message.shrinks = related_comms_.shrinks();
-      message.is_waiting = !related_comms_.waits().empty();
-    }
-    send(rank, message);
+    control_.send(rank, MessageKind::recovery, pack(message));
   }
 
   /// Sends a reply of the joining thread, and keeps it in case the leader repeats its request.
@@ -125,7 +106,7 @@ class Recovery {
     const std::lock_guard lock{mutex_};
     control_.begin_shrinking();
     participants_.emplace(control_, timeout_, excluded_, [this](int rank) {
-      send(rank, ShrinkKind::ping, ShrinkMessage::first_ballot(term_));
+      send(rank, {ShrinkKind::ping, ShrinkMessage::first_ballot(term_)});
     });
     participate_ = &Recovery::participate;
     if (mismatch_.error) apply_mismatch(mismatch_);
@@ -213,7 +194,7 @@ class Recovery {
     apply_mismatch(message);
     if (mismatch_.error) return;
     mismatch_ = std::move(message);
-    control_.broadcast(Service::recovery, pack(mismatch_));
+    control_.broadcast(MessageKind::recovery, pack(mismatch_));
   }
 
   /// A rank that has accepted a proposal stays in the protocol, since that may have been decided.
@@ -228,7 +209,7 @@ class Recovery {
   /// Two ranks that each shrink a different communicator first would wait for each other.
   void check_shrink_order(int from, const ShrinkMessage& message) noexcept {
     for (const PendingShrink& shrink : message.shrinks) {
-      const std::string other = related_comms_.has_priority(shrink);
+      const std::string other = related_comms_.name_if_first(shrink);
       if (other.empty() || shrink.on_other_thread) continue;
       fail(rank_error(
           Errc::mismatch, control_.rank(),
@@ -238,9 +219,14 @@ class Recovery {
   }
 
   void answer_ping(int from) noexcept {
-    if (decision_) return send(from, ShrinkKind::decided, 0, &*decision_);
-    const ShrinkKind presence = participants_ ? ShrinkKind::present : ShrinkKind::absent;
-    send(from, error_ ? ShrinkKind::withdrawn : presence, ShrinkMessage::first_ballot(term_));
+    if (proposed_.is_decided) return send(from, {ShrinkKind::decided, 0, proposed_});
+    const std::uint64_t ballot = ShrinkMessage::first_ballot(term_);
+    if (error_) return send(from, {ShrinkKind::withdrawn, ballot});
+    if (participants_) return send(from, {ShrinkKind::present, ballot});
+    send(from, {.kind = ShrinkKind::absent,
+                .ballot = ballot,
+                .shrinks = related_comms_.shrinks(),
+                .is_waiting = !related_comms_.waits().empty()});
   }
 
   /// Handles a request of the current leader, whose ballot is at least the promised one.
@@ -249,7 +235,7 @@ class Recovery {
     const bool answered = last_reply_.ballot == request.ballot && last_reply_.kind > kind;
     if (kind == ShrinkKind::prepare) {
       promised_ballot_ = request.ballot;
-      send(leader(), ShrinkKind::promise, promised_ballot_, &accepted_);
+      send(leader(), {ShrinkKind::promise, promised_ballot_, accepted_, accepted_ballot_});
     } else if ((kind == ShrinkKind::members || kind == ShrinkKind::table) && answered) {
       send(leader(), last_reply_);
     } else if (kind == ShrinkKind::members) {
@@ -260,7 +246,7 @@ class Recovery {
     } else if (kind == ShrinkKind::accept) {
       accepted_ = request.attempt;
       accepted_ballot_ = request.ballot;
-      send(leader(), ShrinkKind::accepted, request.ballot);
+      send(leader(), {ShrinkKind::accepted, request.ballot});
     } else if (kind == ShrinkKind::aborted) {
       error_ = request.error;
     }
@@ -268,10 +254,11 @@ class Recovery {
 
   /// The decision is flooded, so that it outlives the leader and reaches a stopped rank's sockets.
   void on_decided(ShrinkMessage& message) noexcept {
-    if (decision_) return;
-    control_.broadcast(Service::recovery, pack(message));
+    if (proposed_.is_decided) return;
+    control_.broadcast(MessageKind::recovery, pack(message));
     control_.end_shrinking();
-    decision_.emplace(std::move(message.attempt));
+    proposed_ = std::move(message.attempt);
+    proposed_.is_decided = true;
     changed_.notify_all();
   }
 
@@ -291,13 +278,12 @@ class Recovery {
   std::uint64_t term_ = 0;
   std::optional<RecoveryLeader> proposer_;  ///< Set while this rank leads.
   std::uint64_t promised_ballot_ = 0;
-  Attempt proposed_;
+  Attempt proposed_;  ///< The latest proposal that includes this rank, or else the decision.
   std::uint64_t table_ballot_ = 0;
   std::vector<Bytes> table_;
   ShrinkMessage last_reply_;
   Attempt accepted_;
   std::uint64_t accepted_ballot_ = 0;
-  std::optional<Attempt> decision_;
   MaybeError error_;
   ShrinkMessage mismatch_;  ///< The first mismatch that was heard of, if it has an error.
 };

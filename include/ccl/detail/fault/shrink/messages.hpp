@@ -5,8 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "../../util/lists.hpp"
-#include "../rank_state.hpp"
+#include "../call_record.hpp"
 
 // The survivors of a failure agree on a new communicator by Paxos. The proposed value is a
 // communicator that all its members have already joined, which adds two steps between the phases:
@@ -55,6 +54,7 @@ struct Attempt {
   std::vector<int> members{};
   /// Whether some rank that is left out may still be alive.
   bool has_absentees = false;
+  bool is_decided = false;  ///< It is not sent, since the kind of message says so.
 };
 
 struct ShrinkMessage {
