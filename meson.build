@@ -146,8 +146,6 @@ if have_cuda
     depfile: '@PLAINNAME@.d',
     arguments: nvcc_args + ['@EXTRA_ARGS@', '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
   )
-  # The device pass checks host and device code, in a third of the time of a build.
-  nvcc_check = [nvcc, nvcc_args, '-MD', '-MF', '@DEPFILE@', '-ptx', '@INPUT@', '-o', '@OUTPUT@']
   # nvcc takes only numbered levels. They apply to host code; device code is always optimised.
   level = get_option('optimization')
   cuda_level = '-O' + {'plain': '0', 'g': '0', 's': '2'}.get(level, level)
