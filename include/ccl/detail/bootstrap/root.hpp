@@ -232,8 +232,8 @@ class Root {
   }
 
   [[gnu::cold]] void close(const Session& session) {
-    clients_.remove_if([&](const Client& client) { return client.session == &session; });
-    sessions_.remove_if([&](const Session& other) { return &other == &session; });
+    erase_where(clients_, [&](const Client& client) { return client.session == &session; });
+    erase_where(sessions_, [&](const Session& other) { return &other == &session; });
     if (sessions_.empty()) stop();
   }
 

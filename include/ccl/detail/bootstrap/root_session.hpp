@@ -201,9 +201,8 @@ class RootSession {
   }
 
   [[gnu::cold]] void build_table() {
-    std::vector<Bytes> offers;
-    for (const int index : by_rank_)
-      offers.push_back(std::move(item(members_, index).request.offer));
+    std::vector<Bytes> offers(members_.size());
+    for (Member& one : members_) item(offers, one.request.rank).swap(one.request.offer);
     outcome_ = pack(RootReply::table, offers);
   }
 

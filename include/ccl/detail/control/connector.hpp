@@ -117,7 +117,7 @@ class Connector {
     const SocketHeader header{control_.rank(), peer, topic};
     const auto on_raced = [this, &dial, probing, header, on_done](Dialed& outcome) {
       if (!probing || !outcome.socket) return on_done(outcome);
-      known_.push_back({info(header.to).peer.network, outcome.address.with_port(0)});
+      known_.push_back(pack(info(header.to).peer.network, outcome.address.with_port(0)));
       dial.emplace(control_.loop(), Routes(1, outcome.address), key_, header, on_done);
     };
     dial.emplace(control_.loop(), std::move(routes), key_,
@@ -146,11 +146,6 @@ class Connector {
   }
 
  private:
-  struct KnownRoute {
-    std::uint64_t network;
-    SocketAddress host;
-  };
-
   /// A transport's socket that is ready to be taken, or that is expected.
   struct Entry {
     int peer;
@@ -178,9 +173,7 @@ class Connector {
       if (other.peer.network == self.peer.network) break;
       const SocketAddress route = offered.in_scope_of(own.front());
       const SocketAddress host = route.with_port(0);
-      for (const KnownRoute& known : known_) {
-        if (known.network == other.peer.network && known.host == host) return Routes(1, route);
-      }
+      if (index_of(known_, pack(other.peer.network, host)) >= 0) return Routes(1, route);
       // An address that both hosts have, such as docker0's, leads back to this host.
       const auto is_same = [&](const SocketAddress& mine) { return mine.with_port(0) == host; };
       if (find_in(own, is_same) == nullptr) usable.push_back(route);
@@ -239,7 +232,7 @@ class Connector {
   const std::vector<PeerInfo>& peer_infos_;
   std::array<std::optional<Acceptor>, 2> acceptors_;  ///< By SocketKind.
   std::list<Dial> dials_;
-  std::list<KnownRoute> known_;  ///< The route that has worked for each host.
+  std::vector<Bytes> known_;  ///< Each network namespace that was reached, and by which address.
   Timer probe_timer_;
 
   std::mutex mutex_;  ///< Guards what follows.

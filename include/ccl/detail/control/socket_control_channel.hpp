@@ -87,8 +87,8 @@ class SocketControlChannel final : public ControlChannel {
   /// A new connection notices that the network is back sooner than TCP's own retries do.
   static constexpr std::chrono::seconds batch_timeout{8};
 
-  /// One connection, of any of the three kinds. Two ranks that are each ahead of the other have
-  /// two.
+  /// A neighbour's, an idle or a batch's connection. Two ranks that are each ahead of the other are
+  /// neighbours twice.
   struct Entry {
     explicit Entry(int peer = -1, bool is_outgoing = false) : rank{peer}, outgoing{is_outgoing} {}
 

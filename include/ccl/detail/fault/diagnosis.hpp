@@ -150,8 +150,8 @@ class Diagnosis {
     for (const std::optional<RankWait>& other : related_comms_.own_waits()) {
       if (other && &*other != &wait && other->in.numbered) subjects.push_back(other->in);
     }
-    const CallRecord* other =
-        status_query_.ask(wait.awaited, subjects, query_interval).state.find_call(wait.in);
+    const CallRecord* other = status_query_.ask(wait.awaited, std::move(subjects), query_interval)
+                                  .state.find_call(wait.in);
     if (other != nullptr && !is_same_call(other->call, wait.in.call)) {
       on_mismatch(wait.in, wait.awaited, *other);
     }

@@ -39,7 +39,7 @@ class RelatedComms {
   }
   [[gnu::cold]] ~RelatedComms() {
     const std::lock_guard lock{registry_.mutex};
-    registry_.comms.remove(this);
+    erase_where(registry_.comms, [this](const RelatedComms* one) { return one == this; });
     if (job_->source != this) return;
     job_->source = nullptr;
     job_->reader = caller_;
@@ -221,7 +221,8 @@ class RelatedComms {
 
   /// If another rank's `shrink` waits for this rank and has priority over this communicator's,
   /// returns the name of its communicator. Otherwise the name is empty.
-  [[nodiscard, gnu::cold]] std::string name_if_first(const PendingShrink& shrink) const noexcept {
+  [[nodiscard, gnu::cold]] std::string sibling_to_shrink_first(
+      const PendingShrink& shrink) const noexcept {
     const std::lock_guard lock{registry_.mutex};
     const RelatedComms* const other = sibling_needed_by(shrink);
     if (other == nullptr || other->shrink_ ||

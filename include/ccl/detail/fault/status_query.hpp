@@ -64,12 +64,12 @@ class StatusQuery {
   using Subjects = std::list<CallRecord>;
 
   /// Returns the rank's latest answer. It sends a query too, if that is older than `max_age`.
-  [[gnu::cold]] const Target& ask(int rank, const Subjects& subjects,
-                                  Clock::duration max_age) noexcept {
-    return ask(Route(1, {control_.attribution().id(), control_.rank(), rank}), subjects, max_age);
+  [[gnu::cold]] const Target& ask(int rank, Subjects&& subjects, Clock::duration max_age) noexcept {
+    return ask(Route(1, {control_.attribution().id(), control_.rank(), rank}), std::move(subjects),
+               max_age);
   }
 
-  [[gnu::cold]] const Target& ask(const Route& route, const Subjects& subjects,
+  [[gnu::cold]] const Target& ask(Route&& route, Subjects&& subjects,
                                   Clock::duration max_age) noexcept {
     Target& target = target_of(route);
     const Clock::time_point now = control_.loop().now();
@@ -79,17 +79,14 @@ class StatusQuery {
     }
     target.asked = now;
     if (!target.silent_since) target.silent_since = now;
-    send(route.front().to, {.kind = Kind::query, .route = route, .subjects = subjects});
+    send({Kind::query, std::move(route), 0, std::move(subjects)});
     return target;
   }
 
   /// Fails the communicator in which the route ends.
-  void report_deadlock(const Route& route, const std::string& message,
+  void report_deadlock(Route&& route, const std::string& message,
                        std::uint64_t culprit_process) noexcept {
-    send(route.front().to, {.kind = Kind::deadlock,
-                            .route = route,
-                            .deadlock = message,
-                            .culprit_process = culprit_process});
+    send({Kind::deadlock, std::move(route), 0, {}, {}, message, culprit_process});
   }
 
  private:
@@ -128,7 +125,9 @@ class StatusQuery {
     return targets_.emplace_back(Target{last.communicator, last.to});
   }
 
-  [[gnu::cold]] void send(int peer, const Message& message) noexcept {
+  [[gnu::cold]] void send(const Message& message) noexcept {
+    const int peer =
+        message.kind == Kind::answer ? message.route.back().from : message.route.front().to;
     control_.send(peer, MessageKind::status_query, pack(message));
   }
 
@@ -142,7 +141,7 @@ class StatusQuery {
       related_comms_.forward(hop.communicator, outbound ? hop.from : hop.to,
                              outbound ? hop.to : hop.from, pack(message));
     } else if (message.kind == Kind::query) {
-      send(route.back().from, {Kind::answer, route, message.hop, {}, own_state(message.subjects)});
+      send({Kind::answer, std::move(message.route), message.hop, {}, own_state(message.subjects)});
     } else if (message.kind == Kind::deadlock) {
       on_deadlock(message.deadlock, message.culprit_process);
     } else if (!on_answer(route, message.answer)) {

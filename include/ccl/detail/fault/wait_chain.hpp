@@ -1,7 +1,6 @@
 #pragma once
 
 #include <chrono>
-#include <list>
 #include <optional>
 #include <string>
 #include <vector>
@@ -95,12 +94,6 @@ class WaitChain {
  private:
   using Waits = std::vector<const RankWait*>;
 
-  /// Another wait of a rank in the chain, which would follow the first `depth` hops.
-  struct Branch {
-    std::size_t depth;
-    const RankWait* wait;
-  };
-
   static constexpr int max_branches_tried = 64;
 
   [[nodiscard, gnu::cold]] StatusQuery::Route route(std::size_t length) const noexcept {
@@ -188,7 +181,9 @@ class WaitChain {
       end_ = End::shrinking;
     } else if (const RankWait* next = blocking_wait(state, wait)) {
       for (const RankWait& other : state.waits) {
-        if (&other != next && has_lasted(other)) branches_.push_back({hops_.size(), &other});
+        if (&other == next || !has_lasted(other)) continue;
+        branches_.push_back(&other);
+        branch_depths_.push_back(count_of(hops_));
       }
       was_visited(*next) ? backtrack() : visit(*next);
     } else if (wait.in.activity == Activity::joining) {
@@ -236,10 +231,13 @@ class WaitChain {
   /// wait leads out of it.
   [[gnu::cold]] void backtrack() noexcept {
     if (first_cycle_.empty()) first_cycle_ = Waits(hops_);
-    while (!branches_.empty() && was_visited(*branches_.back().wait)) branches_.pop_back();
+    while (!branches_.empty() && was_visited(*branches_.back())) {
+      branches_.pop_back();
+      branch_depths_.pop_back();
+    }
     if (branches_.empty() || ++branches_tried_ > max_branches_tried) return blame_cycle();
-    while (hops_.size() > branches_.back().depth) hops_.pop_back();
-    visit(*branches_.back().wait);
+    while (count_of(hops_) > branch_depths_.back()) hops_.pop_back();
+    visit(*branches_.back());
   }
 
   /// Blames the first rank in the cycle that is in a different call from this rank.
@@ -261,7 +259,9 @@ class WaitChain {
   Waits hops_;
   Waits visited_;
   Waits first_cycle_;
-  std::list<Branch> branches_;
+  /// The other waits of ranks in the chain, and how many hops come before each.
+  Waits branches_;
+  std::vector<int> branch_depths_;
   int branches_tried_ = 0;
   const RankWait* blamed_ = nullptr;  ///< The hop whose awaited rank is at fault.
   End end_ = End::unknown;

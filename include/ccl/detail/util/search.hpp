@@ -14,6 +14,12 @@ auto find_in(List& list, Test test) -> decltype(&*list.begin()) {
   return nullptr;
 }
 
+/// Erases the elements of a std::list that pass `test`.
+template <class List, class Test>
+void erase_where(List& list, Test test) {
+  for (auto at = list.begin(); at != list.end();) test(*at) ? at = list.erase(at) : ++at;
+}
+
 /// Returns the ranks below `size` that pass `test`, in order.
 template <class Test>
 std::vector<int> ranks_where(int size, Test test) {

@@ -90,10 +90,11 @@ class Recovery {
   [[nodiscard]] int leader_of(std::uint64_t term) const { return static_cast<int>(term % size()); }
   [[nodiscard]] int leader() const { return leader_of(term_); }
 
-  [[gnu::cold]] void send(int rank, ShrinkMessage message) {
+  [[gnu::cold]] void send(int rank, ShrinkMessage& message) {
     if (participants_) message.excluded = excluded_;
     control_.send(rank, MessageKind::recovery, pack(message));
   }
+  void send(int rank, ShrinkMessage&& message) { send(rank, message); }
 
   /// Sends a reply of the joining thread, and keeps it in case the leader repeats its request.
   void reply(ShrinkMessage message) {
@@ -209,7 +210,7 @@ class Recovery {
   /// Two ranks that each shrink a different communicator first would wait for each other.
   void check_shrink_order(int from, const ShrinkMessage& message) noexcept {
     for (const PendingShrink& shrink : message.shrinks) {
-      const std::string other = related_comms_.name_if_first(shrink);
+      const std::string other = related_comms_.sibling_to_shrink_first(shrink);
       if (other.empty() || shrink.on_other_thread) continue;
       fail(rank_error(
           Errc::mismatch, control_.rank(),
