@@ -133,7 +133,7 @@ sanitized = sanitizers.contains('address') or sanitizers.contains('thread')
 if sanitized
   host_defaults += {'cpp_args': '-DCCL_TEST_SANITIZED'}
 endif
-# Nearly all of it is Catch2's own code, which takes five times as long to compile sanitized.
+# Nearly all of it is Catch2's own code, which is slow to compile sanitized and is not under test.
 test_main = static_library(
   'test_main',
   'support/main.cpp',
@@ -150,7 +150,13 @@ if not sanitizers.contains('thread')
 endif
 
 # The tests find their workers beside their own executable.
-ccl_tests = executable('ccl-tests', host_sources, link_with: test_main, kwargs: host_defaults)
+ccl_tests = executable(
+  'ccl-tests',
+  host_sources,
+  # The runtime comes first, so that the linker takes its sanitized copy of an inline function.
+  link_with: [ccl_library, test_main],
+  kwargs: host_defaults,
+)
 test_programs = [ccl_tests]
 worker_deps = [runtime_dep]
 if verbs_dep.found()
