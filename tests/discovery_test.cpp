@@ -54,33 +54,40 @@ std::string path_text(const Machine& machine, int from, int to) {
 
 /// The GPUs above. The first two share two NVLinks and have one each to a hidden switch. The third
 /// has no peer access, and a link to its CPU.
-Nvml fake_nvml() {
+void* fake_nvml(const char* wanted) {
   static std::array<unsigned, 3> buses{0x03, 0x04, 0x81};
   static constexpr auto bus_of = [](Nvml::Gpu gpu) { return *static_cast<unsigned*>(gpu); };
   static constexpr auto address = [](unsigned bus, Nvml::PciInfo* pci) {
     return std::snprintf(pci->bus_id.data(), pci->bus_id.size(), "00000000:%02X:00.0", bus) < 0 ? 1
                                                                                                 : 0;
   };
-  Nvml nvml;
-  nvml.count = [](unsigned* count) { return *count = 3, 0; };
-  nvml.handle = [](unsigned index, Nvml::Gpu* gpu) { return *gpu = &buses.at(index), 0; };
-  nvml.pci = [](Nvml::Gpu gpu, Nvml::PciInfo* pci) { return address(bus_of(gpu), pci); };
-  nvml.capability = [](Nvml::Gpu, int* major, int* minor) { return *major = 9, *minor = 0, 0; };
-  nvml.link_state = [](Nvml::Gpu gpu, unsigned link, int* on) {
+  void* found = nullptr;
+  const auto add = [&](std::string_view name, auto function) {
+    if (name == wanted) found = reinterpret_cast<void*>(+function);
+  };
+  add("nvmlInit_v2", [] { return 0; });
+  add("nvmlDeviceGetCount_v2", [](unsigned* count) { return *count = 3, 0; });
+  add("nvmlDeviceGetHandleByIndex_v2",
+      [](unsigned index, Nvml::Gpu* gpu) { return *gpu = &buses.at(index), 0; });
+  add("nvmlDeviceGetPciInfo_v3",
+      [](Nvml::Gpu gpu, Nvml::PciInfo* pci) { return address(bus_of(gpu), pci); });
+  add("nvmlDeviceGetCudaComputeCapability",
+      [](Nvml::Gpu, int* major, int* minor) { return *major = 9, *minor = 0, 0; });
+  add("nvmlDeviceGetNvLinkState", [](Nvml::Gpu gpu, unsigned link, int* on) {
     return *on = link < 3 && bus_of(gpu) < 5, link < 4 ? 0 : 2;
-  };
-  nvml.link_target = [](Nvml::Gpu gpu, unsigned link, Nvml::PciInfo* pci) {
+  });
+  add("nvmlDeviceGetNvLinkRemotePciInfo_v2", [](Nvml::Gpu gpu, unsigned link, Nvml::PciInfo* pci) {
     return link < 2 ? address(7 - bus_of(gpu), pci) : 3;
-  };
-  nvml.peer_status = [](Nvml::Gpu one, Nvml::Gpu other, int, int* status) {
+  });
+  add("nvmlDeviceGetP2PStatus", [](Nvml::Gpu one, Nvml::Gpu other, int, int* status) {
     return *status = bus_of(one) + bus_of(other) > 7, 0;
-  };
-  nvml.fields = [](Nvml::Gpu gpu, int, Nvml::Field* field) {
+  });
+  add("nvmlDeviceGetFieldValues", [](Nvml::Gpu gpu, int, Nvml::Field* field) {
     field->status = bus_of(gpu) > 5 && field->id != Nvml::nvlink_state ? 0 : 3;
     field->value = field->id == Nvml::c2c_links ? 10 : (field->id == Nvml::c2c_speed ? 44'000 : 1);
     return 0;
-  };
-  return nvml;
+  });
+  return found;
 }
 
 }  // namespace
@@ -112,7 +119,7 @@ TEST_CASE("sysfs gives the PCI tree, link speeds, NUMA nodes and NICs") {
 TEST_CASE("NVML adds NVLinks, NVSwitches, links to the CPU and peer access") {
   const FakeSysfs sysfs;
   build_server(sysfs);
-  const Machine machine = surveyed(sysfs, NvmlReader::read(fake_nvml()));
+  const Machine machine = surveyed(sysfs, NvmlReader::read(&fake_nvml));
   REQUIRE(machine.gpus.size() == 3);
   CHECK(machine[machine.gpus[0]].sm == 90);
   CHECK(path_text(machine, machine.gpus[0], machine.gpus[1]) == "NVL 41200");
@@ -126,9 +133,9 @@ TEST_CASE("NVML adds NVLinks, NVSwitches, links to the CPU and peer access") {
 
 TEST_CASE("a machine without sysfs or without NVML has less detail") {
   const FakeSysfs nothing;
-  CHECK(NvmlReader::read({}).empty());
+  CHECK(NvmlReader::read([](const char*) { return nullptr; }).empty());
   CHECK(surveyed(nothing).devices.size() == 1);
-  const Machine machine = surveyed(nothing, NvmlReader::read(fake_nvml()));
+  const Machine machine = surveyed(nothing, NvmlReader::read(&fake_nvml));
   REQUIRE(machine.gpus.size() == 3);
   CHECK(path_text(machine, machine.gpus[0], machine.gpus[1]) == "NVL 41200");
   CHECK(path_text(machine, machine.gpus[0], machine.gpus[2]) == "PHB 12000");
@@ -137,7 +144,7 @@ TEST_CASE("a machine without sysfs or without NVML has less detail") {
 TEST_CASE("a cloud's skeleton sets the PCI tree, and detection fills in the rest") {
   const FakeSysfs sysfs;
   build_server(sysfs);
-  const Machine machine = surveyed(sysfs, NvmlReader::read(fake_nvml()), R"(<system version="1">
+  const Machine machine = surveyed(sysfs, NvmlReader::read(&fake_nvml), R"(<system version="1">
     <cpu numaid="1"><pci busid="ffff:ff:01.0" class="0x060400" link_speed="32 GT/s" link_width="16">
       <pci busid="0000:03:00.0" class="0x030200" link_speed="32 GT/s" link_width="16"/>
       <pci busid="0000:82:00.0" class="0x020000"/>

@@ -41,6 +41,10 @@ std::string refusal(const Result<T>& result) {
   return result.error().what();
 }
 
+Result<SettingsFiles> read_one(const std::string& path, bool requested = false) {
+  return read_settings_files(std::vector<SettingsPath>{{.path = path, .requested = requested}});
+}
+
 Settings with(const std::string& name, const std::string& value) {
   return accepted(merge({}, {{name, value}}));
 }
@@ -251,28 +255,29 @@ TEST_CASE("a broken line is refused with file and line, except in NCCL's files",
   CHECK(refusal(merge({}, {}, {cut.substr(0, cut.size() - 1)})).starts_with("file1:1: "));
 }
 
-TEST_CASE("a file that is not valid UTF-16 is refused with its line", "[settings]") {
-  std::u16string units = u"\uFEFFCCL_ALGO=ring\n# ?\nCCL_TIMEOUT=5\n";
-  units[units.find(u'?')] = 0xDC00;
-  CHECK(refusal(merge({}, {}, {utf16(units, true)})) == "file1:2: the file is not valid UTF-16");
+TEST_CASE("an unpaired surrogate does not keep a UTF-16 file from being read", "[settings]") {
+  std::u16string units = u"\uFEFFCCL_ALGO=ring\n# ?\nCCL_HOSTID=a?b\n";
+  units[units.find(u'?')] = units[units.rfind(u'?')] = GENERATE(char16_t{0xD800}, char16_t{0xDC00});
+  const std::string contents = utf16(units, GENERATE(true, false));
+  CHECK(listing(accepted(merge({}, {}, {contents}))) == "CCL_HOSTID=a\uFFFDb;CCL_ALGO=ring;");
 }
 
 TEST_CASE("a file may have 16 MiB and no more", "[settings]") {
   const TemporaryDirectory directory;
   std::string contents = "CCL_ALGO=ring\n#";
   contents.resize(max_settings_file_bytes, 'x');
-  const SettingsFiles full = accepted(read_settings_files({{directory.write("full", contents)}}));
+  const SettingsFiles full = accepted(read_one(directory.write("full", contents)));
   CHECK(full.files.at(0).value_of("CCL_ALGO") == "ring");
-  CHECK(refusal(read_settings_files({{directory.write("over", contents + "x")}})) ==
+  CHECK(refusal(read_one(directory.write("over", contents + "x"))) ==
         directory.path("over") + ":2: a settings file may have at most 16 MiB");
-  CHECK(refusal(read_settings_files({{"/dev/zero"}})).ends_with("at most 16 MiB"));
+  CHECK(refusal(read_one("/dev/zero")).ends_with("at most 16 MiB"));
 }
 
 TEST_CASE("the files are ccl's and then NCCL's, the user's before the system's", "[settings]") {
   const auto paths = [](std::vector<Variable> environment) {
     std::string out;
     for (const SettingsPath& place : settings_paths({std::move(environment)}))
-      out += place.path + " ";
+      out += place.path.empty() ? "" : place.path + " ";
     return out;
   };
   CHECK(paths({}) == "/etc/ccl.conf /etc/nccl.conf ");
@@ -283,13 +288,10 @@ TEST_CASE("the files are ccl's and then NCCL's, the user's before the system's",
 
 TEST_CASE("a file that cannot be read matters more if it was asked for", "[settings]") {
   const TemporaryDirectory directory;
-  const auto read = [](const std::string& path, bool requested) {
-    return read_settings_files({{.path = path, .requested = requested}});
-  };
-  CHECK(accepted(read(directory.path("absent"), false)).warnings.empty());
-  CHECK(accepted(read(directory.path("absent"), true)).warnings.size() == 1);
-  CHECK(accepted(read(directory.path(), false)).warnings.size() == 1);
-  CHECK(refusal(read(directory.path(), true)).find(directory.path()) != std::string::npos);
+  CHECK(accepted(read_one(directory.path("absent"), false)).warnings.empty());
+  CHECK(accepted(read_one(directory.path("absent"), true)).warnings.size() == 1);
+  CHECK(accepted(read_one(directory.path(), false)).warnings.size() == 1);
+  CHECK(refusal(read_one(directory.path(), true)).find(directory.path()) != std::string::npos);
 }
 
 TEST_CASE("the environment is read at each call, the files only once", "[settings]") {

@@ -147,6 +147,19 @@ TEST_CASE("a damaged topology file is refused or planned for") {
   CHECK(planned > 30);
 }
 
+TEST_CASE("the routes of a host with hundreds of NICs reach other ranks whole") {
+  std::string xml = "<system><cpu>";
+  for (int nic = 0; nic < 300; ++nic)
+    xml += text("<pci busid='{}' class='0x02' link_width='1' max_link_width='2'/>", nic);
+  const Machine machine = machine_of(xml + "</cpu></system>");
+  const NodeRoutes sent = NodeRouter::run(machine, machine.cpus, machine.ports, false);
+  const NodeRoutes received = decode_routes(encode_routes(sent));
+  REQUIRE(received.ports.size() == 300);
+  CHECK(received.to_port(0, 299).bandwidth == sent.to_port(0, 299).bandwidth);
+  CHECK(sent.warnings.size() > 300);
+  CHECK(received.warnings == sent.warnings);
+}
+
 TEST_CASE("CCL_IB_HCA picks devices and ports as NCCL's setting does") {
   CHECK(hca_matches("", "mlx5_0", 1));
   CHECK(hca_matches("mlx5_1", "mlx5_10", 1));

@@ -1,3 +1,4 @@
+#include <ccl/detail/os/address.hpp>
 #include <ccl/detail/os/interfaces.hpp>
 
 #include "fuzz.hpp"

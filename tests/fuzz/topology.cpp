@@ -1,6 +1,6 @@
 #include <ccl/detail/topo/machine_builder.hpp>
 #include <ccl/detail/topo/node_router.hpp>
-#include <ccl/detail/topo/xml_reader.hpp>
+#include <ccl/detail/topo/topology_file.hpp>
 #include <string_view>
 
 #include "fuzz.hpp"

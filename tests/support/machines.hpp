@@ -3,7 +3,7 @@
 #include <ccl/detail/topo/machine_builder.hpp>
 #include <ccl/detail/topo/node_router.hpp>
 #include <ccl/detail/topo/routing.hpp>
-#include <ccl/detail/topo/xml_reader.hpp>
+#include <ccl/detail/topo/topology_file.hpp>
 #include <functional>
 #include <string>
 #include <vector>

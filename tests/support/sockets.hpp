@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <ccl/detail/os/address.hpp>
 #include <ccl/detail/os/socket.hpp>
 #include <chrono>
 #include <csignal>

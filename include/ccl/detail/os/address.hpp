@@ -5,11 +5,11 @@
 #include <netdb.h>
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <string_view>
 
 #include "../../result.hpp"
+#include "../util/function.hpp"
 #include "../util/text.hpp"
 #include "../util/words.hpp"
 #include "socket_address.hpp"
@@ -96,7 +96,7 @@ inline bool is_host_name(std::string_view host) {
   if (const int failure = ::getaddrinfo(input.name.c_str(), nullptr, &hints, &first)) {
     return bad_address(host_port, text("names an unknown host ({})", ::gai_strerror(failure)));
   }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> answers{first, &::freeaddrinfo};
+  const ScopeExit free_answers{[first] { ::freeaddrinfo(first); }};
 
   // The preference is fixed here, since the resolver's own order differs from host to host.
   const auto cost = [](const SocketAddress& address) {

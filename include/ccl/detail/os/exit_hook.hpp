@@ -1,6 +1,5 @@
 #pragma once
 
-#include <list>
 #include <memory>
 #include <utility>
 
@@ -23,33 +22,24 @@ class ExitHook {
   explicit ExitHook(Action action, Stage stage = Stage::finish)
       : action_{std::move(action)}, stage_{stage} {
     const auto lock = hooks_.watch.hold();
-    entry_ = hooks_.all.insert(hooks_.all.end(), this);
+    link_to(nullptr) = this;
   }
   ExitHook(const ExitHook&) = delete;
   ExitHook& operator=(const ExitHook&) = delete;
   ~ExitHook() {
     const auto lock = hooks_.watch.hold();
-    hooks_.all.erase(entry_);
+    link_to(this) = next_;
   }
 
   [[gnu::visibility("hidden")]] static void run_all(Stage stage) {
-    std::list<std::shared_ptr<Latch>> pending;
-    {
-      const auto lock = hooks().watch.hold();
-      for (ExitHook* hook : hooks().all) {
-        if (!hook->guard_.original() || !hook->action_ || hook->stage_ != stage) continue;
-        pending.push_back(std::exchange(hook->action_, {})());
-      }
-    }
-    for (const std::shared_ptr<Latch>& latch : pending) {
-      if (latch) latch->wait();
-    }
+    auto lock = hooks().watch.hold();
+    run_from(hooks().first, stage, lock);
   }
 
  private:
   struct Hooks {
     ForkWatch& watch = ForkWatch::get();
-    std::list<ExitHook*> all;
+    ExitHook* first = nullptr;
   };
 
   /// Each shared library has its own list, so that unloading one leaves the others' hooks alone.
@@ -58,11 +48,26 @@ class ExitHook {
     return instance;
   }
 
+  /// Starts the actions from `hook` on, and then waits for them all without the lock.
+  static void run_from(ExitHook* hook, Stage stage, std::unique_lock<std::mutex>& lock) {
+    if (hook == nullptr) return lock.unlock();
+    const bool is_due = hook->guard_.original() && hook->action_ && hook->stage_ == stage;
+    const std::shared_ptr<Latch> latch = is_due ? std::exchange(hook->action_, {})() : nullptr;
+    run_from(hook->next_, stage, lock);
+    if (latch) latch->wait();
+  }
+
+  ExitHook*& link_to(const ExitHook* hook) {
+    ExitHook** link = &hooks_.first;
+    while (*link != hook) link = &(*link)->next_;
+    return *link;
+  }
+
   Hooks& hooks_ = hooks();
   Action action_;
   Stage stage_;
   ForkGuard guard_;
-  std::list<ExitHook*>::iterator entry_;
+  ExitHook* next_ = nullptr;
 };
 
 [[gnu::destructor, gnu::visibility("hidden")]] inline void run_exit_hooks() {

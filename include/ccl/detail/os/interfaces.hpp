@@ -5,13 +5,13 @@
 #include <sys/socket.h>
 
 #include <cerrno>
-#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "../../result.hpp"
+#include "../util/function.hpp"
 #include "../util/text.hpp"
 #include "../util/words.hpp"
 #include "descriptor.hpp"
@@ -102,7 +102,7 @@ inline int default_interface_order(const Interface& candidate) {
   while (::getifaddrs(&first) != 0) {
     if (errno != EINTR) return system_error(errno, "cannot list the network interfaces");
   }
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> entries{first, &::freeifaddrs};
+  const ScopeExit free_entries{[first] { ::freeifaddrs(first); }};
   std::vector<Interface> interfaces;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr) continue;
@@ -147,22 +147,6 @@ inline std::string routes_text(const Routes& routes) {
   return list;
 }
 
-/// Returns `first`, followed by the other addresses that another host might reach.
-[[gnu::cold]] inline Routes routes_from(const SocketAddress& first,
-                                        std::span<const Interface> interfaces) {
-  Routes routes{first};
-  for (int order = 0; order <= last_interface_order; ++order) {
-    for (const Interface& candidate : interfaces) {
-      const SocketAddress& address = candidate.address;
-      if (default_interface_order(candidate) == order && candidate.running && address != first &&
-          !address.is_loopback() && !address.is_link_local() && routes.size() < max_routes) {
-        routes.push_back(address);
-      }
-    }
-  }
-  return routes;
-}
-
 struct NetworkListener {
   Listener listener;
   Routes routes;
@@ -175,9 +159,15 @@ struct NetworkListener {
   const Result<SocketAddress> first = choose_interface(ifname_setting, root);
   if (!first) return first.error();
   Routes routes{*first};
-  if (!has_interface_filter(ifname_setting) && !first->is_loopback()) {
-    if (const Result<std::vector<Interface>> interfaces = list_interfaces()) {
-      routes = routes_from(*first, *interfaces);
+  const bool on_all = !has_interface_filter(ifname_setting) && !first->is_loopback();
+  const auto interfaces = on_all ? list_interfaces() : std::vector<Interface>{};
+  for (int order = 0; interfaces && order <= last_interface_order; ++order) {
+    for (const Interface& candidate : *interfaces) {
+      const SocketAddress& address = candidate.address;
+      if (default_interface_order(candidate) == order && candidate.running && address != *first &&
+          !address.is_loopback() && !address.is_link_local() && routes.size() < max_routes) {
+        routes.push_back(address);
+      }
     }
   }
   SocketAddress bind_address = routes.size() == 1 ? *first : first->on_any_interface();

@@ -33,7 +33,7 @@ class Thread {
   ~Thread() {
     if (!joinable_ || !guard_.original()) return;
     if (::pthread_equal(handle_, ::pthread_self()) != 0) {
-      detach();
+      ::pthread_detach(handle_);
     } else {
       ::pthread_join(handle_, nullptr);
     }
@@ -72,15 +72,12 @@ class Thread {
     });
     if (!thread) return thread.error();
     pinned.wait();
-    thread->detach();
+    ::pthread_detach(thread->handle_);
+    thread->joinable_ = false;
     return {};
   }
 
   explicit operator bool() const noexcept { return joinable_; }
-
-  void detach() noexcept {
-    if (std::exchange(joinable_, false)) ::pthread_detach(handle_);
-  }
 
  private:
   struct Task {

@@ -1,11 +1,122 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <utility>
 
 #include "../util/deadline.hpp"
-#include "copying.hpp"
+#include "../util/host_device.hpp"
 
 namespace ccl::inline v1::detail {
+
+inline constexpr std::size_t cache_line = 64;
+
+/// Copies through the caches. For long runs memcpy uses `rep movsb`, which is 17 times slower on
+/// some AMD cores if the target lies just past the source within a page, as consecutive allocations
+/// do. In that case this copies in short runs.
+inline void copy_cached(std::byte* to, const std::byte* from, std::size_t bytes) {
+  constexpr std::size_t short_run = 2048;
+  const std::uintptr_t distance =
+      (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % 4096;
+  // The barrier keeps the compiler from emitting `rep movsb` itself.
+  for (std::size_t run = short_run; bytes > short_run && distance != 0 && distance < cache_line;
+       bytes -= run) {
+    asm("" : "+r"(run));
+    std::memcpy(std::exchange(to, to + run), std::exchange(from, from + run), run);
+  }
+  std::memcpy(to, from, bytes);
+}
+
+#if defined(__x86_64__)
+template <bool Streaming>
+[[gnu::always_inline]] inline void copy_16_bytes(std::byte* to, const std::byte* from) {
+  using Vector = long long __attribute__((vector_size(16), may_alias));
+  auto* const target = reinterpret_cast<Vector*>(to);
+  Vector value;
+  std::memcpy(&value, from, sizeof value);
+  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare the instructions.
+  if constexpr (Streaming) {
+    asm volatile("movntdq %1, %0" : "=m"(*target) : "x"(value));
+  } else {
+    asm volatile("movdqa %1, %0" : "=m"(*target) : "x"(value));
+  }
+}
+
+/// `to` must be aligned to a cache line. nvcc and GCC share no pragma to unroll a loop.
+template <bool Streaming>
+[[gnu::always_inline]] inline void copy_line(std::byte* to, const std::byte* from) {
+  copy_16_bytes<Streaming>(to, from);
+  copy_16_bytes<Streaming>(to + 16, from + 16);
+  copy_16_bytes<Streaming>(to + 32, from + 32);
+  copy_16_bytes<Streaming>(to + 48, from + 48);
+}
+#endif
+
+/// Copies four parts of the buffer side by side, since a core prefetches only so far ahead in each.
+/// `Streaming` uses non-temporal stores where the CPU has them, which avoids reading the target.
+template <bool Streaming>
+void copy_interleaved(std::byte* to, const std::byte* from, std::size_t bytes) {
+#if defined(__x86_64__)
+  constexpr std::size_t parts = 4;
+  const std::size_t head = min(-reinterpret_cast<std::uintptr_t>(to) % cache_line, bytes);
+  const std::size_t part_bytes = (bytes - head) / (parts * cache_line) * cache_line;
+  std::memcpy(to, from, head);
+  for (std::size_t line = head; line < head + part_bytes; line += cache_line) {
+    for (std::size_t at = line; at < head + parts * part_bytes; at += part_bytes)
+      copy_line<Streaming>(to + at, from + at);
+  }
+  std::size_t done = head + parts * part_bytes;
+  for (; bytes - done >= cache_line; done += cache_line)
+    copy_line<Streaming>(to + done, from + done);
+  std::memcpy(to + done, from + done, bytes - done);
+  // Without the fence, even a release store is not ordered after non-temporal stores.
+  if constexpr (Streaming) asm volatile("sfence" ::: "memory");
+#else
+  copy_cached(to, from, bytes);
+#endif
+}
+
+/// Copies from or to memory that is in no cache of this core.
+inline void copy_distant(std::byte* to, const std::byte* from, std::size_t bytes) {
+  constexpr std::size_t min_interleaved = 16 << 10;
+  if (bytes < min_interleaved) return copy_cached(to, from, bytes);
+  copy_interleaved<false>(to, from, bytes);
+}
+
+/// Prefetches cache lines that this core will soon write.
+inline void prefetch_for_writing(const void* lines, std::size_t bytes) {
+  for (std::size_t offset = 0; offset < bytes; offset += cache_line) {
+    const std::byte* const line = static_cast<const std::byte*>(lines) + offset;
+#if defined(__x86_64__)
+    asm volatile("prefetchw (%0)" : : "r"(line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+  }
+}
+
+/// Moves cache lines that were just written to the shared cache, where another core finds them
+/// sooner. CPUs without the instruction execute it as a no-op.
+inline void demote_lines([[maybe_unused]] const void* lines, [[maybe_unused]] std::size_t bytes) {
+#if defined(__x86_64__)
+  for (std::size_t offset = 0; offset < bytes; offset += cache_line)
+    asm volatile("cldemote (%0)" : : "r"(static_cast<const std::byte*>(lines) + offset) : "memory");
+#endif
+}
+
+/// Returns how much of the last-level cache a job can count on, or a guess.
+inline std::uint64_t cache_bytes() {
+#if defined(_SC_LEVEL3_CACHE_SIZE)
+  // A larger cache serves so many cores that a few ranks were measured to get only this much.
+  constexpr long max_share = 96 << 20;
+  if (const long bytes = ::sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0)
+    return static_cast<std::uint64_t>(min(bytes, max_share));
+#endif
+  return 32 << 20;
+}
 
 /// Decides whether copies use non-temporal (streaming) stores. These are several times faster on
 /// some CPUs and between some cores, and slower elsewhere. A virtual machine hides which is the
@@ -70,7 +181,7 @@ class TimedCopier {
     const Mode mode = policy_.next_mode();
     const Clock::time_point start = mode == Mode::usual ? Clock::time_point{} : Clock::now();
     if (policy_.streams() != (mode == Mode::trial)) {
-      copy_streaming(to, from, bytes);
+      copy_interleaved<true>(to, from, bytes);
     } else {
       cached_copy_(to, from, bytes);
     }

@@ -2,13 +2,13 @@
 
 #include <iconv.h>
 
-#include <algorithm>
 #include <cerrno>
-#include <memory>
+#include <cstring>
 #include <string>
 #include <string_view>
 
 #include "../../result.hpp"
+#include "../util/function.hpp"
 #include "../util/text.hpp"
 
 namespace ccl::inline v1::detail {
@@ -27,16 +27,16 @@ namespace ccl::inline v1::detail {
         "{}:1: the file is UTF-16, but iconv cannot load its gconv module; save the file as UTF-8",
         path);
   }
-  const std::unique_ptr<void, int (*)(iconv_t)> converter{opened, &::iconv_close};
-  std::string utf8(2 * bytes.size(), '\0');
-  char* in = const_cast<char*>(bytes.data()) + 2;
+  const ScopeExit close_converter{[opened] { ::iconv_close(opened); }};
+  std::string utf16{bytes.substr(2)};
+  std::string utf8(2 * utf16.size(), '\0');
+  char* in = utf16.data();
   char* out = utf8.data();
-  std::size_t in_left = bytes.size() - 2;
+  std::size_t in_left = utf16.size();
   std::size_t out_left = utf8.size();
-  if (::iconv(converter.get(), &in, &in_left, &out, &out_left) != 0 && errno == EILSEQ) {
-    return invalid_argument("{}:{}: the file is not valid UTF-16", path,
-                            1 + std::count(utf8.data(), out, '\n'));
-  }
+  // An unpaired surrogate becomes U+FFFD, so that one in a comment does no harm.
+  while (::iconv(opened, &in, &in_left, &out, &out_left) != 0 && errno == EILSEQ)
+    std::memcpy(in, little_endian ? "\xFD\xFF" : "\xFF\xFD", 2);
   // Half a character at the end becomes a NUL, which the parsers reject with its line.
   utf8.resize(utf8.size() - out_left + (in_left != 0 ? 1 : 0));
   return utf8;

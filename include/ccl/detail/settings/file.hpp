@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cerrno>
 #include <chrono>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -103,21 +105,18 @@ struct SettingsPath {
   bool requested = false;
 };
 
-/// Returns the files to read, in order of precedence.
-inline std::vector<SettingsPath> settings_paths(const Variables& environment) {
-  std::vector<SettingsPath> paths;
-  const auto add = [&](std::string_view variable, std::string_view name, FileOwner owner) {
+/// Returns the files to read, in order of precedence. A user's file has no path if HOME is unset.
+inline std::array<SettingsPath, 4> settings_paths(const Variables& environment) {
+  const auto user_file = [&](std::string_view variable, std::string_view name) {
     const std::string_view named = environment.value_of(variable);
     const std::string_view home = environment.value_of("HOME");
-    if (!named.empty() || !home.empty()) {
-      paths.push_back({named.empty() ? text("{}/.{}", home, name) : std::string{named}, owner,
-                       !named.empty() && owner == FileOwner::ccl});
-    }
-    paths.push_back({text("/etc/{}", name), owner});
+    return named.empty() && !home.empty() ? text("{}/{}", home, name) : std::string{named};
   };
-  add("CCL_CONF_FILE", "ccl.conf", FileOwner::ccl);
-  add("NCCL_CONF_FILE", "nccl.conf", FileOwner::nccl);
-  return paths;
+  const bool requested = environment.find("CCL_CONF_FILE") != nullptr;
+  return {{{user_file("CCL_CONF_FILE", ".ccl.conf"), FileOwner::ccl, requested},
+           {"/etc/ccl.conf"},
+           {user_file("NCCL_CONF_FILE", ".nccl.conf"), FileOwner::nccl},
+           {"/etc/nccl.conf", FileOwner::nccl}}};
 }
 
 struct SettingsFiles {
@@ -127,7 +126,7 @@ struct SettingsFiles {
 };
 
 inline Result<SettingsFiles> read_settings_files(
-    const std::vector<SettingsPath>& paths, std::chrono::milliseconds timeout = default_timeout) {
+    std::span<const SettingsPath> paths, std::chrono::milliseconds timeout = default_timeout) {
   const Clock::time_point deadline = deadline_after(timeout);
   SettingsFiles found;
   for (const SettingsPath& entry : paths) {

@@ -32,46 +32,30 @@ struct SecretValue : TextValue {
   static std::string show(const std::string& /*value*/) { return "(hidden)"; }
 };
 
-struct IndexValue {
-  static constexpr std::string_view accepted = "a whole number, 0 or more";
+template <int Min>
+struct IntegerValue {
+  static constexpr std::string_view accepted =
+      std::array{"a whole number, 0 or more, or -1 for automatic", "a whole number, 0 or more",
+                 "a whole number, 1 or more"}[Min + 1];
   static std::optional<int> parse(std::string_view words) {
     const bool hexadecimal = words.starts_with("0x") || words.starts_with("0X");
-    const auto number = hexadecimal ? parse_digits(words.substr(2), 16) : parse_digits(words);
-    if (!number || *number > INT_MAX) return std::nullopt;
+    const auto number =
+        words == "-1" ? -1 : parse_digits(words.substr(hexadecimal ? 2 : 0), hexadecimal ? 16 : 10);
+    if (!number || *number < Min || *number > INT_MAX) return std::nullopt;
     return static_cast<int>(*number);
   }
   static std::string show(int value) { return text("{}", value); }
 };
 
-struct IndexOrAutoValue : IndexValue {
-  static constexpr std::string_view accepted = "a whole number, 0 or more, or -1 for automatic";
-  static std::optional<int> parse(std::string_view words) {
-    return words == "-1" ? -1 : IndexValue::parse(words);
-  }
-};
-
-struct CountValue : IndexValue {
-  static constexpr std::string_view accepted = "a whole number, 1 or more";
-  static std::optional<int> parse(std::string_view words) {
-    const std::optional<int> number = IndexValue::parse(words);
-    return number == 0 ? std::nullopt : number;
-  }
-};
-
 /// A power of two, in bytes or with K or M.
 template <int Min, int Max>
-struct ChunkValue : IndexValue {
+struct ChunkValue : IntegerValue<0> {
   static std::optional<int> parse(std::string_view words) {
     const std::string_view number = words.substr(0, words.find_first_of("KkMm"));
     const std::string suffix = upper_case(words.substr(number.size()));
-    std::int64_t bytes = IndexValue::parse(trimmed(number)).value_or(0);
-    if (suffix == "K" || suffix == "KIB") {
-      bytes <<= 10;
-    } else if (suffix == "M" || suffix == "MIB") {
-      bytes <<= 20;
-    } else if (!suffix.empty()) {
-      return std::nullopt;
-    }
+    std::int64_t bytes = IntegerValue::parse(trimmed(number)).value_or(0);
+    const bool has_unit = suffix.size() == 1 || suffix == "KIB" || suffix == "MIB";
+    if (!suffix.empty()) bytes = has_unit ? bytes << (suffix[0] == 'K' ? 10 : 20) : 0;
     if (bytes < Min || bytes > Max || (bytes & (bytes - 1)) != 0) return std::nullopt;
     return static_cast<int>(bytes);
   }

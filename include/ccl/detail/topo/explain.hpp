@@ -10,14 +10,14 @@
 namespace ccl::inline v1::detail {
 
 /// Returns text such as "NVL, 40 GB/s (NVLink", which the caller completes with a reason.
-[[gnu::cold]] inline std::string hop_text(const Hop& hop) {
+[[gnu::cold]] inline std::string hop_text(const Path& hop) {
   return text("{}, {} ({}", name_of(hop.type), bandwidth_text(hop.bandwidth), meaning_of(hop.type));
 }
 
 /// Explains the path by which a ring goes from one site to another.
 [[gnu::cold]] inline std::string explain_hop(const NodeRoutes& node, int from, int to) {
-  const std::vector<Hop>& hops = item(node.sites, from).hops;
-  const Hop& hop = item(hops, to);
+  const std::vector<Path>& hops = item(node.sites, from).hops;
+  const Path& hop = item(hops, to);
   if (from == to) return text("LOC (both are at {})", item(node.sites, from).label);
   PathType best = hop.type;
   for (int other = 0; other < count_of(node.sites); ++other) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -8,12 +9,13 @@
 #include "../../bytes.hpp"
 #include "../util/lists.hpp"
 #include "../util/text.hpp"
+#include "../util/words.hpp"
 
 // This folder turns the hardware into rings and trees, as NCCL's graph search does. Each node's
 // first rank describes its host in NCCL's XML format (topology_file.hpp, detection.hpp) and builds
 // a graph from that (machine_builder.hpp). It finds the paths between its GPUs and NICs (paths.hpp)
-// and searches for rings (ring_search.hpp). The ranks exchange these results (node_routes.hpp), and
-// each of them joins them into the same plan (routing.hpp).
+// and searches for rings (ring_search.hpp). The ranks exchange these results, and each of them
+// joins them into the same plan (routing.hpp).
 
 namespace ccl::inline v1::detail {
 
@@ -30,6 +32,28 @@ inline constexpr Bandwidth assumed_port_bandwidth = 1250;
   if (bandwidth < 1000) return text("{} MB/s", bandwidth);
   const Bandwidth tenths = (bandwidth + 50) / 100;
   return text("{} GB/s", static_cast<double>(tenths) / 10);
+}
+
+/// Parses `domain:bus:device.function` into a number that sorts as the addresses do. It accepts any
+/// letter case and any number of leading zeros, since sysfs, CUDA and NVML differ in those.
+[[gnu::cold]] inline std::optional<std::uint64_t> parse_bus_id(std::string_view id) noexcept {
+  std::uint64_t number = 0;
+  std::int64_t max_field = 0xffffffff;
+  for (const char separator : {':', ':', '.', '\0'}) {
+    const auto field = parse_digits(separator == '\0' ? id : take_until(id, separator), 16);
+    if (!field || *field > max_field) return {};
+    number = number << 8 | static_cast<std::uint64_t>(*field);
+    max_field = 0xff;
+  }
+  return number;
+}
+
+/// Spells a bus ID as sysfs does. Any other text is returned unchanged.
+[[gnu::cold]] inline std::string canonical_bus_id(std::string_view id) {
+  const std::optional<std::uint64_t> number = parse_bus_id(id);
+  if (!number) return std::string{id};
+  return text("{:04x}:{:02x}:{:02x}.{:x}", *number >> 24, *number >> 16 & 0xff, *number >> 8 & 0xff,
+              *number & 0xff);
 }
 
 enum class DeviceKind : std::uint8_t { cpu, pci_switch, gpu, nic, port, nvswitch };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -7,7 +8,6 @@
 
 #include "../../result.hpp"
 #include "../util/host_device.hpp"
-#include "bus_id.hpp"
 #include "machine.hpp"
 #include "xml.hpp"
 
@@ -45,7 +45,8 @@ class MachineBuilder {
       }
     }
     if (machine_.cpus.empty()) fail(system, "there is no <cpu>, so the file describes no machine");
-    for (int device = 0; device < count_of(elements_) && !error_; ++device) add_peer_links(device);
+    for (int device = 0; device < count_of(machine_.devices) && !error_; ++device)
+      add_peer_links(device);
   }
 
   void add_cpu(const XmlElement& cpu) {
@@ -109,6 +110,7 @@ class MachineBuilder {
     if (pci["class"].starts_with("0x02") || pci.child("nic") != nullptr) kind = DeviceKind::nic;
     if (pci["class"].starts_with("0x03") || pci.child("gpu") != nullptr) kind = DeviceKind::gpu;
     const int index = add(kind, canonical_bus_id(pci["busid"]), parent, pci);
+    item(elements_, index) = &pci;
     at(index).link = {link_rate(pci), number(pci, "link_width", 255),
                       number(pci, "max_link_width", 255)};
     connect(index, parent, WireKind::pci, at(index).link.bandwidth());
@@ -237,7 +239,6 @@ class MachineBuilder {
   int add(DeviceKind kind, std::string_view name, int parent, const XmlElement& element) {
     if (count_of(machine_.devices) == max_devices) fail_too_many(element, max_devices, " devices");
     machine_.devices.push_back({kind, std::string{name}, parent});
-    elements_.push_back(element.name == "pci" ? &element : nullptr);
     return count_of(machine_.devices) - 1;
   }
 
@@ -292,8 +293,8 @@ class MachineBuilder {
 
   std::string_view path_;
   Machine machine_;
-  /// The <pci> of each device, or null.
-  std::vector<const XmlElement*> elements_;
+  /// The <pci> of each device, or null. The device that exceeds the limit has an entry too.
+  std::array<const XmlElement*, max_devices + 1> elements_{};
   MaybeError error_;
 };
 

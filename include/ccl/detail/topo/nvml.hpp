@@ -1,19 +1,17 @@
 #pragma once
 
 #include <array>
-#include <memory>
 #include <string>
 #include <vector>
 
 #include "../os/library.hpp"
-#include "bus_id.hpp"
+#include "../util/function.hpp"
 #include "machine.hpp"
 #include "xml.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// The functions of NVML that tell how GPUs are connected, declared here so that nvml.h is not
-/// needed. Each returns 0 on success, and may be null with an old driver.
+/// The types of NVML that tell how GPUs are connected, declared here so that nvml.h is not needed.
 struct Nvml {
   using Gpu = void*;
 
@@ -40,58 +38,33 @@ struct Nvml {
 
   enum FieldId : unsigned { nvlink_state = 165, c2c_links = 170, c2c_state = 171, c2c_speed = 172 };
   enum RemoteType : int { remote_gpu = 0, remote_cpu = 1, remote_switch = 2 };
-
-  int (*count)(unsigned*) = nullptr;
-  int (*handle)(unsigned, Gpu*) = nullptr;
-  int (*pci)(Gpu, PciInfo*) = nullptr;
-  int (*name)(Gpu, char*, unsigned) = nullptr;
-  int (*capability)(Gpu, int*, int*) = nullptr;
-  int (*generation)(Gpu, unsigned*) = nullptr;
-  int (*width)(Gpu, unsigned*) = nullptr;
-  int (*link_state)(Gpu, unsigned, int*) = nullptr;
-  int (*link_target)(Gpu, unsigned, PciInfo*) = nullptr;
-  int (*link_target_type)(Gpu, unsigned, int*) = nullptr;
-  int (*peer_status)(Gpu, Gpu, int, int*) = nullptr;
-  int (*fields)(Gpu, int, Field*) = nullptr;
 };
 
 /// Describes each GPU as a <pci> with its <gpu>.
 class NvmlReader {
  public:
+  /// Returns the address of an NVML function, or null if the driver is too old to have it.
+  using Lookup = Function<void*(const char* name)>;
+
   /// Returns nothing if NVML is not installed.
   [[gnu::cold]] static std::vector<XmlElement> read_installed() {
     const Result<Library> library = Library::open("libnvidia-ml.so.1");
-    int (*start)() = nullptr;
-    int (*stop)() = nullptr;
-    if (!library || !library->find(start, "nvmlInit_v2") || !library->find(stop, "nvmlShutdown") ||
-        start() != 0) {
-      return {};
-    }
-    const auto shut_down = [](int (**function)()) { (*function)(); };
-    const std::unique_ptr<int (*)(), decltype(shut_down)> session{&stop, shut_down};
-    Nvml nvml;
-    library->find(nvml.count, "nvmlDeviceGetCount_v2");
-    library->find(nvml.handle, "nvmlDeviceGetHandleByIndex_v2");
-    library->find(nvml.pci, "nvmlDeviceGetPciInfo_v3");
-    library->find(nvml.name, "nvmlDeviceGetName");
-    library->find(nvml.capability, "nvmlDeviceGetCudaComputeCapability");
-    library->find(nvml.generation, "nvmlDeviceGetMaxPcieLinkGeneration");
-    library->find(nvml.width, "nvmlDeviceGetCurrPcieLinkWidth");
-    library->find(nvml.link_state, "nvmlDeviceGetNvLinkState");
-    library->find(nvml.link_target, "nvmlDeviceGetNvLinkRemotePciInfo_v2");
-    library->find(nvml.link_target_type, "nvmlDeviceGetNvLinkRemoteDeviceType");
-    library->find(nvml.peer_status, "nvmlDeviceGetP2PStatus");
-    library->find(nvml.fields, "nvmlDeviceGetFieldValues");
-    return read(nvml);
+    return read([&](const char* name) {
+      void* function = nullptr;
+      return library && library->find(function, name) ? function : nullptr;
+    });
   }
 
-  [[gnu::cold]] static std::vector<XmlElement> read(const Nvml& nvml) {
-    NvmlReader reader{nvml};
+  [[gnu::cold]] static std::vector<XmlElement> read(const Lookup& lookup) {
+    NvmlReader reader{lookup};
+    if (!reader.call("nvmlInit_v2")) return {};
+    const ScopeExit shut_down{[&] { reader.call("nvmlShutdown"); }};
     unsigned count = 0;
-    if (!call(nvml.count, &count)) return {};
+    if (!reader.call("nvmlDeviceGetCount_v2", &count)) return {};
     for (unsigned index = 0; index < count; ++index) {
       GpuInfo gpu{index};
-      if (call(nvml.handle, index, &gpu.handle) && call(nvml.pci, gpu.handle, &gpu.pci))
+      if (reader.call("nvmlDeviceGetHandleByIndex_v2", index, &gpu.handle) &&
+          reader.call("nvmlDeviceGetPciInfo_v3", gpu.handle, &gpu.pci))
         reader.gpus_.push_back(gpu);
     }
     std::vector<XmlElement> described;
@@ -109,10 +82,12 @@ class NvmlReader {
     Nvml::PciInfo pci{};
   };
 
-  explicit NvmlReader(const Nvml& nvml) : nvml_{nvml} {}
+  explicit NvmlReader(const Lookup& lookup) : lookup_{lookup} {}
 
-  template <class Pointer, class... Arguments>
-  static bool call(Pointer* function, Arguments... arguments) {
+  /// Returns whether the function exists and succeeds. The arguments must have its exact types.
+  template <class... Arguments>
+  bool call(const char* name, Arguments... arguments) const {
+    const auto function = reinterpret_cast<int (*)(Arguments...)>(lookup_(name));
     return function != nullptr && function(arguments...) == 0;
   }
 
@@ -125,23 +100,27 @@ class NvmlReader {
     pci.set("busid", bus_id_of(info.pci)).set("class", "0x030200").set("vendor", "0x10de");
     pci.set("device", text("0x{:04x}", info.pci.device_and_vendor >> 16));
     unsigned number = 0;
-    if (call(nvml_.generation, info.handle, &number) && number >= 1 && number <= 7) {
+    if (call("nvmlDeviceGetMaxPcieLinkGeneration", info.handle, &number) && number >= 1 &&
+        number <= 7) {
       pci.set("link_speed", text("{:.1f} GT/s PCIe", number < 3 ? 2.5 * number : 1U << number));
     }
-    if (call(nvml_.width, info.handle, &number) && number <= 32) pci.set("link_width", number);
+    if (call("nvmlDeviceGetCurrPcieLinkWidth", info.handle, &number) && number <= 32)
+      pci.set("link_width", number);
     XmlElement& gpu = pci.add("gpu").set("dev", info.index);
     int major = 0;
     int minor = 0;
-    if (call(nvml_.capability, info.handle, &major, &minor)) gpu.set("sm", 10 * major + minor);
+    if (call("nvmlDeviceGetCudaComputeCapability", info.handle, &major, &minor))
+      gpu.set("sm", 10 * major + minor);
     std::array<char, 97> name{};
-    if (call(nvml_.name, info.handle, name.data(), 96U)) gpu.set("name", name.data());
+    if (call("nvmlDeviceGetName", info.handle, name.data(), 96U)) gpu.set("name", name.data());
     gpu.set("gdr", "1");
     for (unsigned link = 0; link < max_links; ++link) add_nvlink(gpu, info.handle, link);
     add_link_to_cpu(gpu, info.handle);
     for (const GpuInfo& other : gpus_) {
       constexpr int writes = 1;
       int status = 0;
-      if (&other != &info && call(nvml_.peer_status, info.handle, other.handle, writes, &status) &&
+      if (&other != &info &&
+          call("nvmlDeviceGetP2PStatus", info.handle, other.handle, writes, &status) &&
           status != 0) {
         gpu.add("nop2p").set("target", bus_id_of(other.pci));
       }
@@ -151,13 +130,13 @@ class NvmlReader {
 
   void add_nvlink(XmlElement& gpu, Nvml::Gpu handle, unsigned link) const {
     int state = 0;
-    if (!call(nvml_.link_state, handle, link, &state))
+    if (!call("nvmlDeviceGetNvLinkState", handle, link, &state))
       state = static_cast<int>(field(handle, Nvml::nvlink_state, link));
     if (state != 1) return;
     Nvml::PciInfo remote{};
     // A virtual machine may hide its NVSwitches, which NCCL's files mark with this name.
-    const bool visible =
-        call(nvml_.link_target, handle, link, &remote) && parse_bus_id(remote.bus_id.data());
+    const bool visible = call("nvmlDeviceGetNvLinkRemotePciInfo_v2", handle, link, &remote) &&
+                         parse_bus_id(remote.bus_id.data());
     const std::string target = visible ? bus_id_of(remote) : "fffffff:ffff:ff";
     for (XmlElement& known : gpu.children) {
       if (known["target"] != target) continue;
@@ -165,7 +144,7 @@ class NvmlReader {
       return;
     }
     int type = Nvml::remote_switch;
-    call(nvml_.link_target_type, handle, link, &type);
+    call("nvmlDeviceGetNvLinkRemoteDeviceType", handle, link, &type);
     for (const GpuInfo& other : gpus_) {
       if (bus_id_of(other.pci) == target) type = Nvml::remote_gpu;
     }
@@ -193,10 +172,11 @@ class NvmlReader {
     Nvml::Field query{};
     query.id = id;
     query.scope = scope;
-    return call(nvml_.fields, handle, 1, &query) && query.status == 0 ? query.value : 0;
+    return call("nvmlDeviceGetFieldValues", handle, 1, &query) && query.status == 0 ? query.value
+                                                                                    : 0;
   }
 
-  const Nvml& nvml_;
+  const Lookup& lookup_;
   std::vector<GpuInfo> gpus_;
 };
 

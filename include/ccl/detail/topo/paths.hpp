@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "../socket/archive.hpp"
 #include "../util/host_device.hpp"
 #include "machine.hpp"
 
@@ -33,7 +34,9 @@ constexpr const char* meaning_of(PathType type) {
 struct Path {
   PathType type = PathType::loc;
   Bandwidth bandwidth = unlimited_bandwidth;  ///< The bandwidth of its slowest link.
-  std::vector<int> wires{};
+  std::vector<int> wires{};  ///< Other ranks do not need these, so they are not sent.
+
+  void serialize(Archive& archive) { archive(type, bandwidth); }
 };
 
 /// Finds the path of data between two devices. That is NVLink if it joins them, and otherwise the

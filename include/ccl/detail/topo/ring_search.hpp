@@ -14,6 +14,8 @@ struct NodeRing {
   /// The ports by which the ring enters and leaves the node, or -1.
   int entry = -1;
   int exit = -1;
+
+  void serialize(Archive& archive) { archive(sites, entry, exit); }
 };
 
 struct RingSet {

@@ -5,9 +5,68 @@
 #include <vector>
 
 #include "../algorithms/plan.hpp"
-#include "node_routes.hpp"
+#include "ring_search.hpp"
 
 namespace ccl::inline v1::detail {
+
+/// Serializes a list that may be longer than an Archive allows, as a host may have many NICs.
+template <class T>
+void serialize_long_list(Archive& archive, std::vector<T>& list) {
+  std::size_t size = list.size();
+  archive(size);
+  if (archive.is_reading()) list = std::vector<T>(size);
+  for (T& entry : list) archive(entry);
+}
+
+/// A GPU or a NUMA node on which at least one rank runs.
+struct Site {
+  std::string label{};
+  std::vector<Path> hops{};  ///< The path to each site, and then to each port.
+  /// The ports with the best path. The first is the one that the fewest other sites prefer.
+  std::vector<int> nearest{};
+
+  void serialize(Archive& archive) {
+    archive(label, nearest);
+    serialize_long_list(archive, hops);
+  }
+};
+
+/// One node's part of a plan. The node's first rank computes it and sends it to all other ranks.
+struct NodeRoutes {
+  std::vector<int> site_of{};  ///< The site of each local rank.
+  std::vector<Site> sites{};
+  std::vector<std::string> ports{};
+  RingSet rings{};
+  /// The bandwidth that the rings would have if they closed within the node.
+  Bandwidth local_bandwidth = unlimited_bandwidth;
+  /// The bandwidth at which a rank can send while all send to all.
+  Bandwidth direct_bandwidth = unlimited_bandwidth;
+  /// True if all pairs of sites are joined in the same way: by NVLink, one PCIe switch or memory.
+  bool all_direct = true;
+  bool on_gpus = false;
+  std::vector<std::string> warnings{};
+
+  [[nodiscard]] const Path& to_port(int site, int port) const {
+    return item(item(sites, site).hops, count_of(sites) + port);
+  }
+
+  void serialize(Archive& archive) {
+    archive(site_of, sites, rings.rings, rings.bandwidth, local_bandwidth, direct_bandwidth,
+            all_direct, on_gpus);
+    serialize_long_list(archive, ports);
+    serialize_long_list(archive, warnings);
+  }
+};
+
+inline Bytes encode_routes(const NodeRoutes& routes) { return pack(routes); }
+
+/// The bytes are not validated, so they must come from a rank of this job.
+[[gnu::cold]] inline NodeRoutes decode_routes(ByteView bytes) {
+  NodeRoutes routes;
+  Decoder in{bytes};
+  unpack(in, routes);
+  return routes;
+}
 
 /// The summary of a plan that the cost model uses. It is the same on every rank.
 struct Topology {
@@ -66,7 +125,11 @@ class ClusterRouter {
     Plan& plan = routing.plan;
     plan.node_of = std::move(node_of);
     router.summarize();
-    const std::vector<int> members = router.ranks_by_node();
+    // `members` lists the ranks node after node.
+    std::vector<int> next = plan.node_starts;
+    std::vector<int> members(plan.node_of.size());
+    for (int other = 0; other < count_of(members); ++other)
+      item(members, item(next, item(plan.node_of, other))++) = other;
     plan.orders.resize(static_cast<std::size_t>(routing.topology.rings));
     for (int ring_index = 0; ring_index < plan.rings(); ++ring_index)
       router.build_ring(ring_index, members);
@@ -128,16 +191,6 @@ class ClusterRouter {
       topology.ring_bandwidth = total;
       topology.rings = count;
     }
-  }
-
-  [[nodiscard]] std::vector<int> ranks_by_node() const {
-    const Plan& plan = routing_.plan;
-    std::vector<int> next = plan.node_starts;
-    std::vector<int> members(plan.node_of.size());
-    for (int rank = 0; rank < count_of(members); ++rank) {
-      item(members, item(next, item(plan.node_of, rank))++) = rank;
-    }
-    return members;
   }
 
   void build_ring(int ring_index, const std::vector<int>& members) {

@@ -97,4 +97,18 @@ class Function<Returned(Arguments...)> : CallableStorage {
   Returned (*call_)(const Buffer&, Arguments&&...) = nullptr;
 };
 
+/// Calls `release` at the end of the scope. It owns a resource of a C library without adding a type
+/// of std::unique_ptr to every user's build.
+template <class Release>
+class ScopeExit {
+ public:
+  explicit ScopeExit(Release release) : release_{release} {}
+  ScopeExit(const ScopeExit&) = delete;
+  ScopeExit& operator=(const ScopeExit&) = delete;
+  ~ScopeExit() { release_(); }
+
+ private:
+  Release release_;
+};
+
 }  // namespace ccl::inline v1::detail

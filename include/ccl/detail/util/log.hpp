@@ -44,11 +44,14 @@ inline std::string expand_log_path(std::string_view pattern, std::string_view ho
   return path;
 }
 
-/// The destination of log lines. Warnings go to standard error and other lines to standard output,
-/// unless `open` names a file.
+/// The destination of one rank's log lines. Warnings go to standard error and other lines to
+/// standard output, unless `open` names a file.
 class LogSink {
  public:
-  MaybeError open(const std::string& path, Clock::time_point deadline) {
+  explicit LogSink(int rank) : rank_{rank < 0 ? "-" : text("{}", rank)} {}
+
+  MaybeError open(std::string_view pattern, Clock::time_point deadline) {
+    const std::string path = expand_log_path(pattern, host_, ::getpid());
     if (path.empty()) return std::nullopt;
     // Reopening these would truncate the file to which the shell has redirected them.
     if (path == "/dev/stdout" || path == "/dev/stderr") {
@@ -70,21 +73,28 @@ class LogSink {
 
   /// Writes the line in one system call, so that lines of different threads and processes do not
   /// mix. A line that cannot be written is dropped, because logging must never fail a job.
-  void write(std::string_view line, bool is_warning) const {
-    const int fd = is_warning ? warning_fd_ : other_fd_;
+  [[gnu::cold, gnu::noinline]] void write(std::string_view label, FormatView format,
+                                          FormatArgs args) {
+    // The caller may be about to report errno.
+    const ScopeExit restore_errno{[saved = errno] { errno = saved; }};
+    const int fd = label == "WARN" ? warning_fd_ : other_fd_;
     // A program that has closed a standard stream may have some other file under its number.
     if (!file_ && (::fcntl(fd, F_GETFD) & FD_CLOEXEC) != 0) return;
+    const std::string line =
+        text("{}:{} [{}] ccl {} {}\n", host_, ::getpid(), rank_, label, vtext(format, args));
     // Relaxed: the flag only saves later lines from waiting for a reader that has stopped.
     const std::chrono::seconds timeout{stalled_.load(std::memory_order_relaxed) ? 0 : 2};
-    const int failure = write_all(fd, line, Clock::now() + timeout);
-    stalled_.store(failure == ETIMEDOUT, std::memory_order_relaxed);
+    stalled_.store(write_all(fd, line, Clock::now() + timeout) == ETIMEDOUT,
+                   std::memory_order_relaxed);
   }
 
  private:
+  std::string host_ = short_host_name();
+  std::string rank_;
   Descriptor file_;
   int warning_fd_ = STDERR_FILENO;
   int other_fd_ = STDOUT_FILENO;
-  mutable std::atomic<bool> stalled_{false};
+  std::atomic<bool> stalled_{false};
 };
 
 /// Writes lines such as `node3:4711 [2] ccl WARN message`. Copies share one destination, and any
@@ -98,38 +108,36 @@ class Log {
     // Container images often set the level VERSION, which must not hide warnings.
     log.level_ = config.debug > LogLevel::warn ? *config.debug : LogLevel::warn;
     log.level_set_ = config.debug.has_value();
-    log.shared_ = std::make_shared<Shared>();
-    Shared& shared = *log.shared_;
-    shared.host = short_host_name();
-    shared.rank = rank < 0 ? "-" : text("{}", rank);
+    log.sink_ = std::make_shared<LogSink>(rank);
     if (!log.level_set_ || !config.debug_file) return log;
-    const std::string path = expand_log_path(*config.debug_file, shared.host, ::getpid());
-    if (MaybeError error = shared.sink.open(path, deadline_after(timeout_of(config))))
+    if (MaybeError error = log.sink_->open(*config.debug_file, deadline_after(timeout_of(config))))
       return *error;
     return log;
   }
 
   [[nodiscard]] bool enabled(LogLevel level) const noexcept {
-    return compiled_in && (level == LogLevel::version ? level_set_ : level <= level_);
+    return compiled_in && (level == LogLevel::version ? level_set_ : level <= level_) && sink_;
   }
 
   template <class... Args>
   void version(Format<Args...> format, const Args&... args) const {
     if (enabled(LogLevel::version))
-      write("VERSION", view_of(format), detail::make_format_args(args...));
+      sink_->write("VERSION", view_of(format), detail::make_format_args(args...));
   }
   template <class... Args>
   void warn(Format<Args...> format, const Args&... args) const {
-    if (enabled(LogLevel::warn)) write("WARN", view_of(format), detail::make_format_args(args...));
+    if (enabled(LogLevel::warn))
+      sink_->write("WARN", view_of(format), detail::make_format_args(args...));
   }
   template <class... Args>
   void info(Format<Args...> format, const Args&... args) const {
-    if (enabled(LogLevel::info)) write("INFO", view_of(format), detail::make_format_args(args...));
+    if (enabled(LogLevel::info))
+      sink_->write("INFO", view_of(format), detail::make_format_args(args...));
   }
   template <class... Args>
   void trace(Format<Args...> format, const Args&... args) const {
     if (enabled(LogLevel::trace))
-      write("TRACE", view_of(format), detail::make_format_args(args...));
+      sink_->write("TRACE", view_of(format), detail::make_format_args(args...));
   }
 
   /// Warns of a condition of the whole process, which every communicator would otherwise repeat.
@@ -144,27 +152,10 @@ class Log {
   static constexpr bool compiled_in = true;
 #endif
 
-  struct Shared {
-    LogSink sink;
-    std::string host;
-    std::string rank;
-  };
-
-  [[gnu::cold, gnu::noinline]] void write(const char* label, FormatView format,
-                                          FormatArgs args) const {
-    if (!shared_) return;
-    // The caller may be about to report errno.
-    const int saved_errno = errno;
-    shared_->sink.write(text("{}:{} [{}] ccl {} {}\n", shared_->host, ::getpid(), shared_->rank,
-                             label, vtext(format, args)),
-                        std::string_view{label} == "WARN");
-    errno = saved_errno;
-  }
-
   LogLevel level_ = LogLevel::none;
   /// True if the user set a level. Otherwise there are only warnings, on standard error.
   bool level_set_ = false;
-  std::shared_ptr<Shared> shared_;
+  std::shared_ptr<LogSink> sink_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -13,8 +13,6 @@ namespace ccl::inline v1::detail {
 
 constexpr bool is_blank(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
 
-constexpr bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
 constexpr std::string_view trimmed(std::string_view input) {
   while (!input.empty() && is_blank(input.front())) input.remove_prefix(1);
   while (!input.empty() && is_blank(input.back())) input.remove_suffix(1);

@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cstdarg>
+#include <cstddef>
+#include <cstdint>
 #include <cstdio>
 #include <memory>
 #include <mutex>
@@ -12,9 +14,64 @@
 #include "../../os/library.hpp"
 #include "../../util/lists.hpp"
 #include "../../util/words.hpp"
-#include "interface.hpp"
 
 namespace ccl::inline v1::detail {
+
+// These types mirror NCCL's interface to network plugins, versions 6 to 12. Every function returns
+// 0 on success.
+
+inline constexpr int oldest_plugin_version = 6;
+inline constexpr int newest_plugin_version = 12;
+
+using PluginHandle = std::array<std::byte, 128>;
+
+/// The layout of the symbol `ncclNetPlugin_vN`. The parameters of the `AnyFunction` members differ
+/// between versions. Before version 11, only the members up to `close_listen` may be read.
+struct PluginTable {
+  using AnyFunction = void (*)();
+
+  const char* name;
+  AnyFunction init;
+  int (*devices)(int* count);
+  int (*get_properties)(int device, void* properties);
+  AnyFunction listen;
+  AnyFunction connect;
+  AnyFunction accept;
+  AnyFunction reg_mr;
+  AnyFunction reg_mr_dma_buf;
+  int (*dereg_mr)(void* comm, void* mhandle);
+  AnyFunction isend;
+  AnyFunction irecv;
+  AnyFunction iflush;
+  int (*test)(void* request, int* done, int* sizes);
+  int (*close_send)(void* comm);
+  int (*close_recv)(void* comm);
+  int (*close_listen)(void* listen_comm);
+  std::array<AnyFunction, 3> unused;
+  int (*finalize)(void* context);
+};
+
+/// Mirrors `ncclNetProperties_vN_t`, and is large enough for any version.
+struct PluginProperties {
+  const char* name;
+  const char* pci_path;
+  std::uint64_t guid;
+  /// The integer fields, of which `ptrSupport` is the first. Versions 8 and 9 each inserted a field
+  /// after it.
+  std::array<int, 58> fields;
+
+  [[nodiscard]] bool takes_host_memory() const { return (fields[0] & 1) != 0; }
+
+  /// Checks `netDeviceType`. Such a plugin leaves its data for an NCCL kernel to unpack.
+  [[nodiscard]] bool needs_device_code(int version) const {
+    return version >= 7 && fields[version == 7 ? 6 : (version == 8 ? 7 : 8)] != 0;
+  }
+};
+
+/// Mirrors `ncclNetCommConfig_vN_t`.
+struct PluginConfig {
+  int traffic_class = -1;
+};
 
 /// A loaded and initialised NCCL network plugin. It hides the differences between the interface's
 /// versions.
@@ -175,18 +232,17 @@ class Plugin {
 
   /// Before version 11, a plugin is initialised once in a process and never finalised.
   MaybeError initialise() {
-    const PluginLogger logger = log;
-    const PluginProfiler profiler = [](void**, int, void*, std::int64_t, void*) { return 0; };
+    const auto profiler = +[](void**, int, void*, std::int64_t, void*) { return 0; };
     if (version_ >= 11) {
       const std::uint64_t comm_id = reinterpret_cast<std::uintptr_t>(this);
-      MaybeError error = call("init", table_->init, &context_, comm_id, &config_, logger, profiler);
+      MaybeError error = call("init", table_->init, &context_, comm_id, &config_, &log, profiler);
       must_finalize_ = !error;
       return error;
     }
     static auto& started = *new std::vector<const PluginTable*>;
     if (index_of(started, table_) >= 0) return {};
-    MaybeError error = version_ == 10 ? call("init", table_->init, logger, profiler)
-                                      : call("init", table_->init, logger);
+    MaybeError error = version_ == 10 ? call("init", table_->init, &log, profiler)
+                                      : call("init", table_->init, &log);
     if (!error) started.push_back(table_);
     return error;
   }

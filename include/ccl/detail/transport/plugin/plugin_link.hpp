@@ -112,27 +112,27 @@ class PluginLink final : public Link {
     handles_exchanged_ = handles_exchanged_ || handshake_.exchange(own_handle_, peer_handle_);
     if (!handles_exchanged_ || errors_.raised()) return false;
     handshake_.close();
-    const auto open = [this](Side& side, std::byte* memory, const auto& attempt) -> MaybeError {
-      void* comm = nullptr;
-      if (MaybeError error = side.comm ? MaybeError{} : attempt(&comm); error || comm == nullptr)
-        return error;
-      side.comm.reset(comm);
-      void* mhandle = nullptr;
-      if (MaybeError error = plugin_.reg_mr(comm, memory, slots * slot_bytes_, &mhandle))
-        return error;
-      side.mhandle = {mhandle, {&plugin_.table(), comm}};
-      return {};
-    };
-    MaybeError error = open(send_, outgoing(0), [this](void** comm) {
-      return plugin_.connect(device_, peer_handle_, comm);
-    });
-    if (!error)
-      error = open(recv_, incoming(0),
-                   [this](void** comm) { return plugin_.accept(listen_comm_.get(), comm); });
+    MaybeError error = open(send_);
+    if (!error) error = open(recv_);
     if (error) errors_.failed(*error);
     connected_ = !error && send_.comm && recv_.comm;
     if (connected_) listen_comm_.reset();
     return connected_;
+  }
+
+  /// Tries to get a side's comm, unless it has one, and then registers its slots.
+  MaybeError open(Side& side) {
+    if (side.comm) return {};
+    const bool sends = &side == &send_;
+    void* comm = nullptr;
+    MaybeError error = sends ? plugin_.connect(device_, peer_handle_, &comm)
+                             : plugin_.accept(listen_comm_.get(), &comm);
+    if (error || comm == nullptr) return error;
+    side.comm.reset(comm);
+    void* mhandle = nullptr;
+    error = plugin_.reg_mr(comm, sends ? outgoing(0) : incoming(0), slots * slot_bytes_, &mhandle);
+    if (!error) side.mhandle = {mhandle, {&plugin_.table(), comm}};
+    return error;
   }
 
   void post_receives() {

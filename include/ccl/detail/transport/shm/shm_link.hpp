@@ -7,7 +7,6 @@
 
 #include "../../os/fork_guard.hpp"
 #include "../../os/mapping.hpp"
-#include "../link_alarm.hpp"
 #include "slot_link.hpp"
 
 namespace ccl::inline v1::detail {
@@ -16,8 +15,7 @@ namespace ccl::inline v1::detail {
 /// unix socket. The socket then stays open to wake a sleeping peer.
 class ShmLink final : public SlotLink {
  public:
-  ShmLink(TransportContext& context, const LinkSpec& spec)
-      : SlotLink{spec}, context_{context}, spec_{spec}, errors_{context, spec.peer} {
+  ShmLink(TransportContext& context, const LinkSpec& spec) : SlotLink{context, spec}, spec_{spec} {
     context.request_socket(spec.peer, SocketKind::local, spec.channel);
   }
   ~ShmLink() override {
@@ -25,20 +23,17 @@ class ShmLink final : public SlotLink {
   }
 
   bool flush() override {
-    if (!socket_) socket_ = context_.take_socket(spec_.peer, spec_.channel);
-    if (!attached() && socket_ && !errors_.raised()) {
-      if (const MaybeError error = connect()) errors_.failed(*error);
+    if (!socket_) socket_ = context().take_socket(peer(), spec_.channel);
+    if (!attached() && socket_ && !errors().raised()) {
+      if (const MaybeError error = connect()) errors().failed(*error);
     }
     return attached();
   }
 
   Wakeup arm(Need need) override {
-    if (attached()) {
-      set_sleep_flag(need);
-      // A peer that died, or never mapped the memory, has closed only its socket.
-      if (hung_up_ ? would_block(*this, need) : closed_by_peer(need)) errors_.peer_closed();
-    }
-    if (!socket_ || hung_up_ || errors_.raised()) return {};
+    // A peer that died, or never mapped the memory, has closed only its socket.
+    if (attached()) prepare_to_sleep(need, hung_up_);
+    if (!socket_ || hung_up_ || errors().raised()) return {};
     return {socket_.get(), POLLIN};
   }
 
@@ -59,26 +54,20 @@ class ShmLink final : public SlotLink {
       attach_outboxes(*outbox, peer_outbox_.data());
       outbox->join();
     }
-    attach(memory_.data(), creates_memory() ? 0 : 1, creates_memory() ? 1 : 0);
+    attach(memory_.data());
     return {};
   }
 
-  [[nodiscard]] bool creates_memory() const { return context_.rank() < spec_.peer; }
-
   MaybeError share_memory() {
-    if (memory_.data() != nullptr) return {};
     const std::size_t bytes = memory_needed(spec_);
-    const Result<Descriptor> file =
-        creates_memory() ? create_shared_memory(bytes) : receive_descriptor(socket_.get());
-    if (file && !*file) return {};
+    if (context().rank() > peer()) return receive_memory(memory_, bytes);
+    if (memory_.data() != nullptr) return {};
+    const Result<Descriptor> file = create_shared_memory(bytes);
     Result<Mapping> memory = Mapping::shared(file, bytes);
     if (!memory) return memory.error();
-    if (creates_memory()) {
-      const Result<bool> sent = try_send_descriptor(socket_.get(), file->get());
-      if (!sent) return sent.error();
-      if (!*sent) return {};
-    }
-    memory_ = std::move(*memory);
+    const Result<bool> sent = try_send_descriptor(socket_.get(), file->get());
+    if (!sent) return sent.error();
+    if (*sent) memory_ = std::move(*memory);
     return {};
   }
 
@@ -92,12 +81,17 @@ class ShmLink final : public SlotLink {
     }
     // This receives even if the send must be retried, since only receiving makes room for more
     // descriptors in flight.
-    if (peer_outbox_.data() != nullptr) return {};
+    return receive_memory(peer_outbox_, outbox.bytes());
+  }
+
+  /// Maps the next memory that the peer passes, unless `target` is mapped or none has arrived.
+  MaybeError receive_memory(Mapping& target, std::size_t bytes) {
+    if (target.data() != nullptr) return {};
     const Result<Descriptor> file = receive_descriptor(socket_.get());
     if (file && !*file) return {};
-    Result<Mapping> memory = Mapping::shared(file, outbox.bytes());
+    Result<Mapping> memory = Mapping::shared(file, bytes);
     if (!memory) return memory.error();
-    peer_outbox_ = std::move(*memory);
+    target = std::move(*memory);
     return {};
   }
 
@@ -106,9 +100,7 @@ class ShmLink final : public SlotLink {
     (void)send_some(socket_.get(), {&wakeup, 1});
   }
 
-  TransportContext& context_;
   LinkSpec spec_;
-  LinkAlarm errors_;
   Socket socket_;
   bool hung_up_ = false;
   bool sent_outbox_ = false;

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <cstring>
 
-#include "../../../transport.hpp"
 #include "../../os/timed_copier.hpp"
 #include "../../util/host_device.hpp"
+#include "../link_alarm.hpp"
 #include "shared_outbox.hpp"
 
 namespace ccl::inline v1::detail {
@@ -24,8 +24,13 @@ class SlotLink : public Link {
   }
 
   /// `first_count` lets tests start the counters just short of wrapping.
-  explicit SlotLink(const LinkSpec& spec, std::uint32_t first_count = 0)
-      : side_bytes_{side_bytes(spec)}, payloads_{payload_ring(spec)}, first_count_{first_count} {}
+  SlotLink(TransportContext& context, const LinkSpec& spec, std::uint32_t first_count = 0)
+      : side_bytes_{side_bytes(spec)},
+        payloads_{payload_ring(spec)},
+        first_count_{first_count},
+        context_{context},
+        peer_{spec.peer},
+        errors_{context, spec.peer} {}
 
   std::byte* reserve(std::size_t bytes) final {
     if (outbound_ == nullptr) return nullptr;
@@ -96,11 +101,11 @@ class SlotLink : public Link {
   }
 
  protected:
-  /// `memory` must be zeroed. The two ranks pass opposite sides, and a rank that is linked to
-  /// itself passes the same side twice.
-  void attach(std::byte* memory, std::size_t outbound_side, std::size_t inbound_side) {
-    outbound_ = reinterpret_cast<Fifo*>(memory + outbound_side * side_bytes_);
-    inbound_ = reinterpret_cast<Fifo*>(memory + inbound_side * side_bytes_);
+  /// `memory` must be zeroed. The lower rank writes its first half, and the higher rank its second.
+  /// A rank that is linked to itself reads what it writes.
+  void attach(std::byte* memory) {
+    outbound_ = reinterpret_cast<Fifo*>(memory + (context_.rank() < peer_ ? 0 : side_bytes_));
+    inbound_ = reinterpret_cast<Fifo*>(memory + (context_.rank() > peer_ ? 0 : side_bytes_));
   }
 
   void attach_outboxes(const SharedOutbox& own, const std::byte* peers) {
@@ -110,26 +115,29 @@ class SlotLink : public Link {
 
   [[nodiscard]] bool attached() const { return outbound_ != nullptr; }
 
-  // The flags are relaxed, and a sender reads them without a fence, which would double the cost of
-  // a small message. A sender may therefore miss a peer that falls asleep just before the message
-  // becomes visible. The peer's last poll nearly always sees that message, and its first sleep is
-  // short.
-  void set_sleep_flag(Need need) {
+  /// Asks the peer to wake this rank, and reports a peer that has closed its end or `has_left`
+  /// without providing what is needed.
+  ///
+  /// The flags are relaxed, and a sender reads them without a fence, which would double the cost of
+  /// a small message. A sender may therefore miss a peer that falls asleep just before the message
+  /// becomes visible. The peer's last poll nearly always sees that message, and its first sleep is
+  /// short.
+  void prepare_to_sleep(Need need, bool has_left) {
     (need == Need::room ? outbound_->writer_asleep : inbound_->reader_asleep)
         .store(1, std::memory_order_relaxed);
+    const bool closed = has_left || inbound_->closed.load(std::memory_order_acquire) != 0;
+    if (closed && would_block(*this, need)) errors_.peer_closed();
   }
 
   /// Must be called before the memory is unmapped. Release: a peer that sees the flag sees every
   /// message.
   void set_closed_flag() { outbound_->closed.store(1, std::memory_order_release); }
 
-  /// Returns whether the peer has closed its end, so that what this rank needs will never come.
-  bool closed_by_peer(Need need) {
-    if (inbound_->closed.load(std::memory_order_acquire) == 0) return false;
-    return need == Need::room ? reserve(0) == nullptr : !poll();
-  }
-
   virtual void wake_peer() = 0;
+
+  [[nodiscard]] TransportContext& context() const { return context_; }
+  [[nodiscard]] int peer() const { return peer_; }
+  LinkAlarm& errors() { return errors_; }
 
  private:
   static constexpr std::uint32_t slots = 8;
@@ -220,6 +228,9 @@ class SlotLink : public Link {
   std::uint32_t acknowledged_ = first_count_;
   std::uint32_t received_ = first_count_;
   TimedCopier copier_ = TimedCopier::to_peer();
+  TransportContext& context_;
+  int peer_;
+  LinkAlarm errors_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -24,7 +24,7 @@ class TcpLink final : public Link {
     Result<Mapping> memory = Mapping::anonymous((window + 2) * frame_bytes(spec.largest_payload));
     if (!memory) return memory.error();
     context.request_socket(spec.peer, SocketKind::network, spec.channel);
-    return std::unique_ptr<Link>{std::make_unique<TcpLink>(context, spec, std::move(*memory))};
+    return std::unique_ptr<Link>{new TcpLink{context, spec, std::move(*memory)}};
   }
 
   TcpLink(TransportContext& context, const LinkSpec& spec, Mapping memory)

@@ -19,20 +19,12 @@ namespace ccl::inline v1::detail {
 /// Releases a libibverbs object with the function `Destroy`.
 template <auto Destroy>
 struct VerbsDeleter {
-  template <class T>
-  void operator()(T* handle) const noexcept {
-    (void)Destroy(handle);
-  }
+  void operator()(auto* handle) const noexcept { (void)Destroy(handle); }
 };
 
-using DeviceList = std::unique_ptr<ibv_device*, VerbsDeleter<&ibv_free_device_list>>;
-using DeviceContext = std::unique_ptr<ibv_context, VerbsDeleter<&ibv_close_device>>;
-using ProtectionDomain = std::unique_ptr<ibv_pd, VerbsDeleter<&ibv_dealloc_pd>>;
-using MemoryRegion = std::unique_ptr<ibv_mr, VerbsDeleter<&ibv_dereg_mr>>;
-using CompletionChannel =
-    std::unique_ptr<ibv_comp_channel, VerbsDeleter<&ibv_destroy_comp_channel>>;
-using CompletionQueue = std::unique_ptr<ibv_cq, VerbsDeleter<&ibv_destroy_cq>>;
-using OwnedQueuePair = std::unique_ptr<ibv_qp, VerbsDeleter<&ibv_destroy_qp>>;
+template <class T, auto Destroy>
+using VerbsHandle = std::unique_ptr<T, VerbsDeleter<Destroy>>;
+using MemoryRegion = VerbsHandle<ibv_mr, &ibv_dereg_mr>;
 
 /// Queues and registered memory count as locked memory, so this names that limit if it may be the
 /// cause.
@@ -48,8 +40,8 @@ using OwnedQueuePair = std::unique_ptr<ibv_qp, VerbsDeleter<&ibv_destroy_qp>>;
 struct VerbsPort {
   std::string device;
   std::uint8_t number = 1;
-  DeviceContext context{};
-  ProtectionDomain pd{};
+  VerbsHandle<ibv_context, &ibv_close_device> context{};
+  VerbsHandle<ibv_pd, &ibv_dealloc_pd> pd{};
   ibv_device_attr device_attr{};
   ibv_port_attr port_attr{};
   int gid_index = 0;
@@ -109,7 +101,7 @@ class PortScan {
   [[gnu::cold]] PortScan(const Config& config, int depth, std::size_t max_bytes)
       : config_{config}, depth_{depth}, max_bytes_{max_bytes} {
     int count = 0;
-    const DeviceList devices{ibv_get_device_list(&count)};
+    const VerbsHandle<ibv_device*, &ibv_free_device_list> devices{ibv_get_device_list(&count)};
     if (!devices && errno == ELIBACC) {
       refusals = "libibverbs.so.1 is missing, or older than rdma-core 32";
     } else if (!devices || count == 0) {

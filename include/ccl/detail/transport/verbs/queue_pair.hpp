@@ -6,10 +6,14 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <chrono>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <utility>
 
+#include "../../os/mapping.hpp"
+#include "../../util/deadline.hpp"
 #include "port.hpp"
 
 namespace ccl::inline v1::detail {
@@ -34,8 +38,14 @@ class QueuePair {
   /// The depth of the send queue and of the receive queue.
   static constexpr int depth = 32;
 
-  [[gnu::cold]] static Result<QueuePair> create(std::shared_ptr<const VerbsPort> port) {
+  /// `buffer` stays registered for reading and writing as long as the queue pair exists.
+  [[gnu::cold]] static Result<QueuePair> create(std::shared_ptr<const VerbsPort> port,
+                                                ByteView buffer = {}) {
+    Result<MemoryRegion> mr =
+        buffer.empty() ? MemoryRegion{} : port->pin({.bytes = buffer, .is_landing = true});
+    if (!mr) return mr.error();
     QueuePair qp;
+    qp.mr_ = std::move(*mr);
     qp.port_ = std::move(port);
     ibv_context* const context = qp.port_->context.get();
     qp.channel_.reset(ibv_create_comp_channel(context));
@@ -62,6 +72,8 @@ class QueuePair {
     return qp;
   }
 
+  [[nodiscard]] const VerbsPort& port() const { return *port_; }
+  [[nodiscard]] const ibv_mr& buffer() const { return *mr_; }
   [[nodiscard]] int event_descriptor() const { return channel_->fd; }
 
   [[nodiscard]] QueuePairAddress address() const {
@@ -167,10 +179,65 @@ class QueuePair {
   }
 
   std::shared_ptr<const VerbsPort> port_;
-  CompletionChannel channel_;
-  CompletionQueue cq_;
-  OwnedQueuePair qp_;
+  MemoryRegion mr_;
+  VerbsHandle<ibv_comp_channel, &ibv_destroy_comp_channel> channel_;
+  VerbsHandle<ibv_cq, &ibv_destroy_cq> cq_;
+  VerbsHandle<ibv_qp, &ibv_destroy_qp> qp_;
   std::size_t max_inline_ = 0;
+};
+
+/// A queue pair that is connected to itself. With it, the NIC reads and writes memory that the CPU
+/// may be unable to access.
+class Loopback {
+ public:
+  [[gnu::cold]] static Result<Loopback> create(const std::shared_ptr<const VerbsPort>& port) {
+    Result<Mapping> scratch = Mapping::anonymous(2 * probe_bytes);
+    if (!scratch) return scratch.error();
+    Result<QueuePair> qp = QueuePair::create(port, {scratch->data(), 2 * probe_bytes});
+    if (!qp) return qp.error();
+    if (MaybeError error = qp->connect(qp->address())) return *error;
+    return Loopback{std::move(*scratch), std::move(*qp)};
+  }
+
+  /// Makes earlier RDMA writes visible to the GPU, which their completion does not guarantee. A
+  /// read from the same memory cannot pass a write on PCIe, so its completion does.
+  MaybeError flush(RemoteAddress memory) { return execute(IBV_WR_RDMA_READ, 0, 1, memory); }
+
+  /// Writes a pattern to the start of the memory, and reads it back.
+  [[gnu::cold]] MaybeError test(RemoteAddress memory) {
+    std::byte* const own = scratch_.data();
+    for (std::size_t i = 0; i < probe_bytes; ++i) own[i] = static_cast<std::byte>(i + 1);
+    if (MaybeError error = execute(IBV_WR_RDMA_WRITE, 0, probe_bytes, memory)) return error;
+    if (MaybeError error = execute(IBV_WR_RDMA_READ, probe_bytes, probe_bytes, memory))
+      return error;
+    if (std::memcmp(own, own + probe_bytes, probe_bytes) == 0) return {};
+    return Error{Errc::system,
+                 text("what {} writes to the memory does not arrive", qp_.port().device)};
+  }
+
+ private:
+  static constexpr std::size_t probe_bytes = 128;
+
+  Loopback(Mapping scratch, QueuePair qp) : scratch_{std::move(scratch)}, qp_{std::move(qp)} {}
+
+  /// Posts one request and polls for it. That takes microseconds, unless the device is broken.
+  MaybeError execute(ibv_wr_opcode opcode, std::size_t offset, std::size_t bytes,
+                     RemoteAddress memory) {
+    ibv_sge sge = QueuePair::make_sge(scratch_.data() + offset, bytes, qp_.buffer().lkey);
+    if (const int cause = qp_.post_send({opcode, {&sge, 1}, memory}))
+      return verbs_error(cause, "post a request");
+    const Clock::time_point deadline = Clock::now() + std::chrono::seconds{5};
+    ibv_wc wc{};
+    wc.status = IBV_WC_RESP_TIMEOUT_ERR;
+    while (qp_.poll({&wc, 1}) == 0 && Clock::now() < deadline) {
+    }
+    if (wc.status == IBV_WC_SUCCESS) return {};
+    return Error{Errc::system, text("{} cannot reach the memory: {}", qp_.port().device,
+                                    ibv_wc_status_str(wc.status))};
+  }
+
+  Mapping scratch_;
+  QueuePair qp_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "loopback.hpp"
+#include "queue_pair.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -144,8 +144,6 @@ class VerbsLink final : public Link {
   };
 
   struct Rail {
-    std::shared_ptr<const VerbsPort> port;
-    MemoryRegion mr;
     QueuePair qp;
     std::optional<Loopback> loopback{};
     std::uint64_t arrived = 0;
@@ -161,8 +159,7 @@ class VerbsLink final : public Link {
   }
 
   MaybeError init(const LinkSpec& spec, const VerbsPorts& ports) {
-    const std::size_t bytes = memory_needed(spec.largest_payload);
-    Result<Mapping> memory = Mapping::anonymous(bytes);
+    Result<Mapping> memory = Mapping::anonymous(memory_needed(spec.largest_payload));
     if (!memory) return memory.error();
     memory_ = std::move(*memory);
     own_.slots = reinterpret_cast<std::uintptr_t>(memory_.data());
@@ -175,19 +172,17 @@ class VerbsLink final : public Link {
     events_ = Descriptor{::epoll_create1(EPOLL_CLOEXEC)};
     for (const auto& port : ports) {
       if (rails_.size() == max_rails) break;
-      Result<MemoryRegion> mr = port->pin({.bytes = {memory_.data(), bytes}, .is_landing = true});
-      if (!mr) return mr.error();
-      Result<QueuePair> qp = QueuePair::create(port);
-      if (!qp) return qp.error();
-      Rail& rail = rails_.emplace_back(Rail{port, std::move(*mr), std::move(*qp)});
-      own_.rails[own_.count] = {rail.qp.address(), rail.mr->rkey};
-      if (MaybeError error = init_rail(rail, landing, own_.rails[own_.count++].landing_rkey))
-        return error;
+      if (MaybeError error = add_rail(port, landing)) return error;
     }
     return {};
   }
 
-  MaybeError init_rail(Rail& rail, ByteView landing, std::uint32_t& landing_rkey) {
+  MaybeError add_rail(const std::shared_ptr<const VerbsPort>& port, ByteView landing) {
+    Result<QueuePair> qp = QueuePair::create(port, {memory_.data(), 2 * slots * slot_bytes_});
+    if (!qp) return qp.error();
+    Rail& rail = rails_.emplace_back(Rail{std::move(*qp)});
+    ConnectInfo::RailAddress& address = own_.rails[own_.count++];
+    address = {rail.qp.address(), rail.qp.buffer().rkey};
     epoll_event event{EPOLLIN, {}};
     if (::epoll_ctl(events_.get(), EPOLL_CTL_ADD, rail.qp.event_descriptor(), &event) != 0) {
       return system_error(errno, "cannot watch a completion queue");
@@ -197,10 +192,10 @@ class VerbsLink final : public Link {
         return verbs_error(cause, "post a receive");
     }
     if (landing.empty()) return {};
-    const auto keys = registry_.find(*rail.port, landing);
-    landing_rkey = keys->rkey;
+    const auto keys = registry_.find(*port, landing);
+    address.landing_rkey = keys->rkey;
     if (!keys->on_device) return {};
-    Result<Loopback> loopback = Loopback::create(rail.port);
+    Result<Loopback> loopback = Loopback::create(port);
     if (!loopback) return loopback.error();
     rail.loopback.emplace(std::move(*loopback));
     return {};
@@ -235,13 +230,13 @@ class VerbsLink final : public Link {
   Payload copy_to_slot(const std::byte* payload, std::size_t bytes) {
     std::byte* const target = outgoing() + alignment;
     if (payload != target && bytes != 0) std::memcpy(target, payload, bytes);
-    return {QueuePair::make_sge(target, bytes, next_rail().mr->lkey)};
+    return {QueuePair::make_sge(target, bytes, next_rail().qp.buffer().lkey)};
   }
 
   /// Sends a payload from where it is if that memory is registered, and otherwise copies it.
   Payload in_place_or_copy(const std::byte* payload, std::size_t bytes) {
     const auto keys =
-        bytes == 0 ? std::nullopt : registry_.find(*next_rail().port, {payload, bytes});
+        bytes == 0 ? std::nullopt : registry_.find(next_rail().qp.port(), {payload, bytes});
     return keys ? Payload{QueuePair::make_sge(payload, bytes, keys->lkey), keys->on_device}
                 : copy_to_slot(payload, bytes);
   }
@@ -259,7 +254,7 @@ class VerbsLink final : public Link {
     }
     envelope.payload_bytes = bytes_in_slot;
     std::memcpy(outgoing(), &envelope, sizeof envelope);
-    std::array sges{QueuePair::make_sge(outgoing(), alignment, rail.mr->lkey), payload.sge};
+    std::array sges{QueuePair::make_sge(outgoing(), alignment, rail.qp.buffer().lkey), payload.sge};
     const std::uint64_t slot = sent_++ % slots;
     submit(rail, {IBV_WR_RDMA_WRITE_WITH_IMM,
                   std::span{sges}.first(bytes_in_slot == 0 ? 1 : 2),
@@ -288,7 +283,7 @@ class VerbsLink final : public Link {
           handle_completion(rail, item(completions, index));
       } while (count == count_of(completions));
       if (count < 0 && !failure_)
-        failure_ = Error{Errc::system, text("cannot poll {}", rail.port->label())};
+        failure_ = Error{Errc::system, text("cannot poll {}", rail.qp.port().label())};
     }
     while (completed_ != sent_ && std::exchange(slot_completed_[completed_ % slots], false))
       ++completed_;
@@ -301,8 +296,8 @@ class VerbsLink final : public Link {
       const bool no_answer = wc.status == IBV_WC_RETRY_EXC_ERR;
       if (failure_) return;
       failure_ = Error{no_answer ? Errc::timeout : Errc::system,
-                       text("RDMA from {} with GID {}: {}", rail.port->label(),
-                            rail.port->gid_index, ibv_wc_status_str(wc.status))};
+                       text("RDMA from {} with GID {}: {}", rail.qp.port().label(),
+                            rail.qp.port().gid_index, ibv_wc_status_str(wc.status))};
     } else if (wc.wr_id < slots) {
       slot_completed_[wc.wr_id] = true;
     } else if (wc.wr_id == recv_wr_id) {
