@@ -18,7 +18,7 @@ using namespace ccl::testing;
 class ProxiedQueues {
  public:
   ProxiedQueues(const Plan& plan, const QueueSizes& sizes, int rank)
-      : size_{plan.size()}, arena_{size_, sizes, plan.rings()} {
+      : size_{plan.size()}, arena_{size_, sizes} {
     std::vector<int> peers(static_cast<std::size_t>(size_));
     std::iota(peers.begin(), peers.end(), 0);
     std::erase(peers, rank);
@@ -75,7 +75,7 @@ TEST_CASE("the device queues keep to the memory that the manual states") {
     for (int channels = 1; channels <= QueueSizes::max_channels(topology, {}, true, 64);
          ++channels) {
       const auto mib = [&](bool in_turns) {
-        const ArenaLayout layout{size, QueueSizes::of(topology, true, channels, {}, in_turns), 1};
+        const ArenaLayout layout{size, QueueSizes::of(topology, true, channels, {}, in_turns)};
         return divide_up<std::size_t>(layout.bytes, 1 << 20);
       };
       CAPTURE(size, channels);

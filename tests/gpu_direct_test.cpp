@@ -42,18 +42,20 @@ struct FakeGdrcopy {
 TEST_CASE("GPUDirect RDMA is tried only where no CPU lies between the GPU and its NICs") {
   const NodeRoutes near = routes_of({.links_to_nvswitch = 12}, false);
   const GpuDirectRoute route = GpuDirectRoute::of(routing_of({2, &near}, 5), 5);
-  CHECK(route.obstacle.empty());
+  CHECK(route.unusable_reason.empty());
   CHECK(route.nics == std::vector<std::string>{"ib2"});
 
   const Machine machine = machine_of(Server{.links_to_nvswitch = 12}.xml());
   const NodeRoutes one_nic = NodeRouter::run(machine, machine.gpus, {machine.ports[0]}, false);
   const Routing routing = routing_of({2, &one_nic});
-  CHECK(GpuDirectRoute::of(routing, 1).obstacle.empty());
-  CHECK(GpuDirectRoute::of(routing, 2).obstacle == "the path to ib0 is PHB (PCIe through a CPU)");
-  CHECK(GpuDirectRoute::of(routing, 7).obstacle == "the path to ib0 is SYS (across NUMA nodes)");
+  CHECK(GpuDirectRoute::of(routing, 1).unusable_reason.empty());
+  CHECK(GpuDirectRoute::of(routing, 2).unusable_reason ==
+        "the path to ib0 is PHB (PCIe through a CPU)");
+  CHECK(GpuDirectRoute::of(routing, 7).unusable_reason ==
+        "the path to ib0 is SYS (across NUMA nodes)");
 
   const NodeRoutes no_nic = routes_of({.nics = 0}, false);
-  CHECK(GpuDirectRoute::of(routing_of({2, &no_nic}), 0).obstacle ==
+  CHECK(GpuDirectRoute::of(routing_of({2, &no_nic}), 0).unusable_reason ==
         "the topology does not say where the NIC is");
 }
 
@@ -106,7 +108,7 @@ TEST_CASE("GPUs are joined only if each reaches the other") {
   const Plan square{{{0, 1, 2, 3}}};
   CHECK(PeerMap{{15, 15, 15, 15}}.access(square) == PeerAccess::all_pairs);
   const PeerMap no_diagonal{{0b1011, 15, 15, 15}};
-  CHECK(no_diagonal.apart_from(2) == std::vector{0});
+  CHECK(no_diagonal.unmapped_peers(2) == std::vector{0});
   CHECK(no_diagonal.access(square) == PeerAccess::along_rings);
   CHECK(no_diagonal.access({{{0, 2, 1, 3}}}) == PeerAccess::none);
   CHECK(PeerMap{{3, 3, 12, 12}}.access(routing_of_hosts({0, 0, 1, 1}).plan) ==

@@ -29,7 +29,7 @@ class UniqueId {
   /// Returns one word that needs no quoting in a shell.
   [[nodiscard]] std::string to_string() const;
 
-  [[nodiscard]] bool empty() const noexcept { return *this == UniqueId{}; }
+  [[nodiscard]] bool empty() const noexcept { return bytes_ == decltype(bytes_){}; }
   explicit operator bool() const noexcept { return !empty(); }
 
   friend auto operator<=>(const UniqueId&, const UniqueId&) = default;

@@ -3,56 +3,72 @@
 #include "channel.cuh"
 #include "pack.cuh"
 
-// The data of a step under the eager protocol. Each function returns false if a wait was given up.
+// Moves the data of a step under the LL protocol. Each function returns false if a wait was
+// aborted.
 namespace ccl::inline v1::detail::kernels {
 
-/// Word `index` of a user's buffer of `bytes`, which may be misaligned. Bytes past the end are 0.
-__device__ __forceinline__ Word load_word(const std::byte* buffer, std::uint32_t index,
-                                          std::uint32_t bytes) {
-  const std::uint32_t offset = index * sizeof(Word);
-  const std::byte* const at = buffer + offset;
-  const auto address = reinterpret_cast<std::uintptr_t>(at);
-  if (offset + sizeof(Word) <= bytes && address % sizeof(Word) == 0) return *global<const Word>(at);
-  Word word = 0;
-  if ((address | bytes) % 4 == 0) {
-    if (offset < bytes) word = global<const std::uint32_t>(at)[0];
-    if (offset + 4 < bytes) word |= Word{global<const std::uint32_t>(at)[1]} << 32;
+/// Reads and writes 0, 4 or 8 bytes of a user's buffer, at a multiple of 4.
+struct ByHalves {
+  CCL_DEVICE static Word load(std::uintptr_t address, std::uint32_t bytes) {
+    const auto* const halves = global<std::uint32_t>(reinterpret_cast<std::byte*>(address));
+    return (bytes != 0 ? halves[0] : 0) | Word{bytes == 8 ? halves[1] : 0} << 32;
+  }
+
+  CCL_DEVICE static void store(std::uintptr_t address, std::uint32_t bytes, Word word) {
+    auto* const halves = global<std::uint32_t>(reinterpret_cast<std::byte*>(address));
+    if (bytes != 0) halves[0] = static_cast<std::uint32_t>(word);
+    if (bytes == 8) halves[1] = static_cast<std::uint32_t>(word >> 32);
+  }
+};
+
+/// Reads and writes up to 8 bytes anywhere. Loops keep the code short; calls would spill registers.
+struct ByBytes {
+  CCL_DEVICE static Word load(std::uintptr_t address, std::uint32_t bytes) {
+    const auto* const at = global<std::uint8_t>(reinterpret_cast<std::byte*>(address));
+    Word word = 0;
+#pragma unroll 1
+    for (std::uint32_t i = 0; i < bytes; ++i) word |= Word{at[i]} << 8 * i;
     return word;
   }
+
+  CCL_DEVICE static void store(std::uintptr_t address, std::uint32_t bytes, Word word) {
+    auto* const at = global<std::uint8_t>(reinterpret_cast<std::byte*>(address));
 #pragma unroll 1
-  for (std::uint32_t i = 0; i < sizeof(Word) && offset + i < bytes; ++i) {
-    word |= Word{global<const std::uint8_t>(at)[i]} << 8 * i;
+    for (std::uint32_t i = 0; i < bytes; ++i) at[i] = static_cast<std::uint8_t>(word >> 8 * i);
   }
-  return word;
+};
+
+/// Loads word `index` of a user's buffer of `bytes`. Bytes past the end are 0.
+CCL_DEVICE Word load_word(const std::byte* buffer, std::uint32_t index, std::uint32_t bytes) {
+  const std::uint32_t offset = index * sizeof(Word);
+  const std::uint32_t count = min(bytes - offset, 8U);
+  const auto at = reinterpret_cast<std::uintptr_t>(buffer + offset);
+  if (count == 8 && at % 8 == 0) return *global<const Word>(buffer + offset);
+  return (at | count) % 4 == 0 ? ByHalves::load(at, count) : ByBytes::load(at, count);
 }
 
-__device__ __forceinline__ void store_word(const Endpoint& to, std::uint32_t index,
-                                           std::uint32_t bytes, Word word) {
+CCL_DEVICE void store_word(const Endpoint& to, std::uint32_t index, std::uint32_t bytes,
+                           Word word) {
   if (to.flag != 0) return store_line(to.address, index, word, to.flag);
   const std::uint32_t offset = index * sizeof(Word);
-  std::byte* const at = to.address + offset;
-  if (offset + sizeof(Word) <= bytes && reinterpret_cast<std::uintptr_t>(at) % sizeof(Word) == 0) {
-    *global<Word>(at) = word;
-    return;
-  }
-#pragma unroll 1
-  for (std::uint32_t i = 0; i < sizeof(Word) && offset + i < bytes; ++i) {
-    global<std::uint8_t>(at)[i] = static_cast<std::uint8_t>(word >> 8 * i);
-  }
+  const std::uint32_t count = min(bytes - offset, 8U);
+  const auto at = reinterpret_cast<std::uintptr_t>(to.address + offset);
+  if (count != 8 || at % 8 != 0) return ByBytes::store(at, count, word);
+  *global<Word>(to.address + offset) = word;
 }
 
 /// One of several words that are fetched together.
 struct Fetch {
-  /// Null if there is no such word.
+  /// It is null if there is no such word.
   const Endpoint* from;
   std::uint32_t index;
 };
 
 /// Loads the words that `fetch(i)` names, all at once, and again until all have arrived.
 template <int Count, class FetchOf>
-__device__ __forceinline__ bool load_words(const Task& task, std::uint32_t bytes,
-                                           const FetchOf& fetch, Word (&words)[Count]) {
-  for (WaitPolicy wait_policy;;) {
+CCL_DEVICE bool load_words(const WaitContext& context, std::uint32_t bytes, const FetchOf& fetch,
+                           Word (&words)[Count]) {
+  for (WaitPolicy wait;;) {
     Line lines[Count]{};
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
@@ -71,32 +87,33 @@ __device__ __forceinline__ bool load_words(const Task& task, std::uint32_t bytes
       words[i] = flagged ? lines[i].word() : lines[i].low;
     }
     if (awaited < 0) return true;
-    if (wait_policy.is_exhausted(task, awaited)) return false;
+    if (wait.should_abort(context, awaited)) return false;
   }
 }
 
 /// Copies source r to the `fanout` destinations from r * fanout on.
-__device__ __forceinline__ bool move_ll(const Workspace& shared, int routes, int fanout) {
+__device__ __noinline__ inline bool copy_ll(int copies, int fanout) {
+  const Workspace& shared = workspace();
   constexpr int in_flight = 4;
-  const Team team{routes};
-  for (int route = team.first_route; route < routes; route += team.warps) {
-    const Endpoint& from = shared.sources[route];
+  const WarpGroup group{copies};
+  for (int copy = group.first_copy; copy < copies; copy += group.warps) {
+    const Endpoint& from = shared.sources[copy];
     const auto bytes = static_cast<std::uint32_t>(from.bytes);
     const std::uint32_t words = divide_up<std::uint32_t>(bytes, sizeof(Word));
-    for (std::uint32_t first = team.thread; first < words; first += in_flight * team.threads) {
+    for (std::uint32_t first = group.thread; first < words; first += in_flight * group.threads) {
       const auto fetch = [&](int i) {
-        const std::uint32_t index = first + i * team.threads;
+        const std::uint32_t index = first + i * group.threads;
         return Fetch{index < words ? &from : nullptr, index};
       };
       Word loaded[in_flight];
-      if (!load_words(shared.task, bytes, fetch, loaded)) return false;
+      if (!load_words(shared.context, bytes, fetch, loaded)) return false;
 #pragma unroll
       for (int i = 0; i < in_flight; ++i) {
-        const std::uint32_t index = first + i * team.threads;
+        const std::uint32_t index = first + i * group.threads;
         if (index >= words) break;
 #pragma unroll 1
         for (int to = 0; to < fanout; ++to) {
-          store_word(shared.destinations[route * fanout + to], index, bytes, loaded[i]);
+          store_word(shared.destinations[copy * fanout + to], index, bytes, loaded[i]);
         }
       }
     }
@@ -104,9 +121,11 @@ __device__ __forceinline__ bool move_ll(const Workspace& shared, int routes, int
   return true;
 }
 
+/// Reduces the first `operands` sources into the first `fanout` destinations.
 template <class Reduction>
-__device__ __forceinline__ bool reduce_ll(const Workspace& shared, const Reduction& reduction,
-                                          int operands, int fanout, bool finish) {
+__device__ __noinline__ bool reduce_ll(const Reduction reduction, int operands, int fanout,
+                                       bool finish) {
+  const Workspace& shared = workspace();
   using Totals = Pack<Reduction, Word>;
   constexpr int in_flight = max(4 / Totals::units, 1);
   const auto bytes = static_cast<std::uint32_t>(shared.sources[0].bytes);
@@ -126,7 +145,7 @@ __device__ __forceinline__ bool reduce_ll(const Workspace& shared, const Reducti
                      index};
       };
       Word loaded[in_flight * Totals::units];
-      if (!load_words(shared.task, bytes, fetch, loaded)) return false;
+      if (!load_words(shared.context, bytes, fetch, loaded)) return false;
 #pragma unroll
       for (int i = 0; i < in_flight; ++i) {
         if (base + i >= operands) break;

@@ -7,6 +7,8 @@
 #include "ptx.cuh"
 #endif
 
+#define CCL_DEVICE __device__ __forceinline__
+
 // The lines of the LL protocol, in which data and flags travel together and so need no fence.
 namespace ccl::inline v1::detail::kernels {
 
@@ -18,21 +20,20 @@ struct Line {
   Word low;
   Word high;
 
-  __device__ __forceinline__ bool has(std::uint32_t flag) const {
+  CCL_DEVICE bool has(std::uint32_t flag) const {
     return static_cast<std::uint32_t>(low >> 32) == flag &&
            static_cast<std::uint32_t>(high >> 32) == flag;
   }
-  __device__ __forceinline__ Word word() const { return (low & 0xffffffffU) | high << 32; }
+  CCL_DEVICE Word word() const { return (low & 0xffffffffU) | high << 32; }
 };
 
-__device__ __forceinline__ void store_line(std::byte* lines, std::uint32_t index, Word word,
-                                           std::uint32_t flag) {
+CCL_DEVICE void store_line(std::byte* lines, std::uint32_t index, Word word, std::uint32_t flag) {
   const Word mark = Word{flag} << 32;
   store_pair(lines + index * sizeof(Line), (word & 0xffffffffU) | mark, word >> 32 | mark);
 }
 
 template <bool Acquire = false>
-__device__ __forceinline__ Line load_line(const std::byte* lines, std::uint32_t index) {
+CCL_DEVICE Line load_line(const std::byte* lines, std::uint32_t index) {
   Line line;
   load_pair<Acquire>(lines + index * sizeof(Line), line.low, line.high);
   return line;

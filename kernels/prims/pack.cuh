@@ -2,15 +2,21 @@
 
 #include <ccl/detail/reduce/mean.hpp>
 
+#include "memory.cuh"
+
 namespace ccl::inline v1::detail::kernels {
+
+/// Takes the place of the reduction in kernels that only move bytes.
+struct NoReduction {};
 
 template <class Reduction>
 concept Reduces = requires { typename Reduction::Value; };
 
-/// Device-only, so that a functor that cannot run here is a compile error and not an empty kernel.
+/// This function is device-only, so a functor that cannot run on the device is a compile error and
+/// not an empty kernel.
 template <class Reduction, class Accumulator>
-__device__ __forceinline__ Accumulator combine(const Reduction& reduction, const Accumulator& a,
-                                               const Accumulator& b) {
+CCL_DEVICE Accumulator combine(const Reduction& reduction, const Accumulator& a,
+                               const Accumulator& b) {
   if constexpr (is_functor_reduction<Reduction>) {
     return static_cast<Accumulator>(reduction.op(a, b));
   } else {
@@ -21,7 +27,7 @@ __device__ __forceinline__ Accumulator combine(const Reduction& reduction, const
 /// Holds a `T`, which need not have a default constructor.
 template <class T>
 union Uninitialised {
-  __device__ __forceinline__ Uninitialised() {}
+  CCL_DEVICE Uninitialised() {}
   T value;
 };
 
@@ -34,7 +40,7 @@ class Pack {
   static constexpr std::uint32_t bytes = common_multiple(sizeof(Value), sizeof(Unit));
   static constexpr int units = bytes / sizeof(Unit);
   static constexpr int elements = bytes / sizeof(Value);
-  /// Of the registers that the totals take.
+  /// The size of the registers that the totals take.
   static constexpr std::uint32_t total_bytes =
       elements * round_up<std::uint32_t>(sizeof(typename Reduction::Accumulator), 4);
 
@@ -43,8 +49,8 @@ class Pack {
   };
 
   /// A functor sees only the first `valid` elements: the rest are padding.
-  __device__ __forceinline__ void add(const Reduction& reduction, const Bits& bits, Weight weight,
-                                      bool first, int valid = elements) {
+  CCL_DEVICE void add(const Reduction& reduction, const Bits& bits, Weight weight, bool first,
+                      int valid = elements) {
 #pragma unroll
     for (int i = 0; i < elements; ++i) {
       Uninitialised<Value> element;
@@ -56,7 +62,7 @@ class Pack {
     }
   }
 
-  __device__ __forceinline__ Bits result(const Reduction& reduction, bool finish) const {
+  CCL_DEVICE Bits result(const Reduction& reduction, bool finish) const {
     Bits bits;
 #pragma unroll
     for (int i = 0; i < elements; ++i) {
@@ -67,8 +73,8 @@ class Pack {
     return bits;
   }
 
-  /// Of floats: 0 if all totals are finite, and else NaN.
-  __device__ __forceinline__ auto times_zero() const {
+  /// For floats, returns 0 if all totals are finite, and NaN otherwise.
+  CCL_DEVICE auto times_zero() const {
     typename Reduction::Accumulator zero = 0;
 #pragma unroll
     for (int i = 0; i < elements; ++i) zero = fma(totals_[i].value, decltype(zero){0}, zero);

@@ -59,7 +59,7 @@ TEST_CASE("on the GPU, random sequences of operations match a serial reference")
   }
 }
 
-TEST_CASE("on the GPU, calls that fit the quick kernels match a serial reference") {
+TEST_CASE("on the GPU, calls that fit the small-message kernels match a serial reference") {
   CCL_NEEDS_GPU();
   const int ranks = GENERATE(2, 3, 7, 8);
   const auto algorithm = GENERATE(ccl::Algorithm::direct, ccl::Algorithm::ring);

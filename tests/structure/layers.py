@@ -23,7 +23,6 @@ FRONT_END = [
         "detail/device/kernel_set.hpp",
         "detail/device/kernels.hpp",
         "detail/device/layout.hpp",
-        "detail/device/quick_work.hpp",
     ],
     ["detail/api/"],
     ["transport_context.hpp", "unique_id.hpp", "local_rank.hpp", "group.hpp"],

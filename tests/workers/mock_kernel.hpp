@@ -16,7 +16,7 @@ namespace ccl::testing {
 /// Drives a real proxy as kernels would, from the CPU, with host memory in the place of the GPU's.
 class MockKernel {
  public:
-  /// `direct` has the NIC reach the payloads where it can, as it would on a GPU.
+  /// With `direct`, the NIC accesses the payloads in place where it can, as it would on a GPU.
   MockKernel(detail::Core& core, bool direct)
       : core_{core},
         sizes_{4, 2, 1, 1, 1024, 16 << 10},
@@ -30,10 +30,10 @@ class MockKernel {
     const detail::ProxyMemory memory{
         start, {start + flags, start + flags}, start + 2 * flags, start + 2 * flags};
     if (direct) {
-      const auto held =
+      const auto registration =
           core.register_memory({{memory.direct, layout_.direct_bytes()}, {}, true, true});
-      if (!held) throw Error{held.error()};
-      hold_ = *held;
+      if (!registration) throw Error{registration.error()};
+      registration_ = *registration;
     }
     for (const int peer : peers()) {
       for (int channel = 0; channel <= sizes_.channels; ++channel) {
@@ -44,7 +44,7 @@ class MockKernel {
     proxy_ =
         std::move(*detail::Proxy::start({core.membership, core.context, core, core.routing, {}},
                                         layout_, memory, 1 + core.rank() % 2));
-    proxy_->prepare({detail::Pattern::one_shot_all_reduce}, sizes_.dense_channels);
+    proxy_->prepare({detail::algorithm_id<detail::OneShotAllReduce>}, sizes_.dense_channels);
   }
 
   /// Sends that many messages on every queue, and checks as many from it. Queues take turns at
@@ -73,7 +73,7 @@ class MockKernel {
     int peer;
   };
 
-  struct Letter {
+  struct Payload {
     bool ll;
     std::vector<std::uint64_t> words;
   };
@@ -91,13 +91,13 @@ class MockKernel {
     return others;
   }
 
-  [[nodiscard]] Letter letter(int from, int to, int channel, std::uint32_t count) const {
+  [[nodiscard]] Payload payload_of(int from, int to, int channel, std::uint32_t count) const {
     std::mt19937_64 random{std::uint64_t{count} << 32 |
                            static_cast<unsigned>(from << 16 | to << 8 | channel)};
     const bool ll = random() % 2 == 0;
-    const std::size_t most = (ll ? sizes_.ll_payload : sizes_.simple_payload) / 8;
-    const std::size_t words = random() % 3 == 0 ? most * (random() % 2) : random() % most;
-    Letter made{ll, std::vector<std::uint64_t>(words, random())};
+    const std::size_t max_words = (ll ? sizes_.ll_payload : sizes_.simple_payload) / 8;
+    const std::size_t words = random() % 3 == 0 ? max_words * (random() % 2) : random() % max_words;
+    Payload made{ll, std::vector<std::uint64_t>(words, random())};
     for (std::size_t i = 0; i < words; ++i) made.words[i] += i;
     return made;
   }
@@ -112,12 +112,12 @@ class MockKernel {
   void send(End& end) const {
     const std::uint32_t count = end.queue.sent++;
     const std::uint32_t flag = detail::flag_of(count);
-    const Letter out = letter(core_.rank(), end.peer, end.channel, count);
+    const Payload out = payload_of(core_.rank(), end.peer, end.channel, count);
     const std::size_t bytes = 8 * out.words.size();
     std::byte* const lines = slot(end.queue.outbox, count);
     if (!out.ll && bytes != 0)
       std::memcpy(payload(end.queue.simple_outbox, count), out.words.data(), bytes);
-    detail::write_line(lines, detail::manifest_line, flag, 2 * bytes + (out.ll ? 1 : 0));
+    detail::write_line(lines, detail::proxy_size_line, flag, 2 * bytes + (out.ll ? 1 : 0));
     for (std::size_t line = 0; line < 4; ++line)
       detail::write_line(lines, line, flag, count + line);
     for (std::size_t i = 0; out.ll && i < out.words.size(); ++i)
@@ -133,7 +133,7 @@ class MockKernel {
       if (!detail::read_line(lines, line, flag, word)) return;
       expect(word == count + line, "header through the proxy");
     }
-    const Letter in = letter(end.peer, core_.rank(), end.channel, count);
+    const Payload in = payload_of(end.peer, core_.rank(), end.channel, count);
     std::vector<std::uint64_t> got(in.words.size());
     if (!in.ll && !got.empty())
       std::memcpy(got.data(), payload(end.queue.simple_inbox, count), 8 * got.size());
@@ -148,7 +148,7 @@ class MockKernel {
   detail::Plan plan_;
   detail::ProxyLayout layout_;
   detail::Mapping memory_;
-  std::shared_ptr<void> hold_;
+  std::shared_ptr<void> registration_;
   std::vector<End> ends_;
   std::unique_ptr<detail::Proxy> proxy_;
 };

@@ -2,6 +2,7 @@
 
 #include "../detail/comm/core.hpp"
 #include "../detail/device/executor.hpp"
+#include "../detail/topo/nvml.hpp"
 #include "../transport/cuda_p2p.hpp"
 
 // The runtime for device memory. A host compiler can build it, given CUDA's headers.
@@ -34,17 +35,16 @@ CCL_IMPL Reach CudaP2p::reach(TransportContext& context, int peer, ByteView addr
 }
 
 CCL_IMPL const detail::DeviceBackend* CudaP2p::device_backend() {
-  using Support = detail::DeviceSupport<CudaP2p>;
   static constexpr detail::DeviceBackend backend{
-      .count = &Support::count,
-      .select = &Support::select,
+      .count = &detail::count_devices,
+      .select = &detail::select_device,
       .on_device =
           [](int device, const detail::Function<MaybeError()>& body) {
             const detail::DeviceScope scope{device};
             return body();
           },
-      .read_gpus = Support::read_gpus,
-      .start = &Support::start};
+      .read_gpus = &detail::NvmlReader::read_installed,
+      .start = &detail::start_cuda_executor};
   return &backend;
 }
 

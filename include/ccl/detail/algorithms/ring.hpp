@@ -23,7 +23,8 @@ struct Ring : AlgorithmDefaults {
                                                  int last) {
     const int at_owner = me.size - 1;
     int position = me.ring_position - 1 - index;
-    while (position < 0) position += me.size;
+    // A loop would be compiled into a division, which a kernel would feel in every step.
+    position += position >= 0 ? 0 : (position >= -me.size ? me.size : 2 * me.size);
     return {.from = Peers::of(index > first ? me.previous : -1),
             .to = Peers::of(index < last ? me.next : -1),
             .part = me.ring[position],

@@ -3,7 +3,6 @@
 #include <cstring>
 #include <memory>
 #include <mutex>
-#include <type_traits>
 #include <vector>
 
 #include "../os/mapping.hpp"
@@ -12,85 +11,86 @@
 
 namespace ccl::inline v1::detail {
 
-/// Host memory that kernels reach at the same address. It is kept for the next taker and never
-/// freed: cudaFreeHost waits for every kernel in the process while it keeps other threads from
-/// launching theirs, and the kernels may be waiting for just those.
+/// Allocates host memory that kernels reach at the same address. The memory is reused and never
+/// freed: cudaFreeHost waits for every kernel in the process and meanwhile blocks other threads'
+/// launches, which those kernels may be waiting for.
 class PinnedPool {
-  struct Spare {
+  struct Block {
     std::byte* memory;
     std::size_t bytes;
-    unsigned long long allocation;
+    unsigned long long buffer_id;
   };
 
-  struct GiveBack {
-    Spare spare;
+  struct ReturnToPool {
+    Block block;
     void operator()(std::byte* /*memory*/) const {
-      const std::lock_guard lock{shelf().mutex};
-      shelf().spares.push_back(spare);
+      const std::lock_guard lock{state().mutex};
+      state().free_blocks.push_back(block);
     }
   };
 
  public:
-  using Loan = std::unique_ptr<std::byte, GiveBack>;
+  using Buffer = std::unique_ptr<std::byte, ReturnToPool>;
 
-  /// Zeroed.
-  static Result<Loan> take(const CudaDriver& driver, std::size_t wanted) {
+  /// Returns zeroed memory.
+  static Result<Buffer> acquire(const CudaDriver& driver, std::size_t wanted) {
     const std::size_t bytes = round_up(wanted, wanted < min_allocation ? 256 : min_allocation);
-    const Result<Spare> spare = find_or_allocate(driver, bytes);
-    if (!spare) return spare.error();
-    std::memset(spare->memory, 0, bytes);
-    return Loan{spare->memory, GiveBack{*spare}};
+    const Result<Block> block = find_or_allocate(driver, bytes);
+    if (!block) return block.error();
+    std::memset(block->memory, 0, bytes);
+    return Buffer{block->memory, ReturnToPool{*block}};
   }
 
-  /// Pins pages that other processes share, for as long as this one lives.
-  static Result<std::byte*> adopt(Mapping pages, std::size_t bytes) {
-    const cudaError_t status =
-        cudaHostRegister(pages.data(), bytes, cudaHostRegisterMapped | cudaHostRegisterPortable);
-    if (MaybeError error = cuda_failure(status, "pin shared memory")) return *error;
-    const std::lock_guard lock{shelf().mutex};
-    return shelf().pages.emplace_back(std::move(pages)).data();
+  /// Pins pages that other processes share, for the rest of this process's life.
+  static Result<std::byte*> pin_shared(Mapping pages, std::size_t bytes) {
+    if (MaybeError error = pin(pages.data(), bytes)) return *error;
+    const std::lock_guard lock{state().mutex};
+    return state().pages.emplace_back(std::move(pages)).data();
   }
 
  private:
   static constexpr std::size_t min_allocation = 64 << 10;
 
-  static Result<Spare> find_or_allocate(const CudaDriver& driver, std::size_t bytes) {
-    const std::lock_guard lock{shelf().mutex};
-    std::vector<Spare>& spares = shelf().spares;
-    for (std::size_t index = spares.size(); index-- > 0;) {
-      const Spare spare = spares[index];
-      if (spare.bytes < bytes || spare.bytes > 2 * bytes) continue;
-      spares.erase(spares.begin() + static_cast<std::ptrdiff_t>(index));
+  static MaybeError pin(void* memory, std::size_t bytes) {
+    constexpr unsigned flags = cudaHostRegisterMapped | cudaHostRegisterPortable;
+    return cuda_failure(cudaHostRegister(memory, bytes, flags), "pin shared memory");
+  }
+
+  static Result<Block> find_or_allocate(const CudaDriver& driver, std::size_t bytes) {
+    const std::lock_guard lock{state().mutex};
+    std::vector<Block>& free_blocks = state().free_blocks;
+    for (std::size_t index = free_blocks.size(); index-- > 0;) {
+      const Block block = free_blocks[index];
+      if (block.bytes < bytes || block.bytes > 2 * bytes) continue;
+      free_blocks.erase(free_blocks.begin() + static_cast<std::ptrdiff_t>(index));
       // cudaDeviceReset unpins or frees the memory.
-      if (allocation_of(driver, spare.memory) == spare.allocation) return spare;
+      if (buffer_id_of(driver, block.memory) == block.buffer_id) return block;
     }
     const std::size_t whole = max(bytes, min_allocation);
     const Result<void*> pinned = allocate(driver, whole);
     if (!pinned) return pinned.error();
-    const Spare first{static_cast<std::byte*>(*pinned), bytes, allocation_of(driver, *pinned)};
+    const Block first{static_cast<std::byte*>(*pinned), bytes, buffer_id_of(driver, *pinned)};
     for (std::size_t end = 2 * bytes; end <= whole; end += bytes)
-      spares.push_back({first.memory + end - bytes, bytes, first.allocation});
+      free_blocks.push_back({first.memory + end - bytes, bytes, first.buffer_id});
     return first;
   }
 
-  struct Shelf {
+  struct State {
     std::mutex mutex;
-    std::vector<Spare> spares;
+    std::vector<Block> free_blocks;
     std::vector<Mapping> pages;
   };
 
-  /// Pages of the library's own stay readable when CUDA shuts down, as it does at exit under a
-  /// control thread that still runs. Not every system can register them.
+  /// Prefers pages that the library maps itself. They stay readable when CUDA shuts down at exit,
+  /// while a control thread may still run. Not every system can register them.
   static Result<void*> allocate(const CudaDriver& driver, std::size_t bytes) {
     if (Result<Mapping> pages = Mapping::anonymous(bytes)) {
       void* const memory = pages->data();
       void* on_device = nullptr;
-      const cudaError_t status =
-          cudaHostRegister(memory, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable);
-      if (!cuda_failure(status, "")) {
-        shelf().pages.push_back(std::move(*pages));
+      if (!pin(memory, bytes)) {
+        state().pages.push_back(std::move(*pages));
         if (!cuda_failure(cudaHostGetDevicePointer(&on_device, memory, 0), "") &&
-            on_device == memory && allocation_of(driver, memory) != 0) {
+            on_device == memory && buffer_id_of(driver, memory) != 0) {
           return memory;
         }
       }
@@ -102,14 +102,14 @@ class PinnedPool {
     return memory;
   }
 
-  /// Never destroyed, since a communicator may outlive any static.
-  static Shelf& shelf() {
-    static Shelf& only = *new Shelf;
-    return only;
+  /// The state is never destroyed, since a communicator may outlive any static.
+  static State& state() {
+    static State& instance = *new State;
+    return instance;
   }
 
-  /// Unique among all allocations that the process ever makes; 0 for none.
-  static unsigned long long allocation_of(const CudaDriver& driver, void* memory) {
+  /// Returns an ID that no other allocation of this process ever has, or 0 for unknown memory.
+  static unsigned long long buffer_id_of(const CudaDriver& driver, void* memory) {
     CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_BUFFER_ID;
     unsigned long long id = 0;
     void* value = &id;

@@ -10,9 +10,11 @@
 #include "../../result.hpp"
 #include "../util/text.hpp"
 
+// Errors and RAII owners for the CUDA runtime.
 namespace ccl::inline v1::detail {
 
-/// Also clears the error, so that it does not surface in the user's next cudaGetLastError.
+/// Turns a status into an error. It also clears the status, so that the user's next
+/// cudaGetLastError does not return it.
 inline MaybeError cuda_failure(cudaError_t status, std::string_view what) {
   if (status == cudaSuccess) return {};
   (void)cudaGetLastError();
@@ -45,6 +47,15 @@ inline Result<OwnedStream> create_stream() {
   return OwnedStream{stream};
 }
 
+/// Makes `waiter` wait for the work that `other` holds now.
+inline MaybeError wait_for_stream(cudaStream_t waiter, cudaStream_t other) {
+  const Result<OwnedEvent> event = create_event();
+  if (!event) return event.error();
+  cudaError_t status = cudaEventRecord(event->get(), other);
+  if (status == cudaSuccess) status = cudaStreamWaitEvent(waiter, event->get(), 0);
+  return cuda_failure(status, "order two streams");
+}
+
 inline Result<std::string> bus_id_of(int device) {
   std::array<char, 32> id{};
   if (MaybeError error =
@@ -53,7 +64,20 @@ inline Result<std::string> bus_id_of(int device) {
   return std::string{id.data()};
 }
 
-/// Makes a device current, and then the one that was.
+inline Result<int> count_devices() {
+  int devices = 0;
+  if (MaybeError error = cuda_failure(cudaGetDeviceCount(&devices), "count the GPUs"))
+    return *error;
+  return devices;
+}
+
+inline MaybeError select_device(int device) {
+  const cudaError_t status = cudaSetDevice(device);
+  const MaybeError error = cuda_failure(status, text("use device {}", device));
+  return status == cudaErrorInvalidDevice ? invalid_argument("{}", error->what()) : error;
+}
+
+/// Makes a device current for a scope, and then restores the previous one.
 class DeviceScope {
  public:
   explicit DeviceScope(int device) {
@@ -82,27 +106,28 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-/// Like `copy_now`.
+/// Runs what `enqueue` puts on a temporary stream, and waits for it. It therefore waits for no
+/// kernel. The stream is not kept, since it would take up one of the few hardware queues.
+template <class Enqueue>
+MaybeError run_now(std::string_view what, const Enqueue& enqueue) {
+  const Result<OwnedStream> stream = create_stream();
+  if (!stream) return stream.error();
+  if (MaybeError error = enqueue(stream->get())) return error;
+  return cuda_failure(cudaStreamSynchronize(stream->get()), what);
+}
+
 inline MaybeError zero_now(void* memory, std::size_t bytes) {
-  const Result<OwnedStream> stream = create_stream();
-  if (!stream) return stream.error();
-  const cudaError_t status = cudaMemsetAsync(memory, 0, bytes, stream->get());
-  return cuda_failure(status == cudaSuccess ? cudaStreamSynchronize(stream->get()) : status,
-                      "clear device memory");
+  constexpr std::string_view what = "clear device memory";
+  return run_now(what, [&](cudaStream_t stream) {
+    return cuda_failure(cudaMemsetAsync(memory, 0, bytes, stream), what);
+  });
 }
 
-inline MaybeError copy_on(cudaStream_t stream, void* to, const void* from, std::size_t bytes) {
-  const cudaError_t status = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
-  return cuda_failure(status == cudaSuccess ? cudaStreamSynchronize(stream) : status,
-                      "copy to or from the device");
-}
-
-/// Copies on a stream of its own, so it waits for no kernel. The stream is not kept, since it would
-/// take up one of the few hardware queues.
 inline MaybeError copy_now(void* to, const void* from, std::size_t bytes) {
-  const Result<OwnedStream> stream = create_stream();
-  if (!stream) return stream.error();
-  return copy_on(stream->get(), to, from, bytes);
+  constexpr std::string_view what = "copy to or from the device";
+  return run_now(what, [&](cudaStream_t stream) {
+    return cuda_failure(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), what);
+  });
 }
 
 }  // namespace ccl::inline v1::detail

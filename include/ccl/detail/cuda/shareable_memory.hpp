@@ -15,7 +15,7 @@ namespace ccl::inline v1::detail {
 /// the peers of a process that has died.
 class ShareableMemory {
  public:
-  /// `for_pci` lets a NIC or GDRCopy pin it.
+  /// With `for_pci`, a NIC or GDRCopy can pin the memory.
   static Result<std::shared_ptr<ShareableMemory>> create(const CudaDriver& driver, int device,
                                                          std::size_t bytes, bool for_pci = false) {
     return make(driver, device, bytes, [&](CUmemGenericAllocationHandle* handle, std::size_t size) {
@@ -26,7 +26,7 @@ class ShareableMemory {
     });
   }
 
-  /// Maps what `export_descriptor` gave another process.
+  /// Maps the memory that another process has exported with `export_descriptor`.
   static Result<std::shared_ptr<ShareableMemory>> import(const CudaDriver& driver, int device,
                                                          std::size_t bytes,
                                                          const Descriptor& file) {
@@ -48,10 +48,10 @@ class ShareableMemory {
 
   [[nodiscard]] std::byte* data() const { return reinterpret_cast<std::byte*>(address_); }
 
-  /// Whole pages, so perhaps more than was asked for.
+  /// The size is rounded up to whole pages.
   [[nodiscard]] std::size_t size() const { return bytes_; }
 
-  /// Empty where the driver has none to give.
+  /// Returns an empty descriptor if the driver does not support DMA-BUF.
   [[nodiscard]] Descriptor export_dma_buf() const {
     int number = -1;
     const CUresult status =
@@ -59,8 +59,8 @@ class ShareableMemory {
     return Descriptor{status == CUDA_SUCCESS ? number : -1};
   }
 
-  /// Lets a device of this process read and write it.
-  [[nodiscard]] MaybeError admit(int device) const {
+  /// Lets a device of this process read and write the memory.
+  [[nodiscard]] MaybeError grant_access(int device) const {
     CUmemAccessDesc access{};
     access.location = properties(device).location;
     access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
@@ -107,7 +107,7 @@ class ShareableMemory {
     CUresult status = driver_.reserve_addresses(&address_, bytes_, 0, 0, 0);
     if (status == CUDA_SUCCESS) status = driver_.map(address_, bytes_, 0, *handle_, 0);
     mapped_ = status == CUDA_SUCCESS;
-    return mapped_ ? admit(device) : driver_.failure(status, "map device memory");
+    return mapped_ ? grant_access(device) : driver_.failure(status, "map device memory");
   }
 
   CudaDriver driver_;

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstring>
-#include <vector>
+#include <utility>
 
 #include "../tuning/executor_costs.hpp"
 #include "../util/function.hpp"
@@ -9,10 +10,10 @@
 
 namespace ccl::inline v1::detail {
 
-/// Where everything lies in a rank's block of device memory. It is the same on every rank.
+/// The layout of a rank's arena, its one block of device memory. It is the same on every rank.
 class ArenaLayout {
  public:
-  ArenaLayout(int size, const QueueSizes& sizes, int rings)
+  ArenaLayout(int size, const QueueSizes& sizes)
       : size_{size}, sizes_{sizes}, ll_slot_{header_bytes + 2 * sizes.ll_payload} {
     const std::size_t slots = inboxes() * queue_slots;
     std::size_t end = 0;
@@ -22,17 +23,16 @@ class ArenaLayout {
     extras = add(sizeof(DeviceCommExtras));
     channel_states = add(all_channels() * sizeof(ChannelState));
     queues = add(all_channels() * ranks() * sizeof(Queue));
-    ring_orders = add(static_cast<std::size_t>(rings) * ranks() * sizeof(int));
     windows = add(max_windows * ranks() * sizeof(std::uintptr_t));
     parts = add(sizeof(PartTable::parts));
     probes = add(ranks() * sizeof(Extent));
-    tally = add(sizeof(*BarrierArrival::tally));
+    counter = add(sizeof(*BarrierArrival::counter));
     ll_slots = add(slots * ll_slot_);
     simple_slots = add(slots * sizes.simple_payload);
     bytes = end;
   }
 
-  /// For collectives. The channels of transfers follow them.
+  /// The number of channels for collectives. The channels for transfers follow them.
   [[nodiscard]] int channels() const { return sizes_.channels; }
   [[nodiscard]] const QueueSizes& sizes() const { return sizes_; }
 
@@ -46,36 +46,30 @@ class ArenaLayout {
             static_cast<std::uint32_t>(sizes_.simple_payload)};
   }
 
-  /// The first contents of a rank's arena, up to `probes`. `queue_to` takes a channel and a peer.
-  [[nodiscard]] Bytes image(std::byte* own, int rank, const Plan& plan, DeviceCommExtras rare,
+  /// Returns the initial contents of a rank's arena, up to `probes`. `queue_to` takes a channel and
+  /// a peer.
+  [[nodiscard]] Bytes image(std::byte* own, int rank, const Plan& plan, DeviceCommExtras initial,
                             const Function<Queue(int, int)>& queue_to) const {
     Bytes out(probes);
     const auto put = [&out]<class T>(std::size_t table, std::size_t index, const T& value) {
       std::memcpy(out.data() + table + index * sizeof(T), &value, sizeof(T));
     };
 
-    rare.windows = reinterpret_cast<const std::uintptr_t*>(own + windows);
-    rare.queues = reinterpret_cast<const Queue*>(own + queues);
-    rare.size = size_;
-    rare.channels = static_cast<int>(all_channels());
-    rare.ll_slot_bytes = static_cast<std::uint32_t>(ll_slot_);
-    put(extras, 0, rare);
-    std::size_t next = 0;
-    for (const std::vector<int>& order : plan.orders) {
-      for (const int member : order) put(ring_orders, next++, member);
-    }
+    initial.windows = reinterpret_cast<const std::uintptr_t*>(own + windows);
+    initial.queues = reinterpret_cast<const Queue*>(own + queues);
+    initial.size = size_;
+    initial.channels = static_cast<int>(all_channels());
+    initial.ll_slot_bytes = static_cast<std::uint32_t>(ll_slot_);
+    put(extras, 0, initial);
     for (int channel = 0; channel < channels() + sizes_.transfer_channels; ++channel) {
       ChannelState state{.calls = channel < channels() ? plan.first_count : 0,
-                         .place = plan.place(rank, channel)};
-      state.ring = ShortRing::of(state.place);
-      state.place.ring =
-          reinterpret_cast<const int*>(own + ring_orders) + channel % plan.rings() * size_;
+                         .position = plan.place(rank, channel)};
+      std::copy_n(std::exchange(state.position.ring, nullptr), size_, state.ring);
       put(channel_states, static_cast<std::size_t>(channel), state);
       for (int peer = 0; peer < size_; ++peer) {
         if (peer == rank && channel < channels()) continue;
         Queue queue = queue_to(channel, peer);
-        // A kernel that fails closes all of its channel's queues, so one without a far end is its
-        // own.
+        // A failed kernel closes all of its channel's queues, so an unused queue points to itself.
         if (queue.remote == nullptr)
           queue.remote = reinterpret_cast<Queue*>(own + queues) + queue_index(channel, peer);
         put(queues, queue_index(channel, peer), queue);
@@ -88,12 +82,12 @@ class ArenaLayout {
   struct End {
     std::byte* arena;
     int rank;
-    /// Its number among those that may write into each other's arenas.
+    /// The rank's index among those that may write into each other's arenas.
     int inbox;
   };
 
   [[nodiscard]] Queue queue(End own, End other, int channel, const Plan& plan) const {
-    // Past the messages after which fresh slots would be wiped for nothing.
+    // The counters start past the values at which slots are cleared, since fresh slots are clear.
     const std::uint32_t count = plan.first_count + queue_slots;
     const std::size_t in = first_slot(channel, own.inbox, other.inbox);
     const std::size_t out = first_slot(channel, other.inbox, own.inbox);
@@ -108,15 +102,15 @@ class ArenaLayout {
         .remote = reinterpret_cast<Queue*>(other.arena + queues) + queue_index(channel, own.rank)};
   }
 
-  // Offsets. What comes before `simple_slots` must start as zero or as in the image.
+  // These are offsets in the arena. All before `simple_slots` must start as zero or as in the
+  // image.
   std::size_t extras = 0;
   std::size_t channel_states = 0;
   std::size_t queues = 0;
-  std::size_t ring_orders = 0;
   std::size_t windows = 0;
   std::size_t parts = 0;
   std::size_t probes = 0;
-  std::size_t tally = 0;
+  std::size_t counter = 0;
   std::size_t ll_slots = 0;
   std::size_t simple_slots = 0;
   std::size_t bytes = 0;

@@ -8,10 +8,10 @@ namespace ccl::inline v1::detail {
 
 /// The graph into which a stream is being captured.
 struct Capture {
-  /// 0 if there is none.
+  /// The ID is 0 if the stream is not being captured.
   unsigned long long id = 0;
   cudaGraph_t graph = nullptr;
-  /// What was captured last on the stream, if that is one node.
+  /// The node that was captured last on the stream, or null unless there is exactly one.
   cudaGraphNode_t tail = nullptr;
 
   static Result<Capture> of(cudaStream_t stream) {
@@ -28,7 +28,7 @@ struct Capture {
     return capture;
   }
 
-  /// Makes `node` follow `to` in place of `from`, which may be null.
+  /// Makes `node` depend on `to` instead of `from`, which may be null.
   [[nodiscard]] cudaError_t move_edge(cudaGraphNode_t node, cudaGraphNode_t from,
                                       cudaGraphNode_t to) const {
     const cudaError_t status = add_edges(graph, &to, &node, nullptr, 1);

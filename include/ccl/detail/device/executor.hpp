@@ -9,14 +9,14 @@
 #include <thread>
 
 #include "../topo/explain.hpp"
-#include "../topo/nvml.hpp"
 #include "group_chain.hpp"
 #include "kernel_watch.hpp"
 #include "launcher.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// A communicator's device side: checks calls, and has them launched and watched.
+/// The device side of a communicator. It checks buffers, and owns the launcher and the kernel
+/// watch.
 class CudaExecutor final : public DeviceExecutor {
  public:
   CudaExecutor(const DeviceStart& start, DeviceFabric fabric)
@@ -26,7 +26,7 @@ class CudaExecutor final : public DeviceExecutor {
         fabric_{std::move(fabric)},
         windows_{fabric_, start.context, zero_copy()} {
     if (!fabric_.resources) {
-      membership_.log.warn("device calls will fail: {}", unjoined().what());
+      membership_.log.warn("device calls will fail: {}", too_many_ranks().what());
       return;
     }
     const Topology& topology = start.routing.topology;
@@ -47,51 +47,52 @@ class CudaExecutor final : public DeviceExecutor {
     const DeviceScope scope{fabric_.device};
     const RelaxedCapture relaxed;
     if (launcher_->order()->is_idle()) {
-      launcher_->graphs().bequeath(std::move(fabric_.resources));
+      launcher_->graphs().hand_to_graphs(std::move(fabric_.resources));
     } else {
       // A kernel is stuck behind the user's own work, and will need the memory when it runs.
       [[maybe_unused]] const auto* leaked =
           new (std::nothrow) std::shared_ptr{std::move(fabric_.resources)};
     }
     launcher_.reset();
-    GraphHold::free_unclaimed();
+    GraphKeepAlive::free_released();
   }
 
   [[nodiscard]] int device() const override { return fabric_.device; }
 
   [[nodiscard]] std::string describe() const override {
-    if (!launcher_) return text("device calls: none, since {}\n", unjoined().what());
+    if (!launcher_) return text("device calls: none, since {}\n", too_many_ranks().what());
     const ArenaLayout& layout = fabric_.resources->layout;
     return text(
         "device all_reduce: {}\ndevice calls: up to {} blocks, {} MiB of queues, zero copy {}\n{}",
-        launcher_->tuning().model().describe(), layout.channels(), layout.bytes >> 20,
-        zero_copy_scope(), describe_proxy());
+        launcher_->model().describe(), layout.channels(), layout.bytes >> 20, zero_copy_scope(),
+        describe_proxy());
   }
 
   [[nodiscard]] bool is_device_memory(const void* buffer) const override {
-    return PointerFacts::of(fabric_.driver, buffer).on_device();
+    return PointerAttributes::of(fabric_.driver, buffer).on_device();
   }
 
   [[nodiscard]] MaybeError check_buffer(const void* buffer) const override {
-    const PointerFacts facts = PointerFacts::of(fabric_.driver, buffer);
-    if (facts.managed != 0 || (facts.on_device() && facts.device == fabric_.device)) return {};
-    if (!facts.on_device()) {
-      if (facts.device_address == reinterpret_cast<CUdeviceptr>(buffer)) return {};
+    const PointerAttributes pointer = PointerAttributes::of(fabric_.driver, buffer);
+    if (pointer.managed != 0 || (pointer.on_device() && pointer.device == fabric_.device))
+      return {};
+    if (!pointer.on_device()) {
+      if (pointer.device_address == reinterpret_cast<CUdeviceptr>(buffer)) return {};
       return invalid_argument(
           "a call with a stream takes device, managed or pinned memory, but a buffer is on the "
           "host and not pinned");
     }
     return invalid_argument("a buffer is on device {}, but the communicator is bound to device {}",
-                            facts.device, fabric_.device);
+                            pointer.device, fabric_.device);
   }
 
   [[nodiscard]] MaybeError check_joined() const override {
-    return launcher_ ? MaybeError{} : unjoined();
+    return launcher_ ? MaybeError{} : too_many_ranks();
   }
 
   MaybeError launch(const DeviceJob& job) override {
     const DeviceScope scope{fabric_.device};
-    MaybeError error = fatal(launcher_->launch({&job, 1}, job.stream));
+    MaybeError error = fail_on(launcher_->launch({&job, 1}, job.stream));
     if (error) poison(job);
     return error;
   }
@@ -135,7 +136,7 @@ class CudaExecutor final : public DeviceExecutor {
     if (watch_) watch_->release_streams();
   }
 
-  // Relaxed, in both: each word says all.
+  // Relaxed, here and below: these words guard no other data.
   [[nodiscard]] bool has_failed_call() const override {
     return launcher_ && std::atomic_ref{fabric_.resources->status_block().call_failed}.load(
                             std::memory_order_relaxed) != 0;
@@ -145,7 +146,7 @@ class CudaExecutor final : public DeviceExecutor {
     for (int peer = 0; launcher_ && peer < control_.size(); ++peer) {
       for (const bool sends : {false, true}) {
         const std::atomic_ref count{
-            fabric_.resources->status_block().replayed[transfer_line(peer, sends)]};
+            fabric_.resources->status_block().replayed[transfer_queue_set(peer, sends)]};
         membership_.transfers.count(Activity::device, peer, sends,
                                     count.load(std::memory_order_relaxed));
       }
@@ -170,7 +171,7 @@ class CudaExecutor final : public DeviceExecutor {
     release_streams();
     const DeviceScope scope{fabric_.device};
     const RelaxedCapture relaxed;
-    // Longer than the timeout, so that a kernel that waits in vain is diagnosed first.
+    // Waits longer than the timeout, so that a stalled kernel is diagnosed first.
     const auto timeout = timeout_of(membership_.config);
     const auto slack = std::chrono::seconds{timeout.count() == 0 ? 0 : 2};
     await_idle(deadline_after(timeout, Clock::now() + slack));
@@ -178,8 +179,11 @@ class CudaExecutor final : public DeviceExecutor {
     std::uint32_t calls = launcher_->last_call();
     // Only the device knows how often a graph was replayed.
     if (launcher_->graphs().was_captured() && !control_.health().failed()) {
-      (void)copy_on(fabric_.side_streams[0].get(), &calls,
-                    &fabric_.resources->device_comm.channels->calls, sizeof calls);
+      const std::uint32_t* const counter = &fabric_.resources->device_comm.channels->calls;
+      Stream stream = fabric_.side_streams[0].get();
+      (void)cuda_failure(cudaMemcpyAsync(&calls, counter, sizeof calls, cudaMemcpyDefault, stream),
+                         "");
+      (void)cuda_failure(cudaStreamSynchronize(stream), "");
     }
     return calls;
   }
@@ -189,7 +193,7 @@ class CudaExecutor final : public DeviceExecutor {
   }
 
  private:
-  /// The failure is reported in any case, so an error here adds nothing.
+  /// The caller reports the failure in any case, so an error here is ignored.
   void poison(const Call& call, Stream stream) const {
     if (call.written.bytes == 0) return;
     const DeviceScope scope{fabric_.device};
@@ -201,18 +205,19 @@ class CudaExecutor final : public DeviceExecutor {
   void await_idle(Clock::time_point deadline) const {
     std::optional<Clock::time_point> after_failure;
     for (RunningClock clock; !launcher_->order()->is_idle();) {
-      // Relaxed: the word says all. The kernel bounds that wait itself.
-      const bool withdraws =
-          !has_failed_call() && std::atomic_ref{fabric_.resources->status_block().withdrawing}.load(
-                                    std::memory_order_relaxed) != 0;
-      if (withdraws || (!after_failure && control_.health().failed()))
+      // Relaxed: the word guards no other data. The kernel bounds that wait itself.
+      const bool awaits_peers =
+          !has_failed_call() &&
+          std::atomic_ref{fabric_.resources->status_block().awaiting_peers}.load(
+              std::memory_order_relaxed) != 0;
+      if (awaits_peers || (!after_failure && control_.health().failed()))
         after_failure = clock.now() + std::chrono::seconds{1};
       if (clock.now() >= after_failure.value_or(deadline)) return;
       std::this_thread::sleep_for(std::chrono::microseconds{100});
     }
   }
 
-  [[nodiscard]] Error unjoined() const {
+  [[nodiscard]] Error too_many_ranks() const {
     return invalid_argument("device calls take at most {} ranks, and there are {}",
                             max_device_ranks, control_.size());
   }
@@ -229,7 +234,8 @@ class CudaExecutor final : public DeviceExecutor {
     if (!fabric_.proxy) return {};
     const ProxyResources& proxy = fabric_.resources->proxy;
     return text("device proxy: for ranks{}; payloads {}; flags {}\n",
-                abridge(fabric_.peers.apart_from(control_.rank())), proxy.payloads, proxy.flags);
+                abridge(fabric_.peers.unmapped_peers(control_.rank())), proxy.payloads,
+                proxy.flags);
   }
 
   [[nodiscard]] const char* zero_copy_scope() const {
@@ -239,8 +245,8 @@ class CudaExecutor final : public DeviceExecutor {
     return fabric_.shared_addresses ? "between the user's buffers" : "between registered buffers";
   }
 
-  /// The peers' kernels would wait for one that could not be launched.
-  MaybeError fatal(const MaybeError& error) {
+  /// Fails the communicator, since the peers' kernels would wait for the one that was not launched.
+  MaybeError fail_on(const MaybeError& error) {
     if (!error) return {};
     return control_.fail(own_failure(control_.rank(), *error));
   }
@@ -248,8 +254,8 @@ class CudaExecutor final : public DeviceExecutor {
   template <class Visit>
   MaybeError each_chain(const Visit& visit) {
     const DeviceScope scope{fabric_.device};
-    const MaybeError first = fatal(visit(chains_[0]));
-    const MaybeError second = fatal(visit(chains_[1]));
+    const MaybeError first = fail_on(visit(chains_[0]));
+    const MaybeError second = fail_on(visit(chains_[1]));
     return first ? first : second;
   }
 
@@ -264,33 +270,10 @@ class CudaExecutor final : public DeviceExecutor {
                                     GroupChain{fabric_.side_streams[1].get()}};
 };
 
-template <>
-struct DeviceSupport<CudaP2p> {
-  static constexpr auto read_gpus = &NvmlReader::read_installed;
-
-  static Result<int> count() {
-    int devices = 0;
-    if (MaybeError error = cuda_failure(cudaGetDeviceCount(&devices), "count the GPUs"))
-      return *error;
-    return devices;
-  }
-
-  static MaybeError select(int device) {
-    const cudaError_t status = cudaSetDevice(device);
-    const MaybeError error = cuda_failure(status, text("use device {}", device));
-    return status == cudaErrorInvalidDevice ? invalid_argument("{}", error->what()) : error;
-  }
-
-  static DeviceScope borrow(const DeviceExecutor* executor) {
-    return DeviceScope{executor->device()};
-  }
-
-  static Result<std::unique_ptr<DeviceExecutor>> start(const DeviceStart& start) {
-    Result<DeviceFabric> fabric = DeviceSetup::run(start);
-    if (!fabric) return fabric.error();
-    return std::unique_ptr<DeviceExecutor>{
-        std::make_unique<CudaExecutor>(start, std::move(*fabric))};
-  }
-};
+inline Result<std::unique_ptr<DeviceExecutor>> start_cuda_executor(const DeviceStart& start) {
+  Result<DeviceFabric> fabric = DeviceSetup::run(start);
+  if (!fabric) return fabric.error();
+  return std::unique_ptr<DeviceExecutor>{std::make_unique<CudaExecutor>(start, std::move(*fabric))};
+}
 
 }  // namespace ccl::inline v1::detail

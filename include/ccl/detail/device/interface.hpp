@@ -11,6 +11,7 @@
 #include "../../result.hpp"
 #include "../../transport_context.hpp"
 #include "../algorithms/call.hpp"
+#include "../membership/membership.hpp"
 #include "../transport/network.hpp"
 #include "../tuning/executor_costs.hpp"
 #include "../util/function.hpp"
@@ -18,6 +19,7 @@
 
 namespace ccl::inline v1::detail {
 
+/// A checked device call, with what the typed front end adds to it.
 struct DeviceJob {
   Call call;
   const KernelSet* kernels = nullptr;
@@ -25,10 +27,11 @@ struct DeviceJob {
   Stream stream = nullptr;
 };
 
-/// Gives every rank's bytes, in rank order. All ranks must offer equally many.
+/// Returns every rank's bytes, in rank order. All ranks must pass equally many.
 using AllGather = Function<Result<Bytes>(ByteView)>;
 
-/// What the rest of a communicator knows of its device side.
+/// The device side of a communicator, as the rest of it sees it. The interface keeps CUDA out of
+/// host programs.
 class DeviceExecutor {
  public:
   DeviceExecutor() = default;
@@ -41,50 +44,51 @@ class DeviceExecutor {
 
   [[nodiscard]] virtual bool is_device_memory(const void* buffer) const = 0;
 
-  /// `invalid_argument` unless this rank's kernels can use the buffer.
+  /// Returns `invalid_argument` unless this rank's kernels can use the buffer.
   [[nodiscard]] virtual MaybeError check_buffer(const void* buffer) const = 0;
 
-  /// `invalid_argument` unless the ranks' devices are joined.
+  /// Returns `invalid_argument` unless the communicator can make device calls.
   [[nodiscard]] virtual MaybeError check_joined() const = 0;
 
   virtual MaybeError launch(const DeviceJob& job) = 0;
-  /// For a call that a failure has kept from being launched: fills its output as its kernel would.
+  /// Fills the output of a call that could not be launched, as a failed kernel would.
   virtual void poison(const DeviceJob& job) = 0;
 
-  /// A group, in three passes over all its communicators, so that none waits for another that
-  /// shares its stream. `taken` lists the streams that already have kernels of this group.
+  /// A group is launched in three passes over all its communicators, so that none waits for another
+  /// that shares its stream. `taken` lists the streams that already have kernels of this group.
   virtual MaybeError fork(std::span<const DeviceJob> jobs, std::vector<Stream>& taken) = 0;
   virtual MaybeError launch_forked() = 0;
   virtual MaybeError join() = 0;
 
-  /// Collective. The buffer stays registered while the result lives.
+  /// This call is collective. The buffer stays registered while the result lives.
   virtual Result<std::shared_ptr<void>> register_buffer(ByteView buffer,
                                                         const AllGather& all_gather) = 0;
 
-  /// Fails the communicator if a kernel has reported a fault. Any thread.
+  /// Fails the communicator if a kernel has reported a fault. Any thread may call it.
   virtual void collect_faults() = 0;
 
-  /// Lets kernels that have failed end, in spite of `hold_on_failure`. Any thread.
+  /// Lets failed kernels end in spite of `hold_on_failure`. Any thread may call it.
   virtual void release_streams() = 0;
 
-  /// Whether a kernel has failed. It makes no CUDA call.
+  /// Returns whether a kernel has failed. It makes no CUDA call.
   [[nodiscard]] virtual bool has_failed_call() const = 0;
-  /// Adds the transfers of graphs to the ledger. Once; it makes no CUDA call.
+  /// Adds the transfers that graphs have made to the transfer counts. Call it once. It makes no
+  /// CUDA call.
   virtual void count_replays() = 0;
-  /// Whether the kernels launched so far have ended.
+  /// Returns whether all kernels that were launched have ended.
   [[nodiscard]] virtual bool is_idle() const = 0;
-  /// Waits for those, or for a failure.
+  /// Waits until they have ended or the communicator has failed.
   virtual void synchronize() = 0;
 
-  /// Before leaving: waits for them no longer than the timeout, and returns how many collectives
-  /// have run.
+  /// Waits for the kernels, no longer than the timeout, and returns the number of the last
+  /// collective. A rank calls it before it leaves.
   virtual std::uint32_t drain() = 0;
 
   /// Ends the proxy, so that its links can close without losing data. It makes no CUDA call.
   virtual void stop_sending() = 0;
 };
 
-/// What a device executor is started with. All of it outlives the executor.
+/// The arguments for starting a device executor. All that they refer to outlives the executor.
 struct DeviceStart {
   Membership& membership;
   TransportContext& context;
@@ -92,9 +96,5 @@ struct DeviceStart {
   const Routing& routing;
   LinkKinds link_kinds;
 };
-
-/// cuda.cuh defines it.
-template <class DeviceTransport>
-struct DeviceSupport;
 
 }  // namespace ccl::inline v1::detail

@@ -1,9 +1,13 @@
 #pragma once
 
+#include <span>
+#include <vector>
+
 #include "../cuda/runtime.hpp"
 #include "kernel_set.hpp"
 #include "layout.hpp"
 
+// Loads and launches kernels by their addresses, which needs no nvcc.
 namespace ccl::inline v1::detail {
 
 /// Loads a kernel, unless it is null.
@@ -20,15 +24,17 @@ inline MaybeError load_kernel(const void* kernel) {
 }
 
 inline MaybeError load_registered_kernels() {
+  std::vector<const void*> kernels{KernelRegistry::arrive, KernelRegistry::upload};
   for (const KernelRegistry* entry = KernelRegistry::first; entry != nullptr; entry = entry->next) {
     const KernelSet& set = entry->kernels;
-    for (const void* kernel : {set.one_hop, set.two_shot, set.packed_ring, set.ll, set.simple,
-                               set.batch, set.few_transfers, set.many_transfers}) {
-      if (MaybeError error = load_kernel(kernel)) return error;
-    }
+    kernels.insert(kernels.end(), set.ll_small.begin(), set.ll_small.end());
+    kernels.insert(kernels.end(),
+                   {set.ll, set.ll_batch, set.simple, set.few_transfers, set.many_transfers});
   }
-  if (MaybeError error = load_kernel(KernelRegistry::arrive)) return error;
-  return load_kernel(KernelRegistry::upload);
+  for (const void* kernel : kernels) {
+    if (MaybeError error = load_kernel(kernel)) return error;
+  }
+  return {};
 }
 
 template <class... Parameters>
@@ -41,11 +47,10 @@ MaybeError launch_kernel(const void* kernel, int blocks, int threads, Stream str
 }
 
 /// Writes `parts` to device memory, in stream order.
-inline MaybeError upload_parts(const void* kernel, std::byte* target, std::span<const Extent> parts,
-                               Stream stream) {
+inline MaybeError upload_parts(std::byte* target, std::span<const Extent> parts, Stream stream) {
   PartTable table{};
   for (const Extent& part : parts) table.parts[table.count++] = part;
-  return launch_kernel(kernel, 1, 2 * max_device_ranks, stream, &target, &table);
+  return launch_kernel(KernelRegistry::upload, 1, 2 * max_device_ranks, stream, &target, &table);
 }
 
 }  // namespace ccl::inline v1::detail

@@ -1,8 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
-#include "../algorithms/signature.hpp"
+#include "../algorithms/table.hpp"
 
 /// What `cudaStream_t` points to. Naming it keeps CUDA's headers out of host programs.
 struct CUstream_st;  // NOLINT(readability-identifier-naming)
@@ -14,12 +15,13 @@ using Stream = CUstream_st*;
 
 /// The addresses of the kernels that can run a call, as cudaLaunchKernel takes them.
 struct KernelSet {
-  const void* one_hop = nullptr;
-  const void* two_shot = nullptr;
-  const void* packed_ring = nullptr;
+  /// By algorithm. It is null if there is no such kernel, or if elements do not fit 8-byte words.
+  std::array<const void*, algorithm_count> ll_small{};
+  /// All reducing collectives of one type and op share these, and so do all that only move data.
   const void* ll = nullptr;
+  const void* ll_batch = nullptr;
   const void* simple = nullptr;
-  const void* batch = nullptr;
+  /// A transfer has only these, for a short and for a long list.
   const void* few_transfers = nullptr;
   const void* many_transfers = nullptr;
   /// Slices are multiples of this many bytes, so that they hold whole elements and whole vectors.
@@ -27,7 +29,7 @@ struct KernelSet {
 };
 
 /// `get()` returns the kernels for a call of that kind. kernels.hpp defines it.
-template <class Reduction, Collective Kind = Collective::all_reduce>
+template <class Reduction, Collective Kind>
 struct KernelsOf;
 
 /// Lists every kernel that the program has instantiated. CUDA loads a kernel at its first launch,

@@ -13,13 +13,12 @@
 
 namespace ccl::inline v1::detail {
 
-/// Carries news between a rank's kernels and its control plane, through the status block.
+/// Passes failures and stall reports between a rank's kernels and its control plane, through the
+/// status block. All accesses to single words of it are relaxed, since they guard no other data.
 class KernelWatch {
  public:
   KernelWatch(Membership& membership, DeviceResources& resources)
-      : control_{membership.control},
-        diagnosis_{membership.diagnosis},
-        peer_infos_{membership.peer_infos},
+      : membership_{membership},
         status_block_{resources.status_block()},
         process_barrier_{resources.process_barrier} {
     control_.set_inspector([this] { inspect(); });
@@ -27,19 +26,18 @@ class KernelWatch {
   KernelWatch(const KernelWatch&) = delete;
   KernelWatch& operator=(const KernelWatch&) = delete;
 
-  /// Replays of a graph that outlives the communicator then return at once.
+  /// Stops the kernels, so that replays of a graph that outlives the communicator return at once.
   ~KernelWatch() {
     control_.set_inspector({});
     stop_kernels();
   }
 
-  // Relaxed: as in `stop_kernels`.
   void release_streams() {
     std::atomic_ref{status_block_.hold}.store(0, std::memory_order_relaxed);
   }
 
-  /// If a kernel has reported a fault, the communicator has failed when this returns. Any thread
-  /// but the control thread.
+  /// If a kernel has reported a fault, the communicator has failed when this returns. The control
+  /// thread must not call it.
   void collect_faults() {
     if (control_.health().failed() || !forward_fault()) return;
     while (!control_.health().failed()) std::this_thread::sleep_for(std::chrono::microseconds{200});
@@ -51,24 +49,24 @@ class KernelWatch {
     std::optional<Wait> wait;
   };
 
-  /// A notice that is not renewed for this long is over. Processes may take turns on the GPU.
-  static constexpr std::chrono::milliseconds notice_life{250};
+  /// A stall is over if its report is not renewed for this long. The time allows for processes that
+  /// take turns on the GPU.
+  static constexpr std::chrono::milliseconds report_lifetime{250};
 
-  // Relaxed: each word says all that a kernel needs to know.
   void stop_kernels() {
     std::atomic_ref{status_block_.stop}.store(1, std::memory_order_relaxed);
-    if (process_barrier_) process_barrier_->unlock();
+    if (process_barrier_) process_barrier_->abort();
   }
 
-  /// A failed kernel waits until its peers have left its buffers, which a dead one never says.
-  void tell_of_deaths() {
+  /// A failed kernel waits until its peers have left its buffers, which a dead peer never confirms.
+  void publish_dead_ranks() {
     std::uint64_t dead = 0;
     for (int peer = 0; peer < control_.size(); ++peer) {
       if (control_.mailbox_of(peer) != nullptr) continue;
       if (control_.is_gone(peer)) {
         dead |= std::uint64_t{1} << peer;
-      } else if (item(peer_infos_, peer).peer.host ==
-                 item(peer_infos_, control_.rank()).peer.host) {
+      } else if (membership_.peer_info(peer).peer.host ==
+                 membership_.peer_info(control_.rank()).peer.host) {
         diagnosis_.probe(peer);
       }
     }
@@ -78,14 +76,14 @@ class KernelWatch {
   void inspect() {
     if (!control_.health().failed()) forward_fault();
     if (control_.health().failed()) {
-      tell_of_deaths();
+      publish_dead_ranks();
       return stop_kernels();
     }
     if (const auto left = control_.health().departures().device) {
       const std::uint64_t word = static_cast<std::uint64_t>(left->rank + 1) << 32 | left->last_call;
       std::atomic_ref{status_block_.departure}.store(word, std::memory_order_relaxed);
     }
-    for (std::size_t kind = 0; kind < stalls_.size(); ++kind) follow(kind);
+    for (std::size_t kind = 0; kind < stalls_.size(); ++kind) track_stall(kind);
   }
 
   bool forward_fault() {
@@ -118,56 +116,57 @@ class KernelWatch {
     return journals.located({Activity::device, call, numbered, peer, true});
   }
 
-  /// Empty unless it has been renewed since `version`. Acquire: pairs with the kernel's fences.
+  /// Returns the report if it is complete and newer than `version`. Acquire: pairs with the
+  /// kernel's fences.
   static std::optional<StallReport> read(StallReport& shared, std::uint64_t version) {
     const auto load = [](std::uint64_t& word) {
       return std::atomic_ref{word}.load(std::memory_order_acquire);
     };
-    StallReport notice{load(shared.version)};
-    if (notice.version == version || notice.version % 2 != 0) return {};
-    for (int i = 0; i < 3; ++i) notice.signature[i] = load(shared.signature[i]);
-    notice.waited_ns = load(shared.waited_ns);
-    notice.peer = load(shared.peer);
-    return load(shared.version) == notice.version ? std::optional{notice} : std::nullopt;
+    StallReport report{load(shared.version)};
+    if (report.version == version || report.version % 2 != 0) return {};
+    for (int i = 0; i < 3; ++i) report.signature[i] = load(shared.signature[i]);
+    report.waited_ns = load(shared.waited_ns);
+    report.peer = load(shared.peer);
+    return load(shared.version) == report.version ? std::optional{report} : std::nullopt;
   }
 
-  void follow(std::size_t kind) {
+  void track_stall(std::size_t kind) {
     const auto line =
         static_cast<WaitLine>(static_cast<std::size_t>(WaitLine::device_collective) + kind);
     Stall& stall = stalls_[kind];
-    if (stall.wait && Clock::now() - stall.wait->confirmed > notice_life) {
+    if (stall.wait && Clock::now() - stall.wait->confirmed > report_lifetime) {
       stall.wait.reset();
       diagnosis_.report(line, {});
     }
-    std::optional<StallReport> notice = read(status_block_.notices[kind], stall.version);
-    if (notice) {
-      stall.version = notice->version;
+    std::optional<StallReport> report = read(status_block_.stall_reports[kind], stall.version);
+    if (report) {
+      stall.version = report->version;
     } else if (process_barrier_ && line == WaitLine::device_collective) {
-      notice = process_barrier_->notice([this](int peer) { return control_.is_gone(peer); });
+      report = process_barrier_->stall_report([this](int peer) { return control_.is_gone(peer); });
     }
-    if (!notice) return;
-    check_peer(*notice, line == WaitLine::device_collective);
-    // The first block's wait says the same, and more.
+    if (!report) return;
+    check_peer(*report, line == WaitLine::device_collective);
+    // The first block reports the same wait, and knows the call's number too.
     if (line == WaitLine::device_channel && stalls_[0].wait) return;
-    if (renew(stall, *notice, line == WaitLine::device_collective))
+    if (update(stall, *report, line == WaitLine::device_collective))
       diagnosis_.report(line, stall.wait);
   }
 
-  /// By the third notice, a thread has surely looked again after all that a peer sent before it
-  /// left.
-  void check_peer(const StallReport& notice, bool numbered) {
-    const auto peer = static_cast<int>(notice.peer);
-    if (!control_.is_gone(peer) || ++notices_since_leaving_[notice.peer] < 3) return;
-    const CallRecord call = call_record(std::bit_cast<Signature>(notice.signature), numbered, peer);
+  /// Suspects an awaited peer that has left. By the third report, the waiting thread has surely
+  /// polled again since the peer's last message arrived.
+  void check_peer(const StallReport& report, bool numbered) {
+    const auto peer = static_cast<int>(report.peer);
+    if (!control_.is_gone(peer) || ++reports_since_leaving_[report.peer] < 3) return;
+    const CallRecord call = call_record(std::bit_cast<Signature>(report.signature), numbered, peer);
     control_.suspect(departure_error(control_.rank(), call, peer));
   }
 
-  /// Of the threads that wait, the one that began first is followed.
-  [[gnu::cold]] bool renew(Stall& stall, const StallReport& notice, bool numbered) {
-    const std::chrono::nanoseconds waited{notice.waited_ns};
+  /// Tracks the wait that began first among all threads. Returns whether `stall` has changed.
+  [[gnu::cold]] bool update(Stall& stall, const StallReport& report, bool numbered) {
+    const std::chrono::nanoseconds waited{report.waited_ns};
     if (waited < Diagnosis::stall_threshold) return false;
-    const auto call = std::bit_cast<Signature>(notice.signature);
-    const auto peer = static_cast<int>(notice.peer);
+    const auto call = std::bit_cast<Signature>(report.signature);
+    const auto peer = static_cast<int>(report.peer);
     const Clock::time_point now = Clock::now();
     std::optional<Wait>& wait = stall.wait;
     const bool moved_on = !wait || (numbered && wait->in.call.sequence != call.sequence);
@@ -180,15 +179,15 @@ class KernelWatch {
     return true;
   }
 
-  ControlPlane& control_;
-  Diagnosis& diagnosis_;
-  const std::vector<PeerInfo>& peer_infos_;
+  Membership& membership_;
+  ControlPlane& control_ = membership_.control;
+  Diagnosis& diagnosis_ = membership_.diagnosis;
   StatusBlock& status_block_;
   std::optional<ProcessBarrier>& process_barrier_;
   std::atomic<bool> forwarded_{false};
-  /// The control thread's own.
-  std::array<Stall, notice_kinds> stalls_{};
-  std::array<int, max_device_ranks> notices_since_leaving_{};
+  /// Only the control thread uses these.
+  std::array<Stall, stall_kinds> stalls_{};
+  std::array<int, max_device_ranks> reports_since_leaving_{};
 };
 
 }  // namespace ccl::inline v1::detail

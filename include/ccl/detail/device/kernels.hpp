@@ -4,6 +4,7 @@
 
 #include "kernel_set.hpp"
 
+// Instantiates the kernels that a call needs, in the file that makes the call.
 #if defined(__CUDACC__)
 
 // kernels/ stands beside include/ in the source tree, and inside include/ccl/ once installed.
@@ -15,57 +16,71 @@
 
 namespace ccl::inline v1::detail {
 
+/// The emulator overloads this function to learn the parameters of each kernel.
 template <class Kernel>
 const void* kernel_address(Kernel* kernel) {
   return reinterpret_cast<const void*>(kernel);
 }
 
-template <class Reduction>
-struct __attribute__((visibility("hidden"))) TypedKernels {
+template <class Reduction, Collective Kind>
+struct __attribute__((visibility("hidden"))) KernelsOf {
   static const KernelSet& get() {
-    (void)&enlisted;
-    static const KernelSet kernels = gather();
+    (void)&registration;
+    static const KernelSet kernels = instantiate(Algorithms{});
     return kernels;
   }
 
  private:
-  static KernelSet gather() {
-    KernelSet set{.ll = kernel_address(&kernels::ll<Reduction>),
-                  .simple = kernel_address(&kernels::simple<Reduction>),
-                  .batch = kernel_address(&kernels::batch<Reduction>)};
-    if constexpr (kernels::Reduces<Reduction>) {
-      constexpr std::size_t granule =
-          common_multiple(sizeof(typename Reduction::Value), sizeof(uint4));
-      static_assert(granule <= 2048,
-                    "ccl: on a device, an element that is reduced can have at most "
-                    "128 bytes, or 2048 if its size is a multiple of 16");
-      static_assert(sizeof(Reduction) <= 1024,
-                    "ccl: a functor for a device can have at most 1 KiB");
-      // Whole sectors of the cache, where that is no burden.
-      set.granule = static_cast<std::uint32_t>(512 % granule == 0 ? 512 : granule);
-      if constexpr (sizeof(kernels::Word) % sizeof(typename Reduction::Value) == 0) {
-        set.one_hop = kernel_address(&kernels::one_hop<Reduction>);
-        set.two_shot = kernel_address(&kernels::two_shot<Reduction>);
-        set.packed_ring = kernel_address(&kernels::packed_ring<Reduction>);
-      }
+  static constexpr bool reduces = kernels::Reduces<Reduction>;
+  using Op = std::conditional_t<reduces, Reduction, kernels::NoReduction>;
+
+  template <class... Rows>
+  static KernelSet instantiate(AlgorithmList<Rows...> /*table*/) {
+    if constexpr (Kind == Collective::transfer) {
+      return {.few_transfers = kernel_address(&kernels::sendrecv_kernel<ShortWorkList::capacity>),
+              .many_transfers = kernel_address(&kernels::sendrecv_kernel<LongWorkList::capacity>)};
     } else {
-      set.one_hop = kernel_address(&kernels::one_hop<Reduction>);
-      set.few_transfers = kernel_address(&kernels::transfers<ShortWorkList, Reduction>);
-      set.many_transfers = kernel_address(&kernels::transfers<LongWorkList, Reduction>);
+      return {.ll_small = {small_kernel<Rows>()...},
+              .ll = kernel_address(&kernels::ll_kernel<Op>),
+              .ll_batch = kernel_address(&kernels::ll_batch_kernel<Op>),
+              .simple = kernel_address(&kernels::simple_kernel<Op>),
+              .granule = granule()};
     }
-    return set;
   }
 
-  static inline const KernelRegistry enlisted{get()};
+  static constexpr std::size_t element_size() {
+    if constexpr (reduces) return sizeof(typename Reduction::Value);
+    return 1;
+  }
+
+  template <class Row>
+  static const void* small_kernel() {
+    constexpr bool serves = Kind == Collective::barrier ? std::is_same_v<Row, OneShotAllReduce>
+                                                        : Row::collective == Kind;
+    if constexpr (serves && kernels::HasKernel<Row> && Row::small_messages(max_small_ranks) > 0 &&
+                  sizeof(kernels::Word) % element_size() == 0) {
+      return kernel_address(&kernels::ll_small_kernel<Row, Op>);
+    }
+    return nullptr;
+  }
+
+  static constexpr std::uint32_t granule() {
+    constexpr std::size_t least = common_multiple(element_size(), sizeof(uint4));
+    static_assert(least <= 2048,
+                  "ccl: on a device, an element that is reduced can have at most "
+                  "128 bytes, or 2048 if its size is a multiple of 16");
+    static_assert(sizeof(Reduction) <= 1024, "ccl: a functor for a device can have at most 1 KiB");
+    // Slices are whole cache lines too, if the element size allows it.
+    return static_cast<std::uint32_t>(512 % least == 0 ? 512 : least);
+  }
+
+  static inline const KernelRegistry registration{get()};
 };
 
-template <class Reduction, Collective Kind>
-struct KernelsOf : TypedKernels<Reduction> {};
-
-[[gnu::visibility("hidden")]] inline const void* const upload_kernel = KernelRegistry::upload =
-    kernel_address(&kernels::upload<PartTable>);
-[[gnu::visibility("hidden")]] inline const void* const arrive_kernel = KernelRegistry::arrive =
-    kernel_address(&kernels::arrive<BarrierArrival>);
+[[gnu::visibility("hidden")]] inline const void* const upload_registration =
+    KernelRegistry::upload = kernel_address(&kernels::upload_kernel<PartTable>);
+[[gnu::visibility("hidden")]] inline const void* const arrive_registration =
+    KernelRegistry::arrive = kernel_address(&kernels::arrive_kernel<BarrierArrival>);
 
 }  // namespace ccl::inline v1::detail
 

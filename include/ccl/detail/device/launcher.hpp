@@ -6,8 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "quick_work.hpp"
-#include "tuning.hpp"
+#include "planner.hpp"
 #include "windows.hpp"
 
 namespace ccl::inline v1::detail {
@@ -23,15 +22,15 @@ class KernelLauncher {
         fabric_{fabric},
         resources_{*fabric.resources},
         windows_{windows},
-        tuning_{model},
+        planner_{model},
         order_{resources_.order},
         last_call_{first_call} {}
 
-  [[nodiscard]] const DeviceTuning& tuning() const { return tuning_; }
+  [[nodiscard]] const CostModel& model() const { return planner_.model(); }
   [[nodiscard]] const std::shared_ptr<StreamOrder>& order() const { return order_; }
-  [[nodiscard]] GraphHold& graphs() { return graphs_; }
+  [[nodiscard]] GraphKeepAlive& graphs() { return graphs_; }
 
-  /// The number of the latest collective, if none was ever captured.
+  /// Returns the number of the latest collective. It is right only if none was ever captured.
   [[nodiscard]] std::uint32_t last_call() const { return last_call_; }
 
   /// The jobs are all collectives or all transfers. `alone` is false if their group has both.
@@ -39,28 +38,27 @@ class KernelLauncher {
     const Result<Capture> capture = Capture::of(stream);
     if (!capture) return capture.error();
     const bool transfers = jobs.front().call.is_transfer();
-    lines_.clear();
+    queue_sets_.clear();
     for (const DeviceJob& job : jobs) {
-      if (std::find(lines_.begin(), lines_.end(), line_of(job)) == lines_.end()) {
-        lines_.push_back(line_of(job));
-      }
+      if (index_of(queue_sets_, queue_set_of(job)) < 0) queue_sets_.push_back(queue_set_of(job));
     }
     if (MaybeError error = graphs_.attach(*capture)) return error;
     for (const DeviceJob& job : jobs) record(job.call, capture->id != 0);
-    if (MaybeError error = order_->enter(lines_, stream, *capture)) return error;
+    if (MaybeError error = order_->before_launch(queue_sets_, stream, *capture)) return error;
     if (MaybeError error = transfers ? launch_transfers(jobs, stream, alone, capture->id != 0)
                                      : launch_collectives(jobs, stream)) {
       return error;
     }
-    return order_->leave(lines_, stream, *capture);
+    return order_->after_launch(queue_sets_, stream, *capture);
   }
 
  private:
-  /// Fewer calls are quicker launched one by one than as a long list.
+  /// Fewer calls than this are faster launched one by one than as a long list.
   static constexpr std::size_t min_batched = 4;
 
-  static int line_of(const DeviceJob& job) {
-    return job.call.is_transfer() ? transfer_line(job.call.peer, job.call.sends) : collective_line;
+  static int queue_set_of(const DeviceJob& job) {
+    return job.call.is_transfer() ? transfer_queue_set(job.call.peer, job.call.sends)
+                                  : collective_queue_set;
   }
 
   void record(const Call& call, bool captured) {
@@ -73,53 +71,45 @@ class KernelLauncher {
                 call.where);
   }
 
-  /// A fold without state is still a parameter.
+  /// A reduction without state is still a kernel parameter, so it needs an address.
   static const void* reduction_of(const DeviceJob& job) {
     static constexpr std::array<std::byte, 16> nothing{};
     return job.reduction.empty() ? nothing.data() : job.reduction.data();
   }
 
-  PlannedWork plan(const DeviceJob& job) {
-    PlannedWork planned = tuning_.plan(job, windows_.may_share());
-    Work& work = planned.work;
-    if (work.protocol != Protocol::zero_copy) return planned;
-    // Ranks must show their buffers in the same way, and off the root there is no input.
-    if (work.schedule.pattern == Pattern::two_shot_broadcast &&
-        work.schedule.root != resources_.device_comm.rank)
-      work.input = work.output;
-    work.exposure = exposure(work);
-    return planned;
-  }
+  LaunchPlan plan(const DeviceJob& job) { return planner_.plan(job, windows_.may_share()); }
 
-  void announce(const DeviceJob& job, const Work& work) const {
+  /// Has the proxy make the links that the work needs, and traces it.
+  void prepare(const DeviceJob& job, const Work& work) const {
     if (fabric_.proxy) fabric_.proxy->prepare(work.schedule, work.slicing.channels);
     if (!log_.enabled(LogLevel::trace)) return;
-    const bool shared = work.exposure != BufferAccess::hidden;
+    const bool shared = work.access != BufferAccess::none;
     log_.trace("device {}, {}, {} blocks", describe(job.call, work.schedule.pattern),
-               work.protocol <= Protocol::packed ? "eager" : (shared ? "zero copy" : "staged"),
+               work.protocol <= Protocol::ll_small ? "eager" : (shared ? "zero copy" : "staged"),
                work.slicing.channels);
   }
 
-  [[nodiscard]] std::uint16_t exposure(const Work& work) const {
-    const Extent own = work.slicing.part(resources_.device_comm.rank);
-    const Extent whole{0, work.slicing.total};
-    const auto view = [](std::uintptr_t buffer, Extent extent) {
-      return ByteView{reinterpret_cast<const std::byte*>(buffer + extent.offset), extent.bytes};
+  /// Finds out how the peers can reach the buffers of a zero-copy call.
+  void expose_buffers(Work& work) const {
+    const int rank = resources_.device_comm.rank;
+    const Collective collective = work.signature.collective;
+    // All ranks must expose their buffers in the same way, but only the root has an input.
+    if (collective == Collective::broadcast && work.schedule.root != rank) work.input = work.output;
+    // In place, the peers would overwrite what has yet to be sent.
+    if (collective == Collective::all_to_all && work.input == work.output) return;
+    const auto view = [&](std::uintptr_t buffer, bool only_own_part) {
+      const Extent used = only_own_part ? work.slicing.part(rank) : Extent{0, work.slicing.total};
+      return ByteView{reinterpret_cast<const std::byte*>(buffer + used.offset), used.bytes};
     };
-    const Pattern pattern = work.schedule.pattern;
-    // The peers would overwrite what has yet to be sent.
-    if (pattern == Pattern::direct_all_to_all && work.input == work.output)
-      return BufferAccess::hidden;
-    return windows_.exposure(
-        view(work.input, pattern == Pattern::direct_all_gather ? own : whole),
-        view(work.output, pattern == Pattern::direct_reduce_scatter ? own : whole));
+    work.access = windows_.access(view(work.input, collective == Collective::all_gather),
+                                  view(work.output, collective == Collective::reduce_scatter));
   }
 
   MaybeError launch_collectives(std::span<const DeviceJob> jobs, Stream stream) {
     while (!jobs.empty()) {
-      const std::size_t alike =
+      const std::size_t batchable =
           jobs.size() < min_batched || resources_.process_barrier ? 0 : count_batchable(jobs);
-      const std::size_t count = alike < min_batched ? 1 : alike;
+      const std::size_t count = batchable < min_batched ? 1 : batchable;
       const MaybeError error =
           count == 1 ? launch_one(jobs.front(), stream) : launch_batch(jobs.first(count), stream);
       if (error) return error;
@@ -129,65 +119,48 @@ class KernelLauncher {
   }
 
   MaybeError launch_one(const DeviceJob& job, Stream stream) {
-    auto [work, threads, quick_kernel] = plan(job);
-    announce(job, work);
+    LaunchPlan planned = plan(job);
+    Work& work = planned.work;
+    if (work.protocol == Protocol::zero_copy) expose_buffers(work);
+    prepare(job, work);
     if (!job.call.parts.empty()) {
       std::byte* const table = resources_.own(resources_.layout.parts);
       work.slicing.table = reinterpret_cast<const Extent*>(table);
-      if (MaybeError error = upload_parts(KernelRegistry::upload, table, job.call.parts, stream)) {
-        return error;
-      }
+      if (MaybeError error = upload_parts(table, job.call.parts, stream)) return error;
     }
-    const void* kernel = work.protocol == Protocol::ll ? job.kernels->ll : job.kernels->simple;
-    // With counts for each pair, the ranks do not agree on the number of rounds.
-    if (resources_.process_barrier && algorithm_of(work.schedule.pattern) == Algorithm::direct &&
-        !work.slicing.pairwise())
-      return launch_passes(kernel, work, threads, job, stream);
-    if (quick_kernel != nullptr) return launch_quick(quick_kernel, work, job, stream);
-    return launch_kernel(kernel, work.slicing.channels, threads, stream, &resources_.device_comm,
-                         &work, reduction_of(job));
-  }
-
-  MaybeError launch_quick(const void* kernel, const Work& work, const DeviceJob& job,
-                          Stream stream) const {
-    const DeviceComm& device_comm = resources_.device_comm;
-    const QuickWork quick = QuickWork::of(work, device_comm.rank, device_comm.size);
-    return launch_kernel(kernel, work.slicing.channels, DeviceTuning::quick_threads(work), stream,
-                         &device_comm, &quick, reduction_of(job));
-  }
-
-  /// Each pass finds its messages there, so no kernel waits.
-  MaybeError launch_passes(const void* kernel, Work work, int threads, const DeviceJob& job,
-                           Stream stream) {
+    const auto launch_work = [&] {
+      return launch_kernel(planned.kernel, work.slicing.channels, planned.threads, stream,
+                           &resources_.device_comm, &work, reduction_of(job));
+    };
+    // With counts for each pair, the ranks do not agree on the number of passes.
+    if (!resources_.process_barrier || work.slicing.pairwise() ||
+        info_of(work.schedule.pattern).kernel != KernelFamily::direct)
+      return launch_work();
+    // Processes that take turns launch each pass after a barrier, so that no kernel has to wait.
     MaybeError error;
     const std::int64_t passes = separate_passes(work.schedule.pattern, work.slicing.rounds);
     for (work.pass = 0; !error && work.pass < passes; ++work.pass) {
       if (work.pass > 0)
-        error = resources_.process_barrier->pass(fabric_.driver, work.signature, stream);
-      if (!error) {
-        error = launch_kernel(kernel, work.slicing.channels, threads, stream,
-                              &resources_.device_comm, &work, reduction_of(job));
-      }
+        error = resources_.process_barrier->enqueue(fabric_.driver, work.signature, stream);
+      if (!error) error = launch_work();
     }
     return error;
   }
 
-  /// The blocks of a kernel do not wait for each other between its calls.
-  static bool depends_on(const DeviceJob& job, std::span<const DeviceJob> earlier) {
-    return std::ranges::any_of(
-        earlier, [&](const DeviceJob& other) { return job.call.conflicts_with(other.call); });
-  }
-
+  /// Returns how many of the first jobs can share a kernel. Its blocks do not wait for each other
+  /// between calls, so no call may depend on an earlier one.
   [[nodiscard]] std::size_t count_batchable(std::span<const DeviceJob> jobs) {
     const DeviceJob& first = jobs.front();
     std::size_t count = 0;
-    for (const DeviceJob& job : jobs) {
-      if (count == LongWorkList::capacity || job.kernels != first.kernels ||
-          !std::equal(job.reduction.begin(), job.reduction.end(), first.reduction.begin()) ||
-          !job.call.parts.empty() || plan(job).work.protocol != Protocol::ll ||
-          depends_on(job, jobs.first(count))) {
+    for (const DeviceJob& job :
+         jobs.first(std::min<std::size_t>(jobs.size(), LongWorkList::capacity))) {
+      const auto conflicts = [&](const DeviceJob& other) {
+        return job.call.conflicts_with(other.call);
+      };
+      if (plan(job).batch_kernel != first.kernels->ll_batch ||
+          !std::ranges::equal(job.reduction, first.reduction) ||
+          std::ranges::any_of(jobs.first(count), conflicts))
         break;
-      }
       ++count;
     }
     return count;
@@ -198,92 +171,88 @@ class KernelLauncher {
     int blocks = 1;
     int threads = 0;
     for (const DeviceJob& job : jobs) {
-      const PlannedWork planned = plan(job);
-      announce(job, planned.work);
-      list.works[list.count++] = planned.work;
-      blocks = std::max(blocks, planned.work.slicing.channels);
-      threads = std::clamp(planned.threads, threads, simple_threads);
+      const Work& work = list.works[list.count++] = plan(job).work;
+      prepare(job, work);
+      blocks = std::max(blocks, work.slicing.channels);
+      threads = std::max(threads, planner_.ll_threads(work));
     }
-    return launch_kernel(jobs.front().kernels->batch, blocks, threads, stream,
+    return launch_kernel(jobs.front().kernels->ll_batch, blocks, threads, stream,
                          &resources_.device_comm, &list, reduction_of(jobs.front()));
   }
 
-  /// Takes the first transfer of every line, then the second, and so on. So a group that needs
-  /// several launches never has a receive wait behind the sends that it would make room for.
+  /// Launches the first transfer of every queue set, then the second, and so on. So in a group that
+  /// needs several launches, a receive never waits behind the sends that it would make room for.
   MaybeError launch_transfers(std::span<const DeviceJob> jobs, Stream stream, bool alone,
                               bool captured) {
-    std::array<int, max_lines> seen{};
-    turns_.clear();
+    std::array<int, max_queue_sets> seen{};
+    ordered_.clear();
     for (const DeviceJob& job : jobs) {
-      turns_.emplace_back(seen[static_cast<std::size_t>(line_of(job))]++, &job);
+      ordered_.emplace_back(seen[static_cast<std::size_t>(queue_set_of(job))]++, &job);
     }
-    std::sort(turns_.begin(), turns_.end());
+    std::sort(ordered_.begin(), ordered_.end());
     const auto sends = [](const DeviceJob& job) { return job.call.sends; };
     const bool exchanges = std::ranges::any_of(jobs, sends) && !std::ranges::all_of(jobs, sends);
     // Other ranks' kernels must fit on a shared GPU beside transfers that may wait for long.
     const int channels = resources_.layout.channels();
-    const int widest =
+    const int block_limit =
         fabric_.shares_gpu && !(alone && exchanges)
             ? QueueSizes::sure_transfer_channels(channels, resources_.device_comm.size)
             : channels;
-    for (std::span rest{turns_}; !rest.empty();) {
+    for (std::span rest{ordered_}; !rest.empty();) {
       std::size_t count = std::min<std::size_t>(rest.size(), LongWorkList::capacity);
       while (count < rest.size() && rest[count].first == rest[count - 1].first) --count;
-      if (MaybeError error = launch_turns(rest.first(count), widest, stream, captured))
+      if (MaybeError error = launch_transfer_list(rest.first(count), block_limit, stream, captured))
         return error;
       rest = rest.subspan(count);
     }
     return {};
   }
 
-  using Turn = std::pair<int, const DeviceJob*>;
+  /// A transfer, and how many of its queue set come before it in the group.
+  using OrderedJob = std::pair<int, const DeviceJob*>;
 
-  MaybeError launch_turns(std::span<const Turn> turns, int widest, Stream stream, bool captured) {
+  MaybeError launch_transfer_list(std::span<const OrderedJob> jobs, int block_limit, Stream stream,
+                                  bool captured) {
     LongWorkList& list = empty_list();
-    std::array<int, max_lines> blocks_of_line{};
-    for (const auto& [turn, job] : turns) {
+    std::array<int, max_queue_sets> blocks_of_set{};
+    for (const auto& [order, job] : jobs) {
       Work& work = list.works[list.count++] = plan(*job).work;
       work.captured = captured;
-      announce(*job, work);
-      int& most = item(blocks_of_line, line_of(*job));
-      most = std::max(most, work.slicing.channels);
+      prepare(*job, work);
+      int& wanted = item(blocks_of_set, queue_set_of(*job));
+      wanted = std::max(wanted, work.slicing.channels);
     }
     // Receives from one peer into one buffer keep their order only within one block.
-    for (std::size_t later = 0; later < turns.size(); ++later) {
-      const DeviceJob& job = *turns[later].second;
-      if (turns[later].first == 0 || job.call.sends) continue;
-      for (const auto& [turn, earlier] : turns.first(later)) {
-        if (line_of(*earlier) == line_of(job) && job.call.conflicts_with(earlier->call))
-          item(blocks_of_line, line_of(job)) = 1;
+    for (std::size_t later = 0; later < jobs.size(); ++later) {
+      const DeviceJob& job = *jobs[later].second;
+      if (jobs[later].first == 0 || job.call.sends) continue;
+      for (const auto& [order, earlier] : jobs.first(later)) {
+        if (queue_set_of(*earlier) == queue_set_of(job) && job.call.conflicts_with(earlier->call))
+          item(blocks_of_set, queue_set_of(job)) = 1;
       }
     }
-    const int max_blocks = std::min(max_blocks_a_line(blocks_of_line), widest);
-    std::array<int, max_lines> first_blocks{};
+    // The queue sets share this rank's part of the GPU, but each needs a block.
+    const int sets = max_queue_sets - static_cast<int>(std::ranges::count(blocks_of_set, 0));
+    const int max_blocks = std::clamp(resources_.layout.channels() / sets, 1, block_limit);
+    std::array<int, max_queue_sets> first_blocks{};
     int blocks = 0;
-    for (std::size_t line = 0; line < first_blocks.size(); ++line) {
-      blocks_of_line[line] = std::min(blocks_of_line[line], max_blocks);
-      first_blocks[line] = std::exchange(blocks, blocks + blocks_of_line[line]);
+    for (std::size_t set = 0; set < first_blocks.size(); ++set) {
+      blocks_of_set[set] = std::min(blocks_of_set[set], max_blocks);
+      first_blocks[set] = std::exchange(blocks, blocks + blocks_of_set[set]);
     }
-    for (std::size_t i = 0; i < turns.size(); ++i) {
-      const auto line = static_cast<std::size_t>(line_of(*turns[i].second));
-      list.works[i].first_block = static_cast<std::uint16_t>(first_blocks[line]);
-      list.works[i].blocks = static_cast<std::uint16_t>(blocks_of_line[line]);
+    for (std::size_t i = 0; i < jobs.size(); ++i) {
+      const auto set = static_cast<std::size_t>(queue_set_of(*jobs[i].second));
+      list.works[i].first_block = static_cast<std::uint16_t>(first_blocks[set]);
+      list.works[i].blocks = static_cast<std::uint16_t>(blocks_of_set[set]);
       list.works[i].first_channel = static_cast<std::uint16_t>(resources_.layout.channels());
     }
-    // A short list is the start of a long one.
-    const DeviceJob& any = *turns.front().second;
+    // A short list has the same layout as the start of a long one.
+    const DeviceJob& any = *jobs.front().second;
     const bool few = list.count <= ShortWorkList::capacity;
     // More blocks than this rank's share of the GPU fit only if they are smaller.
-    const int threads = blocks > resources_.layout.channels() ? simple_threads / 4 : simple_threads;
+    const int threads = blocks > resources_.layout.channels() ? block_threads / 4 : block_threads;
     return launch_kernel(few ? any.kernels->few_transfers : any.kernels->many_transfers, blocks,
-                         threads, stream, &resources_.device_comm, &list, reduction_of(any));
-  }
-
-  /// The lines share this rank's part of the GPU, but each needs a block.
-  [[nodiscard]] int max_blocks_a_line(std::span<const int> wanted) const {
-    const auto lines =
-        std::count_if(wanted.begin(), wanted.end(), [](int blocks) { return blocks > 0; });
-    return std::max(resources_.layout.channels() / static_cast<int>(lines), 1);
+                         threads, stream, &resources_.device_comm, &list);
   }
 
   LongWorkList& empty_list() {
@@ -298,12 +267,12 @@ class KernelLauncher {
   const DeviceFabric& fabric_;
   const DeviceResources& resources_;
   const Windows& windows_;
-  DeviceTuning tuning_;
+  LaunchPlanner planner_;
   std::shared_ptr<StreamOrder> order_;
-  GraphHold graphs_;
+  GraphKeepAlive graphs_;
   std::uint32_t last_call_;
-  std::vector<int> lines_;
-  std::vector<Turn> turns_;
+  std::vector<int> queue_sets_;
+  std::vector<OrderedJob> ordered_;
   std::unique_ptr<LongWorkList> list_;
 };
 

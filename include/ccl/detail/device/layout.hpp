@@ -11,84 +11,66 @@
 namespace ccl::inline v1::detail {
 
 inline constexpr int max_device_ranks = 64;
-
 inline constexpr int max_windows = 64;
 inline constexpr std::uint32_t queue_slots = schedule_window;
 inline constexpr std::uint32_t header_bytes = 128;
-inline constexpr int max_ll_threads = 1024;
-inline constexpr int simple_threads = 512;
+inline constexpr int signature_words = sizeof(Signature) / sizeof(std::uint64_t);
+/// The most threads of a block. Only the small-message kernels need so few registers that more fit.
+inline constexpr int block_threads = 512;
+inline constexpr int max_small_threads = 1024;
 
-/// What every byte of a failed call's output holds. It is NaN in every float type.
+/// Every byte of a failed call's output holds this value. It is NaN in every float type.
 inline constexpr std::uint8_t poison_byte = 0xff;
 
-/// A line is a set of queues whose kernels run one after the other: the collectives, the sends to
-/// one peer, or the receives from one.
-inline constexpr int collective_line = 0;
-inline constexpr int max_lines = 1 + 2 * max_device_ranks;
+/// The kernels of one queue set run one after the other. There is a set for the collectives, one
+/// for the sends to each peer, and one for the receives from each peer.
+inline constexpr int collective_queue_set = 0;
+inline constexpr int max_queue_sets = 1 + 2 * max_device_ranks;
 
-CCL_HOST_DEVICE constexpr int transfer_line(int peer, bool sends) {
+CCL_HOST_DEVICE constexpr int transfer_queue_set(int peer, bool sends) {
   return 1 + 2 * peer + (sends ? 1 : 0);
 }
 
-/// The counters wrap, and live in device memory so that a captured graph can be replayed.
+/// One rank's end of a channel's connection to one peer. The counters wrap, and live in device
+/// memory so that a captured graph can be replayed.
 struct alignas(64) Queue {
   std::uint32_t sent = 0;
   std::uint32_t received = 0;
-  /// The peer writes these two: how many messages it has consumed, and that it has given up and
-  /// touches this rank's buffers no more.
+  /// The peer writes these two: how many messages it has consumed, and whether it has given up and
+  /// no longer touches this rank's buffers.
   std::uint32_t acknowledged = 0;
   std::uint32_t closed = 0;
-  /// A ring of slots, each a header and then room for an eager payload.
+  /// Each of these is a ring of slots. A slot holds a header, and then room for an LL payload.
   std::byte* inbox = nullptr;
   std::byte* outbox = nullptr;
   std::byte* simple_inbox = nullptr;
   std::byte* simple_outbox = nullptr;
-  /// The peer's end.
+  /// The peer's end of the connection.
   Queue* remote = nullptr;
-  /// Null, unless a proxy stands in for the peer. It then counts here, in place of `acknowledged`,
-  /// the messages that it has sent on.
+  /// It is null unless a proxy stands in for the peer. The proxy counts here, in place of
+  /// `acknowledged`, the messages that it has forwarded.
   const std::uint32_t* forwarded = nullptr;
 };
 
-/// In this line of a header, a proxy is told the payload's size, doubled, plus 1 if it is eager.
-inline constexpr std::uint32_t manifest_line = 7;
+/// This line of a header tells a proxy the payload's size times two, plus one for LL.
+inline constexpr std::uint32_t proxy_size_line = 7;
 
-/// Flags repeat after 2^31 messages. Slots are wiped more often than that, so the tail of an old,
+/// Flags repeat after 2^31 messages. Slots are cleared more often than that, so the tail of an old,
 /// longer message is never taken for a new one.
-CCL_HOST_DEVICE constexpr bool is_due_for_wiping(std::uint32_t count) {
+CCL_HOST_DEVICE constexpr bool must_clear_slot(std::uint32_t count) {
   return count % (1U << 30) < queue_slots;
 }
 
-/// What the lines of a message carry. Never 0, which fresh memory holds.
+/// Returns the flag that the lines of a message carry. It is never 0, which fresh memory holds.
 CCL_HOST_DEVICE constexpr std::uint32_t flag_of(std::uint32_t count) { return count | 0x80000000U; }
 
-/// A ring of at most `max_quick_ranks`, four bits to a rank, from one rank's place backward.
-struct ShortRing {
-  std::uint32_t ranks = 0;
-
-  static constexpr ShortRing of(const Position& place) {
-    ShortRing ring;
-    for (int i = 0; i < place.size && place.size <= max_quick_ranks; ++i) {
-      const int rank = place.ring[(place.ring_position + 2 * place.size - 1 - i) % place.size];
-      ring.ranks |= static_cast<std::uint32_t>(rank) << 4 * i;
-    }
-    return ring;
-  }
-
-  /// The rank that has `between` others between itself and this one.
-  [[nodiscard]] CCL_HOST_DEVICE constexpr int behind(int between) const {
-    return static_cast<int>(ranks >> 4 * between & 15);
-  }
-  [[nodiscard]] CCL_HOST_DEVICE constexpr int previous() const { return behind(0); }
-  [[nodiscard]] CCL_HOST_DEVICE constexpr int next(int size) const { return behind(size - 2); }
-};
-
+/// A channel's state in device memory.
 struct alignas(64) ChannelState {
-  /// The quick kernels read these three with one load.
   std::uint32_t calls = 0;
   std::uint32_t failed = 0;
-  ShortRing ring{};
-  Position place{};
+  /// Its `ring` is null. A kernel points it to its own copy of the array.
+  Position position{};
+  int ring[max_device_ranks]{};
 };
 
 enum class FaultKind : std::uint32_t { none, mismatch, departure, peer_failed };
@@ -97,96 +79,98 @@ struct Fault {
   Signature own{};
   Signature other{};
   int peer = -1;
-  /// Written last.
+  /// The kernel writes it last.
   FaultKind kind = FaultKind::none;
 };
 
-/// That some thread of a kernel has waited long. It is renewed while the wait lasts.
+/// Says that some thread of a kernel has waited long. The kernel renews it while the wait lasts.
 struct StallReport {
-  /// Odd while the rest is being written.
+  /// It is odd while the rest is being written.
   std::uint64_t version = 0;
-  std::uint64_t signature[3]{};
+  std::uint64_t signature[signature_words]{};
   std::uint64_t waited_ns = 0;
   std::uint64_t peer = 0;
 };
 
-/// For the first block of a collective, its other blocks, and transfers.
-inline constexpr int notice_kinds = 3;
-inline constexpr std::uint64_t notice_interval_ns = 20'000'000;
+/// There is one report for a collective's first block, one for its other blocks, and one for
+/// transfers.
+inline constexpr int stall_kinds = 3;
+inline constexpr std::uint64_t stall_report_interval_ns = 20'000'000;
 
-/// In pinned host memory. Kernels look at it only when they have waited a while.
+/// What a rank's kernels and its host tell each other, in pinned host memory. Kernels read it only
+/// when they have waited a while.
 struct StatusBlock {
   /// The communicator has failed, so every wait must end.
   std::uint32_t stop = 0;
   /// A kernel that has failed does not end, so that nothing runs on its unfinished results.
   std::uint32_t hold = 0;
-  /// 0, or one more than a rank that has left in the upper half, and its last call in the lower.
+  /// It is 0 until a rank leaves. Then the upper half is that rank plus one, and the lower half is
+  /// the number of its last call.
   std::uint64_t departure = 0;
   /// A bit for each rank whose process has ended.
   std::uint64_t dead = 0;
-  /// A failed kernel has begun to wait for peers to leave its buffers. It has done so, and fills
-  /// its
-  /// outputs with `poison_byte`, from `call_failed` on.
-  std::uint32_t withdrawing = 0;
+  /// A failed kernel sets the first while it waits for peers to leave its buffers. It sets the
+  /// second after that, when it starts to fill its outputs with `poison_byte`.
+  std::uint32_t awaiting_peers = 0;
   std::uint32_t call_failed = 0;
-  /// How many transfers graphs have made, by line.
-  std::uint32_t replayed[max_lines]{};
+  /// How many transfers graphs have made, for each queue set.
+  std::uint32_t replayed[max_queue_sets]{};
   Fault fault{};
-  StallReport notices[notice_kinds]{};
+  StallReport stall_reports[stall_kinds]{};
 };
 
-/// A rank's place at the process barrier, in host memory that the processes share.
-struct alignas(64) StreamGate {
-  /// The stream waits until this is not 0. Kernels write the lower half, and the upper opens it for
-  /// good.
-  std::uint64_t open = 0;
+/// A rank's slot in the process barrier, in host memory that the processes share.
+struct alignas(64) BarrierSlot {
+  /// The stream waits until this is not 0. Kernels write the lower half. The host sets the upper
+  /// half to end all waits for good.
+  std::uint64_t released = 0;
   std::uint64_t arrivals = 0;
-  /// Of the call in which it last arrived.
-  std::uint64_t signature[3]{};
+  /// The signature of the call in which the rank last arrived.
+  std::uint64_t signature[signature_words]{};
 };
 
-/// What a rank's stream brings to the process barrier.
+/// The parameter of the kernel that arrives at the process barrier.
 struct BarrierArrival {
-  StreamGate* gates = nullptr;
-  /// The arrivals of all ranks, in the memory of the GPU that they share.
-  unsigned long long* tally = nullptr;
+  BarrierSlot* slots = nullptr;
+  /// Counts the arrivals of all ranks, in the memory of the GPU that they share.
+  unsigned long long* counter = nullptr;
   Signature signature{};
 };
 
-/// Of the kernel that is running on a line.
+/// Tracks the end of the kernel that is running on a queue set.
 struct KernelExit {
   /// How many of its blocks have ended.
   std::uint32_t blocks = 0;
-  /// Taken by the first block that fails.
+  /// The first block that fails sets it.
   std::uint32_t claimed = 0;
 };
 
-/// What a kernel needs only rarely.
+/// The part of a rank's device state that kernels need only rarely, in device memory.
 struct DeviceCommExtras {
   StatusBlock* status_block = nullptr;
   /// Where each rank's registered buffers are mapped here, by window and then by rank.
   const std::uintptr_t* windows = nullptr;
-  /// Those of the first channel, by peer.
+  /// The first channel's queues, by peer.
   const Queue* queues = nullptr;
   int size = 0;
-  /// Those of transfers too.
+  /// The number of channels, including those for transfers.
   int channels = 0;
   std::uint32_t ll_slot_bytes = 0;
-  /// Taken by the one block that reports a fault.
+  /// The one thread that reports a fault sets it.
   std::uint32_t fault_claim = 0;
-  /// When each notice is due, which the thread that writes it takes in turn.
-  unsigned long long notices_due[notice_kinds]{};
+  /// When each stall report is next due. The thread that writes a report also uses this as a lock.
+  unsigned long long stall_reports_due[stall_kinds]{};
 
   /// How long a failed kernel waits for a peer that is neither dead nor leaves its buffers.
   std::uint64_t timeout_ns = 0;
-  KernelExit endings[max_lines]{};
-  /// The device's own copy of the status block's.
-  std::uint32_t replayed[max_lines]{};
+  KernelExit exits[max_queue_sets]{};
+  /// The device's own copy of `StatusBlock::replayed`.
+  std::uint32_t replayed[max_queue_sets]{};
 };
 
 /// A rank's device state, as kernels get it.
 struct DeviceComm {
-  /// By channel, and then by peer.
+  /// The queues, by channel and then by peer.
   Queue* queues = nullptr;
   ChannelState* channels = nullptr;
   DeviceCommExtras* extras = nullptr;
@@ -198,19 +182,20 @@ struct DeviceComm {
 };
 
 enum class Protocol : std::uint8_t {
-  /// Every 8 bytes carry 4 of data and a flag, so no fence is needed: the least latency.
+  /// Every 8 bytes carry 4 of data and a flag, so no fence is needed. It has the least latency.
   ll,
-  /// The same lines, with all the steps of a turn round the ring in one message.
-  packed,
-  /// Data, a fence, and then the header: the full bandwidth.
+  /// LL for a call of one round on few ranks, with a thread for each word.
+  ll_small,
+  /// The data, a fence, and then the header. It has the full bandwidth.
   simple,
-  /// Ranks work in each other's buffers if all can reach them, and else as in `simple`.
+  /// Ranks work in each other's buffers if all can reach them, and otherwise use `simple`.
   zero_copy,
 };
 
-/// How peers can reach a call's buffers: not at all, by their addresses, or through two windows.
+/// Encodes how peers reach a call's buffers: not at all, by plain addresses, or through two
+/// windows.
 struct BufferAccess {
-  static constexpr std::uint16_t hidden = 0;
+  static constexpr std::uint16_t none = 0;
   static constexpr std::uint16_t plain = 1;
 
   static constexpr std::uint16_t through(int input_window, int output_window) {
@@ -220,7 +205,7 @@ struct BufferAccess {
   CCL_HOST_DEVICE static constexpr int output_window(int code) { return (code - 2) % max_windows; }
 };
 
-/// One call, ready to run.
+/// One call, as a kernel takes it.
 struct Work {
   Signature signature{};
   Slicing slicing{};
@@ -231,19 +216,22 @@ struct Work {
   Schedule schedule{};
   Protocol protocol = Protocol::ll;
   bool captured = false;
-  std::uint16_t exposure = BufferAccess::hidden;
-  /// Of a transfer, which has its own blocks and channels.
+  std::uint16_t access = BufferAccess::none;
+  /// Only transfers use these, since each has blocks and channels of its own.
   std::uint16_t first_block = 0;
   std::uint16_t first_channel = 0;
   std::uint16_t blocks = 0;
+  /// Processes that take turns on a GPU launch a kernel for each pass.
   int pass = all_passes;
 
-  /// Of a transfer.
-  [[nodiscard]] CCL_HOST_DEVICE constexpr int line() const {
-    return transfer_line(schedule.root, schedule.pattern == Pattern::send);
+  [[nodiscard]] CCL_HOST_DEVICE constexpr bool is_send() const {
+    return schedule.pattern == algorithm_id<Send>;
+  }
+  [[nodiscard]] CCL_HOST_DEVICE constexpr int queue_set() const {
+    return transfer_queue_set(schedule.root, is_send());
   }
 
-  /// What the call writes, from `output` on.
+  /// Returns the bytes that the call writes, relative to `output`.
   [[nodiscard]] CCL_HOST_DEVICE constexpr Extent written(int rank) const {
     const Collective collective = signature.collective;
     const bool own_part = collective == Collective::reduce_scatter ||

@@ -8,44 +8,44 @@
 
 namespace ccl::inline v1::detail {
 
-/// Which ranks' GPUs can write each other's memory. It is the same on every rank.
+/// Says which ranks' GPUs can write each other's memory. It is the same on every rank.
 class PeerMap {
  public:
   PeerMap() = default;
 
-  /// `masks` has, for each rank, a bit for each that it can reach.
+  /// `masks` has a word for each rank, with a bit set for each rank that it can reach.
   explicit PeerMap(std::vector<std::uint64_t> masks) : masks_{std::move(masks)} {}
 
-  [[nodiscard]] bool joins(int one, int other) const {
+  [[nodiscard]] bool are_mapped(int one, int other) const {
     return (item(masks_, one) >> other & item(masks_, other) >> one & 1) != 0;
   }
 
-  [[nodiscard]] bool is_whole() const {
+  [[nodiscard]] bool all_mapped() const {
     for (int rank = 0; rank < count_of(masks_); ++rank) {
-      if (!apart_from(rank).empty()) return false;
+      if (!unmapped_peers(rank).empty()) return false;
     }
     return true;
   }
 
-  [[nodiscard]] std::vector<int> apart_from(int rank) const {
+  [[nodiscard]] std::vector<int> unmapped_peers(int rank) const {
     std::vector<int> peers;
     for (int peer = 0; peer < count_of(masks_); ++peer) {
-      if (!joins(rank, peer)) peers.push_back(peer);
+      if (!are_mapped(rank, peer)) peers.push_back(peer);
     }
     return peers;
   }
 
-  /// Within the nodes.
+  /// Returns how far peer access goes within the nodes.
   [[nodiscard]] PeerAccess access(const Plan& plan) const {
     const auto lacks = [&](int one, int other) {
       return (plan.nodes() == 1 || item(plan.node_of, one) == item(plan.node_of, other)) &&
-             !joins(one, other);
+             !are_mapped(one, other);
     };
     for (const std::vector<int>& ring : plan.orders) {
       for (int index = 0; index < plan.size(); ++index) {
-        const bool closes = index + 1 == plan.size();
-        if ((!closes || plan.nodes() == 1) &&
-            lacks(item(ring, index), item(ring, closes ? 0 : index + 1)))
+        const bool wraps = index + 1 == plan.size();
+        if ((!wraps || plan.nodes() == 1) &&
+            lacks(item(ring, index), item(ring, wraps ? 0 : index + 1)))
           return PeerAccess::none;
       }
     }

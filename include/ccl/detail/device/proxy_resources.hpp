@@ -14,16 +14,16 @@
 
 namespace ccl::inline v1::detail {
 
-/// The memory of a proxy's queues. It is pinned host memory, but for what GPUDirect RDMA and
-/// GDRCopy prove able to keep on the device.
+/// Owns the memory of a proxy's queues. It is pinned host memory, except for the parts that
+/// GPUDirect RDMA and GDRCopy can keep on the device.
 class ProxyResources {
  public:
   ProxyMemory memory{};
-  /// For people: where the payloads and the flags are, and why.
+  /// These say where the payloads and the flags are, and why, for `describe()`.
   std::string payloads{};
   std::string flags{};
 
-  /// It tells `layout` which payloads are on the device.
+  /// Also tells `layout` which payloads are on the device.
   [[gnu::cold]] MaybeError allocate(const DeviceStart& start, const CudaDriver& driver, int device,
                                     ProxyLayout& layout) {
     const MaybeError no_rdma = try_gpu_direct(start, driver, device, layout);
@@ -35,18 +35,19 @@ class ProxyResources {
                        : "on the device, by GDRCopy";
 
     const std::size_t flag_bytes = layout.flag_bytes() * (no_mapping ? 2 : 1);
-    Result<PinnedPool::Loan> pinned = PinnedPool::take(driver, flag_bytes + layout.staged_bytes());
+    Result<PinnedPool::Buffer> pinned =
+        PinnedPool::acquire(driver, flag_bytes + layout.staged_bytes());
     if (!pinned) return pinned.error();
     pinned_ = std::move(*pinned);
     memory.staged = pinned_.get();
     memory.outgoing = memory.staged + layout.staged_bytes();
     if (no_mapping)
       memory.incoming.proxy = memory.incoming.kernel = memory.outgoing + layout.flag_bytes();
-    // Without it, a link copies the payloads once more.
+    // Registration is optional: without it, a link copies the payloads once more.
     if (layout.staged_bytes() == 0) return {};
-    if (const auto held =
+    if (const auto registration =
             start.network.register_memory({{memory.staged, layout.staged_bytes()}, {}, true}))
-      staged_hold_ = *held;
+      staged_registration_ = *registration;
     return {};
   }
 
@@ -67,17 +68,17 @@ class ProxyResources {
     }
     if (peers.empty()) return Error{Errc::system, "the transport does not take device memory"};
     const GpuDirectRoute route = GpuDirectRoute::of(start.routing, start.context.rank());
-    if (!route.obstacle.empty()) return Error{Errc::system, route.obstacle};
+    if (!route.unusable_reason.empty()) return Error{Errc::system, route.unusable_reason};
     layout.keep_on_device(peers);
     const auto block = allocate_for_pci(driver, device, layout.direct_bytes());
     if (!block) return block.error();
     const bool has_dma_buf = driver.supports(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
     const Descriptor file = has_dma_buf ? (*block)->export_dma_buf() : Descriptor{};
-    const auto held = start.network.register_memory(
+    const auto registration = start.network.register_memory(
         {{(*block)->data(), (*block)->size()}, route.nics, true, true, file.get()});
-    if (!held) return held.error();
+    if (!registration) return registration.error();
     direct_ = *block;
-    direct_hold_ = *held;
+    direct_registration_ = *registration;
     memory.direct = direct_->data();
     return {};
   }
@@ -96,12 +97,12 @@ class ProxyResources {
     return {};
   }
 
-  // Each hold or mapping goes before the memory that it is of.
-  PinnedPool::Loan pinned_;
+  // Registrations and mappings are destroyed before the memory that they refer to.
+  PinnedPool::Buffer pinned_;
   std::shared_ptr<ShareableMemory> direct_;
   std::shared_ptr<ShareableMemory> incoming_;
-  std::shared_ptr<void> staged_hold_;
-  std::shared_ptr<void> direct_hold_;
+  std::shared_ptr<void> staged_registration_;
+  std::shared_ptr<void> direct_registration_;
   std::unique_ptr<GdrcopyMapping> mapping_;
 };
 

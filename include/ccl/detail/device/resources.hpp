@@ -16,18 +16,16 @@
 
 namespace ccl::inline v1::detail {
 
-/// All that a rank's kernels point to, besides the user's buffers.
+/// Owns everything that a rank's kernels point to, besides the user's buffers.
 struct DeviceResources {
-  CudaDriver driver;
-  int device;
   ArenaLayout layout;
   PeerMemory memory;
-  PinnedPool::Loan status_block_memory;
+  PinnedPool::Buffer status_block_memory;
   DeviceComm device_comm;
-  /// Graphs refer to its events.
+  /// It is kept here because graphs refer to its events.
   std::shared_ptr<StreamOrder> order;
   ProxyResources proxy{};
-  /// Only where the ranks are processes that take turns on one GPU.
+  /// It exists only if the ranks are processes that take turns on one GPU.
   std::optional<ProcessBarrier> process_barrier{};
 
   [[nodiscard]] StatusBlock& status_block() const {
@@ -39,18 +37,18 @@ struct DeviceResources {
   }
 };
 
-/// Keeps the resources for graphs that outlive their communicator, which can still be replayed.
-class GraphHold {
+/// Keeps a communicator's resources alive for the graphs that outlive it and can still be replayed.
+class GraphKeepAlive {
  public:
   MaybeError attach(const Capture& capture) {
     if (capture.id == 0 || std::exchange(last_capture_, capture.id) == capture.id) return {};
-    auto share = std::make_unique<Share>(estate_);
+    auto reference = std::make_unique<Reference>(owner_);
     cudaUserObject_t object = nullptr;
-    const auto drop = [](void* held) { delete static_cast<Share*>(held); };
+    const auto drop = [](void* held) { delete static_cast<Reference*>(held); };
     cudaError_t status =
-        cudaUserObjectCreate(&object, share.get(), +drop, 1, cudaUserObjectNoDestructorSync);
+        cudaUserObjectCreate(&object, reference.get(), +drop, 1, cudaUserObjectNoDestructorSync);
     if (status == cudaSuccess) {
-      [[maybe_unused]] const Share* const owned_by_object = share.release();
+      [[maybe_unused]] const Reference* const owned_by_object = reference.release();
       status = cudaGraphRetainUserObject(capture.graph, object, 1, cudaGraphUserObjectMove);
       if (status != cudaSuccess) (void)cudaUserObjectRelease(object, 1);
     }
@@ -59,43 +57,44 @@ class GraphHold {
 
   [[nodiscard]] bool was_captured() const { return last_capture_ != 0; }
 
-  /// When the communicator goes.
-  void bequeath(std::shared_ptr<DeviceResources> resources) {
-    if (estate_.use_count() > 1) estate_->resources = std::move(resources);
+  /// Passes the resources to the remaining graphs when the communicator is destroyed.
+  void hand_to_graphs(std::shared_ptr<DeviceResources> resources) {
+    if (owner_.use_count() > 1) owner_->resources = std::move(resources);
   }
 
-  /// Frees what the last graph has let go of. That happens at any moment, on a thread that must not
-  /// call CUDA, so it waits until a communicator is made or destroyed.
-  static void free_unclaimed() {
+  /// Frees the resources whose last graph has been destroyed. CUDA reports that at any moment, on a
+  /// thread that must not call CUDA. So they are freed when a communicator is next made or
+  /// destroyed.
+  static void free_released() {
     std::vector<std::shared_ptr<DeviceResources>> taken;
-    const std::lock_guard lock{unclaimed().mutex};
-    taken.swap(unclaimed().resources);
+    const std::lock_guard lock{released().mutex};
+    taken.swap(released().resources);
   }
 
  private:
-  struct Unclaimed {
+  struct ReleasedList {
     std::mutex mutex;
     std::vector<std::shared_ptr<DeviceResources>> resources;
   };
 
-  /// Never destroyed, since CUDA may drop a graph while the process exits.
-  static Unclaimed& unclaimed() {
-    static Unclaimed& only = *new Unclaimed;
-    return only;
+  /// The list is never destroyed, since CUDA may drop a graph while the process exits.
+  static ReleasedList& released() {
+    static ReleasedList& instance = *new ReleasedList;
+    return instance;
   }
 
-  struct Estate {
+  struct Owner {
     std::shared_ptr<DeviceResources> resources;
 
-    ~Estate() {
+    ~Owner() {
       if (!resources) return;
-      const std::lock_guard lock{unclaimed().mutex};
-      unclaimed().resources.push_back(std::move(resources));
+      const std::lock_guard lock{released().mutex};
+      released().resources.push_back(std::move(resources));
     }
   };
-  using Share = std::shared_ptr<Estate>;
+  using Reference = std::shared_ptr<Owner>;
 
-  Share estate_ = std::make_shared<Estate>();
+  Reference owner_ = std::make_shared<Owner>();
   unsigned long long last_capture_ = 0;
 };
 

@@ -15,18 +15,18 @@
 
 namespace ccl::inline v1::detail {
 
-/// What the ranks found out about their GPUs. It is the same on all, but for the wording.
+/// What setup has found out about the ranks' GPUs, and what it has made.
 struct DeviceFabric {
   CudaDriver driver;
   int device = 0;
-  /// Null if there are too many ranks.
+  /// It is null if there are too many ranks.
   std::shared_ptr<DeviceResources> resources{};
   PeerMap peers{};
-  /// Null if this rank's GPU reaches all others.
+  /// It is null if this rank's GPU reaches all others.
   std::unique_ptr<Proxy> proxy{};
-  /// For a group's collectives, and for its transfers. They are made beforehand, since making a
-  /// stream
-  /// can wait for a running kernel, which may be waiting for the call that needs it.
+  /// One stream for a group's collectives, and one for its transfers. They are made in advance,
+  /// since making a stream can wait for a running kernel, which may be waiting for the call that
+  /// needs it.
   std::array<OwnedStream, 2> side_streams{};
   bool one_process = true;
   bool one_gpu = true;
@@ -36,8 +36,8 @@ struct DeviceFabric {
   bool shared_addresses = false;
 };
 
-/// Collective: sizes the arenas, maps them on the GPUs that can, tests the mappings, and starts a
-/// proxy for the other peers.
+/// Sizes the arenas, maps them on the GPUs that can reach them, tests the mappings, and starts a
+/// proxy for the other peers. It is collective.
 class DeviceSetup {
  public:
   static Result<DeviceFabric> run(const DeviceStart& start) {
@@ -48,20 +48,20 @@ class DeviceSetup {
     if (MaybeError error = cuda_failure(status, "start CUDA")) return *error;
     const Result<CudaDriver> driver = CudaDriver::load();
     if (!driver) return driver.error();
-    GraphHold::free_unclaimed();
+    GraphKeepAlive::free_released();
     DeviceSetup setup{start, {*driver, device}};
     if (start.context.size() > max_device_ranks) return std::move(setup.fabric_);
-    setup.survey();
+    setup.classify_peers();
     for (const auto stage :
          {&DeviceSetup::agree_on_turns, &DeviceSetup::map_arenas, &DeviceSetup::test_mappings,
-          &DeviceSetup::lay_queues, &DeviceSetup::open_process_barrier}) {
+          &DeviceSetup::create_queues, &DeviceSetup::open_process_barrier}) {
       if (MaybeError error = (setup.*stage)()) return *error;
     }
     return std::move(setup.fabric_);
   }
 
  private:
-  /// Flags that all ranks must have.
+  /// These flags count only if all ranks set them.
   static constexpr std::uint64_t has_kernels = 1;
   static constexpr std::uint64_t has_peer_access = 2;
 
@@ -71,12 +71,12 @@ class DeviceSetup {
         agreement_{start.membership.agreement},
         fabric_{std::move(fabric)} {}
 
-  /// Also where CCL_HOSTID says that they are apart.
+  /// Returns true for the same machine even if CCL_HOSTID says that the hosts differ.
   [[nodiscard]] bool is_on_this_machine(const Peer& other) const {
     return other.host_name == context_.self().host_name;
   }
 
-  void survey() {
+  void classify_peers() {
     for (int peer = 0; peer < context_.size(); ++peer) {
       if (peer == context_.rank()) continue;
       const Peer& other = context_.peer(peer);
@@ -123,19 +123,17 @@ class DeviceSetup {
     if (!channels) return channels.error();
     const ArenaLayout layout{context_.size(),
                              QueueSizes::of(start_.routing.topology, may_map(), *channels,
-                                            context_.config().device_chunk_size, wants_turns_),
-                             start_.routing.plan.rings()};
+                                            context_.config().device_chunk_size, wants_turns_)};
     auto memory = PeerMemoryExchange::run(context_, fabric_.driver, fabric_.device, layout.bytes,
                                           candidates_);
     if (!memory) return memory.error();
-    auto status_block = PinnedPool::take(fabric_.driver, sizeof(StatusBlock));
+    auto status_block = PinnedPool::acquire(fabric_.driver, sizeof(StatusBlock));
     if (!status_block) return status_block.error();
     new (status_block->get())
         StatusBlock{.hold = context_.config().hold_on_failure.value_or(false) ? 1U : 0U};
     const DeviceComm device_comm = layout.device_comm(memory->of(context_.rank()), context_.rank());
     fabric_.resources = std::make_shared<DeviceResources>(DeviceResources{
-        fabric_.driver, fabric_.device, layout, std::move(*memory), std::move(*status_block),
-        device_comm,
+        layout, std::move(*memory), std::move(*status_block), device_comm,
         std::make_shared<StreamOrder>(1 + 2 * context_.size(),
                                       context_.config().graph_mixing_support.value_or(true))});
     return zero_now(fabric_.resources->own(0), layout.simple_slots);
@@ -147,12 +145,12 @@ class DeviceSetup {
     const cudaError_t status =
         cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, fabric_.device);
     if (MaybeError error = cuda_failure(status, "query the GPU")) return *error;
-    const int most = QueueSizes::max_channels(start_.routing.topology, start_.link_kinds, may_map(),
-                                              context_.config().max_ctas);
-    const int channels = std::clamp(processors / ranks_on_gpu_, 1, most);
-    const Result<std::uint64_t> least = agreement_.agree((std::uint64_t{1} << channels) - 1);
-    if (!least) return least.error();
-    return std::popcount(*least);
+    const int limit = QueueSizes::max_channels(start_.routing.topology, start_.link_kinds,
+                                               may_map(), context_.config().max_ctas);
+    const int channels = std::clamp(processors / ranks_on_gpu_, 1, limit);
+    const Result<std::uint64_t> common = agreement_.agree((std::uint64_t{1} << channels) - 1);
+    if (!common) return common.error();
+    return std::popcount(*common);
   }
 
   /// A mapping can succeed and stores through it still be lost, as behind some IOMMUs.
@@ -162,8 +160,8 @@ class DeviceSetup {
     for (int peer = 0; peer < context_.size(); ++peer)
       reached |= std::uint64_t{item(own.memory.blocks, peer) != nullptr} << peer;
     const Result<std::uint64_t> all =
-        share_reach(reached, (KernelRegistry::upload != nullptr ? has_kernels : 0) |
-                                 (enable_peer_access() ? has_peer_access : 0));
+        exchange_reachability(reached, (KernelRegistry::upload != nullptr ? has_kernels : 0) |
+                                           (enable_peer_access() ? has_peer_access : 0));
     if (!all) return all.error();
     if ((*all & has_kernels) != 0) {
       if (MaybeError error = write_probes()) return error;
@@ -173,48 +171,48 @@ class DeviceSetup {
               copy_now(probes.data(), own.own(own.layout.probes), probes.size() * sizeof(Extent)))
         return error;
       for (const int peer : candidates_) {
-        if (!fabric_.peers.joins(context_.rank(), peer) || item(probes, peer).offset != 0) continue;
+        if (!fabric_.peers.are_mapped(context_.rank(), peer) || item(probes, peer).offset != 0)
+          continue;
         reached &= ~(std::uint64_t{1} << peer);
-        own.memory.obstacle =
+        own.memory.map_failure =
             text("stores from the GPU of rank {} do not arrive at rank {}", peer, context_.rank());
       }
-      if (const auto shared = share_reach(reached, 0); !shared) return shared.error();
+      if (const auto shared = exchange_reachability(reached, 0); !shared) return shared.error();
     }
-    fabric_.all_mapped = fabric_.peers.is_whole();
+    fabric_.all_mapped = fabric_.peers.all_mapped();
     fabric_.shared_addresses = fabric_.all_mapped && (*all & has_peer_access) != 0;
-    if (!own.memory.obstacle.empty()) {
+    if (!own.memory.map_failure.empty()) {
       start_.membership.log.warn_once(
           text("data between some GPUs of this host passes through host memory, since {}",
-               own.memory.obstacle));
+               own.memory.map_failure));
     }
     return {};
   }
 
-  /// Returns the flags that every rank has.
-  Result<std::uint64_t> share_reach(std::uint64_t reached, std::uint64_t flags) {
-    Agreement::News news(static_cast<std::size_t>(context_.size()));
-    item(news, context_.rank()) = Encoder{}.value(reached).take();
-    Result<std::uint64_t> all = agreement_.agree(flags, &news);
+  /// Exchanges the masks of reachable peers. Returns the flags that every rank has set.
+  Result<std::uint64_t> exchange_reachability(std::uint64_t reached, std::uint64_t flags) {
+    Agreement::News payloads(static_cast<std::size_t>(context_.size()));
+    item(payloads, context_.rank()) = Encoder{}.value(reached).take();
+    Result<std::uint64_t> all = agreement_.agree(flags, &payloads);
     std::vector<std::uint64_t> masks;
-    for (const Bytes& told : news) masks.push_back(Decoder{told}.value<std::uint64_t>());
+    for (const Bytes& payload : payloads) masks.push_back(Decoder{payload}.value<std::uint64_t>());
     fabric_.peers = PeerMap{std::move(masks)};
     return all;
   }
 
   [[nodiscard]] MaybeError write_probes() const {
     const DeviceResources& own = *fabric_.resources;
-    const Result<OwnedStream> stream = create_stream();
-    if (!stream) return stream.error();
     const Extent probe{1, 0};
-    for (const int peer : candidates_) {
-      if (!fabric_.peers.joins(context_.rank(), peer)) continue;
-      std::byte* const target = own.memory.of(peer) + own.layout.probes +
-                                static_cast<std::size_t>(context_.rank()) * sizeof probe;
-      if (MaybeError error =
-              upload_parts(KernelRegistry::upload, target, {&probe, 1}, stream->get()))
-        return error;
-    }
-    return cuda_failure(cudaStreamSynchronize(stream->get()), "write to the peers' GPUs");
+    const std::size_t offset =
+        own.layout.probes + static_cast<std::size_t>(context_.rank()) * sizeof probe;
+    return run_now("write to the peers' GPUs", [&](Stream stream) {
+      MaybeError error;
+      for (const int peer : candidates_) {
+        if (!error && fabric_.peers.are_mapped(context_.rank(), peer))
+          error = upload_parts(own.memory.of(peer) + offset, {&probe, 1}, stream);
+      }
+      return error;
+    });
   }
 
   [[nodiscard]] bool enable_peer_access() const {
@@ -232,7 +230,7 @@ class DeviceSetup {
     return true;
   }
 
-  [[nodiscard]] bool has_cores_to_spare() const {
+  [[nodiscard]] bool has_spare_cores() const {
     constexpr int wanted = 4;
     const Bytes& own = start_.membership.peer_info(context_.rank()).cpus;
     int spare = 0;
@@ -242,15 +240,16 @@ class DeviceSetup {
     return spare >= 0;
   }
 
-  /// No peer launches a kernel before the barrier that ends joining.
-  MaybeError lay_queues() {
+  /// The queues need no barrier of their own: no peer launches a kernel before joining has ended.
+  MaybeError create_queues() {
     DeviceResources& own = *fabric_.resources;
     const Plan& plan = start_.routing.plan;
     const int rank = context_.rank();
-    // A NIC for each ring; or where the CPU moves the data, a link for each of two threads.
+    // Each ring gets a link for its NIC. If the CPU moves the data, each of two threads gets one.
     const bool offloaded = start_.link_kinds.fast_network && plan.nodes() > 1;
     const int link_ids = offloaded ? plan.rings() : 2;
-    ProxyLayout proxied{plan, rank, own.layout.sizes(), fabric_.peers.apart_from(rank), link_ids};
+    ProxyLayout proxied{plan, rank, own.layout.sizes(), fabric_.peers.unmapped_peers(rank),
+                        link_ids};
     own.device_comm.has_proxy = !proxied.groups().empty();
     if (own.device_comm.has_proxy) {
       if (MaybeError error = own.proxy.allocate(start_, fabric_.driver, fabric_.device, proxied))
@@ -260,22 +259,22 @@ class DeviceSetup {
       return ArenaLayout::End{own.memory.of(of), of,
                               may_map() ? index_of(start_.routing.neighbours, of) : 0};
     };
-    // A kernel must end some time, so it takes the default where there is no timeout.
+    // A kernel must end eventually, so it takes the default if there is no timeout.
     const auto timeout = timeout_of(context_.config());
-    const std::chrono::nanoseconds longest = std::min<std::chrono::milliseconds>(
+    const std::chrono::nanoseconds max_wait = std::min<std::chrono::milliseconds>(
         timeout.count() != 0 ? timeout : timeout_of(Config{}), std::chrono::years{1});
     const DeviceCommExtras extras{.status_block = &own.status_block(),
-                                  .timeout_ns = static_cast<std::uint64_t>(longest.count())};
+                                  .timeout_ns = static_cast<std::uint64_t>(max_wait.count())};
     const Bytes image =
         own.layout.image(own.own(0), rank, plan, extras, [&](int channel, int peer) {
-          return fabric_.peers.joins(rank, peer)
+          return fabric_.peers.are_mapped(rank, peer)
                      ? own.layout.queue(end(rank), end(peer), channel, plan)
                      : proxied.queue(own.proxy.memory, channel, peer, true);
         });
     if (MaybeError error = copy_now(own.own(0), image.data(), image.size())) return error;
     if (!own.device_comm.has_proxy) return {};
     auto proxy = Proxy::start(start_, std::move(proxied), own.proxy.memory,
-                              !offloaded && has_cores_to_spare() ? 2 : 1);
+                              !offloaded && has_spare_cores() ? 2 : 1);
     if (!proxy) return proxy.error();
     fabric_.proxy = std::move(*proxy);
     return {};
@@ -292,23 +291,23 @@ class DeviceSetup {
 
   MaybeError agree_on_turns() {
     if (fabric_.one_process || !has_one_rank_in_each_process()) return {};
-    const bool suits = fabric_.one_gpu && count_of(candidates_) + 1 == context_.size() &&
-                       context_.config().take_turns.value_or(true) &&
-                       ProcessBarrier::suits(fabric_.driver, fabric_.device);
-    const Result<std::uint64_t> suits_all = agreement_.agree(suits ? 1 : 0);
-    if (!suits_all) return suits_all.error();
-    wants_turns_ = *suits_all != 0;
+    const bool usable = fabric_.one_gpu && count_of(candidates_) + 1 == context_.size() &&
+                        context_.config().take_turns.value_or(true) &&
+                        ProcessBarrier::is_supported(fabric_.driver, fabric_.device);
+    const Result<std::uint64_t> usable_on_all = agreement_.agree(usable ? 1 : 0);
+    if (!usable_on_all) return usable_on_all.error();
+    wants_turns_ = *usable_on_all != 0;
     return {};
   }
 
-  /// Calls work without it, only more slowly.
+  /// A failure here is only a warning, since calls work without the barrier, though more slowly.
   MaybeError open_process_barrier() {
     if (!wants_turns_ || !fabric_.all_mapped) return {};
-    const Result<Descriptor> gates = ProcessBarrier::share_gates(context_);
-    if (!gates) return gates.error();
+    const Result<Descriptor> slots = ProcessBarrier::share_slots(context_);
+    if (!slots) return slots.error();
     DeviceResources& own = *fabric_.resources;
     const Result<ProcessBarrier> opened =
-        ProcessBarrier::open(*gates, own.device_comm, own.memory.of(0) + own.layout.tally);
+        ProcessBarrier::open(*slots, own.device_comm, own.memory.of(0) + own.layout.counter);
     if (!opened) {
       start_.membership.log.warn_once(
           text("processes that share the GPU will wait out each other's time slices, since they {}",

@@ -13,68 +13,71 @@
 
 namespace ccl::inline v1::detail {
 
-/// Kernels that use the same queues must run in the order of their calls and replays, whatever
-/// their streams. A line is such a set of queues.
+/// Makes the kernels of a queue set run in the order of their calls and replays, whatever their
+/// streams.
 ///
-/// The host does not see replays. So a line that has been captured has a serial event, which each
-/// graph waits for before its first call and records after its last, as does each plain call.
+/// The host does not see replays. So a queue set that has been captured gets a serial event. Each
+/// graph waits for it before its first call and records it after its last, and so does each plain
+/// call.
 class StreamOrder {
  public:
   /// Without `mixing`, the program orders its replays itself, and graphs hold only kernels.
-  StreamOrder(int lines, bool mixing)
+  StreamOrder(int sets, bool mixing)
       : mixing_{mixing},
-        serial_(static_cast<std::size_t>(lines)),
-        inherited_(static_cast<std::size_t>(lines)),
-        plain_(static_cast<std::size_t>(lines)) {}
+        serial_(static_cast<std::size_t>(sets)),
+        inherited_(static_cast<std::size_t>(sets)),
+        plain_(static_cast<std::size_t>(sets)) {}
 
-  /// Before a launch.
-  MaybeError enter(std::span<const int> lines, cudaStream_t stream, const Capture& capture) {
-    for (const int line : lines) {
-      const Mark* const mark = item(latest(capture), line).mark.get();
+  MaybeError before_launch(std::span<const int> sets, cudaStream_t stream, const Capture& capture) {
+    for (const int set : sets) {
+      const LaunchEvent* const launch = item(latest(capture), set).launch.get();
       cudaError_t status = cudaSuccess;
-      if (capture.id == 0 && item(serial_, line)) {
-        status = cudaStreamWaitEvent(stream, item(serial_, line).get(), 0);
-      } else if (mark != nullptr && !mark->is_on(stream)) {
-        status = cudaStreamWaitEvent(stream, mark->event.get(), 0);
-      } else if (mark == nullptr && capture.id != 0 && mixing_) {
-        if (MaybeError error = make_serial(line)) return error;
-        status = cudaStreamWaitEvent(stream, item(serial_, line).get(), cudaEventWaitExternal);
+      if (capture.id == 0 && item(serial_, set)) {
+        status = cudaStreamWaitEvent(stream, item(serial_, set).get(), 0);
+      } else if (launch != nullptr && !launch->is_on(stream)) {
+        status = cudaStreamWaitEvent(stream, launch->event.get(), 0);
+      } else if (launch == nullptr && capture.id != 0 && mixing_) {
+        if (MaybeError error = make_serial(set)) return error;
+        status = cudaStreamWaitEvent(stream, item(serial_, set).get(), cudaEventWaitExternal);
       }
-      if (status == cudaSuccess && item(inherited_, line))
-        status = await_inherited(line, stream, capture);
+      if (status == cudaSuccess && item(inherited_, set))
+        status = await_inherited(set, stream, capture);
       if (MaybeError error = cuda_failure(status, "order two streams")) return error;
     }
     return {};
   }
 
-  /// After it.
-  MaybeError leave(std::span<const int> lines, cudaStream_t stream, const Capture& capture) {
+  MaybeError after_launch(std::span<const int> sets, cudaStream_t stream, const Capture& capture) {
     std::vector<Latest>& last = latest(capture);
-    for (const int line : lines) item(last, line).mark.reset();
-    std::shared_ptr<Mark> mark;
-    for (const int line : lines) {
-      if (item(serial_, line)) {
-        if (MaybeError error = record_serial(line, stream, capture)) return error;
+    for (const int set : sets) item(last, set).launch.reset();
+    std::shared_ptr<LaunchEvent> launch;
+    for (const int set : sets) {
+      if (item(serial_, set)) {
+        if (MaybeError error = record_serial(set, stream, capture)) return error;
         if (capture.id == 0) continue;
       }
-      if (MaybeError error = mark ? MaybeError{} : record_mark(mark, stream, capture)) return error;
-      item(last, line).mark = mark;
+      if (MaybeError error = launch ? MaybeError{} : record_launch(launch, stream, capture))
+        return error;
+      item(last, set).launch = launch;
     }
     return {};
   }
 
-  /// Whether every kernel that was launched has ended; without `mixing`, but for replays.
+  /// Returns whether every kernel that was launched has ended. Without `mixing`, replays are not
+  /// counted.
   [[nodiscard]] bool is_idle() const {
     const auto is_done = [](const OwnedEvent& event) {
       return !event || cudaEventQuery(event.get()) != cudaErrorNotReady;
     };
     return std::ranges::all_of(serial_, is_done) &&
-           std::ranges::all_of(
-               marks_, [&](const auto& mark) { return mark->captured || is_done(mark->event); });
+           std::ranges::all_of(launches_, [&](const auto& launch) {
+             return launch->captured || is_done(launch->event);
+           });
   }
 
  private:
-  struct Mark {
+  /// An event that was recorded after a launch.
+  struct LaunchEvent {
     OwnedEvent event;
     cudaStream_t stream = nullptr;
     pthread_t thread{};
@@ -86,20 +89,20 @@ class StreamOrder {
     }
   };
 
-  /// A line's latest call, among the plain ones or in one capture.
+  /// A queue set's latest call, either among the plain ones or in one capture.
   struct Latest {
-    std::shared_ptr<Mark> mark;
-    /// The node that records the serial event, and the kernel that it follows.
+    std::shared_ptr<LaunchEvent> launch;
+    /// The node that records the serial event, and the kernel that it depends on.
     cudaGraphNode_t record = nullptr;
     cudaGraphNode_t kernel = nullptr;
   };
 
   struct Captured {
     unsigned long long id;
-    std::vector<Latest> lines;
+    std::vector<Latest> sets;
   };
 
-  /// CUDA does not tell when a capture has ended, so those that were used longest ago are dropped.
+  /// CUDA does not report the end of a capture, so the least recently used ones are dropped.
   static constexpr std::size_t max_open_captures = 16;
 
   std::vector<Latest>& latest(const Capture& capture) {
@@ -111,42 +114,43 @@ class StreamOrder {
       captures_.push_front({capture.id, std::vector<Latest>(plain_.size())});
       if (captures_.size() > max_open_captures) captures_.pop_back();
     }
-    return captures_.front().lines;
+    return captures_.front().sets;
   }
 
-  /// It takes over the event of the line's latest plain call, unless other lines share that.
-  MaybeError make_serial(int line) {
-    if (item(serial_, line)) return {};
-    std::shared_ptr<Mark> mark = std::move(item(plain_, line).mark);
-    if (mark.use_count() == 2) {
-      item(serial_, line) = std::move(mark->event);
-      std::erase(marks_, mark);
+  /// Creates the serial event. It reuses the event of the set's latest plain call, unless other
+  /// sets share that event.
+  MaybeError make_serial(int set) {
+    if (item(serial_, set)) return {};
+    std::shared_ptr<LaunchEvent> launch = std::move(item(plain_, set).launch);
+    if (launch.use_count() == 2) {
+      item(serial_, set) = std::move(launch->event);
+      std::erase(launches_, launch);
       return {};
     }
-    item(inherited_, line) = std::move(mark);
+    item(inherited_, set) = std::move(launch);
     const RelaxedCapture relaxed;
     Result<OwnedEvent> event = create_event();
     if (!event) return event.error();
-    item(serial_, line) = std::move(*event);
+    item(serial_, set) = std::move(*event);
     return {};
   }
 
-  [[nodiscard]] cudaError_t await_inherited(int line, cudaStream_t stream,
+  [[nodiscard]] cudaError_t await_inherited(int set, cudaStream_t stream,
                                             const Capture& capture) const {
     const RelaxedCapture relaxed;
-    cudaEvent_t event = item(inherited_, line)->event.get();
+    cudaEvent_t event = item(inherited_, set)->event.get();
     if (cudaEventQuery(event) != cudaErrorNotReady) return cudaSuccess;
     return cudaStreamWaitEvent(stream, event, capture.id != 0 ? cudaEventWaitExternal : 0);
   }
 
-  /// A graph has one such node for a line, which moves behind each new call. The stream does not
-  /// wait for it.
-  MaybeError record_serial(int line, cudaStream_t stream, const Capture& capture) {
-    cudaEvent_t event = item(serial_, line).get();
+  /// A graph has one record node for each queue set, which is moved behind each new call. The
+  /// stream does not wait for that node.
+  MaybeError record_serial(int set, cudaStream_t stream, const Capture& capture) {
+    cudaEvent_t event = item(serial_, set).get();
     if (capture.id == 0) return cuda_failure(cudaEventRecord(event, stream), "record an event");
     const Result<Capture> now = Capture::of(stream);
     if (!now) return now.error();
-    Latest& last = item(latest(capture), line);
+    Latest& last = item(latest(capture), set);
     cudaError_t status = cudaSuccess;
     if (last.record == nullptr)
       status = cudaGraphAddEventRecordNode(&last.record, capture.graph, nullptr, 0, event);
@@ -155,38 +159,31 @@ class StreamOrder {
     return cuda_failure(status, "record an event in a graph");
   }
 
-  MaybeError record_mark(std::shared_ptr<Mark>& mark, cudaStream_t stream, const Capture& capture) {
-    auto spare =
-        std::ranges::find_if(marks_, [](const auto& each) { return each.use_count() == 1; });
-    if (spare == marks_.end()) {
+  MaybeError record_launch(std::shared_ptr<LaunchEvent>& launch, cudaStream_t stream,
+                           const Capture& capture) {
+    auto unused =
+        std::ranges::find_if(launches_, [](const auto& each) { return each.use_count() == 1; });
+    if (unused == launches_.end()) {
       Result<OwnedEvent> event = create_event();
       if (!event) return event.error();
-      spare = marks_.insert(spare, std::make_shared<Mark>(Mark{std::move(*event)}));
+      unused =
+          launches_.insert(unused, std::make_shared<LaunchEvent>(LaunchEvent{std::move(*event)}));
     }
-    mark = *spare;
-    mark->stream = stream;
-    mark->thread = ::pthread_self();
-    mark->captured = capture.id != 0;
-    return cuda_failure(cudaEventRecord(mark->event.get(), stream), "record an event");
+    launch = *unused;
+    launch->stream = stream;
+    launch->thread = ::pthread_self();
+    launch->captured = capture.id != 0;
+    return cuda_failure(cudaEventRecord(launch->event.get(), stream), "record an event");
   }
 
   bool mixing_;
   std::vector<OwnedEvent> serial_;
-  /// The last plain call before a line's first capture, if other lines shared it. A graph may refer
-  /// to it, so it is never used again.
-  std::vector<std::shared_ptr<Mark>> inherited_;
-  std::vector<std::shared_ptr<Mark>> marks_;
+  /// The event of the last plain call before a set's first capture, if other sets shared it. A
+  /// graph may refer to it, so it is never recorded again.
+  std::vector<std::shared_ptr<LaunchEvent>> inherited_;
+  std::vector<std::shared_ptr<LaunchEvent>> launches_;
   std::vector<Latest> plain_;
   std::list<Captured> captures_;
 };
-
-/// Makes `follower` wait for what `leader` holds now.
-inline MaybeError follow(cudaStream_t follower, cudaStream_t leader) {
-  const Result<OwnedEvent> event = create_event();
-  if (!event) return event.error();
-  cudaError_t status = cudaEventRecord(event->get(), leader);
-  if (status == cudaSuccess) status = cudaStreamWaitEvent(follower, event->get(), 0);
-  return cuda_failure(status, "order two streams");
-}
 
 }  // namespace ccl::inline v1::detail

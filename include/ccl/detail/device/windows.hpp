@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <bit>
@@ -12,67 +13,65 @@
 
 namespace ccl::inline v1::detail {
 
-/// The buffers that ranks have registered, and so mapped into each other's processes. A window has
-/// the same number on every rank, and is reused only once all have dropped it.
+/// The registered buffers, which are mapped into the other ranks' processes. A window has the same
+/// number on every rank, and the number is reused only once all ranks have dropped it.
 class Windows {
  public:
   Windows(const DeviceFabric& fabric, TransportContext& context, bool enabled)
       : fabric_{fabric}, context_{context}, enabled_{enabled} {}
-  Windows(const Windows&) = delete;
-  Windows& operator=(const Windows&) = delete;
-  ~Windows() = default;
 
-  /// Whether any rank's buffers can be within the others' reach. The same on every rank.
+  /// Returns whether zero copy is possible for any buffer. The answer is the same on every rank.
   [[nodiscard]] bool may_share() const { return fabric_.shared_addresses || ever_registered_; }
 
-  /// `input` and `output` are the parts of the buffers that the peers would touch.
-  [[nodiscard]] std::uint16_t exposure(ByteView input, ByteView output) const {
+  /// Returns the `BufferAccess` code for the parts of the buffers that the peers would touch.
+  [[nodiscard]] std::uint16_t access(ByteView input, ByteView output) const {
     if (fabric_.shared_addresses) {
       const auto reachable = [&](ByteView buffer) {
-        return fabric_.one_gpu || PointerFacts::of(fabric_.driver, buffer.data()).classic != 0;
+        return fabric_.one_gpu ||
+               PointerAttributes::of(fabric_.driver, buffer.data()).is_legacy_allocation != 0;
       };
-      return reachable(input) && reachable(output) ? BufferAccess::plain : BufferAccess::hidden;
+      return reachable(input) && reachable(output) ? BufferAccess::plain : BufferAccess::none;
     }
     const int input_window = window_of(input);
     const int output_window = window_of(output);
-    if (input_window < 0 || output_window < 0) return BufferAccess::hidden;
+    if (input_window < 0 || output_window < 0) return BufferAccess::none;
     return BufferAccess::through(input_window, output_window);
   }
 
-  /// Collective. Gives null, on every rank, if the buffers need no window or cannot have one.
+  /// Registers a buffer. It is collective, and returns null on every rank if the buffers need no
+  /// window or cannot have one.
   Result<std::shared_ptr<void>> open(ByteView buffer, const AllGather& all_gather) {
-    const Result<Bytes> gathered = all_gather(std::as_bytes(std::span{&own_offer(buffer), 1}));
+    const BufferInfo own = describe_buffer(buffer);
+    const Result<Bytes> gathered = all_gather(std::as_bytes(std::span{&own, 1}));
     if (!gathered) return gathered.error();
-    std::vector<Offer> offers(static_cast<std::size_t>(context_.size()));
-    std::memcpy(offers.data(), gathered->data(), gathered->size());
+    std::vector<BufferInfo> infos(static_cast<std::size_t>(context_.size()));
+    std::memcpy(infos.data(), gathered->data(), gathered->size());
     std::uint64_t free = ~std::uint64_t{0};
-    for (const Offer& offer : offers) free &= offer.free_windows;
+    for (const BufferInfo& info : infos) free &= info.free_windows;
     if (free == 0) return std::shared_ptr<void>{};
 
     const int number = std::countr_zero(free);
     auto window = std::make_shared<Window>(fabric_.device, buffer, fabric_.resources->order);
-    const std::byte mapped{map(number, offers, *window)};
-    const Result<Bytes> verdicts = all_gather({&mapped, 1});
-    if (!verdicts) return verdicts.error();
-    for (const std::byte verdict : *verdicts) {
-      if (verdict == std::byte{0}) return std::shared_ptr<void>{};
-    }
+    const std::byte mapped{map(number, infos, *window)};
+    const Result<Bytes> all_mapped = all_gather({&mapped, 1});
+    if (!all_mapped) return all_mapped.error();
+    if (std::ranges::count(*all_mapped, std::byte{0}) != 0) return std::shared_ptr<void>{};
     item(windows_, number) = window;
     ever_registered_ = true;
     return std::shared_ptr<void>{window.get(), [window](void*) { window->drop(); }};
   }
 
  private:
-  struct Offer {
-    /// None if the buffer cannot be shared.
+  struct BufferInfo {
+    /// A bit for each unused window. It is 0 if the buffer cannot be shared.
     std::uint64_t free_windows;
     std::uintptr_t allocation;
     std::uintptr_t address;
     cudaIpcMemHandle_t handle;
   };
 
-  /// Dropping one never waits. If kernels that may use the peers' buffers are still running, the
-  /// mappings stay until the next registration or the communicator's end.
+  /// Dropping a window never waits. If kernels that may use the peers' buffers are still running,
+  /// the mappings stay until the next registration or the communicator's end.
   struct Window {
     Window(int own_device, ByteView own_buffer, const std::shared_ptr<StreamOrder>& own_order)
         : device{own_device}, buffer{own_buffer}, order{own_order} {}
@@ -80,7 +79,7 @@ class Windows {
     Window& operator=(const Window&) = delete;
     ~Window() {
       if (unmap()) return;
-      // A kernel is stuck behind the user's own work, and will need them when it runs.
+      // A kernel is stuck behind the user's own work, and will need the mappings when it runs.
       for (IpcMapping& mapping : mappings) [[maybe_unused]]
         const void* const leaked = mapping.release();
     }
@@ -108,41 +107,41 @@ class Windows {
     std::atomic<bool> dropped{false};
   };
 
-  const Offer& own_offer(ByteView buffer) {
-    offer_ = {};
-    const PointerFacts facts = PointerFacts::of(fabric_.driver, buffer.data());
+  BufferInfo describe_buffer(ByteView buffer) {
+    BufferInfo info{};
+    const PointerAttributes pointer = PointerAttributes::of(fabric_.driver, buffer.data());
     if (!enabled_ || !fabric_.all_mapped || fabric_.one_process || buffer.empty() ||
-        !facts.on_device() || facts.device != fabric_.device ||
-        cuda_failure(cudaIpcGetMemHandle(&offer_.handle, reinterpret_cast<void*>(facts.allocation)),
+        !pointer.on_device() || pointer.device != fabric_.device ||
+        cuda_failure(cudaIpcGetMemHandle(&info.handle, reinterpret_cast<void*>(pointer.allocation)),
                      "")) {
-      return offer_;
+      return info;
     }
-    offer_.allocation = facts.allocation;
-    offer_.address = reinterpret_cast<std::uintptr_t>(buffer.data());
+    info.allocation = pointer.allocation;
+    info.address = reinterpret_cast<std::uintptr_t>(buffer.data());
     for (std::size_t i = 0; i < windows_.size(); ++i) {
       if (windows_[i] && windows_[i]->is_dropped() && windows_[i]->unmap()) windows_[i].reset();
-      if (!windows_[i]) offer_.free_windows |= std::uint64_t{1} << i;
+      if (!windows_[i]) info.free_windows |= std::uint64_t{1} << i;
     }
-    return offer_;
+    return info;
   }
 
-  bool map(int number, const std::vector<Offer>& offers, Window& window) const {
+  bool map(int number, const std::vector<BufferInfo>& infos, Window& window) const {
     std::vector<std::uintptr_t> bases;
-    for (const Offer& offer : offers) {
+    for (const BufferInfo& info : infos) {
       const Peer& peer = context_.peer(static_cast<int>(bases.size()));
-      bases.push_back(offer.address);
+      bases.push_back(info.address);
       if (peer.process == context_.self().process) {
         // A process cannot open its own handles, and its other GPUs need peer access.
         if (peer.pci_bus_id != context_.self().pci_bus_id) return false;
         continue;
       }
       void* mapped = nullptr;
-      if (cuda_failure(cudaIpcOpenMemHandle(&mapped, offer.handle, cudaIpcMemLazyEnablePeerAccess),
+      if (cuda_failure(cudaIpcOpenMemHandle(&mapped, info.handle, cudaIpcMemLazyEnablePeerAccess),
                        "")) {
         return false;
       }
       window.mappings.emplace_back(mapped);
-      bases.back() += reinterpret_cast<std::uintptr_t>(mapped) - offer.allocation;
+      bases.back() += reinterpret_cast<std::uintptr_t>(mapped) - info.allocation;
     }
     const DeviceResources& own = *fabric_.resources;
     const std::size_t bytes = bases.size() * sizeof(std::uintptr_t);
@@ -166,7 +165,6 @@ class Windows {
   TransportContext& context_;
   bool enabled_;
   bool ever_registered_ = false;
-  Offer offer_{};
   std::array<std::shared_ptr<Window>, max_windows> windows_;
 };
 

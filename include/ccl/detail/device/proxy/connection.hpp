@@ -18,7 +18,7 @@
 namespace ccl::inline v1::detail {
 
 /// Carries the queues of some channels to one peer's proxy, over one link. A message is sent only
-/// when its slot at the peer is free, so no channel ever holds up another.
+/// when its slot at the peer is free, so no channel ever blocks another.
 class ProxyConnection {
  public:
   [[gnu::cold]] ProxyConnection(TransportContext& context, const ProxyLayout& layout,
@@ -38,24 +38,24 @@ class ProxyConnection {
     }
   }
 
-  /// Any thread. Both ends must ask before data moves.
+  /// Asks for the link to be made. Both ends must ask before data moves. Any thread may call it.
   void request() {
     // Relaxed: it guards no data.
-    wanted_.store(true, std::memory_order_relaxed);
+    requested_.store(true, std::memory_order_relaxed);
   }
 
   /// Returns whether anything moved.
   bool advance(Network& network) {
     if (!connected_) return connect(network);
     moved_ = false;
-    while (!heard_goodbye_ && receive()) moved_ = true;
-    // A peer that has said goodbye needs nothing more, and may have closed the link.
-    for (std::size_t index = 0; index < channels_.size() && !heard_goodbye_ && !said_goodbye_;
+    while (!close_received_ && receive()) moved_ = true;
+    // A peer that has sent its close message needs nothing more, and may have closed the link.
+    for (std::size_t index = 0; index < channels_.size() && !close_received_ && !close_sent_;
          ++index) {
       while (send(index)) moved_ = true;
       acknowledge(index);
     }
-    if (heard_goodbye_) say_goodbye();
+    if (close_received_) send_close();
     retire();
     return moved_;
   }
@@ -63,20 +63,20 @@ class ProxyConnection {
   /// A link that closes with messages unread may lose those it has sent, so both ends agree on the
   /// end. Returns true once they have.
   bool close() {
-    if (!connected_) return !wanted_.load(std::memory_order_relaxed) || alarm_.raised();
-    say_goodbye();
-    return (heard_goodbye_ && in_flight_.empty()) || alarm_.raised();
+    if (!connected_) return !requested_.load(std::memory_order_relaxed) || alarm_.raised();
+    send_close();
+    return (close_received_ && in_flight_.empty()) || alarm_.raised();
   }
 
  private:
-  /// After any that host calls use.
+  /// The proxy's link IDs start after all that host calls use.
   static constexpr std::uint32_t first_link_id = 1 << 16;
 
-  /// In the one byte that a signature leaves free. A channel's number, with this bit if the message
-  /// is eager, or one of the two codes.
+  /// A message's code travels in the one byte that a signature leaves free. It is the channel's
+  /// index, with `ll_bit` for an LL message, or one of the two control codes.
   static constexpr unsigned ll_bit = 0x80;
-  static constexpr unsigned acknowledgement = 0xfe;
-  static constexpr unsigned goodbye = 0xff;
+  static constexpr unsigned ack_code = 0xfe;
+  static constexpr unsigned close_code = 0xff;
   static constexpr int code_shift = 56;
   static_assert(offsetof(Signature, unused) == 23);
 
@@ -85,8 +85,8 @@ class ProxyConnection {
   struct Channel {
     Queue queue;
     std::uint32_t forwarded;
-    /// What the peer knows of this rank's kernel's progress.
-    std::uint32_t told;
+    /// The count of consumed messages that was last sent to the peer.
+    std::uint32_t last_ack;
     bool last_was_ll = false;
   };
 
@@ -98,7 +98,7 @@ class ProxyConnection {
   }
 
   bool connect(Network& network) {
-    if (!wanted_.load(std::memory_order_relaxed) || alarm_.raised()) return false;
+    if (!requested_.load(std::memory_order_relaxed) || alarm_.raised()) return false;
     if (!link_) return open(network);
     return connected_ = link_->flush();
   }
@@ -114,15 +114,15 @@ class ProxyConnection {
     Queue& queue = channels_[index].queue;
     std::byte* const slot = ll_slot(queue.outbox, queue.sent);
     const std::uint32_t flag = flag_of(queue.sent);
-    std::uint64_t manifest = 0;
+    std::uint64_t size_and_protocol = 0;
     if (queue.sent - queue.acknowledged == queue_slots ||
-        !read_line(slot, manifest_line, flag, manifest))
+        !read_line(slot, proxy_size_line, flag, size_and_protocol))
       return false;
-    Envelope envelope{.payload_bytes = manifest / 2};
+    Envelope envelope{.payload_bytes = size_and_protocol / 2};
     for (std::size_t line = 0; line < envelope.tag.size(); ++line) {
       if (!read_line(slot, line, flag, envelope.tag[line])) return false;
     }
-    const bool ll = manifest % 2 == 1;
+    const bool ll = size_and_protocol % 2 == 1;
     envelope.tag[2] |= std::uint64_t{index | (ll ? ll_bit : 0)} << code_shift;
     if (!(ll ? send_ll(channels_[index], envelope) : send_simple(index, envelope))) return false;
     ++queue.sent;
@@ -130,21 +130,21 @@ class ProxyConnection {
     return true;
   }
 
-  /// The words lose their flags, and an acknowledgement rides before them.
+  /// Sends the words without their flags, preceded by an acknowledgement.
   bool send_ll(Channel& channel, Envelope& envelope) {
     const std::size_t words = divide_up<std::size_t>(envelope.payload_bytes, 8);
     envelope.payload_bytes = 8 * (1 + words);
-    std::byte* const room = link_->reserve(envelope.payload_bytes);
-    if (room == nullptr) return false;
+    std::byte* const buffer = link_->reserve(envelope.payload_bytes);
+    if (buffer == nullptr) return false;
     std::byte* const lines = ll_slot(channel.queue.outbox, channel.queue.sent) + header_bytes;
     for (std::size_t line = 0; line < words; ++line) {
       std::uint64_t word = 0;
       if (!read_line(lines, line, flag_of(channel.queue.sent), word)) return false;
-      std::memcpy(room + 8 * (1 + line), &word, 8);
+      std::memcpy(buffer + 8 * (1 + line), &word, 8);
     }
-    const std::uint64_t consumed = channel.told = consumed_by_kernel(channel);
-    std::memcpy(room, &consumed, 8);
-    link_->post(envelope, room);
+    const std::uint64_t consumed = channel.last_ack = consumed_by_kernel(channel);
+    std::memcpy(buffer, &consumed, 8);
+    link_->post(envelope, buffer);
     return true;
   }
 
@@ -166,34 +166,34 @@ class ProxyConnection {
     return std::atomic_ref{channel.queue.remote->acknowledged}.load(std::memory_order_acquire);
   }
 
-  /// The slots that are withheld are made up for by those in the peer's outbox.
+  /// Acknowledges several messages at once. The slots in the peer's outbox make up for the delay.
   void acknowledge(std::size_t index) {
     Channel& channel = channels_[index];
-    if (channel.told == channel.queue.received) return;
+    if (channel.last_ack == channel.queue.received) return;
     const std::uint32_t consumed = consumed_by_kernel(channel);
-    if (consumed - channel.told >= (channel.last_was_ll ? 3U : 2U) &&
-        signal(acknowledgement, index, consumed))
-      channel.told = consumed;
+    if (consumed - channel.last_ack >= (channel.last_was_ll ? 3U : 2U) &&
+        send_control(ack_code, index, consumed))
+      channel.last_ack = consumed;
   }
 
-  void say_goodbye() { said_goodbye_ = said_goodbye_ || signal(goodbye, 0, 0); }
+  void send_close() { close_sent_ = close_sent_ || send_control(close_code, 0, 0); }
 
-  bool signal(unsigned code, std::uint64_t first, std::uint64_t second) {
-    std::byte* const room = link_->reserve(0);
-    if (room == nullptr) return false;
-    link_->post({{first, second, std::uint64_t{code} << code_shift, 0}, 0}, room);
+  bool send_control(unsigned code, std::uint64_t first, std::uint64_t second) {
+    std::byte* const buffer = link_->reserve(0);
+    if (buffer == nullptr) return false;
+    link_->post({{first, second, std::uint64_t{code} << code_shift, 0}, 0}, buffer);
     in_flight_.push_back(nullptr);
     return moved_ = true;
   }
 
-  /// Gives the kernels back the slots whose messages are on their way for good.
+  /// Returns to the kernels the slots whose messages the link has finished sending.
   void retire() {
     if (in_flight_.empty()) return;
     const std::size_t unfinished = link_->flush() ? 0 : link_->unfinished();
     for (; in_flight_.size() > unfinished; in_flight_.pop_front(), moved_ = true) {
       Channel* const channel = in_flight_.front();
       if (channel == nullptr) continue;
-      if (is_due_for_wiping(channel->forwarded))
+      if (must_clear_slot(channel->forwarded))
         std::memset(ll_slot(channel->queue.outbox, channel->forwarded), 0, ll_slot_);
       ++channel->forwarded;
       publish_forwarded(*channel);
@@ -213,13 +213,13 @@ class ProxyConnection {
     Envelope envelope = *message.envelope;
     const auto code = static_cast<unsigned>(envelope.tag[2] >> code_shift);
     envelope.tag[2] &= ~(std::uint64_t{0xff} << code_shift);
-    const std::size_t index = code == acknowledgement ? envelope.tag[0] : code & ~ll_bit;
-    if (code == goodbye) {
-      heard_goodbye_ = true;
+    const std::size_t index = code == ack_code ? envelope.tag[0] : code & ~ll_bit;
+    if (code == close_code) {
+      close_received_ = true;
     } else if (index >= channels_.size()) {
       return alarm_.failed({Errc::mismatch, "a proxy's message names a lane that is not there"}),
              false;
-    } else if (code == acknowledgement) {
+    } else if (code == ack_code) {
       channels_[index].queue.acknowledged = static_cast<std::uint32_t>(envelope.tag[1]);
     } else {
       deliver(channels_[index], envelope, message.payload, (code & ll_bit) != 0);
@@ -263,13 +263,13 @@ class ProxyConnection {
   std::size_t ll_slot_;
   std::vector<Channel> channels_;
   std::unique_ptr<Link> link_;
-  /// The channel of each message that the link has not finished, or null for a signal.
+  /// The channel of each message that the link has not finished, or null for a control message.
   std::deque<Channel*> in_flight_;
-  std::atomic<bool> wanted_{false};
+  std::atomic<bool> requested_{false};
   bool connected_ = false;
   bool moved_ = false;
-  bool said_goodbye_ = false;
-  bool heard_goodbye_ = false;
+  bool close_sent_ = false;
+  bool close_received_ = false;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-
 #include <memory>
 
 #include "../../os/library.hpp"
@@ -41,10 +40,10 @@ struct GdrcopyApi {
 /// Device memory in the CPU's address space.
 class GdrcopyMapping {
  public:
-  /// Copies from the device in the usual way.
+  /// Copies from the device through CUDA, to test the mapping.
   using ReadBack = Function<MaybeError(void* to, const void* from, std::size_t bytes)>;
 
-  /// The memory is whole pages of the GPU, and its first bytes are left as zeros by a test.
+  /// `memory` must be whole pages of the GPU. A test of the mapping leaves its first 8 bytes zero.
   [[gnu::cold]] static Result<std::unique_ptr<GdrcopyMapping>> create(const GdrcopyApi& api,
                                                                       std::byte* memory,
                                                                       std::size_t bytes,

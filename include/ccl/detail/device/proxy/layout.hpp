@@ -10,24 +10,24 @@
 
 namespace ccl::inline v1::detail {
 
-/// The same memory as the proxy and as the kernels address it.
-struct TwoViews {
+/// One piece of memory, by the address that the proxy uses and the one that kernels use.
+struct DualAddress {
   std::byte* proxy = nullptr;
   std::byte* kernel = nullptr;
 };
 
-/// Where a proxy's queues lie. Everything must start as zero.
+/// The memory of a proxy's queues. All of it must start as zero.
 struct ProxyMemory {
-  /// What kernels write, in pinned host memory.
+  /// Kernels write these headers and LL slots, in pinned host memory.
   std::byte* outgoing = nullptr;
-  /// What kernels poll: in pinned host memory, or on the device if the CPU can map that.
-  TwoViews incoming{};
-  /// Large payloads, in pinned host memory, and on the device for peers whose NICs reach it.
+  /// Kernels poll these. They are on the device if the CPU can map it, else in pinned host memory.
+  DualAddress incoming{};
+  /// Simple payloads are staged in pinned host memory, or stay on the device if the NIC reaches it.
   std::byte* staged = nullptr;
   std::byte* direct = nullptr;
 };
 
-/// Which queues a rank has to the peers that its GPU cannot reach, and which link each shares.
+/// Says which queues a rank has to the peers that its GPU cannot reach, and which link each uses.
 class ProxyLayout {
  public:
   /// The queues to one peer that share a link. The peer has the same channels in it.
@@ -36,7 +36,7 @@ class ProxyLayout {
     int link_id;
     std::vector<int> channels;
     bool direct = false;
-    /// The number of its first queue among all, and among those whose payloads lie where its do.
+    /// The index of the group's first queue among all, and among those with the same `direct`.
     std::size_t first = 0;
     std::size_t first_payload = 0;
   };
@@ -46,11 +46,11 @@ class ProxyLayout {
                             const std::vector<int>& peers, int link_ids)
       : sizes_{sizes}, link_ids_{link_ids}, first_count_{plan.first_count + queue_slots} {
     for (int channel = 0; channel < sizes.channels + sizes.transfer_channels; ++channel)
-      places_.push_back(plan.place(rank, channel));
+      positions_.push_back(plan.place(rank, channel));
     for (const int peer : peers) {
       for (int link_id = 0; link_id < link_ids; ++link_id) {
         Group group{peer, link_id, {}};
-        for (int channel = link_id; channel < count_of(places_); channel += link_ids) {
+        for (int channel = link_id; channel < count_of(positions_); channel += link_ids) {
           if (has_queue(channel, peer)) group.channels.push_back(channel);
         }
         if (!group.channels.empty()) groups_.push_back(group);
@@ -73,18 +73,18 @@ class ProxyLayout {
 
   [[nodiscard]] const std::vector<Group>& groups() const { return groups_; }
   [[nodiscard]] const QueueSizes& sizes() const { return sizes_; }
-  [[nodiscard]] const Position& place(int channel) const { return item(places_, channel); }
+  [[nodiscard]] const Position& place(int channel) const { return item(positions_, channel); }
   [[nodiscard]] std::uint32_t first_count() const { return first_count_; }
   [[nodiscard]] std::size_t ll_slot() const { return header_bytes + 2 * sizes_.ll_payload; }
 
-  /// Of `outgoing`, and of `incoming`.
+  /// The size of `outgoing`, which is also that of `incoming`.
   [[nodiscard]] std::size_t flag_bytes() const { return queues_ * flags_stride(); }
   [[nodiscard]] std::size_t staged_bytes() const {
     return (queues_ - direct_queues_) * 2 * payloads_stride();
   }
   [[nodiscard]] std::size_t direct_bytes() const { return direct_queues_ * 2 * payloads_stride(); }
 
-  /// -1 for a peer that the GPU reaches.
+  /// Returns -1 for a peer that the GPU reaches.
   [[nodiscard]] int group_of(int channel, int peer) const {
     for (int index = 0; index < count_of(groups_); ++index) {
       if (item(groups_, index).peer == peer && item(groups_, index).link_id == channel % link_ids_)
@@ -93,7 +93,7 @@ class ProxyLayout {
     return -1;
   }
 
-  /// Of all the group's queues, one after the other.
+  /// Returns the inboxes of all the group's queues, which are contiguous.
   [[nodiscard]] std::span<std::byte> simple_inboxes(const ProxyMemory& memory,
                                                     const Group& group) const {
     return {(group.direct ? memory.direct : memory.staged) +
@@ -101,7 +101,8 @@ class ProxyLayout {
             group.channels.size() * payloads_stride()};
   }
 
-  /// As a kernel sees it, or the proxy. Empty if there is no such queue.
+  /// Returns a queue with the addresses that kernels or the proxy use, or an empty one if none
+  /// exists.
   [[nodiscard]] Queue queue(const ProxyMemory& memory, int channel, int peer,
                             bool for_kernel) const {
     const int number = group_of(channel, peer);
@@ -124,7 +125,7 @@ class ProxyLayout {
   }
 
  private:
-  /// Before a queue's slots, on cache lines of its own.
+  /// A queue's counters come before its slots, on cache lines of their own.
   static constexpr std::size_t counter_bytes = 128;
 
   [[nodiscard]] std::size_t flags_stride() const { return counter_bytes + queue_slots * ll_slot(); }
@@ -139,7 +140,7 @@ class ProxyLayout {
   QueueSizes sizes_;
   int link_ids_;
   std::uint32_t first_count_;
-  std::vector<Position> places_;
+  std::vector<Position> positions_;
   std::vector<Group> groups_;
   std::size_t queues_ = 0;
   std::size_t direct_queues_ = 0;

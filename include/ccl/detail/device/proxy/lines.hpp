@@ -6,11 +6,13 @@
 
 namespace ccl::inline v1::detail {
 
-// The CPU's side of the lines that kernels write and poll: each 8 bytes hold 4 of data and a flag.
+// The CPU's side of the LL lines that kernels write and poll: each 8 bytes hold 4 of data and a
+// flag.
 
 inline constexpr std::size_t line_bytes = 16;
 
-/// Returns false if it has not arrived. Acquire: a bulk payload is written before its header.
+/// Returns false if the line has not arrived. Acquire: a simple payload is written before its
+/// header.
 inline bool read_line(std::byte* lines, std::size_t index, std::uint32_t flag,
                       std::uint64_t& word) {
   auto* const halves = reinterpret_cast<std::uint64_t*>(lines + index * line_bytes);
@@ -20,7 +22,7 @@ inline bool read_line(std::byte* lines, std::size_t index, std::uint32_t flag,
   return low >> 32 == flag && high >> 32 == flag;
 }
 
-/// Release: as above.
+/// Release: a kernel that sees a header must see its simple payload.
 inline void write_line(std::byte* lines, std::size_t index, std::uint32_t flag,
                        std::uint64_t word) {
   auto* const halves = reinterpret_cast<std::uint64_t*>(lines + index * line_bytes);
@@ -29,7 +31,7 @@ inline void write_line(std::byte* lines, std::size_t index, std::uint32_t flag,
   std::atomic_ref{halves[1]}.store(word >> 32 | mark, std::memory_order_release);
 }
 
-/// Stores to mapped device memory are combined in buffers that no release empties.
+/// Stores to mapped device memory wait in write-combining buffers, which a release does not flush.
 inline void drain_write_buffers() {
 #if defined(__x86_64__)
   asm volatile("sfence" ::: "memory");

@@ -8,24 +8,23 @@
 
 #include "../../../transport_context.hpp"
 #include "../../cuda/shareable_memory.hpp"
+#include "../../util/lists.hpp"
 #include "../descriptor_passing.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Some ranks' blocks of device memory, mapped on this rank's device.
+/// The ranks' blocks of device memory, as mapped on this rank's device.
 struct PeerMemory {
-  /// Null where there is none.
+  /// Indexed by rank. A block that is not mapped here is null.
   std::vector<std::shared_ptr<ShareableMemory>> blocks;
-  /// Why some peer's block could not be mapped, or empty.
-  std::string obstacle;
+  /// Says why some peer's block could not be mapped, or is empty.
+  std::string map_failure;
 
-  [[nodiscard]] std::byte* of(int rank) const {
-    return blocks[static_cast<std::size_t>(rank)]->data();
-  }
+  [[nodiscard]] std::byte* of(int rank) const { return item(blocks, rank)->data(); }
 };
 
-/// Collective, among ranks of one host. Threads share the owner's mapping; processes pass a
-/// descriptor.
+/// Allocates a block on each rank of a host and maps it on the others. It is collective. Threads
+/// share the owner's mapping, and processes pass a file descriptor.
 class PeerMemoryExchange {
  public:
   static Result<PeerMemory> run(TransportContext& context, const CudaDriver& driver, int device,
@@ -33,9 +32,9 @@ class PeerMemoryExchange {
     auto own = ShareableMemory::create(driver, device, bytes);
     if (!own) return own.error();
     PeerMemoryExchange exchange{context, driver, device, bytes, *own};
-    // All offers go out before any is awaited, so no rank waits for one that waits for it.
+    // All blocks are sent before any is awaited, so no two ranks wait for each other.
     for (const auto phase :
-         {&PeerMemoryExchange::request, &PeerMemoryExchange::offer, &PeerMemoryExchange::accept}) {
+         {&PeerMemoryExchange::request, &PeerMemoryExchange::send, &PeerMemoryExchange::receive}) {
       for (const int peer : peers) {
         if (MaybeError error = (exchange.*phase)(peer)) return *error;
       }
@@ -46,13 +45,14 @@ class PeerMemoryExchange {
  private:
   static constexpr std::uint64_t topic = std::uint64_t{1} << 56;
 
-  struct Counter {
+  /// Where two threads of one process leave their blocks for each other.
+  struct SharedSlots {
     std::mutex mutex;
-    std::array<std::shared_ptr<ShareableMemory>, 2> offers;
+    std::array<std::shared_ptr<ShareableMemory>, 2> blocks;
   };
 
-  struct RootSession {
-    std::shared_ptr<Counter> counter;
+  struct PeerState {
+    std::shared_ptr<SharedSlots> slots;
     Socket socket;
   };
 
@@ -62,8 +62,8 @@ class PeerMemoryExchange {
         driver_{driver},
         device_{device},
         bytes_{bytes},
-        meetings_(static_cast<std::size_t>(context.size())) {
-    memory_.blocks.resize(meetings_.size());
+        peers_(static_cast<std::size_t>(context.size())) {
+    memory_.blocks.resize(peers_.size());
     block(context.rank()) = std::move(own);
   }
 
@@ -72,73 +72,72 @@ class PeerMemoryExchange {
       context_.request_socket(peer, SocketKind::local, topic);
       return {};
     }
-    auto counter = context_.share<Counter>(peer, topic, [] { return std::make_shared<Counter>(); });
-    if (!counter) return counter.error();
-    meeting(peer).counter = std::move(*counter);
+    auto slots =
+        context_.share<SharedSlots>(peer, topic, [] { return std::make_shared<SharedSlots>(); });
+    if (!slots) return slots.error();
+    state_of(peer).slots = std::move(*slots);
     return {};
   }
 
-  MaybeError offer(int peer) {
-    RootSession& place = meeting(peer);
-    if (place.counter) {
-      const std::lock_guard lock{place.counter->mutex};
-      place.counter->offers[context_.rank() < peer ? 0 : 1] = block(context_.rank());
+  MaybeError send(int peer) {
+    PeerState& state = state_of(peer);
+    if (state.slots) {
+      const std::lock_guard lock{state.slots->mutex};
+      state.slots->blocks[context_.rank() < peer ? 0 : 1] = block(context_.rank());
       context_.wake(peer);
       return {};
     }
     Result<Socket> socket = await_socket(context_, peer, topic);
     if (!socket) return socket.error();
-    place.socket = std::move(*socket);
+    state.socket = std::move(*socket);
     const Result<Descriptor> file = block(context_.rank())->export_descriptor();
     if (!file) return file.error();
-    return hand_over(context_, peer, place.socket, *file);
+    return hand_over(context_, peer, state.socket, *file);
   }
 
-  MaybeError accept(int peer) {
-    return meeting(peer).counter ? accept_from_thread(peer) : accept_from_process(peer);
+  MaybeError receive(int peer) {
+    return state_of(peer).slots ? receive_from_thread(peer) : receive_from_process(peer);
   }
 
-  MaybeError accept_from_thread(int peer) {
-    Counter& counter = *meeting(peer).counter;
-    const auto offered = [&] {
-      const std::lock_guard lock{counter.mutex};
-      block(peer) = counter.offers[context_.rank() < peer ? 1 : 0];
+  MaybeError receive_from_thread(int peer) {
+    SharedSlots& slots = *state_of(peer).slots;
+    const auto has_arrived = [&] {
+      const std::lock_guard lock{slots.mutex};
+      block(peer) = slots.blocks[context_.rank() < peer ? 1 : 0];
       return block(peer) != nullptr;
     };
-    if (MaybeError error = context_.await(peer, offered)) return error;
+    if (MaybeError error = context_.await(peer, has_arrived)) return error;
     if (context_.peer(peer).pci_bus_id == context_.self().pci_bus_id) return {};
-    if (const MaybeError error = block(peer)->admit(device_)) note_obstacle(peer, *error);
+    if (const MaybeError error = block(peer)->grant_access(device_)) record_failure(peer, *error);
     return {};
   }
 
-  MaybeError accept_from_process(int peer) {
-    const Result<Descriptor> file = take_over(context_, peer, meeting(peer).socket);
+  MaybeError receive_from_process(int peer) {
+    const Result<Descriptor> file = take_over(context_, peer, state_of(peer).socket);
     if (!file) return file.error();
     auto imported = ShareableMemory::import(driver_, device_, bytes_, *file);
     if (imported)
       block(peer) = std::move(*imported);
     else
-      note_obstacle(peer, imported.error());
+      record_failure(peer, imported.error());
     return {};
   }
 
-  void note_obstacle(int peer, const Error& cause) {
+  void record_failure(int peer, const Error& cause) {
     block(peer).reset();
-    memory_.obstacle =
+    memory_.map_failure =
         text("there is no peer access from the GPU of rank {} to that of rank {} ({})",
              context_.rank(), peer, cause.what());
   }
 
-  std::shared_ptr<ShareableMemory>& block(int rank) {
-    return memory_.blocks[static_cast<std::size_t>(rank)];
-  }
-  RootSession& meeting(int peer) { return meetings_[static_cast<std::size_t>(peer)]; }
+  std::shared_ptr<ShareableMemory>& block(int rank) { return item(memory_.blocks, rank); }
+  PeerState& state_of(int peer) { return item(peers_, peer); }
 
   TransportContext& context_;
   const CudaDriver& driver_;
   int device_;
   std::size_t bytes_;
-  std::vector<RootSession> meetings_;
+  std::vector<PeerState> peers_;
   PeerMemory memory_;
 };
 

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "queue_protocol.cuh"
+
+// Runs a collective under the LL or the simple protocol. The code of a step is large, and a copy
+// for each primitive would add seconds to the compilation of every user's file. So there is one
+// copy, in a loop that asks the algorithm's `run_pass` which primitive comes next. An algorithm
+// without a `run_pass` runs straight from its schedule, so a new one needs no kernel.
+namespace ccl::inline v1::detail::kernels {
+
+/// Whether the collective kernels of a reduction serve a row. Those of `NoReduction` serve
+/// all-reduce too, which is the barrier.
+template <class Reduction, class Row>
+inline constexpr bool serves =
+    Row::kernel != KernelFamily::none && Row::kernel != KernelFamily::sendrecv &&
+    (Row::collective == Collective::all_reduce ||
+     Reduces<Reduction> ==
+         (Row::collective == Collective::reduce || Row::collective == Collective::reduce_scatter));
+
+/// Calls `visit` with the row that `id` names.
+template <class Reduction, class Visit, class Row, class... Rest>
+CCL_DEVICE void visit_row(AlgorithmId id, const Visit& visit,
+                          AlgorithmList<Row, Rest...> /*rows*/) {
+  if constexpr (serves<Reduction, Row>) {
+    if (id == algorithm_id<Row>) return visit(Row{});
+  }
+  if constexpr (sizeof...(Rest) > 0) visit_row<Reduction>(id, visit, AlgorithmList<Rest...>{});
+}
+
+template <class Row>
+CCL_DEVICE ScheduleEntry step_of(const Work& work, const Position& me, int index) {
+  const ScheduleEntry entry = Row::at(me, work.schedule.root, index);
+  if constexpr (HasKernel<Row>) {
+    PrimitiveLookup lookup{work, me, index};
+    Primitives<Row, PrimitiveLookup> prims{lookup};
+    run_pass(prims);
+    invariant(lookup.count == entry.steps && lookup.shape == Shape::of(entry.step));
+    return {lookup.count, Shape::apply(lookup.shape, entry.step)};
+  } else {
+    return entry;
+  }
+}
+
+/// Returns false, on all threads, if a wait was aborted.
+template <bool IsLL, class Reduction>
+CCL_DEVICE bool run_steps(QueueProtocol<IsLL, Reduction> protocol) {
+  const Work& work = protocol.work;
+  for (int index = 0;;) {
+    ScheduleEntry entry;
+    const auto look_up = [&]<class Row>(Row) {
+      entry = step_of<Row>(work, protocol.position(), index);
+    };
+    visit_row<Reduction>(work.schedule.pattern, look_up, Algorithms{});
+    if (!protocol.run(entry.step)) return false;
+    if (++index < entry.steps) continue;
+    if (!protocol.next_pass(entry.step.lag)) return true;
+    index = 0;
+  }
+}
+
+}  // namespace ccl::inline v1::detail::kernels
