@@ -102,7 +102,7 @@ class ScheduleChecker {
   struct Walker {
     int rank;
     Rank* own;
-    detail::Cursor<> cursor;
+    detail::Cursor cursor;
     bool running;
   };
 

@@ -2,39 +2,9 @@
 
 #include <cstdint>
 
-#include "../../config.hpp"
 #include "table.hpp"
 
 namespace ccl::inline v1::detail {
-
-/// The schedule of one row, for a kernel that knows it at compile time.
-template <class Row>
-struct StaticSchedule {
-  int root = -1;
-
-  [[nodiscard]] CCL_HOST_DEVICE constexpr ScheduleEntry at(const Position& me, int index) const {
-    return Row::at(me, root, index);
-  }
-};
-
-/// Looks up a step without a function pointer, and instantiates only the rows of `Families`.
-template <KernelFamily... Families>
-struct FamilyRows {
-  template <class Row, class... Rest>
-  CCL_HOST_DEVICE static constexpr ScheduleEntry at(AlgorithmList<Row, Rest...> /*rows*/,
-                                                    AlgorithmId id, const Position& me, int root,
-                                                    int index, bool sole = false) {
-    if constexpr (((Row::kernel == Families) || ...)) {
-      if (id == algorithm_id<Row> && (!sole || Row::sole_step >= 0))
-        return Row::at(me, root, sole ? Row::sole_step : index);
-    }
-    if constexpr (sizeof...(Rest) == 0) {
-      return {};
-    } else {
-      return at(AlgorithmList<Rest...>{}, id, me, root, index, sole);
-    }
-  }
-};
 
 /// The schedule of a row that is chosen at run time.
 struct Schedule {
@@ -42,33 +12,12 @@ struct Schedule {
   /// In a transfer, this is the peer.
   int root = -1;
 
-  [[nodiscard]] CCL_HOST_DEVICE constexpr ScheduleEntry at(const Position& me, int index) const {
-#if defined(__CUDA_ARCH__)
-    return FamilyRows<KernelFamily::direct, KernelFamily::sendrecv, KernelFamily::ring,
-                      KernelFamily::tree>::at(Algorithms{}, pattern, me, root, index);
-#else
+  [[nodiscard]] constexpr ScheduleEntry at(const Position& me, int index) const {
     return info_of(pattern).at(me, root, index);
-#endif
-  }
-};
-
-/// The same, for a kernel that runs only the rows of `Families`.
-template <KernelFamily... Families>
-struct FamilySchedule {
-  Schedule schedule;
-
-  [[nodiscard]] CCL_HOST_DEVICE constexpr ScheduleEntry at(const Position& me, int index) const {
-    return FamilyRows<Families...>::at(Algorithms{}, schedule.pattern, me, schedule.root, index);
   }
 };
 
 constexpr bool has_sole_step(AlgorithmId id) { return info_of(id).sole_step >= 0; }
-
-CCL_HOST_DEVICE constexpr Step sole_step(Schedule schedule, const Position& me) {
-  return FamilyRows<KernelFamily::direct>::at(Algorithms{}, schedule.pattern, me, schedule.root, 0,
-                                              true)
-      .step;
-}
 
 /// The small-message kernels give each word a thread. These are their limits: the most ranks, and
 /// the most bytes of a part in one channel.
@@ -80,13 +29,6 @@ constexpr std::uint64_t small_slice_limit(AlgorithmId id, int size, std::uint64_
   const auto messages = static_cast<std::uint64_t>(info_of(id).small_messages(size));
   if (size > max_small_ranks || messages == 0) return 0;
   return min(slot_bytes / messages / 512 * 512, max_small_slice);
-}
-
-// Deprecated.
-inline constexpr int max_quick_ranks = max_small_ranks;
-constexpr Algorithm algorithm_of(AlgorithmId id) {
-  if (info_of(id).links == Links::all_pairs) return Algorithm::direct;
-  return info_of(id).links == Links::rings ? Algorithm::ring : Algorithm::tree;
 }
 
 /// Returns how many passes a direct schedule takes if no step may wait for one of the same pass.
@@ -127,15 +69,14 @@ class Passes {
 };
 
 /// Walks one rank's steps for all rounds, in the order in which they must run.
-template <class AnySchedule = Schedule>
 class Cursor {
  public:
-  CCL_HOST_DEVICE constexpr Cursor(AnySchedule schedule, const Position& position,
-                                   std::int64_t rounds, int only_pass = all_passes)
+  constexpr Cursor(Schedule schedule, const Position& position, std::int64_t rounds,
+                   int only_pass = all_passes)
       : schedule_{schedule}, position_{&position}, passes_{rounds, only_pass} {}
 
   /// Moves to the first step, or to the next. Returns false if there is none.
-  CCL_HOST_DEVICE_LARGE constexpr bool advance() {
+  constexpr bool advance() {
     do {
       if (++index_ == current_.steps) {
         if (!passes_.next(step().lag)) return false;
@@ -146,13 +87,11 @@ class Cursor {
     return true;
   }
 
-  [[nodiscard]] CCL_HOST_DEVICE constexpr const Step& step() const { return current_.step; }
-  [[nodiscard]] CCL_HOST_DEVICE constexpr std::int64_t round() const {
-    return passes_.round(step());
-  }
+  [[nodiscard]] constexpr const Step& step() const { return current_.step; }
+  [[nodiscard]] constexpr std::int64_t round() const { return passes_.round(step()); }
 
  private:
-  AnySchedule schedule_;
+  Schedule schedule_;
   const Position* position_;
   Passes passes_;
   int index_ = -1;

@@ -56,30 +56,7 @@ using Algorithms = AlgorithmList<
 inline constexpr int algorithm_count = Algorithms::count;
 
 /// The index of a row.
-enum class AlgorithmId : std::uint8_t {
-  // Deprecated: use algorithm_id<Row>.
-  one_shot_all_reduce,
-  two_shot_all_reduce,
-  direct_reduce,
-  direct_broadcast,
-  two_shot_broadcast,
-  direct_all_gather,
-  direct_reduce_scatter,
-  direct_all_to_all,
-  direct_gather,
-  direct_scatter,
-  send,
-  receive,
-  ring_all_reduce,
-  ring_reduce,
-  ring_broadcast,
-  ring_all_gather,
-  ring_reduce_scatter,
-  tree_all_reduce,
-  tree_reduce,
-  tree_broadcast,
-};
-using Pattern = AlgorithmId;
+enum class AlgorithmId : std::uint8_t {};
 
 template <class Row, class... Rows>
 constexpr AlgorithmId find_row(AlgorithmList<Rows...> /*table*/) {

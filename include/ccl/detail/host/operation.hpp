@@ -138,7 +138,7 @@ class HostOperation {
     int ready = 0;
     Blocker blocker{};
     /// The cursor exists while steps are left to resolve. They go into `current` one at a time.
-    std::optional<Cursor<>> cursor{};
+    std::optional<Cursor> cursor{};
     CachedPlan current{};
     const LinkTable::Row* links = nullptr;
     int index = 0;

@@ -90,8 +90,6 @@ class CostModel {
     if (!costs_.has_small_kernels) return 0;
     return small_slice_limit(id, topology_.size, costs_.ll.largest_chunk);
   }
-  // Deprecated.
-  [[nodiscard]] std::uint64_t quick_slice(AlgorithmId id) const { return small_slice(id); }
 
   [[nodiscard]] bool needs_single_reduction(const Call& call) const {
     return call.single_reduction || (reproducible_ && call.signature.op != OpCode::none);
