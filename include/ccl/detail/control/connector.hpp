@@ -45,19 +45,20 @@ class Connector {
                                   const SocketAddress& root) {
     std::optional<Acceptor>& acceptor = acceptors_[static_cast<std::size_t>(kind)];
     if (acceptor) return {};
-    Result<Listener> listener = Listener{};
+    Listener listener{};
     if (kind == SocketKind::local) {
-      listener = listen_on(SocketAddress::unix_name(""));
-      if (!listener) return listener.error();
-      endpoints.local = listener->address;
+      Result<Listener> made = listen_on(SocketAddress::unix_name(""));
+      if (!made) return made.error();
+      endpoints.local = made->address;
+      listener = std::move(*made);
     } else {
       Result<NetworkListener> made = listen_for_peers(ifname_setting, root);
       if (!made) return made.error();
       endpoints.network.swap(made->routes);
-      *listener = std::move(made->listener);
+      listener = std::move(made->listener);
     }
     acceptor.emplace(
-        control_.loop(), std::move(*listener), key_,
+        control_.loop(), std::move(listener), key_,
         [this](Descriptor& socket, SocketHeader header) { on_accepted(socket, header); },
         [this, rank = control_.rank()](const Error& cause) noexcept {
           control_.fail(rank_error(cause.code(), rank, "rank {} {}", rank, cause.what()));
