@@ -1,5 +1,6 @@
 // Communicators that are made from another: split, shrunk or grown.
 #include <algorithm>
+#include <ccl/impl/unique_id.hpp>
 #include <bit>
 #include <cstddef>
 #include <numeric>

@@ -107,7 +107,7 @@ class Compiled(WayTest):
         output_of(["meson", "install", "--no-rebuild", "--tags=devel", "-C", build])
         flags = ways.ask_pkg_config(prefix, "--cflags", "--libs", "ccl-compiled")
         self.assertIn("-DCCL_SEPARATE_COMPILATION", flags)
-        line = [*QUICKEST_CXX, "-std=c++20", consumer.folder / "host.cpp", *flags]
+        line = [*QUICKEST_CXX, "-std=c++20", f"{consumer.folder}/host.cpp", *flags]
         self.assertIn(VERSION, output_of([self.build_quietly("app", line)]))
 
     @unittest.skipUnless(NVCC, "no CUDA toolkit")

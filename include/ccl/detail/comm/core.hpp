@@ -96,9 +96,11 @@ struct Core final : Network {
     end_check_hook = std::make_unique<ExitHook>(at_exit, ExitHook::Stage::prepare);
   }
 
-  /// Looks for calls that failed and sends that were lost. It neither blocks nor calls CUDA.
+  /// Looks for calls that failed and sends that were lost. It does not wait for peers, or call CUDA.
   std::shared_ptr<Latch> check_at_end() {
     if (host->engine().has_failed_call() || (device && device->has_failed_call())) {
+      // The control thread may not have read the kernel's report yet.
+      if (device) device->collect_faults();
       unchecked->record(control().health().recorded().value_or(
           Error{Errc::system, "a kernel gave up as the process was exiting"}));
     }
