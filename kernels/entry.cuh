@@ -60,7 +60,7 @@ CCL_DEVICE bool run_simple(const Channel& channel, const Work& work, const Reduc
       if constexpr (Row::sole_step >= 0)
         step = Row::at(me, work.schedule.root, Row::sole_step).step;
     };
-    visit_row<Reduction>(work.schedule.pattern, look_up, Algorithms{});
+    visit_row<Reduction>(work.schedule.algorithm, look_up, Algorithms{});
     const ZeroCopy::Outcome outcome = ZeroCopy{channel, work, step}.run(reduction);
     if (outcome != ZeroCopy::Outcome::unreachable) return outcome == ZeroCopy::Outcome::done;
   }

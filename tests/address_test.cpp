@@ -79,7 +79,7 @@ TEST_CASE("mutated addresses are read faithfully or refused", "[address]") {
       written.replace(at, removed, added, alphabet[random() % alphabet.size()]);
     }
     CAPTURE(written);
-    const Result<WrittenAddress> parts = read_address(written);
+    const Result<HostPort> parts = parse_host_port(written);
     ++(parts ? accepted : refused);
     if (!parts) {
       REQUIRE(lists_the_forms(parts.error()));
@@ -89,7 +89,7 @@ TEST_CASE("mutated addresses are read faithfully or refused", "[address]") {
     REQUIRE(parts->name.empty() != parts->numeric.empty());
     if (!parts->name.empty()) continue;
     const SocketAddress address = value_of(resolve_address(*parts));
-    REQUIRE(value_of(read_address(address.to_string())).numeric == parts->numeric);
+    REQUIRE(value_of(parse_host_port(address.to_string())).numeric == parts->numeric);
   }
   CHECK(accepted > 500);
   CHECK(refused > 500);

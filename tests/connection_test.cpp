@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <array>
+#include <ccl/detail/os/archive.hpp>
 #include <ccl/detail/socket/acceptor.hpp>
-#include <ccl/detail/socket/archive.hpp>
 #include <ccl/detail/socket/connection.hpp>
 #include <ccl/detail/socket/dial.hpp>
 #include <chrono>

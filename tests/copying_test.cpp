@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <ccl/detail/os/timed_copier.hpp>
+#include <ccl/detail/os/copying.hpp>
 #include <ccl/detail/transport/shm/shared_outbox.hpp>
 #include <deque>
 #include <random>
@@ -28,7 +28,7 @@ int count_streamed(StreamingPolicy& policy, int copies, double cached_cost, doub
 
 TEST_CASE("each way of copying writes just its bytes, at any alignment and distance") {
   const auto copy = GENERATE(&ccl::detail::copy_cached, &ccl::detail::copy_interleaved<true>,
-                             &ccl::detail::copy_distant);
+                             &ccl::detail::copy_uncached);
   constexpr std::size_t half = 32768;
   std::mt19937 random{7};  // NOLINT(cert-msc*)
   std::vector<std::byte> source(2 * half);

@@ -74,8 +74,8 @@ TEST_CASE("the device queues keep to the memory that the manual states") {
         routing_of_hosts(std::vector(static_cast<std::size_t>(size), 0)).topology;
     for (int channels = 1; channels <= QueueSizes::max_channels(topology, {}, true, 64);
          ++channels) {
-      const auto mib = [&](bool in_turns) {
-        const ArenaLayout layout{size, QueueSizes::of(topology, true, channels, {}, in_turns)};
+      const auto mib = [&](bool time_sliced) {
+        const ArenaLayout layout{size, QueueSizes::of(topology, true, channels, {}, time_sliced)};
         return divide_up<std::size_t>(layout.bytes, 1 << 20);
       };
       CAPTURE(size, channels);
@@ -126,12 +126,12 @@ TEST_CASE("through a proxy, a call uses only queues that are allocated") {
   for (int rank = 0; rank < size; ++rank) {
     const ProxiedQueues queues{routing.plan, sizes, rank};
     for (const Choice& choice : choices) {
-      const Schedule schedule{choice.pattern, size / 2};
+      const Schedule schedule{choice.algorithm, size / 2};
       bool allocated = true;
       for (int channel = 0; channel < choice.channels; ++channel)
         allocated = allocated &&
                     has_queues_for(queues, schedule, routing.plan.place(rank, channel), channel);
-      CAPTURE(size, rank, choice.pattern, choice.channels);
+      CAPTURE(size, rank, choice.algorithm, choice.channels);
       REQUIRE(allocated);
     }
   }

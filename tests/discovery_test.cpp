@@ -123,12 +123,12 @@ TEST_CASE("NVML adds NVLinks, NVSwitches, links to the CPU and peer access") {
   REQUIRE(machine.gpus.size() == 3);
   CHECK(machine[machine.gpus[0]].sm == 90);
   CHECK(path_text(machine, machine.gpus[0], machine.gpus[1]) == "NVL 41200");
-  CHECK(machine.wire_between(machine.gpus[1], machine.find(DeviceKind::nvswitch, ""),
-                             WireKind::nvlink) >= 0);
+  CHECK(machine.link_between(machine.gpus[1], machine.find(DeviceKind::nvswitch, ""),
+                             TopoLinkKind::nvlink) >= 0);
   CHECK(path_text(machine, machine.gpus[2], machine.cpus[1]) == "C2C 440000");
   CHECK(path_text(machine, machine.gpus[2], machine.find(DeviceKind::port, "eth0")) == "P2C 3125");
-  CHECK(index_of(machine[machine.gpus[0]].barred, machine.gpus[2]) >= 0);
-  CHECK(index_of(machine[machine.gpus[0]].barred, machine.gpus[1]) < 0);
+  CHECK(index_of(machine[machine.gpus[0]].no_p2p, machine.gpus[2]) >= 0);
+  CHECK(index_of(machine[machine.gpus[0]].no_p2p, machine.gpus[1]) < 0);
 }
 
 TEST_CASE("a machine without sysfs or without NVML has less detail") {

@@ -41,8 +41,8 @@ TEST_CASE("a prompted task runs once for any number of prompts", "[event_loop]")
   int runs = 0;
   const Function<void()> task{[&] { ++runs; }};
   for (int round = 1; round <= 2; ++round) {
-    loop->prompt(task);
-    loop->prompt(task);
+    loop->post_preallocated(task);
+    loop->post_preallocated(task);
     run_for(*loop, 1ms);
     CHECK(runs == round);
   }

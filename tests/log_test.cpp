@@ -1,4 +1,4 @@
-#include <ccl/detail/util/log.hpp>
+#include <ccl/detail/os/log.hpp>
 
 #include <fcntl.h>
 #include <unistd.h>

@@ -280,7 +280,7 @@ TEST_CASE("an ID that is used up, or whose job ended, fails at once", "[rendezvo
 TEST_CASE("a root that no one visits ends by itself", "[rendezvous]") {
   Listener listener = value_of(listen_on(SocketAddress::unix_name("")));
   const SocketAddress address = listener.address;
-  const MaybeError error = Root::start(std::move(listener), {1, 2}, {.patience = 50ms});
+  const MaybeError error = Root::start(std::move(listener), {1, 2}, {.idle_timeout = 50ms});
   REQUIRE_FALSE(error);
   CHECK(eventually([&] { return !connect_to(address).socket; }));
 }

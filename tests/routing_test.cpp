@@ -22,7 +22,7 @@ int cube(int a, int b) { return std::has_single_bit(static_cast<unsigned>(a ^ b)
 PathType require_feasible(const Server& server, const NodeRoutes& routes) {
   const Machine machine = machine_of(server.xml());
   PathFinder finder{machine};
-  std::vector<Bandwidth> load(machine.wires.size());
+  std::vector<Bandwidth> load(machine.links.size());
   PathType worst = PathType::loc;
   REQUIRE_FALSE(routes.rings.rings.empty());
   for (const NodeRing& ring : routes.rings.rings) {
@@ -36,11 +36,11 @@ PathType require_feasible(const Server& server, const NodeRoutes& routes) {
     for (std::size_t hop = 1; hop < stops.size(); ++hop) {
       const Path path = finder.between(stops[hop - 1], stops[hop]);
       worst = std::max(worst, path.type);
-      for (const int wire : path.wires) item(load, wire) += routes.rings.bandwidth;
+      for (const int wire : path.links) item(load, wire) += routes.rings.bandwidth;
     }
   }
   for (std::size_t wire = 0; wire < load.size(); ++wire) {
-    REQUIRE(load[wire] <= machine.wires[wire].bandwidth * routes.rings.rings.size());
+    REQUIRE(load[wire] <= machine.links[wire].bandwidth * routes.rings.rings.size());
   }
   return worst;
 }
@@ -57,7 +57,7 @@ using Names = std::set<std::string>;
 Names algorithms_of(const CostModel& model, Collective collective = Collective::all_reduce) {
   Names used;
   for (int power = 3; power < 34; ++power)
-    used.insert(info_of(model.choose(collective, 1ULL << power, false).pattern).name);
+    used.insert(info_of(model.choose(collective, 1ULL << power, false).algorithm).name);
   return used;
 }
 
@@ -195,16 +195,16 @@ TEST_CASE("the model takes more channels, the simple protocol and larger chunks 
   const Choice small = model.choose(Collective::all_reduce, 64, false);
   const Choice medium = model.choose(Collective::all_reduce, 4 << 20, false);
   const Choice large = model.choose(Collective::all_reduce, 1ULL << 33, false);
-  CHECK((small.pattern == algorithm_id<TreeAllReduce> && small.ll && small.channels == 1));
-  CHECK(
-      (medium.pattern == algorithm_id<TreeAllReduce> && !medium.ll && medium.chunk < large.chunk));
+  CHECK((small.algorithm == algorithm_id<TreeAllReduce> && small.ll && small.channels == 1));
+  CHECK((medium.algorithm == algorithm_id<TreeAllReduce> && !medium.ll &&
+         medium.chunk < large.chunk));
   CHECK(large.channels == 32);
   CHECK(model.bus_bandwidth() <= 96'000);
   CHECK(model.bus_bandwidth() > 90'000);
 }
 
 TEST_CASE("on one Hopper GPU, the model makes the choices that were measured to be fastest") {
-  const auto [ranks, channels, kib, pattern, ll] =
+  const auto [ranks, channels, kib, algorithm, ll] =
       GENERATE(table<int, int, std::uint64_t, AlgorithmId, bool>(
           {{2, 32, 256, algorithm_id<OneShotAllReduce>, true},
            {2, 32, 512, algorithm_id<TwoShotAllReduce>, false},
@@ -221,13 +221,13 @@ TEST_CASE("on one Hopper GPU, the model makes the choices that were measured to 
   const Choice choice =
       CostModel{topology, costs, {}}.choose(Collective::all_reduce, kib << 10, false);
   CAPTURE(ranks, kib);
-  CHECK(choice.pattern == pattern);
+  CHECK(choice.algorithm == algorithm);
   CHECK(choice.ll == ll);
 }
 
 TEST_CASE("in one host's memory, the model makes the choices that were measured to be fastest") {
   using enum Collective;
-  const auto [ranks, processes, collective, kib, pattern] =
+  const auto [ranks, processes, collective, kib, algorithm] =
       GENERATE(table<int, bool, Collective, std::uint64_t, AlgorithmId>(
           {{2, false, all_reduce, 32, algorithm_id<OneShotAllReduce>},
            {2, true, all_reduce, 32, algorithm_id<OneShotAllReduce>},
@@ -246,7 +246,7 @@ TEST_CASE("in one host's memory, the model makes the choices that were measured 
       routing_of_hosts(std::vector(static_cast<std::size_t>(ranks), 0)).topology;
   const CostModel model{topology, host_costs(topology, {.separate_processes = processes}, {}), {}};
   CAPTURE(ranks, processes, kib);
-  CHECK(model.choose(collective, kib << 10, false).pattern == pattern);
+  CHECK(model.choose(collective, kib << 10, false).algorithm == algorithm);
 }
 
 TEST_CASE("between many hosts, all but large calls take the algorithms of few hops") {
@@ -261,7 +261,7 @@ TEST_CASE("between many hosts, all but large calls take the algorithms of few ho
                                                               {reduce_scatter_v, 128, "bruck"},
                                                               {reduce_scatter, 1 << 20, "ring"}}));
   CAPTURE(collective, kib);
-  CHECK(info_of(model_of_hosts(32).choose(collective, kib << 10, false).pattern).name == name);
+  CHECK(info_of(model_of_hosts(32).choose(collective, kib << 10, false).algorithm).name == name);
 }
 
 TEST_CASE("CCL_ALGO forces any row by its name, wherever that row can run") {
@@ -271,8 +271,8 @@ TEST_CASE("CCL_ALGO forces any row by its name, wherever that row can run") {
     REQUIRE(config.algo);
     const CostModel host = model_of_hosts(5, config);
     CHECK(algorithms_of(host, row.collective) == Names{row.name});
-    CHECK(info_of(host.choose(row.collective, 1024, true).pattern).single_reduction);
-    CHECK_FALSE(info_of(host.choose(row.collective, 1024, false, 1 << 20).pattern).uses_scratch);
+    CHECK(info_of(host.choose(row.collective, 1024, true).algorithm).single_reduction);
+    CHECK_FALSE(info_of(host.choose(row.collective, 1024, false, 1 << 20).algorithm).uses_scratch);
     const Names on_device = algorithms_of(device_model(host.topology(), config), row.collective);
     CHECK(on_device.contains(row.name) == (row.kernel != KernelFamily::none));
   }
@@ -290,9 +290,9 @@ TEST_CASE("a choice depends on the call alone, and not on the calls before it") 
                     .single_reduction = random() % 4 == 0};
     const Choice choice = used.choose(call);
     const Choice fresh = Chooser{model}.choose(call);
-    REQUIRE((choice.pattern == fresh.pattern && choice.ll == fresh.ll &&
+    REQUIRE((choice.algorithm == fresh.algorithm && choice.ll == fresh.ll &&
              choice.channels == fresh.channels && choice.chunk == fresh.chunk));
     REQUIRE((choice.channels >= 1 && choice.channels <= 32));
-    if (call.single_reduction) REQUIRE(info_of(choice.pattern).single_reduction);
+    if (call.single_reduction) REQUIRE(info_of(choice.algorithm).single_reduction);
   }
 }

@@ -264,12 +264,12 @@ TEST_CASE("the checker rejects broken schedules") {
   }
   SECTION("ends that disagree on a size") {
     CHECK(fault_with(algorithm_id<DirectBroadcast>, [](int rank, Step& step) {
-            if (rank == 1) step.greeting = true;
+            if (rank == 1) step.header_only = true;
           }) == "rank 1 expects a message of another size");
   }
   SECTION("a root that hears from no one") {
     CHECK(fault_with(algorithm_id<DirectBroadcast>, [](int, Step& step) {
-            if (step.greeting) step.from = step.to = {};
+            if (step.header_only) step.from = step.to = {};
           }) == "rank 0 hears from no one");
   }
 }

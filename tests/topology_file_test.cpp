@@ -36,8 +36,8 @@ std::string replaced(std::string words, const std::string& from, const std::stri
 std::string summary_of(const std::string& xml) {
   const Machine machine = machine_of(xml);
   std::string out;
-  for (std::size_t index = 0; index < machine.wires.size(); index += 2) {
-    const Wire& wire = machine.wires[index];
+  for (std::size_t index = 0; index < machine.links.size(); index += 2) {
+    const TopoLink& wire = machine.links[index];
     out += text("{} - {} {}\n", machine.label(wire.from), machine.label(wire.to), wire.bandwidth);
   }
   return out;

@@ -90,11 +90,11 @@ TEST_CASE("generate names the setting that is wrong", "[unique_id]") {
 
 TEST_CASE("only a host's own name is replaced when it resolves to loopback", "[unique_id]") {
   const SocketAddress debian = value_of(parse_address("127.0.1.1:1"));
-  CHECK(is_own_host_name(value_of(read_address("node1:1")), debian));
-  CHECK_FALSE(is_own_host_name(value_of(read_address("localhost:1")), debian));
-  CHECK_FALSE(is_own_host_name(value_of(read_address("127.0.1.1:1")), debian));
-  CHECK_FALSE(
-      is_own_host_name(value_of(read_address("node1:1")), value_of(parse_address("192.0.2.1:1"))));
+  CHECK(is_own_host_name(value_of(parse_host_port("node1:1")), debian));
+  CHECK_FALSE(is_own_host_name(value_of(parse_host_port("localhost:1")), debian));
+  CHECK_FALSE(is_own_host_name(value_of(parse_host_port("127.0.1.1:1")), debian));
+  CHECK_FALSE(is_own_host_name(value_of(parse_host_port("node1:1")),
+                               value_of(parse_address("192.0.2.1:1"))));
 }
 
 TEST_CASE("a launched job's ID depends on the job only where there is no address", "[unique_id]") {

@@ -12,7 +12,7 @@ struct Shape {
   static constexpr unsigned scatter = 16, gather = 32, header_only = 64;
 
   CCL_DEVICE static unsigned of(const Step& step) {
-    if (step.greeting) return header_only;
+    if (step.header_only) return header_only;
     if (step.action != Action::reduce) return step.action == Action::scatter ? scatter : gather;
     return (step.from.everyone() || step.from.count() > 0 ? recv : 0) |
            (step.to.everyone() || step.to.count() > 0 ? send : 0) | (step.load ? load : 0) |

@@ -25,10 +25,10 @@ class StepConnection {
     const int input_part = work_.slicing.input_part(step_, peer);
     const int output_part = work_.slicing.output_part(step_, peer);
     const Extent slice = slice_of(step_.action == Action::gather ? output_part : input_part);
-    const bool has_message = is_reduce || work_.slicing.travels(slice, round);
+    const bool has_message = is_reduce || work_.slicing.has_message(slice, round);
     // The thread of this rank sets up the user's buffers. A transfer has only the peer's thread.
     const bool is_own =
-        is_reduce && (peer == channel_.comm.rank || is_transfer(work_.schedule.pattern));
+        is_reduce && (peer == channel_.comm.rank || is_transfer(work_.schedule.algorithm));
 
     if (is_own && step_.load) {
       workspace().sources[step_.position_of(channel_.comm.rank)] =
@@ -41,7 +41,7 @@ class StepConnection {
     if (const int index = step_.to.index_of(peer); index >= 0) {
       if (!is_reduce) workspace().sources[index] = Endpoint::plain(work_.input, slice);
       sends_ = has_message;
-      bytes_ = step_.greeting ? 0 : static_cast<std::uint32_t>(slice.bytes);
+      bytes_ = step_.header_only ? 0 : static_cast<std::uint32_t>(slice.bytes);
       if (sends_ && !connection.reserve()) return false;
       workspace().destinations[index] = {connection.outgoing_payload(IsLL), 0, 0,
                                          IsLL ? connection.outgoing_flag() : 0, peer};
@@ -127,7 +127,7 @@ class QueueProtocol {
     const bool is_reduce = step.action == Action::reduce;
     const int copies = is_reduce ? 1 : step.from.count() + step.to.count();
     const int fanout = is_reduce ? step.to.count() + (step.store ? 1 : 0) : 1;
-    if (__syncthreads_or(!step.greeting && !move_data<IsLL>(reduction_, step, copies, fanout)))
+    if (__syncthreads_or(!step.header_only && !move_data<IsLL>(reduction_, step, copies, fanout)))
       return false;
     connection.finish();
     return true;

@@ -50,7 +50,7 @@ CCL_DEVICE bool run_steps(QueueProtocol<IsLL, Reduction> protocol) {
     const auto look_up = [&]<class Row>(Row) {
       entry = step_of<Row>(work, protocol.position(), index);
     };
-    visit_row<Reduction>(work.schedule.pattern, look_up, Algorithms{});
+    visit_row<Reduction>(work.schedule.algorithm, look_up, Algorithms{});
     if (!protocol.run(entry.step)) return false;
     if (++index < entry.steps) continue;
     if (!protocol.next_pass(entry.step.lag)) return true;

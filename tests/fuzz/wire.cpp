@@ -22,7 +22,7 @@ static void check_peer_info(ccl::ByteView bytes) {
   if (!peer_info) return;
   insist(encode_peer_info(*decode_peer_info(encode_peer_info(*peer_info), 1)) ==
          encode_peer_info(*peer_info));
-  (void)compare_terms({PeerInfo{}, *peer_info});
+  (void)compare_shared_settings({PeerInfo{}, *peer_info});
 }
 
 /// Feeds the bytes as frames to the control plane of a rank that waits in a call, or shrinks.
@@ -32,7 +32,7 @@ static void check_control_plane(ccl::ByteView bytes, bool shrinks) {
   for (auto& mailbox : mailboxes) mailbox = *Mailbox::create();
   Membership rank{0, size, {}, {}, mailboxes[0], false};
   rank.peer_infos.resize(size);
-  rank.diagnosis.report(WaitLine::host_collective,
+  rank.diagnosis.report(WaitKind::host_collective,
                         Wait{{Activity::host, {}, true}, 1, Clock::now() - std::chrono::hours{1}});
   if (shrinks) insist(rank.recovery.begin({}));
 

@@ -125,9 +125,6 @@ TEST_CASE("a rank of the test of device calls that nobody asks about", "[.][care
   if (comm.rank() == 1) return;
   comm.all_reduce(data, ccl::sum, bench.stream());
   REQUIRE_NOTHROW(expect_poison(bench, data));
-  // The exit names the rank only if the control thread has read the kernel's report by then. The
-  // emulator has no driver to shut down, which would give it the time.
-  if (is_emulated) std::this_thread::sleep_for(100ms);
   if (way == "exits") std::exit(0);
 }
 

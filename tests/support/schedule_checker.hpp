@@ -261,19 +261,19 @@ class ScheduleChecker {
     const detail::Slicing& slicing = walker.own->slicing;
     const std::int64_t round = walker.cursor.round();
     const bool all_travel = step.action == detail::Action::reduce || !slicing.pairwise();
-    const auto travels = [&](int part) {
-      return slicing.travels(slicing.slice(part, channel_, round), round);
+    const auto has_message = [&](int part) {
+      return slicing.has_message(slicing.slice(part, channel_, round), round);
     };
     for (int i = 0; i < step.from.count(); ++i) {
       const int peer = step.from[i];
       const Queue& link = queue(peer, walker.rank);
       if (link.sent != link.received) continue;
-      if (all_travel || travels(slicing.output_part(step, peer))) return false;
+      if (all_travel || has_message(slicing.output_part(step, peer))) return false;
     }
     for (int i = 0; i < step.to.count(); ++i) {
       const Queue& link = queue(walker.rank, step.to[i]);
       if (link.sent - link.received != detail::schedule_window) continue;
-      if (all_travel || travels(step.to[i])) return false;
+      if (all_travel || has_message(step.to[i])) return false;
     }
     if (step.action == detail::Action::reduce) {
       reduce(walker, step, round);
@@ -288,7 +288,7 @@ class ScheduleChecker {
   void reduce(Walker& walker, const Step& step, std::int64_t round) {
     const detail::Slicing& slicing = walker.own->slicing;
     const bool in_scratch = step.slots.count != 0;
-    Extent piece = step.greeting ? Extent{} : slicing.slice(step.part, channel_, round);
+    Extent piece = step.header_only ? Extent{} : slicing.slice(step.part, channel_, round);
     if (in_scratch) piece = scratch_range(walker, step, round);
     const bool moves = step.only_moves();
     Packet total = new_packet(piece.bytes);
@@ -352,12 +352,12 @@ class ScheduleChecker {
     for (int i = 0; i < step.to.count(); ++i) {
       const int peer = step.to[i];
       const Extent piece = slicing.slice(detail::Slicing::input_part(step, peer), channel_, round);
-      if (slicing.travels(piece, round)) send(walker, peer, load(walker, piece));
+      if (slicing.has_message(piece, round)) send(walker, peer, load(walker, piece));
     }
     for (int i = 0; i < step.from.count(); ++i) {
       const int peer = step.from[i];
       const Extent piece = slicing.slice(slicing.output_part(step, peer), channel_, round);
-      if (slicing.travels(piece, round)) store(walker, piece, receive(walker, peer, piece));
+      if (slicing.has_message(piece, round)) store(walker, piece, receive(walker, peer, piece));
     }
   }
 

@@ -32,7 +32,7 @@ T value_of(Result<T> result) {
 }
 
 inline Result<detail::SocketAddress> parse_address(std::string_view written) {
-  const Result<detail::WrittenAddress> parts = detail::read_address(written);
+  const Result<detail::HostPort> parts = detail::parse_host_port(written);
   if (!parts) return parts.error();
   return detail::resolve_address(*parts);
 }

@@ -125,7 +125,7 @@ class Script {
     } else if (name == "kernel_waits_for") {
       // What the control thread makes of a kernel's notice.
       detail::CommunicatorAccess::core(comm_).membership.diagnosis.report(
-          detail::WaitLine::device_collective,
+          detail::WaitKind::device_collective,
           detail::Wait{
               {detail::Activity::device, {.sequence = 1}, true}, number, detail::Clock::now()});
     } else if (name == "churn") {

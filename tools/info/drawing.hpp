@@ -69,19 +69,19 @@ class Drawing {
 
   void draw_wires() {
     std::vector<int> switched;
-    for (std::size_t index = 0; index < machine_.wires.size(); index += 2) {
-      const Wire& wire = machine_.wires[index];
+    for (std::size_t index = 0; index < machine_.links.size(); index += 2) {
+      const TopoLink& wire = machine_.links[index];
       if (machine_[wire.from].kind == DeviceKind::port) continue;
       if (machine_[wire.to].kind == DeviceKind::nvswitch) {
         switched.push_back(wire.from);
-      } else if (wire.kind == WireKind::nvlink) {
+      } else if (wire.kind == TopoLinkKind::nvlink) {
         arc(wire.from, wire.to,
             stroke(nvlink_colour, std::min(static_cast<double>(wire.bandwidth) / 8000, 9.0)) +
                 R"( opacity="0.55")",
             0);
       } else {
         line(centre(wire.from), centre(wire.to),
-             stroke(wire.kind == WireKind::chip_to_chip ? nvlink_colour : pci_colour, 1.5));
+             stroke(wire.kind == TopoLinkKind::chip_to_chip ? nvlink_colour : pci_colour, 1.5));
       }
     }
     if (switched.empty()) return;

@@ -52,7 +52,7 @@ class JobPlan {
   [[nodiscard]] bool on_gpus() const { return routing && routing->own_node.on_gpus; }
 
   [[nodiscard]] std::vector<std::string> warnings() const {
-    if (places.empty()) return machine.remarks;
+    if (places.empty()) return machine.warnings;
     std::vector<int> sites;
     for (const int place : places) {
       if (index_of(sites, place) < 0) sites.push_back(place);

@@ -58,7 +58,7 @@ inline Json ring_nics_json(const Routing& routing, int ring) {
     const int port = routing.port_of(item(item(routing.plan.orders, ring), position), ring, sends);
     return port < 0 ? Json{} : Json(item(routing.own_node.ports, port));
   };
-  return {{"in", name(0, false)}, {"out", name(count_of(routing.neighbours) - 1, true)}};
+  return {{"in", name(0, false)}, {"out", name(count_of(routing.local_ranks) - 1, true)}};
 }
 
 inline Json to_json(const JobPlan& job) {
@@ -87,7 +87,7 @@ inline Json to_json(const JobPlan& job) {
   for (const std::uint64_t bytes : JobPlan::sizes()) {
     const Choice choice = job.choice_for(bytes);
     report["predictions"].push_back({{"bytes", bytes},
-                                     {"algorithm", info_of(choice.pattern).name},
+                                     {"algorithm", info_of(choice.algorithm).name},
                                      {"protocol", choice.ll ? "eager" : "bulk"},
                                      {"lanes", choice.channels},
                                      {"chunk", choice.chunk},

@@ -77,10 +77,10 @@ class TextReport {
     line += ": " + link_text(device.link);
     if (device.kind != DeviceKind::gpu) return line;
     if (device.sm != 0) line += text("; sm {}", device.sm);
-    for (const WireKind kind : {WireKind::nvlink, WireKind::chip_to_chip}) {
+    for (const TopoLinkKind kind : {TopoLinkKind::nvlink, TopoLinkKind::chip_to_chip}) {
       const Bandwidth total = machine_.bandwidth_of(device, kind);
       if (total != 0)
-        line += text("{}{}", kind == WireKind::nvlink ? "; NVLink " : "; to its CPU ",
+        line += text("{}{}", kind == TopoLinkKind::nvlink ? "; NVLink " : "; to its CPU ",
                      bandwidth_text(total));
     }
     return job_.on_gpus() ? text("{}; rank {}", line, index_of(job_.places, index)) : line;
@@ -118,11 +118,11 @@ class TextReport {
       fmt::print(": {} together", bandwidth_text(topology.ring_bandwidth));
     fmt::print("\n");
     for (int ring = 0; ring < routing.plan.rings(); ++ring) {
-      fmt::print("  ring {}:{}\n", ring, abridge(item(routing.plan.orders, ring)));
+      fmt::print("  ring {}:{}\n", ring, rank_list_text(item(routing.plan.orders, ring)));
     }
     if (topology.size > 1)
       fmt::print("\nWhy each link{}\n", topology.nodes > 1 ? ", on the first node" : "");
-    for (const int rank : routing.neighbours) {
+    for (const int rank : routing.local_ranks) {
       const std::string lines = explain_links(routing, rank);
       for (std::string_view rest = lines; !rest.empty();) fmt::print("  {}\n", take_line(rest));
     }
@@ -150,7 +150,7 @@ class TextReport {
     fmt::print(row, "size", "algorithm", "protocol", "lanes", "chunk", "time (us)", "bus GB/s");
     for (const std::uint64_t bytes : JobPlan::sizes()) {
       const Choice choice = job_.choice_for(bytes);
-      fmt::print(row, size_text(bytes), algorithm_name(choice.pattern),
+      fmt::print(row, size_text(bytes), algorithm_name(choice.algorithm),
                  choice.ll ? "eager" : "bulk", choice.channels, size_text(choice.chunk),
                  fmt::format("{:.1f}", static_cast<double>(choice.nanoseconds) / 1000),
                  fmt::format("{:.1f}", bus_bandwidth_of(job_, bytes, choice)));

@@ -65,7 +65,7 @@ CCL_IMPL Result<std::vector<Bytes>> InProcessBootstrap::exchange(ByteView offer,
   for (int seen = 0; !done() && std::exchange(seen, shared.arrivals) != shared.arrivals;) {
     detail::RunningClock clock;
     for (const auto end = detail::deadline_after(timeout); !done() && clock.now() < end;)
-      shared.changed.wait_for(lock, detail::RunningClock::longest_sleep);
+      shared.changed.wait_for(lock, detail::RunningClock::max_sleep);
   }
   if (!done()) shared.time_out(timeout);
   if (shared.failure) return *shared.failure;

@@ -41,7 +41,8 @@ CCL_IMPL void TransportContext::suspect(const Error& symptom) {
 CCL_IMPL Result<std::shared_ptr<void>> TransportContext::share_any(
     int peer, std::uint64_t topic, const detail::Function<Result<std::shared_ptr<void>>()>& make) {
   const int lower = detail::min(rank(), peer);
-  return membership_->control.mailbox_of(lower)->meet(detail::max(rank(), peer), topic, make);
+  return membership_->control.mailbox_of(lower)->get_or_create(detail::max(rank(), peer), topic,
+                                                               make);
 }
 
 CCL_IMPL MaybeError TransportContext::await_any(int peer, const detail::Function<bool()>& ready) {

@@ -32,12 +32,13 @@ inline Result<RootContact> contact_of(const UniqueId& id) {
   const Result<Key> token = random_key();
   if (!token) return token.error();
   const Routes& routes = listener->routes;
-  RootContact contact{RootKind::generated, *token, process_mark(), routes.front(),
+  RootContact contact{RootKind::generated, *token, process_hash(), routes.front(),
                       Routes(routes.begin() + 1, routes.end())};
 
   // A short timeout is meant for joining, and should not expire the ID before anyone tries.
-  RootOptions options{.patience = timeout_of(config)};
-  if (options.patience.count() != 0) options.patience = std::max(options.patience, default_timeout);
+  RootOptions options{.idle_timeout = timeout_of(config)};
+  if (options.idle_timeout.count() != 0)
+    options.idle_timeout = std::max(options.idle_timeout, default_timeout);
   if (MaybeError error = Root::start(std::move(listener->listener), *token, options)) return *error;
   return contact;
 }

@@ -69,19 +69,20 @@ class Verbs {
     constexpr std::size_t largest_payload = 256 << 10;
     const std::size_t bytes = detail::VerbsLink::memory_needed(largest_payload);
     detail::PortScan scan{config, detail::QueuePair::depth, 2 * largest_payload};
-    if (scan.ports.empty()) return scan.refusals;
+    if (scan.ports.empty()) return scan.skip_reasons;
     const Result<detail::Mapping> trial = detail::Mapping::anonymous(bytes);
     if (!trial) return trial.error().what();
     for (const auto& port : scan.ports) {
-      const auto region = port->pin({.bytes = {trial->data(), bytes}, .is_landing = true});
+      const auto region =
+          port->register_memory({.bytes = {trial->data(), bytes}, .is_landing = true});
       const auto pair = detail::QueuePair::create(port);
       if (region && pair) {
         ports_.push_back(port);
       } else {
-        scan.refuse(port->label(), (region ? pair.error() : region.error()).what());
+        scan.skip(port->label(), (region ? pair.error() : region.error()).what());
       }
     }
-    return ports_.empty() ? scan.refusals : "";
+    return ports_.empty() ? scan.skip_reasons : "";
   }
 
   /// Returns all ports if none has one of these names.

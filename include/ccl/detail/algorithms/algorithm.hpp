@@ -109,7 +109,7 @@ CCL_HOST_DEVICE_LARGE constexpr ScheduleEntry with_header_check(const Position& 
           {.from = Peers::of(index > 0 && only_sends && !alone ? position.previous : -1),
            .to = Peers::of(index == 0 && next_only_sends && !alone ? position.next : -1),
            .lag = index > 0 ? inner.step.lag : 0,
-           .greeting = true}};
+           .header_only = true}};
 }
 
 }  // namespace ccl::inline v1::detail

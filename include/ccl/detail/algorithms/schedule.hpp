@@ -8,12 +8,12 @@ namespace ccl::inline v1::detail {
 
 /// The schedule of a row that is chosen at run time.
 struct Schedule {
-  AlgorithmId pattern{};
+  AlgorithmId algorithm{};
   /// In a transfer, this is the peer.
   int root = -1;
 
   [[nodiscard]] constexpr ScheduleEntry at(const Position& me, int index) const {
-    return info_of(pattern).at(me, root, index);
+    return info_of(algorithm).at(me, root, index);
   }
 };
 
@@ -53,7 +53,7 @@ class Passes {
   /// Returns whether the step has anything to do in this pass.
   [[nodiscard]] CCL_HOST_DEVICE constexpr bool is_due(const Step& step) const {
     if (step.from.count() == 0 && step.to.count() == 0 && !step.store) return false;
-    return step.greeting ? round(step) == 0 : round(step) >= 0 && round(step) < rounds_;
+    return step.header_only ? round(step) == 0 : round(step) >= 0 && round(step) < rounds_;
   }
 
   /// Moves to the next pass, given the last step's lag. Returns false if there is none.

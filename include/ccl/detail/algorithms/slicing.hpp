@@ -57,7 +57,7 @@ struct Slicing {
   }
 
   /// Returns whether a scatter or a gather has a message for this slice.
-  [[nodiscard]] CCL_HOST_DEVICE constexpr bool travels(Extent piece, std::int64_t round) const {
+  [[nodiscard]] CCL_HOST_DEVICE constexpr bool has_message(Extent piece, std::int64_t round) const {
     return !pairwise() || round == 0 || piece.bytes > 0;
   }
 };

@@ -85,7 +85,7 @@ struct Step {
   /// How many rounds this step runs behind the first, so that its messages have time to arrive.
   int lag = 0;
   /// The step sends or receives only the call's signature, and only in the first round.
-  bool greeting = false;
+  bool header_only = false;
   Action action = Action::reduce;
   /// If there are any, `load` and `store` refer to them, and each message holds them all.
   Slots slots{};

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "../os/archive.hpp"
 #include "../os/module.hpp"
-#include "../socket/archive.hpp"
 #include "../util/lists.hpp"
 #include "../util/siphash.hpp"
 #include "../util/text.hpp"
@@ -60,7 +60,7 @@ struct CallSite {
   const bool is_lambda =
       function.find("<lambda") != function.npos || function.find("operator()") != function.npos;
   site.function = siphash({is_lambda ? where.line() : 0, 0}, bytes_of(function));
-  const Module module = Module::holding(reinterpret_cast<std::uintptr_t>(where.file_name()));
+  const Module module = Module::containing(reinterpret_cast<std::uintptr_t>(where.file_name()));
   // Hosts may build and install a library in different folders, so only base names count.
   const auto base_name = [](std::string_view path) { return path.substr(path.rfind('/') + 1); };
   if (!module.is_executable())

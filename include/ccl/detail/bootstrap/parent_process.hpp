@@ -137,12 +137,13 @@ class Ancestry {
       const std::vector<int> children = children_of(parent.pid);
       // A parent that is running is about to wait, or to start another rank.
       const bool running = process_status(parent.pid).running;
-      const Waiting waiting = running ? Waiting::not_yet : waiting_of(parent.pid);
+      const Waiting waiting = running ? Waiting::not_yet : wait_state_of(parent.pid);
       bool settled = waiting != Waiting::not_yet;
       for (const int other : children) {
         if (other == child) continue;
         const bool starting = inherited_ && is_starting(other);
-        if (!starting && (!ends_a_pipe(other, parent.pid) || is_another_rank(other))) return false;
+        if (!starting && (!reads_pipe_from_parent(other, parent.pid) || is_another_rank(other)))
+          return false;
         settled = settled && !starting;
       }
       if (settled && children == children_of(parent.pid)) {

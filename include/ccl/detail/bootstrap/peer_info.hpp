@@ -5,11 +5,11 @@
 #include <string_view>
 #include <vector>
 
+#include "../os/archive.hpp"
 #include "../os/interfaces.hpp"
-#include "../socket/archive.hpp"
 #include "../util/lists.hpp"
 #include "../util/siphash.hpp"
-#include "../util/words.hpp"
+#include "../util/strings.hpp"
 #include "rank_errors.hpp"
 
 namespace ccl::inline v1::detail {
@@ -27,11 +27,11 @@ struct Endpoints {
 struct PeerInfo {
   Peer peer{};
   /// Lines of "name=value" on which all ranks must agree.
-  std::string terms{};
+  std::string shared_settings{};
   /// The communicator's key is derived from rank 0's nonce.
   Key nonce{};
   /// Leads the ranks of the same process to this rank's mailbox.
-  std::uint64_t beacon = 0;
+  std::uint64_t mailbox_handle = 0;
   Endpoints endpoints{};
   Bytes cpus{};
   Bytes transport_address{};
@@ -40,9 +40,9 @@ struct PeerInfo {
   std::uint64_t topology_digest = 0;
 
   [[gnu::cold]] void serialize(Archive& archive) {
-    archive(peer.host_name, peer.pid, peer.host, peer.process, peer.network, peer.pci_bus_id, terms,
-            nonce, beacon, endpoints.network, endpoints.local, cpus, transport_address,
-            topology_file, topology_digest);
+    archive(peer.host_name, peer.pid, peer.host, peer.process, peer.network, peer.pci_bus_id,
+            shared_settings, nonce, mailbox_handle, endpoints.network, endpoints.local, cpus,
+            transport_address, topology_file, topology_digest);
   }
 };
 
@@ -71,10 +71,10 @@ inline Bytes encode_peer_info(const Error& cause) {
 }
 
 /// Names the first setting on which a rank differs from rank 0, so all ranks give the same error.
-[[gnu::cold]] inline MaybeError compare_terms(const std::vector<PeerInfo>& peer_infos) {
+[[gnu::cold]] inline MaybeError compare_shared_settings(const std::vector<PeerInfo>& peer_infos) {
   for (int rank = 1; rank < count_of(peer_infos); ++rank) {
-    std::string_view expected = peer_infos[0].terms;
-    std::string_view actual = item(peer_infos, rank).terms;
+    std::string_view expected = peer_infos[0].shared_settings;
+    std::string_view actual = item(peer_infos, rank).shared_settings;
     if (expected == actual) continue;
     std::string_view expected_line;
     std::string_view actual_line;

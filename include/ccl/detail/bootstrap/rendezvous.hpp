@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
+#include "../os/log.hpp"
 #include "../socket/dial.hpp"
-#include "../util/log.hpp"
 #include "root.hpp"
 #include "root_contact.hpp"
 
@@ -82,7 +82,7 @@ class Rendezvous {
       end_probe();
       return Root::start(
           std::move(*listener), root_.token,
-          {.reusable = true, .patience = probe_time, .same_user_only = root_.guessable});
+          {.reusable = true, .idle_timeout = probe_time, .same_user_only = root_.guessable});
     }
     if (!listen_error_) probe_timer_ = loop_.after(probe_time, [this] { fail(*listen_error_); });
     listen_error_ = listener.error();
@@ -292,8 +292,8 @@ struct RootBootstrap {
     }
     const JoinRequest request{
         .nonce = *nonce,
-        .process = process_mark(),
-        .thread = thread_mark(),
+        .process = process_hash(),
+        .thread = thread_hash(),
         .rank = rank(),
         .size = size(),
         // A rank may withdraw because its timeout is not valid.

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "../socket/archive.hpp"
+#include "../os/archive.hpp"
 #include "../util/text.hpp"
 #include "call_site.hpp"
 

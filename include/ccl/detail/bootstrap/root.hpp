@@ -21,7 +21,7 @@ struct RootOptions {
   /// Whether ranks may join again under a name that was used before.
   bool reusable = false;
   /// How long to wait for the first rank. Zero means for ever.
-  std::chrono::milliseconds patience = default_timeout;
+  std::chrono::milliseconds idle_timeout = default_timeout;
   /// How many ranks may wait on an open connection. The others are told to retry.
   std::size_t max_connections = std::clamp<std::size_t>(descriptor_limit() / 4, 1, 4096);
   /// Whether to refuse the other users of this host, who can guess the token.
@@ -47,7 +47,7 @@ class Root {
   [[gnu::cold]] static void refuse_all(Listener&& listener, const Key& token, const Error& cause) {
     Result<std::unique_ptr<EventLoop>> loop = EventLoop::create();
     if (!loop) return;
-    const RootOptions options{.reusable = true, .patience = std::chrono::seconds{1}};
+    const RootOptions options{.reusable = true, .idle_timeout = std::chrono::seconds{1}};
     Root root{std::move(*loop), std::move(listener), token, options};
     root.fatal_error_ = cause;
     root.loop_->run();
@@ -60,8 +60,8 @@ class Root {
         *loop_, std::move(listener), token_,
         [this](Descriptor& socket, SocketHeader) { on_accepted(socket); },
         [this](const Error& cause) { on_exhausted(cause); });
-    if (options.patience.count() > 0) {
-      idle_timer_ = loop_->after(options.patience, [this] { stop(); });
+    if (options.idle_timeout.count() > 0) {
+      idle_timer_ = loop_->after(options.idle_timeout, [this] { stop(); });
     }
   }
 
@@ -247,7 +247,7 @@ class Root {
   std::unique_ptr<EventLoop> loop_;
   Key token_;
   RootOptions options_;
-  std::uint64_t process_ = process_mark();
+  std::uint64_t process_ = process_hash();
   MaybeError fatal_error_;  ///< Fails every session.
   std::list<Session> sessions_;
   std::list<Client> clients_;

@@ -24,7 +24,7 @@ enum class RootKind : std::uint8_t {
 struct RootContact {
   RootKind kind = RootKind::generated;
   Key token{};
-  std::uint64_t process = 0;  ///< The `process_mark` of a generated root.
+  std::uint64_t process = 0;  ///< The `process_hash` of a generated root.
   SocketAddress address;
   /// Further addresses of the root's host, with the same port. An ID keeps as many as fit.
   Routes other_addresses{};
@@ -81,7 +81,7 @@ struct RootContact {
 }
 
 /// Debian gives a host's own name the address 127.0.1.1, while other hosts know it by a real one.
-inline bool is_own_host_name(const WrittenAddress& written, const SocketAddress& resolved) {
+inline bool is_own_host_name(const HostPort& written, const SocketAddress& resolved) {
   return resolved.is_loopback() && !written.name.empty() &&
          written.name.find("localhost") == std::string::npos;
 }
@@ -90,7 +90,7 @@ inline bool is_own_host_name(const WrittenAddress& written, const SocketAddress&
 /// depends on the port but not on the address.
 [[gnu::cold]] inline Result<RootContact> contact_at(std::string_view comm_id, const Config& config,
                                                     std::string_view job = {}) {
-  const Result<WrittenAddress> written = read_address(comm_id);
+  const Result<HostPort> written = parse_host_port(comm_id);
   const Result<SocketAddress> address = written ? resolve_address(*written) : written.error();
   if (!address) return invalid_argument("CCL_COMM_ID: {}", address.error().what());
   RootContact contact{RootKind::fixed,

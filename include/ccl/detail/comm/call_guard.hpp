@@ -53,7 +53,8 @@ class CallGuard {
       const char* const file = current.file.load(std::memory_order_acquire);
       const char* const other = current.name.load(std::memory_order_relaxed);
       if (file != nullptr && other != nullptr) {
-        const std::string place = place_of(file, current.line.load(std::memory_order_relaxed));
+        const std::string place =
+            call_site_text(file, current.line.load(std::memory_order_relaxed));
         return invalid_argument(
             "{}: a communicator takes calls from one thread at a time, and another thread is in "
             "{}{}{}",

@@ -47,7 +47,7 @@ struct ControlSockets {
 [[gnu::cold]] inline Error located(const Error& error, const std::source_location& where) {
   if (error.code() != Errc::invalid_argument || where.line() == 0) return error;
   return {error.code(),
-          text("{} (called at {})", error.what(), place_of(where.file_name(), where.line())),
+          text("{} (called at {})", error.what(), call_site_text(where.file_name(), where.line())),
           error.culprit()};
 }
 
@@ -77,7 +77,7 @@ struct Core final : Network {
   /// A digest of the executable or library that made the communicator, and its complement. The AND
   /// of all ranks' values equals this one only if they all run the same file.
   [[nodiscard]] std::uint64_t module_flags() const {
-    const Module module = Module::holding(reinterpret_cast<std::uintptr_t>(factory.make));
+    const Module module = Module::containing(reinterpret_cast<std::uintptr_t>(factory.make));
     const auto digest = static_cast<std::uint32_t>(module.digest);
     return std::uint64_t{digest} << 32 | ~digest;
   }
@@ -96,7 +96,8 @@ struct Core final : Network {
     end_check_hook = std::make_unique<ExitHook>(at_exit, ExitHook::Stage::prepare);
   }
 
-  /// Looks for calls that failed and sends that were lost. It does not wait for peers, or call CUDA.
+  /// Looks for calls that failed and sends that were lost. It does not wait for peers, or call
+  /// CUDA.
   std::shared_ptr<Latch> check_at_end() {
     if (host->engine().has_failed_call() || (device && device->has_failed_call())) {
       // The control thread may not have read the kernel's report yet.
@@ -105,7 +106,7 @@ struct Core final : Network {
           Error{Errc::system, "a kernel gave up as the process was exiting"}));
     }
     if (device) device->count_replays();
-    return membership.transfers.settle();
+    return membership.transfers.exchange_totals();
   }
 
   /// Called when an exception is ending this rank, which must not wait for its peers.
@@ -142,7 +143,7 @@ struct Core final : Network {
   /// Makes every check that precedes a call. The resulting call points into `parts`.
   MaybeError admit(Arguments& given, bool on_device, Call& call) {
     if (MaybeError error = failure()) return error;
-    membership.related_comms.note_call();
+    membership.related_comms.on_call();
     if (MaybeError error = check(given, on_device, call)) return error;
     return pending.any() ? pending.check({&call, &call.signature, this, on_device}) : std::nullopt;
   }

@@ -127,15 +127,15 @@ class GroupLaunch {
   void start_host_calls(bool wait) {
     const std::vector<Core*> with_tasks = cores_with(Deferred::Kind::task);
     std::vector<HostEngine*> engines;
-    bool crowded = false;
+    bool oversubscribed = false;
     for (Core* core : cores_with(Deferred::Kind::host)) {
       if (contains(with_tasks, core)) continue;
       const bool drive_here = wait && with_tasks.empty() && !core->host->in_background();
       start_in_order(*core, drive_here);
       if (drive_here) engines.push_back(&core->host->engine());
-      crowded = crowded || core->host->crowded();
+      oversubscribed = oversubscribed || core->host->oversubscribed();
     }
-    Driver{}.drive(engines, crowded, [] {});
+    Driver{}.drive(engines, oversubscribed, [] {});
     run_tasks(with_tasks);
   }
 

@@ -25,7 +25,7 @@ struct InitOptions {
   Key token{};
   SocketAddress root{};
   /// If set, it can end the waits that follow the exchange.
-  Function<MaybeError()> called_off{};
+  Function<MaybeError()> check_cancelled{};
   /// Set in a split or a shrink, which must then activate the result.
   const RelatedComms* parent = nullptr;
   Origin origin{};
@@ -101,7 +101,7 @@ class Init {
     membership.self = identify_self(config_.hostid);
     membership.in_process = bootstrap_.sockets == nullptr || size == 1;
     membership.root = options_.root;
-    membership.agreement.called_off = options_.called_off;
+    membership.agreement.check_cancelled = options_.check_cancelled;
     core_->sockets = bootstrap_.sockets;
     if (!membership.in_process) {
       if (MaybeError error = bootstrap_.sockets->listen(membership)) return error;
@@ -111,11 +111,11 @@ class Init {
     Result<Bytes> address = core_->transport->open(core_->context);
     if (!address) return address.error();
 
-    beacon_.emplace(*mailbox);
+    mailbox_handle_.emplace(*mailbox);
     PeerInfo peer_info{.peer = membership.self,
-                       .terms = terms(),
+                       .shared_settings = shared_settings(),
                        .nonce = *nonce,
-                       .beacon = beacon_->number(),
+                       .mailbox_handle = mailbox_handle_->number(),
                        .cpus = allowed_cpus(),
                        .transport_address = std::move(*address)};
     // Not in the initialiser above, where nvcc 13.0 crashes on a conditional.
@@ -128,7 +128,7 @@ class Init {
   /// Tells the other ranks why this one cannot join, and returns its own error. That takes
   /// descriptors and memory, so it frees what it holds first.
   Error withdraw(const Error& cause) {
-    beacon_.reset();
+    mailbox_handle_.reset();
     core_.reset();
     if (bootstrap_.withdraw) {
       bootstrap_.withdraw(cause, config_);
@@ -144,7 +144,7 @@ class Init {
   }
 
   /// The settings that must agree, because they change what a rank sends or expects.
-  [[nodiscard]] std::string terms() const {
+  [[nodiscard]] std::string shared_settings() const {
     const auto number = [](std::optional<int> value) {
       return value ? text("{}", *value) : "(unset)";
     };
@@ -178,10 +178,10 @@ class Init {
       Result<PeerInfo> peer_info = decode_peer_info(offer, rank);
       if (!peer_info) return peer_info.error();
       const bool local = peer_info->peer.process == membership.self.process;
-      mailboxes.push_back(local ? Beacon::follow(peer_info->beacon) : nullptr);
+      mailboxes.push_back(local ? MailboxHandle::resolve(peer_info->mailbox_handle) : nullptr);
       membership.peer_infos.push_back(std::move(*peer_info));
     }
-    if (MaybeError error = compare_terms(membership.peer_infos)) return error;
+    if (MaybeError error = compare_shared_settings(membership.peer_infos)) return error;
     if (MaybeError error = planner_.find_nodes(membership.peer_infos)) return error;
     for (int rank = 0; rank < core_->size(); ++rank) {
       const bool local = membership.peer_info(rank).peer.process == membership.self.process;
@@ -192,7 +192,7 @@ class Init {
 
     membership.key =
         derive_key(options_.token, Encoder{}.value(membership.peer_info(0).nonce).take());
-    membership.related_comms.enrol();
+    membership.related_comms.register_comm();
     return membership.control.start(
         std::move(mailboxes),
         membership.in_process ? nullptr : bootstrap_.sockets->make_control_channel(membership));
@@ -201,7 +201,7 @@ class Init {
   MaybeError connect_and_plan() {
     Core& core = *core_;
     LinkKinds link_kinds{true, true, true};
-    Agreement::News node_routes(static_cast<std::size_t>(core.size()));
+    Agreement::PerRankBytes node_routes(static_cast<std::size_t>(core.size()));
     // An error waits for the barrier, or this rank could be gone before a peer had connected to it.
     MaybeError own_error = catching([&]() -> MaybeError {
       if (MaybeError error = check_reachability(link_kinds)) return error;
@@ -215,7 +215,7 @@ class Init {
             (link_kinds.separate_processes ? has_own_process : 0),
         &node_routes);
     if (!agreed) return agreed.error();
-    beacon_->take_down();
+    mailbox_handle_->free_slot();
     if (own_error) return own_error;
     // The rank that had the error fails the communicator with it.
     if ((*agreed & is_ready) == 0) return await_failure();
@@ -227,8 +227,8 @@ class Init {
       core.routing.topology.rings = options_.plan.rings();
       core.routing.plan = options_.plan;
     }
-    core.host =
-        std::make_unique<HostExecutor>(core.membership, core.routing, link_kinds, crowded(), core);
+    core.host = std::make_unique<HostExecutor>(core.membership, core.routing, link_kinds,
+                                               oversubscribed(), core);
     if (const DeviceBackend* const backend = core.factory.device_backend) {
       auto device = backend->start({core.membership, core.context, core, core.routing, link_kinds});
       if (!device) return device.error();
@@ -240,7 +240,7 @@ class Init {
     const std::uint64_t module = core.module_flags();
     const auto done = core.membership.agreement.agree(module);
     if (!done && !can_happen_after_init(done.error().code())) return done.error();
-    core.membership.agreement.called_off = {};
+    core.membership.agreement.check_cancelled = {};
     core.finish_init(done && *done == module);
     core.exit_hook.emplace([&core] {
       if (core.device) core.device->stop_sending();
@@ -327,7 +327,7 @@ class Init {
   }
 
   /// Returns whether this machine's ranks outnumber the CPUs that they may use between them.
-  [[nodiscard]] bool crowded() const {
+  [[nodiscard]] bool oversubscribed() const {
     Bytes cpus;
     int spare = 0;
     for (const PeerInfo& peer_info : core_->membership.peer_infos) {
@@ -351,7 +351,7 @@ class Init {
   const InitOptions& options_;
   Config config_;
   CoreSlot core_;
-  std::optional<Beacon> beacon_;
+  std::optional<MailboxHandle> mailbox_handle_;
   Bytes offer_;
   Planner planner_;
 };

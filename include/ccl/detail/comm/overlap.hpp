@@ -7,7 +7,7 @@
 #include <map>
 #include <vector>
 
-#include "../os/fork_guard.hpp"
+#include "../os/fork.hpp"
 #include "deferred.hpp"
 
 // Refuses calls that may run at the same time, if one writes memory that the other uses.
@@ -38,7 +38,7 @@ struct QueuedCall {
                       false,
                       call->peer,
                       call->sends,
-                      place_of(call->where.file_name(), call->where.line())}
+                      call_site_text(call->where.file_name(), call->where.line())}
         .to_string();
   }
 };

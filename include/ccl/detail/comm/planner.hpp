@@ -168,7 +168,8 @@ class Planner {
   }
 
   bool map_ranks_to_file_gpus(const std::string& path, std::vector<RankLocation>& ranks) const {
-    const std::vector<std::string> gpus = stand_ins(*MachineBuilder::build(file_, path), ranks);
+    const std::vector<std::string> gpus =
+        substitute_gpus(*MachineBuilder::build(file_, path), ranks);
     for (std::size_t index = 0; index < gpus.size(); ++index) ranks[index].bus_id = gpus[index];
     return !gpus.empty();
   }

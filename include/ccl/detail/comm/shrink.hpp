@@ -40,17 +40,17 @@ class Shrink {
     Recovery& recovery = parent.membership.recovery;
     std::vector<std::pair<std::uint64_t, CoreSlot>> joined;
     for (std::uint64_t ballot = 0;;) {
-      const Result<Attempt> attempt = recovery.turn_after(ballot);
-      if (!attempt) return attempt.error();
-      ballot = attempt->ballot;
-      if (!attempt->is_decided) {
-        Result<CoreSlot> child = join(parent, *attempt);
+      const Result<Proposal> proposal = recovery.next_update(ballot);
+      if (!proposal) return proposal.error();
+      ballot = proposal->ballot;
+      if (!proposal->is_decided) {
+        Result<CoreSlot> child = join(parent, *proposal);
         recovery.report(ballot, child ? (*child)->failure() : child.error());
         if (child) joined.emplace_back(ballot, std::move(*child));
         continue;
       }
       for (auto& [made_in, child] : joined) {
-        if (made_in == ballot) return inherit(std::move(child), parent, *attempt);
+        if (made_in == ballot) return inherit(std::move(child), parent, *proposal);
       }
       return Error{
           Errc::timeout,
@@ -62,7 +62,7 @@ class Shrink {
 
   /// The program may have learnt of the failure before the library, or in a related communicator.
   static bool has_failed(Core& parent) {
-    if (const MaybeError cause = parent.membership.related_comms.concern())
+    if (const MaybeError cause = parent.membership.related_comms.sibling_failure())
       parent.control().fail_explained(parent.control().attribution().consequence(*cause, {}));
     RunningClock clock;
     const auto deadline = clock.now() + std::chrono::seconds{1};
@@ -72,33 +72,33 @@ class Shrink {
     return parent.failure().has_value();
   }
 
-  static Result<CoreSlot> join(Core& parent, const Attempt& attempt) {
+  static Result<CoreSlot> join(Core& parent, const Proposal& proposal) {
     Recovery& recovery = parent.membership.recovery;
-    const std::vector<int>& members = attempt.members;
+    const std::vector<int>& members = proposal.members;
     const AnyBootstrap bootstrap{
         .rank = index_of(members, parent.rank()),
         .size = count_of(members),
         .exchange = [&](ByteView peer_info,
-                        const Config&) { return recovery.exchange(attempt.ballot, peer_info); },
+                        const Config&) { return recovery.exchange(proposal.ballot, peer_info); },
         .sockets = parent.sockets};
     const InitOptions options{
         .token = parent.membership.key,
         .root = parent.membership.root,
-        .called_off = [&] { return recovery.called_off(attempt.ballot); },
+        .check_cancelled = [&] { return recovery.check_cancelled(proposal.ballot); },
         .parent = &parent.membership.related_comms,
-        .origin = parent.control().attribution().derive(name(parent, attempt), members)};
+        .origin = parent.control().attribution().derive(name(parent, proposal), members)};
     return Init::run(bootstrap, options, parent.child_config, parent.factory);
   }
 
-  static std::string name(Core& parent, const Attempt& attempt) {
+  static std::string name(Core& parent, const Proposal& proposal) {
     constexpr const char* shrunk = " after shrinking to ";
     const std::string& old = parent.control().attribution().name();
-    return text("{}{}{}", old.substr(0, old.find(shrunk)), shrunk, attempt.members.size());
+    return text("{}{}{}", old.substr(0, old.find(shrunk)), shrunk, proposal.members.size());
   }
 
-  static CoreSlot inherit(CoreSlot child, Core& parent, const Attempt& attempt) {
+  static CoreSlot inherit(CoreSlot child, Core& parent, const Proposal& proposal) {
     child->ancestors = parent.ancestors;
-    parent.has_successor = attempt.has_absentees;
+    parent.has_successor = proposal.may_omit_live_ranks;
     if (parent.has_successor) child->ancestors.push_back(parent.own_membership);
     return child;
   }

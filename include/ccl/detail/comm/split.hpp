@@ -46,7 +46,7 @@ class Split {
 
   [[nodiscard]] std::string name(int color) const {
     const std::string place =
-        place_of(parent_.task_location.file_name(), parent_.task_location.line());
+        call_site_text(parent_.task_location.file_name(), parent_.task_location.line());
     return text("the split with colour {}{}{}", color, place.empty() ? "" : " at ", place);
   }
 
@@ -55,7 +55,7 @@ class Split {
     if (const MaybeError failure = parent_.failure()) return *failure;
     if (error.code() != Errc::invalid_argument) {
       child.activate();
-      child.note_failure(error);
+      child.record_failure(error);
     }
     return parent_.control().attribution().consequence(error, {});
   }

@@ -9,7 +9,7 @@
 #include "../../result.hpp"
 #include "../os/exit_hook.hpp"
 #include "../os/exit_status.hpp"
-#include "../os/fork_guard.hpp"
+#include "../os/fork.hpp"
 #include "../util/codec.hpp"
 #include "../util/siphash.hpp"
 #include "../util/text.hpp"
@@ -79,7 +79,7 @@ class UncheckedFailure {
         text("ccl: a call of rank {} failed, and the program never asked: {}: {}\n", rank_,
              to_string(failure_->code()), failure_->what());
     (void)std::fputs(line.c_str(), stderr);
-    ExitStatus::deny_success();
+    ExitStatus::force_failure();
   }
 
  private:

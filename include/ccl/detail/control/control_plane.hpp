@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "../os/latch.hpp"
+#include "../os/log.hpp"
 #include "../os/thread.hpp"
-#include "../util/log.hpp"
 #include "attribution.hpp"
 #include "health.hpp"
 #include "mailbox.hpp"
@@ -137,7 +137,7 @@ class ControlPlane {
 
   /// Has the control thread call `hook` after any news, and at intervals. An empty hook stops that.
   /// The old hook is no longer running when this returns.
-  void set_inspector(Function<void()> hook) {
+  void set_poll_hook(Function<void()> hook) {
     const std::lock_guard lock{hook_mutex_};
     hook_ = std::move(hook);
     if (!hook_) return;

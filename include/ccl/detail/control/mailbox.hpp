@@ -46,7 +46,7 @@ class Mailbox {
   }
 
   /// Gives this rank and `peer` the same object for a `topic`. The first to ask creates it.
-  [[gnu::cold]] Result<std::shared_ptr<void>> meet(
+  [[gnu::cold]] Result<std::shared_ptr<void>> get_or_create(
       int peer, std::uint64_t topic, const Function<Result<std::shared_ptr<void>>()>& make) {
     const std::lock_guard lock{mutex_};
     for (auto entry = unclaimed_.begin(); entry != unclaimed_.end(); ++entry) {
@@ -76,15 +76,15 @@ class Mailbox {
 };
 
 /// Publishes a mailbox as a number that the bootstrap can carry to the ranks of the same process.
-class Beacon {
+class MailboxHandle {
  public:
-  explicit Beacon(const std::shared_ptr<Mailbox>& mailbox) : slot_{new Slot{mailbox}} {
+  explicit MailboxHandle(const std::shared_ptr<Mailbox>& mailbox) : slot_{new Slot{mailbox}} {
     slot_->accesses.store(1, std::memory_order_release);
   }
 
   /// After a join that failed, a slower rank may still resolve the number, so the slot is leaked.
   /// The list only keeps it reachable for leak checkers.
-  ~Beacon() {
+  ~MailboxHandle() {
     if (!slot_) return;
     static std::atomic<Slot*> leaked{nullptr};
     Slot* slot = slot_.release();
@@ -96,7 +96,7 @@ class Beacon {
   }
 
   /// Returns null if the rank has given up joining.
-  static std::shared_ptr<Mailbox> follow(std::uint64_t number) {
+  static std::shared_ptr<Mailbox> resolve(std::uint64_t number) {
     Slot& slot = *reinterpret_cast<Slot*>(static_cast<std::uintptr_t>(number));
     (void)slot.accesses.load(std::memory_order_acquire);
     std::shared_ptr<Mailbox> mailbox = slot.mailbox.lock();
@@ -105,7 +105,7 @@ class Beacon {
   }
 
   /// Call this once every rank has resolved the number.
-  void take_down() {
+  void free_slot() {
     (void)slot_->accesses.load(std::memory_order_acquire);
     slot_.reset();
   }

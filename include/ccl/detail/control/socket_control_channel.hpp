@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "../os/lifeline.hpp"
+#include "../os/liveness_lock.hpp"
 #include "../socket/connection.hpp"
 #include "connector.hpp"
 
@@ -104,7 +104,7 @@ class SocketControlChannel final : public ControlChannel {
     /// carries the descriptor of the accepting side's robust mutex.
     Descriptor socket;
     Watch watch;
-    LifelineEnd liveness;
+    LivenessProbe liveness;
     std::optional<Connection> connection;
     std::vector<Bytes> backlog;  ///< What was sent while connecting.
     Timer timeout;               ///< Only a batch has one.
@@ -164,7 +164,7 @@ class SocketControlChannel final : public ControlChannel {
   [[gnu::cold]] void on_first_byte(EntryIterator neighbour) noexcept {
     const Result<Descriptor> file = receive_descriptor(neighbour->socket.get());
     if (file && !*file) return;
-    if (file) neighbour->liveness = LifelineEnd{*file};
+    if (file) neighbour->liveness = LivenessProbe{*file};
     if (!liveness_timer_) {
       liveness_timer_ = control_.loop().every(liveness_interval, [this] { check_liveness(); });
     }
@@ -174,7 +174,7 @@ class SocketControlChannel final : public ControlChannel {
 
   [[gnu::cold]] void check_liveness() noexcept {
     for (Entry& neighbour : neighbours_) {
-      if (neighbour.has_left || !neighbour.liveness.is_cut()) continue;
+      if (neighbour.has_left || !neighbour.liveness.owner_died()) continue;
       const int peer = neighbour.rank;
       neighbour.liveness = {};
       control_.mark_gone(peer);
@@ -255,7 +255,7 @@ class SocketControlChannel final : public ControlChannel {
   Connector& connector_;
   std::size_t max_batches_ = std::max<std::size_t>(descriptor_limit() / 4, 4);
   std::chrono::seconds keepalive_timeout_;
-  std::optional<Lifeline> liveness_lock_;
+  std::optional<LivenessLock> liveness_lock_;
   Timer liveness_timer_;
   std::list<Entry> neighbours_;
   std::list<Entry> idle_;

@@ -35,7 +35,7 @@ class CudaExecutor final : public DeviceExecutor {
                      fabric_.peers.access(start.routing.plan), zero_copy());
     launcher_.emplace(
         membership_, fabric_, windows_,
-        CostModel{topology, takes_turns() ? in_turns(costs) : costs, membership_.config},
+        CostModel{topology, takes_turns() ? time_sliced(costs) : costs, membership_.config},
         first_call_);
     watch_.emplace(membership_, *fabric_.resources);
   }
@@ -234,7 +234,7 @@ class CudaExecutor final : public DeviceExecutor {
     if (!fabric_.proxy) return {};
     const ProxyResources& proxy = fabric_.resources->proxy;
     return text("device proxy: for ranks{}; payloads {}; flags {}\n",
-                abridge(fabric_.peers.unmapped_peers(control_.rank())), proxy.payloads,
+                rank_list_text(fabric_.peers.unmapped_peers(control_.rank())), proxy.payloads,
                 proxy.flags);
   }
 

@@ -21,14 +21,14 @@ class KernelWatch {
       : membership_{membership},
         status_block_{resources.status_block()},
         process_barrier_{resources.process_barrier} {
-    control_.set_inspector([this] { inspect(); });
+    control_.set_poll_hook([this] { inspect(); });
   }
   KernelWatch(const KernelWatch&) = delete;
   KernelWatch& operator=(const KernelWatch&) = delete;
 
   /// Stops the kernels, so that replays of a graph that outlives the communicator return at once.
   ~KernelWatch() {
-    control_.set_inspector({});
+    control_.set_poll_hook({});
     stop_kernels();
   }
 
@@ -96,7 +96,7 @@ class KernelWatch {
     const CallRecord own =
         call_record(fault.own, fault.own.collective != Collective::transfer, fault.peer);
     if (kind == FaultKind::mismatch) {
-      diagnosis_.mismatch_report(own, fault.peer, fault.other);
+      diagnosis_.report_mismatch(own, fault.peer, fault.other);
     } else if (kind == FaultKind::peer_failed) {
       control_.suspect({Errc::peer_lost,
                         text("the kernel of rank {} gave up, while rank {} was in {}", fault.peer,
@@ -132,7 +132,7 @@ class KernelWatch {
 
   void track_stall(std::size_t kind) {
     const auto line =
-        static_cast<WaitLine>(static_cast<std::size_t>(WaitLine::device_collective) + kind);
+        static_cast<WaitKind>(static_cast<std::size_t>(WaitKind::device_collective) + kind);
     Stall& stall = stalls_[kind];
     if (stall.wait && Clock::now() - stall.wait->confirmed > report_lifetime) {
       stall.wait.reset();
@@ -141,14 +141,14 @@ class KernelWatch {
     std::optional<StallReport> report = read(status_block_.stall_reports[kind], stall.version);
     if (report) {
       stall.version = report->version;
-    } else if (process_barrier_ && line == WaitLine::device_collective) {
+    } else if (process_barrier_ && line == WaitKind::device_collective) {
       report = process_barrier_->stall_report([this](int peer) { return control_.is_gone(peer); });
     }
     if (!report) return;
-    check_peer(*report, line == WaitLine::device_collective);
+    check_peer(*report, line == WaitKind::device_collective);
     // The first block reports the same wait, and knows the call's number too.
-    if (line == WaitLine::device_channel && stalls_[0].wait) return;
-    if (update(stall, *report, line == WaitLine::device_collective))
+    if (line == WaitKind::device_channel && stalls_[0].wait) return;
+    if (update(stall, *report, line == WaitKind::device_collective))
       diagnosis_.report(line, stall.wait);
   }
 

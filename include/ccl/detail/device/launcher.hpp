@@ -84,7 +84,7 @@ class KernelLauncher {
     if (fabric_.proxy) fabric_.proxy->prepare(work.schedule, work.slicing.channels);
     if (!log_.enabled(LogLevel::trace)) return;
     const bool shared = work.access != BufferAccess::none;
-    log_.trace("device {}, {}, {} blocks", describe(job.call, work.schedule.pattern),
+    log_.trace("device {}, {}, {} blocks", describe(job.call, work.schedule.algorithm),
                work.protocol <= Protocol::ll_small ? "eager" : (shared ? "zero copy" : "staged"),
                work.slicing.channels);
   }
@@ -134,11 +134,11 @@ class KernelLauncher {
     };
     // With counts for each pair, the ranks do not agree on the number of passes.
     if (!resources_.process_barrier || work.slicing.pairwise() ||
-        info_of(work.schedule.pattern).kernel != KernelFamily::direct)
+        info_of(work.schedule.algorithm).kernel != KernelFamily::direct)
       return launch_work();
     // Processes that take turns launch each pass after a barrier, so that no kernel has to wait.
     MaybeError error;
-    const std::int64_t passes = separate_passes(work.schedule.pattern, work.slicing.rounds);
+    const std::int64_t passes = separate_passes(work.schedule.algorithm, work.slicing.rounds);
     for (work.pass = 0; !error && work.pass < passes; ++work.pass) {
       if (work.pass > 0)
         error = resources_.process_barrier->enqueue(fabric_.driver, work.signature, stream);
@@ -196,7 +196,7 @@ class KernelLauncher {
     const int channels = resources_.layout.channels();
     const int block_limit =
         fabric_.shares_gpu && !(alone && exchanges)
-            ? QueueSizes::sure_transfer_channels(channels, resources_.device_comm.size)
+            ? QueueSizes::guaranteed_transfer_channels(channels, resources_.device_comm.size)
             : channels;
     for (std::span rest{ordered_}; !rest.empty();) {
       std::size_t count = std::min<std::size_t>(rest.size(), LongWorkList::capacity);

@@ -225,7 +225,7 @@ struct Work {
   int pass = all_passes;
 
   [[nodiscard]] CCL_HOST_DEVICE constexpr bool is_send() const {
-    return schedule.pattern == algorithm_id<Send>;
+    return schedule.algorithm == algorithm_id<Send>;
   }
   [[nodiscard]] CCL_HOST_DEVICE constexpr int queue_set() const {
     return transfer_queue_set(schedule.root, is_send());

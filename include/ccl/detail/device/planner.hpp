@@ -33,15 +33,15 @@ class LaunchPlanner {
     const Call& call = job.call;
     const KernelSet& kernels = *job.kernels;
     const Choice choice = chooser_.choose(call);
-    const AlgorithmInfo& row = info_of(choice.pattern);
+    const AlgorithmInfo& row = info_of(choice.algorithm);
     const SliceLimits limits{choice.channels, kernels.granule, choice.chunk};
     Work work{.signature = call.signature,
-              .slicing = slice_call(call, choice.pattern, size_, limits),
+              .slicing = slice_call(call, choice.algorithm, size_, limits),
               .input = call.input,
               .output = call.output,
               .written_bytes = call.written.bytes,
               .weight = call.weight,
-              .schedule = call.schedule(choice.pattern)};
+              .schedule = call.schedule(choice.algorithm)};
     if (!choice.ll) {
       const bool zero_copy = may_share && row.sole_step >= 0 && call.parts.empty();
       work.protocol = zero_copy ? Protocol::zero_copy : Protocol::simple;
@@ -49,7 +49,7 @@ class LaunchPlanner {
     }
     // A call with counts needs an upload of its own before the launch.
     const void* const batch = call.parts.empty() ? kernels.ll_batch : nullptr;
-    const void* const small = kernels.ll_small[static_cast<std::size_t>(choice.pattern)];
+    const void* const small = kernels.ll_small[static_cast<std::size_t>(choice.algorithm)];
     if (small == nullptr || !is_small(work)) return {work, kernels.ll, ll_threads(work), batch};
     work.protocol = Protocol::ll_small;
     return {work, small, small_threads(work), is_ring(work) ? nullptr : batch};
@@ -57,7 +57,7 @@ class LaunchPlanner {
 
   /// Returns a thread for each word that a step handles, and at least one for each peer.
   [[nodiscard]] int ll_threads(const Work& work) const {
-    const AlgorithmId id = work.schedule.pattern;
+    const AlgorithmId id = work.schedule.algorithm;
     const bool scatters =
         info_of(id).kernel == KernelFamily::direct && id != algorithm_id<OneShotAllReduce>;
     const auto copies = static_cast<std::uint64_t>(scatters ? std::max(size_ - 1, 1) : 1);
@@ -67,14 +67,14 @@ class LaunchPlanner {
 
  private:
   static bool is_ring(const Work& work) {
-    return info_of(work.schedule.pattern).kernel == KernelFamily::ring;
+    return info_of(work.schedule.algorithm).kernel == KernelFamily::ring;
   }
 
   /// A small ring has one header for a whole lap, so only its data shows that all ranks have come.
   /// An empty call therefore cannot use it.
   [[nodiscard]] bool is_small(const Work& work) const {
     const Slicing& slicing = work.slicing;
-    const std::uint64_t limit = model().small_slice(work.schedule.pattern);
+    const std::uint64_t limit = model().small_slice(work.schedule.algorithm);
     return limit != 0 && slicing.slice_bytes <= limit && slicing.rounds == 1 &&
            (slicing.total != 0 || !is_ring(work));
   }

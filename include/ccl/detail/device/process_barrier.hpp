@@ -37,8 +37,8 @@ class ProcessBarrier {
     for (int peer = first; file && peer < end; ++peer) {
       const Result<Socket> socket = await_socket(context, peer, topic);
       if (!socket) return socket.error();
-      if (!is_root) return take_over(context, peer, *socket);
-      if (MaybeError error = hand_over(context, peer, *socket, *file)) return *error;
+      if (!is_root) return await_descriptor(context, peer, *socket);
+      if (MaybeError error = pass_descriptor(context, peer, *socket, *file)) return *error;
     }
     return file;
   }

@@ -191,7 +191,7 @@ class DeviceSetup {
 
   /// Exchanges the masks of reachable peers. Returns the flags that every rank has set.
   Result<std::uint64_t> exchange_reachability(std::uint64_t reached, std::uint64_t flags) {
-    Agreement::News payloads(static_cast<std::size_t>(context_.size()));
+    Agreement::PerRankBytes payloads(static_cast<std::size_t>(context_.size()));
     item(payloads, context_.rank()) = Encoder{}.value(reached).take();
     Result<std::uint64_t> all = agreement_.agree(flags, &payloads);
     std::vector<std::uint64_t> masks;
@@ -257,7 +257,7 @@ class DeviceSetup {
     }
     const auto end = [&](int of) {
       return ArenaLayout::End{own.memory.of(of), of,
-                              may_map() ? index_of(start_.routing.neighbours, of) : 0};
+                              may_map() ? index_of(start_.routing.local_ranks, of) : 0};
     };
     // A kernel must end eventually, so it takes the default if there is no timeout.
     const auto timeout = timeout_of(context_.config());

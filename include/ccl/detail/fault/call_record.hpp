@@ -9,7 +9,7 @@
 
 #include "../algorithms/describe.hpp"
 #include "../bootstrap/rank_errors.hpp"
-#include "../socket/archive.hpp"
+#include "../os/archive.hpp"
 #include "../util/deadline.hpp"
 
 // What a rank tells other ranks about its calls and its waits, across all its communicators.
@@ -54,12 +54,12 @@ struct CallRecord {
   }
 };
 
-[[gnu::cold]] inline std::string place_of(const char* file, std::uint32_t line) {
+[[gnu::cold]] inline std::string call_site_text(const char* file, std::uint32_t line) {
   return line == 0 ? std::string{} : text("{}:{}", file, line);
 }
 
 /// A rank can have one wait of each kind at the same time.
-enum class WaitLine : std::uint8_t {
+enum class WaitKind : std::uint8_t {
   joining,
   host_collective,
   host_transfer,

@@ -41,7 +41,7 @@ class Diagnosis {
   /// Replaces the rank's wait of this kind. An empty `wait` means that the call has made progress.
   /// Any thread may call it. It does not allocate, so a caller that must not allocate either passes
   /// the file and line as `where`.
-  [[gnu::cold]] void report(WaitLine kind, std::optional<Wait> wait,
+  [[gnu::cold]] void report(WaitKind kind, std::optional<Wait> wait,
                             const std::source_location& where = {}) {
     const std::lock_guard lock{reports_mutex_};
     Report& report = reports_[static_cast<std::size_t>(kind)];
@@ -49,7 +49,7 @@ class Diagnosis {
     report.progressed = report.progressed || !wait;
     report.wait = std::move(wait);
     report.where = where;
-    control_.loop().prompt(on_report_);
+    control_.loop().post_preallocated(on_report_);
   }
 
   /// Queries a rank now and then, which reveals whether it is gone. Call it on the control thread.
@@ -57,7 +57,7 @@ class Diagnosis {
 
   /// Reports that `peer` sent a message of the call `other`. The communicator then fails within
   /// `MismatchReport::time_limit`. Any thread may call it.
-  [[gnu::cold]] void mismatch_report(CallRecord call, int peer, const Signature& other) {
+  [[gnu::cold]] void report_mismatch(CallRecord call, int peer, const Signature& other) {
     control_.loop().post([this, own = std::move(call), peer, other]() noexcept {
       on_mismatch(own, peer, {own.activity, other, own.numbered, control_.rank(), true});
       check();
@@ -98,7 +98,8 @@ class Diagnosis {
         stalls_[kind] = {control_.loop().time_at(wait->since), control_.loop().now()};
       }
       progressed = false;
-      if (wait && where.line() != 0) wait->in.place = place_of(where.file_name(), where.line());
+      if (wait && where.line() != 0)
+        wait->in.place = call_site_text(where.file_name(), where.line());
       related_comms_.set_wait(kind, std::exchange(wait, std::nullopt));
     }
   }
@@ -134,7 +135,7 @@ class Diagnosis {
     }
     // When a failure ends a kernel, the program does not read the failure, so it is recorded here.
     if (check_timer_ && stalled_on_device && failed()) {
-      related_comms_.note_failure(*control_.health().recorded());
+      related_comms_.record_failure(*control_.health().recorded());
     }
     if (failed() || !(stalled || mismatch_)) {
       check_timer_ = {};

@@ -90,7 +90,7 @@ class Journals {
     std::optional<CallRecord> found;
     search(activity, [&](const CallRecord& seen, const char* file, std::uint32_t line) {
       if (subject != nullptr && !seen.same_sequence(*subject)) return false;
-      found.emplace(seen).place = place_of(file, line);
+      found.emplace(seen).place = call_site_text(file, line);
       return true;
     });
     return found;
@@ -108,7 +108,7 @@ class Journals {
     search(own.activity, [&](const CallRecord& seen, const char* file, std::uint32_t line) {
       if (!is_same_call(seen.call, own.call) || (own.numbered && seen.numbered)) return false;
       if (own.is_transfer() && (seen.peer != own.peer || seen.sends != own.sends)) return false;
-      const std::string where = place_of(file, line);
+      const std::string where = call_site_text(file, line);
       if (text("{} ", own.place).find(text("{} ", where)) != std::string::npos) return false;
       (own.place += places == 0 ? "" : " or ") += where;
       return ++places == max_places;

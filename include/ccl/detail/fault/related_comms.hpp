@@ -15,7 +15,7 @@
 #include <vector>
 
 #include "../control/control_plane.hpp"
-#include "../os/fork_guard.hpp"
+#include "../os/fork.hpp"
 #include "call_record.hpp"
 
 namespace ccl::inline v1::detail {
@@ -47,7 +47,7 @@ class RelatedComms {
   }
 
   /// Call this after the bootstrap. From then on, this communicator's waits can be followed.
-  [[gnu::cold]] void enrol() {
+  [[gnu::cold]] void register_comm() {
     control_.attribution().assign_id();
     const std::lock_guard lock{registry_.mutex};
     if (job_->id == 0) job_->id = id();
@@ -61,13 +61,13 @@ class RelatedComms {
   }
 
   /// Call this for each accepted call. Relaxed: the load only decides whether to take the lock.
-  void note_call() {
+  void on_call() {
     if (fast_caller_.load(std::memory_order_relaxed) != ::pthread_self()) on_call_slow();
   }
 
   /// Records that this communicator's failure has ended a call. Until the thread that saw it makes
   /// another accepted call, the failure is the reason why this rank is missing from its siblings.
-  [[gnu::cold]] void note_failure(const Error& failure) {
+  [[gnu::cold]] void record_failure(const Error& failure) {
     const std::lock_guard lock{registry_.mutex};
     if (!is_active_) return;
     if (!job_->cause || caller_ == ::pthread_self()) job_->reader = ::pthread_self();
@@ -94,7 +94,7 @@ class RelatedComms {
   }
 
   /// Returns the latest failure of a sibling that a rank of this communicator has caused.
-  [[nodiscard]] MaybeError concern() const {
+  [[nodiscard]] MaybeError sibling_failure() const {
     const std::lock_guard lock{registry_.mutex};
     return sibling_failure_;
   }
@@ -321,7 +321,7 @@ class RelatedComms {
   /// Waits until the neighbours have been sent the cause. The error may end the process as soon as
   /// the program has it, and the ranks that then miss this one must know why.
   [[gnu::cold]] void on_failure_read(const Error& failure) {
-    note_failure(failure);
+    record_failure(failure);
     std::unique_lock lock{registry_.mutex};
     const std::weak_ptr<void> in_flight = job_->in_flight;
     const Clock::time_point deadline = job_->send_deadline;

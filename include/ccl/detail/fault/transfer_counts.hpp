@@ -40,7 +40,7 @@ class TransferCounts {
 
   /// Starts the exchange of totals. Call it after the last transfer, while the control thread runs.
   /// The rank may leave once the latch opens.
-  [[gnu::cold]] std::shared_ptr<Latch> settle() {
+  [[gnu::cold]] std::shared_ptr<Latch> exchange_totals() {
     if (!done_->is_open()) control_.loop().post([this] { begin(); });
     return done_;
   }
@@ -88,7 +88,7 @@ class TransferCounts {
       const std::source_location where = own.last_send.load(std::memory_order_relaxed);
       totals[memory].sent = own.sent.load(std::memory_order_relaxed);
       totals[memory].received = own.received.load(std::memory_order_relaxed);
-      totals[memory].last_send = place_of(where.file_name(), where.line());
+      totals[memory].last_send = call_site_text(where.file_name(), where.line());
     }
     return totals;
   }

@@ -71,7 +71,7 @@ struct StepResolver {
     for (int i = 0; i < peers.count(); ++i) {
       const int part = scatters ? peers[i] : slicing.output_part(step, peers[i]);
       const Extent piece = slice(part);
-      if (!slicing.travels(piece, round)) continue;
+      if (!slicing.has_message(piece, round)) continue;
       ResolvedStep& out = add(part, piece);
       (scatters ? out.targets : out.sources) = 1;
       (scatters ? out.load : out.store) = true;
@@ -82,7 +82,7 @@ struct StepResolver {
   void append_reduction(const Step& step) const {
     const bool in_scratch = step.slots.count != 0;
     const Extent piece = in_scratch ? scratch_range(step) : slice(step.part);
-    ResolvedStep& out = add(step.part, step.greeting ? Extent{} : piece);
+    ResolvedStep& out = add(step.part, step.header_only ? Extent{} : piece);
     if (in_scratch) {
       out.loads_from = step.partial ? Source::scratch_partial : Source::scratch;
       out.stores_to_scratch = true;

@@ -137,7 +137,7 @@ class HostEngine {
 
   void disarm() {
     for (const Blocker& blocker : armed_) blocker.link->disarm();
-    doorbell().silence();
+    doorbell().clear();
   }
 
   /// Fails a collective that waits for a rank that has left, and reports long waits to the
@@ -264,7 +264,7 @@ class HostEngine {
 
   static CallRecord record_with_site(const Call& call) {
     CallRecord seen = call_record(call);
-    seen.place = place_of(call.where.file_name(), call.where.line());
+    seen.place = call_site_text(call.where.file_name(), call.where.line());
     return seen;
   }
 
@@ -275,7 +275,7 @@ class HostEngine {
     if (const std::optional<CallMismatch> found = queue.operation.take_mismatch()) {
       CallRecord own = record_with_site(queue.first->call);
       own.call = found->own;
-      membership_.diagnosis.mismatch_report(std::move(own), found->peer, found->other);
+      membership_.diagnosis.report_mismatch(std::move(own), found->peer, found->other);
     }
   }
 
@@ -289,8 +289,8 @@ class HostEngine {
 
   Report& reported(const JobQueue& queue) { return reported_[&queue == &collectives_ ? 0 : 1]; }
 
-  [[nodiscard]] WaitLine wait_kind(const JobQueue& queue) const {
-    return &queue == &collectives_ ? WaitLine::host_collective : WaitLine::host_transfer;
+  [[nodiscard]] WaitKind wait_kind(const JobQueue& queue) const {
+    return &queue == &collectives_ ? WaitKind::host_collective : WaitKind::host_transfer;
   }
 
   void report(const JobQueue& queue, Clock::time_point now) {

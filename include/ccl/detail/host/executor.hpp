@@ -15,16 +15,16 @@ namespace ccl::inline v1::detail {
 /// an asynchronous call until the engine is idle again, it is the progress thread.
 class HostExecutor {
  public:
-  HostExecutor(Membership& membership, const Routing& routing, LinkKinds link_kinds, bool crowded,
-               Network& network)
+  HostExecutor(Membership& membership, const Routing& routing, LinkKinds link_kinds,
+               bool oversubscribed, Network& network)
       : control_{membership.control},
         engine_{membership, routing, link_kinds, network},
-        oversubscribed_{crowded} {}
+        oversubscribed_{oversubscribed} {}
   HostExecutor(const HostExecutor&) = delete;
   HostExecutor& operator=(const HostExecutor&) = delete;
   ~HostExecutor() { stop(); }
 
-  [[nodiscard]] bool crowded() const { return oversubscribed_; }
+  [[nodiscard]] bool oversubscribed() const { return oversubscribed_; }
 
   /// The caller may use the engine only while this is false. It pairs with the release in
   /// `progress_loop`.

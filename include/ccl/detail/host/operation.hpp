@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "../os/timed_copier.hpp"
+#include "../os/copying.hpp"
 #include "../reduce/host_reducer.hpp"
 #include "../tuning/cost_model.hpp"
 #include "cached_plan.hpp"
@@ -52,7 +52,7 @@ class HostOperation {
     const int peers = call.is_transfer() ? 1 : size - 1;
     while (count_of(channels_) < choice.channels) channels_.emplace_back();
     operands_.resize(static_cast<std::size_t>(peers) + 2);
-    begin(call, reducer, choice.pattern, choice.channels);
+    begin(call, reducer, choice.algorithm, choice.channels);
     parts_ = part_count(algorithm_, size);
     slicing_ = slice_call(
         call, algorithm_, size,
@@ -251,10 +251,10 @@ class HostOperation {
     std::byte* const stored = step.store ? output(step) : nullptr;
     if (step.store) room = uncached_output_ ? scratch_.data() : stored;
     const std::byte* const result = step.reduces ? reduce(step, room) : operands_[0].data;
-    const bool shares = step.outbox != nullptr && step.outbox->suits(step.bytes);
+    const bool shares = step.outbox != nullptr && step.outbox->accepts(step.bytes);
     const std::byte* const payload = shares ? step.outbox->put(result, step.bytes) : result;
     for (int i = 0; i < step.targets; ++i) post(step, targets[i], payload);
-    if (shares) step.outbox->claim_next(step.bytes);
+    if (shares) step.outbox->prefetch_next(step.bytes);
     if (step.store && result != stored) copy(step, stored, result);
     for (int i = 0; i < step.sources; ++i) sources[i].link->release();
     return true;
@@ -318,7 +318,7 @@ class HostOperation {
   void copy(const ResolvedStep& step, std::byte* to, const std::byte* from) {
     if (step.bytes == 0) return;
     if (uncached_output_) return output_copier_.copy(to, from, step.bytes);
-    if (step.sources != 0) return copy_distant(to, from, step.bytes);
+    if (step.sources != 0) return copy_uncached(to, from, step.bytes);
     copy_cached(to, from, step.bytes);
   }
 

@@ -14,7 +14,7 @@ namespace ccl::inline v1::detail {
 class Agreement {
  public:
   /// One entry for each rank. It is empty for a rank that has nothing to tell.
-  using News = std::vector<Bytes>;
+  using PerRankBytes = std::vector<Bytes>;
 
   Agreement(ControlPlane& control, Diagnosis& diagnosis)
       : control_{control}, diagnosis_{diagnosis} {
@@ -26,17 +26,17 @@ class Agreement {
   }
 
   /// If this is set, waits poll it, and an error from it fails the communicator.
-  Function<MaybeError()> called_off;
+  Function<MaybeError()> check_cancelled;
 
   /// A dissemination barrier that also returns the bitwise AND of all ranks' `flags`. If `gathered`
   /// is given, with this rank's entry filled in, the barrier all-gathers it as well.
-  [[gnu::cold]] Result<std::uint64_t> agree(std::uint64_t flags, News* gathered = nullptr) {
+  [[gnu::cold]] Result<std::uint64_t> agree(std::uint64_t flags, PerRankBytes* gathered = nullptr) {
     const std::vector<int> ahead = ranks_ahead(control_.rank(), control_.size());
     const std::vector<int> behind = ranks_ahead(control_.rank(), control_.size(), -1);
     for (std::size_t step = 0; step < ahead.size(); ++step) {
-      control_.send(
-          ahead[step], MessageKind::agreement,
-          gathered != nullptr ? pack(++round_, flags, *gathered) : pack(++round_, flags, News{}));
+      control_.send(ahead[step], MessageKind::agreement,
+                    gathered != nullptr ? pack(++round_, flags, *gathered)
+                                        : pack(++round_, flags, PerRankBytes{}));
       const auto arrived = [&] { return merge_round(flags, gathered); };
       if (MaybeError error = await(behind[step], arrived, Diagnosis::stall_threshold))
         return *error;
@@ -50,27 +50,28 @@ class Agreement {
     const Clock::time_point start = Clock::now();
     bool reported = false;
     while (!ready()) {
-      if (const MaybeError error = called_off ? called_off() : std::nullopt) control_.fail(*error);
+      if (const MaybeError error = check_cancelled ? check_cancelled() : std::nullopt)
+        control_.fail(*error);
       if (control_.health().failed()) return control_.health().failure();
       if (!reported && Clock::now() - start >= Diagnosis::stall_threshold) {
-        diagnosis_.report(WaitLine::joining, Wait{{}, peer, start});
+        diagnosis_.report(WaitKind::joining, Wait{{}, peer, start});
         reported = true;
       }
       control_.doorbell().sleep(poll_interval);
     }
-    if (reported) diagnosis_.report(WaitLine::joining, {});
+    if (reported) diagnosis_.report(WaitKind::joining, {});
     return {};
   }
 
  private:
   /// Returns false if the message of the current round has not arrived.
-  [[gnu::cold]] bool merge_round(std::uint64_t& flags, News* gathered) {
+  [[gnu::cold]] bool merge_round(std::uint64_t& flags, PerRankBytes* gathered) {
     const std::lock_guard lock{mutex_};
     for (Bytes& message : received_) {
       Decoder in{message};
       if (in.value<std::uint64_t>() != round_) continue;
       flags &= in.value<std::uint64_t>();
-      News entries;
+      PerRankBytes entries;
       unpack(in, entries);
       for (std::size_t rank = 0; gathered != nullptr && rank < gathered->size(); ++rank) {
         if (rank < entries.size() && !entries[rank].empty()) (*gathered)[rank].swap(entries[rank]);

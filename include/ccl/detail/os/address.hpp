@@ -10,14 +10,14 @@
 
 #include "../../result.hpp"
 #include "../util/function.hpp"
+#include "../util/strings.hpp"
 #include "../util/text.hpp"
-#include "../util/words.hpp"
 #include "socket_address.hpp"
 
 namespace ccl::inline v1::detail {
 
 /// A parsed `host:port` whose host has not been resolved. Either `numeric` or `name` is empty.
-struct WrittenAddress {
+struct HostPort {
   SocketAddress numeric;
   std::string name;
   std::uint16_t port = 0;
@@ -53,7 +53,7 @@ inline bool is_host_name(std::string_view host) {
 }
 
 /// Parses ipv4:port, [ipv6]:port, [ipv6%interface]:port or host:port. It makes no DNS query.
-[[gnu::cold]] inline Result<WrittenAddress> read_address(std::string_view input) {
+[[gnu::cold]] inline Result<HostPort> parse_host_port(std::string_view input) {
   if (const std::size_t zero = input.find('\0'); zero != std::string_view::npos) {
     return bad_address(input.substr(0, zero), "goes on with a zero byte");
   }
@@ -62,7 +62,7 @@ inline bool is_host_name(std::string_view host) {
     return bad_address(input, "has no port");
   }
   const std::string host{input.substr(0, colon)};
-  WrittenAddress out;
+  HostPort out;
   in_addr v4{};
   if (host.starts_with('[') && host.ends_with(']')) {
     out.numeric = parse_ipv6(std::string_view{host}.substr(1, host.size() - 2));
@@ -82,7 +82,7 @@ inline bool is_host_name(std::string_view host) {
   return out;
 }
 
-[[gnu::cold]] inline Result<SocketAddress> resolve_address(const WrittenAddress& input) {
+[[gnu::cold]] inline Result<SocketAddress> resolve_address(const HostPort& input) {
   if (input.name.empty()) return input.numeric.with_port(input.port);
   // RFC 6761 fixes the meaning of these two names, so no server is asked.
   if (input.name == "localhost") return SocketAddress::loopback().with_port(input.port);

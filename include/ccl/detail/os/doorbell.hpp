@@ -34,7 +34,7 @@ class Doorbell {
 
   void ring() const noexcept { (void)::eventfd_write(event_.get(), 1); }
 
-  void silence() const noexcept {
+  void clear() const noexcept {
     eventfd_t count = 0;
     (void)::eventfd_read(event_.get(), &count);
   }
@@ -44,7 +44,7 @@ class Doorbell {
   void sleep(std::chrono::nanoseconds timeout) const noexcept {
     pollfd bell = as_pollfd();
     sleep_on({&bell, 1}, timeout);
-    silence();
+    clear();
   }
 
  private:

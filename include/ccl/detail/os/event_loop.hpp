@@ -16,13 +16,13 @@
 #include "../util/deadline.hpp"
 #include "../util/function.hpp"
 #include "doorbell.hpp"
-#include "fork_guard.hpp"
+#include "fork.hpp"
 
 namespace ccl::inline v1::detail {
 
 /// An epoll loop with timers, which runs callbacks on one thread. Any thread may call `post`,
-/// `prompt` and `stop`. The other functions must be called on the loop's thread, or while the loop
-/// is not running.
+/// `post_preallocated` and `stop`. The other functions must be called on the loop's thread, or
+/// while the loop is not running.
 class EventLoop {
  public:
   /// Cancels a callback when it is destroyed, which the callback itself may do. A handle must be
@@ -67,7 +67,7 @@ class EventLoop {
 
   /// Like `post`, but allocates nothing. A loop has only one such task, which the caller keeps
   /// alive. Several calls before the task runs make it run once.
-  void prompt(const Function<void()>& task) {
+  void post_preallocated(const Function<void()>& task) {
     const std::lock_guard lock{mutex_};
     preallocated_ = &task;
     wakeup_.ring();
@@ -169,7 +169,7 @@ class EventLoop {
   }
 
   void dispatch(std::uint64_t id, std::uint32_t events) {
-    if (id == wakeup_id) return wakeup_.silence();
+    if (id == wakeup_id) return wakeup_.clear();
     const auto fd = static_cast<std::uint32_t>(id);
     if (watchers_[fd].id != id) return;
     Function<void(std::uint32_t)> callback;
@@ -223,7 +223,7 @@ class EventLoop {
     if (timers_.empty()) return -1;
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(timers_.front().due - now());
     return static_cast<int>(
-        std::clamp<std::int64_t>(left.count(), 0, RunningClock::longest_sleep.count()));
+        std::clamp<std::int64_t>(left.count(), 0, RunningClock::max_sleep.count()));
   }
 
   Descriptor epoll_{::epoll_create1(EPOLL_CLOEXEC)};

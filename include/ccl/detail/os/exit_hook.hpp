@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "../util/function.hpp"
-#include "fork_guard.hpp"
+#include "fork.hpp"
 #include "latch.hpp"
 
 namespace ccl::inline v1::detail {

@@ -37,7 +37,7 @@ class __attribute__((visibility("hidden"))) ExitStatus {
   }
 
   /// Makes the process fail when it exits. It may also be called during the exit.
-  [[gnu::cold]] static void deny_success() {
+  [[gnu::cold]] static void force_failure() {
     failed_process = ::getpid();
     override_status();
   }

@@ -41,12 +41,12 @@ inline Key process_key() {
 }
 
 /// Differs between processes, even forked ones, and is the same in every library of one process.
-inline std::uint64_t process_mark(pid_t thread = 0) {
+inline std::uint64_t process_hash(pid_t thread = 0) {
   const std::array ids{::getpid(), thread};
   return siphash(process_key(), std::as_bytes(std::span{ids}));
 }
 
-inline std::uint64_t thread_mark() { return process_mark(::gettid()); }
+inline std::uint64_t thread_hash() { return process_hash(::gettid()); }
 
 [[gnu::cold]] inline Peer identify_self(const std::optional<std::string>& host_override) {
   Peer self{.host_name = own_host_name(), .pid = ::getpid(), .pci_bus_id = {}};

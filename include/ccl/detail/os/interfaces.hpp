@@ -12,8 +12,8 @@
 
 #include "../../result.hpp"
 #include "../util/function.hpp"
+#include "../util/strings.hpp"
 #include "../util/text.hpp"
-#include "../util/words.hpp"
 #include "descriptor.hpp"
 #include "socket.hpp"
 #include "socket_address.hpp"

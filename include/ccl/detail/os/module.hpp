@@ -21,7 +21,7 @@ struct Module {
   /// The path is empty for the executable.
   const char* path = "";
 
-  [[gnu::cold]] static Module holding(std::uintptr_t address) {
+  [[gnu::cold]] static Module containing(std::uintptr_t address) {
     Module module{.begin = address};
     const auto visit = [](dl_phdr_info* info, std::size_t /*size*/, void* result) {
       return static_cast<Module*>(result)->read(*info) ? 1 : 0;
@@ -30,11 +30,11 @@ struct Module {
     return module;
   }
 
-  static Module executable() { return holding(::getauxval(AT_ENTRY)); }
+  static Module executable() { return containing(::getauxval(AT_ENTRY)); }
 
   /// Returns the module that contains this code.
   [[gnu::visibility("hidden")]] static const Module& own() {
-    static const Module found = holding(reinterpret_cast<std::uintptr_t>(&own));
+    static const Module found = containing(reinterpret_cast<std::uintptr_t>(&own));
     return found;
   }
 

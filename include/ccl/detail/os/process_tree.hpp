@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "../util/strings.hpp"
 #include "../util/text.hpp"
-#include "../util/words.hpp"
 #include "file.hpp"
 
 // These functions read other processes' state from /proc. They use the process IDs of /proc, which
@@ -97,7 +97,7 @@ enum class Waiting { not_yet, for_children, for_other };
 /// Tells from its wait channel what a process waits for. One that has only just gone to sleep may
 /// still be on a run queue, and has no wait channel yet. Some programs wait for their children by
 /// waiting for SIGCHLD.
-[[gnu::cold]] inline Waiting waiting_of(int pid) {
+[[gnu::cold]] inline Waiting wait_state_of(int pid) {
   const std::string function = process_file(pid, "wchan");
   if (function.starts_with("do_wait") || function.find("sigsuspend") != std::string::npos) {
     return Waiting::for_children;
@@ -106,7 +106,7 @@ enum class Waiting { not_yet, for_children, for_other };
 }
 
 /// Returns whether the process's input is a pipe that its parent made for it, as in `... | tee`.
-[[gnu::cold]] inline bool ends_a_pipe(int pid, int parent) {
+[[gnu::cold]] inline bool reads_pipe_from_parent(int pid, int parent) {
   const struct stat input = process_stat(pid, "fd/0");
   return S_ISFIFO(input.st_mode) && process_stat(parent, "fd/0").st_ino != input.st_ino;
 }

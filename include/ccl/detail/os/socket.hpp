@@ -18,7 +18,7 @@
 #include "../../result.hpp"
 #include "../util/resource_limits.hpp"
 #include "../util/text.hpp"
-#include "fork_guard.hpp"
+#include "fork.hpp"
 #include "socket_address.hpp"
 
 // Every socket here is a non-blocking stream. No child process inherits it, and it never raises

@@ -10,7 +10,7 @@
 #include "../../result.hpp"
 #include "../util/function.hpp"
 #include "../util/text.hpp"
-#include "fork_guard.hpp"
+#include "fork.hpp"
 #include "latch.hpp"
 
 namespace ccl::inline v1::detail {

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "../util/strings.hpp"
 #include "../util/text.hpp"
-#include "../util/words.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -11,8 +11,8 @@
 
 #include "../../result.hpp"
 #include "../os/file.hpp"
+#include "../util/strings.hpp"
 #include "../util/text.hpp"
-#include "../util/words.hpp"
 #include "encoding.hpp"
 #include "environment.hpp"
 

@@ -11,9 +11,9 @@
 
 #include "../../config.hpp"
 #include "../../result.hpp"
-#include "../util/log.hpp"
+#include "../os/log.hpp"
+#include "../util/strings.hpp"
 #include "../util/text.hpp"
-#include "../util/words.hpp"
 #include "environment.hpp"
 #include "file.hpp"
 #include "table.hpp"

@@ -11,8 +11,8 @@
 
 #include "../../config.hpp"
 #include "../algorithms/table.hpp"
+#include "../util/strings.hpp"
 #include "../util/text.hpp"
-#include "../util/words.hpp"
 
 // The kinds of value that a setting can have. Each says what it accepts, and `parse` reads back
 // whatever `show` writes for a valid value.

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "../os/event_loop.hpp"
-#include "../os/fork_guard.hpp"
+#include "../os/fork.hpp"
 #include "../os/socket.hpp"
 #include "../util/codec.hpp"
 

@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <span>
 
+#include "../os/archive.hpp"
 #include "../os/socket.hpp"
 #include "../util/siphash.hpp"
-#include "archive.hpp"
 
 // This folder makes authenticated sockets on an event loop. An Acceptor is the server, and a
 // ClientHandshake is the client. A RouteRace runs one client for each address of a host. A

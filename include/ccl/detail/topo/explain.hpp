@@ -41,7 +41,7 @@ namespace ccl::inline v1::detail {
 }
 
 /// Formats a list of ranks. Of a long list, it shows only the start and the end.
-[[gnu::cold]] inline std::string abridge(const std::vector<int>& ranks) {
+[[gnu::cold]] inline std::string rank_list_text(const std::vector<int>& ranks) {
   constexpr int shown = 48;
   std::string out;
   for (int index = 0; index < count_of(ranks); ++index) {
@@ -64,12 +64,12 @@ namespace ccl::inline v1::detail {
   };
   for (int ring = 0; ring < routing.plan.rings() && routing.topology.size > 1; ++ring) {
     const Position position = routing.plan.place(rank, ring);
-    if (index_of(routing.neighbours, position.previous) < 0) {
+    if (index_of(routing.local_ranks, position.previous) < 0) {
       add(text("{} <- {}: {}", rank, position.previous, explain_port(routing, rank, ring, false)),
           ring);
     }
     const std::string path =
-        index_of(routing.neighbours, position.next) < 0
+        index_of(routing.local_ranks, position.next) < 0
             ? explain_port(routing, rank, ring, true)
             : explain_hop(routing.own_node, routing.site_of(rank), routing.site_of(position.next));
     add(text("{} -> {}: {}", rank, position.next, path), ring);
@@ -85,7 +85,7 @@ namespace ccl::inline v1::detail {
   const Plan& plan = routing.plan;
   std::string out;
   for (int ring = 0; ring < plan.rings(); ++ring)
-    out += text("ring {}:{}\n", ring, abridge(item(plan.orders, ring)));
+    out += text("ring {}:{}\n", ring, rank_list_text(item(plan.orders, ring)));
   for (int tree = 0; tree < plan.trees(); ++tree) {
     const Position position = plan.place(rank, tree);
     out += text("tree {}: parent {}, children", tree,

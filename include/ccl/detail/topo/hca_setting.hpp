@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "../util/words.hpp"
+#include "../util/strings.hpp"
 
 namespace ccl::inline v1::detail {
 

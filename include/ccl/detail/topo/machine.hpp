@@ -8,8 +8,8 @@
 
 #include "../../bytes.hpp"
 #include "../util/lists.hpp"
+#include "../util/strings.hpp"
 #include "../util/text.hpp"
-#include "../util/words.hpp"
 
 // This folder turns the hardware into rings and trees, as NCCL's graph search does. Each node's
 // first rank describes its host in NCCL's XML format (topology_file.hpp, detection.hpp) and builds
@@ -57,7 +57,7 @@ inline constexpr Bandwidth assumed_port_bandwidth = 1250;
 }
 
 enum class DeviceKind : std::uint8_t { cpu, pci_switch, gpu, nic, port, nvswitch };
-enum class WireKind : std::uint8_t { pci, nvlink, chip_to_chip, between_cpus, port };
+enum class TopoLinkKind : std::uint8_t { pci, nvlink, chip_to_chip, between_cpus, port };
 
 /// The PCIe link from a device to its parent. A field is 0 if it is unknown.
 struct PciLink {
@@ -86,34 +86,34 @@ struct Device {
   bool rdma = false;
   bool assumed = false;       ///< True if only its PCI position is known.
   Bytes cpus{};               ///< The CPU mask of a NUMA node.
-  std::vector<int> wires{};   ///< The links that start here.
-  std::vector<int> barred{};  ///< The GPUs to which this one has no peer access.
+  std::vector<int> links{};   ///< The links that start here.
+  std::vector<int> no_p2p{};  ///< The GPUs to which this one has no peer access.
 };
 
 /// One direction of a link between two devices. Link `i ^ 1` is the opposite direction of link `i`.
-struct Wire {
+struct TopoLink {
   int from;
   int to;
-  WireKind kind;
+  TopoLinkKind kind;
   Bandwidth bandwidth;
 };
 
 /// The graph of one host's CPUs, PCIe switches, GPUs and NICs.
 struct Machine {
   std::vector<Device> devices;
-  std::vector<Wire> wires;
+  std::vector<TopoLink> links;
   std::vector<int> gpus;  ///< It is sorted by bus ID.
   std::vector<int> cpus;
   std::vector<int> ports;
-  std::vector<std::string> remarks;  ///< The warnings about the description.
+  std::vector<std::string> warnings;  ///< The warnings about the description.
 
   [[nodiscard]] const Device& operator[](int device) const { return item(devices, device); }
 
   /// Returns the total bandwidth of a device's links of one kind.
-  [[nodiscard]] Bandwidth bandwidth_of(const Device& device, WireKind kind) const {
+  [[nodiscard]] Bandwidth bandwidth_of(const Device& device, TopoLinkKind kind) const {
     Bandwidth total = 0;
-    for (const int link : device.wires)
-      total += item(wires, link).kind == kind ? item(wires, link).bandwidth : 0;
+    for (const int link : device.links)
+      total += item(links, link).kind == kind ? item(links, link).bandwidth : 0;
     return total;
   }
 
@@ -126,9 +126,9 @@ struct Machine {
   }
 
   /// Returns -1 if there is no such link.
-  [[nodiscard]] int wire_between(int from, int to, WireKind kind) const {
-    for (const int link : (*this)[from].wires) {
-      if (item(wires, link).to == to && item(wires, link).kind == kind) return link;
+  [[nodiscard]] int link_between(int from, int to, TopoLinkKind kind) const {
+    for (const int link : (*this)[from].links) {
+      if (item(links, link).to == to && item(links, link).kind == kind) return link;
     }
     return -1;
   }

@@ -57,7 +57,7 @@ class MachineBuilder {
     parse_affinity(cpu, device.cpus);
     device.speed = socket_bandwidth(cpu);
     for (const int other : machine_.cpus)
-      connect(index, other, WireKind::between_cpus, min(device.speed, at(other).speed));
+      connect(index, other, TopoLinkKind::between_cpus, min(device.speed, at(other).speed));
     machine_.cpus.push_back(index);
     for (const XmlElement& child : cpu.children) {
       if (child.name == "pci") add_pci(child, index);
@@ -113,7 +113,7 @@ class MachineBuilder {
     item(elements_, index) = &pci;
     at(index).link = {link_rate(pci), number(pci, "link_width", 255),
                       number(pci, "max_link_width", 255)};
-    connect(index, parent, WireKind::pci, at(index).link.bandwidth());
+    connect(index, parent, TopoLinkKind::pci, at(index).link.bandwidth());
     if (kind == DeviceKind::gpu) add_gpu(pci, index);
     if (kind == DeviceKind::nic) add_ports(pci, index);
     for (const XmlElement& child : pci.children) {
@@ -170,7 +170,7 @@ class MachineBuilder {
     for (const XmlElement& net : group.children) {
       if (net.name != "net") continue;
       const int nic = add(DeviceKind::nic, "", cpu, net);
-      connect(nic, cpu, WireKind::port, unlimited_bandwidth);
+      connect(nic, cpu, TopoLinkKind::port, unlimited_bandwidth);
       add_port(net, nic);
     }
   }
@@ -182,7 +182,7 @@ class MachineBuilder {
         min(static_cast<Bandwidth>(number(net, "speed", 2'000'000'000)), 8 * unlimited_bandwidth);
     at(index).speed = megabits == 0 ? default_speed : divide_up<Bandwidth>(megabits, 8);
     at(index).rdma = number(net, "port", 0xffff) > 0;
-    connect(index, nic, WireKind::port, at(index).speed);
+    connect(index, nic, TopoLinkKind::port, at(index).speed);
     machine_.ports.push_back(index);
     return index;
   }
@@ -198,17 +198,17 @@ class MachineBuilder {
       const std::string target = canonical_bus_id(link["target"]);
       if (link.name == "pcilink") {
         const int other = machine_.find(DeviceKind::pci_switch, target);
-        if (other >= 0) ensure_link(index, other, WireKind::pci, at(index).link.bandwidth());
+        if (other >= 0) ensure_link(index, other, TopoLinkKind::pci, at(index).link.bandwidth());
       }
       if (at(index).kind != DeviceKind::gpu) continue;
       const auto count = static_cast<Bandwidth>(number(link, "count", 1024));
       const int gpu = machine_.find(DeviceKind::gpu, target);
       if (link.name == "nop2p" && gpu >= 0) {
-        at(index).barred.push_back(gpu);
-        at(gpu).barred.push_back(index);
+        at(index).no_p2p.push_back(gpu);
+        at(gpu).no_p2p.push_back(index);
       } else if (link.name == "c2c") {
         const auto each = static_cast<Bandwidth>(number(link, "bw", 1'000'000));
-        ensure_link(index, machine_.cpu_of(index), WireKind::chip_to_chip, count * each);
+        ensure_link(index, machine_.cpu_of(index), TopoLinkKind::chip_to_chip, count * each);
       } else if (link.name == "nvlink") {
         const int other = gpu >= 0 ? gpu : nvlink_target(index, link["tclass"]);
         if (other == index) warn("NVLinks that lead back to their own GPU are left out");
@@ -217,7 +217,7 @@ class MachineBuilder {
     }
     for (int other = 0; other < count_of(machine_.devices); ++other) {
       const bool to_cpu = at(other).kind == DeviceKind::cpu;
-      ensure_link(index, other, to_cpu ? WireKind::chip_to_chip : WireKind::nvlink,
+      ensure_link(index, other, to_cpu ? TopoLinkKind::chip_to_chip : TopoLinkKind::nvlink,
                   item(nvlinks, other));
     }
   }
@@ -242,20 +242,20 @@ class MachineBuilder {
     return count_of(machine_.devices) - 1;
   }
 
-  void connect(int a, int b, WireKind kind, Bandwidth bandwidth) {
+  void connect(int a, int b, TopoLinkKind kind, Bandwidth bandwidth) {
     for (const int from : {a, b}) {
-      at(from).wires.push_back(count_of(machine_.wires));
-      machine_.wires.push_back({from, from == a ? b : a, kind, bandwidth});
+      at(from).links.push_back(count_of(machine_.links));
+      machine_.links.push_back({from, from == a ? b : a, kind, bandwidth});
     }
   }
 
   /// Adds a link that either end may list, or both. The larger bandwidth counts.
-  void ensure_link(int a, int b, WireKind kind, Bandwidth bandwidth) {
+  void ensure_link(int a, int b, TopoLinkKind kind, Bandwidth bandwidth) {
     if (a == b || bandwidth == 0) return;
-    const int known = machine_.wire_between(a, b, kind);
+    const int known = machine_.link_between(a, b, kind);
     if (known < 0) return connect(a, b, kind, bandwidth);
     for (const int link : {known, known ^ 1}) {
-      Bandwidth& current = item(machine_.wires, link).bandwidth;
+      Bandwidth& current = item(machine_.links, link).bandwidth;
       current = max(current, bandwidth);
     }
   }
@@ -274,7 +274,7 @@ class MachineBuilder {
   }
 
   void warn(const char* warning) {
-    if (index_of(machine_.remarks, warning) < 0) machine_.remarks.push_back(warning);
+    if (index_of(machine_.warnings, warning) < 0) machine_.warnings.push_back(warning);
   }
 
   void fail_value(const XmlElement& element, const char* key, std::string_view expected) {

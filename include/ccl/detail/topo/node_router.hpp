@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "../util/words.hpp"
+#include "../util/strings.hpp"
 #include "paths.hpp"
 #include "routing.hpp"
 
@@ -25,7 +25,7 @@ class SlowLinks {
   }
 
  private:
-  explicit SlowLinks(const Machine& machine) : machine_{machine}, warnings_{machine.remarks} {}
+  explicit SlowLinks(const Machine& machine) : machine_{machine}, warnings_{machine.warnings} {}
 
   void check_path_to_cpu(int endpoint) {
     if (machine_[endpoint].assumed) {
@@ -64,14 +64,14 @@ class SlowLinks {
   void check_gpus(const std::vector<int>& sites) {
     Bandwidth best = 0;
     for (const int site : sites)
-      best = max(best, machine_.bandwidth_of(machine_[site], WireKind::nvlink));
+      best = max(best, machine_.bandwidth_of(machine_[site], TopoLinkKind::nvlink));
     for (const int site : sites) {
-      if (const Bandwidth own = machine_.bandwidth_of(machine_[site], WireKind::nvlink);
+      if (const Bandwidth own = machine_.bandwidth_of(machine_[site], TopoLinkKind::nvlink);
           own < best) {
         warn(text("{} has {} of NVLink, where another has {}", machine_.label(site),
                   bandwidth_text(own), bandwidth_text(best)));
       }
-      for (const int other : machine_[site].barred) {
+      for (const int other : machine_[site].no_p2p) {
         if (index_of(sites, other) < 0) continue;
         warn(
             "some GPUs have no peer access to each other, so data between them passes through host "
@@ -172,14 +172,14 @@ class NodeRouter {
   static void rate_direct_exchange(NodeRoutes& routes, const Machine& machine,
                                    const PathTable& paths) {
     const int sites = paths.sites();
-    std::vector<int> load(machine.wires.size());
+    std::vector<int> load(machine.links.size());
     for (int pair = 0; pair < sites * sites; ++pair) {
       const Path& path = paths(pair / sites, pair % sites);
       // If only some pairs have NVLink, the pairs on PCIe would slow all ranks down.
       routes.all_direct = routes.all_direct && path.type <= PathType::pix &&
-                          (path.wires.empty() || path.type == paths(0, 1).type);
-      for (const int link : path.wires) {
-        const Bandwidth share = item(machine.wires, link).bandwidth *
+                          (path.links.empty() || path.type == paths(0, 1).type);
+      for (const int link : path.links) {
+        const Bandwidth share = item(machine.links, link).bandwidth *
                                 static_cast<Bandwidth>(sites - 1) /
                                 static_cast<Bandwidth>(++item(load, link));
         routes.direct_bandwidth = max<Bandwidth>(min(routes.direct_bandwidth, share), 1);

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "../socket/archive.hpp"
+#include "../os/archive.hpp"
 #include "../util/host_device.hpp"
 #include "machine.hpp"
 
@@ -34,7 +34,7 @@ constexpr const char* meaning_of(PathType type) {
 struct Path {
   PathType type = PathType::loc;
   Bandwidth bandwidth = unlimited_bandwidth;  ///< The bandwidth of its slowest link.
-  std::vector<int> wires{};  ///< Other ranks do not need these, so they are not sent.
+  std::vector<int> links{};  ///< Other ranks do not need these, so they are not sent.
 
   void serialize(Archive& archive) { archive(type, bandwidth); }
 };
@@ -49,7 +49,7 @@ class PathFinder {
   [[gnu::cold]] Path between(int from, int to) {
     Path path;
     if (from == to) return path;
-    if (index_of(machine_[from].barred, to) >= 0) {
+    if (index_of(machine_[from].no_p2p, to) >= 0) {
       // Without peer access, the data is staged in host memory.
       append(path, from, machine_.cpu_of(from));
       append(path, machine_.cpu_of(from), to);
@@ -62,14 +62,14 @@ class PathFinder {
 
  private:
   bool follow_nvlink(Path& path, int from, int to) const {
-    for (const int first : machine_[from].wires) {
-      const Wire& link = item(machine_.wires, first);
-      if (link.kind != WireKind::nvlink) continue;
+    for (const int first : machine_[from].links) {
+      const TopoLink& link = item(machine_.links, first);
+      if (link.kind != TopoLinkKind::nvlink) continue;
       const bool switched = machine_[link.to].kind == DeviceKind::nvswitch;
-      const int second = switched ? machine_.wire_between(link.to, to, WireKind::nvlink) : -1;
+      const int second = switched ? machine_.link_between(link.to, to, TopoLinkKind::nvlink) : -1;
       if (link.to != to && second < 0) continue;
-      path.wires.push_back(first);
-      if (second >= 0) path.wires.push_back(second);
+      path.links.push_back(first);
+      if (second >= 0) path.links.push_back(second);
       return true;
     }
     return false;
@@ -81,8 +81,8 @@ class PathFinder {
     if (via.empty()) via = search_from(to);
     while (from != to) {
       const int link = item(via, from) ^ 1;
-      path.wires.push_back(link);
-      from = item(machine_.wires, link).to;
+      path.links.push_back(link);
+      from = item(machine_.links, link).to;
     }
   }
 
@@ -94,10 +94,11 @@ class PathFinder {
     for (std::size_t next = 0; next < queue.size(); ++next) {
       const Device& device = machine_[queue[next]];
       if (next > 0 && device.kind == DeviceKind::gpu) continue;
-      for (std::size_t i = device.wires.size(); i-- > 0;) {
-        const Wire& link = item(machine_.wires, device.wires[i]);
-        if (link.kind == WireKind::nvlink || link.to == start || item(via, link.to) >= 0) continue;
-        item(via, link.to) = device.wires[i];
+      for (std::size_t i = device.links.size(); i-- > 0;) {
+        const TopoLink& link = item(machine_.links, device.links[i]);
+        if (link.kind == TopoLinkKind::nvlink || link.to == start || item(via, link.to) >= 0)
+          continue;
+        item(via, link.to) = device.links[i];
         queue.push_back(link.to);
       }
     }
@@ -108,23 +109,23 @@ class PathFinder {
     int switches = 0;
     bool through_cpu = machine_[from].kind == DeviceKind::cpu;
     unsigned kinds = 0;
-    for (const int index : path.wires) {
-      const Wire& link = item(machine_.wires, index);
+    for (const int index : path.links) {
+      const TopoLink& link = item(machine_.links, index);
       path.bandwidth = min(path.bandwidth, link.bandwidth);
       kinds |= 1U << static_cast<int>(link.kind);
       switches += machine_[link.to].kind == DeviceKind::pci_switch ? 1 : 0;
       through_cpu = through_cpu || machine_[link.to].kind == DeviceKind::cpu;
     }
-    const auto crosses = [kinds](WireKind kind) {
+    const auto crosses = [kinds](TopoLinkKind kind) {
       return (kinds >> static_cast<int>(kind) & 1) != 0;
     };
     const bool between_gpus = machine_[from].kind == machine_[to].kind;
-    if (crosses(WireKind::nvlink)) {
+    if (crosses(TopoLinkKind::nvlink)) {
       path.type = PathType::nvl;
-    } else if (crosses(WireKind::between_cpus)) {
+    } else if (crosses(TopoLinkKind::between_cpus)) {
       path.type = PathType::sys;
-    } else if (crosses(WireKind::chip_to_chip) && !between_gpus) {
-      path.type = path.wires.size() == 1 ? PathType::c2c : PathType::p2c;
+    } else if (crosses(TopoLinkKind::chip_to_chip) && !between_gpus) {
+      path.type = path.links.size() == 1 ? PathType::c2c : PathType::p2c;
     } else if (through_cpu) {
       path.type = PathType::phb;
     } else {

@@ -35,8 +35,8 @@ struct RankLocation {
 /// If a file fully describes enough GPUs, but not those of the ranks, it is of another machine. The
 /// ranks then take the place of its GPUs, so that any machine's plan can be tried anywhere. Returns
 /// the bus IDs of those GPUs, or nothing for a file of this machine.
-[[gnu::cold]] inline std::vector<std::string> stand_ins(const Machine& file,
-                                                        const std::vector<RankLocation>& ranks) {
+[[gnu::cold]] inline std::vector<std::string> substitute_gpus(
+    const Machine& file, const std::vector<RankLocation>& ranks) {
   bool all_found = true;
   for (const RankLocation& rank : ranks)
     all_found = all_found && file.find(DeviceKind::gpu, rank.bus_id) >= 0;

@@ -48,8 +48,8 @@ class RingSearch {
         paths_{paths},
         sites_{paths.sites()},
         endpoints_{sites_ + paths.ports()},
-        load_(machine.wires.size()),
-        capacity_(machine.wires.size()) {}
+        load_(machine.links.size()),
+        capacity_(machine.links.size()) {}
 
   /// Allows one path type after another, but between GPUs none worse than `max_gpu_type`. A worse
   /// type must gain 12%.
@@ -89,7 +89,7 @@ class RingSearch {
     for (int link = 0; link < count_of(load_); ++link) {
       item(load_, link) = 0;
       item(capacity_, link) = static_cast<int>(min<Bandwidth>(
-          item(machine_.wires, link).bandwidth * static_cast<Bandwidth>(count) / target, 1 << 20));
+          item(machine_.links, link).bandwidth * static_cast<Bandwidth>(count) / target, 1 << 20));
     }
     rings_.clear();
     rings_.resize(static_cast<std::size_t>(count));
@@ -110,7 +110,7 @@ class RingSearch {
         if (to == from || !fits(paths_(from, to)) ||
             (between_gpus && paths_(from, to).type > max_gpu_type_))
           continue;
-        const int link = paths_(from, to).wires.front();
+        const int link = paths_(from, to).links.front();
         if (index_of(first_links, link) >= 0) continue;
         first_links.push_back(link);
         capacity += item(capacity_, link);
@@ -126,7 +126,7 @@ class RingSearch {
     for (int link = 0; link < count_of(load_); ++link) {
       const auto load = static_cast<Bandwidth>(item(load_, link));
       if (load != 0)
-        total = min(total, item(machine_.wires, link).bandwidth * rings_.size() / load);
+        total = min(total, item(machine_.links, link).bandwidth * rings_.size() / load);
     }
     return total;
   }
@@ -230,7 +230,7 @@ class RingSearch {
     if (!fits(path)) return;
     int load = 0;
     int capacity = 0xff;
-    for (const int link : path.wires) {
+    for (const int link : path.links) {
       load = max(load, item(load_, link));
       capacity = min(capacity, item(capacity_, link) - item(load_, link));
     }
@@ -246,14 +246,14 @@ class RingSearch {
 
   [[nodiscard]] bool fits(const Path& path) const {
     if (path.type > max_type_) return false;
-    for (const int link : path.wires) {
+    for (const int link : path.links) {
       if (item(load_, link) >= item(capacity_, link)) return false;
     }
     return true;
   }
 
   void add_load(const Path& path, int rings) {
-    for (const int link : path.wires) item(load_, link) += rings;
+    for (const int link : path.links) item(load_, link) += rings;
   }
 
   const Machine& machine_;

@@ -72,7 +72,7 @@ inline Bytes encode_routes(const NodeRoutes& routes) { return pack(routes); }
 struct Topology {
   int size = 1;
   int nodes = 1;
-  int widest = 1;  ///< The number of ranks of the largest node.
+  int max_local_ranks = 1;  ///< The number of ranks of the largest node.
   int rings = 1;
   int local_depth = 0;     ///< The greatest depth of a tree within a node.
   int network_depth = 0;   ///< The greatest depth of a tree between nodes.
@@ -88,10 +88,10 @@ struct Routing {
   Plan plan;
   Topology topology;
   NodeRoutes own_node;
-  std::vector<int> neighbours;  ///< The ranks of this node, in order.
+  std::vector<int> local_ranks;  ///< The ranks of this node, in order.
 
   [[nodiscard]] int site_of(int rank) const {
-    return item(own_node.site_of, index_of(neighbours, rank));
+    return item(own_node.site_of, index_of(local_ranks, rank));
   }
 
   /// Returns the NICs over which a rank of this node spreads its host traffic.
@@ -135,8 +135,8 @@ class ClusterRouter {
       router.build_ring(ring_index, members);
     const int own = item(plan.node_of, rank);
     routing.own_node = *item(nodes, own);
-    routing.neighbours.assign(members.begin() + item(plan.node_starts, own),
-                              members.begin() + item(plan.node_starts, own + 1));
+    routing.local_ranks.assign(members.begin() + item(plan.node_starts, own),
+                               members.begin() + item(plan.node_starts, own + 1));
     return std::move(routing);
   }
 
@@ -155,7 +155,7 @@ class ClusterRouter {
     plan.node_starts.push_back(0);
     for (const NodeRoutes* node : nodes_) {
       plan.node_starts.push_back(plan.node_starts.back() + count_of(node->site_of));
-      topology.widest = max(topology.widest, count_of(node->site_of));
+      topology.max_local_ranks = max(topology.max_local_ranks, count_of(node->site_of));
       topology.all_direct = topology.all_direct && node->all_direct;
       topology.local_bandwidth = min(topology.local_bandwidth, node->local_bandwidth);
       topology.direct_bandwidth = min(topology.direct_bandwidth, node->direct_bandwidth);
@@ -165,11 +165,12 @@ class ClusterRouter {
       }
     }
     plan.chains = !topology.all_direct;
-    topology.local_depth = plan.chains ? topology.widest - 1 : BinaryTree::height(topology.widest);
+    topology.local_depth =
+        plan.chains ? topology.max_local_ranks - 1 : BinaryTree::height(topology.max_local_ranks);
     topology.network_depth = BinaryTree::height(topology.nodes);
     choose_ring_count();
     if (topology.nodes > 1 && !on_gpus && topology.rings == 1) {
-      topology.rings = min(topology.widest, max_host_rings);
+      topology.rings = min(topology.max_local_ranks, max_host_rings);
       rotates_ = true;
     }
   }

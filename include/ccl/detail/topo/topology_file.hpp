@@ -7,7 +7,7 @@
 #include "../../result.hpp"
 #include "../os/file.hpp"
 #include "../settings/encoding.hpp"
-#include "../util/words.hpp"
+#include "../util/strings.hpp"
 #include "machine_builder.hpp"
 #include "xml.hpp"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "link_alarm.hpp"
+#include "link_errors.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -17,20 +17,21 @@ inline Result<Socket> await_socket(TransportContext& context, int peer, std::uin
   return socket;
 }
 
-inline MaybeError hand_over(TransportContext& context, int peer, const Socket& socket,
-                            const Descriptor& file) {
+inline MaybeError pass_descriptor(TransportContext& context, int peer, const Socket& socket,
+                                  const Descriptor& file) {
   return context.await(peer, [&] {
     const Result<bool> sent = try_send_descriptor(socket.get(), file.get());
-    if (!sent) LinkAlarm{context, peer}.failed(sent.error());
+    if (!sent) LinkErrorReporter{context, peer}.failed(sent.error());
     return sent && *sent;
   });
 }
 
-inline Result<Descriptor> take_over(TransportContext& context, int peer, const Socket& socket) {
+inline Result<Descriptor> await_descriptor(TransportContext& context, int peer,
+                                           const Socket& socket) {
   Descriptor file;
   const auto arrived = [&] {
     Result<Descriptor> received = receive_descriptor(socket.get());
-    if (!received) LinkAlarm{context, peer}.failed(received.error());
+    if (!received) LinkErrorReporter{context, peer}.failed(received.error());
     if (received) file = std::move(*received);
     return static_cast<bool>(file);
   };

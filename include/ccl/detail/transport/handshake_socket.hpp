@@ -4,14 +4,14 @@
 
 #include <span>
 
-#include "link_alarm.hpp"
+#include "link_errors.hpp"
 
 namespace ccl::inline v1::detail {
 
 /// The socket over which the two ends of a link exchange what they need to connect it.
 class HandshakeSocket {
  public:
-  HandshakeSocket(TransportContext& context, const LinkSpec& spec, LinkAlarm& errors)
+  HandshakeSocket(TransportContext& context, const LinkSpec& spec, LinkErrorReporter& errors)
       : context_{context}, errors_{errors}, peer_{spec.peer}, topic_{spec.channel} {
     context.request_socket(peer_, SocketKind::network, topic_);
   }
@@ -20,7 +20,7 @@ class HandshakeSocket {
   /// next call starts another exchange.
   bool exchange(ByteView own, std::span<std::byte> other) {
     if (!socket_) socket_ = context_.take_socket(peer_, topic_);
-    if (!socket_ || errors_.raised()) return false;
+    if (!socket_ || errors_.has_failed()) return false;
     sent_ += errors_.check(send_some(socket_.get(), own.subspan(sent_)));
     received_ += errors_.check(receive_some(socket_.get(), other.subspan(received_)));
     if (sent_ < own.size() || received_ < other.size()) return false;
@@ -29,14 +29,14 @@ class HandshakeSocket {
   }
 
   [[nodiscard]] Wakeup wakeup() const {
-    return errors_.raised() ? Wakeup{} : Wakeup{socket_.get(), POLLIN};
+    return errors_.has_failed() ? Wakeup{} : Wakeup{socket_.get(), POLLIN};
   }
 
   void close() { socket_ = {}; }
 
  private:
   TransportContext& context_;
-  LinkAlarm& errors_;
+  LinkErrorReporter& errors_;
   int peer_;
   std::uint64_t topic_;
   Socket socket_;

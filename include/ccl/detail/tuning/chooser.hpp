@@ -28,7 +28,7 @@ class Chooser {
                                   std::uint64_t{1} << granule_bits)};
     }
     Choice choice = entry.choice;
-    if (call.is_transfer() && !call.sends) choice.pattern = algorithm_id<Receive>;
+    if (call.is_transfer() && !call.sends) choice.algorithm = algorithm_id<Receive>;
     return choice;
   }
 

@@ -44,7 +44,7 @@ struct ExecutorCosts {
   int dense_channels = 0;
   /// The channels that a transfer may use, and how many of them are sure of a block of their own.
   int transfer_channels = 1;
-  int sure_transfer_channels = 1;
+  int guaranteed_transfer_channels = 1;
   /// With more ranks than this, links to every peer take too much memory.
   int max_direct_ranks = 0;
   /// The ranks of one node reach each other through the network too.
@@ -65,7 +65,7 @@ struct ExecutorCosts {
 
 /// How a call is run, and how long that is expected to take.
 struct Choice {
-  AlgorithmId pattern{};
+  AlgorithmId algorithm{};
   bool ll = false;
   /// This is 0 until a choice is made.
   int channels = 0;
@@ -122,7 +122,7 @@ class CostModel {
     std::string previous;
     for (std::uint64_t bytes = 64; bytes <= std::uint64_t{1} << 36; bytes *= 2) {
       const std::string name =
-          algorithm_name(choose(Collective::all_reduce, bytes, reproducible_).pattern);
+          algorithm_name(choose(Collective::all_reduce, bytes, reproducible_).algorithm);
       if (name != previous) out += out.empty() ? name : text(", from {} B {}", bytes, name);
       previous = name;
     }
@@ -184,7 +184,7 @@ class CostModel {
   [[nodiscard]] bool links_all_pairs() const {
     if (topology_.size <= 2) return true;
     return topology_.size <= costs_.max_direct_ranks &&
-           (topology_.nodes == 1 ? topology_.all_direct : topology_.widest == 1);
+           (topology_.nodes == 1 ? topology_.all_direct : topology_.max_local_ranks == 1);
   }
 
   [[nodiscard]] bool uses_network() const { return costs_.all_by_network || topology_.nodes > 1; }
@@ -232,7 +232,7 @@ class CostModel {
     std::uint64_t channels = divide_up(cost.part, protocol.channel_bytes);
     if (is_transfer(id)) {
       // Channels that may have to share a block pay only if their slots are full.
-      channels = max(min(channels, static_cast<std::uint64_t>(costs_.sure_transfer_channels)),
+      channels = max(min(channels, static_cast<std::uint64_t>(costs_.guaranteed_transfer_channels)),
                      cost.part / protocol.largest_chunk);
     }
     Choice best{id, ll, channels_for(id, channels), protocol.largest_chunk};
@@ -253,7 +253,7 @@ class CostModel {
     const ProtocolCosts& protocol = choice.ll ? costs_.ll : costs_.simple;
     const auto channels = static_cast<std::uint64_t>(choice.channels);
     const std::uint64_t share = divide_up(cost.part, channels);
-    const bool zero_copy = costs_.zero_copy && !choice.ll && has_sole_step(choice.pattern);
+    const bool zero_copy = costs_.zero_copy && !choice.ll && has_sole_step(choice.algorithm);
     const std::uint64_t rounds =
         zero_copy ? 1 : max<std::uint64_t>(divide_up(share, choice.chunk), 1);
 
@@ -268,7 +268,7 @@ class CostModel {
       latency += (cost.hops - 1) * time_for(chunk, protocol.channel_bandwidth) +
                  network_hops * time_for(chunk, min(links, costs_.network_bandwidth));
     }
-    const bool small = choice.ll && share <= small_slice(choice.pattern);
+    const bool small = choice.ll && share <= small_slice(choice.algorithm);
     std::uint64_t round_time =
         (small ? 0 : (zero_copy ? 1 : cost.steps)) * protocol.step +
         cost.messages * (uses_network() ? protocol.network_message : protocol.message);
@@ -277,7 +277,7 @@ class CostModel {
 
     const std::uint64_t moved = (zero_copy ? cost.sent / 2 : cost.sent) + cost.copied / 2;
     // A call leaves channels idle only while the work of each is too little to count.
-    const auto workers = static_cast<Bandwidth>(max(max_device_channels(choice.pattern), 1));
+    const auto workers = static_cast<Bandwidth>(max(max_device_channels(choice.algorithm), 1));
     const std::uint64_t copy_time =
         time_for(moved, protocol.channel_bandwidth * (costs_.on_device ? workers : 1));
     std::uint64_t link_time =
@@ -289,7 +289,7 @@ class CostModel {
     if (uses_network())
       link_time = costs_.network_offloads ? max(link_time, post_time) : link_time + post_time;
     // Rounds that share one scratch cannot overlap, so the links are idle during every hop.
-    if (info_of(choice.pattern).uses_scratch) link_time += stalls;
+    if (info_of(choice.algorithm).uses_scratch) link_time += stalls;
     return costs_.start + latency + round_time +
            max(copy_time + (rounds - 1) * round_time + stalls, link_time) + 1;
   }
@@ -298,24 +298,25 @@ class CostModel {
   [[nodiscard]] Bandwidth link_bandwidth(const Choice& choice) const {
     const auto rings = static_cast<Bandwidth>(topology_.rings);
     Bandwidth links = topology_.direct_bandwidth;
-    if (follows_plan(choice.pattern)) {
+    if (follows_plan(choice.algorithm)) {
       links =
           topology_.ring_bandwidth * min(static_cast<Bandwidth>(choice.channels), rings) / rings;
     } else if (topology_.nodes > 1) {
       // All ranks of a node send through its NICs. If their speed is unknown, an algorithm that
       // could lose to a ring by that is assumed to have only one rank's bandwidth for the node.
       const bool assumed = topology_.ring_bandwidth == unlimited_bandwidth &&
-                           info_of(choice.pattern).links == Links::some_pairs;
+                           info_of(choice.algorithm).links == Links::some_pairs;
       const Bandwidth nics = assumed ? costs_.network_bandwidth : topology_.ring_bandwidth;
-      links = min(links, nics / static_cast<Bandwidth>(topology_.widest));
+      links = min(links, nics / static_cast<Bandwidth>(topology_.max_local_ranks));
     }
     return uses_network() ? min(links, costs_.network_bandwidth * senders(choice)) : links;
   }
 
   /// Returns how many ranks of a node share the sending to other nodes.
   [[nodiscard]] std::uint64_t senders(const Choice& choice) const {
-    if (costs_.all_by_network || !follows_plan(choice.pattern)) return 1;
-    return static_cast<std::uint64_t>(min(min(choice.channels, topology_.rings), topology_.widest));
+    if (costs_.all_by_network || !follows_plan(choice.algorithm)) return 1;
+    return static_cast<std::uint64_t>(
+        min(min(choice.channels, topology_.rings), topology_.max_local_ranks));
   }
 
   Topology topology_;

@@ -60,41 +60,41 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
   const std::uint64_t network_hop = slow ? 14'000 : 6000;
   const std::uint64_t network_message = slow ? 6000 : 300;
   const Bandwidth copying = topology.nodes == 1 ? 5000 : unlimited_bandwidth;
-  return {
-      .on_device = true,
-      .start = 1700,
-      .ll = {.hop = 1000,
-             .network_hop = network_hop,
-             .step = 1000,
-             .message = 280,
-             .network_message = network_message,
-             .channel_bandwidth = 7000,
-             .inflation = proxied ? 1U : 2U,
-             .max_bytes = proxied ? 16U << 10 : 384U << 10,
-             .channel_bytes = proxied ? 16U << 10 : 2048U,
-             .largest_chunk = queues.ll_payload},
-      .simple = {.hop = 2000,
-                 .network_hop = network_hop + 3000,
-                 .step = 1200,
-                 .message = 450,
+  return {.on_device = true,
+          .start = 1700,
+          .ll = {.hop = 1000,
+                 .network_hop = network_hop,
+                 .step = 1000,
+                 .message = 280,
                  .network_message = network_message,
-                 .channel_bandwidth = 16'000,
-                 .channel_bytes = proxied ? 64U << 10 : 8192U,
-                 .largest_chunk = queues.simple_payload},
-      .channels = queues.channels,
-      .dense_channels = queues.dense_channels,
-      .transfer_channels = queues.transfer_channels,
-      .sure_transfer_channels = QueueSizes::sure_transfer_channels(queues.channels, topology.size),
-      .max_direct_ranks = all_mapped ? 64 : (proxied ? 8 : 0),
-      .all_by_network = access == PeerAccess::none,
-      .network_bandwidth = slow ? 2500 : copying,
-      .network_offloads = link_kinds.fast_network && topology.nodes > 1,
-      .zero_copy = zero_copy && all_mapped,
-      .has_small_kernels = all_mapped};
+                 .channel_bandwidth = 7000,
+                 .inflation = proxied ? 1U : 2U,
+                 .max_bytes = proxied ? 16U << 10 : 384U << 10,
+                 .channel_bytes = proxied ? 16U << 10 : 2048U,
+                 .largest_chunk = queues.ll_payload},
+          .simple = {.hop = 2000,
+                     .network_hop = network_hop + 3000,
+                     .step = 1200,
+                     .message = 450,
+                     .network_message = network_message,
+                     .channel_bandwidth = 16'000,
+                     .channel_bytes = proxied ? 64U << 10 : 8192U,
+                     .largest_chunk = queues.simple_payload},
+          .channels = queues.channels,
+          .dense_channels = queues.dense_channels,
+          .transfer_channels = queues.transfer_channels,
+          .guaranteed_transfer_channels =
+              QueueSizes::guaranteed_transfer_channels(queues.channels, topology.size),
+          .max_direct_ranks = all_mapped ? 64 : (proxied ? 8 : 0),
+          .all_by_network = access == PeerAccess::none,
+          .network_bandwidth = slow ? 2500 : copying,
+          .network_offloads = link_kinds.fast_network && topology.nodes > 1,
+          .zero_copy = zero_copy && all_mapped,
+          .has_small_kernels = all_mapped};
 }
 
 /// Adjusts the costs for processes that share a GPU, where each hop and round is a context switch.
-constexpr ExecutorCosts in_turns(ExecutorCosts costs) {
+constexpr ExecutorCosts time_sliced(ExecutorCosts costs) {
   constexpr std::uint64_t turn = 150'000;
   for (ProtocolCosts* protocol : {&costs.ll, &costs.simple}) {
     protocol->hop = turn;

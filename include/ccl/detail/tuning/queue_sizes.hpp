@@ -28,28 +28,28 @@ struct QueueSizes {
     // A few blocks fill a socket, or a proxy that copies.
     const bool is_fast = may_map && (topology.nodes == 1 || link_kinds.fast_network);
     // More channels would leave slots too small to be of use.
-    const int fitting = min(63, 512 / max(topology.widest - 1, 1));
+    const int fitting = min(63, 512 / max(topology.max_local_ranks - 1, 1));
     return max(min(asked.value_or(is_fast ? 32 : 8), fitting), 1);
   }
 
   /// Returns how many channels each transfer can have if all transfers run at once, a block each.
-  static constexpr int sure_transfer_channels(int channels, int size) {
+  static constexpr int guaranteed_transfer_channels(int channels, int size) {
     return min(max(channels / (2 * size), 1), 8);
   }
 
   /// The slots of all queues fit a fixed budget, unless `chunk` sets their size. The budget is
   /// larger for processes that share one GPU, where a round can cost each of them a time slice.
   static constexpr QueueSizes of(const Topology& topology, bool may_map, int channels,
-                                 std::optional<int> chunk = {}, bool in_turns = false) {
-    const std::size_t device_budget = in_turns ? 256 << 20 : 32 << 20;
-    const std::size_t largest_mapped = in_turns ? 1 << 20 : 128 << 10;
+                                 std::optional<int> chunk = {}, bool time_sliced = false) {
+    const std::size_t device_budget = time_sliced ? 256 << 20 : 32 << 20;
+    const std::size_t largest_mapped = time_sliced ? 1 << 20 : 128 << 10;
     constexpr std::size_t proxy_budget = 64 << 20;
     constexpr std::size_t largest_proxied = 256 << 10;
     const int size = min(topology.size, 64);
-    const int mapped = may_map ? topology.widest : 1;
+    const int mapped = may_map ? topology.max_local_ranks : 1;
     const bool has_proxy = mapped < topology.size;
     const int dense = has_proxy ? min(max(32 / size, 1), channels) : channels;
-    const int transfers = sure_transfer_channels(channels, size);
+    const int transfers = guaranteed_transfer_channels(channels, size);
     const auto fitting = [](std::size_t budget, int queues) {
       return std::bit_floor(budget / static_cast<std::size_t>(max(queues, 1) * schedule_window));
     };

@@ -13,10 +13,10 @@ using Clock = std::chrono::steady_clock;
 
 /// The clock for timeouts. It starts at the time of `Clock`, and stands still while its thread does
 /// not run, as in a suspended job. It detects that from a long gap between two readings, so a
-/// waiter must read it at least every `longest_sleep`. It is not thread-safe.
+/// waiter must read it at least every `max_sleep`. It is not thread-safe.
 class RunningClock {
  public:
-  static constexpr std::chrono::milliseconds longest_sleep{100};
+  static constexpr std::chrono::milliseconds max_sleep{100};
 
   Clock::time_point now() {
     const Clock::time_point real = Clock::now();

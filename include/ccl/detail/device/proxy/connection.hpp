@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "../../transport/link_alarm.hpp"
+#include "../../transport/link_errors.hpp"
 #include "../../transport/network.hpp"
 #include "layout.hpp"
 #include "lines.hpp"
@@ -63,9 +63,9 @@ class ProxyConnection {
   /// A link that closes with messages unread may lose those it has sent, so both ends agree on the
   /// end. Returns true once they have.
   bool close() {
-    if (!connected_) return !requested_.load(std::memory_order_relaxed) || alarm_.raised();
+    if (!connected_) return !requested_.load(std::memory_order_relaxed) || alarm_.has_failed();
     send_close();
-    return (close_received_ && in_flight_.empty()) || alarm_.raised();
+    return (close_received_ && in_flight_.empty()) || alarm_.has_failed();
   }
 
  private:
@@ -98,7 +98,7 @@ class ProxyConnection {
   }
 
   bool connect(Network& network) {
-    if (!requested_.load(std::memory_order_relaxed) || alarm_.raised()) return false;
+    if (!requested_.load(std::memory_order_relaxed) || alarm_.has_failed()) return false;
     if (!link_) return open(network);
     return connected_ = link_->flush();
   }
@@ -258,7 +258,7 @@ class ProxyConnection {
     channel.last_was_ll = ll;
   }
 
-  LinkAlarm alarm_;
+  LinkErrorReporter alarm_;
   LinkSpec spec_;
   std::size_t ll_slot_;
   std::vector<Channel> channels_;

@@ -58,15 +58,15 @@ class GdrcopyMapping {
     if (cause == 0) cause = api.map(own->session_, own->pin_, &mapped, bytes);
     if (cause != 0) return system_error(cause, "it cannot map device memory");
     own->data_ = static_cast<std::byte*>(mapped);
-    for (const std::uint64_t pattern : {std::uint64_t{0x0123456789abcdef}, std::uint64_t{0}}) {
+    for (const std::uint64_t algorithm : {std::uint64_t{0x0123456789abcdef}, std::uint64_t{0}}) {
       auto* const word = static_cast<volatile std::uint64_t*>(mapped);
-      *word = pattern;
+      *word = algorithm;
       drain_write_buffers();
       // A read cannot pass the write on the bus.
       const std::uint64_t echoed = *word;
-      std::uint64_t found = ~pattern;
+      std::uint64_t found = ~algorithm;
       if (MaybeError error = read_back(&found, memory, sizeof found)) return *error;
-      if (found != pattern || echoed != pattern)
+      if (found != algorithm || echoed != algorithm)
         return Error{Errc::system, "what the CPU writes through it does not arrive"};
     }
     return own;

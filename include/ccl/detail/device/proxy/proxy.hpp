@@ -47,9 +47,9 @@ class Proxy {
 
   /// Requests the links that a schedule uses on its first `channels`, and wakes their threads.
   void prepare(Schedule schedule, int channels) {
-    const int first = is_transfer(schedule.pattern) ? layout_.sizes().channels : 0;
+    const int first = is_transfer(schedule.algorithm) ? layout_.sizes().channels : 0;
     int& prepared = item(prepared_, max(schedule.root + 1, 0) * algorithm_count +
-                                        static_cast<int>(schedule.pattern));
+                                        static_cast<int>(schedule.algorithm));
     for (; prepared < channels; ++prepared) request_links(schedule, first + prepared);
     for (int channel = first; channel < first + min(channels, count_of(threads_)); ++channel)
       item(threads_, channel % count_of(threads_)).wake();

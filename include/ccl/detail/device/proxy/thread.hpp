@@ -92,7 +92,7 @@ class ProxyThread {
     pollfd bell = doorbell_->as_pollfd();
     sleep_on({&bell, 1}, std::min<Clock::duration>(idle / 32, 4ms));
     sleeping_.store(false, std::memory_order_relaxed);
-    if (bell.revents != 0) doorbell_->silence();
+    if (bell.revents != 0) doorbell_->clear();
     return bell.revents != 0;
   }
 

@@ -49,7 +49,7 @@ class RecoveryLeader {
     if (step == ShrinkKind::table) return on_joined();
     if (!is_quorum(replied)) return begin_round();
     // A member that has not accepted may never hear of the decision.
-    if (replied.size() < count_maybe_alive()) request_.attempt.has_absentees = true;
+    if (replied.size() < count_maybe_alive()) request_.proposal.may_omit_live_ranks = true;
     send(ShrinkKind::decided);
   }
 
@@ -67,7 +67,7 @@ class RecoveryLeader {
 
   [[gnu::cold]] void begin_round() noexcept {
     ++request_.ballot;
-    request_.attempt = {};
+    request_.proposal = {};
     recipients_ =
         ranks_where(control_.size(), [&](int rank) { return !participants_.is_excluded(rank); });
     send(ShrinkKind::prepare);
@@ -97,7 +97,7 @@ class RecoveryLeader {
   }
 
   [[gnu::cold]] void send_abort(const Error& error) noexcept {
-    request_.attempt.members.push_back(control_.rank());
+    request_.proposal.members.push_back(control_.rank());
     request_.error = error;
     send(ShrinkKind::aborted);
   }
@@ -138,14 +138,14 @@ class RecoveryLeader {
     if (!is_quorum(recipients_)) return send_abort(no_quorum_error());
     if (latest->accepted_ballot != 0) {
       // An earlier leader may have decided on this proposal, so no other may be made.
-      request_.attempt = latest->attempt;
+      request_.proposal = latest->proposal;
       return send(ShrinkKind::accept);
     }
 
     failed_rounds_ = recipients_ == last_members_ ? failed_rounds_ + 1 : 0;
     last_members_ = recipients_;
     if (failed_rounds_ >= max_failed_rounds && last_error_) return send_abort(*last_error_);
-    request_.attempt = {request_.ballot, recipients_, recipients_.size() < count_maybe_alive()};
+    request_.proposal = {request_.ballot, recipients_, recipients_.size() < count_maybe_alive()};
     send(ShrinkKind::members);
   }
 

@@ -44,7 +44,7 @@ class Recovery {
 
   /// Sleeps until there is a proposal with a ballot above `ballot`, a decision or an error. This
   /// rank must join a proposal that is not decided.
-  [[gnu::cold]] Result<Attempt> turn_after(std::uint64_t ballot) {
+  [[gnu::cold]] Result<Proposal> next_update(std::uint64_t ballot) {
     std::unique_lock lock{mutex_};
     changed_.wait(lock, [&] { return is_over() || proposed_.ballot > ballot; });
     if (error_) return *error_;
@@ -61,7 +61,7 @@ class Recovery {
   }
 
   /// Returns an error if joining the proposal with this ballot is no longer of use.
-  MaybeError called_off(std::uint64_t ballot) {
+  MaybeError check_cancelled(std::uint64_t ballot) {
     const std::lock_guard lock{mutex_};
     return is_obsolete(ballot) ? obsolete_error() : MaybeError{};
   }
@@ -201,7 +201,7 @@ class Recovery {
   /// A rank that has accepted a proposal stays in the protocol, since that may have been decided.
   [[gnu::cold]] void apply_mismatch(const ShrinkMessage& message) noexcept {
     if (!participants_ || accepted_ballot_ != 0) return;
-    for (const int reporter : message.attempt.members) {
+    for (const int reporter : message.proposal.members) {
       if (participants_->is_excluded(reporter)) return;
     }
     fail(*message.error);
@@ -240,12 +240,12 @@ class Recovery {
     } else if ((kind == ShrinkKind::members || kind == ShrinkKind::table) && answered) {
       send(leader(), last_reply_);
     } else if (kind == ShrinkKind::members) {
-      if (index_of(request.attempt.members, control_.rank()) >= 0) proposed_ = request.attempt;
+      if (index_of(request.proposal.members, control_.rank()) >= 0) proposed_ = request.proposal;
     } else if (kind == ShrinkKind::table && table_ballot_ != request.ballot) {
       table_ballot_ = request.ballot;
       table_.swap(request.peer_infos);
     } else if (kind == ShrinkKind::accept) {
-      accepted_ = request.attempt;
+      accepted_ = request.proposal;
       accepted_ballot_ = request.ballot;
       send(leader(), {ShrinkKind::accepted, request.ballot});
     } else if (kind == ShrinkKind::aborted) {
@@ -258,7 +258,7 @@ class Recovery {
     if (proposed_.is_decided) return;
     control_.broadcast(MessageKind::recovery, pack(message));
     control_.end_shrinking();
-    proposed_ = std::move(message.attempt);
+    proposed_ = std::move(message.proposal);
     proposed_.is_decided = true;
     changed_.notify_all();
   }
@@ -279,11 +279,11 @@ class Recovery {
   std::uint64_t term_ = 0;
   std::optional<RecoveryLeader> proposer_;  ///< Set while this rank leads.
   std::uint64_t promised_ballot_ = 0;
-  Attempt proposed_;  ///< The latest proposal that includes this rank, or else the decision.
+  Proposal proposed_;  ///< The latest proposal that includes this rank, or else the decision.
   std::uint64_t table_ballot_ = 0;
   std::vector<Bytes> table_;
   ShrinkMessage last_reply_;
-  Attempt accepted_;
+  Proposal accepted_;
   std::uint64_t accepted_ballot_ = 0;
   MaybeError error_;
   ShrinkMessage mismatch_;  ///< The first mismatch that was heard of, if it has an error.

@@ -48,12 +48,12 @@ enum class ShrinkKind : std::uint8_t {
 };
 
 /// A proposed communicator.
-struct Attempt {
+struct Proposal {
   /// The ballot of the round that made the proposal, or 0 if there is none.
   std::uint64_t ballot = 0;
   std::vector<int> members{};
   /// Whether some rank that is left out may still be alive.
-  bool has_absentees = false;
+  bool may_omit_live_ranks = false;
   bool is_decided = false;  ///< It is not sent, since the kind of message says so.
 };
 
@@ -62,7 +62,7 @@ struct ShrinkMessage {
   /// The term, and below it the leader's round. A ping and its answer have only the term.
   std::uint64_t ballot = 0;
   /// In `aborted`, its only member is the leader, whom the ranks that exclude it ignore.
-  Attempt attempt{};
+  Proposal proposal{};
   /// In a promise, the ballot in which the sender accepted the proposal.
   std::uint64_t accepted_ballot = 0;
   std::vector<Bytes> peer_infos{};
@@ -78,15 +78,15 @@ struct ShrinkMessage {
   [[nodiscard]] std::uint64_t term() const { return ballot >> 32; }
 
   [[gnu::cold]] void serialize(Archive& archive) {
-    archive(kind, ballot, attempt.ballot, attempt.members, attempt.has_absentees, accepted_ballot,
-            peer_infos, error, excluded, shrinks, is_waiting);
+    archive(kind, ballot, proposal.ballot, proposal.members, proposal.may_omit_live_ranks,
+            accepted_ballot, peer_infos, error, excluded, shrinks, is_waiting);
     archive.require(kind <= ShrinkKind::aborted && (kind != ShrinkKind::aborted || error) &&
                     (kind != ShrinkKind::offer || peer_infos.size() == 1));
   }
 
   /// Returns whether both lists of ranks are sorted, unique and within a communicator of `size`.
   [[nodiscard]] bool has_valid_ranks(int size) const {
-    for (const std::vector<int>* ranks : {&attempt.members, &excluded}) {
+    for (const std::vector<int>* ranks : {&proposal.members, &excluded}) {
       int previous = -1;
       for (const int rank : *ranks) {
         if (rank >= size || rank <= std::exchange(previous, rank)) return false;

@@ -92,7 +92,7 @@ class PeerMemoryExchange {
     state.socket = std::move(*socket);
     const Result<Descriptor> file = block(context_.rank())->export_descriptor();
     if (!file) return file.error();
-    return hand_over(context_, peer, state.socket, *file);
+    return pass_descriptor(context_, peer, state.socket, *file);
   }
 
   MaybeError receive(int peer) {
@@ -113,7 +113,7 @@ class PeerMemoryExchange {
   }
 
   MaybeError receive_from_process(int peer) {
-    const Result<Descriptor> file = take_over(context_, peer, state_of(peer).socket);
+    const Result<Descriptor> file = await_descriptor(context_, peer, state_of(peer).socket);
     if (!file) return file.error();
     auto imported = ShareableMemory::import(driver_, device_, bytes_, *file);
     if (imported)

@@ -13,7 +13,7 @@
 
 #include "../../os/library.hpp"
 #include "../../util/lists.hpp"
-#include "../../util/words.hpp"
+#include "../../util/strings.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -110,7 +110,7 @@ class PluginLink final : public Link {
 
   [[gnu::cold]] bool continue_connecting() {
     handles_exchanged_ = handles_exchanged_ || handshake_.exchange(own_handle_, peer_handle_);
-    if (!handles_exchanged_ || errors_.raised()) return false;
+    if (!handles_exchanged_ || errors_.has_failed()) return false;
     handshake_.close();
     MaybeError error = open(send_);
     if (!error) error = open(recv_);
@@ -172,7 +172,7 @@ class PluginLink final : public Link {
 
   Plugin& plugin_;
   int device_;
-  LinkAlarm errors_;
+  LinkErrorReporter errors_;
   HandshakeSocket handshake_;
   std::size_t slot_bytes_;
   Mapping memory_;

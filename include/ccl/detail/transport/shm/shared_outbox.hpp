@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <utility>
 
+#include "../../os/copying.hpp"
 #include "../../os/mapping.hpp"
-#include "../../os/timed_copier.hpp"
 #include "../../util/host_device.hpp"
 
 namespace ccl::inline v1::detail {
@@ -67,7 +67,7 @@ class SharedOutbox {
   }
 
   /// Returns whether `put` is possible and worthwhile for a payload that goes to all peers.
-  [[nodiscard]] bool suits(std::size_t payload_bytes) const {
+  [[nodiscard]] bool accepts(std::size_t payload_bytes) const {
     return unjoined_ == 0 && payload_bytes >= min_bytes;
   }
 
@@ -86,7 +86,7 @@ class SharedOutbox {
   /// Call this after posting. The next payload is likely to have the size of the last. If that was
   /// short, its cache lines can be fetched back from the readers while this rank waits for an
   /// answer.
-  void claim_next(std::size_t last_bytes) const {
+  void prefetch_next(std::size_t last_bytes) const {
     if (last_bytes <= max_prefetch_bytes)
       prefetch_for_writing(memory_.data() + ring_.next_offset(last_bytes), last_bytes);
   }

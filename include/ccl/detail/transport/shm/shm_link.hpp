@@ -5,7 +5,7 @@
 #include <array>
 #include <utility>
 
-#include "../../os/fork_guard.hpp"
+#include "../../os/fork.hpp"
 #include "../../os/mapping.hpp"
 #include "slot_link.hpp"
 
@@ -24,7 +24,7 @@ class ShmLink final : public SlotLink {
 
   bool flush() override {
     if (!socket_) socket_ = context().take_socket(peer(), spec_.channel);
-    if (!attached() && socket_ && !errors().raised()) {
+    if (!attached() && socket_ && !errors().has_failed()) {
       if (const MaybeError error = connect()) errors().failed(*error);
     }
     return attached();
@@ -33,7 +33,7 @@ class ShmLink final : public SlotLink {
   Wakeup arm(Need need) override {
     // A peer that died, or never mapped the memory, has closed only its socket.
     if (attached()) prepare_to_sleep(need, hung_up_);
-    if (!socket_ || hung_up_ || errors().raised()) return {};
+    if (!socket_ || hung_up_ || errors().has_failed()) return {};
     return {socket_.get(), POLLIN};
   }
 

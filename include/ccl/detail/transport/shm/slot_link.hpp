@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <cstring>
 
-#include "../../os/timed_copier.hpp"
+#include "../../os/copying.hpp"
 #include "../../util/host_device.hpp"
-#include "../link_alarm.hpp"
+#include "../link_errors.hpp"
 #include "shared_outbox.hpp"
 
 namespace ccl::inline v1::detail {
@@ -137,7 +137,7 @@ class SlotLink : public Link {
 
   [[nodiscard]] TransportContext& context() const { return context_; }
   [[nodiscard]] int peer() const { return peer_; }
-  LinkAlarm& errors() { return errors_; }
+  LinkErrorReporter& errors() { return errors_; }
 
  private:
   static constexpr std::uint32_t slots = 8;
@@ -230,7 +230,7 @@ class SlotLink : public Link {
   TimedCopier copier_ = TimedCopier::to_peer();
   TransportContext& context_;
   int peer_;
-  LinkAlarm errors_;
+  LinkErrorReporter errors_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -11,7 +11,7 @@
 
 #include "../../os/mapping.hpp"
 #include "../../util/host_device.hpp"
-#include "../link_alarm.hpp"
+#include "../link_errors.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -77,7 +77,7 @@ class TcpLink final : public Link {
   std::size_t unfinished() override { return static_cast<std::size_t>(queued_); }
 
   Message poll() override {
-    if (!has_message() && socket_ && !errors_.raised()) receive();
+    if (!has_message() && socket_ && !errors_.has_failed()) receive();
     if (!has_message()) return {};
     return {&header_at(incoming() + begin_).envelope, incoming() + begin_ + alignment};
   }
@@ -89,7 +89,7 @@ class TcpLink final : public Link {
   }
 
   Wakeup arm(Need need) override {
-    if (!socket_ || errors_.raised()) return {};
+    if (!socket_ || errors_.has_failed()) return {};
     return {socket_.get(), static_cast<short>(need == Need::message ? POLLIN : POLLOUT)};
   }
 
@@ -191,7 +191,7 @@ class TcpLink final : public Link {
       std::memmove(incoming(), incoming() + begin_, end_ - begin_);
       end_ -= std::exchange(begin_, 0);
     }
-    while (!has_frame() && !errors_.raised()) {
+    while (!has_frame() && !errors_.has_failed()) {
       const std::size_t limit = min(next_frame_bytes() + read_ahead, 2 * max_frame_bytes_);
       const std::size_t wanted = limit - end_;
       const std::size_t received =
@@ -204,7 +204,7 @@ class TcpLink final : public Link {
 
   TransportContext& context_;
   LinkSpec spec_;
-  LinkAlarm errors_;
+  LinkErrorReporter errors_;
   std::size_t max_frame_bytes_;
   /// The memory holds a receive buffer of two frames, and then a send queue of `window` frames.
   Mapping memory_;

@@ -54,7 +54,7 @@ struct VerbsPort {
 
   /// Registers memory. Device memory is registered by its dma-buf if that works, and otherwise
   /// needs the kernel module nvidia-peermem.
-  [[nodiscard, gnu::cold]] Result<MemoryRegion> pin(const Memory& memory) const {
+  [[nodiscard, gnu::cold]] Result<MemoryRegion> register_memory(const Memory& memory) const {
     // Read-only pages can be registered only without write access.
     const unsigned access = memory.is_landing ? IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
                                                     IBV_ACCESS_REMOTE_READ
@@ -95,7 +95,7 @@ class PortScan {
  public:
   VerbsPorts ports;
   /// Says why each skipped port was skipped, or why there is no port at all.
-  std::string refusals;
+  std::string skip_reasons;
 
   /// A port must be able to queue `depth` work requests, and to send `max_bytes` in one.
   [[gnu::cold]] PortScan(const Config& config, int depth, std::size_t max_bytes)
@@ -103,9 +103,9 @@ class PortScan {
     int count = 0;
     const VerbsHandle<ibv_device*, &ibv_free_device_list> devices{ibv_get_device_list(&count)};
     if (!devices && errno == ELIBACC) {
-      refusals = "libibverbs.so.1 is missing, or older than rdma-core 32";
+      skip_reasons = "libibverbs.so.1 is missing, or older than rdma-core 32";
     } else if (!devices || count == 0) {
-      refusals = "there is no RDMA device";
+      skip_reasons = "there is no RDMA device";
     }
     for (int index = 0; devices && index < count; ++index) {
       for (int number = 1; open_port(devices.get()[index], number); ++number) {
@@ -117,8 +117,8 @@ class PortScan {
     if (has_infiniband) std::erase_if(ports, [](const auto& port) { return port->is_ethernet(); });
   }
 
-  void refuse(std::string_view port, std::string_view reason) {
-    append_listed(refusals, text("{} {}", port, reason));
+  void skip(std::string_view port, std::string_view reason) {
+    append_listed(skip_reasons, text("{} {}", port, reason));
   }
 
  private:
@@ -127,11 +127,11 @@ class PortScan {
     VerbsPort port{ibv_get_device_name(device), static_cast<std::uint8_t>(number)};
     const std::string filter = config_.ib_hca.value_or("");
     if (!hca_matches(filter, port.device))
-      return refuse(port.device, "does not match CCL_IB_HCA=" + filter), false;
+      return skip(port.device, "does not match CCL_IB_HCA=" + filter), false;
     port.context.reset(ibv_open_device(device));
     if (!port.context || ibv_query_device(port.context.get(), &port.device_attr) != 0 ||
         ibv_query_port(port.context.get(), port.number, &port.port_attr) != 0) {
-      return refuse(port.device, system_error(errno, "cannot be opened").what()), false;
+      return skip(port.device, system_error(errno, "cannot be opened").what()), false;
     }
     const bool has_more = number < port.device_attr.phys_port_cnt;
     const std::string problem = hca_matches(filter, port.device, number)
@@ -140,7 +140,7 @@ class PortScan {
     if (problem.empty()) {
       ports.push_back(std::make_shared<VerbsPort>(std::move(port)));
     } else {
-      refuse(port.label(), problem);
+      skip(port.label(), problem);
     }
     return has_more;
   }

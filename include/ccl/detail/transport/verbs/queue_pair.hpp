@@ -41,8 +41,9 @@ class QueuePair {
   /// `buffer` stays registered for reading and writing as long as the queue pair exists.
   [[gnu::cold]] static Result<QueuePair> create(std::shared_ptr<const VerbsPort> port,
                                                 ByteView buffer = {}) {
-    Result<MemoryRegion> mr =
-        buffer.empty() ? MemoryRegion{} : port->pin({.bytes = buffer, .is_landing = true});
+    Result<MemoryRegion> mr = buffer.empty()
+                                  ? MemoryRegion{}
+                                  : port->register_memory({.bytes = buffer, .is_landing = true});
     if (!mr) return mr.error();
     QueuePair qp;
     qp.mr_ = std::move(*mr);

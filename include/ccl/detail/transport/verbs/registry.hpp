@@ -25,7 +25,7 @@ class MemoryRegistry {
   [[gnu::cold]] Result<std::shared_ptr<void>> add(const VerbsPorts& ports, const Memory& memory) {
     auto entry = std::make_shared<Entry>(Entry{memory.bytes, memory.on_device, ports, {}});
     for (const auto& port : ports) {
-      Result<MemoryRegion> mr = port->pin(memory);
+      Result<MemoryRegion> mr = port->register_memory(memory);
       if (!mr) return mr.error();
       const RemoteAddress start{reinterpret_cast<std::uintptr_t>(memory.bytes.data()), (*mr)->rkey};
       entry->mrs.push_back(std::move(*mr));

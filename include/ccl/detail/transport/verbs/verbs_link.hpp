@@ -313,7 +313,7 @@ class VerbsLink final : public Link {
   }
 
   MemoryRegistry& registry_;
-  LinkAlarm errors_;
+  LinkErrorReporter errors_;
   HandshakeSocket handshake_;
   std::size_t slot_bytes_;
   /// The memory holds the slots that the peer writes, and then the slots from which this rank

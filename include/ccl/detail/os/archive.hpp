@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "../../result.hpp"
-#include "../os/socket_address.hpp"
 #include "../util/codec.hpp"
+#include "socket_address.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -14,11 +14,11 @@ inline bool would_block(Link& link, Need need) {
 }
 
 /// Reports the first failure of a link to the control plane.
-class LinkAlarm {
+class LinkErrorReporter {
  public:
-  LinkAlarm(TransportContext& context, int peer) : context_{&context}, peer_{peer} {}
+  LinkErrorReporter(TransportContext& context, int peer) : context_{&context}, peer_{peer} {}
 
-  [[nodiscard]] bool raised() const { return failed_; }
+  [[nodiscard]] bool has_failed() const { return failed_; }
 
   [[gnu::cold]] void peer_closed() {
     report({Errc::peer_lost,

@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "../../config.hpp"
-#include "../os/file.hpp"
-#include "../os/identity.hpp"
-#include "function.hpp"
-#include "lists.hpp"
+#include "../util/function.hpp"
+#include "../util/lists.hpp"
+#include "file.hpp"
+#include "identity.hpp"
 
 namespace ccl::inline v1::detail {
 

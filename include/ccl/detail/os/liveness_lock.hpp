@@ -12,9 +12,9 @@ namespace ccl::inline v1::detail {
 /// A robust mutex in shared memory, by which other processes see at once that this one has died.
 /// The kernel marks a dying process's robust mutexes first, but closes its sockets only after its
 /// memory is torn down, which can take seconds. The constructing thread must also destroy it.
-class Lifeline {
+class LivenessLock {
  public:
-  Lifeline() {
+  LivenessLock() {
     Result<Descriptor> file = create_shared_memory(sizeof(pthread_mutex_t));
     Result<Mapping> page = Mapping::shared(file, sizeof(pthread_mutex_t));
     if (!page) return;
@@ -28,9 +28,9 @@ class Lifeline {
     }
     ::pthread_mutexattr_destroy(&attributes);
   }
-  Lifeline(const Lifeline&) = delete;
-  Lifeline& operator=(const Lifeline&) = delete;
-  ~Lifeline() {
+  LivenessLock(const LivenessLock&) = delete;
+  LivenessLock& operator=(const LivenessLock&) = delete;
+  ~LivenessLock() {
     if (file_) ::pthread_mutex_unlock(mutex());
   }
 
@@ -47,15 +47,15 @@ class Lifeline {
 };
 
 /// Watches the mutex of another process. A default-constructed one never reports a death.
-class LifelineEnd {
+class LivenessProbe {
  public:
-  LifelineEnd() = default;
-  explicit LifelineEnd(const Descriptor& file) {
+  LivenessProbe() = default;
+  explicit LivenessProbe(const Descriptor& file) {
     Result<Mapping> page = Mapping::shared(file, sizeof(pthread_mutex_t));
     if (page) page_ = std::move(*page);
   }
 
-  [[nodiscard]] bool is_cut() const {
+  [[nodiscard]] bool owner_died() const {
     auto* const mutex = reinterpret_cast<pthread_mutex_t*>(page_.data());
     if (mutex == nullptr) return false;
     const int result = ::pthread_mutex_trylock(mutex);

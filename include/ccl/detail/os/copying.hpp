@@ -80,7 +80,7 @@ void copy_interleaved(std::byte* to, const std::byte* from, std::size_t bytes) {
 }
 
 /// Copies from or to memory that is in no cache of this core.
-inline void copy_distant(std::byte* to, const std::byte* from, std::size_t bytes) {
+inline void copy_uncached(std::byte* to, const std::byte* from, std::size_t bytes) {
   constexpr std::size_t min_interleaved = 16 << 10;
   if (bytes < min_interleaved) return copy_cached(to, from, bytes);
   copy_interleaved<false>(to, from, bytes);
@@ -173,7 +173,7 @@ class TimedCopier {
   /// costs the reader cache misses.
   static TimedCopier to_peer() { return {&copy_cached, 3}; }
   /// Copies into a buffer that no cache can hold.
-  static TimedCopier to_memory() { return {&copy_distant, 1}; }
+  static TimedCopier to_memory() { return {&copy_uncached, 1}; }
 
   [[nodiscard]] bool streams() const { return policy_.streams(); }
 
