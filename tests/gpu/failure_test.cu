@@ -64,7 +64,7 @@ TEST_CASE("a kernel that waits ends on abort, on a timeout, and when the peer le
   REQUIRE_NOTHROW(run_on_gpus(3, room, body, config, hosts));
 }
 
-TEST_CASE("a kernel may fail in a lane that has queues only to its neighbours") {
+TEST_CASE("a kernel may fail in a channel that has queues only to its neighbours") {
   CCL_NEEDS_GPU();
   const auto body = [](GpuCommunicator& comm, const Workbench& bench) {
     const std::span<float> data = filled(bench, large, 1);

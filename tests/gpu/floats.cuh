@@ -9,7 +9,7 @@
 // Buffers of equal floats, for tests that are not about the arithmetic.
 namespace ccl::testing {
 
-/// Eager in one hop, eager in two, and zero copy.
+/// LL in one hop, LL in two, and zero copy.
 inline constexpr std::size_t small = 5;
 inline constexpr std::size_t medium = is_emulated ? 8'000 : 100'000;
 inline constexpr std::size_t large = is_emulated ? 100'001 : 3'000'001;

@@ -29,6 +29,7 @@ class CudaDriver {
   CudaDriver() = default;
 
  public:
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `member` is a name that is being declared.
 #define CCL_DRIVER_FUNCTION(member, name) decltype(&(name)) member = find<decltype(&(name))>(#name)
   CCL_DRIVER_FUNCTION(error_string, cuGetErrorString);
   CCL_DRIVER_FUNCTION(pointer_attributes, cuPointerGetAttributes);
