@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "../support/catch.hpp"
+#include "../support/environment.hpp"
 #include "../support/skip.hpp"
 #include "floats.cuh"
 
@@ -305,6 +306,20 @@ TEST_CASE("a buffer on another device is refused") {
   };
   CHECK_NOTHROW(
       expect_error(error_of(comm, benches[0], call), Errc::invalid_argument, "is on device 1"));
+}
+
+TEST_CASE("a split whose ranks share a GPU is not told that the job leaves another idle") {
+  CCL_NEEDS_GPU();
+  int devices = 0;
+  must(cudaGetDeviceCount(&devices));
+  if (devices < 2) CCL_SKIP("there is only one GPU");
+  const TemporaryDirectory folder;
+  const auto body = [&](GpuCommunicator& comm, const Workbench& /*bench*/) {
+    expect(comm.split(comm.rank() % devices, 0).size() == 2, "two ranks on each GPU");
+  };
+  const ccl::Config config{.debug = ccl::LogLevel::warn, .debug_file = folder.path("log")};
+  REQUIRE_NOTHROW(run_on_gpus(2 * devices, 1024, body, config));
+  CHECK(folder.read("log").find("none uses device") == std::string::npos);
 }
 
 TEST_CASE("two communicators on two streams may be called and destroyed in any order") {

@@ -87,7 +87,9 @@ class DeviceSetup {
     }
     fabric_.one_gpu = ranks_on_gpu_ == context_.size();
     fabric_.shares_gpu = ranks_on_gpu_ > 1;
-    if (fabric_.shares_gpu) warn_of_idle_gpu();
+    // A split or a shrink sees only some of the job's ranks, and the others may use the other GPUs.
+    const bool is_whole_job = start_.membership.control.attribution().name() == Origin::first_name;
+    if (fabric_.shares_gpu && is_whole_job) warn_of_idle_gpu();
   }
 
   void warn_of_idle_gpu() const {
@@ -262,7 +264,7 @@ class DeviceSetup {
     // A kernel must end eventually, so it takes the default if there is no timeout.
     const auto timeout = timeout_of(context_.config());
     const std::chrono::nanoseconds max_wait = std::min<std::chrono::milliseconds>(
-        timeout.count() != 0 ? timeout : timeout_of(Config{}), std::chrono::years{1});
+        timeout.count() != 0 ? timeout : default_timeout, std::chrono::years{1});
     const DeviceCommExtras extras{.status_block = &own.status_block(),
                                   .timeout_ns = static_cast<std::uint64_t>(max_wait.count())};
     const Bytes image =
