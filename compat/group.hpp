@@ -53,8 +53,8 @@ struct Task {
 template <class Make>
 Task making(ncclComm_t& place, const std::shared_ptr<Comm>& made,
             const std::shared_ptr<Comm>& owner, Make make) {
-  return {owner, [made, make = std::move(make)] { made->finish_join(make()); }, !owner->options.blocking,
-          std::make_shared<PendingHandle>(place, made)};
+  return {owner, [made, make = std::move(make)] { made->finish_join(make()); },
+          !owner->options.blocking, std::make_shared<PendingHandle>(place, made)};
 }
 
 ncclResult_t submit(Task task);

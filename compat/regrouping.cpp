@@ -1,7 +1,7 @@
 // Communicators that are made from another: split, shrunk or grown.
 #include <algorithm>
-#include <ccl/impl/unique_id.hpp>
 #include <bit>
+#include <ccl/impl/unique_id.hpp>
 #include <cstddef>
 #include <numeric>
 #include <span>

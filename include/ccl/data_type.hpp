@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <type_traits>
 #include <utility>
 
 #include "detail/util/raise.hpp"
-#include "detail/util/text.hpp"
 #include "float16.hpp"
 #include "float8.hpp"
 
@@ -71,7 +71,9 @@ decltype(auto) visit(DataType type, Body&& fn) {
     case DataType::boolean:
       return std::forward<Body>(fn)(std::type_identity<bool>{});
   }
-  detail::raise(detail::invalid_argument("{} is no ccl::DataType", static_cast<int>(type)));
+  // The front end leaves out fmt, which every file of a program would have to parse.
+  detail::raise(
+      {Errc::invalid_argument, std::to_string(static_cast<int>(type)) + " is no ccl::DataType"});
   // An error handler has returned, and there is no result to give.
   if constexpr (!std::is_void_v<std::invoke_result_t<Body, std::type_identity<bool>>>) {
     std::abort();

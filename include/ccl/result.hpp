@@ -5,6 +5,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "detail/util/nodiscard.hpp"
 #include "error.hpp"
 
 namespace ccl::inline v1 {
@@ -15,7 +16,7 @@ using MaybeError = std::optional<Error>;
 
 /// A value, or the reason why there is none.
 template <class T>
-class [[nodiscard]] Result {
+class CCL_NODISCARD_CLASS Result {
  public:
   Result(T&& value) : held(std::move(value)), has_value_{true} {}
   Result(const T& value) : held(value), has_value_{true} {}

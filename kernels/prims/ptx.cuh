@@ -32,6 +32,7 @@ __device__ __forceinline__ void store_relaxed(std::uint64_t* address, std::uint6
 template <bool Acquire>
 __device__ __forceinline__ void load_pair(const std::byte* address, std::uint64_t& low,
                                           std::uint64_t& high) {
+  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare the instructions.
   if constexpr (Acquire) {
     asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
                  : "=l"(low), "=l"(high)
