@@ -6,8 +6,10 @@
 // to the next. Every primitive takes its peers and its part of the buffers from the next step of
 // the schedule in algorithms/ring.hpp, and one pass moves one slice of each part.
 //
-// Reduce-scatter and all-gather are its two halves, and broadcast and reduce are chains along the
-// ring. They run straight from their schedules (prims/step_loop.cuh).
+// Small calls compile this function as it stands. For LL and Simple, the loop in
+// prims/step_loop.cuh asks it which primitive comes next, and runs that in the one copy of the step
+// code. Reduce-scatter, all-gather, broadcast and reduce run in that loop straight from their
+// schedules.
 namespace ccl::inline v1::detail::kernels {
 
 template <class Protocol>

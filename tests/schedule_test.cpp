@@ -280,7 +280,7 @@ TEST_CASE("in separate passes, a direct schedule has the same steps and none of 
   const Plan plan = plan_of(Shape::one_host, size);
   for (const AlgorithmId id : all_rows()) {
     if (info_of(id).kernel != KernelFamily::direct) continue;
-    CAPTURE(size, rounds, id);
+    CAPTURE(size, rounds, info_of(id).name, id);
     // The rounds of the messages on each link, in order, and how many steps there were.
     struct Traffic {
       std::map<std::pair<int, int>, std::vector<std::int64_t>> sent, received;

@@ -12,8 +12,24 @@ using namespace ccl::testing;
 
 namespace {
 
+/// Returns `automatic` and each value of CCL_ALGO that has a kernel, so a new row is tested too.
+std::vector<ccl::Algorithm> device_algorithms() {
+  using namespace ccl::detail;
+  std::vector<ccl::Algorithm> values{ccl::Algorithm::automatic};
+  for (std::size_t value = 1; value < algorithm_words.size(); ++value) {
+    const auto has_kernel = [&](const AlgorithmInfo& row) {
+      return row.name == algorithm_words[value] && row.kernel != KernelFamily::none;
+    };
+    if (std::ranges::any_of(algorithm_infos, has_kernel))
+      values.push_back(static_cast<ccl::Algorithm>(value));
+  }
+  return values;
+}
+
 ccl::Config gpu_config(std::uint64_t seed) {
   ccl::Config config = config_for_seed(seed);
+  const std::vector<ccl::Algorithm> algorithms = device_algorithms();
+  config.algo = algorithms[seed % algorithms.size()];
   config.timeout.reset();
   config.zero_copy = seed / 4 % 2 == 0;
   if (seed % 5 == 0) config.max_ctas = 1 + static_cast<int>(seed % 3);

@@ -447,7 +447,10 @@ class ScheduleChecker {
       const Rank& own = at(rank);
       const auto expect = [&](std::uint64_t offset, Symbol symbol) {
         if (own.cells[offset].stores != 1) fail(rank, "does not write an element exactly once");
-        if (own.cells[offset].output.sum != symbol) fail(rank, "has a wrong result");
+        if (own.cells[offset].output.sum != symbol)
+          fail(rank,
+               "has a wrong result: an input is lost, doubled or wrongly scaled, or `finish` is "
+               "not applied once");
         if (collective_ == Collective::all_reduce &&
             own.cells[offset].output.order != at(0).cells[offset].output.order)
           fail(rank, "reduces in another order than rank 0");

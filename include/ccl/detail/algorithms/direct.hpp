@@ -20,7 +20,11 @@ struct Direct : AlgorithmDefaults {
 
   static constexpr int small_messages(int /*size*/) { return 1; }
   static constexpr Cost cost(const CostInput& in) {
-    return {in.part, in.peers * in.part, in.part, 1, 1, 2, in.peers};
+    return {.part = in.part,
+            .sent = in.peers * in.part,
+            .copied = in.part,
+            .steps = 2,
+            .messages = in.peers};
   }
 
  protected:

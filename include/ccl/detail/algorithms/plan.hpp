@@ -9,10 +9,9 @@
 
 namespace ccl::inline v1::detail {
 
-/// The routes of a communicator, the same on every rank. A channel is an order of all ranks that
-/// visits the nodes one by one. It gives one ring and two trees. A call splits its data over
-/// channels that run independently: channel i follows the i-th ring or tree, starting over when
-/// there are more channels than those.
+/// The rings and trees of a communicator, which are the same on every rank. An order lists all
+/// ranks node by node, and gives one ring and two trees. Channel i of a call follows the i-th ring
+/// or tree, starting over when there are more channels than those.
 ///
 /// A tree has two levels: each node's ranks are below one of them, its head, and the heads
 /// form a binary tree.

@@ -18,9 +18,10 @@ class Peers {
     return {size - 1, rank, true};
   }
 
-  /// Adds a rank, unless it is negative.
+  /// Adds a rank, unless it is negative. There is room for three.
   constexpr void add(int rank) {
     if (rank < 0) return;
+    if (count_ == 3) __builtin_trap();
     (count_ == 0 ? first_ : (count_ == 1 ? second_ : third_)) = rank;
     ++count_;
   }
@@ -80,7 +81,7 @@ struct Step {
   int part = 0;
   bool load = false;
   bool store = false;
-  /// The result holds every rank's contribution.
+  /// The result holds every rank's contribution, so `avg` divides here. It is NCCL's `postOp`.
   bool finish = false;
   /// How many rounds this step runs behind the first, so that its messages have time to arrive.
   int lag = 0;

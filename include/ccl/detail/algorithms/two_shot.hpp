@@ -45,7 +45,13 @@ struct TwoShotBroadcast : TwoShot {
     if (index == 0) return {3, scatter_to(is_root ? others(me) : Peers{})};
     if (index == 2) return {3, gather_from(others(me), 2)};
     const Peers from = Peers::of(is_root ? -1 : root);
-    return {3, {from, others(me), me.rank, /*load=*/is_root, /*store=*/true, false, /*lag=*/1}};
+    return {3,
+            {.from = from,
+             .to = others(me),
+             .part = me.rank,
+             .load = is_root,
+             .store = true,
+             .lag = 1}};
   }
   static constexpr Cost cost(const CostInput& in) {
     Cost cost = TwoShot::cost(in);

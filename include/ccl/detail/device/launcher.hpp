@@ -85,7 +85,7 @@ class KernelLauncher {
     if (!log_.enabled(LogLevel::trace)) return;
     const bool shared = work.access != BufferAccess::none;
     log_.trace("device {}, {}, {} blocks", describe(job.call, work.schedule.algorithm),
-               work.protocol <= Protocol::ll_small ? "eager" : (shared ? "zero copy" : "staged"),
+               work.protocol <= Protocol::ll_small ? "LL" : (shared ? "zero copy" : "Simple"),
                work.slicing.channels);
   }
 

@@ -52,7 +52,7 @@ struct alignas(64) Queue {
   const std::uint32_t* forwarded = nullptr;
 };
 
-/// This line of a header tells a proxy the payload's size times two, plus one for LL.
+/// This 16-byte LL line of a header tells a proxy the payload's size times two, plus one for LL.
 inline constexpr std::uint32_t proxy_size_line = 7;
 
 /// Flags repeat after 2^31 messages. Slots are cleared more often than that, so the tail of an old,

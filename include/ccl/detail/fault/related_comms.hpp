@@ -54,7 +54,7 @@ class RelatedComms {
     registry_.comms.push_back(this);
   }
 
-  /// Call this once the program is sure to get the communicator. Its failure then affects siblings.
+  /// Call this when init can no longer fail. Its failure then affects siblings.
   [[gnu::cold]] void activate() {
     const std::lock_guard lock{registry_.mutex};
     is_active_ = true;
