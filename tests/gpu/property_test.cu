@@ -197,7 +197,7 @@ TEST_CASE("on the GPU, processes get the same results, with and without register
     const auto status = rank.wait();
     CAPTURE(ranks, algorithm, rank.output());
     CHECK(status == 0);
-    CHECK(rank.printed(", staged,"));
+    CHECK(rank.printed(", Simple,"));
     if (algorithm == "auto") CHECK(rank.printed(", zero copy,"));
   }
 }
