@@ -31,7 +31,7 @@ using Communicator =
 
 /// Gives access to the few things that NCCL's rules need and ccl's public interface lacks.
 inline ccl::detail::Core& core_of(Communicator& communicator) {
-  return ccl::detail::CommunicatorAccess::core(communicator);
+  return *ccl::detail::CommunicatorAccess::any(communicator).core();
 }
 
 /// Every call that is running, or waits for the end of its group, holds one of these.

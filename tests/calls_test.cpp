@@ -1,17 +1,20 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <ccl/ccl.hpp>
 #include <cstdint>
 #include <cstring>
 #include <fstream>
+#include <span>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "support/catch.hpp"
 #include "support/findings.hpp"
+#include "support/internals.hpp"
 #include "support/process.hpp"
 #include "support/skip.hpp"
 #include "support/tour.hpp"
@@ -53,6 +56,45 @@ const char* lack_of_memory([[maybe_unused]] std::uint64_t bytes) {
   }
   return available < bytes ? "too little free memory" : nullptr;
 #endif
+}
+
+/// Reduces and gathers elements of `Size` bytes in place. Every third rank's part is empty.
+template <std::size_t Size>
+void check_elements_of(Comm& comm, Findings& expect, std::size_t count) {
+  using Element = std::array<std::uint8_t, Size>;
+  // Only the first and the last byte count, which keeps an unoptimised build quick.
+  const auto make = [](std::size_t value) {
+    Element element{};
+    element.front() = static_cast<std::uint8_t>(value);
+    element.back() = static_cast<std::uint8_t>(3 * value);
+    return element;
+  };
+  const auto add = [](Element a, const Element& b) {
+    a.front() = static_cast<std::uint8_t>(a.front() + b.front());
+    a.back() = static_cast<std::uint8_t>(a.back() + b.back());
+    return a;
+  };
+  const auto rank = static_cast<std::size_t>(comm.rank());
+  const auto size = static_cast<std::size_t>(comm.size());
+  std::vector<std::size_t> counts;
+  std::vector<Element> input;
+  std::vector<Element> sums;
+  std::size_t own_start = 0;
+  for (std::size_t part = 0; part < size; ++part) {
+    if (part == rank) own_start = input.size();
+    counts.push_back(count * (part % 3));
+    for (std::size_t i = 0; i < counts.back(); ++i) {
+      sums.push_back(make(size * input.size() + size * (size - 1) / 2));
+      input.push_back(make(input.size() + rank));
+    }
+  }
+  std::vector<Element> data = input;
+  comm.all_reduce(data, add);
+  expect(data == sums, "all_reduce");
+  const std::span own = std::span{input}.subspan(own_start, counts[rank]);
+  comm.reduce_scatter_v(input, own, counts, add);
+  comm.all_gather_v(own, input, counts);
+  expect(input == sums, "reduce_scatter_v and all_gather_v");
 }
 
 }  // namespace
@@ -116,7 +158,7 @@ TEST_CASE("a count above 2^32 is broadcast and reduced to its last element") {
                                .input = buffer,
                                .output = buffer,
                                .op = ccl::detail::OpCode::sum};
-    ccl::detail::Core& core = ccl::detail::CommunicatorAccess::core(comm);
+    ccl::detail::Core& core = core_of(comm);
     ccl::detail::HostJob job{{add_small_bytes}};
     expect(!core.admit(sum, false, job.call));
     core.host->run(job);
@@ -141,7 +183,7 @@ TEST_CASE("counts of calls and of messages wrap round unnoticed") {
       comm.broadcast(values, 0);
       expect(values == counting(large_count, 0));
       tour(comm, expect, {3});
-      const auto& engine = ccl::detail::CommunicatorAccess::core(comm).host->engine();
+      const auto& engine = core_of(comm).host->engine();
       expect(engine.completed_calls() == plan.first_count + 1 + 2 * 12);
     });
   }
@@ -163,6 +205,26 @@ TEST_CASE("every collective is right at the smallest and the largest CCL_HOST_CH
               [](WatchedComm& comm, Findings& expect) { tour(comm, expect, {1, 1025, 70001}); });
   CHECK(Watched::traffic.largest_payload <= static_cast<std::size_t>(chunk));
   CHECK(Watched::traffic.largest_payload > static_cast<std::size_t>(chunk) / 4);
+}
+
+TEST_CASE("elements of odd and of large sizes are never cut, under every algorithm") {
+  const Algorithm algorithm = GENERATE(from_range(all_algorithms));
+  for (const int size : {2, 6, 8}) {
+    CAPTURE(algorithm, size);
+    const auto small = [](Comm& comm, Findings& expect) {
+      for (const std::size_t count : {0U, 1U, 70U}) {
+        check_elements_of<3>(comm, expect, 11 * count);
+        check_elements_of<63>(comm, expect, count);
+        check_elements_of<1000>(comm, expect, count / 8);
+      }
+    };
+    check_on_ranks(size, small, {.algo = algorithm, .host_chunk_size = 4 << 10});
+    const auto large = [](Comm& comm, Findings& expect) {
+      check_elements_of<65536>(comm, expect, 2);
+    };
+    check_on_ranks(size, large, {.algo = algorithm});
+    check_on_ranks(size, large, {.algo = algorithm, .host_chunk_size = 256 << 10});
+  }
 }
 
 TEST_CASE("a short call that is repeated takes its own buffers, root and factor") {

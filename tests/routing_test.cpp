@@ -199,8 +199,10 @@ TEST_CASE("the model takes more channels, the simple protocol and larger chunks 
   CHECK((medium.algorithm == algorithm_id<TreeAllReduce> && !medium.ll &&
          medium.chunk < large.chunk));
   CHECK(large.channels == 32);
-  CHECK(model.bus_bandwidth() <= 96'000);
-  CHECK(model.bus_bandwidth() > 90'000);
+  const auto size = static_cast<std::uint64_t>(model.topology().size);
+  const Bandwidth bus_bandwidth = 2 * (size - 1) * ((1ULL << 33) / size) * 1000 / large.nanoseconds;
+  CHECK(bus_bandwidth <= 96'000);
+  CHECK(bus_bandwidth > 90'000);
 }
 
 TEST_CASE("on one Hopper GPU, the model makes the choices that were measured to be fastest") {

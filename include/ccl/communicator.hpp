@@ -32,12 +32,12 @@ struct CommunicatorAccess;
 ///   part is done. With `ccl::async` it returns a `Request` at once. With a `cudaStream_t` it works
 ///   on device memory, in stream order, and returns once it is enqueued.
 /// - A wrong argument throws `invalid_argument` before anything is sent, and leaves the
-/// communicator
-///   usable. Any other `Error` fails it on all ranks.
+///   communicator usable. Any other `Error` fails it on all ranks.
 /// - `where` is the file and line that error messages give for the call.
 template <Transport T = HostStack>
 class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   using ZeroForms = detail::DefaultStreamCalls<Communicator>;
+  using Any = detail::AnyCommunicator;
   using Blocking = detail::Blocking;
   using Collective = detail::Collective;
   using NoOp = detail::NoOp;
@@ -70,26 +70,23 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
 
   template <class B>
     requires Bootstrap<std::remove_reference_t<B>>
-  Communicator(B&& bootstrap, const Config& config, Where where = Where::current()) {
-    any_.join(detail::AnyBootstrap::of(bootstrap), config, detail::transport_factory<T>(), where);
-  }
+  Communicator(B&& bootstrap, const Config& config, Where where = Where::current())
+      : any_{Any::join(detail::AnyBootstrap::of(bootstrap), config, detail::transport_factory<T>(),
+                       where)} {}
 
   /// Joins the job that mpirun, torchrun or srun started, or that `CCL_RANK` and `CCL_SIZE`
   /// describe. With none of them, the program is one rank.
   static Communicator from_environment(const Config& config = {}, Where where = Where::current()) {
-    Communicator comm;
-    comm.any_.join_launched_job(config, detail::transport_factory<T>(), where);
-    return comm;
+    return wrap(Any::from_environment(config, detail::transport_factory<T>(), where));
   }
 
   /// Returns a rank for each of the devices, for one thread to drive inside `ccl::group`.
   static std::vector<Communicator> create_all(const std::vector<int>& devices,
                                               const Config& config = {},
                                               Where where = Where::current()) {
-    std::vector<Communicator> ranks(devices.size());
-    if (!detail::AnyCommunicator::create_all(devices, config, detail::transport_factory<T>(),
-                                             list(ranks), where))
-      ranks.clear();
+    std::vector<Communicator> ranks;
+    for (Any& rank : Any::create_all(devices, config, detail::transport_factory<T>(), where))
+      ranks.push_back(wrap(std::move(rank)));
     return ranks;
   }
   template <detail::CountRange Devices>
@@ -275,9 +272,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   /// and then by rank. A negative colour gives an empty one. Inside a group, the result is empty
   /// until the group ends.
   [[nodiscard]] Communicator split(int color, int key, Where where = Where::current()) {
-    Communicator child;
-    child.any_ = any_.split(color, key, where);
-    return child;
+    return wrap(any_.split(color, key, where));
   }
 
   /// The survivors of a failure call this to get a working communicator, in their old order. They
@@ -286,9 +281,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   /// the result is empty until the group ends.
   [[nodiscard]] Communicator shrink(const std::vector<int>& excluded = {},
                                     Where where = Where::current()) {
-    Communicator child;
-    child.any_ = any_.shrink(excluded, where);
-    return child;
+    return wrap(any_.shrink(excluded, where));
   }
 
   /// Collective. Lets ranks in other processes reach a device buffer directly, which saves large
@@ -319,10 +312,10 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
  private:
   friend detail::CommunicatorAccess;
 
-  static detail::AnyCommunicator::RankList list(std::vector<Communicator>& ranks) {
-    return [&ranks](int rank) -> detail::AnyCommunicator& {
-      return ranks[static_cast<std::size_t>(rank)].any_;
-    };
+  static Communicator wrap(Any any) {
+    Communicator comm;
+    comm.any_ = std::move(any);
+    return comm;
   }
 
   template <Collective Kind, class In, class Out, class Op, class How>
@@ -334,32 +327,14 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
                                                                             op, how);
   }
 
-  detail::AnyCommunicator any_;
+  Any any_;
 };
 
-/// The way past the interface, for `run_local`, the drop-in library and the tests.
+/// Lets `run_local` and the drop-in library reach the runtime behind a communicator.
 struct detail::CommunicatorAccess {
   template <Transport T>
   static AnyCommunicator& any(Communicator<T>& comm) {
     return comm.any_;
-  }
-
-  template <Transport T>
-  static Communicator<T> adopt(Result<CoreSlot> core) {
-    if (!core) raise(core.error());
-    Communicator<T> comm;
-    comm.any_.handle = std::make_shared<CoreSlot>(std::move(*core));
-    return comm;
-  }
-
-  template <Transport T>
-  static Core& core(Communicator<T>& comm) {
-    return *comm.any_.core();
-  }
-
-  template <Transport T>
-  static AnyCommunicator::RankList list(std::vector<Communicator<T>>& ranks) {
-    return Communicator<T>::list(ranks);
   }
 };
 

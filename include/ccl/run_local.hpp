@@ -1,7 +1,6 @@
 #pragma once
 
 #include <concepts>
-#include <vector>
 
 #include "communicator.hpp"
 
@@ -13,10 +12,15 @@ namespace ccl::inline v1 {
 template <Transport T = HostStack, std::invocable<Communicator<T>&> Body>
 void run_local(int size, Body&& fn, const Config& config = {},
                std::source_location where = std::source_location::current()) {
-  std::vector<Communicator<T>> ranks(static_cast<std::size_t>(detail::max(size, 0)));
-  detail::AnyCommunicator::run_local(
-      size, config, detail::transport_factory<T>(), detail::CommunicatorAccess::list(ranks),
-      [&](int rank) { fn(ranks[static_cast<std::size_t>(rank)]); }, where);
+  const auto run_rank = [&fn](detail::AnyCommunicator& rank) {
+    Communicator<T> comm;
+    const auto swap = [&] { rank.handle.swap(detail::CommunicatorAccess::any(comm).handle); };
+    swap();
+    // If `fn` throws, the runtime must abort what `comm` holds by then, before that is destroyed.
+    const detail::ScopeExit give_back{swap};
+    fn(comm);
+  };
+  detail::AnyCommunicator::run_local(size, config, detail::transport_factory<T>(), run_rank, where);
 }
 
 }  // namespace ccl::inline v1

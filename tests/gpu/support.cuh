@@ -1,7 +1,6 @@
 #pragma once
 
 #include <ccl/cuda.cuh>
-#include <ccl/detail/comm/test_hooks.hpp>
 #include <ccl/detail/comm/thread_job.hpp>
 #include <ccl/detail/cuda/runtime.hpp>
 #include <map>
@@ -10,6 +9,8 @@
 #include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "../support/internals.hpp"
 
 // Ranks that share a GPU deadlock if one allocates or frees while another's kernel waits for it, so
 // every rank gets all its memory before the first call and frees it after the last.
@@ -208,8 +209,7 @@ void run_on_gpus(int ranks, std::size_t bytes, const Body& body, const Config& c
     GpuCommunicator comm;
     failures.watch([&] {
       must(cudaSetDevice(rank % devices));
-      comm = detail::CommunicatorAccess::adopt<CudaStack>(
-          detail::join<CudaStack>(detail::item(bootstraps, rank), own, plan));
+      comm = ccl::testing::join_with_plan<CudaStack>(detail::item(bootstraps, rank), own, plan);
       try {
         body(comm, detail::item(benches, rank));
       } catch (const Error&) {

@@ -8,6 +8,5 @@
 #include <ccl/detail/comm/request_state.hpp>
 #include <ccl/detail/comm/shrink.hpp>
 #include <ccl/detail/comm/split.hpp>
-#include <ccl/detail/comm/test_hooks.hpp>
 #include <ccl/detail/comm/thread_job.hpp>
 #include <ccl/detail/transport/shm/thread_link.hpp>

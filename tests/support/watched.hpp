@@ -1,7 +1,6 @@
 #pragma once
 
 #include <ccl/ccl.hpp>
-#include <ccl/detail/comm/test_hooks.hpp>
 #include <ccl/detail/transport/shm/thread_link.hpp>
 #include <cstdint>
 #include <functional>
@@ -14,6 +13,7 @@
 #include <vector>
 
 #include "findings.hpp"
+#include "internals.hpp"
 
 namespace ccl::testing {
 
@@ -86,8 +86,7 @@ inline std::vector<Edges> run_watched(int size, const detail::Plan& plan, Config
   for (const auto& bootstrap : ccl::InProcessBootstrap::create(size)) {
     threads.emplace_back([&, bootstrap] {
       try {
-        WatchedComm comm = ccl::detail::CommunicatorAccess::adopt<Watched>(
-            ccl::detail::join<Watched>(bootstrap, config, plan));
+        WatchedComm comm = join_with_plan<Watched>(bootstrap, config, plan);
         body(comm, findings);
         findings(!comm.status());
       } catch (const ccl::Error& error) {

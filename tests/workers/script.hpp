@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "../support/internals.hpp"
 #include "checked_calls.hpp"
 #include "mock_kernel.hpp"
 #include "process_steps.hpp"
@@ -114,7 +115,7 @@ class Script {
     } else if (name == "fenced_double_sum") {
       fenced<double>(count, ccl::sum);
     } else if (name == "proxy" || name == "direct_proxy") {
-      MockKernel{detail::CommunicatorAccess::core(comm_), name != "proxy"}.run(
+      MockKernel{ccl::testing::core_of(comm_), name != "proxy"}.run(
           static_cast<std::uint32_t>(number));
     } else if (name == "registered") {
       check_registered(count);
@@ -124,7 +125,7 @@ class Script {
       const Registration registration = comm_.register_buffer(std::span<int>{});
     } else if (name == "kernel_waits_for") {
       // What the control thread makes of a kernel's notice.
-      detail::CommunicatorAccess::core(comm_).membership.diagnosis.report(
+      ccl::testing::core_of(comm_).membership.diagnosis.report(
           detail::WaitKind::device_collective,
           detail::Wait{
               {detail::Activity::device, {.sequence = 1}, true}, number, detail::Clock::now()});

@@ -89,6 +89,13 @@ class JobPlan {
     return model().choose(Collective::all_reduce, bytes, config_.reproducible.value_or(false));
   }
 
+  /// Returns what nccl-tests would report for a large all-reduce.
+  [[nodiscard]] Bandwidth bus_bandwidth() const {
+    constexpr std::uint64_t bytes = std::uint64_t{8} << 30;
+    const auto size = static_cast<std::uint64_t>(routing->topology.size);
+    return 2 * (bytes - bytes / size) * 1000 / choice_for(bytes).nanoseconds;
+  }
+
   std::string source;
   XmlElement description;
   Machine machine;

@@ -93,7 +93,7 @@ inline Json to_json(const JobPlan& job) {
                                      {"chunk", choice.chunk},
                                      {"time_us", static_cast<double>(choice.nanoseconds) / 1000}});
   }
-  report["bus_bandwidth"] = gigabytes(job.model().bus_bandwidth());
+  report["bus_bandwidth"] = gigabytes(job.bus_bandwidth());
   return report;
 }
 

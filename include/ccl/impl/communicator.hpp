@@ -9,7 +9,6 @@
 #include "../detail/comm/shrink.hpp"
 #include "../detail/comm/split.hpp"
 #include "../detail/comm/submit.hpp"
-#include "../detail/comm/test_hooks.hpp"
 #include "../detail/comm/thread_job.hpp"
 #include "../detail/control/socket_control_channel.hpp"
 #include "group.hpp"
@@ -35,42 +34,68 @@ CCL_IMPL const ControlSockets* control_sockets() {
   return &sockets;
 }
 
-CCL_IMPL void AnyCommunicator::join(const AnyBootstrap& bootstrap, const Config& config,
-                                    TransportFactory transport, const Where& where) {
+CCL_IMPL AnyCommunicator AnyCommunicator::join(const AnyBootstrap& bootstrap, const Config& config,
+                                               TransportFactory transport, const Where& where) {
   InitOptions options;
   // The exchange reports an ID that is not valid.
   if (const Result<RootContact> root = contact_of(bootstrap.id ? *bootstrap.id : UniqueId{})) {
     options.token = root->token;
     options.root = root->address;
   }
-  adopt(*this, Init::run(bootstrap, options, config, transport), where);
+  return adopt(Init::run(bootstrap, options, config, transport), where);
 }
 
-CCL_IMPL void AnyCommunicator::join_launched_job(const Config& config, TransportFactory transport,
-                                                 const Where& where) {
-  adopt(*this, detail::join_launched_job(config, transport, where), where);
+CCL_IMPL AnyCommunicator AnyCommunicator::from_environment(const Config& config,
+                                                           TransportFactory transport,
+                                                           const Where& where) {
+  return adopt(join_launched_job(config, transport, where), where);
 }
 
-CCL_IMPL bool AnyCommunicator::create_all(const std::vector<int>& devices, const Config& config,
-                                          TransportFactory transport, const RankList& ranks,
-                                          const Where& where) {
+CCL_IMPL std::vector<AnyCommunicator> AnyCommunicator::create_all(const std::vector<int>& devices,
+                                                                  const Config& config,
+                                                                  TransportFactory transport,
+                                                                  const Where& where) {
+  std::vector<AnyCommunicator> ranks(devices.size());
   std::vector<MaybeError> errors(devices.size() + 1);
   errors.back() = join_as_threads(devices, config, transport, [&](int rank, Result<CoreSlot> core) {
     if (!core) item(errors, rank) = core.error();
-    if (core) adopt(ranks(rank), std::move(core), where);
+    if (core) item(ranks, rank) = adopt(std::move(core), where);
   });
   for (const MaybeError& error : errors) {
     if (!error) continue;
     raise(located(*error, where));
-    return false;
+    return {};
   }
-  return true;
+  return ranks;
 }
 
 CCL_IMPL void AnyCommunicator::run_local(int size, const Config& config, TransportFactory transport,
-                                         const RankList& ranks, const Function<void(int)>& body,
+                                         const Function<void(AnyCommunicator&)>& body,
                                          const Where& where) {
-  run_thread_job(size, config, transport, ranks, body, where);
+  if (const MaybeError error = check_size(size)) return raise(located(*error, where));
+  const Result<int> count = transport.device_backend ? transport.device_backend->count() : 1;
+  if (!count) return raise(count.error());
+  std::vector<int> devices(static_cast<std::size_t>(size));
+  for (int rank = 0; rank < size; ++rank) item(devices, rank) = rank % *count;
+
+  FirstCause failures;
+  // These outlive the ranks, because one exception from here reports every rank's failure.
+  std::vector<std::shared_ptr<UncheckedFailure>> unchecked(devices.size());
+  const auto run_rank = [&](int rank, Result<CoreSlot> core) {
+    if (core) item(unchecked, rank) = (*core)->unchecked;
+    AnyCommunicator comm;
+    const bool threw = failures.watch([&] {
+      comm = adopt(std::move(core), where);
+      if (comm.core()) body(comm);
+    });
+    if (threw && comm.core()) comm.core()->unwind();
+  };
+  if (const MaybeError error = join_as_threads(devices, config, transport, run_rank))
+    return raise(*error);
+  for (const auto& failure : unchecked) {
+    if (failure && failures.any()) failure->dismiss();
+  }
+  failures.rethrow();
 }
 
 CCL_IMPL int AnyCommunicator::rank() const noexcept { return core() ? core()->rank() : -1; }
@@ -82,7 +107,7 @@ CCL_IMPL std::string AnyCommunicator::describe() const {
 
 CCL_IMPL void AnyCommunicator::run(Arguments& given, const AnyReduction& reduction,
                                    const Reducer& reducer) const {
-  if (const MaybeError error = submit_to_host(handle, given, reduction, reducer, open_group))
+  if (const MaybeError error = submit_to_host(handle, given, reduction, reducer))
     raise_from(handle, *error, given.where);
 }
 
@@ -92,15 +117,15 @@ CCL_IMPL void AnyCommunicator::run(Arguments& given, const AnyReduction& reducti
     raise_from(handle, *error, given.where);
 }
 
+/// An asynchronous call is an asynchronous group of one.
 CCL_IMPL Request AnyCommunicator::start(Arguments& given, const AnyReduction& reduction,
                                         const Reducer& reducer) const {
-  DeferredCalls calls;
-  if (open_group != nullptr) {
-    raise(async_in_group(given.where));
-  } else if (const MaybeError error = submit_to_host(handle, given, reduction, reducer, &calls)) {
-    raise_from(handle, *error, given.where);
-  }
-  return start_calls(calls);
+  MaybeError error;
+  const auto submit = [&] { error = submit_to_host(handle, given, reduction, reducer); };
+  // With a single capture, the `Function` does not allocate.
+  Request request = start_group([&submit] { submit(); }, given.where);
+  if (error) raise_from(handle, *error, given.where);
+  return request;
 }
 
 CCL_IMPL bool AnyCommunicator::can_return_value(const Where& where) const {
@@ -109,19 +134,24 @@ CCL_IMPL bool AnyCommunicator::can_return_value(const Where& where) const {
   return false;
 }
 
-/// Moves a new communicator into the slot that its user already holds.
-inline MaybeError set_child(CoreSlot& slot, const Core& parent, Result<CoreSlot> child) {
-  if (!child) return child.error();
-  slot = std::move(*child);
-  if (slot) slot->unchecked->relate_to(*parent.unchecked);
-  return {};
+/// Makes a communicator on the parent's device, in the slot that its user already holds.
+inline MaybeError make_child(CoreSlot& slot, Core& parent,
+                             const Function<Result<CoreSlot>()>& make) {
+  const auto fill = [&]() -> MaybeError {
+    Result<CoreSlot> child = make();
+    if (!child) return child.error();
+    slot = std::move(*child);
+    if (slot) slot->unchecked->relate_to(*parent.unchecked);
+    return {};
+  };
+  return parent.device ? parent.factory.device_backend->on_device(parent.device->device(), fill)
+                       : fill();
 }
 
 CCL_IMPL AnyCommunicator AnyCommunicator::split(int color, int key, const Where& where) const {
   const auto slot = std::make_shared<CoreSlot>();
   const auto task = [color, key, slot](Core& parent) {
-    return parent.on_own_device(
-        [&] { return set_child(*slot, parent, Split::run(parent, color, key)); });
+    return make_child(*slot, parent, [&] { return Split::run(parent, color, key); });
   };
   if (const MaybeError error = submit_task(handle, "split", where, task))
     raise_from(handle, *error, where);
@@ -132,8 +162,7 @@ CCL_IMPL AnyCommunicator AnyCommunicator::shrink(const std::vector<int>& exclude
                                                  const Where& where) const {
   const auto slot = std::make_shared<CoreSlot>();
   const auto task = [excluded, slot](Core& parent) {
-    MaybeError error = parent.on_own_device(
-        [&] { return set_child(*slot, parent, Shrink::run(parent, excluded)); });
+    MaybeError error = make_child(*slot, parent, [&] { return Shrink::run(parent, excluded); });
     if (const MaybeError cause = parent.control().health().recorded())
       parent.unchecked->mark_reported(*cause);
     return error;

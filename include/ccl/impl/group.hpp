@@ -18,10 +18,7 @@ namespace detail {
 /// Returns the calls that `body` makes on this thread. They are dropped if it throws.
 inline DeferredCalls collect_calls(const Function<void()>& body) {
   DeferredCalls calls;
-  struct Restore {
-    DeferredCalls* outer;
-    ~Restore() { open_group = outer; }
-  } const restore{std::exchange(open_group, &calls)};
+  const ScopeExit restore{[outer = std::exchange(open_group, &calls)] { open_group = outer; }};
   body();
   return calls;
 }
@@ -35,11 +32,17 @@ CCL_IMPL void run_group(const Function<void()>& body) {
 
 CCL_IMPL Request start_group(const Function<void()>& body, const std::source_location& where) {
   if (open_group != nullptr) {
-    raise(async_in_group(where));
+    raise(located(invalid_argument(
+                      "ccl::async cannot be used inside a group; give it to the outermost group"),
+                  where));
     return {};
   }
   DeferredCalls calls = collect_calls(body);
-  return start_calls(calls);
+  if (const MaybeError error = GroupLaunch::run(calls, false)) {
+    raise(*error);
+    return {};
+  }
+  return calls.empty() ? Request{} : Request{std::make_shared<RequestState>(std::move(calls))};
 }
 
 }  // namespace detail

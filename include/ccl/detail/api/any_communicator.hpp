@@ -30,19 +30,17 @@ using CoreHandle = std::shared_ptr<CoreSlot>;
 /// members. Errors reach the user from here, through `raise`.
 struct AnyCommunicator {
   using Where = std::source_location;
-  /// Gives the communicator of each rank of a job of threads.
-  using RankList = Function<AnyCommunicator&(int rank)>;
 
-  /// These fill an empty communicator.
-  void join(const AnyBootstrap& bootstrap, const Config& config, TransportFactory transport,
-            const Where& where);
-  void join_launched_job(const Config& config, TransportFactory transport, const Where& where);
-  /// Returns false after an error.
-  static bool create_all(const std::vector<int>& devices, const Config& config,
-                         TransportFactory transport, const RankList& ranks, const Where& where);
+  /// After an error that does not throw, these return an empty communicator, or none.
+  static AnyCommunicator join(const AnyBootstrap& bootstrap, const Config& config,
+                              TransportFactory transport, const Where& where);
+  static AnyCommunicator from_environment(const Config& config, TransportFactory transport,
+                                          const Where& where);
+  static std::vector<AnyCommunicator> create_all(const std::vector<int>& devices,
+                                                 const Config& config, TransportFactory transport,
+                                                 const Where& where);
   static void run_local(int size, const Config& config, TransportFactory transport,
-                        const RankList& ranks, const Function<void(int rank)>& body,
-                        const Where& where);
+                        const Function<void(AnyCommunicator&)>& body, const Where& where);
 
   [[nodiscard]] Core* core() const noexcept { return handle ? handle->get() : nullptr; }
   [[nodiscard]] int rank() const noexcept;

@@ -64,18 +64,13 @@ class ErasedTransport final : public AnyTransport {
   }
   Result<std::shared_ptr<void>> register_memory([[maybe_unused]] TransportContext& context,
                                                 [[maybe_unused]] const Memory& memory) override {
-    if constexpr (requires { transport_.register_memory(context, memory); }) {
+    if constexpr (requires { transport_.register_memory(context, memory); })
       return transport_.register_memory(context, memory);
-    } else {
-      return std::shared_ptr<void>{};
-    }
+    return std::shared_ptr<void>{};
   }
   std::vector<std::string> nics([[maybe_unused]] TransportContext& context) override {
-    if constexpr (requires { transport_.nics(context); }) {
-      return transport_.nics(context);
-    } else {
-      return {};
-    }
+    if constexpr (requires { transport_.nics(context); }) return transport_.nics(context);
+    return {};
   }
 
  private:

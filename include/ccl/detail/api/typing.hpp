@@ -44,11 +44,6 @@ concept Contiguous = std::ranges::contiguous_range<R> && std::ranges::sized_rang
 template <class R>
 concept Writable = !std::is_const_v<std::remove_reference_t<std::ranges::range_reference_t<R>>>;
 
-template <class T, template <class...> class Template>
-inline constexpr bool is_instance = false;
-template <template <class...> class Template, class... Types>
-inline constexpr bool is_instance<Template<Types...>, Template> = true;
-
 template <class T>
 consteval bool holds_addresses();
 

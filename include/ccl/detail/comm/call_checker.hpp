@@ -65,13 +65,6 @@ class CallChecker {
              given_.element_size);
   }
 
-  /// The counts stay valid until the next list is read.
-  std::span<const std::int64_t> read_counts(const CountList& list) {
-    const std::size_t before = counts_.size();
-    list.append(list.range, counts_);
-    return std::span{counts_}.subspan(before);
-  }
-
   void check_shape(Call& call) {
     switch (given_.collective) {
       case Collective::barrier:
@@ -136,12 +129,10 @@ class CallChecker {
   std::uint64_t check_shared_counts(Call& call, const Buffer& own, std::string_view own_name,
                                     const Buffer& whole, std::string_view whole_name) {
     parts_.clear();
-    counts_.clear();
-    const std::span<const std::int64_t> counts = read_counts(given_.counts[0]);
-    add_parts(counts, whole, whole_name);
+    add_parts(given_.counts[0], whole, whole_name);
     if (error_) return 0;
-    expect(own, own_name, static_cast<std::uint64_t>(counts[own_index()]), "this rank's count");
-    const std::uint64_t digest = siphash({}, std::as_bytes(counts));
+    expect(own, own_name, static_cast<std::uint64_t>(counts_[own_index()]), "this rank's count");
+    const std::uint64_t digest = siphash({}, std::as_bytes(std::span{counts_}));
     call.signature.count = whole.count;
     call.signature.root = static_cast<std::int16_t>(-2 - static_cast<int>(digest >> 50));
     call.signature.digest ^= static_cast<std::uint16_t>(digest);
@@ -150,28 +141,27 @@ class CallChecker {
   }
 
   void check_pairwise_counts(Call& call) {
-    counts_.clear();
-    const std::size_t input_counts = read_counts(given_.counts[0]).size();
-    const auto received = read_counts(given_.counts[1]);
-    const auto sent = std::span{counts_}.first(input_counts);
     parts_.clear();
-    add_parts(sent, in_, "input");
-    add_parts(received, out_, "output");
+    add_parts(given_.counts[0], in_, "input");
+    add_parts(given_.counts[1], out_, "output");
     if (error_) return;
-    if (sent[own_index()] != received[own_index()]) {
-      return refuse("this rank sends itself {} elements but expects {}", sent[own_index()],
-                    received[own_index()]);
-    }
-    parts_coincide_ = std::equal(sent.begin(), sent.end(), received.begin());
+    const std::uint64_t sent = parts_[own_index()].bytes / given_.element_size;
+    const auto expected = static_cast<std::uint64_t>(counts_[own_index()]);
+    if (sent != expected)
+      return refuse("this rank sends itself {} elements but expects {}", sent, expected);
+    for (std::size_t i = 0; i < ranks(); ++i)
+      parts_coincide_ &= parts_[i].bytes == parts_[ranks() + i].bytes;
     call.parts = parts_;
   }
 
-  void add_parts(std::span<const std::int64_t> counts, const Buffer& whole, std::string_view name) {
-    if (counts.size() != ranks()) {
-      return refuse("there are {} counts for {} ranks", counts.size(), size_);
-    }
+  /// Appends a part for each count in the list, and leaves the counts in `counts_`.
+  void add_parts(const CountList& list, const Buffer& whole, std::string_view name) {
+    counts_.clear();
+    list.append(list.range, counts_);
+    if (counts_.size() != ranks())
+      return refuse("there are {} counts for {} ranks", counts_.size(), size_);
     std::uint64_t total = 0;
-    for (const std::int64_t signed_count : counts) {
+    for (const std::int64_t signed_count : counts_) {
       const auto count = static_cast<std::uint64_t>(signed_count);
       parts_.push_back({total * given_.element_size, count * given_.element_size});
       if (signed_count < 0) return refuse("a count is {}", signed_count);

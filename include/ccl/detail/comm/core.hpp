@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -57,8 +58,8 @@ struct Core final : Network {
 
   /// Peers are told that this rank leaves before the links close, so that they know why.
   ~Core() override {
-    exit_hook.reset();
-    const bool was_initialised = std::exchange(end_check_hook, nullptr) != nullptr;
+    const bool was_initialised = exit_hooks[0].has_value();
+    for (std::optional<ExitHook>& hook : exit_hooks) hook.reset();
     if (was_initialised && std::uncaught_exceptions() > exceptions) unwind();
     CallCounts calls{.has_device = device ? 1U : 0U};
     if (host) {
@@ -88,12 +89,16 @@ struct Core final : Network {
     unchecked->identify(control().attribution().id());
     for (const PeerInfo& peer_info : membership.peer_infos)
       spans_processes = spans_processes || peer_info.peer.process != membership.self.process;
-    const auto at_exit = [this] {
+    const auto look_for_losses = [this] {
       std::shared_ptr<Latch> settled = check_at_end();
       unchecked->print_if_unchecked();
       return settled;
     };
-    end_check_hook = std::make_unique<ExitHook>(at_exit, ExitHook::Stage::prepare);
+    exit_hooks[0].emplace(look_for_losses, ExitHook::Stage::prepare);
+    exit_hooks[1].emplace([this] {
+      if (device) device->stop_sending();
+      return control().announce_exit({host->engine().completed_calls()});
+    });
   }
 
   /// Looks for calls that failed and sends that were lost. It does not wait for peers, or call
@@ -181,10 +186,6 @@ struct Core final : Network {
     return task(*this);
   }
 
-  MaybeError on_own_device(const Function<MaybeError()>& body) const {
-    return device ? factory.device_backend->on_device(device->device(), body) : body();
-  }
-
   /// Runs a collective that the library needs for a task.
   MaybeError run_on_host(Arguments given) {
     given.where = task_location;
@@ -263,9 +264,9 @@ struct Core final : Network {
   Routing routing;
   std::unique_ptr<HostExecutor> host;
   std::unique_ptr<DeviceExecutor> device;
-  std::optional<ExitHook> exit_hook;
-  /// Null until all ranks have joined.
-  std::unique_ptr<ExitHook> end_check_hook;
+  /// These do the destructor's work, in two stages, if the process exits first. They are empty
+  /// until all ranks have joined.
+  std::array<std::optional<ExitHook>, 2> exit_hooks;
   std::shared_ptr<UncheckedFailure> unchecked = std::make_shared<UncheckedFailure>(rank());
   /// How many exceptions were in flight when the communicator was made.
   int exceptions = std::uncaught_exceptions();

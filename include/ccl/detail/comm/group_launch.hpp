@@ -88,13 +88,9 @@ class GroupLaunch {
   [[nodiscard]] std::vector<Core*> cores_with(Deferred::Kind kind) const {
     std::vector<Core*> cores;
     for (const Deferred& call : calls_) {
-      if (call.kind == kind && !contains(cores, &call.core())) cores.push_back(&call.core());
+      if (call.kind == kind && index_of(cores, &call.core()) < 0) cores.push_back(&call.core());
     }
     return cores;
-  }
-
-  static bool contains(const std::vector<Core*>& cores, const Core* core) {
-    return index_of(cores, core) >= 0;
   }
 
   void enqueue_device_calls() {
@@ -129,7 +125,7 @@ class GroupLaunch {
     std::vector<HostEngine*> engines;
     bool oversubscribed = false;
     for (Core* core : cores_with(Deferred::Kind::host)) {
-      if (contains(with_tasks, core)) continue;
+      if (index_of(with_tasks, core) >= 0) continue;
       const bool drive_here = wait && with_tasks.empty() && !core->host->in_background();
       start_in_order(*core, drive_here);
       if (drive_here) engines.push_back(&core->host->engine());
@@ -147,7 +143,7 @@ class GroupLaunch {
     });
     if (!error) return;
     for (Deferred& call : calls_) {
-      if (call.kind == Deferred::Kind::device || !contains(cores, &call.core())) continue;
+      if (call.kind == Deferred::Kind::device || index_of(cores, &call.core()) < 0) continue;
       call.host.error = call.core().control().fail(*error);
       call.finished.open();
     }

@@ -15,6 +15,7 @@
 #include "../settings/settings.hpp"
 #include "../util/function.hpp"
 #include "../util/raise.hpp"
+#include "../util/strings.hpp"
 #include "describe.hpp"
 
 namespace ccl::inline v1::detail {
@@ -217,8 +218,8 @@ class Init {
     if (!agreed) return agreed.error();
     mailbox_handle_->free_slot();
     if (own_error) return own_error;
-    // The rank that had the error fails the communicator with it.
-    if ((*agreed & is_ready) == 0) return await_failure();
+    // The rank that had the error fails the communicator with it, which ends this barrier.
+    if ((*agreed & is_ready) == 0) return core.membership.agreement.agree(0).error();
     link_kinds = {(*agreed & has_memory_links) != 0, (*agreed & has_fast_network) != 0,
                   (*agreed & has_own_process) != 0};
 
@@ -242,10 +243,6 @@ class Init {
     if (!done && !can_happen_after_init(done.error().code())) return done.error();
     core.membership.agreement.check_cancelled = {};
     core.finish_init(done && *done == module);
-    core.exit_hook.emplace([&core] {
-      if (core.device) core.device->stop_sending();
-      return core.control().announce_exit({core.host->engine().completed_calls()});
-    });
     if (core.membership.log.enabled(LogLevel::info)) log_lines(describe(core));
     return {};
   }
@@ -254,11 +251,11 @@ class Init {
     std::vector<std::string> nics;
     if (planner_.has_several_nodes()) nics = core_->transport->nics(core_->context);
     const DeviceBackend* const backend = core_->factory.device_backend;
-    Result<NodeRoutes> routes =
-        planner_.route_node(core_->membership, nics, backend ? backend->read_gpus : nullptr);
+    std::string idle_rdma_device;
+    Result<NodeRoutes> routes = planner_.route_node(
+        core_->membership, nics, backend ? backend->read_gpus : nullptr, idle_rdma_device);
     if (!routes) return routes.error();
-    if (!planner_.idle_rdma_device().empty())
-      routes->warnings.push_back(why_no_rdma(planner_.idle_rdma_device()));
+    if (!idle_rdma_device.empty()) routes->warnings.push_back(why_no_rdma(idle_rdma_device));
     for (const std::string& warning : routes->warnings) core_->membership.log.warn_once(warning);
     node_routes = encode_routes(std::move(*routes));
     return {};
@@ -272,11 +269,6 @@ class Init {
                 core_->transport->name().find("Verbs") != std::string::npos
                     ? text(" ({})", core_->reach(peer).reason)
                     : "; it takes a stack with Verbs, such as ccl::RdmaStack");
-  }
-
-  /// No barrier completes without the rank that has given up.
-  [[nodiscard]] MaybeError await_failure() const {
-    return core_->membership.agreement.agree(0).error();
   }
 
   static bool can_happen_after_init(Errc code) {
@@ -301,22 +293,22 @@ class Init {
   }
 
   MaybeError check_reachability(LinkKinds& link_kinds) const {
+    const Peer& self = core_->membership.self;
     for (int peer = 0; peer < core_->size(); ++peer) {
       if (peer == core_->rank()) continue;
+      const Peer& other = core_->context.peer(peer);
       const Reach reach = core_->reach(peer);
       if (!reach.reached) {
-        return Error{Errc::invalid_argument,
-                     text("{} cannot join {} and {}: {}", core_->transport->name(),
-                          describe_rank(core_->membership.self, core_->rank()),
-                          describe_rank(core_->context.peer(peer), peer), reach.reason),
-                     peer};
+        return Error{
+            Errc::invalid_argument,
+            text("{} cannot join {} and {}: {}", core_->transport->name(),
+                 describe_rank(self, core_->rank()), describe_rank(other, peer), reach.reason),
+            peer};
       }
-      const bool same_host = core_->context.peer(peer).host == core_->membership.self.host;
-      if (core_->context.peer(peer).process == core_->membership.self.process)
-        link_kinds.separate_processes = false;
+      if (other.process == self.process) link_kinds.separate_processes = false;
       if (reach.in_memory) continue;
       link_kinds.fast_network = link_kinds.fast_network && reach.offloaded;
-      if (same_host && std::exchange(link_kinds.memory_within_nodes, false) &&
+      if (other.host == self.host && std::exchange(link_kinds.memory_within_nodes, false) &&
           !config_.shm_disable.value_or(false)) {
         core_->membership.log.warn_once(
             text("ranks on this host use {}, which is slower than shared memory ({})",
@@ -341,10 +333,7 @@ class Init {
   }
 
   void log_lines(std::string_view lines) const {
-    for (std::size_t end = lines.find('\n'); end != lines.npos; end = lines.find('\n')) {
-      core_->membership.log.info("{}", lines.substr(0, end));
-      lines.remove_prefix(end + 1);
-    }
+    while (!lines.empty()) core_->membership.log.info("{}", take_until(lines, '\n'));
   }
 
   const AnyBootstrap& bootstrap_;
@@ -356,10 +345,24 @@ class Init {
   Planner planner_;
 };
 
-/// Gives `comm` the result of `Init::run`, or raises its error.
-inline void adopt(AnyCommunicator& comm, Result<CoreSlot> core, const std::source_location& where) {
-  if (!core) return raise(located(core.error(), where));
-  comm.handle = std::make_shared<CoreSlot>(std::move(*core));
+/// Joins a communicator that is split or shrunk from `parent`. `members` are the parent's ranks in
+/// their new order.
+inline Result<CoreSlot> join_child(Core& parent, const std::vector<int>& members,
+                                   decltype(AnyBootstrap::exchange) exchange, InitOptions options) {
+  const AnyBootstrap bootstrap{.rank = index_of(members, parent.rank()),
+                               .size = count_of(members),
+                               .exchange = std::move(exchange),
+                               .sockets = parent.sockets};
+  options.token = parent.membership.key;
+  options.root = parent.membership.root;
+  options.parent = &parent.membership.related_comms;
+  return Init::run(bootstrap, options, parent.child_config, parent.factory);
+}
+
+/// Returns the communicator that `Init::run` made, or raises its error.
+inline AnyCommunicator adopt(Result<CoreSlot> core, const std::source_location& where) {
+  if (!core) raise(located(core.error(), where));
+  return {core ? std::make_shared<CoreSlot>(std::move(*core)) : nullptr};
 }
 
 }  // namespace ccl::inline v1::detail

@@ -33,12 +33,7 @@ struct QueuedCall {
   }
 
   [[nodiscard, gnu::cold]] std::string to_string() const {
-    return CallRecord{on_device ? Activity::device : Activity::host,
-                      *signature,
-                      false,
-                      call->peer,
-                      call->sends,
-                      call_site_text(call->where.file_name(), call->where.line())}
+    return record_of(*call, *signature, on_device ? Activity::device : Activity::host, false)
         .to_string();
   }
 };

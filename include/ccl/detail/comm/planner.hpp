@@ -12,6 +12,7 @@
 #include "../topo/placement.hpp"
 #include "../topo/routing.hpp"
 #include "../topo/topology_file.hpp"
+#include "../util/search.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -61,16 +62,15 @@ class Planner {
   }
   [[nodiscard]] bool has_several_nodes() const { return leaders_.size() > 1; }
 
-  /// After `route_node`, names an RDMA device that the job could use between nodes, if it uses
-  /// none.
-  [[nodiscard]] const std::string& idle_rdma_device() const { return idle_rdma_device_; }
-
-  /// Runs on a leader. `nics` names the NICs that the transport can use.
+  /// Runs on a leader. `nics` names the NICs that the transport can use. If it names no RDMA
+  /// device although the job could use one between nodes, `idle_rdma_device` is set to that one.
   [[gnu::cold]] Result<NodeRoutes> route_node(const Membership& membership,
                                               const std::vector<std::string>& nics,
-                                              ReadGpus read_gpus) {
+                                              ReadGpus read_gpus, std::string& idle_rdma_device) {
     const Config& config = membership.config;
-    const std::vector<int> members = ranks_on_node_of(membership.control.rank());
+    const int node = item(node_of_, membership.control.rank());
+    const std::vector<int> members =
+        ranks_where(count_of(node_of_), [&](int rank) { return item(node_of_, rank) == node; });
     std::vector<RankLocation> ranks;
     for (const int rank : members) {
       const PeerInfo& peer_info = membership.peer_info(rank);
@@ -106,7 +106,7 @@ class Planner {
       routes.warnings.push_back(
           text("the GPUs in {} are not the ranks' own, so the ranks stand in for them", path));
     } else if (has_several_nodes() && !config.ib_disable.value_or(false)) {
-      idle_rdma_device_ = find_idle_rdma_device(*machine, nics);
+      idle_rdma_device = find_idle_rdma_device(*machine, nics);
     }
     return routes;
   }
@@ -127,20 +127,11 @@ class Planner {
   }
 
  private:
-  [[nodiscard]] std::vector<int> ranks_on_node_of(int own) const {
-    std::vector<int> ranks;
-    for (int rank = 0; rank < count_of(node_of_); ++rank) {
-      if (item(node_of_, rank) == item(node_of_, own)) ranks.push_back(rank);
-    }
-    return ranks;
-  }
-
   /// Returns whether the ranks are on different GPUs, or on different CPUs if they have no GPUs.
   static bool is_spread(const std::vector<RankLocation>& ranks) {
     const RankLocation& first = ranks.front();
     for (const RankLocation& rank : ranks) {
-      const bool same_cpus =
-          std::equal(rank.cpus.begin(), rank.cpus.end(), first.cpus.begin(), first.cpus.end());
+      const bool same_cpus = std::ranges::equal(rank.cpus, first.cpus);
       if (rank.bus_id.empty() ? !same_cpus : rank.bus_id != first.bus_id) return true;
     }
     return false;
@@ -192,7 +183,6 @@ class Planner {
     return idle;
   }
 
-  std::string idle_rdma_device_;
   XmlElement file_;
   std::vector<int> node_of_;
   /// The first rank of each node.

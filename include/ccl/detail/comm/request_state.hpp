@@ -87,19 +87,4 @@ class RequestState {
   bool all_withdrawn_ = false;
 };
 
-inline Error async_in_group(const std::source_location& where) {
-  return located(
-      invalid_argument("ccl::async cannot be used inside a group; give it to the outermost group"),
-      where);
-}
-
-/// Starts the calls in the background.
-inline Request start_calls(DeferredCalls& calls) {
-  if (const MaybeError error = GroupLaunch::run(calls, false)) {
-    raise(*error);
-    return {};
-  }
-  return calls.empty() ? Request{} : Request{std::make_shared<RequestState>(std::move(calls))};
-}
-
 }  // namespace ccl::inline v1::detail

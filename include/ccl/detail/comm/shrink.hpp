@@ -74,20 +74,12 @@ class Shrink {
 
   static Result<CoreSlot> join(Core& parent, const Proposal& proposal) {
     Recovery& recovery = parent.membership.recovery;
-    const std::vector<int>& members = proposal.members;
-    const AnyBootstrap bootstrap{
-        .rank = index_of(members, parent.rank()),
-        .size = count_of(members),
-        .exchange = [&](ByteView peer_info,
-                        const Config&) { return recovery.exchange(proposal.ballot, peer_info); },
-        .sockets = parent.sockets};
-    const InitOptions options{
-        .token = parent.membership.key,
-        .root = parent.membership.root,
-        .check_cancelled = [&] { return recovery.check_cancelled(proposal.ballot); },
-        .parent = &parent.membership.related_comms,
-        .origin = parent.control().attribution().derive(name(parent, proposal), members)};
-    return Init::run(bootstrap, options, parent.child_config, parent.factory);
+    return join_child(
+        parent, proposal.members,
+        [&](ByteView offer, const Config&) { return recovery.exchange(proposal.ballot, offer); },
+        {.check_cancelled = [&] { return recovery.check_cancelled(proposal.ballot); },
+         .origin =
+             parent.control().attribution().derive(name(parent, proposal), proposal.members)});
   }
 
   static std::string name(Core& parent, const Proposal& proposal) {

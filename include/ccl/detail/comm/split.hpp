@@ -23,20 +23,12 @@ class Split {
       if (const auto offers = split.exchange({}); !offers) return offers.error();
       return CoreSlot{};
     }
-    const std::vector<int>& members = split.members_;
-    const AnyBootstrap bootstrap{
-        .rank = index_of(members, parent.rank()),
-        .size = count_of(members),
-        .exchange = [&split](ByteView offer, const Config&) { return split.exchange(offer); },
-        .sockets = parent.sockets};
-    const InitOptions options{.token = parent.membership.key,
-                              .root = parent.membership.root,
-                              .parent = &parent.membership.related_comms,
-                              .origin = std::move(origin),
-                              .on_failure = [&split](RelatedComms& child, const Error& error) {
-                                return split.first_cause(child, error);
-                              }};
-    Result<CoreSlot> child = Init::run(bootstrap, options, parent.child_config, parent.factory);
+    const auto exchange = [&](ByteView offer, const Config&) { return split.exchange(offer); };
+    const auto on_failure = [&](RelatedComms& child, const Error& error) {
+      return split.first_cause(child, error);
+    };
+    Result<CoreSlot> child = join_child(parent, split.members_, exchange,
+                                        {.origin = std::move(origin), .on_failure = on_failure});
     if (child) (*child)->membership.related_comms.activate();
     return child;
   }

@@ -6,7 +6,7 @@
 #include "../util/raise.hpp"
 #include "core.hpp"
 
-// Sends a call on its way: to an executor at once, or into a list of calls that start later.
+// Sends a call on its way: to an executor at once, or into the group that is open.
 namespace ccl::inline v1::detail {
 
 inline Error empty_communicator() {
@@ -33,8 +33,10 @@ inline MaybeError admit(const CoreHandle& core, CallGuard& guard, Arguments& giv
   return (*core)->admit(given, on_device, call);
 }
 
-inline Deferred& defer(DeferredCalls& calls, Deferred::Kind kind, const CoreHandle& core,
+/// Adds a call to the open group.
+inline Deferred& defer(Deferred::Kind kind, const CoreHandle& core,
                        const AnyReduction& reduction = {}) {
+  DeferredCalls& calls = *open_group;
   DeferredCalls& spare = (*core)->spare_calls;
   if (kind == Deferred::Kind::host && !spare.empty()) {
     calls.splice(calls.end(), spare, spare.begin());
@@ -46,23 +48,22 @@ inline Deferred& defer(DeferredCalls& calls, Deferred::Kind kind, const CoreHand
   return calls.back();
 }
 
-[[gnu::noinline]] inline void defer_host(DeferredCalls& calls, const CoreHandle& core,
-                                         const HostJob& job, const AnyReduction& reduction) {
-  Deferred& call = defer(calls, Deferred::Kind::host, core, reduction);
+[[gnu::noinline]] inline void defer_host(const CoreHandle& core, const HostJob& job,
+                                         const AnyReduction& reduction) {
+  Deferred& call = defer(Deferred::Kind::host, core, reduction);
   call.copy_call(call.host.call, job.call);
   call.host.reducer = {job.reducer.run, call.reduction.get(), job.reducer.granule};
 }
 
-/// Runs the call to its end, or adds it to `later` if that is not null.
+/// Runs the call to its end, or adds it to the open group.
 inline MaybeError submit_to_host(const CoreHandle& core, Arguments& given,
-                                 const AnyReduction& reduction, const Reducer& reducer,
-                                 DeferredCalls* later) {
+                                 const AnyReduction& reduction, const Reducer& reducer) {
   const ProfilerRange range{range_name_of(given.collective)};
   CallGuard guard;
   HostJob job{reducer};
   if (MaybeError error = admit(core, guard, given, reduction, false, job.call)) return error;
-  if (later != nullptr) {
-    defer_host(*later, core, job, reduction);
+  if (open_group != nullptr) {
+    defer_host(core, job, reduction);
   } else {
     (*core)->host->run(job);
   }
@@ -87,7 +88,7 @@ inline MaybeError submit_to_device(const CoreHandle& core, Arguments& given,
     return error;
   }
   if (open_group == nullptr) return (*core)->device->launch(job);
-  Deferred& call = defer(*open_group, Deferred::Kind::device, core, reduction);
+  Deferred& call = defer(Deferred::Kind::device, core, reduction);
   DeviceJob& kept = call.device.emplace(job);
   call.copy_call(kept.call, job.call);
   kept.reduction = bytes_at(call.reduction.get());
@@ -103,7 +104,7 @@ inline MaybeError submit_task(const CoreHandle& core, const char* name,
   if (MaybeError error = (*core)->enter(guard, name, where)) return error;
   if (MaybeError error = after_failure ? MaybeError{} : (*core)->failure()) return error;
   if (open_group == nullptr) return (*core)->run_task(task, where);
-  Deferred& call = defer(*open_group, Deferred::Kind::task, core);
+  Deferred& call = defer(Deferred::Kind::task, core);
   call.host.call.where = where;
   call.task = std::move(task);
   return {};

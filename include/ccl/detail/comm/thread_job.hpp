@@ -68,34 +68,4 @@ class FirstCause {
   std::exception_ptr consequence_;
 };
 
-inline void run_thread_job(int size, const Config& config, TransportFactory transport,
-                           const AnyCommunicator::RankList& ranks, const Function<void(int)>& body,
-                           const std::source_location& where) {
-  if (const MaybeError error = check_size(size)) return raise(located(*error, where));
-  const Result<int> count = transport.device_backend ? transport.device_backend->count() : 1;
-  if (!count) return raise(count.error());
-  std::vector<int> devices(static_cast<std::size_t>(size));
-  for (int rank = 0; rank < size; ++rank) item(devices, rank) = rank % *count;
-
-  FirstCause failures;
-  // These outlive the ranks, because one exception from here reports every rank's failure.
-  std::vector<std::shared_ptr<UncheckedFailure>> unchecked(devices.size());
-  const auto run_rank = [&](int rank, Result<CoreSlot> core) {
-    if (core) item(unchecked, rank) = (*core)->unchecked;
-    AnyCommunicator& comm = ranks(rank);
-    const bool threw = failures.watch([&] {
-      adopt(comm, std::move(core), where);
-      if (comm.core()) body(rank);
-    });
-    if (threw && comm.core()) comm.core()->unwind();
-    comm.handle.reset();
-  };
-  if (const MaybeError error = join_as_threads(devices, config, transport, run_rank))
-    return raise(*error);
-  for (const auto& failure : unchecked) {
-    if (failure && failures.any()) failure->dismiss();
-  }
-  failures.rethrow();
-}
-
 }  // namespace ccl::inline v1::detail

@@ -142,6 +142,7 @@ struct StepResolver {
 class PlanCache {
  public:
   /// A call's signature without its number, in whole words, and a transfer's peer and direction.
+  /// The members are only ever compared.
   struct Key {
     std::uint64_t count = 0;
     std::uint64_t root_and_digest = 0;

@@ -31,6 +31,13 @@ struct HostJob {
   bool withdrawn = false;
 };
 
+/// Describes a call, with its file and line, for an error message.
+[[gnu::cold]] inline CallRecord record_of(const Call& call, const Signature& signature,
+                                          Activity activity, bool numbered) {
+  return {activity,  signature,  numbered,
+          call.peer, call.sends, call_site_text(call.where.file_name(), call.where.line())};
+}
+
 /// Runs a communicator's host calls. It has a queue for the collectives, one for the sends to each
 /// peer and one for the receives from each peer. A queue runs its calls in order, and no queue
 /// holds up another. Only one thread may use the engine at a time.
@@ -258,14 +265,8 @@ class HostEngine {
     membership_.log.trace("host {}", describe(queue.first->call, queue.operation.algorithm()));
   }
 
-  static CallRecord call_record(const Call& call) {
-    return {Activity::host, call.signature, !call.is_transfer(), call.peer, call.sends};
-  }
-
   static CallRecord record_with_site(const Call& call) {
-    CallRecord seen = call_record(call);
-    seen.place = call_site_text(call.where.file_name(), call.where.line());
-    return seen;
+    return record_of(call, call.signature, Activity::host, !call.is_transfer());
   }
 
   /// After a mismatch, the queue waits until the diagnosis fails the communicator.
@@ -303,8 +304,10 @@ class HostEngine {
     const Report before = std::exchange(reported(queue), current);
     if (before.queue == current.queue && before.peer == current.peer) return;
     const Call& call = queue.first->call;
-    membership_.diagnosis.report(
-        wait_kind(queue), Wait{call_record(call), current.peer, queue.stalled_since}, call.where);
+    const CallRecord record{Activity::host, call.signature, !call.is_transfer(), call.peer,
+                            call.sends};
+    membership_.diagnosis.report(wait_kind(queue), Wait{record, current.peer, queue.stalled_since},
+                                 call.where);
   }
 
   [[gnu::cold]] void clear_report(const JobQueue& queue) {

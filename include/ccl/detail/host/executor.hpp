@@ -30,7 +30,6 @@ class HostExecutor {
   /// `progress_loop`.
   [[nodiscard]] bool in_background() const { return background_.load(std::memory_order_acquire); }
   [[nodiscard]] HostEngine& engine() { return engine_; }
-  [[nodiscard]] const HostEngine& engine() const { return engine_; }
 
   /// Returns when the job is done.
   void run(HostJob& job) {

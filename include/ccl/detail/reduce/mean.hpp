@@ -138,16 +138,11 @@ struct WideMeanReduction {
 };
 
 template <class Reduction>
-inline constexpr bool needs_single_reduction = false;
-template <class T>
-inline constexpr bool needs_single_reduction<FloatMeanReduction<T>> = true;
-template <class T>
-inline constexpr bool needs_single_reduction<IntegerMeanReduction<T>> = true;
+inline constexpr bool needs_single_reduction =
+    is_instance<Reduction, FloatMeanReduction> || is_instance<Reduction, IntegerMeanReduction>;
 
 template <class Reduction>
-inline constexpr bool is_wide_mean_reduction = false;
-template <class T>
-inline constexpr bool is_wide_mean_reduction<WideMeanReduction<T>> = true;
+inline constexpr bool is_wide_mean_reduction = is_instance<Reduction, WideMeanReduction>;
 
 /// Only in these does `finish` differ from `lower`.
 template <class Reduction>

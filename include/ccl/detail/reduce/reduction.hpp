@@ -12,6 +12,11 @@
 //   finish(accumulator) -> element, for the complete one
 namespace ccl::inline v1::detail {
 
+template <class T, template <class...> class Template>
+inline constexpr bool is_instance = false;
+template <template <class...> class Template, class... Types>
+inline constexpr bool is_instance<Template<Types...>, Template> = true;
+
 /// A rank's scale factor. It travels beside the unscaled input, so that whoever reduces the input
 /// rounds only once. Zero stands for a factor of one.
 using Weight = std::uint64_t;
@@ -100,9 +105,7 @@ struct FunctorReduction {
 };
 
 template <class Reduction>
-inline constexpr bool is_functor_reduction = false;
-template <class T, class Op>
-inline constexpr bool is_functor_reduction<FunctorReduction<T, Op>> = true;
+inline constexpr bool is_functor_reduction = is_instance<Reduction, FunctorReduction>;
 
 /// The one byte of a stateless reduction means nothing, and must not be compared.
 template <class Reduction>

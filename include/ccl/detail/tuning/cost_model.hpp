@@ -8,6 +8,7 @@
 #include "../algorithms/describe.hpp"
 #include "../settings/values.hpp"
 #include "../topo/routing.hpp"
+#include "queue_sizes.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -42,9 +43,8 @@ struct ExecutorCosts {
   int channels = 0;
   /// Those of them that reach every peer, and not only the neighbours in their ring and tree.
   int dense_channels = 0;
-  /// The channels that a transfer may use, and how many of them are sure of a block of their own.
+  /// The channels that a transfer may use.
   int transfer_channels = 1;
-  int guaranteed_transfer_channels = 1;
   /// With more ranks than this, links to every peer take too much memory.
   int max_direct_ranks = 0;
   /// The ranks of one node reach each other through the network too.
@@ -106,14 +106,6 @@ class CostModel {
     if (best.channels == 0) best = fastest(query, {});
     // Direct algorithms serve every call, however many links they need.
     return best.channels != 0 ? best : fastest(query, Direct::name);
-  }
-
-  /// Returns what nccl-tests would report for a large all-reduce.
-  [[nodiscard, gnu::cold]] Bandwidth bus_bandwidth() const {
-    constexpr std::uint64_t bytes = std::uint64_t{8} << 30;
-    const auto size = static_cast<std::uint64_t>(topology_.size);
-    const Choice choice = choose(Collective::all_reduce, bytes, reproducible_);
-    return 2 * (bytes - bytes / size) * 1000 / choice.nanoseconds;
   }
 
   /// Says which algorithm all_reduce takes, from which power of two on.
@@ -232,8 +224,9 @@ class CostModel {
     std::uint64_t channels = divide_up(cost.part, protocol.channel_bytes);
     if (is_transfer(id)) {
       // Channels that may have to share a block pay only if their slots are full.
-      channels = max(min(channels, static_cast<std::uint64_t>(costs_.guaranteed_transfer_channels)),
-                     cost.part / protocol.largest_chunk);
+      const int own = QueueSizes::guaranteed_transfer_channels(costs_.channels, topology_.size);
+      channels =
+          max(min(channels, static_cast<std::uint64_t>(own)), cost.part / protocol.largest_chunk);
     }
     Choice best{id, ll, channels_for(id, channels), protocol.largest_chunk};
     best.nanoseconds = predict(best, cost);

@@ -83,8 +83,6 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
           .channels = queues.channels,
           .dense_channels = queues.dense_channels,
           .transfer_channels = queues.transfer_channels,
-          .guaranteed_transfer_channels =
-              QueueSizes::guaranteed_transfer_channels(queues.channels, topology.size),
           .max_direct_ranks = all_mapped ? 64 : (proxied ? 8 : 0),
           .all_by_network = access == PeerAccess::none,
           .network_bandwidth = slow ? 2500 : copying,
