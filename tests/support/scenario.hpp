@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ccl/ccl.hpp>
+#include <ccl/detail/util/text.hpp>
 #include <cstdint>
 #include <cstring>
 #include <numeric>

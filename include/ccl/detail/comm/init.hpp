@@ -257,7 +257,7 @@ class Init {
     if (!routes) return routes.error();
     if (!idle_rdma_device.empty()) routes->warnings.push_back(why_no_rdma(idle_rdma_device));
     for (const std::string& warning : routes->warnings) core_->membership.log.warn_once(warning);
-    node_routes = encode_routes(std::move(*routes));
+    node_routes = encode_routes(*routes);
     return {};
   }
 
