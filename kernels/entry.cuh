@@ -57,8 +57,8 @@ CCL_DEVICE bool run_simple(const Channel& channel, const Work& work, const Reduc
     const Position me{.rank = channel.comm.rank, .size = channel.comm.size};
     Step step;
     const auto look_up = [&]<class Row>(Row) {
-      if constexpr (Row::sole_step >= 0)
-        step = Row::at(me, work.schedule.root, Row::sole_step).step;
+      if constexpr (Row::zero_copy_step >= 0)
+        step = Row::at(me, work.schedule.root, Row::zero_copy_step).step;
     };
     visit_row<Reduction>(work.schedule.algorithm, look_up, Algorithms{});
     const ZeroCopy::Outcome outcome = ZeroCopy{channel, work, step}.run(reduction);

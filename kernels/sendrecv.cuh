@@ -1,7 +1,6 @@
 #pragma once
 
 #include "prims/exit.cuh"
-#include "prims/primitives.cuh"
 #include "prims/queue_protocol.cuh"
 
 // The kernel for sends and receives. One launch runs a list of them. Each peer and direction has

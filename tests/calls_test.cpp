@@ -159,7 +159,7 @@ TEST_CASE("a count above 2^32 is broadcast and reduced to its last element") {
                                .output = buffer,
                                .op = ccl::detail::OpCode::sum};
     ccl::detail::Core& core = core_of(comm);
-    ccl::detail::HostJob job{{add_small_bytes}};
+    ccl::detail::HostCall job{{add_small_bytes}};
     expect(!core.admit(sum, false, job.call));
     core.host->run(job);
     expect(!job.error);

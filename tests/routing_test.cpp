@@ -298,3 +298,14 @@ TEST_CASE("a choice depends on the call alone, and not on the calls before it") 
     if (call.single_reduction) REQUIRE(info_of(choice.algorithm).single_reduction);
   }
 }
+
+TEST_CASE("the description credits CCL_ALGO only where it is followed") {
+  const Topology topology = model_of_hosts(4).topology();
+  const auto describe_with = [&](std::string_view name) {
+    const auto algorithm = static_cast<ccl::Algorithm>(index_of(algorithm_words, name));
+    return device_model(topology, {.algo = algorithm}).describe();
+  };
+  CHECK(describe_with("ring") == "ring, because CCL_ALGO says so");
+  CHECK(describe_with("halving_doubling")
+            .ends_with("CCL_ALGO is ignored, since it cannot run this call"));
+}

@@ -12,7 +12,7 @@
 namespace bench {
 namespace {
 
-void run_rank(DeviceJob& job, int rank) {
+void run_rank(DeviceCall& job, int rank) {
   // These are declared outside the `try`, so that a failure is reported before their destructors
   // wait to free memory.
   std::optional<DeviceComparison> comparison;
@@ -59,7 +59,7 @@ int run(Arguments arguments) {
     describe_machine(options);
     return 0;
   }
-  DeviceJob job{options};
+  DeviceCall job{options};
   if (options.start_up) {
     print_beginning("start-up");
   } else {

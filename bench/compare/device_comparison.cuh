@@ -20,7 +20,7 @@ namespace bench {
 /// collective waits for it. So collectives run only inside `with_all`.
 class DeviceComparison final : public Comparison {
  public:
-  DeviceComparison(DeviceJob& job, int rank) : job_{job}, place_{rank, job.options.ranks, 0} {
+  DeviceComparison(DeviceCall& job, int rank) : job_{job}, place_{rank, job.options.ranks, 0} {
     // Streams get hardware queues in order of creation, so NCCL's come after all of ours.
     job_.barrier();
     add_ccl("ccl", comm_);
@@ -244,7 +244,7 @@ class DeviceComparison final : public Comparison {
     return job_.largest(place_.rank, seconds);
   }
 
-  DeviceJob& job_;
+  DeviceCall& job_;
   Position place_;
   std::vector<DeviceMemory<std::byte>> memory_;
   Buffers buffers_ = make_ordinary_buffers();

@@ -18,9 +18,9 @@ namespace bench {
 using DeviceCommunicator = ccl::Communicator<ccl::CudaStack>;
 
 /// What the ranks' threads share. Rank r has GPU r modulo their number.
-class DeviceJob {
+class DeviceCall {
  public:
-  explicit DeviceJob(const DeviceOptions& chosen) : options{chosen} {
+  explicit DeviceCall(const DeviceOptions& chosen) : options{chosen} {
     // The blocks of all ranks on a GPU must be resident at once.
     const int max_on_a_gpu = ranks_on_gpu_of(0);
     // When data goes through host memory, each library does best with its own default.

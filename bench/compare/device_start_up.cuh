@@ -14,7 +14,7 @@ namespace bench {
 /// sockets. What NCCL leaves until the first call is not counted.
 class DeviceStartUp {
  public:
-  DeviceStartUp(DeviceJob& job, int rank) : job_{job}, place_{rank, job.options.ranks, 0} {}
+  DeviceStartUp(DeviceCall& job, int rank) : job_{job}, place_{rank, job.options.ranks, 0} {}
 
   void measure() {
     const Task<float> task =
@@ -71,7 +71,7 @@ class DeviceStartUp {
     if (comm_) comm_.check();
   }
 
-  DeviceJob& job_;
+  DeviceCall& job_;
   Position place_;
   Stream stream_ = make_stream();
   DeviceData data_{stream_.get()};

@@ -24,7 +24,7 @@ class SharedOutbox;
 /// Further parameters of ccl's own links through memory. Both ends get the same.
 struct MemoryLinkSpec {
   /// How much memory each way may take, if more than it needs makes it faster.
-  std::size_t worthwhile_bytes = 0;
+  std::size_t preferred_buffer_bytes = 0;
   /// This rank's shared outbox, if the link should refer to payloads in it.
   SharedOutbox* outbox = nullptr;
 };

@@ -45,19 +45,19 @@ class LLSmall {
   }
 
   /// A header-only step does nothing: `begin` posts all headers, and the first receive checks them.
-  template <unsigned Is>
+  template <unsigned ShapeBits>
   CCL_DEVICE bool run(const Step& step) {
-    if constexpr (Is == Shape::scatter)
+    if constexpr (ShapeBits == Shape::scatter)
       for_each_peer([&](int peer) { send(peer, bytes(peer), inputs_[peer]); });
-    if constexpr (Is == Shape::gather) return gather();
+    if constexpr (ShapeBits == Shape::gather) return gather();
     Word word = 0;
-    if constexpr (Is & Shape::load)
+    if constexpr (ShapeBits & Shape::load)
       word = holds_all_parts_ ? select(inputs_, step.part) : inputs_[0];
-    if constexpr (Is & Shape::recv) {
-      if (!receive_step(step, Is & Shape::load, word)) return false;
+    if constexpr (ShapeBits & Shape::recv) {
+      if (!receive_step(step, ShapeBits & Shape::load, word)) return false;
     }
-    if constexpr (Is & Shape::send) send(step.to, bytes(step.part), word);
-    if constexpr (Is & Shape::store)
+    if constexpr (ShapeBits & Shape::send) send(step.to, bytes(step.part), word);
+    if constexpr (ShapeBits & Shape::store)
       is_bytewise() ? store<ByBytes>(step.part, word) : store<ByHalves>(step.part, word);
     return true;
   }

@@ -56,7 +56,7 @@ class Pack {
       Uninitialised<Value> element;
       memcpy(&element.value, reinterpret_cast<const std::byte*>(&bits) + i * sizeof(Value),
              sizeof(Value));
-      const auto lifted = reduction.lift(element.value, weight);
+      const auto lifted = reduction.to_accumulator(element.value, weight);
       const bool skip = first || (is_functor_reduction<Reduction> && i >= valid);
       totals_[i].value = skip ? lifted : combine(reduction, totals_[i].value, lifted);
     }
@@ -67,7 +67,7 @@ class Pack {
 #pragma unroll
     for (int i = 0; i < elements; ++i) {
       const Value element =
-          finish ? reduction.finish(totals_[i].value) : reduction.lower(totals_[i].value);
+          finish ? reduction.finish(totals_[i].value) : reduction.to_element(totals_[i].value);
       memcpy(reinterpret_cast<std::byte*>(&bits) + i * sizeof(Value), &element, sizeof(Value));
     }
     return bits;

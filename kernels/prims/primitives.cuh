@@ -89,16 +89,16 @@ class Primitives {
   CCL_DEVICE int root() const { return protocol_.work.schedule.root; }
   CCL_DEVICE ScheduleEntry entry(int index) const { return Row::at(position(), root(), index); }
 
-  template <unsigned Is>
+  template <unsigned ShapeBits>
   CCL_DEVICE void run(int times = 1) {
     if constexpr (std::is_same_v<Protocol, PrimitiveLookup>) {
-      if (protocol_.wanted >= protocol_.count) protocol_.shape = Is;
+      if (protocol_.wanted >= protocol_.count) protocol_.shape = ShapeBits;
       protocol_.count += times;
     } else {
       for (int i = 0; i < times; ++i) {
         const Step step = entry(index_++).step;
-        invariant(Shape::of(step) == Is);
-        ok_ = ok_ && protocol_.template run<Is>(step);
+        invariant(Shape::of(step) == ShapeBits);
+        ok_ = ok_ && protocol_.template run<ShapeBits>(step);
       }
     }
   }

@@ -17,11 +17,11 @@ class StepConnection {
       : channel_{channel}, work_{work}, step_{step} {}
 
   /// Waits for a free slot and for the peer's header, and fills in the step's endpoints.
-  CCL_DEVICE bool wait(int share, std::int64_t round) {
+  CCL_DEVICE bool wait(int channel_index, std::int64_t round) {
     const int peer = channel_.peer();
     const bool is_reduce = step_.action == Action::reduce;
     PeerConnection connection = channel_.connection();
-    const auto slice_of = [&](int part) { return work_.slicing.slice(part, share, round); };
+    const auto slice_of = [&](int part) { return work_.slicing.slice(part, channel_index, round); };
     const int input_part = work_.slicing.input_part(step_, peer);
     const int output_part = work_.slicing.output_part(step_, peer);
     const Extent slice = slice_of(step_.action == Action::gather ? output_part : input_part);
@@ -61,7 +61,7 @@ class StepConnection {
   }
 
   /// Frees the slot that was read, and publishes the one that was written.
-  CCL_DEVICE void finish() const {
+  CCL_DEVICE void release_and_post() const {
     if (receives_) channel_.connection().release();
     if (!IsLL && sends_) {
       fence();
@@ -103,17 +103,17 @@ CCL_DEVICE bool move_data(const Reduction& reduction, const Step& step, int copi
   return true;
 }
 
-/// Runs the steps of one call on one channel. `share` says which of each round's slices are this
-/// block's, and `pass` picks one pass or `all_passes`.
+/// Runs the steps of one call on one channel. `channel_index` says which of each round's slices are
+/// this block's, and `pass` picks one pass or `all_passes`.
 template <bool IsLL, class Reduction>
 class QueueProtocol {
  public:
   CCL_DEVICE QueueProtocol(const Channel& channel, const Work& call, const Reduction& reduction,
-                           int share, int pass)
+                           int channel_index, int pass)
       : work{call},
         channel_{channel},
         reduction_{reduction},
-        share_{share},
+        channel_index_{channel_index},
         passes_{call.slicing.rounds, pass} {}
 
   /// Runs a step of any shape, if it is due in this pass. Returns false, on all threads, if a wait
@@ -122,20 +122,20 @@ class QueueProtocol {
     if (!passes_.is_due(step)) return true;
     StepConnection<IsLL> connection{channel_, work, step};
     if (__syncthreads_or(channel_.is_connection_thread() &&
-                         !connection.wait(share_, passes_.round(step))))
+                         !connection.wait(channel_index_, passes_.round(step))))
       return false;
     const bool is_reduce = step.action == Action::reduce;
     const int copies = is_reduce ? 1 : step.from.count() + step.to.count();
     const int fanout = is_reduce ? step.to.count() + (step.store ? 1 : 0) : 1;
     if (__syncthreads_or(!step.header_only && !move_data<IsLL>(reduction_, step, copies, fanout)))
       return false;
-    connection.finish();
+    connection.release_and_post();
     return true;
   }
 
-  template <unsigned Is>
+  template <unsigned ShapeBits>
   CCL_DEVICE bool run(const Step& step) const {
-    return run(Shape::apply(Is, step));
+    return run(Shape::apply(ShapeBits, step));
   }
 
   CCL_DEVICE bool next_pass(int last_lag) { return passes_.next(last_lag); }
@@ -146,7 +146,7 @@ class QueueProtocol {
  private:
   const Channel& channel_;
   const Reduction& reduction_;
-  int share_;
+  int channel_index_;
   Passes passes_;
 };
 

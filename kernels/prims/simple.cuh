@@ -111,12 +111,12 @@ __device__ __noinline__ void reduce_slowly(const Reduction reduction, int operan
   for (std::uint64_t at = range.begin; at < range.end;) {
     const auto operand = [&](int index) {
       const Endpoint& source = shared.sources[index];
-      return reduction.lift(*global<const Value>(source.address + at), source.weight);
+      return reduction.to_accumulator(*global<const Value>(source.address + at), source.weight);
     };
     auto total = operand(0);
 #pragma unroll 1
     for (int index = 1; index < operands; ++index) total = reduction.combine(total, operand(index));
-    const Value result = finish ? reduction.finish(total) : reduction.lower(total);
+    const Value result = finish ? reduction.finish(total) : reduction.to_element(total);
 #pragma unroll 1
     for (int to = 0; to < fanout; ++to)
       *global<Value>(shared.destinations[to].address + at) = result;

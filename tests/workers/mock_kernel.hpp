@@ -16,22 +16,22 @@ namespace ccl::testing {
 /// Drives a real proxy as kernels would, from the CPU, with host memory in the place of the GPU's.
 class MockKernel {
  public:
-  /// With `direct`, the NIC accesses the payloads in place where it can, as it would on a GPU.
-  MockKernel(detail::Core& core, bool direct)
+  /// With `gdr`, the NIC accesses the payloads in place where it can, as it would on a GPU.
+  MockKernel(detail::Core& core, bool gdr)
       : core_{core},
         sizes_{4, 2, 1, 1, 1024, 16 << 10},
         plan_{core.routing.plan},
         layout_{wrapping(plan_), core.rank(), sizes_, peers(), 2} {
-    if (direct) layout_.keep_on_device(peers());
+    if (gdr) layout_.keep_on_device(peers());
     const std::size_t flags = layout_.flag_bytes();
     memory_ = std::move(
-        *detail::Mapping::anonymous(2 * flags + layout_.staged_bytes() + layout_.direct_bytes()));
+        *detail::Mapping::anonymous(2 * flags + layout_.staged_bytes() + layout_.gdr_bytes()));
     std::byte* const start = memory_.data();
     const detail::ProxyMemory memory{
         start, {start + flags, start + flags}, start + 2 * flags, start + 2 * flags};
-    if (direct) {
+    if (gdr) {
       const auto registration =
-          core.register_memory({{memory.direct, layout_.direct_bytes()}, {}, true, true});
+          core.register_memory({{memory.gdr, layout_.gdr_bytes()}, {}, true, true});
       if (!registration) throw Error{registration.error()};
       registration_ = *registration;
     }
@@ -44,7 +44,7 @@ class MockKernel {
     proxy_ =
         std::move(*detail::Proxy::start({core.membership, core.context, core, core.routing, {}},
                                         layout_, memory, 1 + core.rank() % 2));
-    proxy_->prepare({detail::algorithm_id<detail::OneShotAllReduce>}, sizes_.dense_channels);
+    proxy_->prepare({detail::algorithm_id<detail::OneShotAllReduce>}, sizes_.all_to_all_channels);
   }
 
   /// Sends that many messages on every queue, and checks as many from it. Queues take turns at

@@ -3,7 +3,6 @@
 #include "../detail/comm/core.hpp"
 #include "../detail/device/executor.hpp"
 #include "../detail/topo/nvml.hpp"
-#include "../transport/cuda_p2p.hpp"
 
 // The runtime for device memory. A host compiler can build it, given CUDA's headers.
 namespace ccl::inline v1 {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "../detail/membership/membership.hpp"
-#include "../detail/util/host_device.hpp"
 #include "../transport_context.hpp"
 
 namespace ccl::inline v1 {

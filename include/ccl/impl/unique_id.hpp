@@ -6,9 +6,6 @@
 
 #include "../detail/bootstrap/root.hpp"
 #include "../detail/bootstrap/root_contact.hpp"
-#include "../detail/os/identity.hpp"
-#include "../detail/os/interfaces.hpp"
-#include "../detail/os/random.hpp"
 #include "../detail/settings/settings.hpp"
 #include "../detail/util/raise.hpp"
 #include "../unique_id.hpp"

@@ -4,7 +4,6 @@
 
 #include "position.hpp"
 #include "signature.hpp"
-#include "step.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -85,14 +84,14 @@ struct AlgorithmDefaults {
   static constexpr bool overwrites_sent_input = true;
   /// The index of the step that all data passes through, or -1. Kernels that can address each
   /// other's buffers run only that step.
-  static constexpr int sole_step = -1;
+  static constexpr int zero_copy_step = -1;
   /// For the direct kernels: the hops from an input to an output.
   static constexpr int hops = 1;
 
   /// Into how many equal parts it cuts a buffer that does not already have a part for each rank.
   static constexpr int parts(int /*size*/) { return 1; }
   /// How many messages share a slot in its small-message kernel, or 0 if it has no such kernel.
-  static constexpr int small_messages(int /*size*/) { return 0; }
+  static constexpr int ll_small_messages_per_slot(int /*size*/) { return 0; }
 };
 
 /// Puts a header-only step before and after a rooted schedule. A rank that only sends would finish

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <source_location>
 #include <span>
 
 #include "../reduce/reduction.hpp"
 #include "schedule.hpp"
-#include "signature.hpp"
 #include "slicing.hpp"
 
 namespace ccl::inline v1::detail {

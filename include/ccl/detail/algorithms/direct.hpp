@@ -18,7 +18,7 @@ struct Direct : AlgorithmDefaults {
   static constexpr bool single_reduction = true;
   static constexpr bool overwrites_sent_input = false;
 
-  static constexpr int small_messages(int /*size*/) { return 1; }
+  static constexpr int ll_small_messages_per_slot(int /*size*/) { return 1; }
   static constexpr Cost cost(const CostInput& in) {
     return {.part = in.part,
             .sent = in.peers * in.part,
@@ -48,7 +48,7 @@ struct Direct : AlgorithmDefaults {
 
 struct DirectReduceScatter : Direct {
   static constexpr Collective collective = Collective::reduce_scatter;
-  static constexpr int sole_step = 1;
+  static constexpr int zero_copy_step = 1;
 
   CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int /*root*/, int index) {
     return {2, index == 0 ? scatter_to(others(me)) : reduce_all(me, me.rank, {}, 1)};
@@ -57,7 +57,7 @@ struct DirectReduceScatter : Direct {
 
 struct DirectAllGather : Direct {
   static constexpr Collective collective = Collective::all_gather;
-  static constexpr int sole_step = 0;
+  static constexpr int zero_copy_step = 0;
 
   CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int /*root*/, int index) {
     return {2, index == 0 ? copy_own_part(me, others(me)) : gather_from(others(me), 1)};
@@ -67,7 +67,7 @@ struct DirectAllGather : Direct {
 struct DirectAllToAll : Direct {
   static constexpr Collective collective = Collective::all_to_all;
   static constexpr bool overwrites_sent_input = true;
-  static constexpr int sole_step = 0;
+  static constexpr int zero_copy_step = 0;
 
   CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int /*root*/, int index) {
     if (index == 0) return {3, scatter_to(others(me))};

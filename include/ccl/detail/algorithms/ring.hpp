@@ -58,7 +58,7 @@ struct RingAllReduce : Ring {
   static constexpr Collective collective = Collective::all_reduce;
 
   static constexpr int parts(int size) { return size; }
-  static constexpr int small_messages(int size) { return size - 1; }
+  static constexpr int ll_small_messages_per_slot(int size) { return size - 1; }
   CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int /*root*/, int index) {
     return {2 * me.size - 1, lap_step(me, index, 0, 2 * me.size - 2)};
   }

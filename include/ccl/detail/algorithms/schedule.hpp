@@ -17,7 +17,7 @@ struct Schedule {
   }
 };
 
-constexpr bool has_sole_step(AlgorithmId id) { return info_of(id).sole_step >= 0; }
+constexpr bool has_sole_step(AlgorithmId id) { return info_of(id).zero_copy_step >= 0; }
 
 /// The small-message kernels give each word a thread. These are their limits: the most ranks, and
 /// the most bytes of a part in one channel.
@@ -26,7 +26,7 @@ inline constexpr std::uint64_t max_small_slice = 8192;
 
 /// Returns the largest slice that an algorithm's small-message kernel takes, or 0 if it has none.
 constexpr std::uint64_t small_slice_limit(AlgorithmId id, int size, std::uint64_t slot_bytes) {
-  const auto messages = static_cast<std::uint64_t>(info_of(id).small_messages(size));
+  const auto messages = static_cast<std::uint64_t>(info_of(id).ll_small_messages_per_slot(size));
   if (size > max_small_ranks || messages == 0) return 0;
   return min(slot_bytes / messages / 512 * 512, max_small_slice);
 }

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 
-#include "../util/host_device.hpp"
 #include "step.hpp"
 
 namespace ccl::inline v1::detail {

@@ -5,14 +5,10 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "bruck_all_gather.hpp"
 #include "bruck_reduce_scatter.hpp"
-#include "direct.hpp"
-#include "halving_doubling.hpp"
 #include "one_shot.hpp"
 #include "recursive_doubling.hpp"
 #include "ring.hpp"
-#include "sendrecv.hpp"
 #include "tree.hpp"
 #include "two_shot.hpp"
 
@@ -80,8 +76,8 @@ struct AlgorithmInfo {
   ScheduleEntry (*at)(const Position&, int root, int index);
   Cost (*cost)(const CostInput&);
   int (*parts)(int size);
-  int (*small_messages)(int size);
-  int sole_step;
+  int (*ll_small_messages_per_slot)(int size);
+  int zero_copy_step;
   int hops;
   Collective collective;
   KernelFamily kernel;
@@ -95,8 +91,8 @@ struct AlgorithmInfo {
 template <class... Rows>
 constexpr auto make_infos(AlgorithmList<Rows...> /*table*/) {
   return std::array{AlgorithmInfo{Rows::name, Rows::variant, Rows::at, Rows::cost, Rows::parts,
-                                  Rows::small_messages, Rows::sole_step, Rows::hops,
-                                  Rows::collective, Rows::kernel, Rows::links,
+                                  Rows::ll_small_messages_per_slot, Rows::zero_copy_step,
+                                  Rows::hops, Rows::collective, Rows::kernel, Rows::links,
                                   Rows::neighbours_only, Rows::single_reduction, Rows::uses_scratch,
                                   Rows::overwrites_sent_input}...};
 }

@@ -11,7 +11,7 @@ namespace ccl::inline v1::detail {
 
 struct TwoShot : Direct {
   static constexpr const char* variant = " (two-shot)";
-  static constexpr int sole_step = 1;
+  static constexpr int zero_copy_step = 1;
   static constexpr int hops = 2;
 
   static constexpr int parts(int size) { return size; }
@@ -39,7 +39,7 @@ struct TwoShotAllReduce : TwoShot {
 struct TwoShotBroadcast : TwoShot {
   static constexpr Collective collective = Collective::broadcast;
 
-  static constexpr int small_messages(int /*size*/) { return 0; }
+  static constexpr int ll_small_messages_per_slot(int /*size*/) { return 0; }
   CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int root, int index) {
     const bool is_root = me.rank == root;
     if (index == 0) return {3, scatter_to(is_root ? others(me) : Peers{})};

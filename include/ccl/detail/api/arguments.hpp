@@ -5,7 +5,6 @@
 #include <source_location>
 #include <vector>
 
-#include "../algorithms/signature.hpp"
 #include "../device/kernel_set.hpp"
 #include "../reduce/host_reducer.hpp"
 

@@ -6,9 +6,7 @@
 #include <type_traits>
 #include <typeinfo>
 
-#include "../../ops.hpp"
 #include "../os/module.hpp"
-#include "../util/siphash.hpp"
 #include "typing.hpp"
 
 // Tells the user's own element types and functors apart. Names differ between programs and between

@@ -5,7 +5,6 @@
 
 #include "any_communicator.hpp"
 #include "type_digest.hpp"
-#include "typing.hpp"
 
 // The only code that is instantiated for each call: it checks the types, picks the reduction loop
 // or the kernels for them, and hands bytes to the runtime.

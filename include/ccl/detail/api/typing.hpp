@@ -6,7 +6,6 @@
 #include <type_traits>
 #include <variant>
 
-#include "../../ops.hpp"
 #include "arguments.hpp"
 
 // The rules for the types of a call. Each broken rule is one static_assert, and the call is then

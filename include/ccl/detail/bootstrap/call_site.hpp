@@ -11,8 +11,6 @@
 #include "../os/archive.hpp"
 #include "../os/module.hpp"
 #include "../util/lists.hpp"
-#include "../util/siphash.hpp"
-#include "../util/text.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -10,7 +10,6 @@
 #include <string_view>
 #include <utility>
 
-#include "../os/file.hpp"
 #include "launcher_variables.hpp"  // IWYU pragma: export
 #include "parent_process.hpp"
 

@@ -9,7 +9,6 @@
 #include <string_view>
 #include <utility>
 
-#include "../../config.hpp"
 #include "../os/process_tree.hpp"
 #include "../settings/environment.hpp"
 

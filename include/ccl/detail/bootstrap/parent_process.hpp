@@ -7,9 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "../os/process_tree.hpp"
-#include "../settings/environment.hpp"
-#include "../util/deadline.hpp"
 #include "launcher_variables.hpp"
 
 // Environment variables are inherited, so they do not say which process set them. This file finds

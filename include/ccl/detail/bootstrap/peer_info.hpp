@@ -7,9 +7,7 @@
 
 #include "../os/archive.hpp"
 #include "../os/interfaces.hpp"
-#include "../util/lists.hpp"
 #include "../util/siphash.hpp"
-#include "../util/strings.hpp"
 #include "rank_errors.hpp"
 
 namespace ccl::inline v1::detail {

@@ -4,8 +4,6 @@
 #include <cstdint>
 #include <string>
 
-#include "../os/archive.hpp"
-#include "../util/text.hpp"
 #include "call_site.hpp"
 
 // The wire format of the messages between a joining rank and the root.

@@ -6,10 +6,8 @@
 #include <cstdint>
 #include <string_view>
 
-#include "../../config.hpp"
 #include "../os/address.hpp"
 #include "../os/interfaces.hpp"
-#include "id_bytes.hpp"
 #include "user_key.hpp"
 
 namespace ccl::inline v1::detail {

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "../util/deadline.hpp"
-#include "../util/lists.hpp"
 #include "rank_errors.hpp"
 #include "rendezvous_wire.hpp"
 

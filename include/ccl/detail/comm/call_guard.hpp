@@ -6,7 +6,6 @@
 #include <thread>
 #include <utility>
 
-#include "../../result.hpp"
 #include "../fault/call_record.hpp"
 
 namespace ccl::inline v1::detail {

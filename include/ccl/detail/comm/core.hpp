@@ -9,12 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "../../transport_context.hpp"
-#include "../device/interface.hpp"
 #include "../host/executor.hpp"
-#include "../membership/membership.hpp"
-#include "../os/exit_hook.hpp"
-#include "../os/module.hpp"
 #include "../transport/shm/thread_link.hpp"
 #include "../util/profiler_range.hpp"
 #include "call_checker.hpp"
@@ -189,7 +184,7 @@ struct Core final : Network {
   /// Runs a collective that the library needs for a task.
   MaybeError run_on_host(Arguments given) {
     given.where = task_location;
-    HostJob job;
+    HostCall job;
     if (MaybeError error = admit(given, false, job.call)) return error;
     host->run(job);
     return job.error;

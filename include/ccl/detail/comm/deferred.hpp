@@ -8,7 +8,6 @@
 #include "../api/any_communicator.hpp"
 #include "../device/interface.hpp"
 #include "../host/engine.hpp"
-#include "../util/function.hpp"
 #include "unchecked_failure.hpp"
 
 namespace ccl::inline v1::detail {
@@ -34,9 +33,9 @@ struct Deferred {
   /// A copy for other threads to read, since the engine writes a sequence number into the original.
   Signature signature;
 
-  HostJob host;
+  HostCall host;
   Latch finished;
-  std::optional<DeviceJob> device;
+  std::optional<DeviceCall> device;
   /// A blocking collective task, such as a split. Its error goes into `host.error`.
   Function<MaybeError(Core&)> task;
 

@@ -96,7 +96,7 @@ class GroupLaunch {
   void enqueue_device_calls() {
     const std::vector<Core*> cores = cores_with(Deferred::Kind::device);
     std::vector<Stream> taken;
-    std::vector<DeviceJob> jobs;
+    std::vector<DeviceCall> jobs;
     for (Core* core : cores) {
       jobs.clear();
       for (const Deferred& call : calls_) {

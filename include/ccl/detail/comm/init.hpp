@@ -9,13 +9,8 @@
 #include <vector>
 
 #include "../../version.hpp"
-#include "../bootstrap/rank_errors.hpp"
-#include "../os/identity.hpp"
-#include "../os/random.hpp"
 #include "../settings/settings.hpp"
-#include "../util/function.hpp"
 #include "../util/raise.hpp"
-#include "../util/strings.hpp"
 #include "describe.hpp"
 
 namespace ccl::inline v1::detail {

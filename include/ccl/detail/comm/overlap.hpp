@@ -7,7 +7,6 @@
 #include <map>
 #include <vector>
 
-#include "../os/fork.hpp"
 #include "deferred.hpp"
 
 // Refuses calls that may run at the same time, if one writes memory that the other uses.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
 #include <string>
 #include <utility>
 #include <vector>
@@ -10,9 +9,7 @@
 #include "../topo/detection.hpp"
 #include "../topo/node_router.hpp"
 #include "../topo/placement.hpp"
-#include "../topo/routing.hpp"
 #include "../topo/topology_file.hpp"
-#include "../util/search.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <utility>
 
 #include "../util/raise.hpp"
@@ -48,7 +47,7 @@ inline Deferred& defer(Deferred::Kind kind, const CoreHandle& core,
   return calls.back();
 }
 
-[[gnu::noinline]] inline void defer_host(const CoreHandle& core, const HostJob& job,
+[[gnu::noinline]] inline void defer_host(const CoreHandle& core, const HostCall& job,
                                          const AnyReduction& reduction) {
   Deferred& call = defer(Deferred::Kind::host, core, reduction);
   call.copy_call(call.host.call, job.call);
@@ -60,7 +59,7 @@ inline MaybeError submit_to_host(const CoreHandle& core, Arguments& given,
                                  const AnyReduction& reduction, const Reducer& reducer) {
   const ProfilerRange range{range_name_of(given.collective)};
   CallGuard guard;
-  HostJob job{reducer};
+  HostCall job{reducer};
   if (MaybeError error = admit(core, guard, given, reduction, false, job.call)) return error;
   if (open_group != nullptr) {
     defer_host(core, job, reduction);
@@ -77,10 +76,10 @@ inline MaybeError submit_to_device(const CoreHandle& core, Arguments& given,
   const auto bytes_at = [&](const void* object) {
     return ByteView{static_cast<const std::byte*>(object), device.reduction_bytes};
   };
-  DeviceJob job{.call = {},
-                .kernels = device.kernels,
-                .reduction = bytes_at(reduction.object),
-                .stream = device.stream};
+  DeviceCall job{.call = {},
+                 .kernels = device.kernels,
+                 .reduction = bytes_at(reduction.object),
+                 .stream = device.stream};
   CallGuard guard;
   if (MaybeError error = admit(core, guard, given, reduction, true, job.call)) {
     const bool has_failed = error->code() != Errc::invalid_argument;
@@ -89,7 +88,7 @@ inline MaybeError submit_to_device(const CoreHandle& core, Arguments& given,
   }
   if (open_group == nullptr) return (*core)->device->launch(job);
   Deferred& call = defer(Deferred::Kind::device, core, reduction);
-  DeviceJob& kept = call.device.emplace(job);
+  DeviceCall& kept = call.device.emplace(job);
   call.copy_call(kept.call, job.call);
   kept.reduction = bytes_at(call.reduction.get());
   return {};

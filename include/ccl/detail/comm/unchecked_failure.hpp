@@ -9,9 +9,7 @@
 #include "../../result.hpp"
 #include "../os/exit_hook.hpp"
 #include "../os/exit_status.hpp"
-#include "../os/fork.hpp"
 #include "../util/codec.hpp"
-#include "../util/siphash.hpp"
 #include "../util/text.hpp"
 
 namespace ccl::inline v1::detail {

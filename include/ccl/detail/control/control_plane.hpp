@@ -10,7 +10,6 @@
 #include <utility>
 #include <vector>
 
-#include "../os/latch.hpp"
 #include "../os/log.hpp"
 #include "../os/thread.hpp"
 #include "attribution.hpp"

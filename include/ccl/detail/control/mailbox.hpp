@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "../../bytes.hpp"
-#include "../os/doorbell.hpp"
 #include "../os/event_loop.hpp"
 
 namespace ccl::inline v1::detail {

@@ -19,7 +19,7 @@ namespace ccl::inline v1::detail {
 /// watch.
 class CudaExecutor final : public DeviceExecutor {
  public:
-  CudaExecutor(const DeviceStart& start, DeviceFabric fabric)
+  CudaExecutor(const DeviceStart& start, DeviceConnectivity fabric)
       : membership_{start.membership},
         control_{membership_.control},
         first_call_{start.routing.plan.first_count},
@@ -90,17 +90,17 @@ class CudaExecutor final : public DeviceExecutor {
     return launcher_ ? MaybeError{} : too_many_ranks();
   }
 
-  MaybeError launch(const DeviceJob& job) override {
+  MaybeError launch(const DeviceCall& job) override {
     const DeviceScope scope{fabric_.device};
     MaybeError error = fail_on(launcher_->launch({&job, 1}, job.stream));
     if (error) poison(job);
     return error;
   }
 
-  void poison(const DeviceJob& job) override { poison(job.call, job.stream); }
+  void poison(const DeviceCall& job) override { poison(job.call, job.stream); }
 
-  MaybeError fork(std::span<const DeviceJob> jobs, std::vector<Stream>& taken) override {
-    for (const DeviceJob& job : jobs) chains_[job.call.is_transfer() ? 1 : 0].jobs.push_back(job);
+  MaybeError fork(std::span<const DeviceCall> jobs, std::vector<Stream>& taken) override {
+    for (const DeviceCall& job : jobs) chains_[job.call.is_transfer() ? 1 : 0].jobs.push_back(job);
     return each_chain([&](GroupChain& chain) { return chain.fork(taken); });
   }
 
@@ -110,7 +110,7 @@ class CudaExecutor final : public DeviceExecutor {
       MaybeError error = control_.health().failed() ? control_.health().failure() : MaybeError{};
       if (!error && !chain.jobs.empty())
         error = launcher_->launch(chain.jobs, chain.stream(), alone);
-      for (const DeviceJob& job : chain.jobs) {
+      for (const DeviceCall& job : chain.jobs) {
         if (error) poison(job.call, chain.stream());
       }
       return error;
@@ -262,7 +262,7 @@ class CudaExecutor final : public DeviceExecutor {
   Membership& membership_;
   ControlPlane& control_;
   std::uint32_t first_call_;
-  DeviceFabric fabric_;
+  DeviceConnectivity fabric_;
   Windows windows_;
   std::optional<KernelLauncher> launcher_;
   std::optional<KernelWatch> watch_;
@@ -271,7 +271,7 @@ class CudaExecutor final : public DeviceExecutor {
 };
 
 inline Result<std::unique_ptr<DeviceExecutor>> start_cuda_executor(const DeviceStart& start) {
-  Result<DeviceFabric> fabric = DeviceSetup::run(start);
+  Result<DeviceConnectivity> fabric = DeviceSetup::run(start);
   if (!fabric) return fabric.error();
   return std::unique_ptr<DeviceExecutor>{std::make_unique<CudaExecutor>(start, std::move(*fabric))};
 }

@@ -15,13 +15,13 @@ class GroupChain {
  public:
   explicit GroupChain(Stream side) : side_{side} {}
 
-  std::vector<DeviceJob> jobs;
+  std::vector<DeviceCall> jobs;
 
   [[nodiscard]] Stream stream() const { return stream_; }
 
   MaybeError fork(std::vector<Stream>& taken) {
     streams_.clear();
-    for (const DeviceJob& job : jobs) {
+    for (const DeviceCall& job : jobs) {
       if (std::ranges::count(streams_, job.stream) == 0) streams_.push_back(job.stream);
     }
     if (jobs.empty()) return {};

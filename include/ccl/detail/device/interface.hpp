@@ -1,26 +1,21 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "../../bytes.hpp"
-#include "../../result.hpp"
 #include "../../transport_context.hpp"
-#include "../algorithms/call.hpp"
 #include "../membership/membership.hpp"
 #include "../transport/network.hpp"
 #include "../tuning/executor_costs.hpp"
-#include "../util/function.hpp"
 #include "kernel_set.hpp"
 
 namespace ccl::inline v1::detail {
 
 /// A checked device call, with what the typed front end adds to it.
-struct DeviceJob {
+struct DeviceCall {
   Call call;
   const KernelSet* kernels = nullptr;
   ByteView reduction;
@@ -50,13 +45,13 @@ class DeviceExecutor {
   /// Returns `invalid_argument` unless the communicator can make device calls.
   [[nodiscard]] virtual MaybeError check_joined() const = 0;
 
-  virtual MaybeError launch(const DeviceJob& job) = 0;
+  virtual MaybeError launch(const DeviceCall& job) = 0;
   /// Fills the output of a call that could not be launched, as a failed kernel would.
-  virtual void poison(const DeviceJob& job) = 0;
+  virtual void poison(const DeviceCall& job) = 0;
 
   /// A group is launched in three passes over all its communicators, so that none waits for another
   /// that shares its stream. `taken` lists the streams that already have kernels of this group.
-  virtual MaybeError fork(std::span<const DeviceJob> jobs, std::vector<Stream>& taken) = 0;
+  virtual MaybeError fork(std::span<const DeviceCall> jobs, std::vector<Stream>& taken) = 0;
   virtual MaybeError launch_forked() = 0;
   virtual MaybeError join() = 0;
 

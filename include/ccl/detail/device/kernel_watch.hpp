@@ -8,7 +8,6 @@
 #include <optional>
 #include <thread>
 
-#include "../membership/membership.hpp"
 #include "resources.hpp"
 
 namespace ccl::inline v1::detail {

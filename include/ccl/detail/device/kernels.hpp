@@ -57,7 +57,8 @@ struct __attribute__((visibility("hidden"))) KernelsOf {
   static const void* small_kernel() {
     constexpr bool serves = Kind == Collective::barrier ? std::is_same_v<Row, OneShotAllReduce>
                                                         : Row::collective == Kind;
-    if constexpr (serves && kernels::HasKernel<Row> && Row::small_messages(max_small_ranks) > 0 &&
+    if constexpr (serves && kernels::HasKernel<Row> &&
+                  Row::ll_small_messages_per_slot(max_small_ranks) > 0 &&
                   sizeof(kernels::Word) % element_size() == 0) {
       return kernel_address(&kernels::ll_small_kernel<Row, Op>);
     }

@@ -14,7 +14,7 @@ namespace ccl::inline v1::detail {
 /// Turns device calls into kernel launches.
 class KernelLauncher {
  public:
-  KernelLauncher(Membership& membership, const DeviceFabric& fabric, const Windows& windows,
+  KernelLauncher(Membership& membership, const DeviceConnectivity& fabric, const Windows& windows,
                  const CostModel& model, std::uint32_t first_call)
       : log_{membership.log},
         journals_{membership.diagnosis.journals()},
@@ -34,16 +34,16 @@ class KernelLauncher {
   [[nodiscard]] std::uint32_t last_call() const { return last_call_; }
 
   /// The jobs are all collectives or all transfers. `alone` is false if their group has both.
-  MaybeError launch(std::span<const DeviceJob> jobs, Stream stream, bool alone = true) {
+  MaybeError launch(std::span<const DeviceCall> jobs, Stream stream, bool alone = true) {
     const Result<Capture> capture = Capture::of(stream);
     if (!capture) return capture.error();
     const bool transfers = jobs.front().call.is_transfer();
     queue_sets_.clear();
-    for (const DeviceJob& job : jobs) {
+    for (const DeviceCall& job : jobs) {
       if (index_of(queue_sets_, queue_set_of(job)) < 0) queue_sets_.push_back(queue_set_of(job));
     }
     if (MaybeError error = graphs_.attach(*capture)) return error;
-    for (const DeviceJob& job : jobs) record(job.call, capture->id != 0);
+    for (const DeviceCall& job : jobs) record(job.call, capture->id != 0);
     if (MaybeError error = order_->before_launch(queue_sets_, stream, *capture)) return error;
     if (MaybeError error = transfers ? launch_transfers(jobs, stream, alone, capture->id != 0)
                                      : launch_collectives(jobs, stream)) {
@@ -56,7 +56,7 @@ class KernelLauncher {
   /// Fewer calls than this are faster launched one by one than as a long list.
   static constexpr std::size_t min_batched = 4;
 
-  static int queue_set_of(const DeviceJob& job) {
+  static int queue_set_of(const DeviceCall& job) {
     return job.call.is_transfer() ? transfer_queue_set(job.call.peer, job.call.sends)
                                   : collective_queue_set;
   }
@@ -72,15 +72,15 @@ class KernelLauncher {
   }
 
   /// A reduction without state is still a kernel parameter, so it needs an address.
-  static const void* reduction_of(const DeviceJob& job) {
+  static const void* reduction_of(const DeviceCall& job) {
     static constexpr std::array<std::byte, 16> nothing{};
     return job.reduction.empty() ? nothing.data() : job.reduction.data();
   }
 
-  LaunchPlan plan(const DeviceJob& job) { return planner_.plan(job, windows_.may_share()); }
+  LaunchPlan plan(const DeviceCall& job) { return planner_.plan(job, windows_.may_share()); }
 
   /// Has the proxy make the links that the work needs, and traces it.
-  void prepare(const DeviceJob& job, const Work& work) const {
+  void prepare(const DeviceCall& job, const Work& work) const {
     if (fabric_.proxy) fabric_.proxy->prepare(work.schedule, work.slicing.channels);
     if (!log_.enabled(LogLevel::trace)) return;
     const bool shared = work.access != BufferAccess::none;
@@ -105,7 +105,7 @@ class KernelLauncher {
                                   view(work.output, collective == Collective::reduce_scatter));
   }
 
-  MaybeError launch_collectives(std::span<const DeviceJob> jobs, Stream stream) {
+  MaybeError launch_collectives(std::span<const DeviceCall> jobs, Stream stream) {
     while (!jobs.empty()) {
       const std::size_t batchable =
           jobs.size() < min_batched || resources_.process_barrier ? 0 : count_batchable(jobs);
@@ -118,7 +118,7 @@ class KernelLauncher {
     return {};
   }
 
-  MaybeError launch_one(const DeviceJob& job, Stream stream) {
+  MaybeError launch_one(const DeviceCall& job, Stream stream) {
     LaunchPlan planned = plan(job);
     Work& work = planned.work;
     if (work.protocol == Protocol::zero_copy) expose_buffers(work);
@@ -149,12 +149,12 @@ class KernelLauncher {
 
   /// Returns how many of the first jobs can share a kernel. Its blocks do not wait for each other
   /// between calls, so no call may depend on an earlier one.
-  [[nodiscard]] std::size_t count_batchable(std::span<const DeviceJob> jobs) {
-    const DeviceJob& first = jobs.front();
+  [[nodiscard]] std::size_t count_batchable(std::span<const DeviceCall> jobs) {
+    const DeviceCall& first = jobs.front();
     std::size_t count = 0;
-    for (const DeviceJob& job :
+    for (const DeviceCall& job :
          jobs.first(std::min<std::size_t>(jobs.size(), LongWorkList::capacity))) {
-      const auto conflicts = [&](const DeviceJob& other) {
+      const auto conflicts = [&](const DeviceCall& other) {
         return job.call.conflicts_with(other.call);
       };
       if (plan(job).batch_kernel != first.kernels->ll_batch ||
@@ -166,11 +166,11 @@ class KernelLauncher {
     return count;
   }
 
-  MaybeError launch_batch(std::span<const DeviceJob> jobs, Stream stream) {
+  MaybeError launch_batch(std::span<const DeviceCall> jobs, Stream stream) {
     LongWorkList& list = empty_list();
     int blocks = 1;
     int threads = 0;
-    for (const DeviceJob& job : jobs) {
+    for (const DeviceCall& job : jobs) {
       const Work& work = list.works[list.count++] = plan(job).work;
       prepare(job, work);
       blocks = std::max(blocks, work.slicing.channels);
@@ -182,15 +182,15 @@ class KernelLauncher {
 
   /// Launches the first transfer of every queue set, then the second, and so on. So in a group that
   /// needs several launches, a receive never waits behind the sends that it would make room for.
-  MaybeError launch_transfers(std::span<const DeviceJob> jobs, Stream stream, bool alone,
+  MaybeError launch_transfers(std::span<const DeviceCall> jobs, Stream stream, bool alone,
                               bool captured) {
     std::array<int, max_queue_sets> seen{};
     ordered_.clear();
-    for (const DeviceJob& job : jobs) {
+    for (const DeviceCall& job : jobs) {
       ordered_.emplace_back(seen[static_cast<std::size_t>(queue_set_of(job))]++, &job);
     }
     std::sort(ordered_.begin(), ordered_.end());
-    const auto sends = [](const DeviceJob& job) { return job.call.sends; };
+    const auto sends = [](const DeviceCall& job) { return job.call.sends; };
     const bool exchanges = std::ranges::any_of(jobs, sends) && !std::ranges::all_of(jobs, sends);
     // Other ranks' kernels must fit on a shared GPU beside transfers that may wait for long.
     const int channels = resources_.layout.channels();
@@ -209,7 +209,7 @@ class KernelLauncher {
   }
 
   /// A transfer, and how many of its queue set come before it in the group.
-  using OrderedJob = std::pair<int, const DeviceJob*>;
+  using OrderedJob = std::pair<int, const DeviceCall*>;
 
   MaybeError launch_transfer_list(std::span<const OrderedJob> jobs, int block_limit, Stream stream,
                                   bool captured) {
@@ -224,7 +224,7 @@ class KernelLauncher {
     }
     // Receives from one peer into one buffer keep their order only within one block.
     for (std::size_t later = 0; later < jobs.size(); ++later) {
-      const DeviceJob& job = *jobs[later].second;
+      const DeviceCall& job = *jobs[later].second;
       if (jobs[later].first == 0 || job.call.sends) continue;
       for (const auto& [order, earlier] : jobs.first(later)) {
         if (queue_set_of(*earlier) == queue_set_of(job) && job.call.conflicts_with(earlier->call))
@@ -247,7 +247,7 @@ class KernelLauncher {
       list.works[i].first_channel = static_cast<std::uint16_t>(resources_.layout.channels());
     }
     // A short list has the same layout as the start of a long one.
-    const DeviceJob& any = *jobs.front().second;
+    const DeviceCall& any = *jobs.front().second;
     const bool few = list.count <= ShortWorkList::capacity;
     // More blocks than this rank's share of the GPU fit only if they are smaller.
     const int threads = blocks > resources_.layout.channels() ? block_threads / 4 : block_threads;
@@ -264,7 +264,7 @@ class KernelLauncher {
   const Log& log_;
   Journals& journals_;
   TransferCounts& transfers_;
-  const DeviceFabric& fabric_;
+  const DeviceConnectivity& fabric_;
   const DeviceResources& resources_;
   const Windows& windows_;
   LaunchPlanner planner_;

@@ -29,7 +29,7 @@ class LaunchPlanner {
   [[nodiscard]] const CostModel& model() const { return chooser_.model(); }
 
   /// `may_share` says whether any rank's buffers can be within the others' reach.
-  [[nodiscard]] LaunchPlan plan(const DeviceJob& job, bool may_share) {
+  [[nodiscard]] LaunchPlan plan(const DeviceCall& job, bool may_share) {
     const Call& call = job.call;
     const KernelSet& kernels = *job.kernels;
     const Choice choice = chooser_.choose(call);
@@ -43,7 +43,7 @@ class LaunchPlanner {
               .weight = call.weight,
               .schedule = call.schedule(choice.algorithm)};
     if (!choice.ll) {
-      const bool zero_copy = may_share && row.sole_step >= 0 && call.parts.empty();
+      const bool zero_copy = may_share && row.zero_copy_step >= 0 && call.parts.empty();
       work.protocol = zero_copy ? Protocol::zero_copy : Protocol::simple;
       return {work, kernels.simple};
     }

@@ -5,7 +5,6 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
-#include <span>
 
 #include "../cuda/pinned.hpp"
 #include "../transport/descriptor_passing.hpp"

@@ -70,16 +70,16 @@ class ProxyResources {
     const GpuDirectRoute route = GpuDirectRoute::of(start.routing, start.context.rank());
     if (!route.unusable_reason.empty()) return Error{Errc::system, route.unusable_reason};
     layout.keep_on_device(peers);
-    const auto block = allocate_for_pci(driver, device, layout.direct_bytes());
+    const auto block = allocate_for_pci(driver, device, layout.gdr_bytes());
     if (!block) return block.error();
     const bool has_dma_buf = driver.supports(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
     const Descriptor file = has_dma_buf ? (*block)->export_dma_buf() : Descriptor{};
     const auto registration = start.network.register_memory(
         {{(*block)->data(), (*block)->size()}, route.nics, true, true, file.get()});
     if (!registration) return registration.error();
-    direct_ = *block;
+    gdr_ = *block;
     direct_registration_ = *registration;
-    memory.direct = direct_->data();
+    memory.gdr = gdr_->data();
     return {};
   }
 
@@ -99,7 +99,7 @@ class ProxyResources {
 
   // Registrations and mappings are destroyed before the memory that they refer to.
   PinnedPool::Buffer pinned_;
-  std::shared_ptr<ShareableMemory> direct_;
+  std::shared_ptr<ShareableMemory> gdr_;
   std::shared_ptr<ShareableMemory> incoming_;
   std::shared_ptr<void> staged_registration_;
   std::shared_ptr<void> direct_registration_;

@@ -6,10 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "../cuda/pinned.hpp"
 #include "../transport/p2p/peer_memory.hpp"
 #include "arena.hpp"
-#include "kernel_launch.hpp"
 #include "process_barrier.hpp"
 #include "proxy_resources.hpp"
 #include "stream_order.hpp"

@@ -16,7 +16,7 @@
 namespace ccl::inline v1::detail {
 
 /// What setup has found out about the ranks' GPUs, and what it has made.
-struct DeviceFabric {
+struct DeviceConnectivity {
   CudaDriver driver;
   int device = 0;
   /// It is null if there are too many ranks.
@@ -40,7 +40,7 @@ struct DeviceFabric {
 /// proxy for the other peers. It is collective.
 class DeviceSetup {
  public:
-  static Result<DeviceFabric> run(const DeviceStart& start) {
+  static Result<DeviceConnectivity> run(const DeviceStart& start) {
     const RelaxedCapture relaxed;
     int device = 0;
     cudaError_t status = cudaGetDevice(&device);
@@ -65,7 +65,7 @@ class DeviceSetup {
   static constexpr std::uint64_t has_kernels = 1;
   static constexpr std::uint64_t has_peer_access = 2;
 
-  DeviceSetup(const DeviceStart& start, DeviceFabric fabric)
+  DeviceSetup(const DeviceStart& start, DeviceConnectivity fabric)
       : start_{start},
         context_{start.context},
         agreement_{start.membership.agreement},
@@ -324,7 +324,7 @@ class DeviceSetup {
   const DeviceStart& start_;
   TransportContext& context_;
   Agreement& agreement_;
-  DeviceFabric fabric_;
+  DeviceConnectivity fabric_;
   /// The peers whose memory may turn out to be mappable.
   std::vector<int> candidates_;
   int ranks_on_gpu_ = 1;

@@ -4,9 +4,7 @@
 #include <array>
 #include <atomic>
 #include <bit>
-#include <functional>
 #include <memory>
-#include <utility>
 #include <vector>
 
 #include "setup.hpp"
@@ -17,7 +15,7 @@ namespace ccl::inline v1::detail {
 /// number on every rank, and the number is reused only once all ranks have dropped it.
 class Windows {
  public:
-  Windows(const DeviceFabric& fabric, TransportContext& context, bool enabled)
+  Windows(const DeviceConnectivity& fabric, TransportContext& context, bool enabled)
       : fabric_{fabric}, context_{context}, enabled_{enabled} {}
 
   /// Returns whether zero copy is possible for any buffer. The answer is the same on every rank.
@@ -161,7 +159,7 @@ class Windows {
     return -1;
   }
 
-  const DeviceFabric& fabric_;
+  const DeviceConnectivity& fabric_;
   TransportContext& context_;
   bool enabled_;
   bool ever_registered_ = false;

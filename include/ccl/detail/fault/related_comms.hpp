@@ -15,7 +15,6 @@
 #include <vector>
 
 #include "../control/control_plane.hpp"
-#include "../os/fork.hpp"
 #include "call_record.hpp"
 
 namespace ccl::inline v1::detail {

@@ -4,9 +4,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "../../link.hpp"
-#include "../algorithms/call.hpp"
-#include "../util/lists.hpp"
 #include "link_table.hpp"
 
 namespace ccl::inline v1::detail {

@@ -3,28 +3,25 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <chrono>
 #include <climits>
 #include <list>
 #include <utility>
 #include <vector>
 
 #include "../membership/membership.hpp"
-#include "../os/latch.hpp"
 #include "../tuning/chooser.hpp"
-#include "../tuning/executor_costs.hpp"
 #include "operation.hpp"
 
 namespace ccl::inline v1::detail {
 
 /// A queued call. Its owner must keep it at the same address until it is done.
-struct HostJob {
+struct HostCall {
   // With a constructor, compilers set the members one by one and do not first clear the whole.
-  explicit HostJob(const Reducer& own = {}) : reducer{own} {}
+  explicit HostCall(const Reducer& own = {}) : reducer{own} {}
 
   Call call;
   Reducer reducer;
-  HostJob* next = nullptr;
+  HostCall* next = nullptr;
   MaybeError error;
   /// If another thread drives the engine, it opens this latch when the job is done.
   Latch* finished = nullptr;
@@ -90,7 +87,7 @@ class HostEngine {
 
   [[nodiscard]] bool busy() const { return collectives_.first != nullptr || !transfers_.empty(); }
 
-  void enqueue(HostJob& job) {
+  void enqueue(HostCall& job) {
     job.next = nullptr;
     JobQueue& queue = job.call.is_transfer() ? transfer_queue(job.call) : collectives_;
     (queue.first == nullptr ? queue.first : queue.last->next) = &job;
@@ -98,10 +95,10 @@ class HostEngine {
   }
 
   /// Cancels a receive, unless it has begun or is done.
-  [[gnu::cold]] void withdraw(HostJob& job) {
+  [[gnu::cold]] void withdraw(HostCall& job) {
     for (JobQueue& queue : transfers_) {
-      HostJob* previous = nullptr;
-      HostJob** slot = &queue.first;
+      HostCall* previous = nullptr;
+      HostCall** slot = &queue.first;
       for (; *slot != nullptr && *slot != &job; slot = &previous->next) previous = *slot;
       if (*slot == nullptr) continue;
       if (previous == nullptr && queue.started) {
@@ -170,8 +167,8 @@ class HostEngine {
   static constexpr int transfer_link_ids = 2;
 
   struct JobQueue {
-    HostJob* first = nullptr;
-    HostJob* last = nullptr;
+    HostCall* first = nullptr;
+    HostCall* last = nullptr;
     bool started = false;
     bool moved = false;
     Clock::time_point stalled_since;

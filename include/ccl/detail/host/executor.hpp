@@ -6,7 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "../os/thread.hpp"
 #include "driver.hpp"
 
 namespace ccl::inline v1::detail {
@@ -32,7 +31,7 @@ class HostExecutor {
   [[nodiscard]] HostEngine& engine() { return engine_; }
 
   /// Returns when the job is done.
-  void run(HostJob& job) {
+  void run(HostCall& job) {
     if (in_background()) return run_in_background(job);
     engine_.enqueue(job);
     drive();
@@ -45,7 +44,7 @@ class HostExecutor {
   }
 
   /// Returns at once. The job's latch opens when it is done.
-  void submit(HostJob& job) {
+  void submit(HostCall& job) {
     if (!thread_) {
       Result<Thread> thread = Thread::start("ccl-progress", [this] { progress_loop(); });
       if (!thread) {
@@ -66,7 +65,7 @@ class HostExecutor {
   }
 
   /// Returns when a receive that was submitted is withdrawn, or has been found to have begun.
-  [[gnu::cold]] void withdraw(HostJob& job) {
+  [[gnu::cold]] void withdraw(HostCall& job) {
     Latch handled;
     {
       const std::lock_guard lock{mutex_};
@@ -92,7 +91,7 @@ class HostExecutor {
   }
 
  private:
-  [[gnu::noinline]] void run_in_background(HostJob& job) {
+  [[gnu::noinline]] void run_in_background(HostCall& job) {
     Latch finished;
     job.finished = &finished;
     submit(job);
@@ -121,7 +120,7 @@ class HostExecutor {
     if (!has_requests_.load(std::memory_order_relaxed) && !stopping_) return;
     const std::lock_guard lock{mutex_};
     has_requests_.store(false, std::memory_order_relaxed);
-    for (HostJob* job : submitted_) engine_.enqueue(*job);
+    for (HostCall* job : submitted_) engine_.enqueue(*job);
     submitted_.clear();
     for (const auto& [job, handled] : withdrawals_) {
       engine_.withdraw(*job);
@@ -142,8 +141,8 @@ class HostExecutor {
 
   std::mutex mutex_;
   std::condition_variable wakeup_;
-  std::vector<HostJob*> submitted_;
-  std::vector<std::pair<HostJob*, Latch*>> withdrawals_;
+  std::vector<HostCall*> submitted_;
+  std::vector<std::pair<HostCall*, Latch*>> withdrawals_;
   std::atomic<bool> has_requests_{false};
   std::atomic<bool> background_{false};
   /// Sequentially consistent: it is read without the lock, and written once.

@@ -7,11 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "../os/copying.hpp"
 #include "../reduce/host_reducer.hpp"
-#include "../tuning/cost_model.hpp"
 #include "cached_plan.hpp"
-#include "link_table.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -5,7 +5,6 @@
 #include <mutex>
 #include <vector>
 
-#include "../control/control_plane.hpp"
 #include "../fault/diagnosis.hpp"
 
 namespace ccl::inline v1::detail {

@@ -4,7 +4,6 @@
 #include <utility>
 #include <vector>
 
-#include "../../config.hpp"
 #include "../control/connector.hpp"
 #include "../fault/shrink/member.hpp"
 #include "../fault/transfer_counts.hpp"

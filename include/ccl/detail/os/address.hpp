@@ -11,7 +11,6 @@
 #include "../../result.hpp"
 #include "../util/function.hpp"
 #include "../util/strings.hpp"
-#include "../util/text.hpp"
 #include "socket_address.hpp"
 
 namespace ccl::inline v1::detail {

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "../../result.hpp"
-#include "../util/codec.hpp"
 #include "socket_address.hpp"
 
 namespace ccl::inline v1::detail {

@@ -10,13 +10,9 @@
 #include <string_view>
 #include <vector>
 
-#include "../../result.hpp"
 #include "../util/function.hpp"
 #include "../util/strings.hpp"
-#include "../util/text.hpp"
-#include "descriptor.hpp"
 #include "socket.hpp"
-#include "socket_address.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -7,10 +7,8 @@
 #include <mutex>
 #include <vector>
 
-#include "../../config.hpp"
 #include "../util/function.hpp"
 #include "../util/lists.hpp"
-#include "file.hpp"
 #include "identity.hpp"
 
 namespace ccl::inline v1::detail {

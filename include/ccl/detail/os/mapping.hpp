@@ -9,7 +9,6 @@
 #include <memory>
 
 #include "../../result.hpp"
-#include "../util/resource_limits.hpp"
 #include "../util/text.hpp"
 #include "descriptor.hpp"
 

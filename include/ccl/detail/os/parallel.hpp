@@ -4,8 +4,6 @@
 #include <list>
 #include <utility>
 
-#include "../util/function.hpp"
-#include "latch.hpp"
 #include "thread.hpp"
 
 namespace ccl::inline v1::detail {

@@ -12,8 +12,6 @@
 #include <cstdint>
 #include <cstring>
 
-#include "../../result.hpp"
-#include "descriptor.hpp"
 #include "socket.hpp"
 
 namespace ccl::inline v1::detail {

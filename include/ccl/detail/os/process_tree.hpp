@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "../util/strings.hpp"
-#include "../util/text.hpp"
 #include "file.hpp"
 
 // These functions read other processes' state from /proc. They use the process IDs of /proc, which

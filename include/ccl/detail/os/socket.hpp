@@ -14,10 +14,7 @@
 #include <span>
 #include <utility>
 
-#include "../../bytes.hpp"
 #include "../../result.hpp"
-#include "../util/resource_limits.hpp"
-#include "../util/text.hpp"
 #include "fork.hpp"
 #include "socket_address.hpp"
 

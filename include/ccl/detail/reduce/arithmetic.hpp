@@ -5,7 +5,6 @@
 #include <type_traits>
 
 #include "../util/element.hpp"
-#include "../util/host_device.hpp"
 
 // Arithmetic that gives the same bits on host and device: integers wrap, and a product is never
 // fused with a sum.

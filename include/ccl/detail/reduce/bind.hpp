@@ -1,7 +1,6 @@
 #pragma once
 
 #include "mean.hpp"
-#include "reduction.hpp"
 
 namespace ccl::inline v1::detail {
 

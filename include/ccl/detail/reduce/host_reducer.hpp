@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstring>
-#include <memory>
 #include <span>
 
 #include "bind.hpp"
@@ -65,12 +64,13 @@ template <class Reduction>
                                                   const ReduceTask& task, std::size_t offset) {
   using Value = typename Reduction::Value;
   const Operand& first = task.operands[0];
-  auto total = reduction.lift(load_unaligned<Value>(first.data + offset), first.weight);
+  auto total = reduction.to_accumulator(load_unaligned<Value>(first.data + offset), first.weight);
   for (const Operand& next : task.operands.subspan(1)) {
-    total = combine_on_host(reduction, total,
-                            reduction.lift(load_unaligned<Value>(next.data + offset), next.weight));
+    total = combine_on_host(
+        reduction, total,
+        reduction.to_accumulator(load_unaligned<Value>(next.data + offset), next.weight));
   }
-  const Value result = task.finish ? reduction.finish(total) : reduction.lower(total);
+  const Value result = task.finish ? reduction.finish(total) : reduction.to_element(total);
   std::memcpy(task.result + offset, &result, sizeof result);
 }
 
@@ -103,10 +103,11 @@ template <std::size_t Width, bool First, bool Last, bool Finish, class Reduction
       const std::size_t at = base + i * sizeof(Value);
       const auto total = combine_on_host(
           reduction,
-          First ? reduction.lift(load_unaligned<Value>(first.data + at), first.weight) : totals[i],
-          reduction.lift(load_unaligned<Value>(next.data + at), next.weight));
+          First ? reduction.to_accumulator(load_unaligned<Value>(first.data + at), first.weight)
+                : totals[i],
+          reduction.to_accumulator(load_unaligned<Value>(next.data + at), next.weight));
       if constexpr (Last) {
-        rounded[i] = Finish ? reduction.finish(total) : reduction.lower(total);
+        rounded[i] = Finish ? reduction.finish(total) : reduction.to_element(total);
         if constexpr (is_wide_mean_reduction<Reduction>)
           overflows |= Reduction::is_finite(total) ? 0U : 1U;
       } else {

@@ -20,9 +20,11 @@ struct IntegerMeanReduction {
 
   int ranks;
 
-  CCL_HOST_DEVICE static Accumulator lift(Value value, Weight /*weight*/) { return value; }
+  CCL_HOST_DEVICE static Accumulator to_accumulator(Value value, Weight /*weight*/) {
+    return value;
+  }
   CCL_HOST_DEVICE static Accumulator combine(Accumulator a, Accumulator b) { return a + b; }
-  CCL_HOST_DEVICE static Value lower(Accumulator total) { return static_cast<T>(total); }
+  CCL_HOST_DEVICE static Value to_element(Accumulator total) { return static_cast<T>(total); }
   CCL_HOST_DEVICE Value finish(Accumulator total) const { return static_cast<T>(total / ranks); }
 };
 
@@ -51,11 +53,13 @@ struct FastMeanReduction {
 
   Accumulator ranks;
 
-  CCL_HOST_DEVICE static Accumulator lift(T value, Weight /*weight*/) {
+  CCL_HOST_DEVICE static Accumulator to_accumulator(T value, Weight /*weight*/) {
     return multiply(widen(value), huge);
   }
   CCL_HOST_DEVICE static Accumulator combine(Accumulator a, Accumulator b) { return a + b; }
-  CCL_HOST_DEVICE static T lower(Accumulator total) { return narrow<T>(multiply(total, 1 / huge)); }
+  CCL_HOST_DEVICE static T to_element(Accumulator total) {
+    return narrow<T>(multiply(total, 1 / huge));
+  }
   [[nodiscard]] CCL_HOST_DEVICE T finish(Accumulator total) const {
     return narrow<T>(total / multiply(ranks, huge));
   }
@@ -95,7 +99,7 @@ struct WideMeanReduction {
     return magnitude(value) <= magnitude(Wide{Element<Wide>::largest});
   }
 
-  [[nodiscard]] CCL_HOST_DEVICE Accumulator lift(T value, Weight weight) const {
+  [[nodiscard]] CCL_HOST_DEVICE Accumulator to_accumulator(T value, Weight weight) const {
     const Wide wide = widen(value);
     const Bits size = magnitude(wide);
     if (weight == input_weight || size < magnitude(threshold)) return {wide, multiply(wide, scale)};
@@ -108,7 +112,7 @@ struct WideMeanReduction {
     return {a.plain + b.plain, a.scaled + b.scaled};
   }
 
-  [[nodiscard]] CCL_HOST_DEVICE T lower(Accumulator total) const {
+  [[nodiscard]] CCL_HOST_DEVICE T to_element(Accumulator total) const {
     const Wide plain = is_finite(total.plain) ? total.plain : multiply(total.scaled, growth);
     if (magnitude(plain) < magnitude(threshold)) return narrow<T>(plain);
     const Bits size = magnitude(total.scaled);
@@ -144,7 +148,7 @@ inline constexpr bool needs_single_reduction =
 template <class Reduction>
 inline constexpr bool is_wide_mean_reduction = is_instance<Reduction, WideMeanReduction>;
 
-/// Only in these does `finish` differ from `lower`.
+/// Only in these does `finish` differ from `to_element`.
 template <class Reduction>
 inline constexpr bool is_mean_reduction =
     needs_single_reduction<Reduction> || is_wide_mean_reduction<Reduction>;

@@ -7,8 +7,9 @@
 #include "arithmetic.hpp"
 
 // A reduction is an op bound to an element type, in the form that both executors run:
-//   lift(element, weight) -> accumulator     combine(accumulator, accumulator) -> accumulator
-//   lower(accumulator) -> element, for a partial result that travels on
+//   to_accumulator(element, weight) -> accumulator
+//   combine(accumulator, accumulator) -> accumulator
+//   to_element(accumulator) -> element, for a partial result that travels on
 //   finish(accumulator) -> element, for the complete one
 namespace ccl::inline v1::detail {
 
@@ -38,7 +39,7 @@ struct PlainReduction {
   using Value = T;
   using Accumulator = typename Element<T>::Wide;
 
-  CCL_HOST_DEVICE static Accumulator lift(Value value, Weight /*weight*/) {
+  CCL_HOST_DEVICE static Accumulator to_accumulator(Value value, Weight /*weight*/) {
     if constexpr (Code == OpCode::logical_and || Code == OpCode::logical_or) {
       return static_cast<Accumulator>(value != Value{});
     } else {
@@ -64,7 +65,7 @@ struct PlainReduction {
     }
   }
 
-  CCL_HOST_DEVICE static Value lower(Accumulator total) { return narrow<T>(total); }
+  CCL_HOST_DEVICE static Value to_element(Accumulator total) { return narrow<T>(total); }
   CCL_HOST_DEVICE static Value finish(Accumulator total) { return narrow<T>(total); }
 };
 
@@ -81,7 +82,7 @@ template <class T>
 struct WeightedSumReduction : PlainReduction<T, OpCode::sum> {
   using Factor = typename FactorOf<T>::type;
 
-  CCL_HOST_DEVICE static typename Element<T>::Wide lift(T value, Weight weight) {
+  CCL_HOST_DEVICE static typename Element<T>::Wide to_accumulator(T value, Weight weight) {
     const auto factor = from_weight<Factor>(weight);
     if constexpr (ComplexElement<T>) {
       return {multiply(value.re, factor), multiply(value.im, factor)};
@@ -99,8 +100,8 @@ struct FunctorReduction {
   using Accumulator = T;
   Op op;
 
-  CCL_HOST_DEVICE static T lift(const T& value, Weight /*weight*/) { return value; }
-  CCL_HOST_DEVICE static T lower(const T& total) { return total; }
+  CCL_HOST_DEVICE static T to_accumulator(const T& value, Weight /*weight*/) { return value; }
+  CCL_HOST_DEVICE static T to_element(const T& total) { return total; }
   CCL_HOST_DEVICE static T finish(const T& total) { return total; }
 };
 

@@ -9,10 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "../../result.hpp"
 #include "../os/file.hpp"
-#include "../util/strings.hpp"
-#include "../util/text.hpp"
 #include "encoding.hpp"
 #include "environment.hpp"
 

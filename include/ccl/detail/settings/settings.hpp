@@ -9,12 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "../../config.hpp"
-#include "../../result.hpp"
 #include "../os/log.hpp"
-#include "../util/strings.hpp"
-#include "../util/text.hpp"
-#include "environment.hpp"
 #include "file.hpp"
 #include "table.hpp"
 

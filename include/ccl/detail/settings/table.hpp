@@ -6,7 +6,6 @@
 #include <string_view>
 #include <type_traits>
 
-#include "../../config.hpp"
 #include "values.hpp"
 
 namespace ccl::inline v1::detail {

@@ -10,7 +10,6 @@
 #include <utility>
 
 #include "../os/event_loop.hpp"
-#include "../os/fork.hpp"
 #include "../os/random.hpp"
 #include "handshake.hpp"
 

@@ -8,9 +8,7 @@
 #include <utility>
 
 #include "../os/event_loop.hpp"
-#include "../os/fork.hpp"
 #include "../os/socket.hpp"
-#include "../util/codec.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -11,7 +11,6 @@
 
 #include "../os/file.hpp"
 #include "../util/function.hpp"
-#include "../util/lists.hpp"
 #include "machine.hpp"
 #include "xml.hpp"
 

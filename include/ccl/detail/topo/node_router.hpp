@@ -3,8 +3,6 @@
 #include <string>
 #include <vector>
 
-#include "../util/strings.hpp"
-#include "paths.hpp"
 #include "routing.hpp"
 
 namespace ccl::inline v1::detail {

@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "../../bytes.hpp"
 #include "../util/host_device.hpp"
 #include "machine.hpp"
 

@@ -4,12 +4,9 @@
 #include <string_view>
 #include <utility>
 
-#include "../../result.hpp"
 #include "../os/file.hpp"
 #include "../settings/encoding.hpp"
-#include "../util/strings.hpp"
 #include "machine_builder.hpp"
-#include "xml.hpp"
 
 namespace ccl::inline v1::detail {
 

@@ -4,10 +4,8 @@
 #include <string>
 #include <string_view>
 
-#include "../../config.hpp"
 #include "../algorithms/describe.hpp"
 #include "../settings/values.hpp"
-#include "../topo/routing.hpp"
 #include "queue_sizes.hpp"
 
 namespace ccl::inline v1::detail {
@@ -42,7 +40,7 @@ struct ExecutorCosts {
   /// The channels that a kernel runs at the same time.
   int channels = 0;
   /// Those of them that reach every peer, and not only the neighbours in their ring and tree.
-  int dense_channels = 0;
+  int all_to_all_channels = 0;
   /// The channels that a transfer may use.
   int transfer_channels = 1;
   /// With more ranks than this, links to every peer take too much memory.
@@ -119,7 +117,10 @@ class CostModel {
       previous = name;
     }
     if (reproducible_) return out + ", because CCL_REPRODUCIBLE is set";
-    if (!forced_.empty()) return out + ", because CCL_ALGO says so";
+    if (!forced_.empty())
+      return out + (out.starts_with(forced_)
+                        ? ", because CCL_ALGO says so"
+                        : "; CCL_ALGO is ignored, since it cannot run this call");
     return links_all_pairs() ? out
                              : out + "; not direct, since not every pair has a link of its own";
   }
@@ -205,7 +206,7 @@ class CostModel {
 
   [[nodiscard]] int max_device_channels(AlgorithmId id) const {
     if (is_transfer(id)) return costs_.transfer_channels;
-    return info_of(id).neighbours_only ? costs_.channels : costs_.dense_channels;
+    return info_of(id).neighbours_only ? costs_.channels : costs_.all_to_all_channels;
   }
 
   /// Gives each ring or tree equally many channels.

@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "cost_model.hpp"
-#include "queue_sizes.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -81,7 +80,7 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
                      .channel_bytes = proxied ? 64U << 10 : 8192U,
                      .largest_chunk = queues.simple_payload},
           .channels = queues.channels,
-          .dense_channels = queues.dense_channels,
+          .all_to_all_channels = queues.all_to_all_channels,
           .transfer_channels = queues.transfer_channels,
           .max_direct_ranks = all_mapped ? 64 : (proxied ? 8 : 0),
           .all_by_network = access == PeerAccess::none,

@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <optional>
 
-#include "../algorithms/step.hpp"
 #include "../topo/routing.hpp"
 #include "link_kinds.hpp"
 
@@ -15,7 +14,7 @@ struct QueueSizes {
   int channels;
   /// The first channels have a queue to every peer. The others have one to a peer that is reached
   /// by proxy only if that peer is their neighbour in the ring or tree.
-  int dense_channels;
+  int all_to_all_channels;
   int transfer_channels;
   /// How many ranks may write into one rank's device memory, itself included.
   int mapped_ranks;

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <sys/resource.h>
+
 #include <cerrno>
 #include <string>
 #include <system_error>
 
 #include "../../error.hpp"
 #include "format.hpp"
-#include "resource_limits.hpp"
 
 // Messages are formatted by fmt. Each function here is a thin template over one that is compiled
 // once, which keeps the code of several hundred messages small.
@@ -16,6 +17,12 @@ namespace ccl::inline v1::detail {
 template <class... Args>
 std::string text(Format<Args...> format, const Args&... args) {
   return vtext(view_of(format), detail::make_format_args(args...));
+}
+
+/// Returns the soft limit, such as RLIMIT_FSIZE, or RLIM_INFINITY.
+inline rlim_t resource_limit(int resource) {
+  rlimit limit{};
+  return ::getrlimit(resource, &limit) == 0 ? limit.rlim_cur : RLIM_INFINITY;
 }
 
 /// Returns the limits that can cause an errno value, as in " (ulimit -n is 64)", if any is set.

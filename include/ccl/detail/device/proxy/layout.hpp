@@ -24,7 +24,7 @@ struct ProxyMemory {
   DualAddress incoming{};
   /// Simple payloads are staged in pinned host memory, or stay on the device if the NIC reaches it.
   std::byte* staged = nullptr;
-  std::byte* direct = nullptr;
+  std::byte* gdr = nullptr;
 };
 
 /// Says which queues a rank has to the peers that its GPU cannot reach, and which link each uses.
@@ -35,8 +35,8 @@ class ProxyLayout {
     int peer;
     int link_id;
     std::vector<int> channels;
-    bool direct = false;
-    /// The index of the group's first queue among all, and among those with the same `direct`.
+    bool gdr = false;
+    /// The index of the group's first queue among all, and among those with the same `gdr`.
     std::size_t first = 0;
     std::size_t first_payload = 0;
   };
@@ -59,15 +59,15 @@ class ProxyLayout {
     keep_on_device({});
   }
 
-  /// Moves the payloads of those peers into `ProxyMemory::direct`.
+  /// Moves the payloads of those peers into `ProxyMemory::gdr`.
   void keep_on_device(const std::vector<int>& peers) {
-    queues_ = direct_queues_ = 0;
+    queues_ = gdr_queues_ = 0;
     for (Group& group : groups_) {
-      group.direct = index_of(peers, group.peer) >= 0;
+      group.gdr = index_of(peers, group.peer) >= 0;
       group.first = queues_;
-      group.first_payload = group.direct ? direct_queues_ : queues_ - direct_queues_;
+      group.first_payload = group.gdr ? gdr_queues_ : queues_ - gdr_queues_;
       queues_ += group.channels.size();
-      direct_queues_ += group.direct ? group.channels.size() : 0;
+      gdr_queues_ += group.gdr ? group.channels.size() : 0;
     }
   }
 
@@ -80,9 +80,9 @@ class ProxyLayout {
   /// The size of `outgoing`, which is also that of `incoming`.
   [[nodiscard]] std::size_t flag_bytes() const { return queues_ * flags_stride(); }
   [[nodiscard]] std::size_t staged_bytes() const {
-    return (queues_ - direct_queues_) * 2 * payloads_stride();
+    return (queues_ - gdr_queues_) * 2 * payloads_stride();
   }
-  [[nodiscard]] std::size_t direct_bytes() const { return direct_queues_ * 2 * payloads_stride(); }
+  [[nodiscard]] std::size_t gdr_bytes() const { return gdr_queues_ * 2 * payloads_stride(); }
 
   /// Returns -1 for a peer that the GPU reaches.
   [[nodiscard]] int group_of(int channel, int peer) const {
@@ -96,8 +96,7 @@ class ProxyLayout {
   /// Returns the inboxes of all the group's queues, which are contiguous.
   [[nodiscard]] std::span<std::byte> simple_inboxes(const ProxyMemory& memory,
                                                     const Group& group) const {
-    return {(group.direct ? memory.direct : memory.staged) +
-                2 * group.first_payload * payloads_stride(),
+    return {(group.gdr ? memory.gdr : memory.staged) + 2 * group.first_payload * payloads_stride(),
             group.channels.size() * payloads_stride()};
   }
 
@@ -133,8 +132,9 @@ class ProxyLayout {
 
   [[nodiscard]] bool has_queue(int channel, int peer) const {
     const Position& own = place(channel);
-    return channel < sizes_.dense_channels || channel >= sizes_.channels || peer == own.previous ||
-           peer == own.next || peer == own.parent || own.children.index_of(peer) >= 0;
+    return channel < sizes_.all_to_all_channels || channel >= sizes_.channels ||
+           peer == own.previous || peer == own.next || peer == own.parent ||
+           own.children.index_of(peer) >= 0;
   }
 
   QueueSizes sizes_;
@@ -143,7 +143,7 @@ class ProxyLayout {
   std::vector<Position> positions_;
   std::vector<Group> groups_;
   std::size_t queues_ = 0;
-  std::size_t direct_queues_ = 0;
+  std::size_t gdr_queues_ = 0;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -13,7 +13,6 @@
 #include <vector>
 
 #include "../../membership/membership.hpp"
-#include "../../os/thread.hpp"
 #include "connection.hpp"
 
 namespace ccl::inline v1::detail {

@@ -6,9 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "../../../transport_context.hpp"
 #include "../../cuda/shareable_memory.hpp"
-#include "../../util/lists.hpp"
 #include "../descriptor_passing.hpp"
 
 namespace ccl::inline v1::detail {

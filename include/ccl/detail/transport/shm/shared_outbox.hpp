@@ -6,7 +6,6 @@
 
 #include "../../os/copying.hpp"
 #include "../../os/mapping.hpp"
-#include "../../util/host_device.hpp"
 
 namespace ccl::inline v1::detail {
 

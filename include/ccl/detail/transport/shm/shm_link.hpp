@@ -5,8 +5,6 @@
 #include <array>
 #include <utility>
 
-#include "../../os/fork.hpp"
-#include "../../os/mapping.hpp"
 #include "slot_link.hpp"
 
 namespace ccl::inline v1::detail {

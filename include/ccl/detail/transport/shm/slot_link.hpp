@@ -5,8 +5,6 @@
 #include <cstdint>
 #include <cstring>
 
-#include "../../os/copying.hpp"
-#include "../../util/host_device.hpp"
 #include "../link_errors.hpp"
 #include "shared_outbox.hpp"
 
@@ -20,7 +18,7 @@ class SlotLink : public Link {
 
   /// Sizes the ring of each direction, and of the outbox that a rank's links share.
   static PayloadRing payload_ring(const LinkSpec& spec) {
-    return {spec.largest_payload, slots, spec.internal.worthwhile_bytes};
+    return {spec.largest_payload, slots, spec.internal.preferred_buffer_bytes};
   }
 
   /// `first_count` lets tests start the counters just short of wrapping.

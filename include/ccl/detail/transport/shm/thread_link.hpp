@@ -3,7 +3,6 @@
 #include <memory>
 #include <utility>
 
-#include "../../os/mapping.hpp"
 #include "slot_link.hpp"
 
 namespace ccl::inline v1::detail {

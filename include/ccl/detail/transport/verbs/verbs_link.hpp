@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "../../util/host_device.hpp"
-#include "../../util/lists.hpp"
 #include "../handshake_socket.hpp"
 #include "registry.hpp"
 
