@@ -302,7 +302,7 @@ TEST_CASE("a choice depends on the call alone, and not on the calls before it") 
 TEST_CASE("the description credits CCL_ALGO only where it is followed") {
   const Topology topology = model_of_hosts(4).topology();
   const auto describe_with = [&](std::string_view name) {
-    const auto algorithm = static_cast<ccl::Algorithm>(index_of(algorithm_words, name));
+    const auto algorithm = static_cast<ccl::Algorithm>(index_of(algorithm_words.words, name));
     return device_model(topology, {.algo = algorithm}).describe();
   };
   CHECK(describe_with("ring") == "ring, because CCL_ALGO says so");

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <type_traits>
-
 #include "channel.cuh"
 #include "pack.cuh"
 

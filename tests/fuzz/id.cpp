@@ -14,8 +14,11 @@ static void check(FuzzInput input) {
   const auto contact = RootContact::from_id(encode_id(input.bytes()));
   if (!contact) return insist(contact.error().code() == ccl::Errc::invalid_argument);
   const auto again = RootContact::from_id(*id_from_text(id_to_text(contact->to_id())));
-  insist(again && again->token == contact->token && again->routes() == contact->routes());
-  insist(!routes_text(contact->routes()).empty());
+  insist(again && again->token == contact->token && again->address == contact->address &&
+         again->other_addresses == contact->other_addresses);
+  Routes routes = contact->other_addresses;
+  routes.push_back(contact->address);
+  insist(!routes_text(routes).empty());
 }
 
 CCL_FUZZ_WITH(check)

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <string>
-#include <utility>
-#include <vector>
-
 #include "../detail/comm/launched_job.hpp"
 #include "../detail/comm/shrink.hpp"
 #include "../detail/comm/split.hpp"

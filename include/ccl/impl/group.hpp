@@ -1,7 +1,5 @@
 #pragma once
 
-#include <utility>
-
 #include "../detail/comm/request_state.hpp"
 #include "../group.hpp"
 

@@ -2,7 +2,6 @@
 
 #include <condition_variable>
 #include <mutex>
-#include <string>
 
 #include "../bootstrap/in_process.hpp"
 #include "../detail/bootstrap/rank_errors.hpp"

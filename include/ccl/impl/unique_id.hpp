@@ -1,9 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <bit>
-#include <utility>
-
 #include "../detail/bootstrap/root.hpp"
 #include "../detail/bootstrap/root_contact.hpp"
 #include "../detail/settings/settings.hpp"

@@ -79,6 +79,7 @@ struct CUstream_st {
                                      ccl::emulator::TaskFactory make_task = {},
                                      std::shared_ptr<void> resources = {}) {
     using namespace ccl::emulator;
+    // NOLINTNEXTLINE(modernize-make-shared): older compilers cannot make an aggregate with it.
     const OperationPtr operation{
         new Operation{device, Random{random.next()}, std::move(make_task), std::move(resources)}};
     Scheduler::get().submit(operation, dependencies);

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstdint>
-
 #include "position.hpp"
 #include "signature.hpp"
 

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <array>
-#include <string>
-#include <string_view>
-
 #include "../util/text.hpp"
 #include "call.hpp"
 

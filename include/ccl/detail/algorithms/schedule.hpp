@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstdint>
-
 #include "table.hpp"
 
 namespace ccl::inline v1::detail {

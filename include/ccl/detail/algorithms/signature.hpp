@@ -1,10 +1,7 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
-#include <cstdint>
 #include <cstring>
-#include <type_traits>
 
 #include "../../ops.hpp"
 #include "../util/host_device.hpp"

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <array>
-#include <cstddef>
-#include <cstdint>
-#include <type_traits>
-
 #include "bruck_reduce_scatter.hpp"
 #include "one_shot.hpp"
 #include "recursive_doubling.hpp"

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <concepts>
-#include <type_traits>
-#include <vector>
-
 #include "../../bootstrap.hpp"
 #include "../util/function.hpp"
 

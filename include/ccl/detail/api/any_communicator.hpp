@@ -1,11 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <optional>
-#include <source_location>
-#include <string>
-#include <vector>
-
 #include "../../registration.hpp"
 #include "../../request.hpp"
 #include "any_bootstrap.hpp"

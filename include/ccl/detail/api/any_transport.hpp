@@ -1,9 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <string>
-#include <vector>
-
 #include "../../transport.hpp"
 
 namespace ccl::inline v1::detail {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstddef>
-#include <source_location>
 #include <utility>
 
 #include "typing.hpp"

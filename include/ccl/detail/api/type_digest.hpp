@@ -1,9 +1,6 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
 #include <string_view>
-#include <type_traits>
 #include <typeinfo>
 
 #include "../os/module.hpp"

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <concepts>
-#include <type_traits>
-
 #include "any_communicator.hpp"
 #include "type_digest.hpp"
 

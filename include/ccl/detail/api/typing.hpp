@@ -1,9 +1,6 @@
 #pragma once
 
-#include <concepts>
-#include <cstdint>
 #include <ranges>
-#include <type_traits>
 #include <variant>
 
 #include "arguments.hpp"

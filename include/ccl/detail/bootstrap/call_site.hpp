@@ -1,12 +1,8 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
 #include <mutex>
 #include <source_location>
-#include <string>
-#include <string_view>
-#include <vector>
 
 #include "../os/archive.hpp"
 #include "../os/module.hpp"

@@ -1,11 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
-#include <cstdint>
-#include <cstring>
-#include <string>
-#include <string_view>
 
 #include "../../result.hpp"
 #include "../util/codec.hpp"

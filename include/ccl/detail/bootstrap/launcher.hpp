@@ -1,14 +1,6 @@
 #pragma once
 
-#include <unistd.h>
-
-#include <algorithm>
-#include <cerrno>
-#include <climits>
 #include <list>
-#include <string>
-#include <string_view>
-#include <utility>
 
 #include "launcher_variables.hpp"  // IWYU pragma: export
 #include "parent_process.hpp"

@@ -3,11 +3,6 @@
 #include <sys/socket.h>
 
 #include <climits>
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <utility>
 
 #include "../os/process_tree.hpp"
 #include "../settings/environment.hpp"

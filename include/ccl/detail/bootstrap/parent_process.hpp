@@ -1,12 +1,5 @@
 #pragma once
 
-#include <poll.h>
-
-#include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
-
 #include "launcher_variables.hpp"
 
 // Environment variables are inherited, so they do not say which process set them. This file finds

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <string_view>
-#include <vector>
-
 #include "../os/archive.hpp"
 #include "../os/interfaces.hpp"
 #include "../util/siphash.hpp"

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string>
-
 #include "../../peer.hpp"
 #include "../../result.hpp"
 #include "../util/search.hpp"

@@ -1,16 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
-#include <algorithm>
-#include <chrono>
-#include <memory>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
-
 #include "../os/log.hpp"
 #include "../socket/dial.hpp"
 #include "root.hpp"

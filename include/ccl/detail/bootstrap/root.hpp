@@ -1,13 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <chrono>
-#include <list>
-#include <memory>
-#include <optional>
-#include <string>
-#include <utility>
-
 #include "../os/identity.hpp"
 #include "../os/peer_user.hpp"
 #include "../os/thread.hpp"

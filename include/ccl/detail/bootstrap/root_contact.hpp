@@ -1,11 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
-#include <bit>
-#include <cstdint>
-#include <string_view>
-
 #include "../os/address.hpp"
 #include "../os/interfaces.hpp"
 #include "user_key.hpp"

@@ -1,12 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <chrono>
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
-
 #include "../util/deadline.hpp"
 #include "rank_errors.hpp"
 #include "rendezvous_wire.hpp"

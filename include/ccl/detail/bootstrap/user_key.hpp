@@ -1,13 +1,6 @@
 #pragma once
 
-#include <fcntl.h>
 #include <pwd.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <array>
-#include <cerrno>
-#include <string>
 
 #include "../os/file.hpp"
 #include "../os/random.hpp"

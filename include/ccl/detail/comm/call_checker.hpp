@@ -1,10 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
-#include <string_view>
-#include <vector>
-
 #include "../../result.hpp"
 #include "../algorithms/call.hpp"
 #include "../api/arguments.hpp"

@@ -1,10 +1,6 @@
 #pragma once
 
-#include <atomic>
-#include <source_location>
-#include <string>
 #include <thread>
-#include <utility>
 
 #include "../fault/call_record.hpp"
 

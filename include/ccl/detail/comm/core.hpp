@@ -1,14 +1,5 @@
 #pragma once
 
-#include <array>
-#include <memory>
-#include <mutex>
-#include <optional>
-#include <source_location>
-#include <string>
-#include <utility>
-#include <vector>
-
 #include "../host/executor.hpp"
 #include "../transport/shm/thread_link.hpp"
 #include "../util/profiler_range.hpp"

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <list>
-#include <memory>
-#include <optional>
-#include <vector>
-
 #include "../api/any_communicator.hpp"
 #include "../device/interface.hpp"
 #include "../host/engine.hpp"

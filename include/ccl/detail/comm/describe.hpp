@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string>
-
 #include "../topo/explain.hpp"
 #include "core.hpp"
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "../os/parallel.hpp"
 #include "core.hpp"
 

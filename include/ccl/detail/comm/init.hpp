@@ -1,12 +1,6 @@
 #pragma once
 
-#include <bit>
 #include <exception>
-#include <memory>
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
 
 #include "../../version.hpp"
 #include "../settings/settings.hpp"

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <source_location>
-#include <utility>
-#include <vector>
-
 #include "../../bootstrap/in_process.hpp"
 #include "../bootstrap/launcher.hpp"
 #include "../bootstrap/rendezvous.hpp"

@@ -1,11 +1,6 @@
 #pragma once
 
-#include <algorithm>
-#include <atomic>
-#include <bit>
-#include <cstdint>
 #include <map>
-#include <vector>
 
 #include "deferred.hpp"
 

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <string>
-#include <utility>
-#include <vector>
-
 #include "../membership/membership.hpp"
 #include "../topo/detection.hpp"
 #include "../topo/node_router.hpp"

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <algorithm>
 #include <exception>
-#include <utility>
 
 #include "../util/raise.hpp"
 #include "group_launch.hpp"

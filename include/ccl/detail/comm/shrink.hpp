@@ -1,11 +1,5 @@
 #pragma once
 
-#include <chrono>
-#include <string>
-#include <thread>
-#include <utility>
-#include <vector>
-
 #include "init.hpp"
 
 namespace ccl::inline v1::detail {

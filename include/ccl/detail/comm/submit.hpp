@@ -1,7 +1,5 @@
 #pragma once
 
-#include <utility>
-
 #include "../util/raise.hpp"
 #include "core.hpp"
 

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <exception>
-#include <memory>
-#include <mutex>
-#include <vector>
-
 #include "../../bootstrap/in_process.hpp"
 #include "../os/parallel.hpp"
 #include "init.hpp"

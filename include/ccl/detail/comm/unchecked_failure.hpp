@@ -1,10 +1,6 @@
 #pragma once
 
-#include <atomic>
 #include <cstdio>
-#include <memory>
-#include <mutex>
-#include <utility>
 
 #include "../../result.hpp"
 #include "../os/exit_hook.hpp"

@@ -1,15 +1,5 @@
 #pragma once
 
-#include <array>
-#include <chrono>
-#include <cstdint>
-#include <list>
-#include <mutex>
-#include <optional>
-#include <string_view>
-#include <utility>
-#include <vector>
-
 #include "../../socket_kind.hpp"
 #include "../socket/acceptor.hpp"
 #include "../socket/dial.hpp"

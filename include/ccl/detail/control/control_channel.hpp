@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "../../bytes.hpp"
 #include "../util/function.hpp"

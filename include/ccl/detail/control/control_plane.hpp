@@ -1,15 +1,5 @@
 #pragma once
 
-#include <array>
-#include <atomic>
-#include <chrono>
-#include <cstdint>
-#include <memory>
-#include <mutex>
-#include <span>
-#include <utility>
-#include <vector>
-
 #include "../os/log.hpp"
 #include "../os/thread.hpp"
 #include "attribution.hpp"

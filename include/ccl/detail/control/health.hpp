@@ -1,10 +1,7 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <mutex>
-#include <optional>
-#include <utility>
 #include <vector>
 
 #include "../../result.hpp"

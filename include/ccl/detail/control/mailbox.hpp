@@ -1,12 +1,5 @@
 #pragma once
 
-#include <atomic>
-#include <cstdint>
-#include <list>
-#include <memory>
-#include <mutex>
-#include <utility>
-
 #include "../../bytes.hpp"
 #include "../os/event_loop.hpp"
 

@@ -1,12 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <chrono>
-#include <list>
-#include <optional>
-#include <utility>
-#include <vector>
-
 #include "../os/liveness_lock.hpp"
 #include "../socket/connection.hpp"
 #include "connector.hpp"

@@ -2,9 +2,6 @@
 
 #include <cuda.h>
 
-#include <array>
-#include <string_view>
-
 #include "runtime.hpp"
 
 namespace ccl::inline v1::detail {

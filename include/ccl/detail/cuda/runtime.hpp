@@ -4,8 +4,6 @@
 
 #include <array>
 #include <memory>
-#include <string>
-#include <string_view>
 
 #include "../../result.hpp"
 #include "../util/text.hpp"

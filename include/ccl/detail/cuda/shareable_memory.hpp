@@ -1,9 +1,6 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <optional>
 
 #include "../os/descriptor.hpp"
 #include "../util/host_device.hpp"

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
-#include <utility>
 
 #include "../tuning/executor_costs.hpp"
 #include "../util/function.hpp"

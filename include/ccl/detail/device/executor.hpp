@@ -1,13 +1,5 @@
 #pragma once
 
-#include <array>
-#include <chrono>
-#include <memory>
-#include <new>
-#include <optional>
-#include <string>
-#include <thread>
-
 #include "../topo/explain.hpp"
 #include "group_chain.hpp"
 #include "kernel_watch.hpp"

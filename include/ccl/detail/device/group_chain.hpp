@@ -1,8 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <vector>
-
 #include "../cuda/runtime.hpp"
 #include "interface.hpp"
 

@@ -1,11 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <memory>
-#include <span>
-#include <string>
-#include <vector>
-
 #include "../../transport_context.hpp"
 #include "../membership/membership.hpp"
 #include "../transport/network.hpp"

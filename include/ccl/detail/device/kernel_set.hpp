@@ -1,8 +1,5 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
-
 #include "../algorithms/table.hpp"
 
 /// What `cudaStream_t` points to. Naming it keeps CUDA's headers out of host programs.

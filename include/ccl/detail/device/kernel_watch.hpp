@@ -1,11 +1,5 @@
 #pragma once
 
-#include <array>
-#include <atomic>
-#include <bit>
-#include <chrono>
-#include <cstdint>
-#include <optional>
 #include <thread>
 
 #include "resources.hpp"

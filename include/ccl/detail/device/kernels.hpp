@@ -1,7 +1,5 @@
 #pragma once
 
-#include <type_traits>
-
 #include "kernel_set.hpp"
 
 // Instantiates the kernels that a call needs, in the file that makes the call.

@@ -1,11 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <memory>
-#include <span>
-#include <vector>
-
 #include "planner.hpp"
 #include "windows.hpp"
 

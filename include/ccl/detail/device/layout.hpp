@@ -1,8 +1,5 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "../algorithms/call.hpp"
 
 // What the host and the kernels share. Each block of a kernel is one channel, and has a queue to

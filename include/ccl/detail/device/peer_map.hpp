@@ -1,9 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <utility>
-#include <vector>
-
 #include "../tuning/executor_costs.hpp"
 
 namespace ccl::inline v1::detail {

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
-
 #include "../tuning/chooser.hpp"
 #include "interface.hpp"
 #include "layout.hpp"

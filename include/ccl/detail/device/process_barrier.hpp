@@ -1,11 +1,5 @@
 #pragma once
 
-#include <atomic>
-#include <bit>
-#include <chrono>
-#include <cstdint>
-#include <optional>
-
 #include "../cuda/pinned.hpp"
 #include "../transport/descriptor_passing.hpp"
 #include "../util/deadline.hpp"

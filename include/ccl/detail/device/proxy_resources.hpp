@@ -1,10 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <string>
-#include <utility>
-#include <vector>
-
 #include "../cuda/pinned.hpp"
 #include "../cuda/shareable_memory.hpp"
 #include "interface.hpp"

@@ -1,11 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <mutex>
-#include <optional>
-#include <utility>
-#include <vector>
-
 #include "../transport/p2p/peer_memory.hpp"
 #include "arena.hpp"
 #include "process_barrier.hpp"

@@ -1,13 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <bit>
-#include <cstdint>
-#include <memory>
-#include <string>
-#include <utility>
-#include <vector>
-
 #include "../../transport/cuda_p2p.hpp"
 #include "peer_map.hpp"
 #include "proxy/proxy.hpp"

@@ -1,12 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <atomic>
-#include <bit>
-#include <memory>
-#include <vector>
-
 #include "setup.hpp"
 
 namespace ccl::inline v1::detail {

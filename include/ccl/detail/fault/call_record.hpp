@@ -1,12 +1,5 @@
 #pragma once
 
-#include <chrono>
-#include <cstdint>
-#include <list>
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "../algorithms/describe.hpp"
 #include "../bootstrap/rank_errors.hpp"
 #include "../os/archive.hpp"

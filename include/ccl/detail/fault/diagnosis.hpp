@@ -1,13 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <chrono>
-#include <mutex>
-#include <optional>
-#include <source_location>
-#include <utility>
-
 #include "../bootstrap/rendezvous_wire.hpp"
 #include "mismatch_report.hpp"
 #include "wait_chain.hpp"

@@ -1,14 +1,5 @@
 #pragma once
 
-#include <array>
-#include <atomic>
-#include <bit>
-#include <cstdint>
-#include <optional>
-#include <source_location>
-#include <string>
-#include <vector>
-
 #include "../util/function.hpp"
 #include "call_record.hpp"
 

@@ -1,19 +1,5 @@
 #pragma once
 
-#include <pthread.h>
-#include <unistd.h>
-
-#include <array>
-#include <atomic>
-#include <chrono>
-#include <cstdint>
-#include <list>
-#include <memory>
-#include <mutex>
-#include <optional>
-#include <utility>
-#include <vector>
-
 #include "../control/control_plane.hpp"
 #include "call_record.hpp"
 

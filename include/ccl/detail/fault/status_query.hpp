@@ -1,14 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <chrono>
-#include <cstdint>
-#include <list>
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
-
 #include "journal.hpp"
 #include "related_comms.hpp"
 

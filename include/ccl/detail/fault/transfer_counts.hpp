@@ -1,16 +1,5 @@
 #pragma once
 
-#include <array>
-#include <atomic>
-#include <chrono>
-#include <cstdint>
-#include <list>
-#include <memory>
-#include <optional>
-#include <source_location>
-#include <string>
-#include <vector>
-
 #include "../control/control_plane.hpp"
 #include "call_record.hpp"
 

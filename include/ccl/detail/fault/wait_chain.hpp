@@ -1,10 +1,5 @@
 #pragma once
 
-#include <chrono>
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "status_query.hpp"
 
 namespace ccl::inline v1::detail {

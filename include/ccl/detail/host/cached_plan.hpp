@@ -1,9 +1,5 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <vector>
-
 #include "link_table.hpp"
 
 namespace ccl::inline v1::detail {

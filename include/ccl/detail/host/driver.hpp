@@ -1,12 +1,5 @@
 #pragma once
 
-#include <sched.h>
-
-#include <algorithm>
-#include <chrono>
-#include <span>
-#include <vector>
-
 #include "engine.hpp"
 
 namespace ccl::inline v1::detail {

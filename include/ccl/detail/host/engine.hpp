@@ -1,13 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <atomic>
-#include <climits>
-#include <list>
-#include <utility>
-#include <vector>
-
 #include "../membership/membership.hpp"
 #include "../tuning/chooser.hpp"
 #include "operation.hpp"

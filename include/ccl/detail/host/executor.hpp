@@ -1,11 +1,5 @@
 #pragma once
 
-#include <atomic>
-#include <condition_variable>
-#include <mutex>
-#include <utility>
-#include <vector>
-
 #include "driver.hpp"
 
 namespace ccl::inline v1::detail {

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <memory>
-#include <utility>
-#include <vector>
-
 #include "../transport/network.hpp"
 #include "../transport/shm/slot_link.hpp"
 #include "../tuning/executor_costs.hpp"

@@ -1,12 +1,5 @@
 #pragma once
 
-#include <array>
-#include <cstring>
-#include <optional>
-#include <span>
-#include <utility>
-#include <vector>
-
 #include "../reduce/host_reducer.hpp"
 #include "cached_plan.hpp"
 

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <chrono>
-#include <cstdint>
-#include <mutex>
-#include <vector>
-
 #include "../fault/diagnosis.hpp"
 
 namespace ccl::inline v1::detail {

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <utility>
-#include <vector>
-
 #include "../control/connector.hpp"
 #include "../fault/shrink/member.hpp"
 #include "../fault/transfer_counts.hpp"

@@ -1,12 +1,6 @@
 #pragma once
 
-#include <arpa/inet.h>
-#include <net/if.h>
 #include <netdb.h>
-
-#include <cstdint>
-#include <string>
-#include <string_view>
 
 #include "../../result.hpp"
 #include "../util/function.hpp"

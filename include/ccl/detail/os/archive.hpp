@@ -1,13 +1,6 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
 #include <list>
-#include <optional>
-#include <string>
-#include <type_traits>
-#include <vector>
 
 #include "../../result.hpp"
 #include "socket_address.hpp"

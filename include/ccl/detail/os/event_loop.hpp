@@ -2,16 +2,9 @@
 
 #include <sys/epoll.h>
 
-#include <algorithm>
 #include <array>
-#include <cerrno>
-#include <chrono>
 #include <cstdint>
 #include <list>
-#include <memory>
-#include <mutex>
-#include <utility>
-#include <vector>
 
 #include "../util/deadline.hpp"
 #include "../util/function.hpp"

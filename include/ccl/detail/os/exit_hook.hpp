@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <utility>
 
 #include "../util/function.hpp"
 #include "fork.hpp"

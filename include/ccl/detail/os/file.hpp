@@ -4,15 +4,9 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
-#include <algorithm>
 #include <array>
-#include <cerrno>
-#include <chrono>
 #include <csignal>
-#include <string>
-#include <string_view>
 
 #include "../../result.hpp"
 #include "../util/deadline.hpp"

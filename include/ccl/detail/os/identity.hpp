@@ -2,13 +2,6 @@
 
 #include <sched.h>
 #include <sys/auxv.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <array>
-#include <cstring>
-#include <optional>
-#include <string>
 
 #include "../../peer.hpp"
 #include "../util/codec.hpp"

@@ -1,14 +1,6 @@
 #pragma once
 
 #include <ifaddrs.h>
-#include <net/if.h>
-#include <sys/socket.h>
-
-#include <cerrno>
-#include <span>
-#include <string>
-#include <string_view>
-#include <vector>
 
 #include "../util/function.hpp"
 #include "../util/strings.hpp"

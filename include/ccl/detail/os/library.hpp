@@ -2,8 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <string>
-
 #include "../../result.hpp"
 #include "../util/text.hpp"
 

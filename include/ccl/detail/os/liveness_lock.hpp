@@ -2,9 +2,6 @@
 
 #include <pthread.h>
 
-#include <cerrno>
-#include <utility>
-
 #include "mapping.hpp"
 
 namespace ccl::inline v1::detail {

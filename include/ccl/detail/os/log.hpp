@@ -2,10 +2,8 @@
 
 #include <sys/file.h>
 
-#include <atomic>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "../util/function.hpp"
 #include "../util/lists.hpp"

@@ -3,10 +3,6 @@
 #include <link.h>
 #include <sys/auxv.h>
 
-#include <cstddef>
-#include <cstdint>
-#include <span>
-
 #include "../util/siphash.hpp"
 
 namespace ccl::inline v1::detail {

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <csignal>
 #include <list>
-#include <utility>
 
 #include "thread.hpp"
 

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <sys/stat.h>
-
-#include <array>
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "../util/strings.hpp"

@@ -2,8 +2,6 @@
 
 #include <sys/random.h>
 
-#include <cerrno>
-
 #include "../../result.hpp"
 #include "../util/siphash.hpp"
 #include "../util/text.hpp"

@@ -2,17 +2,9 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <cerrno>
 #include <chrono>
-#include <cstdint>
-#include <cstring>
-#include <span>
-#include <utility>
 
 #include "../../result.hpp"
 #include "fork.hpp"

@@ -6,10 +6,6 @@
 #include <sys/un.h>
 
 #include <array>
-#include <cerrno>
-#include <cstring>
-#include <string>
-#include <string_view>
 
 #include "../util/codec.hpp"
 #include "../util/text.hpp"

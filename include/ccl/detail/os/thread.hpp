@@ -1,11 +1,9 @@
 #pragma once
 
-#include <pthread.h>
 #include <sys/prctl.h>
 
 #include <csignal>
 #include <memory>
-#include <utility>
 
 #include "../../result.hpp"
 #include "../util/function.hpp"

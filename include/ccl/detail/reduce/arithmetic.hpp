@@ -1,9 +1,5 @@
 #pragma once
 
-#include <concepts>
-#include <cstdint>
-#include <type_traits>
-
 #include "../util/element.hpp"
 
 // Arithmetic that gives the same bits on host and device: integers wrap, and a product is never

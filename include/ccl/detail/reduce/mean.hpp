@@ -1,9 +1,6 @@
 #pragma once
 
 #include <bit>
-#include <concepts>
-#include <cstdint>
-#include <type_traits>
 
 #include "reduction.hpp"
 

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <type_traits>
-
 #include "../../ops.hpp"
 #include "arithmetic.hpp"
 

@@ -2,10 +2,7 @@
 
 #include <iconv.h>
 
-#include <cerrno>
 #include <cstring>
-#include <string>
-#include <string_view>
 
 #include "../../result.hpp"
 #include "../util/function.hpp"

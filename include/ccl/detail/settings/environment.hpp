@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "../util/strings.hpp"

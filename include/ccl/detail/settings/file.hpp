@@ -1,13 +1,6 @@
 #pragma once
 
-#include <array>
-#include <cerrno>
-#include <chrono>
 #include <span>
-#include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
 
 #include "../os/file.hpp"
 #include "encoding.hpp"

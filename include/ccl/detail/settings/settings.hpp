@@ -1,14 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
-#include <chrono>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
-
 #include "../os/log.hpp"
 #include "file.hpp"
 #include "table.hpp"

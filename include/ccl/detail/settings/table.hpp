@@ -1,11 +1,5 @@
 #pragma once
 
-#include <array>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <type_traits>
-
 #include "values.hpp"
 
 namespace ccl::inline v1::detail {

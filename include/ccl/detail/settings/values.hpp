@@ -1,13 +1,6 @@
 #pragma once
 
-#include <array>
-#include <chrono>
 #include <climits>
-#include <cstddef>
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <string_view>
 
 #include "../../config.hpp"
 #include "../algorithms/table.hpp"

@@ -1,14 +1,5 @@
 #pragma once
 
-#include <sys/epoll.h>
-#include <sys/eventfd.h>
-
-#include <algorithm>
-#include <cerrno>
-#include <chrono>
-#include <list>
-#include <utility>
-
 #include "../os/event_loop.hpp"
 #include "../os/random.hpp"
 #include "handshake.hpp"

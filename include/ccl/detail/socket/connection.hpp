@@ -1,12 +1,5 @@
 #pragma once
 
-#include <sys/epoll.h>
-#include <sys/socket.h>
-
-#include <array>
-#include <memory>
-#include <utility>
-
 #include "../os/event_loop.hpp"
 #include "../os/socket.hpp"
 

@@ -1,15 +1,5 @@
 #pragma once
 
-#include <sys/epoll.h>
-
-#include <cerrno>
-#include <chrono>
-#include <list>
-#include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
-
 #include "../os/event_loop.hpp"
 #include "../os/interfaces.hpp"
 #include "../os/random.hpp"

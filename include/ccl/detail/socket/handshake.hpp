@@ -1,9 +1,5 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <span>
-
 #include "../os/archive.hpp"
 #include "../os/socket.hpp"
 #include "../util/siphash.hpp"

@@ -2,12 +2,8 @@
 
 #include <dirent.h>
 
-#include <array>
 #include <climits>
 #include <cstdlib>
-#include <string>
-#include <string_view>
-#include <vector>
 
 #include "../os/file.hpp"
 #include "../util/function.hpp"

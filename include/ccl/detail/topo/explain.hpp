@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "routing.hpp"
 
 // These functions describe a plan to the user, for the log, `describe()` and ccl-info.

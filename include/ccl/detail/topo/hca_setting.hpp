@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string_view>
-
 #include "../util/strings.hpp"
 
 namespace ccl::inline v1::detail {

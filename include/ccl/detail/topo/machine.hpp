@@ -1,11 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <vector>
-
 #include "../../bytes.hpp"
 #include "../util/lists.hpp"
 #include "../util/strings.hpp"

@@ -1,11 +1,5 @@
 #pragma once
 
-#include <array>
-#include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
-
 #include "../../result.hpp"
 #include "../util/host_device.hpp"
 #include "machine.hpp"

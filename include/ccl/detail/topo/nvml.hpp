@@ -1,9 +1,5 @@
 #pragma once
 
-#include <array>
-#include <string>
-#include <vector>
-
 #include "../os/library.hpp"
 #include "../util/function.hpp"
 #include "machine.hpp"

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <vector>
-
 #include "../os/archive.hpp"
 #include "../util/host_device.hpp"
 #include "machine.hpp"

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <bit>
-#include <string>
-#include <vector>
 
 #include "../util/host_device.hpp"
 #include "machine.hpp"

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <array>
-#include <utility>
-#include <vector>
-
 #include "paths.hpp"
 
 namespace ccl::inline v1::detail {

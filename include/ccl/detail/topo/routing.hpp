@@ -1,9 +1,5 @@
 #pragma once
 
-#include <string>
-#include <utility>
-#include <vector>
-
 #include "../algorithms/plan.hpp"
 #include "ring_search.hpp"
 

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <string>
-#include <string_view>
-#include <utility>
-
 #include "../os/file.hpp"
 #include "../settings/encoding.hpp"
 #include "machine_builder.hpp"

@@ -2,8 +2,6 @@
 
 #include <poll.h>
 
-#include <span>
-
 #include "link_errors.hpp"
 
 namespace ccl::inline v1::detail {

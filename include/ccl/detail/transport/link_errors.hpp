@@ -1,7 +1,5 @@
 #pragma once
 
-#include <utility>
-
 #include "../../transport_context.hpp"
 #include "../os/socket.hpp"
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "../../transport.hpp"
 
 // This folder implements the `Link` contract of ccl/link.hpp, with a subfolder for each transport.

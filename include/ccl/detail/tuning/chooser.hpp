@@ -1,9 +1,5 @@
 #pragma once
 
-#include <array>
-#include <bit>
-#include <cstdint>
-
 #include "cost_model.hpp"
 
 namespace ccl::inline v1::detail {

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <string_view>
-
 #include "../algorithms/describe.hpp"
 #include "../settings/values.hpp"
 #include "queue_sizes.hpp"

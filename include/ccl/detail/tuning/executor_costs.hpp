@@ -1,8 +1,5 @@
 #pragma once
 
-#include <cstddef>
-#include <optional>
-
 #include "cost_model.hpp"
 
 namespace ccl::inline v1::detail {

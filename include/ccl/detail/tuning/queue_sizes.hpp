@@ -1,9 +1,5 @@
 #pragma once
 
-#include <bit>
-#include <cstddef>
-#include <optional>
-
 #include "../topo/routing.hpp"
 #include "link_kinds.hpp"
 

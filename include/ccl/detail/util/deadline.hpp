@@ -1,8 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <chrono>
-#include <string>
 
 #include "../../config.hpp"
 #include "text.hpp"

@@ -2,7 +2,6 @@
 
 #include <cfloat>
 #include <concepts>
-#include <cstdint>
 #include <type_traits>
 
 #include "../../float16.hpp"

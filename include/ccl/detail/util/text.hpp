@@ -3,7 +3,6 @@
 #include <sys/resource.h>
 
 #include <cerrno>
-#include <string>
 #include <system_error>
 
 #include "../../error.hpp"

@@ -1,14 +1,6 @@
 #pragma once
 
-#include <atomic>
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
 #include <deque>
-#include <memory>
-#include <string>
-#include <utility>
-#include <vector>
 
 #include "../../transport/link_errors.hpp"
 #include "../../transport/network.hpp"

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "../../topo/routing.hpp"
 
 namespace ccl::inline v1::detail {

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <span>
-#include <vector>
-
 #include "../../tuning/executor_costs.hpp"
 #include "../layout.hpp"
 

@@ -1,11 +1,5 @@
 #pragma once
 
-#include <deque>
-#include <memory>
-#include <string>
-#include <utility>
-#include <vector>
-
 #include "../interface.hpp"
 #include "thread.hpp"
 

@@ -1,17 +1,5 @@
 #pragma once
 
-#include <poll.h>
-#include <sched.h>
-
-#include <algorithm>
-#include <atomic>
-#include <chrono>
-#include <condition_variable>
-#include <memory>
-#include <mutex>
-#include <utility>
-#include <vector>
-
 #include "../../membership/membership.hpp"
 #include "connection.hpp"
 

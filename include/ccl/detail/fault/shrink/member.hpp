@@ -1,14 +1,6 @@
 #pragma once
 
-#include <algorithm>
-#include <chrono>
 #include <condition_variable>
-#include <cstdint>
-#include <mutex>
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
 
 #include "../related_comms.hpp"
 #include "leader.hpp"

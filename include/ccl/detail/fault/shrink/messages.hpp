@@ -1,10 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <list>
-#include <utility>
-#include <vector>
-
 #include "../call_record.hpp"
 
 // The survivors of a failure agree on a new communicator by Paxos. The proposed value is a

@@ -1,11 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <chrono>
-#include <optional>
-#include <utility>
-#include <vector>
-
 #include "../../control/control_plane.hpp"
 #include "messages.hpp"
 

@@ -1,11 +1,5 @@
 #pragma once
 
-#include <array>
-#include <memory>
-#include <mutex>
-#include <string>
-#include <vector>
-
 #include "../../cuda/shareable_memory.hpp"
 #include "../descriptor_passing.hpp"
 

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <array>
-#include <cstring>
-#include <memory>
-#include <utility>
-
 #include "../../os/mapping.hpp"
 #include "../../util/host_device.hpp"
 #include "../handshake_socket.hpp"

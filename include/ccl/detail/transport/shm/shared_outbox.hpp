@@ -1,9 +1,5 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <utility>
-
 #include "../../os/copying.hpp"
 #include "../../os/mapping.hpp"
 

@@ -2,9 +2,6 @@
 
 #include <poll.h>
 
-#include <array>
-#include <utility>
-
 #include "slot_link.hpp"
 
 namespace ccl::inline v1::detail {

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <array>
-#include <atomic>
-#include <cstdint>
-#include <cstring>
-
 #include "../link_errors.hpp"
 #include "shared_outbox.hpp"
 

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <utility>
-
 #include "slot_link.hpp"
 
 namespace ccl::inline v1::detail {

@@ -2,13 +2,6 @@
 
 #include <poll.h>
 
-#include <array>
-#include <cstdint>
-#include <cstring>
-#include <memory>
-#include <span>
-#include <utility>
-
 #include "../../os/mapping.hpp"
 #include "../../util/host_device.hpp"
 #include "../link_errors.hpp"

@@ -2,12 +2,7 @@
 
 #include <infiniband/verbs.h>
 
-#include <array>
-#include <cerrno>
 #include <cstring>
-#include <memory>
-#include <string>
-#include <vector>
 
 #include "../../../config.hpp"
 #include "../../../transport.hpp"

@@ -1,16 +1,8 @@
 #pragma once
 
 #include <arpa/inet.h>
-#include <fcntl.h>
 
-#include <algorithm>
-#include <array>
 #include <bit>
-#include <chrono>
-#include <cstring>
-#include <memory>
-#include <span>
-#include <utility>
 
 #include "../../os/mapping.hpp"
 #include "../../util/deadline.hpp"

@@ -1,10 +1,6 @@
 #pragma once
 
-#include <memory>
 #include <mutex>
-#include <optional>
-#include <utility>
-#include <vector>
 
 #include "queue_pair.hpp"
 

@@ -1,15 +1,6 @@
 #pragma once
 
-#include <poll.h>
 #include <sys/epoll.h>
-
-#include <algorithm>
-#include <array>
-#include <cstring>
-#include <memory>
-#include <optional>
-#include <utility>
-#include <vector>
 
 #include "../../util/host_device.hpp"
 #include "../handshake_socket.hpp"
