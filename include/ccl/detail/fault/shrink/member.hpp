@@ -46,7 +46,10 @@ class Recovery {
   /// Serves as the bootstrap of a proposed communicator.
   [[gnu::cold]] Result<std::vector<Bytes>> exchange(std::uint64_t ballot, ByteView peer_info) {
     std::unique_lock lock{mutex_};
-    reply({.kind = ShrinkKind::offer, .ballot = ballot, .peer_infos = {copy_bytes(peer_info)}});
+    // GCC 12 gives a false warning if the list is part of the initialiser.
+    ShrinkMessage offer{.kind = ShrinkKind::offer, .ballot = ballot};
+    offer.peer_infos.push_back(copy_bytes(peer_info));
+    reply(std::move(offer));
     changed_.wait(lock, [&] { return is_obsolete(ballot) || table_ballot_ == ballot; });
     if (is_obsolete(ballot)) return obsolete_error();
     return std::move(table_);
