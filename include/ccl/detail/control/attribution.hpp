@@ -88,6 +88,11 @@ class Attribution {
     deadlock_ = deadlock;
   }
 
+  [[nodiscard]] bool has_deadlock() const {
+    const std::lock_guard lock{mutex_};
+    return deadlock_.has_value();
+  }
+
   /// Takes an error whose ranks are this communicator's. If it blames a rank that left because of
   /// another failure, returns that failure instead.
   [[nodiscard, gnu::cold]] Error explain(const Error& error) const {

@@ -200,7 +200,8 @@ class Diagnosis {
       if (chain.end() == End::cycle) control_.attribution().set_deadlock(error);
       control_.suspect(error, true);
       if (chain.end() == End::cycle) chain.notify_other_jobs(status_query_, error);
-    } else {
+    } else if (chain.end() != End::late || !control_.attribution().has_deadlock()) {
+      // A rank that has already given up on a deadlock looks late, but the deadlock is the cause.
       control_.fail_explained(error);
     }
   }
