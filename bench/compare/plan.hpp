@@ -47,7 +47,8 @@ struct Plan {
   std::chrono::seconds timeout{30};
 
   [[nodiscard]] bool has(std::string_view library) const {
-    return std::ranges::find(libraries, library) != libraries.end();
+    // nvcc 13.0 rejects std::ranges::find here.
+    return std::find(libraries.begin(), libraries.end(), library) != libraries.end();
   }
 
   /// Returns the bytes that a buffer needs to hold any of the messages.
