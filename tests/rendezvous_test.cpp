@@ -385,7 +385,12 @@ TEST_CASE("a table larger than the socket buffers reaches every process", "[rend
 TEST_CASE("many processes meet under a low limit on descriptors", "[rendezvous]") {
   REQUIRE(eventually(no_root_runs));
   const Job job{Where::ipv4};
+#if defined(CCL_TEST_SANITIZED)
+  // The two sanitized builds run side by side, and together must not start too many processes.
+  const int size = 100;
+#else
   const int size = GENERATE(256, 100);
+#endif
   CHECK(ForkedChild{[&] {
           return limit_descriptors(size == 256 ? 1024 : 80) && meets_as_processes(job, size);
         }}.succeeded());

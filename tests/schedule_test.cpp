@@ -19,7 +19,12 @@ using namespace ccl::detail;
 using ccl::testing::ScheduleCase;
 using ccl::testing::ScheduleChecker;
 
+#if defined(CCL_TEST_SANITIZED)
+// The plain build makes the proof. Here the checker only has to reach all of the schedules' code.
+constexpr int max_ranks = 40;
+#else
 constexpr int max_ranks = 130;
+#endif
 
 enum class Shape { one_host, equal_hosts, unequal_hosts, interleaved_hosts, shuffled };
 constexpr int shapes = 5;
@@ -200,33 +205,34 @@ TEST_CASE("at most one rank has children in both trees") {
 }
 
 TEST_CASE("the checker rejects broken schedules") {
+  const std::string wrong_result =
+      "rank 0 has a wrong result: an input is lost, doubled or wrongly scaled, or `finish` is not "
+      "applied once";
   SECTION("a lost contribution") {
     CHECK(fault_with(algorithm_id<RingReduce>, [](int rank, Step& step) {
             if (rank == 2) step.load = false;
-          }) == "rank 0 has a wrong result");
+          }) == wrong_result);
   }
   SECTION("a doubled contribution") {
     CHECK(fault_with(algorithm_id<RingAllReduce>, [](int rank, Step& step) {
             if (rank == 0) step.load = true;
-          }) == "rank 0 has a wrong result");
+          }) == wrong_result);
   }
   SECTION("a contribution in the wrong place") {
     CHECK(fault_with(algorithm_id<RingReduceScatter>, [](int rank, Step& step) {
             if (rank == 1 && step.part == 0) step.part = 2;
-          }) == "rank 0 has a wrong result");
+          }) == wrong_result);
   }
   SECTION("a second finish, and none") {
     for (const bool finish : {true, false}) {
-      CHECK(fault_with(algorithm_id<TreeAllReduce>, [finish](int, Step& step) {
-              step.finish = finish;
-            }) == "rank 0 has a wrong result");
+      CHECK(fault_with(algorithm_id<TreeAllReduce>,
+                       [finish](int, Step& step) { step.finish = finish; }) == wrong_result);
     }
   }
   SECTION("input that is taken for a partial result, and the reverse") {
     for (const bool partial : {true, false}) {
-      CHECK(fault_with(algorithm_id<HalvingDoubling>, [partial](int, Step& step) {
-              step.partial = partial;
-            }) == "rank 0 has a wrong result");
+      CHECK(fault_with(algorithm_id<HalvingDoubling>,
+                       [partial](int, Step& step) { step.partial = partial; }) == wrong_result);
     }
   }
   SECTION("partners that reduce in different orders") {
