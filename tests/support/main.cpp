@@ -2,6 +2,7 @@
 #include <catch2/catch_session.hpp>
 #include <catch2/interfaces/catch_interfaces_capture.hpp>
 #else
+#define CATCH_CONFIG_FAST_COMPILE
 #define CATCH_CONFIG_RUNNER
 #include <catch2/catch.hpp>
 #endif
