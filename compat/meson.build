@@ -7,10 +7,6 @@ if verbs_dep.found()
   compat_deps += loaded_verbs_dep
 endif
 compat_nvcc_args = [cuda_level, '-Xcompiler=-fPIC,-fvisibility=hidden', '-Xfatbin=-compress-all']
-# An unoptimised build for the tests, on a machine where no kernel can run, skips the slow part.
-if get_option('programs') and cuda_level == '-O0' and not have_gpu
-  compat_nvcc_args += ['-Xcicc=-O0', '-Xptxas=-O0']
-endif
 
 compat_types = get_option('compat_types')
 assert(compat_types.length() > 0, 'compat_types must name at least one type')
