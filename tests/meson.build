@@ -253,7 +253,6 @@ test_env = {
   'CCL_SOCKET_IFNAME': 'lo',
   # Meson would have malloc fill every block, which touches the memory of the gigabyte cases.
   'MALLOC_PERTURB_': '0',
-  'PYTEST_DISABLE_PLUGIN_AUTOLOAD': '1',
   'TSAN_OPTIONS': 'halt_on_error=1',
   'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1',
 }
