@@ -130,6 +130,9 @@ class Round:
 
     def check_error(self, code: str, culprit: int, message: str) -> None:
         wanted = {"disagree": "mismatch", "stop": "timeout"}.get(self.fault, "peer_lost")
+        # An exception that unwinds an unfinished request aborts its communicator.
+        if self.fault == "throw" and self.pending and code == "aborted":
+            wanted = code
         if (code, culprit) == ("timeout", self.paused):
             return
         require(code == wanted, f"the error is {code}, not {wanted}")
