@@ -19,12 +19,7 @@ using namespace ccl::detail;
 using ccl::testing::ScheduleCase;
 using ccl::testing::ScheduleChecker;
 
-#if defined(CCL_TEST_SANITIZED)
-// The plain build makes the proof. Here the checker only has to reach all of the schedules' code.
-constexpr int max_ranks = 40;
-#else
 constexpr int max_ranks = 130;
-#endif
 
 enum class Shape { one_host, equal_hosts, unequal_hosts, interleaved_hosts, shuffled };
 constexpr int shapes = 5;
