@@ -17,7 +17,9 @@ class RecoveryLeader {
 
   /// Moves from `message` if it is a reply to the current request.
   void on_message(int from, ShrinkMessage& message) noexcept {
-    if (!has_finished() && is_reply(message)) item(replies_, from) = std::move(message);
+    if (has_finished()) return;
+    if (message.kind == ShrinkKind::ping || message.kind == ShrinkKind::present) resend(from);
+    if (is_reply(message)) item(replies_, from) = std::move(message);
   }
 
   /// Goes on to the next step, once every rank that is still expected has replied.
@@ -25,18 +27,18 @@ class RecoveryLeader {
     if (has_finished()) return;
     const ShrinkKind step = request_.kind;
     std::vector<int> replied;
-    std::vector<int> pending;
+    std::size_t pending = 0;
     for (const int rank : recipients_) {
       if (!is_reply(item(replies_, rank))) {
-        if (participants_.expects(rank)) pending.push_back(rank);
+        if (participants_.expects(rank)) ++pending;
       } else if (!control_.is_gone(rank)) {
         replied.push_back(rank);
       }
     }
     const bool needs_all = step == ShrinkKind::members || step == ShrinkKind::table;
-    if (needs_all && replied.size() + pending.size() < recipients_.size()) return begin_round();
+    if (needs_all && replied.size() + pending < recipients_.size()) return begin_round();
     const bool may_hear_objection = step == ShrinkKind::prepare && awaits_objections();
-    if (!pending.empty() || may_hear_objection) return resend(pending);
+    if (pending > 0 || may_hear_objection) return;
 
     if (step == ShrinkKind::prepare) return on_promises(replied);
     if (step == ShrinkKind::members) return send(ShrinkKind::table);
@@ -76,18 +78,18 @@ class RecoveryLeader {
         request_.peer_infos.push_back(item(replies_, rank).peer_infos.front());
       }
     }
-    next_resend_ = {};
-    resend(recipients_);
+    sent_at_ = control_.loop().now();
+    const Bytes message = pack(request_);
+    for (const int rank : recipients_) control_.send(rank, MessageKind::recovery, message);
   }
 
-  [[gnu::cold]] void resend(const std::vector<int>& ranks) noexcept {
-    const Clock::time_point now = control_.loop().now();
-    if (now < next_resend_) return;
-    // Only `prepare` is ignored by a rank that gets it too early, so it is repeated sooner.
-    next_resend_ = now + Participants::fan_in_time(control_.size()) +
-                   std::chrono::milliseconds{request_.kind == ShrinkKind::prepare ? 100 : 1000};
-    const Bytes message = pack(request_);
-    for (const int rank : ranks) control_.send(rank, MessageKind::recovery, message);
+  /// A request is repeated only to a rank that has just shown that it listens, so repeats cannot
+  /// pile up. Only `prepare` is ignored by a rank that gets it too early, and is repeated at once.
+  [[gnu::cold]] void resend(int rank) noexcept {
+    if (index_of(recipients_, rank) < 0 || is_reply(item(replies_, rank))) return;
+    const auto delay = std::chrono::seconds{1} + Participants::fan_in_time(control_.size());
+    if (request_.kind == ShrinkKind::prepare || control_.loop().now() - sent_at_ >= delay)
+      control_.send(rank, MessageKind::recovery, pack(request_));
   }
 
   [[gnu::cold]] void send_abort(const Error& error) noexcept {
@@ -201,7 +203,7 @@ class RecoveryLeader {
   ShrinkMessage request_;
   std::vector<int> recipients_;         ///< Sorted.
   std::vector<ShrinkMessage> replies_;  ///< Each rank's latest reply, perhaps to an earlier step.
-  Clock::time_point next_resend_;
+  Clock::time_point sent_at_;
   std::vector<int> last_members_;
   int failed_rounds_ = 0;
   MaybeError last_error_;

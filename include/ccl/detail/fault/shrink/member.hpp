@@ -68,7 +68,6 @@ class Recovery {
   }
 
  private:
-  static constexpr std::chrono::milliseconds tick_interval{20};
   /// How often each rank may lead. It matters where ranks can reach only some of the others.
   static constexpr std::uint64_t max_terms_per_rank = 8;
 
@@ -108,7 +107,9 @@ class Recovery {
     if (mismatch_.error) apply_mismatch(mismatch_);
     for (const int rank : excluded_) (void)participants_->may_object(rank);
     check_cross_exclusion();
-    tick_timer_ = control_.loop().every(tick_interval, [this] { tick(); });
+    const auto interval =
+        std::chrono::milliseconds{20} + Participants::fan_in_time(control_.size()) / 2;
+    tick_timer_ = control_.loop().every(interval, [this] { tick(); });
   }
 
   [[gnu::cold]] void enter_term(std::uint64_t term) noexcept {
@@ -132,8 +133,9 @@ class Recovery {
     }
     while (!participants_->expects(leader())) enter_term(term_ + 1);
     // Pinging the next leaders early lets ranks that were lost together time out together.
-    for (std::uint64_t term = term_; participants_->is_slow(leader_of(term)); ++term) {
-      (void)participants_->expects(leader_of(term + 1));
+    for (std::uint64_t slow = 0; participants_->is_slow(leader_of(term_ + slow)); ++slow) {
+      (void)participants_->expects(leader_of(term_ + 2 * slow + 1));
+      (void)participants_->expects(leader_of(term_ + 2 * slow + 2));
     }
     if (leader() == control_.rank() && !proposer_)
       proposer_.emplace(control_, *participants_, term_);

@@ -45,6 +45,7 @@ class Participants {
     if (message.is_waiting && now() < last_extension_) {
       state.deadline = std::max(state.deadline, now() + silence_limit_);
     }
+    if (state.silent_since) state.round_trip = now() - *state.silent_since;
     state.silent_since.reset();
     if (message.kind == ShrinkKind::withdrawn) {
       state.withdrawn = true;
@@ -62,7 +63,7 @@ class Participants {
     // An overdue rank is pinged once more, since it may be present by now, or gone.
     const bool has_answered = state.pinged && !state.silent_since;
     if (has_answered && !state.present && *state.pinged > state.deadline) return false;
-    if (!state.pinged || now() - *state.pinged >= ping_interval_) ping(rank);
+    if (!state.pinged || now() - *state.pinged >= ping_interval_ + backoff(state)) ping(rank);
     return true;
   }
 
@@ -71,12 +72,13 @@ class Participants {
   [[gnu::cold]] bool may_object(int rank) noexcept {
     if (control_.is_gone(rank)) return false;
     if (!item(states_, rank).pinged) ping(rank);
-    return item(states_, rank).silent_since && !is_slow(rank);
+    const State& state = item(states_, rank);
+    return state.silent_since && now() - *state.silent_since <= ping_interval_;
   }
 
   [[nodiscard]] bool is_slow(int rank) const noexcept {
     const State& state = item(states_, rank);
-    return state.silent_since && now() - *state.silent_since > ping_interval_;
+    return state.silent_since && now() - *state.silent_since > silence_limit_ / 4;
   }
 
  private:
@@ -86,10 +88,18 @@ class Participants {
     bool excluded = false;
     std::optional<Clock::time_point> pinged;
     std::optional<Clock::time_point> silent_since;
+    Clock::duration round_trip{};
     Clock::time_point deadline;  ///< By when the rank must have called `shrink`.
   };
 
   [[nodiscard]] Clock::time_point now() const { return control_.loop().now(); }
+
+  /// Slow answers make pings rarer. At a fixed rate they would use up the CPU of an overloaded
+  /// host, and the shrink would never end.
+  [[nodiscard]] Clock::duration backoff(const State& state) const {
+    if (state.silent_since) return *state.pinged - *state.silent_since + state.round_trip;
+    return std::min<Clock::duration>(8 * state.round_trip, silence_limit_);
+  }
 
   void ping(int rank) noexcept {
     State& state = item(states_, rank);
