@@ -2,6 +2,7 @@
 
 #include "../../registration.hpp"
 #include "../../request.hpp"
+#include "../../tag.hpp"
 #include "any_bootstrap.hpp"
 #include "any_transport.hpp"
 #include "arguments.hpp"
@@ -45,6 +46,7 @@ struct AnyCommunicator {
   void run(Arguments& given, const AnyReduction& reduction, const DeviceArguments& device) const;
   [[nodiscard]] Request start(Arguments& given, const AnyReduction& reduction,
                               const Reducer& reducer) const;
+  [[nodiscard]] MessageInfo probe(int peer, Tag tag, const Where& where) const;
   /// Raises an error and returns false inside a group, where no call can return a value.
   [[nodiscard]] bool can_return_value(const Where& where) const;
 
