@@ -160,7 +160,7 @@ TEST_CASE("a bad value names the setting, its source and what is accepted", "[se
     CHECK(refusal(merge({}, {bad})).starts_with(bad.name));
   }
   const std::string message = refusal(merge({}, {{"CCL_ALGO", "a\nb" + std::string(5000, 'c')}}));
-  CHECK(message.size() < 200);
+  CHECK(message.size() < 120 + AlgorithmValue::accepted.size());
   CHECK(message.find('\n') == std::string::npos);
 }
 
@@ -178,6 +178,70 @@ TEST_CASE("a value that only NCCL knows is passed over with a warning", "[settin
   CHECK(settings.warnings[0].starts_with("NCCL_ALGO in the environment is \"NVLS\""));
   CHECK_FALSE(with("NCCL_MAX_CTAS", "-1").config.max_ctas.has_value());
   CHECK(with("NCCL_DEBUG", "ABORT").config.debug == LogLevel::info);
+}
+
+TEST_CASE("a range of ports reads alike however it is typed", "[settings]") {
+  for (const char* words : {"30001-30020", " 30001 - 30020 ", "30001:30020", "30001\t30020",
+                            "30001..30020", "30001\u201330020"}) {
+    CHECK(listing(with("CCL_PORT_RANGE", words)) == "CCL_PORT_RANGE=30001-30020;");
+  }
+  CHECK(with("CCL_PORT_RANGE", "80").config.port_range.value().last == 80);
+  for (const char* words : {"0", "5-", "-5", "9-8", "1-65536", "1,5", "1-2-3", "1--2", "http"}) {
+    CHECK(refusal(merge({}, {{"CCL_PORT_RANGE", words}})).ends_with("such as 30001-30020"));
+  }
+  CHECK(refusal(merge({.port_range = PortRange{9, 8}}, {})).starts_with("Config::port_range"));
+}
+
+TEST_CASE("the settings of a fabric take NCCL's values", "[settings]") {
+  CHECK(with("NCCL_SOCKET_FAMILY", "AF_INET6").config.socket_family == SocketFamily::ipv6);
+  CHECK(with("CCL_SOCKET_FAMILY", "ipv4").config.socket_family == SocketFamily::ipv4);
+  CHECK(with("NCCL_P2P_LEVEL", "NVL").config.p2p_level == PathLevel::nvl);
+  CHECK(with("NCCL_NET_GDR_LEVEL", "2").config.net_gdr_level == PathLevel::pxb);
+  CHECK(with("NCCL_NET_GDR_LEVEL", "5").config.net_gdr_level == PathLevel::sys);
+  CHECK(with("NCCL_CROSS_NIC", "0").config.cross_nic == 0);
+  CHECK(with("NCCL_IB_TC", "0x6a").config.ib_tc == 106);
+  for (const char* name : {"CCL_CROSS_NIC", "CCL_IB_TC", "CCL_IB_SL", "CCL_IB_RETRY_CNT"})
+    CHECK(refusal(merge({}, {{name, "256"}})).starts_with(name));
+  CHECK(refusal(merge({.p2p_level = PathLevel{12}}, {})).starts_with("Config::p2p_level"));
+}
+
+TEST_CASE("a list of algorithms has NCCL's syntax", "[settings]") {
+  const auto allowed = [](const char* words) {
+    const AlgorithmRules rules{with("CCL_ALGO", words).config};
+    std::string out;
+    for (const Collective collective : {Collective::barrier, Collective::broadcast}) {
+      for (const char* name : {"ring", "tree", "direct"})
+        out += rules.of(collective).allows(name) ? name[0] : '-';
+    }
+    return out;
+  };
+  CHECK(allowed("auto") == "rtdrtd");
+  CHECK(allowed("Tree") == "-t--t-");
+  CHECK(allowed("Ring, Tree,") == "rt-rt-");
+  CHECK(allowed("^Tree") == "r-dr-d");
+  CHECK(allowed("^NVLS,NVLSTree") == "rtdrtd");
+  CHECK(allowed("NVLS,Ring") == "r--r--");
+  CHECK(allowed("allreduce:tree;broadcast:ring") == "-t-r--");
+  CHECK(allowed("ring; all_reduce : ^ring ;") == "-tdr--");
+  CHECK(allowed("tree;AllReduce:NVLS") == "rtd-t-");
+  CHECK(with("NCCL_ALGO", "tree;AllReduce:NVLS").warnings.size() == 1);
+  for (const char* words : {"ring,tre", "^", ";", "allreduce:", "sum:ring", "reduce:ring;tree",
+                            "ring,^tree", "auto,ring", "NVLS,PAT"}) {
+    CHECK(refusal(merge({}, {{"CCL_ALGO", words}})).starts_with("CCL_ALGO"));
+  }
+  CHECK(refusal(merge({.algo_list = "rng"}, {})).starts_with("Config::algo_list is rng"));
+  CHECK_FALSE(accepted(merge({.algo_list = "^ring"}, {{"CCL_ALGO", "ring"}})).config.algo);
+}
+
+TEST_CASE("ranks agree on a setting whatever its spelling, and on its default", "[settings]") {
+  const auto lines = [](const char* name, const char* words) {
+    return settings_that_must_agree(with(name, words).config);
+  };
+  CHECK(lines("NCCL_ALGO", "Ring, Tree") == lines("CCL_ALGO", "ring,tree"));
+  CHECK(lines("NCCL_CROSS_NIC", "2") == settings_that_must_agree({}));
+  CHECK(lines("NCCL_CROSS_NIC", "1") != settings_that_must_agree({}));
+  CHECK(lines("NCCL_ALGO", "^Tree") != settings_that_must_agree({}));
+  CHECK(lines("NCCL_P2P_LEVEL", "1") == lines("NCCL_P2P_LEVEL", "PIX"));
 }
 
 TEST_CASE("a near miss gets one warning with the likely name", "[settings]") {

@@ -11,6 +11,17 @@ enum class Algorithm { automatic, ring, tree, direct };
 /// Each level includes those before it.
 enum class LogLevel { none, version, warn, info, trace };
 
+enum class SocketFamily { ipv4, ipv6 };
+
+/// The kinds of path between two devices, nearest first. They have NCCL's names.
+enum class PathLevel { loc, nvl, nvb, c2c, pix, pxb, p2c, pxn, phb, sys };
+
+/// The TCP ports from `first` to `last`, both included.
+struct PortRange {
+  int first = 0;
+  int last = 0;
+};
+
 /// A field left unset is looked up in the environment and the settings files, under its name in
 /// upper case after `CCL_`. docs/settings.md describes each.
 struct Config {
@@ -44,6 +55,20 @@ struct Config {
   std::optional<bool> graph_mixing_support{};
   std::optional<int> host_chunk_size{};
   std::optional<int> device_chunk_size{};
+  /// Any value of CCL_ALGO, such as "^tree". It counts only if `algo` is unset.
+  std::optional<std::string> algo_list{};
+  std::optional<PortRange> port_range{};
+  std::optional<SocketFamily> socket_family{};
+  std::optional<std::string> net{};
+  std::optional<PathLevel> p2p_level{};
+  std::optional<PathLevel> net_gdr_level{};
+  std::optional<int> cross_nic{};
+  std::optional<int> ib_tc{};
+  std::optional<int> ib_sl{};
+  std::optional<int> ib_pkey{};
+  std::optional<int> ib_timeout{};
+  std::optional<int> ib_retry_cnt{};
+  std::optional<int> ib_qps_per_connection{};
 };
 
 }  // namespace ccl::inline v1

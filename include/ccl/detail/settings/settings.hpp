@@ -106,14 +106,19 @@ inline Result<Settings> merge_settings(const Config& given, const Variables& env
   for (const Setting& row : settings_table) {
     if (const std::optional<std::string> value = row.show(given)) {
       // A field is checked by parsing its text, so that each rule is written only once.
-      const std::string source = text("Config::{}", row.field);
-      if (!row.assign(scratch, *value)) {
+      const bool is_list = row.type == &algorithm_setting_type && !given.algo;
+      const std::string source = text("Config::{}", is_list ? "algo_list" : row.field);
+      if (!row.assign(is_list ? settings.config : scratch, *value)) {
         return invalid_argument("{} is {}; expected {}", source, *value, row.type->accepted);
       }
       settings.origins.push_back({variable_name(row.field), *value, source});
     } else if (MaybeError error = look_up_setting(row, sources, settings)) {
       return *error;
     }
+  }
+  if (AlgorithmRules{settings.config}.has_empty_list()) {
+    settings.warn(text("{} gives a call only algorithms that ccl lacks, so ccl chooses for it",
+                       excerpt(*settings.config.algo_list)));
   }
   for (const Variables* source : sources) warn_of_misspellings(*source, settings);
   return settings;

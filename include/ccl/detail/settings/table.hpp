@@ -1,6 +1,6 @@
 #pragma once
 
-#include "values.hpp"
+#include "algorithm_lists.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -26,6 +26,31 @@ inline constexpr SettingType setting_type{
         if (value && trimmed(*value).empty()) return std::nullopt;
       }
       return value ? std::optional{Value::show(*value)} : std::nullopt;
+    }};
+
+/// CCL_ALGO fills `algo` if it is one word, and `algo_list` otherwise. Its pointers lead to the
+/// whole Config.
+inline constexpr SettingType algorithm_setting_type{
+    AlgorithmValue::accepted,
+    [](void* field, std::string_view input) {
+      Config& config = *static_cast<Config*>(field);
+      config.algo = AlgorithmValue::parse(input);
+      config.algo_list.reset();
+      if (!config.algo && AlgorithmRules{}.read(input)) {
+        // Ranks compare this text, so it has one spelling.
+        config.algo_list.emplace();
+        for (const char letter : input) {
+          const bool is_upper = letter >= 'A' && letter <= 'Z';
+          if (is_blank(letter)) continue;
+          *config.algo_list += is_upper ? static_cast<char>(letter - 'A' + 'a') : letter;
+        }
+      }
+      return config.algo || config.algo_list;
+    },
+    [](const void* field) -> std::optional<std::string> {
+      const Config& config = *static_cast<const Config*>(field);
+      if (!config.algo && trimmed(config.algo_list.value_or("")).empty()) return std::nullopt;
+      return AlgorithmRules::text_of(config);
     }};
 
 struct Setting {
@@ -74,7 +99,8 @@ inline constexpr std::array settings_table{
     setting<&Config::shm_disable, SwitchValue>("shm_disable", InNccl::yes),
     setting<&Config::ib_disable, SwitchValue>("ib_disable", InNccl::yes),
     setting<&Config::hostid, TextValue>("hostid", InNccl::yes),
-    setting<&Config::algo, AlgorithmValue>("algo", InNccl::yes),
+    Setting{"algo", InNccl::yes, &algorithm_setting_type,
+            [](Config& config) -> void* { return &config; }},
     setting<&Config::zero_copy, SwitchValue>("zero_copy", InNccl::no),
     setting<&Config::reproducible, SwitchValue>("reproducible", InNccl::no),
     setting<&Config::sysfs_root, TextValue>("sysfs_root", InNccl::no),
@@ -83,6 +109,38 @@ inline constexpr std::array settings_table{
     setting<&Config::graph_mixing_support, SwitchValue>("graph_mixing_support", InNccl::yes),
     setting<&Config::host_chunk_size, HostChunkValue>("host_chunk_size", InNccl::no),
     setting<&Config::device_chunk_size, DeviceChunkValue>("device_chunk_size", InNccl::no),
+    setting<&Config::port_range, PortRangeValue>("port_range", InNccl::no),
+    setting<&Config::socket_family, SocketFamilyValue>("socket_family", InNccl::yes),
+    setting<&Config::net, TextValue>("net", InNccl::yes),
+    setting<&Config::p2p_level, PathLevelValue>("p2p_level", InNccl::yes),
+    setting<&Config::net_gdr_level, PathLevelValue>("net_gdr_level", InNccl::yes),
+    setting<&Config::cross_nic, CrossNicValue>("cross_nic", InNccl::yes),
+    setting<&Config::ib_tc, TrafficClassValue>("ib_tc", InNccl::yes),
+    setting<&Config::ib_sl, ServiceLevelValue>("ib_sl", InNccl::yes),
+    setting<&Config::ib_pkey, PartitionIndexValue>("ib_pkey", InNccl::yes),
+    setting<&Config::ib_timeout, IntegerValue<0>>("ib_timeout", InNccl::yes),
+    setting<&Config::ib_retry_cnt, RetryCountValue>("ib_retry_cnt", InNccl::yes),
+    setting<&Config::ib_qps_per_connection, QueuePairCountValue>("ib_qps_per_connection",
+                                                                 InNccl::yes),
 };
+
+/// Returns a line for each setting that all ranks must agree on, because it changes what a rank
+/// sends or expects.
+[[gnu::cold]] inline std::string settings_that_must_agree(const Config& config) {
+  constexpr std::string_view unset = "(unset)";
+  constexpr std::string_view defaults[][2] = {
+      {"algo", "auto"},     {"reproducible", "0"},      {"zero_copy", "1"},
+      {"p2p_disable", "0"}, {"p2p_level", unset},       {"cross_nic", "2"},
+      {"max_ctas", unset},  {"host_chunk_size", unset}, {"device_chunk_size", unset}};
+  std::string lines;
+  for (const auto& [field, otherwise] : defaults) {
+    for (const Setting& row : settings_table) {
+      if (row.field != field) continue;
+      const std::string value = row.show(config).value_or(std::string{otherwise});
+      lines += text("{}={}\n", variable_name(field), value);
+    }
+  }
+  return lines;
+}
 
 }  // namespace ccl::inline v1::detail

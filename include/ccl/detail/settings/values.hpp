@@ -25,7 +25,7 @@ struct SecretValue : TextValue {
   static std::string show(const std::string& /*value*/) { return "(hidden)"; }
 };
 
-template <int Min>
+template <int Min, int Max = INT_MAX>
 struct IntegerValue {
   static constexpr std::string_view accepted =
       std::array{"a whole number, 0 or more, or -1 for automatic", "a whole number, 0 or more",
@@ -34,10 +34,57 @@ struct IntegerValue {
     const bool hexadecimal = words.starts_with("0x") || words.starts_with("0X");
     const auto number =
         words == "-1" ? -1 : parse_digits(words.substr(hexadecimal ? 2 : 0), hexadecimal ? 16 : 10);
-    if (!number || *number < Min || *number > INT_MAX) return std::nullopt;
+    if (!number || *number < Min || *number > Max) return std::nullopt;
     return static_cast<int>(*number);
   }
   static std::string show(int value) { return text("{}", value); }
+};
+
+struct CrossNicValue : IntegerValue<0, 2> {
+  static constexpr std::string_view accepted = "0, 1 or 2";
+};
+
+struct TrafficClassValue : IntegerValue<-1, 255> {
+  static constexpr std::string_view accepted = "a whole number from 0 to 255";
+};
+
+struct ServiceLevelValue : IntegerValue<-1, 15> {
+  static constexpr std::string_view accepted = "a whole number from 0 to 15";
+};
+
+struct PartitionIndexValue : IntegerValue<0, 0xFFFF> {
+  static constexpr std::string_view accepted = "an index into the port's table of partition keys";
+};
+
+struct RetryCountValue : IntegerValue<0, 7> {
+  static constexpr std::string_view accepted = "a whole number from 0 to 7";
+};
+
+struct QueuePairCountValue : IntegerValue<1, 128> {
+  static constexpr std::string_view accepted = "a whole number from 1 to 128";
+};
+
+struct PortRangeValue {
+  static constexpr std::string_view accepted =
+      "a port from 1 to 65535, or the lowest and the highest of a range, such as 30001-30020";
+  static std::optional<PortRange> parse(std::string_view words) {
+    // Firewalls write a colon, sysctl writes a blank, and word processors write an en dash.
+    const std::string_view low = words.substr(0, words.find_first_not_of("0123456789"));
+    std::string_view high = trimmed(words.substr(low.size()));
+    for (const std::string_view separator : {"-", ":", "..", "\xE2\x80\x93"}) {
+      if (!high.starts_with(separator)) continue;
+      high = trimmed(high.substr(separator.size()));
+      break;
+    }
+    const std::int64_t first = parse_digits(low).value_or(0);
+    const std::int64_t last = low == words ? first : parse_digits(high).value_or(0);
+    if (first < 1 || last < first || last > 0xFFFF) return std::nullopt;
+    return PortRange{static_cast<int>(first), static_cast<int>(last)};
+  }
+  static std::string show(PortRange value) {
+    return value.first == value.last ? text("{}", value.first)
+                                     : text("{}-{}", value.first, value.last);
+  }
 };
 
 /// A power of two, in bytes or with K or M.
@@ -121,8 +168,8 @@ struct ChoiceValue {
   }
 };
 
-/// The values of CCL_ALGO: those of the enumerators of `Algorithm`, and then every other name in
-/// the table of algorithms. `list` has them as a sentence.
+/// The words of CCL_ALGO: those of the enumerators of `Algorithm`, and then every other name in
+/// the table of algorithms. `list` says what the setting accepts.
 struct AlgorithmWords {
   std::array<std::string_view, 4 + algorithm_count> words{"auto", "ring", "tree", "direct"};
   std::size_t count = 4;
@@ -134,11 +181,14 @@ struct AlgorithmWords {
       while (index < count && words[index] != row.name) ++index;
       if (index == count) words[count++] = row.name;
     }
-    for (std::size_t index = 0, end = 0; index < count; ++index) {
+    std::size_t end = 0;
+    for (std::size_t index = 0; index < count; ++index) {
       const std::string_view separator = index == 0 ? "" : (index + 1 < count ? ", " : " or ");
       for (const char letter : separator) list[end++] = letter;
       for (const char letter : words[index]) list[end++] = letter;
     }
+    for (const char letter : std::string_view{", or a list such as ring,tree;allreduce:^ring"})
+      list[end++] = letter;
   }
   [[nodiscard]] constexpr std::size_t size() const { return count; }
   constexpr std::string_view operator[](std::size_t index) const { return words[index]; }
@@ -158,6 +208,37 @@ struct LogLevelValue : ChoiceValue<LogLevel, log_level_words> {
   static std::optional<LogLevel> parse(std::string_view words) {
     // NCCL has this level between INFO and TRACE.
     return upper_case(words) == "ABORT" ? LogLevel::info : ChoiceValue::parse(words);
+  }
+};
+
+inline constexpr std::array<std::string_view, 2> socket_family_words{"AF_INET", "AF_INET6"};
+
+struct SocketFamilyValue : ChoiceValue<SocketFamily, socket_family_words> {
+  static constexpr std::string_view accepted = "AF_INET or AF_INET6 (also IPv4 or IPv6)";
+  static std::optional<SocketFamily> parse(std::string_view words) {
+    const std::string word = upper_case(words);
+    if (word == "IPV4") return SocketFamily::ipv4;
+    return word == "IPV6" ? SocketFamily::ipv6 : ChoiceValue::parse(words);
+  }
+};
+
+inline constexpr std::array<std::string_view, 10> path_level_words{
+    "LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS"};
+
+struct PathLevelValue : ChoiceValue<PathLevel, path_level_words> {
+  static constexpr std::string_view accepted =
+      "LOC, NVL, NVB, C2C, PIX, PXB, P2C, PXN, PHB or SYS, or NCCL's number for one";
+  static std::optional<PathLevel> parse(std::string_view words) {
+    // NCCL's numbers are older than most of the names.
+    constexpr std::array numbered{PathLevel::loc, PathLevel::pix, PathLevel::pxb, PathLevel::phb};
+    const std::optional<int> number = IntegerValue<0>::parse(words);
+    if (!number) return ChoiceValue::parse(words);
+    return *number < 4 ? numbered[static_cast<std::size_t>(*number)] : PathLevel::sys;
+  }
+  static std::string show(PathLevel value) {
+    // A bare number would be read back as one of NCCL's.
+    const bool is_named = value >= PathLevel::loc && value <= PathLevel::sys;
+    return is_named ? ChoiceValue::show(value) : text("PathLevel({})", static_cast<int>(value));
   }
 };
 
