@@ -252,12 +252,40 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   }
 
   /// Receives into `out` the next message that rank `peer` sends, which must have the same number
-  /// and type of elements.
+  /// and type of elements. On host memory, `peer` may be `ccl::any_source`.
   template <detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> recv(Out&& out, int peer, How how = {}, Where where = Where::current()) {
     using None = std::span<detail::ElementOf<Out>>;
     None none;
     return call<Collective::transfer, None, Out>({.root = peer}, none, out, NoOp{}, how, where);
+  }
+
+  /// Like `send`, but only a `recv` with the same tag takes the message. Messages with one tag
+  /// arrive in order, and others may overtake them. It works on host memory.
+  template <detail::Range In, detail::CallMode How = Blocking>
+  Outcome<How> send(In&& in, int peer, Tag tag, How how = {}, Where where = Where::current()) {
+    static_assert(!detail::OnStream<How>, "ccl: a call with a stream cannot have a tag");
+    using None = std::span<detail::ElementOf<In>>;
+    None none;
+    return call<Collective::transfer, In, None>({.tag = tag.value(), .root = peer, .sends = true},
+                                                in, none, NoOp{}, how, where);
+  }
+
+  /// Like `recv`, but takes the next message that has this tag. It works on host memory.
+  template <detail::Range Out, detail::CallMode How = Blocking>
+  Outcome<How> recv(Out&& out, int peer, Tag tag, How how = {}, Where where = Where::current()) {
+    static_assert(!detail::OnStream<How>, "ccl: a call with a stream cannot have a tag");
+    using None = std::span<detail::ElementOf<Out>>;
+    None none;
+    return call<Collective::transfer, None, Out>({.tag = tag.value(), .root = peer}, none, out,
+                                                 NoOp{}, how, where);
+  }
+
+  /// Waits for a host message with this tag from rank `peer`, or from `ccl::any_source`, that no
+  /// pending receive takes. Returns its source and size, and leaves it for the next `recv` with
+  /// that source and tag. It blocks, and so cannot be called inside a group.
+  MessageInfo probe(int peer, Tag tag = Tag{0}, Where where = Where::current()) {
+    return any_.probe(peer, tag, where);
   }
 
   /// Completes on no rank until every rank has called it.

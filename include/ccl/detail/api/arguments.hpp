@@ -27,6 +27,8 @@ struct CountList {
 /// The arguments, not yet checked. Keep this small: compilers clear a larger struct slowly.
 struct Arguments {
   Collective collective = Collective::barrier;
+  /// The tag of a send or receive.
+  int tag = 0;
   Buffer input{};
   Buffer output{};
   /// The root of a collective, or the peer of a send or receive.

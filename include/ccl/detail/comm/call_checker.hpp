@@ -1,6 +1,7 @@
 #pragma once
 
 #include "../../result.hpp"
+#include "../../tag.hpp"
 #include "../algorithms/call.hpp"
 #include "../api/arguments.hpp"
 #include "../util/siphash.hpp"
@@ -102,8 +103,11 @@ class CallChecker {
         return check_pairwise_counts(call);
       case Collective::transfer:
         call.signature.count = in_.count + out_.count;
+        call.signature.number(static_cast<std::uint32_t>(given_.tag));
         call.peer = given_.root;
         call.sends = given_.sends;
+        if (given_.tag < 0) refuse("a tag must be from 0 to {}", INT_MAX);
+        if (given_.root == any_source && !given_.sends) return;
         return expect_rank("peer");
     }
   }
