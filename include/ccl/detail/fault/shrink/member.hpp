@@ -113,6 +113,9 @@ class Recovery {
   }
 
   [[gnu::cold]] void enter_term(std::uint64_t term) noexcept {
+    // A leader that began a round and still lives may only have needed more time.
+    const bool had_begun = promised_ballot_ > ShrinkMessage::first_ballot(term_);
+    if (had_begun && !control_.is_gone(leader())) participants_->double_silence_limit();
     term_ = term;
     proposer_.reset();
   }

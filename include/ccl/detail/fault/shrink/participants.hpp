@@ -54,6 +54,10 @@ class Participants {
     }
   }
 
+  void double_silence_limit() {
+    silence_limit_ = std::min<std::chrono::milliseconds>(2 * silence_limit_, default_timeout);
+  }
+
   /// Returns whether the rank may still take part, and pings it if that is due.
   [[gnu::cold]] bool expects(int rank) noexcept {
     if (rank == control_.rank()) return true;
