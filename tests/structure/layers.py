@@ -8,7 +8,7 @@ from scripts.process import ROOT
 
 VOCABULARY = (
     "bootstrap bytes config data_type error float8 float16 link ops peer registration request "
-    "result socket_kind transport version"
+    "result socket_kind tag transport version"
 )
 
 # Lowest first. An entry is a header, or a folder if it ends in a slash; kernels/ is named where it
