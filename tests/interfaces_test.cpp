@@ -1,4 +1,4 @@
-#include <ccl/detail/os/interfaces.hpp>
+#include <ccl/detail/os/listening.hpp>
 #include <string>
 #include <vector>
 
@@ -76,10 +76,27 @@ TEST_CASE("the route to the root decides what the setting leaves open", "[interf
 }
 
 TEST_CASE("a root on this host leads to loopback", "[interfaces]") {
-  CHECK(value_of(choose_interface("lo", {})).is_loopback());
-  CHECK(value_of(choose_interface("", SocketAddress::unix_name("root"))).is_loopback());
+  CHECK(value_of(choose_interface({.socket_ifname = "lo"}, {})).is_loopback());
+  CHECK(value_of(choose_interface({}, SocketAddress::unix_name("root"))).is_loopback());
   for (const SocketAddress& loopback : loopback_addresses()) {
-    CHECK(value_of(choose_interface("", loopback.with_port(1))) == loopback);
-    CHECK(value_of(choose_interface("lo", loopback.with_port(1))) == loopback);
+    CHECK(value_of(choose_interface({}, loopback.with_port(1))) == loopback);
+    CHECK(value_of(choose_interface({.socket_ifname = "lo"}, loopback.with_port(1))) == loopback);
   }
+}
+
+TEST_CASE("a long list of addresses keeps the fastest and the chosen one", "[interfaces]") {
+  std::vector<Interface> seen;
+  for (int i = 0; i < 100; ++i) seen.push_back({text("br-{}", i), ip(text("172.18.{}.1", i))});
+  for (int i = 1; i < 4; ++i) seen.push_back({"eno1", ip(text("10.0.0.{}", i)), true, {}, 1000});
+  seen.push_back({"eth0", ip("10.1.0.1"), true, {}, 100'000});
+  seen.push_back({"eth1", ip("10.2.0.1"), true, {}, 100'000});
+  const auto first_four = [&](const char* chosen) {
+    Routes routes = order_routes(seen, ip(chosen));
+    CHECK(routes.size() == max_routes);
+    routes.resize(4);
+    return routes_text(routes);
+  };
+  CHECK(first_four("10.0.0.1") == "10.1.0.1:0, 10.2.0.1:0, 10.0.0.1:0, 10.0.0.2:0");
+  CHECK(first_four("10.2.0.1") == "10.2.0.1:0, 10.1.0.1:0, 10.0.0.1:0, 10.0.0.2:0");
+  CHECK(first_four("172.18.99.1") == "10.1.0.1:0, 10.2.0.1:0, 172.18.99.1:0, 10.0.0.1:0");
 }

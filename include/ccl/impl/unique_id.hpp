@@ -20,7 +20,7 @@ inline Result<RootContact> contact_of(const UniqueId& id) {
 }
 
 [[gnu::cold]] inline Result<RootContact> start_random_root(const Config& config) {
-  Result<NetworkListener> listener = listen_for_peers(config.socket_ifname.value_or(""), {});
+  Result<NetworkListener> listener = listen_for_peers(config, {});
   if (!listener) return listener.error();
   const Result<Key> token = random_key();
   if (!token) return token.error();

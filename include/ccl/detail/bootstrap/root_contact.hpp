@@ -1,7 +1,7 @@
 #pragma once
 
 #include "../os/address.hpp"
-#include "../os/interfaces.hpp"
+#include "../os/listening.hpp"
 #include "user_key.hpp"
 
 namespace ccl::inline v1::detail {
@@ -90,7 +90,7 @@ inline bool is_own_host_name(const HostPort& written, const SocketAddress& resol
                       *address};
   contact.guessable = !config.secret;
   if (is_own_host_name(*written, *address)) {
-    const Result<SocketAddress> external = choose_interface(config.socket_ifname.value_or(""), {});
+    const Result<SocketAddress> external = choose_interface(config, {});
     if (external && !external->is_loopback()) {
       contact.kind = RootKind::fixed_any_interface;
       contact.address = external->with_port(written->port);

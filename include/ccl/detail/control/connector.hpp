@@ -31,7 +31,7 @@ class Connector {
 
   /// Call this before the control thread starts. It does nothing if the rank has such a listener
   /// already. `root` guides the choice of interface.
-  [[gnu::cold]] MaybeError listen(SocketKind kind, std::string_view ifname_setting,
+  [[gnu::cold]] MaybeError listen(SocketKind kind, const Config& config,
                                   const SocketAddress& root) {
     std::optional<Acceptor>& acceptor = acceptors_[static_cast<std::size_t>(kind)];
     if (acceptor) return {};
@@ -42,7 +42,7 @@ class Connector {
       endpoints.local = made->address;
       listener = std::move(*made);
     } else {
-      Result<NetworkListener> made = listen_for_peers(ifname_setting, root);
+      Result<NetworkListener> made = listen_for_peers(config, root);
       if (!made) return made.error();
       endpoints.network.swap(made->routes);
       listener = std::move(made->listener);

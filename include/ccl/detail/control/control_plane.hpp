@@ -182,6 +182,9 @@ class ControlPlane {
     return channel_ && mailbox_of(rank) == nullptr ? channel_->addresses_of(rank) : std::string{};
   }
 
+  /// Replaces the mailboxes that `start` was given, once the whole table of peers is known.
+  void set_mailboxes(std::vector<std::shared_ptr<Mailbox>>& all) noexcept { mailboxes_.swap(all); }
+
   /// Sends to all neighbours, including those that connect later.
   [[gnu::cold]] void broadcast(MessageKind kind, ByteView body) noexcept {
     const Bytes message = wrap(kind, body);

@@ -130,6 +130,7 @@ class SocketControlChannel final : public ControlChannel {
   /// The socket stays open for as long as this rank exists, even after an error.
   [[gnu::cold]] void watch_idle(int peer, Descriptor& socket) noexcept {
     keep_alive(socket.get(), keepalive_timeout_);
+    limit_silence(socket.get(), keepalive_timeout_);
     Entry& idle = idle_.emplace_back();
     idle.socket = std::move(socket);
     idle.watch =
@@ -178,7 +179,10 @@ class SocketControlChannel final : public ControlChannel {
   }
 
   [[gnu::cold]] void attach(EntryIterator neighbour, Descriptor& socket) noexcept {
-    if (!connector_.is_local(neighbour->rank)) keep_alive(socket.get(), keepalive_timeout_);
+    if (!connector_.is_local(neighbour->rank)) {
+      keep_alive(socket.get(), keepalive_timeout_);
+      limit_silence(socket.get(), keepalive_timeout_);
+    }
     if (!neighbour->outgoing) neighbour->backlog = broadcasts_;
     open(*neighbour, socket, [this, neighbour] { on_disconnected(neighbour); });
     if (on_closed_) neighbour->connection->close_after_sending();

@@ -42,8 +42,7 @@ struct Membership {
 
   /// Call this before the bootstrap's exchange. A second call for the same kind does nothing.
   [[gnu::cold]] MaybeError listen(SocketKind kind) {
-    return connector().listen(kind, config.socket_ifname.value_or(""),
-                              in_process ? SocketAddress::unix_name("") : root);
+    return connector().listen(kind, config, in_process ? SocketAddress::unix_name("") : root);
   }
 
   Config config;

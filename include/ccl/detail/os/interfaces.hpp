@@ -1,8 +1,13 @@
 #pragma once
 
 #include <ifaddrs.h>
+#include <linux/ethtool.h>
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
 
+#include "../../config.hpp"
 #include "../util/function.hpp"
+#include "../util/search.hpp"
 #include "../util/strings.hpp"
 #include "socket.hpp"
 
@@ -13,7 +18,34 @@ struct Interface {
   std::string name;
   SocketAddress address;
   bool running = true;
+  SocketAddress netmask{};
+  int speed = 0;  ///< In Mb/s, or 0 if it is not known.
+
+  /// Returns the name without an alias's label, as in eth0:1.
+  [[nodiscard]] std::string_view device() const {
+    return std::string_view{name}.substr(0, name.find(':'));
+  }
+
+  [[nodiscard]] bool shares_subnet(const SocketAddress& other) const {
+    if (other.family() != address.family() || netmask.family() != address.family()) return false;
+    const ByteView mask = netmask.host_bytes();
+    for (std::size_t i = 0; i < mask.size(); ++i) {
+      if (((address.host_bytes()[i] ^ other.host_bytes()[i]) & mask[i]) != std::byte{})
+        return false;
+    }
+    return true;
+  }
 };
+
+/// Returns whether CCL_SOCKET_FAMILY allows an IP address.
+inline bool allows_family(const Config& config, const SocketAddress& address) {
+  return !config.socket_family ||
+         (*config.socket_family == SocketFamily::ipv4) == (address.family() == AF_INET);
+}
+
+inline std::string_view ifname_setting(const Config& config) {
+  return config.socket_ifname ? std::string_view{*config.socket_ifname} : "";
+}
 
 /// Returns whether CCL_SOCKET_IFNAME is in effect. NCCL ignores a value of one character.
 inline bool has_interface_filter(std::string_view setting) { return setting.size() > 1; }
@@ -32,14 +64,20 @@ inline bool interface_matches(std::string_view setting, std::string_view name) {
   return excluding;
 }
 
-inline constexpr int last_interface_order = 4;
-
 /// Ranks an interface in NCCL's default order. Lower is better.
 inline int default_interface_order(const Interface& candidate) {
   if (candidate.address.is_loopback()) return 3;
   if (candidate.name.starts_with("ib")) return 0;
   if (candidate.name.starts_with("docker")) return 2;
-  return candidate.name.starts_with("virbr") ? last_interface_order : 1;
+  return candidate.name.starts_with("virbr") ? 4 : 1;
+}
+
+/// Returns whether the name is one that container runtimes, hypervisors and VPNs give. Such an
+/// interface stays within the host, or is a tunnel through another one.
+inline bool is_virtual(const Interface& candidate) {
+  return interface_matches(
+      "docker,br-,virbr,lxcbr,lxdbr,podman,cni,flannel,cali,cilium,vxlan.,tunl,tailscale,wg",
+      candidate.name);
 }
 
 [[gnu::cold]] inline Error no_interface_error(std::span<const Interface> interfaces,
@@ -97,8 +135,45 @@ inline int default_interface_order(const Interface& candidate) {
     const SocketAddress address = SocketAddress::from_native(entry->ifa_addr);
     if (address.empty()) continue;
     interfaces.push_back({entry->ifa_name, address, (entry->ifa_flags & IFF_RUNNING) != 0});
+    if (entry->ifa_netmask != nullptr)
+      interfaces.back().netmask = SocketAddress::from_native(entry->ifa_netmask);
   }
   return interfaces;
+}
+
+/// Returns the speed that the driver reports, in Mb/s, or 0. Unlike sysfs, this always answers for
+/// the caller's network namespace.
+[[gnu::cold]] inline int interface_speed(std::string_view name) {
+  ethtool_cmd settings{};
+  settings.cmd = ETHTOOL_GSET;
+  ifreq request{};
+  name.copy(request.ifr_name, sizeof request.ifr_name - 1);
+  request.ifr_data = reinterpret_cast<char*>(&settings);
+  const Descriptor probe{::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
+  if (::ioctl(probe.get(), SIOCETHTOOL, &request) != 0) return 0;
+  return std::max(static_cast<int>(ethtool_cmd_speed(&settings)), 0);
+}
+
+/// Returns the addresses by which the settings let this host talk to others.
+[[gnu::cold]] inline std::vector<Interface> usable_interfaces(const Config& config) {
+  const std::string_view setting = ifname_setting(config);
+  const Result<std::vector<Interface>> all = list_interfaces();
+  std::vector<Interface> usable;
+  if (!all) return usable;
+  for (const Interface& candidate : *all) {
+    const SocketAddress& address = candidate.address;
+    if (candidate.running && !address.is_loopback() && !address.is_link_local() &&
+        allows_family(config, address) &&
+        (!has_interface_filter(setting) || interface_matches(setting, candidate.name))) {
+      usable.push_back(candidate);
+    }
+  }
+  // A driver can take milliseconds to answer, so it is asked only if there is a choice.
+  for (Interface& candidate : usable) {
+    if (usable.size() > 1 && !is_virtual(candidate))
+      candidate.speed = interface_speed(candidate.device());
+  }
+  return usable;
 }
 
 /// Returns the local address that leads to `root`, or an empty one. Connecting a UDP socket
@@ -114,58 +189,38 @@ inline int default_interface_order(const Interface& candidate) {
 }
 
 /// Returns the address on which this rank should listen, with port 0. `root` may be empty.
-[[gnu::cold]] inline Result<SocketAddress> choose_interface(std::string_view ifname_setting,
+[[gnu::cold]] inline Result<SocketAddress> choose_interface(const Config& config,
                                                             const SocketAddress& root) {
+  const std::string_view setting = ifname_setting(config);
   SocketAddress route = route_to(root);
+  if (!allows_family(config, route)) {
+    const SocketAddress other = route.family() == AF_INET ? SocketAddress::ipv6(in6addr_loopback)
+                                                          : SocketAddress::loopback();
+    route = route.is_loopback() ? other : SocketAddress{};
+  }
   // Listing the interfaces is slow, so it is skipped when the result cannot matter.
-  if (!has_interface_filter(ifname_setting) && !route.empty()) return route;
-  const Result<std::vector<Interface>> interfaces = list_interfaces();
-  if (!interfaces) return interfaces.error();
-  return pick_interface(*interfaces, ifname_setting, route);
+  if (!has_interface_filter(setting) && !route.empty()) return route;
+  const Result<std::vector<Interface>> all = list_interfaces();
+  if (!all) return all.error();
+  std::vector<Interface> allowed;
+  for (const Interface& candidate : *all) {
+    if (allows_family(config, candidate.address)) allowed.push_back(candidate);
+  }
+  Result<SocketAddress> picked = pick_interface(allowed, setting, route);
+  if (picked || allowed.size() == all->size()) return picked;
+  return invalid_argument("{}, apart from the addresses that CCL_SOCKET_FAMILY excludes",
+                          picked.error().what());
 }
 
 /// The addresses of one listener, in the order in which peers should try them.
 using Routes = std::vector<SocketAddress>;
 
-inline constexpr std::size_t max_routes = 8;
+inline constexpr std::size_t max_routes = 64;
 
 inline std::string routes_text(const Routes& routes) {
   std::string list;
   for (const SocketAddress& route : routes) append_listed(list, route.to_string());
   return list;
-}
-
-struct NetworkListener {
-  Listener listener;
-  Routes routes;
-};
-
-/// Listens for other ranks. Only a peer can tell which of a host's addresses it reaches, so this
-/// listens on all of them, unless the setting names an interface or the job is on loopback.
-[[gnu::cold]] inline Result<NetworkListener> listen_for_peers(std::string_view ifname_setting,
-                                                              const SocketAddress& root) {
-  const Result<SocketAddress> first = choose_interface(ifname_setting, root);
-  if (!first) return first.error();
-  Routes routes{*first};
-  const bool on_all = !has_interface_filter(ifname_setting) && !first->is_loopback();
-  const auto interfaces = on_all ? list_interfaces() : std::vector<Interface>{};
-  for (int order = 0; interfaces && order <= last_interface_order; ++order) {
-    for (const Interface& candidate : *interfaces) {
-      const SocketAddress& address = candidate.address;
-      if (default_interface_order(candidate) == order && candidate.running && address != *first &&
-          !address.is_loopback() && !address.is_link_local() && routes.size() < max_routes) {
-        routes.push_back(address);
-      }
-    }
-  }
-  SocketAddress bind_address = routes.size() == 1 ? *first : first->on_any_interface();
-  for (const SocketAddress& route : routes) {
-    if (route.family() == AF_INET6 && routes.size() > 1) bind_address = route.on_any_interface();
-  }
-  Result<Listener> listener = listen_on(bind_address);
-  if (!listener) return listener.error();
-  for (SocketAddress& route : routes) route = route.with_port(listener->address.port());
-  return NetworkListener{std::move(*listener), std::move(routes)};
 }
 
 }  // namespace ccl::inline v1::detail

@@ -18,6 +18,8 @@ namespace ccl::inline v1::detail {
 struct Listener {
   Descriptor socket;
   SocketAddress address;  ///< It includes the port or name that the kernel picked.
+  /// These listen at the same port of further addresses.
+  std::vector<Descriptor> others{};
 };
 
 /// A socket, or the errno value that says why there is none.
@@ -29,16 +31,41 @@ struct SocketAttempt {
 /// Returns how many descriptors this process may have open.
 inline std::size_t descriptor_limit() { return resource_limit(RLIMIT_NOFILE); }
 
-inline SocketAttempt open_socket(const SocketAddress& address) {
+[[gnu::noinline]] inline void set_option(int socket, int level, int option, std::int64_t number) {
+  const auto value = static_cast<int>(number);
+  ::setsockopt(socket, level, option, &value, sizeof value);
+}
+
+/// A host that is silent for this long is down, unless a shorter timeout is set.
+inline constexpr std::chrono::seconds max_silence{60};
+
+/// Probes an idle TCP connection six times within `limit`, so that firewalls remember it. The
+/// connection fails if no probe is answered.
+inline void keep_alive(int socket, std::chrono::seconds limit) {
+  constexpr int probes = 6;
+  const std::int64_t interval = std::max<std::int64_t>(limit.count() / probes, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, probes);
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
+/// Makes a TCP connection fail once data or a probe has had no answer for `limit`. It also fails if
+/// the peer leaves its buffer full for that long, so this does not suit a data link.
+inline void limit_silence(int socket, std::chrono::seconds limit) {
+  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, std::chrono::milliseconds{limit}.count());
+}
+
+[[gnu::cold]] inline SocketAttempt open_socket(const SocketAddress& address) {
   Descriptor socket = ForkWatch::close_on_fork(
       [&] { return ::socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
   if (!socket) return {{}, errno};
   if (!address.is_unix()) {
-    // Accepted sockets inherit both options. Connecting sockets need SO_REUSEADDR too, or their
+    // Accepted sockets inherit these options. Connecting sockets need SO_REUSEADDR too, or their
     // TIME_WAIT state would keep a later listener from binding their port.
-    const int on = 1;
-    ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    set_option(socket.get(), IPPROTO_TCP, TCP_NODELAY, 1);
+    set_option(socket.get(), SOL_SOCKET, SO_REUSEADDR, 1);
+    keep_alive(socket.get(), max_silence);
   }
   return {std::move(socket)};
 }
@@ -54,20 +81,30 @@ inline SocketAddress query_address(int socket, int (*query)(int, sockaddr*, sock
 
 inline SocketAddress local_address(int socket) { return query_address(socket, &::getsockname); }
 
-[[gnu::cold]] inline Result<Listener> listen_on(const SocketAddress& address) {
+/// Returns an empty address unless the socket is connected.
+inline SocketAddress remote_address(int socket) { return query_address(socket, &::getpeername); }
+
+/// A listener on the IPv6 wildcard address accepts IPv4 too, unless `ipv6_only` is set.
+[[gnu::cold]] inline SocketAttempt try_listen(const SocketAddress& address,
+                                              bool ipv6_only = false) {
   constexpr int backlog = 65535;  // The kernel lowers it to net.core.somaxconn.
   SocketAttempt opened = open_socket(address);
+  if (!opened.socket) return opened;
   const int socket = opened.socket.get();
-  // A listener on the IPv6 wildcard address must accept IPv4 too.
-  const int off = 0;
-  if (address.family() == AF_INET6)
-    ::setsockopt(socket, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
-  if (socket < 0 || ::bind(socket, address.native(), address.native_size()) != 0 ||
+  if (address.family() == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, ipv6_only);
+  if (::bind(socket, address.native(), address.native_size()) != 0 ||
       ::listen(socket, backlog) != 0) {
-    const int failure = socket < 0 ? opened.failure : errno;
-    return system_error(failure, "cannot listen on {}", address.to_string());
+    return {{}, errno};
   }
-  return Listener{std::move(opened.socket), local_address(socket)};
+  return opened;
+}
+
+[[gnu::cold]] inline Result<Listener> listen_on(const SocketAddress& address) {
+  SocketAttempt opened = try_listen(address);
+  if (!opened.socket)
+    return system_error(opened.failure, "cannot listen on {}", address.to_string());
+  const SocketAddress bound = local_address(opened.socket.get());
+  return Listener{std::move(opened.socket), bound};
 }
 
 inline SocketAttempt accept_from(int listener) {
@@ -77,10 +114,16 @@ inline SocketAttempt accept_from(int listener) {
   return {std::move(socket), failure};
 }
 
-/// Starts to connect. A later failure shows in the first transfer.
-[[gnu::cold]] inline SocketAttempt connect_to(const SocketAddress& address) {
+/// Starts to connect, from `source` if that is not empty. A later failure shows in the first
+/// transfer.
+[[gnu::cold]] inline SocketAttempt connect_to(const SocketAddress& address,
+                                              const SocketAddress& source = {}) {
   SocketAttempt opened = open_socket(address);
   if (!opened.socket) return opened;
+  if (source.family() == address.family() &&
+      ::bind(opened.socket.get(), source.native(), source.native_size()) != 0) {
+    return {{}, errno};
+  }
   if (::connect(opened.socket.get(), address.native(), address.native_size()) != 0 &&
       errno != EINPROGRESS && errno != EINTR) {
     return {{}, errno};
@@ -90,23 +133,15 @@ inline SocketAttempt accept_from(int listener) {
   return opened;
 }
 
-/// Makes a TCP connection fail once the other host has been silent for `limit`, even while idle.
-inline void keep_alive(int socket, std::chrono::seconds limit) {
-  const auto set = [socket](int level, int option, std::int64_t number) {
-    const auto value = static_cast<int>(number);
-    ::setsockopt(socket, level, option, &value, sizeof value);
-  };
-  const std::int64_t interval = std::max<std::int64_t>(limit.count() / 6, 1);
-  set(IPPROTO_TCP, TCP_KEEPIDLE, interval);
-  set(IPPROTO_TCP, TCP_KEEPINTVL, interval);
-  set(IPPROTO_TCP, TCP_USER_TIMEOUT, std::chrono::milliseconds{limit}.count());
-  set(SOL_SOCKET, SO_KEEPALIVE, 1);
-}
-
 /// Returns whether an errno value means that packets get no answer. The process may be alive.
 inline bool is_unreachable(int failure) {
   return failure == ETIMEDOUT || failure == EHOSTUNREACH || failure == ENETUNREACH ||
          failure == EHOSTDOWN || failure == ENETDOWN;
+}
+
+/// Returns whether an errno value means that the peer's kernel, or something between, sent a reset.
+inline bool is_reset(int failure) {
+  return failure == ECONNRESET || failure == ECONNABORTED || failure == EPIPE;
 }
 
 /// Ends the connection, or stops listening, even if a cloned process holds a copy of the socket.

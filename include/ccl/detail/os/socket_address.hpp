@@ -80,6 +80,12 @@ class SocketAddress {
     return {family() == AF_INET ? AF_INET : AF_INET6, {}, port()};
   }
 
+  /// A listener for both families shows an IPv4 address as an IPv6 one. This converts it back.
+  [[nodiscard]] SocketAddress unmapped() const {
+    if (!is_ipv6() || !IN6_IS_ADDR_V4MAPPED(&native_.v6.sin6_addr)) return *this;
+    return {AF_INET, host().substr(sizeof(in6_addr) - sizeof(in_addr)), port()};
+  }
+
   /// Formats the address without its port.
   [[nodiscard, gnu::cold]] std::string host_text() const {
     if (!is_ip()) return empty() ? "(no address)" : text("@{}", host());

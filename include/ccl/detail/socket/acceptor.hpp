@@ -23,20 +23,24 @@ class Acceptor {
                          Function<void(Descriptor&, SocketHeader)> on_accepted,
                          Function<void(const Error&)> on_exhausted, AcceptorLimits limits = {})
       : loop_{loop},
-        socket_{std::move(listener.socket)},
+        sockets_{std::move(listener.others)},
         is_unix_{listener.address.is_unix()},
         key_{key},
         limits_{limits},
         on_accepted_{std::move(on_accepted)},
         on_exhausted_{std::move(on_exhausted)} {
+    sockets_.push_back(std::move(listener.socket));
     (void)restore_spare();
     listen();
   }
   ~Acceptor() {
     if (!guard_.original()) return;
-    hang_up(socket_.get());
+    for (const Descriptor& socket : sockets_) hang_up(socket.get());
     for (const Client& client : pending_) hang_up(client.socket.get());
   }
+
+  /// If this is set, a client whose header it rejects is refused like one without the key.
+  Function<bool(const SocketHeader&)> admits;
 
  private:
   struct Client {
@@ -53,16 +57,19 @@ class Acceptor {
   /// How long a pending client may keep a descriptor that the next client needs.
   static constexpr std::chrono::milliseconds eviction_age{100};
 
-  void listen() {
-    watch_ = loop_.watch(socket_.get(), EPOLLIN, [this](std::uint32_t events) {
-      events == EPOLLIN ? accept() : back_off(0);
-    });
+  [[gnu::cold]] void listen() {
+    for (const Descriptor& socket : sockets_) {
+      watches_.push_back(
+          loop_.watch(socket.get(), EPOLLIN, [this, listener = socket.get()](std::uint32_t events) {
+            events == EPOLLIN ? accept(listener) : back_off(0);
+          }));
+    }
   }
 
   /// Accepts one client for each turn of the loop, so that during a flood of connections a rank's
   /// response is read before the rank can be evicted.
-  [[gnu::cold]] void accept() {
-    SocketAttempt attempt = accept_from(socket_.get());
+  [[gnu::cold]] void accept(int listener) {
+    SocketAttempt attempt = accept_from(listener);
     if (!attempt.socket) {
       if (attempt.failure != EAGAIN && attempt.failure != ECONNABORTED) back_off(attempt.failure);
       return;
@@ -90,7 +97,7 @@ class Acceptor {
       if (std::exchange(spare_, {})) return;
       report_exhaustion(cause);
     }
-    watch_ = {};
+    watches_.clear();
     backoff_ = loop_.after(backoff_time, [this] { listen(); });
   }
 
@@ -120,7 +127,8 @@ class Acceptor {
       return handshake_mac(key_, role, client->challenge, response);
     };
     const bool valid = same_key(response.mac, mac(HandshakeRole::client)) &&
-                       (!is_unix_ || peer_is_same_user(socket));
+                       (!is_unix_ || peer_is_same_user(socket)) &&
+                       (!admits || admits(response.header));
     const Key proof = valid ? mac(HandshakeRole::server) : Key{};
     if (!send_whole(socket, proof) || !valid) return drop(client);
 
@@ -137,7 +145,7 @@ class Acceptor {
   }
 
   EventLoop& loop_;
-  Descriptor socket_;
+  std::vector<Descriptor> sockets_;
   bool is_unix_;
   ForkGuard guard_;
   const Key& key_;
@@ -146,7 +154,7 @@ class Acceptor {
   Function<void(const Error&)> on_exhausted_;
   Descriptor spare_;
   std::list<Client> pending_;  ///< Oldest first.
-  Watch watch_;
+  std::list<Watch> watches_;
   Timer backoff_;
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "../os/event_loop.hpp"
-#include "../os/interfaces.hpp"
+#include "../os/listening.hpp"
 #include "../os/random.hpp"
 #include "handshake.hpp"
 
@@ -16,37 +16,66 @@ struct Dialed {
 using OnDialed = Function<void(Dialed&)>;
 
 /// Connects to an Acceptor and authenticates. It has no deadline. Destroying it cancels it, and
-/// `on_done` may do so.
+/// `on_done` may do so. It connects from `source`, unless that is empty.
 ///
 /// The error is `peer_lost` if nothing listens or no route leads there, `mismatch` if the listener
-/// has another key, user, version or protocol, `timeout` if the listener stays too busy, and
-/// `system` for a failure on this side.
+/// has another key, user, version or protocol, `timeout` if the listener stays too busy or
+/// is a proxy with nothing behind it yet, and `system` for a failure on this side.
 class ClientHandshake {
  public:
   [[gnu::cold]] ClientHandshake(EventLoop& loop, const SocketAddress& address, const Key& key,
-                                SocketHeader header, OnDialed on_done)
-      : loop_{loop}, address_{address}, key_{key}, header_{header}, on_done_{std::move(on_done)} {
+                                SocketHeader header, OnDialed on_done,
+                                const SocketAddress& source = {})
+      : loop_{loop},
+        address_{address},
+        source_{source},
+        key_{key},
+        header_{header},
+        on_done_{std::move(on_done)} {
     connect_after({});
   }
   ClientHandshake(const ClientHandshake&) = delete;
   ClientHandshake& operator=(const ClientHandshake&) = delete;
 
+  /// Returns whether the address has taken a connection, on which nothing has been said yet.
+  [[nodiscard]] bool is_waiting_for_listener() const {
+    return socket_ && (was_taken_ || !remote_address(socket_.get()).empty());
+  }
+
  private:
   /// The retries take about a second in all.
   static constexpr int max_retries = 10;
+  static constexpr std::chrono::seconds max_greeting_time{16};
 
   void connect_after(std::chrono::milliseconds delay) {
     timer_ = loop_.after(delay, [this] { connect(); });
   }
 
   [[gnu::cold]] void connect() {
-    SocketAttempt attempt = connect_to(address_);
+    SocketAttempt attempt = connect_to(address_, source_);
     if (!attempt.socket) return on_failure(attempt.failure);
     socket_ = std::move(attempt.socket);
     challenge_ = {};
     proof_ = {};
     watch_ =
         loop_.watch(socket_.get(), EPOLLIN, [this](std::uint32_t events) { on_ready(events); });
+    if (!address_.is_unix()) timer_ = loop_.after(greeting_time_, [this] { on_silence(); });
+  }
+
+  /// A proxy that had no listener behind it may hold the connection for ever.
+  [[gnu::cold]] void on_silence() {
+    if (challenge_.size != 0) return;
+    was_taken_ = !remote_address(socket_.get()).empty();
+    greeting_time_ = std::min(2 * greeting_time_, max_greeting_time);
+    disconnect();
+    connect();
+  }
+
+  /// Returns whether the greeting is a proxy's report that it cannot reach its server.
+  [[nodiscard]] bool is_gateway_error() const {
+    const std::string_view greeting{reinterpret_cast<const char*>(&challenge_.message),
+                                    sizeof challenge_.message};
+    return greeting.starts_with("HTTP/1.") && greeting.substr(8, 2) == " 5";
   }
 
   [[gnu::cold]] void on_ready(std::uint32_t events) {
@@ -55,11 +84,14 @@ class ClientHandshake {
         responded ? proof_.read(socket_.get()) : challenge_.read(socket_.get());
     if (received.ended) return on_failure(received.failure);
     if (received.bytes == 0 && (events & EPOLLERR) != 0) return on_failure(ENOMEM);
+    if (is_gateway_error()) return reject("is a proxy that reaches no server", Errc::timeout);
     if (challenge_.message.magic != wire_magic) return reject("is not ccl's");
     if (!responded && challenge_.complete()) return respond();
     if (!proof_.complete()) return;
     if (!same_key(proof_.message, expected_proof_)) {
-      return reject("belongs to another job: its ID or CCL_SECRET differs");
+      return reject(header_.from != header_.to
+                        ? "belongs to another rank or job"
+                        : "belongs to another job: its ID or CCL_SECRET differs");
     }
     watch_ = {};
     finish({std::move(socket_), address_});
@@ -88,9 +120,10 @@ class ClientHandshake {
       return retry();
     }
     const bool refused = failure == ECONNREFUSED;
-    // A host without the address's IP family has no route to it either.
-    const bool absent =
-        refused || is_unreachable(failure) || failure == EADDRNOTAVAIL || failure == EAFNOSUPPORT;
+    // Firewalls, routes and missing IP families cause many different errors.
+    const bool lacks_resources =
+        failure == EMFILE || failure == ENFILE || failure == ENOMEM || failure == ENOBUFS;
+    const bool absent = address_.is_unix() ? refused : !lacks_resources;
     const Error error = system_error(failure, "cannot connect to {}", address_.to_string());
     finish({Error{absent ? Errc::peer_lost : Errc::system, error.what()}, {}, refused});
   }
@@ -113,16 +146,20 @@ class ClientHandshake {
   }
 
   void disconnect() {
+    timer_ = {};
     watch_ = {};
     socket_ = {};
   }
 
   EventLoop& loop_;
   SocketAddress address_;
+  SocketAddress source_;
   Key key_;
   SocketHeader header_;
   OnDialed on_done_;
   int retries_ = 0;
+  std::chrono::seconds greeting_time_{2};
+  bool was_taken_ = false;
   PartialMessage<HandshakeChallenge> challenge_;
   PartialMessage<Key> proof_;
   Key expected_proof_{};
@@ -137,9 +174,10 @@ class ClientHandshake {
 class RouteRace {
  public:
   [[gnu::cold]] RouteRace(EventLoop& loop, Routes routes, const Key& key, SocketHeader header,
-                          OnDialed on_done)
+                          OnDialed on_done, const SocketAddress& source = {})
       : loop_{loop},
         routes_{std::move(routes)},
+        source_{source},
         key_{key},
         header_{header},
         on_done_{std::move(on_done)} {
@@ -148,8 +186,27 @@ class RouteRace {
   RouteRace(const RouteRace&) = delete;
   RouteRace& operator=(const RouteRace&) = delete;
 
+  /// Returns whether some address has taken a connection, so that only its process is slow.
+  [[nodiscard]] bool is_waiting_for_listener() const {
+    return find_in(clients_, [](const ClientHandshake& client) {
+             return client.is_waiting_for_listener();
+           }) != nullptr;
+  }
+
+  /// Says what has come of each address so far.
+  [[nodiscard, gnu::cold]] std::string attempts_text() const {
+    std::string reasons;
+    for (std::size_t index = 0; index < failures_.size(); ++index) {
+      const MaybeError& failure = failures_[index];
+      if (index > 0) reasons += "; ";
+      reasons += failure ? failure->what() : text("no answer from {}", routes_[index].to_string());
+    }
+    return reasons;
+  }
+
  private:
-  static constexpr std::chrono::milliseconds attempt_delay{100};
+  /// The delay shrinks for the later addresses, so that even the longest list takes under a second.
+  static constexpr std::chrono::milliseconds first_delay{100};
   /// How long the other routes may stay silent once one has refused.
   static constexpr std::chrono::milliseconds timeout_after_refusal{5000};
 
@@ -157,10 +214,14 @@ class RouteRace {
     const std::size_t index = clients_.size();
     if (index == routes_.size()) return;
     failures_.emplace_back();
-    clients_.emplace_back(loop_, routes_[index], key_, header_, [this, index](Dialed& outcome) {
-      outcome.socket ? finish(outcome) : on_failure(index, outcome);
-    });
-    next_attempt_ = loop_.after(attempt_delay, [this] { start_next(); });
+    clients_.emplace_back(
+        loop_, routes_[index], key_, header_,
+        [this, index](Dialed& outcome) {
+          outcome.socket ? finish(outcome) : on_failure(index, outcome);
+        },
+        source_);
+    next_attempt_ =
+        loop_.after(first_delay / static_cast<int>(index + 1), [this] { start_next(); });
   }
 
   [[gnu::cold]] void on_failure(std::size_t index, const Dialed& outcome) {
@@ -174,15 +235,11 @@ class RouteRace {
   }
 
   [[gnu::cold]] void give_up(bool refused) {
-    std::string reasons;
     Errc code = Errc::peer_lost;
-    for (std::size_t index = 0; index < failures_.size(); ++index) {
-      const MaybeError& failure = failures_[index];
-      if (index > 0) reasons += "; ";
-      reasons += failure ? failure->what() : text("no answer from {}", routes_[index].to_string());
+    for (const MaybeError& failure : failures_) {
       if (failure && code == Errc::peer_lost) code = failure->code();
     }
-    Dialed outcome{Error{code, reasons}, {}, refused};
+    Dialed outcome{Error{code, attempts_text()}, {}, refused};
     finish(outcome);
   }
 
@@ -196,6 +253,7 @@ class RouteRace {
 
   EventLoop& loop_;
   Routes routes_;
+  SocketAddress source_;
   Key key_;
   SocketHeader header_;
   OnDialed on_done_;

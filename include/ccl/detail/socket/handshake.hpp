@@ -21,7 +21,7 @@ namespace ccl::inline v1::detail {
 
 inline constexpr std::uint32_t wire_magic = 0x6c6363cc;
 /// Rises with any change to the handshake or to the messages between a rank and the root.
-inline constexpr std::uint32_t wire_version = 3;
+inline constexpr std::uint32_t wire_version = 4;
 
 /// Says which ranks a socket joins, and what it is for. It is all zeros for a socket to the root.
 struct SocketHeader {
