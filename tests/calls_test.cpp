@@ -324,3 +324,43 @@ TEST_CASE("outputs that outgrow the cache are right, at odd addresses too") {
   };
   check_on_ranks(2, body, {.algo = algorithm});
 }
+
+TEST_CASE("in gather_v and scatter_v, only the root's counts and whole buffer are looked at") {
+  check_on_ranks(3, [](Comm& comm, Findings& expect) {
+    const bool is_root = comm.rank() == 1;
+    const std::vector<int> counts = is_root ? std::vector{2, 0, 3} : std::vector{-1};
+    const std::vector<int> own =
+        counting(std::array{2U, 0U, 3U}[static_cast<std::size_t>(comm.rank())], comm.rank());
+    std::vector<int> all(is_root ? 5 : 1, -1);
+    comm.gather_v(own, all, counts, 1, ccl::async).wait();
+    expect(all == (is_root ? std::vector{0, 1, 2, 3, 4} : std::vector{-1}));
+    std::vector<int> back(own.size());
+    is_root ? comm.scatter_v(all, back, {2, 0, 3}, 1) : comm.scatter_v(all, back, {}, 1);
+    expect(back == own);
+    if (!is_root) return;
+    const auto refuses = [&](Ints in, const std::vector<int>& wrong, const char* words) {
+      return throws([&] { comm.gather_v(in, all, wrong, 1); }, Errc::invalid_argument, {words});
+    };
+    expect(refuses({}, {}, "gather_v: there are 0 counts for 3 ranks"));
+    expect(refuses({}, {2, 0, 2}, "must have the sum of the counts: 4"));
+    expect(refuses({}, {2, 1, 2}, "must have this rank's count: 1"));
+    expect(refuses(Ints{all}.first(1), {2, 1, 2}, "overlap"));
+  });
+}
+
+TEST_CASE("a part of another size than the root expects is a mismatch, and overruns nothing") {
+  const bool gathers = GENERATE(false, true);
+  const std::size_t actual = GENERATE(std::size_t{0}, std::size_t{3}, large_count);
+  CAPTURE(gathers, actual);
+  check_on_ranks(3, [&](Comm& comm, Findings& expect) {
+    GuardedMemory memory;
+    const Ints all = memory.take(6);
+    const Ints own = memory.take(comm.rank() == 2 ? actual : 2);
+    const auto call = [&] {
+      gathers ? comm.gather_v(own, all, {2, 2, 2}, 0) : comm.scatter_v(all, own, {2, 2, 2}, 0);
+      comm.barrier();
+    };
+    expect(throws(call, Errc::mismatch,
+                  {"disagree: rank 2", "_v(2 x int32, root 0)", "calls_test.cpp:"}));
+  });
+}

@@ -20,10 +20,12 @@ host_tests = [
   'property_test.cpp',
   'rendezvous_test.cpp',
   'request_test.cpp',
+  'scan_test.cpp',
   'settings_test.cpp',
   'transfers_test.cpp',
   'transport_test.cpp',
   'unique_id_test.cpp',
+  'values_test.cpp',
 ]
 # These check arithmetic and pure functions, in which ThreadSanitizer has nothing to find.
 pure_tests = [

@@ -275,6 +275,7 @@ TEST_CASE("CCL_ALGO forces any row by its name, wherever that row can run") {
     CHECK(algorithms_of(host, row.collective) == Names{row.name});
     CHECK(info_of(host.choose(row.collective, 1024, true).algorithm).single_reduction);
     CHECK_FALSE(info_of(host.choose(row.collective, 1024, false, 1 << 20).algorithm).uses_scratch);
+    if (is_scan(row.collective)) continue;  // No device call is a scan.
     const Names on_device = algorithms_of(device_model(host.topology(), config), row.collective);
     CHECK(on_device.contains(row.name) == (row.kernel != KernelFamily::none));
   }

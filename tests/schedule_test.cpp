@@ -66,7 +66,8 @@ bool has_ragged_form(AlgorithmId id) {
 }
 
 bool has_root(AlgorithmId id) {
-  return info_of(id).collective != Collective::all_reduce && !has_ragged_form(id);
+  const Collective collective = info_of(id).collective;
+  return collective != Collective::all_reduce && !is_scan(collective) && !has_ragged_form(id);
 }
 
 /// An algorithm that cuts the buffer into parts needs more elements to fill a round.
@@ -234,6 +235,20 @@ TEST_CASE("the checker rejects broken schedules") {
     CHECK(fault_with(algorithm_id<RecursiveDoubling>, [](int, Step& step) {
             step.own_first = false;
           }) == "rank 1 reduces in another order than rank 0");
+  }
+  SECTION("a scan that takes its operands in the wrong order") {
+    CHECK(fault_with(algorithm_id<ChainScan<Collective::scan>>, [](int rank, Step& step) {
+            step.own_first = rank == 2;
+          }).starts_with("rank 2 has a wrong result"));
+  }
+  SECTION("an exclusive scan that folds `init` twice") {
+    CHECK(fault_with(algorithm_id<ChainScan<Collective::exclusive_scan>>, [](int rank, Step& step) {
+            if (rank == 1) step.finish = true;
+          }).starts_with("rank 2 has a wrong result"));
+  }
+  SECTION("a header with the count of a part") {
+    CHECK(fault_with(algorithm_id<DirectScatterV>, [](int, Step& step) { step.part = 0; }) ==
+          "rank 0 gives a header a count that its peer cannot know");
   }
   SECTION("a slot outside scratch") {
     CHECK(fault_with(algorithm_id<BruckAllGather>, [](int, Step& step) {

@@ -11,6 +11,7 @@
 
 #include "bootstrap/socket.hpp"
 #include "detail/api/default_stream.hpp"
+#include "detail/api/refused_calls.hpp"
 #include "detail/api/typed_call.hpp"
 #include "detail/util/raise.hpp"
 #include "transport/host_stack.hpp"
@@ -26,16 +27,18 @@ struct CommunicatorAccess;
 /// These rules hold for every operation:
 /// - Every rank makes the same collective calls in the same order, with the same element type,
 ///   count, op and root. Ranks that differ get a `mismatch` that names them.
-/// - A buffer is a contiguous range of trivially copyable elements, and must live until the call
-///   completes. The input and the output may overlap only in the in-place form.
+/// - A buffer is a contiguous range of trivially copyable elements or of pairs of them, and must
+///   live until the call completes. The input and the output may overlap only in the in-place form.
 /// - `how` says how the call runs. By default it works on host memory and returns when this rank's
 ///   part is done. With `ccl::async` it returns a `Request` at once. With a `cudaStream_t` it works
 ///   on device memory, in stream order, and returns once it is enqueued.
+/// - A form that takes one host value returns the result. It blocks, and so cannot be called inside
+///   a group. A `std::array` is one value if it is a temporary, and otherwise a buffer.
 /// - A wrong argument throws `invalid_argument` before anything is sent, and leaves the
 ///   communicator usable. Any other `Error` fails it on all ranks.
 /// - `where` is the file and line that error messages give for the call.
 template <Transport T = HostStack>
-class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
+class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail::RefusedCalls {
   using ZeroForms = detail::DefaultStreamCalls<Communicator>;
   using Any = detail::AnyCommunicator;
   using Blocking = detail::Blocking;
@@ -115,10 +118,17 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   /// the algorithm for each size.
   [[nodiscard]] std::string describe() const { return any_.describe(); }
 
+  using RefusedCalls::all_gather, RefusedCalls::all_gather_v, RefusedCalls::all_reduce,
+      RefusedCalls::all_to_all, RefusedCalls::all_to_all_v, RefusedCalls::broadcast,
+      RefusedCalls::exclusive_scan, RefusedCalls::gather, RefusedCalls::gather_v,
+      RefusedCalls::recv, RefusedCalls::reduce, RefusedCalls::reduce_scatter,
+      RefusedCalls::reduce_scatter_v, RefusedCalls::scan, RefusedCalls::scatter,
+      RefusedCalls::scatter_v, RefusedCalls::send;
   using ZeroForms::all_gather, ZeroForms::all_gather_v, ZeroForms::all_reduce,
       ZeroForms::all_to_all, ZeroForms::all_to_all_v, ZeroForms::barrier, ZeroForms::broadcast,
-      ZeroForms::gather, ZeroForms::recv, ZeroForms::reduce, ZeroForms::reduce_scatter,
-      ZeroForms::reduce_scatter_v, ZeroForms::scatter, ZeroForms::send;
+      ZeroForms::gather, ZeroForms::gather_v, ZeroForms::recv, ZeroForms::reduce,
+      ZeroForms::reduce_scatter, ZeroForms::reduce_scatter_v, ZeroForms::scatter,
+      ZeroForms::scatter_v, ZeroForms::send;
 
   // An op is taken by value, so that a function's name becomes a pointer.
   // NOLINTBEGIN(performance-unnecessary-value-param)
@@ -137,13 +147,70 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
     return call<Collective::all_reduce, InOut, InOut>({}, inout, inout, op, how, where);
   }
 
-  /// Reduces one host value from each rank, and returns the result. It blocks, and so cannot be
-  /// called inside a group.
-  template <class Value, class Op>
-    requires(!detail::Range<Value> && !std::is_pointer_v<Value>)
+  /// Reduces one host value from each rank, and returns the result.
+  template <detail::SingleValue Value, class Op>
   [[nodiscard]] Value all_reduce(Value value, Op op, Where where = Where::current()) {
-    if (any_.can_return_value(where)) all_reduce(std::span{&value, 1}, op, Blocking{}, where);
-    return value;
+    return call_on_value<Collective::all_reduce>({}, value, op, where);
+  }
+  template <class E, std::size_t N, class Op>
+  [[nodiscard]] std::array<E, N> all_reduce(std::array<E, N>&& value, Op op,
+                                            Where where = Where::current()) {
+    return call_on_value<Collective::all_reduce>({}, value, op, where);
+  }
+
+  /// Gives rank r the fold of `in` of the ranks 0 to r, element by element. It folds from the left,
+  /// so `op` need not commute. Both buffers have the same size and are in host memory. To work in
+  /// place, pass one buffer as both.
+  template <detail::Range In, detail::Range Out, class Op, detail::CallMode How = Blocking>
+  Outcome<How> scan(In&& in, Out&& out, Op op, How how = {}, Where where = Where::current()) {
+    return call<Collective::scan, In, Out>({}, in, out, op, how, where);
+  }
+
+  /// The in-place form.
+  template <detail::Range InOut, class Op, detail::CallMode How = Blocking>
+    requires(!detail::Range<Op>)
+  Outcome<How> scan(InOut&& inout, Op op, How how = {}, Where where = Where::current()) {
+    return call<Collective::scan, InOut, InOut>({}, inout, inout, op, how, where);
+  }
+
+  /// Returns to rank r the fold of the values of the ranks 0 to r.
+  template <detail::SingleValue Value, class Op>
+  [[nodiscard]] Value scan(Value value, Op op, Where where = Where::current()) {
+    return call_on_value<Collective::scan>({}, value, op, where);
+  }
+  template <class E, std::size_t N, class Op>
+  [[nodiscard]] std::array<E, N> scan(std::array<E, N>&& value, Op op,
+                                      Where where = Where::current()) {
+    return call_on_value<Collective::scan>({}, value, op, where);
+  }
+
+  /// Like `scan`, but gives rank r the fold of `init` and the ranks 0 to r - 1. `init` is one
+  /// element, which starts the fold at every index. All ranks pass the same.
+  template <detail::Range In, detail::Range Out, class Op, detail::CallMode How = Blocking>
+  Outcome<How> exclusive_scan(In&& in, Out&& out, const detail::ElementOf<Out>& init, Op op,
+                              How how = {}, Where where = Where::current()) {
+    return call<Collective::exclusive_scan, In, Out>({}, in, out, op, how, where, &init);
+  }
+
+  /// The in-place form.
+  template <detail::Range InOut, class Op, detail::CallMode How = Blocking>
+  Outcome<How> exclusive_scan(InOut&& inout, const detail::ElementOf<InOut>& init, Op op,
+                              How how = {}, Where where = Where::current()) {
+    return call<Collective::exclusive_scan, InOut, InOut>({}, inout, inout, op, how, where, &init);
+  }
+
+  /// Returns to rank r the fold of `init` and the values of the ranks 0 to r - 1, in the type of
+  /// `value`.
+  template <detail::SingleValue Value, class Op>
+  [[nodiscard]] Value exclusive_scan(Value value, const std::type_identity_t<Value>& init, Op op,
+                                     Where where = Where::current()) {
+    return call_on_value<Collective::exclusive_scan>({}, value, op, where, &init);
+  }
+  template <class E, std::size_t N, class Op>
+  [[nodiscard]] std::array<E, N> exclusive_scan(std::array<E, N>&& value,
+                                                const std::type_identity_t<std::array<E, N>>& init,
+                                                Op op, Where where = Where::current()) {
+    return call_on_value<Collective::exclusive_scan>({}, value, op, where, &init);
   }
   // NOLINTEND(performance-unnecessary-value-param)
 
@@ -170,11 +237,39 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
                                                      where);
   }
 
+  /// Returns the value of rank `root`.
+  template <detail::SingleValue Value>
+  [[nodiscard]] Value broadcast(Value value, int root, Where where = Where::current()) {
+    return call_on_value<Collective::broadcast>({.root = root}, value, NoOp{}, where);
+  }
+  template <class E, std::size_t N>
+  [[nodiscard]] std::array<E, N> broadcast(std::array<E, N>&& value, int root,
+                                           Where where = Where::current()) {
+    return call_on_value<Collective::broadcast>({.root = root}, value, NoOp{}, where);
+  }
+
   /// Gives every rank all ranks' `in`, in rank order. `out` has `size()` times the elements of
   /// `in`. To work in place, pass this rank's part of `out` as `in`.
   template <detail::Range In, detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> all_gather(In&& in, Out&& out, How how = {}, Where where = Where::current()) {
     return call<Collective::all_gather, In, Out>({}, in, out, NoOp{}, how, where);
+  }
+
+  /// Returns all ranks' values, in rank order. Here any `std::array` is one value.
+  template <class Value>
+    requires(!std::is_pointer_v<Value>)
+  [[nodiscard]] std::vector<Value> all_gather(Value value, Where where = Where::current()) {
+    if constexpr (!detail::check_value<Value>()) {
+      return {};
+    } else if constexpr (std::same_as<Value, bool>) {
+      // A vector of bool is not contiguous.
+      const std::vector<char> all = all_gather(static_cast<char>(value), where);
+      return std::vector<bool>(all.begin(), all.end());
+    } else {
+      std::vector<Value> all(static_cast<std::size_t>(size()), value);
+      if (any_.can_return_value(where)) all_gather(std::span{&value, 1}, all, Blocking{}, where);
+      return all;
+    }
   }
 
   /// Like `all_gather`, but only rank `root` gets the result. On the other ranks `out` is not
@@ -228,6 +323,28 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
     return call<Collective::reduce_scatter_v, In, Out>({.counts = &list}, in, out, op, how, where);
   }
 
+  /// Like `gather`, but rank r contributes `counts[r]` elements, and `out` has their sum. Only rank
+  /// `root` looks at `counts` and `out`.
+  template <detail::Range In, detail::Range Out, detail::CountRange Counts = detail::BracedCounts,
+            detail::CallMode How = Blocking>
+  Outcome<How> gather_v(In&& in, Out&& out, Counts&& counts, int root, How how = {},
+                        Where where = Where::current()) {
+    const detail::CountList list = detail::counts_of(counts);
+    return call<Collective::gather_v, In, Out>({.root = root, .counts = &list}, in, out, NoOp{},
+                                               how, where);
+  }
+
+  /// Like `scatter`, but rank r gets `counts[r]` elements, and `in` has their sum. Only rank `root`
+  /// looks at `counts` and `in`.
+  template <detail::Range In, detail::Range Out, detail::CountRange Counts = detail::BracedCounts,
+            detail::CallMode How = Blocking>
+  Outcome<How> scatter_v(In&& in, Out&& out, Counts&& counts, int root, How how = {},
+                         Where where = Where::current()) {
+    const detail::CountList list = detail::counts_of(counts);
+    return call<Collective::scatter_v, In, Out>({.root = root, .counts = &list}, in, out, NoOp{},
+                                                how, where);
+  }
+
   /// Like `all_to_all`, but sends `in_counts[r]` elements to rank r and receives `out_counts[r]`
   /// from it. Parts are packed in rank order. `in_counts[r]` must equal `out_counts[rank()]` on
   /// rank r. It works in place only if the two lists are equal.
@@ -264,21 +381,23 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   /// arrive in order, and others may overtake them. It works on host memory.
   template <detail::Range In, detail::CallMode How = Blocking>
   Outcome<How> send(In&& in, int peer, Tag tag, How how = {}, Where where = Where::current()) {
-    static_assert(!detail::OnStream<How>, "ccl: a call with a stream cannot have a tag");
-    using None = std::span<detail::ElementOf<In>>;
-    None none;
-    return call<Collective::transfer, In, None>({.tag = tag.value(), .root = peer, .sends = true},
-                                                in, none, NoOp{}, how, where);
+    if constexpr (detail::check_tagged<How>()) {
+      using None = std::span<detail::ElementOf<In>>;
+      None none;
+      return call<Collective::transfer, In, None>({.tag = tag.value(), .root = peer, .sends = true},
+                                                  in, none, NoOp{}, how, where);
+    }
   }
 
   /// Like `recv`, but takes the next message that has this tag. It works on host memory.
   template <detail::Range Out, detail::CallMode How = Blocking>
   Outcome<How> recv(Out&& out, int peer, Tag tag, How how = {}, Where where = Where::current()) {
-    static_assert(!detail::OnStream<How>, "ccl: a call with a stream cannot have a tag");
-    using None = std::span<detail::ElementOf<Out>>;
-    None none;
-    return call<Collective::transfer, None, Out>({.tag = tag.value(), .root = peer}, none, out,
-                                                 NoOp{}, how, where);
+    if constexpr (detail::check_tagged<How>()) {
+      using None = std::span<detail::ElementOf<Out>>;
+      None none;
+      return call<Collective::transfer, None, Out>({.tag = tag.value(), .root = peer}, none, out,
+                                                   NoOp{}, how, where);
+    }
   }
 
   /// Waits for a host message with this tag from rank `peer`, or from `ccl::any_source`, that no
@@ -349,10 +468,20 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>> {
   template <Collective Kind, class In, class Out, class Op, class How>
   Outcome<How> call(detail::Arguments&& given, std::remove_reference_t<In>& in,
                     std::remove_reference_t<Out>& out, const Op& op, const How& how,
-                    const Where& where) {
+                    const Where& where, const detail::ElementOf<Out>* init = nullptr) {
     given.where = where;
     return detail::typed_call<detail::HasDeviceTransport<T>, Kind, In, Out>(any_, given, in, out,
-                                                                            op, how);
+                                                                            op, how, init);
+  }
+
+  template <Collective Kind, class Value, class Op>
+  Value call_on_value(detail::Arguments&& given, Value& value, const Op& op, const Where& where,
+                      const Value* init = nullptr) {
+    using One = std::span<Value>;
+    One one{std::addressof(value), 1};
+    if (any_.can_return_value(where))
+      call<Kind, One, One>(std::move(given), one, one, op, Blocking{}, where, init);
+    return std::move(value);
   }
 
   Any any_;

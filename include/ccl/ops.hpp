@@ -61,6 +61,10 @@ consteval bool op_fits() {
 #endif
       return std::is_copy_constructible_v<Op> &&
              std::is_invocable_r_v<T, const Op&, const T&, const T&>;
+  } else if constexpr (is_std_array<T>) {
+    return std::tuple_size_v<T> != 0 && op_fits<typename T::value_type, Op>();
+  } else if constexpr (is_pair<T>) {
+    return (code == OpCode::min || code == OpCode::max) && requires(const T& pair) { pair < pair; };
   } else if constexpr (code == OpCode::sum || code == OpCode::prod) {
     return NumberElement<T> || BooleanElement<T>;
   } else if constexpr (code == OpCode::min || code == OpCode::max) {
@@ -78,6 +82,8 @@ consteval bool op_fits() {
 
 /// The built-in ops. `min` and `max` propagate NaN, signed integers wrap, and the logical ops give
 /// 0 or 1. `avg` does not overflow where the mean fits, and rounds integers towards zero.
+/// On host memory, they also reduce a `std::array` element by element, and `min` and `max` pick a
+/// `std::pair` by its own order.
 inline constexpr detail::BuiltinOp<detail::OpCode::sum> sum{};
 inline constexpr detail::BuiltinOp<detail::OpCode::prod> prod{};
 inline constexpr detail::BuiltinOp<detail::OpCode::min> min{};
@@ -98,7 +104,7 @@ constexpr detail::ScaledSum<Factor> scaled_sum(Factor factor) {
 
 /// Whether `Op` can reduce elements of type `T`.
 template <class T, class Op>
-concept reducible =
-    std::is_trivially_copyable_v<T> && detail::op_fits<std::remove_cv_t<T>, std::decay_t<Op>>();
+concept reducible = detail::is_plain<std::remove_cv_t<T>> &&
+                    detail::op_fits<std::remove_cv_t<T>, std::decay_t<Op>>();
 
 }  // namespace ccl::inline v1

@@ -25,6 +25,7 @@ UNFIT = "ccl: this op does not fit the element type (see ccl::reducible)"
 NOT_PLAIN = "ccl: the elements must be trivially copyable"
 TOO_LARGE = "ccl: an element that is reduced can have at most 64 KiB"
 NO_DEVICE = "ccl: a call with a stream needs a stack with CudaP2p, such as ccl::CudaStack"
+NO_BUFFER = "ccl: this call needs a buffer, like std::span{pointer, count} or std::span{&value, 1}"
 
 HOST_PRELUDE = """\
 #include <ccl/ccl.hpp>
@@ -107,6 +108,49 @@ HOST_MISUSES = [
         "(void)comm.all_reduce(vec<int>, ccl::sum, ccl::async)",
         NO_DEVICE,
     ),
+    Misuse(
+        "comm.scan(vec<int>, ccl::avg)",
+        "comm.scan(vec<int>, ccl::sum)",
+        "ccl: a scan cannot take avg",
+    ),
+    Misuse(
+        "comm.exclusive_scan(vec<int>, 0, ccl::sum, stream)",
+        "(void)comm.exclusive_scan(vec<int>, 0, ccl::sum, ccl::async)",
+        "ccl: a scan works only on host memory",
+    ),
+    Misuse(
+        "comm.all_reduce(vec<std::array<int, 2>>, ccl::sum, stream)",
+        "comm.all_reduce(vec<std::array<int, 2>>, ccl::sum)",
+        "ccl: arrays and pairs are reduced only on host memory",
+    ),
+    Misuse(
+        "(void)comm.all_reduce(std::pair{1.0, 1}, ccl::sum)",
+        "(void)comm.all_reduce(std::pair{1.0, 1}, ccl::min)",
+        UNFIT,
+    ),
+    Misuse(
+        "(void)comm.broadcast(std::pair{1, std::string{}}, 0)",
+        "(void)comm.broadcast(std::pair{1, 'a'}, std::size_t{0})",
+        NOT_PLAIN,
+    ),
+    Misuse(
+        "(void)comm.all_gather(vec<int>)",
+        "(void)comm.all_gather(std::array{1, 2})",
+        "ccl: all_gather of a buffer needs an output buffer too",
+    ),
+    Misuse(
+        "comm.send(vec<int>, 0, ccl::Tag{1}, stream)",
+        "comm.send(vec<int>, 0, ccl::Tag{1})",
+        "ccl: a call with a stream cannot have a tag",
+    ),
+    Misuse(
+        "(void)comm.all_reduce(vec<int>.data(), vec<int>.data(), 4, ccl::sum)",
+        "comm.all_reduce(std::span{vec<int>.data(), 4}, ccl::sum)",
+        NO_BUFFER,
+    ),
+    Misuse(
+        "comm.scan(1.5, ccl::sum, ccl::async).wait()", "(void)comm.scan(1.5, ccl::sum)", NO_BUFFER
+    ),
 ]
 
 DEVICE_PRELUDE = """\
@@ -137,7 +181,10 @@ class Misuses(unittest.TestCase):
         return run([*compiler, "-std=c++20", "-I", "include", source], 300)
 
     def compile_for_host(self, calls: list[str]) -> Finished:
-        return self.compile([*CXX, "-fsyntax-only"], "host.cpp", HOST_PRELUDE, calls)
+        flags = ["-fsyntax-only", "-DCCL_SEPARATE_COMPILATION"]
+        if "clang" in run([*CXX, "--version"], 60).output:
+            flags.append("-ferror-limit=0")
+        return self.compile([*CXX, *flags], "host.cpp", HOST_PRELUDE, calls)
 
     def test_host_controls_compile(self) -> None:
         finished = self.compile_for_host([misuse.control for misuse in HOST_MISUSES])

@@ -4,6 +4,7 @@
 #include <ccl/ccl.hpp>
 #include <ccl/detail/util/text.hpp>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <numeric>
 #include <random>
@@ -85,7 +86,7 @@ inline std::size_t element_size(Arithmetic arithmetic) {
 
 /// Sizes are spread evenly over the powers of two up to `max_bytes`.
 inline Operation draw_operation(std::mt19937_64& random, int ranks, std::size_t max_bytes) {
-  constexpr auto collectives = static_cast<std::uint64_t>(Collective::transfer) + 1;
+  constexpr auto collectives = static_cast<std::uint64_t>(Collective::scatter_v) + 1;
   Operation operation;
   if (random() % 4 != 0) operation.collective = static_cast<Collective>(random() % collectives);
   operation.arithmetic = static_cast<Arithmetic>(random() % static_cast<int>(Arithmetic::count));
@@ -167,6 +168,10 @@ class RankPart {
 
   [[nodiscard]] std::size_t own() const { return static_cast<std::size_t>(rank_); }
 
+  [[nodiscard]] std::span<const std::size_t> root_counts() const {
+    return std::span{counts_}.first(rank_ == operation_.root ? counts_.size() : 0);
+  }
+
   template <class Comm, class In, class Out, class Op, class... How>
   void call(Comm& comm, In in, Out out, Op op, How... how) const {
     const int root = operation_.root;
@@ -193,6 +198,13 @@ class RankPart {
         return comm.reduce_scatter_v(in, out, counts_, op, how...);
       case Collective::all_to_all_v:
         return comm.all_to_all_v(in, counts_, out, received_counts_, how...);
+      case Collective::gather_v:
+        return comm.gather_v(in, out, root_counts(), root, how...);
+      case Collective::scatter_v:
+        return comm.scatter_v(in, out, root_counts(), root, how...);
+      case Collective::scan:
+      case Collective::exclusive_scan:
+        std::abort();  // They are never drawn, since they cannot run on a device.
       case Collective::barrier:
         return comm.barrier(how...);
       case Collective::transfer:
@@ -210,7 +222,8 @@ class RankPart {
     const bool is_root = rank_ == operation_.root;
     for (int peer = 0; peer < ranks_; ++peer) {
       const bool pairwise = collective == Collective::all_to_all_v;
-      const bool even = !pairwise && collective != Collective::all_gather_v &&
+      const bool even = !has_pairwise_counts(collective) &&
+                        collective != Collective::all_gather_v &&
                         collective != Collective::reduce_scatter_v;
       counts_.push_back(even ? count : operation_.uneven(pairwise ? rank_ : 0, peer));
       received_counts_.push_back(operation_.uneven(peer, rank_));
@@ -233,8 +246,9 @@ class RankPart {
       case Collective::all_gather:
       case Collective::all_gather_v:
       case Collective::gather:
+      case Collective::gather_v:
         input_ = counts_[own()];
-        if (!is_root && collective == Collective::gather) break;
+        if (!is_root && base_collective(collective) != Collective::all_gather) break;
         from_each(
             [&](int peer) { return Stretch{peer, 0, counts_[static_cast<std::size_t>(peer)]}; });
         break;
@@ -244,8 +258,9 @@ class RankPart {
         expected_ = {{reduced, own_offset_, counts_[own()]}};
         break;
       case Collective::scatter:
+      case Collective::scatter_v:
         input_ = is_root ? all : 0;
-        expected_ = {{operation_.root, own_offset_, count}};
+        expected_ = {{operation_.root, own_offset_, counts_[own()]}};
         break;
       case Collective::all_to_all:
         input_ = all;
@@ -260,6 +275,8 @@ class RankPart {
         });
         break;
       case Collective::barrier:
+      case Collective::scan:
+      case Collective::exclusive_scan:
         break;
       case Collective::transfer: {
         const int from = (rank_ + ranks_ - operation_.root) % ranks_;

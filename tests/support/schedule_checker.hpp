@@ -150,6 +150,12 @@ class ScheduleChecker {
     return static_cast<std::uint64_t>(mixed + 1) % (scenario_.count + 1);
   }
 
+  /// In gather_v and scatter_v, only the root's pairs have elements.
+  [[nodiscard]] std::uint64_t rooted_count(int from, int to) const {
+    const bool travels = (collective_ == Collective::gather_v ? to : from) == scenario_.root;
+    return travels ? ragged_count(from, to) : 0;
+  }
+
   /// Returns their sum.
   template <class Count>
   std::uint64_t add_parts(Rank& own, const Count& count_of) const {
@@ -174,6 +180,9 @@ class ScheduleChecker {
       own.readable.bytes = add_parts(own, [&](int peer) { return ragged_count(rank, peer); });
       own.writable.bytes = add_parts(own, [&](int peer) { return ragged_count(peer, rank); });
       call.signature.count = own.readable.bytes;
+    } else if (has_pairwise_counts(collective_)) {
+      own.readable.bytes = add_parts(own, [&](int peer) { return rooted_count(rank, peer); });
+      own.writable.bytes = add_parts(own, [&](int peer) { return rooted_count(peer, rank); });
     } else if (is(Collective::all_gather_v, Collective::reduce_scatter_v)) {
       call.signature.count = add_parts(own, [&](int peer) { return ragged_count(peer, 0); });
       own.readable = own.writable = {0, call.signature.count};
@@ -275,7 +284,11 @@ class ScheduleChecker {
       if (link.sent - link.received != detail::schedule_window) continue;
       if (all_travel || has_message(step.to[i])) return false;
     }
-    if (step.action == detail::Action::reduce) {
+    if (step.header_only && slicing.pairwise() && size_ > 1 && slicing.part(step.part).bytes != 0)
+      fail(walker.rank, "gives a header a count that its peer cannot know");
+    if (is_scan(collective_) && !step.header_only) {
+      fold(walker, step, round);
+    } else if (step.action == detail::Action::reduce) {
       reduce(walker, step, round);
     } else if (step.slots.count != 0) {
       copy_slots(walker, step, round);
@@ -313,6 +326,35 @@ class ScheduleChecker {
     if (!step.store) return;
     if (in_scratch) return store_scratch(walker, piece, total);
     store(walker, slicing.slice(slicing.output_part(step, walker.rank), channel_, round), total);
+  }
+
+  /// This op neither commutes nor associates, so only the fold from the left gives the right sum.
+  [[gnu::always_inline]] static Symbol then(Symbol total, Symbol next) {
+    return total == 0 ? next : hash(total) + next;
+  }
+
+  [[nodiscard]] Symbol init() const { return collective_ == Collective::exclusive_scan ? 1 : 0; }
+
+  /// Runs a step of a scan.
+  void fold(Walker& walker, const Step& step, std::int64_t round) {
+    const Extent piece = walker.own->slicing.slice(0, channel_, round);
+    std::vector<Packet> operands(static_cast<std::size_t>(step.operands()));
+    const auto operand_of = [&](int rank) -> Packet& {
+      return operands.at(static_cast<std::size_t>(step.position_of(rank)));
+    };
+    for (int i = 0; i < step.from.count(); ++i)
+      operand_of(step.from[i]) = receive(walker, step.from[i], piece);
+    if (step.load) operand_of(walker.rank) = load(walker, piece);
+    const Packet total = step.only_moves() ? operands.at(0) : new_packet(piece.bytes);
+    for (std::uint64_t k = 0; k < piece.bytes && !step.only_moves(); ++k) {
+      Symbol sum = step.finish ? init() : 0;
+      for (const Packet& next : operands)
+        sum = then(sum, elements_[next.first + k].sum * next.weight);
+      elements_[total.first + k].sum = sum;
+    }
+    for (int i = 0; i < step.to.count(); ++i) send(walker, step.to[i], total);
+    if (step.store) store(walker, piece, total);
+    if (step.stores_received) store(walker, piece, operands.at(0));
   }
 
   [[nodiscard]] Extent slice_in_slot(const Walker& walker, const Step& step, int slot,
@@ -417,7 +459,7 @@ class ScheduleChecker {
       Cell& cell = walker.own->cells[piece.offset + k];
       cell.output = elements_[packet.first + k];
       ++cell.stores;
-      if (scenario_.in_place) cell.input = cell.output;
+      if (overwrites_input_) cell.input = cell.output;
     }
   }
 
@@ -439,10 +481,12 @@ class ScheduleChecker {
   }
 
   void check_outputs() {
-    const bool pairs = is(Collective::all_to_all, Collective::all_to_all_v);
+    const bool uneven = has_pairwise_counts(collective_);
+    const bool pairs = uneven || collective_ == Collective::all_to_all;
     const bool transfer = collective_ == Collective::transfer;
-    const std::vector<Symbol> whole = pairs || transfer ? std::vector<Symbol>{} : shared_result();
-    const Symbol* const symbols = whole.data();
+    std::vector<Symbol> whole = pairs || transfer ? std::vector<Symbol>{} : shared_result();
+    if (is_scan(collective_)) whole.assign(whole.size(), init());
+    Symbol* const symbols = whole.data();
     for (int rank = 0; rank < size_; ++rank) {
       const Rank& own = at(rank);
       const auto expect = [&](std::uint64_t offset, Symbol symbol) {
@@ -455,6 +499,10 @@ class ScheduleChecker {
             own.cells[offset].output.order != at(0).cells[offset].output.order)
           fail(rank, "reduces in another order than rank 0");
       };
+      // A scan's result is the one of the rank before, with one more contribution.
+      const int last = collective_ == Collective::scan ? rank : rank - 1;
+      for (std::uint64_t i = 0; is_scan(collective_) && last >= 0 && i < whole.size(); ++i)
+        symbols[i] = then(symbols[i], contribution(last, i) * weight_of(last));
       if (!pairs) {
         const int sender = (rank + size_ - scenario_.root) % size_;
         for (auto i = own.writable.offset; i < own.writable.offset + own.writable.bytes; ++i) {
@@ -465,9 +513,8 @@ class ScheduleChecker {
       std::uint64_t offset = 0;
       for (int peer = 0; peer < size_; ++peer) {
         const Extent source =
-            scenario_.ragged
-                ? at(peer).parts[static_cast<std::size_t>(rank)]
-                : Extent{scenario_.count * static_cast<std::uint64_t>(rank), scenario_.count};
+            uneven ? at(peer).parts[static_cast<std::size_t>(rank)]
+                   : Extent{scenario_.count * static_cast<std::uint64_t>(rank), scenario_.count};
         for (std::uint64_t k = 0; k < source.bytes; ++k) {
           expect(offset++, contribution(peer, source.offset + k));
         }
@@ -479,6 +526,8 @@ class ScheduleChecker {
   bool tampered_ = static_cast<bool>(scenario_.tamper);
   int size_;
   Collective collective_;
+  /// In gather_v and scatter_v only the root's own part can be in place, and it is never sent.
+  bool overwrites_input_ = scenario_.in_place && !is(Collective::gather_v, Collective::scatter_v);
   int parts_;
   std::vector<Rank> ranks_;
   std::uint64_t largest_message_ =

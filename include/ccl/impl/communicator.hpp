@@ -125,7 +125,9 @@ CCL_IMPL Request AnyCommunicator::start(Arguments& given, const AnyReduction& re
 
 CCL_IMPL bool AnyCommunicator::can_return_value(const Where& where) const {
   if (open_group == nullptr) return true;
-  raise_from(handle, invalid_argument("all_reduce cannot return a value inside a group"), where);
+  raise_from(handle,
+             invalid_argument("a call cannot return a value inside a group; pass it a buffer"),
+             where);
   return false;
 }
 

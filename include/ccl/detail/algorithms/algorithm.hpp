@@ -62,7 +62,7 @@ struct Cost {
 /// defines the four members below, and redefines those defaults that do not suit it.
 ///
 ///   static constexpr const char* name;       the value of CCL_ALGO that forces it
-///   static constexpr Collective collective;  all_reduce also serves barrier; the others, their _v
+///   static constexpr Collective collective;  it also serves those whose `base_collective` this is
 ///   CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position&, int root, int index);
 ///   static constexpr Cost cost(const CostInput&);
 ///

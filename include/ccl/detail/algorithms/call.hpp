@@ -16,7 +16,7 @@ struct Call {
   /// so these are numbers, not pointers.
   std::uintptr_t input = 0;
   std::uintptr_t output = 0;
-  /// A call with counts has one part for each rank. all_to_all_v lists the input's parts and then
+  /// A call with counts has one part for each rank. Pairwise counts list the input's parts and then
   /// the output's.
   std::span<const Extent> parts{};
   Weight weight = 0;
@@ -68,7 +68,7 @@ inline Slicing slice_call(const Call& call, AlgorithmId id, int size, SliceLimit
   const auto copies = static_cast<std::uint64_t>(has_part_per_rank(collective) ? size : 1);
   Slicing slicing = slice_parts(call.signature.bytes() * copies, part, limits);
   if (!call.parts.empty()) slicing.table = call.parts.data();
-  if (collective == Collective::all_to_all_v) {
+  if (has_pairwise_counts(collective)) {
     // Ranks know different sizes, so the slices cannot depend on them.
     slicing.slice_bytes = limits.largest_slice;
     slicing.output_index = size;

@@ -46,8 +46,10 @@ inline std::string describe(const Signature& call) {
   std::string out = text("{}({} x {}", name_of(call.collective), call.count, element_name(call));
   if (call.op != OpCode::none) out += text(", {}", name_of(call.op, ops));
   if (call.root >= 0) out += text(", root {}", call.root);
-  if (call.root < -1) {
-    const bool has_own_types = call.element == ElementKind::other || call.op == OpCode::functor;
+  const bool has_own_types = call.element == ElementKind::other || call.op == OpCode::functor;
+  if (call.collective == Collective::exclusive_scan) {
+    out += text("{} with digest {}", has_own_types ? ", init and types" : ", init", call.digest);
+  } else if (call.root < -1) {
     out += text("{} with digest {}", has_own_types ? ", counts and types" : ", counts",
                 (-2 - call.root) << 16 | call.digest);
   } else if (call.digest != 0) {

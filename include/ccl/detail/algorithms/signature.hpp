@@ -23,6 +23,10 @@ enum class Collective : std::uint8_t {
   all_to_all_v,
   barrier,
   transfer,
+  gather_v,
+  scatter_v,
+  scan,
+  exclusive_scan,
 };
 
 /// Returns the collective whose algorithms serve this one.
@@ -39,6 +43,16 @@ constexpr bool has_part_per_rank(Collective collective) {
          collective == Collective::scatter;
 }
 
+/// Returns whether only the two ranks of a pair know how much they send each other.
+CCL_HOST_DEVICE constexpr bool has_pairwise_counts(Collective collective) {
+  return collective == Collective::all_to_all_v || collective == Collective::gather_v ||
+         collective == Collective::scatter_v;
+}
+
+constexpr bool is_scan(Collective collective) {
+  return collective == Collective::scan || collective == Collective::exclusive_scan;
+}
+
 /// What all ranks must agree on in a call. It is sent with every message of that call.
 struct Signature {
   /// The elements in one rank's part if the parts are equal, and otherwise in the whole buffer.
@@ -47,7 +61,8 @@ struct Signature {
   std::uint32_t sequence = 0;
   /// If all ranks pass the same list of counts, this is instead a negative digest of that list.
   std::int16_t root = -1;
-  /// A digest of the user's own element type and functor and of the counts, or 0 if there are none.
+  /// A digest of the user's own element type and functor, of the counts and of a scan's `init`, or
+  /// 0 if there are none.
   std::uint16_t digest = 0;
   std::uint32_t element_size = 0;
   ElementKind element = ElementKind::other;
@@ -74,18 +89,19 @@ inline const char* range_name_of(Collective collective) {
       "ccl all_reduce",     "ccl reduce",           "ccl broadcast",    "ccl all_gather",
       "ccl reduce_scatter", "ccl all_to_all",       "ccl gather",       "ccl scatter",
       "ccl all_gather_v",   "ccl reduce_scatter_v", "ccl all_to_all_v", "ccl barrier",
-      "ccl send/recv"};
+      "ccl send/recv",      "ccl gather_v",         "ccl scatter_v",    "ccl scan",
+      "ccl exclusive_scan"};
   const auto index = static_cast<std::size_t>(collective);
   return index < names.size() ? names[index] : "ccl unknown";
 }
 
 inline const char* name_of(Collective collective) { return range_name_of(collective) + 4; }
 
-/// Compares all but the calls' numbers. In all_to_all_v, the ranks' counts may differ.
+/// Compares all but the calls' numbers. Pairwise counts may differ between the ranks.
 CCL_HOST_DEVICE constexpr bool is_same_call(const Signature& a, const Signature& b) {
   return a.collective == b.collective && a.root == b.root && a.digest == b.digest && a.op == b.op &&
          a.element == b.element && a.element_size == b.element_size &&
-         (a.count == b.count || a.collective == Collective::all_to_all_v);
+         (a.count == b.count || has_pairwise_counts(a.collective));
 }
 
 }  // namespace ccl::inline v1::detail

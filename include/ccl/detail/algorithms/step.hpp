@@ -6,7 +6,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// The peers of a step: up to three ranks, or all ranks but the own.
+/// The peers of a step: up to three ranks, all ranks but the own, or all lower ranks.
 class Peers {
  public:
   constexpr Peers() = default;
@@ -17,6 +17,10 @@ class Peers {
   CCL_HOST_DEVICE static constexpr Peers all_but(int rank, int size) {
     return {size - 1, rank, true};
   }
+
+  /// Returns the ranks below `rank`, which are all the others of the first `rank + 1`. Only a
+  /// step's `from` may be this.
+  static constexpr Peers below(int rank) { return all_but(rank, rank + 1); }
 
   /// Adds a rank, unless it is negative. There is room for three.
   constexpr void add(int rank) {
@@ -82,6 +86,7 @@ struct Step {
   bool load = false;
   bool store = false;
   /// The result holds every rank's contribution, so `avg` divides here. It is NCCL's `postOp`.
+  /// In an exclusive scan, it makes `init` the first operand, and there need be no other.
   bool finish = false;
   /// How many rounds this step runs behind the first, so that its messages have time to arrive.
   int lag = 0;
@@ -95,6 +100,8 @@ struct Step {
   /// What it loads is the first operand, not the last. Two ranks that reduce the same operands get
   /// the same bits only if they take them in the same order.
   bool own_first = false;
+  /// It writes the message that it receives to the output's `part`, and only sends the result.
+  bool stores_received = false;
 
   [[nodiscard]] CCL_HOST_DEVICE constexpr int operands() const {
     return from.count() + (load ? 1 : 0);

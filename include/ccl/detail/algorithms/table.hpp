@@ -3,9 +3,10 @@
 #include "bruck_reduce_scatter.hpp"
 #include "one_shot.hpp"
 #include "recursive_doubling.hpp"
-#include "ring.hpp"
+#include "scan.hpp"
 #include "tree.hpp"
 #include "two_shot.hpp"
+#include "uneven.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -41,7 +42,13 @@ using Algorithms = AlgorithmList<
     RecursiveDoubling,
     HalvingDoubling,
     BruckAllGather,
-    BruckReduceScatter>;
+    BruckReduceScatter,
+    DirectGatherV,
+    DirectScatterV,
+    DirectScan<Collective::scan>,
+    DirectScan<Collective::exclusive_scan>,
+    ChainScan<Collective::scan>,
+    ChainScan<Collective::exclusive_scan>>;
 // clang-format on
 
 inline constexpr int algorithm_count = Algorithms::count;

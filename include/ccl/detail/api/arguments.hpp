@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "../device/kernel_set.hpp"
-#include "../reduce/host_reducer.hpp"
+#include "../reduce/with_init.hpp"
 
 // A call with its types erased, as the typed front end hands it to the runtime.
 namespace ccl::inline v1::detail {
@@ -42,6 +42,8 @@ struct Arguments {
   std::uint16_t type_digest = 0;
   /// Whether the elements are pointers or views.
   bool holds_addresses = false;
+  /// A digest of the value with which an exclusive scan starts.
+  std::uint16_t init_digest = 0;
   std::source_location where{};
 };
 

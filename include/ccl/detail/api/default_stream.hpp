@@ -89,6 +89,20 @@ class DefaultStreamCalls {
                             std::forward<Counts>(counts), op, Stream{}, where);
   }
 
+  template <Range In, Range Out, CountRange Counts = BracedCounts>
+  void gather_v(In&& in, Out&& out, Counts&& counts, int root, DefaultStream /*zero*/,
+                Where where = Where::current()) {
+    self().gather_v(std::forward<In>(in), std::forward<Out>(out), std::forward<Counts>(counts),
+                    root, Stream{}, where);
+  }
+
+  template <Range In, Range Out, CountRange Counts = BracedCounts>
+  void scatter_v(In&& in, Out&& out, Counts&& counts, int root, DefaultStream /*zero*/,
+                 Where where = Where::current()) {
+    self().scatter_v(std::forward<In>(in), std::forward<Out>(out), std::forward<Counts>(counts),
+                     root, Stream{}, where);
+  }
+
   template <Range In, CountRange InCounts, Range Out, CountRange OutCounts>
   void all_to_all_v(In&& in, InCounts&& in_counts, Out&& out, OutCounts&& out_counts,
                     DefaultStream /*zero*/, Where where = Where::current()) {

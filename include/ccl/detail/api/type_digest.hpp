@@ -50,4 +50,18 @@ std::uint16_t type_digest([[maybe_unused]] const Op& op) {
   return static_cast<std::uint16_t>(digest >> 48);
 }
 
+/// Returns 0 for a struct that may have padding, whose bytes could differ between equal values.
+template <class T>
+std::uint64_t digest_of_value([[maybe_unused]] const T& value) {
+  std::uint64_t digest = 0;
+  if constexpr (is_pair<T>) {
+    digest = 3 * digest_of_value(value.first) + digest_of_value(value.second);
+  } else if constexpr (is_std_array<T>) {
+    for (const auto& member : value) digest = 3 * digest + digest_of_value(member);
+  } else if constexpr (NumberElement<T> || std::has_unique_object_representations_v<T>) {
+    digest = siphash({}, std::as_bytes(std::span{&value, 1}));
+  }
+  return digest;
+}
+
 }  // namespace ccl::inline v1::detail

@@ -36,17 +36,18 @@ Outcome<How> submit(const AnyCommunicator& comm, Arguments& given,
   }
 }
 
-/// `In` and `Out` are the types as the user passed them, so that a temporary is seen as one.
+/// `In` and `Out` are the types as the user passed them, so that a temporary is seen as one. Only
+/// an exclusive scan has an `init`.
 template <bool HasDevice, Collective Kind, class In, class Out, class Op, class How>
 Outcome<How> typed_call(const AnyCommunicator& comm, Arguments& given,
                         std::remove_reference_t<In>& input, std::remove_reference_t<Out>& output,
-                        const Op& op, const How& how) {
-  static_assert(HasDevice || !OnStream<How>,
-                "ccl: a call with a stream needs a stack with CudaP2p, such as ccl::CudaStack");
-  if constexpr (!check_types<In, Out, Op>() || (!HasDevice && OnStream<How>)) {
+                        const Op& op, const How& how, [[maybe_unused]] const ElementOf<Out>* init) {
+  using T = ElementOf<Out>;
+  if constexpr (!check_types<In, Out, Op>()) {  // NOLINT(bugprone-branch-clone)
+    return Outcome<How>();
+  } else if constexpr (!check_mode<HasDevice, Kind, T, Op, How>()) {
     return Outcome<How>();
   } else {
-    using T = ElementOf<Out>;
     given.collective = Kind;
     given.input = buffer_of(input);
     given.output = buffer_of(output);
@@ -56,6 +57,10 @@ Outcome<How> typed_call(const AnyCommunicator& comm, Arguments& given,
     given.type_digest = type_digest<T>(op);
     if constexpr (std::same_as<Op, NoOp>) {
       return submit<Kind>(comm, given, BoundReduction<NoOp>{}, how);
+    } else if constexpr (Kind == Collective::exclusive_scan) {
+      given.op = op_code<Op>;
+      given.init_digest = static_cast<std::uint16_t>(digest_of_value(*init) >> 48);
+      return submit<Kind>(comm, given, with_init(bind_reduction<T>(op, 1), *init), how);
     } else {
       given.op = op_code<Op>;
       const int ranks = op_code<Op> == OpCode::avg ? max(comm.size(), 1) : 1;

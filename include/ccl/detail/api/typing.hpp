@@ -31,6 +31,13 @@ concept Range = std::ranges::range<R>;
 template <class R>
 concept CountRange = Range<R> && std::integral<std::ranges::range_value_t<R>>;
 
+/// What a call on one value takes. A `std::array` is one only if it is a temporary.
+template <class T>
+concept SingleValue = !Range<T> && !std::is_pointer_v<T>;
+
+/// The type of counts that are written in braces.
+using BracedCounts = std::initializer_list<std::size_t>;
+
 template <Range R>
 using ElementOf = std::ranges::range_value_t<R>;
 
@@ -61,7 +68,8 @@ consteval bool holds_addresses() {
     return holds_addresses<std::ranges::iterator_t<T>>();
   } else if constexpr (Range<T>) {
     return holds_addresses<std::conditional_t<std::same_as<ElementOf<T>, T>, int, ElementOf<T>>>();
-  } else if constexpr (is_instance<T, std::optional> || is_instance<T, std::variant>) {
+  } else if constexpr (is_pair<T> || is_instance<T, std::optional> ||
+                       is_instance<T, std::variant>) {
     return any_holds_addresses(static_cast<const T*>(nullptr));
   } else {
     return false;
@@ -72,7 +80,7 @@ template <class R>
 consteval bool check_buffer() {
   constexpr bool contiguous = Contiguous<R>;
   constexpr bool lasts = std::ranges::borrowed_range<R>;
-  constexpr bool plain = std::is_trivially_copyable_v<ElementOf<R>>;
+  constexpr bool plain = is_plain<ElementOf<R>>;
   static_assert(contiguous, "ccl: a buffer must be contiguous, like std::vector or std::span");
   static_assert(!contiguous || lasts,
                 "ccl: a buffer must outlive the call, so it cannot be a temporary container");
@@ -98,6 +106,36 @@ consteval bool check_types() {
     static_assert(small, "ccl: an element that is reduced can have at most 64 KiB");
     return Writable<Out> && same && fits && small;
   }
+}
+
+/// Checks the op and the way in which the call runs against each other and against the stack.
+template <bool HasDevice, Collective Kind, class T, class Op, class How>
+consteval bool check_mode() {
+  constexpr bool averages = is_scan(Kind) && op_code<Op> == OpCode::avg;
+  constexpr bool scans = !averages && OnStream<How> && is_scan(Kind);
+  constexpr bool compound =
+      OnStream<How> && !is_scan(Kind) && !std::same_as<Op, NoOp> &&
+      (!std::is_trivially_copyable_v<T> || (is_std_array<T> && op_code<Op> != OpCode::functor));
+  constexpr bool refused = averages || scans || compound;
+  static_assert(!averages, "ccl: a scan cannot take avg; scan with sum, and divide the result");
+  static_assert(!scans, "ccl: a scan works only on host memory, so it cannot take a stream");
+  static_assert(!compound, "ccl: arrays and pairs are reduced only on host memory, with no stream");
+  static_assert(refused || HasDevice || !OnStream<How>,
+                "ccl: a call with a stream needs a stack with CudaP2p, such as ccl::CudaStack");
+  return !refused && (HasDevice || !OnStream<How>);
+}
+
+template <class How>
+consteval bool check_tagged() {
+  static_assert(!OnStream<How>, "ccl: a call with a stream cannot have a tag");
+  return !OnStream<How>;
+}
+
+template <class Value>
+consteval bool check_value() {
+  constexpr bool single = !Range<Value> || is_std_array<Value>;
+  static_assert(single, "ccl: all_gather of a buffer needs an output buffer too");
+  return single;
 }
 
 template <CountRange R>

@@ -65,6 +65,10 @@ class CallChecker {
     switch (given_.collective) {
       case Collective::barrier:
         return;
+      case Collective::exclusive_scan:
+        call.signature.digest ^= given_.init_digest;
+        [[fallthrough]];
+      case Collective::scan:
       case Collective::all_reduce:
         return expect(out_, "output", in_.count, "as many as the input");
       case Collective::reduce:
@@ -101,6 +105,9 @@ class CallChecker {
         return;
       case Collective::all_to_all_v:
         return check_pairwise_counts(call);
+      case Collective::gather_v:
+      case Collective::scatter_v:
+        return check_root_counts(call, given_.collective == Collective::gather_v);
       case Collective::transfer:
         call.signature.count = in_.count + out_.count;
         call.signature.number(static_cast<std::uint32_t>(given_.tag));
@@ -118,7 +125,8 @@ class CallChecker {
     if (in_.data == nullptr || out_.data == nullptr) return;
     const Extent input{in_.address(), in_.count * given_.element_size};
     if (!overlap(input, {out_.address(), out_.count * given_.element_size})) return;
-    if (in_.address() - input_offset_ == out_.address() - output_offset_ && parts_coincide_) return;
+    const std::uint64_t distance = input_offset_ - output_offset_ + own_part_distance_;
+    if (in_.address() - out_.address() == distance && parts_coincide_) return;
     refuse(
         "the input and the output overlap. In place, they must be the same, or the smaller must be "
         "this rank's part of the larger");
@@ -150,6 +158,32 @@ class CallChecker {
       return refuse("this rank sends itself {} elements but expects {}", sent, expected);
     for (std::size_t i = 0; i < ranks(); ++i)
       parts_coincide_ &= parts_[i].bytes == parts_[ranks() + i].bytes;
+    call.parts = parts_;
+  }
+
+  /// Lists the parts as algorithms/uneven.hpp needs them. Other ranks than the root may pass
+  /// anything for the counts and for the buffer that holds all parts.
+  [[gnu::noinline]] void check_root_counts(Call& call, bool gathers) {
+    const Buffer& own = gathers ? in_ : out_;
+    Buffer& whole = gathers ? out_ : in_;
+    expect_rank("root");
+    if (error_) return;
+    parts_.assign(gathers ? ranks() : 0, {});
+    if (rank_ == given_.root) {
+      add_parts(given_.counts[0], whole, gathers ? "output" : "input");
+      if (error_) return;
+      expect(own, gathers ? "input" : "output", static_cast<std::uint64_t>(counts_[own_index()]),
+             "this rank's count");
+      const std::uint64_t offset = parts_[(gathers ? ranks() : 0) + own_index()].offset;
+      own_part_distance_ = gathers ? offset : -offset;
+    } else {
+      whole = {};
+    }
+    parts_.resize(2 * ranks());
+    parts_[(gathers ? 0 : ranks()) + static_cast<std::size_t>(given_.root)].bytes =
+        own.count * given_.element_size;
+    call.signature.count = own.count;
+    call.signature.root = static_cast<std::int16_t>(given_.root);
     call.parts = parts_;
   }
 
@@ -211,6 +245,8 @@ class CallChecker {
   /// For a buffer that holds only this rank's part, the offset of that part in the whole.
   std::uint64_t input_offset_ = 0;
   std::uint64_t output_offset_ = 0;
+  /// In gather_v and scatter_v, how far the root's input lies after its output if it is in place.
+  std::uint64_t own_part_distance_ = 0;
   bool parts_coincide_ = true;
   Buffer* unused_ = nullptr;
   MaybeError error_;

@@ -36,6 +36,7 @@ struct ResolvedStep {
   bool finish = false;
   Source loads_from = Source::input;
   bool stores_to_scratch = false;
+  bool stores_received = false;
 };
 
 /// Resolved steps, in the order in which a channel runs them. They do not depend on the addresses
@@ -87,6 +88,7 @@ struct StepResolver {
     if (step.to.everyone()) out.outbox = links.outbox.get();
     out.load = step.load;
     out.store = step.store;
+    out.stores_received = step.stores_received;
     out.reduces = !step.only_moves();
     out.finish = step.finish;
     out.own_position = out.reduces ? step.position_of(rank) : 0;

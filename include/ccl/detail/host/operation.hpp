@@ -246,6 +246,7 @@ class HostOperation {
     for (int i = 0; i < step.targets; ++i) post(step, targets[i], payload);
     if (shares) step.outbox->prefetch_next(step.bytes);
     if (step.store && result != stored) copy(step, stored, result);
+    if (step.stores_received) copy(step, output(step), operands_[0].data);
     for (int i = 0; i < step.sources; ++i) sources[i].link->release();
     return true;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstring>
+#include <new>
 #include <span>
 
 #include "bind.hpp"
@@ -40,10 +41,10 @@ template <class T>
     std::memcpy(&value, source, sizeof value);
     return value;
   } else {
-    struct Raw {
-      std::byte bytes[sizeof(T)];
-    };
-    return __builtin_bit_cast(T, load_unaligned<Raw>(source));
+    // The type may have no default constructor, and a pair cannot be bit-cast.
+    alignas(T) std::byte bytes[sizeof(T)];
+    std::memcpy(bytes, source, sizeof bytes);
+    return *std::launder(reinterpret_cast<const T*>(bytes));
   }
 }
 
@@ -58,19 +59,30 @@ template <class Reduction, class Accumulator>
   }
 }
 
+/// Adds one element of each of `operands` to `total`, and stores the result.
 template <class Reduction>
-[[gnu::always_inline]] inline void reduce_element(const Reduction& reduction,
-                                                  const ReduceTask& task, std::size_t offset) {
+[[gnu::always_inline]] inline void fold_element(const Reduction& reduction,
+                                                typename Reduction::Accumulator total,
+                                                std::span<const Operand> operands,
+                                                const ReduceTask& task, std::size_t offset) {
   using Value = typename Reduction::Value;
-  const Operand& first = task.operands[0];
-  auto total = reduction.to_accumulator(load_unaligned<Value>(first.data + offset), first.weight);
-  for (const Operand& next : task.operands.subspan(1)) {
+  for (const Operand& next : operands) {
     total = combine_on_host(
         reduction, total,
         reduction.to_accumulator(load_unaligned<Value>(next.data + offset), next.weight));
   }
   const Value result = task.finish ? reduction.finish(total) : reduction.to_element(total);
   std::memcpy(task.result + offset, &result, sizeof result);
+}
+
+template <class Reduction>
+[[gnu::always_inline]] inline void reduce_element(const Reduction& reduction,
+                                                  const ReduceTask& task, std::size_t offset) {
+  using Value = typename Reduction::Value;
+  const Operand& first = task.operands[0];
+  fold_element(reduction,
+               reduction.to_accumulator(load_unaligned<Value>(first.data + offset), first.weight),
+               task.operands.subspan(1), task, offset);
 }
 
 template <class Reduction>
@@ -90,7 +102,7 @@ template <std::size_t Width, bool First, bool Last, bool Finish, class Reduction
                                                typename FastForm<Reduction>::Accumulator* totals) {
   using Value = typename Reduction::Value;
   const auto& reduction = fast_form(exact);
-  const Operand first = task.operands[0];
+  const Operand first = First ? task.operands[0] : Operand{};
   std::byte* const result = task.result;
   for (std::size_t start = 0; start < count; start += Width, totals += First && Last ? 0 : Width) {
     const std::size_t base = offset + start * sizeof(Value);
@@ -199,8 +211,6 @@ CCL_UNFUSED __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"))) void r
 }
 #endif
 
-#undef CCL_UNFUSED
-
 enum class VectorLevel { baseline, avx2, avx512 };
 
 inline VectorLevel best_vector_level() {
@@ -214,13 +224,17 @@ inline VectorLevel best_vector_level() {
   return VectorLevel::baseline;
 }
 
+constexpr std::size_t granule_of(std::size_t element) {
+  const std::size_t lines = common_multiple(element, std::size_t{64});
+  return lines <= 4096 ? lines : element;
+}
+
 /// The result points to `reduction`.
 template <class Reduction>
 Reducer make_reducer(const Reduction& reduction,
                      [[maybe_unused]] VectorLevel level = best_vector_level()) {
-  constexpr std::size_t element = sizeof(typename Reduction::Value);
-  constexpr std::size_t lines = common_multiple(element, std::size_t{64});
-  Reducer reducer{&reduce_baseline<Reduction>, &reduction, lines <= 4096 ? lines : element};
+  constexpr std::size_t granule = granule_of(sizeof(typename Reduction::Value));
+  Reducer reducer{&reduce_baseline<Reduction>, &reduction, granule};
 #if defined(__x86_64__)
   if (level == VectorLevel::avx2) reducer.run = &reduce_avx2<Reduction>;
   if (level == VectorLevel::avx512) reducer.run = &reduce_avx512<Reduction>;

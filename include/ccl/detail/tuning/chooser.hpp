@@ -16,7 +16,7 @@ class Chooser {
     const bool single_reduction = model_.needs_single_reduction(call);
     const unsigned size_class = class_of(bytes_of(call));
     const auto granule_bits = static_cast<unsigned>(std::bit_width(min_slice(call.signature) - 1));
-    const unsigned key = size_class << 11 | granule_bits << 5 |
+    const unsigned key = size_class << 12 | granule_bits << 6 |
                          static_cast<unsigned>(collective) << 1 | (single_reduction ? 1 : 0);
     Entry& entry = cache_[key * 0x9e3779b1U >> 24];
     if (entry.key != key) {
@@ -40,8 +40,8 @@ class Chooser {
   [[nodiscard]] std::uint64_t bytes_of(const Call& call) const {
     const Collective collective = call.signature.collective;
     const int size = model_.topology().size;
-    // The ranks of an all_to_all_v know different sizes, but must all make the same choice.
-    if (collective == Collective::all_to_all_v) return largest;
+    // With pairwise counts the ranks know different sizes, but must all make the same choice.
+    if (has_pairwise_counts(collective)) return largest;
     if (call.parts.empty() && !has_part_per_rank(collective)) return call.signature.bytes();
     return largest_part(call) * static_cast<std::uint64_t>(size);
   }

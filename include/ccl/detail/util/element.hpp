@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cfloat>
 #include <concepts>
 #include <type_traits>
+#include <utility>
 
 #include "../../float16.hpp"
 #include "../../float8.hpp"
@@ -130,5 +132,25 @@ concept RealElement = requires { Element<T>::largest; };
 
 template <class T>
 concept NumberElement = IntegerElement<T> || RealElement<T> || ComplexElement<T>;
+
+template <class T>
+inline constexpr bool is_pair = false;
+template <class First, class Second>
+inline constexpr bool is_pair<std::pair<First, Second>> = true;
+
+template <class T>
+inline constexpr bool is_std_array = false;
+template <class T, std::size_t Size>
+inline constexpr bool is_std_array<std::array<T, Size>> = true;
+
+/// Whether copying the bytes of a `T` copies its value. A pair is not trivially copyable only
+/// because its assignment has to allow for references.
+template <class T>
+inline constexpr bool is_plain = std::is_trivially_copyable_v<T>;
+template <class First, class Second>
+inline constexpr bool is_plain<std::pair<First, Second>> =
+    is_plain<std::remove_cv_t<First>> && is_plain<std::remove_cv_t<Second>>;
+template <class T, std::size_t Size>
+inline constexpr bool is_plain<std::array<T, Size>> = is_plain<T>;
 
 }  // namespace ccl::inline v1::detail
