@@ -25,7 +25,7 @@ TEST_CASE("a failed call and each later one fill their outputs with 0xFF, and no
     ccl::Bytes before;
     ccl::Bytes after;
     std::vector<RankPart> parts;
-    for (int kind = 0; kind <= static_cast<int>(Collective::transfer); ++kind) {
+    for (int kind = 0; kind <= static_cast<int>(Collective::scatter_v); ++kind) {
       Operation operation = draw_operation(random, comm.size(), max_bytes);
       operation.collective = static_cast<Collective>(kind);
       operation.root = kind == static_cast<int>(Collective::transfer) ? 1 : 0;
