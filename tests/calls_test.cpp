@@ -355,12 +355,12 @@ TEST_CASE("a part of another size than the root expects is a mismatch, and overr
   check_on_ranks(3, [&](Comm& comm, Findings& expect) {
     GuardedMemory memory;
     const Ints all = memory.take(6);
-    const Ints own = memory.take(comm.rank() == 2 ? actual : 2);
+    const Ints own = memory.take(comm.rank() == 1 ? actual : 2);
     const auto call = [&] {
-      gathers ? comm.gather_v(own, all, {2, 2, 2}, 0) : comm.scatter_v(all, own, {2, 2, 2}, 0);
+      gathers ? comm.gather_v(own, all, {2, 2, 2}, 2) : comm.scatter_v(all, own, {2, 2, 2}, 2);
       comm.barrier();
     };
     expect(throws(call, Errc::mismatch,
-                  {"disagree: rank 2", "_v(2 x int32, root 0)", "calls_test.cpp:"}));
+                  {"disagree: rank 1", "_v(2 x int32, root 2)", "calls_test.cpp:"}));
   });
 }

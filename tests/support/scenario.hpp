@@ -86,7 +86,7 @@ inline std::size_t element_size(Arithmetic arithmetic) {
 
 /// Sizes are spread evenly over the powers of two up to `max_bytes`.
 inline Operation draw_operation(std::mt19937_64& random, int ranks, std::size_t max_bytes) {
-  constexpr auto collectives = static_cast<std::uint64_t>(Collective::scatter_v) + 1;
+  constexpr auto collectives = static_cast<std::uint64_t>(Collective::transfer) + 1;
   Operation operation;
   if (random() % 4 != 0) operation.collective = static_cast<Collective>(random() % collectives);
   operation.arithmetic = static_cast<Arithmetic>(random() % static_cast<int>(Arithmetic::count));
@@ -99,6 +99,10 @@ inline Operation draw_operation(std::mt19937_64& random, int ranks, std::size_t 
   operation.aligned = random() % 3 != 0;
   if (operation.aligned && random() % 2 == 0) operation.count -= operation.count % 16;
   operation.seed = random();
+  if (operation.seed % 2 == 0) {
+    if (operation.collective == Collective::gather) operation.collective = Collective::gather_v;
+    if (operation.collective == Collective::scatter) operation.collective = Collective::scatter_v;
+  }
   return operation;
 }
 

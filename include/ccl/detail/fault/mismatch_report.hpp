@@ -43,6 +43,9 @@ class MismatchReport {
     if (someone_left) deadline_ = std::min(deadline_, now + 15 * interval);
     const bool decisive = unanswered == 0 || std::abs(margin) > unanswered;
     if (!(located && decisive) && now < deadline_) return {};
+    // In gather_v and scatter_v, the root's counts say how large a part must be.
+    if (margin == 0 && own_.call.root >= 0 && is_same_call(own_.call, other_.call))
+      margin = own_.call.root == peer_ ? -1 : 1;
     if (margin == 0 && !own_.is_transfer()) margin = peer_ - rank;
     return margin >= 0 ? blame(peer_, other_, rank, own_) : blame(rank, own_, peer_, other_);
   }
