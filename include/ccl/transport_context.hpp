@@ -78,8 +78,11 @@ class TransportContext {
     return await_any(peer, [&ready] { return ready(); });
   }
 
-  /// These two are not part of the interface.
-  explicit TransportContext(detail::Membership& own) : membership_{&own} {}
+  /// These two are not part of the interface. If there is an `on_symptom`, `suspect` calls only
+  /// that.
+  explicit TransportContext(detail::Membership& own,
+                            detail::Function<void(const Error&)> on_symptom = {})
+      : membership_{&own}, on_symptom_{std::move(on_symptom)} {}
   [[nodiscard]] detail::Membership& membership() const { return *membership_; }
 
  private:
@@ -88,6 +91,7 @@ class TransportContext {
   MaybeError await_any(int peer, const detail::Function<bool()>& ready);
 
   detail::Membership* membership_;
+  detail::Function<void(const Error&)> on_symptom_;
 };
 
 }  // namespace ccl::inline v1

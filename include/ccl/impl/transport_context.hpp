@@ -34,7 +34,7 @@ CCL_IMPL bool TransportContext::has_left(int rank) const {
 }
 
 CCL_IMPL void TransportContext::suspect(const Error& symptom) {
-  membership_->control.suspect(symptom);
+  on_symptom_ ? on_symptom_(symptom) : membership_->control.suspect(symptom);
 }
 
 CCL_IMPL Result<std::shared_ptr<void>> TransportContext::share_any(

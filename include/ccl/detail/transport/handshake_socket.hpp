@@ -30,6 +30,9 @@ class HandshakeSocket {
     return errors_.has_failed() ? Wakeup{} : Wakeup{socket_.get(), POLLIN};
   }
 
+  /// Gives the socket to a link that goes on using it.
+  Socket take() { return std::move(socket_); }
+
   void close() { socket_ = {}; }
 
  private:
