@@ -19,6 +19,8 @@ TOOLKIT_PARTS = (
 )
 # In this mode a public header does not bring its definitions, and all that they include, along.
 FLAGS = ("-std=c++20", "-DCCL_SEPARATE_COMPILATION")
+# Otherwise clang instantiates a precompiled header's templates again in each file.
+INSTANTIATE = ["-fpch-instantiate-templates"] if "clang" in QUICKEST_CXX[0] else []
 
 # nvcc is several times slower than the host compiler, so it gets only what reaches device code.
 DEVICE_CODE = {
@@ -32,6 +34,20 @@ WITH_PACKAGE = {
     "ompi-c": {"bootstrap/mpi.hpp"},
 }
 HOST_ONLY = set(HEADERS).difference(DEVICE_CODE, WITH_TOOLKIT, *WITH_PACKAGE.values())
+
+# Most headers include one of these, so each is precompiled once. The largest comes first.
+BASES = (
+    "detail/control/control_plane.hpp",
+    "detail/algorithms/table.hpp",
+    "detail/os/event_loop.hpp",
+    "detail/util/text.hpp",
+    "error.hpp",
+)
+
+
+def base_of(header: str) -> str | None:
+    below = reachable_from(header, HEADERS)
+    return next((base for base in BASES if base in below), None)
 
 
 def chains(headers: set[str]) -> list[list[str]]:
@@ -66,6 +82,19 @@ class Headers(unittest.TestCase):
             complaints = "".join(pool.map(complaint, chains(headers)))
         self.assertFalse(bool(complaints), complaints)
 
+    def assert_each_compiles_after_its_base(self, headers: set[str], flags: list[str]) -> None:
+        for base in {base_of(header) for header in headers}:
+            with tempfile.TemporaryDirectory() as scratch:
+                prefix = Path(scratch, "base.hpp")
+                prefix.write_text(f'#include "{ROOT / source_path(base)}"\n' if base else "")
+                line = [*QUICKEST_CXX, *FLAGS, *flags, "-xc++-header", prefix, *INSTANTIATE]
+                finished = run([*line, "-o", f"{prefix}.gch"], 300)
+                self.assertEqual(finished.status, 0, finished.describe())
+                compiler = [*QUICKEST_CXX, *flags, "-fsyntax-only", "-include", str(prefix)]
+                self.assert_each_compiles(
+                    {header for header in headers if base_of(header) == base}, compiler, ".cpp"
+                )
+
     def test_no_header_is_left_out_or_follows_one_that_it_does_not_include(self) -> None:
         found = chains(set(HEADERS))
         self.assertCountEqual([header for chain in found for header in chain], HEADERS)
@@ -74,7 +103,7 @@ class Headers(unittest.TestCase):
                 self.assertLessEqual(set(chain[:index]), reachable_from(header, HEADERS))
 
     def test_host_headers(self) -> None:
-        self.assert_each_compiles(HOST_ONLY, [*QUICKEST_CXX, "-fsyntax-only"], ".cpp")
+        self.assert_each_compiles_after_its_base(HOST_ONLY, [])
 
     def assert_compiles_with(self, package: str) -> None:
         flags = run(["pkg-config", "--cflags", package], 60)
@@ -91,8 +120,8 @@ class Headers(unittest.TestCase):
 
     @unittest.skipUnless(NVCC, "no CUDA toolkit")
     def test_host_headers_that_call_cuda(self) -> None:
-        compiler = [*QUICKEST_CXX, "-fsyntax-only", "-idirafter", f"{CUDA_ROOT}/include"]
-        self.assert_each_compiles(WITH_TOOLKIT | {"cuda.cuh"}, compiler, ".cpp")
+        flags = ["-idirafter", f"{CUDA_ROOT}/include"]
+        self.assert_each_compiles_after_its_base(WITH_TOOLKIT | {"cuda.cuh"}, flags)
 
     @unittest.skipUnless(NVCC, "no CUDA toolkit")
     def test_device_headers(self) -> None:
