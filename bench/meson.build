@@ -65,6 +65,11 @@ if mpi_dep.found()
     link_with: [compare_host, bench_common],
     dependencies: [bench_dep, mpi_dep],
   )
+  host_programs += executable(
+    'ccl-solver',
+    'solver/main.cpp',
+    dependencies: [bench_dep, cli11_dep, mpi_dep],
+  )
 endif
 
 # Only ./dev bench builds these two.

@@ -20,6 +20,7 @@ endif
 host_programs += executable('own_transport', 'own_transport.cpp', kwargs: compiled)
 host_programs += executable('train', 'training/train.cpp', kwargs: compiled)
 host_programs += executable('elastic', 'training/elastic.cpp', kwargs: compiled)
+host_programs += executable('poisson', 'solver/poisson.cpp', kwargs: compiled)
 if mpi_dep.found()
   host_programs += executable(
     'mpi_join',

@@ -99,6 +99,25 @@ class Examples(ProgramCase):
         self.assertEqual(output.count("of 2: sum 3, correct"), 2, output)
 
 
+class Solver(ProgramCase):
+    def test_it_finds_the_known_solution_as_quickly_on_any_ranks(self) -> None:
+        iterations = []
+        # Three ranks have unequal strips, and one of them has two neighbours.
+        for ranks in (1, 3):
+            output = self.output_of_job([BUILD / "examples/poisson"], ranks)
+            found = re.search(r"(\d+) iterations, largest error (\S+) on", output)
+            assert found, output
+            self.assertLess(float(found[2]), 1e-10, output)
+            iterations.append(int(found[1]))
+        self.assertAlmostEqual(iterations[0], iterations[1], delta=3)
+
+    @needs_benchmarks
+    def test_the_benchmark_gets_one_solution_from_ccl_and_mpi(self) -> None:
+        flags = ["--widths", "3,10", "--iterations", "5", "--rounds", "1", "--points", "0"]
+        output = self.output_of([*self.mpirun(3), self.with_mpi("bench/ccl-solver"), *flags])
+        self.assertEqual(re.findall(r"^\| (\d+) . \d+ \| 3 \|", output, re.MULTILINE), ["3", "10"])
+
+
 class Training(ProgramCase):
     def losses(self, ranks: int) -> list[float]:
         output = self.output_of_job([BUILD / "examples/train"], ranks)
