@@ -37,6 +37,8 @@ host_programs += executable(
   dependencies: [bench_dep, cli11_dep],
 )
 
+host_programs += executable('ccl-links', 'links/main.cpp', dependencies: bench_dep)
+
 compare_modules = []
 foreach module : [
   '__init__', 'cliffs', 'labels', 'launch', 'machine', 'main',

@@ -15,6 +15,7 @@ host_tests = [
   'joining_test.cpp',
   'launcher_test.cpp',
   'log_test.cpp',
+  'memory_links_test.cpp',
   'overlap_test.cpp',
   'plan_test.cpp',
   'property_test.cpp',

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "../common/host_data.hpp"
+#include "../common/processes.hpp"
 #include "devices.hpp"
-#include "processes.hpp"
 #include "sweep.hpp"
 
 namespace bench {

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "../../result.hpp"
@@ -54,6 +55,15 @@ class Mapping {
 
   std::unique_ptr<std::byte, Unmap> pages_{nullptr, Unmap{0}};
 };
+
+/// Makes the pages of part of a mapping present, which is several times cheaper than a page fault
+/// for each. Linux before 5.14 refuses, and the faults then remain.
+[[gnu::cold]] inline void prefault(const std::byte* start, std::size_t bytes) {
+  constexpr int populate_write = 23;  // MADV_POPULATE_WRITE, which older C libraries lack.
+  const std::size_t into_page =
+      reinterpret_cast<std::uintptr_t>(start) % static_cast<std::size_t>(::getpagesize());
+  (void)::madvise(const_cast<std::byte*>(start - into_page), into_page + bytes, populate_write);
+}
 
 /// Creates shared memory. It has no name, so it cannot outlive its users. It is sealed, so no
 /// process can shrink it, which would raise SIGBUS in the others.

@@ -41,6 +41,8 @@ struct ExecutorCosts {
   int transfer_channels = 1;
   /// With more ranks than this, links to every peer take too much memory.
   int max_direct_ranks = 0;
+  /// The largest chunk of an algorithm that fills a link to every peer.
+  std::uint64_t largest_all_pairs_chunk = ~std::uint64_t{0};
   /// The ranks of one node reach each other through the network too.
   bool all_by_network = false;
   /// How fast one rank can send through the network.
@@ -226,6 +228,8 @@ class CostModel {
           max(min(channels, static_cast<std::uint64_t>(own)), cost.part / protocol.largest_chunk);
     }
     Choice best{id, ll, channels_for(id, channels), protocol.largest_chunk};
+    if (info_of(id).links == Links::all_pairs)
+      best.chunk = min(best.chunk, costs_.largest_all_pairs_chunk);
     best.nanoseconds = predict(best, cost);
     for (Choice finer = best; cost.pipelined && (finer.chunk /= 2) >= smallest_chunk;) {
       finer.nanoseconds = predict(finer, cost);

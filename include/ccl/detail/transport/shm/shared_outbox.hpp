@@ -17,6 +17,8 @@ class PayloadRing {
 
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
+  [[nodiscard]] bool is_unused() const { return next_ == 0; }
+
   /// Returns the offset that the next payload gets if it has this size.
   [[nodiscard]] std::size_t next_offset(std::size_t payload_bytes) const {
     return next_ + payload_bytes <= bytes_ ? next_ : 0;
@@ -69,6 +71,7 @@ class SharedOutbox {
   /// Copies a payload in, and returns the pointer to post. Every link must have room for the
   /// message.
   const std::byte* put(const std::byte* payload, std::size_t payload_bytes) {
+    if (ring_.is_unused()) prefault(memory_.data(), bytes());
     std::byte* const target = memory_.data() + ring_.allocate(payload_bytes);
     if (payload_bytes >= min_timed_bytes) {
       copier_.copy(target, payload, payload_bytes);

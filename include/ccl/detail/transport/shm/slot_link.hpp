@@ -6,12 +6,15 @@
 namespace ccl::inline v1::detail {
 
 /// A link through memory that both ranks map. Each direction has a FIFO of slots, and a ring for
-/// payloads that are too long for a slot. Subclasses supply the memory and a way to wake the peer.
+/// payloads that are too long for a slot. If the preferred size of that ring is too small for the
+/// largest payloads, those get a second ring, which most links of a large job never touch. A ring's
+/// pages are all made present when it is first used. Subclasses supply the memory and a way to wake
+/// the peer.
 class SlotLink : public Link {
  public:
   static std::size_t memory_needed(const LinkSpec& spec) { return 2 * side_bytes(spec); }
 
-  /// Sizes the ring of each direction, and of the outbox that a rank's links share.
+  /// Sizes a ring that takes payloads of every size, such as the outbox that a rank's links share.
   static PayloadRing payload_ring(const LinkSpec& spec) {
     return {spec.largest_payload, slots, spec.internal.preferred_buffer_bytes};
   }
@@ -19,7 +22,9 @@ class SlotLink : public Link {
   /// `first_count` lets tests start the counters just short of wrapping.
   SlotLink(TransportContext& context, const LinkSpec& spec, std::uint32_t first_count = 0)
       : side_bytes_{side_bytes(spec)},
-        payloads_{payload_ring(spec)},
+        max_medium_bytes_{max_medium_bytes(spec)},
+        medium_{medium_ring(spec)},
+        large_{payload_ring(spec)},
         first_count_{first_count},
         context_{context},
         peer_{spec.peer},
@@ -33,9 +38,10 @@ class SlotLink : public Link {
       if (sent_ - acknowledged_ == slots) return nullptr;
     }
     if (bytes <= max_slot_bytes) return payload_in(slot(outbound_, sent_), bytes);
-    // A payload that will be streamed into the ring is built in a staging area behind it.
-    return long_payloads(outbound_) +
-           (copier_.streams() ? payloads_.bytes() : payloads_.next_offset(bytes));
+    // A payload that will be streamed into a ring is built in a staging area behind the rings.
+    if (copier_.streams()) return ring_start(outbound_, Area::large_ring) + large_.bytes();
+    const Area area = area_for(bytes);
+    return ring_start(outbound_, area) + ring(area).next_offset(bytes);
   }
 
   bool post(const Envelope& envelope, const std::byte* payload) final {
@@ -45,7 +51,7 @@ class SlotLink : public Link {
     if (own_outbox_ != nullptr && own_outbox_->offset_of(payload) < own_outbox_->bytes()) {
       location = {Area::outbox, own_outbox_->offset_of(payload)};
     } else if (bytes > max_slot_bytes) {
-      location = {Area::ring, copy_to_ring(payload, bytes)};
+      location = copy_to_ring(payload, bytes);
     } else if (bytes != 0 && payload != payload_in(target, bytes)) {
       std::memcpy(payload_in(target, bytes), payload, bytes);
     }
@@ -73,9 +79,9 @@ class SlotLink : public Link {
     if (bytes > sizeof location)
       std::memcpy(&location, source.small_payload.data(), sizeof location);
     if (location.area == Area::slot) return {&source.envelope, payload_in(source, bytes)};
-    return {
-        &source.envelope,
-        (location.area == Area::ring ? long_payloads(inbound_) : peer_outbox_) + location.offset};
+    const std::byte*& area = inbound_areas_[static_cast<std::size_t>(location.area)];
+    if (area == nullptr) area = first_read_of(location.area);
+    return {&source.envelope, area + location.offset};
   }
 
   void release() final {
@@ -136,7 +142,7 @@ class SlotLink : public Link {
   static constexpr std::uint32_t slots = 8;
   static_assert(slots >= window && (slots & (slots - 1)) == 0);
 
-  enum class Area : std::uint64_t { slot, ring, outbox };
+  enum class Area : std::uint64_t { slot, medium_ring, large_ring, outbox };
 
   struct Location {
     Area area;
@@ -168,9 +174,21 @@ class SlotLink : public Link {
   /// Demoting more than this costs the sender more than it saves the reader.
   static constexpr std::size_t max_demoted_bytes = 1024;
 
+  /// Returns 0 if the link needs no ring for medium payloads.
+  static std::size_t max_medium_bytes(const LinkSpec& spec) {
+    const std::size_t fitting =
+        spec.internal.preferred_buffer_bytes / (slots + 1) / alignof(Fifo) * alignof(Fifo);
+    const bool is_useful = fitting > max_slot_bytes && fitting < spec.largest_payload;
+    return is_useful ? min<std::size_t>(fitting, 32 << 10) : 0;
+  }
+
+  static PayloadRing medium_ring(const LinkSpec& spec) {
+    return {max_medium_bytes(spec), slots, 0};
+  }
+
   static std::size_t side_bytes(const LinkSpec& spec) {
-    return sizeof(Fifo) + slots * slot_bytes + payload_ring(spec).bytes() +
-           round_up(spec.largest_payload, alignof(Fifo));
+    return sizeof(Fifo) + slots * slot_bytes + medium_ring(spec).bytes() +
+           payload_ring(spec).bytes() + round_up(spec.largest_payload, alignof(Fifo));
   }
 
   /// The result is never zero, and never equals the number that the slot had before.
@@ -186,15 +204,30 @@ class SlotLink : public Link {
                                               : reinterpret_cast<std::byte*>(&slot + 1);
   }
 
-  static std::byte* long_payloads(Fifo* fifo) {
-    return reinterpret_cast<std::byte*>(fifo + 1) + slots * slot_bytes;
+  [[nodiscard]] Area area_for(std::size_t bytes) const {
+    return bytes <= max_medium_bytes_ ? Area::medium_ring : Area::large_ring;
   }
 
-  [[gnu::noinline]] std::size_t copy_to_ring(const std::byte* payload, std::size_t bytes) {
-    const std::size_t offset = payloads_.allocate(bytes);
-    std::byte* const target = long_payloads(outbound_) + offset;
-    if (payload != target) copier_.copy(target, payload, bytes);
-    return offset;
+  PayloadRing& ring(Area area) { return area == Area::medium_ring ? medium_ : large_; }
+
+  std::byte* ring_start(Fifo* fifo, Area area) const {
+    return reinterpret_cast<std::byte*>(fifo + 1) + slots * slot_bytes +
+           (area == Area::large_ring ? medium_.bytes() : 0);
+  }
+
+  [[gnu::noinline]] Location copy_to_ring(const std::byte* payload, std::size_t bytes) {
+    const Area area = area_for(bytes);
+    std::byte* const start = ring_start(outbound_, area);
+    if (ring(area).is_unused()) prefault(start, ring(area).bytes());
+    const std::size_t offset = ring(area).allocate(bytes);
+    if (payload != start + offset) copier_.copy(start + offset, payload, bytes);
+    return {area, offset};
+  }
+
+  [[gnu::cold]] const std::byte* first_read_of(Area area) {
+    const std::byte* const start = area == Area::outbox ? peer_outbox_ : ring_start(inbound_, area);
+    prefault(start, area == Area::outbox ? own_outbox_->bytes() : ring(area).bytes());
+    return start;
   }
 
   /// The next message is likely to have the size of the last. Its cache lines can be fetched back
@@ -211,12 +244,16 @@ class SlotLink : public Link {
   }
 
   std::size_t side_bytes_;
-  PayloadRing payloads_;
+  std::size_t max_medium_bytes_;
+  PayloadRing medium_;
+  PayloadRing large_;
   std::uint32_t first_count_;
   Fifo* outbound_ = nullptr;
   Fifo* inbound_ = nullptr;
   const SharedOutbox* own_outbox_ = nullptr;
   const std::byte* peer_outbox_ = nullptr;
+  /// Where each area starts, once a payload has been read from it.
+  std::array<const std::byte*, 4> inbound_areas_{};
   std::uint32_t sent_ = first_count_;
   std::uint32_t acknowledged_ = first_count_;
   std::uint32_t received_ = first_count_;

@@ -41,7 +41,7 @@ class Children {
     try {
       ::_exit(body() ? 0 : 1);
     } catch (const std::exception& error) {
-      (void)std::fprintf(stderr, "ccl-perf: %s\n", error.what());
+      (void)std::fprintf(stderr, "%s: %s\n", program_invocation_short_name, error.what());
       ::_exit(1);
     }
   }
