@@ -23,6 +23,7 @@ host_tests = [
   'request_test.cpp',
   'scan_test.cpp',
   'settings_test.cpp',
+  'tags_test.cpp',
   'transfers_test.cpp',
   'transport_test.cpp',
   'unique_id_test.cpp',

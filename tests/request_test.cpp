@@ -1,5 +1,6 @@
 #include <array>
 #include <chrono>
+#include <future>
 #include <stdexcept>
 #include <thread>
 #include <vector>
@@ -108,6 +109,73 @@ TEST_CASE("a request that is made and ended during unwinding waits as usual") {
       throw std::logic_error{"a bug"};
     } catch (const std::logic_error&) {
       expect(comm.all_reduce(1, ccl::sum) == 2);
+    }
+  });
+}
+
+TEST_CASE("a request can be waited for in slices, and then still times out") {
+  std::vector<Comm> ranks = Comm::create_all({0, 0}, {.timeout = std::chrono::seconds{2}});
+  std::array value{0};
+  const std::array sent{5};
+  ccl::Request request = ranks[0].recv(value, 1, ccl::async);
+  CHECK_FALSE(request.wait_for(std::chrono::milliseconds{2}));
+  CHECK_FALSE(request.wait_for(std::chrono::seconds{-1}));
+  ranks[1].send(sent, 0);
+  CHECK(request.wait_for(std::chrono::nanoseconds::max()));
+  CHECK(value == sent);
+
+  request = ranks[0].recv(value, 1, ccl::async);
+  const auto waits = [&] {
+    while (!request.wait_for(std::chrono::microseconds{10}))
+      std::this_thread::sleep_for(std::chrono::microseconds{300});
+  };
+  CHECK(throws(waits, Errc::timeout, {"rank 1 (", "is late"}));
+}
+
+TEST_CASE("a callback runs once, when all calls are done, and may use the library") {
+  std::vector<Comm> ranks = Comm::create_all({0, 0, 0});
+  std::array<std::array<int, 1>, 3> values{{{1}, {2}, {3}}};
+  const auto reduce = [&](std::size_t i) { ranks[i].all_reduce(values[i], ccl::sum); };
+  ccl::Request request = ccl::group([&] { reduce(0), reduce(1); }, ccl::async);
+  std::promise<std::optional<Errc>> outcome;
+  request.on_done([&](const ccl::MaybeError& error) {
+    request = {};
+    ranks[0] = ranks[1].status() ? std::move(ranks[1]) : Comm{};
+    outcome.set_value(error ? std::optional{error->code()} : std::nullopt);
+  });
+  CHECK(throws([&] { request.on_done([](const ccl::MaybeError&) {}); }, Errc::invalid_argument,
+               {"already"}));
+  SECTION("success") {
+    reduce(2);
+    CHECK_FALSE(outcome.get_future().get());
+    CHECK(values == decltype(values){{{6}, {6}, {6}}});
+  }
+  SECTION("failure") {
+    ranks[2].abort();
+    CHECK(outcome.get_future().get() == Errc::aborted);
+  }
+  bool has_run = false;
+  request.on_done([&](const ccl::MaybeError& error) { has_run = !error; });
+  CHECK(has_run);
+}
+
+TEST_CASE("threads wait for requests while another makes the communicator's calls") {
+  check_on_ranks(2, [](Comm& comm, Findings& expect) {
+    const int peer = 1 - comm.rank();
+    std::array<std::vector<int>, 3> received;
+    std::vector<std::jthread> waiters;
+    for (std::size_t tag = 0; tag < received.size(); ++tag) {
+      received[tag].resize(1 + 50'000 * tag);
+      ccl::Request request = comm.recv(received[tag], peer, ccl::Tag{tag}, ccl::async);
+      waiters.emplace_back([&, tag, own = std::move(request)]() mutable {
+        own.wait();
+        expect(received[tag].back() == peer + 1);
+      });
+    }
+    for (std::size_t tag = received.size(); tag-- > 0;) {
+      for (int turn = 0; turn < 20; ++turn) expect(comm.all_reduce(turn, ccl::sum) == 2 * turn);
+      const std::vector<int> sent(1 + 50'000 * tag, comm.rank() + 1);
+      comm.send(sent, peer, ccl::Tag{tag});
     }
   });
 }

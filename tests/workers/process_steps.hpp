@@ -28,9 +28,10 @@ namespace ccl::testing {
 
 inline void wait_until(const std::function<bool()>& condition, const std::string& what) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds{60};
-  while (!condition()) {
+  // Many ranks that poll often would starve each other.
+  for (int pause = 2; !condition(); pause = std::min(2 * pause, 50)) {
     expect(std::chrono::steady_clock::now() < deadline, what);
-    std::this_thread::sleep_for(std::chrono::milliseconds{2});
+    std::this_thread::sleep_for(std::chrono::milliseconds{pause});
   }
 }
 

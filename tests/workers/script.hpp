@@ -15,6 +15,7 @@
 #include "mock_kernel.hpp"
 #include "process_steps.hpp"
 #include "speech.hpp"
+#include "tagged_calls.hpp"
 
 namespace ccl::testing {
 
@@ -66,7 +67,7 @@ class Script {
     const int number = parts.size() > 1 ? std::stoi(parts[1]) : 0;
     expect(parts[0] == "rescue" || call(parts[0], number) || call_unchecked(parts[0], number) ||
                act(parts[0], number) || act_on_related_comms(parts[0], number) ||
-               act_as_process(parts[0]),
+               act_as_process(parts[0]) || call_with_tag(untyped(comm_), parts[0], number),
            "step " + step);
     return true;
   }

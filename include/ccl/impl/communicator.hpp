@@ -102,8 +102,30 @@ CCL_IMPL std::string AnyCommunicator::describe() const {
 
 CCL_IMPL void AnyCommunicator::run(Arguments& given, const AnyReduction& reduction,
                                    const Reducer& reducer) const {
-  if (const MaybeError error = submit_to_host(handle, given, reduction, reducer))
+  HostCall job{reducer};
+  if (const MaybeError error = submit_to_host<false>(handle, given, reduction, job))
     raise_from(handle, *error, given.where);
+}
+
+CCL_IMPL void AnyCommunicator::transfer(Arguments& given) const {
+  HostCall job;
+  if (const MaybeError error = submit_to_host<true>(handle, given, {}, job))
+    raise_from(handle, *error, given.where);
+}
+
+CCL_IMPL MessageInfo AnyCommunicator::probe(int peer, Tag tag, const Where& where) const {
+  Arguments given{.collective = Collective::transfer,
+                  .tag = tag.value(),
+                  .root = peer,
+                  .element_size = 0,
+                  .where = where};
+  HostCall job;
+  const MaybeError error = open_group != nullptr
+                               ? invalid_argument("probe cannot return a value inside a group")
+                               : submit_to_host<true>(handle, given, {}, job);
+  if (!error) return {job.source, job.bytes_done};
+  raise_from(handle, *error, where);
+  return {};
 }
 
 CCL_IMPL void AnyCommunicator::run(Arguments& given, const AnyReduction& reduction,
@@ -112,14 +134,18 @@ CCL_IMPL void AnyCommunicator::run(Arguments& given, const AnyReduction& reducti
     raise_from(handle, *error, given.where);
 }
 
-/// An asynchronous call is an asynchronous group of one.
 CCL_IMPL Request AnyCommunicator::start(Arguments& given, const AnyReduction& reduction,
                                         const Reducer& reducer) const {
-  MaybeError error;
-  const auto submit = [&] { error = submit_to_host(handle, given, reduction, reducer); };
-  // With a single capture, the `Function` does not allocate.
-  Request request = start_group([&submit] { submit(); }, given.where);
-  if (error) raise_from(handle, *error, given.where);
+  Request request;
+  if (const MaybeError error = start_on_host<false>(handle, given, reduction, reducer, request))
+    raise_from(handle, *error, given.where);
+  return request;
+}
+
+CCL_IMPL Request AnyCommunicator::start_transfer(Arguments& given) const {
+  Request request;
+  if (const MaybeError error = start_on_host<true>(handle, given, {}, {}, request))
+    raise_from(handle, *error, given.where);
   return request;
 }
 
@@ -150,8 +176,7 @@ CCL_IMPL AnyCommunicator AnyCommunicator::split(int color, int key, const Where&
   const auto task = [color, key, slot](Core& parent) {
     return make_child(*slot, parent, [&] { return Split::run(parent, color, key); });
   };
-  if (const MaybeError error = submit_task(handle, "split", where, task))
-    raise_from(handle, *error, where);
+  submit_task(handle, "split", where, task);
   return {slot};
 }
 
@@ -164,8 +189,7 @@ CCL_IMPL AnyCommunicator AnyCommunicator::shrink(const std::vector<int>& exclude
       parent.unchecked->mark_reported(*cause);
     return error;
   };
-  if (const MaybeError error = submit_task(handle, "shrink", where, task, true))
-    raise_from(handle, *error, where);
+  submit_task(handle, "shrink", where, task, true);
   return {slot};
 }
 
@@ -191,8 +215,7 @@ CCL_IMPL Registration AnyCommunicator::register_buffer(Buffer buffer, std::size_
     state->done = !error;
     return error;
   };
-  if (const MaybeError error = submit_task(handle, "register_buffer", where, task))
-    raise_from(handle, *error, where);
+  submit_task(handle, "register_buffer", where, task);
   return Registration{{state, &state->done}};
 }
 

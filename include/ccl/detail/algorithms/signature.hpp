@@ -57,7 +57,7 @@ constexpr bool is_scan(Collective collective) {
 struct Signature {
   /// The elements in one rank's part if the parts are equal, and otherwise in the whole buffer.
   std::uint64_t count = 0;
-  /// The call's number, from 1. Host and device calls are counted apart, and transfers have 0.
+  /// The call's number, from 1. Host and device calls are counted apart. A transfer has its tag.
   std::uint32_t sequence = 0;
   /// If all ranks pass the same list of counts, this is instead a negative digest of that list.
   std::int16_t root = -1;
@@ -71,6 +71,10 @@ struct Signature {
   std::uint8_t unused = 0;
 
   [[nodiscard]] std::uint64_t bytes() const { return count * element_size; }
+
+  [[nodiscard]] int tag() const { return static_cast<int>(sequence); }
+  /// A probe is a receive whose elements have no size.
+  [[nodiscard]] bool is_probe() const { return element_size == 0; }
 
   /// Sets `sequence` by storing its whole word. A signature is read in words at once, and a load
   /// that spans a narrower store stalls.

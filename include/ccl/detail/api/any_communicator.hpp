@@ -46,6 +46,9 @@ struct AnyCommunicator {
   void run(Arguments& given, const AnyReduction& reduction, const DeviceArguments& device) const;
   [[nodiscard]] Request start(Arguments& given, const AnyReduction& reduction,
                               const Reducer& reducer) const;
+  /// Sends and receives on host memory come here, so that other programs do not contain their code.
+  void transfer(Arguments& given) const;
+  [[nodiscard]] Request start_transfer(Arguments& given) const;
   [[nodiscard]] MessageInfo probe(int peer, Tag tag, const Where& where) const;
   /// Raises an error and returns false inside a group, where no call can return a value.
   [[nodiscard]] bool can_return_value(const Where& where) const;

@@ -25,6 +25,10 @@ Outcome<How> submit(const AnyCommunicator& comm, Arguments& given,
     comm.run(given, reduction,
              DeviceArguments{&KernelsOf<Reduction, Kind>::get(),
                              is_stateless<Reduction> ? 0 : sizeof(Reduction), how});
+  } else if constexpr (Kind == Collective::transfer && std::same_as<How, Async>) {
+    return comm.start_transfer(given);
+  } else if constexpr (Kind == Collective::transfer) {
+    comm.transfer(given);
   } else {
     Reducer reducer;
     if constexpr (reduces) reducer = make_reducer(bound.reduction);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "../host/executor.hpp"
 #include "../transport/shm/thread_link.hpp"
 #include "../util/profiler_range.hpp"
 #include "call_checker.hpp"
@@ -39,7 +38,7 @@ struct ControlSockets {
 }
 
 /// Everything that a communicator owns, like NCCL's `ncclComm`. `Init` fills it in.
-struct Core final : Network {
+struct Core final : HostNetwork {
   explicit Core(std::shared_ptr<Membership> own) : own_membership{std::move(own)} {}
 
   /// Peers are told that this rank leaves before the links close, so that they know why.
@@ -57,8 +56,11 @@ struct Core final : Network {
       device->stop_sending();
     }
     if (was_initialised) check_at_end()->wait();
+    spare_calls.available.clear();
+    spare_calls.returned.clear();
     if (unchecked.use_count() > 1) unchecked->check_at_exit();
     if (!has_successor) control().leave(calls);
+    if (host) host->close();
   }
 
   /// A digest of the executable or library that made the communicator, and its complement. The AND
@@ -136,7 +138,19 @@ struct Core final : Network {
     if (MaybeError error = failure()) return error;
     membership.related_comms.on_call();
     if (MaybeError error = check(given, on_device, call)) return error;
-    return pending.any() ? pending.check({&call, &call.signature, this, on_device}) : std::nullopt;
+    MaybeError error;
+    if (pending.is_used()) pending.admits({&call, &call.signature, this, on_device}, error);
+    return error;
+  }
+
+  /// Returns a call for a group or a request. It stays in `spare_calls` until it is popped.
+  Deferred& spare_call() {
+    if (spare_calls.available.empty()) add_spare_call();
+    return spare_calls.available.front();
+  }
+
+  [[gnu::noinline]] void add_spare_call() {
+    spare_calls.available.push(*new Deferred{*this, host, unchecked});
   }
 
   [[gnu::always_inline]] MaybeError check(Arguments& given, bool on_device, Call& call) {
@@ -144,7 +158,7 @@ struct Core final : Network {
     if (MaybeError error = CallChecker{given, rank(), size(), counts, parts}.check(call))
       return error;
     if (given.holds_addresses &&
-        (call.is_transfer() ? control().mailbox_of(call.peer) == nullptr : spans_processes)) {
+        (call.peer >= 0 ? control().mailbox_of(call.peer) == nullptr : spans_processes)) {
       return invalid_argument(
           "{}: the elements are pointers or views, which mean nothing in another process; pass "
           "what they refer to",
@@ -155,6 +169,8 @@ struct Core final : Network {
                               name_of(given.collective), given.element_size, largest_host_element);
     }
     if (!device) return {};
+    if (on_device && call.peer == any_source)
+      return invalid_argument("send/recv: a call with a stream cannot receive from any source");
     for (const Buffer& buffer : {given.input, given.output}) {
       if (buffer.count == 0) continue;
       if (on_device) {
@@ -218,10 +234,13 @@ struct Core final : Network {
   }
 
   Result<std::unique_ptr<Link>> connect(const LinkSpec& spec) override {
-    if (spec.peer == rank()) return ThreadLink::connect(context, spec);
+    return connect_with(context, spec);
+  }
+
+  Result<std::unique_ptr<Link>> connect_with(TransportContext& own, const LinkSpec& spec) override {
+    if (spec.peer == rank()) return ThreadLink::connect(own, spec);
     const std::lock_guard lock{transport_mutex};
-    auto link =
-        transport->connect(context, spec, membership.peer_info(spec.peer).transport_address);
+    auto link = transport->connect(own, spec, membership.peer_info(spec.peer).transport_address);
     if (!link) return as_failure(link.error());
     return link;
   }
@@ -248,7 +267,7 @@ struct Core final : Network {
   std::mutex transport_mutex;
   const ControlSockets* sockets = nullptr;
   Routing routing;
-  std::unique_ptr<HostExecutor> host;
+  std::shared_ptr<HostExecutor> host;
   std::unique_ptr<DeviceExecutor> device;
   /// These do the destructor's work, in two stages, if the process exits first. They are empty
   /// until all ranks have joined.
@@ -270,7 +289,7 @@ struct Core final : Network {
   std::vector<std::int64_t> counts;
   std::vector<Extent> parts;
   std::vector<BufferUse> buffer_uses;
-  DeferredCalls spare_calls;
+  SpareCalls spare_calls;
 };
 
 }  // namespace ccl::inline v1::detail

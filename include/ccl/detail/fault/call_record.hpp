@@ -17,13 +17,20 @@ struct CallRecord {
   Signature call{};
   /// Whether `call.sequence` can be compared with other ranks' sequence numbers.
   bool numbered = false;
-  /// The peer and the direction of a send or a receive.
+  /// The peer and the direction of a send or a receive. A negative peer stands for any source.
   int peer = -1;
   bool sends = false;
   /// The file and line, or empty if they are unknown.
   std::string place{};
+  /// A message with another tag that has come while a receive waits, if the source is not negative.
+  int unexpected_source = -1;
+  int unexpected_tag = 0;
 
   [[nodiscard]] bool is_transfer() const { return call.collective == Collective::transfer; }
+
+  [[nodiscard]] bool is_on_host() const { return activity == Activity::host; }
+  [[nodiscard]] bool takes_any_source() const { return is_transfer() && is_on_host() && peer < 0; }
+  [[nodiscard]] int tag() const { return is_transfer() && is_on_host() ? call.tag() : 0; }
 
   [[nodiscard]] bool same_sequence(const CallRecord& other) const {
     return numbered && other.numbered && activity == other.activity &&
@@ -35,14 +42,23 @@ struct CallRecord {
     if (activity == Activity::joining) return "the communicator's constructor";
     std::string out = activity == Activity::device ? "device " : "";
     if (numbered) out += text("call {}, ", call.sequence);
-    out += describe(call);
-    if (is_transfer()) out += text(" {} rank {}", sends ? "to" : "from", peer);
+    out += is_transfer() && is_on_host() && call.is_probe() ? "probe" : describe(call);
+    if (tag() != 0 || unexpected_source >= 0) out += text(" with tag {}", tag());
+    if (takes_any_source()) {
+      out += " from any rank";
+    } else if (is_transfer()) {
+      out += text(" {} rank {}", sends ? "to" : "from", peer);
+    }
     if (!place.empty()) (out += " at ") += place;
+    if (unexpected_source >= 0) {
+      out += text(" (rank {} has sent a message with tag {} instead)", unexpected_source,
+                  unexpected_tag);
+    }
     return out;
   }
 
   [[gnu::cold]] void serialize(Archive& archive) {
-    archive(activity, call, numbered, peer, sends, place);
+    archive(activity, call, numbered, peer, sends, place, unexpected_source, unexpected_tag);
     archive.require(activity <= Activity::device);
   }
 };

@@ -68,6 +68,7 @@ class Diagnosis {
   struct Stall {
     Clock::time_point began{};
     Clock::time_point next_related_check{};
+    Clock::time_point next_sender_check{};
     bool warned = false;
     bool timed_out = false;
     std::optional<Clock::time_point> search_began{};
@@ -117,6 +118,7 @@ class Diagnosis {
       stalled = true;
       stalled_on_device = stalled_on_device || wait->in.activity == Activity::device;
       if (mismatch_ || failed()) continue;
+      if (wait->in.takes_any_source()) find_likely_sender(kind);
       check_same_call(*wait);
       if (mismatch_) continue;
       check_related_failure(*wait, stalls_[kind]);
@@ -134,6 +136,26 @@ class Diagnosis {
     } else if (!check_timer_) {
       check_timer_ = control_.loop().every(check_interval, [this] { check(); });
     }
+  }
+
+  /// A receive from any source awaits one rank after another, and stays with one that is not
+  /// waiting itself. Only if there is none can its chain end in a deadlock.
+  [[gnu::cold]] void find_likely_sender(std::size_t kind) noexcept {
+    Stall& stall = stalls_[kind];
+    const Clock::time_point now = control_.loop().now();
+    if (stall.search_began || now < stall.next_sender_check) return;
+    Wait wait = *related_comms_.own_waits()[kind];
+    const int first = wait.awaited;
+    const auto can_send = [&] {
+      return wait.awaited != control_.rank() && !control_.is_gone_or_refused(wait.awaited);
+    };
+    if (can_send() && status_query_.ask(first, {wait.in}, query_interval).state.waits.empty())
+      return;
+    do {
+      wait.awaited = (wait.awaited + 1) % control_.size();
+    } while (wait.awaited != first && !can_send());
+    related_comms_.set_wait(kind, wait);
+    stall.next_sender_check = now + check_interval / 2;
   }
 
   /// Ranks in different calls may never exchange a message, so their calls are compared here too.

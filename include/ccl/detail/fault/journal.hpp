@@ -99,6 +99,7 @@ class Journals {
     search(own.activity, [&](const CallRecord& seen, const char* file, std::uint32_t line) {
       if (!is_same_call(seen.call, own.call) || (own.numbered && seen.numbered)) return false;
       if (own.is_transfer() && (seen.peer != own.peer || seen.sends != own.sends)) return false;
+      if (seen.tag() != own.tag()) return false;
       const std::string where = call_site_text(file, line);
       if (text("{} ", own.place).find(text("{} ", where)) != std::string::npos) return false;
       (own.place += places == 0 ? "" : " or ") += where;

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "../control/control_plane.hpp"
-#include "call_record.hpp"
+#include "transfer_signals.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -17,6 +16,9 @@ class TransferCounts {
                         [this](int from, Decoder& in) { receive(from, in); });
   }
 
+  /// The signals travel among this object's messages.
+  [[nodiscard]] TransferSignals& signals() { return signals_; }
+
   /// One thread at a time may call this for the host, and one for the device.
   void count(Activity activity, int peer, bool sends, std::uint32_t transfers,
              const std::source_location& where = {}) {
@@ -25,6 +27,23 @@ class TransferCounts {
     // Relaxed: posting to the control thread orders these stores before its reads.
     total.store(total.load(std::memory_order_relaxed) + transfers, std::memory_order_relaxed);
     if (sends && where.line() != 0) own.last_send.store(where, std::memory_order_relaxed);
+  }
+
+  /// Counts a host send, and remembers where the latest with its tag was made. Like `count`, this
+  /// and `set_unexpected` store with relaxed order.
+  void count_send(int peer, int tag, const std::source_location& where) {
+    count(Activity::host, peer, true, 1, where);
+    TaggedSend& send =
+        tagged_sends_[(static_cast<unsigned>(tag) + 7U * static_cast<unsigned>(peer)) %
+                      tagged_sends_.size()];
+    send.peer.store(peer, std::memory_order_relaxed);
+    send.tag.store(tag, std::memory_order_relaxed);
+    send.where.store(where, std::memory_order_relaxed);
+  }
+
+  /// Records the tag of a message of the peer that was overtaken and is not yet received, or -1.
+  void set_unexpected(int peer, int tag) {
+    item(counters_, peer)[0].unexpected_tag.store(tag, std::memory_order_relaxed);
   }
 
   /// Starts the exchange of totals. Call it after the last transfer, while the control thread runs.
@@ -39,13 +58,24 @@ class TransferCounts {
     std::atomic<std::uint32_t> sent{0};
     std::atomic<std::uint32_t> received{0};
     std::atomic<std::source_location> last_send{};
+    std::atomic<int> unexpected_tag{-1};
+  };
+  struct TaggedSend {
+    std::atomic<int> peer{-1};
+    std::atomic<int> tag{0};
+    std::atomic<std::source_location> where{};
   };
   struct Total {
     std::uint32_t sent = 0;
     std::uint32_t received = 0;
     std::string last_send{};
+    int unexpected_tag = -1;
+    /// For each recent tag, a line with the tag and the place of its latest send.
+    std::string tagged_sends{};
 
-    void serialize(Archive& archive) { archive(sent, received, last_send); }
+    void serialize(Archive& archive) {
+      archive(sent, received, last_send, unexpected_tag, tagged_sends);
+    }
   };
   using Totals = std::array<Total, 2>;  ///< For host memory, and for device memory.
 
@@ -78,6 +108,13 @@ class TransferCounts {
       totals[memory].sent = own.sent.load(std::memory_order_relaxed);
       totals[memory].received = own.received.load(std::memory_order_relaxed);
       totals[memory].last_send = call_site_text(where.file_name(), where.line());
+      totals[memory].unexpected_tag = own.unexpected_tag.load(std::memory_order_relaxed);
+    }
+    for (const TaggedSend& send : tagged_sends_) {
+      if (send.peer.load(std::memory_order_relaxed) != peer) continue;
+      const std::source_location where = send.where.load(std::memory_order_relaxed);
+      totals[0].tagged_sends += text("\n{} {}", send.tag.load(std::memory_order_relaxed),
+                                     call_site_text(where.file_name(), where.line()));
     }
     return totals;
   }
@@ -124,10 +161,15 @@ class TransferCounts {
   [[gnu::cold]] void receive(int from, Decoder& in) noexcept {
     const auto flags = in.value<unsigned>();
     if (flags == totals_may_be_lost) return flood_totals_may_be_lost();
+    if (flags == TransferSignals::signal_flag || flags == TransferSignals::confirmation_flag) {
+      if (std::uint32_t word = 0; unpack(in, word)) signals_.receive(from, flags, word);
+      return;
+    }
     Totals totals;
     if (!unpack(in, totals[0], totals[1])) return;
     Partner& peer = partner(from);
     if ((flags & is_final) != 0) {
+      signals_.on_leaving(from, totals[0].sent != 0);
       peer.totals = std::move(totals);
       peer.has_totals = true;
     }
@@ -172,7 +214,23 @@ class TransferCounts {
     done_->open();
   }
 
-  /// Returns whether any send was lost. Messages arrive in order, so the last send is among them.
+  /// Names one of the lost sends. Messages of one tag arrive in order, so that is the last with the
+  /// tag of a message that was overtaken. If none was, it is the last of all.
+  [[gnu::cold]] static std::string describe_lost(const Total& sent, int tag, bool only) noexcept {
+    std::string out = tag < 0 ? "" : text("{} with tag {}", only ? "" : ", one", tag);
+    std::string_view where = sent.last_send;
+    if (tag >= 0) {
+      const std::string key = text("\n{} ", tag);
+      const std::size_t found = sent.tagged_sends.find(key);
+      if (found == std::string::npos) return out;
+      where = std::string_view{sent.tagged_sends}.substr(found + key.size());
+      where = where.substr(0, where.find('\n'));
+    }
+    if (where.empty()) return out;
+    return out + text("{} made at {}", only || tag >= 0 ? "," : ", the last", where);
+  }
+
+  /// Returns whether any send was lost.
   [[gnu::cold]] bool warn_of_lost(int sender, const Totals& sent, int receiver,
                                   const Totals& received) noexcept {
     const Attribution& job = control_.attribution();
@@ -180,10 +238,9 @@ class TransferCounts {
     for (std::size_t memory = 0; memory < sent.size(); ++memory) {
       if (!comes_before(received[memory].received, sent[memory].sent)) continue;
       const std::uint32_t lost = sent[memory].sent - received[memory].received;
-      const std::string& where = sent[memory].last_send;
-      log_.warn("rank {} never received {}{} send{} from rank {}{}{}{}", job.job_rank(receiver),
-                lost, memory == 1 ? " device" : "", lost == 1 ? "" : "s", job.job_rank(sender),
-                where.empty() ? "" : (lost == 1 ? ", made at " : ", the last made at "), where,
+      log_.warn("rank {} never received {}{} send{} from rank {}{}{}", job.job_rank(receiver), lost,
+                memory == 1 ? " device" : "", lost == 1 ? "" : "s", job.job_rank(sender),
+                describe_lost(sent[memory], received[memory].unexpected_tag, lost == 1),
                 job.name() == Origin::first_name
                     ? std::string{}
                     : text(", in {}; the ranks are the job's", job.name()));
@@ -195,6 +252,8 @@ class TransferCounts {
   ControlPlane& control_;
   const Log& log_;
   std::vector<std::array<Counters, 2>> counters_;
+  std::array<TaggedSend, 64> tagged_sends_;
+  TransferSignals signals_{control_};
   std::shared_ptr<Latch> done_ = std::make_shared<Latch>();
 
   // Only the control thread uses these.

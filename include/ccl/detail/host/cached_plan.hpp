@@ -136,17 +136,15 @@ struct StepResolver {
 /// call takes as long as running it.
 class PlanCache {
  public:
-  /// A call's signature without its number, in whole words, and a transfer's peer and direction.
-  /// The members are only ever compared.
+  /// A call's signature without its number, in whole words. The members are only ever compared.
   struct Key {
     std::uint64_t count = 0;
     std::uint64_t root_and_digest = 0;
     std::uint64_t types = 0;
-    int transfer = 0;
 
     static Key of(const Call& call) {
       const auto words = same_bits<std::array<std::uint64_t, 3>>(call.signature);
-      return {words[0], words[1] >> 32, words[2], 2 * call.peer + (call.sends ? 1 : 0)};
+      return {words[0], words[1] >> 32, words[2]};
     }
     bool operator==(const Key&) const = default;
   };

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine.hpp"
+#include "shared_engine.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -41,14 +41,6 @@ class Backoff {
   static constexpr std::chrono::microseconds min_sleep{500};
   static constexpr std::chrono::milliseconds max_sleep{50};
 
-  static void cpu_relax() {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-  }
-
   bool oversubscribed_;
   unsigned idle_turns_ = 0;
   Clock::time_point sleep_after_;
@@ -56,51 +48,47 @@ class Backoff {
 };
 
 /// Drives engines on the calling thread.
-class Driver {
- public:
-  explicit Driver(std::size_t max_waits = 0) { wakeups_.reserve(max_waits); }
-
-  /// Returns when no engine has work left. `refill` is called at every turn, and may add jobs.
-  template <class Refill>
-  void drive(std::span<HostEngine* const> engines, bool oversubscribed, const Refill& refill) {
+struct Driver {
+  /// Returns true once `done()` does, or false at the deadline.
+  template <class Done>
+  bool drive(const Done& done, Clock::time_point deadline = Clock::time_point::max()) const {
     Backoff backoff{oversubscribed};
     while (true) {
-      refill();
-      const bool moved = advance(engines);
-      if (!busy(engines)) return;
-      if (moved || (!backoff.spin_or_yield() && sleep(engines, backoff.next_sleep())))
+      bool moved = false;
+      for (SharedEngine* engine : engines) moved = engine->advance(is_waiter) || moved;
+      if (done()) return true;
+      std::chrono::nanoseconds left = std::chrono::nanoseconds::max();
+      if (deadline != Clock::time_point::max()) left = deadline - Clock::now();
+      if (left.count() <= 0) {
+        // Only a sleep looks for faults, and a series of short waits might never come to one.
+        sleep({}, [] { return true; });
+        return done();
+      }
+      if (moved || (!backoff.spin_or_yield() &&
+                    sleep(std::min(backoff.next_sleep(), left), [&done] { return done(); })))
         backoff.reset();
     }
   }
 
- private:
-  static bool advance(std::span<HostEngine* const> engines) {
+  /// Polls once more and then sleeps. Returns true if there was work, so it did not sleep.
+  [[gnu::noinline]] bool sleep(std::chrono::nanoseconds duration,
+                               const Function<bool()>& done) const {
+    std::vector<pollfd> wakeups;
+    engines.front()->swap_wakeups(wakeups);
     bool moved = false;
-    for (HostEngine* engine : engines) moved = engine->advance() || moved;
+    for (SharedEngine* engine : engines) moved = engine->arm(wakeups, is_waiter) || moved;
+    // Another thread that ends the calls from here on also ends the sleep.
+    if (!moved && !done()) sleep_on(wakeups, duration);
+    for (SharedEngine* engine : engines) engine->disarm(wakeups);
+    wakeups.clear();
+    engines.front()->swap_wakeups(wakeups);
     return moved;
   }
 
-  static bool busy(std::span<HostEngine* const> engines) {
-    bool any = false;
-    for (const HostEngine* engine : engines) any = any || engine->busy();
-    return any;
-  }
-
-  /// Polls once more and then sleeps. Returns true if that poll found work, so it did not sleep.
-  [[gnu::noinline]] bool sleep(std::span<HostEngine* const> engines,
-                               std::chrono::nanoseconds duration) {
-    wakeups_.clear();
-    for (HostEngine* engine : engines) engine->arm(wakeups_);
-    const bool moved = advance(engines);
-    if (!moved) {
-      for (HostEngine* engine : engines) engine->inspect();
-      sleep_on(wakeups_, duration);
-    }
-    for (HostEngine* engine : engines) engine->disarm();
-    return moved;
-  }
-
-  std::vector<pollfd> wakeups_;
+  std::span<SharedEngine* const> engines;
+  bool oversubscribed;
+  /// This is false on the progress thread.
+  bool is_waiter = true;
 };
 
 }  // namespace ccl::inline v1::detail

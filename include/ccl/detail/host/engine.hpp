@@ -1,40 +1,39 @@
 #pragma once
 
-#include "../membership/membership.hpp"
 #include "../tuning/chooser.hpp"
 #include "operation.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// A queued call. Its owner must keep it at the same address until it is done.
-struct HostCall {
-  // With a constructor, compilers set the members one by one and do not first clear the whole.
-  explicit HostCall(const Reducer& own = {}) : reducer{own} {}
+/// An engine's sends and receives. It is an interface so that a program which makes none does not
+/// contain their code.
+class AnyTransfers {
+ public:
+  AnyTransfers() = default;
+  AnyTransfers(const AnyTransfers&) = delete;
+  AnyTransfers& operator=(const AnyTransfers&) = delete;
+  virtual ~AnyTransfers() = default;
 
-  Call call;
-  Reducer reducer;
-  HostCall* next = nullptr;
-  MaybeError error;
-  /// If another thread drives the engine, it opens this latch when the job is done.
-  Latch* finished = nullptr;
-  bool withdrawn = false;
+  /// `HostEngine` documents these.
+  virtual void enqueue(HostCall& job) = 0;
+  virtual bool advance() = 0;
+  virtual void list_blockers(std::vector<Blocker>& out) const = 0;
+  virtual void inspect(Clock::time_point now, bool has_waiter) = 0;
+  virtual void withdraw(HostCall& job) = 0;
+
+  /// This is exact after `advance`.
+  bool busy = false;
 };
 
-/// Describes a call, with its file and line, for an error message.
-[[gnu::cold]] inline CallRecord record_of(const Call& call, const Signature& signature,
-                                          Activity activity, bool numbered) {
-  return {activity,  signature,  numbered,
-          call.peer, call.sends, call_site_text(call.where.file_name(), call.where.line())};
-}
-
-/// Runs a communicator's host calls. It has a queue for the collectives, one for the sends to each
-/// peer and one for the receives from each peer. A queue runs its calls in order, and no queue
-/// holds up another. Only one thread may use the engine at a time.
+/// Runs a communicator's host calls. The collectives run in order, and hold up no transfer. Only
+/// one thread may use the engine at a time.
 class HostEngine {
  public:
-  HostEngine(Membership& membership, const Routing& routing, LinkKinds link_kinds, Network& network)
+  HostEngine(Membership& membership, const Routing& routing, LinkKinds link_kinds,
+             HostNetwork& network, CallTracker& tracker)
       : membership_{membership},
         control_{membership.control},
+        tracker_{tracker},
         chooser_{{routing.topology,
                   host_costs(routing.topology, link_kinds, membership.config.host_chunk_size),
                   membership.config}},
@@ -72,58 +71,62 @@ class HostEngine {
   [[nodiscard]] std::uint32_t completed_calls() const {
     return completed_.load(std::memory_order_relaxed);
   }
-  /// Any thread may call this. The load is relaxed, since the flag guards no data.
+  /// Any thread may call this.
   [[nodiscard]] bool has_failed_call() const {
-    return has_failed_call_.load(std::memory_order_relaxed);
+    return tracker_.has_failed_call.load(std::memory_order_relaxed);
   }
 
-  [[nodiscard]] bool busy() const { return collectives_.first != nullptr || !transfers_.empty(); }
+  [[nodiscard]] Membership& membership() const { return membership_; }
+  [[nodiscard]] CallTracker& tracker() const { return tracker_; }
+  [[nodiscard]] LinkTable& links() { return links_; }
 
+  /// The caller sets this before its first transfer. It needs no turn to read it.
+  [[nodiscard]] std::unique_ptr<AnyTransfers>& transfers() { return transfers_; }
+
+  [[nodiscard]] bool busy() const { return !collectives_.empty() || has_transfers(); }
+
+  /// A transfer may be done on return.
   void enqueue(HostCall& job) {
-    job.next = nullptr;
-    JobQueue& queue = job.call.is_transfer() ? transfer_queue(job.call) : collectives_;
-    (queue.first == nullptr ? queue.first : queue.last->next) = &job;
-    queue.last = &job;
+    tracker_.changed = true;
+    job.call.is_transfer() ? transfers_->enqueue(job) : collectives_.push(job);
   }
 
-  /// Cancels a receive, unless it has begun or is done.
-  [[gnu::cold]] void withdraw(HostCall& job) {
-    for (JobQueue& queue : transfers_) {
-      HostCall* previous = nullptr;
-      HostCall** slot = &queue.first;
-      for (; *slot != nullptr && *slot != &job; slot = &previous->next) previous = *slot;
-      if (*slot == nullptr) continue;
-      if (previous == nullptr && queue.started) {
-        if (queue.operation.has_begun()) return;
-        queue.operation.cancel();
-        queue.started = false;
-        if (reported(queue).queue == &queue) clear_report(queue);
-      }
-      *slot = job.next;
-      if (queue.last == &job) queue.last = previous;
-      job.withdrawn = true;
-      job.finished->open();
-      // This retires the queue if that was its last job.
-      advance();
-      return;
-    }
-  }
+  /// Cancels a receive, unless it has found its message.
+  void withdraw(HostCall& job) { transfers_->withdraw(job); }
 
-  /// Returns whether anything moved.
+  /// Does a bounded amount of work, and returns whether anything moved.
   bool advance() {
-    bool moved = advance(collectives_);
-    for (auto queue = transfers_.begin(); queue != transfers_.end();) {
-      moved = advance(*queue) || moved;
-      const auto current = queue++;
-      if (current->first == nullptr) spare_queues_.splice(spare_queues_.end(), transfers_, current);
+    const bool moved = !collectives_.empty() && advance_collectives();
+    return (has_transfers() && transfers_->advance()) || moved;
+  }
+
+  bool advance_collectives() {
+    bool moved = false;
+    while (!collectives_.empty()) {
+      if (!started_ && !control_.health().failed()) start(collectives_.front());
+      moved = (started_ && operation_.advance()) || moved;
+      if (operation_.halted()) on_halt();
+      if (started_ && !operation_.halted() && operation_.done()) {
+        // Relaxed: other threads read it only when the process exits.
+        completed_.store(completed_calls() + 1, std::memory_order_relaxed);
+        tracker_.finish(collectives_.pop());
+      } else if (control_.health().failed()) {
+        tracker_.fail(collectives_.pop(), control_.health().failure());
+      } else {
+        break;
+      }
+      started_ = false;
+      moved = true;
     }
+    if (moved) stalls_.note_progress(timer_);
     return moved;
   }
 
   /// Prepares the links for a sleep, and lists the descriptors that end the sleep.
   void arm(std::vector<pollfd>& wakeups) {
     armed_.clear();
-    for_each_started([this](const JobQueue& queue) { queue.operation.list_blockers(armed_); });
+    if (started_) operation_.list_blockers(armed_);
+    if (has_transfers()) transfers_->list_blockers(armed_);
     for (const Blocker& blocker : armed_) {
       const Wakeup wakeup = blocker.link->arm(blocker.need);
       if (wakeup.descriptor >= 0) wakeups.push_back({wakeup.descriptor, wakeup.events, 0});
@@ -136,21 +139,14 @@ class HostEngine {
     doorbell().clear();
   }
 
-  /// Fails a collective that waits for a rank that has left, and reports long waits to the
-  /// diagnosis. Call this when `advance` has found nothing to do.
-  void inspect() {
+  /// Fails a call that waits for ranks that have left, and reports long waits to the diagnosis.
+  /// Call this when `advance` has found nothing to do, and say whether a caller is waiting.
+  void inspect(bool has_waiter) {
     const auto now = Clock::now();
-    for_each_started([&](JobQueue& queue) {
-      if (std::exchange(queue.moved, false)) queue.stalled_since = now;
-    });
-    if (collectives_.started) check_departure();
-    const JobQueue* longest = nullptr;
-    for (const JobQueue& queue : transfers_) {
-      if (queue.started && (longest == nullptr || queue.stalled_since < longest->stalled_since))
-        longest = &queue;
-    }
-    if (collectives_.started) report(collectives_, now);
-    if (longest != nullptr) report(*longest, now);
+    if (has_transfers()) transfers_->inspect(now, has_waiter);
+    if (!started_) return;
+    check_departure();
+    if (now - timer_.update(now) >= Diagnosis::stall_threshold) report();
   }
 
  private:
@@ -158,166 +154,68 @@ class HostEngine {
   /// Transfers have a link for each direction, so that a receive never waits for a send to drain.
   static constexpr int transfer_link_ids = 2;
 
-  struct JobQueue {
-    HostCall* first = nullptr;
-    HostCall* last = nullptr;
-    bool started = false;
-    bool moved = false;
-    Clock::time_point stalled_since;
-    HostOperation operation;
-  };
+  [[nodiscard]] bool has_transfers() const { return transfers_ && transfers_->busy; }
 
-  struct Report {
-    const JobQueue* queue = nullptr;
-    int peer = -1;
-  };
-
-  JobQueue& transfer_queue(const Call& call) {
-    for (JobQueue& queue : transfers_) {
-      if (queue.first->call.peer == call.peer && queue.first->call.sends == call.sends)
-        return queue;
+  void start(HostCall& job) {
+    Call& call = job.call;
+    call.signature.number(completed_calls() + 1);
+    membership_.diagnosis.journals().host.record(call.signature, true, -1, false, call.where);
+    if (!operation_.start_cached(call, job.reducer)) {
+      operation_.start(call, job.reducer, chooser_.choose(call), positions_, links_,
+                       transfer_link_ids);
     }
-    if (spare_queues_.empty()) spare_queues_.emplace_back();
-    transfers_.splice(transfers_.end(), spare_queues_, spare_queues_.begin());
-    return transfers_.back();
+    if (membership_.log.enabled(LogLevel::trace)) trace(call);
+    started_ = timer_.moved = true;
   }
 
-  template <class Visit>
-  void for_each_started(const Visit& visit) {
-    if (collectives_.started) visit(collectives_);
-    for (JobQueue& queue : transfers_) {
-      if (queue.started) visit(queue);
-    }
-  }
-
-  bool advance(JobQueue& queue) {
-    bool moved = false;
-    while (queue.first != nullptr) {
-      if (!queue.started && !control_.health().failed()) start(queue);
-      moved = (queue.started && queue.operation.advance()) || moved;
-      if (queue.operation.halted()) on_halt(queue);
-      if (queue.started && !queue.operation.halted() && queue.operation.done()) {
-        count_completed(queue.first->call);
-      } else if (control_.health().failed()) {
-        queue.first->error = failure_of(queue.first->call);
-        has_failed_call_.store(true, std::memory_order_relaxed);
-      } else {
-        break;
-      }
-      queue.started = false;
-      Latch* const finished = std::exchange(queue.first, queue.first->next)->finished;
-      if (finished != nullptr) finished->open();
-      moved = true;
-    }
-    queue.moved = queue.moved || moved;
-    if (moved && reported(queue).queue == &queue) clear_report(queue);
-    return moved;
-  }
-
-  /// Adds the send that was lost to the error. The link that found its peer gone does not know it.
-  [[nodiscard, gnu::cold]] MaybeError failure_of(const Call& call) const {
-    MaybeError error = control_.health().failure();
-    if (!call.sends || error->code() != Errc::peer_lost || error->culprit() != call.peer)
-      return error;
-    const std::string send = text("; rank {} never received rank {}'s {}", call.peer,
-                                  control_.rank(), record_with_site(call).to_string());
-    return Error{error->code(), error->what() + send, error->culprit(), error->culprit_in_job()};
-  }
-
-  void count_completed(const Call& call) {
-    if (call.is_transfer())
-      return membership_.transfers.count(Activity::host, call.peer, call.sends, 1, call.where);
-    // Relaxed: other threads read it only when the process exits.
-    completed_.store(completed_calls() + 1, std::memory_order_relaxed);
-  }
-
-  void start(JobQueue& queue) {
-    Call& call = queue.first->call;
-    const bool numbered = !call.is_transfer();
-    if (numbered) call.signature.number(completed_calls() + 1);
-    membership_.diagnosis.journals().host.record(call.signature, numbered, call.peer, call.sends,
-                                                 call.where);
-    if (!queue.operation.start_cached(call, queue.first->reducer)) {
-      queue.operation.start(call, queue.first->reducer, chooser_.choose(call), positions_, links_,
-                            first_link_id(call));
-    }
-    if (membership_.log.enabled(LogLevel::trace)) trace(queue);
-    queue.started = queue.moved = true;
-  }
-
-  [[nodiscard]] int first_link_id(const Call& call) const {
-    if (!call.is_transfer()) return transfer_link_ids;
-    return call.peer != control_.rank() && call.sends == (control_.rank() < call.peer) ? 1 : 0;
-  }
-
-  [[gnu::cold]] void trace(const JobQueue& queue) const {
-    membership_.log.trace("host {}", describe(queue.first->call, queue.operation.algorithm()));
-  }
-
-  static CallRecord record_with_site(const Call& call) {
-    return record_of(call, call.signature, Activity::host, !call.is_transfer());
+  [[gnu::cold]] void trace(const Call& call) const {
+    membership_.log.trace("host {}", describe(call, operation_.algorithm()));
   }
 
   /// After a mismatch, the queue waits until the diagnosis fails the communicator.
-  [[gnu::cold]] void on_halt(JobQueue& queue) {
-    if (queue.operation.error())
-      control_.fail(own_failure(control_.rank(), *queue.operation.error()));
-    if (const std::optional<CallMismatch> found = queue.operation.take_mismatch()) {
-      CallRecord own = record_with_site(queue.first->call);
+  [[gnu::cold]] void on_halt() {
+    if (operation_.error()) control_.fail(own_failure(control_.rank(), *operation_.error()));
+    if (const std::optional<CallMismatch> found = operation_.take_mismatch()) {
+      CallRecord own = record_of(collectives_.front().call);
       own.call = found->own;
       membership_.diagnosis.report_mismatch(std::move(own), found->peer, found->other);
     }
   }
 
   void check_departure() {
-    const Call& call = collectives_.first->call;
+    const Call& call = collectives_.front().call;
     const auto departure = control_.health().departures().host;
     if (departure && comes_before(departure->last_call, call.signature.sequence)) {
-      control_.fail(departure_error(control_.rank(), record_with_site(call), departure->rank));
+      control_.fail(departure_error(control_.rank(), record_of(call), departure->rank));
     }
   }
 
-  Report& reported(const JobQueue& queue) { return reported_[&queue == &collectives_ ? 0 : 1]; }
-
-  [[nodiscard]] WaitKind wait_kind(const JobQueue& queue) const {
-    return &queue == &collectives_ ? WaitKind::host_collective : WaitKind::host_transfer;
-  }
-
-  void report(const JobQueue& queue, Clock::time_point now) {
-    if (now - queue.stalled_since < Diagnosis::stall_threshold) return;
+  [[gnu::cold]] void report() {
     blockers_.clear();
-    queue.operation.list_blockers(blockers_);
+    operation_.list_blockers(blockers_);
     if (blockers_.empty()) return;
-    // A step that needs room at several peers can come to wait for another one without moving.
-    const Report current{&queue, blockers_.front().peer};
-    const Report before = std::exchange(reported(queue), current);
-    if (before.queue == current.queue && before.peer == current.peer) return;
-    const Call& call = queue.first->call;
-    const CallRecord record{Activity::host, call.signature, !call.is_transfer(), call.peer,
-                            call.sends};
-    membership_.diagnosis.report(wait_kind(queue), Wait{record, current.peer, queue.stalled_since},
-                                 call.where);
-  }
-
-  [[gnu::cold]] void clear_report(const JobQueue& queue) {
-    reported(queue) = {};
-    membership_.diagnosis.report(wait_kind(queue), {});
+    const Call& call = collectives_.front().call;
+    stalls_.report(timer_, {Activity::host, call.signature, true}, blockers_.front().peer,
+                   call.where);
   }
 
   Membership& membership_;
   ControlPlane& control_;
+  CallTracker& tracker_;
+  /// This outlives the links, which report to it.
+  std::unique_ptr<AnyTransfers> transfers_;
 
   std::vector<Position> positions_;
   Chooser chooser_;
   LinkTable links_;
   std::atomic<std::uint32_t> completed_;
-  std::atomic<bool> has_failed_call_{false};
-  JobQueue collectives_;
-  std::list<JobQueue> transfers_;
-  std::list<JobQueue> spare_queues_;
+  CallQueue collectives_;
+  /// Whether `operation_` is running the first collective.
+  bool started_ = false;
+  HostOperation operation_;
+  StallTimer timer_;
+  StallReporter stalls_{membership_.diagnosis, WaitKind::host_collective};
   std::vector<Blocker> armed_;
-  /// The waits that were reported to the diagnosis: one of a collective and one of a transfer.
-  std::array<Report, 2> reported_{};
   std::vector<Blocker> blockers_;
 };
 

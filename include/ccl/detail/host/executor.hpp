@@ -4,143 +4,181 @@
 
 namespace ccl::inline v1::detail {
 
-/// Decides which thread drives a communicator's engine. That is normally the caller's thread. From
-/// an asynchronous call until the engine is idle again, it is the progress thread.
-class HostExecutor {
+/// Runs a communicator's host calls. The caller starts each call, and whoever waits for one drives
+/// the engine. The progress thread drives only calls that their callers have left alone for a tick,
+/// or that are urgent: so long that waking a thread costs nothing, or awaited by a callback.
+///
+/// Requests share the executor with the communicator, which they may outlive.
+class HostExecutor : public SharedEngine, public std::enable_shared_from_this<HostExecutor> {
  public:
   HostExecutor(Membership& membership, const Routing& routing, LinkKinds link_kinds,
-               bool oversubscribed, Network& network)
-      : control_{membership.control},
-        engine_{membership, routing, link_kinds, network},
+               bool oversubscribed, HostNetwork& network)
+      : SharedEngine{membership, routing, link_kinds, network},
+        control_{membership.control},
         oversubscribed_{oversubscribed} {}
-  HostExecutor(const HostExecutor&) = delete;
-  HostExecutor& operator=(const HostExecutor&) = delete;
-  ~HostExecutor() { stop(); }
 
   [[nodiscard]] bool oversubscribed() const { return oversubscribed_; }
 
-  /// The caller may use the engine only while this is false. It pairs with the release in
-  /// `progress_loop`.
-  [[nodiscard]] bool in_background() const { return background_.load(std::memory_order_acquire); }
-  [[nodiscard]] HostEngine& engine() { return engine_; }
-
   /// Returns when the job is done.
   void run(HostCall& job) {
-    if (in_background()) return run_in_background(job);
-    engine_.enqueue(job);
-    drive();
+    {
+      const Turn turn{*this};
+      engine_->enqueue(job);
+    }
+    if (!job.is_done()) drive([&job] { return job.is_done(); });
   }
 
-  /// Returns when the engine has no work left. The engine must not be in the background.
-  void drive() {
-    HostEngine* const engine = &engine_;
-    driver_.drive({&engine, 1}, oversubscribed_, [] {});
+  /// Drives the engine on this thread until `done()`.
+  template <class Done>
+  void drive(const Done& done) {
+    SharedEngine* const self = this;
+    Driver{{&self, 1}, oversubscribed_}.drive(done);
+    leave();
   }
 
-  /// Returns at once. The job's latch opens when it is done.
+  /// Call this before a turn in which calls are submitted.
+  void share() {
+    if (!is_shared_) start_thread();
+  }
+
+  /// Starts a call that goes on in the background. Call this during a turn.
   void submit(HostCall& job) {
-    if (!thread_) {
-      Result<Thread> thread = Thread::start("ccl-progress", [this] { progress_loop(); });
-      if (!thread) {
-        job.error = control_.fail(own_failure(control_.rank(), thread.error()));
-        return job.finished->open();
+    const std::uint64_t bytes = max(job.call.read.bytes, job.call.written.bytes);
+    job.in_background = true;
+    ++tracker_.background_calls;
+    if (bytes >= min_urgent_bytes) make_urgent(job);
+    has_new_calls_ = true;
+    engine_->enqueue(job);
+    if (!job.call.is_transfer() && bytes <= max_started_bytes) engine_->advance_collectives();
+    leave_in_turn();
+  }
+
+  /// Has the progress thread call `run` when a submitted job is done. Returns false if it is done.
+  [[gnu::noinline]] bool call_when_done(HostCall& job,
+                                        const Function<void(const MaybeError&)>& run) {
+    const Turn turn{*this};
+    if (job.is_done()) return false;
+    job.callback = new Callback{run};
+    callbacks_.push(*job.callback);
+    make_urgent(job);
+    leave_in_turn();
+    return true;
+  }
+
+  /// Fails the communicator if calls are still pending, and ends the thread.
+  [[gnu::cold]] void stop() {
+    {
+      const Turn turn{*this};
+      while (engine_->advance()) continue;
+      if (engine_->busy()) {
+        control_.fail({Errc::aborted,
+                       text("rank {} destroyed its communicator in mid-call", control_.rank()),
+                       control_.rank()});
+        engine_->advance();
       }
-      thread_ = std::move(*thread);
+      tracker_.changed = true;
+      assign(Duty::stopping);
     }
-    const std::lock_guard lock{mutex_};
-    submitted_.push_back(&job);
-    // Relaxed: the lock orders the jobs, and only this thread reads `background_` without it.
-    has_requests_.store(true, std::memory_order_relaxed);
-    if (background_.exchange(true, std::memory_order_relaxed)) {
-      control_.doorbell().ring();
-    } else {
-      wakeup_.notify_one();
-    }
-  }
-
-  /// Returns when a receive that was submitted is withdrawn, or has been found to have begun.
-  [[gnu::cold]] void withdraw(HostCall& job) {
-    Latch handled;
-    {
-      const std::lock_guard lock{mutex_};
-      // If the progress thread is idle, every job is done.
-      if (!background_.load(std::memory_order_relaxed)) return;
-      withdrawals_.push_back({&job, &handled});
-      has_requests_.store(true, std::memory_order_relaxed);
-    }
-    control_.doorbell().ring();
-    handled.wait();
-  }
-
-  /// Fails the communicator if jobs are still pending, and ends the thread.
-  void stop() {
-    if (!thread_) return;
-    {
-      const std::lock_guard lock{mutex_};
-      stopping_ = true;
-      wakeup_.notify_one();
-    }
-    control_.doorbell().ring();
     thread_ = {};
   }
 
+  /// Closes the links, once no thread sleeps on them. Call this after `stop`.
+  [[gnu::cold]] void close() {
+    for (;; ::sched_yield()) {
+      const Turn turn{*this};
+      if (sleepers_ == 0) return engine_.reset();
+    }
+  }
+
  private:
-  [[gnu::noinline]] void run_in_background(HostCall& job) {
-    Latch finished;
-    job.finished = &finished;
-    submit(job);
-    finished.wait();
-    job.finished = nullptr;
+  /// The caller takes the first steps of a collective of up to this size.
+  static constexpr std::uint64_t max_started_bytes = 64 << 10;
+  static constexpr std::uint64_t min_urgent_bytes = 1 << 20;
+  /// Each tick takes a few microseconds from a caller that computes on the same core.
+  static constexpr std::chrono::milliseconds tick{1};
+  /// The thread parks after so many ticks without a new call. The next then pays for waking it.
+  static constexpr int max_quiet_ticks = 16;
+
+  void make_urgent(HostCall& job) {
+    if (!std::exchange(job.is_urgent, true)) ++tracker_.urgent_calls;
+  }
+
+  /// Without a thread the communicator fails, and so does the call as soon as it is advanced.
+  [[gnu::cold]] void start_thread() {
+    is_shared_ = true;
+    // A callback may destroy the communicator.
+    Result<Thread> thread =
+        Thread::start("ccl-progress", [self = shared_from_this()] { self->progress_loop(); });
+    if (thread) thread_ = std::move(*thread);
+    if (!thread) control_.fail(own_failure(control_.rank(), thread.error()));
   }
 
   void progress_loop() {
-    HostEngine* const engine = &engine_;
-    std::unique_lock lock{mutex_};
-    while (true) {
-      wakeup_.wait(lock, [this] { return stopping_ || !submitted_.empty(); });
-      if (submitted_.empty()) return;
-      while (!submitted_.empty() || !withdrawals_.empty()) {
-        lock.unlock();
-        // The progress thread never spins, since the caller may be computing on this core.
-        driver_.drive({&engine, 1}, true, [this] { take_requests(); });
-        lock.lock();
+    unsigned waiter_turns = 0;
+    int quiet_ticks = 0;
+    for (Duty duty = Duty::parked; duty != Duty::stopping;) {
+      const bool has_rung = duty == Duty::driving || await_alarm(duty == Duty::watching);
+      // The lock is held by a caller that this thread may just have interrupted.
+      if (!has_rung && lock_.is_locked()) continue;
+      {
+        const Turn turn{*this};
+        const unsigned before =
+            std::exchange(waiter_turns, waiter_turns_.load(std::memory_order_relaxed));
+        quiet_ticks = std::exchange(has_new_calls_, false) ? 0 : min(quiet_ticks + 1, INT16_MAX);
+        if (duty_ == Duty::watching && !has_rung) {
+          if (tracker_.background_calls == 0 || sleepers_ != 0) {
+            if (quiet_ticks >= max_quiet_ticks) duty_ = Duty::parked;
+          } else if (waiter_turns == before) {
+            duty_ = Duty::driving;
+          }
+        }
+        duty = duty_;
       }
-      // Release: hands the engine back to the caller.
-      background_.store(false, std::memory_order_release);
+      if (duty == Duty::driving) duty = drive_in_background();
+      run_callbacks();
     }
   }
 
-  void take_requests() {
-    if (!has_requests_.load(std::memory_order_relaxed) && !stopping_) return;
-    const std::lock_guard lock{mutex_};
-    has_requests_.store(false, std::memory_order_relaxed);
-    for (HostCall* job : submitted_) engine_.enqueue(*job);
-    submitted_.clear();
-    for (const auto& [job, handled] : withdrawals_) {
-      engine_.withdraw(*job);
-      handled->open();
-    }
-    withdrawals_.clear();
-    if (stopping_ && engine_.busy()) {
-      control_.fail({Errc::aborted,
-                     text("rank {} destroyed its communicator in mid-call", control_.rank()),
-                     control_.rank()});
-    }
+  /// Returns whether the alarm has rung, as against a tick having passed.
+  bool await_alarm(bool ticks) {
+    std::unique_lock lock{alarm_mutex_};
+    const auto has_rung = [this] { return alarm_has_rung_; };
+    ticks ? void(alarm_.wait_for(lock, tick, has_rung)) : alarm_.wait(lock, has_rung);
+    return std::exchange(alarm_has_rung_, false);
+  }
+
+  /// Returns the thread's next duty, which is to go on driving if it only has callbacks to run.
+  Duty drive_in_background() {
+    Duty duty{};
+    const auto should_pause = [&] {
+      const Turn turn{*this};
+      if (duty_ == Duty::driving && tracker_.background_calls == 0) duty_ = Duty::watching;
+      duty = duty_;
+      return duty != Duty::driving || tracker_.due_callbacks != 0;
+    };
+    SharedEngine* const self = this;
+    // This thread never spins, since the caller may be computing on this core.
+    Driver{{&self, 1}, true, false}.drive(should_pause);
+    return duty;
+  }
+
+  void run_callbacks() {
+    while (const std::unique_ptr<Callback> callback{take_due_callback()})
+      callback->run(callback->error);
+  }
+
+  Callback* take_due_callback() {
+    const Turn turn{*this};
+    if (tracker_.due_callbacks == 0) return nullptr;
+    --tracker_.due_callbacks;
+    return callbacks_.take_if([](const Callback& one) { return one.is_due; });
   }
 
   ControlPlane& control_;
-  HostEngine engine_;
-  Driver driver_{engine_.max_waits()};
   bool oversubscribed_;
-
-  std::mutex mutex_;
-  std::condition_variable wakeup_;
-  std::vector<HostCall*> submitted_;
-  std::vector<std::pair<HostCall*, Latch*>> withdrawals_;
-  std::atomic<bool> has_requests_{false};
-  std::atomic<bool> background_{false};
-  /// Sequentially consistent: it is read without the lock, and written once.
-  std::atomic<bool> stopping_{false};
+  // These two need a turn.
+  bool has_new_calls_ = false;
+  OwningQueue<Callback> callbacks_;
   Thread thread_;
 };
 

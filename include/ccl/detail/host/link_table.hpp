@@ -6,6 +6,16 @@
 
 namespace ccl::inline v1::detail {
 
+/// Copying a smaller payload is faster than looking up whether its memory is registered.
+inline constexpr std::size_t min_lent_bytes = 4096;
+
+class HostNetwork : public Network {
+ public:
+  /// Like `connect`, for a link that reports its faults to a context of its own.
+  virtual Result<std::unique_ptr<Link>> connect_with(TransportContext& own,
+                                                     const LinkSpec& spec) = 0;
+};
+
 /// Holds a communicator's host links, and connects each when it is first needed.
 class LinkTable {
  public:
@@ -21,7 +31,7 @@ class LinkTable {
 
   /// Direct schedules use `direct_link_id`, so only there can every pair have a link.
   LinkTable(int size, int link_ids, int direct_link_id, LinkSpec spec, bool in_memory,
-            Network& network)
+            HostNetwork& network)
       : size_{size},
         in_memory_{in_memory},
         spec_{std::move(spec)},
@@ -41,11 +51,14 @@ class LinkTable {
     return row;
   }
 
-  Result<Link*> connect(int link_id, int peer) {
+  /// Returns the link, which is made if there is none yet.
+  Result<Link*> connect(int link_id, int peer, TransportContext* context = nullptr) {
+    if (Link* const known = row(link_id)[peer]) return known;
     spec_.peer = peer;
     spec_.channel = static_cast<std::uint32_t>(link_id);
     spec_.internal.outbox = row(link_id).outbox.get();
-    auto link = network_.connect(spec_);
+    auto link =
+        context != nullptr ? network_.connect_with(*context, spec_) : network_.connect(spec_);
     if (!link) return link.error();
     ++row(link_id).connected;
     return (row(link_id).links[static_cast<std::size_t>(peer)] = std::move(*link)).get();
@@ -56,7 +69,7 @@ class LinkTable {
   bool in_memory_;
   /// The settings that all links share.
   LinkSpec spec_;
-  Network& network_;
+  HostNetwork& network_;
   std::vector<Row> rows_;
 };
 

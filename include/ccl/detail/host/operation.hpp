@@ -1,16 +1,18 @@
 #pragma once
 
-#include "../reduce/host_reducer.hpp"
 #include "cached_plan.hpp"
+#include "host_call.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// What an operation is waiting for.
-struct Blocker {
-  Link* link = nullptr;
-  int peer = -1;
-  Need need = Need::message;
-};
+/// Returns whether an output of this size is better written with non-temporal stores, if `ranks`
+/// share the cache.
+inline bool outgrows_cache(std::uint64_t bytes, int ranks) {
+  constexpr std::uint64_t min_bytes = 4 << 20;
+  if (bytes < min_bytes) return false;
+  static const std::uint64_t cache = cache_bytes();
+  return 2 * bytes > cache / static_cast<std::uint64_t>(ranks);
+}
 
 /// A message that belongs to another call than this rank's.
 struct CallMismatch {
@@ -19,8 +21,8 @@ struct CallMismatch {
   Signature other;
 };
 
-/// Runs one call on host memory as a state machine: `advance` does what it can without waiting. The
-/// object is reused from call to call, so that only the first calls allocate.
+/// Runs a collective on host memory as a state machine: `advance` does what it can without waiting.
+/// The object is reused from call to call, so that only the first calls allocate.
 class HostOperation {
  public:
   /// Starts a call from its cached plan, or returns false if there is none. The arguments must
@@ -39,9 +41,8 @@ class HostOperation {
                                int first_link_id) {
     rank_ = positions[0].rank;
     const int size = positions[0].size;
-    const int peers = call.is_transfer() ? 1 : size - 1;
     while (count_of(channels_) < choice.channels) channels_.emplace_back();
-    operands_.resize(static_cast<std::size_t>(peers) + 2);
+    operands_.resize(static_cast<std::size_t>(size) + 1);
     begin(call, reducer, choice.algorithm, choice.channels);
     parts_ = part_count(algorithm_, size);
     slicing_ = slice_call(
@@ -59,18 +60,13 @@ class HostOperation {
     if (halted_) return;
     // An algorithm with scratch has one channel, and its reductions never go to the output.
     const bool uses_scratch = info_of(algorithm_).uses_scratch;
-    uncached_output_ = !uses_scratch && links.in_memory() && outgrows_cache(call, peers);
+    uncached_output_ = !uses_scratch && links.in_memory() && !reads_output(call) &&
+                       outgrows_cache(slicing_.total, size);
     if (uses_scratch || uncached_output_)
       grow_scratch(slicing_.slice_bytes * static_cast<std::uint64_t>(uses_scratch ? parts_ : 1));
     const bool cacheable = choice.channels == 1 && slicing_.rounds == 1 && call.parts.empty();
     for (Channel& channel : used_channels()) refill(channel, cacheable);
     if (cacheable) plan_cache_.add(call, algorithm_, channels_[0].current);
-  }
-
-  /// Drops a call that has not begun, and the cached plans, whose links may not have connected.
-  void cancel() {
-    plan_cache_.clear();
-    unflushed_.clear();
   }
 
   /// Returns whether anything moved.
@@ -80,13 +76,13 @@ class HostOperation {
     if (!unflushed_.empty()) flush();
     running_ = false;
     for (Channel& channel : used_channels()) {
+      int steps_left = max_steps_in_turn;
       while (channel.running() && !halted_ && run(channel, *channel.step)) {
         channel.ready = 0;
-        moved_ = has_begun_ = true;
+        moved_ = true;
         if (++channel.step != channel.end || !channel.cursor) continue;
         refill(channel);
-        // In an exchange, the two directions take turns.
-        if (is_transfer(algorithm_)) break;
+        if (--steps_left == 0) break;
       }
       running_ = running_ || channel.running();
     }
@@ -94,8 +90,6 @@ class HostOperation {
   }
 
   [[nodiscard]] AlgorithmId algorithm() const { return algorithm_; }
-  /// Returns whether it has sent or received a message.
-  [[nodiscard]] bool has_begun() const { return has_begun_ || halted_; }
 
   /// This is valid only after `advance`.
   [[nodiscard]] bool done() const { return !running_ && unflushed_.empty(); }
@@ -117,8 +111,8 @@ class HostOperation {
   /// In an envelope's tag, the weight follows the signature.
   static constexpr std::size_t weight_word = sizeof(Signature) / sizeof(std::uint64_t);
 
-  /// Copying a smaller payload is faster than looking up whether its memory is registered.
-  static constexpr std::size_t min_lent_bytes = 4096;
+  /// A long call returns now and then, so that transfers and other threads get their turn.
+  static constexpr int max_steps_in_turn = 8;
 
   struct Channel {
     const ResolvedStep* step = nullptr;
@@ -151,7 +145,7 @@ class HostOperation {
     store_base_[0] = call.output;
     algorithm_ = algorithm;
     channel_count_ = static_cast<std::size_t>(channels);
-    uncached_output_ = has_begun_ = false;
+    uncached_output_ = false;
     std::memcpy(envelope_.tag.data(), &call.signature, sizeof call.signature);
   }
 
@@ -178,30 +172,20 @@ class HostOperation {
     load_base_[1] = load_base_[2] = store_base_[1] = address;
   }
 
-  /// Returns whether non-temporal stores could pay. They do not if the output has just been read.
-  [[nodiscard]] bool outgrows_cache(const Call& call, int peers) const {
-    constexpr std::uint64_t min_bytes = 4 << 20;
-    if (slicing_.total < min_bytes) return false;
-    const bool was_read = call.signature.op != OpCode::none ||
-                          info_of(algorithm_).collective == Collective::all_to_all;
-    if (was_read && call.input == call.output) return false;
-    static const std::uint64_t cache = cache_bytes();
-    return 2 * slicing_.total > cache / static_cast<std::uint64_t>(peers + 1);
+  /// Non-temporal stores do not pay if the output has just been read.
+  [[nodiscard]] bool reads_output(const Call& call) const {
+    return call.input == call.output && (call.signature.op != OpCode::none ||
+                                         info_of(algorithm_).collective == Collective::all_to_all);
   }
 
   /// Connects all of a schedule's links at the start, since a peer may need one for its first step.
   void connect(Schedule schedule, const Position& position, LinkTable& links, int link_id) {
     const LinkTable::Row& row = links.row(link_id);
-    if (!is_transfer(algorithm_) && row.connected == position.size - 1) return;
+    if (row.connected == position.size - 1) return;
     for (Cursor cursor{schedule, position, 1}; cursor.advance();) {
       for (const Peers& peers : {cursor.step().from, cursor.step().to}) {
         for (int i = 0; i < peers.count() && !halted_; ++i) {
-          if (Link* const known = row[peers[i]]) {
-            // A receive that was withdrawn may have left it connecting.
-            if (algorithm_ == algorithm_id<Receive>)
-              unflushed_.push_back({known, peers[i], Need::flush});
-            continue;
-          }
+          if (row[peers[i]] != nullptr) continue;
           const Result<Link*> link = links.connect(link_id, peers[i]);
           if (link) {
             unflushed_.push_back({*link, peers[i], Need::flush});
@@ -344,7 +328,6 @@ class HostOperation {
   std::vector<Blocker> unflushed_;
   bool uncached_output_ = false;
   bool running_ = false;
-  bool has_begun_ = false;
   bool moved_ = false;
   bool halted_ = false;
   MaybeError error_;

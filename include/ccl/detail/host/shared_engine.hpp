@@ -1,0 +1,161 @@
+#pragma once
+
+#include <condition_variable>
+
+#include "engine.hpp"
+#include "ticket_lock.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// What the progress thread is asked to do.
+enum class Duty : std::uint8_t {
+  /// It sleeps until it is woken.
+  parked,
+  /// It looks now and then whether the callers have left calls behind.
+  watching,
+  driving,
+  stopping,
+};
+
+/// Lets threads take turns at an engine: the one that makes calls, those that wait for requests,
+/// and the progress thread. Nobody sleeps during a turn, so a caller never has to wake a thread in
+/// order to get one. Until the first asynchronous call there is only one thread, and no lock.
+class SharedEngine {
+ public:
+  /// Gives its thread the engine for as long as it lives.
+  class Turn {
+   public:
+    explicit Turn(SharedEngine& shared) : shared_{shared} {
+      if (shared.is_shared_) shared.lock_.lock();
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() {
+      if (!shared_.is_shared_) return;
+      if (std::exchange(shared_.tracker_.changed, false) &&
+          (shared_.has_sleeper_to_wake_ || shared_.tracker_.due_callbacks != 0))
+        shared_.wake_others();
+      shared_.lock_.unlock();
+    }
+
+   private:
+    SharedEngine& shared_;
+  };
+
+  SharedEngine(Membership& membership, const Routing& routing, LinkKinds link_kinds,
+               HostNetwork& network)
+      : engine_{std::in_place, membership, routing, link_kinds, network, tracker_} {
+    wakeups_.reserve(engine_->max_waits());
+  }
+  SharedEngine(const SharedEngine&) = delete;
+  SharedEngine& operator=(const SharedEngine&) = delete;
+
+  /// Most of the engine's members need a turn.
+  [[nodiscard]] HostEngine& engine() { return *engine_; }
+
+  /// Call this during a turn. Once it is true all calls are done, and the engine may be gone.
+  [[nodiscard]] bool has_stopped() const { return duty_ == Duty::stopping; }
+
+  /// Takes a turn to advance the engine, and returns whether anything moved. `is_waiter` is false
+  /// for a thread that may not come back, such as one that tests a request.
+  bool advance(bool is_waiter) {
+    const Turn turn{*this};
+    if (has_stopped()) return false;
+    if (is_waiter && is_shared_) note_waiter();
+    return engine_->advance();
+  }
+
+  /// A waiter calls this when it stops waiting.
+  void leave() {
+    if (!is_shared_) return;
+    const Turn turn{*this};
+    leave_in_turn();
+  }
+
+  /// Makes sure that the calls in the background go on without this thread.
+  void leave_in_turn() {
+    if (tracker_.background_calls == 0 || duty_ >= Duty::driving) return;
+    if (duty_ == Duty::parked || tracker_.urgent_calls != 0)
+      assign(tracker_.urgent_calls != 0 ? Duty::driving : Duty::watching);
+  }
+
+  /// Lends out a list for the descriptors of a sleep, so that a sleep does not allocate.
+  void swap_wakeups(std::vector<pollfd>& list) {
+    const Turn turn{*this};
+    wakeups_.swap(list);
+  }
+
+  /// Prepares for a sleep on `wakeups`, and polls once more. Returns whether that found work.
+  /// `disarm` must follow in either case.
+  [[gnu::noinline]] bool arm(std::vector<pollfd>& wakeups, bool is_waiter) {
+    const Turn turn{*this};
+    ++sleepers_;
+    if (has_stopped()) return true;
+    if (std::exchange(armed_for_, &wakeups) != nullptr) engine_->disarm();
+    engine_->arm(wakeups);
+    has_sleeper_to_wake_ = true;
+    if (engine_->advance()) return true;
+    engine_->inspect(is_waiter);
+    return false;
+  }
+
+  /// Of several threads that sleep at once, only the last may undo what ends the others' sleep.
+  [[gnu::noinline]] void disarm(const std::vector<pollfd>& wakeups) {
+    const Turn turn{*this};
+    has_sleeper_to_wake_ = --sleepers_ != 0;
+    if (armed_for_ != &wakeups) return;
+    armed_for_ = nullptr;
+    engine_->disarm();
+  }
+
+ protected:
+  /// The progress thread makes way for a waiter, who reacts sooner.
+  void note_waiter() {
+    // Relaxed: the progress thread takes it only as a hint that it need not take a turn.
+    waiter_turns_.store(waiter_turns_.load(std::memory_order_relaxed) + 1,
+                        std::memory_order_relaxed);
+    if (duty_ != Duty::driving) return;
+    duty_ = Duty::watching;
+    tracker_.changed = true;
+  }
+
+  [[gnu::noinline]] void assign(Duty duty) {
+    duty_ = duty;
+    ring_alarm();
+  }
+
+  void ring_alarm() {
+    {
+      const std::lock_guard lock{alarm_mutex_};
+      alarm_has_rung_ = true;
+    }
+    alarm_.notify_one();
+  }
+
+  [[gnu::noinline]] void wake_others() {
+    if (std::exchange(has_sleeper_to_wake_, false) && engine_) engine_->doorbell().ring();
+    if (tracker_.due_callbacks != 0) ring_alarm();
+  }
+
+  /// The caller sets this before any other thread knows of the engine.
+  bool is_shared_ = false;
+  TicketLock lock_;
+  std::atomic<unsigned> waiter_turns_{0};
+
+  // These need a turn.
+  Duty duty_ = Duty::parked;
+  bool has_sleeper_to_wake_ = false;
+  int sleepers_ = 0;
+  /// The sleep for which the links are armed, if any.
+  const void* armed_for_ = nullptr;
+  CallTracker tracker_;
+  std::optional<HostEngine> engine_;
+  std::vector<pollfd> wakeups_;
+
+  /// The progress thread sleeps on this while it does not drive.
+  std::mutex alarm_mutex_;
+  std::condition_variable alarm_;
+  bool alarm_has_rung_ = false;
+};
+
+}  // namespace ccl::inline v1::detail

@@ -1,0 +1,212 @@
+#pragma once
+
+#include "receive_queue.hpp"
+#include "send_queue.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// An engine's sends and receives. It has a pair of queues for each peer that it has met, and
+/// visits only those with work.
+class Transfers final : public AnyTransfers {
+ public:
+  explicit Transfers(HostEngine& engine)
+      : state_{engine}, by_rank_(static_cast<std::size_t>(state_.membership.control.size())) {}
+
+  void enqueue(HostCall& job) override {
+    if (state_.membership.log.enabled(LogLevel::trace)) trace(job.call);
+    if (health().failed()) return state_.tracker.fail(job, health().failure());
+    if (job.call.sends) {
+      Pair& pair = pair_of(job.call.peer);
+      pair.sends.enqueue(job);
+      pair.sends.advance();
+      if (pair.sends.busy()) activate(pair);
+      return;
+    }
+    state_.record(job.call);
+    job.number = ++receives_;
+    if (job.call.peer == any_source) return enqueue_from_any(job);
+    Pair& pair = pair_of(job.call.peer);
+    pair.receives.enqueue(job);
+    activate(pair);
+  }
+
+  bool advance() override {
+    if (!state_.from_any.empty() && known_senders_ != state_.signals().senders()) meet_senders();
+    bool moved = false;
+    IntrusiveQueue<Pair> visited = std::exchange(active_, {});
+    while (!visited.empty()) {
+      Pair& pair = visited.pop();
+      if (pair.sends.busy()) moved = pair.sends.advance() || moved;
+      if (is_receiving(pair)) moved = pair.receives.advance() || moved;
+      pair.is_active = pair.sends.busy() || is_receiving(pair);
+      if (pair.is_active) active_.push(pair);
+    }
+    // The senders take turns at being first, so that none can starve another.
+    if (!state_.from_any.empty() && !active_.empty()) active_.push(active_.pop());
+    busy = !active_.empty() || !state_.from_any.empty();
+    if (!busy || !health().failed()) return moved;
+    fail();
+    return true;
+  }
+
+  void list_blockers(std::vector<Blocker>& out) const override {
+    for (const Pair& pair : active_) {
+      if (pair.sends.busy()) pair.sends.list_blockers(out);
+      if (is_receiving(pair)) pair.receives.list_blockers(out);
+    }
+  }
+
+  void inspect(Clock::time_point now, bool has_waiter) override {
+    Stall longest{nullptr, nullptr, nullptr};
+    const auto consider = [&](const Stall& stall) {
+      const Clock::time_point since = stall.timer->update(now);
+      if (longest.timer == nullptr || since < longest.timer->since) longest = stall;
+    };
+    for (Pair& pair : active_) {
+      if (pair.sends.busy()) consider({&pair.sends.timer(), &pair.sends.oldest(), &pair});
+      if (pair.receives.busy()) consider({&pair.receives.timer(), &pair.receives.oldest(), &pair});
+    }
+    if (!state_.from_any.empty()) {
+      consider({&state_.from_any_timer, &state_.from_any.front().call, nullptr});
+      // Until a thread waits, the program may still mean to cancel the receive.
+      if (has_waiter) check_senders();
+    }
+    if (longest.timer != nullptr && now - longest.timer->since >= Diagnosis::stall_threshold)
+      report(longest);
+  }
+
+  [[gnu::cold]] void withdraw(HostCall& job) override {
+    if (job.call.peer == any_source) {
+      if (!state_.from_any.take_if([&](const HostCall& one) { return &one == &job; })) return;
+      state_.stalls.note_progress(state_.from_any_timer);
+    } else if (!pair_of(job.call.peer).receives.withdraw(job)) {
+      return;
+    }
+    job.withdrawn = true;
+    state_.tracker.finish(job);
+  }
+
+ private:
+  struct Pair {
+    Pair(TransferState& state, int own) : peer{own}, sends{state, own}, receives{state, own} {}
+
+    int peer;
+    bool is_active = false;
+    Pair* next = nullptr;
+    SendQueue sends;
+    ReceiveQueue receives;
+  };
+
+  /// The pair is null for a receive from any source.
+  struct Stall {
+    StallTimer* timer;
+    const Call* call;
+    const Pair* pair;
+  };
+
+  [[nodiscard]] const Health& health() const { return state_.membership.control.health(); }
+
+  [[nodiscard]] bool is_receiving(const Pair& pair) const {
+    return pair.receives.busy() || (!state_.from_any.empty() && pair.receives.is_connected());
+  }
+
+  Pair& pair_of(int peer) {
+    Pair* const known = item(by_rank_, peer).get();
+    return known != nullptr ? *known : add_pair(peer);
+  }
+
+  [[gnu::cold]] Pair& add_pair(int peer) {
+    peers_.push_back(peer);
+    return *(item(by_rank_, peer) = std::make_unique<Pair>(state_, peer));
+  }
+
+  void activate(Pair& pair) {
+    busy = true;
+    if (!std::exchange(pair.is_active, true)) active_.push(pair);
+  }
+
+  [[gnu::noinline]] void enqueue_from_any(HostCall& job) {
+    busy = true;
+    const std::size_t first = ++receives_from_any_;
+    for (std::size_t i = 0; i < peers_.size(); ++i) {
+      Pair& pair = pair_of(peers_[(first + i) % peers_.size()]);
+      activate(pair);
+      if (pair.receives.take_unexpected(job)) return;
+    }
+    if (state_.from_any.empty()) state_.from_any_timer.moved = true;
+    state_.from_any.push(job);
+  }
+
+  /// Connects to the ranks that send to this one. A link to any other rank would be wasted, and
+  /// could not be made once that rank has left.
+  [[gnu::cold]] void meet_senders() {
+    known_senders_ = state_.signals().senders();
+    for (int peer = 0; peer < count_of(by_rank_); ++peer) {
+      if (!state_.signals().is_sender(peer)) continue;
+      Pair& pair = pair_of(peer);
+      if (!pair.receives.is_connected()) pair.receives.connect();
+      activate(pair);
+    }
+  }
+
+  /// Fails the communicator if no message can come for the receives from any source.
+  [[gnu::cold]] void check_senders() {
+    ControlPlane& control = state_.membership.control;
+    for (int peer = 0; peer < control.size(); ++peer) {
+      const Pair* const pair = item(by_rank_, peer).get();
+      if (peer == control.rank()) {
+        if (control.size() == 1 || (pair != nullptr && pair->sends.busy())) return;
+        continue;
+      }
+      if (!state_.signals().is_leaving(peer) && !control.is_gone(peer)) return;
+      if (state_.signals().is_sender(peer) && (pair == nullptr || !pair->receives.is_broken()))
+        return;
+    }
+    CallRecord call = record_of(state_.from_any.front().call);
+    for (const Pair& pair : active_) pair.receives.add_unexpected_to(call);
+    control.suspect(rank_error(Errc::peer_lost, control.size() == 2 ? 1 - control.rank() : -1,
+                               "every other rank has left, but rank {} waits in {}", control.rank(),
+                               call.to_string()));
+  }
+
+  [[gnu::cold]] void report(const Stall& stall) {
+    const Call& call = *stall.call;
+    CallRecord record{Activity::host, call.signature, false, call.peer, call.sends};
+    for (const Pair& pair : active_) {
+      if (!call.sends && (stall.pair == nullptr || stall.pair == &pair))
+        pair.receives.add_unexpected_to(record);
+    }
+    // For any source, the diagnosis looks for the likeliest sender from this rank on.
+    const int next = (state_.rank() + 1) % count_of(by_rank_);
+    state_.stalls.report(*stall.timer, record, stall.pair != nullptr ? stall.pair->peer : next,
+                         call.where);
+  }
+
+  [[gnu::cold]] void fail() {
+    while (!active_.empty()) {
+      Pair& pair = active_.pop();
+      pair.sends.fail();
+      pair.receives.fail();
+    }
+    state_.fail_all(state_.from_any);
+    state_.stalls.note_progress(state_.from_any_timer);
+    busy = false;
+  }
+
+  [[gnu::cold]] void trace(const Call& call) const {
+    state_.membership.log.trace(
+        "host {}",
+        CallRecord{Activity::host, call.signature, false, call.peer, call.sends}.to_string());
+  }
+
+  TransferState state_;
+  std::vector<std::unique_ptr<Pair>> by_rank_;
+  /// The ranks that have a pair.
+  std::vector<int> peers_;
+  IntrusiveQueue<Pair> active_;
+  std::uint64_t receives_ = 0;
+  std::size_t receives_from_any_ = 0;
+  int known_senders_ = 0;
+};
+
+}  // namespace ccl::inline v1::detail
