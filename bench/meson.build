@@ -74,7 +74,20 @@ if mpi_dep.found()
   )
 endif
 
-# Only ./dev bench builds these two.
+# Only ./dev bench builds the next programs. It installs two more MPIs into .cache.
+foreach name : ['intel-mpi', 'open-mpi-5']
+  prefix = meson.project_source_root() / '.cache' / name
+  if import('fs').exists(prefix / 'include/mpi.h')
+    executable(
+      'ccl-compare-' + name,
+      ['compare/mpi.cpp', 'compare/no_gloo.cpp'],
+      cpp_args: ['-DMPICH_SKIP_MPICXX', '-isystem', prefix / 'include'],
+      link_with: [compare_host, bench_common],
+      dependencies: [bench_dep, cpp.find_library('mpi', dirs: prefix / 'lib')],
+      build_by_default: false,
+    )
+  endif
+endforeach
 mpich_dep = dependency('mpich', required: false, include_type: 'system')
 if mpich_dep.found()
   executable(

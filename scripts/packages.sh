@@ -77,6 +77,14 @@ want_mpich() {
   install_missing || echo "dev: going on without MPICH" >&2
 }
 
+# want_mpi_from_pypi PREFIX PACKAGE...
+want_mpi_from_pypi() {
+  [[ ! -f $1/include/mpi.h ]] || return 0
+  echo "dev: installing ${*:2} into $1" >&2
+  timeout 900 python3 -m pip install --quiet --no-deps --ignore-installed --prefix "$@" >&2 ||
+    echo "dev: going on without $2" >&2
+}
+
 want_gloo() {
   probe libgloo-dev c++ -E -x c++ -include gloo/config.h /dev/null
   install_missing || echo "dev: going on without Gloo" >&2

@@ -17,13 +17,24 @@ from .rows import Setup
 # The programs time each stage themselves. These limits are for a launcher or an exit that hangs.
 RUN_LIMIT_S = {"cpu": 1800, "cuda": 600}
 STAGE_LIMIT_S = {"cpu": 60, "cuda": 30}
-NEEDS = {"cpu": "Open MPI", "mpich": "MPICH", "gloo": "Gloo and Open MPI", "cuda": "nvcc and a GPU"}
+NEEDS = {
+    "cpu": "Open MPI",
+    "mpich": "MPICH",
+    "intel-mpi": "Intel MPI",
+    "open-mpi-5": "Open MPI 5",
+    "gloo": "Gloo and Open MPI",
+    "cuda": "nvcc and a GPU",
+}
+# These MPIs are not the system's. Each has a prefix of this name in the folder of --mpis.
+PRIVATE_MPIS = ("intel-mpi", "open-mpi-5")
 LOOPBACK = {
     "CCL_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     # Debian's MPICH goes through UCX.
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "self,sm",
+    "I_MPI_FABRICS": "shm",
+    "PRTE_MCA_oob_tcp_if_include": "lo",
 }
 
 
@@ -40,20 +51,26 @@ def program_of(setup: Setup) -> Path:
     return Path(sys.argv[0]).resolve().parent / f"ccl-compare-{setup.program}"
 
 
-def launcher_of(setup: Setup) -> str | None:
+def prefix_of(setup: Setup, options: argparse.Namespace) -> Path:
+    return Path(options.mpis, setup.program).resolve()
+
+
+def launcher_of(setup: Setup, options: argparse.Namespace) -> str | None:
     """By its own name first, since `mpirun` may belong to either MPI."""
+    if setup.program in PRIVATE_MPIS:
+        return shutil.which("mpiexec", path=prefix_of(setup, options) / "bin")
     if setup.program == "mpich":
         return shutil.which("mpirun.mpich") or shutil.which("mpiexec.hydra")
     return shutil.which("mpirun.openmpi") or shutil.which("mpirun")
 
 
-def why_unavailable(setup: Setup) -> str:
+def why_unavailable(setup: Setup, options: argparse.Namespace) -> str:
     """Why the program cannot be started, if so."""
     program = program_of(setup)
     if not program.exists():
         return f"{program.name} is not built; it needs {NEEDS[setup.program]}"
-    if setup.device == "cpu" and launcher_of(setup) is None:
-        return f"no mpirun of {'MPICH' if setup.program == 'mpich' else 'Open MPI'}"
+    if setup.device == "cpu" and launcher_of(setup, options) is None:
+        return f"no mpirun; it needs {NEEDS[setup.program]}"
     return ""
 
 
@@ -79,14 +96,22 @@ def command_of(setup: Setup, ranks: int, options: argparse.Namespace) -> list[st
         if options.nccl:
             command += ["--nccl", str(options.nccl.resolve() / "lib/libnccl.so.2")]
         return command + (["--max-ctas", str(options.max_ctas)] if options.max_ctas else [])
-    command = [str(launcher_of(setup)), "-np", str(ranks)]
-    if setup.program == "mpich":
+    command = [str(launcher_of(setup, options)), "-np", str(ranks)]
+    if setup.program in ("mpich", "intel-mpi"):
         command += ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
         return [*command, *(["-bind-to", options.bind_to] if options.bind_to else []), program]
     if setup.cores:
         confined = ["taskset", "-c", ",".join(map(str, cores()[: setup.cores]))]
         return [*command, *open_mpi_flags(setup, ranks, "none"), *confined, program]
     return [*command, *open_mpi_flags(setup, ranks, options.bind_to), program]
+
+
+def environment_of(setup: Setup, options: argparse.Namespace) -> dict[str, str]:
+    environment = {**os.environ, **LOOPBACK, **dict(setup.environment)}
+    if setup.program in PRIVATE_MPIS:
+        prefix = prefix_of(setup, options)
+        environment |= {"LD_LIBRARY_PATH": str(prefix / "lib"), "I_MPI_ROOT": str(prefix)}
+    return environment
 
 
 def read_output(text: str, ranks: int) -> Run:
@@ -122,7 +147,7 @@ def launch(setup: Setup, ranks: int, flags: list[str], options: argparse.Namespa
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as error_output:
         status = subprocess.run(
             [*limit, *command_of(setup, ranks, options), *flags, *stage_limit],
-            env={**os.environ, **LOOPBACK, **dict(setup.environment)},
+            env=environment_of(setup, options),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=error_output,

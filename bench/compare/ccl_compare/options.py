@@ -59,7 +59,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add(
         "--ranks",
         type=lambda text: list(dict.fromkeys(map(positive, text.split(",")))),
-        help="default: those of 2,4,8 that have a core or a GPU each; all three on a single GPU",
+        help="default: those of 2,4,8,16 that have a core each; 2,4,8 on GPUs",
     )
     add(
         "--sizes",
@@ -85,6 +85,13 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--plot", type=Path, metavar="FILE", help="draw the results as SVG; needs matplotlib")
     add("--programs", action="store_true", help="only name the programs that the rows need")
     add("--bind-to", metavar="WHAT", help="cpu: passed to mpirun, such as core or none")
+    add(
+        "--mpis",
+        type=Path,
+        default=Path(".cache"),
+        metavar="FOLDER",
+        help="cpu: holds the prefixes intel-mpi and open-mpi-5; default .cache",
+    )
     add("--nccl", type=Path, metavar="PREFIX", help="cuda: holds lib/libnccl.so.2")
     add("--nodes", type=positive, help="cuda: hosts that the ranks pretend to be on; default 1")
     add(

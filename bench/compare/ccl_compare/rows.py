@@ -155,6 +155,18 @@ HOST_ROWS = (
         (Goal(2.0, ranks=2), Goal(2.5, ranks=8), NO_CELL_BEHIND),
     ),
     Row(
+        "host-intel-mpi",
+        "Host shared memory against Intel MPI",
+        Setup("intel-mpi", "mpi", "Intel MPI"),
+        (Goal(1.7), NO_CELL_BEHIND),
+    ),
+    Row(
+        "host-open-mpi-5",
+        "Host shared memory against Open MPI 5",
+        Setup("open-mpi-5", "mpi", "Open MPI"),
+        (Goal(2.6),),
+    ),
+    Row(
         "host-mpich",
         "Host shared memory against MPICH",
         Setup("mpich", "mpi", "MPICH"),

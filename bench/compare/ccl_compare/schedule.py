@@ -26,6 +26,8 @@ def rank_counts(row: Row, where: Machine, options: argparse.Namespace) -> list[i
     # Memory does not depend on how the ranks share the cores.
     one_each = several_gpus or (row.setup.device == "cpu" and row.kind is not Kind.MEMORY)
     counts = [n for n in (2, 4, 8) if not one_each or n <= max(where.units, 2)]
+    if row.setup.device == "cpu" and row.kind is Kind.SPEED and where.units >= 16:
+        counts.append(16)
     if row.kind is Kind.CLIFFS:
         counts += [n for n in (3, 5, 6) if not several_gpus or n <= where.units]
     return sorted(counts)
@@ -107,7 +109,7 @@ class Session:
             only == "algorithms" and row.kind is not Kind.SPEED
         ):
             return f"--only {only}"
-        if missing := why_unavailable(row.setup):
+        if missing := why_unavailable(row.setup, self.options):
             return missing
         if row.setup.device == "cpu":
             return ""
