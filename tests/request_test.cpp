@@ -98,6 +98,24 @@ TEST_CASE("an exception does not wait for a pending request, and its rank is nam
   check_on_ranks(3, body);
 }
 
+TEST_CASE("diagnose names a late rank, and set_timeout ends the wait for it") {
+  check_on_ranks(3, [](Comm& comm, Findings& expect) {
+    const auto pause = [] { std::this_thread::sleep_for(std::chrono::milliseconds{10}); };
+    ccl::Request request;
+    if (comm.rank() == 0) expect(!comm.diagnose());
+    if (comm.rank() != 2) request = comm.barrier(ccl::async);
+    if (comm.rank() == 0) {
+      // Rank 1 is late too, at first.
+      for (auto cause = comm.diagnose(); !cause || cause->culprit() != 2; cause = comm.diagnose())
+        pause();
+      expect(!comm.status());
+      comm.set_timeout(std::chrono::milliseconds{1});
+    }
+    while (!comm.status()) pause();
+    expect(comm.diagnose()->code() == Errc::timeout && comm.diagnose()->culprit() == 2);
+  });
+}
+
 TEST_CASE("a request that is made and ended during unwinding waits as usual") {
   check_on_ranks(2, [](Comm& comm, Findings& expect) {
     struct Cleanup {

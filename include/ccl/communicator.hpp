@@ -22,7 +22,7 @@ struct CommunicatorAccess;
 }  // namespace detail
 
 /// One rank of a job, which reaches the other ranks through the transport `T`. It takes calls from
-/// one thread at a time, except for `abort`, `check` and `status`.
+/// one thread at a time, except for the members that say otherwise.
 ///
 /// These rules hold for every operation:
 /// - Every rank makes the same collective calls in the same order, with the same element type,
@@ -455,6 +455,17 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
 
   /// Returns the code of the error that `check` would throw, if any. Any thread may call it.
   [[nodiscard]] std::optional<Errc> status() const noexcept { return any_.status(); }
+
+  /// Replaces `CCL_TIMEOUT` for this rank's operations on this communicator, those in progress too.
+  /// Zero disables it. Any thread may call it.
+  void set_timeout(std::chrono::milliseconds timeout, Where where = Where::current()) {
+    any_.set_timeout(timeout, where);
+  }
+
+  /// Returns the error that a timeout would give now, or the failure if there is one, and fails
+  /// nothing. It is empty unless a call has waited for 100 ms. It asks other ranks, and gives one
+  /// that is silent a second. Any thread may call it.
+  [[nodiscard]] std::optional<Error> diagnose() const { return any_.diagnose(); }
 
  private:
   friend detail::CommunicatorAccess;

@@ -249,4 +249,20 @@ CCL_IMPL std::optional<Errc> AnyCommunicator::status() const noexcept {
   return error->code();
 }
 
+CCL_IMPL void AnyCommunicator::set_timeout(std::chrono::milliseconds timeout,
+                                           const Where& where) const {
+  if (!core()) return raise_from(handle, empty_communicator(), where);
+  if (!core()->guard.original()) return raise_from(handle, forked_error(), where);
+  if (timeout.count() < 0)
+    return raise_from(handle, invalid_argument("set_timeout: the timeout is negative"), where);
+  core()->membership.diagnosis.set_timeout(timeout);
+}
+
+CCL_IMPL std::optional<Error> AnyCommunicator::diagnose() const {
+  if (!core()) return empty_communicator();
+  const MaybeError wait =
+      core()->failure() ? MaybeError{} : core()->membership.diagnosis.explain_wait();
+  return wait ? wait : core()->failure();
+}
+
 }  // namespace ccl::inline v1::detail

@@ -62,6 +62,8 @@ struct AnyCommunicator {
   void synchronize(const Where& where) const;
   void check(const Where& where) const;
   [[nodiscard]] std::optional<Errc> status() const noexcept;
+  void set_timeout(std::chrono::milliseconds timeout, const Where& where) const;
+  [[nodiscard]] std::optional<Error> diagnose() const;
 
   CoreHandle handle;
 };

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <thread>
+
 #include "../bootstrap/rendezvous_wire.hpp"
 #include "mismatch_report.hpp"
 #include "wait_chain.hpp"
@@ -54,6 +56,30 @@ class Diagnosis {
       on_mismatch(own, peer, {own.activity, other, own.numbered, control_.rank(), true});
       check();
     });
+  }
+
+  /// Replaces the timeout, for the waits in progress too. Any thread may call it.
+  [[gnu::cold]] void set_timeout(std::chrono::milliseconds timeout) {
+    control_.loop().post([this, timeout]() noexcept { timeout_ = timeout; });
+  }
+
+  /// Returns the error with which the oldest wait would time out now, if any is reported. Any
+  /// thread but the control thread may call it.
+  [[gnu::cold]] MaybeError explain_wait() {
+    std::optional<Clock::time_point> asked;
+    MaybeError found;
+    // The chain's end is known once the ranks on it have answered, or have been found silent.
+    for (bool is_known = false; !is_known;) {
+      if (asked) std::this_thread::sleep_for(check_interval / 10);
+      Latch looked;
+      control_.loop().post([&]() noexcept {
+        if (!asked) asked = control_.loop().now();
+        is_known = explain_oldest_wait(*asked, found);
+        looked.open();
+      });
+      looked.wait();
+    }
+    return found;
   }
 
  private:
@@ -180,6 +206,20 @@ class Diagnosis {
                               : std::clamp(timeout_, milliseconds{300}, milliseconds{1000});
     const WaitChain::Limits limits{not_before, answer_timeout, max_hops, is_long};
     return {wait, limits, status_query_, control_, related_comms_};
+  }
+
+  /// Returns false while answers are missing.
+  [[gnu::cold]] bool explain_oldest_wait(Clock::time_point asked, MaybeError& found) noexcept {
+    const RankWait* oldest = nullptr;
+    for (const std::optional<RankWait>& wait : related_comms_.own_waits()) {
+      if (wait && (oldest == nullptr || wait->since < oldest->since)) oldest = &*wait;
+    }
+    if (oldest == nullptr || failed()) return true;
+    const WaitChain chain = follow(*oldest, asked, SIZE_MAX, true);
+    if (chain.end() == WaitChain::End::unknown) return false;
+    found = chain.to_error(
+        std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - oldest->since));
+    return true;
   }
 
   /// Ends a wait that can never finish because a related communicator has failed.
