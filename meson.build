@@ -30,8 +30,15 @@ foreach option, flag : switches
 endforeach
 
 threads_dep = dependency('threads')
-fmt_dep = get_option('logging') ? dependency('fmt', version: '>=9', include_type: 'system') : []
 ccl_include = include_directories('include')
+warnings = ['-Wpedantic', '-Wshadow', '-Wconversion']
+
+if get_option('torch')
+  subdir('bindings/torch')
+  subdir_done()
+endif
+
+fmt_dep = get_option('logging') ? dependency('fmt', version: '>=9', include_type: 'system') : []
 ccl_dep = declare_dependency(
   include_directories: ccl_include,
   compile_args: ccl_flags,
@@ -71,7 +78,7 @@ endif
 werror = get_option('werror') and get_option('programs')
 installed_options = ['werror=' + werror.to_string()]
 
-add_project_arguments('-Wpedantic', '-Wshadow', '-Wconversion', language: 'cpp')
+add_project_arguments(warnings, language: 'cpp')
 
 # At -O3 GCC sees an overflow inside fmt 9's own headers that is not there.
 fmt_workaround = []

@@ -37,11 +37,11 @@ def lint_shell() -> list[Finished]:
 
 def lint_python() -> list[Finished]:
     commands = [
-        ["ruff", "check", "--no-cache"],
-        ["ruff", "format", "--diff", "--no-cache"],
-        ["mypy"],
+        ["ruff", "check", "--no-cache", *files("*.py")],
+        ["ruff", "format", "--diff", "--no-cache", *files("*.py")],
+        ["mypy", *files("*.py", ":!tests/")],
     ]
-    return [run([*command, *files("*.py")], LIMIT_S) for command in commands]
+    return [run(command, LIMIT_S) for command in commands]
 
 
 LINTERS: dict[str, Callable[[], list[Finished]]] = {

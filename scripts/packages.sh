@@ -158,6 +158,15 @@ want_current_fmt() {
     echo "dev: going on without the current fmt" >&2
 }
 
+# want_torch DIRECTORY: conda-forge's build for the CPU is a fifteenth of the size of PyPI's.
+want_torch() {
+  [[ ! -v DEV_TORCH_PYTHON && ! -x $1/bin/pytest ]] && command -v micromamba >/dev/null || return 0
+  echo "dev: installing PyTorch into $1" >&2
+  timeout 900 micromamba create --quiet --yes --prefix "$1" --channel conda-forge \
+    'pytorch=*=cpu_generic*' meson-python pip pytest pytest-timeout >&2 ||
+    echo "dev: going on without PyTorch" >&2
+}
+
 # want_packaged_nccl ROOT: without the network, the copy from an earlier run is used.
 want_packaged_nccl() {
   (cd "$1" && python3 -m scripts.packaged_nccl) || echo "dev: going on without the newest NCCL" >&2

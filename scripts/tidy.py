@@ -3,6 +3,7 @@
 A header is analysed again in each translation unit that includes it, so files are merged into few.
 """
 
+import os
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,7 @@ UNMERGEABLE = (
     r"|bench/\w+/(plan|rounds|gloo|layout|options|report)\.cpp"
 )
 NEEDS_CUDA = r".*\.cu|compat/.*|tests/(compat|emulator)/.*|include/ccl/impl/src_cuda\.cpp"
+TORCH_PYTHON = Path(os.environ.get("DEV_TORCH_PYTHON", ROOT / ".cache/torch/bin/python"))
 
 
 class Unit(NamedTuple):
@@ -40,6 +42,12 @@ def matching(pattern: str, files: list[str]) -> tuple[list[str], list[str]]:
     return found, [file for file in files if file not in found]
 
 
+def torch_flags() -> list[str]:
+    found = run([TORCH_PYTHON, "bindings/torch/find_torch.py"], 60).output.splitlines()
+    python = run([TORCH_PYTHON, "-c", "import sysconfig; print(sysconfig.get_path('include'))"], 60)
+    return [f"-isystem{folder}" for folder in [*found[2:], python.output.strip()]]
+
+
 def units_of(files: list[str]) -> list[Unit]:
     """The slowest come first."""
     toolkit = [f"-idirafter{CUDA_ROOT}/include"]
@@ -52,6 +60,7 @@ def units_of(files: list[str]) -> list[Unit]:
     cuda += [f"-I{ROOT / 'compat'}", "-DCCL_COMPAT_TYPE=ncclInt8"]
     emulated = [*light, *toolkit, "-xc++", "-include", "tests/emulator/builtins.hpp"]
 
+    binding, files = matching(r"bindings/torch/.*", files)
     emulated_tests, files = matching(r"tests/emulator/.*\.cu", files)
     emulator, files = matching(r"tests/emulator/.*", files)
     device, files = matching(r".*\.cu|(tests/)?compat/.*", files)
@@ -59,6 +68,7 @@ def units_of(files: list[str]) -> list[Unit]:
     return [
         Unit(files, host),
         Unit(device, cuda),
+        Unit(binding, [*light, *torch_flags()] if binding else [], in_namespaces=False),
         Unit(emulated_tests, emulated),
         Unit(emulator, [*light, *toolkit, "-DBOOST_STACKTRACE_LINK"], in_namespaces=False),
         *(Unit([file], [*light, *host], in_namespaces=False) for file in alone),
@@ -87,6 +97,7 @@ def tidy(files: list[str]) -> list[Finished]:
     for present, name, pattern in [
         (CUDA_ROOT, "CUDA toolkit", NEEDS_CUDA),
         (has_header("boost/context/fiber.hpp"), "Boost", r"tests/emulator/.*"),
+        (TORCH_PYTHON.exists(), "PyTorch", r"bindings/torch/.*"),
         (has_header("gloo/config.h"), "Gloo", r"bench/compare/gloo\.cpp"),
     ]:
         if not present:

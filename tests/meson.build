@@ -111,6 +111,11 @@ program_tests = [
   'programs/info_test.py',
   'programs/programs_test.py',
 ]
+torch_tests = [
+  'torch/calls_test.py',
+  'torch/faults_test.py',
+  'torch/training_test.py',
+]
 
 catch_dep = dependency('catch2', required: get_option('tests'), include_type: 'system')
 pytest = find_program('pytest', native: true, required: get_option('tests'))
@@ -268,6 +273,7 @@ test_env = {
 #   skip     why this machine cannot run it
 #   alone    whether nothing may run beside it, since it uses the GPU or its ranks spin
 #   wrapper  a command that starts pytest
+#   pytest   another pytest than the one in PATH
 #   args     more options for pytest; conftest.py defines them
 # Meson starts the tests in this order, so the long ones come first.
 host_group = {'files': host_tests + pure_tests, 'program': ccl_tests, 'needs': test_programs}
@@ -297,6 +303,7 @@ else
     rdma_group = {'skip': 'no rdma-core'}
   endif
   programs = [test_programs, host_programs, have_gpu ? gpu_programs : []]
+  subdir('torch')
   suites = {
     'rdma': [rdma_group + {'files': ['faults/rdma_test.py']}],
     'programs': [{'files': program_tests, 'needs': programs, 'alone': true}],
@@ -306,6 +313,7 @@ else
       compat_suite + {'files': compat_tests, 'alone': have_gpu},
       {'files': compat_python_tests, 'needs': installed_programs, 'alone': have_gpu},
     ],
+    'torch': [torch_suite],
     'packaging': [{'files': packaging_tests}],
     'structure': [{'files': structure_tests}],
     'faults': [{'files': sanitized_fault_tests + other_fault_tests, 'needs': test_programs}],
@@ -332,7 +340,7 @@ foreach suite, groups : suites
       test(
         file,
         env,
-        args: [group.get('wrapper', []), pytest.full_path(), args, 'tests' / file],
+        args: [group.get('wrapper', []), group.get('pytest', pytest.full_path()), args, 'tests' / file],
         suite: suite,
         protocol: 'tap',
         depends: needs,

@@ -9,9 +9,9 @@ import statistics
 import sys
 import time
 
-import torch  # type: ignore[import-not-found, unused-ignore]
-import torch.distributed as dist  # type: ignore[import-not-found, unused-ignore]
-from torch.distributed import fsdp  # type: ignore[import-not-found, unused-ignore]
+import torch
+import torch.distributed as dist
+from torch.distributed import fsdp
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 WIDTH, LAYERS, BATCH, STEPS = 2048, 4, 256, 25

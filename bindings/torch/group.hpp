@@ -1,0 +1,125 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <c10/util/Exception.h>
+
+#include "scheduler.hpp"
+
+namespace ccl_torch {
+
+/// Releases the GIL for as long as it lives, if this thread holds it.
+class WithoutGil {
+ public:
+  WithoutGil() {
+    if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released_.emplace();
+  }
+
+ private:
+  std::optional<pybind11::gil_scoped_release> released_;
+};
+
+/// The part of a process group that its back end and its works share: how to wait in a Python
+/// program, and what to tell it.
+class Group {
+ public:
+  using Milliseconds = std::chrono::milliseconds;
+
+  /// `global_ranks` is empty for the default group.
+  Group(ccl::Communicator<> comm, Milliseconds timeout, std::vector<std::uint64_t> global_ranks)
+      : scheduler_{std::make_shared<Scheduler>(std::move(comm), timeout)},
+        global_ranks_{std::move(global_ranks)} {}
+
+  [[nodiscard]] Scheduler& scheduler() const { return *scheduler_; }
+
+  /// A forked child has none of the group's threads, and must leave the group alone.
+  [[nodiscard]] bool is_inherited() const { return ::getpid() != process_; }
+
+  /// Returns the outcome, or nothing once `timeout` has passed. If a signal handler raises an
+  /// exception, as Ctrl-C does, this aborts the group and throws that exception.
+  std::optional<Outcome> wait(const OperationPtr& operation,
+                              Milliseconds timeout = Milliseconds::max()) const {
+    const WithoutGil released;
+    if (std::optional<Outcome> outcome = scheduler_->wait_for(operation, std::min(timeout, slice)))
+      return outcome;
+    const auto start = Scheduler::Clock::now() - slice;
+    while (true) {
+      check_signals(operation);
+      const auto left = timeout - std::chrono::floor<Milliseconds>(Scheduler::Clock::now() - start);
+      if (left.count() <= 0) return {};
+      if (std::optional<Outcome> outcome = scheduler_->wait_for(operation, std::min(left, slice)))
+        return outcome;
+    }
+  }
+
+  /// Returns when no operation is pending and no thread of the back end is running. Pending
+  /// receives are cancelled.
+  void drain() const {
+    if (is_inherited()) return;
+    const WithoutGil released;
+    while (const OperationPtr oldest = scheduler_->cancel_receives()) wait(oldest, slice);
+    if (const std::exception_ptr failure = scheduler_->stop_worker()) {
+      const std::string message = explain("a call that the program never waited for", failure);
+      (void)std::fprintf(stderr, "%s\n", message.c_str());
+    }
+  }
+
+  /// Drains the group and leaves it.
+  void close() const {
+    if (is_inherited()) return;
+    const WithoutGil released;
+    do {
+      drain();
+    } while (!scheduler_->close());
+  }
+
+  /// Returns the message for a call that failed with `error`.
+  [[nodiscard]] std::string explain(const std::string& call,
+                                    const std::exception_ptr& error) const {
+    try {
+      std::rethrow_exception(error);
+    } catch (const ccl::Error& known) {
+      return c10::str("ccl: ", call, " failed (", ccl::to_string(known.code()),
+                      "): ", describe(known));
+    } catch (const std::exception& other) {
+      return c10::str("ccl: ", call, " failed: ", other.what());
+    }
+  }
+
+  /// ccl numbers the ranks of each group from 0, so this adds the culprit's global rank.
+  [[nodiscard]] std::string describe(const ccl::Error& error) const {
+    if (!error.culprit() || global_ranks_.empty()) return error.what();
+    return c10::str(error.what(), " (rank ", *error.culprit(), " of this group is global rank ",
+                    global_ranks_.at(static_cast<std::size_t>(*error.culprit())), ")");
+  }
+
+ private:
+  /// How often a wait looks for signals.
+  static constexpr Milliseconds slice{50};
+
+  void check_signals(const OperationPtr& operation) const {
+    // Python runs signal handlers only on the main thread.
+    if (::gettid() != ::getpid() || Py_IsInitialized() == 0) return;
+    const pybind11::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() == 0) return;
+    const pybind11::error_already_set raised;
+    // The other ranks must learn that this one gave up, and the tensors must be left alone.
+    const WithoutGil released;
+    scheduler_->abort();
+    while (!scheduler_->wait_for(operation, slice)) {
+    }
+    throw raised;  // NOLINT(misc-throw-by-value-catch-by-reference)
+  }
+
+  std::shared_ptr<Scheduler> scheduler_;
+  std::vector<std::uint64_t> global_ranks_;
+  pid_t process_ = ::getpid();
+};
+
+}  // namespace ccl_torch
