@@ -41,7 +41,8 @@ class TransportContext {
   /// Call this in `open`, for each kind of socket that will be requested.
   MaybeError listen(SocketKind kind);
 
-  /// Both ranks call this to get the two ends of an authenticated, non-blocking stream socket.
+  /// Both ranks call this to get the two ends of an authenticated, non-blocking stream socket. It
+  /// is enough that one of them can dial the other.
   void request_socket(int peer, SocketKind kind, std::uint64_t topic);
 
   /// Returns an empty socket until the requested one is connected, which wakes this rank.

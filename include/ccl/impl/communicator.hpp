@@ -24,7 +24,7 @@ CCL_IMPL const ControlSockets* control_sockets() {
       },
       [](Membership& membership) -> std::unique_ptr<ControlChannel> {
         return std::make_unique<SocketControlChannel>(membership.control, membership.connector(),
-                                                      timeout_of(membership.config));
+                                                      membership.config);
       }};
   return &sockets;
 }

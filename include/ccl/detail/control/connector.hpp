@@ -1,29 +1,23 @@
 #pragma once
 
-#include "../../socket_kind.hpp"
 #include "../socket/acceptor.hpp"
-#include "../socket/dial.hpp"
-#include "control_plane.hpp"
+#include "dialer.hpp"
 
 namespace ccl::inline v1::detail {
-
-/// A probe only checks that the peer listens.
-inline constexpr std::uint64_t probe_topic = ~std::uint64_t{0};
-// The control channel's sockets. All lower topics belong to transports.
-inline constexpr std::uint64_t neighbour_topic = probe_topic - 1;
-inline constexpr std::uint64_t batch_topic = probe_topic - 2;
-inline constexpr std::uint64_t idle_topic = probe_topic - 3;
 
 /// Owns a rank's listeners and makes every socket between ranks. It works on the control thread, so
 /// all sockets are authenticated alike, and none waits for its rank to be in a call.
 class Connector {
  public:
-  /// A connection in progress. Destroying it cancels it, and `on_done` may do so.
-  using Dial = std::optional<RouteRace>;
-
   /// `key` and `peer_infos` are first read after the bootstrap.
-  Connector(ControlPlane& control, const Key& key, const std::vector<PeerInfo>& peer_infos)
-      : control_{control}, key_{key}, peer_infos_{peer_infos} {}
+  [[gnu::cold]] Connector(ControlPlane& control, const Key& key, const Config& config,
+                          const std::vector<PeerInfo>& peer_infos)
+      : control_{control},
+        key_{key},
+        config_{config},
+        routes_{control.rank(), config, peer_infos},
+        dialer_{control, routes_, key, config,
+                [this](Descriptor& socket, SocketHeader header) { on_incoming(socket, header); }} {}
 
   Endpoints endpoints;
   /// Takes the incoming sockets that have one of the control channel's topics.
@@ -31,8 +25,7 @@ class Connector {
 
   /// Call this before the control thread starts. It does nothing if the rank has such a listener
   /// already. `root` guides the choice of interface.
-  [[gnu::cold]] MaybeError listen(SocketKind kind, const Config& config,
-                                  const SocketAddress& root) {
+  [[gnu::cold]] MaybeError listen(SocketKind kind, const SocketAddress& root) {
     std::optional<Acceptor>& acceptor = acceptors_[static_cast<std::size_t>(kind)];
     if (acceptor) return {};
     Listener listener{};
@@ -42,27 +35,39 @@ class Connector {
       endpoints.local = made->address;
       listener = std::move(*made);
     } else {
-      Result<NetworkListener> made = listen_for_peers(config, root);
+      Result<NetworkListener> made = listen_for_peers(config_, root);
       if (!made) return made.error();
       endpoints.network.swap(made->routes);
       listener = std::move(made->listener);
     }
     acceptor.emplace(
         control_.loop(), std::move(listener), key_,
-        [this](Descriptor& socket, SocketHeader header) { on_accepted(socket, header); },
+        [this, kind](Descriptor& socket, SocketHeader header) {
+          kind == SocketKind::local ? on_incoming(socket, header)
+                                    : dialer_.on_accepted(socket, header);
+        },
         [this, rank = control_.rank()](const Error& cause) noexcept {
           control_.fail(rank_error(cause.code(), rank, "rank {} {}", rank, cause.what()));
         });
+    // One address and port can lead to different ranks from different hosts.
+    acceptor->admits = [this](const SocketHeader& header) noexcept {
+      return header.to == control_.rank() && control_.is_rank(header.from) &&
+             (!is_subflow(header.topic) || dialer_.has_room_for_subflow());
+    };
     return {};
   }
 
-  // Any thread may call the next three functions, which serve the transports.
+  // Any thread may call the functions of this group, which serve the transports.
 
-  /// Connects to the peer. Both ends then get their socket with `take`.
+  [[nodiscard]] PeerRoutes& routes() { return routes_; }
+
+  /// Connects to the peer. Both ends then get their socket with `take`. If that fails, so does the
+  /// communicator, unless the socket is a subflow.
   [[gnu::cold]] void dial(int peer, SocketKind kind, std::uint64_t topic) {
     control_.loop().post([this, peer, kind, topic]() noexcept {
-      connect(peer, kind, topic, [this, peer, topic](Dialed& outcome) noexcept {
-        if (check_reached(peer, outcome)) deliver(peer, topic, *outcome.socket);
+      dialer_.request(peer, kind, topic, [this, peer, topic](Dialed& outcome) noexcept {
+        if (outcome.socket) return deliver(peer, topic, *outcome.socket);
+        if (!is_subflow(topic)) control_.suspect(outcome.socket.error());
       });
     });
   }
@@ -85,9 +90,37 @@ class Connector {
     return socket;
   }
 
+  /// Like `take`, for any of the subflows whose first has `topic`. Sets `number` to say which.
+  Descriptor take_subflow(int peer, std::uint64_t topic, int& number) {
+    const std::lock_guard lock{mutex_};
+    for (auto entry = ready_.begin(); entry != ready_.end(); ++entry) {
+      if (entry->peer != peer || entry->topic - topic >= max_subflows) continue;
+      number = subflow_number(entry->topic);
+      Descriptor socket = std::move(entry->socket);
+      ready_.erase(entry);
+      return socket;
+    }
+    return {};
+  }
+
+  /// Returns the local interfaces that carry this rank's TCP data to the peer, as in "eth1, eth2".
+  /// It is empty until there is a link.
+  [[nodiscard, gnu::cold]] std::string interfaces_to(int peer) {
+    const std::lock_guard lock{mutex_};
+    return interfaces_.empty() ? std::string{} : item(interfaces_, peer);
+  }
+
+  [[gnu::cold]] void set_interfaces_to(int peer, const std::string& names) {
+    const std::lock_guard lock{mutex_};
+    interfaces_.resize(static_cast<std::size_t>(control_.size()));
+    item(interfaces_, peer) = names;
+  }
+
   // Once the control thread runs, only that thread may call the remaining functions.
 
-  [[nodiscard]] const PeerInfo& info(int rank) const { return item(peer_infos_, rank); }
+  [[nodiscard]] Dialer& dialer() { return dialer_; }
+
+  [[nodiscard]] const PeerInfo& info(int rank) const { return routes_.info(rank); }
 
   /// Returns whether unix sockets reach the peer.
   [[nodiscard]] bool is_local(int peer) const {
@@ -97,43 +130,6 @@ class Connector {
 
   [[nodiscard]] SocketKind best_kind(int peer) const {
     return is_local(peer) ? SocketKind::local : SocketKind::network;
-  }
-
-  [[gnu::cold]] void connect(Dial& dial, int peer, SocketKind kind, std::uint64_t topic,
-                             const OnDialed& on_done) {
-    Routes routes = kind == SocketKind::local ? Routes(1, info(peer).endpoints.local)
-                                              : network_routes(info(peer));
-    // The peer must get only one socket, so several routes are first raced with probes.
-    const bool probing = routes.size() > 1;
-    const SocketHeader header{control_.rank(), peer, topic};
-    const auto on_raced = [this, &dial, probing, header, on_done](Dialed& outcome) {
-      if (!probing || !outcome.socket) return on_done(outcome);
-      known_.push_back(pack(info(header.to).peer.network, outcome.address.with_port(0)));
-      dial.emplace(control_.loop(), Routes(1, outcome.address), key_, header, on_done);
-    };
-    dial.emplace(control_.loop(), std::move(routes), key_,
-                 SocketHeader{header.from, peer, probing ? probe_topic : topic}, on_raced);
-  }
-
-  /// Starts a connection that only the connector's destruction cancels.
-  [[gnu::cold]] void connect(int peer, SocketKind kind, std::uint64_t topic,
-                             const OnDialed& on_done) {
-    const auto dial = dials_.emplace(dials_.end());
-    connect(*dial, peer, kind, topic, [this, dial, on_done](Dialed& outcome) noexcept {
-      on_done(outcome);
-      dials_.erase(dial);
-    });
-  }
-
-  /// Returns whether the peer was reached. If it was not, the communicator will fail.
-  [[gnu::cold]] bool check_reached(int peer, const Dialed& outcome) noexcept {
-    if (outcome.socket) return true;
-    const Error& cause = outcome.socket.error();
-    const bool own_fault = cause.code() == Errc::system;
-    control_.suspect(
-        rank_error(own_fault ? Errc::system : Errc::peer_lost, own_fault ? control_.rank() : peer,
-                   "rank {} cannot reach rank {}: {}", control_.rank(), peer, cause.what()));
-    return false;
   }
 
  private:
@@ -155,24 +151,6 @@ class Connector {
     return entry;
   }
 
-  [[nodiscard, gnu::cold]] Routes network_routes(const PeerInfo& other) const {
-    const PeerInfo& self = info(control_.rank());
-    const Routes& own = self.endpoints.network;
-    if (other.endpoints.network.empty() || own.empty()) return Routes(1, SocketAddress{});
-    Routes usable;
-    for (const SocketAddress& offered : other.endpoints.network) {
-      if (other.peer.network == self.peer.network) break;
-      const SocketAddress route = offered.in_scope_of(own.front());
-      const SocketAddress host = route.with_port(0);
-      if (index_of(known_, pack(other.peer.network, host)) >= 0) return Routes(1, route);
-      // An address that both hosts have, such as docker0's, leads back to this host.
-      const auto is_same = [&](const SocketAddress& mine) { return mine.with_port(0) == host; };
-      if (find_in(own, is_same) == nullptr) usable.push_back(route);
-    }
-    if (usable.empty()) usable.push_back(other.endpoints.network.front());
-    return usable;
-  }
-
   /// Only the earliest departure is flooded, so once there is one, any peer may have left.
   [[gnu::cold]] void probe_expected() noexcept {
     const std::lock_guard lock{mutex_};
@@ -182,10 +160,12 @@ class Connector {
     if (!control_.health().departures().host) return;
     for (Entry& entry : expected_) {
       if (std::exchange(entry.probing, true)) continue;
-      connect(entry.peer, entry.kind, probe_topic,
-              [this, peer = entry.peer, topic = entry.topic](Dialed& outcome) noexcept {
-                on_probed(peer, topic, outcome.socket);
-              });
+      // The ranks that would relay a request to call back may have left too.
+      dialer_.offer(entry.peer, entry.topic);
+      dialer_.request(entry.peer, entry.kind, probe_topic,
+                      [this, peer = entry.peer, topic = entry.topic](Dialed& outcome) noexcept {
+                        on_probed(peer, topic, outcome.socket);
+                      });
     }
   }
 
@@ -194,17 +174,13 @@ class Connector {
     const auto entry = find(expected_, peer, topic);
     if (entry == expected_.end()) return;
     entry->probing = false;
-    // A mismatch counts as a departure too, since another program may have the address by now.
-    if (result || result.error().code() == Errc::system || result.error().code() == Errc::timeout) {
+    if (result || result.error().code() != Errc::peer_lost || dialer_.is_arriving(peer, topic))
       return;
-    }
     control_.suspect(rank_error(Errc::peer_lost, peer, "rank {} left while rank {} waited for it",
                                 peer, control_.rank()));
   }
 
-  void on_accepted(Descriptor& socket, SocketHeader header) noexcept {
-    // One address can lead to different ranks from different hosts.
-    if (header.to != control_.rank() || !control_.is_rank(header.from)) return;
+  void on_incoming(Descriptor& socket, SocketHeader header) noexcept {
     if (header.topic < idle_topic) return deliver(header.from, header.topic, socket);
     if (header.topic != probe_topic && on_control_socket) on_control_socket(socket, header);
   }
@@ -220,16 +196,17 @@ class Connector {
 
   ControlPlane& control_;
   const Key& key_;
-  const std::vector<PeerInfo>& peer_infos_;
+  const Config& config_;
+  PeerRoutes routes_;
+  Dialer dialer_;
   std::array<std::optional<Acceptor>, 2> acceptors_;  ///< By SocketKind.
-  std::list<Dial> dials_;
-  std::vector<Bytes> known_;  ///< Each network namespace that was reached, and by which address.
   Timer probe_timer_;
 
   std::mutex mutex_;  ///< Guards what follows.
   Entries ready_;
   Entries expected_;
   bool watching_ = false;
+  std::vector<std::string> interfaces_;  ///< By rank.
 };
 
 }  // namespace ccl::inline v1::detail

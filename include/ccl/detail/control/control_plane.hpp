@@ -20,11 +20,12 @@ namespace ccl::inline v1::detail {
 
 /// Every control message starts with its kind and its sender's rank.
 enum class MessageKind : std::uint8_t {
-  // The services in fault/ and membership/ handle these.
+  // The services in fault/ and membership/ handle these, and the Relay the last.
   agreement,
   status_query,
   recovery,
   transfers,
+  relay,
   // The control plane handles the others itself.
   failure,
   leave,      ///< Sent by the rank that leaves, to its neighbours.
@@ -182,6 +183,11 @@ class ControlPlane {
     return channel_ && mailbox_of(rank) == nullptr ? channel_->addresses_of(rank) : std::string{};
   }
 
+  /// Returns whether a message to the rank needs no new connection.
+  [[nodiscard]] bool is_connected(int rank) const noexcept {
+    return !is_gone(rank) && (mailbox_of(rank) != nullptr || channel_->is_connected(rank));
+  }
+
   /// Replaces the mailboxes that `start` was given, once the whole table of peers is known.
   void set_mailboxes(std::vector<std::shared_ptr<Mailbox>>& all) noexcept { mailboxes_.swap(all); }
 
@@ -235,7 +241,7 @@ class ControlPlane {
       const int leaver = kind == MessageKind::leave ? from : in.value<int>();
       const auto calls = in.value<CallCounts>();
       if (in.finished() && is_rank(leaver)) on_departure(leaver, calls, kind == MessageKind::leave);
-    } else if (kind <= MessageKind::transfers && in.ok()) {
+    } else if (kind <= MessageKind::relay && in.ok()) {
       handlers_[static_cast<std::size_t>(kind)](from, in);
     }
     if (!in.finished()) {
@@ -325,7 +331,7 @@ class ControlPlane {
   Attribution attribution_;
   std::atomic<bool> shrinking_{false};
   std::vector<std::shared_ptr<Mailbox>> mailboxes_;
-  std::array<Handler, 4> handlers_;
+  std::array<Handler, static_cast<std::size_t>(MessageKind::relay) + 1> handlers_;
   std::shared_ptr<Latch> stopped_ = std::make_shared<Latch>();
 
   std::mutex hook_mutex_;

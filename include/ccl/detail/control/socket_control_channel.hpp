@@ -6,40 +6,60 @@
 
 namespace ccl::inline v1::detail {
 
-/// The control plane's connections to its neighbours in other processes. Each rank connects to the
-/// ranks ahead of it, so every rank is watched by some other. A connection that ends without a
+/// The control plane's connections to its neighbours in other processes. Each rank requests one to
+/// the ranks ahead of it, so every rank is watched by some other. A connection that ends without a
 /// leave message fails the communicator.
 ///
 /// A neighbour on another host also gets an idle connection, whose end proves that a rank is gone.
 /// A firewall can refuse or reset a connection, but only the peer's kernel closes one in order. The
 /// kernel resets a connection with unread data too, so nothing is ever sent on these.
 ///
-/// Messages to other ranks go in batches, each over a connection of its own. They may be lost, so a
-/// sender that needs an answer must ask again.
+/// Messages to other ranks go in batches, each over a short-lived connection of its own. They may
+/// be lost, so a sender that needs an answer must ask again.
 class SocketControlChannel final : public ControlChannel {
  public:
   [[gnu::cold]] SocketControlChannel(ControlPlane& control, Connector& connector,
-                                     std::chrono::milliseconds timeout)
-      : control_{control}, connector_{connector}, keepalive_timeout_{keepalive_timeout(timeout)} {
+                                     const Config& config)
+      : control_{control}, connector_{connector}, silence_limit_{silence_limit(config)} {
     connector.on_control_socket = [this](Descriptor& socket, SocketHeader header) {
       if (header.topic == batch_topic)
-        return attach_batch(batches_.emplace(batches_.end()), socket);
-      header.topic == idle_topic ? watch_idle(header.from, socket)
-                                 : on_accepted(header.from, socket);
+        return attach_batch(batches_.emplace(batches_.end(), header.from), socket);
+      if (header.topic == neighbour_topic) return on_accepted(header.from, socket);
+      watch_idle(header.from, socket);
+      const auto is_from_peer = [&](const Entry& neighbour) {
+        return neighbour.rank == header.from && !neighbour.outgoing;
+      };
+      if (find_in(neighbours_, is_from_peer) == nullptr)
+        connector_.dialer().offer(header.from, neighbour_topic);
+    };
+    const auto is_in_process = [&](int rank) {
+      return peer_at(rank).process == peer_at(control.rank()).process;
     };
     for (const int rank : ranks_ahead(control.rank(), control.size())) {
-      if (peer_at(rank).process == peer_at(control.rank()).process) continue;
+      if (is_in_process(rank)) continue;
       const auto neighbour = neighbours_.emplace(neighbours_.end(), rank, true);
       if (connector.is_local(rank)) {
         connect(neighbour);
         continue;
       }
       // Joining waits for the neighbours, so this order makes it wait for the idle connections too.
-      connector.connect(rank, SocketKind::network, idle_topic, [this, neighbour](Dialed& outcome) {
-        if (outcome.socket) watch_idle(neighbour->rank, *outcome.socket);
-        connect(neighbour);
-      });
+      connector.dialer().request(rank, SocketKind::network, idle_topic,
+                                 [this, neighbour](Dialed& outcome) {
+                                   if (!check_reached(outcome)) return;
+                                   watch_idle(neighbour->rank, *outcome.socket);
+                                   connect(neighbour);
+                                 });
     }
+    // No relay works before the neighbours are connected.
+    for (const int rank : ranks_ahead(control.rank(), control.size(), -1)) {
+      if (!is_in_process(rank)) connector.dialer().offer(rank, idle_topic);
+    }
+  }
+
+  [[nodiscard]] bool is_connected(int peer) const noexcept override {
+    return find_in(neighbours_, [peer](const Entry& neighbour) {
+             return neighbour.rank == peer && neighbour.connection;
+           }) != nullptr;
   }
 
   [[gnu::cold]] void send(int peer, const Bytes& message) noexcept override {
@@ -79,6 +99,8 @@ class SocketControlChannel final : public ControlChannel {
   static constexpr std::chrono::milliseconds liveness_interval{100};
   /// A new connection notices that the network is back sooner than TCP's own retries do.
   static constexpr std::chrono::seconds batch_timeout{8};
+  /// How long a batch's connection stays open for answers, which a peer may be unable to dial with.
+  static constexpr std::chrono::seconds answer_time{1};
 
   /// A neighbour's, an idle or a batch's connection. Two ranks that are each ahead of the other are
   /// neighbours twice.
@@ -92,7 +114,6 @@ class SocketControlChannel final : public ControlChannel {
     int rank;
     bool outgoing;
     bool has_left = false;
-    Connector::Dial dial;
     /// An idle socket stays here. A neighbour's on this host waits here for its first byte, which
     /// carries the descriptor of the accepting side's robust mutex.
     Descriptor socket;
@@ -106,12 +127,10 @@ class SocketControlChannel final : public ControlChannel {
 
   [[nodiscard]] const Peer& peer_at(int rank) const { return connector_.info(rank).peer; }
 
-  /// A host that is silent for this long is down. The host of a stopped process still answers.
-  static std::chrono::seconds keepalive_timeout(std::chrono::milliseconds timeout) {
-    constexpr std::chrono::seconds shortest{3};
-    constexpr std::chrono::seconds longest{60};
-    if (timeout.count() == 0 || timeout > longest) return longest;
-    return std::max(std::chrono::ceil<std::chrono::seconds>(timeout), shortest);
+  /// Returns whether the peer was reached. If it was not, the communicator will fail.
+  bool check_reached(const Dialed& outcome) noexcept {
+    if (!outcome.socket) control_.suspect(outcome.socket.error());
+    return static_cast<bool>(outcome.socket);
   }
 
   [[gnu::cold]] void on_accepted(int peer, Descriptor& socket) noexcept {
@@ -129,8 +148,7 @@ class SocketControlChannel final : public ControlChannel {
 
   /// The socket stays open for as long as this rank exists, even after an error.
   [[gnu::cold]] void watch_idle(int peer, Descriptor& socket) noexcept {
-    keep_alive(socket.get(), keepalive_timeout_);
-    limit_silence(socket.get(), keepalive_timeout_);
+    limit_silence(socket.get(), silence_limit_);
     Entry& idle = idle_.emplace_back();
     idle.socket = std::move(socket);
     idle.watch =
@@ -138,21 +156,23 @@ class SocketControlChannel final : public ControlChannel {
           std::byte unused{};
           const SocketTransfer received = receive_some(idle.socket.get(), {&unused, 1});
           idle.watch = {};
-          if (received.ended && received.failure == 0) control_.mark_gone(peer);
+          if (!received.ended || received.failure != 0) return;
+          control_.mark_gone(peer);
+          if (index_of(reset_, peer) >= 0) control_.fail(connection_lost(peer, 0));
         });
   }
 
   [[gnu::cold]] void connect(EntryIterator neighbour) {
     const int peer = neighbour->rank;
     const auto on_dialed = [this, neighbour, peer](Dialed& outcome) noexcept {
-      if (!connector_.check_reached(peer, outcome)) return;
+      if (!check_reached(outcome)) return;
       if (!connector_.is_local(peer)) return attach(neighbour, *outcome.socket);
       neighbour->socket = std::move(*outcome.socket);
       neighbour->watch =
           control_.loop().watch(neighbour->socket.get(), EPOLLIN,
                                 [this, neighbour](std::uint32_t) { on_first_byte(neighbour); });
     };
-    connector_.connect(peer, connector_.best_kind(peer), neighbour_topic, on_dialed);
+    connector_.dialer().request(peer, connector_.best_kind(peer), neighbour_topic, on_dialed);
   }
 
   [[gnu::cold]] void on_first_byte(EntryIterator neighbour) noexcept {
@@ -179,10 +199,7 @@ class SocketControlChannel final : public ControlChannel {
   }
 
   [[gnu::cold]] void attach(EntryIterator neighbour, Descriptor& socket) noexcept {
-    if (!connector_.is_local(neighbour->rank)) {
-      keep_alive(socket.get(), keepalive_timeout_);
-      limit_silence(socket.get(), keepalive_timeout_);
-    }
+    if (!connector_.is_local(neighbour->rank)) limit_silence(socket.get(), silence_limit_);
     if (!neighbour->outgoing) neighbour->backlog = broadcasts_;
     open(*neighbour, socket, [this, neighbour] { on_disconnected(neighbour); });
     if (on_closed_) neighbour->connection->close_after_sending();
@@ -195,40 +212,56 @@ class SocketControlChannel final : public ControlChannel {
       return rank_error(
           Errc::timeout, peer,
           "the host of {} has not answered rank {} for {}: it is down, or the network is", name,
-          control_.rank(), duration_text(keepalive_timeout_));
+          control_.rank(), duration_text(silence_limit_));
     }
     return rank_error(Errc::peer_lost, peer, "{} died or lost its connection to rank {}", name,
                       control_.rank());
   }
 
-  [[gnu::cold]] void on_disconnected(EntryIterator neighbour) noexcept {
-    if (!neighbour->has_left && !on_closed_) {
-      control_.fail(connection_lost(neighbour->rank, neighbour->connection->failure()));
-      if (connector_.is_local(neighbour->rank)) control_.mark_gone(neighbour->rank);
+  [[gnu::cold]] void report_loss(int peer, int failure) noexcept {
+    if (is_reset(failure) && !connector_.is_local(peer) && !control_.is_gone(peer)) {
+      // If the peer has died, the end of the idle connection will show that in a moment.
+      reset_.push_back(peer);
+      return control_.suspect(rank_error(
+          Errc::peer_lost, peer,
+          "the control connection between rank {} and {}, which listens at {}, was reset, most "
+          "likely by a firewall or a proxy",
+          control_.rank(), describe_rank(peer_at(peer), peer), addresses_of(peer)));
     }
+    control_.fail(connection_lost(peer, failure));
+    if (connector_.is_local(peer)) control_.mark_gone(peer);
+  }
+
+  [[gnu::cold]] void on_disconnected(EntryIterator neighbour) noexcept {
+    if (!neighbour->has_left && !on_closed_)
+      report_loss(neighbour->rank, neighbour->connection->failure());
     neighbours_.erase(neighbour);
     if (on_closed_ && neighbours_.empty()) on_closed_();
   }
 
   [[gnu::cold]] void send_in_batch(int peer, const Bytes& message) noexcept {
     for (Entry& batch : batches_) {
-      if (batch.rank != peer || batch.connection) continue;
+      if (batch.rank == peer && batch.connection) return batch.send(message);
+    }
+    for (Entry& batch : batches_) {
+      if (batch.rank != peer) continue;
       if (index_of(batch.backlog, message) < 0) batch.send(message);
       return;
     }
     if (batches_.size() >= max_batches_) return;
     const auto batch = batches_.emplace(batches_.end(), peer);
     batch->send(message);
-    batch->timeout = control_.loop().after(batch_timeout, [this, batch] { batches_.erase(batch); });
-    connector_.connect(batch->dial, peer, connector_.best_kind(peer), batch_topic,
-                       [this, batch](Dialed& outcome) { on_batch_dialed(batch, outcome); });
+    batch->timeout = control_.loop().after(batch_timeout, [this, batch] {
+      connector_.dialer().cancel(batch->rank, batch_topic);
+      batches_.erase(batch);
+    });
+    connector_.dialer().request(
+        peer, connector_.best_kind(peer), batch_topic,
+        [this, batch](Dialed& outcome) { on_batch_dialed(batch, outcome); });
   }
 
   [[gnu::cold]] void on_batch_dialed(EntryIterator batch, Dialed& outcome) noexcept {
-    if (outcome.socket) {
-      attach_batch(batch, *outcome.socket);
-      return batch->connection->close_after_sending();
-    }
+    if (outcome.socket) return attach_batch(batch, *outcome.socket);
     if (const int peer = batch->rank; outcome.refused) {
       // Over a network, the refusal may come from a firewall.
       connector_.is_local(peer) ? control_.mark_gone(peer) : control_.mark_refused(peer);
@@ -236,8 +269,17 @@ class SocketControlChannel final : public ControlChannel {
     batches_.erase(batch);
   }
 
-  void attach_batch(EntryIterator batch, Descriptor& socket) noexcept {
+  [[gnu::cold]] void attach_batch(EntryIterator batch, Descriptor& socket) noexcept {
     open(*batch, socket, [this, batch] { batches_.erase(batch); });
+    if (connector_.routes().shares_namespace(batch->rank) || batches_.size() > max_batches_ / 2)
+      return end_batch(batch);
+    batch->timeout = control_.loop().after(answer_time, [this, batch] { end_batch(batch); });
+  }
+
+  [[gnu::cold]] void end_batch(EntryIterator batch) noexcept {
+    batch->rank = -1;
+    batch->connection->close_after_sending();
+    batch->timeout = control_.loop().after(batch_timeout, [this, batch] { batches_.erase(batch); });
   }
 
   [[gnu::cold]] void open(Entry& entry, Descriptor& socket,
@@ -251,12 +293,13 @@ class SocketControlChannel final : public ControlChannel {
   ControlPlane& control_;
   Connector& connector_;
   std::size_t max_batches_ = std::max<std::size_t>(descriptor_limit() / 4, 4);
-  std::chrono::seconds keepalive_timeout_;
+  std::chrono::seconds silence_limit_;
   std::optional<LivenessLock> liveness_lock_;
   Timer liveness_timer_;
   std::list<Entry> neighbours_;
   std::list<Entry> idle_;
   std::list<Entry> batches_;
+  std::vector<int> reset_;         ///< The neighbours whose connection was reset.
   std::vector<Bytes> broadcasts_;  ///< Replayed to each neighbour that connects later.
   Function<void()> on_closed_;     ///< Set once this rank is leaving.
 };

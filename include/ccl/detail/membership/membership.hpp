@@ -36,13 +36,13 @@ struct Membership {
   [[nodiscard]] const PeerInfo& peer_info(int rank) const { return item(peer_infos, rank); }
 
   Connector& connector() {
-    if (!sockets) sockets = std::make_shared<Connector>(control, key, peer_infos);
+    if (!sockets) sockets = std::make_shared<Connector>(control, key, config, peer_infos);
     return *sockets;
   }
 
   /// Call this before the bootstrap's exchange. A second call for the same kind does nothing.
   [[gnu::cold]] MaybeError listen(SocketKind kind) {
-    return connector().listen(kind, config, in_process ? SocketAddress::unix_name("") : root);
+    return connector().listen(kind, in_process ? SocketAddress::unix_name("") : root);
   }
 
   Config config;

@@ -81,9 +81,9 @@ class Connection {
     if (received.bytes > 0) {
       append(input_, ByteView{chunk}.first(received.bytes));
       deliver();
-    } else if (received.ended && received.failure == 0 && closing_ && !flushed()) {
-      // Both ends are closing, and the peer still reads.
-      peer_finished_ = true;
+    } else if (received.ended && received.failure == 0 && !flushed()) {
+      // The peer is closing, and still reads.
+      peer_finished_ = closing_ = true;
       update_watch();
     } else if (received.ended || (events & EPOLLERR) != 0) {
       if (failure_ == 0) failure_ = received.failure;
