@@ -74,10 +74,12 @@ sanitized_fault_tests = [
   'faults/shrink_test.py',
 ]
 other_fault_tests = [
+  'faults/firewall_test.py',
   'faults/launch_test.py',
   'faults/limits_test.py',
   'faults/process_test.py',
   'faults/profiler_test.py',
+  'faults/striping_test.py',
   'faults/verbs_loader_test.py',
 ]
 compat_python_tests = [

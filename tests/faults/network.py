@@ -29,7 +29,7 @@ class Host:
         ]
         self.run("ip link set lo up")
 
-    def run(self, script: str) -> None:
+    def run(self, script: str) -> str:
         finished = subprocess.run(
             [*self.enter, "sh", "-ec", script],
             env={"PATH": TOOLS_PATH},
@@ -45,6 +45,7 @@ class Host:
         ):
             self.case.skipTest(f"this system cannot build the network: {finished.stderr.strip()}")
         self.case.assertEqual(finished.returncode, 0, f"{script}\n{finished.stderr}")
+        return finished.stdout
 
     def add_dead_end(self, name: str, address: str, up: bool = True) -> None:
         """An interface that leads nowhere, as docker0 does."""
@@ -63,6 +64,13 @@ class Host:
             "nft add chain inet cut in '{ type filter hook input priority 0; }'; "
             f"nft 'add rule inet cut in {rule}'"
         )
+
+    def limit_rate(self, interface: str, rate: str) -> None:
+        self.run(f"tc qdisc add dev {interface} root tbf rate {rate} burst 20k limit 1m")
+
+    def sent_bytes(self) -> dict[str, int]:
+        lines = Path(f"/proc/{self.pid}/net/dev").read_text().splitlines()[2:]
+        return {line.split(":")[0].strip(): int(line.split(":")[1].split()[8]) for line in lines}
 
     def heal(self) -> None:
         self.run("nft delete table inet cut")
@@ -107,6 +115,23 @@ class Lab:
         for index, host in enumerate(hosts):
             self.plug(host, "eth0", f"10.1.0.{index + 1}/24")
         return hosts
+
+    def container(self, host: Host, name: str) -> Host:
+        """It is at 172.17.0.2 on the host's bridge, and reaches the others through NAT."""
+        inner = self.host(name)
+        host.run(
+            f"ip link add name docker0 up type veth peer name eth0 netns {inner.pid}; "
+            "ip addr add 172.17.0.1/16 dev docker0; echo 1 > /proc/sys/net/ipv4/ip_forward; "
+            "nft 'add table ip nat; "
+            "add chain ip nat out { type nat hook postrouting priority 100; }; "
+            "add rule ip nat out ip saddr 172.17.0.2 masquerade'"
+        )
+        inner.run(
+            "ip addr add 172.17.0.2/16 dev eth0; ip link set eth0 up; "
+            "ip route add default via 172.17.0.1; "
+            "until ip link show eth0 | grep -q 'state UP'; do sleep 0.02; done"
+        )
+        return inner
 
     def distant_cluster(self, count: int, delay_ms: int) -> list[Host]:
         """Like `cluster`, but every packet takes that long."""

@@ -2,28 +2,9 @@
 
 import shutil
 
-from tests.faults.job import Child, FaultCase, Job, eventually
+from tests.faults.job import Child, FaultCase, eventually
 from tests.faults.network import Host, Lab
-
-WORK = "sum:1 sum:100003 others:3"
-
-
-class NetworkCase(FaultCase):
-    def launch(self, hosts: list[Host], steps: str, root: str = "10.1.0.1:2000", **env: str) -> Job:
-        """A rank on each host. The choice of interface is ccl's, among those of the lab."""
-        job = Job(self, len(hosts), "host", **{"CCL_COMM_ID": root, "CCL_SOCKET_IFNAME": "", **env})
-        for rank, host in enumerate(hosts):
-            job.start_rank(rank, steps, host.enter)
-        return job
-
-    def launch_with_id(self, hosts: list[Host], steps: str, **env: str) -> Job:
-        job = Job(self, len(hosts), "host", CCL_SOCKET_IFNAME="", **env)
-        job.spawn(0, f"threads:0:1:{job.size} {steps}", hosts[0].enter)
-        job.hear([0], "id .* made")
-        word = job.output().split()[3]
-        for rank in job.others(0):
-            job.spawn(rank, f"threads:{rank}:1:{job.size}:{word} {steps}", hosts[rank].enter)
-        return job
+from tests.faults.network_case import WORK, NetworkCase
 
 
 class Outages(NetworkCase):
@@ -164,8 +145,12 @@ class Interfaces(NetworkCase):
         hosts = Lab(self).cluster(3)
         hosts[1].drop("ip saddr 10.1.0.3")
         hosts[2].drop("ip saddr 10.1.0.2")
-        job = self.launch(hosts, WORK, CCL_TIMEOUT="4")
-        job.hear(range(3), r"timeout by [12]: .* does not answer at 10\.1\.0\.[23]:")
+        job = self.launch(hosts, WORK, CCL_TIMEOUT="8", CCL_PORT_RANGE="30001")
+        tried = r"tried (too )?\(no answer from 10\.1\.0\.[23]:30001\)"
+        job.hear(
+            range(3),
+            rf"timeout by [12]: rank [12] .* and rank [12] .* either direction: .*{tried}.*{tried}",
+        )
 
 
 class Distance(FaultCase):

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "../detail/membership/membership.hpp"
 #include "../detail/transport/tcp/tcp_link.hpp"
 #include "../transport/tcp.hpp"
 
@@ -11,18 +10,23 @@ CCL_IMPL Result<Bytes> Tcp::open(TransportContext& context) {
   return Bytes{};
 }
 
-CCL_IMPL Reach Tcp::reach(TransportContext& /*context*/, int /*peer*/, ByteView /*address*/) {
-  return {.reached = true, .transport = name(), .reason = "by the network"};
+CCL_IMPL Reach Tcp::reach(TransportContext& context, int peer, ByteView /*address*/) {
+  const std::string names = context.membership().connector().interfaces_to(peer);
+  return {.reached = true,
+          .transport = name(),
+          .reason = detail::text("by the network{}{}", names.empty() ? "" : ", over ", names)};
 }
 
 CCL_IMPL std::vector<std::string> Tcp::nics(TransportContext& context) {
-  const detail::Routes& routes = context.membership().peer_info(context.rank()).endpoints.network;
-  const Result<std::vector<detail::Interface>> interfaces = detail::list_interfaces();
-  if (routes.empty() || !interfaces) return {};
-  for (const detail::Interface& candidate : *interfaces) {
-    if (candidate.address == routes.front().with_port(0)) return {candidate.name};
+  detail::PeerRoutes& routes = context.membership().connector().routes();
+  if (routes.info(context.rank()).endpoints.network.front().is_loopback()) return {"lo"};
+  std::vector<std::string> names;
+  for (const detail::Interface& candidate : routes.interfaces()) {
+    if (is_virtual(candidate) || detail::index_of(names, candidate.device()) >= 0) continue;
+    if (!names.empty()) return {};
+    names.emplace_back(candidate.device());
   }
-  return {};
+  return names;
 }
 
 CCL_IMPL Result<std::unique_ptr<Link>> Tcp::connect(TransportContext& context, const LinkSpec& spec,

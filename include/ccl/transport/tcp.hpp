@@ -7,13 +7,15 @@
 
 namespace ccl::inline v1 {
 
-/// A `Transport` between any two ranks, over IPv4 or IPv6. Traffic is not encrypted.
+/// A `Transport` between any two ranks, over IPv4 or IPv6. Large messages are striped over the
+/// fastest interfaces that lead to the peer. Traffic is not encrypted.
 class Tcp {
  public:
   static std::string name() { return "Tcp"; }
   static Result<Bytes> open(TransportContext& context);
+  /// Once there is a link to the peer, the reason names the interfaces that it sends over.
   static Reach reach(TransportContext& context, int peer, ByteView address);
-  /// Returns the interface that peers try first. The kernel's routing table decides from there.
+  /// Returns the host's interface if it has only one. Among several, each link chooses for itself.
   static std::vector<std::string> nics(TransportContext& context);
   static Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
                                                ByteView address);

@@ -31,13 +31,28 @@ class LinkErrorReporter {
          cause.code() == Errc::system ? context_->rank() : peer_});
   }
 
-  /// Returns the bytes that a transfer moved, and reports a socket that has closed.
-  std::size_t check(const SocketTransfer& transfer) {
-    if (transfer.ended) peer_closed();
+  /// Returns the bytes that a transfer moved, and reports a socket that has closed. `ends` gives
+  /// the addresses of a connection that crosses a network, where others than the peer can break it.
+  std::size_t check(const SocketTransfer& transfer, std::string_view ends = {}) {
+    if (transfer.ended)
+      transfer.failure == 0 || ends.empty() ? peer_closed() : broken(transfer.failure, ends);
     return transfer.bytes;
   }
 
  private:
+  [[gnu::cold]] void broken(int failure, std::string_view ends) {
+    const std::string name =
+        text("the connection of rank {} to rank {}, {},", context_->rank(), peer_, ends);
+    if (!is_reset(failure)) {
+      return report(
+          {Errc::timeout, system_error(failure, "{} has stopped answering", name).what(), peer_});
+    }
+    report(
+        {Errc::peer_lost,
+         text("{} was reset, by a firewall or a proxy unless rank {} has just left", name, peer_),
+         peer_});
+  }
+
   void report(const Error& error) {
     if (!std::exchange(failed_, true)) context_->suspect(error);
   }
