@@ -22,7 +22,7 @@ class Striping(NetworkCase):
 
     def test_the_fast_networks_share_the_data_and_the_log_says_so(self) -> None:
         hosts = self.two_hosts("2mbit", "40mbit", "40mbit")
-        steps = f"{LARGE} {LARGE} ready pause {LARGE} {LARGE} others:9001 describe"
+        steps = f"{LARGE} {LARGE} ready pause {LARGE} {LARGE} describe"
         job = self.launch(hosts, steps, CCL_DEBUG="INFO").ready()
         before = hosts[1].sent_bytes()
         job.resume()
@@ -32,7 +32,7 @@ class Striping(NetworkCase):
         self.assertLess(sent["eth0"], total / 20, sent)
         self.assertGreater(min(sent["eth1"], sent["eth2"]), total / 4, sent)
         self.assertIn("sends to rank 0 over eth1, eth2\n", job[1].output())
-        self.assertIn("by the network, over eth1, eth2)", job[1].output())
+        self.assertIn("by the network, over eth1, eth2;", job[1].output())
         self.assertNotIn("NIC eth0", job.output())
 
     def test_the_interface_setting_limits_the_networks(self) -> None:
