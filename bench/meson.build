@@ -39,6 +39,14 @@ host_programs += executable(
 
 host_programs += executable('ccl-links', 'links/main.cpp', dependencies: bench_dep)
 
+# No test runs it, and unoptimised it shows nothing.
+executable(
+  'ccl-reduce',
+  'reduce/main.cpp',
+  dependencies: bench_dep,
+  build_by_default: not unoptimised,
+)
+
 compare_modules = []
 foreach module : [
   '__init__', 'cliffs', 'labels', 'launch', 'machine', 'main',

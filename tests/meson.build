@@ -107,6 +107,7 @@ packaging_tests = [
 portability_tests = [
   'portability/architectures_test.py',
   'portability/compilers_test.py',
+  'portability/reductions_test.py',
 ]
 program_tests = [
   'programs/compare_test.py',

@@ -270,6 +270,39 @@ TEST_CASE("every vector level of this CPU gives the reference's bits") {
   }
 }
 
+TEST_CASE("the vector loops for float16 and float8 give the scalar loop's bits for every code") {
+  // These hold every float16, and every pair of float8.
+  constexpr std::size_t bytes = 1 << 17;
+  std::array<Bytes, 2> inputs{Bytes(bytes), Bytes(bytes)};
+  for (std::size_t i = 0; i < bytes; ++i) {
+    inputs[0][i] = static_cast<std::byte>(i % 2 == 0 ? i >> 1 : i >> 9);
+    inputs[1][i] = static_cast<std::byte>(i % 2 == 0 ? i >> 9 : i >> 1);
+  }
+  std::vector<Row> rows;
+  add_rows<ccl::float16>(rows);
+  add_rows<ccl::float8_e4m3>(rows);
+  add_rows<ccl::float8_e5m2>(rows);
+  for (const Row& row : rows) {
+    const auto reduce = [&](VectorLevel level, std::size_t offset, std::size_t size) {
+      std::array<ccl::detail::Operand, 2> operands{{{&inputs[0][offset]}, {&inputs[1][offset]}}};
+      Bytes result(size);
+      row.reduction(level, operands, result);
+      return result;
+    };
+    const Bytes whole = reduce(ccl::detail::best_vector_level(), 0, bytes);
+    // A piece this short fills no vector.
+    constexpr std::size_t piece = 16;
+    std::size_t equal_bytes = 0;
+    while (equal_bytes < bytes &&
+           std::memcmp(reduce(VectorLevel::baseline, equal_bytes, piece).data(),
+                       &whole[equal_bytes], piece) == 0) {
+      equal_bytes += piece;
+    }
+    CAPTURE(row.name);
+    CHECK(equal_bytes == bytes);
+  }
+}
+
 TEST_CASE("a fold takes any number of operands at any length, and may overwrite one") {
   const ccl::detail::PlainReduction<int, OpCode::sum> reduction;
   const ccl::detail::Reducer reducer = make_reducer(reduction);

@@ -33,8 +33,8 @@ class StandardFloatMode {
   static void write(Word word) { asm volatile("ldmxcsr %0" : : "m"(word) : "memory"); }
 #elif defined(__aarch64__)
   using Word = std::uint64_t;
-  /// FPCR's flush to zero and rounding mode.
-  static constexpr Word deviations = 0x1c00000;
+  /// FPCR's alternative half precision, default NaN, flush to zero and rounding mode.
+  static constexpr Word deviations = 0x7c00000;
 
   static Word read() {
     Word word = 0;

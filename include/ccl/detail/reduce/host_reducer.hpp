@@ -6,6 +6,7 @@
 
 #include "bind.hpp"
 #include "float_mode.hpp"
+#include "short_floats.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -95,7 +96,7 @@ template <class Reduction>
 /// Adds `next` to running totals over `count` elements from `offset`. The totals come from the
 /// first operand or else from `totals`, and go to the result or else to `totals`. The inner loop
 /// has a fixed length, so compilers vectorise it even at -O2.
-template <std::size_t Width, bool First, bool Last, bool Finish, class Reduction>
+template <std::size_t Width, class Halves, bool First, bool Last, bool Finish, class Reduction>
 [[gnu::always_inline]] inline void reduce_pass(const Reduction& exact, const ReduceTask& task,
                                                const Operand next, std::size_t offset,
                                                std::size_t count,
@@ -138,8 +139,48 @@ template <std::size_t Width, bool First, bool Last, bool Finish, class Reduction
   }
 }
 
+/// The same for short floats, which are converted a vector at a time.
+template <std::size_t Width, class Halves, bool First, bool Last, bool Finish, class Reduction>
+  requires ConvertsVectors<Reduction, Halves>
+[[gnu::always_inline]] inline void reduce_pass(const Reduction& exact, const ReduceTask& task,
+                                               const Operand next, std::size_t offset,
+                                               std::size_t count,
+                                               typename FastForm<Reduction>::Accumulator* totals) {
+  using Value = typename Reduction::Value;
+  using Vector = ShortFloatVector<Value, Halves>;
+  constexpr std::size_t lanes = Vector::lanes;
+  static_assert(Width % lanes == 0);
+  constexpr float scale = commutes_with_scaling<Reduction> ? 1 : Vector::scale;
+  const auto reduction = on_floats(exact);
+  float divisor = scale;
+  if constexpr (Finish) divisor *= exact.ranks;
+  const Operand first = First ? task.operands[0] : Operand{};
+  for (std::size_t start = 0; start < count; start += lanes, totals += First && Last ? 0 : lanes) {
+    const std::size_t base = offset + start * sizeof(Value);
+    alignas(64) float left[lanes];
+    alignas(64) float right[lanes];
+    if constexpr (First) Vector::widen(first.data + base, left);
+    Vector::widen(next.data + base, right);
+    // Unrolled, the vectors stay in registers. nvcc would warn of the pragma.
+#if !defined(__NVCC__)
+#pragma GCC unroll 4
+#endif
+    for (std::size_t i = 0; i < lanes; ++i) {
+      const float total = reduction.combine(
+          First ? reduction.to_accumulator(left[i] * scale, first.weight) : totals[i],
+          reduction.to_accumulator(right[i] * scale, next.weight));
+      if constexpr (Last) {
+        right[i] = Vector::prepare(total / divisor);
+      } else {
+        totals[i] = total;
+      }
+    }
+    if constexpr (Last) Vector::narrow(right, task.result + base);
+  }
+}
+
 /// Reduces the whole vectors of two or more operands, and returns where they end.
-template <std::size_t Width, bool Finish, class Reduction>
+template <std::size_t Width, class Halves, bool Finish, class Reduction>
 [[gnu::always_inline]] inline std::size_t reduce_vectors(const Reduction& reduction,
                                                          const ReduceTask& task) {
   constexpr std::size_t size = sizeof(typename Reduction::Value);
@@ -149,22 +190,23 @@ template <std::size_t Width, bool Finish, class Reduction>
   const std::size_t last = task.operands.size() - 1;
   alignas(64) typename FastForm<Reduction>::Accumulator totals[block];
   if (last == 1)
-    reduce_pass<Width, true, true, Finish>(reduction, task, task.operands[1], 0, count, totals);
+    reduce_pass<Width, Halves, true, true, Finish>(reduction, task, task.operands[1], 0, count,
+                                                   totals);
   for (std::size_t done = 0; last > 1 && done < count; done += block) {
     const std::size_t now = min(block, count - done);
-    reduce_pass<Width, true, false, false>(reduction, task, task.operands[1], done * size, now,
-                                           totals);
+    reduce_pass<Width, Halves, true, false, false>(reduction, task, task.operands[1], done * size,
+                                                   now, totals);
     for (std::size_t i = 2; i < last; ++i) {
-      reduce_pass<Width, false, false, false>(reduction, task, task.operands[i], done * size, now,
-                                              totals);
+      reduce_pass<Width, Halves, false, false, false>(reduction, task, task.operands[i],
+                                                      done * size, now, totals);
     }
-    reduce_pass<Width, false, true, Finish>(reduction, task, task.operands[last], done * size, now,
-                                            totals);
+    reduce_pass<Width, Halves, false, true, Finish>(reduction, task, task.operands[last],
+                                                    done * size, now, totals);
   }
   return count * size;
 }
 
-template <class Reduction, std::size_t VectorBytes>
+template <class Reduction, std::size_t VectorBytes, class Halves>
 [[gnu::always_inline]] inline void reduce_range(const void* erased, const ReduceTask& shared_task) {
   using Value = typename Reduction::Value;
   const Reduction& reduction = *static_cast<const Reduction*>(erased);
@@ -176,8 +218,8 @@ template <class Reduction, std::size_t VectorBytes>
     constexpr std::size_t width = VectorBytes / sizeof(Value);
     if (task.bytes >= VectorBytes && task.operands.size() > 1) {
       offset = is_mean_reduction<Reduction> && task.finish
-                   ? reduce_vectors<width, is_mean_reduction<Reduction>>(reduction, task)
-                   : reduce_vectors<width, false>(reduction, task);
+                   ? reduce_vectors<width, Halves, is_mean_reduction<Reduction>>(reduction, task)
+                   : reduce_vectors<width, Halves, false>(reduction, task);
     }
   }
   for (; offset < task.bytes; offset += sizeof(Value)) reduce_element(reduction, task, offset);
@@ -194,20 +236,20 @@ template <class Reduction, std::size_t VectorBytes>
 
 template <class Reduction>
 CCL_UNFUSED void reduce_baseline(const void* reduction, const ReduceTask& task) {
-  reduce_range<Reduction, 32>(reduction, task);
+  reduce_range<Reduction, 32, BaselineHalves>(reduction, task);
 }
 
 #if defined(__x86_64__)
 template <class Reduction>
 CCL_UNFUSED __attribute__((target("avx2"))) void reduce_avx2(const void* reduction,
                                                              const ReduceTask& task) {
-  reduce_range<Reduction, 32>(reduction, task);
+  reduce_range<Reduction, 32, Avx2Halves>(reduction, task);
 }
 
 template <class Reduction>
 CCL_UNFUSED __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"))) void reduce_avx512(
     const void* reduction, const ReduceTask& task) {
-  reduce_range<Reduction, 64>(reduction, task);
+  reduce_range<Reduction, 64, Avx512Halves>(reduction, task);
 }
 #endif
 
@@ -219,7 +261,7 @@ inline VectorLevel best_vector_level() {
       __builtin_cpu_supports("avx512vl")) {
     return VectorLevel::avx512;
   }
-  if (__builtin_cpu_supports("avx2")) return VectorLevel::avx2;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) return VectorLevel::avx2;
 #endif
   return VectorLevel::baseline;
 }

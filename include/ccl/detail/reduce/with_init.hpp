@@ -33,7 +33,8 @@ CCL_UNFUSED void reduce_with_init(const void* erased, const ReduceTask& shared_t
         totals[i] =
             reduction.to_accumulator(load_unaligned<Value>(init + i * sizeof(Value) % Size), 0);
       for (const Operand& next : task.operands)
-        reduce_pass<width, false, false, false>(reduction, task, next, offset, block, totals);
+        reduce_pass<width, NoHalves, false, false, false>(reduction, task, next, offset, block,
+                                                          totals);
       for (std::size_t i = 0; i < block; ++i) {
         const Value result = reduction.finish(totals[i]);
         std::memcpy(task.result + offset + i * sizeof result, &result, sizeof result);
