@@ -73,7 +73,7 @@ template <class Reduction>
         reduction.to_accumulator(load_unaligned<Value>(next.data + offset), next.weight));
   }
   const Value result = task.finish ? reduction.finish(total) : reduction.to_element(total);
-  std::memcpy(task.result + offset, &result, sizeof result);
+  std::memcpy(task.result + offset, static_cast<const void*>(&result), sizeof result);
 }
 
 template <class Reduction>

@@ -51,7 +51,7 @@ template <class Reduction, class T>
 auto with_init(const BoundReduction<Reduction>& bound, const T& init) {
   BoundReduction<ReductionWithInit<Reduction, sizeof(T)>> result{
       {bound.reduction, make_reducer(bound.reduction).run, {}}, bound.weight};
-  std::memcpy(result.reduction.init, &init, sizeof init);
+  std::memcpy(result.reduction.init, static_cast<const void*>(&init), sizeof init);
   return result;
 }
 
