@@ -28,6 +28,13 @@ double process_status(std::string_view key) {
   throw std::runtime_error{"/proc/self/status has no " + std::string{key}};
 }
 
+void exchange_async(ccl::Communicator<>& comm, const Task<float>& task) {
+  ccl::Request receive = comm.recv(task.out, task.place.previous(), ccl::async);
+  ccl::Request send = comm.send(task.in, task.place.next(), ccl::async);
+  receive.wait();
+  send.wait();
+}
+
 HostLibrary join_ccl(World& world, const ccl::Config& config) {
   const Position place = world.place();
   ccl::UniqueId id;
@@ -39,7 +46,9 @@ HostLibrary join_ccl(World& world, const ccl::Config& config) {
     const std::span in = task.kind == Kind::broadcast ? task.out : task.in;
     const Call call{
         task.kind, std::as_writable_bytes(in), std::as_writable_bytes(task.out), {}, task.place};
-    if (collective_of(task.kind).reduces) {
+    if (task.async) {
+      for (int i = 0; i < calls; ++i) exchange_async(*comm, task);
+    } else if (collective_of(task.kind).reduces) {
       for (int i = 0; i < calls; ++i) reduce_data<float>(*comm, call, ccl::sum);
     } else {
       for (int i = 0; i < calls; ++i) move_data<float>(*comm, call);
@@ -88,6 +97,7 @@ class HostComparison final : public Comparison {
   std::vector<Turn> turns(const Workload& workload, const Message& message) override {
     if (workload.graph || workload.bfloat16) throw UsageError{"+graph and +bf16 need a GPU"};
     Task<float> task = make_task<float>(workload.collective, message, place_, in_, out_);
+    task.async = workload.async;
     if (task.kind == Kind::broadcast && place_.rank == place_.root) task.out = task.in;
 
     std::vector<Turn> turns;

@@ -16,6 +16,15 @@
 namespace bench {
 namespace {
 
+void exchange_async(const Task<float>& task) {
+  std::array<MPI_Request, 2> requests{};
+  MPI_Irecv(task.out.data(), static_cast<int>(task.out.size()), MPI_FLOAT, task.place.previous(), 0,
+            MPI_COMM_WORLD, &requests[0]);
+  MPI_Isend(task.in.data(), static_cast<int>(task.in.size()), MPI_FLOAT, task.place.next(), 0,
+            MPI_COMM_WORLD, &requests[1]);
+  MPI_Waitall(2, requests.data(), MPI_STATUSES_IGNORE);
+}
+
 /// `parts` has the size of `out` for each rank.
 void call_mpi(const Task<float>& task, const std::vector<int>& parts) {
   const float* in = task.in.data();
@@ -115,7 +124,8 @@ class MpiWorld final : public World {
   void run(const Task<float>& task, int calls) override {
     const std::vector<int> parts(static_cast<std::size_t>(place_.ranks),
                                  static_cast<int>(task.out.size()));
-    for (int call = 0; call < calls; ++call) call_mpi(task, parts);
+    for (int call = 0; call < calls; ++call)
+      task.async ? exchange_async(task) : call_mpi(task, parts);
   }
 
  private:

@@ -17,13 +17,14 @@ bool take_suffix(std::string_view& text, std::string_view suffix) {
 
 Workload parse_workload(const std::string& name) {
   std::string_view rest = name;
+  const bool async = name == "sendrecv+async" && take_suffix(rest, "+async");
   const bool bfloat16 = take_suffix(rest, "+bf16");
   const bool graph = take_suffix(rest, "+graph");
   const auto found = std::ranges::find(collectives, rest, &Collective::name);
   if (found == collectives.end() || rest.ends_with("_v") || (bfloat16 && !found->reduces)) {
     throw UsageError{"'" + name + "' is not compared"};
   }
-  return {name, *found, graph, bfloat16};
+  return {name, *found, graph, bfloat16, async};
 }
 
 Message parse_message(const std::string& text) {
@@ -54,7 +55,8 @@ std::optional<Plan> parse_plan(CLI::App& app, Arguments arguments,
   std::vector<std::string> sizes;
   auto timeout = plan.timeout.count();
   app.description("ccl-compare runs this program.")->require_option();
-  app.add_option("--workloads", workloads, "COLLECTIVE[+graph][+bf16],...")->delimiter(',');
+  app.add_option("--workloads", workloads, "COLLECTIVE[+graph][+bf16] or sendrecv+async,...")
+      ->delimiter(',');
   app.add_option("--sizes", sizes, "BYTES[@OFFSET],...")->delimiter(',');
   app.add_option("--libraries", plan.libraries, "the libraries that take turns")
       ->delimiter(',')
@@ -100,6 +102,8 @@ std::optional<DeviceOptions> parse_device_options(Arguments arguments) {
   app.add_flag("--describe", options.describe, "only say what this machine has");
   const std::optional<Plan> plan = parse_plan(app, arguments, {"nccl", "windows"});
   if (!plan) return std::nullopt;
+  if (std::ranges::any_of(plan->workloads, &Workload::async))
+    throw UsageError{"+async needs host memory"};
   options.plan = *plan;
   return options;
 }

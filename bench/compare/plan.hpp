@@ -23,6 +23,8 @@ struct Workload {
   Collective collective;
   bool graph = false;
   bool bfloat16 = false;
+  /// On the host, the send and the receive are started apart, and then waited for.
+  bool async = false;
 };
 
 /// A message size, spelled `BYTES` or `BYTES@OFFSET`.

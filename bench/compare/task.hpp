@@ -34,6 +34,7 @@ struct Task {
   std::span<T> in;
   std::span<T> out;
   std::vector<Piece> expected;
+  bool async = false;
 
   /// `Data` is `HostData` or `DeviceData`.
   template <class Data>
