@@ -1,3 +1,5 @@
+#include <pthread.h>
+
 #include <array>
 #include <chrono>
 #include <future>
@@ -9,6 +11,7 @@
 
 #include "support/catch.hpp"
 #include "support/findings.hpp"
+#include "support/internals.hpp"
 
 namespace {
 
@@ -196,4 +199,32 @@ TEST_CASE("threads wait for requests while another makes the communicator's call
       comm.send(sent, peer, ccl::Tag{tag});
     }
   });
+}
+
+TEST_CASE("a request whose thread cannot start fails, and counts as a failed call") {
+  std::vector<Comm> ranks = Comm::create_all({0, 0});
+  pthread_attr_t usual;
+  REQUIRE(::pthread_getattr_default_np(&usual) == 0);
+  pthread_attr_t impossible;
+  ::pthread_attr_init(&impossible);
+  ::pthread_attr_setstacksize(&impossible, std::size_t{1} << 60);
+  REQUIRE(::pthread_setattr_default_np(&impossible) == 0);
+  ccl::Request request = ranks[0].barrier(ccl::async);
+  ::pthread_setattr_default_np(&usual);
+  for (pthread_attr_t* attributes : {&usual, &impossible}) ::pthread_attr_destroy(attributes);
+  CHECK(core_of(ranks[0]).host->engine().has_failed_call());
+  CHECK(throws([&] { request.wait(); }, Errc::system, {"rank 0", "cannot start the thread"}));
+}
+
+TEST_CASE("a short request that its caller leaves alone still progresses, also after a pause") {
+  std::vector<Comm> ranks = Comm::create_all({0, 0});
+  for (const int pause : {0, 0, 50}) {
+    std::this_thread::sleep_for(std::chrono::milliseconds{pause});
+    // This is more than one turn sends, and too little to wake the thread at once.
+    std::vector<int> sent(200'000, pause + 1);
+    std::vector<int> received(sent.size());
+    const ccl::Request request = ranks[0].send(sent, 1, ccl::async);
+    std::jthread{[&] { ranks[1].recv(received, 0); }}.join();
+    CHECK((received == sent));
+  }
 }

@@ -114,6 +114,12 @@ TEST_CASE("a deadlock by a wrong tag names both tags") {
     job.check_said(1, "timeout by ", words);
 }
 
+TEST_CASE("a receive whose sender has left names the tag that came instead") {
+  WorkerJob job{2, GENERATE("shm", "tcp"), "send_tag:7@1 recv_tag:5@0"};
+  job.require_end();
+  job.check_said(0, "peer_lost by 1:", "has sent a message with tag 7 instead");
+}
+
 TEST_CASE("a wait for any source names the one rank that does not wait too") {
   WorkerJob job =
       WorkerJob::over("in_process", 4, "recv_any@0 watch@3 recv_tag", {{"CCL_TIMEOUT", "3"}});

@@ -3,7 +3,7 @@
 #include "../detail/comm/launched_job.hpp"
 #include "../detail/comm/shrink.hpp"
 #include "../detail/comm/split.hpp"
-#include "../detail/comm/submit.hpp"
+#include "../detail/comm/submit_transfer.hpp"
 #include "../detail/comm/thread_job.hpp"
 #include "../detail/control/socket_control_channel.hpp"
 #include "group.hpp"
@@ -102,14 +102,12 @@ CCL_IMPL std::string AnyCommunicator::describe() const {
 
 CCL_IMPL void AnyCommunicator::run(Arguments& given, const AnyReduction& reduction,
                                    const Reducer& reducer) const {
-  HostCall job{reducer};
-  if (const MaybeError error = submit_to_host<false>(handle, given, reduction, job))
+  if (const MaybeError error = submit_to_host(handle, given, HostCollective{reduction, reducer}))
     raise_from(handle, *error, given.where);
 }
 
 CCL_IMPL void AnyCommunicator::transfer(Arguments& given) const {
-  HostCall job;
-  if (const MaybeError error = submit_to_host<true>(handle, given, {}, job))
+  if (const MaybeError error = submit_to_host(handle, given, HostTransfer{}))
     raise_from(handle, *error, given.where);
 }
 
@@ -119,12 +117,9 @@ CCL_IMPL MessageInfo AnyCommunicator::probe(int peer, Tag tag, const Where& wher
                   .root = peer,
                   .element_size = 0,
                   .where = where};
-  HostCall job;
-  const MaybeError error = open_group != nullptr
-                               ? invalid_argument("probe cannot return a value inside a group")
-                               : submit_to_host<true>(handle, given, {}, job);
-  if (!error) return {job.source, job.bytes_done};
-  raise_from(handle, *error, where);
+  const Result<MessageInfo> found = probe_on_host(handle, given);
+  if (found) return *found;
+  raise_from(handle, found.error(), where);
   return {};
 }
 
@@ -137,14 +132,15 @@ CCL_IMPL void AnyCommunicator::run(Arguments& given, const AnyReduction& reducti
 CCL_IMPL Request AnyCommunicator::start(Arguments& given, const AnyReduction& reduction,
                                         const Reducer& reducer) const {
   Request request;
-  if (const MaybeError error = start_on_host<false>(handle, given, reduction, reducer, request))
+  if (const MaybeError error =
+          start_on_host(handle, given, HostCollective{reduction, reducer}, request))
     raise_from(handle, *error, given.where);
   return request;
 }
 
 CCL_IMPL Request AnyCommunicator::start_transfer(Arguments& given) const {
   Request request;
-  if (const MaybeError error = start_on_host<true>(handle, given, {}, {}, request))
+  if (const MaybeError error = start_on_host(handle, given, HostTransfer{}, request))
     raise_from(handle, *error, given.where);
   return request;
 }

@@ -76,13 +76,21 @@ struct Signature {
   /// A probe is a receive whose elements have no size.
   [[nodiscard]] bool is_probe() const { return element_size == 0; }
 
+  /// Returns one of the three words. A wider load would stall after `number`.
+  [[nodiscard]] std::uint64_t word(std::size_t index) const {
+    std::uint64_t value = 0;
+    std::memcpy(&value, reinterpret_cast<const std::byte*>(this) + index * sizeof value,
+                sizeof value);
+    return value;
+  }
+
   /// Sets `sequence` by storing its whole word. A signature is read in words at once, and a load
   /// that spans a narrower store stalls.
   void number(std::uint32_t call) {
-    const std::uint64_t word =
+    const std::uint64_t value =
         call | std::uint64_t{static_cast<std::uint16_t>(root)} << 32 | std::uint64_t{digest} << 48;
-    std::memcpy(reinterpret_cast<std::byte*>(this) + offsetof(Signature, sequence), &word,
-                sizeof word);
+    std::memcpy(reinterpret_cast<std::byte*>(this) + offsetof(Signature, sequence), &value,
+                sizeof value);
   }
 };
 static_assert(sizeof(Signature) == 24 && std::has_unique_object_representations_v<Signature>);

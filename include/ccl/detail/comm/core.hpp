@@ -117,7 +117,7 @@ struct Core final : HostNetwork {
 
   /// Keeps other threads out for as long as `held` lives.
   MaybeError enter(CallGuard& held, const char* name, const std::source_location& where) {
-    if (held.enter(current_call, name, where)) return {};
+    if (held.enter(current_call, name, where)) return std::nullopt;
     return guard.original() ? held.retry(current_call, name, where) : forked_error();
   }
 
@@ -129,7 +129,7 @@ struct Core final : HostNetwork {
   MaybeError failure() {
     if (!guard.original()) return forked_error();
     if (device) device->collect_faults();
-    if (!control().health().failed()) return {};
+    if (!control().health().failed()) return std::nullopt;
     return control().health().failure();
   }
 
@@ -138,9 +138,8 @@ struct Core final : HostNetwork {
     if (MaybeError error = failure()) return error;
     membership.related_comms.on_call();
     if (MaybeError error = check(given, on_device, call)) return error;
-    MaybeError error;
-    if (pending.is_used()) pending.admits({&call, &call.signature, this, on_device}, error);
-    return error;
+    if (!pending.may_overlap(call.read) && !pending.may_overlap(call.written)) return std::nullopt;
+    return pending.check({&call, &call.signature, this, on_device});
   }
 
   /// Returns a call for a group or a request. It stays in `spare_calls` until it is popped.
@@ -168,7 +167,7 @@ struct Core final : HostNetwork {
       return invalid_argument("{}: an element has {} bytes, but CCL_HOST_CHUNK_SIZE is {}",
                               name_of(given.collective), given.element_size, largest_host_element);
     }
-    if (!device) return {};
+    if (!device) return std::nullopt;
     if (on_device && call.peer == any_source)
       return invalid_argument("send/recv: a call with a stream cannot receive from any source");
     for (const Buffer& buffer : {given.input, given.output}) {

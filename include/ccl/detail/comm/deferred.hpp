@@ -46,7 +46,7 @@ struct Deferred {
   std::array<PendingBuffer, 2> buffers{{{this}, {this}}};
   std::shared_ptr<const void> reduction;
   std::vector<Extent> parts;
-  /// A copy for other threads to read, since the engine writes a sequence number into the original.
+  /// A collective has this copy for other threads, since the engine numbers the original.
   Signature signature;
 
   /// This also holds the outcome of a device call or a task.
@@ -102,9 +102,13 @@ struct SpareCalls {
     returned_count = 0;
   }
 
+  [[nodiscard]] bool has_room_for(int calls) const {
+    return returned_count + calls <= max_returned;
+  }
+
   /// Returns whether the call is kept for reuse. This needs a turn.
   bool take_back(Deferred& call) {
-    if (returned_count == max_returned || !call.reset()) return false;
+    if (!has_room_for(1) || !call.reset()) return false;
     returned.push(call);
     ++returned_count;
     return true;

@@ -11,32 +11,18 @@ class GroupLaunch {
   /// With `wait`, the caller's thread does the work where it can. Calls that remain in the list may
   /// still be running. If it returns an error, none of them is running.
   static MaybeError run(DeferredCalls& calls, bool wait) {
-    if (calls.empty()) return {};
+    if (calls.empty()) return std::nullopt;
     const ProfilerRange range{"ccl group"};
     // The group may be a communicator's last owner, which must outlive its guard.
     const CoreHandle owner = std::move(calls.front().owner);
-    std::vector<CoreHandle> other_owners;
     CallGuard guard;
-    std::vector<CallGuard> other_guards;
     Core& first = *calls.front().core;
     if (MaybeError error = enter(guard, calls.front())) return error;
-    bool all_on_host = true;
-    for (Deferred& call : calls) {
-      all_on_host = all_on_host && call.kind == Deferred::Kind::host;
-      if (!call.owner) continue;
-      const CoreHandle other = std::move(call.owner);
-      if (other == owner || index_of(other_owners, other) >= 0) continue;
-      other_owners.push_back(other);
-      if (MaybeError error = enter(other_guards.emplace_back(), call)) return error;
-    }
-    if (first.checks_overlap && calls.front().next != nullptr) {
+    if (!is_exchange(calls)) return GroupLaunch{calls}.run_mixed(owner, wait);
+    if (first.checks_overlap && may_overlap(calls)) {
       if (MaybeError error = check_overlap(calls, first.buffer_uses)) return error;
     }
-    // An exchange on one communicator is the most common group, and often a short one.
-    if (all_on_host && other_owners.empty())
-      return wait ? run_exchange(first, calls) : start_exchange(first, calls);
-    GroupLaunch{calls}.start(wait);
-    return {};
+    return wait ? run_exchange(first, calls) : start_exchange(first, calls);
   }
 
  private:
@@ -44,23 +30,32 @@ class GroupLaunch {
 
   static MaybeError enter(CallGuard& guard, const Deferred& call) {
     const MaybeError error = call.core->enter(guard, "a group", call.call().where);
-    return error ? located(*error, call.call().where) : error;
+    if (!error) return std::nullopt;
+    return located(*error, call.call().where);
+  }
+
+  /// Returns whether all are host calls of one communicator. That is an exchange, the most common
+  /// group and often a short one, so it has a faster path.
+  static bool is_exchange(const DeferredCalls& calls) {
+    for (const Deferred& call : calls) {
+      if (call.kind != Deferred::Kind::host || call.owner) return false;
+    }
+    return true;
   }
 
   /// Runs the calls to their end, and returns the first error.
   static MaybeError run_exchange(Core& core, DeferredCalls& calls) {
-    {
-      const HostExecutor::Turn turn{*core.host};
-      for (Deferred& call : calls) core.host->engine().enqueue(call.host);
-    }
-    core.host->drive(AllDone{&calls.front()});
+    const auto enqueue = [&](HostEngine& engine) {
+      for (Deferred& call : calls) engine.enqueue(call.host);
+    };
+    core.host->run(enqueue, AllDone{&calls.front()});
     for (Deferred& call : calls) {
       if (call.reset()) continue;
       core.unchecked->mark_reported(*call.host.error);
       return call.host.error;
     }
     core.spare_calls.available.append(calls);
-    return {};
+    return std::nullopt;
   }
 
   static MaybeError start_exchange(Core& core, DeferredCalls& calls) {
@@ -71,7 +66,7 @@ class GroupLaunch {
       core.spare_calls.collect();
     }
     list_buffers(calls);
-    return {};
+    return std::nullopt;
   }
 
   static void list_buffers(DeferredCalls& calls) {
@@ -80,10 +75,23 @@ class GroupLaunch {
     }
   }
 
-  void start(bool wait) {
+  /// The first call's communicator, which `first` owns, has been entered.
+  [[gnu::noinline]] MaybeError run_mixed(const CoreHandle& first, bool wait) {
+    std::vector<CoreHandle> owners;
+    std::vector<CallGuard> guards;
+    for (Deferred& call : calls_) {
+      const CoreHandle owner = std::move(call.owner);
+      if (!owner || owner == first || index_of(owners, owner) >= 0) continue;
+      owners.push_back(owner);
+      if (MaybeError error = enter(guards.emplace_back(), call)) return error;
+    }
+    if ((*first)->checks_overlap && may_overlap(calls_)) {
+      if (MaybeError error = check_overlap(calls_, (*first)->buffer_uses)) return error;
+    }
     enqueue_device_calls();
     start_host_calls(wait);
     if (!wait) list_buffers(calls_);
+    return {};
   }
 
   [[nodiscard]] std::vector<Core*> cores_with(Deferred::Kind kind) const {
@@ -149,6 +157,7 @@ class GroupLaunch {
     if (!error) return;
     for (Deferred& call : calls_) {
       if (call.kind == Deferred::Kind::device || index_of(cores, call.core) < 0) continue;
+      call.core->host->engine().tracker().has_failed_call.store(true, std::memory_order_relaxed);
       call.host.error = call.core->control().fail(*error);
       call.host.mark_done();
     }

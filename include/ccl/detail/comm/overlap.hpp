@@ -13,7 +13,8 @@ struct QueuedCall {
   bool on_device;
 
   static QueuedCall of(const Deferred& deferred) {
-    return {&deferred.call(), &deferred.signature, deferred.core,
+    const Call& call = deferred.call();
+    return {&call, call.is_transfer() ? &call.signature : &deferred.signature, deferred.core,
             deferred.kind == Deferred::Kind::device};
   }
 
@@ -38,8 +39,24 @@ struct BufferUse {
   QueuedCall by;
 };
 
+/// Returns false if the group is short, and none of its calls writes what another uses.
+inline bool may_overlap(const DeferredCalls& group) {
+  // Beyond this, sorting the buffers is faster than comparing all pairs.
+  constexpr int max_calls = 12;
+  int calls = 0;
+  for (const Deferred& first : group) {
+    for (const Deferred& second : group) {
+      if (&second == &first) break;
+      if (first.call().conflicts_with(second.call())) return true;
+    }
+    if (++calls > max_calls) return true;
+  }
+  return false;
+}
+
 /// `uses` is scratch space.
-inline MaybeError check_overlap(const DeferredCalls& group, std::vector<BufferUse>& uses) {
+[[gnu::noinline]] inline MaybeError check_overlap(const DeferredCalls& group,
+                                                  std::vector<BufferUse>& uses) {
   uses.clear();
   for (const Deferred& deferred : group) {
     for (const Extent memory : {deferred.call().read, deferred.call().written}) {
@@ -61,18 +78,24 @@ inline MaybeError check_overlap(const DeferredCalls& group, std::vector<BufferUs
 
 /// A list of pending buffers. Each has a cache line of its own, since threads use them at once.
 struct alignas(cache_line) PendingBucket {
+  [[nodiscard]] bool may_overlap(Extent memory) const {
+    return memory.offset < end.load(std::memory_order_relaxed) &&
+           begin.load(std::memory_order_relaxed) < memory.offset + memory.bytes;
+  }
+
   TicketLock lock;
-  /// This is read without the lock. Relaxed is enough, here and in `PendingBuffers`: a thread that
-  /// relies on a request has synchronised with the one that made it.
-  std::atomic<bool> is_used{false};
+  /// All listed buffers lie between these, which are read without the lock. Relaxed is enough, here
+  /// and in `PendingBuffers`: a thread that relies on a request has synchronised with its maker.
+  std::atomic<std::uint64_t> begin{0};
+  std::atomic<std::uint64_t> end{0};
   PendingBuffer* first = nullptr;
 };
 
 /// The buffers of the process's pending requests, in a hash table by address. Ranks that are
 /// threads use different memory, and so rarely the same lock.
 ///
-/// A buffer belongs to the first level whose cells are at least as long, and is listed under the
-/// cell in which it begins. A search therefore needs to look back only one cell on each level.
+/// Each level of the table cuts the address space into cells of one size. A buffer is listed under
+/// the smallest cell that holds all of it, so a search needs only the cells that it touches.
 ///
 /// Each shared library may have its own table, so a user of one keeps a pointer to it.
 class PendingBuffers {
@@ -86,9 +109,6 @@ class PendingBuffers {
     if (!std::exchange(guard, {}).original()) std::construct_at(&only);
     return only;
   }
-
-  /// Returns false if no buffer has ever been listed.
-  [[nodiscard]] bool is_used() const { return levels_.load(std::memory_order_relaxed) != 0; }
 
   /// Lists the buffers of a host call, which must not move until they are removed.
   void add(Deferred& deferred) {
@@ -104,14 +124,36 @@ class PendingBuffers {
       const std::lock_guard lock{bucket->lock};
       *buffer.link = buffer.next;
       if (buffer.next != nullptr) buffer.next->link = buffer.link;
-      bucket->is_used.store(bucket->first != nullptr, std::memory_order_relaxed);
+      if (bucket->first == nullptr) bucket->end.store(0, std::memory_order_relaxed);
     }
   }
 
-  /// Returns false, and sets `error`, if the call races with a pending request.
-  [[gnu::noinline]] bool admits(const QueuedCall& call, MaybeError& error) {
-    return (call.call->read.bytes == 0 || admits(call, call.call->read, error)) &&
-           (call.call->written.bytes == 0 || admits(call, call.call->written, error));
+  /// Returns false if the memory is short, and no listed buffer is near it. It takes no lock.
+  [[nodiscard, gnu::always_inline]] bool may_overlap(Extent memory) {
+    std::uint64_t levels = levels_.load(std::memory_order_relaxed);
+    for (; levels != 0 && memory.bytes != 0; levels &= levels - 1) {
+      const int cell_bits = std::countr_zero(levels);
+      const std::uint64_t cell = memory.offset >> cell_bits;
+      if (cell != (memory.offset + memory.bytes - 1) >> cell_bits) return true;
+      if (buckets_[index_of_cell(cell)].may_overlap(memory)) return true;
+    }
+    return false;
+  }
+
+  /// Returns an error if the call races with a pending request.
+  [[gnu::noinline]] MaybeError check(const QueuedCall& call) {
+    MaybeError error = std::nullopt;
+    const auto refuses = [&](PendingBucket& bucket) {
+      const std::lock_guard lock{bucket.lock};
+      for (const PendingBuffer* buffer = bucket.first; buffer != nullptr; buffer = buffer->next) {
+        const Deferred& other = *buffer->call;
+        if (call.call->conflicts_with(other.host.call) && is_refused(call, other, error))
+          return true;
+      }
+      return false;
+    };
+    if (!any_bucket(call.call->read, refuses)) any_bucket(call.call->written, refuses);
+    return error;
   }
 
  private:
@@ -120,60 +162,54 @@ class PendingBuffers {
   static constexpr int min_cell_bits = 12;
   static constexpr int level_bits = 6;
 
-  PendingBucket& bucket_of(std::uint64_t cell) {
-    return buckets_[cell * 0x9e3779b97f4a7c15U >> (64 - bucket_bits)];
+  static std::size_t index_of_cell(std::uint64_t cell) {
+    return cell * 0x9e3779b97f4a7c15U >> (64 - bucket_bits);
   }
 
   void add(PendingBuffer& buffer, Extent memory) {
+    const std::uint64_t differing = memory.offset ^ (memory.offset + memory.bytes - 1);
     int cell_bits = min_cell_bits;
-    while ((memory.bytes - 1) >> cell_bits != 0) cell_bits += level_bits;
+    while (cell_bits < 64 - level_bits && differing >> cell_bits != 0) cell_bits += level_bits;
     const std::uint64_t level = std::uint64_t{1} << cell_bits;
     if ((levels_.load(std::memory_order_relaxed) & level) == 0)
       levels_.fetch_or(level, std::memory_order_relaxed);
-    PendingBucket& bucket = bucket_of(memory.offset >> cell_bits);
+    PendingBucket& bucket = buckets_[index_of_cell(memory.offset >> cell_bits)];
     const std::lock_guard lock{bucket.lock};
     buffer.bucket = &bucket;
     buffer.link = &bucket.first;
     buffer.next = std::exchange(bucket.first, &buffer);
-    if (buffer.next != nullptr) buffer.next->link = &buffer.next;
-    bucket.is_used.store(true, std::memory_order_relaxed);
+    std::uint64_t begin = memory.offset;
+    std::uint64_t end = memory.offset + memory.bytes;
+    if (buffer.next != nullptr) {
+      buffer.next->link = &buffer.next;
+      begin = min(begin, bucket.begin.load(std::memory_order_relaxed));
+      end = max(end, bucket.end.load(std::memory_order_relaxed));
+    }
+    bucket.begin.store(begin, std::memory_order_relaxed);
+    bucket.end.store(end, std::memory_order_relaxed);
   }
 
-  [[gnu::always_inline]] bool admits(const QueuedCall& call, Extent memory, MaybeError& error) {
-    for (std::uint64_t levels = levels_.load(std::memory_order_relaxed); levels != 0;
-         levels &= levels - 1) {
+  /// Returns whether `test` holds for a bucket that may list a buffer which overlaps the memory.
+  template <class Test>
+  bool any_bucket(Extent memory, const Test& test) {
+    std::uint64_t levels = levels_.load(std::memory_order_relaxed);
+    for (; levels != 0 && memory.bytes != 0; levels &= levels - 1) {
       const int cell_bits = std::countr_zero(levels);
-      const std::uint64_t first = (memory.offset >> cell_bits) - 1;
+      const std::uint64_t first = memory.offset >> cell_bits;
       const std::uint64_t cells = ((memory.offset + memory.bytes - 1) >> cell_bits) - first + 1;
-      if (cells >= buckets_.size()) return all_admit(call, error);
-      for (std::uint64_t i = 0; i < cells; ++i) {
-        if (!admits(bucket_of(first + i), call, error)) return false;
+      const bool visits_all = cells >= buckets_.size();
+      for (std::uint64_t i = 0; i < min(cells, buckets_.size()); ++i) {
+        PendingBucket& bucket = buckets_[visits_all ? i : index_of_cell(first + i)];
+        if (bucket.may_overlap(memory) && test(bucket)) return true;
       }
+      if (visits_all) break;
     }
-    return true;
-  }
-
-  [[gnu::noinline]] bool all_admit(const QueuedCall& call, MaybeError& error) {
-    for (PendingBucket& bucket : buckets_) {
-      if (!admits(bucket, call, error)) return false;
-    }
-    return true;
-  }
-
-  static bool admits(PendingBucket& bucket, const QueuedCall& call, MaybeError& error) {
-    if (!bucket.is_used.load(std::memory_order_relaxed)) return true;
-    const std::lock_guard lock{bucket.lock};
-    for (const PendingBuffer* buffer = bucket.first; buffer != nullptr; buffer = buffer->next) {
-      const Deferred& other = *buffer->call;
-      if (!call.call->conflicts_with(other.host.call) || other.host.is_done()) continue;
-      if (is_refused(call, other, error)) return false;
-    }
-    return true;
+    return false;
   }
 
   [[gnu::noinline]] static bool is_refused(const QueuedCall& call, const Deferred& other,
                                            MaybeError& error) {
-    if (!call.races_with(QueuedCall::of(other))) return false;
+    if (other.host.is_done() || !call.races_with(QueuedCall::of(other))) return false;
     error = invalid_argument(
         "{}: a buffer overlaps one of the pending request for {}, and at least one is written",
         name_of(call.call->signature.collective), QueuedCall::of(other).to_string());

@@ -34,7 +34,7 @@ inline bool drive_calls(Deferred& first, Clock::time_point deadline = Clock::tim
     several.push_back(engine);
     driver = {several, driver.oversubscribed || call.executor->oversubscribed()};
   }
-  const bool done = driver.drive(all_done, deadline);
+  const bool done = driver.drive([&all_done] { return all_done(); }, deadline);
   for (SharedEngine* engine : driver.engines) engine->leave();
   return done;
 }
@@ -64,6 +64,7 @@ struct RequestAccess {
 
   static bool wait(Request& request, Clock::time_point deadline) {
     if (!request.calls_->guard.original()) return refuse_child();
+    if (spin(request)) return true;
     if (!drive_calls(*request.calls_, deadline)) return false;
     complete(request);
     return true;
@@ -130,6 +131,29 @@ struct RequestAccess {
     std::atomic<int> left{1};
     Health first_error;
   };
+
+  /// Waits briefly for the host calls of one communicator and gives them up, all in one turn.
+  /// Returns false if they need more, or are not that simple.
+  static bool spin(Request& request) {
+    Deferred* const first = request.calls_.get();
+    HostExecutor& executor = *first->executor;
+    int count = 0;
+    for (const Deferred& call : CallRange{first}) {
+      if (call.kind != Deferred::Kind::host || call.executor.get() != &executor) return false;
+      ++count;
+    }
+    const HostExecutor::Turn turn{executor};
+    if (executor.has_stopped() || !executor.spin(AllDone{first})) return false;
+    SpareCalls& spare = first->core->spare_calls;
+    if (executor.engine().has_failed_call() || !spare.has_room_for(count)) return false;
+    for (Deferred* calls = request.calls_.release(); calls != nullptr;) {
+      Deferred& call = *std::exchange(calls, calls->next);
+      if (request.source_ < 0) request.source_ = call.host.source;
+      PendingBuffers::remove(call);
+      spare.take_back(call);
+    }
+    return true;
+  }
 
   template <class Test>
   static void withdraw_all(Deferred& first, const Test& is_receive) {

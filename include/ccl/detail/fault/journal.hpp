@@ -10,18 +10,18 @@ namespace ccl::inline v1::detail {
 class Journal {
  public:
   /// `capacity` is a power of two, or 0 for a journal that is never written.
-  Journal(Activity activity, std::size_t capacity) : activity_{activity}, entries_(capacity) {}
+  Journal(Activity activity, std::size_t capacity)
+      : activity_{activity}, entries_(capacity), mask_{capacity - 1} {}
 
   void record(const Signature& call, bool numbered, int peer, bool sends,
               const std::source_location& where) {
-    const auto signature = std::bit_cast<std::array<std::uint64_t, 3>>(call);
     // Relaxed: only the writer changes it.
     const std::uint64_t count = count_.load(std::memory_order_relaxed);
-    Entry& entry = entries_[count & (entries_.size() - 1)];
+    Entry& entry = entries_[count & mask_];
     // Release: a reader that sees a new word also sees the count that marks the entry as reused.
-    entry[0].store(signature[0], std::memory_order_release);
-    entry[1].store(signature[1], std::memory_order_release);
-    entry[2].store(signature[2], std::memory_order_release);
+    entry[0].store(call.word(0), std::memory_order_release);
+    entry[1].store(call.word(1), std::memory_order_release);
+    entry[2].store(call.word(2), std::memory_order_release);
     entry[3].store(reinterpret_cast<std::uintptr_t>(where.file_name()), std::memory_order_release);
     entry[4].store(where.line() | std::uint64_t{static_cast<std::uint16_t>(peer)} << 32 |
                        (numbered ? numbered_bit : 0) | (sends ? sends_bit : 0),
@@ -36,7 +36,7 @@ class Journal {
   [[gnu::cold]] bool search(const Visitor& visit) const {
     // Acquire, throughout: it pairs with `record`.
     for (std::uint64_t index = count_.load(std::memory_order_acquire); index-- > 0;) {
-      const Entry& entry = entries_[index & (entries_.size() - 1)];
+      const Entry& entry = entries_[index & mask_];
       Words words{};
       for (std::size_t i = 0; i < words.size(); ++i)
         words[i] = entry[i].load(std::memory_order_acquire);
@@ -60,6 +60,7 @@ class Journal {
 
   Activity activity_;
   std::vector<Entry> entries_;
+  std::size_t mask_;
   std::atomic<std::uint64_t> count_{0};
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shared_engine.hpp"
+#include "background_engines.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -12,6 +12,9 @@ class Backoff {
 
   void reset() { idle_turns_ = 0; }
 
+  /// Returns whether the thread has once been idle for longer than it takes to wake another.
+  [[nodiscard]] bool has_waited_long() const { return has_waited_long_; }
+
   /// Returns false once it is time to sleep.
   bool spin_or_yield() {
     const unsigned spins = oversubscribed_ ? 0 : spin_turns;
@@ -21,10 +24,12 @@ class Backoff {
     }
     const auto now = Clock::now();
     if (idle_turns_ == spins + 1) {
-      sleep_after_ = now + (oversubscribed_ ? oversubscribed_yield_time : yield_time);
+      yielding_since_ = now;
       sleep_ = min_sleep;
     }
-    if (now >= sleep_after_) return false;
+    if (now - yielding_since_ >= wake_time) has_waited_long_ = true;
+    if (now - yielding_since_ >= (oversubscribed_ ? oversubscribed_yield_time : yield_time))
+      return false;
     ::sched_yield();
     return true;
   }
@@ -36,6 +41,7 @@ class Backoff {
 
  private:
   static constexpr unsigned spin_turns = 512;
+  static constexpr std::chrono::microseconds wake_time{20};
   static constexpr std::chrono::microseconds yield_time{1000};
   static constexpr std::chrono::microseconds oversubscribed_yield_time{200};
   static constexpr std::chrono::microseconds min_sleep{500};
@@ -43,17 +49,21 @@ class Backoff {
 
   bool oversubscribed_;
   unsigned idle_turns_ = 0;
-  Clock::time_point sleep_after_;
+  bool has_waited_long_ = false;
+  Clock::time_point yielding_since_;
   std::chrono::nanoseconds sleep_{};
 };
 
 /// Drives engines on the calling thread.
 struct Driver {
   /// Returns true once `done()` does, or false at the deadline.
-  template <class Done>
-  bool drive(const Done& done, Clock::time_point deadline = Clock::time_point::max()) const {
+  bool drive(const Function<bool()>& done,
+             Clock::time_point deadline = Clock::time_point::max()) const {
     Backoff backoff{oversubscribed};
+    bool may_hand_over = is_waiter;
     while (true) {
+      if (backoff.has_waited_long() && std::exchange(may_hand_over, false))
+        BackgroundEngines::get().hand_over(engines);
       bool moved = false;
       for (SharedEngine* engine : engines) moved = engine->advance(is_waiter) || moved;
       if (done()) return true;
@@ -64,8 +74,7 @@ struct Driver {
         sleep({}, [] { return true; });
         return done();
       }
-      if (moved || (!backoff.spin_or_yield() &&
-                    sleep(std::min(backoff.next_sleep(), left), [&done] { return done(); })))
+      if (moved || (!backoff.spin_or_yield() && sleep(std::min(backoff.next_sleep(), left), done)))
         backoff.reset();
     }
   }

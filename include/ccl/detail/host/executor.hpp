@@ -21,19 +21,37 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
 
   /// Returns when the job is done.
   void run(HostCall& job) {
-    {
-      const Turn turn{*this};
-      engine_->enqueue(job);
-    }
-    if (!job.is_done()) drive([&job] { return job.is_done(); });
+    run([&job](HostEngine& engine) { engine.enqueue(job); }, [&job] { return job.is_done(); });
   }
 
-  /// Drives the engine on this thread until `done()`.
+  /// Calls `enqueue(engine)`, and drives the engine on this thread until `done()`.
+  template <class Enqueue, class Done>
+  void run(const Enqueue& enqueue, const Done& done) {
+    {
+      const Turn turn{*this};
+      enqueue(*engine_);
+      if (spin(done)) return;
+    }
+    drive([&done] { return done(); });
+  }
+
+  /// Begins a wait during a turn, and returns true if that was enough. Most short calls end here,
+  /// without the cost of further turns.
   template <class Done>
-  void drive(const Done& done) {
-    SharedEngine* const self = this;
-    Driver{{&self, 1}, oversubscribed_}.drive(done);
-    leave();
+  bool spin(const Done& done) {
+    if (done()) return true;
+    if (is_shared_) note_waiter();
+    for (int turns = oversubscribed_ ? 1 : max_spin_turns; turns > 0; --turns) {
+      const bool moved = engine_->advance();
+      if (done()) {
+        leave_in_turn();
+        return true;
+      }
+      // A step may be long, and another thread may be waiting for its turn.
+      if (moved) turns -= max_spin_turns / 4;
+      if (!moved) cpu_relax();
+    }
+    return false;
   }
 
   /// Call this before a turn in which calls are submitted.
@@ -48,6 +66,7 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
     ++tracker_.background_calls;
     if (bytes >= min_urgent_bytes) make_urgent(job);
     has_new_calls_ = true;
+    starter_.store(::pthread_self(), std::memory_order_relaxed);
     engine_->enqueue(job);
     if (!job.call.is_transfer() && bytes <= max_started_bytes) engine_->advance_collectives();
     leave_in_turn();
@@ -67,6 +86,7 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
 
   /// Fails the communicator if calls are still pending, and ends the thread.
   [[gnu::cold]] void stop() {
+    if (listed_in_ != nullptr) listed_in_->remove(*this);
     {
       const Turn turn{*this};
       while (engine_->advance()) continue;
@@ -91,6 +111,7 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
   }
 
  private:
+  static constexpr int max_spin_turns = 64;
   /// The caller takes the first steps of a collective of up to this size.
   static constexpr std::uint64_t max_started_bytes = 64 << 10;
   static constexpr std::uint64_t min_urgent_bytes = 1 << 20;
@@ -99,6 +120,12 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
   /// The thread parks after so many ticks without a new call. The next then pays for waking it.
   static constexpr int max_quiet_ticks = 16;
 
+  [[gnu::noinline]] void drive(const Function<bool()>& done) {
+    SharedEngine* const self = this;
+    Driver{{&self, 1}, oversubscribed_}.drive(done);
+    leave();
+  }
+
   void make_urgent(HostCall& job) {
     if (!std::exchange(job.is_urgent, true)) ++tracker_.urgent_calls;
   }
@@ -106,6 +133,8 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
   /// Without a thread the communicator fails, and so does the call as soon as it is advanced.
   [[gnu::cold]] void start_thread() {
     is_shared_ = true;
+    listed_in_ = &BackgroundEngines::get();
+    listed_in_->add(*this);
     // A callback may destroy the communicator.
     Result<Thread> thread =
         Thread::start("ccl-progress", [self = shared_from_this()] { self->progress_loop(); });
@@ -114,7 +143,6 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
   }
 
   void progress_loop() {
-    unsigned waiter_turns = 0;
     int quiet_ticks = 0;
     for (Duty duty = Duty::parked; duty != Duty::stopping;) {
       const bool has_rung = duty == Duty::driving || await_alarm(duty == Duty::watching);
@@ -122,13 +150,12 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
       if (!has_rung && lock_.is_locked()) continue;
       {
         const Turn turn{*this};
-        const unsigned before =
-            std::exchange(waiter_turns, waiter_turns_.load(std::memory_order_relaxed));
+        const bool has_had_waiter = std::exchange(has_had_waiter_, false);
         quiet_ticks = std::exchange(has_new_calls_, false) ? 0 : min(quiet_ticks + 1, INT16_MAX);
         if (duty_ == Duty::watching && !has_rung) {
           if (tracker_.background_calls == 0 || sleepers_ != 0) {
             if (quiet_ticks >= max_quiet_ticks) duty_ = Duty::parked;
-          } else if (waiter_turns == before) {
+          } else if (!has_had_waiter) {
             duty_ = Duty::driving;
           }
         }
@@ -176,6 +203,7 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
 
   ControlPlane& control_;
   bool oversubscribed_;
+  BackgroundEngines* listed_in_ = nullptr;
   // These two need a turn.
   bool has_new_calls_ = false;
   OwningQueue<Callback> callbacks_;

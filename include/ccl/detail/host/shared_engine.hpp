@@ -25,12 +25,12 @@ class SharedEngine {
   /// Gives its thread the engine for as long as it lives.
   class Turn {
    public:
-    explicit Turn(SharedEngine& shared) : shared_{shared} {
+    [[gnu::always_inline]] explicit Turn(SharedEngine& shared) : shared_{shared} {
       if (shared.is_shared_) shared.lock_.lock();
     }
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
-    ~Turn() {
+    [[gnu::always_inline]] ~Turn() {
       if (!shared_.is_shared_) return;
       if (std::exchange(shared_.tracker_.changed, false) &&
           (shared_.has_sleeper_to_wake_ || shared_.tracker_.due_callbacks != 0))
@@ -79,6 +79,14 @@ class SharedEngine {
       assign(tracker_.urgent_calls != 0 ? Duty::driving : Duty::watching);
   }
 
+  /// Wakes the progress thread, if the latest call in the background is this thread's.
+  void hand_over() {
+    if (starter_.load(std::memory_order_relaxed) != ::pthread_self()) return;
+    const Turn turn{*this};
+    starter_.store({}, std::memory_order_relaxed);
+    if (tracker_.background_calls != 0 && duty_ < Duty::driving) assign(Duty::driving);
+  }
+
   /// Lends out a list for the descriptors of a sleep, so that a sleep does not allocate.
   void swap_wakeups(std::vector<pollfd>& list) {
     const Turn turn{*this};
@@ -108,12 +116,13 @@ class SharedEngine {
     engine_->disarm();
   }
 
+  /// This belongs to `BackgroundEngines`.
+  SharedEngine* next = nullptr;
+
  protected:
   /// The progress thread makes way for a waiter, who reacts sooner.
   void note_waiter() {
-    // Relaxed: the progress thread takes it only as a hint that it need not take a turn.
-    waiter_turns_.store(waiter_turns_.load(std::memory_order_relaxed) + 1,
-                        std::memory_order_relaxed);
+    has_had_waiter_ = true;
     if (duty_ != Duty::driving) return;
     duty_ = Duty::watching;
     tracker_.changed = true;
@@ -140,10 +149,14 @@ class SharedEngine {
   /// The caller sets this before any other thread knows of the engine.
   bool is_shared_ = false;
   TicketLock lock_;
-  std::atomic<unsigned> waiter_turns_{0};
+  /// The thread that has started the latest call in the background. It is relaxed, since it only
+  /// says whether to take a turn.
+  std::atomic<pthread_t> starter_{};
 
   // These need a turn.
   Duty duty_ = Duty::parked;
+  /// Whether a waiter has taken a turn since the progress thread last looked.
+  bool has_had_waiter_ = false;
   bool has_sleeper_to_wake_ = false;
   int sleepers_ = 0;
   /// The sleep for which the links are armed, if any.

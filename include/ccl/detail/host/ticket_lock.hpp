@@ -20,7 +20,7 @@ class TicketLock {
  public:
   // `serving_` is acquired and released like any lock. `next_` only hands out numbers.
 
-  void lock() {
+  [[gnu::always_inline]] void lock() {
     const unsigned ticket = next_.fetch_add(1, std::memory_order_relaxed);
     if (serving_.load(std::memory_order_acquire) != ticket) await(ticket);
   }
@@ -29,7 +29,7 @@ class TicketLock {
     return next_.load(std::memory_order_relaxed) != serving_.load(std::memory_order_relaxed);
   }
 
-  void unlock() {
+  [[gnu::always_inline]] void unlock() {
     serving_.store(serving_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
   }
 

@@ -28,8 +28,7 @@ enum class FrameKind : std::uint8_t {
 /// An envelope holds the send's signature, and then a word with the kind and the offer's number.
 inline Envelope make_frame(const Signature& call, FrameKind kind, std::uint64_t offer,
                            std::uint64_t payload_bytes) {
-  const auto words = same_bits<std::array<std::uint64_t, 3>>(call);
-  return {{words[0], words[1], words[2], offer << 8 | static_cast<std::uint64_t>(kind)},
+  return {{call.word(0), call.word(1), call.word(2), offer << 8 | static_cast<std::uint64_t>(kind)},
           payload_bytes};
 }
 

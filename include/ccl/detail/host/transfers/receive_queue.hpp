@@ -38,7 +38,7 @@ class ReceiveQueue {
     call.unexpected_tag = unexpected_.front().signature.tag();
   }
 
-  [[gnu::cold]] void connect() {
+  [[gnu::cold, gnu::noinline]] void connect() {
     const int link_id = state_.link_id(peer_, state_.rank());
     link_ = state_.checked(state_.links.connect(link_id, peer_, &context_));
     unflushed_ = link_ != nullptr;
@@ -150,7 +150,7 @@ class ReceiveQueue {
   }
 
   /// The queue then waits until the diagnosis fails the communicator.
-  [[gnu::cold]] void report_mismatch(const HostCall& job, const Signature& sent) {
+  [[gnu::cold, gnu::noinline]] void report_mismatch(const HostCall& job, const Signature& sent) {
     halted_ = true;
     state_.membership.diagnosis.report_mismatch(record_of(job.call), peer_, sent);
   }
@@ -172,7 +172,7 @@ class ReceiveQueue {
     auto* const to = reinterpret_cast<std::byte*>(job.call.output + job.bytes_done);
     job.bytes_done += bytes;
     if (bytes > max_short_slice) return copy_long(to, from, bytes, job.call.written.bytes);
-    if (bytes != 0) copy_cached(to, from, bytes);
+    if (bytes != 0) std::memcpy(to, from, bytes);
   }
 
   [[gnu::noinline]] void copy_long(std::byte* to, const std::byte* from, std::size_t bytes,
@@ -258,7 +258,7 @@ class ReceiveQueue {
   }
 
   /// `job` is the last of the matched receives.
-  [[gnu::cold]] void accept(HostCall& job, std::uint64_t offer) {
+  [[gnu::cold, gnu::noinline]] void accept(HostCall& job, std::uint64_t offer) {
     if (return_link_ == nullptr) return_link_ = state_.return_link(peer_, link_);
     halted_ = halted_ || return_link_ == nullptr;
     job.number = offer;
@@ -283,7 +283,7 @@ class ReceiveQueue {
   }
 
   /// A peer that has finished does no harm to the receives from any source.
-  [[gnu::cold]] void report_broken_link() {
+  [[gnu::cold, gnu::noinline]] void report_broken_link() {
     if (has_reported_) return;
     const Error symptom = *link_health_.recorded();
     const bool has_left = symptom.code() == Errc::peer_lost || state_.signals().is_leaving(peer_);

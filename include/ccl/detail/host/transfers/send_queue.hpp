@@ -19,11 +19,27 @@ class SendQueue {
     return (offered_.empty() ? queued_ : offered_).front().call;
   }
 
-  void enqueue(HostCall& job) {
+  /// Sends a short message if nothing is in its way, and returns whether it did.
+  bool send_at_once(HostCall& job) {
+    const std::uint64_t bytes = job.call.read.bytes;
+    if (busy() || link_ == nullptr || bytes >= min_lent_bytes ||
+        state_.signals().is_held_by(peer_) || link_->reserve(bytes) == nullptr)
+      return false;
+    unflushed_ = !link_->post(make_frame(job.call.signature, FrameKind::slice, 0, bytes),
+                              reinterpret_cast<const std::byte*>(job.call.input));
+    state_.record(job.call);
+    ++calls_;
+    timer_.moved = true;
+    unflushed_ ? flushing_.push(job) : finish(job);
+    return true;
+  }
+
+  [[gnu::noinline]] void enqueue(HostCall& job) {
     if (link_ == nullptr) connect();
     if (calls_++ == 0) timer_.moved = true;
     job.bytes_done = job.number = 0;
     queued_.push(job);
+    advance();
   }
 
   /// Returns whether anything moved.

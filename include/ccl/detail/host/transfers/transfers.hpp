@@ -14,11 +14,10 @@ class Transfers final : public AnyTransfers {
 
   void enqueue(HostCall& job) override {
     if (state_.membership.log.enabled(LogLevel::trace)) trace(job.call);
-    if (health().failed()) return state_.tracker.fail(job, health().failure());
+    if (health().failed()) return refuse(job);
     if (job.call.sends) {
       Pair& pair = pair_of(job.call.peer);
-      pair.sends.enqueue(job);
-      pair.sends.advance();
+      if (!pair.sends.send_at_once(job)) pair.sends.enqueue(job);
       if (pair.sends.busy()) activate(pair);
       return;
     }
@@ -115,7 +114,7 @@ class Transfers final : public AnyTransfers {
     return known != nullptr ? *known : add_pair(peer);
   }
 
-  [[gnu::cold]] Pair& add_pair(int peer) {
+  [[gnu::cold, gnu::noinline]] Pair& add_pair(int peer) {
     peers_.push_back(peer);
     return *(item(by_rank_, peer) = std::make_unique<Pair>(state_, peer));
   }
@@ -193,7 +192,11 @@ class Transfers final : public AnyTransfers {
     busy = false;
   }
 
-  [[gnu::cold]] void trace(const Call& call) const {
+  [[gnu::cold, gnu::noinline]] void refuse(HostCall& job) {
+    state_.tracker.fail(job, health().failure());
+  }
+
+  [[gnu::cold, gnu::noinline]] void trace(const Call& call) const {
     state_.membership.log.trace(
         "host {}",
         CallRecord{Activity::host, call.signature, false, call.peer, call.sends}.to_string());
