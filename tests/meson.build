@@ -25,6 +25,7 @@ host_tests = [
   'settings_test.cpp',
   'tags_test.cpp',
   'transfers_test.cpp',
+  'subflow_test.cpp',
   'transport_test.cpp',
   'unique_id_test.cpp',
   'values_test.cpp',

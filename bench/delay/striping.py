@@ -38,6 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--sizes", default="8,4K,1M,16M", help="the bytes of each all-reduce")
     parser.add_argument("--libraries", default="ccl,mpi", help="the libraries that take turns")
     parser.add_argument("--rounds", type=int, default=5, help="the median of these is shown")
+    parser.add_argument("--calls", type=int, default=200, help="the most calls in a round")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not options.compare.is_file():
@@ -99,6 +100,7 @@ def measure(options: argparse.Namespace, agent: Path) -> dict[tuple[int, str], f
     command += [word for name, value in settings.items() for word in ("--mca", name, value)]
     command += [str(options.compare), "--workloads", "all_reduce", "--sizes", options.sizes]
     command += ["--libraries", options.libraries, "--rounds", str(options.rounds)]
+    command += ["--calls", str(options.calls)]
     output = subprocess.run(
         [agent, HOSTS[0], *command],
         env={"PATH": os.environ["PATH"], "HOME": str(agent.parent), "TMPDIR": str(agent.parent)},

@@ -37,7 +37,7 @@ class OneWay(NetworkCase):
                 job.succeed()
                 self.assertNotIn("WARN", job.output())
 
-    def test_a_container_behind_nat_stripes_and_shrinks(self) -> None:
+    def test_a_container_behind_nat_joins_and_shrinks(self) -> None:
         lab = Lab(self)
         a, b, c = lab.cluster(3)
         inner = lab.container(c, "inner")
@@ -82,22 +82,30 @@ class Ports(NetworkCase):
 
 
 class Families(NetworkCase):
-    def dual_stack_hosts(self) -> list[Host]:
-        hosts = Lab(self).cluster(2)
+    def dual_stack_hosts(self, lab: Lab) -> list[Host]:
+        hosts = lab.cluster(2)
         for index, host in enumerate(hosts):
             host.run(f"ip addr add fd00::{index + 1}/64 dev eth0 nodad")
         return hosts
 
     def test_the_family_setting_moves_all_connections_between_ranks(self) -> None:
-        hosts = self.dual_stack_hosts()
+        hosts = self.dual_stack_hosts(Lab(self))
         job = self.launch(hosts, f"{WORK} ready pause", NCCL_SOCKET_FAMILY="AF_INET6").ready()
         found = connections(hosts[1])
         self.assertTrue(found and all("[fd00::1]:" in line for line in found), found)
         job.resume()
         job.succeed()
 
+    def test_a_host_with_one_family_beside_hosts_with_both(self) -> None:
+        for address in ("10.1.0.3/24", "fd00::3/64"):
+            with self.subTest(address):
+                lab = Lab(self)
+                hosts = [*self.dual_stack_hosts(lab), lab.host("single")]
+                lab.plug(hosts[2], "eth0", address)
+                self.launch_with_id(hosts, WORK).succeed()
+
     def test_a_named_interface_offers_both_families(self) -> None:
-        hosts = self.dual_stack_hosts()
+        hosts = self.dual_stack_hosts(Lab(self))
         job = Job(self, 2, CCL_COMM_ID="10.1.0.1:2000", CCL_SOCKET_IFNAME="eth0")
         job.start_rank(0, WORK, hosts[0].enter)
         job.start_rank(1, WORK, hosts[1].enter, CCL_SOCKET_FAMILY="IPv6")
@@ -113,7 +121,7 @@ class Middleboxes(NetworkCase):
             self.assertTrue(
                 eventually(
                     lambda: all(
-                        re.search(r"timer:\(keepalive,(\d\.\d+|\d+ms|\dsec|10sec)", line)
+                        re.search(r"timer:\(keepalive,([0-3]\.\d+|\d+ms|[1-3]sec)", line)
                         for line in connections(host)  # noqa: B023
                     )
                 ),

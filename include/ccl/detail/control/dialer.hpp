@@ -237,7 +237,8 @@ class Dialer {
 
   [[gnu::cold]] void check_request(Iterator request) noexcept {
     const int peer = request->peer;
-    const Clock::duration waited = control_.loop().now() - request->since;
+    const Clock::time_point now = control_.loop().now();
+    const Clock::duration waited = now - request->since;
     const bool is_slow = is_waiting_for_process(*request);
     if (request->failure && control_.is_gone(peer)) return fail_plainly(request);
     // A subflow is not dialled again, and is called back only by a peer that cannot be dialled.
@@ -257,8 +258,11 @@ class Dialer {
     }
     if (waited >= limit && !is_slow) return fail_both_ways(request, is_refused);
 
-    // What has taken the connection is most likely the peer, but may be a proxy.
-    if (may_call_back && (!is_slow || waited >= check_interval)) ask_to_call_back(*request);
+    // What has taken the connection may be a proxy, but is far more likely a busy peer. Asking all
+    // of those would keep them busier still.
+    const bool suspects_proxy = waited >= check_interval && now >= next_suspicion_;
+    if (is_slow && suspects_proxy) next_suspicion_ = now + check_interval;
+    if (may_call_back && (!is_slow || suspects_proxy)) ask_to_call_back(*request);
     if (!request->race && !is_optional) dial(request);
     check_after(request, check_interval);
   }
@@ -278,12 +282,14 @@ class Dialer {
   // A relayed message is a request to call back, or a report of how that has failed so far.
 
   void ask_to_call_back(const Attempt& request) noexcept {
-    relay_.send(request.peer, pack(request.topic, request.id, MaybeError{}));
+    relay_.send(
+        request.peer, pack(request.topic, request.id, MaybeError{}),
+        control_.loop().now() - request.since >= check_interval || control_.health().failed());
   }
 
   void report(const Attempt& offer) noexcept {
     if (is_subflow(offer.topic)) return;
-    relay_.send(offer.peer, pack(offer.topic, offer.id, MaybeError{status_of(offer)}));
+    relay_.send(offer.peer, pack(offer.topic, offer.id, MaybeError{status_of(offer)}), true);
   }
 
   [[gnu::cold]] void on_message(int peer, Decoder& in) noexcept {
@@ -350,6 +356,7 @@ class Dialer {
   Function<void(Descriptor&, SocketHeader)> on_incoming_;
   Relay relay_;
   std::uint64_t last_id_ = 0;
+  Clock::time_point next_suspicion_;
   std::vector<int> directions_;  ///< By rank.
   Attempts requests_;
   Attempts offers_;

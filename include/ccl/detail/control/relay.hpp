@@ -4,9 +4,8 @@
 
 namespace ccl::inline v1::detail {
 
-/// Passes a short message from neighbour to neighbour, to a rank that this one cannot dial. The
-/// message takes several ways, since any rank on one may be stopped. So it may arrive several
-/// times, or not at all. Only the control thread uses a relay.
+/// Passes a short message from neighbour to neighbour, to a rank that this one cannot dial. It may
+/// arrive several times, or not at all. Only the control thread uses a relay.
 class Relay {
  public:
   [[gnu::cold]] Relay(ControlPlane& control, ControlPlane::Handler on_message)
@@ -14,9 +13,12 @@ class Relay {
     control.set_handler(MessageKind::relay, [this](int, Decoder& in) noexcept { receive(in); });
   }
 
-  [[gnu::cold]] void send(int target, ByteView body) noexcept {
+  /// With `by_all_ways`, every neighbour gets a copy, in case a rank on the shortest way is
+  /// stopped.
+  [[gnu::cold]] void send(int target, ByteView body, bool by_all_ways) noexcept {
     const Bytes message = wrap(control_.rank(), target, body);
-    if (control_.is_connected(target)) return control_.send(target, MessageKind::relay, message);
+    if (!by_all_ways || control_.is_connected(target))
+      return forward(control_.rank(), target, message);
     for (const int neighbour : neighbours(control_.rank(), control_.size())) {
       if (control_.is_connected(neighbour)) control_.send(neighbour, MessageKind::relay, message);
     }
@@ -34,13 +36,16 @@ class Relay {
     return std::min(std::popcount(ahead), std::popcount(static_cast<unsigned>(size) - ahead));
   }
 
-  /// Each hop gets nearer to the target, so no message goes round for ever.
   [[gnu::cold]] void receive(Decoder& in) noexcept {
     const int origin = in.value<int>();
     const int target = in.value<int>();
     if (!control_.is_rank(origin) || !control_.is_rank(target)) return in.reject();
     if (target == control_.rank()) return on_message_(origin, in);
-    const Bytes message = wrap(origin, target, in.rest());
+    forward(origin, target, wrap(origin, target, in.rest()));
+  }
+
+  /// Each hop gets nearer to the target, so no message goes round for ever.
+  [[gnu::cold]] void forward(int origin, int target, const Bytes& message) noexcept {
     for (const int neighbour : neighbours(control_.rank(), control_.size())) {
       if (hops(neighbour, target) < hops(control_.rank(), target) && neighbour != origin &&
           control_.is_connected(neighbour)) {

@@ -39,11 +39,12 @@ inline std::size_t descriptor_limit() { return resource_limit(RLIMIT_NOFILE); }
 /// A host that is silent for this long is down, unless a shorter timeout is set.
 inline constexpr std::chrono::seconds max_silence{60};
 
-/// Probes an idle TCP connection six times within `limit`, so that firewalls remember it. The
-/// connection fails if no probe is answered.
+/// Probes an idle TCP connection every few seconds, so that firewalls remember it. The connection
+/// fails if no probe is answered for `limit`, or for six probes if those take longer.
 inline void keep_alive(int socket, std::chrono::seconds limit) {
-  constexpr int probes = 6;
-  const std::int64_t interval = std::max<std::int64_t>(limit.count() / probes, 1);
+  constexpr std::int64_t fewest_probes = 6;
+  const std::int64_t interval = std::clamp<std::int64_t>(limit.count() / fewest_probes, 1, 3);
+  const std::int64_t probes = std::max(limit.count() / interval, fewest_probes);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, probes);

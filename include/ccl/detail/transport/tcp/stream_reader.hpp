@@ -55,6 +55,10 @@ class StreamReader {
     Socket socket = context_.take_socket(
         spec_.peer, subflow_topic(spec_.channel, spec_.peer, context_.rank(), segment_.next_flow));
     if (!socket) return;
+    // The buffer must hold what arrives while other flows are read. Raising the low-water mark for
+    // a moment enlarges it, and unlike SO_RCVBUF lets the kernel go on tuning it.
+    set_option(socket.get(), SOL_SOCKET, SO_RCVLOWAT, 1 << 20);
+    set_option(socket.get(), SOL_SOCKET, SO_RCVLOWAT, 1);
     flow_ = &subflows_.emplace_back();
     flow_->attach(std::move(socket), segment_.next_flow, true);
   }

@@ -10,6 +10,7 @@ inline std::optional<SendCounters> send_counters(int socket) {
   // The C library's `tcp_info` may lack these fields, and the kernel's header conflicts with it.
   constexpr std::size_t bytes_acked = 15;
   constexpr std::size_t notsent_bytes = 18;
+  constexpr std::size_t delivery_rate = 20;
   constexpr std::size_t busy_time = 21;
   constexpr std::size_t rwnd_limited = 22;
   std::array<std::uint64_t, rwnd_limited + 1> info{};
@@ -17,7 +18,7 @@ inline std::optional<SendCounters> send_counters(int socket) {
   const bool is_known = ::getsockopt(socket, IPPROTO_TCP, TCP_INFO, info.data(), &size) == 0;
   if (is_known && (info[0] & 0xff) != TCP_ESTABLISHED) return {};
   return SendCounters{info[bytes_acked], info[busy_time], info[rwnd_limited],
-                      static_cast<std::uint32_t>(info[notsent_bytes])};
+                      static_cast<std::uint32_t>(info[notsent_bytes]), info[delivery_rate]};
 }
 
 /// Sends a link's stream. Large frames are striped over the subflows. Small ones stay on the main
@@ -98,12 +99,12 @@ class StreamWriter {
       review();
       const std::size_t limit = scheduler_->segment_bytes();
       if (bytes > limit + limit / 2) bytes = limit;
-      if (was_scheduled_) scheduler_->assign(flow_->number, bytes);
+      const bool has_share = scheduler_->has_share(flow_->number);
+      if (has_share) scheduler_->assign(flow_->number, bytes);
       next = scheduler_->next(bytes);
-      if (!was_scheduled_ && next != main_flow) bytes = 0;
+      if (!has_share && next != main_flow) bytes = 0;
       small_segments_ -= 2;
     }
-    was_scheduled_ = is_large_ && next != main_flow;
     header_ = {static_cast<std::uint32_t>(bytes), next};
     left_ = sizeof header_ + bytes;
   }
@@ -185,7 +186,6 @@ class StreamWriter {
   SegmentHeader header_;
   std::size_t left_ = 0;  ///< The unsent bytes of the segment, with its header.
   bool is_large_ = false;
-  bool was_scheduled_ = false;  ///< Whether the scheduler chose `flow_`.
   int small_flow_ = main_flow;
   /// The small segments on subflows since the last review, less two for each large one.
   std::int64_t small_segments_ = 0;

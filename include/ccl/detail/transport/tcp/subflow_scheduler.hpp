@@ -16,6 +16,9 @@ struct SendCounters {
   std::uint64_t blocked_us = 0;
   /// The bytes that wait to be sent now.
   std::uint32_t unsent_bytes = 0;
+  /// The kernel's latest sample, in bytes a second. Waits for the receiver do not lower it, but
+  /// bursts can make it far too high.
+  std::uint64_t delivery_rate = 0;
 };
 
 /// Divides a link's data among its subflows by what each is seen to carry. A reported speed cannot
@@ -33,7 +36,7 @@ class SubflowScheduler {
   [[gnu::cold]] void add(int number, int reported_speed) {
     Flow& flow = flows_[static_cast<std::size_t>(number)];
     flow.is_open = true;
-    paths_[path_of(number)].reported_speed = reported_speed;
+    if (number < max_paths) paths_[path_of(number)].reported_speed = reported_speed;
     end_ = std::max(end_, number + 1);
     settled_periods_ = 0;
     plan();
@@ -47,6 +50,9 @@ class SubflowScheduler {
   /// Call this for every subflow, and then `judge`.
   void observe(int number, const SendCounters& counters) {
     Flow& flow = flows_[static_cast<std::size_t>(number)];
+    if (counters.acknowledged_bytes != flow.latest.acknowledged_bytes) {
+      flow.lowest_sample = std::min(flow.lowest_sample, counters.delivery_rate);
+    }
     flow.latest = counters;
     flow.backlog = counters.unsent_bytes;
   }
@@ -91,9 +97,13 @@ class SubflowScheduler {
   /// Returns how much to send on one subflow at a time.
   [[nodiscard]] std::size_t segment_bytes() const { return segment_bytes_; }
 
+  [[nodiscard]] bool has_share(int number) const {
+    return number >= 0 && flows_[static_cast<std::size_t>(number)].weight != 0;
+  }
+
   /// Returns whether a subflow's path has a share, other than for a trial.
   [[nodiscard]] bool is_preferred(int number) const {
-    return flows_[static_cast<std::size_t>(number)].weight != 0 && !paths_[path_of(number)].is_slow;
+    return has_share(number) && !paths_[path_of(number)].is_slow;
   }
 
   /// Returns how many subflows each preferred path should have.
@@ -107,9 +117,10 @@ class SubflowScheduler {
   /// A segment takes about this long, so that its system calls matter little.
   static constexpr double segment_us = 100;
   static constexpr std::size_t min_segment_bytes = 16 << 10;
-  /// The periods after which new subflows have reached their speed.
-  static constexpr int settling_periods = 6;
-  static constexpr int trial_periods = 3;
+  /// New subflows get some periods to reach their speed, and the link's is measured in the next.
+  static constexpr int settling_periods = 3;
+  static constexpr int measuring_periods = 5;
+  static constexpr int trial_periods = 2;
   static constexpr std::chrono::milliseconds longest_pause{64'000};
   static constexpr std::size_t max_segment_bytes = 1 << 30;
 
@@ -117,9 +128,9 @@ class SubflowScheduler {
     bool is_open = false;
     SendCounters latest;
     SendCounters judged;
+    std::uint64_t lowest_sample = UINT64_MAX;  ///< The lowest delivery rate in this period.
     // These are sums over the recent periods.
     double bytes = 0;
-    double busy_us = 0;
     double sending_us = 0;
     /// Its rate while it has a share, and otherwise 0.
     double weight = 0;
@@ -133,7 +144,7 @@ class SubflowScheduler {
     int reported_speed = 0;
     bool is_slow = false;
     int trial_periods_left = 0;
-    std::chrono::milliseconds pause{250};
+    std::chrono::milliseconds pause{125};
     Clock::time_point next_trial;
   };
 
@@ -141,33 +152,44 @@ class SubflowScheduler {
 
   void revise(Clock::time_point now) {
     std::array<double, max_paths> rates{};
+    std::array<double, max_paths> samples{};
     std::array<bool, max_paths> has_sent{};
     double best = 0;
+    double all_bytes = 0;
+    double longest_us = 0;
     for (int number = 0; number < end_; ++number) {
       Flow& flow = flows_[static_cast<std::size_t>(number)];
+      const std::size_t path = path_of(number);
       const SendCounters before = std::exchange(flow.judged, flow.latest);
-      if (const auto bytes = flow.latest.acknowledged_bytes - before.acknowledged_bytes) {
-        constexpr double decay = 0.75;
-        const auto busy = static_cast<double>(flow.latest.busy_us - before.busy_us);
-        const auto blocked = static_cast<double>(flow.latest.blocked_us - before.blocked_us);
-        flow.bytes = decay * flow.bytes + static_cast<double>(bytes);
-        flow.busy_us = decay * flow.busy_us + busy;
+      const auto bytes =
+          static_cast<double>(flow.latest.acknowledged_bytes - before.acknowledged_bytes);
+      const auto busy = static_cast<double>(flow.latest.busy_us - before.busy_us);
+      const auto blocked = static_cast<double>(flow.latest.blocked_us - before.blocked_us);
+      if (bytes != 0 || busy != 0) {
+        const double decay = bytes != 0 ? 0.75 : 1;
+        flow.bytes = decay * flow.bytes + bytes;
         flow.sending_us = decay * flow.sending_us + std::max(busy - blocked, busy / slow_factor);
-        has_sent[path_of(number)] = true;
-      } else if (flow.latest.busy_us != before.busy_us) {
-        flow.judged = before;
       }
-      if (is_usable(number)) best = std::max(best, rates[path_of(number)] += flow.rate());
+      if (bytes != 0) {
+        samples[path] += static_cast<double>(std::exchange(flow.lowest_sample, UINT64_MAX)) / 1e6;
+        has_sent[path] = true;
+      }
+      if (is_usable(number)) best = std::max(best, rates[path] += flow.rate());
+      all_bytes += bytes;
+      longest_us = std::max(longest_us, busy);
     }
     for (std::size_t index = 0; index < paths_.size(); ++index) {
       Path& path = paths_[index];
-      if (!path.is_slow || path.trial_periods_left > 0) {
-        if (has_sent[index]) judge_path(path, rates[index] * slow_factor < best, now);
-      } else if (now >= path.next_trial || rates[index] * slow_factor >= best) {
-        begin_trial(index);
+      const bool seems_slow = rates[index] * slow_factor < best;
+      if (path.is_slow && path.trial_periods_left == 0) {
+        if (now >= path.next_trial || !seems_slow) begin_trial(index);
+      } else if (has_sent[index]) {
+        // A late receiver delays acknowledgements by up to 40 ms, which makes any path seem slow.
+        // So the kernel's samples must agree before a path is left out.
+        judge_path(path, seems_slow && (path.is_slow || 2 * samples[index] < best), now);
       }
     }
-    if (++settled_periods_ == settling_periods) consider_growing();
+    if (!has_stopped_growing_) consider_growing(all_bytes, longest_us, best);
     plan();
   }
 
@@ -175,7 +197,7 @@ class SubflowScheduler {
     path.trial_periods_left = is_slow ? std::max(path.trial_periods_left - 1, 0) : 0;
     path.is_slow = is_slow;
     if (!is_slow || path.trial_periods_left > 0) return;
-    path.pause = std::min(2 * path.pause, longest_pause);
+    path.pause = std::min(4 * path.pause, longest_pause);
     path.next_trial = now + path.pause;
   }
 
@@ -183,24 +205,24 @@ class SubflowScheduler {
   void begin_trial(std::size_t index) {
     paths_[index].trial_periods_left = trial_periods;
     for (std::size_t number = index; number < flows_.size(); number += max_paths)
-      flows_[number].bytes = flows_[number].busy_us = flows_[number].sending_us = 0;
+      flows_[number].bytes = flows_[number].sending_us = 0;
   }
 
   /// Doubles the subflows of each path for as long as that pays. It does where the network limits
   /// each connection or hashes it onto one of several cables, or where buffers are small.
-  void consider_growing() {
-    if (has_stopped_growing_) return;
-    double total = 0;
-    double fastest = 0;
-    for (int number = 0; number < end_; ++number) {
-      const Flow& flow = flows_[static_cast<std::size_t>(number)];
-      const double rate = is_preferred(number) ? flow.bytes / (flow.busy_us + 1000) : 0;
-      total += rate;
-      fastest = std::max(fastest, rate);
+  void consider_growing(double bytes, double busy_us, double best_path_rate) {
+    if (++settled_periods_ <= settling_periods) {
+      measured_bytes_ = measured_us_ = 0;
+      return;
     }
-    const bool has_paid = total > 1.3 * std::exchange(total_before_growing_, total);
-    has_stopped_growing_ =
-        !has_paid || fastest > copying_rate || wanted_per_path_ * max_paths == max_subflows;
+    measured_bytes_ += bytes;
+    measured_us_ += busy_us;
+    if (settled_periods_ < settling_periods + measuring_periods) return;
+    settled_periods_ = 0;
+    const double rate = measured_bytes_ / measured_us_;
+    const bool has_paid = rate > 1.3 * std::exchange(rate_before_growing_, rate);
+    has_stopped_growing_ = !has_paid || best_path_rate > wanted_per_path_ * copying_rate ||
+                           wanted_per_path_ * max_paths == max_subflows;
     if (!has_paid) wanted_per_path_ = std::max(wanted_per_path_ / 2, 1);
     if (!has_stopped_growing_) wanted_per_path_ *= 2;
   }
@@ -231,10 +253,10 @@ class SubflowScheduler {
       Flow& flow = flows_[static_cast<std::size_t>(number)];
       Path& path = paths_[path_of(number)];
       path.is_slow = path.is_slow && has_fast_path;
-      const bool has_share = is_usable(number) && (!path.is_slow || path.trial_periods_left > 0);
+      const bool is_used = is_usable(number) && (!path.is_slow || path.trial_periods_left > 0);
       const bool is_new = flow.bytes == 0 && !path.is_slow;
-      flow.weight = has_share ? std::max(is_new ? fastest : flow.rate(), fastest / 3) : 0;
-      sharing += has_share ? 1 : 0;
+      flow.weight = is_used ? std::max(is_new ? fastest : flow.rate(), fastest / 3) : 0;
+      sharing += is_used ? 1 : 0;
     }
     const auto shared_bytes = static_cast<std::size_t>(fastest * segment_us);
     segment_bytes_ = std::clamp(shared_bytes, min_segment_bytes, max_segment_bytes);
@@ -248,7 +270,9 @@ class SubflowScheduler {
   std::size_t segment_bytes_ = 4 * min_segment_bytes;
   int wanted_per_path_ = 1;
   int settled_periods_ = 0;
-  double total_before_growing_ = 0;
+  double measured_bytes_ = 0;
+  double measured_us_ = 0;
+  double rate_before_growing_ = 0;
   bool has_stopped_growing_ = false;
 };
 
