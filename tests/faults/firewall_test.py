@@ -147,3 +147,14 @@ class Middleboxes(NetworkCase):
                 hosts[1].filter(f"iifname eth0 ip protocol tcp {match} reject with tcp reset")
                 job.hear([0], rf"peer_lost .*{kind} .*10\.1\.0\.2:\d+, was reset")
                 self.assertNotRegex(job.output(), "died|closed its link")
+
+    def test_after_a_reset_all_ranks_go_on(self) -> None:
+        hosts = Lab(self).cluster(2)
+        steps = f"sum:20011 ready sum_for_ever:20011 rescue pause shrink {WORK}"
+        job = self.launch(hosts, steps).ready()
+        hosts[1].filter("iifname eth0 ip protocol tcp ip length > 1000 reject with tcp reset")
+        job.hear(range(2), "peer_lost")
+        hosts[1].heal()
+        job.resume()
+        job.hear(range(2), "shrunk to 0 1[.]")
+        job.succeed()

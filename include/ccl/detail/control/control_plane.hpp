@@ -241,7 +241,7 @@ class ControlPlane {
       const int leaver = kind == MessageKind::leave ? from : in.value<int>();
       const auto calls = in.value<CallCounts>();
       if (in.finished() && is_rank(leaver)) on_departure(leaver, calls, kind == MessageKind::leave);
-    } else if (kind <= MessageKind::relay && in.ok()) {
+    } else if (kind <= MessageKind::relay && in.ok() && handlers_[static_cast<std::size_t>(kind)]) {
       handlers_[static_cast<std::size_t>(kind)](from, in);
     }
     if (!in.finished()) {
