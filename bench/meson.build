@@ -34,6 +34,7 @@ host_programs += executable(
 host_programs += executable(
   'ccl-scale',
   'scale/main.cpp',
+  'scale/startup.cpp',
   dependencies: [bench_dep, cli11_dep],
 )
 

@@ -163,7 +163,8 @@ TEST_CASE("ranks meet in an srun step", "[from_environment]") {
   check_places(job, 4, per_host);
 }
 
-TEST_CASE("ranks on hosts that cannot find each other ask for CCL_COMM_ID", "[from_environment]") {
+TEST_CASE("ranks on several hosts that lack mpirun's channel ask for CCL_COMM_ID",
+          "[from_environment]") {
   WorkerJob job;
   job.start(command, {{"OMPI_COMM_WORLD_RANK", "0"},
                       {"OMPI_COMM_WORLD_SIZE", "2"},

@@ -125,6 +125,15 @@ TEST_CASE("torchrun across hosts meets beside its store", "[launcher]") {
     if (derived == port || derived < 1024 || derived >= 32768) ++unfit;
   }
   CHECK(unfit == 0);
+
+  for (const int count : {2, 3, 20, 1000}) {
+    const PortRange range{30001, static_cast<std::uint16_t>(30000 + count)};
+    for (int port = 29000; port < 32000; ++port) {
+      const int derived = derived_port(port, range);
+      if (derived == port || derived < range.first || derived > range.last) ++unfit;
+    }
+  }
+  CHECK(unfit == 0);
 }
 
 TEST_CASE("torchrun's main variables are enough", "[launcher]") {
@@ -155,9 +164,12 @@ TEST_CASE("MPICH's job is the process behind PMI_FD", "[launcher]") {
   CHECK(place(mpich, {.comm_id = "root:1"}) == "1/4 1 root:1");
 }
 
-TEST_CASE("mpirun across hosts asks for CCL_COMM_ID", "[launcher]") {
-  check_refusal(text("{} OMPI_COMM_WORLD_LOCAL_SIZE=2", open_mpi), "CCL_COMM_ID");
-  check_refusal(text("{} MPI_LOCALNRANKS=2", mpich), "CCL_COMM_ID");
+TEST_CASE("mpirun across hosts uses its own channel, unless there is an address", "[launcher]") {
+  const std::string two_hosts = text("{} OMPI_COMM_WORLD_LOCAL_SIZE=2", open_mpi);
+  CHECK(launch(two_hosts).channel == LauncherChannel::pmix);
+  CHECK(launch(text("{} MPI_LOCALNRANKS=2", mpich)).channel == LauncherChannel::pmi);
+  CHECK(launch(two_hosts, {.comm_id = "root:1"}).channel == LauncherChannel::none);
+  CHECK(launch(open_mpi).channel == LauncherChannel::none);
 }
 
 TEST_CASE("only an srun step counts, with the step's own size", "[launcher]") {
@@ -176,7 +188,7 @@ TEST_CASE("srun across hosts meets on the step's first node", "[launcher]") {
   CHECK(launch(step + " SLURM_STEP_ID=1").comm_id == "gpu07:27778");
   CHECK(launch(step + " SLURM_JOB_ID=78").comm_id == "gpu07:27878");
   check_refusal(step + " SLURM_STEP_NODELIST=gpu[07", "SLURM_STEP_NODELIST");
-  check_refusal(step + " SLURM_PROCID=0 SLURM_NODEID=1", "CCL_COMM_ID");
+  CHECK(place(step + " SLURM_PROCID=0 SLURM_NODEID=1") == "0/4 1 gpu07:27777");
 
   CHECK(first_slurm_host("a-1,b[2-3]") == "a-1");
   CHECK(first_slurm_host("n[5,7-9],m") == "n5");
@@ -205,7 +217,6 @@ TEST_CASE("local_rank needs no root, and throws on a bad variable", "[launcher]"
   const ScopedVariable local_size{"OMPI_COMM_WORLD_LOCAL_SIZE", "4"};
   CHECK(local_rank() == 2);
   CHECK(local_rank({.local_rank = 5}) == 5);
-  CHECK_FALSE(static_cast<bool>(detect_launch({}, {}, read_environment())));
   {
     const ScopedVariable setting{"CCL_LOCAL_RANK", "3"};
     CHECK(local_rank() == 3);

@@ -68,6 +68,7 @@ compat_tests = [
 sanitized_fault_tests = [
   'faults/chaos_test.py',
   'faults/diagnosis_test.py',
+  'faults/joining_test.py',
   'faults/network_test.py',
   'faults/plugin_test.py',
   'faults/proxy_test.py',
@@ -212,6 +213,11 @@ if mpi_dep.found()
     'mpi_latecomers',
     'workers/mpi_latecomers.cpp',
     kwargs: test_defaults + {'dependencies': [ccl_compiled_dep, mpi_dep]},
+  )
+  test_programs += executable(
+    'beside_mpi',
+    'workers/beside_mpi.cpp',
+    kwargs: test_defaults + {'dependencies': [ccl_compiled_dep]},
   )
 endif
 

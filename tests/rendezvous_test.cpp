@@ -421,3 +421,49 @@ TEST_CASE("a damaged join request is refused or is within the limits", "[rendezv
     REQUIRE(session.decided());
   }
 }
+
+TEST_CASE("the root sends only the offers that are wanted, if every rank says which",
+          "[rendezvous]") {
+  const bool all_say = GENERATE(true, false);
+  constexpr int size = 200;
+  RootSession session{{.size = size}, false, {}};
+  for (int rank = 0; rank < size; ++rank) {
+    JoinRequest request{.rank = rank, .size = size, .offer = to_bytes(text("{}", rank))};
+    if (all_say || rank != 7) request.wanted = first_peers(rank, size);
+    REQUIRE(session.add(request, false, {}));
+  }
+  for (const int rank : {0, 7, 199}) {
+    Decoder in{session.outcome_for(rank)};
+    std::vector<Bytes> table(size);
+    REQUIRE((in.value<RootReply>() == RootReply::table && read_table(in, table)));
+    for (int other = 0; other < size; ++other) {
+      const bool sent = !all_say || index_of(first_peers(rank, size), other) >= 0;
+      REQUIRE(item(table, other) == to_bytes(sent ? text("{}", other) : ""));
+    }
+  }
+}
+
+TEST_CASE("the all-gather brings each rank every entry once", "[rendezvous]") {
+  for (const int size : {1, 2, 3, 5, 8, 31, 33, 64, 67}) {
+    std::vector<Bytes> all;
+    all.reserve(static_cast<std::size_t>(size));
+    for (int rank = 0; rank < size; ++rank) all.push_back(pack(rank));
+    std::vector<std::vector<Bytes>> tables(all.size(), std::vector<Bytes>(all.size()));
+    for (int rank = 0; rank < size; ++rank) item(item(tables, rank), rank) = item(all, rank);
+    int bytes = 0;
+    for (int distance = 1; distance < size; distance *= 2) {
+      const auto before = tables;
+      for (int rank = 0; rank < size; ++rank) {
+        Encoder out;
+        write_gathered(out, item(before, rank), rank, distance);
+        const Bytes message = out.take();
+        bytes += count_of(message);
+        Decoder in{message};
+        REQUIRE(read_table(in, item(tables, (rank + distance) % size)));
+      }
+    }
+    for (const std::vector<Bytes>& table : tables) REQUIRE(table == all);
+    // An entry is a rank, a length and its four bytes.
+    CHECK(bytes == size * (size - 1) * 12);
+  }
+}

@@ -71,7 +71,7 @@ TEST_CASE("a fixed address gives everyone the same ID and starts nothing", "[uni
 
   CHECK(token_of(id) == token_of(id_at("[::1]:29500")));
   CHECK(token_of(id) == token_of(id_at("localhost:29500")));
-  CHECK(token_of(id) != token_of(id_at("127.0.0.1:29501")));
+  CHECK(token_of(id) == token_of(id_at("127.0.0.1:29501")));
   CHECK(token_of(id) != token_of(id_at("127.0.0.1:29500", "another")));
 
   const ScopedVariable variable{GENERATE("CCL_COMM_ID", "NCCL_COMM_ID"), "127.0.0.1:29500"};
@@ -88,13 +88,13 @@ TEST_CASE("generate names the setting that is wrong", "[unique_id]") {
         }).find("CCL_SOCKET_IFNAME") != std::string::npos);
 }
 
-TEST_CASE("only a host's own name is replaced when it resolves to loopback", "[unique_id]") {
-  const SocketAddress debian = value_of(parse_address("127.0.1.1:1"));
-  CHECK(is_own_host_name(value_of(parse_host_port("node1:1")), debian));
-  CHECK_FALSE(is_own_host_name(value_of(parse_host_port("localhost:1")), debian));
-  CHECK_FALSE(is_own_host_name(value_of(parse_host_port("127.0.1.1:1")), debian));
-  CHECK_FALSE(is_own_host_name(value_of(parse_host_port("node1:1")),
-                               value_of(parse_address("192.0.2.1:1"))));
+TEST_CASE("an ID keeps the root's name if that fits", "[unique_id]") {
+  for (std::size_t length = 1; length < 254; ++length) {
+    const std::string name(length, 'n');
+    const RootContact contact = contact_in(value_of(launch_id(name + ":77", "", {})));
+    REQUIRE(contact.name == (length <= 68 ? name : ""));
+    REQUIRE(contact.address.port() == 77);
+  }
 }
 
 TEST_CASE("a launched job's ID depends on the job only where there is no address", "[unique_id]") {

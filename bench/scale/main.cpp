@@ -1,4 +1,5 @@
-// ccl-scale: times planning for large jobs, and checks their schedules in the simulator.
+// ccl-scale: times joining and planning for large jobs, and checks their schedules in the
+// simulator.
 
 #include <fmt/core.h>
 #include <malloc.h>
@@ -14,6 +15,7 @@
 #include "../../tests/support/ring_follower.hpp"
 #include "../../tests/support/schedule_checker.hpp"
 #include "../common/flags.hpp"
+#include "startup.hpp"
 
 namespace {
 
@@ -101,7 +103,17 @@ int run(bench::Arguments arguments) {
   std::vector<int> sizes{1000, 10000, 100000};
   CLI::App app{"Times the planning of large jobs, and checks their schedules.", "ccl-scale"};
   app.add_option("ranks", sizes, "the sizes of the jobs")->check(CLI::Range{16, 1 << 20});
+  bool joining = false;
+  app.add_flag("--joining", joining, "simulate joining instead, for up to 16384 ranks");
+  int processes = 0;
+  app.add_option("--processes", processes, "time the joining of that many processes instead")
+      ->check(CLI::Range{1, 4096});
+  int rounds = 5;
+  app.add_option("--rounds", rounds, "how often the processes join")->check(bench::at_least(1));
   if (!bench::parse_flags(app, arguments)) return 0;
+  if (joining) bench::simulate_joining(sizes);
+  if (processes != 0) bench::time_joining(processes, rounds);
+  if (joining || processes != 0) return 0;
   time_searches();
   time_plans(sizes);
   return 0;

@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <algorithm>
+#include <bit>
 #include <chrono>
 #include <memory>
 #include <string>
@@ -38,7 +39,8 @@ class MpiBootstrap {
   [[nodiscard]] int rank() const noexcept { return rank_; }
   [[nodiscard]] int size() const noexcept { return size_; }
 
-  /// Uses messages to and from rank 0, since a collective could not tell who is missing.
+  /// Uses messages to and from rank 0, since a collective could not tell who is missing. The table
+  /// is then passed down a binary tree, so that no rank sends it more than twice.
   [[gnu::cold]] Result<std::vector<Bytes>> exchange(ByteView offer, const Config& config) const {
     if (!usable_)
       return detail::invalid_argument(
@@ -66,7 +68,8 @@ class MpiBootstrap {
     return std::min<std::chrono::milliseconds>(timeout, std::chrono::hours{1});
   }
 
-  /// Returns nothing if rank 0 stays silent. An empty message means that ranks are still arriving.
+  /// Returns nothing if rank 0 stays silent. An empty message means that ranks are still arriving,
+  /// and one of a single byte that all have.
   [[nodiscard]] Bytes exchange_with_root(ByteView own, std::chrono::milliseconds timeout) const {
     const auto next_deadline = [&] {
       return detail::deadline_after(timeout, clock_.now() + grace(timeout));
@@ -77,7 +80,32 @@ class MpiBootstrap {
     do {
       if (receive(0, answer)) deadline = next_deadline();
     } while (answer.empty() && wait_until(deadline));
+    return answer.size() == 1 ? pass_table_on(timeout) : answer;
+  }
+
+  /// A rank waits longer than its parent, which would pass on the name of a silent rank above it.
+  [[nodiscard]] Bytes pass_table_on(std::chrono::milliseconds timeout) const {
+    const int parent = (rank_ - 1) / 2;
+    const std::chrono::seconds depth{std::bit_width(static_cast<unsigned>(parent + 1))};
+    const auto deadline = detail::deadline_after(timeout, clock_.now() + depth);
+    Bytes answer;
+    while (!receive(parent, answer) && wait_until(deadline)) {
+    }
+    if (answer.empty()) {
+      const Error silent{Errc::timeout,
+                         detail::text("rank {} stopped while the ranks were joining", parent),
+                         parent};
+      answer = detail::Encoder{}.value(std::uint8_t{0}).error(silent).take();
+    }
+    send(answer, children(), detail::deadline_after(timeout, clock_.now()));
     return answer;
+  }
+
+  [[nodiscard]] std::vector<int> children() const {
+    std::vector<int> ranks;
+    for (int child = 2 * rank_ + 1; child < size_ && ranks.size() < 2; ++child)
+      ranks.push_back(child);
+    return ranks;
   }
 
   [[nodiscard]] Bytes exchange_as_root(ByteView own, std::chrono::milliseconds timeout) const {
@@ -113,7 +141,9 @@ class MpiBootstrap {
                  missing[0]});
     }
     Bytes answer = out.take();
-    send(answer, present, detail::deadline_after(timeout, clock_.now()));
+    deadline = detail::deadline_after(timeout, clock_.now());
+    send(missing.empty() ? Bytes(1) : answer, present, deadline);
+    if (missing.empty()) send(answer, children(), deadline);
     return answer;
   }
 

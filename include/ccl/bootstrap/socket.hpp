@@ -30,6 +30,9 @@ class SocketBootstrap {
  private:
   friend detail::AnyBootstrap;
 
+  /// Like `exchange`, but in a large job it gets only the offers that start the control plane.
+  Result<std::vector<Bytes>> exchange_with_first_peers(ByteView offer, const Config& config) const;
+
   UniqueId id_;
   int rank_;
   int size_;

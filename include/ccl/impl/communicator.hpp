@@ -33,9 +33,11 @@ CCL_IMPL AnyCommunicator AnyCommunicator::join(const AnyBootstrap& bootstrap, co
                                                TransportFactory transport, const Where& where) {
   InitOptions options;
   // The exchange reports an ID that is not valid.
-  if (const Result<RootContact> root = contact_of(bootstrap.id ? *bootstrap.id : UniqueId{})) {
-    options.token = root->token;
-    options.root = root->address;
+  if (bootstrap.id != nullptr) {
+    if (const Result<RootContact> root = contact_of(*bootstrap.id)) {
+      options.token = root->token;
+      options.root = root->address;
+    }
   }
   return adopt(Init::run(bootstrap, options, config, transport), where);
 }

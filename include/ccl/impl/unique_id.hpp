@@ -36,12 +36,24 @@ inline Result<RootContact> contact_of(const UniqueId& id) {
   return contact;
 }
 
+/// The ID also holds what the name stands for here, for ranks that cannot resolve it.
+[[gnu::cold]] inline Result<RootContact> contact_from_setting(const Config& config) {
+  Result<RootContact> contact = contact_at(*config.comm_id, config);
+  if (!contact || contact->name.empty()) return contact;
+  const std::uint16_t port = contact->address.port();
+  Result<SocketAddress> address = resolve_address({{}, contact->name, port});
+  // Debian gives a host's own name the address 127.0.1.1, while other hosts know it by a real one.
+  if (address && address->is_loopback()) address = choose_interface(config, {});
+  if (address) contact->address = address->with_port(port);
+  return contact;
+}
+
 }  // namespace detail
 
 CCL_IMPL UniqueId UniqueId::generate(const Config& config) {
   const Result<Config> resolved = detail::resolve_settings(config);
   if (!resolved) return detail::id_or_raise(resolved.error());
-  return detail::id_or_raise(resolved->comm_id ? detail::contact_at(*resolved->comm_id, *resolved)
+  return detail::id_or_raise(resolved->comm_id ? detail::contact_from_setting(*resolved)
                                                : detail::start_random_root(*resolved));
 }
 

@@ -29,15 +29,20 @@ struct AnyBootstrap {
   template <Bootstrap B>
   static AnyBootstrap of(B& bootstrap) {
     AnyBootstrap erased{.rank = bootstrap.rank(), .size = bootstrap.size()};
+    constexpr bool has_id = std::same_as<std::remove_const_t<B>, SocketBootstrap>;
     erased.exchange = [&bootstrap](ByteView offer, const Config& config) {
-      return bootstrap.exchange(offer, config);
+      if constexpr (has_id) {
+        return bootstrap.exchange_with_first_peers(offer, config);
+      } else {
+        return bootstrap.exchange(offer, config);
+      }
     };
     if constexpr (requires(const Error& cause) { bootstrap.withdraw(cause, Config{}); }) {
       erased.withdraw = [&bootstrap](const Error& cause, const Config& config) {
         bootstrap.withdraw(cause, config);
       };
     }
-    if constexpr (std::same_as<std::remove_const_t<B>, SocketBootstrap>) erased.id = &bootstrap.id_;
+    if constexpr (has_id) erased.id = &bootstrap.id_;
     if constexpr (!requires { requires B::in_process; }) erased.sockets = control_sockets();
     return erased;
   }

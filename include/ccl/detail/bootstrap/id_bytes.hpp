@@ -14,7 +14,7 @@ namespace ccl::inline v1::detail {
 using IdBytes = std::array<std::byte, 128>;
 
 inline constexpr std::uint32_t id_magic = 0x446c6363;
-inline constexpr std::uint32_t id_version = 2;
+inline constexpr std::uint32_t id_version = 3;
 inline constexpr std::size_t id_checksum_offset = sizeof(IdBytes) - sizeof(std::uint64_t);
 inline constexpr std::size_t max_id_payload =
     id_checksum_offset - sizeof id_magic - sizeof id_version;

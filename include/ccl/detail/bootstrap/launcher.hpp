@@ -60,14 +60,14 @@ inline int min_depth(const std::list<Candidate>& candidates) {
   if (resolved.rank || resolved.size) add(launchers::settings, read_rank_settings(resolved));
   if (has("TORCHELASTIC_RUN_ID") || (has("RANK") && has("WORLD_SIZE"))) {
     add(has("TORCHELASTIC_RUN_ID") ? launchers::torchrun : launchers::like_torchrun,
-        read_torchrun(environment));
+        read_torchrun(environment, resolved));
   }
   if (has("OMPI_COMM_WORLD_RANK") || has("OMPI_COMM_WORLD_SIZE")) {
     add(launchers::open_mpi, read_open_mpi(environment));
   }
   if (has("MPI_LOCALNRANKS"))
     add(launchers::mpich, read_mpich(environment, resolved.comm_id.has_value()));
-  if (in_srun_step(environment)) add(launchers::srun, read_srun(environment));
+  if (in_srun_step(environment)) add(launchers::srun, read_srun(environment, resolved));
   if (found.size() > 1 && resolved.rank && !has("CCL_RANK")) {
     // A rank from a settings file counts as set at the same time as the innermost launcher's.
     found.front().depth = INT_MAX;
@@ -124,6 +124,9 @@ inline int min_depth(const std::list<Candidate>& candidates) {
     if (outer != nullptr && outer->agrees_with(chosen) && outer->launch->problem.empty() &&
         outer->launch->identity != Launch::Identity::none) {
       launch.add_to_job(outer->launch->job);
+      launch.hosts = outer->launch->hosts;
+      launch.channel = outer->launch->channel;
+      launch.comm_id = outer->launch->comm_id;
       return;
     }
     if (has_secret || launch.identity == Launch::Identity::weak) return;
@@ -150,7 +153,7 @@ inline int min_depth(const std::list<Candidate>& candidates) {
     // An incomplete set of variables is an error only if no launcher was found, because srun can
     // set PMI_RANK and batch scripts often export WORLD_SIZE. Running alone would give wrong sums.
     const auto has = [&](const char* name) { return environment.find(name) != nullptr; };
-    if (has("RANK") || has("WORLD_SIZE")) return read_torchrun(environment);
+    if (has("RANK") || has("WORLD_SIZE")) return read_torchrun(environment, resolved);
     if (has("PMI_RANK") || has("PMI_SIZE")) return read_mpich(environment, true);
     return Launch{.launcher = "no launcher", .job = process_label(::getpid())};
   }
@@ -179,21 +182,24 @@ inline int min_depth(const std::list<Candidate>& candidates) {
   if (resolved.local_rank) launch->local_rank = *resolved.local_rank;
   if (resolved.comm_id) {
     launch->comm_id = *resolved.comm_id;
+    launch->channel = LauncherChannel::none;
     launch->problem.clear();
   }
   return launch;
+}
+
+[[gnu::cold]] inline Error needs_address_error(const Launch& launch, std::string_view problem) {
+  return invalid_argument(
+      "this job was started by {}, but {}; set CCL_COMM_ID on every rank to rank 0's host and a "
+      "free port, as in CCL_COMM_ID=node1:23456",
+      launch.launcher, problem);
 }
 
 /// Like `find_launch`, but fails if the ranks cannot find each other.
 [[gnu::cold]] inline Result<Launch> detect_launch(const Config& given, const Config& resolved,
                                                   const Variables& environment) {
   Result<Launch> launch = find_launch(given, resolved, environment);
-  if (launch && !launch->problem.empty()) {
-    return invalid_argument(
-        "this job was started by {}, but {}; set CCL_COMM_ID on every rank to rank 0's host and a "
-        "free port, as in CCL_COMM_ID=node1:23456",
-        launch->launcher, launch->problem);
-  }
+  if (launch && !launch->problem.empty()) return needs_address_error(*launch, launch->problem);
   return launch;
 }
 

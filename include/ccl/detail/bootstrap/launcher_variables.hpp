@@ -4,6 +4,7 @@
 
 #include <climits>
 
+#include "../../config.hpp"
 #include "../os/process_tree.hpp"
 #include "../settings/environment.hpp"
 
@@ -34,6 +35,12 @@ inline constexpr Launcher srun{"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "
                                "slurmstepd"};
 }  // namespace launchers
 
+/// What the launcher says about the number of the job's hosts.
+enum class Hosts : std::uint8_t { unknown, one, several };
+
+/// The launcher's own channel to its ranks.
+enum class LauncherChannel : std::uint8_t { none, pmi, pmix };
+
 /// This process's place in its job.
 struct Launch {
   int rank = 0;
@@ -41,7 +48,7 @@ struct Launch {
   int local_rank = 0;
   /// The launcher's name, for messages.
   std::string launcher{};
-  /// The root's address, or empty when all ranks are on this host.
+  /// The root's address. It is empty if the ranks meet on this host, or if `channel` is set.
   std::string comm_id{};
   /// Equal on all ranks of this job, and different between concurrent jobs. It can hold a secret of
   /// the launcher, so it must not be logged.
@@ -52,6 +59,12 @@ struct Launch {
   std::string problem{};
   /// How well the variables tell this job from the others on a host.
   enum class Identity { none, weak, unique } identity = Identity::unique;
+  Hosts hosts = Hosts::unknown;
+  /// Set if rank 0 must tell the others its address through the launcher.
+  LauncherChannel channel = LauncherChannel::none;
+  /// If ranks that meet on this host may have others elsewhere: the port and the job of those.
+  std::uint16_t remote_port = 0;
+  std::string remote_job{};
 
   [[gnu::cold]] void add_to_job(std::string_view part) { (job += ' ') += part; }
 };
@@ -86,6 +99,8 @@ class LaunchReader : public Launch {
   int count(const char* name, int max = INT_MAX) { return static_cast<int>(number(name, 1, max)); }
   int index(const char* name, int bound) { return static_cast<int>(number(name, 0, bound - 1)); }
 
+  void set_local_size(int local_size) { hosts = local_size < size ? Hosts::several : Hosts::one; }
+
   [[gnu::cold]] Result<Launch> finish() {
     if (error_) return *error_;
     return std::move(static_cast<Launch&>(*this));
@@ -98,11 +113,17 @@ class LaunchReader : public Launch {
 
 /// Returns a port from 20000 to 28999, which is below Linux's ephemeral ports, Kubernetes' node
 /// ports and torchrun's usual ones. It never equals `seed`, since 20000 is no multiple of 9000.
-constexpr std::int64_t derived_port(std::int64_t seed) { return 20000 + (seed % 9000); }
+/// With CCL_PORT_RANGE it is in that range's last quarter, since ranks take theirs from the start.
+constexpr std::uint16_t derived_port(std::int64_t seed,
+                                     const std::optional<PortRange>& range = {}) {
+  if (!range) return static_cast<std::uint16_t>(20000 + (seed % 9000));
+  const std::int64_t port = range->last - seed % std::max((range->last - range->first + 1) / 4, 1);
+  return static_cast<std::uint16_t>(port == seed && port > range->first ? port - 1 : port);
+}
 
-inline std::string derived_root(std::string_view host, std::int64_t seed) {
+inline std::string derived_root(std::string_view host, std::uint16_t port) {
   const bool bare_ipv6 = host.find(':') != std::string_view::npos && !host.starts_with('[');
-  return text("{}{}{}{}", bare_ipv6 ? "[" : "", host, bare_ipv6 ? "]:" : ":", derived_port(seed));
+  return text("{}{}{}{}", bare_ipv6 ? "[" : "", host, bare_ipv6 ? "]:" : ":", port);
 }
 
 /// Returns the first host of a Slurm list such as `rack[1-2]n[07-09,12],login`, or an empty string
@@ -150,13 +171,15 @@ inline int socket_peer_process(int descriptor) {
                 .identity = Launch::Identity::none};
 }
 
-[[gnu::cold]] inline Result<Launch> read_torchrun(const Variables& environment) {
+[[gnu::cold]] inline Result<Launch> read_torchrun(const Variables& environment,
+                                                  const Config& config) {
   LaunchReader launch{environment, launchers::torchrun};
   // Launchers that imitate torchrun often leave out the local variables.
   const bool knows_hosts = launch.has("LOCAL_WORLD_SIZE");
   const int local_size = knows_hosts ? launch.count("LOCAL_WORLD_SIZE", launch.size) : launch.size;
   launch.local_rank =
       launch.has("LOCAL_RANK") ? launch.index("LOCAL_RANK", local_size) : launch.rank % local_size;
+  if (knows_hosts) launch.set_local_size(local_size);
   const std::string_view master = launch["MASTER_ADDR"];
   const int port = launch.has("MASTER_PORT") ? launch.count("MASTER_PORT", 65535) : 0;
   const std::string_view run = launch["TORCHELASTIC_RUN_ID"];
@@ -165,6 +188,10 @@ inline int socket_peer_process(int descriptor) {
   const bool local_master =
       master.empty() || master == "localhost" || master == "127.0.0.1" || master == "::1";
   if (launch.size == 1 || (knows_hosts ? local_size == launch.size : local_master)) {
+    if (!knows_hosts && !master.empty() && port != 0) {
+      launch.remote_port = derived_port(port, config.port_range);
+      launch.remote_job = launch.job;
+    }
     // These two can differ between the hosts of one job, so they count only on a single host.
     launch.add_to_job(master);
     launch.add_to_job(launch["TORCHELASTIC_RESTART_COUNT"]);
@@ -173,7 +200,7 @@ inline int socket_peer_process(int descriptor) {
                           master.empty() ? "MASTER_ADDR" : "MASTER_PORT");
   } else {
     // torchrun's own store listens on MASTER_PORT, and the next job's often on the port after it.
-    launch.comm_id = derived_root(master, port);
+    launch.comm_id = derived_root(master, derived_port(port, config.port_range));
   }
   // Without --rdzv-id or --standalone, every run has the ID "none".
   if (run.empty() || run == "none") {
@@ -181,9 +208,6 @@ inline int socket_peer_process(int descriptor) {
   }
   return launch.finish();
 }
-
-inline constexpr std::string_view mpirun_names_no_host =
-    "its ranks are on several hosts, and mpirun does not say which has rank 0";
 
 [[gnu::cold]] inline Result<Launch> read_open_mpi(const Variables& environment) {
   LaunchReader launch{environment, launchers::open_mpi};
@@ -194,7 +218,8 @@ inline constexpr std::string_view mpirun_names_no_host =
   launch.add_to_job(launch["OMPI_MCA_orte_precondition_transports"]);
   // Version 5's is a host name and a process ID, which containers repeat. Its server's URI differs.
   if (local_size == launch.size) launch.add_to_job(launch["PMIX_SERVER_URI2"]);
-  if (local_size < launch.size) launch.problem = mpirun_names_no_host;
+  launch.set_local_size(local_size);
+  if (local_size < launch.size) launch.channel = LauncherChannel::pmix;
   return launch.finish();
 }
 
@@ -202,9 +227,10 @@ inline constexpr std::string_view mpirun_names_no_host =
   LaunchReader launch{environment, launchers::mpich};
   const int local_size = launch.count("MPI_LOCALNRANKS", launch.size);
   launch.local_rank = launch.index("MPI_LOCALRANKID", local_size);
+  launch.set_local_size(local_size);
 
   if (local_size < launch.size) {
-    launch.problem = mpirun_names_no_host;
+    launch.channel = LauncherChannel::pmi;
   } else if (!has_root) {
     // No variable names the job. Its proxy process does, and PMI_FD leads there even through a
     // wrapper script, which the parent's process ID would not.
@@ -227,23 +253,22 @@ inline bool in_srun_step(const Variables& environment) {
   return !step.starts_with('-') && parse_digits(step).value_or(0) <= last_ordinary_step;
 }
 
-[[gnu::cold]] inline Result<Launch> read_srun(const Variables& environment) {
+[[gnu::cold]] inline Result<Launch> read_srun(const Variables& environment, const Config& config) {
   LaunchReader launch{environment, launchers::srun};
   launch.local_rank = launch.index("SLURM_LOCALID", launch.size);
   const std::int64_t job = launch.number("SLURM_JOB_ID", 0, UINT32_MAX);
   const std::int64_t step = launch.number("SLURM_STEP_ID", 0, UINT32_MAX);
   launch.add_to_job(text("{}.{} {}", job, step, launch["SLURM_RESTART_COUNT"]));
 
-  if (launch.count("SLURM_STEP_NUM_NODES") > 1) {
+  launch.hosts = launch.count("SLURM_STEP_NUM_NODES") > 1 ? Hosts::several : Hosts::one;
+  if (launch.hosts == Hosts::several) {
     const std::string_view nodes = launch["SLURM_STEP_NODELIST"];
     const std::string host = first_slurm_host(nodes);
     if (host.empty()) {
       launch.problem = text("SLURM_STEP_NODELIST is {}, which is no list of hosts", excerpt(nodes));
-    } else if (launch.rank == 0 && parse_digits(launch["SLURM_NODEID"]).value_or(0) != 0) {
-      launch.problem = "rank 0 is not on the step's first node, where the others look for it";
     } else {
       // Neighbouring jobs, which often share a node, get 101 steps each before their ports collide.
-      launch.comm_id = derived_root(host, (job * 101) + step);
+      launch.comm_id = derived_root(host, derived_port((job * 101) + step, config.port_range));
     }
   }
   return launch.finish();

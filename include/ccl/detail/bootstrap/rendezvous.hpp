@@ -1,15 +1,16 @@
 #pragma once
 
 #include "../os/log.hpp"
-#include "../socket/dial.hpp"
-#include "root.hpp"
-#include "root_contact.hpp"
+#include "name_watch.hpp"
+#include "root_dialer.hpp"
+#include "root_placement.hpp"
 
 // This folder brings the ranks of a new communicator together. A UniqueId (id_bytes.hpp) holds a
 // RootContact, which is the root's address and a token. The ranks of a launched job compute that
-// contact from their launcher's variables instead (launcher.hpp). Each rank runs a Rendezvous: it
-// connects to the Root, sends its offer, which is an encoded PeerInfo, and gets back the table of
-// all offers. The result is that of NCCL's bootstrapInit and its all-gather of peer info.
+// contact from their launcher's variables instead (launcher.hpp), or get it through mpirun
+// (published_root.hpp). Each rank runs a Rendezvous: it dials the Root, sends its offer, which is
+// an encoded PeerInfo, and gets back the table of offers. In a large job it asks only for its
+// neighbours' offers, as in NCCL's bootstrapInit, and the ranks all-gather the rest.
 
 namespace ccl::inline v1::detail {
 
@@ -20,62 +21,143 @@ class Rendezvous {
   /// `advice` says which ranks this root accepts. It ends any message about a refused or missing
   /// rank.
   [[gnu::cold]] Rendezvous(EventLoop& loop, const RootContact& root, const JoinRequest& request,
-                           const Config& config, const std::string& advice)
-      : loop_{loop}, root_{root}, request_{request}, config_{config}, advice_{advice} {}
+                           const Config& config, const std::string& advice, bool starts_root)
+      : loop_{loop},
+        root_{root},
+        request_{request},
+        config_{config},
+        advice_{advice},
+        starts_root_{starts_root && root.fixed()} {}
 
-  /// Returns every rank's offer.
+  /// Returns an entry for each rank.
   [[gnu::cold]] Result<std::vector<Bytes>> run() {
-    routes_.insert(routes_.begin(), root_.address);
     restart_timeout({});
     const Milliseconds delay = warning_delay(timeout_);
     warning_timer_ = loop_.after(delay, [this, delay] {
-      if (!root_replied_) warn(root_silent(delay).what());
+      if (!root_replied_) warn_of_absent_root(root_silent(delay).what());
     });
-    connect_after({});
+    known_.insert(known_.begin(), root_.address);
+    if (name_.empty()) {
+      root_.fixed() ? dial_known() : dialer_.race(known_);
+    } else {
+      if (is_wildcard(root_.address)) known_.clear();
+      name_watch_.emplace(loop_, HostPort{{}, name_, root_.address.port()},
+                          5 * longest_pause(request_.size),
+                          [this](const Result<Routes>& answer) { on_resolved(answer); });
+    }
     loop_.run();
     if (error_) return *error_;
     return std::move(table_);
   }
 
+  [[nodiscard]] const Key& token_of_root() const { return token_of_root_; }
+
  private:
   using Milliseconds = std::chrono::milliseconds;
+  using Attempt = RootDialer::Attempt;
 
   /// How long whatever holds rank 0's port has to prove that it is a root of this job.
   static constexpr Milliseconds probe_time{2000};
   /// Lets the root's own timeout error arrive before this rank gives up on the root.
   static constexpr Milliseconds timeout_margin{1000};
+  /// Any rank but 0 waits for rank 0 at the root's port only for this part of each second.
+  static constexpr Milliseconds offer_time{400};
+
+  /// An ID has no room for a long name, which may then still be in this rank's settings.
+  [[nodiscard, gnu::cold]] std::string name_of_root() const {
+    if (!root_.name.empty() || root_.kind != RootKind::fixed || root_.address.is_loopback() ||
+        !config_.comm_id) {
+      return root_.name;
+    }
+    const Result<HostPort> written = parse_host_port(*config_.comm_id);
+    return written && written->port == root_.address.port() ? written->name : "";
+  }
 
   [[gnu::cold]] void warn(const std::string& message) const {
     if (request_.withdrawal) return;
     if (const Result<Log> log = Log::open(config_, request_.rank)) log->warn_once(message);
   }
 
-  void connect_after(Milliseconds delay) {
-    retry_timer_ = loop_.after(delay, [this] { connect(); });
+  void warn_of_absent_root(const std::string& message) {
+    if (!std::exchange(warned_, true)) warn(message);
   }
 
-  [[gnu::cold]] void connect() {
-    if (root_.fixed() && request_.rank == 0 && colocated_rank_ < 0) {
-      if (const MaybeError error = start_root()) return fail(*error);
+  [[gnu::cold]] void on_resolved(const Result<Routes>& answer) {
+    if (root_replied_) return;
+    Routes usable;
+    for (std::size_t i = 0; answer && i < answer->size() && usable.size() < max_routes; ++i) {
+      if (allows_family(config_, (*answer)[i])) usable.push_back((*answer)[i]);
     }
-    race_.emplace(loop_, routes_, root_.token, SocketHeader{}, [this](Dialed& outcome) {
-      outcome.socket ? on_connected(*outcome.socket, outcome.address)
-                     : on_unreachable(outcome.socket.error());
-    });
+    name_problem_.clear();
+    if (usable.empty()) {
+      name_problem_ =
+          answer ? text("the name {} has no address of the family in CCL_SOCKET_FAMILY", name_)
+                 : answer.error().what();
+      if (known_.empty())
+        warn_of_absent_root(text("{}; it is tried again until the timeout", name_problem_));
+    } else {
+      if (!known_.empty() && index_of(usable, known_.front()) < 0 && placement_) {
+        warn_of_absent_root(text("the root's name {} has changed from {} to {}", name_,
+                                 routes_text(known_), routes_text(usable)));
+      }
+      known_.swap(usable);
+    }
+    dial_known();
+  }
+
+  /// Rank 0 also dials its own root, to which the known addresses may lead only from other hosts.
+  [[gnu::cold]] void dial_known() {
+    Routes addresses;
+    for (const SocketAddress& address : known_) {
+      addresses.push_back(is_wildcard(address) ? SocketAddress::loopback().with_port(address.port())
+                                               : address);
+    }
+    placement_.emplace(root_, addresses, config_);
+    if (starts_root_ && request_.rank == 0) {
+      if (placement_->is_dialled()) addresses.clear();
+      addresses.insert(addresses.begin(), placement_->local_route());
+    }
+    dialer_.set_addresses(addresses);
+  }
+
+  [[gnu::cold]] void before_dial() {
+    if (!starts_root_ || colocated_rank_ >= 0) return;
+    request_.rank == 0 ? start_root() : offer_root();
   }
 
   /// A port that is taken is no error yet: a root of this job may hold it, or be about to exit.
-  [[gnu::cold]] MaybeError start_root() {
-    Result<Listener> listener = root_.listen();
-    if (listener) {
-      end_probe();
-      return Root::start(
-          std::move(*listener), root_.token,
-          {.reusable = true, .idle_timeout = probe_time, .same_user_only = root_.guessable});
+  [[gnu::cold]] void start_root() {
+    Result<Listener> listener = placement_->listen();
+    if (!listener) {
+      if (has_started_root_) return;
+      if (!listen_error_) probe_timer_ = loop_.after(probe_time, [this] { fail(*listen_error_); });
+      listen_error_ = listener.error();
+      return;
     }
-    if (!listen_error_) probe_timer_ = loop_.after(probe_time, [this] { fail(*listen_error_); });
-    listen_error_ = listener.error();
-    return std::nullopt;
+    end_probe();
+    has_started_root_ = true;
+    const bool is_sure = placement_->is_dialled() || request_.size == 1;
+    const FirstRank first = is_sure ? FirstRank::any : FirstRank::not_zero;
+    if (const MaybeError error = placement_->start(std::move(*listener), 0, first, probe_time)) {
+      fail(*error);
+    }
+  }
+
+  /// Rank 0 may not be on the host that the address names, so that host's ranks offer a root too.
+  /// They all leave the port free at the same times, so that a leftover rank of an earlier run
+  /// cannot keep a new rank 0 from getting it.
+  [[gnu::cold]] void offer_root() {
+    const auto phase = std::chrono::duration_cast<Milliseconds>(Clock::now().time_since_epoch() %
+                                                                std::chrono::seconds{1});
+    if (root_.kind != RootKind::fixed || root_.is_local() || !placement_->is_dialled() ||
+        (name_.empty() && root_.address.is_loopback()) || Clock::now() - start_ < offer_time ||
+        phase >= offer_time / 2) {
+      return;
+    }
+    if (Result<Listener> listener = placement_->listen()) {
+      (void)placement_->start(std::move(*listener), request_.rank, FirstRank::zero,
+                              offer_time - phase);
+    }
   }
 
   void end_probe() {
@@ -83,8 +165,11 @@ class Rendezvous {
     probe_timer_ = {};
   }
 
-  [[gnu::cold]] void on_connected(Descriptor& socket, const SocketAddress& route) {
-    routes_ = Routes(1, route);
+  [[gnu::cold]] void on_connected(Attempt& attempt, Descriptor& socket,
+                                  const SocketAddress& route) {
+    end_probe();
+    // A root takes a second connection of a rank that then ends for the loss of that rank.
+    if (connection_) return;
     if (root_.guessable) {
       const Result<PeerUser> user = peer_user(socket.get());
       if (!user) return fail(user.error());
@@ -93,13 +178,15 @@ class Rendezvous {
             Errc::mismatch, -1,
             "the listener at {} belongs to another user of this host; pick another port, or give "
             "the ranks of both users the same CCL_SECRET",
-            routes_text(routes_)));
+            route.to_string()));
       }
     }
-    end_probe();
+    attempt.outcome = text("{} accepted the connection, but did not reply", route.to_string());
+    connected_ = &attempt;
+    route_ = route;
     told_to_wait_ = false;
     const std::size_t max_table =
-        static_cast<std::size_t>(request_.size) * (sizeof(std::uint32_t) + max_rendezvous_offer);
+        static_cast<std::size_t>(request_.size) * (2 * sizeof(int) + max_rendezvous_offer);
     connection_.emplace(
         loop_, std::move(socket), max_rendezvous_frame + max_table,
         [this](ByteView frame) { on_reply(frame); },
@@ -107,13 +194,15 @@ class Rendezvous {
     connection_->send(pack(request_));
   }
 
-  [[gnu::cold]] void on_unreachable(const Error& error) {
-    connect_error_ = error.what();
-    if (error.code() == Errc::timeout) return retry();
-    if (error.code() == Errc::system) return fail_to_reach(error);
+  [[gnu::cold]] void on_unreachable(const Attempt& attempt, const Error& error) {
+    if (error.code() == Errc::timeout) return;
+    if (error.code() == Errc::system && (!root_.fixed() || is_only_address())) {
+      return fail_to_reach(error);
+    }
     if (needs_this_root()) return fail_root_lost();
     if (root_.fixed()) {
-      return error.code() == Errc::mismatch ? fail_to_reach(with_advice(error)) : retry();
+      if (is_rejected_for_good(attempt)) fail_to_reach(with_advice(error));
+      return;
     }
     // Only the process that generated an ID can be sure why its root is gone.
     if (root_.process == request_.process) return fail(used_up_error());
@@ -121,6 +210,16 @@ class Rendezvous {
         error.code(), -1,
         "the ID is used up, its job has ended, or its root cannot be reached from here; {}",
         error.what()));
+  }
+
+  [[nodiscard]] bool is_only_address() const { return name_.empty() && dialer_.has_one_address(); }
+
+  /// Another job may hold the address only for the moment, and a name may be out of date.
+  [[nodiscard, gnu::cold]] bool is_rejected_for_good(const Attempt& attempt) const {
+    const Milliseconds patience = root_.is_local()    ? Milliseconds{}
+                                  : is_only_address() ? offer_time + offer_time / 2
+                                                      : warning_delay(timeout_);
+    return attempt.rejections > 1 && loop_.now() - attempt.first_rejection >= patience;
   }
 
   /// A fixed root in a process with no rank of this session may exit. Rank 0 then starts another.
@@ -132,33 +231,45 @@ class Rendezvous {
     Decoder in{frame};
     const auto kind = in.value<RootReply>();
     if (kind == RootReply::table) {
-      if (unpack(in, table_) && count_of(table_) == request_.size) return finish();
+      table_ = std::vector<Bytes>(static_cast<std::size_t>(request_.size));
+      if (read_table(in, table_)) return finish();
     } else if (kind == RootReply::failure) {
       if (MaybeError error; unpack(in, error) && error) {
         return fail(error->code() == Errc::timeout ? with_advice(*error) : *error);
       }
     } else if (kind == RootReply::warning) {
       if (std::string late; unpack(in, late)) return warn(late += advice_);
+    } else if (Key masked{}; kind == RootReply::token && unpack(in, masked)) {
+      token_of_root_ = mask_token(masked, connected_->token, request_.nonce);
+      return;
+    } else if (kind == RootReply::not_yet) {
+      connected_->outcome =
+          request_.rank == 0 ? text("no other rank has come to port {} of this host", route_.port())
+                             : text("rank 0 has not come to {}, where another rank waits for it",
+                                    route_.to_string());
+      return retry();
     } else if ((kind == RootReply::wait || kind == RootReply::retry) &&
                unpack(in, colocated_rank_)) {
-      root_replied_ = true;
-      told_to_wait_ = kind == RootReply::wait;
-      restart_timeout(timeout_margin);
-      if (!told_to_wait_) retry();
-      return;
+      return on_admitted(kind == RootReply::wait);
     }
     fail(rank_error(Errc::mismatch, -1, "the root at {} sent a malformed reply",
-                    root_.address.to_string()));
+                    route_.to_string()));
   }
 
-  /// The pause is a small part of the time waited so far, so it adds little to start-up. Its cap
-  /// grows with the number of ranks, and each rank has its own jitter to spread them out.
-  [[gnu::cold]] void retry() {
+  [[gnu::cold]] void on_admitted(bool may_stay) {
+    root_replied_ = true;
+    told_to_wait_ = may_stay;
+    end_probe();
+    name_watch_.reset();
+    dialer_.suspend();
+    if (needs_this_root()) dialer_.keep_only(*connected_, route_);
+    restart_timeout(timeout_margin);
+    if (!may_stay) retry();
+  }
+
+  void retry() {
     connection_.reset();
-    const auto waited = std::chrono::duration_cast<Milliseconds>(Clock::now() - start_).count();
-    const std::int64_t longest = std::min<std::int64_t>(waited / 8, 100 + request_.size / 8);
-    const auto jitter = static_cast<std::int64_t>(128 + request_.nonce[0] % 128);
-    connect_after(Milliseconds{1 + longest * jitter / 256});
+    dialer_.resume();
   }
 
   [[gnu::cold]] void restart_timeout(Milliseconds margin) {
@@ -171,17 +282,24 @@ class Rendezvous {
   [[nodiscard]] int root_rank() const { return std::max(colocated_rank_, root_.fixed() ? 0 : -1); }
 
   [[nodiscard, gnu::cold]] std::string root_name() const {
-    const std::string routes = routes_text(routes_);
-    if (root_rank() < 0) return text("the root at {}", routes);
-    return text("rank {} (the root at {})", root_rank(), routes);
+    const std::string place = root_replied_   ? route_.to_string()
+                              : name_.empty() ? routes_text(known_)
+                                              : text("{}:{}", name_, root_.address.port());
+    if (root_rank() < 0 || root_rank() == request_.rank) return text("the root at {}", place);
+    return text("rank {} (the root at {})", root_rank(), place);
   }
 
   [[nodiscard, gnu::cold]] Error root_silent(Milliseconds waited) const {
-    const bool explained = !connection_ && !connect_error_.empty();
-    return rank_error(Errc::timeout, root_rank(), "{} did not answer within {}{}{}{}", root_name(),
-                      duration_text(waited), explained ? "; " : "",
-                      explained ? connect_error_.c_str() : "",
-                      root_replied_ ? "" : advice_.c_str());
+    std::string details;
+    if (!root_replied_ && !name_problem_.empty()) details = text("; {}", name_problem_);
+    if (!root_replied_ || !connection_) details += dialer_.report();
+    if (!root_replied_) details += advice_;
+    if (starts_root_ && request_.rank == 0 && !root_replied_ && request_.size > 1) {
+      return rank_error(Errc::timeout, 1, "no other rank reached {} within {}{}", root_name(),
+                        duration_text(waited), details);
+    }
+    return rank_error(Errc::timeout, root_rank(), "{} did not answer within {}{}", root_name(),
+                      duration_text(waited), details);
   }
 
   [[nodiscard, gnu::cold]] Error with_advice(const Error& error) const {
@@ -203,10 +321,10 @@ class Rendezvous {
 
   /// Cancels every callback, so that nothing replaces the first outcome.
   [[gnu::cold]] void finish() {
-    race_.reset();
+    dialer_.suspend();
+    name_watch_.reset();
     connection_.reset();
-    for (Timer* timer : {&retry_timer_, &probe_timer_, &timeout_timer_, &warning_timer_})
-      *timer = {};
+    for (Timer* timer : {&probe_timer_, &timeout_timer_, &warning_timer_}) *timer = {};
     loop_.stop();
   }
 
@@ -215,87 +333,37 @@ class Rendezvous {
   const JoinRequest& request_;
   const Config& config_;
   const std::string& advice_;
+  bool starts_root_;
   /// How long the root may be absent or silent. Zero means for ever.
   Milliseconds timeout_ = request_.withdrawal ? Milliseconds{500} : timeout_of(config_);
-  Routes routes_ = root_.other_addresses;  ///< All of the root's addresses, until one has worked.
+  std::string name_ = name_of_root();
+  /// Why the latest lookup of the name gave no address, until one does.
+  std::string name_problem_ = name_.empty() ? "" : text("the lookup of {} has not ended", name_);
+  Routes known_ = root_.other_addresses;  ///< The root's addresses, by the ID or by its name.
+  Key token_of_root_ = root_.token;
   Clock::time_point start_ = Clock::now();
+  bool has_started_root_ = false;
   bool root_replied_ = false;
   bool told_to_wait_ = false;
+  bool warned_ = false;
   int colocated_rank_ = -1;  ///< A rank in the root's process, as the root has reported.
   MaybeError listen_error_;
-  std::string connect_error_;
   std::vector<Bytes> table_;
   MaybeError error_;
-  std::optional<RouteRace> race_;
+  std::optional<RootPlacement> placement_;
+  std::optional<NameWatch> name_watch_;
+  RootDialer dialer_{loop_, root_, request_, [this] { before_dial(); },
+                     [this](Attempt& attempt, Dialed& outcome) {
+                       outcome.socket ? on_connected(attempt, *outcome.socket, outcome.address)
+                                      : on_unreachable(attempt, outcome.socket.error());
+                     }};
+  /// The attempt and the address of the latest connection.
+  Attempt* connected_ = nullptr;
+  SocketAddress route_;
   std::optional<Connection> connection_;
-  Timer retry_timer_;
   Timer probe_timer_;
   Timer timeout_timer_;
   Timer warning_timer_;
-};
-
-/// The bootstrap through a root, which `SocketBootstrap` and `from_environment` both use.
-struct RootBootstrap {
-  Result<RootContact> root;
-  int own_rank = 0;
-  int job_size = 1;
-  /// These two are set only for ranks that derived the root's address from their launcher.
-  CallSite site{};
-  std::string advice{};
-
-  [[nodiscard]] int rank() const { return own_rank; }
-  [[nodiscard]] int size() const { return job_size; }
-
-  [[nodiscard]] Result<std::vector<Bytes>> exchange(ByteView offer, const Config& config) const {
-    return send(offer, std::nullopt, config);
-  }
-
-  void withdraw(const Error& cause, const Config& config) const {
-    const std::string_view message = cause.what();
-    const Error brief{cause.code(), std::string{message.substr(0, max_withdrawal_text)}};
-    (void)send({}, brief, config);
-  }
-
- private:
-  [[nodiscard, gnu::cold]] Result<std::vector<Bytes>> send(ByteView offer,
-                                                           const MaybeError& withdrawal,
-                                                           const Config& config) const {
-    if (!root) return root.error();
-    if (size() < 1 || size() > max_rendezvous_ranks)
-      return invalid_argument("the size is {}; it must be from 1 to {}", size(),
-                              max_rendezvous_ranks);
-    if (MaybeError error = check_rank(rank(), size())) return *error;
-    if (offer.size() > max_rendezvous_offer)
-      return invalid_argument("a rank offers {} bytes; the limit is {}", offer.size(),
-                              max_rendezvous_offer);
-    if (config.name && config.name->size() > max_rendezvous_name)
-      return invalid_argument("Config::name is longer than {} bytes", max_rendezvous_name);
-
-    const Result<Key> nonce = random_key();
-    if (!nonce) return nonce.error();
-    if (root->fixed() && rank() == 0 && withdrawal && withdrawal->code() == Errc::system) {
-      if (Result<Listener> listener = root->listen()) {
-        Root::refuse_all(std::move(*listener), root->token, could_not_join(0, *withdrawal));
-        return *withdrawal;
-      }
-    }
-    const JoinRequest request{
-        .nonce = *nonce,
-        .process = process_hash(),
-        .thread = thread_hash(),
-        .rank = rank(),
-        .size = size(),
-        // A rank may withdraw because its timeout is not valid.
-        .timeout = std::max(timeout_of(config), std::chrono::milliseconds{0}),
-        .name = config.name.value_or(""),
-        .origin = text("process {} on {}", ::getpid(), own_host_name().substr(0, 64)),
-        .offer = copy_bytes(offer),
-        .withdrawal = withdrawal,
-        .site = site};
-    const Result<std::unique_ptr<EventLoop>> loop = EventLoop::create();
-    if (!loop) return loop.error();
-    return Rendezvous{**loop, *root, request, config, advice}.run();
-  }
 };
 
 }  // namespace ccl::inline v1::detail

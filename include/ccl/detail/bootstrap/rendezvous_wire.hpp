@@ -12,6 +12,7 @@ inline constexpr int max_rendezvous_ranks = 16384;
 inline constexpr std::size_t max_rendezvous_offer = 8192;
 inline constexpr std::size_t max_rendezvous_name = 256;
 inline constexpr std::size_t max_withdrawal_text = 1024;
+inline constexpr std::size_t max_wanted_offers = 64;
 /// Every frame but the table fits this size.
 inline constexpr std::size_t max_rendezvous_frame = max_rendezvous_offer + 4096;
 
@@ -19,6 +20,12 @@ inline constexpr std::size_t max_rendezvous_frame = max_rendezvous_offer + 4096;
 inline std::chrono::milliseconds warning_delay(std::chrono::milliseconds timeout) {
   constexpr std::chrono::milliseconds longest{30'000};
   return timeout.count() == 0 || timeout > 2 * longest ? longest : timeout / 2;
+}
+
+/// Returns the longest pause of a rank that must ask again. It grows with the job, so that all
+/// ranks together ask about 8,000 times a second at most.
+inline std::chrono::milliseconds longest_pause(int size) {
+  return std::chrono::milliseconds{100 + size / 8};
 }
 
 /// The only frame that a rank sends to the root.
@@ -34,12 +41,16 @@ struct JoinRequest {
   Bytes offer{};
   MaybeError withdrawal{};  ///< Why this rank cannot take part.
   CallSite site{};
+  /// The ranks whose offers are enough for this one. If any rank lists none, all get every offer.
+  std::vector<int> wanted{};
 
   [[gnu::cold]] void serialize(Archive& archive) {
-    archive(nonce, process, thread, rank, size, timeout, name, origin, offer, withdrawal, site);
+    archive(nonce, process, thread, rank, size, timeout, name, origin, offer, withdrawal, site,
+            wanted);
     archive.require(rank >= 0 && rank < size && size <= max_rendezvous_ranks &&
                     timeout.count() >= 0 && name.size() <= max_rendezvous_name &&
-                    offer.size() <= max_rendezvous_offer);
+                    offer.size() <= max_rendezvous_offer && wanted.size() <= max_wanted_offers);
+    for (const int other : wanted) archive.require(other >= 0 && other < size);
   }
 };
 
@@ -47,10 +58,28 @@ struct JoinRequest {
 enum class RootReply : std::uint8_t {
   wait = 1,  ///< Followed by a rank in the root's process, or -1. More frames will come.
   retry,     ///< Followed by the same. The root closes the connection.
-  table,     ///< Followed by every rank's offer.
+  table,     ///< Followed by ranks, each with its offer.
   failure,   ///< Followed by the error.
-  warning    ///< Followed by a text that names the late ranks. More frames will come.
+  warning,   ///< Followed by a text that names the late ranks. More frames will come.
+  not_yet,   ///< The root waits for another rank to come first, and closes the connection.
+  token      ///< Followed by the root's own token, masked, for a rank that came with another.
 };
+
+/// Masks or unmasks `token`, for the rank that has sent `nonce` and holds `own_token`.
+inline Key mask_token(const Key& token, const Key& own_token, const Key& nonce) {
+  const Key mask = derive_key(own_token, std::as_bytes(std::span{nonce}));
+  return {token[0] ^ mask[0], token[1] ^ mask[1]};
+}
+
+/// Reads ranks, each followed by its bytes, into a list with an entry for each rank.
+[[gnu::cold]] inline bool read_table(Decoder& in, std::vector<Bytes>& table) {
+  while (in.ok() && !in.finished()) {
+    const int rank = in.value<int>();
+    if (rank < 0 || rank >= count_of(table)) return false;
+    item(table, rank) = copy_bytes(in.bytes());
+  }
+  return in.ok();
+}
 
 [[gnu::cold]] inline Error used_up_error() {
   return invalid_argument("the ID is used up: each communicator needs a new one");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "../os/identity.hpp"
+#include "../os/interfaces.hpp"
 #include "../os/peer_user.hpp"
 #include "../os/thread.hpp"
 #include "../socket/acceptor.hpp"
@@ -8,6 +9,16 @@
 #include "root_session.hpp"
 
 namespace ccl::inline v1::detail {
+
+/// Which rank must come first. Two hosts may each start a root for one job, not knowing which of
+/// them the ranks' address leads to. The ranks then meet at the one that rank 0 and another reach.
+enum class FirstRank { any, zero, not_zero };
+
+/// Where and with which token the ranks of other hosts get into a root on a local address.
+struct RemoteAccess {
+  Routes addresses;
+  Key token{};
+};
 
 struct RootOptions {
   /// Whether ranks may join again under a name that was used before.
@@ -18,6 +29,14 @@ struct RootOptions {
   std::size_t max_connections = std::clamp<std::size_t>(descriptor_limit() / 4, 1, 4096);
   /// Whether to refuse the other users of this host, who can guess the token.
   bool same_user_only = false;
+  /// The rank that has started a reusable root.
+  int rank = 0;
+  FirstRank first = FirstRank::any;
+  /// Further addresses to listen on, as far as they are free.
+  Routes more_addresses{};
+  /// If this is set, the root calls it once it has run for `remote_delay`, and listens there too.
+  Function<RemoteAccess()> remote_access{};
+  std::chrono::milliseconds remote_delay{};
 };
 
 /// The server that collects each rank's offer and sends every rank the table, like NCCL's bootstrap
@@ -48,10 +67,15 @@ class Root {
   [[gnu::cold]] Root(std::unique_ptr<EventLoop> loop, Listener&& listener, const Key& token,
                      const RootOptions& options)
       : loop_{std::move(loop)}, token_{token}, options_{options} {
-    acceptor_.emplace(
-        *loop_, std::move(listener), token_,
-        [this](Descriptor& socket, SocketHeader) { on_accepted(socket); },
-        [this](const Error& cause) { on_exhausted(cause); });
+    accept_at(std::move(listener), token_);
+    accept_at_each(options.more_addresses, token_);
+    if (options.remote_access) {
+      remote_timer_ = loop_->after(options.remote_delay, [this] {
+        const RemoteAccess access = options_.remote_access();
+        remote_token_ = access.token;
+        accept_at_each(access.addresses, remote_token_);
+      });
+    }
     if (options.idle_timeout.count() > 0) {
       idle_timer_ = loop_->after(options.idle_timeout, [this] { stop(); });
     }
@@ -63,15 +87,17 @@ class Root {
 
     Clock::time_point next_heartbeat = Clock::time_point::max();
     int announced_colocated_rank = -1;
+    std::size_t clients = 0;
     Timer timer;
   };
-  enum class Stage { connected, joined, waiting, answered };
+  enum class Stage { connected, waiting, answered };
   struct Client {
     Stage stage = Stage::connected;
     Session* session = nullptr;
     int rank = 0;
     bool colocated = false;
     bool other_user = false;
+    bool has_remote_token = false;
     std::optional<Connection> connection;
   };
   using ClientIterator = std::list<Client>::iterator;
@@ -81,7 +107,22 @@ class Root {
   /// Bounds the copies of a large table that wait to be sent.
   static constexpr std::size_t max_queued_bytes = std::size_t{64} << 20;
 
-  [[gnu::cold]] void on_accepted(Descriptor& socket) {
+  [[gnu::cold]] void accept_at_each(const Routes& addresses, const Key& token) {
+    for (const SocketAddress& address : addresses) {
+      if (Result<Listener> listener = listen_on(address)) accept_at(std::move(*listener), token);
+    }
+  }
+
+  [[gnu::cold]] void accept_at(Listener&& listener, const Key& token) {
+    if (!listener.address.is_unix()) append_listed(addresses_, listener.address.to_string());
+    for (Session& session : sessions_) session.addresses = addresses_;
+    acceptors_.emplace_back(
+        *loop_, std::move(listener), token,
+        [this, &token](Descriptor& socket, SocketHeader) { on_accepted(socket, token); },
+        [this](const Error& cause) { on_exhausted(cause); });
+  }
+
+  [[gnu::cold]] void on_accepted(Descriptor& socket, const Key& token) {
     if (clients_.size() >= options_.max_connections + extra_connections) {
       return hang_up(socket.get());
     }
@@ -90,6 +131,8 @@ class Root {
     if (!user) on_exhausted(user.error());
     if (!user && !fatal_error_) return hang_up(socket.get());
     const auto client = clients_.emplace(clients_.end());
+    ++count(Stage::connected);
+    client->has_remote_token = !same_key(token, token_);
     // Another user stays connected until its request, so that it can find out whose root this is.
     client->other_user = user && (*user == PeerUser::other || *user == PeerUser::closed);
     client->connection.emplace(
@@ -101,10 +144,11 @@ class Root {
   [[gnu::cold]] void on_exhausted(const Error& cause) {
     // Clients that have not sent their request may yet be told to retry, which frees descriptors.
     if (fatal_error_ || count(Stage::connected) > 0) return;
-    fatal_error_ = options_.reusable
-                       ? rank_error(Errc::system, 0, "rank 0 {}", cause.what())
-                       : rank_error(Errc::system, -1, "the root, in process {} on {}, {}",
-                                    ::getpid(), own_host_name(), cause.what());
+    fatal_error_ =
+        options_.reusable
+            ? rank_error(Errc::system, options_.rank, "rank {} {}", options_.rank, cause.what())
+            : rank_error(Errc::system, -1, "the root, in process {} on {}, {}", ::getpid(),
+                         own_host_name(), cause.what());
     // Serving a session at once could destroy the acceptor that is calling.
     for (Session& session : sessions_) serve_after(session, {});
   }
@@ -112,8 +156,22 @@ class Root {
   [[gnu::cold]] void on_request(ClientIterator client, ByteView frame) {
     Decoder in{frame};
     JoinRequest request;
-    if (!unpack(in, request) || client->session != nullptr || client->other_user) {
-      return on_closed(client);
+    if (!unpack(in, request) || client->session != nullptr) return on_closed(client);
+    if (client->other_user) {
+      const Error refusal = rank_error(
+          Errc::mismatch, -1,
+          "the root at {} refuses a connection that another user of its host has made, as a proxy "
+          "does; give every rank the same CCL_SECRET",
+          addresses_);
+      return reply_and_close(client, pack(RootReply::failure, MaybeError{refusal}));
+    }
+    if (options_.first == (request.rank == 0 ? FirstRank::not_zero : FirstRank::zero)) {
+      return reply_and_close(client, pack(RootReply::not_yet));
+    }
+    options_.first = FirstRank::any;
+    if (client->has_remote_token) {
+      client->connection->send(
+          pack(RootReply::token, mask_token(token_, remote_token_, request.nonce)));
     }
     const Clock::time_point now = loop_->now();
     idle_timer_ = {};
@@ -121,6 +179,7 @@ class Root {
         find_in(sessions_, [&](const Session& one) { return one.name == request.name; });
     Session& session =
         known != nullptr ? *known : sessions_.emplace_back(request, options_.reusable, now);
+    session.addresses = addresses_;
     if (fatal_error_) session.fail(*fatal_error_, now);
     client->rank = request.rank;
     client->colocated = request.process == process_;
@@ -129,15 +188,21 @@ class Root {
                                          ? pack(RootReply::retry, -1)
                                          : pack(RootReply::failure, MaybeError{used_up_error()}));
     }
-    client->stage = Stage::joined;
     client->session = &session;
+    ++session.clients;
+    if (session.decided() || count(Stage::waiting) < options_.max_connections) {
+      advance(*client, Stage::waiting);
+      client->connection->send(pack(RootReply::wait, session.colocated_rank()));
+    } else {
+      reply_and_close(client, pack(RootReply::retry, session.colocated_rank()));
+    }
     serve(session);
   }
 
   [[gnu::cold]] void on_closed(ClientIterator client) {
     Session* const session = client->session;
     if (session != nullptr) session->remove(client->rank, loop_->now());
-    clients_.erase(client);
+    erase(client);
     if (session != nullptr) serve(*session);
   }
 
@@ -148,8 +213,9 @@ class Root {
     session.check_timeout(now);
     if (session.decided()) send_outcome(session, false, now);
     if (session.may_answer_colocated(now)) send_outcome(session, true, now);
-    const bool has_clients = send_status(session, now);
-    if ((session.all_answered() && !has_clients) || session.expired(now)) return close(session);
+    send_status(session, now);
+    if ((session.all_answered() && session.clients == 0) || session.expired(now))
+      return close(session);
     serve_after(session, std::min(session.next_deadline(now), session.next_heartbeat) - now);
   }
 
@@ -159,28 +225,25 @@ class Root {
   }
 
   [[gnu::cold]] void send_outcome(Session& session, bool to_colocated, Clock::time_point now) {
-    const ByteView outcome = session.outcome();
-    std::size_t queued = count(Stage::answered) * outcome.size();
     for (auto next = clients_.begin(); next != clients_.end();) {
       const auto client = next++;
       if (client->session != &session || client->colocated != to_colocated) continue;
       if (client->stage == Stage::answered) continue;
-      if (queued >= max_queued_bytes && !to_colocated) return;
+      const ByteView outcome = session.outcome_for(client->rank);
+      if (count(Stage::answered) * outcome.size() >= max_queued_bytes && !to_colocated) return;
       client->connection->send(outcome);
       if (client->connection->flushed()) {
         session.remove(client->rank, now);
-        clients_.erase(client);
+        erase(client);
       } else {
-        client->stage = Stage::answered;
+        advance(*client, Stage::answered);
         client->connection->close_after_sending();
-        queued += outcome.size();
       }
     }
   }
 
-  /// Tells new clients to wait or to retry, and sends waiting clients a heartbeat once per timeout.
-  /// Returns whether the session has any client left.
-  [[gnu::cold]] bool send_status(Session& session, Clock::time_point now) {
+  /// Sends the waiting clients any warning, and a heartbeat once per timeout.
+  [[gnu::cold]] void send_status(Session& session, Clock::time_point now) {
     const int colocated = session.colocated_rank();
     const bool heartbeat =
         std::exchange(session.announced_colocated_rank, colocated) != colocated ||
@@ -191,59 +254,61 @@ class Root {
       session.next_heartbeat = next_heartbeat;
 
     const std::string warning = session.take_warning(now);
-    bool has_clients = false;
-    for (auto next = clients_.begin(); next != clients_.end();) {
-      const auto client = next++;
-      if (client->session != &session) continue;
-      if (client->stage == Stage::joined && count(Stage::waiting) >= options_.max_connections) {
-        reply_and_close(client, pack(RootReply::retry, colocated));
-        continue;
-      }
-      has_clients = true;
-      if (client->stage == Stage::joined || (client->stage == Stage::waiting && heartbeat)) {
-        client->stage = Stage::waiting;
-        client->connection->send(pack(RootReply::wait, colocated));
-      }
-      if (client->stage == Stage::waiting && !warning.empty()) {
-        client->connection->send(pack(RootReply::warning, warning));
-      }
+    if (!heartbeat && warning.empty()) return;
+    for (Client& client : clients_) {
+      if (client.session != &session || client.stage != Stage::waiting) continue;
+      if (heartbeat) client.connection->send(pack(RootReply::wait, colocated));
+      if (!warning.empty()) client.connection->send(pack(RootReply::warning, warning));
     }
-    return has_clients;
   }
 
-  [[nodiscard]] std::size_t count(Stage stage) const {
-    std::size_t total = 0;
-    for (const Client& client : clients_) total += client.stage == stage ? 1 : 0;
-    return total;
+  std::size_t& count(Stage stage) { return counts_[static_cast<std::size_t>(stage)]; }
+
+  void advance(Client& client, Stage stage) {
+    --count(std::exchange(client.stage, stage));
+    ++count(stage);
+  }
+
+  [[gnu::cold]] void erase(ClientIterator client) {
+    --count(client->stage);
+    if (client->session != nullptr) --client->session->clients;
+    clients_.erase(client);
   }
 
   /// The reply must be short, so that the kernel takes it at once and delivers it after the close.
   void reply_and_close(ClientIterator client, const Bytes& reply) {
     client->connection->send(reply);
-    clients_.erase(client);
+    erase(client);
   }
 
   [[gnu::cold]] void close(const Session& session) {
-    erase_where(clients_, [&](const Client& client) { return client.session == &session; });
+    for (auto next = clients_.begin(); next != clients_.end();) {
+      if (const auto client = next++; client->session == &session) erase(client);
+    }
     erase_where(sessions_, [&](const Session& other) { return &other == &session; });
     if (sessions_.empty()) stop();
   }
 
   /// A client that is still connecting retries, and finds the next root or none.
   [[gnu::cold]] void stop() {
-    acceptor_.reset();
+    remote_timer_ = {};
+    acceptors_.clear();
     clients_.clear();
     loop_->stop();
   }
 
   std::unique_ptr<EventLoop> loop_;
   Key token_;
+  Key remote_token_{};
   RootOptions options_;
   std::uint64_t process_ = process_hash();
   MaybeError fatal_error_;  ///< Fails every session.
   std::list<Session> sessions_;
   std::list<Client> clients_;
-  std::optional<Acceptor> acceptor_;
+  std::array<std::size_t, 3> counts_{};  ///< The number of clients at each Stage.
+  std::list<Acceptor> acceptors_;
+  std::string addresses_;  ///< The acceptors' network addresses, for messages.
+  Timer remote_timer_;
   Timer idle_timer_;
 };
 

@@ -1,15 +1,16 @@
 #pragma once
 
 #include "../os/address.hpp"
-#include "../os/listening.hpp"
+#include "../os/interfaces.hpp"
+#include "launcher_variables.hpp"
 #include "user_key.hpp"
 
 namespace ccl::inline v1::detail {
 
 enum class RootKind : std::uint8_t {
-  generated = 1,       ///< The root was started with the ID, and serves one job once.
-  fixed,               ///< Rank 0 listens at the address whenever it joins.
-  fixed_any_interface  ///< Rank 0 listens at that port of every interface.
+  generated = 1,  ///< The root was started with the ID, and serves one job once.
+  fixed,          ///< A rank starts the root at the address whenever the ranks join.
+  published       ///< Like `fixed`, but rank 0 has picked the address among its own.
 };
 
 /// The contents of a UniqueId: the root's address, and the token that authenticates ranks to it.
@@ -17,16 +18,27 @@ struct RootContact {
   RootKind kind = RootKind::generated;
   Key token{};
   std::uint64_t process = 0;  ///< The `process_hash` of a generated root.
+  /// If `name` has not been resolved, this is the wildcard address with the root's port.
   SocketAddress address;
   /// Further addresses of the root's host, with the same port. An ID keeps as many as fit.
   Routes other_addresses{};
   /// Whether the token holds no secret. The root then refuses the other users of its host.
   bool guessable = false;
 
+  /// The root's host name, which each rank resolves while it joins. An ID keeps it if it fits.
+  std::string name{};
+
+  // Only a launcher can tell the next three, so they are not part of an ID.
+  Hosts hosts = Hosts::unknown;
+  /// The port and the job by which other hosts' ranks, if there are any, know a unix root.
+  std::uint16_t remote_port = 0;
+  std::string remote_job{};
+
   [[nodiscard]] bool fixed() const { return kind != RootKind::generated; }
 
-  Result<Listener> listen() const {
-    return listen_on(kind == RootKind::fixed_any_interface ? address.on_any_interface() : address);
+  /// Returns whether the address is for this host only, and no launcher speaks of other hosts.
+  [[nodiscard]] bool is_local() const {
+    return address.is_unix() || (name.empty() && address.is_loopback() && hosts != Hosts::several);
   }
 
   [[nodiscard, gnu::cold]] IdBytes to_id() const {
@@ -34,6 +46,9 @@ struct RootContact {
     address.encode(out.value(kind).value(token).value(process));
     out.value(static_cast<std::uint8_t>(guessable ? 1 : 0));
     Bytes payload = out.take();
+    const bool fits = payload.size() + name.size() + 2 <= max_id_payload;
+    const ByteView kept = bytes_of(name).first(fits ? name.size() : 0);
+    payload = Encoder{}.raw(payload).value(static_cast<std::uint8_t>(kept.size())).raw(kept).take();
     for (const SocketAddress& other : other_addresses) {
       const ByteView host = other.host_bytes();
       if (payload.size() + 1 + host.size() >= max_id_payload) continue;
@@ -50,6 +65,9 @@ struct RootContact {
     RootContact contact{in.value<RootKind>(), in.value<Key>(), in.value<std::uint64_t>(),
                         SocketAddress::decode(in)};
     contact.guessable = in.value<std::uint8_t>() != 0;
+    for (const std::byte one : in.raw(in.value<std::uint8_t>())) {
+      contact.name += std::to_integer<char>(one);
+    }
     for (auto size = in.value<std::uint8_t>(); size != 0; size = in.value<std::uint8_t>()) {
       const SocketAddress host =
           size == sizeof(in_addr) ? SocketAddress::ipv4(in.value<in_addr>())
@@ -57,7 +75,7 @@ struct RootContact {
       contact.other_addresses.push_back(host.with_port(contact.address.port()));
     }
     if (!in.ok() || contact.address.empty() || contact.kind < RootKind::generated ||
-        contact.kind > RootKind::fixed_any_interface) {
+        contact.kind > RootKind::published) {
       return invalid_argument("the ID is corrupted: it names no root");
     }
     return contact;
@@ -72,28 +90,38 @@ struct RootContact {
   return derive_key({}, input.take());
 }
 
-/// Debian gives a host's own name the address 127.0.1.1, while other hosts know it by a real one.
-inline bool is_own_host_name(const HostPort& written, const SocketAddress& resolved) {
-  return resolved.is_loopback() && !written.name.empty() &&
-         written.name.find("localhost") == std::string::npos;
+/// Ranks may know the root by different hosts and even ports, so its token depends on neither.
+inline Key network_token(const std::optional<std::string>& secret, std::string_view job) {
+  return key_from_secret(secret, "network token", 0, job);
 }
 
-/// Returns the contact of a root at `comm_id`. Hosts may resolve a name differently, so the token
-/// depends on the port but not on the address.
+/// Like `network_token`, with ~/.ccl.key as the secret.
+[[gnu::cold]] inline Result<Key> token_with_user_key(std::string_view job, bool may_create) {
+  const Result<std::string> path = user_key_path(read_environment());
+  const Result<std::string> key = path ? read_user_key(*path, may_create) : path;
+  if (!key) return key.error();
+  return network_token(*key, job);
+}
+
+/// Returns the contact of a root at `comm_id`. It does not wait for a name to resolve.
 [[gnu::cold]] inline Result<RootContact> contact_at(std::string_view comm_id, const Config& config,
                                                     std::string_view job = {}) {
   const Result<HostPort> written = parse_host_port(comm_id);
-  const Result<SocketAddress> address = written ? resolve_address(*written) : written.error();
-  if (!address) return invalid_argument("CCL_COMM_ID: {}", address.error().what());
-  RootContact contact{RootKind::fixed,
-                      key_from_secret(config.secret, "port token", written->port, job), 0,
-                      *address};
+  if (!written) return invalid_argument("CCL_COMM_ID: {}", written.error().what());
+  RootContact contact{RootKind::fixed, network_token(config.secret, job), 0,
+                      SocketAddress::ipv4({}).with_port(written->port)};
   contact.guessable = !config.secret;
-  if (is_own_host_name(*written, *address)) {
-    const Result<SocketAddress> external = choose_interface(config, {});
-    if (external && !external->is_loopback()) {
-      contact.kind = RootKind::fixed_any_interface;
-      contact.address = external->with_port(written->port);
+  contact.name = written->name;
+  // The meaning of these addresses and names does not change.
+  if (contact.name.empty() || contact.name.find("localhost") != std::string::npos ||
+      is_invalid_name(contact.name)) {
+    const Result<SocketAddress> address = resolve_address(*written);
+    if (is_invalid_name(contact.name)) {
+      return invalid_argument("CCL_COMM_ID: {}", address.error().what());
+    }
+    if (address && (contact.name.empty() || address->is_loopback())) {
+      contact.address = *address;
+      contact.name.clear();
     }
   }
   return contact;
@@ -107,7 +135,7 @@ inline bool is_own_host_name(const HostPort& written, const SocketAddress& resol
                                                                  const Variables& environment) {
   if (!config.secret) {
     const Result<std::string> path = user_key_path(environment);
-    const Result<std::string> key = path ? read_user_key(*path) : path;
+    const Result<std::string> key = path ? read_user_key(*path, true) : path;
     if (!key) {
       return invalid_argument(
           "ranks on several hosts need a key that keeps other users out, but {}; set CCL_SECRET to "

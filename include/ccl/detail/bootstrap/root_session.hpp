@@ -22,6 +22,8 @@ class RootSession {
         last_progress_{now} {}
 
   std::string name;
+  /// Where the root listens, for messages. It is empty for a job on one host.
+  std::string addresses;
 
   /// Returns false if the request is for a later session. It may move from `request`.
   [[gnu::cold]] bool add(JoinRequest& request, bool colocated, Clock::time_point now) {
@@ -47,9 +49,10 @@ class RootSession {
       new_site &= item(members_, other).request.site != request.site;
     if (new_site) call_sites_.push_back(count_of(members_));
     item(by_rank_, request.rank) = count_of(members_);
+    all_want_part_ = all_want_part_ && !request.wanted.empty();
     members_.push_back({std::move(request), colocated});
     ++(colocated ? unanswered_colocated_ : unanswered_remote_);
-    if (!decided() && all_joined()) build_table();
+    if (!decided() && all_joined()) complete();
     return true;
   }
 
@@ -85,10 +88,14 @@ class RootSession {
     return missing_ranks_error(delay).what();
   }
 
-  [[nodiscard]] bool decided() const { return !outcome_.empty(); }
+  [[nodiscard]] bool decided() const { return is_complete_ || failure_; }
 
-  /// Returns the frame that every rank gets: the table or a failure.
-  [[nodiscard]] ByteView outcome() const { return outcome_; }
+  /// Returns the frame that a member gets: its table or a failure. It lasts until the next call.
+  [[nodiscard, gnu::cold]] ByteView outcome_for(int rank) {
+    if (is_complete_ && all_want_part_)
+      build_table(item(members_, index_of_rank(rank)).request.wanted);
+    return outcome_;
+  }
 
   /// Returns -1 if no colocated rank has joined.
   [[nodiscard]] int colocated_rank() const { return colocated_rank_; }
@@ -187,15 +194,23 @@ class RootSession {
     for (std::size_t i = 0; i < std::min(missing.size(), max_named); ++i)
       append_rank(names, missing[i]);
     if (missing.size() > max_named) names += text(" and {} more", missing.size() - max_named);
-    return rank_error(
-        Errc::timeout, missing.front(), "rank{} {} did not join within {}; {} of {} did",
-        missing.size() == 1 ? "" : "s", names, duration_text(waited), members_.size(), size_);
+    return rank_error(Errc::timeout, missing.front(),
+                      "rank{} {} did not join within {}; {} of {} did{}{}",
+                      missing.size() == 1 ? "" : "s", names, duration_text(waited), members_.size(),
+                      size_, addresses.empty() ? "" : "; the root listens at ", addresses);
   }
 
-  [[gnu::cold]] void build_table() {
-    std::vector<Bytes> offers(members_.size());
-    for (Member& one : members_) item(offers, one.request.rank).swap(one.request.offer);
-    outcome_ = pack(RootReply::table, offers);
+  [[gnu::cold]] void complete() {
+    is_complete_ = true;
+    if (!all_want_part_) build_table(ranks_where(size_, [](int) { return true; }));
+  }
+
+  [[gnu::cold]] void build_table(const std::vector<int>& ranks) {
+    Encoder out;
+    out.value(RootReply::table);
+    for (const int rank : ranks)
+      out.value(rank).bytes(item(members_, index_of_rank(rank)).request.offer);
+    outcome_ = out.take();
   }
 
   bool reusable_;
@@ -205,6 +220,8 @@ class RootSession {
   // These two hold indices into `members_`.
   std::vector<int> by_rank_;     ///< As long as the largest size that any rank claimed.
   std::vector<int> call_sites_;  ///< The first rank that came from each call site.
+  bool all_want_part_ = true;
+  bool is_complete_ = false;
   bool warned_ = false;
   Clock::time_point last_progress_;
   std::chrono::milliseconds timeout_ = std::chrono::milliseconds::max();

@@ -42,10 +42,9 @@ namespace ccl::inline v1::detail {
   return system_error(cause, "cannot create {}", path);
 }
 
-/// Creates the file if it does not exist.
-[[gnu::cold]] inline Result<std::string> read_user_key(const std::string& path) {
+[[gnu::cold]] inline Result<std::string> read_user_key(const std::string& path, bool may_create) {
   Descriptor file = open_path(path, O_RDONLY);
-  if (!file && errno == ENOENT) {
+  if (!file && errno == ENOENT && may_create) {
     if (const MaybeError error = create_user_key(path)) return *error;
     file = open_path(path, O_RDONLY);
   }

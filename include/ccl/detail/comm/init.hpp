@@ -59,6 +59,8 @@ class Init {
   }
 
  private:
+  using Mailboxes = std::vector<std::shared_ptr<Mailbox>>;
+
   /// Flags that all ranks must have.
   static constexpr std::uint64_t is_ready = 1;
   static constexpr std::uint64_t has_memory_links = 2;
@@ -152,8 +154,8 @@ class Init {
         number(config_.device_chunk_size), has_hostid ? "a" : "no");
   }
 
-  /// Exchanges peer information and starts the control plane. Every rank sees the same table, and
-  /// so gets the same error.
+  /// Exchanges peer information and starts the control plane. A root may send only the entries of
+  /// `first_peers`. Otherwise every rank sees the same table here, and so gets the same error.
   MaybeError exchange() {
     const Result<std::vector<Bytes>> offers = bootstrap_.exchange(offer_, config_);
     if (!offers) return offers.error();
@@ -162,23 +164,12 @@ class Init {
                                       offers->size(), core_->size())};
     }
     Membership& membership = core_->membership;
-    std::vector<std::shared_ptr<Mailbox>> mailboxes;
-    for (const Bytes& offer : *offers) {
-      const int rank = static_cast<int>(mailboxes.size());
-      Result<PeerInfo> peer_info = decode_peer_info(offer, rank);
-      if (!peer_info) return peer_info.error();
-      const bool local = peer_info->peer.process == membership.self.process;
-      mailboxes.push_back(local ? MailboxHandle::resolve(peer_info->mailbox_handle) : nullptr);
-      membership.peer_infos.push_back(std::move(*peer_info));
-    }
-    if (MaybeError error = compare_shared_settings(membership.peer_infos)) return error;
-    if (MaybeError error = planner_.find_nodes(membership.peer_infos)) return error;
-    for (int rank = 0; rank < core_->size(); ++rank) {
-      const bool local = membership.peer_info(rank).peer.process == membership.self.process;
-      if ((local || membership.in_process) && !mailboxes[static_cast<std::size_t>(rank)]) {
-        return Error{Errc::peer_lost, text("rank {} gave up while joining", rank), rank};
-      }
-    }
+    std::vector<int> ranks = first_peers(core_->rank(), core_->size());
+    has_whole_table_ = ranks.empty() || index_of(*offers, Bytes{}) < 0;
+    if (has_whole_table_) ranks = all_ranks();
+    Mailboxes mailboxes;
+    if (MaybeError error = read_offers(*offers, ranks, membership.peer_infos, mailboxes))
+      return error;
 
     membership.key =
         derive_key(options_.token, Encoder{}.value(membership.peer_info(0).nonce).take());
@@ -188,8 +179,61 @@ class Init {
         membership.in_process ? nullptr : bootstrap_.sockets->make_control_channel(membership));
   }
 
+  [[nodiscard]] std::vector<int> all_ranks() const {
+    return ranks_where(core_->size(), [](int) { return true; });
+  }
+
+  /// Decodes the offers of `ranks` into lists with an entry for each rank, and checks them.
+  MaybeError read_offers(const std::vector<Bytes>& offers, const std::vector<int>& ranks,
+                         std::vector<PeerInfo>& peer_infos, Mailboxes& mailboxes) {
+    const Membership& membership = core_->membership;
+    peer_infos = std::vector<PeerInfo>(offers.size());
+    mailboxes = Mailboxes(offers.size());
+    int gave_up = -1;
+    for (const int rank : ranks) {
+      Result<PeerInfo> peer_info = decode_peer_info(item(offers, rank), rank);
+      if (!peer_info) return peer_info.error();
+      const bool local = peer_info->peer.process == membership.self.process;
+      if (local) item(mailboxes, rank) = MailboxHandle::resolve(peer_info->mailbox_handle);
+      if (gave_up < 0 && (local || membership.in_process) && !item(mailboxes, rank)) gave_up = rank;
+      item(peer_infos, rank) = std::move(*peer_info);
+    }
+    if (has_whole_table_) {
+      if (MaybeError error = compare_shared_settings(peer_infos)) return error;
+      if (MaybeError error = planner_.find_nodes(peer_infos)) return error;
+    }
+    if (gave_up < 0) return {};
+    return Error{Errc::peer_lost, text("rank {} gave up while joining", gave_up), gave_up};
+  }
+
+  /// All-gathers the table over the control plane, which names a rank that is lost meanwhile.
+  MaybeError complete_table() {
+    Membership& membership = core_->membership;
+    membership.agreement.announces_waits = true;
+    Agreement::PerRankBytes offers(static_cast<std::size_t>(core_->size()));
+    item(offers, core_->rank()) = offer_;
+    if (const auto done = membership.agreement.agree(0, &offers); !done) return done.error();
+    has_whole_table_ = true;
+    std::vector<PeerInfo> peer_infos;
+    Mailboxes mailboxes;
+    if (MaybeError error = read_offers(offers, all_ranks(), peer_infos, mailboxes)) return error;
+    // The control thread reads the table, and may keep references to the entries that it has.
+    Latch installed;
+    membership.control.loop().post([&] {
+      for (int rank = 0; rank < core_->size(); ++rank) {
+        PeerInfo& entry = item(membership.peer_infos, rank);
+        if (entry.peer.process == 0) entry = std::move(item(peer_infos, rank));
+      }
+      membership.control.set_mailboxes(mailboxes);
+      installed.open();
+    });
+    installed.wait();
+    return {};
+  }
+
   MaybeError connect_and_plan() {
     Core& core = *core_;
+    if (MaybeError error = has_whole_table_ ? std::nullopt : complete_table()) return error;
     LinkKinds link_kinds{true, true, true};
     Agreement::PerRankBytes node_routes(static_cast<std::size_t>(core.size()));
     // An error waits for the barrier, or this rank could be gone before a peer had connected to it.
@@ -205,6 +249,7 @@ class Init {
             (link_kinds.separate_processes ? has_own_process : 0),
         &node_routes);
     if (!agreed) return agreed.error();
+    core.membership.agreement.announces_waits = false;
     mailbox_handle_->free_slot();
     if (own_error) return own_error;
     // The rank that had the error fails the communicator with it, which ends this barrier.
@@ -331,6 +376,7 @@ class Init {
   CoreSlot core_;
   std::optional<MailboxHandle> mailbox_handle_;
   Bytes offer_;
+  bool has_whole_table_ = false;
   Planner planner_;
 };
 

@@ -1,23 +1,35 @@
 #pragma once
 
 #include "../../bootstrap/in_process.hpp"
-#include "../bootstrap/launcher.hpp"
-#include "../bootstrap/rendezvous.hpp"
+#include "../bootstrap/published_root.hpp"
+#include "../bootstrap/root_bootstrap.hpp"
 #include "init.hpp"
 
 // `from_environment`: every rank computes the root's address and token from what its launcher set.
 namespace ccl::inline v1::detail {
+
+[[gnu::cold]] inline Result<RootContact> contact_of(const Launch& launch, const Config& config,
+                                                    const Variables& environment) {
+  Result<RootContact> root =
+      launch.channel != LauncherChannel::none ? published_root(launch, config, environment)
+      : launch.comm_id.empty()                ? contact_of_local_job(launch.job, config)
+      : config.comm_id                        ? contact_at(launch.comm_id, config)
+                       : contact_of_launched_job(launch.comm_id, launch.job, config, environment);
+  if (!root) return root;
+  root->hosts = launch.hosts;
+  if (root->address.is_unix()) {
+    root->remote_port = launch.remote_port;
+    root->remote_job = launch.remote_job;
+  }
+  return root;
+}
 
 /// With `where`, the root also checks that all ranks make the call at the same place.
 [[gnu::cold]] inline RootBootstrap bootstrap_of(Launch launch, const Config& config,
                                                 const Variables& environment,
                                                 const std::source_location* where) {
   const bool derived = !launch.comm_id.empty() && !config.comm_id;
-  RootBootstrap bootstrap{
-      derived ? contact_of_launched_job(launch.comm_id, launch.job, config, environment)
-      : launch.comm_id.empty() ? contact_of_local_job(launch.job, config)
-                               : contact_at(launch.comm_id, config),
-      launch.rank, launch.size};
+  RootBootstrap bootstrap{contact_of(launch, config, environment), launch.rank, launch.size};
   bootstrap.advice =
       !derived ? std::move(launch.advice)
                : text("; only ranks of the same run of {} get in, {}", launch.launcher,
@@ -47,6 +59,9 @@ namespace ccl::inline v1::detail {
 #endif
   const Result<Launch> launch = detect_launch(given, valid.config, environment);
   if (!launch || launch->size == 1) return;
+  // This rank must not wait long for mpirun to give it rank 0's address.
+  valid.config.timeout =
+      launch->channel == LauncherChannel::none ? valid.config.timeout : std::chrono::seconds{1};
   bootstrap_of(*launch, valid.config, environment, nullptr).withdraw(cause, valid.config);
 }
 
@@ -62,10 +77,16 @@ inline Result<CoreSlot> join_launched_job(const Config& given, TransportFactory 
   if (!launch) return launch.error();
   if (launch->size == 1)
     return Init::run(AnyBootstrap::of(InProcessBootstrap::create(1)[0]), {}, *config, transport);
-  const RootBootstrap bootstrap = bootstrap_of(*launch, *config, environment, &where);
+  RootBootstrap bootstrap = bootstrap_of(*launch, *config, environment, &where);
   if (!bootstrap.root) return bootstrap.root.error();
-  return Init::run(AnyBootstrap::of(bootstrap), {bootstrap.root->token, bootstrap.root->address},
-                   *config, transport);
+  const RootContact& root = *bootstrap.root;
+  InitOptions options{root.token, root.address};
+  // A rank whose root is on loopback listens only there, unless its job has other hosts.
+  if (root.address.is_loopback() && !root.is_local())
+    options.root = root.address.on_any_interface();
+  bootstrap.wanted = first_peers(launch->rank, launch->size);
+  bootstrap.token_of_root = &options.token;
+  return Init::run(AnyBootstrap::of(bootstrap), options, *config, transport);
 }
 
 }  // namespace ccl::inline v1::detail

@@ -28,13 +28,20 @@ class Planner {
 
   /// Runs after the exchange. Every rank has the same input, and so gets the same error.
   [[gnu::cold]] MaybeError find_nodes(const std::vector<PeerInfo>& peer_infos) {
+    // A hash table of nodes with linear probing. A host is a hash already.
+    std::vector<int> slots(2 * peer_infos.size(), -1);
     for (int rank = 0; rank < count_of(peer_infos); ++rank) {
       const PeerInfo& peer_info = item(peer_infos, rank);
-      int node = count_of(leaders_) - 1;
-      while (node >= 0 && item(peer_infos, item(leaders_, node)).peer.host != peer_info.peer.host)
-        --node;
-      if (node < 0) leaders_.push_back(rank);
-      node_of_.push_back(node < 0 ? count_of(leaders_) - 1 : node);
+      std::size_t slot = peer_info.peer.host % slots.size();
+      while (slots[slot] >= 0 &&
+             item(peer_infos, item(leaders_, slots[slot])).peer.host != peer_info.peer.host) {
+        slot = (slot + 1) % slots.size();
+      }
+      if (slots[slot] < 0) {
+        slots[slot] = count_of(leaders_);
+        leaders_.push_back(rank);
+      }
+      node_of_.push_back(slots[slot]);
       const int leader = item(leaders_, node_of_.back());
       if (peer_info.topology_digest == item(peer_infos, leader).topology_digest) continue;
       const auto file = [&](int of) {

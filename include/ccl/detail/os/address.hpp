@@ -75,33 +75,53 @@ inline bool is_host_name(std::string_view host) {
   return out;
 }
 
-[[gnu::cold]] inline Result<SocketAddress> resolve_address(const HostPort& input) {
-  if (input.name.empty()) return input.numeric.with_port(input.port);
-  // RFC 6761 fixes the meaning of these two names, so no server is asked.
-  if (input.name == "localhost") return SocketAddress::loopback().with_port(input.port);
-  const std::string host_port = text("{}:{}", input.name, input.port);
-  if (input.name.ends_with(".invalid")) return bad_address(host_port, "names an unknown host");
+/// RFC 6761 says that such a name never resolves, so no server is asked.
+inline bool is_invalid_name(std::string_view name) { return name.ends_with(".invalid"); }
+
+/// Returns at least one address, and the best first.
+[[gnu::cold]] inline Result<std::vector<SocketAddress>> resolve_addresses(const HostPort& input) {
+  using Addresses = std::vector<SocketAddress>;
+  if (input.name.empty()) return Addresses(1, input.numeric.with_port(input.port));
+  // RFC 6761 fixes the meaning of this name too.
+  if (input.name == "localhost")
+    return Addresses(1, SocketAddress::loopback().with_port(input.port));
+  if (is_invalid_name(input.name)) {
+    return bad_address(text("{}:{}", input.name, input.port), "names an unknown host");
+  }
 
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
   hints.ai_flags = AI_ADDRCONFIG;
   addrinfo* first = nullptr;
   if (const int failure = ::getaddrinfo(input.name.c_str(), nullptr, &hints, &first)) {
-    return bad_address(host_port, text("names an unknown host ({})", ::gai_strerror(failure)));
+    return invalid_argument("the name {} does not resolve ({})", input.name,
+                            ::gai_strerror(failure));
   }
   const ScopeExit free_answers{[first] { ::freeaddrinfo(first); }};
 
   // The preference is fixed here, since the resolver's own order differs from host to host.
-  const auto cost = [](const SocketAddress& address) {
+  const auto cost_of = [](const SocketAddress& address) {
     return (address.is_link_local() ? 4 : 0) + (address.is_loopback() ? 2 : 0) +
            (address.family() == AF_INET ? 0 : 1);
   };
-  SocketAddress best;
-  for (const addrinfo* answer = first; answer != nullptr; answer = answer->ai_next) {
-    const SocketAddress address = SocketAddress::from_native(answer->ai_addr);
-    if (best.empty() || cost(address) < cost(best)) best = address;
+  Addresses addresses;
+  for (int cost = 0; cost < 8; ++cost) {
+    for (const addrinfo* answer = first; answer != nullptr; answer = answer->ai_next) {
+      const SocketAddress address = SocketAddress::from_native(answer->ai_addr);
+      if (cost_of(address) == cost) addresses.push_back(address.with_port(input.port));
+    }
   }
-  return best.with_port(input.port);
+  return addresses;
+}
+
+[[gnu::cold]] inline Result<SocketAddress> resolve_address(const HostPort& input) {
+  const Result<std::vector<SocketAddress>> addresses = resolve_addresses(input);
+  if (!addresses) return addresses.error();
+  return addresses->front();
+}
+
+inline bool is_wildcard(const SocketAddress& address) {
+  return address == address.on_any_interface();
 }
 
 }  // namespace ccl::inline v1::detail
