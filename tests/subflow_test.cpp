@@ -28,7 +28,7 @@ struct Simulation {
   void open(int number, int reported_speed = 0) {
     if (index_of(numbers, number) >= 0) return;
     numbers.push_back(number);
-    scheduler.add(number, reported_speed);
+    scheduler.add(number, reported_speed, {});
   }
 
   /// Returns the mean rate of each path.

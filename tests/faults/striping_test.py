@@ -50,6 +50,20 @@ class Striping(NetworkCase):
             line = f"sends to rank {1 - rank} over eth0, eth1"
             self.assertTrue(eventually(lambda: line in job[rank].output()), job.output())  # noqa: B023
 
+    def test_a_network_that_loses_large_packets_is_not_used(self) -> None:
+        hosts = self.two_hosts("100mbit", "100mbit")
+        for host in hosts:
+            host.drop("iifname eth1 meta length > 1000")
+        self.launch(hosts, f"{LARGE} {LARGE}").succeed()
+
+    def test_data_does_not_go_round_a_vpn(self) -> None:
+        lab = Lab(self)
+        hosts = lab.cluster(2)
+        for index, host in enumerate(hosts):
+            lab.plug(host, "wg0", f"10.8.0.{index + 1}/24", "tunnel")
+        self.launch(hosts, f"{LARGE} {LARGE}", "10.8.0.1:2000").succeed()
+        self.assertLess(hosts[1].sent_bytes()["eth0"], 20_000)
+
     def test_many_bridges_hide_no_network(self) -> None:
         lab = Lab(self)
         hosts = [lab.host(f"node{index}") for index in range(3)]

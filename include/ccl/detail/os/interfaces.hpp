@@ -76,7 +76,7 @@ inline int default_interface_order(const Interface& candidate) {
 /// interface stays within the host, or is a tunnel through another one.
 inline bool is_virtual(const Interface& candidate) {
   return interface_matches(
-      "docker,br-,virbr,lxcbr,lxdbr,podman,cni,flannel,cali,cilium,vxlan.,tunl,tailscale,wg",
+      "docker,br-,virbr,lxcbr,lxdbr,podman,cni,flannel,cali,cilium,vxlan.,tun,tailscale,wg,zt",
       candidate.name);
 }
 

@@ -6,8 +6,9 @@
 
 namespace ccl::inline v1::detail {
 
-/// Puts the fastest interfaces first, and the address `chosen` first among equals. Further
-/// addresses of an interface and virtual interfaces come last, so they are what a long list loses.
+/// Puts the fastest interfaces first, and the address `chosen` first among equals, or first of all
+/// if it may be a VPN's. Further addresses of an interface and the other virtual interfaces come
+/// last, so they are what a long list loses.
 [[gnu::cold]] inline Routes order_routes(std::span<const Interface> usable,
                                          const SocketAddress& chosen) {
   constexpr int assumed_speed = 10'000;
@@ -21,7 +22,9 @@ namespace ccl::inline v1::detail {
       return other.device() == candidate.device() &&
              other.address.family() == candidate.address.family();
     });
-    const int group = is_chosen ? 0 : (is_virtual(candidate) ? 2 : 0) + (is_further ? 1 : 0);
+    const int virtual_group = is_chosen ? -1 : 2;
+    const int group =
+        (is_virtual(candidate) ? virtual_group : 0) + (is_further && !is_chosen ? 1 : 0);
     const int speed = candidate.speed != 0 ? candidate.speed : assumed_speed;
     const int cost = group * above_any_speed - speed - (is_chosen ? 1 : 0);
     auto place = costs.begin();

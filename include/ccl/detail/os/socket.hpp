@@ -187,6 +187,20 @@ inline SocketTransfer receive_some(int socket, std::span<std::byte> buffer) {
       [&] { return ::recv(socket, buffer.data(), buffer.size(), MSG_DONTWAIT); });
 }
 
+inline SocketTransfer send_parts(int socket, std::span<iovec> parts) {
+  msghdr message{};
+  message.msg_iov = parts.data();
+  message.msg_iovlen = parts.size();
+  return socket_transfer([&] { return ::sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT); });
+}
+
+inline SocketTransfer receive_parts(int socket, std::span<iovec> parts) {
+  msghdr message{};
+  message.msg_iov = parts.data();
+  message.msg_iovlen = parts.size();
+  return socket_transfer([&] { return ::recvmsg(socket, &message, MSG_DONTWAIT); });
+}
+
 /// A `msghdr` for one byte of data and one descriptor.
 struct DescriptorMessage {
   DescriptorMessage() {

@@ -35,6 +35,7 @@ class StreamReader {
   bool begin_segment() {
     while (segment_.bytes == 0) {
       if ((flow_ == nullptr || flow_->number != segment_.next_flow) && !switch_flow()) return false;
+      if (flow_->padding_left != 0 && !skip_padding()) return false;
       header_bytes_ +=
           read_flow(std::as_writable_bytes(std::span{&header_, 1}).subspan(header_bytes_));
       if (header_bytes_ < sizeof header_) return false;
@@ -61,6 +62,12 @@ class StreamReader {
     set_option(socket.get(), SOL_SOCKET, SO_RCVLOWAT, 1);
     flow_ = &subflows_.emplace_back();
     flow_->attach(std::move(socket), segment_.next_flow, true);
+    flow_->padding_left = padding_bytes;
+  }
+
+  [[gnu::cold]] bool skip_padding() {
+    Bytes padding(flow_->padding_left);
+    return (flow_->padding_left -= read_flow(padding)) == 0;
   }
 
   /// Takes what was read ahead, and receives the rest in place.
@@ -73,16 +80,11 @@ class StreamReader {
     if (out.empty()) return buffered;
 
     std::array<iovec, 2> parts{{{out.data(), out.size()}, {flow.buffer.data(), read_ahead}}};
-    msghdr message{};
-    message.msg_iov = parts.data();
-    message.msg_iovlen = parts.size();
     // A short read goes through the buffer, since recv is quicker than recvmsg to poll with.
     const bool is_short = out.size() <= Link::alignment;
+    const int socket = flow.socket.get();
     const std::size_t received = errors_.check(
-        is_short ? receive_some(flow.socket.get(), flow.buffer) : socket_transfer([&] {
-          return ::recvmsg(flow.socket.get(), &message, MSG_DONTWAIT);
-        }),
-        flow.ends);
+        is_short ? receive_some(socket, flow.buffer) : receive_parts(socket, parts), flow.ends);
     const std::size_t used = min(received, out.size());
     if (is_short) std::memcpy(out.data(), flow.buffer.data(), used);
     flow.ahead = std::span{flow.buffer}.subspan(is_short ? used : 0, received - used);

@@ -5,7 +5,7 @@
 
 namespace ccl::inline v1::detail {
 
-/// Returns nothing if the connection has broken. The counters are 0 before Linux 4.10.
+/// Returns nothing if the connection has broken. Linux has had these counters since 4.10.
 inline std::optional<SendCounters> send_counters(int socket) {
   // The C library's `tcp_info` may lack these fields, and the kernel's header conflicts with it.
   constexpr std::size_t bytes_acked = 15;
@@ -32,9 +32,11 @@ class StreamWriter {
   /// Call this once the main flow is connected.
   [[gnu::cold]] void start() {
     PeerRoutes& routes = connector().routes();
-    main_.interface = routes.interface_of(main_.socket.get()).device();
+    const Interface local = routes.interface_of(main_.socket.get());
+    main_.interface = local.device();
     if (connector().interfaces_to(spec_.peer).empty()) announce(main_.interface);
-    if (routes.shares_namespace(spec_.peer)) return;
+    // Data that the job sends through a VPN must not go round it.
+    if (routes.shares_namespace(spec_.peer) || is_virtual(local)) return;
     const bool has_choice = routes.info(spec_.peer).endpoints.network.size() > 1;
     bytes_until_striping_ = has_choice ? 0 : bytes_on_one_flow;
   }
@@ -54,14 +56,7 @@ class StreamWriter {
                   sizeof header_),
           part_of(head, sent, end),
           part_of(body, sent - min(sent, head.size()), end - min(end, head.size()))};
-      msghdr message{};
-      message.msg_iov = parts.data();
-      message.msg_iovlen = parts.size();
-      const std::size_t taken = errors_.check(socket_transfer([&] {
-                                                return ::sendmsg(flow_->socket.get(), &message,
-                                                                 MSG_NOSIGNAL | MSG_DONTWAIT);
-                                              }),
-                                              flow_->ends);
+      const std::size_t taken = errors_.check(send_parts(flow_->socket.get(), parts), flow_->ends);
       sent += taken - min(taken, header_left);
       if ((left_ -= taken) != 0) break;
       if (header_.next_flow != flow_->number)
@@ -129,21 +124,23 @@ class StreamWriter {
   /// Takes in new subflows, and has the scheduler judge the old ones now and then.
   void review() {
     const Clock::time_point now = Clock::now();
-    if (now < next_review_ && !subflows_.empty()) return;
+    if (now < next_review_ && scheduler_->has_share(flow_->number)) return;
     next_review_ = now + SubflowScheduler::period / 10;
+    for (int number = 0; Socket socket = connector().take_subflow(spec_.peer, topic(0), number);)
+      open_subflow(socket, number);
     bool has_changed = false;
-    for (int number = 0; Socket socket = connector().take_subflow(spec_.peer, topic(0), number);) {
-      const Interface local = connector().routes().interface_of(socket.get());
-      TcpFlow& flow = subflows_.emplace_back();
-      flow.attach(std::move(socket), number, true);
-      flow.interface = local.device();
-      scheduler_->add(number, local.speed);
-      has_changed = true;
-    }
-    for (const TcpFlow& flow : subflows_) {
-      // If a broken subflow has lost data, the receiver finds out.
+    for (TcpFlow& flow : subflows_) {
       const std::optional<SendCounters> counters = send_counters(flow.socket.get());
-      counters ? scheduler_->observe(flow.number, *counters) : scheduler_->remove(flow.number);
+      if (!counters) {
+        // If the subflow has lost data, the receiver finds out.
+        has_changed = has_changed || scheduler_->has_share(flow.number);
+        if (flow.is_proven) scheduler_->remove(flow.number);
+      } else if (flow.is_proven) {
+        scheduler_->observe(flow.number, *counters);
+      } else if (counters->acknowledged_bytes >= proof_bytes) {
+        scheduler_->add(flow.number, flow.reported_speed, *counters);
+        flow.is_proven = has_changed = true;
+      }
     }
     // A flow that carries mostly small frames is busy waiting for acknowledgements, and one that
     // shares its path with the main flow's backlog is slowed by that.
@@ -151,6 +148,15 @@ class StreamWriter {
         send_counters(main_.socket.get()).value_or(SendCounters{}).unsent_bytes != 0;
     if (std::exchange(small_segments_, 0) > 0 || is_main_busy) scheduler_->discard();
     if (scheduler_->judge(now) || has_changed) follow_scheduler();
+  }
+
+  [[gnu::cold]] void open_subflow(Socket& socket, int number) {
+    if (send_some(socket.get(), Bytes(padding_bytes)).bytes != padding_bytes) return;
+    const Interface local = connector().routes().interface_of(socket.get());
+    TcpFlow& flow = subflows_.emplace_back();
+    flow.attach(std::move(socket), number, true);
+    flow.interface = local.device();
+    flow.reported_speed = local.speed;
   }
 
   [[gnu::cold]] void follow_scheduler() {

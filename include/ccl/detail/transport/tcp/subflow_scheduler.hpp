@@ -33,9 +33,10 @@ class SubflowScheduler {
   static constexpr std::chrono::milliseconds period{20};
 
   /// `reported_speed` is that of the local interface, or 0.
-  [[gnu::cold]] void add(int number, int reported_speed) {
+  [[gnu::cold]] void add(int number, int reported_speed, const SendCounters& counters) {
     Flow& flow = flows_[static_cast<std::size_t>(number)];
     flow.is_open = true;
+    flow.judged = flow.latest = counters;
     if (number < max_paths) paths_[path_of(number)].reported_speed = reported_speed;
     end_ = std::max(end_, number + 1);
     settled_periods_ = 0;
@@ -43,8 +44,7 @@ class SubflowScheduler {
   }
 
   [[gnu::cold]] void remove(int number) {
-    flows_[static_cast<std::size_t>(number)].is_open = false;
-    plan();
+    if (std::exchange(flows_[static_cast<std::size_t>(number)].is_open, false)) plan();
   }
 
   /// Call this for every subflow, and then `judge`.

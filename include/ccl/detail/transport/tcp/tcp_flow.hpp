@@ -15,6 +15,11 @@ namespace ccl::inline v1::detail {
 /// Stands for the main flow where a subflow's number could be.
 inline constexpr int main_flow = -1;
 
+/// A subflow starts with this much padding, and is used once a jumbo frame's worth has arrived. A
+/// network whose MTU is set wrongly lets the handshake through, but would stall the link.
+inline constexpr std::size_t padding_bytes = 16 << 10;
+inline constexpr std::size_t proof_bytes = 9216;
+
 struct SegmentHeader {
   std::uint32_t bytes = 0;
   int next_flow = main_flow;
@@ -33,9 +38,13 @@ struct TcpFlow {
 
   Socket socket;
   int number = main_flow;
-  std::string ends;       ///< The addresses, unless no network lies between them.
-  std::string interface;  ///< Only the sender knows it.
-  /// Only the receiver uses these: what it has read ahead, and the part that is still unused.
+  std::string ends;  ///< The addresses, unless no network lies between them.
+  // Only the sender uses these.
+  std::string interface;
+  int reported_speed = 0;
+  bool is_proven = false;
+  // Only the receiver uses these. `ahead` is the part of `buffer` that is still unused.
+  std::size_t padding_left = 0;
   Bytes buffer;
   std::span<std::byte> ahead;
 };
