@@ -1,6 +1,7 @@
 #pragma once
 
 #include "../os/event_loop.hpp"
+#include "../os/listening.hpp"
 #include "../os/random.hpp"
 #include "handshake.hpp"
 
