@@ -244,6 +244,23 @@ TEST_CASE("ranks agree on a setting whatever its spelling, and on its default", 
   CHECK(lines("NCCL_P2P_LEVEL", "1") == lines("NCCL_P2P_LEVEL", "PIX"));
 }
 
+TEST_CASE("NCCL's own networks have one spelling, in a Config too", "[settings]") {
+  CHECK(with("NCCL_NET", "ib").config.net == "IB");
+  CHECK(with("NCCL_NET", "AWS Libfabric").config.net == "AWS Libfabric");
+  CHECK(accepted(merge({.net = " tcp"}, {})).config.net == "Socket");
+}
+
+TEST_CASE("NCCL's settings that ccl does not read are listed, each once", "[settings]") {
+  Variables environment;
+  for (const char* pair : {"NCCL_PROTO=LL", "NCCL_IB_TC=106", "NCCL_VERSION=2.27", "NCCL_HOME=/opt",
+                           "NCCL_DEBUG_SUBSYS=NET", "NCCL_BUFFSIZE=", "TORCH_NCCL_HIGH_PRIORITY=1"})
+    environment.add(pair);
+  const Variables file = accepted(parse_settings_file("NCCL_PROTO=LL\nNCCL_TIMEOUT=5", "file"));
+  CHECK(unread_nccl_settings(environment, {{file}}) ==
+        "ccl does not read these settings of NCCL: NCCL_PROTO, NCCL_TIMEOUT");
+  CHECK(unread_nccl_settings({{{"NCCL_NET", "IB"}}}, {}).empty());
+}
+
 TEST_CASE("a near miss gets one warning with the likely name", "[settings]") {
   for (const auto& [typed, meant] : {std::pair{"CCL_SOCKET_IFNAM", "CCL_SOCKET_IFNAME"},
                                      {"CCL_SOCKET_IF_NAMES", "CCL_SOCKET_IFNAME"},

@@ -108,7 +108,9 @@ inline Result<Settings> merge_settings(const Config& given, const Variables& env
       // A field is checked by parsing its text, so that each rule is written only once.
       const bool is_list = row.type == &algorithm_setting_type && !given.algo;
       const std::string source = text("Config::{}", is_list ? "algo_list" : row.field);
-      if (!row.assign(is_list ? settings.config : scratch, *value)) {
+      // Only the secret is not shown as it is. The other fields take the parser's spelling.
+      const bool is_masked = row.type == &setting_type<SecretValue>;
+      if (!row.assign(is_masked ? scratch : settings.config, trimmed(*value))) {
         return invalid_argument("{} is {}; expected {}", source, *value, row.type->accepted);
       }
       settings.origins.push_back({variable_name(row.field), *value, source});
@@ -122,6 +124,41 @@ inline Result<Settings> merge_settings(const Config& given, const Variables& env
   }
   for (const Variables* source : sources) warn_of_misspellings(*source, settings);
   return settings;
+}
+
+/// Returns whether a name that starts with NCCL_ says something about how NCCL runs. Images and
+/// build scripts use the prefix for versions and paths, and PyTorch has used it for its own
+/// settings.
+[[gnu::cold]] inline bool changes_nccl_behaviour(std::string_view name) {
+  for (const char* part :
+       {"_VERSION", "_HOME", "_ROOT", "_DIR", "_PATH", "_LIBRARY", "_PACKAGE", "_CONF_FILE",
+        "_ASYNC_ERROR_HANDLING", "_BLOCKING_WAIT", "_DESYNC_DEBUG", "_ENABLE_TIMING"}) {
+    if (name.ends_with(part)) return false;
+  }
+  return !name.starts_with("NCCL_DEBUG_");
+}
+
+/// Returns a warning that lists the NCCL_ settings that ccl does not read, or an empty string.
+[[gnu::cold]] inline std::string unread_nccl_settings(const Variables& environment,
+                                                      const SettingsFiles& files) {
+  std::string list;
+  const auto add = [&list](const Variables& source) {
+    constexpr std::size_t max_length = 2000;
+    for (const Variable& entry : source.entries) {
+      const std::string& name = entry.name;
+      bool is_listed = name.starts_with("NCCL_") && !trimmed(entry.value).empty() &&
+                       changes_nccl_behaviour(name) && list.size() < max_length &&
+                       (list + ',').find(name + ',') == std::string::npos;
+      for (const Setting& row : settings_table) {
+        is_listed =
+            is_listed && (row.in_nccl == InNccl::no || name.substr(1) != variable_name(row.field));
+      }
+      if (is_listed) append_listed(list, name);
+    }
+  };
+  add(environment);
+  for (const Variables& file : files.files) add(file);
+  return list.empty() ? list : "ccl does not read these settings of NCCL: " + list;
 }
 
 /// NCCL ignores a topology file that it cannot read, and machine images rely on that. It also looks
@@ -162,7 +199,11 @@ inline Result<Settings> load_settings(const Config& given) {
   const Result<SettingsFiles>& files = settings_files(given, environment);
   if (!files) return files.error();
   Result<Settings> settings = merge_settings(given, environment, *files);
-  if (settings) apply_nccl_topology_rules(*settings);
+  if (!settings) return settings;
+  apply_nccl_topology_rules(*settings);
+  // The list is made once, before a plugin adds settings that the user never gave.
+  static const std::string unread = unread_nccl_settings(environment, *files);
+  if (!unread.empty()) settings->warn(unread);
   return settings;
 #endif
 }

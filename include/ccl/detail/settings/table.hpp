@@ -111,7 +111,7 @@ inline constexpr std::array settings_table{
     setting<&Config::device_chunk_size, DeviceChunkValue>("device_chunk_size", InNccl::no),
     setting<&Config::port_range, PortRangeValue>("port_range", InNccl::no),
     setting<&Config::socket_family, SocketFamilyValue>("socket_family", InNccl::yes),
-    setting<&Config::net, TextValue>("net", InNccl::yes),
+    setting<&Config::net, NetValue>("net", InNccl::yes),
     setting<&Config::p2p_level, PathLevelValue>("p2p_level", InNccl::yes),
     setting<&Config::net_gdr_level, PathLevelValue>("net_gdr_level", InNccl::yes),
     setting<&Config::cross_nic, CrossNicValue>("cross_nic", InNccl::yes),
@@ -131,7 +131,8 @@ inline constexpr std::array settings_table{
   constexpr std::string_view defaults[][2] = {
       {"algo", "auto"},     {"reproducible", "0"},      {"zero_copy", "1"},
       {"p2p_disable", "0"}, {"p2p_level", unset},       {"cross_nic", "2"},
-      {"max_ctas", unset},  {"host_chunk_size", unset}, {"device_chunk_size", unset}};
+      {"max_ctas", unset},  {"host_chunk_size", unset}, {"device_chunk_size", unset},
+      {"net", unset}};
   std::string lines;
   for (const auto& [field, otherwise] : defaults) {
     for (const Setting& row : settings_table) {

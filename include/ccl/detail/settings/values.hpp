@@ -25,6 +25,15 @@ struct SecretValue : TextValue {
   static std::string show(const std::string& /*value*/) { return "(hidden)"; }
 };
 
+/// NCCL's own networks get one spelling each. Any other name is a plugin's.
+struct NetValue : TextValue {
+  static std::optional<std::string> parse(std::string_view words) {
+    const std::string word = upper_case(words);
+    if (word == "IB" || word == "VERBS") return "IB";
+    return word == "SOCKET" || word == "TCP" ? "Socket" : TextValue::parse(words);
+  }
+};
+
 template <int Min, int Max = INT_MAX>
 struct IntegerValue {
   static constexpr std::string_view accepted =
