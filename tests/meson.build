@@ -37,6 +37,7 @@ pure_tests = [
   'discovery_test.cpp',
   'gpu_direct_test.cpp',
   'numerics_test.cpp',
+  'rails_test.cpp',
   'reductions_test.cpp',
   'reproducible_test.cpp',
   'routing_test.cpp',
@@ -57,6 +58,7 @@ gpu_tests = [
 ]
 emulator_tests = [
   'emulator/litmus_test.cu',
+  'emulator/plugin_test.cu',
 ]
 compat_tests = [
   'compat/lifecycle_test.cpp',
@@ -185,6 +187,11 @@ if verbs_dep.found()
     dependencies: verbs_dep.partial_dependency(compile_args: true),
     compile_args: '-DCCL_TEST_VERBS',
   )
+  test_programs += shared_module(
+    'verbs-spy',
+    'plugins/verbs_spy.cpp',
+    kwargs: test_defaults + {'dependencies': verbs_dep},
+  )
 endif
 if have_cuda
   test_programs += shared_module(
@@ -200,14 +207,16 @@ test_programs += executable(
 )
 # A plugin declares the interface's structures for itself, which clang would take for other types.
 foreign_types = cpp.get_supported_arguments('-fno-sanitize=function')
+net_plugins = []
 foreach version : ['6', '7', '8', '9', '10', '11', '12']
-  test_programs += shared_module(
+  net_plugins += shared_module(
     'nccl-net-v' + version,
     'plugins/loopback_net.cpp',
     cpp_args: foreign_types + ['-DCCL_TEST_PLUGIN_VERSION=' + version],
     kwargs: test_defaults,
   )
 endforeach
+test_programs += net_plugins
 if mpi_dep.found()
   test_programs += executable(
     'mpi_latecomers',

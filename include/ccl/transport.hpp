@@ -61,6 +61,8 @@ struct LinkSpec {
   std::span<std::byte> landing{};
   /// Not part of the interface. A transport that wraps another passes it on.
   detail::MemoryLinkSpec internal{};
+  /// Whether the link may be polled for a message that never comes. Both ends get the same.
+  bool may_never_receive = false;
 };
 
 /// Memory that links will `lend` from or `put` into.

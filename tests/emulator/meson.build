@@ -90,4 +90,4 @@ ccl_emulator_tests = executable(
   link_with: [test_main, emulator_library, nvml_library],
   kwargs: test_defaults + {'dependencies': [ccl_compiled_dep, catch_dep, cuda_headers_dep]},
 )
-emulator_suite += {'program': ccl_emulator_tests}
+emulator_suite += {'program': ccl_emulator_tests, 'needs': net_plugins}

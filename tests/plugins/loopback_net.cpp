@@ -1,18 +1,28 @@
 // A network plugin in NCCL's manner, over loopback sockets. It is written from NCCL's description
 // and shares no code with ccl's loader. CCL_TEST_PLUGIN_VERSION says which interface it exports.
 //
-// LOOPBACK_NET_FAULT in the environment makes it fail: in init, in devices, or in isend.
+// Like NCCL's own for InfiniBand, it holds back a send until its receive is posted. It prints a
+// line if a comm is closed with requests in flight. These variables of the environment change it:
+//
+// LOOPBACK_NET_FAULT      init, devices, connect or isend fails; with "silence" it never connects
+// LOOPBACK_NET_MEMORY     its ptrSupport; what it receives into device memory shows only at iflush
+// LOOPBACK_NET_TOPO_FILE  init sets NCCL_TOPO_FILE to this, as aws-ofi-nccl does
 
 #include <arpa/inet.h>
+#include <dlfcn.h>
+#include <fcntl.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <list>
+#include <string>
 #include <string_view>
 
 #if !defined(CCL_TEST_PLUGIN_VERSION)
@@ -36,35 +46,72 @@ bool has_fault(std::string_view name) {
   return true;
 }
 
+constexpr int on_host = 1;
+constexpr int on_device = 2;
+constexpr int by_dma_buf = 4;
+
+int memory_kinds() {
+  const char* const kinds = std::getenv("LOOPBACK_NET_MEMORY");
+  return kinds != nullptr ? std::stoi(kinds) : on_host;
+}
+
+/// Returns this thread's GPU, in a program that has a CUDA runtime.
+int current_gpu() {
+  int gpu = -1;
+  if (void* const function = ::dlsym(RTLD_DEFAULT, "cudaGetDevice"))
+    reinterpret_cast<int (*)(int*)>(function)(&gpu);
+  return gpu;
+}
+
 struct End;
+
+struct Region {
+  std::string_view bytes;
+  int kind;
+};
 
 struct Request {
   End* end;
   char* data;
   std::uint64_t size;
+  /// What is received for the device waits here for its flush.
+  std::string hidden{};
   std::size_t moved = 0;
 };
 
 struct End {
-  explicit End(int own, bool sending = false) : socket{own}, sends{sending} {}
+  explicit End(int own, bool sending = false) : socket{own}, sends{sending} {
+    const int on = 1;
+    ::setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  }
   End(const End&) = delete;
   End& operator=(const End&) = delete;
-  ~End() { ::close(socket); }
+  ~End() {
+    if (!requests.empty() || !regions.empty())
+      (void)std::fputs("loopback: a comm was closed while it was in use\n", stderr);
+    ::close(socket);
+  }
 
   /// Real plugins say "not yet" too.
   bool stalls() { return ++calls % 3 == 1; }
 
   int socket;
   bool sends;
+  int gpu = current_gpu();
   int calls = 0;
   std::deque<Request> requests;
-  std::string_view registered;
+  std::deque<Request> unflushed;
+  Request flush{this, nullptr, 0};
+  std::list<Region> regions;
 };
 
 End& end_of(void* end) { return *static_cast<End*>(end); }
 
 int init(Logger log) {
   logger = log;
+  logger(3, 16, __FILE__, __LINE__, "Loopback %d is starting", version);
+  if (const char* const file = std::getenv("LOOPBACK_NET_TOPO_FILE"))
+    ::setenv("NCCL_TOPO_FILE", file, 0);
   return has_fault("init") ? system_failure : 0;
 }
 
@@ -81,7 +128,7 @@ struct Properties {
 };
 
 int properties(int device, Properties* out) {
-  *out = {device == 0 ? "loop0" : "loop1", nullptr, 0, 1};
+  *out = {device == 0 ? "loop0" : "loop1", nullptr, 0, memory_kinds()};
   return 0;
 }
 
@@ -102,11 +149,10 @@ int listen_on(int /*device*/, void* handle, void** listener) {
 
 /// It keeps its progress in the handle, as real plugins do.
 int connect_to(int /*device*/, void* handle, void** out) {
-  if (static_cast<char*>(handle)[127]++ == 0) return 0;
+  if (has_fault("connect")) return system_failure;
+  if (static_cast<char*>(handle)[127]++ == 0 || has_fault("silence")) return 0;
   auto* const end = new End{::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), true};
   *out = end;
-  const int on = 1;
-  ::setsockopt(end->socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   return ::connect(end->socket, static_cast<sockaddr*>(handle), sizeof(sockaddr_in)) == 0
              ? 0
              : remote_failure;
@@ -118,25 +164,65 @@ int accept_from(void* listener, void** out) {
   return 0;
 }
 
-template <class Size>
-int register_memory(void* end, void* data, Size size, int type, void** region) {
-  end_of(end).registered = {static_cast<char*>(data), static_cast<std::size_t>(size)};
-  *region = &end_of(end).registered;
-  return type == 1 ? 0 : misuse;
-}
-
-int deregister_memory(void* end, void* /*region*/) {
-  end_of(end).registered = {};
+int add_region(void* end, void* data, std::size_t size, int kind, void** region) {
+  *region = &end_of(end).regions.emplace_back(Region{{static_cast<char*>(data), size}, kind});
   return 0;
 }
 
-int start(End& end, void* data, std::uint64_t size, void* region, void** request) {
-  char* const bytes = static_cast<char*>(data);
-  const std::string_view known = end.registered;
-  if (region != &end.registered || bytes < known.data() ||
-      bytes + size > known.data() + known.size())
+template <class Size>
+int register_memory(void* end, void* data, Size size, int kind, void** region) {
+  if ((kind & memory_kinds()) == 0) return misuse;
+  return add_region(end, data, static_cast<std::size_t>(size), kind, region);
+}
+
+int register_dma_buf(void* end, void* data, std::size_t size, int kind, std::uint64_t offset,
+                     int file, void** region) {
+  if ((memory_kinds() & by_dma_buf) == 0 || offset != 0 || ::fcntl(file, F_GETFD) < 0)
     return misuse;
-  *request = end.stalls() ? nullptr : &end.requests.emplace_back(Request{&end, bytes, size});
+  return add_region(end, data, size, kind, region);
+}
+
+int deregister_memory(void* end, void* region) {
+  end_of(end).regions.remove_if([&](const Region& known) { return &known == region; });
+  return 0;
+}
+
+/// Returns null unless `handle` is a region of this comm that holds all the bytes.
+const Region* region_of(const End& end, const void* handle, const char* data, std::uint64_t size) {
+  for (const Region& known : end.regions) {
+    if (&known == handle && data >= known.bytes.data() &&
+        data + size <= known.bytes.data() + known.bytes.size())
+      return &known;
+  }
+  return nullptr;
+}
+
+/// Each receive sends a byte, which lets one send start.
+int start(End& end, void* data, std::uint64_t size, void* handle, void** request) {
+  constexpr std::size_t max_requests = 8;
+  char* const bytes = static_cast<char*>(data);
+  const Region* const region = region_of(end, handle, bytes, size);
+  if (region == nullptr || end.requests.size() == max_requests) return misuse;
+  *request = nullptr;
+  if (end.stalls()) return 0;
+  char credit = 0;
+  const ssize_t moved = end.sends ? ::recv(end.socket, &credit, 1, MSG_DONTWAIT)
+                                  : ::send(end.socket, &credit, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (moved <= 0) return moved < 0 && (errno == EAGAIN || errno == EINTR) ? 0 : remote_failure;
+  Request& added = end.requests.emplace_back(Request{&end, bytes, size});
+  if (!end.sends && region->kind == on_device) added.hidden.resize(size);
+  *request = &added;
+  return 0;
+}
+
+int flush(void* comm, int count, void** data, int* sizes, void** regions, void** request) {
+  End& end = end_of(comm);
+  if (count != 1 || end.gpu != current_gpu() || end.unflushed.empty() ||
+      end.unflushed.front().data != *data ||
+      region_of(end, *regions, end.unflushed.front().data, static_cast<std::uint64_t>(*sizes)) ==
+          nullptr)
+    return misuse;
+  *request = &end.flush;
   return 0;
 }
 
@@ -159,12 +245,21 @@ int test(void* handle, int* done, int* size) {
   Request& request = *static_cast<Request*>(handle);
   End& end = *request.end;
   *done = 0;
+  if (&request == &end.flush) {
+    if (end.stalls()) return 0;
+    const Request& oldest = end.unflushed.front();
+    oldest.hidden.copy(oldest.data, oldest.size);
+    end.unflushed.pop_front();
+    *done = 1;
+    return 0;
+  }
   if (&request != &end.requests.front()) return 0;
+  char* const data = request.hidden.empty() ? request.data : request.hidden.data();
   constexpr std::size_t prefix = sizeof request.size;
   while (request.moved < prefix || request.moved < prefix + request.size) {
     const bool in_prefix = request.moved < prefix;
     char* const at = in_prefix ? reinterpret_cast<char*>(&request.size) + request.moved
-                               : request.data + request.moved - prefix;
+                               : data + request.moved - prefix;
     const std::size_t left = prefix + (in_prefix ? 0 : request.size) - request.moved;
     const ssize_t moved = end.sends ? ::send(end.socket, at, left, MSG_DONTWAIT | MSG_NOSIGNAL)
                                     : ::recv(end.socket, at, left, MSG_DONTWAIT);
@@ -173,6 +268,7 @@ int test(void* handle, int* done, int* size) {
   }
   *done = 1;
   *size = static_cast<int>(request.size);
+  if (!request.hidden.empty()) end.unflushed.push_back(std::move(request));
   end.requests.pop_front();
   return 0;
 }
@@ -188,17 +284,30 @@ struct Settings {
   int traffic_class;
 };
 
-int own_context = 0;
+/// Like aws-ofi-nccl, it needs the communicator's GPU to be current where it connects.
+struct Context {
+  int gpu = current_gpu();
+};
+
+bool is_usable(void* context) {
+  if (static_cast<Context*>(context)->gpu == current_gpu()) return true;
+  logger(2, 16, __FILE__, __LINE__, "this thread has GPU %d", current_gpu());
+  return false;
+}
 
 int init_with_profiler(Logger log, void* /*profiler*/) { return init(log); }
 int init_with_context(void** context, std::uint64_t /*id*/, Settings* settings, Logger log,
                       void* /*profiler*/) {
-  *context = &own_context;
-  return settings->traffic_class == -1 ? init(log) : misuse;
+  const int result = settings->traffic_class == -1 ? init(log) : misuse;
+  if (result == 0) *context = new Context;
+  return result;
 }
-int finalize(void* context) { return context == &own_context ? 0 : misuse; }
+int finalize(void* context) {
+  delete static_cast<Context*>(context);
+  return 0;
+}
 int listen_in(void* context, int device, void* handle, void** listener) {
-  return context == &own_context ? listen_on(device, handle, listener) : misuse;
+  return is_usable(context) ? listen_on(device, handle, listener) : misuse;
 }
 int connect_offloading(int device, void* handle, void** out, void** offload) {
   return *offload == nullptr ? connect_to(device, handle, out) : misuse;
@@ -208,7 +317,7 @@ int connect_with_settings(int device, Settings* settings, void* handle, void** o
   return settings->traffic_class == -1 ? connect_offloading(device, handle, out, offload) : misuse;
 }
 int connect_in(void* context, int device, void* handle, void** out, void** offload) {
-  return context == &own_context ? connect_offloading(device, handle, out, offload) : misuse;
+  return is_usable(context) ? connect_offloading(device, handle, out, offload) : misuse;
 }
 int accept_offloading(void* listener, void** out, void** offload) {
   return *offload == nullptr ? accept_from(listener, out) : misuse;
@@ -243,13 +352,13 @@ const void* CCL_TEST_SYMBOL(CCL_TEST_PLUGIN_VERSION)[22] = {
                   : (version >= 7 ? any(connect_offloading) : any(connect_to)),
     version >= 7 ? any(accept_offloading) : any(accept_from),
     version >= 8 ? any(register_memory<std::size_t>) : any(register_memory<int>),
-    nullptr,
+    any(register_dma_buf),
     any(deregister_memory),
     version >= 10 ? any(send_profiled)
                   : (version == 9 ? any(send_from<std::size_t>) : any(send_from<int>)),
     version >= 10 ? any(receive_profiled)
                   : (version == 9 ? any(receive_into<std::size_t>) : any(receive_into<int>)),
-    nullptr,
+    any(flush),
     any(test),
     any(close_end),
     any(close_end),

@@ -18,6 +18,8 @@ CCL_IMPL Result<Bytes> CudaP2p::open(TransportContext& context) {
   const Result<std::string> bus_id = detail::bus_id_of(device);
   if (!bus_id) return bus_id.error();
   context.membership().self.pci_bus_id = *bus_id;
+  // If this fails, so does the first CUDA call that needs it.
+  context.membership().bind_thread = [device] { (void)detail::select_device(device); };
   if (!context.all_in_process()) {
     if (MaybeError error = context.listen(SocketKind::local)) return *error;
   }

@@ -22,11 +22,18 @@ class AnyStack {
                                         ByteView address);
   /// Returns the NICs of the first member that has any.
   std::vector<std::string> nics(TransportContext& context);
-  /// Registers the memory with the first member that registers anything.
+  /// Registers the memory with each member that has reached a peer.
   Result<std::shared_ptr<void>> register_memory(TransportContext& context, const Memory& memory);
 
  private:
+  void select_network(const std::string& name);
+
+  /// A nested stack is replaced by its own members.
   std::vector<std::unique_ptr<AnyTransport>> members_;
+  /// Has a bit for each member that has reached a peer.
+  std::uint64_t in_use_ = 0;
+  /// Whether CCL_NET has removed the members for other networks.
+  bool obeys_net_ = false;
 };
 
 std::string stack_name(std::initializer_list<std::string> members);
@@ -47,7 +54,10 @@ class Stack : public detail::AnyStack {
     return (detail::reaches_all<Members>(context) || ...);
   }
 
-  /// Not part of the interface.
+  /// These two are not part of the interface.
+  static constexpr bool has_network(detail::NetworkKind kind) {
+    return (detail::has_network<Members>(kind) || ...);
+  }
   static const detail::DeviceBackend* device_backend()
     requires(detail::HasDeviceTransport<Members> || ...)
   {
@@ -56,6 +66,9 @@ class Stack : public detail::AnyStack {
     return found;
   }
 };
+
+template <Transport... Members>
+inline constexpr bool detail::is_stack<Stack<Members...>> = true;
 
 }  // namespace ccl::inline v1
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "../detail/api/any_transport.hpp"
 #include "../transport_context.hpp"
 
 namespace ccl::inline v1 {
@@ -12,6 +13,8 @@ namespace ccl::inline v1 {
 class Tcp {
  public:
   static std::string name() { return "Tcp"; }
+  /// Not part of the interface.
+  static constexpr detail::NetworkKind network_kind = detail::NetworkKind::socket;
   static Result<Bytes> open(TransportContext& context);
   /// Once there is a link to the peer, the reason names the interfaces that it sends over.
   static Reach reach(TransportContext& context, int peer, ByteView address);

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "../detail/membership/membership.hpp"
+#include "../detail/transport/verbs/locked_memory.hpp"
 #include "../detail/transport/verbs/verbs_link.hpp"
 #include "host_stack.hpp"
 
@@ -13,11 +15,14 @@ namespace ccl::inline v1 {
 class Verbs {
  public:
   static std::string name() { return "Verbs"; }
+  /// Not part of the interface.
+  static constexpr detail::NetworkKind network_kind = detail::NetworkKind::rdma;
 
   [[gnu::cold]] Result<Bytes> open(TransportContext& context) {
-    const std::string obstacle = context.config().ib_disable.value_or(false)
-                                     ? "CCL_IB_DISABLE is set"
-                                     : find_ports(context.config());
+    std::string obstacle = context.config().ib_disable.value_or(false)
+                               ? "CCL_IB_DISABLE is set"
+                               : find_ports(context.config());
+    if (!ports_.empty()) obstacle = reserve_locked_memory(context);
     const bool by_ethernet = !ports_.empty() && ports_.front()->is_ethernet();
     own_address_ =
         detail::Encoder{}.string(obstacle).string(by_ethernet ? "RoCE" : "InfiniBand").take();
@@ -26,7 +31,8 @@ class Verbs {
     return own_address_;
   }
 
-  Reach reach(TransportContext& /*context*/, int peer, ByteView address) const {
+  Reach reach(TransportContext& context, int peer, ByteView address) const {
+    if (!reserve_.warning.empty()) context.membership().log.warn_once(reserve_.warning);
     detail::Decoder own{own_address_};
     detail::Decoder other{address};
     if (std::string obstacle = own.string(); !obstacle.empty()) return Reach::no(obstacle);
@@ -59,43 +65,81 @@ class Verbs {
 
   Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
                                         ByteView /*address*/) {
-    return detail::VerbsLink::connect(context, spec, ports_named(spec.nics), registry_);
+    detail::VerbsPorts ports = ports_named(spec.nics);
+    const std::size_t planned = ports.size();
+    for (const auto& port : ports_) {
+      if (detail::index_of(ports, port) < 0) ports.push_back(port);
+    }
+    reserve_.release(detail::min(planned, detail::max_rails));
+    return detail::VerbsLink::connect(context, spec, ports, planned, registry_);
   }
 
  private:
+  static constexpr std::size_t largest_payload = 256 << 10;
+
   /// Fills `ports_`, or returns why there is none. A port counts as usable if it accepts the memory
   /// and the queue pair of one link.
   std::string find_ports(const Config& config) {
-    constexpr std::size_t largest_payload = 256 << 10;
-    const std::size_t bytes = detail::VerbsLink::memory_needed(largest_payload);
-    detail::PortScan scan{config, detail::QueuePair::depth, 2 * largest_payload};
+    const std::size_t bytes = link_bytes(config);
+    detail::PortScan scan{config, detail::queue_pair_depth, 2 * largest_payload};
     if (scan.ports.empty()) return scan.skip_reasons;
     const Result<detail::Mapping> trial = detail::Mapping::anonymous(bytes);
     if (!trial) return trial.error().what();
     for (const auto& port : scan.ports) {
       const auto region =
           port->register_memory({.bytes = {trial->data(), bytes}, .is_landing = true});
-      const auto pair = detail::QueuePair::create(port);
-      if (region && pair) {
-        ports_.push_back(port);
-      } else {
-        scan.skip(port->label(), (region ? pair.error() : region.error()).what());
+      const auto completions = detail::CompletionQueue::create(*port, 1);
+      MaybeError error;
+      if (!region || !completions) {
+        error = region ? completions.error() : region.error();
+      } else if (const auto pair = detail::QueuePair::create(*port, *completions); !pair) {
+        error = pair.error();
       }
+      error ? scan.skip(port->label(), error->what()) : ports_.push_back(port);
     }
     return ports_.empty() ? scan.skip_reasons : "";
   }
 
-  /// Returns all ports if none has one of these names.
+  static std::size_t link_bytes(const Config& config) {
+    return detail::VerbsLink::memory_needed(config.host_chunk_size
+                                                ? static_cast<std::size_t>(*config.host_chunk_size)
+                                                : largest_payload);
+  }
+
+  /// Returns why the links would not fit in `ulimit -l`, and then gives up the ports. The ranks
+  /// have not met yet, so every peer counts as remote.
+  std::string reserve_locked_memory(const TransportContext& context) {
+    const auto peers = static_cast<std::size_t>(context.size() - 1);
+    const std::size_t rails = detail::min(ports_.size(), detail::max_rails);
+    // Each peer may get a link for each direction of transfers, and one for direct schedules. Each
+    // rail has two trees, in which a rank has at most five neighbours, the ring's included.
+    std::size_t count = rails * (3 * peers + (2 * rails - 1) * detail::min<std::size_t>(peers, 5));
+    // A proxy has a link to each peer on each port.
+    const bool has_proxy = !context.self().pci_bus_id.empty();
+    if (has_proxy) count += peers * ports_.size();
+    // One more stands for the queues.
+    const MaybeError error = reserve_.fill(
+        ports_.front(), link_bytes(has_proxy ? Config{} : context.config()), count + 1);
+    if (!error) return {};
+    ports_.clear();
+    reserve_.warning = detail::text("RDMA is not used, since {}", error->what());
+    return error->what();
+  }
+
+  /// Returns the ports in the order of their names, or all ports if none has one of these names.
   [[nodiscard]] detail::VerbsPorts ports_named(const std::vector<std::string>& names) const {
     detail::VerbsPorts named;
-    for (const auto& port : ports_) {
-      if (detail::index_of(names, port->device) >= 0) named.push_back(port);
+    for (const std::string& name : names) {
+      for (const auto& port : ports_) {
+        if (port->device == name && detail::index_of(named, port) < 0) named.push_back(port);
+      }
     }
     return named.empty() ? ports_ : named;
   }
 
   detail::VerbsPorts ports_;
   detail::MemoryRegistry registry_;
+  detail::LockedMemoryReserve reserve_;
   Bytes own_address_;
 };
 

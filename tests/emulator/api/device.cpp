@@ -77,9 +77,13 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*d
   return cudaSuccess;
 }
 
-/// There is no MPS, no GPUDirect RDMA and no dma-buf.
+/// There is no MPS. A plugin can reach device memory, since the CPU can.
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
-  *value = attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS ? 1 : 0;
+  const bool is_supported =
+      attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS ||
+      attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED ||
+      attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED;
+  *value = is_supported ? 1 : 0;
   return CUDA_SUCCESS;
 }
 

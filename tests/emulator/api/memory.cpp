@@ -223,10 +223,14 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, vo
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemGetHandleForAddressRange(void* /*handle*/, CUdeviceptr /*address*/,
-                                       std::size_t /*bytes*/, CUmemRangeHandleType /*type*/,
+/// The descriptor stands for a dma-buf, but leads to no memory.
+CUresult cuMemGetHandleForAddressRange(void* handle, CUdeviceptr address, std::size_t bytes,
+                                       CUmemRangeHandleType /*type*/,
                                        unsigned long long /*flags*/) {
-  return CUDA_ERROR_NOT_SUPPORTED;
+  const auto memory = AddressSpace::get().find(reinterpret_cast<void*>(address));
+  if (!memory || !memory->contains(address, bytes)) return CUDA_ERROR_INVALID_VALUE;
+  *static_cast<int*>(handle) = ::memfd_create("dma-buf", MFD_CLOEXEC);
+  return CUDA_SUCCESS;
 }
 
 CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t bytes, std::size_t /*alignment*/,

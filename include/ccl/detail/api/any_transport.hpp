@@ -17,6 +17,15 @@ bool reaches_all([[maybe_unused]] const TransportContext& context) {
   return false;
 }
 
+/// The networks among which CCL_NET chooses. A transport gives its own as `network_kind`.
+enum class NetworkKind : std::uint8_t { none, socket, rdma, plugin };
+
+class AnyStack;
+
+/// Holds for `Stack` itself, and not for a class that derives from it and may change what it does.
+template <class T>
+inline constexpr bool is_stack = false;
+
 /// A `Transport` with its type erased and its optional members filled in.
 class AnyTransport {
  public:
@@ -27,6 +36,10 @@ class AnyTransport {
 
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual bool reaches_all(const TransportContext& context) const = 0;
+  /// Returns whether this transport, or a member of this stack, is of that kind.
+  [[nodiscard]] virtual bool has_network(NetworkKind kind) const = 0;
+  /// Returns null unless the transport is a stack.
+  virtual AnyStack* as_stack() = 0;
   virtual Result<Bytes> open(TransportContext& context) = 0;
   virtual Reach reach(TransportContext& context, int peer, ByteView address) = 0;
   virtual Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
@@ -43,12 +56,26 @@ const DeviceBackend* device_backend_of() {
   return nullptr;
 }
 
+template <class T>
+constexpr bool has_network([[maybe_unused]] NetworkKind kind) {
+  if constexpr (requires { T::has_network(kind); }) return T::has_network(kind);
+  if constexpr (requires { T::network_kind; }) return T::network_kind == kind;
+  return false;
+}
+
 template <Transport T>
 class ErasedTransport final : public AnyTransport {
  public:
   [[nodiscard]] std::string name() const override { return T::name(); }
   [[nodiscard]] bool reaches_all(const TransportContext& context) const override {
     return detail::reaches_all<T>(context);
+  }
+  [[nodiscard]] bool has_network(NetworkKind kind) const override {
+    return detail::has_network<T>(kind);
+  }
+  AnyStack* as_stack() override {
+    if constexpr (is_stack<T>) return &transport_;
+    return nullptr;
   }
   Result<Bytes> open(TransportContext& context) override { return transport_.open(context); }
   Reach reach(TransportContext& context, int peer, ByteView address) override {

@@ -102,6 +102,8 @@ class Init {
     core_->transport = transport.make();
     Result<Bytes> address = core_->transport->open(core_->context);
     if (!address) return address.error();
+    // A plugin may have added settings.
+    config_ = membership.config;
 
     mailbox_handle_.emplace(*mailbox);
     PeerInfo peer_info{.peer = membership.self,
@@ -137,21 +139,10 @@ class Init {
 
   /// The settings that must agree, because they change what a rank sends or expects.
   [[nodiscard]] std::string shared_settings() const {
-    const auto number = [](std::optional<int> value) {
-      return value ? text("{}", *value) : "(unset)";
-    };
-    const auto flag = [](std::optional<bool> value, bool otherwise) {
-      return value.value_or(otherwise) ? "1" : "0";
-    };
     // Threads that have no CCL_HOSTID leave their stack's other transports unopened.
     const bool has_hostid = core_->membership.in_process && config_.hostid;
-    return text(
-        "the stack {}\nCCL_ALGO={}\nCCL_REPRODUCIBLE={}\nCCL_ZERO_COPY={}\nCCL_P2P_DISABLE={}\n"
-        "CCL_MAX_CTAS={}\nCCL_HOST_CHUNK_SIZE={}\nCCL_DEVICE_CHUNK_SIZE={}\n{} CCL_HOSTID",
-        core_->transport->name(), AlgorithmValue::show(config_.algo.value_or(Algorithm::automatic)),
-        flag(config_.reproducible, false), flag(config_.zero_copy, true),
-        flag(config_.p2p_disable, false), number(config_.max_ctas), number(config_.host_chunk_size),
-        number(config_.device_chunk_size), has_hostid ? "a" : "no");
+    return text("the stack {}\n{}{} CCL_HOSTID", core_->transport->name(),
+                settings_that_must_agree(config_), has_hostid ? "a" : "no");
   }
 
   /// Exchanges peer information and starts the control plane. A root may send only the entries of
@@ -289,7 +280,8 @@ class Init {
     Result<NodeRoutes> routes = planner_.route_node(
         core_->membership, nics, backend ? backend->read_gpus : nullptr, idle_rdma_device);
     if (!routes) return routes.error();
-    if (!idle_rdma_device.empty()) routes->warnings.push_back(why_no_rdma(idle_rdma_device));
+    if (!idle_rdma_device.empty() && !config_.net)
+      routes->warnings.push_back(why_no_rdma(idle_rdma_device));
     for (const std::string& warning : routes->warnings) core_->membership.log.warn_once(warning);
     node_routes = encode_routes(*routes);
     return {};
@@ -300,7 +292,7 @@ class Init {
     while (core_->context.peer(peer).host == core_->membership.self.host) ++peer;
 
     return text("the RDMA device {} is active but unused{}", device,
-                core_->transport->name().find("Verbs") != std::string::npos
+                core_->transport->has_network(NetworkKind::rdma)
                     ? text(" ({})", core_->reach(peer).reason)
                     : "; it takes a stack with Verbs, such as ccl::RdmaStack");
   }

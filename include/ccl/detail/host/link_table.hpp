@@ -33,6 +33,7 @@ class LinkTable {
   LinkTable(int size, int link_ids, int direct_link_id, LinkSpec spec, bool in_memory,
             HostNetwork& network)
       : size_{size},
+        direct_link_id_{direct_link_id},
         in_memory_{in_memory},
         spec_{std::move(spec)},
         network_{network},
@@ -57,6 +58,8 @@ class LinkTable {
     spec_.peer = peer;
     spec_.channel = static_cast<std::uint32_t>(link_id);
     spec_.internal.outbox = row(link_id).outbox.get();
+    // The links before that one carry transfers, whose receives may be for any source.
+    spec_.may_never_receive = link_id < direct_link_id_;
     auto link =
         context != nullptr ? network_.connect_with(*context, spec_) : network_.connect(spec_);
     if (!link) return link.error();
@@ -66,6 +69,7 @@ class LinkTable {
 
  private:
   int size_;
+  int direct_link_id_;
   bool in_memory_;
   /// The settings that all links share.
   LinkSpec spec_;

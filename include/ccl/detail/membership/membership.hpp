@@ -55,6 +55,8 @@ struct Membership {
   /// Authenticates the sockets between the ranks.
   Key key{};
   Peer self;
+  /// Makes the rank's GPU current on the calling thread. It is empty if the stack has no GPU.
+  Function<void()> bind_thread;
   /// Empty until the bootstrap's exchange has finished.
   std::vector<PeerInfo> peer_infos;
   ControlPlane control;

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "../../membership/membership.hpp"
 #include "../../transport/link_errors.hpp"
 #include "../../transport/network.hpp"
 #include "layout.hpp"
@@ -16,7 +17,8 @@ class ProxyConnection {
   [[gnu::cold]] ProxyConnection(TransportContext& context, const ProxyLayout& layout,
                                 const ProxyLayout::Group& group, const ProxyMemory& memory,
                                 std::vector<std::string> nics)
-      : alarm_{context, group.peer},
+      : bind_thread_{context.membership().bind_thread},
+        alarm_{context, group.peer},
         spec_{group.peer, first_link_id + static_cast<std::uint32_t>(group.link_id),
               layout.sizes().simple_payload, std::move(nics)},
         ll_slot_{layout.ll_slot()} {
@@ -83,6 +85,8 @@ class ProxyConnection {
   };
 
   [[gnu::cold]] bool open(Network& network) {
+    // A plugin may call CUDA on this thread, to flush what it has received.
+    if (bind_thread_) bind_thread_();
     Result<std::unique_ptr<Link>> link = network.connect(spec_);
     if (!link) return alarm_.failed(link.error()), false;
     link_ = std::move(*link);
@@ -209,7 +213,7 @@ class ProxyConnection {
     if (code == close_code) {
       close_received_ = true;
     } else if (index >= channels_.size()) {
-      return alarm_.failed({Errc::mismatch, "a proxy's message names a lane that is not there"}),
+      return alarm_.failed({Errc::mismatch, "a proxy's message names a channel that is not there"}),
              false;
     } else if (code == ack_code) {
       channels_[index].queue.acknowledged = static_cast<std::uint32_t>(envelope.tag[1]);
@@ -250,6 +254,7 @@ class ProxyConnection {
     channel.last_was_ll = ll;
   }
 
+  Function<void()> bind_thread_;
   LinkErrorReporter alarm_;
   LinkSpec spec_;
   std::size_t ll_slot_;

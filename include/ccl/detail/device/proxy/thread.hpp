@@ -1,6 +1,5 @@
 #pragma once
 
-#include "../../membership/membership.hpp"
 #include "connection.hpp"
 
 namespace ccl::inline v1::detail {

@@ -1,80 +1,31 @@
 #pragma once
 
-#include <array>
-#include <cstdarg>
-#include <cstdio>
-#include <memory>
-#include <mutex>
-#include <vector>
-
 #include "../../os/library.hpp"
-#include "../../util/lists.hpp"
-#include "../../util/strings.hpp"
+#include "interface.hpp"
+#include "plugin_log.hpp"
 
 namespace ccl::inline v1::detail {
 
-// These types mirror NCCL's interface to network plugins, versions 6 to 12. Every function returns
-// 0 on success.
+/// Memory that a plugin's comms may register.
+struct PluginMemory {
+  std::span<std::byte> bytes;
+  bool on_device = false;
+  Descriptor dma_buf{};
 
-inline constexpr int oldest_plugin_version = 6;
-inline constexpr int newest_plugin_version = 12;
-
-using PluginHandle = std::array<std::byte, 128>;
-
-/// The layout of the symbol `ncclNetPlugin_vN`. The parameters of the `AnyFunction` members differ
-/// between versions. Before version 11, only the members up to `close_listen` may be read.
-struct PluginTable {
-  using AnyFunction = void (*)();
-
-  const char* name;
-  AnyFunction init;
-  int (*devices)(int* count);
-  int (*get_properties)(int device, void* properties);
-  AnyFunction listen;
-  AnyFunction connect;
-  AnyFunction accept;
-  AnyFunction reg_mr;
-  AnyFunction reg_mr_dma_buf;
-  int (*dereg_mr)(void* comm, void* mhandle);
-  AnyFunction isend;
-  AnyFunction irecv;
-  AnyFunction iflush;
-  int (*test)(void* request, int* done, int* sizes);
-  int (*close_send)(void* comm);
-  int (*close_recv)(void* comm);
-  int (*close_listen)(void* listen_comm);
-  std::array<AnyFunction, 3> unused;
-  int (*finalize)(void* context);
-};
-
-/// Mirrors `ncclNetProperties_vN_t`, and is large enough for any version.
-struct PluginProperties {
-  const char* name;
-  const char* pci_path;
-  std::uint64_t guid;
-  /// The integer fields, of which `ptrSupport` is the first. Versions 8 and 9 each inserted a field
-  /// after it.
-  std::array<int, 58> fields;
-
-  [[nodiscard]] bool takes_host_memory() const { return (fields[0] & 1) != 0; }
-
-  /// Checks `netDeviceType`. Such a plugin leaves its data for an NCCL kernel to unpack.
-  [[nodiscard]] bool needs_device_code(int version) const {
-    return version >= 7 && fields[version == 7 ? 6 : (version == 8 ? 7 : 8)] != 0;
+  [[nodiscard]] bool contains(const std::byte* address) const {
+    const auto number = [](const std::byte* of) { return reinterpret_cast<std::uintptr_t>(of); };
+    return number(address) - number(bytes.data()) < bytes.size();
   }
-};
-
-/// Mirrors `ncclNetCommConfig_vN_t`.
-struct PluginConfig {
-  int traffic_class = -1;
 };
 
 /// A loaded and initialised NCCL network plugin. It hides the differences between the interface's
 /// versions.
 class Plugin {
  public:
-  /// `name` is a path, a library's file name, or the NAME of libnccl-net-NAME.so.
-  [[gnu::cold]] static Result<std::unique_ptr<Plugin>> load(const std::string& name) {
+  /// `name` is a path, a library's file name, or the NAME of libnccl-net-NAME.so. If `network` is
+  /// set, a plugin that calls itself otherwise is not started.
+  [[gnu::cold]] static Result<std::unique_ptr<Plugin>> load(
+      const std::string& name, const std::optional<std::string>& network) {
     Result<Library> library = open_library(name);
     if (!library) return library.error();
     auto plugin = std::make_unique<Plugin>();
@@ -83,6 +34,8 @@ class Plugin {
       return Error{Errc::system, text("it exports none of ncclNetPlugin_v{} to _v{}",
                                       oldest_plugin_version, newest_plugin_version)};
     }
+    if (network && upper_case(*network) != upper_case(plugin->name()))
+      return invalid_argument("its network is {}, and CCL_NET is {}", plugin->name(), *network);
     if (MaybeError error = plugin->start()) return *error;
     return plugin;
   }
@@ -91,6 +44,7 @@ class Plugin {
   Plugin(const Plugin&) = delete;
   Plugin& operator=(const Plugin&) = delete;
   ~Plugin() {
+    const std::lock_guard lock{init_mutex()};
     if (must_finalize_ && table_->finalize != nullptr) table_->finalize(context_);
   }
 
@@ -100,6 +54,11 @@ class Plugin {
   [[nodiscard]] int version() const { return version_; }
   [[nodiscard]] const std::vector<std::string>& devices() const { return devices_; }
   [[nodiscard]] const PluginTable& table() const { return *table_; }
+
+  /// Returns whether every device reaches device memory, given a dma-buf for it or not.
+  [[nodiscard]] bool takes_device_memory(bool has_dma_buf) const {
+    return (memory_kinds_ & (plugin_device_memory | (has_dma_buf ? plugin_dma_buf : 0))) != 0;
+  }
 
   MaybeError listen(int device, PluginHandle& handle, void** listen_comm) const {
     if (version_ >= 11)
@@ -138,10 +97,25 @@ class Plugin {
     return version_ == 9 ? with(bytes) : with(static_cast<int>(bytes));
   }
 
-  MaybeError reg_mr(void* comm, void* data, std::size_t bytes, void** mhandle) const {
-    constexpr int on_host = 1;
-    if (version_ >= 8) return call("regMr", table_->reg_mr, comm, data, bytes, on_host, mhandle);
-    return call("regMr", table_->reg_mr, comm, data, static_cast<int>(bytes), on_host, mhandle);
+  /// Sets `request` to null if there is nothing to wait for.
+  MaybeError iflush(void* comm, void* data, std::size_t bytes, void* mhandle,
+                    void** request) const {
+    int size = static_cast<int>(bytes);
+    return check("iflush", table_->iflush(comm, 1, &data, &size, &mhandle, request));
+  }
+
+  MaybeError reg_mr(void* comm, const PluginMemory& memory, void** mhandle) const {
+    void* const data = memory.bytes.data();
+    const std::size_t bytes = memory.bytes.size();
+    const int kind = memory.on_device ? plugin_device_memory : plugin_host_memory;
+    if (memory.dma_buf && (memory_kinds_ & plugin_dma_buf) != 0) {
+      MaybeError error =
+          check("regMrDmaBuf",
+                table_->reg_mr_dma_buf(comm, data, bytes, kind, 0, memory.dma_buf.get(), mhandle));
+      if (!error || !takes_device_memory(false)) return error;
+    }
+    if (version_ >= 8) return call("regMr", table_->reg_mr, comm, data, bytes, kind, mhandle);
+    return call("regMr", table_->reg_mr, comm, data, static_cast<int>(bytes), kind, mhandle);
   }
 
   /// Sets `request` to null if it has completed.
@@ -174,31 +148,20 @@ class Plugin {
     return &none;
   }
 
-  static std::array<char, 256>& last_warning() {
-    thread_local std::array<char, 256> message{};
-    return message;
-  }
-
-  /// Keeps the plugin's last warning, since a call that fails logs the cause and returns only a
-  /// code.
-  [[gnu::format(printf, 5, 6)]] static void log(int level, unsigned long /*flags*/,
-                                                const char* /*file*/, int /*line*/,
-                                                const char* format, ...) {
-    constexpr int warning = 2;
-    if (level != warning) return;
-    va_list arguments;
-    va_start(arguments, format);
-    (void)std::vsnprintf(last_warning().data(), last_warning().size(), format, arguments);
-    va_end(arguments);
-  }
-
   [[nodiscard]] MaybeError check(const char* function, int result) const {
+    const ScopeExit forget{[] { PluginLog::forget_warnings(); }};
     if (result == 0) return {};
-    const std::string message{trimmed(std::exchange(last_warning(), {}).data())};
+    const std::string_view message = PluginLog::warnings();
     constexpr int remote_error = 6;
     return Error{result == remote_error ? Errc::peer_lost : Errc::system,
                  text("{} of the plugin {} returned {}{}{}", function, name(), result,
                       message.empty() ? "" : ": ", message)};
+  }
+
+  /// NCCL initialises and finalises one plugin at a time, so plugins need not be thread-safe there.
+  static std::mutex& init_mutex() {
+    static std::mutex mutex;
+    return mutex;
   }
 
   MaybeError start() {
@@ -208,9 +171,7 @@ class Plugin {
           table.test && table.close_send && table.close_recv && table.close_listen)) {
       return Error{Errc::system, "a function that it must have is null"};
     }
-    // NCCL initialises one plugin at a time, so plugins need not be thread-safe here.
-    static std::mutex init_mutex;
-    const std::lock_guard lock{init_mutex};
+    const std::lock_guard lock{init_mutex()};
     int count = 0;
     if (MaybeError error = initialise()) return error;
     if (MaybeError error = check("devices", table.devices(&count))) return error;
@@ -218,28 +179,40 @@ class Plugin {
       PluginProperties properties{};
       if (MaybeError error = check("getProperties", table.get_properties(device, &properties)))
         return error;
-      if (!properties.takes_host_memory() || properties.needs_device_code(version_)) {
+      memory_kinds_ &= properties.memory_kinds();
+      if ((memory_kinds_ & plugin_host_memory) == 0 || properties.needs_device_code(version_)) {
         return Error{Errc::system, "it does not deliver data to host memory"};
       }
       devices_.emplace_back(properties.name != nullptr ? properties.name : "");
     }
+    if (table.reg_mr_dma_buf == nullptr) memory_kinds_ &= ~plugin_dma_buf;
+    if (table.iflush == nullptr) memory_kinds_ &= plugin_host_memory;
     return count > 0 ? MaybeError{} : Error{Errc::system, "it has no device"};
   }
 
-  /// Before version 11, a plugin is initialised once in a process and never finalised.
+  /// Before version 11, a plugin is initialised once in a process and never finalised. As in NCCL,
+  /// one that has failed to initialise is not asked again.
   MaybeError initialise() {
+    struct Outcome {
+      const PluginTable* table;
+      MaybeError error;
+    };
+    static auto& outcomes = *new std::vector<Outcome>;
+    for (const Outcome& known : outcomes) {
+      if (known.table == table_) return known.error;
+    }
+    const auto log = &PluginLog::write;
     const auto profiler = +[](void**, int, void*, std::int64_t, void*) { return 0; };
+    MaybeError error;
     if (version_ >= 11) {
       const std::uint64_t comm_id = reinterpret_cast<std::uintptr_t>(this);
-      MaybeError error = call("init", table_->init, &context_, comm_id, &config_, &log, profiler);
+      error = call("init", table_->init, &context_, comm_id, &config_, log, profiler);
       must_finalize_ = !error;
-      return error;
+    } else {
+      error = version_ == 10 ? call("init", table_->init, log, profiler)
+                             : call("init", table_->init, log);
     }
-    static auto& started = *new std::vector<const PluginTable*>;
-    if (index_of(started, table_) >= 0) return {};
-    MaybeError error = version_ == 10 ? call("init", table_->init, &log, profiler)
-                                      : call("init", table_->init, &log);
-    if (!error) started.push_back(table_);
+    if (!must_finalize_) outcomes.push_back({table_, error});
     return error;
   }
 
@@ -248,6 +221,8 @@ class Plugin {
   void* context_ = nullptr;
   bool must_finalize_ = false;
   PluginConfig config_;
+  /// The kinds of memory that all its devices take.
+  int memory_kinds_ = ~0;
   std::vector<std::string> devices_;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ifaddrs.h>
 #include <infiniband/verbs.h>
 
 #include <cstring>
@@ -7,7 +8,8 @@
 #include "../../../config.hpp"
 #include "../../../transport.hpp"
 #include "../../topo/hca_setting.hpp"
-#include "../../util/text.hpp"
+#include "../../util/function.hpp"
+#include "rails.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -21,6 +23,10 @@ template <class T, auto Destroy>
 using VerbsHandle = std::unique_ptr<T, VerbsDeleter<Destroy>>;
 using MemoryRegion = VerbsHandle<ibv_mr, &ibv_dereg_mr>;
 
+inline std::uintptr_t address_of(ByteView bytes) {
+  return reinterpret_cast<std::uintptr_t>(bytes.data());
+}
+
 /// Queues and registered memory count as locked memory, so this names that limit if it may be the
 /// cause.
 [[gnu::cold]] inline Error verbs_error(int cause, std::string_view what) {
@@ -31,6 +37,28 @@ using MemoryRegion = VerbsHandle<ibv_mr, &ibv_dereg_mr>;
           text("{}; `ulimit -l` is {} KiB, and RDMA needs it raised", error.what(), limit >> 10)};
 }
 
+/// What the CCL_IB_ settings say about a queue pair.
+struct QueuePairSettings {
+  std::uint16_t pkey_index = 0;
+  std::uint8_t traffic_class = 0;
+  std::uint8_t service_level = 0;
+  /// A packet is sent again after 4.096 us times 2 to this power. With 0 it never is.
+  std::uint8_t timeout = 0;
+  std::uint8_t retry_count = 0;
+
+  static QueuePairSettings of(const Config& config) {
+    const auto byte = [](int value) { return static_cast<std::uint8_t>(value < 0 ? 0 : value); };
+    const int timeout = config.ib_timeout.value_or(20);
+    return {.pkey_index = static_cast<std::uint16_t>(config.ib_pkey.value_or(0)),
+            .traffic_class = byte(config.ib_tc.value_or(0)),
+            .service_level = byte(config.ib_sl.value_or(0)),
+            // The field has five bits, and NCCL's manual gives larger values as unlimited.
+            .timeout = byte(timeout < 32 ? timeout : 0),
+            // NCCL's default is 7, which Soft-RoCE takes as unlimited.
+            .retry_count = byte(config.ib_retry_cnt.value_or(6))};
+  }
+};
+
 /// An active port of an RDMA device, with its open context and protection domain.
 struct VerbsPort {
   std::string device;
@@ -40,7 +68,8 @@ struct VerbsPort {
   ibv_device_attr device_attr{};
   ibv_port_attr port_attr{};
   int gid_index = 0;
-  ibv_gid gid{};
+  Subnet subnet{};
+  QueuePairSettings settings{};
 
   [[nodiscard]] bool is_ethernet() const { return port_attr.link_layer == IBV_LINK_LAYER_ETHERNET; }
 
@@ -55,7 +84,7 @@ struct VerbsPort {
                                                     IBV_ACCESS_REMOTE_READ
                                               : 0;
     void* const start = const_cast<std::byte*>(memory.bytes.data());
-    const auto address = reinterpret_cast<std::uintptr_t>(start);
+    const std::uintptr_t address = address_of(memory.bytes);
     const std::size_t size = memory.bytes.size();
     const std::string what = text("register {} bytes of {}memory with {}", size,
                                   memory.on_device ? "device " : "", device);
@@ -76,13 +105,39 @@ using VerbsPorts = std::vector<std::shared_ptr<const VerbsPort>>;
 /// Rates how likely a GID is to reach other hosts. Link-local addresses come last. Otherwise RoCE
 /// v2 comes before v1, since it is routed, and then IPv4 before IPv6.
 [[gnu::cold]] inline int gid_score(const ibv_gid_entry& entry) {
-  constexpr std::array<std::uint8_t, 12> ipv4_prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
   const std::uint8_t* const raw = entry.gid.raw;
-  const bool is_ipv4 = std::memcmp(raw, ipv4_prefix.data(), ipv4_prefix.size()) == 0;
+  const bool is_ipv4 = Subnet{std::bit_cast<Gid>(entry.gid)}.is_ipv4();
   const bool is_link_local =
       is_ipv4 ? raw[12] == 169 && raw[13] == 254 : raw[0] == 0xfe && (raw[1] & 0xc0) == 0x80;
   return (is_link_local ? 0 : 4) + (entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? 2 : 0) +
          (is_ipv4 ? 1 : 0);
+}
+
+/// A RoCE GID is an IP address, and has the netmask of the interface that holds it. Without such an
+/// interface this assumes /24 for IPv4, as NCCL does.
+[[gnu::cold]] inline Subnet subnet_of(const Gid& gid, bool is_ethernet) {
+  Subnet subnet{gid};
+  const bool is_ipv4 = subnet.is_ipv4();
+  if (is_ipv4) subnet.prefix_bits = 96 + 24;
+  ifaddrs* first = nullptr;
+  if (!is_ethernet || ::getifaddrs(&first) != 0) return subnet;
+  const ScopeExit free_list{[first] { ::freeifaddrs(first); }};
+  const std::size_t bytes = is_ipv4 ? sizeof(in_addr) : sizeof(in6_addr);
+  const std::size_t offset =
+      is_ipv4 ? offsetof(sockaddr_in, sin_addr) : offsetof(sockaddr_in6, sin6_addr);
+  const auto host_of = [&](const sockaddr* address) {
+    return std::span{reinterpret_cast<const std::uint8_t*>(address) + offset, bytes};
+  };
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || entry->ifa_netmask == nullptr ||
+        entry->ifa_addr->sa_family != (is_ipv4 ? AF_INET : AF_INET6) ||
+        std::memcmp(host_of(entry->ifa_addr).data(), &gid[gid.size() - bytes], bytes) != 0)
+      continue;
+    subnet.prefix_bits = is_ipv4 ? 96 : 0;
+    for (const std::uint8_t mask : host_of(entry->ifa_netmask))
+      subnet.prefix_bits += std::popcount(mask);
+  }
+  return subnet;
 }
 
 /// Opens the ports that can be used, and notes why the others cannot.
@@ -161,10 +216,16 @@ class PortScan {
         continue;
       best = gid_score(entry);
       port.gid_index = index;
-      port.gid = entry.gid;
+      port.subnet.gid = std::bit_cast<Gid>(entry.gid);
     }
     if (best < 0)
       return asked < 0 ? "has no GID" : text("has no GID at CCL_IB_GID_INDEX={}", asked);
+    port.subnet = subnet_of(port.subnet.gid, port.is_ethernet());
+    port.settings = QueuePairSettings::of(config_);
+    if (port.settings.pkey_index != 0 && port.settings.pkey_index >= port.port_attr.pkey_tbl_len) {
+      return text("has no partition key at CCL_IB_PKEY={}, which is an index and not the key",
+                  port.settings.pkey_index);
+    }
     port.pd.reset(ibv_alloc_pd(port.context.get()));
     return port.pd ? "" : system_error(errno, "has no protection domain to spare").what();
   }

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "queue_pair.hpp"
+#include "loopback.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -23,10 +23,10 @@ class MemoryRegistry {
     for (const auto& port : ports) {
       Result<MemoryRegion> mr = port->register_memory(memory);
       if (!mr) return mr.error();
-      const RemoteAddress start{reinterpret_cast<std::uintptr_t>(memory.bytes.data()), (*mr)->rkey};
+      const RemoteAddress start{address_of(memory.bytes), (*mr)->rkey};
       entry->mrs.push_back(std::move(*mr));
       if (!memory.on_device) continue;
-      Result<Loopback> loopback = Loopback::create(port);
+      Result<Loopback> loopback = Loopback::create(*port);
       if (!loopback) return loopback.error();
       if (MaybeError error = loopback->test(start)) return *error;
     }
@@ -38,14 +38,11 @@ class MemoryRegistry {
 
   /// Returns nothing unless all of `bytes` is registered with the port.
   std::optional<Keys> find(const VerbsPort& port, ByteView bytes) {
-    const auto address = [](ByteView view) {
-      return reinterpret_cast<std::uintptr_t>(view.data());
-    };
     const std::lock_guard lock{mutex_};
     for (const auto& known : entries_) {
       const std::shared_ptr<const Entry> entry = known.lock();
-      if (!entry || address(bytes) < address(entry->bytes) ||
-          address(bytes) + bytes.size() > address(entry->bytes) + entry->bytes.size()) {
+      if (!entry || address_of(bytes) < address_of(entry->bytes) ||
+          address_of(bytes) + bytes.size() > address_of(entry->bytes) + entry->bytes.size()) {
         continue;
       }
       for (const MemoryRegion& mr : entry->mrs) {
