@@ -2,7 +2,7 @@
 
 #include <array>
 #include <chrono>
-#include <future>
+#include <optional>
 #include <stdexcept>
 #include <thread>
 #include <vector>
@@ -158,22 +158,28 @@ TEST_CASE("a callback runs once, when all calls are done, and may use the librar
   std::array<std::array<int, 1>, 3> values{{{1}, {2}, {3}}};
   const auto reduce = [&](std::size_t i) { ranks[i].all_reduce(values[i], ccl::sum); };
   ccl::Request request = ccl::group([&] { reduce(0), reduce(1); }, ccl::async);
-  std::promise<std::optional<Errc>> outcome;
+  std::optional<Errc> outcome;
+  ccl::detail::Latch finished;
   request.on_done([&](const ccl::MaybeError& error) {
     request = {};
-    ranks[0] = ranks[1].status() ? std::move(ranks[1]) : Comm{};
-    outcome.set_value(error ? std::optional{error->code()} : std::nullopt);
+    // One of these is the communicator whose thread this is.
+    ranks[0] = {};
+    ranks[1] = {};
+    if (error) outcome = error->code();
+    finished.open();
   });
   CHECK(throws([&] { request.on_done([](const ccl::MaybeError&) {}); }, Errc::invalid_argument,
                {"already"}));
   SECTION("success") {
     reduce(2);
-    CHECK_FALSE(outcome.get_future().get());
+    finished.wait();
+    CHECK_FALSE(outcome);
     CHECK(values == decltype(values){{{6}, {6}, {6}}});
   }
   SECTION("failure") {
     ranks[2].abort();
-    CHECK(outcome.get_future().get() == Errc::aborted);
+    finished.wait();
+    CHECK(outcome == Errc::aborted);
   }
   bool has_run = false;
   request.on_done([&](const ccl::MaybeError& error) { has_run = !error; });

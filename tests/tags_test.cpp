@@ -1,5 +1,6 @@
 #include <array>
-#include <chrono>
+#include <functional>
+#include <span>
 #include <string>
 #include <vector>
 

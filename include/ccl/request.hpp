@@ -52,7 +52,7 @@ class CCL_NODISCARD_CLASS Request {
   /// Has `callback` called once, when the calls are done, with the error that `wait` would throw.
   /// It runs on the communicator's own thread, or at once if the calls are done already, and may
   /// run after `wait` has returned. It must not throw. It may use the library, but must not wait
-  /// for another callback. A request takes only one.
+  /// for another callback, and holds up the calls that nobody waits for. A request takes only one.
   void on_done(const detail::Function<void(const MaybeError&)>& callback);
 
   /// Returns the rank whose message the request's first receive has taken. It is -1 if there is

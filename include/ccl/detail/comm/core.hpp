@@ -149,7 +149,10 @@ struct Core final : HostNetwork {
   }
 
   [[gnu::noinline]] void add_spare_call() {
-    spare_calls.available.push(*new Deferred{*this, host, unchecked});
+    const HostExecutor::Turn turn{*host};
+    spare_calls.collect();
+    if (spare_calls.available.empty())
+      spare_calls.available.push(*new Deferred{*this, host, unchecked});
   }
 
   [[gnu::always_inline]] MaybeError check(Arguments& given, bool on_device, Call& call) {

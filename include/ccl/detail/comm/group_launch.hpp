@@ -143,7 +143,6 @@ class GroupLaunch {
       if (call.kind != Deferred::Kind::host) continue;
       const HostExecutor::Turn turn{*call.executor};
       call.executor->engine().enqueue(call.host);
-      call.core->spare_calls.collect();
     }
     drive_calls(calls_.front());
   }
@@ -174,7 +173,6 @@ class GroupLaunch {
         core.host->share();
         const HostExecutor::Turn turn{*core.host};
         core.host->submit(call.host);
-        core.spare_calls.collect();
       }
     }
   }
