@@ -119,7 +119,10 @@ class SharedEngine {
   /// This belongs to `BackgroundEngines`.
   SharedEngine* next = nullptr;
 
- protected:
+ private:
+  /// It adds the calls' side and the progress thread, which need a `Driver`.
+  friend class HostExecutor;
+
   /// The progress thread makes way for a waiter, who reacts sooner.
   void note_waiter() {
     has_had_waiter_ = true;
