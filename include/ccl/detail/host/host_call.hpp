@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../../link.hpp"
 #include "../membership/membership.hpp"
 #include "../reduce/host_reducer.hpp"
 #include "queue.hpp"
