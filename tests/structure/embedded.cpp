@@ -60,6 +60,9 @@ bool stops_allocating(Comm& comm) {
         comm.send(part, (comm.rank() + 1) % ranks);
         comm.recv(all.first(count), (comm.rank() + ranks - 1) % ranks);
       });
+      const ccl::Request received =
+          comm.recv(all.first(count), (comm.rank() + ranks - 1) % ranks, ccl::async);
+      const ccl::Request sent = comm.send(part, (comm.rank() + 1) % ranks, ccl::async);
     }
   }
   return allocations_on_this_thread() == after_first_use;

@@ -176,6 +176,13 @@ HOST_ROWS = (
         Row(f"host-{name}", f"Host {name} against Open MPI", OPEN_MPI, (Goal(1.3),), (name,))
         for name in HOST_COLLECTIVES
     ),
+    Row(
+        "host-async",
+        "Host asynchronous exchange against Open MPI",
+        OPEN_MPI,
+        (Goal(1.0),),
+        ("sendrecv+async",),
+    ),
     Row("host-tcp", "Host TCP against Open MPI's TCP", OPEN_MPI_TCP, (Goal(1.2),)),
     Row("host-gloo", "Host TCP against Gloo", GLOO, (Goal(5.0),)),
     Row(
