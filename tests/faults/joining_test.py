@@ -90,14 +90,15 @@ class Addresses(JoiningCase):
             "add chain ip nat out { type nat hook output priority -100; }; "
             "add rule ip nat out ip daddr 10.96.0.5 tcp dport { 80, 2000 } dnat to 10.1.0.1:2000'"
         )
-        self.launch(hosts, "10.96.0.5", steps="churn:2").succeed()
+        self.launch(hosts * 2, "10.96.0.5", steps="churn:2").succeed()
+        self.launch([hosts[0]] * 2, "10.96.0.5").succeed()
         job = self.job(2)
         job.start_rank(0, "sum:5", hosts[0].enter, CCL_COMM_ID="10.1.0.1:2000")
         job.start_rank(1, "sum:5", hosts[1].enter, CCL_COMM_ID="10.96.0.5:80")
         job.succeed()
         # From rank 0's own host, packets for that address now vanish.
         hosts[0].run("ip route add default via 10.1.0.2")
-        self.launch(hosts, "10.96.0.5", CCL_SOCKET_IFNAME="eth0").succeed()
+        self.launch(hosts * 2, "10.96.0.5", CCL_SOCKET_IFNAME="eth0").succeed()
 
     def test_ranks_know_the_root_by_different_addresses_and_families(self) -> None:
         hosts = self.lab.cluster(3)
@@ -151,7 +152,16 @@ class Addresses(JoiningCase):
 
     def test_rank_0_is_not_on_the_host_that_the_address_names(self) -> None:
         hosts = self.lab.cluster(3)
-        self.torchrun([*hosts, hosts[1]], "10.1.0.2", steps="churn:2").succeed()
+        self.torchrun([*hosts, *hosts[:2]], "10.1.0.2", steps="churn:2").succeed()
+
+    def test_a_rank_does_not_join_another_jobs_root_on_its_own_host(self) -> None:
+        hosts = self.lab.cluster(2)
+        jobs = [self.job(2, CCL_COMM_ID=f"10.1.0.{index + 1}:2000") for index in range(2)]
+        jobs[0].start_rank(0, "sum:5", hosts[0].enter)
+        jobs[1].start_rank(1, "sum:7", hosts[0].enter, CCL_TIMEOUT="1")
+        jobs[1].hear([1], "timeout by 0")
+        jobs[0].start_rank(1, "sum:5", hosts[1].enter)
+        jobs[0].succeed()
 
     def test_a_leftover_rank_on_the_roots_host_does_not_keep_the_port(self) -> None:
         hosts = self.lab.cluster(2)

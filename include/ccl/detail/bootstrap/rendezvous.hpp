@@ -60,8 +60,6 @@ class Rendezvous {
   static constexpr Milliseconds probe_time{2000};
   /// Lets the root's own timeout error arrive before this rank gives up on the root.
   static constexpr Milliseconds timeout_margin{1000};
-  /// Any rank but 0 waits for rank 0 at the root's port only for this part of each second.
-  static constexpr Milliseconds offer_time{400};
 
   /// An ID has no room for a long name, which may then still be in this rank's settings.
   [[nodiscard, gnu::cold]] std::string name_of_root() const {
@@ -105,7 +103,8 @@ class Rendezvous {
     dial_known();
   }
 
-  /// Rank 0 also dials its own root, to which the known addresses may lead only from other hosts.
+  /// A translated address may lead to this host, but only from others. So unless the address is
+  /// this host's own, a rank also guesses that the root is here.
   [[gnu::cold]] void dial_known() {
     Routes addresses;
     for (const SocketAddress& address : known_) {
@@ -113,16 +112,21 @@ class Rendezvous {
                                                : address);
     }
     placement_.emplace(root_, addresses, config_);
-    if (starts_root_ && request_.rank == 0) {
-      if (placement_->is_dialled()) addresses.clear();
-      addresses.insert(addresses.begin(), placement_->local_route());
+    const bool is_first = starts_root_ && request_.rank == 0;
+    guess_ = {};
+    if (placement_->is_dialled()) {
+      if (is_first) addresses = Routes(1, placement_->local_route());
+    } else if (root_.kind == RootKind::fixed || is_first) {
+      guess_ = placement_->local_route();
+      addresses.insert(is_first ? addresses.begin() : addresses.end(), guess_);
     }
     dialer_.set_addresses(addresses);
   }
 
   [[gnu::cold]] void before_dial() {
     if (!starts_root_ || colocated_rank_ >= 0) return;
-    request_.rank == 0 ? start_root() : offer_root();
+    if (request_.rank == 0) return start_root();
+    if (Clock::now() - start_ >= RootPlacement::offer_time) placement_->offer(request_.rank);
   }
 
   /// A port that is taken is no error yet: a root of this job may hold it, or be about to exit.
@@ -136,27 +140,9 @@ class Rendezvous {
     }
     end_probe();
     has_started_root_ = true;
-    const bool is_sure = placement_->is_dialled() || request_.size == 1;
-    const FirstRank first = is_sure ? FirstRank::any : FirstRank::not_zero;
+    const FirstRank first = placement_->is_dialled() ? FirstRank::any : FirstRank::not_guessing;
     if (const MaybeError error = placement_->start(std::move(*listener), 0, first, probe_time)) {
       fail(*error);
-    }
-  }
-
-  /// Rank 0 may not be on the host that the address names, so that host's ranks offer a root too.
-  /// They all leave the port free at the same times, so that a leftover rank of an earlier run
-  /// cannot keep a new rank 0 from getting it.
-  [[gnu::cold]] void offer_root() {
-    const auto phase = std::chrono::duration_cast<Milliseconds>(Clock::now().time_since_epoch() %
-                                                                std::chrono::seconds{1});
-    if (root_.kind != RootKind::fixed || root_.is_local() || !placement_->is_dialled() ||
-        (name_.empty() && root_.address.is_loopback()) || Clock::now() - start_ < offer_time ||
-        phase >= offer_time / 2) {
-      return;
-    }
-    if (Result<Listener> listener = placement_->listen()) {
-      (void)placement_->start(std::move(*listener), request_.rank, FirstRank::zero,
-                              offer_time - phase);
     }
   }
 
@@ -174,6 +160,7 @@ class Rendezvous {
       const Result<PeerUser> user = peer_user(socket.get());
       if (!user) return fail(user.error());
       if (*user == PeerUser::other) {
+        if (route == guess_) return;
         return fail_to_reach(rank_error(
             Errc::mismatch, -1,
             "the listener at {} belongs to another user of this host; pick another port, or give "
@@ -191,7 +178,9 @@ class Rendezvous {
         loop_, std::move(socket), max_rendezvous_frame + max_table,
         [this](ByteView frame) { on_reply(frame); },
         [this] { (told_to_wait_ && needs_this_root()) ? fail_root_lost() : retry(); });
-    connection_->send(pack(request_));
+    JoinRequest request = request_;
+    if (route == guess_) request.guessed_for = root_.address_hash();
+    connection_->send(pack(request));
   }
 
   [[gnu::cold]] void on_unreachable(const Attempt& attempt, const Error& error) {
@@ -201,7 +190,8 @@ class Rendezvous {
     }
     if (needs_this_root()) return fail_root_lost();
     if (root_.fixed()) {
-      if (is_rejected_for_good(attempt)) fail_to_reach(with_advice(error));
+      if (attempt.routes.front() != guess_ && is_rejected_for_good(attempt))
+        fail_to_reach(with_advice(error));
       return;
     }
     // Only the process that generated an ID can be sure why its root is gone.
@@ -212,12 +202,12 @@ class Rendezvous {
         error.what()));
   }
 
-  [[nodiscard]] bool is_only_address() const { return name_.empty() && dialer_.has_one_address(); }
+  [[nodiscard]] bool is_only_address() const { return name_.empty() && known_.size() == 1; }
 
   /// Another job may hold the address only for the moment, and a name may be out of date.
   [[nodiscard, gnu::cold]] bool is_rejected_for_good(const Attempt& attempt) const {
     const Milliseconds patience = root_.is_local()    ? Milliseconds{}
-                                  : is_only_address() ? offer_time + offer_time / 2
+                                  : is_only_address() ? RootPlacement::offer_time * 3 / 2
                                                       : warning_delay(timeout_);
     return attempt.rejections > 1 && loop_.now() - attempt.first_rejection >= patience;
   }
@@ -244,9 +234,11 @@ class Rendezvous {
       return;
     } else if (kind == RootReply::not_yet) {
       connected_->outcome =
-          request_.rank == 0 ? text("no other rank has come to port {} of this host", route_.port())
-                             : text("rank 0 has not come to {}, where another rank waits for it",
-                                    route_.to_string());
+          route_ == guess_
+              ? text("no rank has come by that address to the root at port {} of this host",
+                     route_.port())
+              : text("rank 0 has not come to {}, where another rank waits for it",
+                     route_.to_string());
       return retry();
     } else if ((kind == RootReply::wait || kind == RootReply::retry) &&
                unpack(in, colocated_rank_)) {
@@ -295,8 +287,8 @@ class Rendezvous {
     if (!root_replied_ || !connection_) details += dialer_.report();
     if (!root_replied_) details += advice_;
     if (starts_root_ && request_.rank == 0 && !root_replied_ && request_.size > 1) {
-      return rank_error(Errc::timeout, 1, "no other rank reached {} within {}{}", root_name(),
-                        duration_text(waited), details);
+      return rank_error(Errc::timeout, 1, "the other ranks did not reach {} within {}{}",
+                        root_name(), duration_text(waited), details);
     }
     return rank_error(Errc::timeout, root_rank(), "{} did not answer within {}{}", root_name(),
                       duration_text(waited), details);
@@ -340,6 +332,7 @@ class Rendezvous {
   /// Why the latest lookup of the name gave no address, until one does.
   std::string name_problem_ = name_.empty() ? "" : text("the lookup of {} has not ended", name_);
   Routes known_ = root_.other_addresses;  ///< The root's addresses, by the ID or by its name.
+  SocketAddress guess_;  ///< The address of a root on this host, if it is dialled on a guess.
   Key token_of_root_ = root_.token;
   Clock::time_point start_ = Clock::now();
   bool has_started_root_ = false;

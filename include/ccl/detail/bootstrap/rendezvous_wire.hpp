@@ -43,10 +43,12 @@ struct JoinRequest {
   CallSite site{};
   /// The ranks whose offers are enough for this one. If any rank lists none, all get every offer.
   std::vector<int> wanted{};
+  /// If the rank only guesses that its root is on its own host, a hash of the address it was given.
+  std::uint64_t guessed_for = 0;
 
   [[gnu::cold]] void serialize(Archive& archive) {
     archive(nonce, process, thread, rank, size, timeout, name, origin, offer, withdrawal, site,
-            wanted);
+            wanted, guessed_for);
     archive.require(rank >= 0 && rank < size && size <= max_rendezvous_ranks &&
                     timeout.count() >= 0 && name.size() <= max_rendezvous_name &&
                     offer.size() <= max_rendezvous_offer && wanted.size() <= max_wanted_offers);

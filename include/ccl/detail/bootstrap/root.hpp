@@ -10,9 +10,10 @@
 
 namespace ccl::inline v1::detail {
 
-/// Which rank must come first. Two hosts may each start a root for one job, not knowing which of
-/// them the ranks' address leads to. The ranks then meet at the one that rank 0 and another reach.
-enum class FirstRank { any, zero, not_zero };
+/// Which rank must come before a root takes any. Two hosts may each start a root for one job, not
+/// knowing which of them the job's address leads to. The ranks meet at the one that it does lead
+/// to, and that rank 0 reaches.
+enum class FirstRank { any, zero, not_guessing };
 
 /// Where and with which token the ranks of other hosts get into a root on a local address.
 struct RemoteAccess {
@@ -32,6 +33,8 @@ struct RootOptions {
   /// The rank that has started a reusable root.
   int rank = 0;
   FirstRank first = FirstRank::any;
+  /// The hash of the address that `rank` was given. A guess for any other is for another job.
+  std::uint64_t address_hash = 0;
   /// Further addresses to listen on, as far as they are free.
   Routes more_addresses{};
   /// If this is set, the root calls it once it has run for `remote_delay`, and listens there too.
@@ -153,6 +156,16 @@ class Root {
     for (Session& session : sessions_) serve_after(session, {});
   }
 
+  [[gnu::cold]] bool may_enter(const JoinRequest& request) {
+    const bool guesses = request.guessed_for != 0;
+    if (guesses && request.guessed_for != options_.address_hash) return false;
+    if (options_.first == FirstRank::zero) return request.rank == 0;
+    if (options_.first == FirstRank::any || !guesses) return true;
+    // If all ranks are on this host, none may ever come by the address.
+    if (index_of(guessing_, request.rank) < 0) guessing_.push_back(request.rank);
+    return count_of(guessing_) >= request.size;
+  }
+
   [[gnu::cold]] void on_request(ClientIterator client, ByteView frame) {
     Decoder in{frame};
     JoinRequest request;
@@ -165,9 +178,7 @@ class Root {
           addresses_);
       return reply_and_close(client, pack(RootReply::failure, MaybeError{refusal}));
     }
-    if (options_.first == (request.rank == 0 ? FirstRank::not_zero : FirstRank::zero)) {
-      return reply_and_close(client, pack(RootReply::not_yet));
-    }
+    if (!may_enter(request)) return reply_and_close(client, pack(RootReply::not_yet));
     options_.first = FirstRank::any;
     if (client->has_remote_token) {
       client->connection->send(
@@ -302,7 +313,8 @@ class Root {
   Key remote_token_{};
   RootOptions options_;
   std::uint64_t process_ = process_hash();
-  MaybeError fatal_error_;  ///< Fails every session.
+  MaybeError fatal_error_;     ///< Fails every session.
+  std::vector<int> guessing_;  ///< The ranks that have come on a guess, and were sent away.
   std::list<Session> sessions_;
   std::list<Client> clients_;
   std::array<std::size_t, 3> counts_{};  ///< The number of clients at each Stage.

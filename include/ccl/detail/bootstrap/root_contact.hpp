@@ -41,6 +41,11 @@ struct RootContact {
     return address.is_unix() || (name.empty() && address.is_loopback() && hosts != Hosts::several);
   }
 
+  /// It is equal for ranks that were given the same address, and is never 0.
+  [[nodiscard, gnu::cold]] std::uint64_t address_hash() const {
+    return siphash({address.port(), 0}, name.empty() ? address.host_bytes() : bytes_of(name)) | 1U;
+  }
+
   [[nodiscard, gnu::cold]] IdBytes to_id() const {
     Encoder out;
     address.encode(out.value(kind).value(token).value(process));

@@ -79,8 +79,6 @@ class RootDialer {
     }
   }
 
-  [[nodiscard]] bool has_one_address() const { return attempts_.size() == 1; }
-
   /// Says what happened at each address, with "; " before each.
   [[nodiscard, gnu::cold]] std::string report() const {
     std::string all;

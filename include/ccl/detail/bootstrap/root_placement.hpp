@@ -11,6 +11,9 @@ namespace ccl::inline v1::detail {
 /// The addresses on which this host would run the root.
 class RootPlacement {
  public:
+  /// Any rank but 0 waits for rank 0 at the root's port only for this part of each second.
+  static constexpr std::chrono::milliseconds offer_time{400};
+
   /// `known` holds the addresses that the ranks dial, as far as this rank can tell.
   [[gnu::cold]] RootPlacement(const RootContact& root, const Routes& known, const Config& config)
       : root_{root}, config_{config} {
@@ -68,9 +71,25 @@ class RootPlacement {
                         .same_user_only = root_.guessable,
                         .rank = rank,
                         .first = first,
+                        .address_hash = root_.address_hash(),
                         .more_addresses = Routes(addresses_.begin() + 1, addresses_.end())};
     if (root_.is_local() && root_.hosts == Hosts::unknown) admit_other_hosts_later(options);
     return Root::start(std::move(listener), root_.token, options);
+  }
+
+  /// Rank 0 may not be on the host that the address names, so that host's ranks offer a root too.
+  /// They all leave the port free at the same times, so that a leftover rank of an earlier run
+  /// cannot keep a new rank 0 from getting it.
+  [[gnu::cold]] void offer(int rank) const {
+    const auto phase = std::chrono::duration_cast<std::chrono::milliseconds>(
+        Clock::now().time_since_epoch() % std::chrono::seconds{1});
+    const bool names_no_host =
+        root_.is_local() || (root_.name.empty() && root_.address.is_loopback());
+    if (root_.kind != RootKind::fixed || names_no_host || !is_dialled_ || phase >= offer_time / 2)
+      return;
+    if (Result<Listener> listener = listen()) {
+      (void)start(std::move(*listener), rank, FirstRank::zero, offer_time - phase);
+    }
   }
 
  private:
