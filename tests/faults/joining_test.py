@@ -339,7 +339,7 @@ class Mpirun(JoiningCase):
 
     def test_mpich_with_a_wrapper_and_a_port_range(self) -> None:
         self.hosts[2].drop("iifname eth0 tcp flags == syn tcp dport != 30001-30003")
-        wrapper = ["sh", "-c", 'RANK=$PMI_RANK WORLD_SIZE=3 "$@"; true', "sh"]
+        wrapper = ["sh", "-c", 'RANK=$PMI_RANK WORLD_SIZE=3 exec "$@"', "sh"]
         _, output = self.mpirun(
             "mpich", wrapper + self.worker("sum:5"), CCL_PORT_RANGE="30001-30003"
         )

@@ -103,12 +103,12 @@ inline int min_depth(const std::list<Candidate>& candidates) {
 
 /// Two jobs can have the same variables. This adds to the job's identity whatever else tells them
 /// apart: the identity of an outer launcher, or the process that started the ranks.
-[[gnu::cold]] inline void identify_job(Candidate& chosen, const std::list<Candidate>& candidates,
+[[gnu::cold]] inline void identify_job(Candidate& chosen, std::list<Candidate>& candidates,
                                        bool has_secret) {
   Launch& launch = *chosen.launch;
   // A wrapper script may only have copied the next outer launcher's rank into other variables.
-  const Candidate* outer = nullptr;
-  for (const Candidate& one : candidates) {
+  Candidate* outer = nullptr;
+  for (Candidate& one : candidates) {
     if (&one != &chosen && (outer == nullptr || one.depth < outer->depth)) outer = &one;
   }
   if (!launch.comm_id.empty()) {
@@ -120,7 +120,11 @@ inline int min_depth(const std::list<Candidate>& candidates) {
   }
 
   ParentProcess parent = chosen.ancestry.common_parent(launch.size);
-  if (parent.label.empty() || parent.has_one_rank) {
+  // The outer launcher's daemon is the parent of only those ranks that are on its host.
+  const bool is_daemon = outer != nullptr && outer->agrees_with(chosen) &&
+                         outer->launch->hosts == Hosts::several &&
+                         outer->ancestry.common_parent(launch.size).pid == parent.pid;
+  if (parent.label.empty() || parent.has_one_rank || is_daemon) {
     if (outer != nullptr && outer->agrees_with(chosen) && outer->launch->problem.empty() &&
         outer->launch->identity != Launch::Identity::none) {
       launch.add_to_job(outer->launch->job);
