@@ -46,35 +46,36 @@ class Group {
   std::optional<Outcome> wait(const OperationPtr& operation,
                               Milliseconds timeout = Milliseconds::max()) const {
     const WithoutGil released;
-    if (std::optional<Outcome> outcome = scheduler_->wait_for(operation, std::min(timeout, slice)))
-      return outcome;
-    const auto start = Scheduler::Clock::now() - slice;
-    while (true) {
+    const auto start = Scheduler::Clock::now();
+    std::optional<Outcome> outcome = scheduler_->wait_for(operation, std::min(timeout, slice));
+    while (!outcome) {
       check_signals(operation);
       const auto left = timeout - std::chrono::floor<Milliseconds>(Scheduler::Clock::now() - start);
-      if (left.count() <= 0) return {};
-      if (std::optional<Outcome> outcome = scheduler_->wait_for(operation, std::min(left, slice)))
-        return outcome;
+      if (left.count() <= 0) break;
+      outcome = scheduler_->wait_for(operation, std::min(left, slice));
     }
+    // A daemon thread that asked for the GIL while Python shuts down would abort the process.
+    while (Py_IsInitialized() == 0 && !is_main_thread() && !Scheduler::in_callback()) ::pause();
+    return outcome;
   }
 
-  /// Returns when no operation is pending and no thread of the back end is running. Pending
-  /// receives are cancelled.
+  /// Returns when only receives are pending, and the worker thread has ended.
   void drain() const {
     if (is_inherited()) return;
     const WithoutGil released;
-    while (const OperationPtr oldest = scheduler_->cancel_receives()) wait(oldest, slice);
+    while (const OperationPtr oldest = scheduler_->oldest_due()) wait(oldest);
     if (const std::exception_ptr failure = scheduler_->stop_worker()) {
       const std::string message = explain("a call that the program never waited for", failure);
       (void)std::fprintf(stderr, "%s\n", message.c_str());
     }
   }
 
-  /// Drains the group and leaves it.
+  /// Cancels the pending receives, waits for the other calls, and leaves the group.
   void close() const {
     if (is_inherited()) return;
     const WithoutGil released;
     do {
+      scheduler_->cancel_receives();
       drain();
     } while (!scheduler_->close());
   }
@@ -94,18 +95,21 @@ class Group {
 
   /// ccl numbers the ranks of each group from 0, so this adds the culprit's global rank.
   [[nodiscard]] std::string describe(const ccl::Error& error) const {
-    if (!error.culprit() || global_ranks_.empty()) return error.what();
-    return c10::str(error.what(), " (rank ", *error.culprit(), " of this group is global rank ",
-                    global_ranks_.at(static_cast<std::size_t>(*error.culprit())), ")");
+    const auto rank = static_cast<std::size_t>(error.culprit().value_or(-1));
+    if (rank >= global_ranks_.size() || global_ranks_[rank] == rank) return error.what();
+    return c10::str(error.what(), " (rank ", rank, " of this group is global rank ",
+                    global_ranks_[rank], ")");
   }
 
  private:
   /// How often a wait looks for signals.
   static constexpr Milliseconds slice{50};
 
+  static bool is_main_thread() { return ::gettid() == ::getpid(); }
+
   void check_signals(const OperationPtr& operation) const {
     // Python runs signal handlers only on the main thread.
-    if (::gettid() != ::getpid() || Py_IsInitialized() == 0) return;
+    if (!is_main_thread() || Py_IsInitialized() == 0) return;
     const pybind11::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() == 0) return;
     const pybind11::error_already_set raised;

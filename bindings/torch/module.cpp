@@ -53,9 +53,9 @@ std::vector<std::weak_ptr<Group>>& all_groups() {
   return groups;
 }
 
-c10::intrusive_ptr<c10d::Backend> create(py::handle rendezvous, int rank, int size,
-                                         std::chrono::milliseconds timeout,
-                                         const std::vector<std::uint64_t>& global_ranks) {
+c10::intrusive_ptr<Backend> create(py::handle rendezvous, int rank, int size,
+                                   std::chrono::milliseconds timeout,
+                                   const std::vector<std::uint64_t>& global_ranks) {
   PythonBootstrap bootstrap{rendezvous, rank, size};
   std::shared_ptr<Group> group;
   try {
@@ -83,7 +83,7 @@ void drain_all(bool abandon_calls) {
   for (const std::weak_ptr<Group>& entry : std::vector{all_groups()}) {
     const std::shared_ptr<Group> group = entry.lock();
     if (!group || group->is_inherited()) continue;
-    if (abandon_calls && group->scheduler().cancel_receives()) group->scheduler().abort();
+    if (abandon_calls && group->scheduler().oldest_due()) group->scheduler().abort();
     group->drain();
   }
 }
@@ -95,12 +95,17 @@ c10::intrusive_ptr<c10d::Backend> join(const c10::intrusive_ptr<c10d::Store>& st
   const py::gil_scoped_acquire gil;
   return py::module_::import("ccl_torch")
       .attr("_join")(store, rank, size, options.timeout, options.global_ranks_in_group)
-      .cast<c10::intrusive_ptr<c10d::Backend>>();
+      .cast<c10::intrusive_ptr<Backend>>();
 }
 
 }  // namespace ccl_torch
 
 PYBIND11_MODULE(_native, module) {
+  using ccl_torch::Backend;
+  // With a `device_id`, new_group() calls this on the ranks that stay out, which have nothing to
+  // do.
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def("perform_nocolor_split", [](const Backend&, py::handle) {});
   module.def("create", &ccl_torch::create);
   module.def("drain_all", &ccl_torch::drain_all);
   module.def("watch_interrupts", &ccl_torch::Interrupts::watch);

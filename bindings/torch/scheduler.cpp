@@ -151,7 +151,7 @@ OperationPtr Scheduler::enqueue(Options options, Steps steps) {
   if (!shared_) throw closed_error();
   operation->position = pending_.insert(pending_.end(), operation);
   ++obstacles_;
-  if (first_to_run(operation) == operation) step(lock, operation, {}, false);
+  if (first_to_run(*operation) == operation) step(lock, operation, {}, false);
   operation->accepted = true;
   if (operation->done) {
     const std::exception_ptr& error = operation->outcome.error;
@@ -168,12 +168,13 @@ OperationPtr Scheduler::enqueue(Options options, Steps steps) {
   return operation;
 }
 
-const OperationPtr& Scheduler::first_to_run(const OperationPtr& operation) const {
-  if (operation->started || (obstacles_ == 1 && !operation->steps.exclusive)) return operation;
-  for (auto earlier = pending_.begin(); earlier != operation->position; ++earlier) {
-    if (operation->is_behind(**earlier)) return first_to_run(*earlier);
+/// Returns the operation that must move on before this one can, or else this one.
+const OperationPtr& Scheduler::first_to_run(const Operation& operation) const {
+  const bool is_free = operation.started || (obstacles_ == 1 && !operation.steps.exclusive);
+  for (auto earlier = pending_.begin(); !is_free && earlier != operation.position; ++earlier) {
+    if (operation.is_behind(**earlier)) return first_to_run(**earlier);
   }
-  return operation;
+  return *operation.position;
 }
 
 /// Returns whether the operation moved on. If it did not and `then_ring` is set, its request rings
@@ -181,7 +182,8 @@ const OperationPtr& Scheduler::first_to_run(const OperationPtr& operation) const
 bool Scheduler::step(Lock& lock, const OperationPtr& operation, Clock::duration limit,
                      bool then_ring) {
   operation->busy = true;
-  const bool cancelled = operation->cancelled;
+  // After a failure a receive ends by itself, with the failure's cause.
+  const bool cancelled = operation->cancelled && !shared_->comm.status();
   std::shared_ptr<std::atomic<bool>> has_rung = operation->has_rung;
   lock.unlock();
   Progress progress = Progress::all;
@@ -237,13 +239,15 @@ std::optional<Outcome> Scheduler::wait_for(const OperationPtr& operation, Millis
   Clock::time_point now = Clock::now();
   const Clock::time_point deadline = now + limit;
   while (!operation->done) {
-    const OperationPtr next = first_to_run(operation);
+    const OperationPtr next = first_to_run(*operation);
     if (next->busy) {
       released_.wait_until(lock, deadline);
     } else {
       step(lock, next, deadline - now, false);
     }
-    if (!operation->done && (now = Clock::now()) >= deadline) return {};
+    if (operation->done) break;
+    now = Clock::now();
+    if (now >= deadline) return {};
   }
   failure_is_known_ = failure_is_known_ || operation->outcome.error;
   return operation->outcome;
@@ -293,7 +297,7 @@ void Scheduler::run_worker() {
       if (!operation->detached) continue;
       has_work = true;
       enforce_limits(*operation);
-      const OperationPtr& next = first_to_run(operation);
+      const OperationPtr& next = first_to_run(*operation);
       next->detached = true;
       const bool is_waiting = next->has_rung && !*next->has_rung;
       if (!next->busy && !is_waiting && (ready.empty() || ready.back() != next))
@@ -333,13 +337,17 @@ void Scheduler::abort() {
   if (shared_) shared_->comm.abort();
 }
 
-OperationPtr Scheduler::cancel_receives() {
+void Scheduler::cancel_receives() {
   const std::lock_guard lock{mutex_};
-  // After a failure they end by themselves, with its cause.
-  for (const OperationPtr& operation : pending_)
-    operation->cancelled =
-        operation->cancelled || (operation->is_receive() && !shared_->comm.status());
-  return pending_.empty() ? nullptr : pending_.front();
+  for (const OperationPtr& operation : pending_) operation->cancelled = operation->is_receive();
+}
+
+OperationPtr Scheduler::oldest_due() {
+  const std::lock_guard lock{mutex_};
+  for (const OperationPtr& operation : pending_) {
+    if (!operation->is_receive() || operation->cancelled) return operation;
+  }
+  return nullptr;
 }
 
 std::exception_ptr Scheduler::stop_worker() {

@@ -72,9 +72,11 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void set_timeout(Milliseconds timeout);
   void abort();
 
-  /// Cancels the receives that are pending. Returns the oldest operation that is not
-  /// done, or null.
-  OperationPtr cancel_receives();
+  /// Makes the pending receives end with an error.
+  void cancel_receives();
+
+  /// Returns the oldest pending collective, send or cancelled receive, or null.
+  OperationPtr oldest_due();
 
   /// Ends the worker thread. Returns a failure, if the group had one and nobody has got it.
   std::exception_ptr stop_worker();
@@ -91,7 +93,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   OperationPtr enqueue(Options options, Steps steps);
 
   // These need the lock. Those that take it as an argument release it for a while.
-  [[nodiscard]] const OperationPtr& first_to_run(const OperationPtr& operation) const;
+  [[nodiscard]] const OperationPtr& first_to_run(const Operation& operation) const;
   bool step(Lock& lock, const OperationPtr& operation, Clock::duration limit, bool then_ring);
   void finish(Lock& lock, Operation& operation, std::exception_ptr error);
   void hand_to_worker(Operation& operation);

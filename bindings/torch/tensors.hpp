@@ -115,6 +115,7 @@ class Arguments {
     expect(!is_written || at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
            "several elements of an output share their memory, as after expand(); clone() it first");
     std::vector<View::Dimension> dimensions;
+    dimensions.reserve(tensor.sizes().size() + 1);
     for (std::int64_t i = 0; i < tensor.dim(); ++i) {
       dimensions.push_back({static_cast<std::size_t>(tensor.size(i)),
                             static_cast<std::size_t>(tensor.stride(i)) * item_size});

@@ -56,22 +56,11 @@ class TensorParallel:
         linear.register_forward_hook(lambda _, __, part: dist.all_reduce(part, group=self.group))
 
 
-def generate(model: PreTrainedModel, prompt: torch.Tensor, count: int) -> tuple[list[int], float]:
-    """Returns the likeliest next tokens, and how many it made a second after reading the prompt."""
-    output = model(prompt)
-    tokens = [output.logits[0, -1].argmax()]
-    start = time.perf_counter()
-    for _ in range(count):
-        output = model(tokens[-1].view(1, 1), past_key_values=output.past_key_values)
-        tokens.append(output.logits[0, -1].argmax())
-    return [int(token) for token in tokens], count / (time.perf_counter() - start)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if "RANK" not in os.environ or min(options.tokens, options.rounds) < 1:
@@ -82,7 +71,8 @@ def main() -> None:
     chat = [{"role": "user", "content": options.prompt}]
     prompt = tokenizer.apply_chat_template(
         chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
-    )["input_ids"]
+    )
+    length = {"min_new_tokens": options.tokens, "max_new_tokens": options.tokens}
 
     dist.init_process_group("ccl")
     groups = {"gloo": dist.new_group(backend="gloo"), "ccl": dist.group.WORLD}
@@ -92,8 +82,11 @@ def main() -> None:
     with torch.inference_mode():
         for _ in range(options.rounds):
             for name, parallel.group in groups.items():
-                tokens[name], rate = generate(model, prompt, options.tokens)
-                rates[name].append(rate)
+                dist.barrier()
+                start = time.perf_counter()
+                output = model.generate(**prompt, **length, do_sample=False)
+                rates[name].append(options.tokens / (time.perf_counter() - start))
+                tokens[name] = output[0, -options.tokens :].tolist()
     if dist.get_rank() == 0:
         for name in groups:
             print(f"{name}: {statistics.median(rates[name]):.1f} tokens a second")

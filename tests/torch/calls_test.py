@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import itertools
+import os
 import random
 from collections.abc import Callable
 from pathlib import Path
@@ -180,6 +181,19 @@ CALLS += ["ring"]
 def test_random_small_calls(size: int) -> None:
     names = random.Random(size).choices(CALLS, k=300)
     on_ranks(size)(lambda: RandomCalls(size, [0, 1, 6, 30, 1001, 40000]).check(names))()
+
+
+def test_random_calls_between_hosts_that_meet_through_a_tcp_store() -> None:
+    def body(rank: int, files: object) -> None:
+        os.environ["CCL_HOSTID"] = f"host {rank % 2}"
+        port = 0 if rank == 0 else int(files.get("port"))
+        store = dist.TCPStore("127.0.0.1", port, is_master=rank == 0, wait_for_workers=False)
+        files.set("port", str(store.port))
+        join(store, rank, 3)
+        RandomCalls(1, [0, 1, 30, 100000]).check(CALLS * 3)
+        dist.destroy_process_group()
+
+    assert fork_ranks(3, body) == [0, 0, 0]
 
 
 @on_ranks(2)
@@ -369,6 +383,8 @@ def test_groups_leak_nothing() -> None:
         return group
 
     def body(rank: int, store: object) -> None:
+        # PyTorch's flight recorder would keep the latest 2000 calls.
+        os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
         gc.freeze()
         counts_before, _ = resources()
         use_groups(store, rank, 5)

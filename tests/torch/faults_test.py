@@ -230,6 +230,18 @@ def test_a_send_is_delivered_though_the_program_ends_without_waiting() -> None:
     assert fork_ranks(2, body) == [0, 0]
 
 
+def test_a_program_may_end_while_a_daemon_thread_and_a_callback_wait() -> None:
+    program = """if True:
+        import threading, torch, torch.distributed as dist
+        dist.init_process_group("ccl", store=dist.HashStore(), rank=0, world_size=1)
+        for group in (dist.group.WORLD, dist.new_group()):
+            group.recv([torch.ones(1)], 0, 1).get_future().then(lambda future: None)
+        threading.Thread(target=group.recv([torch.ones(1)], 0, 2).wait, daemon=True).start()
+    """
+    finished = run([sys.executable, "-c", program], LIMIT_S)
+    assert (finished.status, finished.output) == (0, "")
+
+
 def test_another_pytorch_is_refused_only_when_the_back_end_is_used() -> None:
     def body(rank: int, store: object) -> None:
         assert "ccl_torch._native" not in sys.modules
