@@ -1,7 +1,8 @@
 ccl_info = executable(
   'ccl-info',
   ['info/main.cpp', 'info/options.cpp'],
-  dependencies: [ccl_dep, cli11_dep, json_dep],
+  cpp_args: verbs_dep.found() ? '-DCCL_INFO_VERBS' : [],
+  dependencies: [ccl_compiled_dep, cli11_dep, json_dep, verbs_dep.found() ? loaded_verbs_dep : []],
   override_options: installed_options,
   install: true,
 )

@@ -1,9 +1,10 @@
-// ccl-info: shows a machine, and how ccl would route a job on it.
+// ccl-info: shows a machine and how ccl would route a job on it, or tests a cluster.
 
 #include <fmt/core.h>
 
 #include <string>
 
+#include "check/check.hpp"
 #include "drawing.hpp"
 #include "json_report.hpp"
 #include "options.hpp"
@@ -34,7 +35,9 @@ void run(const Options& options) {
 
 int main(int argc, char** argv) {
   try {
-    if (const auto options = parse_options(argc, argv)) run(*options);
+    const auto options = parse_options(argc, argv);
+    if (options && options->check) return Check::run(options->json);
+    if (options) run(*options);
     return 0;
   } catch (const std::exception& error) {
     fmt::print(stderr, "ccl-info: {}\n", error.what());

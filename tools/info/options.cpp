@@ -6,7 +6,8 @@
 
 std::optional<info::Options> info::parse_options(int argc, char** argv) {
   Options options;
-  CLI::App app{"Shows a machine, and how ccl would route a job on it.", "ccl-info"};
+  CLI::App app{"Shows a machine and how ccl would route a job on it, or tests a cluster.",
+               "ccl-info"};
   app.option_defaults()->take_last();
   app.add_option("--topo", options.topo, "show this topology file, and not this machine")
       ->option_text("FILE");
@@ -21,6 +22,8 @@ std::optional<info::Options> info::parse_options(int argc, char** argv) {
   app.add_option("--xml", options.xml, "write the machine as a topology file")->option_text("FILE");
   app.add_flag("--json", options.json, "print JSON");
   app.add_flag("--config", options.config, "print each setting, its value and where it came from");
+  app.add_flag("--check", options.check, "test the cluster; start it as you would start a job")
+      ->excludes("--topo", "--nodes", "--ranks", "--svg", "--xml", "--config");
   try {
     app.parse(argc, argv);
     return options;

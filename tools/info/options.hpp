@@ -22,6 +22,7 @@ struct Options {
   std::optional<std::string> xml;
   bool json = false;
   bool config = false;
+  bool check = false;
 };
 
 /// Returns nothing if the arguments asked for the help, which it has then printed.
