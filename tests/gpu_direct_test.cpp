@@ -39,24 +39,33 @@ struct FakeGdrcopy {
 
 }  // namespace
 
-TEST_CASE("GPUDirect RDMA is tried only where no CPU lies between the GPU and its NICs") {
-  const NodeRoutes near = routes_of({.links_to_nvswitch = 12}, false);
-  const GpuDirectRoute route = GpuDirectRoute::of(routing_of({2, &near}, 5), 5);
-  CHECK(route.unusable_reason.empty());
-  CHECK(route.nics == std::vector<std::string>{"ib2"});
-
-  const Machine machine = machine_of(Server{.links_to_nvswitch = 12}.xml());
+TEST_CASE("GPUDirect RDMA is tried only as far as CCL_NET_GDR_LEVEL allows") {
+  const Machine machine = machine_of(Server{}.xml());
   const NodeRoutes one_nic = NodeRouter::run(machine, machine.gpus, {machine.ports[0]}, false);
   const Routing routing = routing_of({2, &one_nic});
-  CHECK(GpuDirectRoute::of(routing, 1).unusable_reason.empty());
-  CHECK(GpuDirectRoute::of(routing, 2).unusable_reason ==
-        "the path to ib0 is PHB (PCIe through a CPU)");
-  CHECK(GpuDirectRoute::of(routing, 7).unusable_reason ==
-        "the path to ib0 is SYS (across NUMA nodes)");
+  const auto route = [&](int rank, std::optional<PathType> level = {}) {
+    return GpuDirectRoute::of(routing, {.net_gdr_level = level}, rank, 8 + rank, 0);
+  };
+  CHECK((route(1).holder == 1 && route(1).nic == "ib0"));
+  CHECK(route(2).unusable_reason == "the path to ib0 is PHB (PCIe through a CPU)");
+  CHECK(route(7).unusable_reason == "the path to ib0 is SYS (across NUMA nodes)");
+  CHECK(route(2, PathType::phb).holder == 2);
+  CHECK(route(7, PathType::phb).holder == -1);
+  CHECK(route(7, PathType::sys).holder == 7);
+  CHECK(route(1, PathType::loc).unusable_reason.ends_with("beyond CCL_NET_GDR_LEVEL"));
 
   const NodeRoutes no_nic = routes_of({.nics = 0}, false);
-  CHECK(GpuDirectRoute::of(routing_of({2, &no_nic}), 0).unusable_reason ==
+  CHECK(GpuDirectRoute::of(routing_of({2, &no_nic}), {}, 0, 8, 0).unusable_reason ==
         "the topology does not say where the NIC is");
+}
+
+TEST_CASE("with NVLink, the payloads of every link lie on the GPU beside its NIC") {
+  const NodeRoutes node = routes_of({.switches = 8, .links_to_nvswitch = 12}, false);
+  const Routing routing = routing_of({2, &node});
+  for (int pair = 0; pair < 64; ++pair) {
+    const GpuDirectRoute route = GpuDirectRoute::of(routing, {}, pair / 8, 8 + pair % 8, pair % 5);
+    CHECK(route.nic == text("ib{}", route.holder));
+  }
 }
 
 TEST_CASE("GDRCopy is used only if its test passes, and leaves nothing behind") {

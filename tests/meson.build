@@ -59,6 +59,7 @@ gpu_tests = [
 emulator_tests = [
   'emulator/litmus_test.cu',
   'emulator/plugin_test.cu',
+  'emulator/rails_test.cu',
 ]
 compat_tests = [
   'compat/lifecycle_test.cpp',
@@ -78,6 +79,7 @@ sanitized_fault_tests = [
   'faults/shrink_test.py',
 ]
 other_fault_tests = [
+  'faults/check_test.py',
   'faults/firewall_test.py',
   'faults/launch_test.py',
   'faults/limits_test.py',
@@ -335,7 +337,12 @@ else
     'torch': [torch_suite],
     'packaging': [{'files': packaging_tests}],
     'structure': [{'files': structure_tests}],
-    'faults': [{'files': sanitized_fault_tests + other_fault_tests, 'needs': test_programs}],
+    'faults': [
+      {
+        'files': sanitized_fault_tests + other_fault_tests,
+        'needs': [test_programs, have_program_libraries ? ccl_info : []],
+      },
+    ],
     'host': [host_group],
     'portability': [{'files': portability_tests, 'alone': true}],
   }

@@ -119,19 +119,67 @@ TEST_CASE("the search never overbooks a random machine, and always gives the sam
   }
 }
 
-TEST_CASE("rings cross between nodes on NICs of the same number") {
-  const NodeRoutes node = routes_of({.switches = 8, .links_to_nvswitch = 12}, false);
-  std::vector<Routing> nodes;
-  nodes.reserve(4);
-  for (int index = 0; index < 4; ++index) nodes.push_back(routing_of({4, &node}, 8 * index));
-  for (int ring = 0; ring < nodes[0].plan.rings(); ++ring) {
-    for (int rank = 0; rank < 32; ++rank) {
-      const int next = nodes[0].plan.place(rank, ring).next;
+TEST_CASE("rings fill all rails and keep to one between two nodes, however many there are") {
+  const int nodes = GENERATE(2, 3);
+  const int cross_nic = GENERATE(0, 2);
+  const Server server{.switches = 8, .links_to_nvswitch = 12};
+  const NodeRoutes node =
+      routes_of(server, false, RouteOptions::of({.cross_nic = cross_nic}, nodes));
+  const Routing routing = routing_of({static_cast<std::size_t>(nodes), &node});
+  CAPTURE(nodes, cross_nic);
+  CHECK(routing.topology.ring_bandwidth == 8 * 24'000);
+  CHECK(routing.plan.alternates == (cross_nic == 2 && nodes == 2));
+  for (int ring = 0; ring < routing.plan.rings(); ++ring) {
+    for (int rank = 0; rank < 8 * nodes; ++rank) {
+      const int next = routing.plan.place(rank, ring).next;
       if (next / 8 == rank / 8) continue;
-      CHECK(item(nodes, rank / 8).port_of(rank, ring, true) ==
-            item(nodes, next / 8).port_of(next, ring, false));
+      CHECK(routing.port_to(rank, next, ring) == node.ring_port(rank % 8, ring));
+      CHECK(routing.port_to(next, rank, ring) == node.ring_port(next % 8, ring));
     }
   }
+}
+
+TEST_CASE("any two ranks of random nodes take the same rails, even if a node lacks a NIC") {
+  std::mt19937 random{5};
+  for (int round = 0; round < 6; ++round) {
+    const auto below = [&](int limit) { return static_cast<int>(random() % 1000) % limit; };
+    const Machine machine =
+        machine_of(Server{4, 2 + below(3), 1 + below(2), {}, 6 * below(2)}.xml());
+    std::vector<int> fewer = machine.ports;
+    fewer.erase(fewer.begin() + below(count_of(fewer)));
+    const NodeRoutes whole = NodeRouter::run(machine, machine.gpus, machine.ports, false);
+    const NodeRoutes lacking = NodeRouter::run(machine, machine.gpus, fewer, false);
+    const NodeRoutes on_cpus = NodeRouter::run(machine, machine.cpus, machine.ports, false);
+    std::vector<Routing> views;
+    views.reserve(14);
+    for (int rank = 0; rank < 14; ++rank)
+      views.push_back(routing_of({&whole, &lacking, &whole, &on_cpus}, rank));
+    const auto nic = [&](int rank, int peer) {
+      return item(views[0].node_of(rank).ports, item(views, rank).port_to(rank, peer, round));
+    };
+    for (int rank = 0; rank < 14; ++rank) {
+      for (int peer = 0; peer < rank / 4 * 4; ++peer) {
+        CAPTURE(round, rank, peer);
+        REQUIRE(nic(rank, peer) == nic(peer, rank));
+        REQUIRE_FALSE(item(views, rank).nics_to(peer).empty());
+        REQUIRE(item(views, rank).nics_to(peer) == item(views, peer).nics_to(rank));
+      }
+    }
+  }
+}
+
+TEST_CASE("an all-to-all loads the rails equally, and CCL_CROSS_NIC=1 takes the nearest NICs") {
+  const Server server{.switches = 8, .links_to_nvswitch = 12};
+  const NodeRoutes kept = routes_of(server, false);
+  const NodeRoutes crossed = routes_of(server, false, RouteOptions::of({.cross_nic = 1}, 2));
+  const Routing by_rails = routing_of({2, &kept});
+  const Routing by_nearest = routing_of({2, &crossed});
+  std::vector<int> load(8);
+  for (int pair = 0; pair < 64; ++pair) {
+    ++item(load, by_rails.port_to(pair / 8, 8 + pair % 8, 0));
+    CHECK(by_nearest.port_to(pair / 8, 8 + pair % 8, 0) == pair / 8);
+  }
+  CHECK(load == std::vector(8, 8));
 }
 
 TEST_CASE("unequal nodes join into rings and trees that enter each node once") {
@@ -309,4 +357,17 @@ TEST_CASE("the description credits CCL_ALGO only where it is followed") {
   CHECK(describe_with("ring") == "ring, because CCL_ALGO says so");
   CHECK(describe_with("halving_doubling")
             .ends_with("CCL_ALGO is ignored, since it cannot run this call"));
+}
+
+TEST_CASE("a list in CCL_ALGO leaves the cheapest algorithm that it allows for each call") {
+  const auto used = [](const char* list, Collective collective = Collective::all_reduce) {
+    return algorithms_of(model_of_hosts(32, {.algo_list = list}), collective);
+  };
+  CHECK(used("Ring,Tree") == Names{"ring", "tree"});
+  CHECK(used("^ring,recursive_doubling") == Names{"halving_doubling", "tree"});
+  CHECK(used("^ring,bruck", Collective::all_gather) == Names{"direct"});
+  CHECK(used("ring;allreduce:tree") == Names{"tree"});
+  CHECK(used("ring;allreduce:tree", Collective::broadcast) == Names{"ring"});
+  CHECK(used("allreduce:tree", Collective::all_gather) == used("auto", Collective::all_gather));
+  CHECK(used("^direct", Collective::exclusive_scan) == Names{"ring"});
 }

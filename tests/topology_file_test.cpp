@@ -172,3 +172,56 @@ TEST_CASE("CCL_IB_HCA picks devices and ports as NCCL's setting does") {
   CHECK(hca_matches("^=mlx5_0:2", "mlx5_0"));
   CHECK_FALSE(hca_matches("^mlx", "mlx5_0"));
 }
+
+TEST_CASE("the two levels of a Broadcom switch count as one") {
+  const auto machine_with = [](const char* device, const char* upper, const char* lower) {
+    const auto bridge = [&](int bus, const char* role, const std::string& inside) {
+      return text(R"(<pci busid="0:{}:0.0" vendor="0x1000" device="{}" subsystem_vendor="0x1000")"
+                  R"( subsystem_device="{}">{}</pci>)",
+                  bus, device, role, inside);
+    };
+    const std::string gpu = R"(<pci busid="0:8:0.0" class="0x03"/>)";
+    const std::string nic = R"(<pci busid="0:9:0.0" class="0x02"/>)";
+    return machine_of(text("<system><cpu>{}{}</cpu></system>",
+                           bridge(1, upper, bridge(2, lower, gpu) + bridge(3, lower, nic)),
+                           bridge(4, upper, R"(<pcilink target="0:3:0.0"/>)")));
+  };
+  const auto path_in = [](const Machine& machine) {
+    return PathFinder{machine}.between(machine.gpus[0], machine.ports[0]).type;
+  };
+  CHECK(path_in(machine_with("0xc010", "0xa096", "0xa064")) == PathType::pix);
+  CHECK(path_in(machine_with("0xc030", "0x0072", "0x0072")) == PathType::pxb);
+  CHECK(path_in(machine_with("0x8747", "0x0072", "0x1003")) == PathType::pxb);
+  const Machine fifth = machine_with("0xC030", "0x0072", "0x1003");
+  CHECK(path_in(fifth) == PathType::pix);
+  CHECK(fifth.link_between(fifth.find(DeviceKind::pci_switch, "0000:04:00.0"),
+                           fifth.find(DeviceKind::pci_switch, "0000:01:00.0"),
+                           TopoLinkKind::pci) >= 0);
+}
+
+TEST_CASE("xgmi links join GPUs") {
+  const std::string amd = replaced(replaced(clean, "nvlink", "xgmi"), "0x030200", "0x120000");
+  for (const auto& [architecture, total] : {std::pair{"gfx906", 48'000},
+                                            {"910", 72'000},
+                                            {"gfx90a:xnack-", 72'000},
+                                            {"gfx942", 96'000}}) {
+    CHECK(summary_of(replaced(amd, "sm=", text(R"(gcn="{}" sm=)", architecture)))
+              .ends_with(text("GPU 0000:0b:00.0 - GPU 0000:0a:00.0 {}\n", total)));
+  }
+}
+
+TEST_CASE("rings use all ports of a virtual machine's one NIC") {
+  std::string nic = "<nic>";
+  for (int port = 0; port < 13; ++port)
+    nic += text(R"(<net name="ib{}" speed="100000" port="1"/>)", port);
+  nic += "</nic>";
+  const bool on_pci = GENERATE(true, false);
+  if (on_pci) nic = text(R"(<pci busid="0:1:0.0" link_speed="8 GT/s">{}</pci>)", nic);
+  const std::string server = Server{4, 1, 0, {}, 12}.xml();
+  const Machine machine = machine_of(replaced(server, "</cpu>", nic + "</cpu>"));
+  const NodeRoutes routes = NodeRouter::run(machine, machine.gpus, machine.ports, false);
+  std::vector<int> uses(13);
+  for (const NodeRing& ring : routes.rings.rings) ++item(uses, ring.entry);
+  CHECK(std::ranges::count(uses, 0) == 0);
+  CHECK(routes.rings.bandwidth > 12'000);
+}

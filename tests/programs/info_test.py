@@ -99,6 +99,32 @@ class Info(unittest.TestCase):
         for way in ("in", "out"):
             self.assertEqual(len({nics[way] for nics in plan["ring_nics"]}), 16)
 
+    @needs_published
+    def test_h100_nodes_with_400_gb_nics_are_predicted_near_published_figures(self) -> None:
+        tree = ElementTree.parse(PUBLISHED / "oci-h100x8.xml")
+        for nic in tree.iter("nic"):
+            nic.remove(nic[1])
+            nic[0].set("speed", "400000")
+        tree.write(self.scratch / "h100.xml")
+        for nodes in (2, 3, 8):
+            plan = self.plan_of(self.scratch / "h100.xml", nodes)
+            self.assertEqual(len({nics["out"] for nics in plan["ring_nics"]}), 8)
+            # Providers publish about 386 GB/s for a ring's all-reduce.
+            self.assertAlmostEqual(plan["bus_bandwidth"], 386, delta=0.15 * 386)
+
+    def test_the_p2p_level_changes_the_prediction_only_if_a_ring_is_beyond_it(self) -> None:
+        def bandwidth(**env: str) -> float:
+            return float(
+                json.loads(self.output_of("--topo", path, "--json", **env))["bus_bandwidth"]
+            )
+
+        path = EXAMPLE
+        self.assertEqual(bandwidth(NCCL_P2P_LEVEL="NVL"), bandwidth())
+        self.assertEqual(bandwidth(NCCL_P2P_LEVEL="LOC"), bandwidth(NCCL_P2P_DISABLE="1"))
+        path = self.scratch / "pcie.xml"
+        path.write_text(EXAMPLE.read_text().replace("nvlink", "unknown"))
+        self.assertLess(bandwidth(NCCL_P2P_LEVEL="NVL"), bandwidth())
+
     def test_the_example_is_explained(self) -> None:
         # Two rings round the square, each as wide as the two NVLinks of its narrow sides.
         self.assertAlmostEqual(self.plan_of(EXAMPLE)["bus_bandwidth"], 2 * 2 * 20, delta=0.1)

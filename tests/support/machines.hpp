@@ -79,9 +79,10 @@ inline detail::Machine machine_of(const std::string& xml) {
 }
 
 /// Returns the routes of a server with a rank on each GPU.
-inline detail::NodeRoutes routes_of(const Server& server, bool alone) {
+inline detail::NodeRoutes routes_of(const Server& server, bool alone,
+                                    detail::RouteOptions options = {}) {
   const detail::Machine machine = machine_of(server.xml());
-  return detail::NodeRouter::run(machine, machine.gpus, machine.ports, alone);
+  return detail::NodeRouter::run(machine, machine.gpus, machine.ports, alone, options);
 }
 
 /// Ranks are numbered node after node.

@@ -5,6 +5,7 @@
 #include <ccl/detail/device/proxy/proxy.hpp>
 #include <cstring>
 #include <memory>
+#include <numeric>
 #include <random>
 #include <thread>
 #include <vector>
@@ -22,16 +23,16 @@ class MockKernel {
         sizes_{4, 2, 1, 1, 1024, 16 << 10},
         plan_{core.routing.plan},
         layout_{wrapping(plan_), core.rank(), sizes_, peers(), 2} {
-    if (gdr) layout_.keep_on_device(peers());
     const std::size_t flags = layout_.flag_bytes();
-    memory_ = std::move(
-        *detail::Mapping::anonymous(2 * flags + layout_.staged_bytes() + layout_.gdr_bytes()));
+    const std::size_t payloads = layout_.staged_bytes();
+    memory_ = std::move(*detail::Mapping::anonymous(2 * flags + payloads));
     std::byte* const start = memory_.data();
-    const detail::ProxyMemory memory{
-        start, {start + flags, start + flags}, start + 2 * flags, start + 2 * flags};
+    const detail::ProxyMemory memory{start, {start + flags, start + flags}, start + 2 * flags};
     if (gdr) {
-      const auto registration =
-          core.register_memory({{memory.gdr, layout_.gdr_bytes()}, {}, true, true});
+      std::vector<int> all(layout_.groups().size());
+      std::iota(all.begin(), all.end(), 0);
+      layout_.keep_on_device(all, memory.staged);
+      const auto registration = core.register_memory({{memory.staged, payloads}, {}, true, true});
       if (!registration) throw Error{registration.error()};
       registration_ = *registration;
     }

@@ -94,7 +94,7 @@ class Drawing {
 
   void draw_ring() {
     if (!job_.on_gpus()) return;
-    const NodeRing& ring = job_.routing->own_node.rings.rings.front();
+    const NodeRing& ring = job_.routing->own_node().rings.rings.front();
     std::vector<int> stops;
     if (ring.entry >= 0) stops.push_back(item(job_.ports, ring.entry));
     for (const int site : ring.sites) stops.push_back(item(machine_.gpus, site));

@@ -43,13 +43,15 @@ class JobPlan {
       throw UsageError{
           text("{} nodes of {} ranks are over {} ranks", nodes, places.size(), max_ranks)};
     }
-    const NodeRoutes routes = NodeRouter::run(machine, places, ports, nodes == 1);
+    const NodeRoutes routes = NodeRouter::run(machine, places, ports, nodes == 1, route_options());
     std::vector<int> node_of;
     for (int node = 0; node < nodes; ++node) node_of.insert(node_of.end(), places.size(), node);
     routing = ClusterRouter::run(node_of, {static_cast<std::size_t>(nodes), &routes}, 0);
   }
 
-  [[nodiscard]] bool on_gpus() const { return routing && routing->own_node.on_gpus; }
+  [[nodiscard]] RouteOptions route_options() const { return RouteOptions::of(config_, nodes); }
+
+  [[nodiscard]] bool on_gpus() const { return routing && routing->own_node().on_gpus; }
 
   [[nodiscard]] std::vector<std::string> warnings() const {
     if (places.empty()) return machine.warnings;
@@ -58,7 +60,7 @@ class JobPlan {
       if (index_of(sites, place) < 0) sites.push_back(place);
     }
     // The ports are included even for one node, since their faults slow any job that leaves it.
-    return SlowLinks::find(machine, {machine, sites, ports}, sites, ports);
+    return SlowLinks::find(machine, {machine, sites, ports, route_options().pxn}, sites, ports);
   }
 
   /// Requires `routing`.
@@ -68,9 +70,9 @@ class JobPlan {
                                .separate_processes = true};
     if (!on_gpus())
       return {topology, host_costs(topology, link_kinds, config_.host_chunk_size), config_};
-    const bool may_map = !config_.p2p_disable.value_or(false);
+    const bool may_map = !is_p2p_off(config_);
     const int channels = QueueSizes::max_channels(topology, link_kinds, may_map, config_.max_ctas);
-    const PeerAccess access = may_map ? PeerAccess::all_pairs : PeerAccess::none;
+    const PeerAccess access = may_map ? peer_access() : PeerAccess::none;
     return {topology,
             device_costs(topology, link_kinds,
                          QueueSizes::of(topology, may_map, channels, config_.device_chunk_size),
@@ -115,6 +117,24 @@ class JobPlan {
     const auto gpus = config.sysfs_root ? std::vector<XmlElement>{} : NvmlReader::read_installed();
     return Detection::complete(std::move(file), Sysfs{config.sysfs_root.value_or("/sys")}, gpus,
                                {});
+  }
+
+  /// Returns how far CCL_P2P_LEVEL lets peer access go.
+  [[nodiscard]] PeerAccess peer_access() const {
+    const auto is_beyond = [&](int rank, int peer) {
+      return std::max(rank, peer) < count_of(places) &&
+             routing->path_between(rank, peer) > config_.p2p_level.value_or(PathType::sys);
+    };
+    PeerAccess access = PeerAccess::all_pairs;
+    for (int rank = 0; rank < count_of(places); ++rank) {
+      for (int ring = 0; ring < routing->plan.rings(); ++ring) {
+        if (is_beyond(rank, routing->plan.place(rank, ring).next)) return PeerAccess::none;
+      }
+      for (int peer = 0; peer < rank; ++peer) {
+        if (is_beyond(rank, peer)) access = PeerAccess::along_rings;
+      }
+    }
+    return access;
   }
 
   /// Returns the RDMA ports if there are any, else the interfaces on PCI, else the virtual ones.

@@ -55,8 +55,10 @@ inline Json nics_json(const Machine& machine) {
 /// The NICs by which a ring enters and leaves the first node.
 inline Json ring_nics_json(const Routing& routing, int ring) {
   const auto name = [&](int position, bool sends) {
-    const int port = routing.port_of(item(item(routing.plan.orders, ring), position), ring, sends);
-    return port < 0 ? Json{} : Json(item(routing.own_node.ports, port));
+    const Position place =
+        routing.plan.place(item(item(routing.plan.orders, ring), position), ring);
+    const int port = routing.port_to(place.rank, sends ? place.next : place.previous, ring);
+    return port < 0 ? Json{} : Json(item(routing.own_node().ports, port));
   };
   return {{"in", name(0, false)}, {"out", name(count_of(routing.local_ranks) - 1, true)}};
 }

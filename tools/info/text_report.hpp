@@ -88,7 +88,7 @@ class TextReport {
 
   void print_paths() const {
     const std::vector<int>& sites = job_.on_gpus() ? machine_.gpus : machine_.cpus;
-    const PathTable paths{machine_, sites, job_.ports};
+    const PathTable paths{machine_, sites, job_.ports, job_.route_options().pxn};
     const char* const site = job_.on_gpus() ? "GPU " : "NUMA ";
     fmt::print("\nPaths, in GB/s\n{:14}", "");
     for (int to = 0; to < paths.sites(); ++to) fmt::print("{:>10}", text("{}{}", site, to));
@@ -98,7 +98,8 @@ class TextReport {
                                   ? text("{}{}", site, from)
                                   : machine_[item(job_.ports, from - paths.sites())].name);
       for (int to = 0; to < paths.sites(); ++to) {
-        const Path& path = paths(from, to);
+        // A NIC's row shows how the GPUs send to it.
+        const Path& path = from < paths.sites() ? paths(from, to) : paths(to, from);
         fmt::print("{:>10}", from == to ? "-"
                                         : fmt::format("{} {:.4g}", name_of(path.type),
                                                       static_cast<double>(path.bandwidth) / 1000));

@@ -8,7 +8,7 @@
 namespace ccl::inline v1 {
 
 CCL_IMPL bool CudaP2p::reaches_all(const TransportContext& context) {
-  return !context.config().p2p_disable.value_or(false) && InProcess::reaches_all(context);
+  return !detail::is_p2p_off(context.config()) && InProcess::reaches_all(context);
 }
 
 CCL_IMPL Result<Bytes> CudaP2p::open(TransportContext& context) {

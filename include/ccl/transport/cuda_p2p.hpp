@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "../detail/util/p2p_setting.hpp"
 #include "host_stack.hpp"
 
 namespace ccl::inline v1 {
@@ -13,6 +14,7 @@ namespace detail {
 /// empty string.
 inline std::string device_obstacle(const TransportContext& context, int peer) {
   if (context.config().p2p_disable.value_or(false)) return "CCL_P2P_DISABLE is set";
+  if (is_p2p_off(context.config())) return "CCL_P2P_LEVEL is LOC";
   if (context.peer(peer).host != context.self().host) return "another host";
   if (context.peer(peer).network != context.self().network) return "another network namespace";
   return {};

@@ -221,7 +221,7 @@ struct Core final : HostNetwork {
   /// Calls work without the registration, so a failure is only worth a warning.
   void register_host_buffer(ByteView buffer, std::shared_ptr<void>& hold) {
     if (buffer.empty()) return;
-    Result<std::shared_ptr<void>> held = register_memory({buffer, routing.nearest_nics(rank())});
+    Result<std::shared_ptr<void>> held = register_memory({buffer});
     if (held) {
       hold = std::move(*held);
     } else {

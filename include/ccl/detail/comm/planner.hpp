@@ -100,7 +100,8 @@ class Planner {
         return *error;
     }
     NodeRoutes routes =
-        NodeRouter::run(*machine, devices, ports_named(*machine, nics), !has_several_nodes());
+        NodeRouter::run(*machine, devices, ports_named(*machine, nics), !has_several_nodes(),
+                        RouteOptions::of(config, count_of(leaders_)));
     if (is_foreign) {
       routes.warnings.push_back(
           text("the GPUs in {} are not the ranks' own, so the ranks stand in for them", path));

@@ -3,6 +3,7 @@
 #include "../cuda/pinned.hpp"
 #include "../cuda/shareable_memory.hpp"
 #include "interface.hpp"
+#include "peer_map.hpp"
 #include "proxy/gdrcopy.hpp"
 #include "proxy/gpu_direct.hpp"
 #include "proxy/layout.hpp"
@@ -20,11 +21,8 @@ class ProxyResources {
 
   /// Also tells `layout` which payloads are on the device.
   [[gnu::cold]] MaybeError allocate(const DeviceStart& start, const CudaDriver& driver, int device,
-                                    ProxyLayout& layout) {
-    const MaybeError no_rdma = try_gpu_direct(start, driver, device, layout);
-    if (no_rdma) layout.keep_on_device({});
-    payloads = no_rdma ? text("staged in pinned memory (no GPUDirect RDMA: {})", no_rdma->what())
-                       : "by GPUDirect RDMA";
+                                    const PeerMap& peers, ProxyLayout& layout) {
+    place_payloads(start, driver, device, peers, layout);
     const MaybeError no_mapping = try_gdrcopy(driver, device, layout.flag_bytes());
     flags = no_mapping ? text("in pinned memory (no GDRCopy: {})", no_mapping->what())
                        : "on the device, by GDRCopy";
@@ -55,26 +53,79 @@ class ProxyResources {
     return ShareableMemory::create(driver, device, bytes, true);
   }
 
-  MaybeError try_gpu_direct(const DeviceStart& start, const CudaDriver& driver, int device,
-                            ProxyLayout& layout) {
-    std::vector<int> peers;
-    for (const ProxyLayout::Group& group : layout.groups()) {
-      if (start.network.reach(group.peer).takes_device_memory) peers.push_back(group.peer);
+  /// The payloads that lie on one GPU.
+  struct DeviceBlock {
+    std::vector<int> groups{};
+    std::vector<std::string> nics{};
+    std::shared_ptr<ShareableMemory> memory{};
+    /// It is destroyed before the memory.
+    std::shared_ptr<void> registration{};
+  };
+
+  /// Keeps each link's payloads on a GPU near its NIC if it can. The others stay staged.
+  void place_payloads(const DeviceStart& start, const CudaDriver& driver, int device,
+                      const PeerMap& peers, ProxyLayout& layout) {
+    const int rank = start.context.rank();
+    std::string obstacle;
+    blocks_.resize(static_cast<std::size_t>(start.context.size()));
+    for (int index = 0; index < count_of(layout.groups()); ++index) {
+      const ProxyLayout::Group& group = item(layout.groups(), index);
+      GpuDirectRoute route{.unusable_reason = "the transport does not take device memory"};
+      if (start.network.reach(group.peer).takes_device_memory)
+        route = GpuDirectRoute::of(start.routing, start.context.config(), rank, group.peer,
+                                   group.link_id);
+      if (route.holder >= 0 && route.holder != rank && !peers.are_mapped(rank, route.holder))
+        route = {.unusable_reason = text("there is no peer access to the GPU near {}", route.nic)};
+      if (route.holder < 0) {
+        obstacle = route.unusable_reason;
+        continue;
+      }
+      DeviceBlock& block = item(blocks_, route.holder);
+      block.groups.push_back(index);
+      if (index_of(block.nics, route.nic) < 0) block.nics.push_back(route.nic);
     }
-    if (peers.empty()) return Error{Errc::system, "the transport does not take device memory"};
-    const GpuDirectRoute route = GpuDirectRoute::of(start.routing, start.context.rank());
-    if (!route.unusable_reason.empty()) return Error{Errc::system, route.unusable_reason};
-    layout.keep_on_device(peers);
-    const auto block = allocate_for_pci(driver, device, layout.gdr_bytes());
-    if (!block) return block.error();
+    std::string holders;
+    bool is_direct = false;
+    for (int holder = 0; holder < count_of(blocks_); ++holder) {
+      if (item(blocks_, holder).groups.empty()) continue;
+      const MaybeError error = try_gpu_direct(start, driver, device, holder, layout);
+      if (error) obstacle = error->what();
+      if (!error && holder != rank) holders += text(" {}", holder);
+      is_direct = is_direct || !error;
+    }
+    if (is_direct) payloads = "by GPUDirect RDMA";
+    if (!holders.empty()) payloads += text(", some through the GPUs of ranks{} (PXN)", holders);
+    if (!obstacle.empty()) {
+      payloads += text("{}staged in pinned memory (no GPUDirect RDMA: {})",
+                       is_direct ? ", and some " : "", obstacle);
+    }
+  }
+
+  /// This rank owns the block even on another rank's GPU, and that rank has no part in its use.
+  MaybeError try_gpu_direct(const DeviceStart& start, const CudaDriver& driver, int own_device,
+                            int holder, ProxyLayout& layout) {
+    DeviceBlock& block = item(blocks_, holder);
+    int device = 0;
+    const cudaError_t status =
+        cudaDeviceGetByPCIBusId(&device, start.context.peer(holder).pci_bus_id.c_str());
+    if (MaybeError error = cuda_failure(status, "find the GPU near the NIC")) return error;
+    std::size_t bytes = 0;
+    for (const int index : block.groups)
+      bytes += layout.payload_bytes(item(layout.groups(), index));
+    const auto made = allocate_for_pci(driver, device, bytes);
+    if (!made) return made.error();
+    const ShareableMemory& payload_memory = **made;
+    if (MaybeError error =
+            device == own_device ? MaybeError{} : payload_memory.grant_access(own_device))
+      return error;
     const bool has_dma_buf = driver.supports(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
-    const Descriptor file = has_dma_buf ? (*block)->export_dma_buf() : Descriptor{};
+    const Descriptor file = has_dma_buf ? payload_memory.export_dma_buf() : Descriptor{};
     const auto registration = start.network.register_memory(
-        {{(*block)->data(), (*block)->size()}, route.nics, true, true, file.get()});
+        {{payload_memory.data(), payload_memory.size()}, block.nics, true, true, file.get()});
     if (!registration) return registration.error();
-    gdr_ = *block;
-    direct_registration_ = *registration;
-    memory.gdr = gdr_->data();
+    block.memory = *made;
+    block.registration = *registration;
+    layout.keep_on_device(block.groups, block.memory->data());
     return {};
   }
 
@@ -94,10 +145,9 @@ class ProxyResources {
 
   // Registrations and mappings are destroyed before the memory that they refer to.
   PinnedPool::Buffer pinned_;
-  std::shared_ptr<ShareableMemory> gdr_;
+  std::vector<DeviceBlock> blocks_;  ///< By the rank that has the GPU.
   std::shared_ptr<ShareableMemory> incoming_;
   std::shared_ptr<void> staged_registration_;
-  std::shared_ptr<void> direct_registration_;
   std::unique_ptr<GdrcopyMapping> mapping_;
 };
 

@@ -68,11 +68,18 @@ class DeviceSetup {
     return other.host_name == context_.self().host_name;
   }
 
+  /// The peer must be on this node.
+  [[nodiscard]] bool is_within_p2p_level(int peer) const {
+    return start_.routing.path_between(context_.rank(), peer) <=
+           context_.config().p2p_level.value_or(PathType::sys);
+  }
+
   void classify_peers() {
     for (int peer = 0; peer < context_.size(); ++peer) {
       if (peer == context_.rank()) continue;
       const Peer& other = context_.peer(peer);
-      if (device_obstacle(context_, peer).empty()) candidates_.push_back(peer);
+      if (device_obstacle(context_, peer).empty() && is_within_p2p_level(peer))
+        candidates_.push_back(peer);
       fabric_.one_process = fabric_.one_process && other.process == context_.self().process;
       if (is_on_this_machine(other) && other.pci_bus_id == context_.self().pci_bus_id)
         ++ranks_on_gpu_;
@@ -104,7 +111,7 @@ class DeviceSetup {
     }
   }
 
-  [[nodiscard]] bool may_map() const { return !context_.config().p2p_disable.value_or(false); }
+  [[nodiscard]] bool may_map() const { return !is_p2p_off(context_.config()); }
 
   MaybeError map_arenas() {
     if (MaybeError error = load_registered_kernels()) return error;
@@ -246,7 +253,8 @@ class DeviceSetup {
                         link_ids};
     own.device_comm.has_proxy = !proxied.groups().empty();
     if (own.device_comm.has_proxy) {
-      if (MaybeError error = own.proxy.allocate(start_, fabric_.driver, fabric_.device, proxied))
+      if (MaybeError error =
+              own.proxy.allocate(start_, fabric_.driver, fabric_.device, fabric_.peers, proxied))
         return error;
     }
     const auto end = [&](int of) {

@@ -42,9 +42,9 @@ class HostEngine {
                transfer_link_ids,
                {.largest_payload = std::max<std::size_t>(chooser_.model().largest_chunk(),
                                                          largest_element(membership.config)),
-                .nics = routing.nearest_nics(control_.rank()),
                 .internal = {preferred_link_bytes(routing.topology, membership.config)}},
                is_all_in_memory(routing.topology, link_kinds),
+               routing,
                network},
         completed_{routing.plan.first_count} {
     for (int channel = 0; channel < routing.plan.trees(); ++channel) {

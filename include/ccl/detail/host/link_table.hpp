@@ -31,11 +31,12 @@ class LinkTable {
 
   /// Direct schedules use `direct_link_id`, so only there can every pair have a link.
   LinkTable(int size, int link_ids, int direct_link_id, LinkSpec spec, bool in_memory,
-            HostNetwork& network)
+            const Routing& routing, HostNetwork& network)
       : size_{size},
         direct_link_id_{direct_link_id},
         in_memory_{in_memory},
         spec_{std::move(spec)},
+        routing_{routing},
         network_{network},
         rows_(static_cast<std::size_t>(link_ids)) {
     if (!in_memory || size <= 2 || size > max_direct_host_ranks) return;
@@ -57,6 +58,7 @@ class LinkTable {
     if (Link* const known = row(link_id)[peer]) return known;
     spec_.peer = peer;
     spec_.channel = static_cast<std::uint32_t>(link_id);
+    spec_.nics = routing_.nics_to(peer);
     spec_.internal.outbox = row(link_id).outbox.get();
     // The links before that one carry transfers, whose receives may be for any source.
     spec_.may_never_receive = link_id < direct_link_id_;
@@ -73,6 +75,7 @@ class LinkTable {
   bool in_memory_;
   /// The settings that all links share.
   LinkSpec spec_;
+  const Routing& routing_;
   HostNetwork& network_;
   std::vector<Row> rows_;
 };

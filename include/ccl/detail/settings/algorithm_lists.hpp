@@ -32,7 +32,8 @@ class AlgorithmRules {
   [[gnu::cold]] explicit AlgorithmRules(const Config& config) { read(text_of(config)); }
 
   [[nodiscard]] const AlgorithmRule& of(Collective collective) const {
-    return rules_[static_cast<std::size_t>(base_collective(collective))];
+    const auto index = static_cast<std::size_t>(base_collective(collective));
+    return rules_[index < calls.size() ? index : calls.size()];
   }
 
   /// Returns the value of CCL_ALGO.
@@ -54,8 +55,8 @@ class AlgorithmRules {
       const std::optional<AlgorithmRule> rule = read_list(trimmed(list));
       if (!rule) return false;
       bool is_known = false;
-      for (std::size_t index = 0; index < calls.size(); ++index) {
-        if (has_call && call != calls[index]) continue;
+      for (std::size_t index = 0; index < rules_.size(); ++index) {
+        if (has_call && (index == calls.size() || call != calls[index])) continue;
         is_known = true;
         rules_[index] = *rule;
         // Such a call chooses for itself.
@@ -113,7 +114,8 @@ class AlgorithmRules {
            word == "COLLNETCHAIN" || word == "COLLNETDIRECT";
   }
 
-  std::array<AlgorithmRule, static_cast<std::size_t>(Collective::transfer) + 1> rules_{};
+  /// The last rule serves the calls that have no name above.
+  std::array<AlgorithmRule, calls.size() + 1> rules_{};
   bool has_empty_list_ = false;
 };
 

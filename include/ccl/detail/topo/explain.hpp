@@ -25,16 +25,18 @@ namespace ccl::inline v1::detail {
               name_of(best));
 }
 
-/// Explains the NIC by which a rank sends or receives on a ring.
-[[gnu::cold]] inline std::string explain_port(const Routing& routing, int rank, int ring,
-                                              bool sends) {
-  const NodeRoutes& node = routing.own_node;
+/// Explains the NIC by which a rank talks to its neighbour in a ring.
+[[gnu::cold]] inline std::string explain_port(const Routing& routing, int rank, int peer,
+                                              int ring) {
+  const NodeRoutes& node = routing.own_node();
   const int site = routing.site_of(rank);
-  const int port = routing.port_of(rank, ring, sends);
+  const int port = routing.port_to(rank, peer, ring);
   if (port < 0) return "NET (another node)";
   const bool is_nearest = index_of(item(node.sites, site).nearest, port) >= 0;
+  const char* const farther =
+      node.keeps_rails ? "the nearer ones are full or on another rail" : "the nearer ones are full";
   return text("NIC {}: {}; {})", item(node.ports, port), hop_text(node.to_port(site, port)),
-              is_nearest ? "none is nearer and faster" : "the nearer ones are full");
+              is_nearest ? "none is nearer and faster" : farther);
 }
 
 /// Formats a list of ranks. Of a long list, it shows only the start and the end.
@@ -62,13 +64,14 @@ namespace ccl::inline v1::detail {
   for (int ring = 0; ring < routing.plan.rings() && routing.topology.size > 1; ++ring) {
     const Position position = routing.plan.place(rank, ring);
     if (index_of(routing.local_ranks, position.previous) < 0) {
-      add(text("{} <- {}: {}", rank, position.previous, explain_port(routing, rank, ring, false)),
+      add(text("{} <- {}: {}", rank, position.previous,
+               explain_port(routing, rank, position.previous, ring)),
           ring);
     }
-    const std::string path =
-        index_of(routing.local_ranks, position.next) < 0
-            ? explain_port(routing, rank, ring, true)
-            : explain_hop(routing.own_node, routing.site_of(rank), routing.site_of(position.next));
+    const std::string path = index_of(routing.local_ranks, position.next) < 0
+                                 ? explain_port(routing, rank, position.next, ring)
+                                 : explain_hop(routing.own_node(), routing.site_of(rank),
+                                               routing.site_of(position.next));
     add(text("{} -> {}: {}", rank, position.next, path), ring);
   }
   std::string out;
@@ -92,7 +95,7 @@ namespace ccl::inline v1::detail {
     out += position.children.count() == 0 ? " none\n" : "\n";
   }
   out += explain_links(routing, rank);
-  for (const std::string& warning : routing.own_node.warnings)
+  for (const std::string& warning : routing.own_node().warnings)
     out += text("warning: {}\n", warning);
   return out;
 }

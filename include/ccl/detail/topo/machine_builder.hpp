@@ -41,6 +41,7 @@ class MachineBuilder {
     if (machine_.cpus.empty()) fail(system, "there is no <cpu>, so the file describes no machine");
     for (int device = 0; device < count_of(machine_.devices) && !error_; ++device)
       add_peer_links(device);
+    for (const XmlElement& cpu : system.children) add_switch_links(cpu);
   }
 
   void add_cpu(const XmlElement& cpu) {
@@ -107,14 +108,40 @@ class MachineBuilder {
     item(elements_, index) = &pci;
     at(index).link = {link_rate(pci), number(pci, "link_width", 255),
                       number(pci, "max_link_width", 255)};
+    const int uplink = count_of(machine_.links);
     connect(index, parent, TopoLinkKind::pci, at(index).link.bandwidth());
     if (kind == DeviceKind::gpu) add_gpu(pci, index);
-    if (kind == DeviceKind::nic) add_ports(pci, index);
+    if (kind == DeviceKind::nic) add_ports(pci, index, uplink);
+    add_children(pci, index, broadcom_generation(pci, 0));
+  }
+
+  /// A Broadcom switch appears as two levels of switches, but has full bandwidth between all its
+  /// ports. So the children of the lower level count as those of the upper one.
+  void add_children(const XmlElement& pci, int index, int generation) {
     for (const XmlElement& child : pci.children) {
       if (child.name != "pci") continue;
-      if (kind != DeviceKind::pci_switch) return fail(child, "a <pci> is inside a GPU or a NIC");
-      add_pci(child, index);
+      if (at(index).kind != DeviceKind::pci_switch)
+        return fail(child, "a <pci> is inside a GPU or a NIC");
+      if (generation != 0 && broadcom_generation(child, 1) == generation) {
+        merged_switches_.push_back(canonical_bus_id(child["busid"]));
+        merged_into_.push_back(index);
+        add_children(child, index, 0);
+      } else {
+        add_pci(child, index);
+      }
     }
+  }
+
+  /// Returns the PCIe generation of a Broadcom switch in base mode that can be at this level, or 0.
+  static int broadcom_generation(const XmlElement& pci, int level) {
+    const auto id = [&](const char* key) {
+      const std::string_view value = pci[key];
+      return value.starts_with("0x") ? parse_digits(value.substr(2), 16).value_or(-1) : -1;
+    };
+    if (id("vendor") != 0x1000 || id("subsystem_vendor") != 0x1000) return 0;
+    const std::int64_t role = id("subsystem_device") >> 12;
+    if (id("device") == 0xc010 && role == 0xa) return 4;
+    return id("device") == 0xc030 && role == level ? 5 : 0;
   }
 
   /// Parses "16.0 GT/s PCIe" or "16 GT/s". sysfs writes "Unknown" if it has no rate.
@@ -146,12 +173,19 @@ class MachineBuilder {
     at(index).model = (*gpu)["name"];
   }
 
-  void add_ports(const XmlElement& pci, int nic) {
+  void add_ports(const XmlElement& pci, int nic, int uplink) {
+    constexpr int max_ports_of_a_card = 4;
     const int before = count_of(machine_.ports);
     for (const XmlElement& group : pci.children) {
       for (const XmlElement& net : group.children) {
         if (net.name == "net") add_port(net, nic);
       }
+    }
+    if (count_of(machine_.ports) - before > max_ports_of_a_card) {
+      // A virtual machine shows many cards as one device, whose link is not the real one.
+      at(nic).link = {};
+      item(machine_.links, uplink).bandwidth = item(machine_.links, uplink ^ 1).bandwidth =
+          min(machine_.bandwidth_of(at(nic), TopoLinkKind::port), unlimited_bandwidth);
     }
     if (count_of(machine_.ports) != before) return;
     // A cloud's file lists its RDMA NICs without ports, and those NICs fill their PCIe links.
@@ -181,20 +215,34 @@ class MachineBuilder {
     return index;
   }
 
-  /// Adds NVLinks and the other links outside the PCI tree. Their targets may come later in the
-  /// file, so this runs once all devices are known.
+  /// Adds the links between PCIe switches that lie outside the tree.
+  void add_switch_links(const XmlElement& parent) {
+    for (const XmlElement& child : parent.children) {
+      if (child.name == "pci") add_switch_links(child);
+      if (child.name != "pcilink") continue;
+      const int one = find_switch(parent["busid"]);
+      const int other = find_switch(child["target"]);
+      if (one >= 0 && other >= 0)
+        ensure_link(one, other, TopoLinkKind::pci, at(one).link.bandwidth());
+    }
+  }
+
+  /// Returns -1 if there is no such switch.
+  [[nodiscard]] int find_switch(std::string_view bus_id) const {
+    const std::string name = canonical_bus_id(bus_id);
+    const int merged = index_of(merged_switches_, name);
+    return merged >= 0 ? item(merged_into_, merged) : machine_.find(DeviceKind::pci_switch, name);
+  }
+
+  /// Adds a GPU's links outside the PCI tree. Their targets may come later in the file, so this
+  /// runs once all devices are known.
   void add_peer_links(int index) {
-    const XmlElement* element = item(elements_, index);
-    if (element != nullptr && at(index).kind == DeviceKind::gpu) element = element->child("gpu");
+    if (at(index).kind != DeviceKind::gpu) return;
+    const XmlElement* const element = item(elements_, index)->child("gpu");
     if (element == nullptr) return;
     std::vector<Bandwidth> nvlinks(machine_.devices.size() + 1);
     for (const XmlElement& link : element->children) {
       const std::string target = canonical_bus_id(link["target"]);
-      if (link.name == "pcilink") {
-        const int other = machine_.find(DeviceKind::pci_switch, target);
-        if (other >= 0) ensure_link(index, other, TopoLinkKind::pci, at(index).link.bandwidth());
-      }
-      if (at(index).kind != DeviceKind::gpu) continue;
       const auto count = static_cast<Bandwidth>(number(link, "count", 1024));
       const int gpu = machine_.find(DeviceKind::gpu, target);
       if (link.name == "nop2p" && gpu >= 0) {
@@ -203,10 +251,12 @@ class MachineBuilder {
       } else if (link.name == "c2c") {
         const auto each = static_cast<Bandwidth>(number(link, "bw", 1'000'000));
         ensure_link(index, machine_.cpu_of(index), TopoLinkKind::chip_to_chip, count * each);
-      } else if (link.name == "nvlink") {
+      } else if (link.name == "nvlink" || link.name == "xgmi") {
         const int other = gpu >= 0 ? gpu : nvlink_target(index, link["tclass"]);
         if (other == index) warn("NVLinks that lead back to their own GPU are left out");
-        if (other >= 0) item(nvlinks, other) += count * nvlink_bandwidth(at(index).sm);
+        const Bandwidth each = link.name == "xgmi" ? xgmi_bandwidth((*element)["gcn"])
+                                                   : nvlink_bandwidth(at(index).sm);
+        if (other >= 0) item(nvlinks, other) += count * each;
       }
     }
     for (int other = 0; other < count_of(machine_.devices); ++other) {
@@ -218,7 +268,7 @@ class MachineBuilder {
 
   /// Resolves an NVLink target that is not a known GPU. All NVSwitches count as one device.
   int nvlink_target(int gpu, std::string_view pci_class) {
-    if (pci_class.starts_with("0x03")) return -1;
+    if (pci_class.starts_with("0x03") || pci_class.starts_with("0x12")) return -1;
     if (pci_class == "0x068001") return machine_.cpu_of(gpu);
     const int known = machine_.find(DeviceKind::nvswitch, "");
     return known >= 0 ? known : add(DeviceKind::nvswitch, "", -1, {});
@@ -228,6 +278,14 @@ class MachineBuilder {
     if (sm >= 90) return sm >= 100 ? 40'100 : 20'600;
     if (sm == 86) return 12'000;
     return sm >= 70 || sm == 0 ? 20'000 : 18'000;
+  }
+
+  /// AMD's links between GPUs count as NVLinks, with the bandwidths that RCCL assumes. Its older
+  /// files call gfx90a 910.
+  static Bandwidth xgmi_bandwidth(std::string_view architecture) {
+    if (architecture.starts_with("gfx")) architecture.remove_prefix(3);
+    if (architecture.starts_with("94") || architecture.starts_with("95")) return 48'000;
+    return architecture.starts_with("90a") || architecture == "910" ? 36'000 : 24'000;
   }
 
   int add(DeviceKind kind, std::string_view name, int parent, const XmlElement& element) {
@@ -289,6 +347,9 @@ class MachineBuilder {
   Machine machine_;
   /// The <pci> of each device, or null. The device that exceeds the limit has an entry too.
   std::array<const XmlElement*, max_devices + 1> elements_{};
+  /// The bus IDs of the switches that count as part of another, and that other one.
+  std::vector<std::string> merged_switches_;
+  std::vector<int> merged_into_;
   MaybeError error_;
 };
 

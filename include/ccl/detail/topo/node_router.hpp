@@ -95,14 +95,33 @@ class SlowLinks {
   std::vector<std::string> warnings_;
 };
 
+/// What the settings allow a node's routes to do.
+struct RouteOptions {
+  /// Both ends of every link between nodes use NICs of one rail.
+  bool keeps_rails = true;
+  /// A ring may leave a node by another NIC than it entered by.
+  bool rings_cross = true;
+  bool pxn = true;
+
+  /// A ring that crosses rails runs backward through every other node. It then keeps to one rail
+  /// between any two, but only if their number is even.
+  static RouteOptions of(const Config& config, int nodes) {
+    const int cross_nic = config.cross_nic.value_or(2);
+    return {cross_nic != 1, cross_nic == 1 || (cross_nic == 2 && nodes % 2 == 0),
+            !is_p2p_off(config) && gdr_level_of(config) >= PathType::pix};
+  }
+};
+
 /// Computes one node's paths, rings and warnings.
 class NodeRouter {
  public:
   /// `devices` has the GPU of each local rank, or else the NUMA node of each. `nic_ports` lists the
   /// ports that may be used, unless the job has only a `single_node`.
   [[gnu::cold]] static NodeRoutes run(const Machine& machine, const std::vector<int>& devices,
-                                      const std::vector<int>& nic_ports, bool single_node) {
-    NodeRoutes routes{.on_gpus = machine[devices.front()].kind == DeviceKind::gpu};
+                                      const std::vector<int>& nic_ports, bool single_node,
+                                      RouteOptions options = {}) {
+    NodeRoutes routes{.on_gpus = machine[devices.front()].kind == DeviceKind::gpu,
+                      .keeps_rails = options.keeps_rails};
     std::vector<int> sites;
     for (const int device : routes.on_gpus ? machine.gpus : machine.cpus) {
       if (index_of(devices, device) >= 0) sites.push_back(device);
@@ -111,11 +130,12 @@ class NodeRouter {
     const std::vector<int> none;
     const std::vector<int>& ports = single_node ? none : nic_ports;
     for (const int port : ports) routes.ports.push_back(machine[port].name);
-    const PathTable paths{machine, sites, ports};
+    const PathTable paths{machine, sites, ports, options.pxn};
     add_sites(routes, machine, paths, sites);
     RingSet& rings = routes.rings;
     if (routes.on_gpus) {
-      rings = RingSearch::run(machine, paths);
+      rings = RingSearch::run(machine, paths, options.rings_cross);
+      spread_over_twins(rings.rings, machine, ports);
       routes.local_bandwidth = ports.empty()
                                    ? rings.bandwidth
                                    : RingSearch::run(machine, {machine, sites, none}).bandwidth;
@@ -154,6 +174,59 @@ class NodeRouter {
                        port);
       }
       if (!nearest.empty()) ++item(users, nearest.front());
+    }
+  }
+
+  /// Returns whether two ports are equally fast and in the same place.
+  static bool are_twins(const Machine& machine, const Device& one, const Device& other) {
+    const Device& nic = machine[one.parent];
+    const Device& other_nic = machine[other.parent];
+    const bool are_virtual = nic.name.empty() && other_nic.name.empty();
+    return one.speed == other.speed && one.rdma == other.rdma &&
+           (are_virtual ? nic.parent == other_nic.parent : one.parent == other.parent);
+  }
+
+  /// The search takes no more ports than it needs to fill the PCIe links, which a virtual machine
+  /// reports wrongly. So the rings are repeated, and dealt to the twins of their ports.
+  static void spread_over_twins(std::vector<NodeRing>& rings, const Machine& machine,
+                                const std::vector<int>& ports) {
+    const auto next_twin = [&](int port) {
+      int next = (port + 1) % count_of(ports);
+      while (!are_twins(machine, machine[item(ports, port)], machine[item(ports, next)]))
+        next = (next + 1) % count_of(ports);
+      return next;
+    };
+    const int count = count_of(rings);
+    std::vector<int> entries(ports.size());
+    for (int index = 0; index < count && !ports.empty(); ++index)
+      ++item(entries, item(rings, index).entry);
+    int copies = 0;
+    for (int port = 0; port < count_of(ports); ++port) {
+      if (item(entries, port) > 0) continue;
+      int twins = 1;
+      int uses = 0;
+      for (int twin = next_twin(port); twin != port; twin = next_twin(twin), ++twins)
+        uses += item(entries, twin);
+      if (uses > 0)
+        copies = max(copies, min(divide_up(twins, uses), RingSearch::max_rings / count));
+    }
+    if (copies == 0) return;
+    for (int index = count; index < copies * count; ++index)
+      rings.push_back(NodeRing{item(rings, index - count)});
+    const auto least_used = [&](int port, const std::vector<int>& uses) {
+      int best = port;
+      for (int twin = next_twin(port); twin != port; twin = next_twin(twin))
+        best = item(uses, twin) < item(uses, best) ? twin : best;
+      return best;
+    };
+    entries.assign(ports.size(), 0);
+    std::vector<int> exits(ports.size());
+    for (NodeRing& ring : rings) {
+      const bool crosses = ring.exit != ring.entry;
+      ring.entry = least_used(ring.entry, entries);
+      ring.exit = crosses ? least_used(ring.exit, exits) : ring.entry;
+      ++item(entries, ring.entry);
+      ++item(exits, ring.exit);
     }
   }
 

@@ -2,38 +2,47 @@
 
 #include "../os/archive.hpp"
 #include "../util/host_device.hpp"
+#include "../util/p2p_setting.hpp"
 #include "machine.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// The kinds of path, best first, with NCCL's names. ccl never relays data through a third GPU, so
-/// there is no NVB or PXN.
-enum class PathType : std::uint8_t { loc, nvl, c2c, pix, pxb, p2c, phb, sys, net };
+/// The kinds of path, best first. No path is NVB, since no GPU relays data between two others.
+using PathType = PathLevel;
 
 constexpr const char* name_of(PathType type) {
-  constexpr const char* names[] = {"LOC", "NVL", "C2C", "PIX", "PXB", "P2C", "PHB", "SYS", "NET"};
+  constexpr const char* names[] = {"LOC", "NVL", "NVB", "C2C", "PIX",
+                                   "PXB", "P2C", "PXN", "PHB", "SYS"};
   return names[static_cast<int>(type)];
 }
 
 constexpr const char* meaning_of(PathType type) {
   constexpr const char* meanings[] = {"within one device",
                                       "NVLink",
+                                      "NVLink through another GPU",
                                       "the link between a GPU and its CPU",
                                       "PCIe through at most one switch",
                                       "PCIe through several switches",
                                       "to the CPU, and on by its PCIe",
+                                      "NVLink to a GPU that is near the NIC",
                                       "PCIe through a CPU",
-                                      "across NUMA nodes",
-                                      "the network"};
+                                      "across NUMA nodes"};
   return meanings[static_cast<int>(type)];
+}
+
+/// Returns the farthest path over which a NIC may access a GPU's memory. A path through a CPU is
+/// slower than staging, if it works at all.
+inline PathType gdr_level_of(const Config& config) {
+  return config.net_gdr_level.value_or(PathType::p2c);
 }
 
 struct Path {
   PathType type = PathType::loc;
   Bandwidth bandwidth = unlimited_bandwidth;  ///< The bandwidth of its slowest link.
   std::vector<int> links{};  ///< Other ranks do not need these, so they are not sent.
+  int via = -1;              ///< The site that a PXN path leads through.
 
-  void serialize(Archive& archive) { archive(type, bandwidth); }
+  void serialize(Archive& archive) { archive(type, bandwidth, via); }
 };
 
 /// Finds the path of data between two devices. That is NVLink if it joins them, and otherwise the
@@ -138,8 +147,9 @@ class PathFinder {
 /// with the sites (GPUs or NUMA nodes) first, and then the ports.
 class PathTable {
  public:
+  /// With `pxn`, a GPU reaches a distant RDMA port through another GPU where it can.
   [[gnu::cold]] PathTable(const Machine& machine, const std::vector<int>& sites,
-                          const std::vector<int>& ports)
+                          const std::vector<int>& ports, bool pxn = true)
       : sites_{count_of(sites)},
         endpoints_{sites_ + count_of(ports)},
         paths_(sites.size() * (sites.size() + 2 * ports.size())) {
@@ -152,6 +162,9 @@ class PathTable {
       for (int to = 0; to < (from < sites_ ? endpoints_ : sites_); ++to)
         *path++ = finder.between(device(from), device(to));
     }
+    for (int port = sites_; pxn && port < endpoints_; ++port) {
+      for (int site = 0; machine[device(port)].rdma && site < sites_; ++site) try_pxn(site, port);
+    }
   }
 
   [[nodiscard]] int sites() const { return sites_; }
@@ -163,6 +176,27 @@ class PathTable {
   }
 
  private:
+  /// Only the path to the port changes. A ring is to enter a node at a GPU that is near the NIC,
+  /// since stores over NVLink are faster than loads.
+  void try_pxn(int site, int port) {
+    Path& path = item(paths_, site * endpoints_ + port);
+    if (path.type < PathType::pxn) return;
+    std::vector<int> near;
+    for (int other = 0; other < sites_; ++other) {
+      if ((*this)(site, other).type == PathType::nvl && (*this)(other, port).type <= PathType::pxb)
+        near.push_back(other);
+    }
+    if (near.empty()) return;
+    // GPUs that share several NICs take one each.
+    const int via = item(near, port % count_of(near));
+    const Path& last = (*this)(via, port);
+    path = (*this)(site, via);
+    path.type = PathType::pxn;
+    path.via = via;
+    path.bandwidth = min(path.bandwidth, last.bandwidth);
+    for (const int link : last.links) path.links.push_back(link);
+  }
+
   int sites_;
   int endpoints_;
   std::vector<Path> paths_;

@@ -27,8 +27,11 @@ class RingSearch {
   static constexpr int max_rings = 16;
 
   /// If the table has ports, the rings pass through them. Otherwise they close within the node.
-  [[gnu::cold]] static RingSet run(const Machine& machine, const PathTable& paths) {
+  /// Unless they may `cross` rails, each leaves the node by the port by which it entered.
+  [[gnu::cold]] static RingSet run(const Machine& machine, const PathTable& paths,
+                                   bool cross = true) {
     RingSearch search{machine, paths};
+    search.cross_ = cross;
     search.search_path_types(PathType::nvl, 0);
     // A ring that leaves NVLink is slower at every hop, and needs peer access that may be missing.
     search.search_path_types(PathType::sys, 2 * search.best_.bandwidth);
@@ -50,7 +53,7 @@ class RingSearch {
   /// Allows one path type after another, but between GPUs none worse than `max_gpu_type`. A worse
   /// type must gain 12%.
   void search_path_types(PathType max_gpu_type, Bandwidth to_beat) {
-    std::array<bool, static_cast<std::size_t>(PathType::net)> occurs{};
+    std::array<bool, static_cast<std::size_t>(PathType::sys) + 1> occurs{};
     for (int site = 0; site < sites_; ++site) {
       for (int other = 0; other < endpoints_; ++other) {
         const PathType type = paths_(site, other).type;
@@ -208,6 +211,7 @@ class RingSearch {
   std::vector<Candidate> port_candidates(int first_site, int entry) {
     std::vector<Candidate> candidates;
     for (int port = sites_; port < endpoints_; ++port) {
+      if (!cross_ && entry >= 0 && port != entry) continue;
       for (int site = 0; site < sites_; ++site) {
         if (site == first_site && sites_ > 1) continue;
         add_candidate(candidates, {site, port}, entry < 0 ? paths_(port, site) : paths_(site, port),
@@ -256,6 +260,7 @@ class RingSearch {
   const PathTable& paths_;
   int sites_;
   int endpoints_;
+  bool cross_ = true;
   PathType max_type_ = PathType::loc;
   PathType max_gpu_type_ = PathType::loc;
   /// These say how many rings use each link, and how many may.

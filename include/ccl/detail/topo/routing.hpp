@@ -1,6 +1,9 @@
 #pragma once
 
+#include <climits>
+
 #include "../algorithms/plan.hpp"
+#include "rails.hpp"
 #include "ring_search.hpp"
 
 namespace ccl::inline v1::detail {
@@ -40,15 +43,26 @@ struct NodeRoutes {
   /// True if all pairs of sites are joined in the same way: by NVLink, one PCIe switch or memory.
   bool all_direct = true;
   bool on_gpus = false;
+  /// True unless CCL_CROSS_NIC lets each end of a link take its own nearest NIC.
+  bool keeps_rails = true;
   std::vector<std::string> warnings{};
 
   [[nodiscard]] const Path& to_port(int site, int port) const {
     return item(item(sites, site).hops, count_of(sites) + port);
   }
 
+  /// Returns the port that a site prefers for a ring, or -1 if there is none.
+  [[nodiscard, gnu::cold]] int ring_port(int site, int ring_index) const {
+    const NodeRing& ring = item(rings.rings, ring_index % count_of(rings.rings));
+    if (ring.entry >= 0 && site == ring.sites.back()) return ring.exit;
+    if (ring.entry >= 0 && site == ring.sites.front()) return ring.entry;
+    const std::vector<int>& nearest = item(sites, site).nearest;
+    return nearest.empty() ? -1 : nearest.front();
+  }
+
   void serialize(Archive& archive) {
     archive(site_of, sites, rings.rings, rings.bandwidth, local_bandwidth, direct_bandwidth,
-            all_direct, on_gpus);
+            all_direct, on_gpus, keeps_rails);
     serialize_long_list(archive, ports);
     serialize_long_list(archive, warnings);
   }
@@ -79,34 +93,80 @@ struct Topology {
   Bandwidth direct_bandwidth = unlimited_bandwidth;
 };
 
-/// A plan, together with the routes of this rank's own node.
+/// A plan, together with the routes of the nodes.
 struct Routing {
   Plan plan;
   Topology topology;
-  NodeRoutes own_node;
+  /// Neighbouring nodes with the same routes share an entry, and `kind_of` has that of each node.
+  std::vector<NodeRoutes> kinds;
+  std::vector<int> kind_of;
+  std::vector<int> sites;        ///< The site of each rank, in its own node.
   std::vector<int> local_ranks;  ///< The ranks of this node, in order.
+  int own_rank = 0;
 
-  [[nodiscard]] int site_of(int rank) const {
-    return item(own_node.site_of, index_of(local_ranks, rank));
+  [[nodiscard]] const NodeRoutes& node_of(int rank) const {
+    return item(kinds, item(kind_of, item(plan.node_of, rank)));
+  }
+  [[nodiscard]] const NodeRoutes& own_node() const { return node_of(local_ranks.front()); }
+  [[nodiscard]] int site_of(int rank) const { return item(sites, rank); }
+
+  /// Both ranks must be on one node.
+  [[nodiscard]] PathType path_between(int rank, int peer) const {
+    return item(item(node_of(rank).sites, site_of(rank)).hops, site_of(peer)).type;
   }
 
-  /// Returns the NICs over which a rank of this node spreads its host traffic.
-  [[nodiscard, gnu::cold]] std::vector<std::string> nearest_nics(int rank) const {
+  /// Returns the port by which `rank` talks to `peer` on a ring's channels, or -1 if any will do.
+  [[nodiscard, gnu::cold]] int port_to(int rank, int peer, int ring) const {
+    const auto preferred = [&](int of) {
+      const int port = node_of(of).ring_port(site_of(of), ring);
+      return std::vector<int>(port < 0 ? 0 : 1, port);
+    };
+    const std::vector<int> ports = agree_on_ports(rank, peer, preferred(rank), preferred(peer));
+    return ports.empty() ? -1 : ports.front();
+  }
+
+  /// Returns the NICs over which this rank spreads its host traffic to a peer. A link may take only
+  /// the first few, so each pair starts with another.
+  [[nodiscard, gnu::cold]] std::vector<std::string> nics_to(int peer) const {
+    const auto nearest = [&](int of) { return item(node_of(of).sites, site_of(of)).nearest; };
+    const std::vector<int> ports = agree_on_ports(own_rank, peer, nearest(own_rank), nearest(peer));
     std::vector<std::string> names;
-    for (const int port : item(own_node.sites, site_of(rank)).nearest)
-      names.push_back(item(own_node.ports, port));
+    for (int index = 0; index < count_of(ports); ++index)
+      names.push_back(
+          item(own_node().ports, item(ports, (own_rank + peer + index) % count_of(ports))));
     return names;
   }
 
-  /// Returns the port by which a rank of this node sends or receives on a ring, or -1.
-  [[nodiscard, gnu::cold]] int port_of(int rank, int ring_index, bool sends) const {
-    const NodeRing& ring = item(own_node.rings.rings, ring_index % count_of(own_node.rings.rings));
-    const int site = site_of(rank);
-    const bool is_last = site == ring.sites.back() && (site != ring.sites.front() || sends);
-    if (ring.entry >= 0 && (is_last || site == ring.sites.front()))
-      return is_last ? ring.exit : ring.entry;
-    const std::vector<int>& nearest = item(own_node.sites, site).nearest;
-    return nearest.empty() ? -1 : nearest.front();
+ private:
+  /// Takes the ports that each rank prefers, and returns those that `rank` uses. The peer gets the
+  /// same rails in the same order. The preference that suits both ranks better wins. If that is
+  /// even, the pairs of a rank take turns, which loads all rails equally.
+  [[nodiscard]] std::vector<int> agree_on_ports(int rank, int peer, std::vector<int> own,
+                                                const std::vector<int>& other) const {
+    const NodeRoutes& here = node_of(rank);
+    const NodeRoutes& there = node_of(peer);
+    if (!here.keeps_rails || own.empty() || other.empty()) return own;
+    const std::vector<RailPorts> rails = common_rails(here.ports, there.ports);
+    const bool own_is_first = (rank < peer) == ((rank + peer) % 2 == 0);
+    std::vector<int> best(1, rails.front().own);
+    int least_distance = INT_MAX;
+    for (const bool is_own : {own_is_first, !own_is_first}) {
+      std::vector<int> ports;
+      int distance = 0;
+      for (const int port : is_own ? own : other) {
+        for (const RailPorts& rail : rails) {
+          if ((is_own ? rail.own : rail.other) != port) continue;
+          ports.push_back(rail.own);
+          distance =
+              max(distance, static_cast<int>(here.to_port(site_of(rank), rail.own).type) +
+                                static_cast<int>(there.to_port(site_of(peer), rail.other).type));
+        }
+      }
+      if (ports.empty() || distance >= least_distance) continue;
+      best = ports;
+      least_distance = distance;
+    }
+    return best;
   }
 };
 
@@ -124,13 +184,23 @@ class ClusterRouter {
     // `members` lists the ranks node after node.
     std::vector<int> next = plan.node_starts;
     std::vector<int> members(plan.node_of.size());
-    for (int other = 0; other < count_of(members); ++other)
-      item(members, item(next, item(plan.node_of, other))++) = other;
+    for (int other = 0; other < count_of(members); ++other) {
+      const int node = item(plan.node_of, other);
+      const int position = item(next, node)++;
+      item(members, position) = other;
+      routing.sites.push_back(
+          item(item(nodes, node)->site_of, position - item(plan.node_starts, node)));
+    }
+    for (int node = 0; node < count_of(nodes); ++node) {
+      if (node == 0 || item(nodes, node) != item(nodes, node - 1))
+        routing.kinds.push_back(*item(nodes, node));
+      routing.kind_of.push_back(count_of(routing.kinds) - 1);
+    }
     plan.orders.resize(static_cast<std::size_t>(routing.topology.rings));
     for (int ring_index = 0; ring_index < plan.rings(); ++ring_index)
       router.build_ring(ring_index, members);
     const int own = item(plan.node_of, rank);
-    routing.own_node = *item(nodes, own);
+    routing.own_rank = rank;
     routing.local_ranks.assign(members.begin() + item(plan.node_starts, own),
                                members.begin() + item(plan.node_starts, own + 1));
     return std::move(routing);

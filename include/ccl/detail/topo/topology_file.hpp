@@ -49,7 +49,7 @@ class XmlReader {
 
   static bool is_known(std::string_view name) {
     for (const char* known :
-         {"cpu", "pci", "gpu", "nvlink", "c2c", "nop2p", "nic", "net", "pcilink"}) {
+         {"cpu", "pci", "gpu", "nvlink", "xgmi", "c2c", "nop2p", "nic", "net", "pcilink"}) {
       if (name == known) return true;
     }
     return false;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "../algorithms/describe.hpp"
-#include "../settings/values.hpp"
+#include "../settings/algorithm_lists.hpp"
 #include "queue_sizes.hpp"
 
 namespace ccl::inline v1::detail {
@@ -73,10 +73,10 @@ struct Choice {
 class CostModel {
  public:
   CostModel(const Topology& topology, const ExecutorCosts& costs, const Config& config)
-      : topology_{topology}, costs_{costs}, reproducible_{config.reproducible.value_or(false)} {
-    if (config.algo.value_or(Algorithm::automatic) != Algorithm::automatic)
-      forced_ = algorithm_words[static_cast<std::size_t>(*config.algo)];
-  }
+      : topology_{topology},
+        costs_{costs},
+        rules_{config},
+        reproducible_{config.reproducible.value_or(false)} {}
 
   [[nodiscard]] const Topology& topology() const { return topology_; }
   [[nodiscard]] std::uint64_t largest_chunk() const { return costs_.simple.largest_chunk; }
@@ -92,33 +92,37 @@ class CostModel {
   }
 
   /// `bytes` is the size of the larger buffer. `granule` is the call's `min_slice`. CCL_ALGO is
-  /// ignored if no row of that name can run the call.
+  /// ignored if none of the rows that it allows can run the call.
   [[nodiscard, gnu::cold]] Choice choose(Collective collective, std::uint64_t bytes,
                                          bool single_reduction, std::uint64_t granule = 1) const {
     const Query query{collective, bytes, single_reduction, granule};
-    std::string_view name = topology_.size == 1 ? Direct::name : forced_;
-    if (name.empty() && costs_.prefers_direct) name = Direct::name;
-    Choice best = fastest(query, name);
-    if (best.channels == 0) best = fastest(query, {});
+    const AlgorithmRule direct{1U << static_cast<unsigned>(Algorithm::direct), true};
+    AlgorithmRule rule = topology_.size == 1 ? direct : rules_.of(collective);
+    if (costs_.prefers_direct && rule.allows(Direct::name)) rule = direct;
+    Choice best = fastest(query, rule, rule.forces);
+    if (best.channels == 0 && rule.restricts()) best = fastest(query, rule, true);
+    if (best.channels == 0) best = fastest(query, {}, false);
     // Direct algorithms serve every call, however many links they need.
-    return best.channels != 0 ? best : fastest(query, Direct::name);
+    return best.channels != 0 ? best : fastest(query, direct, true);
   }
 
   /// Says which algorithm all_reduce takes, from which power of two on.
   [[nodiscard, gnu::cold]] std::string describe() const {
     std::string out;
     std::string previous;
+    const AlgorithmRule& rule = rules_.of(Collective::all_reduce);
+    bool follows_rule = true;
     for (std::uint64_t bytes = 64; bytes <= std::uint64_t{1} << 36; bytes *= 2) {
-      const std::string name =
-          algorithm_name(choose(Collective::all_reduce, bytes, reproducible_).algorithm);
+      const AlgorithmId id = choose(Collective::all_reduce, bytes, reproducible_).algorithm;
+      const std::string name = algorithm_name(id);
+      follows_rule = follows_rule && rule.allows(info_of(id).name);
       if (name != previous) out += out.empty() ? name : text(", from {} B {}", bytes, name);
       previous = name;
     }
     if (reproducible_) return out + ", because CCL_REPRODUCIBLE is set";
-    if (!forced_.empty())
-      return out + (out.starts_with(forced_)
-                        ? ", because CCL_ALGO says so"
-                        : "; CCL_ALGO is ignored, since it cannot run this call");
+    if (rule.restricts())
+      return out + (follows_rule ? ", because CCL_ALGO says so"
+                                 : "; CCL_ALGO is ignored, since it cannot run this call");
     return links_all_pairs() ? out
                              : out + "; not direct, since not every pair has a link of its own";
   }
@@ -137,14 +141,16 @@ class CostModel {
     std::uint64_t granule;
   };
 
-  /// Returns the fastest row of that name or, without a name, of those that suit the links.
+  /// Returns the fastest row that the rule allows. It must suit the links, unless `any_links`.
   [[nodiscard, gnu::cold, gnu::noinline]] Choice fastest(const Query& query,
-                                                         std::string_view name) const {
+                                                         const AlgorithmRule& rule,
+                                                         bool any_links) const {
     Choice best;
     for (int index = 0; index < algorithm_count; ++index) {
       const auto id = static_cast<AlgorithmId>(index);
       const AlgorithmInfo& row = info_of(id);
-      if (!can_run(id, query) || (name.empty() ? !suits_links(row) : name != row.name)) continue;
+      if (!can_run(id, query) || !rule.allows(row.name) || (!any_links && !suits_links(row)))
+        continue;
       const Cost cost = row.cost(cost_input(query.bytes));
       for (const bool ll : {true, false}) {
         if (!cost.usable || (ll && !allows_ll(query))) continue;
@@ -262,6 +268,9 @@ class CostModel {
       latency += (cost.hops - 1) * time_for(chunk, protocol.channel_bandwidth) +
                  network_hops * time_for(chunk, min(links, costs_.network_bandwidth));
     }
+    // A kernel's next step waits until the whole chunk has passed through one NIC.
+    if (cost.lockstep && costs_.on_device && follows_plan(choice.algorithm))
+      latency += network_hops * time_for(chunk, links / senders(choice));
     const bool small = choice.ll && share <= small_slice(choice.algorithm);
     std::uint64_t round_time =
         (small ? 0 : (zero_copy ? 1 : cost.steps)) * protocol.step +
@@ -274,9 +283,11 @@ class CostModel {
     const auto workers = static_cast<Bandwidth>(max(max_device_channels(choice.algorithm), 1));
     const std::uint64_t copy_time =
         time_for(moved, protocol.channel_bandwidth * (costs_.on_device ? workers : 1));
+    // The bandwidth of the rings already allows for the links within the nodes.
+    const bool is_ring = info_of(choice.algorithm).links == Links::rings;
     std::uint64_t link_time =
-        protocol.inflation *
-        max(time_for(cost.link_bytes, links), time_for(cost.sent, topology_.local_bandwidth));
+        protocol.inflation * max(time_for(cost.link_bytes, links),
+                                 is_ring ? 0 : time_for(cost.sent, topology_.local_bandwidth));
     // One thread of each sender posts all its channels' messages, and cannot copy meanwhile.
     const std::uint64_t post_time =
         (rounds * channels - 1) * cost.messages * protocol.network_message / senders(choice);
@@ -315,8 +326,7 @@ class CostModel {
 
   Topology topology_;
   ExecutorCosts costs_;
-  /// The name that CCL_ALGO gives, if any.
-  std::string_view forced_;
+  AlgorithmRules rules_;
   bool reproducible_;
 };
 

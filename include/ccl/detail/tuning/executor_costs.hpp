@@ -89,7 +89,7 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
                      .step = 1200,
                      .message = 450,
                      .network_message = network_message,
-                     .channel_bandwidth = 16'000,
+                     .channel_bandwidth = block_bandwidth,
                      .channel_bytes = proxied ? 64U << 10 : 8192U,
                      .largest_chunk = queues.simple_payload},
           .channels = queues.channels,

@@ -5,6 +5,9 @@
 
 namespace ccl::inline v1::detail {
 
+/// How fast one block of a kernel moves data with the Simple protocol.
+inline constexpr Bandwidth block_bandwidth = 16'000;
+
 /// The number and the sizes of the queues between the ranks' kernels.
 struct QueueSizes {
   int channels;
@@ -32,8 +35,19 @@ struct QueueSizes {
     return min(max(channels / (2 * size), 1), 8);
   }
 
-  /// The slots of all queues fit a fixed budget, unless `chunk` sets their size. The budget is
-  /// larger for processes that share one GPU, where a round can cost each of them a time slice.
+  /// Returns the slot size with which rings between nodes fill their links. A channel has one slot
+  /// under way at a time, and is idle while its header travels.
+  static constexpr std::size_t filling_slot(const Topology& topology, int channels) {
+    const auto nodes = static_cast<Bandwidth>(topology.nodes);
+    const Bandwidth share = topology.ring_bandwidth / static_cast<Bandwidth>(channels);
+    const std::uint64_t idle_ns = 4000 + 10'000 * nodes / static_cast<Bandwidth>(topology.size);
+    const Bandwidth spare = block_bandwidth - min(share, block_bandwidth - 1);
+    return std::bit_ceil(share * idle_ns / 1000 * block_bandwidth / spare);
+  }
+
+  /// The slots of all queues fit a fixed budget, unless `chunk` sets their size or the network
+  /// needs larger ones. The budget is larger for processes that share one GPU, where a round can
+  /// cost each of them a time slice.
   static constexpr QueueSizes of(const Topology& topology, bool may_map, int channels,
                                  std::optional<int> chunk = {}, bool time_sliced = false) {
     const std::size_t device_budget = time_sliced ? 256 << 20 : 32 << 20;
@@ -53,7 +67,9 @@ struct QueueSizes {
         min(min(fitting(device_budget, (channels + transfers) * mapped - channels),
                 fitting(proxy_budget, 2 * proxied)),
             has_proxy ? largest_proxied : largest_mapped);
-    const std::size_t asked = chunk ? static_cast<std::size_t>(*chunk) : default_size;
+    const bool has_known_nics = topology.nodes > 1 && topology.ring_bandwidth < unlimited_bandwidth;
+    const std::size_t needed = has_known_nics ? filling_slot(topology, channels) : 0;
+    const std::size_t asked = chunk ? static_cast<std::size_t>(*chunk) : max(default_size, needed);
     const std::size_t simple = has_proxy ? min(asked, largest_proxied) : asked;
     // Transfers get what is left over, and an eighth more.
     const auto queues =

@@ -4,26 +4,28 @@
 
 namespace ccl::inline v1::detail {
 
-/// Says whether the NICs that serve a rank's proxy are near enough to access its GPU's memory. A
-/// path through a CPU is slower than staging, if it works at all.
+/// Says in which GPU's memory the NIC of a proxy's link may access the payloads. That is the rank's
+/// own GPU if it is near the NIC. Otherwise it may be one that the rank reaches by NVLink (PXN).
 struct GpuDirectRoute {
-  std::vector<std::string> nics{};
-  /// Says why they are not, or is empty.
+  /// A rank that has that GPU, or -1 if the payloads must be staged.
+  int holder = -1;
+  std::string nic{};
+  /// Says why they must, or is empty.
   std::string unusable_reason{};
 
-  [[gnu::cold]] static GpuDirectRoute of(const Routing& routing, int rank) {
-    GpuDirectRoute route;
-    for (int link_id = 0; link_id < routing.plan.rings(); ++link_id) {
-      const int port = routing.port_of(rank, link_id, true);
-      if (port < 0) return {.unusable_reason = "the topology does not say where the NIC is"};
-      const std::string& name = item(routing.own_node.ports, port);
-      const PathType path = routing.own_node.to_port(routing.site_of(rank), port).type;
-      if (path > PathType::p2c)
-        return {.unusable_reason =
-                    text("the path to {} is {} ({})", name, name_of(path), meaning_of(path))};
-      if (index_of(route.nics, name) < 0) route.nics.push_back(name);
-    }
-    return route;
+  [[gnu::cold]] static GpuDirectRoute of(const Routing& routing, const Config& config, int rank,
+                                         int peer, int link_id) {
+    const int port = routing.port_to(rank, peer, link_id);
+    if (port < 0) return {.unusable_reason = "the topology does not say where the NIC is"};
+    const NodeRoutes& node = routing.node_of(rank);
+    const std::string& nic = item(node.ports, port);
+    const int via = node.to_port(routing.site_of(rank), port).via;
+    const int holder = via < 0 ? rank : item(routing.local_ranks, index_of(node.site_of, via));
+    const PathType path = node.to_port(routing.site_of(holder), port).type;
+    if (path <= gdr_level_of(config)) return {holder, nic};
+    return {.unusable_reason =
+                text("the path to {} is {} ({}){}", nic, name_of(path), meaning_of(path),
+                     config.net_gdr_level ? ", which is beyond CCL_NET_GDR_LEVEL" : "")};
   }
 };
 

@@ -17,9 +17,8 @@ struct ProxyMemory {
   std::byte* outgoing = nullptr;
   /// Kernels poll these. They are on the device if the CPU can map it, else in pinned host memory.
   DualAddress incoming{};
-  /// Simple payloads are staged in pinned host memory, or stay on the device if the NIC reaches it.
+  /// Simple payloads are staged in pinned host memory, unless their group has a place on a GPU.
   std::byte* staged = nullptr;
-  std::byte* gdr = nullptr;
 };
 
 /// Says which queues a rank has to the peers that its GPU cannot reach, and which link each uses.
@@ -30,10 +29,11 @@ class ProxyLayout {
     int peer;
     int link_id;
     std::vector<int> channels;
-    bool gdr = false;
-    /// The index of the group's first queue among all, and among those with the same `gdr`.
+    /// The group's payloads in device memory that the NIC reaches, or null if they are staged.
+    std::byte* on_device = nullptr;
+    /// The index of the group's first queue among all, and the offset of its staged payloads.
     std::size_t first = 0;
-    std::size_t first_payload = 0;
+    std::size_t staged_offset = 0;
   };
 
   /// Channel i uses the link of channel `i % link_ids`.
@@ -48,21 +48,24 @@ class ProxyLayout {
         for (int channel = link_id; channel < count_of(positions_); channel += link_ids) {
           if (has_queue(channel, peer)) group.channels.push_back(channel);
         }
+        group.first = queues_;
+        queues_ += group.channels.size();
         if (!group.channels.empty()) groups_.push_back(group);
       }
     }
-    keep_on_device({});
+    keep_on_device({}, nullptr);
   }
 
-  /// Moves the payloads of those peers into `ProxyMemory::gdr`.
-  void keep_on_device(const std::vector<int>& peers) {
-    queues_ = gdr_queues_ = 0;
+  /// Moves the payloads of the groups with these indices into `block`, one after another.
+  void keep_on_device(const std::vector<int>& indices, std::byte* block) {
+    for (const int index : indices) {
+      item(groups_, index).on_device = block;
+      block += payload_bytes(item(groups_, index));
+    }
+    staged_bytes_ = 0;
     for (Group& group : groups_) {
-      group.gdr = index_of(peers, group.peer) >= 0;
-      group.first = queues_;
-      group.first_payload = group.gdr ? gdr_queues_ : queues_ - gdr_queues_;
-      queues_ += group.channels.size();
-      gdr_queues_ += group.gdr ? group.channels.size() : 0;
+      group.staged_offset = staged_bytes_;
+      staged_bytes_ += group.on_device == nullptr ? payload_bytes(group) : 0;
     }
   }
 
@@ -74,10 +77,10 @@ class ProxyLayout {
 
   /// The size of `outgoing`, which is also that of `incoming`.
   [[nodiscard]] std::size_t flag_bytes() const { return queues_ * flags_stride(); }
-  [[nodiscard]] std::size_t staged_bytes() const {
-    return (queues_ - gdr_queues_) * 2 * payloads_stride();
+  [[nodiscard]] std::size_t staged_bytes() const { return staged_bytes_; }
+  [[nodiscard]] std::size_t payload_bytes(const Group& group) const {
+    return 2 * group.channels.size() * payloads_stride();
   }
-  [[nodiscard]] std::size_t gdr_bytes() const { return gdr_queues_ * 2 * payloads_stride(); }
 
   /// Returns -1 for a peer that the GPU reaches.
   [[nodiscard]] int group_of(int channel, int peer) const {
@@ -91,7 +94,7 @@ class ProxyLayout {
   /// Returns the inboxes of all the group's queues, which are contiguous.
   [[nodiscard]] std::span<std::byte> simple_inboxes(const ProxyMemory& memory,
                                                     const Group& group) const {
-    return {(group.gdr ? memory.gdr : memory.staged) + 2 * group.first_payload * payloads_stride(),
+    return {group.on_device != nullptr ? group.on_device : memory.staged + group.staged_offset,
             group.channels.size() * payloads_stride()};
   }
 
@@ -138,7 +141,7 @@ class ProxyLayout {
   std::vector<Position> positions_;
   std::vector<Group> groups_;
   std::size_t queues_ = 0;
-  std::size_t gdr_queues_ = 0;
+  std::size_t staged_bytes_ = 0;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -17,9 +17,9 @@ class Proxy {
     auto proxy = std::make_unique<Proxy>(std::move(layout), start.context.size());
     std::vector<std::vector<ProxyConnection*>> assigned(static_cast<std::size_t>(threads));
     for (const ProxyLayout::Group& group : proxy->layout_.groups()) {
-      const int port = start.routing.port_of(start.context.rank(), group.link_id, true);
+      const int port = start.routing.port_to(start.context.rank(), group.peer, group.link_id);
       std::vector<std::string> nics;
-      if (port >= 0) nics.push_back(item(start.routing.own_node.ports, port));
+      if (port >= 0) nics.push_back(item(start.routing.own_node().ports, port));
       item(assigned, group.link_id % threads)
           .push_back(&proxy->connections_.emplace_back(start.context, proxy->layout_, group, memory,
                                                        nics));

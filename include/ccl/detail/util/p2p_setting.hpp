@@ -1,0 +1,12 @@
+#pragma once
+
+#include "../../config.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// As in NCCL, CCL_P2P_LEVEL=LOC means the same as CCL_P2P_DISABLE=1.
+inline bool is_p2p_off(const Config& config) {
+  return config.p2p_disable.value_or(false) || config.p2p_level == PathLevel::loc;
+}
+
+}  // namespace ccl::inline v1::detail
