@@ -85,6 +85,7 @@ other_fault_tests = [
   'faults/limits_test.py',
   'faults/process_test.py',
   'faults/profiler_test.py',
+  'faults/rails_test.py',
   'faults/striping_test.py',
   'faults/verbs_loader_test.py',
 ]

@@ -1,6 +1,8 @@
 // A network plugin in NCCL's manner, over loopback sockets. It is written from NCCL's description
 // and shares no code with ccl's loader. CCL_TEST_PLUGIN_VERSION says which interface it exports.
 //
+// Where a network interface has the name of a device, the device uses that instead of loopback.
+//
 // Like NCCL's own for InfiniBand, it holds back a send until its receive is posted. It prints a
 // line if a comm is closed with requests in flight. These variables of the environment change it:
 //
@@ -11,7 +13,9 @@
 #include <arpa/inet.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <net/if.h>
 #include <netinet/tcp.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -132,10 +136,21 @@ int properties(int device, Properties* out) {
   return 0;
 }
 
-int listen_on(int /*device*/, void* handle, void** listener) {
+/// Ties the socket to the device's interface, if there is one, and returns the address to use.
+sockaddr_in attach(int socket, int device) {
+  ifreq request{};
+  std::memcpy(request.ifr_name, device == 0 ? "loop0" : "loop1", 5);
+  sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
+  if (::ioctl(socket, SIOCGIFADDR, &request) != 0) return address;
+  ::setsockopt(socket, SOL_SOCKET, SO_BINDTODEVICE, request.ifr_name, IFNAMSIZ);
+  std::memcpy(&address, &request.ifr_addr, sizeof address);
+  return address;
+}
+
+int listen_on(int device, void* handle, void** listener) {
   auto* const end = new End{::socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)};
   *listener = end;
-  sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
+  sockaddr_in address = attach(end->socket, device);
   socklen_t length = sizeof address;
   auto* const generic = reinterpret_cast<sockaddr*>(&address);
   if (::bind(end->socket, generic, length) != 0 || ::listen(end->socket, 1) != 0 ||
@@ -148,11 +163,12 @@ int listen_on(int /*device*/, void* handle, void** listener) {
 }
 
 /// It keeps its progress in the handle, as real plugins do.
-int connect_to(int /*device*/, void* handle, void** out) {
+int connect_to(int device, void* handle, void** out) {
   if (has_fault("connect")) return system_failure;
   if (static_cast<char*>(handle)[127]++ == 0 || has_fault("silence")) return 0;
   auto* const end = new End{::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), true};
   *out = end;
+  attach(end->socket, device);
   return ::connect(end->socket, static_cast<sockaddr*>(handle), sizeof(sockaddr_in)) == 0
              ? 0
              : remote_failure;

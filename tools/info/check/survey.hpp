@@ -20,11 +20,17 @@ class Survey {
     double message = 0;
     double byte = 0;
     double unloaded_byte = 0;
+    /// What the fastest tenth of the directions achieve.
+    double fast_byte = 0;
 
     [[nodiscard]] double message_limit() const { return std::max(4 * message, message + 200e-6); }
-    /// Busy CPUs slow all links down, which could hide a slow one. The time without that load is
-    /// only an estimate, so it gets a wider margin.
-    [[nodiscard]] double byte_limit() const { return std::min(2 * byte, 4 * unloaded_byte); }
+    /// The time without load is only an estimate, so it gets a wider margin.
+    [[nodiscard]] double unloaded_limit() const { return std::min(2 * byte, 4 * unloaded_byte); }
+    /// Busy CPUs slow all links down, which could hide a slow one. So the estimate counts too, as
+    /// far as some links have really achieved it.
+    [[nodiscard]] double byte_limit() const {
+      return std::min(2 * byte, std::max(unloaded_limit(), 3 * fast_byte));
+    }
   };
 
   std::vector<RankFacts> ranks;
@@ -48,9 +54,11 @@ class Survey {
     }
     // Each host's better links count, so that a few slow hosts do not set the standard.
     std::map<Kind, std::map<int, std::vector<Usual>>> times;
+    std::map<Kind, std::vector<double>> directions;
     for (const LinkResult* link : links()) {
       if (link->failed()) continue;
       for (const LinkEnd& end : link->ends) {
+        directions[kind_of(*link)].push_back(end.byte.best);
         times[kind_of(*link)][end.host].push_back(
             {link->message().best, link->byte().best, link->byte().median_unloaded()});
       }
@@ -59,6 +67,7 @@ class Survey {
       std::vector<Usual> of_hosts;
       for (const auto& [host, own] : by_host) of_hosts.push_back(quantiles(own, 0.25));
       usual_[kind] = quantiles(of_hosts, 0.5);
+      usual_[kind].fast_byte = quantile(directions[kind], 0.1);
     }
   }
 
@@ -78,10 +87,13 @@ class Survey {
 
   /// These two hold if no test of the link was fast, and waiting for a CPU does not explain that.
   [[nodiscard]] bool has_low_bandwidth(const LinkResult& link) const {
-    return !link.failed() && exceeds(link.byte(), usual(link).byte_limit());
+    return !link.failed() && link.byte().best > usual(link).byte_limit() &&
+           link.byte().median_unloaded() > usual(link).unloaded_limit();
   }
   [[nodiscard]] bool has_high_latency(const LinkResult& link) const {
-    return !link.failed() && exceeds(link.message(), usual(link).message_limit());
+    const Timings message = link.message();
+    return !link.failed() &&
+           std::min(message.best, message.median_unloaded()) > usual(link).message_limit();
   }
 
   /// Returns whether the link was slower than usual, for whatever reason.
@@ -105,10 +117,6 @@ class Survey {
   using Kind = std::pair<std::string, int>;
 
   static Kind kind_of(const LinkResult& link) { return {link.ends[0].transport, link.rail}; }
-
-  static bool exceeds(const Timings& timings, double limit) {
-    return std::min(timings.best, timings.median_unloaded()) > limit;
-  }
 
   static Usual quantiles(const std::vector<Usual>& all, double part) {
     Usual result;
