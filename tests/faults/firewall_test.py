@@ -37,6 +37,15 @@ class OneWay(NetworkCase):
                 job.succeed()
                 self.assertNotIn("WARN", job.output())
 
+    def test_a_job_whose_table_spreads_between_neighbours(self) -> None:
+        hosts = Lab(self).cluster(3)
+        hosts[1].drop(NEW_CONNECTIONS)
+        job = Job(self, 33, CCL_COMM_ID="10.1.0.1:2000", CCL_SOCKET_IFNAME="")
+        for index, host in enumerate(hosts):
+            job.spawn(index, f"threads:{11 * index}:11:33 sum:1 gather_to:0", host.enter)
+        job.end()
+        self.assertEqual(job.output().count(": done"), 33, job.output())
+
     def test_a_container_behind_nat_joins_and_shrinks(self) -> None:
         lab = Lab(self)
         a, b, c = lab.cluster(3)
