@@ -67,7 +67,8 @@ class StreamReader {
 
   [[gnu::cold]] bool skip_padding() {
     Bytes padding(flow_->padding_left);
-    return (flow_->padding_left -= read_flow(padding)) == 0;
+    flow_->padding_left -= read_flow(padding);
+    return flow_->padding_left == 0;
   }
 
   /// Takes what was read ahead, and receives the rest in place.

@@ -58,7 +58,8 @@ class StreamWriter {
           part_of(body, sent - min(sent, head.size()), end - min(end, head.size()))};
       const std::size_t taken = errors_.check(send_parts(flow_->socket.get(), parts), flow_->ends);
       sent += taken - min(taken, header_left);
-      if ((left_ -= taken) != 0) break;
+      left_ -= taken;
+      if (left_ != 0) break;
       if (header_.next_flow != flow_->number)
         flow_ = find_flow(main_, subflows_, header_.next_flow);
     }
