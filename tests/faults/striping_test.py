@@ -29,7 +29,8 @@ class Striping(NetworkCase):
         job.succeed()
         sent = {name: count - before[name] for name, count in hosts[1].sent_bytes().items()}
         total = sum(sent.values())
-        self.assertLess(sent["eth0"], total / 20, sent)
+        # The slow network gets a trial now and then.
+        self.assertLess(sent["eth0"], total / 10, sent)
         self.assertGreater(min(sent["eth1"], sent["eth2"]), total / 4, sent)
         self.assertIn("sends to rank 0 over eth1, eth2\n", job[1].output())
         self.assertIn("by the network, over eth1, eth2;", job[1].output())
