@@ -63,7 +63,7 @@ enum class RootReply : std::uint8_t {
   table,     ///< Followed by ranks, each with its offer.
   failure,   ///< Followed by the error.
   warning,   ///< Followed by a text that names the late ranks. More frames will come.
-  not_yet,   ///< The root waits for another rank to come first, and closes the connection.
+  not_yet,   ///< The root does not take this rank yet, and closes the connection.
   token      ///< Followed by the root's own token, masked, for a rank that came with another.
 };
 
