@@ -5,7 +5,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from tests.faults.job import FaultCase, Job
+from tests.faults.job import FaultCase, Job, eventually
 from tests.faults.network import Lab
 
 WORK = "sum:1 sum:300007 others:20011 all_to_all:70001 split random_tags:1"
@@ -106,6 +106,12 @@ class Plugins(FaultCase):
         job.start_rank(0, "sum:1")
         job.start_rank(1, "sum:1", LOOPBACK_NET_FAULT="connect")
         job.hear([0, 1], "system by 1: .*rank 1 to rank 0 .*from loop0 to loop0, connect of")
+
+    def test_a_plugin_that_never_connects_gets_a_warning_with_the_devices(self) -> None:
+        job = self.job(2, LOOPBACK_NET_FAULT="silence", CCL_TIMEOUT="8").start("sum:1")
+        warning = "WARN the plugin Loopback has not connected loop0 of rank 0 and loop0 of rank 1"
+        eventually(lambda: warning in job.output() or job[0].has_ended())
+        self.assertIn(warning, job.output())
 
     def test_a_send_that_fails_fails_every_rank(self) -> None:
         job = self.job(2)

@@ -18,6 +18,9 @@ class AnyStack {
 
   Result<Bytes> open(TransportContext& context);
   Reach reach(TransportContext& context, int peer, ByteView address);
+  void after_reach(TransportContext& context) {
+    for (const auto& member : members_) member->after_reach(context);
+  }
   Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
                                         ByteView address);
   /// Returns the NICs of the first member that has any.

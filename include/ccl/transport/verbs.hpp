@@ -31,7 +31,7 @@ class Verbs {
     return own_address_;
   }
 
-  Reach reach(TransportContext& context, int peer, ByteView address) const {
+  Reach reach(TransportContext& context, int peer, ByteView address) {
     if (!reserve_.warning.empty()) context.membership().log.warn_once(reserve_.warning);
     detail::Decoder own{own_address_};
     detail::Decoder other{address};
@@ -41,6 +41,7 @@ class Verbs {
     }
     const std::string fabric = own.string();
     if (other.string() != fabric) return Reach::no("one rank has InfiniBand and the other RoCE");
+    ++reached_;
     std::string reason = fabric + " from";
     for (const auto& port : ports_)
       reason += detail::text(" {} GID {}", port->label(), port->gid_index);
@@ -50,6 +51,9 @@ class Verbs {
             .offloaded = true,
             .takes_device_memory = true};
   }
+
+  /// Not part of the interface. It frees the locked memory of peers that other transports reach.
+  void after_reach(TransportContext& context) { reserve_.keep(registrations(context, reached_)); }
 
   [[nodiscard]] std::vector<std::string> nics(TransportContext& /*context*/) const {
     std::vector<std::string> names;
@@ -77,10 +81,10 @@ class Verbs {
  private:
   static constexpr std::size_t largest_payload = 256 << 10;
 
-  /// Fills `ports_`, or returns why there is none. A port counts as usable if it accepts the memory
-  /// and the queue pair of one link.
+  /// Fills `ports_`, or returns why there is none. A port counts as usable if it accepts some
+  /// memory and a queue pair.
   std::string find_ports(const Config& config) {
-    const std::size_t bytes = link_bytes(config);
+    constexpr std::size_t bytes = 4096;
     detail::PortScan scan{config, detail::queue_pair_depth, 2 * largest_payload};
     if (scan.ports.empty()) return scan.skip_reasons;
     const Result<detail::Mapping> trial = detail::Mapping::anonymous(bytes);
@@ -100,26 +104,31 @@ class Verbs {
     return ports_.empty() ? scan.skip_reasons : "";
   }
 
-  static std::size_t link_bytes(const Config& config) {
-    return detail::VerbsLink::memory_needed(config.host_chunk_size
-                                                ? static_cast<std::size_t>(*config.host_chunk_size)
-                                                : largest_payload);
+  static bool has_proxy(const TransportContext& context) {
+    return !context.self().pci_bus_id.empty();
   }
 
-  /// Returns why the links would not fit in `ulimit -l`, and then gives up the ports. The ranks
-  /// have not met yet, so every peer counts as remote.
-  std::string reserve_locked_memory(const TransportContext& context) {
-    const auto peers = static_cast<std::size_t>(context.size() - 1);
+  /// Returns how often links to that many peers may register their slots.
+  [[nodiscard]] std::size_t registrations(const TransportContext& context,
+                                          std::size_t peers) const {
+    if (peers == 0) return 0;
     const std::size_t rails = detail::min(ports_.size(), detail::max_rails);
     // Each peer may get a link for each direction of transfers, and one for direct schedules. Each
     // rail has two trees, in which a rank has at most five neighbours, the ring's included.
-    std::size_t count = rails * (3 * peers + (2 * rails - 1) * detail::min<std::size_t>(peers, 5));
-    // A proxy has a link to each peer on each port.
-    const bool has_proxy = !context.self().pci_bus_id.empty();
-    if (has_proxy) count += peers * ports_.size();
-    // One more stands for the queues.
-    const MaybeError error = reserve_.fill(
-        ports_.front(), link_bytes(has_proxy ? Config{} : context.config()), count + 1);
+    const std::size_t links = 3 * peers + (2 * rails - 1) * detail::min<std::size_t>(peers, 5);
+    // A proxy has a link to each peer on each port. One more stands for the queues' own memory.
+    return rails * links + (has_proxy(context) ? peers * ports_.size() : 0) + 1;
+  }
+
+  /// Returns why the links would not fit in `ulimit -l`, and then gives up the ports. The ranks
+  /// have not met yet, so every peer counts.
+  std::string reserve_locked_memory(const TransportContext& context) {
+    const std::optional<int> chunk = context.config().host_chunk_size;
+    const std::size_t payload =
+        chunk && !has_proxy(context) ? static_cast<std::size_t>(*chunk) : largest_payload;
+    const MaybeError error =
+        reserve_.fill(ports_.front(), detail::VerbsLink::memory_needed(payload),
+                      registrations(context, static_cast<std::size_t>(context.size() - 1)));
     if (!error) return {};
     ports_.clear();
     reserve_.warning = detail::text("RDMA is not used, since {}", error->what());
@@ -140,6 +149,8 @@ class Verbs {
   detail::VerbsPorts ports_;
   detail::MemoryRegistry registry_;
   detail::LockedMemoryReserve reserve_;
+  /// Counts the calls of `reach` that succeeded.
+  std::size_t reached_ = 0;
   Bytes own_address_;
 };
 

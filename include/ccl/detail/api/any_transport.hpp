@@ -42,6 +42,8 @@ class AnyTransport {
   virtual AnyStack* as_stack() = 0;
   virtual Result<Bytes> open(TransportContext& context) = 0;
   virtual Reach reach(TransportContext& context, int peer, ByteView address) = 0;
+  /// Is called when `reach` has been asked once about each peer.
+  virtual void after_reach(TransportContext& context) = 0;
   virtual Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
                                                 ByteView address) = 0;
   /// Returns null if the transport registers nothing.
@@ -80,6 +82,9 @@ class ErasedTransport final : public AnyTransport {
   Result<Bytes> open(TransportContext& context) override { return transport_.open(context); }
   Reach reach(TransportContext& context, int peer, ByteView address) override {
     return transport_.reach(context, peer, address);
+  }
+  void after_reach([[maybe_unused]] TransportContext& context) override {
+    if constexpr (requires { transport_.after_reach(context); }) transport_.after_reach(context);
   }
   Result<std::unique_ptr<Link>> connect(TransportContext& context, const LinkSpec& spec,
                                         ByteView address) override {

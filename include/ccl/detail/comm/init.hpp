@@ -230,6 +230,7 @@ class Init {
     // An error waits for the barrier, or this rank could be gone before a peer had connected to it.
     MaybeError own_error = catching([&]() -> MaybeError {
       if (MaybeError error = check_reachability(link_kinds)) return error;
+      core.transport->after_reach(core.context);
       if (!planner_.is_leader(core.rank())) return {};
       return route_node(item(node_routes, core.rank()));
     });

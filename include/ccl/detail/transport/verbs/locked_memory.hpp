@@ -32,7 +32,7 @@ class LockedMemoryReserve {
       if (region) regions_.push_back(std::move(*region));
       // Only a process with CAP_IPC_LOCK gets past the limit.
       if (region && regions_.size() * bytes <= limit) continue;
-      release(regions_.size());
+      keep(0);
       return region ? MaybeError{} : Error{Errc::system, problem};
     }
     if (count * bytes > limit) warning = problem;
@@ -40,8 +40,11 @@ class LockedMemoryReserve {
   }
 
   /// Makes room for that many registrations.
-  void release(std::size_t count) {
-    for (; count > 0 && !regions_.empty(); --count) regions_.pop_back();
+  void release(std::size_t count) { keep(regions_.size() - min(count, regions_.size())); }
+
+  /// Frees all but that many registrations.
+  void keep(std::size_t count) {
+    while (regions_.size() > count) regions_.pop_back();
     if (regions_.empty()) buffer_ = {};
   }
 
