@@ -49,7 +49,7 @@ TEST_CASE("a plugin carries device memory in the way that it offers, from thread
       comm.all_reduce(data, ccl::sum, bench.stream());
       expect_all(bench, data, 3);
     }
-    // The progress thread connects this call's link.
+    // The progress thread has no GPU, and asks for this call's link.
     comm.barrier(ccl::async).wait();
     comm.check();
   };

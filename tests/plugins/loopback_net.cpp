@@ -300,14 +300,19 @@ struct Settings {
   int traffic_class;
 };
 
-/// Like aws-ofi-nccl, it needs the communicator's GPU to be current where it connects.
+/// Like aws-ofi-nccl, it needs a communicator to connect on one thread of its own, on which its GPU
+/// is current.
 struct Context {
   int gpu = current_gpu();
+  pid_t creator = ::gettid();
+  pid_t connector = 0;
 };
 
-bool is_usable(void* context) {
-  if (static_cast<Context*>(context)->gpu == current_gpu()) return true;
-  logger(2, 16, __FILE__, __LINE__, "this thread has GPU %d", current_gpu());
+bool is_usable(void* handle) {
+  Context& context = *static_cast<Context*>(handle);
+  if (context.connector == 0 && ::gettid() != context.creator) context.connector = ::gettid();
+  if (context.connector == ::gettid() && context.gpu == current_gpu()) return true;
+  logger(2, 16, __FILE__, __LINE__, "called on the wrong thread, with GPU %d", current_gpu());
   return false;
 }
 
