@@ -60,7 +60,10 @@ class RootPlacement {
 
   [[nodiscard, gnu::cold]] Result<Listener> listen() const {
     const SocketAddress& first = addresses_.front();
-    return is_wildcard(first) ? listen_on_all(first.port(), config_) : listen_on(first);
+    if (!is_wildcard(first)) return listen_on(first);
+    // An address that the user has written out counts for more than CCL_SOCKET_FAMILY.
+    const bool keeps_family = !root_.name.empty() || allows_family(config_, root_.address);
+    return listen_on_all(first.port(), keeps_family ? config_ : Config{});
   }
 
   /// Starts a root in the process of `rank` that ends if no rank comes within `idle_timeout`.
