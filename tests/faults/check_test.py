@@ -92,6 +92,18 @@ class Check(FaultCase):
         self.assertIn("A slow link at node5 (eth0), when it sends", report["problems"][0]["cause"])
         self.assertEqual(len(report["links"]), 28)
 
+    def test_a_distant_host_is_found(self) -> None:
+        lab = Lab(self)
+        distant, gateway = lab.distant_cluster(2, delay_ms=20)
+        lab.plug(gateway, "eth1", "10.9.0.1/24")
+        gateway.run("ip link add up name relay type bridge")
+        gateway.run("ip link set eth0 master relay; ip link set eth1 master relay")
+        distant.run("ip link set eth0 mtu 1500")
+        hosts = [distant, lab.host("node2"), lab.host("node3")]
+        for index in (1, 2):
+            lab.plug(hosts[index], "eth0", f"10.1.0.{index + 2}/24")
+        self.assertIn(("latency", ["node0"]), problems_of(self.report(hosts, 1)))
+
     def test_a_closed_port_is_found_although_no_communicator_forms(self) -> None:
         hosts = Lab(self).cluster(4)
         hosts[2].drop('iifname != "lo" tcp sport != 2000')
@@ -105,6 +117,11 @@ class Check(FaultCase):
         hosts = Lab(self).cluster(2)
         hosts[1].filter('iifname != "lo" tcp flags == syn reject with tcp reset')
         self.assertEqual(problems_of(self.report(hosts, 1)), [("one_way", ["node1"])])
+
+    def test_a_host_that_cannot_make_its_links_says_why(self) -> None:
+        report = self.report(Lab(self).cluster(3), 1, {2: ["env", "CCL_SOCKET_IFNAME=ib0"]})
+        self.assertEqual(problems_of(report), [("error", ["node2"])], report)
+        self.assertIn("matches CCL_SOCKET_IFNAME=ib0", report["problems"][0]["cause"])
 
     def test_a_path_that_loses_long_packets_is_found(self) -> None:
         hosts = Lab(self).cluster(3)

@@ -135,8 +135,7 @@ class LinkFindings {
           group.host < 0 ? "A slow link in the network between them. Check the switches' uplinks."
                          : slow_host_cause(group));
     }
-    for (const Group& group :
-         groups_of([&](const LinkResult& link) { return is_distant(link) && !is_narrow(link); })) {
+    for (const Group& group : groups_of(is_distant)) {
       add("latency", group,
           text("took {} for a short message, where {} is usual",
                latency_text(median(group, &LinkResult::message)),
