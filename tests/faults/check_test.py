@@ -10,7 +10,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from scripts.process import BUILD
+from scripts.process import BUILD, ROOT
 from scripts.toolchain import built
 from tests.faults.job import Child, FaultCase, eventually
 from tests.faults.network import Host, Lab
@@ -177,6 +177,12 @@ class Check(FaultCase):
             (port / "state").write_text("4: ACTIVE\n")
             report = self.report(hosts, 1, prefixes, **env)
         self.assertEqual(problems_of(report), [("locked_memory", ["node"])])
+
+    def test_a_job_that_fails_although_its_links_work_is_found(self) -> None:
+        prefixes = {1: ["env", f"CCL_TOPO_FILE={ROOT}/docs/example-server.xml"]}
+        report = self.report([Lab(self).host("node")] * 2, 1, prefixes, CCL_COMM_ID="")
+        self.assertEqual(problems_of(report), [("job", [])])
+        self.assertIn("disagree on its topology", report["problems"][0]["cause"])
 
     def test_it_runs_under_mpirun(self) -> None:
         mpirun = shutil.which("mpirun.openmpi")

@@ -65,6 +65,7 @@ class Survey {
     }
     for (const auto& [kind, by_host] : times) {
       std::vector<Usual> of_hosts;
+      of_hosts.reserve(by_host.size());
       for (const auto& [host, own] : by_host) of_hosts.push_back(quantiles(own, 0.25));
       usual_[kind] = quantiles(of_hosts, 0.5);
       usual_[kind].fast_byte = quantile(directions[kind], 0.1);

@@ -131,6 +131,7 @@ struct Routing {
     const auto nearest = [&](int of) { return item(node_of(of).sites, site_of(of)).nearest; };
     const std::vector<int> ports = agree_on_ports(own_rank, peer, nearest(own_rank), nearest(peer));
     std::vector<std::string> names;
+    names.reserve(ports.size());
     for (int index = 0; index < count_of(ports); ++index)
       names.push_back(
           item(own_node().ports, item(ports, (own_rank + peer + index) % count_of(ports))));
