@@ -33,7 +33,10 @@ int times(int a, int b) { return a * b; }
 template <class How>
 constexpr bool takes_as_stream = requires(Comm& comm, std::span<int> data, How how) {
   comm.all_reduce(data, ccl::sum, how);
-} || requires(Comm& comm, std::span<int> data, How how) { comm.send(data, 0, how); };
+} || requires(Comm& comm, std::span<int> data, How how) {
+  // The form that refuses a bare number as a tag has a result.
+  { comm.send(data, 0, how) } -> std::same_as<void>;
+};
 
 }  // namespace
 

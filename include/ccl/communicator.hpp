@@ -121,7 +121,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
   using RefusedCalls::all_gather, RefusedCalls::all_gather_v, RefusedCalls::all_reduce,
       RefusedCalls::all_to_all, RefusedCalls::all_to_all_v, RefusedCalls::broadcast,
       RefusedCalls::exclusive_scan, RefusedCalls::gather, RefusedCalls::gather_v,
-      RefusedCalls::recv, RefusedCalls::reduce, RefusedCalls::reduce_scatter,
+      RefusedCalls::probe, RefusedCalls::recv, RefusedCalls::reduce, RefusedCalls::reduce_scatter,
       RefusedCalls::reduce_scatter_v, RefusedCalls::scan, RefusedCalls::scatter,
       RefusedCalls::scatter_v, RefusedCalls::send;
   using ZeroForms::all_gather, ZeroForms::all_gather_v, ZeroForms::all_reduce,

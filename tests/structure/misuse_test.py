@@ -26,6 +26,8 @@ NOT_PLAIN = "ccl: the elements must be trivially copyable"
 TOO_LARGE = "ccl: an element that is reduced can have at most 64 KiB"
 NO_DEVICE = "ccl: a call with a stream needs a stack with CudaP2p, such as ccl::CudaStack"
 NO_BUFFER = "ccl: this call needs a buffer, like std::span{pointer, count} or std::span{&value, 1}"
+NO_TAG = "ccl: a tag is written as ccl::Tag{n}"
+NO_INIT = "ccl: exclusive_scan needs an initial value before the op"
 
 HOST_PRELUDE = """\
 #include <ccl/ccl.hpp>
@@ -150,6 +152,19 @@ HOST_MISUSES = [
     ),
     Misuse(
         "comm.scan(1.5, ccl::sum, ccl::async).wait()", "(void)comm.scan(1.5, ccl::sum)", NO_BUFFER
+    ),
+    Misuse("comm.send(vec<int>, 1, 5)", "comm.send(vec<int>, 1, ccl::Tag{5})", NO_TAG),
+    Misuse("comm.recv(vec<int>, 1, 0)", "comm.recv(vec<int>, 1, ccl::Tag{0})", NO_TAG),
+    Misuse("comm.probe(1, 5U)", "comm.probe(1, ccl::Tag{5U})", NO_TAG),
+    Misuse(
+        "(void)comm.exclusive_scan(1, ccl::sum)",
+        "(void)comm.exclusive_scan(1, 0, ccl::sum)",
+        NO_INIT,
+    ),
+    Misuse(
+        "(void)comm.exclusive_scan(vec<int>, vec<int>, ccl::max)",
+        "comm.exclusive_scan(vec<int>, vec<int>, 0, ccl::max)",
+        NO_INIT,
     ),
 ]
 

@@ -120,7 +120,11 @@ consteval bool check_mode() {
   static_assert(!averages, "ccl: a scan cannot take avg; scan with sum, and divide the result");
   static_assert(!scans, "ccl: a scan works only on host memory, so it cannot take a stream");
   static_assert(!compound, "ccl: arrays and pairs are reduced only on host memory, with no stream");
-  static_assert(refused || HasDevice || !OnStream<How>,
+  // A 0 in the place of a tag is taken for the default stream.
+  constexpr bool may_be_tag = Kind == Collective::transfer && !HasDevice && OnStream<How>;
+  static_assert(!may_be_tag,
+                "ccl: a tag is written as ccl::Tag{n}, and a stream needs a stack with CudaP2p");
+  static_assert(refused || may_be_tag || HasDevice || !OnStream<How>,
                 "ccl: a call with a stream needs a stack with CudaP2p, such as ccl::CudaStack");
   return !refused && (HasDevice || !OnStream<How>);
 }
