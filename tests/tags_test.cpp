@@ -1,6 +1,8 @@
 #include <array>
 #include <functional>
+#include <memory>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -19,6 +21,34 @@ using ccl::Request;
 using ccl::Tag;
 using namespace ccl::testing;
 using Comm = ccl::Communicator<>;
+
+/// Like a queue pair of RDMA, it does not notice that its peer has gone.
+class UnwatchedLink final : public ccl::Link {
+ public:
+  explicit UnwatchedLink(std::unique_ptr<Link> link) : link_{std::move(link)} {}
+
+  std::byte* reserve(std::size_t bytes) override { return link_->reserve(bytes); }
+  bool post(const ccl::Envelope& envelope, const std::byte* payload) override {
+    return link_->post(envelope, payload);
+  }
+  ccl::Message poll() override { return link_->poll(); }
+  void release() override { link_->release(); }
+  bool flush() override { return link_->flush(); }
+  ccl::Wakeup arm(ccl::Need /*need*/) override { return {}; }
+
+ private:
+  std::unique_ptr<Link> link_;
+};
+
+struct Unwatched : ccl::InProcess {
+  static ccl::Result<std::unique_ptr<ccl::Link>> connect(ccl::TransportContext& context,
+                                                         const ccl::LinkSpec& spec,
+                                                         ccl::ByteView address) {
+    auto link = InProcess::connect(context, spec, address);
+    if (!link) return link;
+    return std::unique_ptr<ccl::Link>{new UnwatchedLink{std::move(*link)}};
+  }
+};
 
 }  // namespace
 
@@ -76,7 +106,7 @@ TEST_CASE("a wrong tag, source or buffer is refused, and the communicator stays 
   CHECK(refuses([&] { comm.send(value, 0, Tag{-1}); }, "a tag must be from 0"));
   CHECK(refuses([&] { comm.probe(0, Tag{std::size_t{1} << 32}); }, "a tag must be from 0"));
   CHECK(refuses([&] { comm.probe(-1); }, "the peer is -1"));
-  CHECK(refuses([&] { comm.send(value, any_source); }, "the peer is"));
+  CHECK(refuses([&] { comm.send(value, any_source); }, "cannot go to any_source"));
   CHECK(refuses([&] { ccl::group([&] { comm.probe(0); }); }, "inside a group"));
   for (const int source : {0, any_source}) {
     Request first = comm.recv(value, source, Tag{1}, ccl::async);
@@ -139,6 +169,71 @@ TEST_CASE("a wait for any source outlasts senders that leave, and fails when all
   job.require_end();
   job.check_said(0, "ready");
   job.check_said(0, "peer_lost", "every other rank has left");
+}
+
+TEST_CASE("a wait for any source ends when ranks of other hosts have left without a word") {
+  // Rank 3 is no neighbour of rank 0, which learns no more than that its port refuses.
+  WorkerJob job;
+  for (int rank = 0; rank < 6; ++rank)
+    job.start_rank(rank, 6, "tcp", "barrier recv_any@0", {{"CCL_HOSTID", std::to_string(rank)}});
+  job.require_end();
+  job.check_said(0, "peer_lost", "every other rank has left");
+}
+
+TEST_CASE("a wait ends with the last message of a rank that has left, whatever the link") {
+  const int source = GENERATE(1, +any_source);
+  const auto body = [&](ccl::Communicator<Unwatched>& comm, Findings& expect) {
+    std::array value{comm.rank()};
+    if (comm.rank() == 1) {
+      for (const int tag : {1, 2, 3}) comm.send(value, 0, Tag{tag});
+      return;
+    }
+    for (const int tag : {3, 2}) comm.recv(value, source, Tag{tag});
+    expect(throws([&] { comm.probe(source); }, Errc::peer_lost,
+                  {"has left", "rank 0 waits in probe", "with tag 1 instead"}));
+  };
+  check_on_ranks<Unwatched>(2, body);
+}
+
+TEST_CASE("a wait for any source names a rank that has thrown, while the others wait too") {
+  const auto manage = [](Comm& comm, Findings& expect) {
+    if (comm.rank() == 3) throw std::logic_error{"on purpose"};
+    const auto wait = [&] { comm.probe(comm.rank() == 0 ? any_source : 0); };
+    expect(throws(wait, Errc::peer_lost, {"rank 3 (", "threw", "probe from any rank"}));
+  };
+  Findings findings;
+  CHECK_THROWS_AS(ccl::run_local(6, [&](Comm& comm) { manage(comm, findings); },
+                                 {.timeout = std::chrono::seconds{30}}),
+                  std::logic_error);
+  findings.report();
+}
+
+TEST_CASE("a deadlock with a wait for any source names a rank that has returned") {
+  WorkerJob job =
+      WorkerJob::over("in_process", 3, "return@2 recv_any@0 recv_tag@1", {{"CCL_TIMEOUT", "2"}});
+  job.require_end();
+  job.check_said(0, "timeout", "rank 2 has left, and may have been the sender");
+}
+
+TEST_CASE("a receive can be cancelled before or after its peer leaves") {
+  const std::string stack = GENERATE("in_process", "shm", "tcp");
+  CAPTURE(stack);
+  // The lower rank makes a link, so the two directions differ. Each sleep outlasts the time in
+  // which a rank finds that a peer has left, and then fails.
+  WorkerJob job = WorkerJob::over(stack, 4,
+                                  "recv_in_background:3@0 recv_in_background:1@2 barrier "
+                                  "return@1 return@3 sleep:800 cancel recv_in_background:3@0 "
+                                  "recv_in_background:1@2 cancel send_tag@2 recv_any@0 sleep:800 "
+                                  "healthy");
+  job.require_success(4);
+}
+
+TEST_CASE("a receive that is polled fails when its peer has left") {
+  const int waiter = GENERATE(0, 1);
+  const std::string peer = std::to_string(1 - waiter);
+  WorkerJob job{2, "shm", "return@" + peer + " recv_in_background:" + peer + " poll"};
+  job.require_end();
+  job.check_said(waiter, "peer_lost by " + peer, "waits in send/recv");
 }
 
 TEST_CASE("a send that was overtaken and never received is reported with its tag") {

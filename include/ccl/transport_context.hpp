@@ -80,7 +80,7 @@ class TransportContext {
   }
 
   /// These two are not part of the interface. If there is an `on_symptom`, `suspect` calls only
-  /// that.
+  /// that, and so does `take_socket` if the socket will not come.
   explicit TransportContext(detail::Membership& own,
                             detail::Function<void(const Error&)> on_symptom = {})
       : membership_{&own}, on_symptom_{std::move(on_symptom)} {}

@@ -155,7 +155,13 @@ class Script {
     } else if (name == "send_numbers") {
       comm_.send(std::span{own}.first(static_cast<std::size_t>(number)), 1);
     } else if (name == "send_in_background") {
-      background_ = comm_.send(outgoing_, number, async);
+      background_ = comm_.send(background_data_, number, async);
+    } else if (name == "recv_in_background") {
+      background_ = comm_.recv(background_data_, number, async);
+    } else if (name == "cancel") {
+      expect(background_.cancel(), "cancel");
+    } else if (name == "poll") {
+      wait_until([this] { return background_.test(); }, "request");
     } else if (name == "send_doubles") {
       const std::vector<double> doubles(static_cast<std::size_t>(number));
       comm_.send(doubles, 1);
@@ -336,7 +342,7 @@ class Script {
   std::map<std::string, Comm> related_comms_;
   std::jthread row_thread_;
   std::jthread aborter_;
-  Numbers outgoing_ = Numbers(transfer_count);
+  Numbers background_data_ = Numbers(transfer_count);
   Request background_;
 };
 

@@ -17,12 +17,16 @@ CCL_IMPL const Peer& TransportContext::peer(int rank) const {
 }
 
 CCL_IMPL void TransportContext::request_socket(int peer, SocketKind kind, std::uint64_t topic) {
-  if (rank() < peer) return membership_->connector().dial(peer, kind, topic);
-  membership_->connector().expect(peer, kind, topic);
+  const bool keeps_error = static_cast<bool>(on_symptom_);
+  if (rank() < peer) return membership_->connector().dial(peer, kind, topic, keeps_error);
+  membership_->connector().expect(peer, kind, topic, keeps_error);
 }
 
 CCL_IMPL Socket TransportContext::take_socket(int peer, std::uint64_t topic) {
-  return membership_->connector().take(peer, topic);
+  Result<Socket> socket = membership_->connector().take(peer, topic);
+  if (socket) return std::move(*socket);
+  suspect(socket.error());
+  return {};
 }
 
 CCL_IMPL void TransportContext::wake(int rank) const {

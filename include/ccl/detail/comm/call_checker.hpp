@@ -114,8 +114,9 @@ class CallChecker {
         call.peer = given_.root;
         call.sends = given_.sends;
         if (given_.tag < 0) refuse("a tag must be from 0 to {}", INT_MAX);
-        if (given_.root == any_source && !given_.sends) return;
-        return expect_rank("peer");
+        if (given_.root != any_source) return expect_rank("peer");
+        if (given_.sends) refuse("a send cannot go to any_source");
+        return;
     }
   }
 

@@ -105,6 +105,7 @@ struct Core final : HostNetwork {
   /// Called when an exception is ending this rank, which must not wait for its peers.
   [[gnu::cold]] void unwind() {
     unchecked->dismiss();
+    membership.transfers.signals().announce_exception();
     if (device && !device->is_idle()) abort_on_exception("a call with a stream");
   }
 

@@ -17,6 +17,23 @@ struct AllDone {
   mutable const Deferred* pending;
 };
 
+/// Marks the calls of a list as awaited while it lives.
+class Awaiting {
+ public:
+  explicit Awaiting(Deferred* first) : first_{first} { mark(true); }
+  Awaiting(const Awaiting&) = delete;
+  Awaiting& operator=(const Awaiting&) = delete;
+  ~Awaiting() { mark(false); }
+
+ private:
+  void mark(bool has_waiter) const {
+    for (Deferred& call : CallRange{first_})
+      call.host.has_waiter.store(has_waiter, std::memory_order_relaxed);
+  }
+
+  Deferred* first_;
+};
+
 /// Drives the calls' engines on this thread, until the calls are done or the deadline has passed.
 /// Returns whether they are done.
 inline bool drive_calls(Deferred& first, Clock::time_point deadline = Clock::time_point::max()) {
@@ -34,6 +51,7 @@ inline bool drive_calls(Deferred& first, Clock::time_point deadline = Clock::tim
     several.push_back(engine);
     driver = {several, driver.oversubscribed || call.executor->oversubscribed()};
   }
+  const Awaiting awaiting{&first};
   const bool done = driver.drive([&all_done] { return all_done(); }, deadline);
   for (SharedEngine* engine : driver.engines) engine->leave();
   return done;
@@ -72,12 +90,7 @@ struct RequestAccess {
 
   static bool test(Request& request) {
     if (!request.calls_->guard.original()) return refuse_child();
-    const HostExecutor* advanced = nullptr;
-    for (const Deferred& call : CallRange{request.calls_.get()}) {
-      if (call.host.is_done() || call.executor.get() == advanced) continue;
-      advanced = call.executor.get();
-      call.executor->advance(false);
-    }
+    advance_once(request.calls_.get());
     if (!AllDone{request.calls_.get()}()) return false;
     complete(request);
     return true;
@@ -153,6 +166,16 @@ struct RequestAccess {
       spare.take_back(call);
     }
     return true;
+  }
+
+  static void advance_once(Deferred* first) {
+    const Awaiting awaiting{first};
+    const HostExecutor* advanced = nullptr;
+    for (const Deferred& call : CallRange{first}) {
+      if (call.host.is_done() || call.executor.get() == advanced) continue;
+      advanced = call.executor.get();
+      call.executor->advance(false);
+    }
   }
 
   template <class Test>

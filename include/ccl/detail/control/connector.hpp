@@ -62,30 +62,35 @@ class Connector {
   [[nodiscard]] PeerRoutes& routes() { return routes_; }
 
   /// Connects to the peer. Both ends then get their socket with `take`. If that fails, so does the
-  /// communicator, unless the socket is a subflow.
-  [[gnu::cold]] void dial(int peer, SocketKind kind, std::uint64_t topic) {
-    control_.loop().post([this, peer, kind, topic]() noexcept {
-      dialer_.request(peer, kind, topic, [this, peer, topic](Dialed& outcome) noexcept {
-        if (outcome.socket) return deliver(peer, topic, *outcome.socket);
-        if (!is_subflow(topic)) control_.suspect(outcome.socket.error());
-      });
+  /// communicator, unless the socket is a subflow. With `keeps_error`, only `take` reports it.
+  [[gnu::cold]] void dial(int peer, SocketKind kind, std::uint64_t topic,
+                          bool keeps_error = false) {
+    control_.loop().post([this, peer, kind, topic, keeps_error]() noexcept {
+      dialer_.request(peer, kind, topic,
+                      [this, peer, topic, keeps_error](Dialed& outcome) noexcept {
+                        if (outcome.socket) return deliver(peer, topic, *outcome.socket);
+                        const std::lock_guard lock{mutex_};
+                        if (!is_subflow(topic))
+                          give_up(peer, topic, keeps_error, outcome.socket.error());
+                      });
     });
   }
 
-  /// Declares that the peer will dial, and fails the communicator if the peer leaves instead.
-  [[gnu::cold]] void expect(int peer, SocketKind kind, std::uint64_t topic) {
+  /// Declares that the peer will dial. If it leaves instead, that fails as `dial` does.
+  [[gnu::cold]] void expect(int peer, SocketKind kind, std::uint64_t topic, bool keeps_error) {
     const std::lock_guard lock{mutex_};
     if (find(ready_, peer, topic) != ready_.end()) return;
-    expected_.push_back({peer, topic, {}, kind});
+    expected_.push_back({peer, topic, {}, {}, kind, keeps_error});
     if (!std::exchange(watching_, true)) control_.loop().post([this] { probe_expected(); });
   }
 
   /// Returns an empty descriptor until the socket is connected, which rings the doorbell.
-  Descriptor take(int peer, std::uint64_t topic) {
+  Result<Descriptor> take(int peer, std::uint64_t topic) {
     const std::lock_guard lock{mutex_};
     const auto found = find(ready_, peer, topic);
-    if (found == ready_.end()) return {};
-    Descriptor socket = std::move(found->socket);
+    if (found == ready_.end()) return Descriptor{};
+    Result<Descriptor> socket = std::move(found->socket);
+    if (found->error) socket = *found->error;
     ready_.erase(found);
     return socket;
   }
@@ -138,7 +143,10 @@ class Connector {
     int peer;
     std::uint64_t topic;
     Descriptor socket;
+    /// Why the socket will not come.
+    MaybeError error{};
     SocketKind kind{};
+    bool keeps_error = false;
     bool probing = false;
   };
   using Entries = std::list<Entry>;
@@ -176,8 +184,18 @@ class Connector {
     entry->probing = false;
     if (result || result.error().code() != Errc::peer_lost || dialer_.is_arriving(peer, topic))
       return;
-    control_.suspect(rank_error(Errc::peer_lost, peer, "rank {} left while rank {} waited for it",
-                                peer, control_.rank()));
+    give_up(peer, topic, entry->keeps_error,
+            rank_error(Errc::peer_lost, peer, "rank {} left while rank {} waited for it", peer,
+                       control_.rank()));
+    expected_.erase(entry);
+  }
+
+  /// This needs the lock.
+  [[gnu::cold]] void give_up(int peer, std::uint64_t topic, bool keeps_error,
+                             const Error& error) noexcept {
+    if (!keeps_error) return control_.suspect(error);
+    ready_.push_back({peer, topic, {}, error});
+    control_.doorbell().ring();
   }
 
   void on_incoming(Descriptor& socket, SocketHeader header) noexcept {

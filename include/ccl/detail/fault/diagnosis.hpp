@@ -58,6 +58,10 @@ class Diagnosis {
     });
   }
 
+  /// Returns whether a receive from any source has found that every other rank is gone or refuses
+  /// connections. Any thread may call it. Relaxed: no other data depends on it.
+  [[nodiscard]] bool is_alone() const { return is_alone_.load(std::memory_order_relaxed); }
+
   /// Replaces the timeout, for the waits in progress too. Any thread may call it.
   [[gnu::cold]] void set_timeout(std::chrono::milliseconds timeout) {
     control_.loop().post([this, timeout]() noexcept { timeout_ = timeout; });
@@ -104,6 +108,7 @@ class Diagnosis {
   static constexpr std::chrono::milliseconds query_interval{250};
   /// Every waiting rank follows a chain, so before the timeout the chains are kept short.
   static constexpr std::size_t max_hops_before_timeout = 16;
+  static constexpr int max_probed_senders = 16;
 
   [[nodiscard]] bool failed() const { return control_.health().failed(); }
 
@@ -177,11 +182,18 @@ class Diagnosis {
     };
     if (can_send() && status_query_.ask(first, {wait.in}, query_interval).state.waits.empty())
       return;
+    const bool has_left = first != control_.rank() && !can_send();
     do {
       wait.awaited = (wait.awaited + 1) % control_.size();
     } while (wait.awaited != first && !can_send());
+    if (!can_send()) is_alone_.store(true, std::memory_order_relaxed);
     related_comms_.set_wait(kind, wait);
     stall.next_sender_check = now + check_interval / 2;
+    // Ranks tend to leave together, and over a network it takes a second to find that one has.
+    for (int ahead = 1; has_left && ahead < min(control_.size(), max_probed_senders); ++ahead) {
+      wait.awaited = (wait.awaited + 1) % control_.size();
+      if (can_send()) status_query_.ask(wait.awaited, {wait.in}, std::chrono::seconds{1});
+    }
   }
 
   /// Ranks in different calls may never exchange a message, so their calls are compared here too.
@@ -273,6 +285,7 @@ class Diagnosis {
   const Log& log_;
   std::chrono::milliseconds timeout_;
   Journals journals_;
+  std::atomic<bool> is_alone_{false};
 
   std::mutex reports_mutex_;
   std::array<Report, wait_kinds> reports_{};

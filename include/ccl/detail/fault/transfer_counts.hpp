@@ -165,11 +165,16 @@ class TransferCounts {
       if (std::uint32_t word = 0; unpack(in, word)) signals_.receive(from, flags, word);
       return;
     }
+    if (flags == TransferSignals::exception_flag) {
+      int rank = -1;
+      if (!unpack(in, rank) || !control_.is_rank(rank)) return in.reject();
+      return signals_.flood_exception(rank);
+    }
     Totals totals;
     if (!unpack(in, totals[0], totals[1])) return;
     Partner& peer = partner(from);
     if ((flags & is_final) != 0) {
-      signals_.on_leaving(from, totals[0].sent != 0);
+      signals_.on_leaving(from, totals[0].sent);
       peer.totals = std::move(totals);
       peer.has_totals = true;
     }

@@ -16,6 +16,7 @@ class TransferSignals {
   /// The flags that set these messages apart from those of the TransferCounts.
   static constexpr unsigned signal_flag = 16;
   static constexpr unsigned confirmation_flag = 32;
+  static constexpr unsigned exception_flag = 64;
 
   explicit TransferSignals(ControlPlane& control)
       : control_{control}, peers_(static_cast<std::size_t>(control.size())) {}
@@ -37,6 +38,17 @@ class TransferSignals {
   [[nodiscard]] bool is_sender(int peer) const { return item(peers_, peer).is_sender; }
   [[nodiscard]] int senders() const { return senders_; }
   [[nodiscard]] bool is_leaving(int peer) const { return item(peers_, peer).is_leaving; }
+  /// Returns whether the peer is leaving, and has sent no more than this many messages.
+  [[nodiscard]] bool has_left_after(int peer, std::uint32_t messages) const {
+    return is_leaving(peer) && !comes_before(messages, item(peers_, peer).sent_in_all);
+  }
+  /// Returns the first rank that is known to have left by an exception, or -1.
+  [[nodiscard]] int thrower() const { return thrower_; }
+
+  /// Tells all ranks that an exception is ending this one. Any thread may call it.
+  [[gnu::cold]] void announce_exception() {
+    control_.loop().post([this]() noexcept { flood_exception(control_.rank()); });
+  }
 
   // Only the control thread may call the remaining functions.
 
@@ -49,9 +61,17 @@ class TransferSignals {
     control_.send(from, MessageKind::transfers, pack(confirmation_flag, word));
   }
 
+  [[gnu::cold]] void flood_exception(int rank) noexcept {
+    if (thrower_ >= 0 || control_.health().failed()) return;
+    thrower_ = rank;
+    control_.broadcast(MessageKind::transfers, pack(exception_flag, rank));
+    control_.doorbell().ring();
+  }
+
   /// A rank that leaves does not wait for its signals to be confirmed, but does for its totals.
-  void on_leaving(int rank, bool has_sent) noexcept {
-    if (has_sent) add_sender(item(peers_, rank));
+  void on_leaving(int rank, std::uint32_t sent) noexcept {
+    if (sent != 0) add_sender(item(peers_, rank));
+    item(peers_, rank).sent_in_all = sent;
     item(peers_, rank).is_leaving = true;
   }
 
@@ -60,6 +80,7 @@ class TransferSignals {
     std::atomic<std::uint32_t> told{0};
     std::atomic<std::uint32_t> confirmed{0};
     std::atomic<std::uint32_t> heard{0};
+    std::atomic<std::uint32_t> sent_in_all{0};
     std::atomic<bool> is_sender{false};
     std::atomic<bool> is_leaving{false};
   };
@@ -109,6 +130,7 @@ class TransferSignals {
   ControlPlane& control_;
   std::vector<Peer> peers_;
   std::atomic<int> senders_{0};
+  std::atomic<int> thrower_{-1};
 
   // Only the control thread uses these.
   std::vector<int> unconfirmed_;

@@ -64,7 +64,7 @@ class WaitChain {
     const Errc code = end_ == End::left ? Errc::peer_lost : Errc::timeout;
     bool crosses_comms = false;
     for (const RankWait* hop : hops_) crosses_comms = crosses_comms || !is_own(*hop);
-    const std::string chain = describe_hops(waited, crosses_comms);
+    const std::string chain = describe_hops(waited, crosses_comms) + describe_lost_sender();
     if (!crosses_comms) {
       const int culprit = blamed_->awaited;
       return names.explain(rank_error(
@@ -139,6 +139,17 @@ class WaitChain {
       (out += ", in ") += is_in_job(hop) ? hop.communicator_name.c_str() : "another communicator";
     }
     return out;
+  }
+
+  /// A wait for any source looks like a deadlock if the rank that should send has returned early.
+  [[nodiscard, gnu::cold]] std::string describe_lost_sender() const noexcept {
+    const std::optional<Departure> departure = control_.health().departures().host;
+    const auto takes_any = [&](const RankWait* hop) { return hop->in.takes_any_source(); };
+    if (end_ != End::cycle || !departure || find_in(hops_, takes_any) == nullptr) return {};
+    for (const RankWait* hop : hops_) {
+      if (!is_own(*hop)) return {};
+    }
+    return text("; rank {} has left, and may have been the sender", departure->rank);
   }
 
   [[nodiscard]] bool was_visited(const RankWait& wait) const {

@@ -85,7 +85,7 @@ struct Driver {
     std::vector<pollfd> wakeups;
     engines.front()->swap_wakeups(wakeups);
     bool moved = false;
-    for (SharedEngine* engine : engines) moved = engine->arm(wakeups, is_waiter) || moved;
+    for (SharedEngine* engine : engines) moved = engine->arm(wakeups) || moved;
     // Another thread that ends the calls from here on also ends the sleep.
     if (!moved && !done()) sleep_on(wakeups, duration);
     for (SharedEngine* engine : engines) engine->disarm(wakeups);

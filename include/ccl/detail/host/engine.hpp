@@ -18,7 +18,7 @@ class AnyTransfers {
   virtual void enqueue(HostCall& job) = 0;
   virtual bool advance() = 0;
   virtual void list_blockers(std::vector<Blocker>& out) const = 0;
-  virtual void inspect(Clock::time_point now, bool has_waiter) = 0;
+  virtual void inspect(Clock::time_point now) = 0;
   virtual void withdraw(HostCall& job) = 0;
 
   /// This is exact after `advance`.
@@ -140,10 +140,10 @@ class HostEngine {
   }
 
   /// Fails a call that waits for ranks that have left, and reports long waits to the diagnosis.
-  /// Call this when `advance` has found nothing to do, and say whether a caller is waiting.
-  void inspect(bool has_waiter) {
+  /// Call this when `advance` has found nothing to do.
+  void inspect() {
     const auto now = Clock::now();
-    if (has_transfers()) transfers_->inspect(now, has_waiter);
+    if (has_transfers()) transfers_->inspect(now);
     if (!started_) return;
     check_departure();
     if (now - timer_.update(now) >= Diagnosis::stall_threshold) report();

@@ -65,6 +65,8 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
     job.in_background = true;
     ++tracker_.background_calls;
     if (bytes >= min_urgent_bytes) make_urgent(job);
+    // In a burst of short calls, the two threads would otherwise switch once for each call.
+    if (bytes <= max_short_bytes && tracker_.urgent_calls == 0) pause_thread();
     has_new_calls_ = true;
     starter_.store(::pthread_self(), std::memory_order_relaxed);
     engine_->enqueue(job);
@@ -112,6 +114,7 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
 
  private:
   static constexpr int max_spin_turns = 64;
+  static constexpr std::uint64_t max_short_bytes = 4 << 10;
   /// The caller takes the first steps of a collective of up to this size.
   static constexpr std::uint64_t max_started_bytes = 64 << 10;
   static constexpr std::uint64_t min_urgent_bytes = 1 << 20;

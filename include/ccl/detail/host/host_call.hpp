@@ -25,6 +25,13 @@ struct HostCall {
   /// The owner may destroy the call from here on.
   void mark_done() { done.store(true, std::memory_order_release); }
 
+  /// Returns whether a thread is waiting for the call or testing it. This needs a turn.
+  [[nodiscard]] bool is_awaited() const {
+    return !in_background || has_waiter.load(std::memory_order_relaxed);
+  }
+  /// Returns whether the program counts on a receive, which it might otherwise still cancel.
+  [[nodiscard]] bool is_needed() const { return callback != nullptr || is_awaited(); }
+
   Call call;
   Reducer reducer;
   HostCall* next = nullptr;
@@ -32,6 +39,8 @@ struct HostCall {
   std::atomic<bool> done{false};
   /// Whether the call has returned to its caller, who need not be waiting for it.
   bool in_background = false;
+  /// A request sets this. It is relaxed, since the thread that sets it takes the turn that matters.
+  std::atomic<bool> has_waiter{false};
   /// Whether it is worth waking the progress thread for.
   bool is_urgent = false;
   bool withdrawn = false;

@@ -95,7 +95,7 @@ class SharedEngine {
 
   /// Prepares for a sleep on `wakeups`, and polls once more. Returns whether that found work.
   /// `disarm` must follow in either case.
-  [[gnu::noinline]] bool arm(std::vector<pollfd>& wakeups, bool is_waiter) {
+  [[gnu::noinline]] bool arm(std::vector<pollfd>& wakeups) {
     const Turn turn{*this};
     ++sleepers_;
     if (has_stopped()) return true;
@@ -103,7 +103,7 @@ class SharedEngine {
     engine_->arm(wakeups);
     has_sleeper_to_wake_ = true;
     if (engine_->advance()) return true;
-    engine_->inspect(is_waiter);
+    engine_->inspect();
     return false;
   }
 
@@ -126,6 +126,11 @@ class SharedEngine {
   /// The progress thread makes way for a waiter, who reacts sooner.
   void note_waiter() {
     has_had_waiter_ = true;
+    pause_thread();
+  }
+
+  /// Has the progress thread stop driving until its next tick.
+  void pause_thread() {
     if (duty_ != Duty::driving) return;
     duty_ = Duty::watching;
     tracker_.changed = true;

@@ -41,6 +41,10 @@ inline std::uint64_t offer_of(const Envelope& frame) { return frame.tag[3] >> 8;
 /// After a longer slice a queue lets the others go on, so that an exchange moves both ways at once.
 inline constexpr std::size_t max_short_slice = 4096;
 
+inline const HostCall* first_needed(const CallQueue& receives) {
+  return find_in(receives, [](const HostCall& job) { return job.is_needed(); });
+}
+
 /// What the queues of all peers share.
 struct TransferState {
   explicit TransferState(HostEngine& engine)

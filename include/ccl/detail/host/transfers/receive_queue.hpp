@@ -86,6 +86,14 @@ class ReceiveQueue {
     out.push_back({link_, peer_, Need::message});
   }
 
+  /// Counts the link as closed once a peer that leaves has no more in it. Not all links notice.
+  void check_departure() {
+    if (is_broken() || !matched_.empty() || arriving_ != nullptr ||
+        !state_.signals().has_left_after(peer_, messages_))
+      return;
+    link_health_.record(rank_error(Errc::peer_lost, peer_, "rank {} has left", peer_));
+  }
+
   [[gnu::cold]] void fail() {
     for (CallQueue* queue : {&copied_, &matched_, &posted_}) state_.fail_all(*queue);
     halted_ = true;
@@ -112,6 +120,7 @@ class ReceiveQueue {
       HostCall* const job = take_receive(sent.tag());
       if (job == nullptr) return keep(message);
       if (!match(*job, sent)) return true;
+      ++messages_;
       if (kind == FrameKind::offer) {
         accept(*job, offer_of(frame));
         link_->release();
@@ -199,6 +208,7 @@ class ReceiveQueue {
     if (arriving_ == nullptr) {
       arriving_ = new Unexpected{signature_of(frame)};
       unexpected_.push(*arriving_);
+      ++messages_;
       unexpected_bytes_ += sizeof(Unexpected);
       publish_unexpected();
     }
@@ -282,15 +292,17 @@ class ReceiveQueue {
     return moved;
   }
 
-  /// A peer that has finished does no harm to the receives from any source.
+  /// A peer that has finished does no harm to the receives from any source, nor to those that the
+  /// program may still cancel.
   [[gnu::cold, gnu::noinline]] void report_broken_link() {
     if (has_reported_) return;
     const Error symptom = *link_health_.recorded();
     const bool has_left = symptom.code() == Errc::peer_lost || state_.signals().is_leaving(peer_);
-    if (!busy() && has_left) return;
+    const HostCall* const needed = matched_.empty() ? first_needed(posted_) : &matched_.front();
+    if (needed == nullptr && has_left) return;
     has_reported_ = true;
     if (!busy()) return state_.membership.control.suspect(symptom);
-    CallRecord call = record_of(oldest());
+    CallRecord call = record_of(needed != nullptr ? needed->call : oldest());
     add_unexpected_to(call);
     state_.membership.control.suspect(
         {symptom.code(),
@@ -315,6 +327,8 @@ class ReceiveQueue {
   /// The receives that have their data, and end when the peer has resumed.
   CallQueue copied_;
   StallTimer timer_;
+  /// The number of messages whose first frame has been taken from the link. It wraps around.
+  std::uint32_t messages_ = 0;
 
   OwningQueue<Unexpected> unexpected_;
   /// The unexpected message to which the next frame belongs, if any.

@@ -42,6 +42,7 @@ class Transfers final : public AnyTransfers {
     }
     // The senders take turns at being first, so that none can starve another.
     if (!state_.from_any.empty() && !active_.empty()) active_.push(active_.pop());
+    if (!state_.from_any.empty() && !moved && state_.signals().thrower() >= 0) report_thrower();
     busy = !active_.empty() || !state_.from_any.empty();
     if (!busy || !health().failed()) return moved;
     fail();
@@ -55,7 +56,7 @@ class Transfers final : public AnyTransfers {
     }
   }
 
-  void inspect(Clock::time_point now, bool has_waiter) override {
+  void inspect(Clock::time_point now) override {
     Stall longest{nullptr, nullptr, nullptr};
     const auto consider = [&](const Stall& stall) {
       const Clock::time_point since = stall.timer->update(now);
@@ -64,11 +65,11 @@ class Transfers final : public AnyTransfers {
     for (Pair& pair : active_) {
       if (pair.sends.busy()) consider({&pair.sends.timer(), &pair.sends.oldest(), &pair});
       if (pair.receives.busy()) consider({&pair.receives.timer(), &pair.receives.oldest(), &pair});
+      if (is_receiving(pair)) pair.receives.check_departure();
     }
     if (!state_.from_any.empty()) {
       consider({&state_.from_any_timer, &state_.from_any.front().call, nullptr});
-      // Until a thread waits, the program may still mean to cancel the receive.
-      if (has_waiter) check_senders();
+      check_senders();
     }
     if (longest.timer != nullptr && now - longest.timer->since >= Diagnosis::stall_threshold)
       report(longest);
@@ -148,24 +149,44 @@ class Transfers final : public AnyTransfers {
     }
   }
 
-  /// Fails the communicator if no message can come for the receives from any source.
+  /// Fails the communicator if no message can come for a receive from any source. Until a thread
+  /// waits for it, the program may still mean to cancel it.
   [[gnu::cold]] void check_senders() {
-    ControlPlane& control = state_.membership.control;
+    const HostCall* const awaited =
+        find_in(state_.from_any, [](const HostCall& job) { return job.is_awaited(); });
+    if (awaited == nullptr) return;
+    const ControlPlane& control = state_.membership.control;
+    const bool is_alone = state_.membership.diagnosis.is_alone();
     for (int peer = 0; peer < control.size(); ++peer) {
       const Pair* const pair = item(by_rank_, peer).get();
       if (peer == control.rank()) {
         if (control.size() == 1 || (pair != nullptr && pair->sends.busy())) return;
         continue;
       }
-      if (!state_.signals().is_leaving(peer) && !control.is_gone(peer)) return;
+      if (!is_alone && !state_.signals().is_leaving(peer) && !control.is_gone(peer)) return;
       if (state_.signals().is_sender(peer) && (pair == nullptr || !pair->receives.is_broken()))
         return;
     }
-    CallRecord call = record_of(state_.from_any.front().call);
+    report_loss(*awaited, control.size() == 2 ? 1 - control.rank() : -1,
+                "every other rank has left");
+  }
+
+  /// A rank that has thrown has not finished, so it may be the one whose message is missing.
+  [[gnu::cold, gnu::noinline]] void report_thrower() {
+    const HostCall* const needed = has_reported_loss_ ? nullptr : first_needed(state_.from_any);
+    if (needed == nullptr) return;
+    const int rank = state_.signals().thrower();
+    const std::string name = describe_rank(state_.membership.peer_info(rank).peer, rank);
+    report_loss(*needed, rank, text("{} threw an exception and left", name).c_str());
+  }
+
+  [[gnu::cold]] void report_loss(const HostCall& receive, int culprit, const char* loss) {
+    if (std::exchange(has_reported_loss_, true)) return;
+    CallRecord call = record_of(receive.call);
     for (const Pair& pair : active_) pair.receives.add_unexpected_to(call);
-    control.suspect(rank_error(Errc::peer_lost, control.size() == 2 ? 1 - control.rank() : -1,
-                               "every other rank has left, but rank {} waits in {}", control.rank(),
-                               call.to_string()));
+    state_.membership.control.suspect(rank_error(Errc::peer_lost, culprit,
+                                                 "{}, but rank {} waits in {}", loss, state_.rank(),
+                                                 call.to_string()));
   }
 
   [[gnu::cold]] void report(const Stall& stall) {
@@ -210,6 +231,7 @@ class Transfers final : public AnyTransfers {
   std::uint64_t receives_ = 0;
   std::size_t receives_from_any_ = 0;
   int known_senders_ = 0;
+  bool has_reported_loss_ = false;
 };
 
 }  // namespace ccl::inline v1::detail
