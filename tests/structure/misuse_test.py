@@ -25,8 +25,8 @@ UNFIT = "ccl: this op does not fit the element type (see ccl::reducible)"
 NOT_PLAIN = "ccl: the elements must be trivially copyable"
 TOO_LARGE = "ccl: an element that is reduced can have at most 64 KiB"
 NO_DEVICE = "ccl: a call with a stream needs a stack with CudaP2p, such as ccl::CudaStack"
-NO_BUFFER = "ccl: this call needs a buffer, like std::span{pointer, count} or std::span{&value, 1}"
-NO_TAG = "ccl: a tag is written as ccl::Tag{n}"
+NO_BUFFER = "ccl: this call needs a buffer, like std::span(pointer, count) or std::span(&value, 1)"
+NO_TAG = "ccl: a tag is written as ccl::Tag(n)"
 NO_INIT = "ccl: exclusive_scan needs an initial value before the op"
 
 HOST_PRELUDE = """\

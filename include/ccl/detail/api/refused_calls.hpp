@@ -13,7 +13,7 @@ struct NotABuffer {
       T&& /*argument*/) {  // NOLINT(bugprone-forwarding-*, cppcoreguidelines-missing-std-forward)
     static_assert(
         Range<T>,
-        "ccl: this call needs a buffer, like std::span{pointer, count} or std::span{&value, 1}");
+        "ccl: this call needs a buffer, like std::span(pointer, count) or std::span(&value, 1)");
   }
 };
 
@@ -22,7 +22,7 @@ struct NotATag {
   template <class T>
     requires std::is_constructible_v<Tag, T> && (!std::same_as<T, Tag>)
   NotATag(T /*number*/) {
-    static_assert(std::same_as<T, Tag>, "ccl: a tag is written as ccl::Tag{n}");
+    static_assert(std::same_as<T, Tag>, "ccl: a tag is written as ccl::Tag(n)");
   }
 };
 

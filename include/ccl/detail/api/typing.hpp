@@ -123,7 +123,7 @@ consteval bool check_mode() {
   // A 0 in the place of a tag is taken for the default stream.
   constexpr bool may_be_tag = Kind == Collective::transfer && !HasDevice && OnStream<How>;
   static_assert(!may_be_tag,
-                "ccl: a tag is written as ccl::Tag{n}, and a stream needs a stack with CudaP2p");
+                "ccl: a tag is written as ccl::Tag(n), and a stream needs a stack with CudaP2p");
   static_assert(refused || may_be_tag || HasDevice || !OnStream<How>,
                 "ccl: a call with a stream needs a stack with CudaP2p, such as ccl::CudaStack");
   return !refused && (HasDevice || !OnStream<How>);
