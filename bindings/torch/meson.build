@@ -32,7 +32,12 @@ python.extension_module(
   install: true,
 )
 
-python.install_sources('ccl_torch/__init__.py', 'ccl_torch/rendezvous.py', subdir: 'ccl_torch')
+python.install_sources(
+  'ccl_torch/__init__.py',
+  'ccl_torch/backend.py',
+  'ccl_torch/rendezvous.py',
+  subdir: 'ccl_torch',
+)
 configure_file(
   output: 'torch_version.txt',
   command: ['echo', torch_version],

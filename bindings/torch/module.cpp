@@ -93,8 +93,8 @@ void drain_all(bool abandon_calls) {
 c10::intrusive_ptr<c10d::Backend> join(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                        int size, const c10d::Backend::Options& options) {
   const py::gil_scoped_acquire gil;
-  return py::module_::import("ccl_torch")
-      .attr("_join")(store, rank, size, options.timeout, options.global_ranks_in_group)
+  return py::module_::import("ccl_torch.backend")
+      .attr("join")(store, rank, size, options.timeout, options.global_ranks_in_group)
       .cast<c10::intrusive_ptr<Backend>>();
 }
 

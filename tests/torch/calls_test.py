@@ -337,6 +337,12 @@ def test_subgroups() -> None:
             assert tensor.item() == sum(members)
 
 
+@on_ranks(1)
+def test_a_group_that_names_its_devices_has_a_default_back_end() -> None:
+    assert dist.new_group(backend="cpu:gloo")._get_backend_name() == "gloo"
+    assert dist.new_group(backend="cpu:ccl")._get_backend_name() == "custom"
+
+
 def status_kib(name: str) -> int:
     return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0])
 

@@ -232,6 +232,7 @@ def test_a_send_is_delivered_though_the_program_ends_without_waiting() -> None:
 
 def test_a_program_may_end_while_a_daemon_thread_and_a_callback_wait() -> None:
     program = """if True:
+        import ccl_torch  # It is not needed, but must do no harm before PyTorch's own import.
         import threading, torch, torch.distributed as dist
         dist.init_process_group("ccl", store=dist.HashStore(), rank=0, world_size=1)
         for group in (dist.group.WORLD, dist.new_group()):

@@ -1,19 +1,10 @@
 """The torch.distributed back end "ccl", for CPU tensors. PyTorch finds it without an import."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-import atexit
-import functools
-import importlib
-import signal
-import sys
-from collections.abc import Sequence
-from datetime import timedelta
-from pathlib import Path
-from types import ModuleType
-
-import torch
-import torch.distributed as dist
+# Importing PyTorch here would make it look for `register` before that is defined.
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 def register() -> None:
@@ -21,44 +12,29 @@ def register() -> None:
 
     `import torch` calls this in every program, so it must be quick and must not fail.
     """
+    import torch.distributed as dist
+
     if dist.is_available() and "ccl" not in dist.Backend.backend_list:
-        dist.Backend.register_backend("ccl", _create, extended_api=True, devices=["cpu"])
+        from .backend import create
+
+        dist.Backend.register_backend("ccl", create, extended_api=True, devices=["cpu"])
+        if not hasattr(dist.distributed_c10d, "_get_default_backend_type_for_backend_config"):
+            _keep_default_backends(dist.ProcessGroup)
 
 
-def _create(group: dist._DistributedBackendOptions, _options: object) -> object:
-    return _join(
-        group.store, group.group_rank, group.group_size, group.timeout, group.global_ranks_in_group
-    )
+def _keep_default_backends(group_class: type["ProcessGroup"]) -> None:
+    """Undoes a side effect of registering, which would reach programs that do not use ccl.
 
+    Once any back end is registered, older versions of PyTorch give a group such as "cpu:gloo" no
+    default back end. They then warn, and some of the group's methods fail.
+    """
+    add_backend = group_class._register_backend
+    defaults = (group_class.BackendType.GLOO, group_class.BackendType.CUSTOM)
 
-def _join(
-    store: dist.Store, rank: int, size: int, timeout: timedelta, global_ranks: Sequence[int]
-) -> object:
-    from .rendezvous import Rendezvous
+    def add_and_set_default(group: "ProcessGroup", *arguments: object, **named: object) -> None:
+        add_backend(group, *arguments, **named)
+        kind = arguments[1] if len(arguments) > 1 else named["backend_type"]
+        if kind in defaults and group._get_backend_name() == "undefined":
+            group._set_default_backend(kind)
 
-    native = _load()
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        native.watch_interrupts()
-    with Rendezvous(store, rank, size, timeout, global_ranks) as rendezvous:
-        return native.create(rendezvous, rank, size, timeout, global_ranks)
-
-
-@functools.cache
-def _load() -> ModuleType:
-    built_for = Path(__file__).with_name("torch_version.txt").read_text().strip()
-    advice = (
-        "Build it again in this environment, from ccl's checkout or git URL: "
-        "pip install --force-reinstall --no-deps --no-cache-dir ."
-    )
-    # PyTorch's C++ interface differs between releases. The suffix only names the accelerator.
-    if torch.__version__.partition("+")[0] != built_for.partition("+")[0]:
-        raise ImportError(
-            f"ccl_torch was built for PyTorch {built_for}, not {torch.__version__}. {advice}"
-        )
-    try:
-        native = importlib.import_module("._native", __name__)
-    except ImportError as error:
-        raise ImportError(f"ccl_torch does not fit this PyTorch: {error}. {advice}") from error
-    # A program that ends with an exception must not wait for the other ranks.
-    atexit.register(lambda: native.drain_all(hasattr(sys, "last_value")))
-    return native
+    group_class._register_backend = add_and_set_default
