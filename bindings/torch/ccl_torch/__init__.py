@@ -15,11 +15,15 @@ def register() -> None:
     import torch.distributed as dist
 
     if dist.is_available() and "ccl" not in dist.Backend.backend_list:
-        from .backend import create
-
-        dist.Backend.register_backend("ccl", create, extended_api=True, devices=["cpu"])
+        dist.Backend.register_backend("ccl", _create, extended_api=True, devices=["cpu"])
         if not hasattr(dist.distributed_c10d, "_get_default_backend_type_for_backend_config"):
             _keep_default_backends(dist.ProcessGroup)
+
+
+def _create(*arguments: object) -> object:
+    from .backend import create
+
+    return create(*arguments)
 
 
 def _keep_default_backends(group_class: type["ProcessGroup"]) -> None:
