@@ -163,7 +163,7 @@ want_torch() {
   [[ ! -v DEV_TORCH_PYTHON && ! -x $1/bin/pytest ]] && command -v micromamba >/dev/null || return 0
   echo "dev: installing PyTorch into $1" >&2
   timeout 900 micromamba create --quiet --yes --prefix "$1" --channel conda-forge \
-    'pytorch=*=cpu_generic*' meson-python pip pytest pytest-timeout >&2 ||
+    'pytorch >=2.11 cpu_generic*' meson-python pip pytest pytest-timeout >&2 ||
     echo "dev: going on without PyTorch" >&2
 }
 
