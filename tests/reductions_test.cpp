@@ -270,8 +270,8 @@ TEST_CASE("every vector level of this CPU gives the reference's bits") {
   }
 }
 
-TEST_CASE("the vector loops for float16 and float8 give the scalar loop's bits for every code") {
-  // These hold every float16, and every pair of float8.
+TEST_CASE("the vector loops for the short floats give the scalar loop's bits for every code") {
+  // These hold every 16-bit float, and every pair of float8.
   constexpr std::size_t bytes = 1 << 17;
   std::array<Bytes, 2> inputs{Bytes(bytes), Bytes(bytes)};
   for (std::size_t i = 0; i < bytes; ++i) {
@@ -280,6 +280,7 @@ TEST_CASE("the vector loops for float16 and float8 give the scalar loop's bits f
   }
   std::vector<Row> rows;
   add_rows<ccl::float16>(rows);
+  add_rows<ccl::bfloat16>(rows);
   add_rows<ccl::float8_e4m3>(rows);
   add_rows<ccl::float8_e5m2>(rows);
   for (const Row& row : rows) {

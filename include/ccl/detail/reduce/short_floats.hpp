@@ -4,7 +4,7 @@
 
 #include "mean.hpp"
 
-// Converts whole vectors of float16 and float8 with the processor's instructions for float16, and
+// Converts whole vectors of short floats, most by the processor's instructions for float16, and
 // gives the bits that float16.hpp and float8.hpp give. Assembly spares every user's file the
 // intrinsics' headers, which are slow to compile.
 namespace ccl::inline v1::detail {
@@ -18,6 +18,7 @@ struct NoHalves;
 struct Avx2Halves {
   using Words [[gnu::vector_size(32)]] = std::uint16_t;
   using SignedWords [[gnu::vector_size(32)]] = std::int16_t;
+  using Pairs [[gnu::vector_size(32)]] = std::uint32_t;
   using Floats [[gnu::vector_size(32)]] = float;
 
   [[gnu::target("avx2")]] static void widen(const void* from, Floats& low, Floats& high) {
@@ -38,6 +39,7 @@ struct Avx2Halves {
 struct Avx512Halves {
   using Words [[gnu::vector_size(64)]] = std::uint16_t;
   using SignedWords [[gnu::vector_size(64)]] = std::int16_t;
+  using Pairs [[gnu::vector_size(64)]] = std::uint32_t;
   using Floats [[gnu::vector_size(64)]] = float;
 
   [[gnu::target("avx512bw")]] static void widen(const void* from, Floats& low, Floats& high) {
@@ -60,6 +62,7 @@ struct Avx512Halves {
 struct NeonHalves {
   using Words [[gnu::vector_size(16)]] = std::uint16_t;
   using SignedWords [[gnu::vector_size(16)]] = std::int16_t;
+  using Pairs [[gnu::vector_size(16)]] = std::uint32_t;
   using Floats [[gnu::vector_size(16)]] = float;
 
   static void widen(const void* from, Floats& low, Floats& high) {
@@ -168,6 +171,41 @@ class ShortFloatVector {
   }
 };
 
+/// A bfloat16 is the upper half of a float, so with the even elements first it needs no shuffle.
+template <class Halves>
+class ShortFloatVector<bfloat16, Halves> {
+  static constexpr std::size_t pairs = sizeof(typename Halves::Words) / sizeof(float);
+  static constexpr std::uint32_t upper = 0xffff0000;
+
+ public:
+  static constexpr std::size_t lanes = 2 * pairs;
+  static constexpr float scale = 1;
+
+  [[gnu::always_inline]] static void widen(const std::byte* from, float* to) {
+    typename Halves::Pairs both;
+    std::memcpy(&both, from, sizeof both);
+    const auto even = both << 16;
+    const auto odd = both & upper;
+    std::memcpy(to, &even, sizeof even);
+    std::memcpy(to + pairs, &odd, sizeof odd);
+  }
+
+  [[gnu::always_inline]] static void narrow(const float* from, std::byte* to) {
+    typename Halves::Pairs even;
+    typename Halves::Pairs odd;
+    std::memcpy(&even, from, sizeof even);
+    std::memcpy(&odd, from + pairs, sizeof odd);
+    const auto both = even >> 16 | (odd & upper);
+    std::memcpy(to, &both, sizeof both);
+  }
+
+  /// Rounds the upper half to nearest even.
+  [[gnu::always_inline]] static float prepare(float value) {
+    const auto bits = same_bits<std::uint32_t>(value);
+    return same_bits<float>(is_nan(value) ? 0x7fff0000 : bits + 0x7fff + (bits >> 16 & 1));
+  }
+};
+
 /// Each returns a reduction on floats that has the same accumulator. A mean gives the plain sum.
 template <class T, OpCode Code>
 PlainReduction<float, Code> on_floats(const PlainReduction<T, Code>& /*reduction*/) {
@@ -184,9 +222,10 @@ inline constexpr bool commutes_with_scaling = is_instance<Reduction, FloatMeanRe
 template <class T, OpCode Code>
 inline constexpr bool commutes_with_scaling<PlainReduction<T, Code>> = Code != OpCode::prod;
 
-/// Whether the vector loop converts the elements with `Halves`. A bfloat16 needs only a shift.
+/// Whether the vector loop converts the elements with `Halves`. A mean of bfloat16 may overflow a
+/// float, and is left to the loop that checks for that.
 template <class Reduction, class Halves, class T = typename Reduction::Value>
 concept ConvertsVectors = !std::same_as<Halves, NoHalves> && !is_functor_reduction<Reduction> &&
-                          RealElement<T> && sizeof(T) <= 2 && !std::same_as<T, bfloat16>;
+                          RealElement<T> && sizeof(T) <= 2 && !is_wide_mean_reduction<Reduction>;
 
 }  // namespace ccl::inline v1::detail
