@@ -88,6 +88,8 @@ class Ports(NetworkCase):
         a, b = Lab(self).cluster(2)
         job = self.launch([a, b, b], WORK, CCL_PORT_RANGE="30001")
         job.hear(range(3), ".* no port of CCL_PORT_RANGE=30001-30001 is free")
+        job = self.launch([a, b], WORK, "10.1.0.1:30001", CCL_PORT_RANGE="30001")
+        job.hear(range(2), ".* is free; .*, and 30001 is kept for the root")
 
 
 class Families(NetworkCase):
@@ -112,6 +114,19 @@ class Families(NetworkCase):
                 hosts = [*self.dual_stack_hosts(lab), lab.host("single")]
                 lab.plug(hosts[2], "eth0", address)
                 self.launch_with_id(hosts, WORK).succeed()
+
+    def test_a_job_on_one_host_needs_no_address_of_the_family(self) -> None:
+        host = Lab(self).host("alone")
+        host.run("ip addr flush dev lo; ip addr add 127.0.0.1/8 dev lo")
+        self.launch([host] * 2, WORK, "", NCCL_SOCKET_FAMILY="AF_INET6").succeed()
+
+    def test_a_family_that_leaves_only_loopback_is_named(self) -> None:
+        hosts = Lab(self).cluster(2)
+        job = self.launch(hosts, WORK, NCCL_SOCKET_FAMILY="AF_INET6", CCL_TIMEOUT="6")
+        job.hear(range(2), r".*rank [01] listens only on loopback.*CCL_SOCKET_FAMILY")
+
+    def test_a_list_of_interfaces_may_have_blanks(self) -> None:
+        self.launch(Lab(self).cluster(2), WORK, CCL_SOCKET_IFNAME="= ib0 , eth0").succeed()
 
     def test_a_named_interface_offers_both_families(self) -> None:
         hosts = self.dual_stack_hosts(Lab(self))

@@ -120,6 +120,18 @@ class Addresses(JoiningCase):
         for job in jobs:
             job.succeed()
 
+    def test_rank_0_is_told_localhost_and_cannot_dial_the_other_host(self) -> None:
+        a, b = self.lab.cluster(2)
+        b.drop("iifname eth0 tcp flags == syn")
+        steps = "sum:5 split second second.sum:5"
+        roots = ("localhost", "localhost", "10.1.0.1")
+        jobs = [
+            self.launch([a, a, b], *roots, steps=steps, CCL_TIMEOUT="12"),
+            self.torchrun([a, a, b], *roots, steps=steps, LOCAL_WORLD_SIZE="", CCL_SECRET="shared"),
+        ]
+        for job in jobs:
+            job.succeed()
+
     def test_a_root_on_loopback_admits_no_other_host_without_a_secret(self) -> None:
         hosts = self.lab.cluster(2)
         job = self.job(2, CCL_TIMEOUT="12")
@@ -162,6 +174,47 @@ class Addresses(JoiningCase):
         jobs[1].hear([1], "timeout by 0")
         jobs[0].start_rank(1, "sum:5", hosts[1].enter)
         jobs[0].succeed()
+
+    def test_a_rank_0_away_from_its_root_takes_no_rank_of_its_hosts_job(self) -> None:
+        a, b, c = self.lab.cluster(3)
+        at_a, at_b = (self.job(2, CCL_COMM_ID=f"10.1.0.{host}:2000") for host in (1, 2))
+        at_b.start_rank(0, "sum:7", a.enter)
+        self.assertTrue(eventually(lambda: ":2000 " in sockets_of(a, "--listening")))
+        at_a.start_rank(1, "sum:5", c.enter)
+        self.assertTrue(eventually(lambda: "10.1.0.3" in sockets_of(a, "--all") or at_a.output()))
+        at_a.start_rank(0, "sum:5", a.enter)
+        at_b.start_rank(1, "sum:7", b.enter)
+        at_a.succeed()
+        at_b.succeed()
+
+    def test_only_rank_0_is_told_a_translated_address(self) -> None:
+        self.launch(self.lab.cluster(2), "10.96.0.5", "10.1.0.1").succeed()
+
+    def test_jobs_that_derive_one_port_of_the_range_take_turns(self) -> None:
+        a, b = self.lab.cluster(2)
+        shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "10.1.0.1", "CCL_PORT_RANGE": "30001-30007"}
+        first = self.job(2, MASTER_PORT="29500", **shared)
+        second = self.job(2, MASTER_PORT="29600", **shared)
+        first.spawn(0, "launched sum:5", a.enter, RANK="0")
+        self.assertTrue(eventually(lambda: ":30007 " in sockets_of(a, "--listening")))
+        for rank, host in enumerate((a, b)):
+            second.spawn(rank, "launched sum:7", host.enter, RANK=str(rank))
+        # Rank 1 comes later than the 2 s for which any other port may be taken.
+        first.spawn(
+            1, "launched sum:5", [*b.enter, "sh", "-c", 'sleep 3; exec "$@"', "-"], RANK="1"
+        )
+        first.succeed()
+        second.succeed()
+
+    def test_an_id_counts_for_more_than_the_setting(self) -> None:
+        hosts = self.lab.cluster(2)
+        self.names(hosts, "10.1.0.2 other\n")
+        job = self.job(2, CCL_COMM_ID="10.1.0.1:2000")
+        job.spawn(0, "threads:0:1:2 sum:5", hosts[0].enter)
+        job.hear([0], "id .* made")
+        words = f"threads:1:1:2:{job.output().split()[3]} sum:5"
+        job.spawn(1, words, hosts[1].enter, CCL_COMM_ID="other:2000", CCL_TIMEOUT="10")
+        job.succeed(0)
 
     def test_a_leftover_rank_on_the_roots_host_does_not_keep_the_port(self) -> None:
         hosts = self.lab.cluster(2)

@@ -52,6 +52,9 @@ class Rendezvous {
 
   [[nodiscard]] const Key& token_of_root() const { return token_of_root_; }
 
+  /// Returns whether `run` has failed only because the request assumed one host.
+  [[nodiscard]] bool found_other_hosts() const { return found_other_hosts_; }
+
  private:
   using Milliseconds = std::chrono::milliseconds;
   using Attempt = RootDialer::Attempt;
@@ -68,7 +71,11 @@ class Rendezvous {
       return root_.name;
     }
     const Result<HostPort> written = parse_host_port(*config_.comm_id);
-    return written && written->port == root_.address.port() ? written->name : "";
+    if (!written || written->port != root_.address.port()) return {};
+    // A name that would have fitted is not the one from which the ID was made.
+    RootContact named = root_;
+    named.name = written->name;
+    return RootContact::from_id(named.to_id())->name.empty() ? named.name : "";
   }
 
   [[gnu::cold]] void warn(const std::string& message) const {
@@ -134,16 +141,31 @@ class Rendezvous {
     Result<Listener> listener = placement_->listen();
     if (!listener) {
       if (has_started_root_) return;
-      if (!listen_error_) probe_timer_ = loop_.after(probe_time, [this] { fail(*listen_error_); });
+      const Milliseconds patience = root_.shares_port ? warning_delay(timeout_) : probe_time;
+      if (!listen_error_) probe_timer_ = loop_.after(patience, [this] { fail(*listen_error_); });
       listen_error_ = listener.error();
       return;
     }
     end_probe();
+    const FirstRank first = first_rank();
     has_started_root_ = true;
-    const FirstRank first = placement_->is_dialled() ? FirstRank::any : FirstRank::not_guessing;
-    if (const MaybeError error = placement_->start(std::move(*listener), 0, first, probe_time)) {
+    // A root that no rank enters ends, and the next one may be less strict.
+    const Milliseconds idle_timeout =
+        first == FirstRank::same_address
+            ? std::clamp(warning_delay(timeout_), Milliseconds{1}, probe_time)
+            : probe_time;
+    if (const MaybeError error = placement_->start(std::move(*listener), 0, first, idle_timeout)) {
       fail(*error);
     }
+  }
+
+  /// An address that is not this host's may lead here, or to a rank that will offer a root. Such a
+  /// rank gets some time, and more if a host has refused at that address.
+  [[nodiscard, gnu::cold]] FirstRank first_rank() const {
+    if (placement_->is_dialled()) return FirstRank::any;
+    const bool may_be_elsewhere =
+        !has_started_root_ || (was_refused_ && Clock::now() - start_ < warning_delay(timeout_));
+    return may_be_elsewhere ? FirstRank::same_address : FirstRank::not_guessing;
   }
 
   void end_probe() {
@@ -179,11 +201,12 @@ class Rendezvous {
         [this](ByteView frame) { on_reply(frame); },
         [this] { (told_to_wait_ && needs_this_root()) ? fail_root_lost() : retry(); });
     JoinRequest request = request_;
-    if (route == guess_) request.guessed_for = root_.address_hash();
+    request.guesses = route == guess_;
     connection_->send(pack(request));
   }
 
-  [[gnu::cold]] void on_unreachable(const Attempt& attempt, const Error& error) {
+  [[gnu::cold]] void on_unreachable(const Attempt& attempt, const Error& error, bool refused) {
+    was_refused_ = was_refused_ || (refused && attempt.routes.front() != guess_);
     if (error.code() == Errc::timeout) return;
     if (error.code() == Errc::system && (!root_.fixed() || is_only_address())) {
       return fail_to_reach(error);
@@ -206,9 +229,9 @@ class Rendezvous {
 
   /// Another job may hold the address only for the moment, and a name may be out of date.
   [[nodiscard, gnu::cold]] bool is_rejected_for_good(const Attempt& attempt) const {
-    const Milliseconds patience = root_.is_local()    ? Milliseconds{}
-                                  : is_only_address() ? RootPlacement::offer_time * 3 / 2
-                                                      : warning_delay(timeout_);
+    Milliseconds patience = warning_delay(timeout_);
+    if (is_only_address() && !root_.shares_port) patience = RootPlacement::offer_time * 3 / 2;
+    if (root_.is_local()) patience = {};
     return attempt.rejections > 1 && loop_.now() - attempt.first_rejection >= patience;
   }
 
@@ -237,9 +260,12 @@ class Rendezvous {
           route_ == guess_
               ? text("no rank has come by that address to the root at port {} of this host",
                      route_.port())
-              : text("rank 0 has not come to {}, where another rank waits for it",
+              : text("the rank that listens at {} has not met this job's rank 0",
                      route_.to_string());
       return retry();
+    } else if (kind == RootReply::other_hosts) {
+      found_other_hosts_ = request_.assumes_one_host;
+      return found_other_hosts_ ? fail({Errc::mismatch, "the job has other hosts"}) : retry();
     } else if ((kind == RootReply::wait || kind == RootReply::retry) &&
                unpack(in, colocated_rank_)) {
       return on_admitted(kind == RootReply::wait);
@@ -336,6 +362,8 @@ class Rendezvous {
   Key token_of_root_ = root_.token;
   Clock::time_point start_ = Clock::now();
   bool has_started_root_ = false;
+  bool was_refused_ = false;  ///< At an address that was no guess.
+  bool found_other_hosts_ = false;
   bool root_replied_ = false;
   bool told_to_wait_ = false;
   bool warned_ = false;
@@ -347,8 +375,9 @@ class Rendezvous {
   std::optional<NameWatch> name_watch_;
   RootDialer dialer_{loop_, root_, request_, [this] { before_dial(); },
                      [this](Attempt& attempt, Dialed& outcome) {
-                       outcome.socket ? on_connected(attempt, *outcome.socket, outcome.address)
-                                      : on_unreachable(attempt, outcome.socket.error());
+                       outcome.socket
+                           ? on_connected(attempt, *outcome.socket, outcome.address)
+                           : on_unreachable(attempt, outcome.socket.error(), outcome.refused);
                      }};
   /// The attempt and the address of the latest connection.
   Attempt* connected_ = nullptr;

@@ -43,12 +43,15 @@ struct JoinRequest {
   CallSite site{};
   /// The ranks whose offers are enough for this one. If any rank lists none, all get every offer.
   std::vector<int> wanted{};
-  /// If the rank only guesses that its root is on its own host, a hash of the address it was given.
-  std::uint64_t guessed_for = 0;
+  std::uint64_t address_hash = 0;  ///< Of the root's address, as this rank was given it.
+  /// Whether the rank has not dialled that address, but guesses that its root is on its own host.
+  bool guesses = false;
+  /// Whether the rank listens only on loopback, and would make another offer for other hosts.
+  bool assumes_one_host = false;
 
   [[gnu::cold]] void serialize(Archive& archive) {
     archive(nonce, process, thread, rank, size, timeout, name, origin, offer, withdrawal, site,
-            wanted, guessed_for);
+            wanted, address_hash, guesses, assumes_one_host);
     archive.require(rank >= 0 && rank < size && size <= max_rendezvous_ranks &&
                     timeout.count() >= 0 && name.size() <= max_rendezvous_name &&
                     offer.size() <= max_rendezvous_offer && wanted.size() <= max_wanted_offers);
@@ -58,13 +61,14 @@ struct JoinRequest {
 
 /// The first byte of a frame from the root.
 enum class RootReply : std::uint8_t {
-  wait = 1,  ///< Followed by a rank in the root's process, or -1. More frames will come.
-  retry,     ///< Followed by the same. The root closes the connection.
-  table,     ///< Followed by ranks, each with its offer.
-  failure,   ///< Followed by the error.
-  warning,   ///< Followed by a text that names the late ranks. More frames will come.
-  not_yet,   ///< The root does not take this rank yet, and closes the connection.
-  token      ///< Followed by the root's own token, masked, for a rank that came with another.
+  wait = 1,    ///< Followed by a rank in the root's process, or -1. More frames will come.
+  retry,       ///< Followed by the same. The root closes the connection.
+  table,       ///< Followed by ranks, each with its offer.
+  failure,     ///< Followed by the error.
+  warning,     ///< Followed by a text that names the late ranks. More frames will come.
+  not_yet,     ///< The root does not take this rank yet, and closes the connection.
+  token,       ///< Followed by the root's own token, masked, for a rank that came with another.
+  other_hosts  ///< The job has ranks on other hosts. The root has dropped the offer, and closes.
 };
 
 /// Masks or unmasks `token`, for the rank that has sent `nonce` and holds `own_token`.

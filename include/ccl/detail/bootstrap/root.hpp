@@ -13,7 +13,14 @@ namespace ccl::inline v1::detail {
 /// Which rank must come before a root takes any. Two hosts may each start a root for one job, not
 /// knowing which of them the job's address leads to. The ranks meet at the one that it does lead
 /// to, and that rank 0 reaches.
-enum class FirstRank { any, zero, not_guessing };
+enum class FirstRank {
+  any,
+  zero,
+  not_guessing,
+  /// Like `not_guessing`, and with the address that rank 0 was given. A rank with another address
+  /// may belong to a job whose own root is meant to be on this host.
+  same_address
+};
 
 /// Where and with which token the ranks of other hosts get into a root on a local address.
 struct RemoteAccess {
@@ -90,6 +97,7 @@ class Root {
 
     Clock::time_point next_heartbeat = Clock::time_point::max();
     int announced_colocated_rank = -1;
+    bool has_other_hosts = false;  ///< Whether a rank has come by `RemoteAccess`.
     std::size_t clients = 0;
     Timer timer;
   };
@@ -135,7 +143,7 @@ class Root {
     if (!user && !fatal_error_) return hang_up(socket.get());
     const auto client = clients_.emplace(clients_.end());
     ++count(Stage::connected);
-    client->has_remote_token = !same_key(token, token_);
+    client->has_remote_token = &token == &remote_token_;
     // Another user stays connected until its request, so that it can find out whose root this is.
     client->other_user = user && (*user == PeerUser::other || *user == PeerUser::closed);
     client->connection.emplace(
@@ -157,10 +165,10 @@ class Root {
   }
 
   [[gnu::cold]] bool may_enter(const JoinRequest& request) {
-    const bool guesses = request.guessed_for != 0;
-    if (guesses && request.guessed_for != options_.address_hash) return false;
+    const bool needs_same_address = request.guesses || options_.first == FirstRank::same_address;
+    if (needs_same_address && request.address_hash != options_.address_hash) return false;
     if (options_.first == FirstRank::zero) return request.rank == 0;
-    if (options_.first == FirstRank::any || !guesses) return true;
+    if (options_.first == FirstRank::any || !request.guesses) return true;
     // If all ranks are on this host, none may ever come by the address.
     if (index_of(guessing_, request.rank) < 0) guessing_.push_back(request.rank);
     return count_of(guessing_) >= request.size;
@@ -186,11 +194,10 @@ class Root {
     }
     const Clock::time_point now = loop_->now();
     idle_timer_ = {};
-    Session* known =
-        find_in(sessions_, [&](const Session& one) { return one.name == request.name; });
-    Session& session =
-        known != nullptr ? *known : sessions_.emplace_back(request, options_.reusable, now);
-    session.addresses = addresses_;
+    Session& session = session_for(request, client->has_remote_token);
+    if (session.has_other_hosts && request.assumes_one_host && !client->has_remote_token) {
+      return reply_and_close(client, pack(RootReply::other_hosts));
+    }
     if (fatal_error_) session.fail(*fatal_error_, now);
     client->rank = request.rank;
     client->colocated = request.process == process_;
@@ -210,6 +217,24 @@ class Root {
     serve(session);
   }
 
+  /// The first rank of another host starts the session anew, since the ranks that are in it have
+  /// offered addresses that only their own host can dial.
+  [[gnu::cold]] Session& session_for(const JoinRequest& request, bool is_remote) {
+    Session* known =
+        find_in(sessions_, [&](const Session& one) { return one.name == request.name; });
+    if (known != nullptr) {
+      if (!is_remote || known->has_other_hosts || known->decided()) return *known;
+      for (Client& client : clients_) {
+        if (client.session == known) client.connection->send(pack(RootReply::other_hosts));
+      }
+      erase(*known);
+    }
+    Session& session = sessions_.emplace_back(request, options_.reusable, loop_->now());
+    session.addresses = addresses_;
+    session.has_other_hosts = is_remote;
+    return session;
+  }
+
   [[gnu::cold]] void on_closed(ClientIterator client) {
     Session* const session = client->session;
     if (session != nullptr) session->remove(client->rank, loop_->now());
@@ -225,8 +250,11 @@ class Root {
     if (session.decided()) send_outcome(session, false, now);
     if (session.may_answer_colocated(now)) send_outcome(session, true, now);
     send_status(session, now);
-    if ((session.all_answered() && session.clients == 0) || session.expired(now))
-      return close(session);
+    if ((session.all_answered() && session.clients == 0) || session.expired(now)) {
+      erase(session);
+      if (sessions_.empty()) stop();
+      return;
+    }
     serve_after(session, std::min(session.next_deadline(now), session.next_heartbeat) - now);
   }
 
@@ -292,12 +320,11 @@ class Root {
     erase(client);
   }
 
-  [[gnu::cold]] void close(const Session& session) {
+  [[gnu::cold]] void erase(const Session& session) {
     for (auto next = clients_.begin(); next != clients_.end();) {
       if (const auto client = next++; client->session == &session) erase(client);
     }
     erase_where(sessions_, [&](const Session& other) { return &other == &session; });
-    if (sessions_.empty()) stop();
   }
 
   /// A client that is still connecting retries, and finds the next root or none.

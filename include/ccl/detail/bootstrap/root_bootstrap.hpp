@@ -18,6 +18,9 @@ struct RootBootstrap {
   std::vector<int> wanted{};
   /// Receives the root's token, which differs from that in `root` if this rank got in by another.
   Key* token_of_root = nullptr;
+  /// Given by a rank that listens only on loopback. If the job turns out to have other hosts,
+  /// `exchange` sets it and fails, and the rank must join again with addresses for them.
+  bool* found_other_hosts = nullptr;
 
   [[nodiscard]] int rank() const { return own_rank; }
   [[nodiscard]] int size() const { return job_size; }
@@ -70,12 +73,15 @@ struct RootBootstrap {
         .offer = copy_bytes(offer),
         .withdrawal = withdrawal,
         .site = site,
-        .wanted = wanted};
+        .wanted = wanted,
+        .address_hash = root->address_hash(),
+        .assumes_one_host = found_other_hosts != nullptr && !withdrawal};
     const Result<std::unique_ptr<EventLoop>> loop = EventLoop::create();
     if (!loop) return loop.error();
     Rendezvous rendezvous{**loop, *root, request, config, advice, starts_root};
     Result<std::vector<Bytes>> table = rendezvous.run();
     if (token_of_root != nullptr) *token_of_root = rendezvous.token_of_root();
+    if (found_other_hosts != nullptr) *found_other_hosts = rendezvous.found_other_hosts();
     return table;
   }
 };

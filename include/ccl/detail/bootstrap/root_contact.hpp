@@ -28,11 +28,16 @@ struct RootContact {
   /// The root's host name, which each rank resolves while it joins. An ID keeps it if it fits.
   std::string name{};
 
-  // Only a launcher can tell the next three, so they are not part of an ID.
+  // Only a launcher can tell the rest, so it is not part of an ID.
   Hosts hosts = Hosts::unknown;
   /// The port and the job by which other hosts' ranks, if there are any, know a unix root.
   std::uint16_t remote_port = 0;
   std::string remote_job{};
+  /// Whether the root is on a local address, and ranks of other hosts have come to it before.
+  bool had_other_hosts = false;
+  /// Whether the port is from CCL_PORT_RANGE, where other jobs' roots are likely to hold it at
+  /// times.
+  bool shares_port = false;
 
   [[nodiscard]] bool fixed() const { return kind != RootKind::generated; }
 
@@ -41,9 +46,9 @@ struct RootContact {
     return address.is_unix() || (name.empty() && address.is_loopback() && hosts != Hosts::several);
   }
 
-  /// It is equal for ranks that were given the same address, and is never 0.
+  /// It is equal for ranks that were given the same address.
   [[nodiscard, gnu::cold]] std::uint64_t address_hash() const {
-    return siphash({address.port(), 0}, name.empty() ? address.host_bytes() : bytes_of(name)) | 1U;
+    return siphash({address.port(), 0}, name.empty() ? address.host_bytes() : bytes_of(name));
   }
 
   [[nodiscard, gnu::cold]] IdBytes to_id() const {

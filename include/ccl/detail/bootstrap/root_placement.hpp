@@ -113,7 +113,8 @@ class RootPlacement {
     constexpr std::chrono::milliseconds longest{5000};
     const std::uint16_t port = root_.address.is_unix() ? root_.remote_port : root_.address.port();
     if (port == 0) return;
-    options.remote_delay = std::min(warning_delay(timeout_of(config_)) / 2, longest);
+    if (!root_.had_other_hosts)
+      options.remote_delay = std::min(warning_delay(timeout_of(config_)) / 2, longest);
     options.remote_access = [port, job = root_.remote_job, config = config_] {
       RemoteAccess access;
       add_interfaces(access.addresses, port, config);

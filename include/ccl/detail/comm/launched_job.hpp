@@ -17,6 +17,7 @@ namespace ccl::inline v1::detail {
                        : contact_of_launched_job(launch.comm_id, launch.job, config, environment);
   if (!root) return root;
   root->hosts = launch.hosts;
+  root->shares_port = config.port_range && !config.comm_id && !root->address.is_unix();
   if (root->address.is_unix()) {
     root->remote_port = launch.remote_port;
     root->remote_job = launch.remote_job;
@@ -65,6 +66,30 @@ namespace ccl::inline v1::detail {
   bootstrap_of(*launch, valid.config, environment, nullptr).withdraw(cause, valid.config);
 }
 
+/// A rank whose root is on a local address listens only on loopback, until it learns that its job
+/// has other hosts.
+[[gnu::visibility("hidden")]] inline Result<CoreSlot> join_at_root(RootBootstrap& bootstrap,
+                                                                   const Config& config,
+                                                                   TransportFactory transport) {
+  // Remembering the job saves its later communicators the wait. The number publishes nothing else.
+  static std::atomic<std::uint64_t> job_with_other_hosts{0};
+  RootContact& root = *bootstrap.root;
+  const std::uint64_t job = id_checksum(root.to_id());
+  root.had_other_hosts = job_with_other_hosts.load(std::memory_order_relaxed) == job;
+  InitOptions options{root.token, root.address};
+  bootstrap.token_of_root = &options.token;
+  if (root.is_local() && !root.had_other_hosts) {
+    bootstrap.found_other_hosts = &root.had_other_hosts;
+    Result<CoreSlot> core = Init::run(AnyBootstrap::of(bootstrap), options, config, transport);
+    if (!root.had_other_hosts) return core;
+    job_with_other_hosts.store(job, std::memory_order_relaxed);
+    bootstrap.found_other_hosts = nullptr;
+  }
+  if (root.address.is_unix()) options.root = SocketAddress::loopback().with_port(root.remote_port);
+  if (options.root.is_loopback()) options.root = options.root.on_any_interface();
+  return Init::run(AnyBootstrap::of(bootstrap), options, config, transport);
+}
+
 inline Result<CoreSlot> join_launched_job(const Config& given, TransportFactory transport,
                                           const std::source_location& where) {
   const Result<Config> config = resolve_settings(given);
@@ -79,14 +104,8 @@ inline Result<CoreSlot> join_launched_job(const Config& given, TransportFactory 
     return Init::run(AnyBootstrap::of(InProcessBootstrap::create(1)[0]), {}, *config, transport);
   RootBootstrap bootstrap = bootstrap_of(*launch, *config, environment, &where);
   if (!bootstrap.root) return bootstrap.root.error();
-  const RootContact& root = *bootstrap.root;
-  InitOptions options{root.token, root.address};
-  // A rank whose root is on loopback listens only there, unless its job has other hosts.
-  if (root.address.is_loopback() && !root.is_local())
-    options.root = root.address.on_any_interface();
   bootstrap.wanted = first_peers(launch->rank, launch->size);
-  bootstrap.token_of_root = &options.token;
-  return Init::run(AnyBootstrap::of(bootstrap), options, *config, transport);
+  return join_at_root(bootstrap, *config, transport);
 }
 
 }  // namespace ccl::inline v1::detail

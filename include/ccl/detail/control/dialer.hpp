@@ -323,6 +323,18 @@ class Dialer {
     finish(request, outcome);
   }
 
+  [[nodiscard, gnu::cold]] std::string loopback_advice(int peer) const noexcept {
+    for (const int rank : {control_.rank(), peer}) {
+      const Routes& offered = routes_.info(rank).endpoints.network;
+      if (offered.empty() || !offered.front().is_loopback()) continue;
+      return text(
+          "; rank {} listens only on loopback, so check its CCL_SOCKET_IFNAME, CCL_SOCKET_FAMILY "
+          "and address of the root",
+          rank);
+    }
+    return {};
+  }
+
   [[gnu::cold]] void fail_both_ways(Iterator request, bool is_refused) noexcept {
     const int rank = control_.rank();
     const int peer = request->peer;
@@ -333,9 +345,9 @@ class Dialer {
             : text("rank {} has not called back at {}", peer, routes_text(self.endpoints.network));
     Dialed outcome{
         rank_error(is_refused ? Errc::peer_lost : Errc::timeout, peer,
-                   "{} and {} cannot connect in either direction: rank {} tried ({}), and {}",
+                   "{} and {} cannot connect in either direction: rank {} tried ({}), and {}{}",
                    describe_rank(self.peer, rank), describe_rank(routes_.info(peer).peer, peer),
-                   rank, status_of(*request).what(), other_way),
+                   rank, status_of(*request).what(), other_way, loopback_advice(peer)),
         {},
         is_refused && request->refused};
     finish(request, outcome);

@@ -58,7 +58,7 @@ inline bool interface_matches(std::string_view setting, std::string_view name) {
   const bool exact = setting.starts_with('=');
   if (exact) setting.remove_prefix(1);
   while (!setting.empty()) {
-    const std::string_view entry = take_until(setting, ',');
+    const std::string_view entry = trimmed(take_until(setting, ','));
     if (!entry.empty() && (exact ? name == entry : name.starts_with(entry))) return !excluding;
   }
   return excluding;
@@ -193,11 +193,9 @@ inline bool is_virtual(const Interface& candidate) {
                                                             const SocketAddress& root) {
   const std::string_view setting = ifname_setting(config);
   SocketAddress route = route_to(root);
-  if (!allows_family(config, route)) {
-    const SocketAddress other = route.family() == AF_INET ? SocketAddress::ipv6(in6addr_loopback)
-                                                          : SocketAddress::loopback();
-    route = route.is_loopback() ? other : SocketAddress{};
-  }
+  // CCL_SOCKET_FAMILY is about the network, and a container may have only one loopback address.
+  if (route.is_loopback() && !has_interface_filter(setting)) return route;
+  if (!allows_family(config, route)) route = {};
   // Listing the interfaces is slow, so it is skipped when the result cannot matter.
   if (!has_interface_filter(setting) && !route.empty()) return route;
   const Result<std::vector<Interface>> all = list_interfaces();

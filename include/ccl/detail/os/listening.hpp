@@ -74,9 +74,11 @@ namespace ccl::inline v1::detail {
   }
   if (!in_range || opened.failure != EADDRINUSE)
     return system_error(opened.failure, "cannot listen on {}", address.to_string());
+  const bool has_root = reserved >= range.first && reserved <= range.last;
   return Error{Errc::system, text("no port of CCL_PORT_RANGE={}-{} is free; each rank of a host "
-                                  "needs one for each of its communicators",
-                                  range.first, range.last)};
+                                  "needs one for each of its communicators{}",
+                                  range.first, range.last,
+                                  has_root ? text(", and {} is kept for the root", reserved) : "")};
 }
 
 /// Like `listen_at`, on every address of the families that this host has and the settings allow.
