@@ -115,6 +115,16 @@ class Families(NetworkCase):
                 lab.plug(hosts[2], "eth0", address)
                 self.launch_with_id(hosts, WORK).succeed()
 
+    def test_an_id_keeps_the_default_routes_address_among_many(self) -> None:
+        lab = Lab(self)
+        hosts = [lab.host("many"), lab.host("other")]
+        for rail in range(5):
+            hosts[0].add_dead_end(f"rail{rail}", f"fd1{rail}::1/64 nodad")
+        for index, host in enumerate(hosts):
+            lab.plug(host, "eth0", f"fd00::{index + 1}/64")
+        hosts[0].run("ip -6 route add default via fd00::2")
+        self.launch_with_id(hosts, WORK).succeed()
+
     def test_a_job_on_one_host_needs_no_address_of_the_family(self) -> None:
         host = Lab(self).host("alone")
         host.run("ip addr flush dev lo; ip addr add 127.0.0.1/8 dev lo")

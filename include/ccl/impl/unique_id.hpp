@@ -24,9 +24,8 @@ inline Result<RootContact> contact_of(const UniqueId& id) {
   if (!listener) return listener.error();
   const Result<Key> token = random_key();
   if (!token) return token.error();
-  const Routes& routes = listener->routes;
-  RootContact contact{RootKind::generated, *token, process_hash(), routes.front(),
-                      Routes(routes.begin() + 1, routes.end())};
+  RootContact contact =
+      contact_of_listener(RootKind::generated, *token, process_hash(), listener->routes);
 
   // A short timeout is meant for joining, and should not expire the ID before anyone tries.
   RootOptions options{.idle_timeout = timeout_of(config)};

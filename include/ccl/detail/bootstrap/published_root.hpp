@@ -39,8 +39,7 @@ namespace ccl::inline v1::detail {
     if (!listener && i + 1 < tries) continue;
     if (!listener) return listener.error();
     for (SocketAddress& route : routes) route = route.with_port(port);
-    return RootContact{RootKind::published, *token, 0, routes.front(),
-                       Routes(routes.begin() + 1, routes.end())};
+    return contact_of_listener(RootKind::published, *token, 0, routes);
   }
 }
 

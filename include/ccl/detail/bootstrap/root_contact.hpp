@@ -92,6 +92,22 @@ struct RootContact {
   }
 };
 
+/// Returns the contact of a root that listens at `routes`. An ID may have room for only four, and
+/// the fastest are often on networks that few hosts share. So the default route's is kept too.
+[[gnu::cold]] inline RootContact contact_of_listener(RootKind kind, const Key& token,
+                                                     std::uint64_t process, Routes routes) {
+  constexpr std::size_t always_fit = 4;
+  // These addresses are reserved for documentation, so only a default route covers them.
+  for (const char* elsewhere : {"[2001:db8::1]:9", "192.0.2.1:9"}) {
+    if (routes.size() <= always_fit) break;
+    const HostPort target = *parse_host_port(elsewhere);
+    const SocketAddress source = route_to(target.numeric.with_port(target.port));
+    const int index = index_of(routes, source.with_port(routes.front().port()));
+    if (index > 1) std::rotate(&routes[1], &item(routes, index), &item(routes, index) + 1);
+  }
+  return {kind, token, process, routes.front(), Routes(routes.begin() + 1, routes.end())};
+}
+
 [[gnu::cold]] inline Key key_from_secret(const std::optional<std::string>& secret,
                                          std::string_view purpose, std::uint32_t number,
                                          std::string_view job = {}) {
