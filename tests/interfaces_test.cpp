@@ -86,6 +86,7 @@ TEST_CASE("a root on this host leads to loopback", "[interfaces]") {
 
 TEST_CASE("a long list of addresses keeps the fastest and the chosen one", "[interfaces]") {
   std::vector<Interface> seen;
+  seen.reserve(110);
   for (int i = 0; i < 100; ++i) seen.push_back({text("br-{}", i), ip(text("172.18.{}.1", i))});
   for (int i = 1; i < 4; ++i) seen.push_back({"eno1", ip(text("10.0.0.{}", i)), true, {}, 1000});
   seen.push_back({"eth0", ip("10.1.0.1"), true, {}, 100'000});

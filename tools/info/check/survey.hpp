@@ -75,6 +75,7 @@ class Survey {
   /// They are sorted by their hosts, and then by rail.
   [[nodiscard]] std::vector<const LinkResult*> links() const {
     std::vector<const LinkResult*> all;
+    all.reserve(links_.size());
     for (const auto& [key, link] : links_) all.push_back(&link);
     return all;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 
 #include "../../control/topics.hpp"
 #include "../../util/deadline.hpp"
