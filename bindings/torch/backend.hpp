@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <limits>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "compound.hpp"
@@ -39,7 +40,7 @@ class Backend final : public c10d::Backend {
   const std::string getBackendName() const override { return "ccl"; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   void setSequenceNumberForGroup() override {}
-  std::uint64_t getSequenceNumberForGroup() override { return calls_; }
+  std::uint64_t getSequenceNumberForGroup() override { return collectives_; }
   void enableCollectivesTiming() override {}
   void shutdown() override { group_->close(); }
 
@@ -66,12 +67,9 @@ class Backend final : public c10d::Backend {
                                           const c10::intrusive_ptr<Options>& options) override {
     const auto own = std::ranges::find(ranks, rank_);
     if (own == ranks.end()) return nullptr;
-    const std::vector<std::uint64_t>& global = options_->global_ranks_in_group;
     Options child{"ccl", options->timeout};
-    for (const int rank : ranks) {
-      const auto index = static_cast<std::size_t>(rank);
-      child.global_ranks_in_group.push_back(global.empty() ? index : global.at(index));
-    }
+    for (const int rank : ranks)
+      child.global_ranks_in_group.push_back(global_rank(static_cast<std::size_t>(rank)));
     return join(store, static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()),
                 child);
   }
@@ -264,12 +262,23 @@ class Backend final : public c10d::Backend {
     return run(arguments, {Type::BARRIER, "ccl:barrier", {}, {}}, options, Collective{});
   }
 
-  /// Every call names the rank that holds it up, so this is an ordinary barrier.
+  /// A barrier names only one late rank, so each rank also tells rank 0 that it has arrived.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) override {
+    Tensors nothing{at::empty({0}, at::TensorOptions{at::kByte})};
+    std::vector<WorkPtr> arrivals;
+    if (rank_ != 0) arrivals.push_back(send(nothing, 0, arrival_tag));
+    for (int peer = 1; rank_ == 0 && peer < size_; ++peer)
+      arrivals.push_back(recv(nothing, peer, arrival_tag));
     c10d::BarrierOptions blocking = options;
     blocking.asyncOp = false;
     Arguments arguments{"monitored_barrier"};
-    run(arguments, {Type::BARRIER, "ccl:barrier", {}, {}}, blocking, Collective{});
+    try {
+      run(arguments, {Type::BARRIER, "ccl:barrier", {}, {}}, blocking, Collective{});
+    } catch (const c10::DistBackendError& error) {
+      if (rank_ != 0) throw;
+      C10_THROW_ERROR(DistBackendError, error.msg() + describe_missing(arrivals));
+    }
+    for (const WorkPtr& arrival : arrivals) arrival->wait();
   }
 
   WorkPtr send(Tensors& tensors, int peer, int tag) override {
@@ -286,6 +295,27 @@ class Backend final : public c10d::Backend {
   }
 
  private:
+  static constexpr int arrival_tag = std::numeric_limits<int>::max();
+
+  [[nodiscard]] std::uint64_t global_rank(std::size_t rank) const {
+    const std::vector<std::uint64_t>& global = options_->global_ranks_in_group;
+    return global.empty() ? rank : global.at(rank);
+  }
+
+  /// `arrivals` are rank 0's receives from the other ranks. The group has failed, so they all end.
+  [[nodiscard]] std::string describe_missing(const std::vector<WorkPtr>& arrivals) const {
+    std::vector<std::uint64_t> missing;
+    for (std::size_t rank = 1; rank < ranks(); ++rank) {
+      try {
+        arrivals[rank - 1]->wait();
+      } catch (const c10::DistBackendError&) {
+        missing.push_back(global_rank(rank));
+      }
+    }
+    if (missing.empty()) return {};
+    return c10::str("; global ranks that have not arrived: ", c10::Join(", ", missing));
+  }
+
   [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(size_); }
 
   [[nodiscard]] bool is_root(const Arguments& arguments, const auto& options) const {
@@ -356,7 +386,8 @@ class Backend final : public c10d::Backend {
     // To ccl, a timeout of 0 is none.
     if (options.timeout != c10d::kUnsetTimeout)
       how.timeout = std::max(options.timeout, std::chrono::milliseconds{1});
-    auto work = c10::make_intrusive<Work>(group_, arguments.name(), std::move(info), ++calls_);
+    const std::uint64_t number = c10d::isP2POp(info.type) ? collectives_.load() : ++collectives_;
+    auto work = c10::make_intrusive<Work>(group_, arguments.name(), std::move(info), number);
     work->start(std::move(how), std::forward<Call>(call)...);
     if (options.asyncOp) return work;
     work->wait(kNoTimeout);
@@ -365,8 +396,9 @@ class Backend final : public c10d::Backend {
 
   std::shared_ptr<Group> group_;
   c10::intrusive_ptr<Options> options_;
-  /// It orders nothing, but a weaker order would not be measurably faster.
-  std::atomic<std::uint64_t> calls_{0};
+  /// PyTorch expects the same number on all ranks, so sends and receives do not count. It orders
+  /// nothing, but a weaker order would not be measurably faster.
+  std::atomic<std::uint64_t> collectives_{0};
 };
 
 }  // namespace ccl_torch

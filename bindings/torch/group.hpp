@@ -36,7 +36,11 @@ class Group {
       : scheduler_{std::make_shared<Scheduler>(std::move(comm), timeout)},
         global_ranks_{std::move(global_ranks)} {}
 
-  [[nodiscard]] Scheduler& scheduler() const { return *scheduler_; }
+  /// Throws in a forked child.
+  [[nodiscard]] Scheduler& scheduler() const {
+    TORCH_CHECK(!is_inherited(), "ccl: a forked child cannot use its parent's process group");
+    return *scheduler_;
+  }
 
   /// A forked child has none of the group's threads, and must leave the group alone.
   [[nodiscard]] bool is_inherited() const { return ::getpid() != process_; }
@@ -47,7 +51,7 @@ class Group {
                               Milliseconds timeout = Milliseconds::max()) const {
     const WithoutGil released;
     const auto start = Scheduler::Clock::now();
-    std::optional<Outcome> outcome = scheduler_->wait_for(operation, std::min(timeout, slice));
+    std::optional<Outcome> outcome = scheduler().wait_for(operation, std::min(timeout, slice));
     while (!outcome) {
       check_signals(operation);
       const auto left = timeout - std::chrono::floor<Milliseconds>(Scheduler::Clock::now() - start);

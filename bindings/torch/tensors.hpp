@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 
 #include <algorithm>
@@ -27,8 +28,8 @@ inline std::optional<ccl::DataType> data_type_of(at::ScalarType type) {
       {at::kFloat8_e4m3fn, DataType::float8_e4m3},
       {at::kFloat8_e5m2, DataType::float8_e5m2},
   };
-  for (const auto& [own, ccls] : types) {
-    if (own == c10::toRealValueType(type)) return ccls;
+  for (const auto& [own, known] : types) {
+    if (own == c10::toRealValueType(type)) return known;
   }
   return {};
 }
@@ -107,6 +108,12 @@ class Arguments {
     const std::size_t item_size = tensor.itemsize();
     const std::size_t size = data_type_of(type) ? c10::elementSize(c10::toRealValueType(type)) : 1;
     if (tensor.numel() == 0) return {nullptr, size, 0};
+    // FSDP and others free a tensor's storage, but keep its shape.
+    const std::size_t needed =
+        at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), item_size,
+                                         static_cast<std::size_t>(tensor.storage_offset()));
+    expect(needed <= tensor.storage().nbytes(), "a tensor needs ", needed,
+           " bytes of its storage, which has ", tensor.storage().nbytes());
     // The first form copies a tensor whose memory is shared until it is written.
     const void* const address = is_written ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
     auto* const data = static_cast<std::byte*>(const_cast<void*>(address));

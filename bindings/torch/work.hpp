@@ -86,6 +86,7 @@ class Work final : public c10d::Work {
   }
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    Scheduler& scheduler = group_->scheduler();
     {
       const std::lock_guard lock{mutex_};
       if (future_) return future_;
@@ -94,7 +95,7 @@ class Work final : public c10d::Work {
           outputs_.size() > 1 ? c10::ListType::create(list) : list);
     }
     auto self = c10::intrusive_ptr<Work>::reclaim_copy(this);
-    group_->scheduler().detach(operation_, [self](const Outcome& end) { self->fulfil(end); });
+    scheduler.detach(operation_, [self](const Outcome& end) { self->fulfil(end); });
     // A callback may go on to wait for this future, as PowerSGD's do, on the very thread that would
     // complete it.
     if (Scheduler::in_callback() && !c10d::isP2POp(opType_)) group_->wait(operation_);

@@ -77,6 +77,22 @@ def test_a_late_rank_is_named(limit_on: str) -> None:
     meet("failed")
 
 
+@on_ranks(4)
+def test_a_monitored_barrier_names_every_late_rank() -> None:
+    world = dist.group.WORLD
+    world.monitored_barrier(timedelta(seconds=LIMIT_S))
+    meet("passed")
+    if dist.get_rank() == 2:
+        store = world.get_group_store()
+        with once_the_gil_is_free(lambda: store.set("waiting", "")), fails("is late"):
+            world.monitored_barrier(timedelta(seconds=LIMIT_S))
+    elif dist.get_rank() == 0:
+        world.get_group_store().wait(["waiting"])
+        with fails("is late.*; global ranks that have not arrived: 1, 3$"):
+            world.monitored_barrier(timedelta(seconds=2), wait_all_ranks=True)
+    meet("failed")
+
+
 @on_ranks(2)
 def test_a_wait_that_times_out_leaves_the_call_pending() -> None:
     tensor = torch.ones(1)
@@ -155,6 +171,10 @@ def test_another_thread_can_abort() -> None:
 def test_wrong_arguments_leave_the_group_usable() -> None:
     ones, world = torch.ones, dist.group.WORLD
     peer = 1 - dist.get_rank()
+    freed = ones(4)
+    freed.untyped_storage().resize_(0)
+    shrunk = ones(4, 4).t()
+    shrunk.untyped_storage().resize_(60)
     refused: dict[str, Callable[[], object]] = {
         "cannot use ReduceOp.BAND with the dtype Float": lambda: dist.all_reduce(
             ones(1), dist.ReduceOp.BAND
@@ -168,6 +188,8 @@ def test_wrong_arguments_leave_the_group_usable() -> None:
         "shared equally": lambda: dist.all_to_all_single(ones(3), ones(3)),
         "do not divide": lambda: dist.all_to_all_single(ones(2), ones(2), [3, -1], [1, 1]),
         r"expand\(\)": lambda: dist.all_reduce(ones(1).expand(3)),
+        "needs 16 bytes of its storage, which has 0": lambda: dist.all_reduce(freed),
+        "needs 64 bytes of its storage, which has 60": lambda: dist.all_reduce(shrunk),
         "sparse tensors can only": lambda: dist.all_reduce(ones(1).to_sparse(), dist.ReduceOp.MAX),
     }
     for message, call in refused.items():
@@ -176,6 +198,28 @@ def test_wrong_arguments_leave_the_group_usable() -> None:
     tensor = ones(1)
     dist.all_reduce(tensor)
     assert tensor.item() == 2
+
+
+@pytest.mark.parametrize("use", ["call", "wait", "future", "abort"])
+@on_ranks(1)
+def test_a_forked_child_is_refused_and_does_no_harm(use: str) -> None:
+    world, tensor = dist.group.WORLD, torch.zeros(1)
+    work = world.recv([tensor], 0, 0)
+    uses = {
+        "call": lambda: dist.all_reduce(torch.ones(1)),
+        "wait": lambda: work.wait(SHORTLY),
+        "future": work.get_future,
+        "abort": world.abort,
+    }
+
+    def child(_rank: int, _store: object) -> None:
+        with pytest.raises(RuntimeError, match="forked child"):
+            uses[use]()
+        dist.destroy_process_group()
+
+    assert fork_ranks(1, child) == [0]
+    world.send([torch.ones(1)], 0, 0).wait()
+    assert work.wait() and tensor.item() == 1
 
 
 def test_ranks_that_do_not_join_are_named_and_a_second_try_works() -> None:
