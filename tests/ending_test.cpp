@@ -14,6 +14,7 @@
 
 #include "support/catch.hpp"
 #include "support/findings.hpp"
+#include "support/internals.hpp"
 #include "support/own_ranks.hpp"
 
 // What a process says, and with which status it ends.
@@ -144,7 +145,14 @@ TEST_CASE("a rank of the test of a fork with a pending request", "[.][forking_ra
     return comm.send(value, 0);
   }
   ccl::Request request = comm.recv(value, 1, ccl::async);
-  const pid_t child = ::fork();
+  pid_t child = -1;
+  {
+    // The progress thread may hold this lock at a fork, and the child then never gets it.
+    const ccl::detail::HostExecutor::Turn turn{*core_of(comm).host};
+    child = ::fork();
+    const auto start = [&] { (void)comm.barrier(ccl::async); };
+    if (child == 0) CHECK(throws(start, ccl::Errc::invalid_argument, {"forked"}));
+  }
   if (child == 0) {
     CHECK(throws([&] { request.wait(); }, ccl::Errc::invalid_argument, {"forked"}));
     return;

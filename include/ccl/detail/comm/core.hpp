@@ -118,8 +118,10 @@ struct Core final : HostNetwork {
 
   /// Keeps other threads out for as long as `held` lives.
   MaybeError enter(CallGuard& held, const char* name, const std::source_location& where) {
+    // A forked child must take no lock, since a thread that it does not have may hold it.
+    if (!guard.original()) return forked_error();
     if (held.enter(current_call, name, where)) return std::nullopt;
-    return guard.original() ? held.retry(current_call, name, where) : forked_error();
+    return held.retry(current_call, name, where);
   }
 
   [[nodiscard]] ControlPlane& control() { return membership.control; }

@@ -24,7 +24,7 @@ struct HostTransfer {
     const bool is_plain = buffer.data != nullptr && buffer.count <= UINT32_MAX &&
                           memory.bytes < impossible_bytes && given.tag >= 0 &&
                           core.control().is_rank(given.root) && !given.holds_addresses;
-    if (!is_plain || core.device || !core.host->engine().transfers() || !core.guard.original() ||
+    if (!is_plain || core.device || !core.host->engine().transfers() ||
         core.control().health().failed())
       return false;
     core.membership.related_comms.on_call();
