@@ -1,13 +1,8 @@
 # They are not timed, and they compile in about half the time unoptimised.
-unoptimised = {'override_options': ['optimization=0']}
-compiled = unoptimised + {'dependencies': ccl_compiled_dep}
+compiled = {'override_options': ['optimization=0'], 'dependencies': ccl_compiled_dep}
 
-# The two smallest examples are header-only, which keeps the default way of building under test.
-host_programs += executable(
-  'host_all_reduce',
-  'host_all_reduce.cpp',
-  kwargs: unoptimised + {'dependencies': ccl_dep},
-)
+host_programs += executable('host_all_reduce', 'host_all_reduce.cpp', kwargs: compiled)
+# This one is header-only, as the packaging tests build the one above.
 if have_cuda
   gpu_programs += executable(
     'cuda_all_reduce',

@@ -252,15 +252,15 @@ if have_cuda
     link_with: test_main,
     kwargs: gpu_defaults,
   )
-  # Without a GPU, an unoptimised device pass checks the host and device code in a fraction of the
-  # time of a build. The other programs' code is included, so that nvcc reads the headers once.
+  # Without a GPU, nvcc's front end checks the host and device code in a fraction of the time of a
+  # build. The other programs' code is included, so that nvcc reads the headers once.
   gpu_code = gpu_tests + gpu_program_sources
   checked_gpu_tests = custom_target(
     input: custom_target(input: gpu_code, output: 'gpu_code.cu', kwargs: merging),
     output: 'gpu_code.ptx',
     depfile: 'gpu_code.d',
     command: [
-      [nvcc, nvcc_args, gpu_args, '-ptx', '-Xcicc=-O0'],
+      [nvcc, nvcc_args, gpu_args, '-ptx', '-fdevice-syntax-only'],
       ['-MD', '-MF', '@DEPFILE@', '@INPUT@', '-o', '@OUTPUT@'],
     ],
   )

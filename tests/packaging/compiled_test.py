@@ -48,6 +48,7 @@ class Compiled(WayTest):
         (folder / "runtime.cu").write_text("#include <ccl/impl/src.cuh>\n")
         line = [
             str(NVCC),
+            *([] if ON_GPU else ["-fdevice-syntax-only"]),
             "-std=c++20",
             "-DCCL_SEPARATE_COMPILATION",
             f"-I{copies.source()}/include",

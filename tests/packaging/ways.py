@@ -14,8 +14,8 @@ from tests.packaging.scratch import output_of
 
 GPU_ARCH = "native" if has_gpu() else "sm_90"
 COMPILER = str(Path(__file__).with_name("sharing_compiler.sh"))
-# Meson always defines this, and the other ways must match it to share an object.
-LARGE_FILES = "-D_FILE_OFFSET_BITS=64"
+# Meson defines the first and CMake the second. The other ways must match them to share an object.
+DEFINES = ["-D_FILE_OFFSET_BITS=64", "-DFMT_SHARED"]
 
 shared_objects = copies.once(copies.new_folder)
 
@@ -34,7 +34,7 @@ class Consumer:
         self.build = self.folder / "build"
         self.env = {
             "CXX": COMPILER,
-            "CXXFLAGS": LARGE_FILES,
+            "CXXFLAGS": " ".join(DEFINES),
             "REAL_CXX": " ".join(QUICKEST_CXX),
             "SHARED_OBJECTS": str(shared_objects()),
             "CUDACXX": NVCC or "",
@@ -102,7 +102,7 @@ def ask_pkg_config(prefix: Path, *question: str, env: dict[str, str] | None = No
 def pkg_config(consumer: Consumer) -> Builder:
     prefix = copies.installation("meson", consumer.without)
     consumer.build.mkdir()
-    compilers = {".cpp": [COMPILER, LARGE_FILES], ".cu": [str(NVCC), f"-arch={GPU_ARCH}"]}
+    compilers = {".cpp": [COMPILER, *DEFINES], ".cu": [str(NVCC), f"-arch={GPU_ARCH}"]}
 
     def flags(*arguments: str) -> list[str]:
         return ask_pkg_config(prefix, *arguments, env=consumer.env)

@@ -4,6 +4,7 @@
 #include <ccl/ccl.hpp>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -21,12 +22,17 @@ inline Numbers summed(int from, int to, std::size_t count, std::size_t first = 0
   for (std::int64_t rank = from; rank <= to; ++rank) weight += (rank + 1) * (rank + 1001);
   Numbers numbers(count);
   auto factor = static_cast<std::int64_t>(first);
-  for (std::int64_t& number : numbers) number = weight * ++factor;
+  // Iterators would be several times slower in an unoptimised build.
+  for (auto *next = numbers.data(), *end = next + count; next != end;) *next++ = weight * ++factor;
   return numbers;
 }
 
 inline Numbers held_by(int rank, std::size_t count, std::size_t first = 0) {
   return summed(rank, rank, count, first);
+}
+
+inline void append(Numbers& to, const Numbers& more) {
+  to.insert(to.end(), more.begin(), more.end());
 }
 
 inline void expect(bool right, const std::string& what) {
@@ -37,7 +43,8 @@ template <class Comm>
 void check_sum(Comm& comm, std::size_t count) {
   const Numbers total = summed(0, comm.size() - 1, count);
   Numbers in = held_by(comm.rank(), count);
-  Numbers out(count, -1);
+  Numbers out = total;
+  if (count > 0) std::memset(out.data(), 0xff, count * sizeof out[0]);
   comm.all_reduce(in, out, sum);
   expect(out == total, "all_reduce of " + std::to_string(count));
   comm.all_reduce(in, sum);
@@ -50,12 +57,10 @@ void check_all_to_all(Comm& comm, std::size_t part) {
   const Numbers in = held_by(comm.rank(), whole);
   Numbers out(whole);
   comm.all_to_all(in, out);
-  auto next = out.begin();
-  for (int peer = 0; peer < comm.size(); ++peer) {
-    for (const auto number : held_by(peer, part, part * static_cast<std::size_t>(comm.rank()))) {
-      expect(*next++ == number, "all_to_all");
-    }
-  }
+  Numbers expected;
+  for (int peer = 0; peer < comm.size(); ++peer)
+    append(expected, held_by(peer, part, part * static_cast<std::size_t>(comm.rank())));
+  expect(out == expected, "all_to_all");
 }
 
 template <class Comm>
@@ -67,9 +72,7 @@ void check_equal_parts(Comm& comm, std::size_t part) {
   const Numbers own = held_by(rank, part);
   const Numbers own_whole = held_by(rank, whole);
   Numbers everyones;
-  for (int peer = 0; peer <= last; ++peer) {
-    for (const auto number : held_by(peer, part)) everyones.push_back(number);
-  }
+  for (int peer = 0; peer <= last; ++peer) append(everyones, held_by(peer, part));
 
   Numbers out(part);
   comm.broadcast(own, out, last);
@@ -100,7 +103,7 @@ void check_unequal_parts(Comm& comm, std::size_t unit) {
   for (int peer = 0; peer < comm.size(); ++peer) {
     if (peer == comm.rank()) offset = everyones.size();
     counts.push_back(static_cast<std::size_t>(peer) * unit);
-    for (const auto number : held_by(peer, counts.back())) everyones.push_back(number);
+    append(everyones, held_by(peer, counts.back()));
   }
   const Numbers own = held_by(comm.rank(), counts[rank]);
   const Numbers own_whole = held_by(comm.rank(), everyones.size());
@@ -115,12 +118,10 @@ void check_unequal_parts(Comm& comm, std::size_t unit) {
   const std::vector<std::size_t> incoming(counts.size(), own.size());
   out.assign(own.size() * counts.size(), 0);
   comm.all_to_all_v(own_whole, counts, out, incoming);
-  auto next = out.begin();
-  for (int peer = 0; peer < comm.size(); ++peer) {
-    for (const auto number : held_by(peer, own.size(), offset)) {
-      expect(*next++ == number, "all_to_all_v");
-    }
-  }
+  Numbers expected;
+  for (int peer = 0; peer < comm.size(); ++peer)
+    append(expected, held_by(peer, own.size(), offset));
+  expect(out == expected, "all_to_all_v");
 }
 
 template <class Comm>
