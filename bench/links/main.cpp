@@ -1,6 +1,7 @@
 // Measures what links between the processes of one host cost: their first calls, and their memory.
 
 #include <fmt/core.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <chrono>
@@ -31,7 +32,29 @@ double median_time(Comm& comm, const std::vector<float>& in, std::vector<float>&
   return times[times.size() / 2];
 }
 
+/// Binds the thread to a CPU of its own while it lives, as mpirun binds two ranks. Unbound ranks
+/// often start on one CPU, which would hide the cost of the link.
+class CpuBinding {
+ public:
+  explicit CpuBinding(int rank) {
+    bench::require_system(::sched_getaffinity(0, sizeof allowed_, &allowed_) == 0, "affinity");
+    int skipped = rank % CPU_COUNT(&allowed_);
+    std::size_t cpu = 0;
+    while (!CPU_ISSET(cpu, &allowed_) || skipped-- > 0) ++cpu;
+    cpu_set_t own{};
+    CPU_SET(cpu, &own);
+    bench::require_system(::sched_setaffinity(0, sizeof own, &own) == 0, "affinity");
+  }
+  CpuBinding(const CpuBinding&) = delete;
+  CpuBinding& operator=(const CpuBinding&) = delete;
+  ~CpuBinding() { ::sched_setaffinity(0, sizeof allowed_, &allowed_); }
+
+ private:
+  cpu_set_t allowed_{};
+};
+
 bool print_first_calls(Comm& comm, std::size_t bytes) {
+  const CpuBinding binding{comm.rank()};
   const std::vector<float> in(bytes / sizeof(float), 1);
   std::vector<float> out(in.size());
   const double first = median_time(comm, in, out, 100);
