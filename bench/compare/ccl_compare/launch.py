@@ -34,8 +34,9 @@ LOOPBACK = {
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "self,sm",
     "I_MPI_FABRICS": "shm",
-    "PRTE_MCA_oob_tcp_if_include": "lo",
 }
+# Open MPI 5's launcher takes loopback only if there is no other interface.
+ONLY_LOOPBACK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 @dataclass
@@ -100,6 +101,8 @@ def command_of(setup: Setup, ranks: int, options: argparse.Namespace) -> list[st
     if setup.program in ("mpich", "intel-mpi"):
         command += ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
         return [*command, *(["-bind-to", options.bind_to] if options.bind_to else []), program]
+    if setup.program == "open-mpi-5":
+        command = [*ONLY_LOOPBACK, *command]
     if setup.cores:
         confined = ["taskset", "-c", ",".join(map(str, cores()[: setup.cores]))]
         return [*command, *open_mpi_flags(setup, ranks, "none"), *confined, program]
