@@ -63,7 +63,10 @@ struct Simulation {
     for (const int number : numbers) {
       if (!is_sending(number)) continue;
       SendCounters& flow = item(flows, number);
-      const std::uint64_t rate = std::min(item(path_rates, path) / senders, connection_rate);
+      // The first two subflows of a path may be hashed onto one cable.
+      const bool shares_cable = has_collision && senders > 1 && number < 2 * max_paths;
+      const std::uint64_t rate =
+          std::min(item(path_rates, path) / senders, connection_rate / (shares_cable ? 2 : 1));
       const std::uint64_t bytes = std::min<std::uint64_t>(rate * step_us, flow.unsent_bytes);
       flow.unsent_bytes -= static_cast<std::uint32_t>(bytes);
       flow.acknowledged_bytes += bytes;
@@ -85,6 +88,7 @@ struct Simulation {
 
   std::vector<std::uint64_t> path_rates;
   std::uint64_t connection_rate = UINT64_MAX;
+  bool has_collision = false;
   SubflowScheduler scheduler;
   std::vector<int> numbers;
   std::array<SendCounters, max_subflows> flows{};
@@ -146,6 +150,14 @@ TEST_CASE("subflows are added where one cannot fill the path", "[subflow]") {
   network.run(500);
   CHECK(network.run(100)[0] >= 114);
   CHECK(network.scheduler.wanted_per_path() == 4);
+}
+
+TEST_CASE("subflows are added although the second shares the first one's cable", "[subflow]") {
+  Simulation network{{400}};
+  network.connection_rate = 100;
+  network.has_collision = true;
+  network.run(1000);
+  CHECK(network.run(200)[0] >= 280);
 }
 
 TEST_CASE("delayed acknowledgements do not make a path slow", "[subflow]") {

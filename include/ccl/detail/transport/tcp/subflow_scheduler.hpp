@@ -221,11 +221,15 @@ class SubflowScheduler {
     if (settled_periods_ < settling_periods + measuring_periods) return;
     settled_periods_ = 0;
     const double rate = measured_bytes_ / measured_us_;
-    const bool has_paid = rate > 1.3 * std::exchange(rate_before_growing_, rate);
-    has_stopped_growing_ = !has_paid || best_path_rate > wanted_per_path_ * copying_rate ||
+    if (rate > 1.3 * best_rate_) {
+      best_rate_ = rate;
+      best_per_path_ = wanted_per_path_;
+    }
+    // One doubling that does not pay proves little, since connections may hash onto one cable.
+    has_stopped_growing_ = wanted_per_path_ == 4 * best_per_path_ ||
+                           best_path_rate > wanted_per_path_ * copying_rate ||
                            wanted_per_path_ * max_paths == max_subflows;
-    if (!has_paid) wanted_per_path_ = std::max(wanted_per_path_ / 2, 1);
-    if (!has_stopped_growing_) wanted_per_path_ *= 2;
+    wanted_per_path_ = has_stopped_growing_ ? best_per_path_ : 2 * wanted_per_path_;
   }
 
   [[nodiscard]] bool is_usable(int number) const {
@@ -273,7 +277,8 @@ class SubflowScheduler {
   int settled_periods_ = 0;
   double measured_bytes_ = 0;
   double measured_us_ = 0;
-  double rate_before_growing_ = 0;
+  double best_rate_ = 0;
+  int best_per_path_ = 1;
   bool has_stopped_growing_ = false;
 };
 
