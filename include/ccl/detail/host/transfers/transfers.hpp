@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../../../tag.hpp"
 #include "receive_queue.hpp"
 #include "send_queue.hpp"
 
