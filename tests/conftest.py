@@ -18,6 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--catch-version", default="3", help="the version of Catch2 in that program")
     parser.addoption("--skip", metavar="REASON", help="skip every case")
     parser.addoption("--sanitized", action="store_true", help="keep only `under_sanitizers` cases")
+    parser.addoption("--also-sanitized", action="store_true", help="the asan suite has this file")
     parser.addoption("--tap", action="store_true", help="print TAP; use it with -p no:terminal")
 
 
@@ -38,6 +39,15 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Func
     if reason := config.getoption("skip"):
         for item in items:
             item.add_marker(pytest.mark.skip(reason=reason))
+    if config.getoption("also_sanitized") and os.environ.get("DEV_ASAN_FOLLOWS"):
+        for item in filter(is_same_under_asan, items):
+            item.add_marker(pytest.mark.skip(reason="the asan suite runs the same case"))
+
+
+def is_same_under_asan(item: pytest.Item) -> bool:
+    if isinstance(item, CatchCase):
+        return "CCL_TEST_SANITIZED" not in item.path.read_text()
+    return item.cls.under_sanitizers
 
 
 def run_catch(config: pytest.Config, *arguments: str) -> Finished:

@@ -339,12 +339,10 @@ else
     'packaging': [{'files': packaging_tests}],
     'structure': [{'files': structure_tests}],
     'faults': [
-      {
-        'files': sanitized_fault_tests + other_fault_tests,
-        'needs': [test_programs, have_program_libraries ? ccl_info : []],
-      },
+      {'files': other_fault_tests, 'needs': [test_programs, have_program_libraries ? ccl_info : []]},
+      {'files': sanitized_fault_tests, 'needs': test_programs, 'args': '--also-sanitized'},
     ],
-    'host': [host_group],
+    'host': [host_group + {'args': '--also-sanitized'}],
     'portability': [{'files': portability_tests, 'alone': true}],
   }
   # It is slow, so it runs only if it is named.
