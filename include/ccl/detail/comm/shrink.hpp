@@ -9,7 +9,6 @@ namespace ccl::inline v1::detail {
 class Shrink {
  public:
   [[gnu::cold]] static Result<CoreSlot> run(Core& parent, const std::vector<int>& excluded) {
-    if (!parent.guard.original()) return forked_error();
     for (const int rank : excluded) {
       if (rank < 0 || rank >= parent.size() || rank == parent.rank())
         return invalid_argument("shrink: rank {} of {} cannot exclude rank {}", parent.rank(),
