@@ -69,7 +69,7 @@ def chains(headers: set[str]) -> list[list[str]]:
 
 
 class Headers(unittest.TestCase):
-    def assert_each_compiles(self, headers: set[str], compiler: list[str], suffix: str) -> None:
+    def complaints_of(self, headers: set[str], compiler: list[str], suffix: str) -> str:
         def complaint(chain: list[str]) -> str:
             with tempfile.TemporaryDirectory() as scratch:
                 source = Path(scratch, "alone" + suffix)
@@ -79,10 +79,14 @@ class Headers(unittest.TestCase):
 
         self.assertTrue(headers)
         with ThreadPoolExecutor(CORES) as pool:
-            complaints = "".join(pool.map(complaint, chains(headers)))
+            return "".join(pool.map(complaint, chains(headers)))
+
+    def assert_each_compiles(self, headers: set[str], compiler: list[str], suffix: str) -> None:
+        complaints = self.complaints_of(headers, compiler, suffix)
         self.assertFalse(bool(complaints), complaints)
 
     def assert_each_compiles_after_its_base(self, headers: set[str], flags: list[str]) -> None:
+        complaints = ""
         for base in {base_of(header) for header in headers}:
             with tempfile.TemporaryDirectory() as scratch:
                 prefix = Path(scratch, "base.hpp")
@@ -91,9 +95,9 @@ class Headers(unittest.TestCase):
                 finished = run([*line, "-o", f"{prefix}.gch"], 300)
                 self.assertEqual(finished.status, 0, finished.describe())
                 compiler = [*QUICKEST_CXX, *flags, "-fsyntax-only", "-include", str(prefix)]
-                self.assert_each_compiles(
-                    {header for header in headers if base_of(header) == base}, compiler, ".cpp"
-                )
+                group = {header for header in headers if base_of(header) == base}
+                complaints += self.complaints_of(group, compiler, ".cpp")
+        self.assertFalse(bool(complaints), complaints)
 
     def test_no_header_is_left_out_or_follows_one_that_it_does_not_include(self) -> None:
         found = chains(set(HEADERS))
