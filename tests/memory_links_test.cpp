@@ -1,5 +1,5 @@
 #include <ccl/ccl.hpp>
-#include <ccl/detail/tuning/executor_costs.hpp>
+#include <ccl/detail/tuning/host_costs.hpp>
 #include <cstddef>
 
 #include "support/catch.hpp"

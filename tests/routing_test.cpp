@@ -2,6 +2,7 @@
 #include <bit>
 #include <ccl/detail/tuning/chooser.hpp>
 #include <ccl/detail/tuning/executor_costs.hpp>
+#include <ccl/detail/tuning/host_costs.hpp>
 #include <numeric>
 #include <random>
 #include <set>

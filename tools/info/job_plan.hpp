@@ -6,6 +6,7 @@
 #include <ccl/detail/topo/nvml.hpp>
 #include <ccl/detail/topo/topology_file.hpp>
 #include <ccl/detail/tuning/executor_costs.hpp>
+#include <ccl/detail/tuning/host_costs.hpp>
 #include <cstdint>
 #include <optional>
 #include <string>

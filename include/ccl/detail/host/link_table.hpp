@@ -2,7 +2,7 @@
 
 #include "../transport/network.hpp"
 #include "../transport/shm/slot_link.hpp"
-#include "../tuning/executor_costs.hpp"
+#include "../tuning/host_costs.hpp"
 
 namespace ccl::inline v1::detail {
 
