@@ -18,7 +18,7 @@ using namespace ccl::testing;
 class ProxiedQueues {
  public:
   ProxiedQueues(const Plan& plan, const QueueSizes& sizes, int rank)
-      : size_{plan.size()}, arena_{size_, sizes} {
+      : size_{plan.size()}, arena_{size_, sizes, plan.rings()} {
     std::vector<int> peers(static_cast<std::size_t>(size_));
     std::iota(peers.begin(), peers.end(), 0);
     std::erase(peers, rank);

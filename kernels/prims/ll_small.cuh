@@ -73,7 +73,7 @@ class LLSmall {
       return exit_block(comm_, collective_queue_set, false, &work, 1);
     }
     if (peer_ < 0) return;
-    count_block_exit(comm_.extras->exits[collective_queue_set]);
+    count_block_exit(comm_.exits[collective_queue_set]);
     if (peer_sends_) connection().release();
   }
 

@@ -35,7 +35,9 @@ CCL_DEVICE Queue load_queue(const Queue& stored) {
           stored.simple_inbox,
           stored.simple_outbox,
           stored.remote,
-          stored.forwarded};
+          stored.forwarded,
+          stored.simple_slot_bytes,
+          stored.ll_slot_bytes};
 }
 
 enum class Arrival { pending, matched, mismatched };

@@ -11,7 +11,7 @@ namespace ccl::inline v1::detail {
 /// The layout of a rank's arena, its one block of device memory. It is the same on every rank.
 class ArenaLayout {
  public:
-  ArenaLayout(int size, const QueueSizes& sizes)
+  ArenaLayout(int size, const QueueSizes& sizes, int rings = 1)
       : size_{size}, sizes_{sizes}, ll_slot_{header_bytes + 2 * sizes.ll_payload} {
     const std::size_t slots = inboxes() * queue_slots;
     std::size_t end = 0;
@@ -22,7 +22,13 @@ class ArenaLayout {
     channel_states = add(all_channels() * sizeof(ChannelState));
     queues = add(all_channels() * ranks() * sizeof(Queue));
     windows = add(max_windows * ranks() * sizeof(std::uintptr_t));
-    parts = add(sizeof(PartTable::parts));
+    const auto sets = static_cast<std::size_t>(count_queue_sets(size));
+    exits_ = add(sets * sizeof(KernelExit));
+    replayed_ = add(sets * sizeof(std::uint32_t));
+    const bool cached = size <= max_cached_ranks;
+    rings_ = add(cached ? 0 : static_cast<std::size_t>(rings) * ranks() * sizeof(int));
+    endpoints_ = add(cached ? 0 : all_channels() * ranks() * endpoint_bytes_per_rank);
+    parts = add(2 * ranks() * sizeof(Extent));
     probes = add(ranks() * sizeof(Extent));
     counter = add(sizeof(*BarrierArrival::counter));
     ll_slots = add(slots * ll_slot_);
@@ -41,7 +47,9 @@ class ArenaLayout {
             rank,
             size_,
             static_cast<std::uint32_t>(ll_slot_),
-            static_cast<std::uint32_t>(sizes_.simple_payload)};
+            static_cast<std::uint32_t>(sizes_.simple_payload),
+            false,
+            reinterpret_cast<KernelExit*>(own + exits_)};
   }
 
   /// Returns the initial contents of a rank's arena, up to `probes`. `queue_to` takes a channel and
@@ -55,6 +63,7 @@ class ArenaLayout {
 
     initial.windows = reinterpret_cast<const std::uintptr_t*>(own + windows);
     initial.queues = reinterpret_cast<const Queue*>(own + queues);
+    initial.replayed = reinterpret_cast<std::uint32_t*>(own + replayed_);
     initial.size = size_;
     initial.channels = static_cast<int>(all_channels());
     initial.ll_slot_bytes = static_cast<std::uint32_t>(ll_slot_);
@@ -62,7 +71,16 @@ class ArenaLayout {
     for (int channel = 0; channel < channels() + sizes_.transfer_channels; ++channel) {
       ChannelState state{.calls = channel < channels() ? plan.first_count : 0,
                          .position = plan.place(rank, channel)};
-      std::copy_n(std::exchange(state.position.ring, nullptr), size_, state.ring);
+      std::copy_n(std::exchange(state.position.ring, nullptr),
+                  min(size_, static_cast<int>(std::size(state.ring))), state.ring);
+      if (size_ > max_cached_ranks) {
+        const std::size_t ring =
+            rings_ + static_cast<std::size_t>(channel % plan.rings()) * ranks() * sizeof(int);
+        std::memcpy(out.data() + ring, item(plan.orders, channel % plan.rings()).data(),
+                    ranks() * sizeof(int));
+        state.position.ring = reinterpret_cast<const int*>(own + ring);
+        state.endpoints = own + endpoints_ + queue_index(channel, 0) * endpoint_bytes_per_rank;
+      }
       put(channel_states, static_cast<std::size_t>(channel), state);
       for (int peer = 0; peer < size_; ++peer) {
         if (peer == rank && channel < channels()) continue;
@@ -97,7 +115,9 @@ class ArenaLayout {
         .outbox = other.arena + ll_slots + out * ll_slot_,
         .simple_inbox = own.arena + simple_slots + in * sizes_.simple_payload,
         .simple_outbox = other.arena + simple_slots + out * sizes_.simple_payload,
-        .remote = reinterpret_cast<Queue*>(other.arena + queues) + queue_index(channel, own.rank)};
+        .remote = reinterpret_cast<Queue*>(other.arena + queues) + queue_index(channel, own.rank),
+        .simple_slot_bytes = static_cast<std::uint32_t>(sizes_.simple_payload),
+        .ll_slot_bytes = static_cast<std::uint32_t>(ll_slot_)};
   }
 
   // These are offsets in the arena. All before `simple_slots` must start as zero or as in the
@@ -138,6 +158,10 @@ class ArenaLayout {
   int size_;
   QueueSizes sizes_;
   std::size_t ll_slot_;
+  std::size_t exits_ = 0;
+  std::size_t replayed_ = 0;
+  std::size_t rings_ = 0;
+  std::size_t endpoints_ = 0;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -47,9 +47,15 @@ MaybeError launch_kernel(const void* kernel, int blocks, int threads, Stream str
 
 /// Writes `parts` to device memory, in stream order.
 inline MaybeError upload_parts(std::byte* target, std::span<const Extent> parts, Stream stream) {
-  PartTable table{};
-  for (const Extent& part : parts) table.parts[table.count++] = part;
-  return launch_kernel(KernelRegistry::upload, 1, 2 * max_device_ranks, stream, &target, &table);
+  for (; !parts.empty(); target += sizeof(PartTable::parts)) {
+    PartTable table{};
+    for (; !parts.empty() && table.count < PartTable::capacity; parts = parts.subspan(1))
+      table.parts[table.count++] = parts.front();
+    if (MaybeError error =
+            launch_kernel(KernelRegistry::upload, 1, PartTable::capacity, stream, &target, &table))
+      return error;
+  }
+  return {};
 }
 
 }  // namespace ccl::inline v1::detail

@@ -8,6 +8,8 @@
 namespace ccl::inline v1::detail {
 
 inline constexpr int max_device_ranks = 64;
+/// Up to this many ranks, a block keeps a channel's queues and ring in shared memory.
+inline constexpr int max_cached_ranks = 32;
 inline constexpr int max_windows = 64;
 inline constexpr std::uint32_t queue_slots = schedule_window;
 inline constexpr std::uint32_t header_bytes = 128;
@@ -23,6 +25,8 @@ inline constexpr std::uint8_t poison_byte = 0xff;
 /// for the sends to each peer, and one for the receives from each peer.
 inline constexpr int collective_queue_set = 0;
 inline constexpr int max_queue_sets = 1 + 2 * max_device_ranks;
+
+constexpr int count_queue_sets(int size) { return 1 + 2 * size; }
 
 CCL_HOST_DEVICE constexpr int transfer_queue_set(int peer, bool sends) {
   return 1 + 2 * peer + (sends ? 1 : 0);
@@ -47,6 +51,9 @@ struct alignas(64) Queue {
   /// It is null unless a proxy stands in for the peer. The proxy counts here, in place of
   /// `acknowledged`, the messages that it has forwarded.
   const std::uint32_t* forwarded = nullptr;
+  /// The distances between slots, which differ from queue to queue but not between its two ends.
+  std::uint32_t simple_slot_bytes = 0;
+  std::uint32_t ll_slot_bytes = 0;
 };
 
 /// This 16-byte LL line of a header tells a proxy the payload's size times two, plus one for LL.
@@ -61,12 +68,18 @@ CCL_HOST_DEVICE constexpr bool must_clear_slot(std::uint32_t count) {
 /// Returns the flag that the lines of a message carry. It is never 0, which fresh memory holds.
 CCL_HOST_DEVICE constexpr std::uint32_t flag_of(std::uint32_t count) { return count | 0x80000000U; }
 
+inline constexpr std::size_t endpoint_bytes_per_rank = 128;
+
 /// A channel's state in device memory.
 struct alignas(64) ChannelState {
   std::uint32_t calls = 0;
   std::uint32_t failed = 0;
-  /// Its `ring` is null. A kernel points it to its own copy of the array.
+  /// Its `ring` is null up to `max_cached_ranks`, and a kernel points it to its own copy of the
+  /// array. With more ranks it points to the ring in device memory.
   Position position{};
+  /// Room for `endpoint_bytes_per_rank` for each rank. It exists only with more than
+  /// `max_cached_ranks`, in the channels that have a queue to every peer.
+  std::byte* endpoints = nullptr;
   int ring[max_device_ranks]{};
 };
 
@@ -104,14 +117,14 @@ struct StatusBlock {
   /// It is 0 until a rank leaves. Then the upper half is that rank plus one, and the lower half is
   /// the number of its last call.
   std::uint64_t departure = 0;
-  /// A bit for each rank whose process has ended.
+  /// A bit for each rank whose process has ended. Only zero copy needs it, so the ranks fit.
   std::uint64_t dead = 0;
   /// A failed kernel sets the first while it waits for peers to leave its buffers. It sets the
   /// second after that, when it starts to fill its outputs with `poison_byte`.
   std::uint32_t awaiting_peers = 0;
   std::uint32_t call_failed = 0;
   /// How many transfers graphs have made, for each queue set.
-  std::uint32_t replayed[max_queue_sets]{};
+  std::uint32_t* replayed = nullptr;
   Fault fault{};
   StallReport stall_reports[stall_kinds]{};
 };
@@ -160,9 +173,8 @@ struct DeviceCommExtras {
 
   /// How long a failed kernel waits for a peer that is neither dead nor leaves its buffers.
   std::uint64_t timeout_ns = 0;
-  KernelExit exits[max_queue_sets]{};
   /// The device's own copy of `StatusBlock::replayed`.
-  std::uint32_t replayed[max_queue_sets]{};
+  std::uint32_t* replayed = nullptr;
 };
 
 /// A rank's device state, as kernels get it.
@@ -176,6 +188,14 @@ struct DeviceComm {
   std::uint32_t ll_slot_bytes = 0;
   std::uint32_t simple_slot_bytes = 0;
   bool has_proxy = false;
+  /// One for each queue set.
+  KernelExit* exits = nullptr;
+
+  /// Returns null if the channel has no queue to the peer. Up to `max_cached_ranks` it never does,
+  /// and loads nothing. A queue that has not been made has no `inbox`, but can be closed.
+  [[nodiscard]] CCL_HOST_DEVICE Queue* queue(int channel, int peer) const {
+    return queues + channel * size + peer;
+  }
 };
 
 enum class Protocol : std::uint8_t {
@@ -251,8 +271,9 @@ using LongWorkList = WorkList<240>;
 
 /// Carries the parts of a call with counts to the device, in a way that a graph can capture.
 struct PartTable {
+  static constexpr int capacity = 128;
   int count = 0;
-  Extent parts[2 * max_device_ranks];
+  Extent parts[capacity];
 };
 
 }  // namespace ccl::inline v1::detail

@@ -1,9 +1,7 @@
 #pragma once
 
 #include "../../transport/cuda_p2p.hpp"
-#include "peer_map.hpp"
-#include "proxy/proxy.hpp"
-#include "resources.hpp"
+#include "queue_setup.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -122,22 +120,14 @@ class DeviceSetup {
     }
     const Result<int> channels = agree_on_channels();
     if (!channels) return channels.error();
-    const ArenaLayout layout{context_.size(),
-                             QueueSizes::of(start_.routing.topology, may_map(), *channels,
-                                            context_.config().device_chunk_size, wants_turns_)};
+    const ArenaLayout layout = lay_out_arena(start_, *channels, wants_turns_);
     auto memory = PeerMemoryExchange::run(context_, fabric_.driver, fabric_.device, layout.bytes,
                                           candidates_);
     if (!memory) return memory.error();
-    auto status_block = PinnedPool::acquire(fabric_.driver, sizeof(StatusBlock));
-    if (!status_block) return status_block.error();
-    new (status_block->get())
-        StatusBlock{.hold = context_.config().hold_on_failure.value_or(false) ? 1U : 0U};
-    const DeviceComm device_comm = layout.device_comm(memory->of(context_.rank()), context_.rank());
-    fabric_.resources = std::make_shared<DeviceResources>(DeviceResources{
-        layout, std::move(*memory), std::move(*status_block), device_comm,
-        std::make_shared<StreamOrder>(1 + 2 * context_.size(),
-                                      context_.config().graph_mixing_support.value_or(true))});
-    return zero_now(fabric_.resources->own(0), layout.simple_slots);
+    auto resources = create_resources(start_, fabric_.driver, layout, std::move(*memory));
+    if (!resources) return resources.error();
+    fabric_.resources = std::move(*resources);
+    return {};
   }
 
   /// All blocks of all ranks on a GPU must fit on it at once, and a block fills a multiprocessor.
@@ -231,52 +221,9 @@ class DeviceSetup {
     return true;
   }
 
-  [[nodiscard]] bool has_spare_cores() const {
-    constexpr int wanted = 4;
-    const Bytes& own = start_.membership.peer_info(context_.rank()).cpus;
-    int spare = 0;
-    for (const std::byte mask : own) spare += std::popcount(std::to_integer<unsigned>(mask));
-    for (const PeerInfo& peer_info : start_.membership.peer_infos)
-      spare -= is_on_this_machine(peer_info.peer) && peer_info.cpus == own ? wanted : 0;
-    return spare >= 0;
-  }
-
-  /// The queues need no barrier of their own: no peer launches a kernel before joining has ended.
   MaybeError create_queues() {
-    DeviceResources& own = *fabric_.resources;
-    const Plan& plan = start_.routing.plan;
-    const int rank = context_.rank();
-    // Each ring gets a link for its NIC. If the CPU moves the data, each of two threads gets one.
-    const bool offloaded = start_.link_kinds.fast_network && plan.nodes() > 1;
-    const int link_ids = offloaded ? plan.rings() : 2;
-    ProxyLayout proxied{plan, rank, own.layout.sizes(), fabric_.peers.unmapped_peers(rank),
-                        link_ids};
-    own.device_comm.has_proxy = !proxied.groups().empty();
-    if (own.device_comm.has_proxy) {
-      if (MaybeError error =
-              own.proxy.allocate(start_, fabric_.driver, fabric_.device, fabric_.peers, proxied))
-        return error;
-    }
-    const auto end = [&](int of) {
-      return ArenaLayout::End{own.memory.of(of), of,
-                              may_map() ? index_of(start_.routing.local_ranks, of) : 0};
-    };
-    // A kernel must end eventually, so it takes the default if there is no timeout.
-    const auto timeout = timeout_of(context_.config());
-    const std::chrono::nanoseconds max_wait = std::min<std::chrono::milliseconds>(
-        timeout.count() != 0 ? timeout : default_timeout, std::chrono::years{1});
-    const DeviceCommExtras extras{.status_block = &own.status_block(),
-                                  .timeout_ns = static_cast<std::uint64_t>(max_wait.count())};
-    const Bytes image =
-        own.layout.image(own.own(0), rank, plan, extras, [&](int channel, int peer) {
-          return fabric_.peers.are_mapped(rank, peer)
-                     ? own.layout.queue(end(rank), end(peer), channel, plan)
-                     : proxied.queue(own.proxy.memory, channel, peer, true);
-        });
-    if (MaybeError error = copy_now(own.own(0), image.data(), image.size())) return error;
-    if (!own.device_comm.has_proxy) return {};
-    auto proxy = Proxy::start(start_, std::move(proxied), own.proxy.memory,
-                              !offloaded && has_spare_cores() ? 2 : 1);
+    auto proxy = detail::create_queues(start_, fabric_.driver, fabric_.device, fabric_.peers,
+                                       *fabric_.resources);
     if (!proxy) return proxy.error();
     fabric_.proxy = std::move(*proxy);
     return {};

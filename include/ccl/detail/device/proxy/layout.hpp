@@ -118,7 +118,9 @@ class ProxyLayout {
             .simple_inbox = inboxes.data() + index * payloads_stride(),
             .simple_outbox = inboxes.data() + inboxes.size() + index * payloads_stride(),
             .remote = reinterpret_cast<Queue*>(out),
-            .forwarded = reinterpret_cast<const std::uint32_t*>(in)};
+            .forwarded = reinterpret_cast<const std::uint32_t*>(in),
+            .simple_slot_bytes = static_cast<std::uint32_t>(sizes_.simple_payload),
+            .ll_slot_bytes = static_cast<std::uint32_t>(ll_slot())};
   }
 
  private:
