@@ -7,7 +7,9 @@ bench_mode = unoptimised ? [separate] : []
 bench_common = static_library(
   'bench_common',
   ['compare/plan.cpp', 'compare/rounds.cpp', 'perf/layout.cpp'],
-  dependencies: [bench_dep, cli11_dep, json_dep],
+  # They call none of the runtime, and so need not parse it.
+  cpp_args: separate,
+  dependencies: [ccl_dep, cli11_dep, json_dep],
 )
 
 perf_common = static_library(
@@ -50,7 +52,7 @@ executable(
 
 compare_modules = []
 foreach module : [
-  '__init__', 'cliffs', 'labels', 'launch', 'machine', 'main',
+  '__init__', 'cliffs', 'labels', 'launch', 'machine', 'main', 'mps',
   'options', 'plot', 'results', 'rows', 'schedule', 'tables', 'verdicts',
 ]
   compare_modules += 'compare/ccl_compare' / module + '.py'
@@ -120,12 +122,25 @@ if run_command(cpp.cmd_array(), find_gloo, check: false).returncode() == 0 and m
   )
 endif
 
+# These link the compiled runtime at every level, so that a change to a kernel rebuilds little.
 if have_cuda
-  gpu_programs += executable(
-    'ccl-compare-cuda',
-    cuda_objects.process('compare/cuda.cu', extra_args: [cuda_level, bench_mode]),
-    link_with: bench_common,
-    dependencies: [bench_dep, cudart_dep],
+  compare_device = static_library(
+    'compare_device',
+    cuda_objects.process('compare/cuda.cu', extra_args: [cuda_level, separate]),
+    build_by_default: false,
   )
-  gpu_program_sources += files('compare/cuda.cu', 'perf/cuda.cu')
+  variants = {'': [], '-bf16': '-DBENCH_BFLOAT16', '-delayed': '-DCCL_FLAG_DELAY_NS=2500'}
+  foreach suffix, flags : variants
+    program = executable(
+      'ccl-compare-cuda' + suffix,
+      cuda_objects.process('compare/device_ccl.cu', extra_args: [cuda_level, separate, flags]),
+      link_with: [compare_device, bench_common],
+      dependencies: [ccl_compiled_dep, cudart_dep],
+      # For cuBLAS.
+      build_rpath: toolkit / 'lib64',
+      build_by_default: suffix == '',
+    )
+    gpu_programs += suffix == '' ? program : []
+  endforeach
+  gpu_program_sources += files('compare/cuda.cu', 'compare/device_ccl.cu', 'perf/cuda.cu')
 endif

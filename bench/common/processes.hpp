@@ -57,6 +57,17 @@ class Children {
     return succeeded;
   }
 
+  /// Like `wait`, but returns as soon as one has failed. The process must have no other children.
+  bool wait_unless_one_fails() noexcept {
+    int status = 0;
+    while (status == 0 && !children_.empty()) {
+      const pid_t child = ::wait(&status);
+      if (child < 0) return false;
+      std::erase(children_, child);
+    }
+    return status == 0;
+  }
+
  private:
   std::vector<pid_t> children_;
 };

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <fmt/core.h>
-
+#include <cstdio>
 #include <span>
 #include <stdexcept>
-#include <string_view>
+#include <string>
 
 namespace bench {
 
@@ -23,8 +22,8 @@ inline int run_main(int argc, char** argv, int (*body)(Arguments)) {
   try {
     return body({argv, static_cast<std::size_t>(argc)});
   } catch (const std::exception& error) {
-    const std::string_view path = argv[0];
-    fmt::print(stderr, "{}: {}\n", path.substr(path.rfind('/') + 1), error.what());
+    const std::string path = argv[0];
+    (void)std::fprintf(stderr, "%s: %s\n", path.substr(path.rfind('/') + 1).c_str(), error.what());
     return dynamic_cast<const UsageError*>(&error) != nullptr ? 2 : 1;
   }
 }

@@ -95,7 +95,8 @@ class HostComparison final : public Comparison {
   }
 
   std::vector<Turn> turns(const Workload& workload, const Message& message) override {
-    if (workload.graph || workload.bfloat16) throw UsageError{"+graph and +bf16 need a GPU"};
+    if (workload.graph || workload.bfloat16 || workload.gemm || workload.ctas)
+      throw UsageError{workload.name + " needs a GPU"};
     Task<float> task = make_task<float>(workload.collective, message, place_, in_, out_);
     task.async = workload.async;
     if (task.kind == Kind::broadcast && place_.rank == place_.root) task.out = task.in;

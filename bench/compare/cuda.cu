@@ -1,18 +1,22 @@
-// Runs the GPU's comparisons, with a thread for each rank.
+// Runs the GPU's comparisons, with a thread or a process for each rank.
+
+#include <sys/mman.h>
 
 #include <functional>
+#include <new>
 #include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "../common/processes.hpp"
 #include "device_comparison.cuh"
 #include "device_start_up.cuh"
 
 namespace bench {
 namespace {
 
-void run_rank(DeviceCall& job, int rank) {
+void run_rank(DeviceJob& job, int rank) {
   // These are declared outside the `try`, so that a failure is reported before their destructors
   // wait to free memory.
   std::optional<DeviceComparison> comparison;
@@ -51,6 +55,27 @@ void describe_machine(const DeviceOptions& options) {
   }
 }
 
+/// The mapping lasts as long as the process.
+SharedState& make_shared_state(int ranks) {
+  void* memory = ::mmap(nullptr, sizeof(SharedState), PROT_READ | PROT_WRITE,
+                        MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  require_system(memory != MAP_FAILED, "mmap");
+  return *new (memory) SharedState{ranks};
+}
+
+/// This process never starts CUDA, which a forked child could then not use.
+bool run_as_processes(const DeviceOptions& options, SharedState& shared) {
+  Children children;
+  for (int rank = 0; rank < options.ranks; ++rank) {
+    children.start([&] {
+      DeviceJob job{options, shared, rank};
+      run_rank(job, rank);
+      return true;
+    });
+  }
+  return children.wait_unless_one_fails();
+}
+
 int run(Arguments arguments) {
   const std::optional<DeviceOptions> parsed = parse_device_options(arguments);
   if (!parsed) return 0;
@@ -59,13 +84,10 @@ int run(Arguments arguments) {
     describe_machine(options);
     return 0;
   }
-  DeviceCall job{options};
-  if (options.start_up) {
-    print_beginning("start-up");
-  } else {
-    while (job.bootstraps.size() <= forced_algorithms.size())
-      job.bootstraps.push_back(ccl::InProcessBootstrap::create(options.ranks));
-  }
+  if (options.start_up) print_beginning("start-up");
+  SharedState& shared = make_shared_state(options.ranks);
+  if (options.processes) return run_as_processes(options, shared) ? 0 : 1;
+  DeviceJob job{options, shared, std::nullopt};
   std::vector<std::jthread> threads;
   threads.reserve(static_cast<std::size_t>(options.ranks));
   for (int rank = 0; rank < options.ranks; ++rank)

@@ -1,40 +1,45 @@
 #pragma once
 
+#include <cuda_bf16.h>
+
 #include <algorithm>
 #include <array>
 #include <functional>
 #include <list>
+#include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "../common/device_data.cuh"
 #include "device_floors.cuh"
 #include "device_job.cuh"
+#include "gemm.cuh"
 #include "task.hpp"
 
 namespace bench {
 
-/// Times ccl and NCCL in turn, in the same threads and on the same streams.
+/// Times ccl and NCCL in turn, in the same threads or processes and on the same streams.
 ///
 /// Ranks that share a GPU deadlock if one allocates, frees or loads a kernel while another's
 /// collective waits for it. So collectives run only inside `with_all`.
 class DeviceComparison final : public Comparison {
  public:
-  DeviceComparison(DeviceCall& job, int rank) : job_{job}, place_{rank, job.options.ranks, 0} {
+  DeviceComparison(DeviceJob& job, int rank) : job_{job}, place_{rank, job.options.ranks, 0} {
+    job_.watchdog.enter("starting ccl");
+    ccl_comms_.push_back(job_.join_ccl(place_));
+    stream_ = make_stream();
+    data_.emplace(stream_.get());
+    if (std::ranges::any_of(plan().workloads, &Workload::gemm)) gemm_.emplace();
     // Streams get hardware queues in order of creation, so NCCL's come after all of ours.
     job_.barrier();
-    add_ccl("ccl", comm_);
-    for (const auto& [name, algorithm] : forced_algorithms) {
-      if (plan().has(name))
-        add_ccl(name, forced_.emplace_back(join(forced_.size() + 1, algorithm)));
-    }
-    if (plan().has("nccl") || plan().has("windows")) add_nccl();
-    for (const Library& library : libraries_) {
-      data_.fill(view_as<float>(library.buffers.small), {Pattern{}, 0});
-    }
+    add_libraries(std::nullopt);
+    if (rank == 0) print_fact("ccl_" + std::to_string(place_.ranks), ccl_comms_[0]->describe());
   }
 
   std::vector<Turn> turns(const Workload& workload, const Message& message) override {
+    const auto fits = [&](const Library& library) { return library.ctas == workload.ctas; };
+    if (std::none_of(libraries_.begin(), libraries_.end(), fits)) add_libraries(workload.ctas);
     return workload.bfloat16 ? turns_of<__nv_bfloat16>(workload, message)
                              : turns_of<float>(workload, message);
   }
@@ -56,6 +61,7 @@ class DeviceComparison final : public Comparison {
   /// that no rank fills its launch queue while the rank it waits for has yet to launch.
   static constexpr int max_graph_calls = 200;
   static constexpr int max_plain_calls = 64;
+  static constexpr int min_calls = 4;
 
   /// NCCL aligns its windows to this.
   static constexpr std::size_t page = 4096;
@@ -72,6 +78,8 @@ class DeviceComparison final : public Comparison {
 
   struct Library {
     std::string_view name;
+    /// It serves the workloads that ask for these blocks.
+    std::optional<int> ctas;
     Buffers buffers;
     std::function<void(const Call& call, const Workload& workload)> enqueue;
     /// There is one for plain launches and one for graphs. Each is made when it is first needed.
@@ -92,12 +100,12 @@ class DeviceComparison final : public Comparison {
     });
   }
 
-  Buffers make_windows(const Nccl& nccl) {
+  Buffers make_windows(const Nccl& nccl, const Nccl::Handle& comm) {
     return make_buffers([&](std::size_t bytes) {
       void* start = window_memory_.emplace_back(nccl.allocate(bytes)).get();
       const RawSpan memory{static_cast<std::byte*>(start), bytes};
       job_.barrier();
-      windows_.push_back(nccl.open_window(nccl_comm_, memory));
+      windows_.push_back(nccl.open_window(comm, memory));
       job_.barrier();
       return memory;
     });
@@ -113,35 +121,39 @@ class DeviceComparison final : public Comparison {
     return static_cast<double>(free);
   }
 
-  DeviceCommunicator join(std::size_t which, std::optional<ccl::Algorithm> algorithm) {
+  void add_libraries(std::optional<int> ctas) {
     job_.watchdog.enter("starting ccl");
-    DeviceCommunicator comm{job_.bootstraps.at(which).at(static_cast<std::size_t>(place_.rank)),
-                            job_.config_of(place_.rank, algorithm)};
-    job_.barrier();
-    return comm;
+    if (ctas) ccl_comms_.push_back(job_.join_ccl(place_, ctas));
+    add_last_ccl("ccl", ctas);
+    for (const auto& [name, algorithm] : forced_algorithms) {
+      if (!plan().has(name)) continue;
+      ccl_comms_.push_back(job_.join_ccl(place_, ctas, algorithm));
+      add_last_ccl(name, ctas);
+    }
+    if (plan().has("nccl") || plan().has("windows")) add_nccl(ctas);
+    for (const Library& library : libraries_)
+      data_->fill(view_as<float>(library.buffers.small), {Pattern{}, 0});
   }
 
-  void add_ccl(std::string_view name, DeviceCommunicator& comm) {
-    const auto enqueue = [&comm, stream = stream_.get()](const Call& call, const Workload& work) {
-      if (!work.collective.reduces) return move_data<float>(comm, call, stream);
-      if (work.bfloat16) return reduce_data<__nv_bfloat16>(comm, call, ccl::sum, stream);
-      return reduce_data<float>(comm, call, ccl::sum, stream);
+  void add_last_ccl(std::string_view name, std::optional<int> ctas) {
+    const auto enqueue = [this, comm = ccl_comms_.back().get()](const Call& call,
+                                                                const Workload& workload) {
+      comm->enqueue(call, workload.bfloat16, stream_.get());
     };
-    libraries_.push_back({name, buffers_, enqueue});
+    libraries_.push_back({name, ctas, buffers_, enqueue});
   }
 
   /// With windows, NCCL has buffers of its own and ccl keeps the ordinary ones.
-  void add_nccl() {
+  void add_nccl(std::optional<int> ctas) {
     job_.watchdog.enter("starting NCCL");
     const Nccl& nccl = job_.nccl_of(place_.rank);
-    if (place_.rank == 0) job_.nccl_id = nccl.make_id();
-    job_.barrier();
-    nccl_comm_ = nccl.join(job_.nccl_id, place_.rank, place_.ranks);
-    const auto enqueue = [this, &nccl](const Call& call, const Workload& workload) {
-      nccl.enqueue(nccl_comm_, call, workload.bfloat16, stream_.get());
+    const Nccl::Handle& comm = nccl_comms_.emplace_back(job_.join_nccl(place_, ctas));
+    const auto enqueue = [this, &nccl, &comm](const Call& call, const Workload& workload) {
+      nccl.enqueue(comm, call, workload.bfloat16, stream_.get());
     };
-    if (plan().has("nccl")) libraries_.push_back({"nccl", buffers_, enqueue});
-    if (plan().has("windows")) libraries_.push_back({"windows", make_windows(nccl), enqueue});
+    if (plan().has("nccl")) libraries_.push_back({"nccl", ctas, buffers_, enqueue});
+    if (plan().has("windows"))
+      libraries_.push_back({"windows", ctas, make_windows(nccl, comm), enqueue});
   }
 
   /// Runs `work` between two moments at which no rank has anything on the GPU.
@@ -150,8 +162,7 @@ class DeviceComparison final : public Comparison {
     job_.barrier();
     work();
     synchronize(stream_.get());
-    comm_.check();
-    for (const DeviceCommunicator& comm : forced_) comm.check();
+    for (const auto& comm : ccl_comms_) comm->check();
     job_.barrier();
   }
 
@@ -182,12 +193,14 @@ class DeviceComparison final : public Comparison {
   std::vector<Turn> turns_of(const Workload& workload, const Message& message) {
     const int max_calls =
         std::min(plan().max_calls, workload.graph ? max_graph_calls : max_plain_calls);
-    const int calls = calls_per_round(message.bytes, 512 << 20, 4, max_calls);
+    const int calls = calls_per_round(message.bytes, plan().round_bytes, min_calls,
+                                      workload.gemm ? min_calls : max_calls);
     std::vector<Turn> found;
     const auto add = [&](std::string_view name, Library& leader, const Task<T>& task,
                          const Batch& call) {
       const Batch lead_in = lead_in_of(leader, workload.graph);
-      const Batch timed = repeat(call, calls, workload.graph);
+      const Batch with_gemm = [this, call] { gemm_->beside(stream_.get(), call); };
+      const Batch timed = repeat(workload.gemm ? with_gemm : call, calls, workload.graph);
       found.push_back({name, message, [=, this](std::uint32_t seed) {
                          return time_round(name, message, task, lead_in, timed, seed) / calls;
                        }});
@@ -198,15 +211,17 @@ class DeviceComparison final : public Comparison {
     };
 
     for (Library& library : libraries_) {
-      if (!plan().has(library.name)) continue;
+      if (!plan().has(library.name) || library.ctas != workload.ctas) continue;
       const Task<T> task = task_in(library.buffers);
       const Call call = call_of(task);
       add(library.name, library, task,
-          [&library, call, workload] { library.enqueue(call, workload); });
+          [&library, call, &workload] { library.enqueue(call, workload); });
     }
     // A baseline kernel does not synchronize the ranks, so it uses ccl's lead-in.
     const std::span<T> in = view_as<T>(buffers_.in);
     const std::span<T> out = view_as<T>(buffers_.out);
+    if (plan().has("gemm") && workload.gemm)
+      add("gemm", libraries_.front(), empty_task(place_, in, out), [] {});
     if (plan().has("latency") && has_latency_floor(message)) {
       add("latency", libraries_.front(), empty_task(place_, in, out),
           [this] { enqueue_nothing(stream_.get()); });
@@ -234,27 +249,27 @@ class DeviceComparison final : public Comparison {
                     const Batch& lead_in, const Batch& timed, std::uint32_t seed) {
     const int digits = std::is_same_v<T, float> ? 24 : 8;
     const Pattern pattern{.ranks = place_.ranks, .seed = seed, .digits = digits};
-    task.reset(data_, pattern);
+    task.reset(*data_, pattern);
     double seconds = 0;
     with_all([&] {
       lead_in();
       seconds = timer_.seconds(stream_.get(), timed);
     });
-    require_correct(task.count_wrong(data_, pattern), library, place_.rank, message.bytes);
+    require_correct(task.count_wrong(*data_, pattern), library, place_.rank, message.bytes);
     return job_.largest(place_.rank, seconds);
   }
 
-  DeviceCall& job_;
+  DeviceJob& job_;
   Position place_;
   std::vector<DeviceMemory<std::byte>> memory_;
   Buffers buffers_ = make_ordinary_buffers();
   double free_before_ = free_memory();
-  DeviceCommunicator comm_ = join(0, std::nullopt);
-  Stream stream_ = make_stream();
+  std::vector<std::unique_ptr<DeviceCcl>> ccl_comms_;
+  Stream stream_;
   StreamTimer timer_;
-  DeviceData data_{stream_.get()};
-  std::list<DeviceCommunicator> forced_;
-  Nccl::Handle nccl_comm_;
+  std::optional<DeviceData> data_;
+  std::optional<Gemm> gemm_;
+  std::list<Nccl::Handle> nccl_comms_;
   std::vector<Nccl::Handle> window_memory_;
   std::vector<Nccl::Handle> windows_;
   /// ccl comes first, whether or not it is timed.

@@ -14,7 +14,7 @@ namespace bench {
 /// sockets. What NCCL leaves until the first call is not counted.
 class DeviceStartUp {
  public:
-  DeviceStartUp(DeviceCall& job, int rank) : job_{job}, place_{rank, job.options.ranks, 0} {}
+  DeviceStartUp(DeviceJob& job, int rank) : job_{job}, place_{rank, job.options.ranks, 0} {}
 
   void measure() {
     const Task<float> task =
@@ -27,8 +27,11 @@ class DeviceStartUp {
     job_.watchdog.enter("starting " + std::string{library()});
     job_.barrier();
     const auto start = std::chrono::steady_clock::now();
-    join();
-    job_.barrier();
+    if (is_nccl()) {
+      nccl_comm_ = job_.join_nccl(place_);
+    } else {
+      comm_ = job_.join_ccl(place_);
+    }
     const std::chrono::duration<double, std::micro> elapsed =
         std::chrono::steady_clock::now() - start;
 
@@ -46,38 +49,25 @@ class DeviceStartUp {
   [[nodiscard]] bool is_nccl() const { return job_.options.plan.has("nccl"); }
   [[nodiscard]] std::string_view library() const { return is_nccl() ? "nccl" : "ccl"; }
 
-  void join() {
-    if (is_nccl()) {
-      const Nccl& nccl = job_.nccl_of(place_.rank);
-      if (place_.rank == 0) job_.nccl_id = nccl.make_id();
-      job_.barrier();
-      nccl_comm_ = nccl.join(job_.nccl_id, place_.rank, place_.ranks);
-    } else {
-      if (place_.rank == 0) job_.ccl_id = ccl::UniqueId::generate();
-      job_.barrier();
-      comm_ = {job_.ccl_id, place_.rank, place_.ranks, job_.config_of(place_.rank, std::nullopt)};
-    }
-  }
-
   void all_reduce(const Task<float>& task) {
+    const Call call{
+        task.kind, std::as_writable_bytes(task.in), std::as_writable_bytes(task.out), {}, place_};
     if (is_nccl()) {
-      const Call call{
-          task.kind, std::as_writable_bytes(task.in), std::as_writable_bytes(task.out), {}, place_};
       job_.nccl_of(place_.rank).enqueue(nccl_comm_, call, false, stream_.get());
     } else {
-      comm_.all_reduce(task.in, task.out, ccl::sum, stream_.get());
+      comm_->enqueue(call, false, stream_.get());
     }
     synchronize(stream_.get());
-    if (comm_) comm_.check();
+    if (comm_) comm_->check();
   }
 
-  DeviceCall& job_;
+  DeviceJob& job_;
   Position place_;
   Stream stream_ = make_stream();
   DeviceData data_{stream_.get()};
   DeviceMemory<float> in_ = allocate_on_device<float>(count);
   DeviceMemory<float> out_ = allocate_on_device<float>(count);
-  DeviceCommunicator comm_;
+  std::unique_ptr<DeviceCcl> comm_;
   Nccl::Handle nccl_comm_;
 };
 

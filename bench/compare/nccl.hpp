@@ -1,23 +1,23 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
-#include <dlfcn.h>
 #include <unistd.h>
 
 #include <array>
 #include <cstdlib>
 #include <filesystem>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <stdexcept>
 #include <string>
 
 #include "../perf/calls.hpp"
+#include "loaded_library.hpp"
 
 namespace bench {
 
-/// The NCCL calls that the comparison needs. The library is loaded at run time, so the program
-/// builds without it and can be measured against any version.
+/// The NCCL calls that the comparison needs, of any version.
 class Nccl {
  public:
   struct Id {
@@ -26,7 +26,10 @@ class Nccl {
   /// Owns a communicator, an allocation or a window.
   using Handle = std::unique_ptr<void, std::function<void(void*)>>;
 
-  explicit Nccl(const std::string& path) : library_{load(path)} {}
+  /// Leaves a setting to NCCL.
+  static constexpr int unset = std::numeric_limits<int>::min();
+
+  explicit Nccl(const std::string& path) : library_{"NCCL", path} {}
 
   /// NCCL reads its host's identity once, so each host of a process needs a copy of the library.
   static Nccl as_host(const std::string& path, const std::string& host) {
@@ -62,9 +65,11 @@ class Nccl {
   }
 
   /// Binds the current device.
-  [[nodiscard]] Handle join(const Id& id, int rank, int size) const {
+  [[nodiscard]] Handle join(const Id& id, int rank, int size, int min_ctas = unset,
+                            int max_ctas = unset) const {
+    Config config{.min_ctas = min_ctas, .max_ctas = max_ctas};
     void* comm = nullptr;
-    invoke(comm_init_rank_, &comm, size, id, rank);
+    invoke(comm_init_rank_, &comm, size, id, rank, &config);
     return {comm, comm_destroy_.function};
   }
 
@@ -120,35 +125,24 @@ class Nccl {
   }
 
  private:
-  struct Close {
-    void operator()(void* library) const noexcept { ::dlclose(library); }
-  };
-  using Library = std::unique_ptr<void, Close>;
-
-  /// A missing function is an error only when it is called, so an old NCCL loses only some rows.
   template <class Signature>
-  struct Entry {
-    Entry(const Library& library, const char* symbol)
-        : name{symbol}, function{reinterpret_cast<Signature*>(::dlsym(library.get(), symbol))} {}
+  using Entry = LoadedLibrary::Entry<Signature>;
 
-    const char* name;
-    Signature* function;
+  /// The `ncclConfig_t` of version 2.17. Later versions give their further fields the defaults.
+  struct Config {
+    std::size_t size = sizeof(Config);
+    unsigned magic = 0xcafebeef;
+    unsigned version = 21700;
+    int blocking = unset;
+    int cluster_size = unset;
+    int min_ctas = unset;
+    int max_ctas = unset;
+    const char* net_name = nullptr;
   };
-
-  // The library is never unloaded, since NCCL's threads and exit handlers outlive its
-  // communicators.
-  static Library load(const std::string& path) {
-    Library library{::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE)};
-    if (!library) throw std::runtime_error{std::string{"cannot load NCCL: "} + ::dlerror()};
-    return library;
-  }
 
   template <class Signature, class... Values>
   void invoke(const Entry<Signature>& entry, const Values&... values) const {
-    if (entry.function == nullptr) {
-      throw std::runtime_error{std::string{"this NCCL has no "} + entry.name};
-    }
-    const int result = entry.function(values...);
+    const int result = entry(values...);
     if (result == 0) return;
     throw std::runtime_error{std::string{entry.name} + ": " + get_error_string_.function(result) +
                              ": " + get_last_error_.function(nullptr)};
@@ -159,12 +153,12 @@ class Nccl {
   using Rooted = Reducing;
   using Moving = int(const void*, void*, std::size_t, int, void*, cudaStream_t);
 
-  Library library_;
+  LoadedLibrary library_;
   Entry<int(int*)> get_version_{library_, "ncclGetVersion"};
   Entry<const char*(int)> get_error_string_{library_, "ncclGetErrorString"};
   Entry<const char*(void*)> get_last_error_{library_, "ncclGetLastError"};
   Entry<int(Id*)> get_unique_id_{library_, "ncclGetUniqueId"};
-  Entry<int(void**, int, Id, int)> comm_init_rank_{library_, "ncclCommInitRank"};
+  Entry<int(void**, int, Id, int, Config*)> comm_init_rank_{library_, "ncclCommInitRankConfig"};
   Entry<int(void*)> comm_destroy_{library_, "ncclCommDestroy"};
   Entry<int(void**, std::size_t)> mem_alloc_{library_, "ncclMemAlloc"};
   Entry<int(void*)> mem_free_{library_, "ncclMemFree"};

@@ -1,5 +1,6 @@
 #include "plan.hpp"
 
+#include <charconv>
 #include <string>
 
 #include "../common/flags.hpp"
@@ -8,24 +9,7 @@
 namespace bench {
 namespace {
 
-/// Removes `suffix` if it is there.
-bool take_suffix(std::string_view& text, std::string_view suffix) {
-  if (!text.ends_with(suffix)) return false;
-  text.remove_suffix(suffix.size());
-  return true;
-}
-
-Workload parse_workload(const std::string& name) {
-  std::string_view rest = name;
-  const bool async = name == "sendrecv+async" && take_suffix(rest, "+async");
-  const bool bfloat16 = take_suffix(rest, "+bf16");
-  const bool graph = take_suffix(rest, "+graph");
-  const auto found = std::ranges::find(collectives, rest, &Collective::name);
-  if (found == collectives.end() || rest.ends_with("_v") || (bfloat16 && !found->reduces)) {
-    throw UsageError{"'" + name + "' is not compared"};
-  }
-  return {name, *found, graph, bfloat16, async};
-}
+using CLI::detail::split;
 
 Message parse_message(const std::string& text) {
   Message message;
@@ -44,6 +28,37 @@ Message parse_message(const std::string& text) {
   return message;
 }
 
+/// `text` may end in sizes of its own, as in `all_reduce=1K/1M`.
+Workload parse_workload(const std::string& text, std::vector<std::string> sizes) {
+  const std::size_t equals = text.find('=');
+  if (equals != std::string::npos) sizes = split(text.substr(equals + 1), '/');
+  const std::string name = text.substr(0, equals);
+  const std::vector<std::string> words = split(name, '+');
+  const auto unknown = [&] { return UsageError{"'" + name + "' is not compared"}; };
+  const auto found = std::ranges::find(collectives, words.front(), &Collective::name);
+  if (found == collectives.end() || words.front().ends_with("_v")) throw unknown();
+  Workload workload{name, *found};
+  for (const std::string& word : std::span{words}.subspan(1)) {
+    int ctas = 0;
+    const char* unit = std::from_chars(word.data(), word.data() + word.size(), ctas).ptr;
+    if (word == "graph") {
+      workload.graph = true;
+    } else if (word == "gemm") {
+      workload.gemm = true;
+    } else if (word == "bf16" && found->reduces) {
+      workload.bfloat16 = true;
+    } else if (word == "async" && name == "sendrecv+async") {
+      workload.async = true;
+    } else if (ctas > 0 && unit == std::string_view{"blocks"}) {
+      workload.ctas = ctas;
+    } else {
+      throw unknown();
+    }
+  }
+  for (const std::string& size : sizes) workload.messages.push_back(parse_message(size));
+  return workload;
+}
+
 /// Adds the flags that every program takes to `app`, and parses. `libraries` are the program's
 /// peers.
 std::optional<Plan> parse_plan(CLI::App& app, Arguments arguments,
@@ -55,7 +70,8 @@ std::optional<Plan> parse_plan(CLI::App& app, Arguments arguments,
   std::vector<std::string> sizes;
   auto timeout = plan.timeout.count();
   app.description("ccl-compare runs this program.")->require_option();
-  app.add_option("--workloads", workloads, "COLLECTIVE[+graph][+bf16] or sendrecv+async,...")
+  app.add_option("--workloads", workloads,
+                 "COLLECTIVE[+graph][+bf16][+gemm][+Nblocks][=SIZE/SIZE...] or sendrecv+async,...")
       ->delimiter(',');
   app.add_option("--sizes", sizes, "BYTES[@OFFSET],...")->delimiter(',');
   app.add_option("--libraries", plan.libraries, "the libraries that take turns")
@@ -67,8 +83,7 @@ std::optional<Plan> parse_plan(CLI::App& app, Arguments arguments,
   app.add_flag("--together", plan.together, "the sizes take turns too");
   app.add_flag("--memory", plan.memory, "report memory, not times");
   if (!parse_flags(app, arguments)) return std::nullopt;
-  for (const std::string& name : workloads) plan.workloads.push_back(parse_workload(name));
-  for (const std::string& size : sizes) plan.messages.push_back(parse_message(size));
+  for (const std::string& text : workloads) plan.workloads.push_back(parse_workload(text, sizes));
   plan.timeout = std::chrono::seconds{timeout};
   return plan;
 }
@@ -77,8 +92,9 @@ std::optional<Plan> parse_plan(CLI::App& app, Arguments arguments,
 
 std::size_t Plan::capacity(int ranks) const {
   std::size_t bytes = min_part * static_cast<std::size_t>(ranks);
-  for (const Message& message : messages) {
-    bytes = std::max(bytes, message.bytes + output_offset(message) * sizeof(float));
+  for (const Workload& workload : workloads) {
+    for (const Message& message : workload.messages)
+      bytes = std::max(bytes, message.bytes + output_offset(message) * sizeof(float));
   }
   return bytes;
 }
@@ -91,8 +107,12 @@ std::optional<Plan> parse_host_plan(Arguments arguments) {
 std::optional<DeviceOptions> parse_device_options(Arguments arguments) {
   DeviceOptions options;
   CLI::App app;
-  app.add_option("--ranks", options.ranks, "threads, spread over the GPUs")
-      ->check(CLI::Range{1, 128});
+  app.add_option("--ranks", options.ranks, "they are spread over the GPUs")
+      ->check(CLI::Range{1, DeviceOptions::max_ranks});
+  app.add_flag("--processes", options.processes, "a rank is a process, and not a thread");
+  std::size_t round_bytes = Plan{}.round_bytes;
+  app.add_option("--round-bytes", round_bytes, "what the calls of a round add up to")
+      ->transform(size_in_bytes());
   app.add_option("--nodes", options.nodes, "hosts that the ranks pretend to be on")
       ->check(CLI::Range{1, 128});
   app.add_option("--max-ctas", options.max_ctas, "blocks a rank, for both libraries")
@@ -100,11 +120,12 @@ std::optional<DeviceOptions> parse_device_options(Arguments arguments) {
   app.add_option("--nccl", options.nccl_path, "the libnccl.so.2 to load");
   app.add_flag("--start-up", options.start_up, "time only the joining, of one library");
   app.add_flag("--describe", options.describe, "only say what this machine has");
-  const std::optional<Plan> plan = parse_plan(app, arguments, {"nccl", "windows"});
+  const std::optional<Plan> plan = parse_plan(app, arguments, {"nccl", "windows", "gemm"});
   if (!plan) return std::nullopt;
   if (std::ranges::any_of(plan->workloads, &Workload::async))
     throw UsageError{"+async needs host memory"};
   options.plan = *plan;
+  options.plan.round_bytes = round_bytes;
   return options;
 }
 

@@ -17,16 +17,6 @@
 // What ccl-compare asks one of its programs to measure.
 namespace bench {
 
-/// A collective and the way it is called, spelled as in `all_reduce+graph+bf16`.
-struct Workload {
-  std::string name;
-  Collective collective;
-  bool graph = false;
-  bool bfloat16 = false;
-  /// On the host, the send and the receive are started apart, and then waited for.
-  bool async = false;
-};
-
 /// A message size, spelled `BYTES` or `BYTES@OFFSET`.
 struct Message {
   /// The size of the larger buffer.
@@ -35,13 +25,29 @@ struct Message {
   std::size_t offset = 0;
 };
 
+/// A collective and the way it is called, spelled as in `all_reduce+graph+bf16`.
+struct Workload {
+  std::string name;
+  Collective collective;
+  std::vector<Message> messages{};
+  bool graph = false;
+  bool bfloat16 = false;
+  /// On the host, the send and the receive are started apart, and then waited for.
+  bool async = false;
+  /// Each call runs beside a matrix product, and is done when both are.
+  bool gemm = false;
+  /// The blocks of a rank, spelled as in `+4blocks`. The libraries make communicators for them.
+  std::optional<int> ctas{};
+};
+
 struct Plan {
   std::vector<Workload> workloads;
-  std::vector<Message> messages;
-  /// The lower bounds, `latency` and `copy`, count as libraries.
+  /// The lower bounds, `latency`, `copy` and `gemm`, count as libraries.
   std::vector<std::string> libraries;
   int rounds = 7;
   int max_calls = 4000;
+  /// On a GPU, a round has enough calls to move about this much.
+  std::size_t round_bytes = 512 << 20;
   /// All messages take turns, so that a drift of the machine's speed reaches them alike.
   bool together = false;
   /// Reports MiB a rank after each message, instead of its times.
@@ -64,8 +70,12 @@ inline constexpr std::array<std::pair<std::string_view, ccl::Algorithm>, 3> forc
 
 /// The command line of ccl-compare-cuda.
 struct DeviceOptions {
+  static constexpr int max_ranks = 128;
+
   Plan plan;
   int ranks = 2;
+  /// Each rank is a process, and not a thread.
+  bool processes = false;
   int nodes = 1;
   std::optional<int> max_ctas;
   std::string nccl_path = "libnccl.so.2";

@@ -34,10 +34,10 @@ std::vector<std::vector<double>> take_turns(const std::vector<Turn>& turns, int 
 /// Divides the messages into groups. The messages of one group take turns in each round.
 std::vector<std::vector<Message>> groups_of(const Plan& plan, const Workload& workload) {
   if (workload.collective.kind == Kind::barrier) return {{Message{}}};
-  if (plan.together) return {plan.messages};
+  if (plan.together) return {workload.messages};
   std::vector<std::vector<Message>> groups;
-  groups.reserve(plan.messages.size());
-  for (const Message& message : plan.messages) groups.push_back({message});
+  groups.reserve(workload.messages.size());
+  for (const Message& message : workload.messages) groups.push_back({message});
   return groups;
 }
 

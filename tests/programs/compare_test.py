@@ -105,7 +105,7 @@ class Cliffs(unittest.TestCase):
 
 
 class FakeGpuProgram:
-    """Answers as ccl-compare-cuda does. ccl takes 1 µs, and everything else 3."""
+    """Answers as ccl-compare-cuda does. ccl takes 1 µs, or 1.1 if delayed, and all else 3."""
 
     def __init__(self, gpus: int, fails_at: str = "", no_nccl: str = "") -> None:
         self.facts = {"gpus": str(gpus), "gpu": "Fake", "free_memory": str(16 * GIB)}
@@ -113,8 +113,9 @@ class FakeGpuProgram:
             self.facts["no_nccl"] = no_nccl
         self.fails_at = fails_at
         self.runs: list[list[str]] = []
+        self.setups: list[Setup] = []
 
-    def __call__(self, _: Setup, ranks: int, flags: list[str], __: argparse.Namespace) -> Run:
+    def __call__(self, setup: Setup, ranks: int, flags: list[str], _: argparse.Namespace) -> Run:
         if "--describe" in flags:
             return Run(self.facts)
 
@@ -122,7 +123,9 @@ class FakeGpuProgram:
             return (flags[flags.index(flag) + 1] if flag in flags else default).split(",")
 
         run = Run({"shared_gpu": "yes"} if ranks > int(self.facts["gpus"]) else {})
-        self.runs.append(listed("--workloads", "start-up"))
+        sizes = dict(text.split("=") for text in listed("--workloads", "start-up=0"))
+        self.runs.append(list(sizes))
+        self.setups.append(setup)
         if self.fails_at == "joining":
             return Run(failure="no way in")
         for workload in self.runs[-1]:
@@ -131,9 +134,10 @@ class FakeGpuProgram:
                 run.failure = "stuck"
                 break
             for library in listed("--libraries", ""):
-                for message in listed("--sizes", "0"):
+                for message in sizes[workload].split("/"):
                     size, _at, offset = message.partition("@")
-                    samples = [1.0 if library == "ccl" else 3.0]
+                    ours = 1.1 if setup.program == "cuda-delayed" else 1.0
+                    samples = [ours if library == "ccl" else 3.0]
                     run.cells.append(
                         Cell(ranks, workload, library, int(size), int(offset or 0), samples)
                     )
@@ -154,7 +158,7 @@ def outcomes(measured: Results) -> dict[str, str]:
 class Scheduling(unittest.TestCase):
     def test_a_run_that_fails_costs_only_its_row(self) -> None:
         program = FakeGpuProgram(1, fails_at="broadcast+graph")
-        found = outcomes(program.measure("--skip", "gpu-start"))
+        found = outcomes(program.measure("--skip", "gpu-start,processes*"))
         self.assertEqual(found.pop("gpu-broadcast"), "failed: 2 ranks: stuck")
         self.assertEqual(set(found.values()), {"met"})
         self.assertEqual(program.runs[0][0], "all_reduce")
@@ -183,6 +187,28 @@ class Scheduling(unittest.TestCase):
             self.assertEqual([list(result.values()) for result in measured.values()], expected)
             self.assertEqual("not NVLink" in tables.report(measured), gpus == 1)
             self.assertEqual([len(one.samples) for one in measured["gpu-start"].cells], [7, 7])
+
+    def test_rows_of_processes_share_their_start_up_and_keep_their_own_cells(self) -> None:
+        program = FakeGpuProgram(1)
+        measured = program.measure("--rows", "processes,processes-few-blocks,processes-gemm")
+        self.assertEqual([len(run) for run in program.runs], [7, 6, 6])
+        self.assertEqual([len(result.ratios()) for result in measured.values()], [54, 18, 3])
+        report = tables.report(measured)
+        self.assertIn("| `all_gather`, µs | 256 B | 4 KiB | 64 KiB | 1 MiB | 16 MiB | 256", report)
+        self.assertIn("| µs | 4 blocks, 16 MiB | 4 blocks, 256 MiB | 8 blocks, 16 MiB |", report)
+        program.measure("--rows", "processes*", "--workloads", "*+4blocks", "--ranks", "4")
+        self.assertEqual(program.runs[3:], [["all_reduce+4blocks"]] * 3)
+
+    def test_only_processes_that_share_a_gpu_run_under_mps(self) -> None:
+        for gpus, expected in [(1, [True, False]), (2, [False, False])]:
+            program = FakeGpuProgram(gpus)
+            program.measure("--rows", "processes,gpu", "--ranks", "2")
+            self.assertEqual([setup.mps for setup in program.setups], expected)
+
+    def test_the_delayed_program_is_held_against_the_plain_one(self) -> None:
+        measured = FakeGpuProgram(1).measure("--rows", "processes-delay", "--ranks", "2")
+        self.assertIn("| loss | **10%** |", tables.report(measured))
+        self.assertEqual(outcomes(measured), {"processes-delay": "met"})
 
     def test_the_sweep_stays_within_half_of_the_memory(self) -> None:
         sweeps = FakeGpuProgram(1).measure("--rows", "gpu-cliffs")["gpu-cliffs"].values()
@@ -228,7 +254,7 @@ class Program(ProgramCase):
                 one.text or "" for one in ElementTree.parse(self.picture).iterfind(".//{*}text")
             ]
             titles = [text for text in texts if text.startswith("GPU")]
-            self.assertEqual(titles, ["GPU against NCCL", "GPU cliffs"])
+            self.assertEqual(titles, ["GPU threads against NCCL", "GPU cliffs"])
             self.assertEqual(any("not NVLink" in text for text in texts), gpus == 1)
 
     def test_a_plot_without_matplotlib_fails_before_anything_is_measured(self) -> None:

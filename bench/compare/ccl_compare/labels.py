@@ -1,5 +1,8 @@
 """How numbers and libraries are spelled in the report."""
 
+import re
+
+from .results import Place
 from .rows import GIB, KIB, MIB, Row
 
 
@@ -12,6 +15,16 @@ def size_label(size: int) -> str:
     return f"{size:,} B"
 
 
+def workload_label(workload: str) -> str:
+    blocks = re.search(r"\+(\d+)blocks", workload)
+    return f"{blocks[1]} blocks" if blocks else workload.partition("+")[0]
+
+
+def place_label(row: Row, place: Place) -> str:
+    workload = f"{workload_label(place.workload)}, " if len(row.workloads) > 1 else ""
+    return f"{workload}{place.ranks} ranks, {size_label(place.size)}"
+
+
 def number_label(value: float) -> str:
     decimals = 2 if value < 10 else 1 if value < 100 else 0
     return f"{value:.{decimals}f}"
@@ -19,4 +32,5 @@ def number_label(value: float) -> str:
 
 def library_label(row: Row, library: str) -> str:
     latency = "empty kernel" if row.setup.device == "cuda" else "cache-line round trip"
-    return {row.setup.peer: row.setup.peer_name, "latency": latency}.get(library, library)
+    labels = {"latency": latency, "gemm": "GEMM alone", "delayed": "ccl, delayed"}
+    return {row.setup.peer: row.setup.peer_name, **labels}.get(library, library)

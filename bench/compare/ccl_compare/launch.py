@@ -1,15 +1,17 @@
 """Runs one of the programs, and reads what it prints."""
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from . import mps
 from .machine import cores
 from .results import Cell
 from .rows import Setup
@@ -23,7 +25,7 @@ NEEDS = {
     "intel-mpi": "Intel MPI",
     "open-mpi-5": "Open MPI 5",
     "gloo": "Gloo and Open MPI",
-    "cuda": "nvcc and a GPU",
+    **dict.fromkeys(("cuda", "cuda-bf16", "cuda-delayed"), "nvcc and a GPU"),
 }
 # These MPIs are not the system's. Each has a prefix of this name in the folder of --mpis.
 PRIVATE_MPIS = ("intel-mpi", "open-mpi-5")
@@ -72,6 +74,8 @@ def why_unavailable(setup: Setup, options: argparse.Namespace) -> str:
         return f"{program.name} is not built; it needs {NEEDS[setup.program]}"
     if setup.device == "cpu" and launcher_of(setup, options) is None:
         return f"no mpirun; it needs {NEEDS[setup.program]}"
+    if setup.mps and shutil.which(mps.CONTROL) is None:
+        return f"no {mps.CONTROL}, which processes that share a GPU need"
     return ""
 
 
@@ -94,6 +98,7 @@ def command_of(setup: Setup, ranks: int, options: argparse.Namespace) -> list[st
     program = str(program_of(setup))
     if setup.device == "cuda":
         command = [program, "--ranks", str(ranks), "--nodes", str(options.nodes or 1)]
+        command += ["--processes"] if setup.processes else []
         if options.nccl:
             command += ["--nccl", str(options.nccl.resolve() / "lib/libnccl.so.2")]
         return command + (["--max-ctas", str(options.max_ctas)] if options.max_ctas else [])
@@ -141,6 +146,32 @@ def cause_of(status: int, errors: str) -> str:
             if line.startswith(prefix):
                 return line.partition(": ")[2]
     return "timed out" if status == 124 else f"exit status {status}"
+
+
+class Launcher(contextlib.ExitStack):
+    """Runs the programs. The runs that need MPS share a daemon, which is slow to start."""
+
+    daemon: dict[str, str] | None = None
+
+    def __call__(
+        self, setup: Setup, ranks: int, flags: list[str], options: argparse.Namespace
+    ) -> Run:
+        if not setup.mps:
+            self.stop_daemon()
+            return launch(setup, ranks, flags, options)
+        self.daemon = self.daemon or self.enter_context(mps.own_daemon())
+        # The daemon's clients share the GPU's hardware queues.
+        queues = {"CUDA_DEVICE_MAX_CONNECTIONS": str(max(32 // ranks, 1))}
+        variables = (*setup.environment, *(self.daemon | queues).items())
+        run = launch(replace(setup, environment=variables), ranks, flags, options)
+        if run.failure:
+            # A client that ends while its kernels run can leave the daemon unusable.
+            self.stop_daemon()
+        return run
+
+    def stop_daemon(self) -> None:
+        self.daemon = None
+        self.close()
 
 
 def launch(setup: Setup, ranks: int, flags: list[str], options: argparse.Namespace) -> Run:

@@ -1,10 +1,12 @@
 """Measures or loads the results, and reports them."""
 
 import argparse
+import signal
+import subprocess
 import sys
 
 from . import options as command_line
-from .launch import launch
+from .launch import Launcher
 from .results import Results, load, save
 from .schedule import Session
 from .tables import report
@@ -22,19 +24,20 @@ def gather(options: argparse.Namespace) -> Results:
         if options.save:
             save(results, options.save)
         return results
-    session = Session(options, launch)
-    if options.save:
-        # Find a path that cannot be written before measuring anything.
-        save(session.results, options.save)
-    for _ in session.measure():
+    with Launcher() as launcher:
+        session = Session(options, launcher)
         if options.save:
+            # Find a path that cannot be written before measuring anything.
             save(session.results, options.save)
+        for _ in session.measure():
+            if options.save:
+                save(session.results, options.save)
     return session.results
 
 
 def run(options: argparse.Namespace) -> int:
     if options.programs:
-        names = () if options.load else (row.setup.program for row in options.rows)
+        names = () if options.load else (name for row in options.rows for name in row.programs)
         print(" ".join(dict.fromkeys(names)))
         return 0
     if options.plot:
@@ -49,8 +52,10 @@ def run(options: argparse.Namespace) -> int:
 
 def main() -> None:
     options = command_line.parse(sys.argv[1:])
+    # The daemon of MPS has to be stopped on the way out.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         sys.exit(run(options))
-    except (ModuleNotFoundError, OSError, ValueError) as error:
+    except (ModuleNotFoundError, OSError, ValueError, subprocess.SubprocessError) as error:
         print(f"ccl-compare: {error}", file=sys.stderr)
         sys.exit(2)

@@ -4,6 +4,7 @@ import argparse
 import fnmatch
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from .rows import GIB, KIB, MIB, MIN_ROUNDS, ROWS, Row
@@ -39,6 +40,11 @@ def rows(text: str) -> list[Row]:
     return [row for name, row in ROWS.items() if name in chosen]
 
 
+def with_workloads(row: Row, patterns: list[str]) -> Row:
+    chosen = {name for pattern in patterns for name in fnmatch.filter(row.workloads, pattern)}
+    return replace(row, workloads=tuple(name for name in row.workloads if name in chosen))
+
+
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="ccl-compare",
@@ -64,7 +70,13 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add(
         "--sizes",
         type=lambda text: sorted(set(map(size, text.split(",")))),
-        help="default 8,1K,32K,256K,1M,16M, and 64M (cpu) or 256M (cuda)",
+        help="such as 8,1K,16M; by default each row has its own",
+    )
+    add(
+        "--workloads",
+        type=lambda text: text.split(","),
+        metavar="PATTERNS",
+        help="only these calls of the rows, such as all_gather or '*+4blocks'",
     )
     add("--largest", type=size, metavar="SIZE", help="leave out larger sizes, in the sweeps too")
     add("--rounds", type=positive, default=MIN_ROUNDS, help=f"default {MIN_ROUNDS}")
@@ -103,12 +115,17 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     )
     options = parser.parse_args(arguments)
     options.rows = [
-        row
+        with_workloads(row, options.workloads or ["*"])
         for row in options.rows
         if row not in options.skip and options.device in (None, row.setup.device)
     ]
-    if options.largest and options.largest < min(options.sizes or [8]):
-        parser.error("--largest leaves no size")
+    options.rows = [row for row in options.rows if row.workloads]
+    if options.largest and options.rows:
+        options.rows = [
+            row for row in options.rows if options.largest >= min(options.sizes or row.sizes or [8])
+        ]
+        if not options.rows:
+            parser.error("--largest leaves no size")
     if not options.rows:
         parser.error("no row is left")
     return options
@@ -117,7 +134,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 def departures(options: argparse.Namespace) -> list[str]:
     """The flags and variables with which a figure is not the one that the targets are about."""
     found = [f"--rounds {options.rounds}"] if options.rounds < MIN_ROUNDS else []
-    for name in ("ranks", "sizes", "largest", "bind_to", "nodes", "max_ctas"):
+    for name in ("ranks", "sizes", "workloads", "largest", "bind_to", "nodes", "max_ctas"):
         if value := getattr(options, name):
             text = ",".join(map(str, value)) if isinstance(value, list) else value
             found.append(f"--{name.replace('_', '-')} {text}")

@@ -2,7 +2,7 @@
 
 import io
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from . import cliffs
-from .labels import size_label
+from .labels import size_label, workload_label
 from .results import Result, Results
 from .rows import ROWS, Kind, Row
 from .tables import shares_a_gpu
@@ -44,7 +44,7 @@ def panel_of(row: Row, result: Result) -> Panel | None:
         panel = Panel(title, "times as fast as the best forced algorithm", {}, of_ratios=True)
         if any(cell.library == row.setup.peer for cell in result.cells):
             panel.unit = "times as fast as the peer"
-        for (ranks, size), ratio in sorted(ratios.items()):
+        for (_, ranks, size), ratio in sorted(ratios.items()):
             panel.curves.setdefault(ranks, []).append((size, ratio))
     else:
         panel = Panel(title, "ccl, µs a call", {})
@@ -59,6 +59,17 @@ def panel_of(row: Row, result: Result) -> Panel | None:
             panel.cliffs = [(step.cell.size, step.cell.value) for step in steep]
     # A barrier has no size to draw against.
     return panel if any(size for curve in panel.curves.values() for size, _ in curve) else None
+
+
+def panels_of(row: Row, result: Result) -> list[Panel]:
+    """One for each workload."""
+    panels = []
+    for workload in result.workloads():
+        cells = [cell for cell in result.cells if cell.workload == workload]
+        if panel := panel_of(row, replace(result, cells=cells)):
+            panel.title += f"\n{workload_label(workload)}" if len(row.workloads) > 1 else ""
+            panels.append(panel)
+    return panels
 
 
 def draw_panel(axes: Axes, panel: Panel, colours: dict[int, str]) -> None:
@@ -84,8 +95,8 @@ def draw_panel(axes: Axes, panel: Panel, colours: dict[int, str]) -> None:
 
 
 def draw(results: Results) -> str:
-    drawn = {name: panel_of(row, results[name]) for name, row in ROWS.items() if name in results}
-    panels = [panel for panel in drawn.values() if panel]
+    drawn = {name: panels_of(row, results[name]) for name, row in ROWS.items() if name in results}
+    panels = [panel for of_row in drawn.values() for panel in of_row]
     counts = sorted({ranks for panel in panels for ranks in (*panel.curves, *panel.dots)})
     colours = {ranks: COLOURS[i % len(COLOURS)] for i, ranks in enumerate(counts)}
     note = "; ".join(dict.fromkeys(results[name].hardware for name in drawn if drawn[name]))

@@ -4,8 +4,15 @@ import json
 import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from .rows import FLOORS, ROWS
+
+
+class Place(NamedTuple):
+    workload: str
+    ranks: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,10 @@ class Cell:
     @property
     def value(self) -> float:
         return statistics.median(self.samples)
+
+    @property
+    def place(self) -> Place:
+        return Place(self.workload, self.ranks, self.size)
 
 
 @dataclass
@@ -47,15 +58,19 @@ class Result:
             table.setdefault(cell.ranks, {}).setdefault(cell.library, {})[cell.size] = cell.value
         return table
 
-    def ratios(self) -> dict[tuple[int, int], float]:
-        """The best other library's time over ccl's, by ranks and size."""
-        ratios = {}
-        for ranks, libraries in self.values().items():
-            others = [times for name, times in libraries.items() if name not in ("ccl", *FLOORS)]
-            for size, ours in libraries.get("ccl", {}).items():
-                if theirs := [times[size] for times in others if size in times]:
-                    ratios[ranks, size] = min(theirs) / ours
-        return ratios
+    def workloads(self) -> list[str]:
+        return list(dict.fromkeys(cell.workload for cell in self.cells))
+
+    def ratios(self) -> dict[Place, float]:
+        """The best other library's time over ccl's."""
+        ours: dict[Place, float] = {}
+        theirs: dict[Place, list[float]] = {}
+        for cell in self.cells:
+            if cell.library == "ccl":
+                ours[cell.place] = cell.value
+            elif cell.library not in FLOORS:
+                theirs.setdefault(cell.place, []).append(cell.value)
+        return {place: min(theirs[place]) / ours[place] for place in ours if place in theirs}
 
 
 # By the name of the row.

@@ -9,8 +9,9 @@ SIZES = {
     "cuda": (8, KIB, 32 * KIB, 256 * KIB, MIB, 16 * MIB, 256 * MIB),
 }
 MIN_ROUNDS = 7
-FLOORS = ("latency", "copy")
+FLOORS = ("latency", "copy", "gemm")
 ALGORITHMS = ("direct", "ring", "tree")
+DELAYED_PROGRAM = "cuda-delayed"
 
 
 class Kind(Enum):
@@ -18,6 +19,7 @@ class Kind(Enum):
     START_UP = "start-up"
     MEMORY = "memory"
     CLIFFS = "cliffs"
+    DELAY = "delay"
 
 
 @dataclass(frozen=True)
@@ -29,28 +31,35 @@ class Setup:
     # The peer as the program calls it, and as people do.
     peer: str = ""
     peer_name: str = ""
-    floors: tuple[str, ...] = FLOORS
+    floors: tuple[str, ...] = ("latency", "copy")
     tcp: bool = False
     # All ranks are confined to this many cores.
     cores: int | None = None
     # Fewer than the program's own limit, where calls are slow.
     max_calls: int | None = None
+    round_bytes: int | None = None
     environment: tuple[tuple[str, str], ...] = ()
+    # On a GPU, a rank is a thread unless this is set.
+    processes: bool = False
+    # The processes share a GPU, under a daemon of their own.
+    mps: bool = False
 
     @property
     def device(self) -> str:
-        return "cuda" if self.program == "cuda" else "cpu"
+        return "cuda" if self.program.startswith("cuda") else "cpu"
 
 
 @dataclass(frozen=True)
 class Goal:
-    """The least ratio, or for memory and cliffs the most that is allowed."""
+    """The least ratio, or for memory, cliffs and delay the most that is allowed."""
 
     bound: float
     # It holds for every cell, not for their geometric mean.
     every_cell: bool = False
     # It is about the cells of this many ranks.
     ranks: int | None = None
+    size: int | None = None
+    workload: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,12 @@ class Row:
     kind: Kind = Kind.SPEED
     # Unless the machine decides.
     ranks: int | None = None
+    # Unless the device's usual ones.
+    sizes: tuple[int, ...] = ()
+
+    @property
+    def programs(self) -> tuple[str, ...]:
+        return (self.setup.program, *([DELAYED_PROGRAM] if self.kind is Kind.DELAY else []))
 
 
 NO_CELL_BEHIND = Goal(1.0, every_cell=True)
@@ -90,11 +105,86 @@ def forced(algorithm: str) -> Row:
     return Row(f"gpu-{algorithm}", title, replace(NCCL, environment=variables), (Goal(1.2),), GRAPH)
 
 
-GPU_ROWS = (
-    Row("gpu", "GPU against NCCL", NCCL, (Goal(2.6), NO_CELL_BEHIND), GRAPH),
+PROCESSES = replace(NCCL, floors=("gemm",), processes=True)
+PROCESSES_ALONE = replace(GPU_ALONE, processes=True)
+STEPS_OF_16 = tuple(256 << 4 * step for step in range(6))
+LARGE = (16 * MIB, 256 * MIB)
+MAIN_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
+FEW_BLOCKS = tuple(f"all_reduce+{blocks}blocks" for blocks in (4, 8, 16))
+
+
+def without_peer_access(name: str, medium: str, *switches: str) -> Row:
+    variables = tuple((f"{library}_{one}", "1") for one in switches for library in ("CCL", "NCCL"))
+    return Row(
+        f"processes-{name}",
+        f"GPU processes without peer access, over {medium}, against NCCL",
+        replace(PROCESSES, environment=variables, round_bytes=16 * MIB),
+        (Goal(1.2),),
+        sizes=STEPS_OF_16[:-1],
+    )
+
+
+PROCESS_ROWS = (
+    Row(
+        "processes",
+        "GPU processes against NCCL",
+        PROCESSES,
+        (Goal(1.9), Goal(1.25, size=256 * MIB), NO_CELL_BEHIND),
+        MAIN_COLLECTIVES,
+        sizes=STEPS_OF_16,
+    ),
+    Row(
+        "processes-few-blocks",
+        "GPU processes with few blocks against NCCL",
+        PROCESSES,
+        (Goal(1.25), Goal(0.95, every_cell=True)),
+        FEW_BLOCKS,
+        sizes=LARGE,
+    ),
+    Row(
+        "processes-transfers",
+        "GPU processes, sendrecv and all_to_all, against NCCL",
+        PROCESSES,
+        (Goal(1.2, workload="sendrecv"), Goal(1.2, workload="all_to_all")),
+        ("sendrecv", "all_to_all"),
+        sizes=LARGE,
+    ),
+    Row(
+        "processes-gemm",
+        "GPU processes beside a GEMM against NCCL",
+        PROCESSES,
+        (NO_CELL_BEHIND,),
+        ("all_reduce+gemm",),
+        ranks=2,
+        sizes=(16 * MIB, 64 * MIB, 256 * MIB),
+    ),
+    without_peer_access("shm", "shared memory", "P2P_DISABLE"),
+    without_peer_access("sockets", "sockets", "P2P_DISABLE", "SHM_DISABLE"),
+    Row(
+        "processes-delay",
+        "GPU processes with every flag delayed by 2.5 µs",
+        PROCESSES_ALONE,
+        (Goal(1.15, every_cell=True),),
+        ("all_reduce", *FEW_BLOCKS),
+        Kind.DELAY,
+        sizes=LARGE,
+    ),
+    Row(
+        "processes-memory",
+        "GPU memory a process",
+        PROCESSES_ALONE,
+        (Goal(32, workload="all_reduce"), Goal(64)),
+        ("all_reduce", *GPU_COLLECTIVES),
+        Kind.MEMORY,
+        ranks=8,
+    ),
+)
+
+THREAD_ROWS = (
+    Row("gpu", "GPU threads against NCCL", NCCL, (Goal(2.6), NO_CELL_BEHIND), GRAPH),
     Row(
         "gpu-windows",
-        "GPU against NCCL windows",
+        "GPU threads against NCCL windows",
         Setup("cuda", "windows", "NCCL windows"),
         (Goal(1.6), NO_CELL_BEHIND),
         GRAPH,
@@ -112,7 +202,7 @@ GPU_ROWS = (
     Row(
         "gpu-bf16",
         "GPU bf16 all_reduce against NCCL",
-        NCCL,
+        replace(NCCL, program="cuda-bf16"),
         (Goal(1.5),),
         ("all_reduce+graph+bf16",),
     ),
@@ -212,4 +302,4 @@ HOST_ROWS = (
     ),
 )
 
-ROWS = {row.name: row for row in (*GPU_ROWS, *HOST_ROWS)}
+ROWS = {row.name: row for row in (*PROCESS_ROWS, *THREAD_ROWS, *HOST_ROWS)}

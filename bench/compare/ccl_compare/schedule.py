@@ -11,7 +11,7 @@ from .launch import Run, why_unavailable
 from .machine import Machine
 from .options import departures
 from .results import Cell, Result, Results
-from .rows import ALGORITHMS, GIB, GPU_ALONE, MIB, SIZES, Kind, Row, Setup
+from .rows import ALGORITHMS, DELAYED_PROGRAM, GIB, GPU_ALONE, MIB, SIZES, Kind, Row, Setup
 
 Launch = Callable[[Setup, int, list[str], argparse.Namespace], Run]
 
@@ -19,7 +19,7 @@ Launch = Callable[[Setup, int, list[str], argparse.Namespace], Run]
 def rank_counts(row: Row, where: Machine, options: argparse.Namespace) -> list[int]:
     # A single GPU is shared. Of several, each rank has its own.
     several_gpus = row.setup.device == "cuda" and where.units > 1
-    if row.ranks:
+    if row.ranks and not (options.ranks and row.setup.processes):
         return [min(row.ranks, where.units) if several_gpus else row.ranks]
     if options.ranks:
         return list(options.ranks)
@@ -33,17 +33,17 @@ def rank_counts(row: Row, where: Machine, options: argparse.Namespace) -> list[i
     return sorted(counts)
 
 
-def sizes_flag(row: Row, ranks: int, where: Machine, options: argparse.Namespace) -> str:
+def sizes_of(row: Row, ranks: int, where: Machine, options: argparse.Namespace) -> str:
     sharing = ranks if row.setup.device == "cpu" else -(-ranks // where.units)
     largest = options.largest or 4 * GIB
     if row.kind is Kind.CLIFFS and not options.sizes:
         # Two buffers a rank, in half of the memory.
         messages = cliffs.sweep(min(largest, GIB, where.free_memory // (4 * sharing)))
-        return ",".join(f"{size}@{offset}" for size, offset in messages)
-    sizes: tuple[int, ...] = SIZES[row.setup.device]
+        return "/".join(f"{size}@{offset}" for size, offset in messages)
+    sizes = row.sizes or SIZES[row.setup.device]
     if row.kind is Kind.MEMORY:
         sizes = (8, MIB, sizes[-1])
-    return ",".join(str(size) for size in options.sizes or sizes if size <= largest)
+    return "/".join(str(size) for size in options.sizes or sizes if size <= largest)
 
 
 def libraries_of(setup: Setup, only: str | None) -> list[str]:
@@ -79,16 +79,22 @@ class Session:
                     self.results[row.name].skipped = skipped
                 continue
             where = self.machine_of(rows[0].setup)
-            for ranks in rank_counts(rows[0], where, self.options):
+            counts = {row.name: rank_counts(row, where, self.options) for row in rows}
+            for ranks in dict.fromkeys(ranks for row in rows for ranks in counts[row.name]):
                 # A row that has failed is lost, and might hang again.
-                alive = [row for row in rows if not self.results[row.name].failures]
+                alive = [
+                    row
+                    for row in rows
+                    if ranks in counts[row.name] and not self.results[row.name].failures
+                ]
                 if not alive:
-                    break
+                    continue
                 start = time.monotonic()
                 if rows[0].kind is Kind.START_UP:
                     self.time_start_up(rows[0], ranks)
                 else:
-                    self.run_rows(alive, ranks, where)
+                    for program in rows[0].programs:
+                        self.run_rows(alive, self.setup_of(rows[0], ranks, program), ranks)
                 names = ", ".join(row.name for row in alive)
                 print(f"{names}: {ranks} ranks, {time.monotonic() - start:.1f} s", file=sys.stderr)
                 yield
@@ -103,19 +109,28 @@ class Session:
     def machine_of(self, setup: Setup) -> Machine:
         return machine.gpus(self.probe_gpus().facts) if setup.device == "cuda" else machine.host()
 
+    def setup_of(self, row: Row, ranks: int, program: str) -> Setup:
+        shared = row.setup.processes and ranks > self.machine_of(row.setup).units
+        return replace(row.setup, program=program, mps=shared)
+
     def reason_to_skip(self, row: Row) -> str:
         only = self.options.only
         if (only == "peer" and not row.setup.peer) or (
             only == "algorithms" and row.kind is not Kind.SPEED
         ):
             return f"--only {only}"
-        if missing := why_unavailable(row.setup, self.options):
-            return missing
+        # Every row of the GPU starts with a run of the plain program.
+        for program in (*row.programs, *(["cuda"] if row.setup.device == "cuda" else [])):
+            if missing := why_unavailable(replace(row.setup, program=program), self.options):
+                return missing
         if row.setup.device == "cpu":
             return ""
         probe = self.probe_gpus()
         needs_peer = row.setup.peer in libraries_of(row.setup, only)
-        return probe.failure or (probe.facts.get("no_nccl", "") if needs_peer else "")
+        if cause := probe.failure or (probe.facts.get("no_nccl", "") if needs_peer else ""):
+            return cause
+        most = max(rank_counts(row, self.machine_of(row.setup), self.options))
+        return why_unavailable(self.setup_of(row, most, row.setup.program), self.options)
 
     def record(self, row: Row, run: Run, cells: list[Cell]) -> None:
         result = self.results[row.name]
@@ -123,22 +138,28 @@ class Session:
         result.facts |= run.facts
         result.cells += cells
 
-    def run_rows(self, rows: list[Row], ranks: int, where: Machine) -> None:
-        setup, kind = rows[0].setup, rows[0].kind
-        flags = ["--sizes", sizes_flag(rows[0], ranks, where, self.options)]
+    def run_rows(self, rows: list[Row], setup: Setup, ranks: int) -> None:
+        kind, where = rows[0].kind, self.machine_of(setup)
         libraries = libraries_of(setup, self.options.only)
         if setup.device == "cpu" and ranks > where.units:
             # The round trip spins, and between ranks on one core would time the scheduler.
             libraries = [library for library in libraries if library != "latency"]
-        flags += ["--libraries", ",".join(libraries)]
+        flags = ["--libraries", ",".join(libraries)]
         flags += ["--rounds", str(self.options.rounds)]
         flags += ["--calls", str(setup.max_calls)] if setup.max_calls else []
+        flags += ["--round-bytes", str(setup.round_bytes)] if setup.round_bytes else []
         flags += {Kind.MEMORY: ["--memory"], Kind.CLIFFS: ["--together"]}.get(kind, [])
         # Plain launches first: NCCL may add work to each once a communicator has been captured.
         pending = sorted(rows, key=lambda row: "+graph" in row.workloads[0])
         while pending:
-            workloads = ",".join(workload for row in pending for workload in row.workloads)
+            workloads = ",".join(
+                f"{workload}={sizes_of(row, ranks, where, self.options)}"
+                for row in pending
+                for workload in row.workloads
+            )
             run = self.launch(setup, ranks, [*flags, "--workloads", workloads], self.options)
+            if setup.program == DELAYED_PROGRAM:
+                run.cells = [replace(cell, library="delayed") for cell in run.cells]
             reached = [row for row in pending if row.workloads[0] in run.begun]
             for row in reached:
                 self.record(row, run, [c for c in run.cells if c.workload in row.workloads])

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterable, Iterator
 
 from . import cliffs
-from .labels import library_label, number_label, size_label
-from .results import Result, Results
+from .labels import library_label, number_label, place_label, size_label, workload_label
+from .results import Place, Result, Results
 from .rows import FLOORS, ROWS, Kind, Row
 from .verdicts import floors_of, judge
 
@@ -16,8 +16,9 @@ A ratio is the time of the peer, or of the best forced algorithm, over ccl's. A 
 larger buffer, with at least 16 bytes for each rank where it is divided. In a `copy`, every rank
 copies locally as many bytes as the call must read and write."""
 SHARED_GPU = """\
-Ranks are threads that share a GPU, so its figures show protocol, launch and memory efficiency,
+The ranks share a GPU, so its figures show protocol, launch and memory efficiency,
 **not NVLink**."""
+MAX_COLUMNS = 8
 
 
 def line(cells: Iterable[str]) -> str:
@@ -28,31 +29,63 @@ def shares_a_gpu(results: Results) -> bool:
     return any("shared_gpu" in result.facts for result in results.values())
 
 
-def size_table(row: Row, result: Result) -> Iterator[str]:
-    sizes = sorted({cell.size for cell in result.cells})
+def size_table(row: Row, result: Result, workloads: list[str]) -> Iterator[str]:
+    cells = [cell for cell in result.cells if cell.workload in workloads]
+    sizes = sorted({cell.size for cell in cells})
+    columns = [(workload, size) for workload in workloads for size in sizes]
+    times = {(cell.library, cell.place): cell.value for cell in cells}
     ratios = result.ratios()
-    yield line(["µs", *map(size_label, sizes)])
-    yield line(["---", *["---:"] * len(sizes)])
-    for ranks, libraries in result.values().items():
+    if len(workloads) > 1:
+        yield line(["µs", *(f"{workload_label(one)}, {size_label(size)}" for one, size in columns)])
+    else:
+        corner = f"`{workload_label(workloads[0])}`, µs" if len(row.workloads) > 1 else "µs"
+        yield line([corner, *map(size_label, sizes)])
+    yield line(["---", *["---:"] * len(columns)])
+    for ranks in dict.fromkeys(cell.ranks for cell in cells):
+        places = [Place(workload, ranks, size) for workload, size in columns]
+        libraries = dict.fromkeys(cell.library for cell in cells if cell.ranks == ranks)
         for library in sorted(libraries, key=lambda name: (name in FLOORS, name != "ccl")):
-            times = libraries[library]
-            cells = (number_label(times[size]) if size in times else "" for size in sizes)
-            yield line([f"{ranks} ranks: {library_label(row, library)}", *cells])
-        own = {size: f"**{ratio:.2f}**" for (n, size), ratio in ratios.items() if n == ranks}
-        if own:
-            yield line(["ratio", *(own.get(size, "") for size in sizes)])
+            found = (times.get((library, place)) for place in places)
+            labels = ("" if time is None else number_label(time) for time in found)
+            yield line([f"{ranks} ranks: {library_label(row, library)}", *labels])
+        if any(place in ratios for place in places):
+            name, form = ("loss", loss_label) if row.kind is Kind.DELAY else ("ratio", ratio_label)
+            yield line(
+                [name, *(f"**{form(ratios[at])}**" if at in ratios else "" for at in places)]
+            )
 
 
-def headline(result: Result) -> Iterator[str]:
+def ratio_label(ratio: float) -> str:
+    return f"{ratio:.2f}"
+
+
+def loss_label(ratio: float) -> str:
+    return f"{round(100 * (ratio - 1))}%"
+
+
+def size_tables(row: Row, result: Result) -> Iterator[str]:
+    """One table, unless that would be too wide."""
+    workloads = result.workloads()
+    if len({(cell.workload, cell.size) for cell in result.cells}) <= MAX_COLUMNS:
+        yield from size_table(row, result, workloads)
+        return
+    yield "\n\n".join("\n".join(size_table(row, result, [one])) for one in workloads)
+
+
+def worst_cell(row: Row, ratios: dict[Place, float]) -> str:
+    worst, place = min((ratio, place) for place, ratio in ratios.items())
+    return f"{worst:.2f} at {place_label(row, place)}"
+
+
+def headline(row: Row, result: Result) -> Iterator[str]:
     if ratios := result.ratios():
         by_ranks = ", ".join(
-            f"{statistics.geometric_mean(ratios[k] for k in ratios if k[0] == n):.2f}x at {n}"
-            for n in dict.fromkeys(ranks for ranks, _ in ratios)
+            f"{statistics.geometric_mean(ratios[k] for k in ratios if k.ranks == n):.2f} at {n}"
+            for n in dict.fromkeys(place.ranks for place in ratios)
         )
-        worst, (ranks, size) = min((ratio, key) for key, ratio in ratios.items())
         mean = statistics.geometric_mean(ratios.values())
-        yield f"\nGeometric mean **{mean:.2f}x** ({by_ranks} ranks)."
-        yield f"Worst cell {worst:.2f}x ({ranks} ranks, {size_label(size)})."
+        yield f"\nThe geometric mean is **{mean:.2f}** ({by_ranks} ranks)."
+        yield f"The worst cell is {worst_cell(row, ratios)}."
     # Only in an all-reduce does a rank's copy have the size of the message.
     whole = [cell for cell in result.cells if cell.workload.startswith("all_reduce")]
     copies = [cell for cell in whole if cell.library == "copy"]
@@ -127,13 +160,32 @@ def section(row: Row, result: Result) -> Iterator[str]:
         notes.append(f"most blocks a rank: {', '.join(caps)} ranks")
     yield "; ".join(notes) + ".\n"
     if row.kind is Kind.SPEED:
-        yield from size_table(row, result)
-        yield from headline(result)
+        yield from size_tables(row, result)
+        yield from headline(row, result)
     else:
-        tables = {Kind.START_UP: start_up_table, Kind.MEMORY: memory_table}
+        tables = {Kind.DELAY: size_tables, Kind.START_UP: start_up_table, Kind.MEMORY: memory_table}
         yield from tables.get(row.kind, cliff_table)(row, result)
     for failure in result.failures:
         yield f"\n**Incomplete:** {failure}"
+
+
+def overview(results: Results) -> Iterator[str]:
+    lines = [
+        line(
+            [
+                row.title,
+                f"{statistics.geometric_mean(ratios.values()):.2f}",
+                worst_cell(row, ratios),
+            ]
+        )
+        for name, row in ROWS.items()
+        if row.kind is Kind.SPEED and name in results and (ratios := results[name].ratios())
+    ]
+    if len(lines) > 1:
+        yield "\n## Overview\n"
+        yield line(["What", "Geometric mean", "Worst cell"])
+        yield line(["---", "---:", "---"])
+        yield from lines
 
 
 def summary(results: Results) -> Iterator[str]:
@@ -167,4 +219,4 @@ def report(results: Results) -> str:
     for name, row in ROWS.items():
         if name in results and results[name].cells:
             lines += section(row, results[name])
-    return "\n".join([*lines, *summary(results)])
+    return "\n".join([*lines, *overview(results), *summary(results)])

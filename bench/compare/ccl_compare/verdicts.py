@@ -4,8 +4,8 @@ import statistics
 from dataclasses import dataclass
 
 from . import cliffs
-from .labels import library_label, number_label, size_label
-from .results import Result
+from .labels import library_label, number_label, place_label, size_label
+from .results import Place, Result
 from .rows import Goal, Kind, Row
 
 
@@ -18,23 +18,34 @@ class Verdict:
 
 
 def target_of(row: Row, goal: Goal) -> str:
+    scope = f" for {goal.workload}" if goal.workload else ""
+    scope += f" at {goal.ranks} ranks" if goal.ranks else ""
+    scope += f" at {size_label(goal.size)}" if goal.size else ""
     if row.kind is Kind.MEMORY:
-        return f"at most {goal.bound:g} MiB"
+        return f"at most {goal.bound:g} MiB{scope}"
+    if row.kind is Kind.DELAY:
+        return f"no cell over {goal.bound:g}x its time"
     if row.kind is Kind.CLIFFS:
         return f"no size over {goal.bound:g}x the next"
     if row.kind is Kind.START_UP:
         return f"1/{goal.bound:g} of the peer's time"
     if goal.every_cell:
-        return f"no cell under {goal.bound:.1f}x"
-    return f"{goal.bound:.1f}x" + (f" at {goal.ranks} ranks" if goal.ranks else "")
+        return f"no cell under {goal.bound}x"
+    return f"{goal.bound}x{scope}"
+
+
+def covers(goal: Goal, place: Place) -> bool:
+    wanted = (goal.workload, goal.ranks, goal.size)
+    return all(one in (None, found) for one, found in zip(wanted, place, strict=True))
 
 
 def measure(row: Row, goal: Goal, result: Result) -> tuple[str, bool] | None:
     """The figure and whether it meets the goal, if there is one."""
     if row.kind is Kind.MEMORY:
-        if not result.cells:
+        cells = [cell for cell in result.cells if covers(goal, cell.place)]
+        if not cells:
             return None
-        most = max(result.cells, key=lambda cell: cell.value)
+        most = max(cells, key=lambda cell: cell.value)
         return f"{most.value:.1f} MiB ({most.ranks} ranks)", most.value <= goal.bound
     if row.kind is Kind.CLIFFS:
         factors = [step.factor for step in cliffs.steps(result.cells)]
@@ -42,12 +53,15 @@ def measure(row: Row, goal: Goal, result: Result) -> tuple[str, bool] | None:
             return None
         steep = sum(factor > goal.bound for factor in factors)
         return f"{steep} of {len(factors)} over, worst {max(factors):.2f}x", steep == 0
-    ratios = {key: ratio for key, ratio in result.ratios().items() if goal.ranks in (None, key[0])}
+    ratios = {key: ratio for key, ratio in result.ratios().items() if covers(goal, key)}
     if not ratios:
         return None
+    if row.kind is Kind.DELAY:
+        worst, place = max((ratio, key) for key, ratio in ratios.items())
+        return f"{worst:.2f}x ({place_label(row, place)})", worst <= goal.bound
     if goal.every_cell:
-        worst, (ranks, size) = min((ratio, key) for key, ratio in ratios.items())
-        return f"{worst:.2f}x ({ranks} ranks, {size_label(size)})", worst >= goal.bound
+        worst, place = min((ratio, key) for key, ratio in ratios.items())
+        return f"{worst:.2f}x ({place_label(row, place)})", worst >= goal.bound
     mean = statistics.geometric_mean(ratios.values())
     if row.kind is Kind.START_UP:
         return f"1/{mean:.2f} ({result.cells[0].ranks} ranks)", mean >= goal.bound

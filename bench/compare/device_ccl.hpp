@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <ccl/config.hpp>
+#include <ccl/unique_id.hpp>
+#include <memory>
+#include <string>
+
+#include "../perf/calls.hpp"
+
+namespace bench {
+
+/// A communicator of ccl. Only device_ccl.cu includes ccl's kernels, so a change to them recompiles
+/// no other file.
+class DeviceCcl {
+ public:
+  virtual ~DeviceCcl() = default;
+  /// The elements are floats or bfloat16, and the op is the sum.
+  virtual void enqueue(const Call& call, bool bfloat16, cudaStream_t stream) = 0;
+  virtual void check() const = 0;
+  [[nodiscard]] virtual std::string describe() const = 0;
+};
+
+/// Binds the current device.
+std::unique_ptr<DeviceCcl> join_on_device(const ccl::UniqueId& id, Position place,
+                                          const ccl::Config& config);
+
+}  // namespace bench
