@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
 #include <optional>
 #include <string>
@@ -48,15 +49,17 @@ class Group {
   /// Returns the outcome, or nothing once `timeout` has passed. If a signal handler raises an
   /// exception, as Ctrl-C does, this aborts the group and throws that exception.
   std::optional<Outcome> wait(const OperationPtr& operation,
-                              Milliseconds timeout = Milliseconds::max()) const {
+                              Milliseconds timeout = Milliseconds::max(),
+                              bool is_reported = true) const {
     const WithoutGil released;
     const auto start = Scheduler::Clock::now();
-    std::optional<Outcome> outcome = scheduler().wait_for(operation, std::min(timeout, slice));
+    std::optional<Outcome> outcome =
+        scheduler().wait_for(operation, std::min(timeout, slice), is_reported);
     while (!outcome) {
       check_signals(operation);
       const auto left = timeout - std::chrono::floor<Milliseconds>(Scheduler::Clock::now() - start);
       if (left.count() <= 0) break;
-      outcome = scheduler_->wait_for(operation, std::min(left, slice));
+      outcome = scheduler_->wait_for(operation, std::min(left, slice), is_reported);
     }
     // A daemon thread that asked for the GIL while Python shuts down would abort the process.
     while (Py_IsInitialized() == 0 && !is_main_thread() && !Scheduler::in_callback()) ::pause();
@@ -67,16 +70,28 @@ class Group {
   void drain() const {
     if (is_inherited()) return;
     const WithoutGil released;
-    while (const OperationPtr oldest = scheduler_->oldest_due()) wait(oldest);
+    while (const OperationPtr oldest = scheduler_->oldest_due())
+      wait(oldest, Milliseconds::max(), false);
     if (const std::exception_ptr failure = scheduler_->stop_worker()) {
       const std::string message = explain("a call that the program never waited for", failure);
       (void)std::fprintf(stderr, "%s\n", message.c_str());
     }
   }
 
+  /// Waits briefly for the pending calls, as Python shuts down. Returns true if some are left, and
+  /// can wait for a `drain` after Python has gone. The group must then never be destroyed.
+  bool postpone_drain() {
+    const auto deadline = Scheduler::Clock::now() + std::chrono::seconds{1};
+    while (const OperationPtr oldest = scheduler_->oldest_due()) {
+      if (Scheduler::Clock::now() >= deadline) return is_postponed_ = scheduler_->keep_memory();
+      wait(oldest, slice, false);
+    }
+    return false;
+  }
+
   /// Cancels the pending receives, waits for the other calls, and leaves the group.
   void close() const {
-    if (is_inherited()) return;
+    if (is_inherited() || (is_postponed_ && scheduler_->keep_memory())) return;
     const WithoutGil released;
     do {
       scheduler_->cancel_receives();
@@ -120,13 +135,15 @@ class Group {
     // The other ranks must learn that this one gave up, and the tensors must be left alone.
     const WithoutGil released;
     scheduler_->abort();
-    while (!scheduler_->wait_for(operation, slice)) {
+    while (!scheduler_->wait_for(operation, slice, true)) {
     }
     throw raised;  // NOLINT(misc-throw-by-value-catch-by-reference)
   }
 
   std::shared_ptr<Scheduler> scheduler_;
   std::vector<std::uint64_t> global_ranks_;
+  /// This is sequentially consistent, since it is rarely used.
+  std::atomic<bool> is_postponed_{false};
   pid_t process_ = ::getpid();
 };
 

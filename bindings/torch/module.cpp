@@ -3,6 +3,8 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <cstdlib>
+
 #include "backend.hpp"
 #include "interrupts.hpp"
 
@@ -76,15 +78,26 @@ c10::intrusive_ptr<Backend> create(py::handle rendezvous, int rank, int size,
   return c10::make_intrusive<Backend>(rank, size, std::move(group), std::move(options));
 }
 
+/// Runs after Python has gone. Only here can the status of a `sys.exit` be known.
+void drain_at_exit(int status, void* owner) {
+  const Group& group = **static_cast<std::shared_ptr<Group>*>(owner);
+  if (status != 0 && !group.is_inherited()) group.scheduler().abort();
+  group.drain();
+}
+
 /// No callback may run once the interpreter is shutting down. The groups stay usable, for the sake
-/// of the program's own exit handlers.
-void drain_all(bool abandon_calls) {
+/// of the program's own exit handlers. `exit_follows` says that the process will end by `exit`.
+void drain_all(bool abandon_calls, bool exit_follows) {
   // Other threads may make groups while this one waits.
   for (const std::weak_ptr<Group>& entry : std::vector{all_groups()}) {
     const std::shared_ptr<Group> group = entry.lock();
     if (!group || group->is_inherited()) continue;
     if (abandon_calls && group->scheduler().oldest_due()) group->scheduler().abort();
-    group->drain();
+    if (exit_follows && group->postpone_drain()) {
+      ::on_exit(&drain_at_exit, new std::shared_ptr<Group>{group});
+    } else {
+      group->drain();
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "interrupts.hpp"
@@ -234,7 +235,8 @@ void Scheduler::finish(Lock& lock, Operation& operation, std::exception_ptr erro
   lock.lock();
 }
 
-std::optional<Outcome> Scheduler::wait_for(const OperationPtr& operation, Milliseconds limit) {
+std::optional<Outcome> Scheduler::wait_for(const OperationPtr& operation, Milliseconds limit,
+                                           bool is_reported) {
   Lock lock{mutex_};
   Clock::time_point now = Clock::now();
   const Clock::time_point deadline = now + limit;
@@ -249,7 +251,7 @@ std::optional<Outcome> Scheduler::wait_for(const OperationPtr& operation, Millis
     now = Clock::now();
     if (now >= deadline) return {};
   }
-  failure_is_known_ = failure_is_known_ || operation->outcome.error;
+  failure_is_known_ = failure_is_known_ || (is_reported && operation->outcome.error);
   return operation->outcome;
 }
 
@@ -348,6 +350,15 @@ OperationPtr Scheduler::oldest_due() {
     if (!operation->is_receive() || operation->cancelled) return operation;
   }
   return nullptr;
+}
+
+bool Scheduler::keep_memory() {
+  const std::lock_guard lock{mutex_};
+  if (std::ranges::any_of(pending_, [](const OperationPtr& one) { return bool{one->callback}; }))
+    return false;
+  for (const OperationPtr& operation : pending_)
+    kept_memory_.push_back(std::move(operation->options.memory));
+  return true;
 }
 
 std::exception_ptr Scheduler::stop_worker() {

@@ -56,8 +56,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     return enqueue(std::move(options), steps_of(*shared, std::forward<Call>(call)...));
   }
 
-  /// Works on the operation for about `limit`. Returns its outcome if it is done.
-  std::optional<Outcome> wait_for(const OperationPtr& operation, Milliseconds limit);
+  /// Works on the operation for about `limit`. Returns its outcome if it is done. `is_reported`
+  /// says whether the program will learn of an error in it.
+  std::optional<Outcome> wait_for(const OperationPtr& operation, Milliseconds limit,
+                                  bool is_reported);
 
   /// Sees to it that the operation ends though nobody waits, and then calls `callback`, if there is
   /// one. An operation takes one callback. Ctrl-C aborts the group while that callback is due.
@@ -77,6 +79,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   /// Returns the oldest pending collective, send or cancelled receive, or null.
   OperationPtr oldest_due();
+
+  /// Lets the pending operations end without Python, by never freeing their tensors. Returns false
+  /// if one has a callback.
+  bool keep_memory();
 
   /// Ends the worker thread. Returns a failure, if the group had one and nobody has got it.
   std::exception_ptr stop_worker();
@@ -108,6 +114,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::list<OperationPtr> pending_;
   /// How many pending operations are exclusive or have not started, and so can hold up others.
   std::size_t obstacles_ = 0;
+  std::list<std::shared_ptr<void>> kept_memory_;
   std::exception_ptr failure_;
   bool failure_is_known_ = false;
   std::shared_ptr<Doorbell> doorbell_;

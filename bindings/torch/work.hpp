@@ -50,7 +50,7 @@ class Work final : public c10d::Work {
   }
 
   bool isCompleted() override {
-    const std::optional<Outcome> outcome = group_->scheduler().wait_for(operation_, {});
+    const std::optional<Outcome> outcome = group_->scheduler().wait_for(operation_, {}, true);
     if (outcome) record(*outcome);
     return outcome.has_value();
   }

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import re
 import signal
 import sys
 import threading
@@ -272,6 +273,59 @@ def test_a_send_is_delivered_though_the_program_ends_without_waiting() -> None:
             assert tensor.all()
 
     assert fork_ranks(2, body) == [0, 0]
+
+
+def test_sys_exit_waits_for_pending_calls_only_with_status_0(tmp_path: Path) -> None:
+    """The ranks are forked by hand, since multiprocessing does not let Python shut down."""
+    program = f"""if True:
+        import os, sys, time, torch, torch.distributed as dist
+
+        def join(name, rank):
+            store = dist.FileStore(f"{tmp_path}/{{name}}", -1)
+            dist.init_process_group("ccl", store=store, rank=rank, world_size=2)
+            return store
+
+        class Witness:
+            def __init__(self, path):
+                self.leave_mark = lambda make=os.mkdir: make(path)
+
+            def __del__(self):
+                self.leave_mark()
+
+        for case, status in (("idle", 3), ("pending", 4), ("late", 0), ("lost", 0)):
+            gone = f"{tmp_path}/{{case}} shut down"
+            if (child := os.fork()) == 0:
+                store = join(case, 0)
+                witness = Witness(gone)
+                if case != "idle":
+                    work = dist.all_reduce(torch.ones({LONG}, 2)[:, 0], async_op=True)
+                store.set("ending", "")
+                sys.exit(status)
+            store = join(case, 1)
+            store.wait(["ending"])
+            while case != "lost" and not os.path.exists(gone):
+                time.sleep(0.01)
+            if status != 0:
+                assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == status
+            tensor = torch.ones({LONG})
+            try:
+                dist.group.WORLD.abort() if case == "lost" else dist.all_reduce(tensor)
+                print(case, tensor.min().item(), flush=True)
+            except dist.DistBackendError as error:
+                print(case, error, flush=True)
+            if status == 0:
+                assert os.waitpid(child, 0)[1] == 0
+            dist.destroy_process_group()
+    """
+    finished = run([sys.executable, "-c", program], LIMIT_S, {"OMP_NUM_THREADS": "1"})
+    assert finished.status == 0, finished.describe()
+    for expected in (
+        r"idle .*\(peer_lost\).*rank 0",
+        r"pending .*\(aborted\).*rank 0",
+        r"late 2\.0",
+        r"never waited for failed \(aborted\).*rank 1",
+    ):
+        assert re.search(expected, finished.output), finished.describe()
 
 
 def test_a_program_may_end_while_a_daemon_thread_and_a_callback_wait() -> None:

@@ -48,6 +48,11 @@ def _load() -> ModuleType:
         native = importlib.import_module("._native", __package__)
     except ImportError as error:
         raise ImportError(f"ccl_torch does not fit this PyTorch: {error}. {advice}") from error
-    # A program that ends with an exception must not wait for the other ranks.
-    atexit.register(lambda: native.drain_all(hasattr(sys, "last_value")))
+    atexit.register(_drain, native)
     return native
+
+
+def _drain(native: ModuleType) -> None:
+    """A program that ends with an exception or a failing status must not wait for other ranks."""
+    # multiprocessing calls the exit handlers of a forked child itself, and then skips C's.
+    native.drain_all(hasattr(sys, "last_value"), sys._getframe().f_back is None)
