@@ -113,13 +113,24 @@ TEST_CASE("both ends of a proxy's link have the same queues, within the budget")
   }
 }
 
-TEST_CASE("GPUs are joined only if each reaches the other") {
-  const Plan square{{{0, 1, 2, 3}}};
-  CHECK(PeerMap{{15, 15, 15, 15}}.access(square) == PeerAccess::all_pairs);
-  const PeerMap no_diagonal{{0b1011, 15, 15, 15}};
-  CHECK(no_diagonal.unmapped_peers(2) == std::vector{0});
-  CHECK(no_diagonal.access(square) == PeerAccess::along_rings);
-  CHECK(no_diagonal.access({{{0, 2, 1, 3}}}) == PeerAccess::none);
-  CHECK(PeerMap{{3, 3, 12, 12}}.access(routing_of_hosts({0, 0, 1, 1}).plan) ==
-        PeerAccess::all_pairs);
+TEST_CASE("a rank knows its own routes, and the ranks agree on the worst") {
+  const PeerMap peers{.rank = 101, .size = 1000, .by_device = {100}, .by_host = {102, 103}};
+  CHECK(peers.is_mapped(100));
+  CHECK(peers.is_mapped(101));
+  CHECK(peers.route_to(103) == PeerRoute::host);
+  CHECK(peers.route_to(36) == PeerRoute::proxy);
+  CHECK(peers.proxied_peers().size() == 996);
+
+  const std::vector<int> four{0, 1, 2, 3};
+  const Plan square{{four}};
+  const Plan crossed{{{0, 2, 1, 3}}};
+  const auto access = [](const PeerMap& first, const Plan& plan, const std::vector<int>& local) {
+    return PeerMap::common_access(first.allowed_access(plan, local) &
+                                  PeerMap{1, 4, {0, 2, 3}}.allowed_access(plan, local));
+  };
+  CHECK(access({0, 4, {1, 2, 3}}, square, four) == PeerAccess::all_pairs);
+  CHECK(access({0, 4, {1, 3}}, square, four) == PeerAccess::along_rings);
+  CHECK(access({0, 4, {1, 3}, {2}}, crossed, four) == PeerAccess::through_host);
+  CHECK(access({0, 4, {1, 3}}, crossed, four) == PeerAccess::none);
+  CHECK(access({0, 4, {1}}, crossed, {0, 1}) == PeerAccess::all_pairs);
 }

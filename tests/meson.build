@@ -51,12 +51,14 @@ gpu_tests = [
   'gpu/calls_test.cu',
   'gpu/failed_output_test.cu',
   'gpu/failure_test.cu',
+  'gpu/host_queues_test.cu',
   'gpu/numerics_test.cu',
   'gpu/program_test.cu',
   'gpu/property_test.cu',
   'gpu/proxy_test.cu',
 ]
 emulator_tests = [
+  'emulator/drivers_test.cu',
   'emulator/litmus_test.cu',
   'emulator/plugin_test.cu',
   'emulator/rails_test.cu',

@@ -93,6 +93,46 @@ TEST_CASE("a ring over PCIe crosses each socket once, and takes the NVLinks that
   CHECK(routes.rings.rings.at(0).sites == std::vector{0, 1, 2, 3, 4, 5, 6, 7});
 }
 
+TEST_CASE("peer access passes no CPU, except between two GPUs of an AMD host") {
+  const auto is_staged = [](const std::string& xml, int to, const ccl::Config& config = {}) {
+    const Machine machine = machine_of(xml);
+    const NodeRoutes routes =
+        NodeRouter::run(machine, machine.gpus, {}, true, RouteOptions::of(config, 1));
+    return item(routes.sites[0].hops, to).staged;
+  };
+  const auto without = [](std::string xml, std::string_view word) {
+    for (std::size_t at = 0; (at = xml.find(word)) != xml.npos;) xml.erase(at, word.size());
+    return xml;
+  };
+  const std::string eight = Server{}.xml();
+  CHECK_FALSE(is_staged(eight, 1));
+  CHECK(is_staged(eight, 2));
+  CHECK(is_staged(eight, 4));
+  CHECK_FALSE(is_staged(Server{.links_to_nvswitch = 12}.xml(), 4));
+
+  const std::string two = Server{2, 2}.xml();
+  CHECK_FALSE(is_staged(two, 1));
+  CHECK(is_staged(without(two, "Authentic"), 1));
+
+  CHECK_FALSE(is_staged(eight, 2, {.p2p_level = ccl::PathLevel::phb}));
+  CHECK(is_staged(eight, 4, {.p2p_level = ccl::PathLevel::phb}));
+  CHECK(is_staged(eight, 1, {.p2p_level = ccl::PathLevel::nvl}));
+  CHECK(is_staged(Server{.links_to_nvswitch = 12}.xml(), 1, {.p2p_disable = true}));
+  // NVML has not described these GPUs, so they may have NVLink.
+  CHECK_FALSE(is_staged(without(eight, R"(sm="80")"), 4));
+}
+
+TEST_CASE("rings over PCIe take few blocks") {
+  const auto blocks = [](const Server& server) {
+    const NodeRoutes routes = routes_of(server, true);
+    return QueueSizes::max_channels(routing_of({&routes}).topology, {}, true, {});
+  };
+  CHECK(blocks({}) == 4);
+  CHECK(blocks({.gpus = 4, .switches = 1}) == 4);
+  CHECK(blocks({.nvlinks = [](int a, int b) { return (a ^ b) == 1 ? 4 : 0; }}) == 4);
+  CHECK(blocks({.nvlinks = cube}) == 32);
+}
+
 TEST_CASE("between nodes every NIC carries a ring, entered and left by the GPUs beside it") {
   for (const Server& server :
        {Server{.switches = 8, .links_to_nvswitch = 12}, Server{.links_to_nvswitch = 12},

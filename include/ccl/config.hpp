@@ -69,6 +69,7 @@ struct Config {
   std::optional<int> ib_timeout{};
   std::optional<int> ib_retry_cnt{};
   std::optional<int> ib_qps_per_connection{};
+  std::optional<bool> cumem_enable{};
 };
 
 }  // namespace ccl::inline v1

@@ -37,7 +37,8 @@ CCL_DEVICE Queue load_queue(const Queue& stored) {
           stored.remote,
           stored.forwarded,
           stored.simple_slot_bytes,
-          stored.ll_slot_bytes};
+          stored.ll_slot_bytes,
+          stored.proxied};
 }
 
 enum class Arrival { pending, matched, mismatched };
@@ -62,7 +63,7 @@ class PeerConnection {
               : simple_slot(cached_.simple_inbox, cached_.received);
   }
 
-  CCL_DEVICE bool is_proxied() const { return cached_.forwarded != nullptr; }
+  CCL_DEVICE bool is_proxied() const { return cached_.proxied; }
 
   /// Tells a proxy the size and the protocol of the message that is posted next.
   CCL_DEVICE void post_size(std::uint32_t bytes, bool ll) const {
@@ -75,8 +76,9 @@ class PeerConnection {
     WaitPolicy wait;
     while (cached_.sent - cached_.acknowledged > queue_slots - slots) {
       if (wait.should_abort(context_, peer_)) return false;
-      cached_.acknowledged = load_relaxed(is_proxied() ? cached_.forwarded : &stored_.acknowledged);
-      if (is_proxied()) stored_.acknowledged = cached_.acknowledged;
+      const bool is_elsewhere = cached_.forwarded != nullptr;
+      cached_.acknowledged = load_relaxed(is_elsewhere ? cached_.forwarded : &stored_.acknowledged);
+      if (is_elsewhere) stored_.acknowledged = cached_.acknowledged;
     }
     return true;
   }

@@ -43,7 +43,9 @@ void pass(Trio& trio, int from, int to, float value) {
 
 TEST_CASE("an abort with nothing pending harms only ranks that later need that one") {
   CCL_COMPAT_NEEDS_GPU();
-  const ScopedVariable by_proxy{"CCL_P2P_DISABLE", GENERATE("0", "1")};
+  const char* const by_proxy = GENERATE("0", "1");
+  const ScopedVariable without_p2p{"CCL_P2P_DISABLE", by_proxy};
+  const ScopedVariable without_shm{"CCL_SHM_DISABLE", by_proxy};
   Trio trio;
   trio.join();
   NcclRank& first = trio.ranks[0];

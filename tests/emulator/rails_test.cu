@@ -119,7 +119,7 @@ TEST_CASE("device calls keep to one rail, through the GPU that is beside its NIC
 TEST_CASE("CCL_P2P_LEVEL turns peer access off, and the other rail's payloads are staged") {
   const std::string description = run_on_rails(2, {.p2p_level = ccl::PathLevel::pxb}, 0);
   CAPTURE(description);
-  CHECK(has(description, "for ranks 1 2 3; payloads by GPUDirect RDMA, and some staged"));
+  CHECK(has(description, "for ranks 2 3; payloads by GPUDirect RDMA, and some staged"));
   CHECK(links_across_rails() == 0);
 }
 

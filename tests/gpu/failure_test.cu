@@ -103,9 +103,12 @@ TEST_CASE("a rank of the test of a killed process", "[.][doomed_rank]") {
 
 TEST_CASE("a process that is killed in mid-call is named, and the survivor's GPU stays usable") {
   CCL_NEEDS_GPU();
-  const auto [name, value] = GENERATE(table<std::string, std::string>(
-      {{"CCL_P2P_DISABLE", "1"}, {"CCL_TAKE_TURNS", "0"}, {"CCL_TAKE_TURNS", "1"}}));
-  std::list<Process> ranks = start_ranks("[doomed_rank]", 2, {{name, value}});
+  const Environment settings =
+      GENERATE(Environment{{"CCL_TAKE_TURNS", "0"}}, Environment{{"CCL_TAKE_TURNS", "1"}},
+               Environment{{"CCL_CUMEM_ENABLE", "0"}}, Environment{{"CCL_P2P_DISABLE", "1"}},
+               Environment{{"CCL_P2P_DISABLE", "1"}, {"CCL_CUMEM_ENABLE", "0"}},
+               Environment{{"CCL_P2P_DISABLE", "1"}, {"CCL_SHM_DISABLE", "1"}});
+  std::list<Process> ranks = start_ranks("[doomed_rank]", 2, settings);
   CHECK(ranks.back().wait_for("running"));
   ranks.back().kill();
   const auto status = ranks.front().wait();

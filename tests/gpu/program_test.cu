@@ -20,18 +20,18 @@ std::uint64_t first_program() {
 
 TEST_CASE("random programs of threads match a serial reference") {
   CCL_NEEDS_GPU();
-  // The ranks use peer access, or the proxy within a host or between hosts, or both at once.
-  const auto [ranks, hosts, by_proxy] = GENERATE(table<int, int, bool>(
+  // The ranks use peer access, host memory, the proxy, or two of those at once.
+  const auto [ranks, hosts, without_p2p] = GENERATE(table<int, int, bool>(
       {{2, 1, false}, {3, 1, false}, {4, 1, false}, {2, 1, true}, {3, 3, false}, {4, 2, false}}));
   const std::uint64_t seed = first_program() + static_cast<std::uint64_t>(100 * ranks + 20 * hosts);
   // Ranks that share a GPU must leave room for all of each other's kernels.
-  const ccl::Config config{.max_ctas = 12 / ranks, .p2p_disable = by_proxy};
+  const ccl::Config config{.max_ctas = 12 / ranks, .p2p_disable = without_p2p};
   const std::vector<Workbench> others = make_benches(ranks, 16);
   const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
     run_random_programs(comm, bench, ccl::detail::item(others, comm.rank()), seed,
                         is_emulated ? 8 : 20);
   };
-  CAPTURE(ranks, hosts, by_proxy);
+  CAPTURE(ranks, hosts, without_p2p);
   CHECK_NOTHROW(run_on_gpus(ranks, RandomProgram::memory, body, config, hosts));
 }
 
@@ -87,7 +87,7 @@ TEST_CASE("a group may exchange several messages of different sizes through the 
     }
     comm.check();
   };
-  REQUIRE_NOTHROW(run_on_gpus(2, room, body, {.p2p_disable = true}));
+  REQUIRE_NOTHROW(run_on_gpus(2, room, body, {}, 2));
 }
 
 TEST_CASE("replays and plain calls run in the order in which they were launched, on any streams") {

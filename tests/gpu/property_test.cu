@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ccl/detail/device/peer_map.hpp>
 #include <cstdlib>
 #include <numeric>
 
@@ -11,6 +12,8 @@
 using namespace ccl::testing;
 
 namespace {
+
+using ccl::detail::PeerRoute;
 
 /// Returns `automatic` and each value of CCL_ALGO that has a kernel, so a new row is tested too.
 std::vector<ccl::Algorithm> device_algorithms() {
@@ -48,14 +51,16 @@ ccl::detail::Plan shuffled_plan(int ranks, std::uint64_t seed) {
   return plan;
 }
 
-void run_with_plan(const ccl::detail::Plan& plan, std::uint64_t seed, bool by_proxy = false) {
+void run_with_plan(const ccl::detail::Plan& plan, std::uint64_t seed,
+                   PeerRoute route = PeerRoute::device) {
   const int ranks = static_cast<int>(plan.orders[0].size());
   const SequenceShape shape{.seed = seed, .batches = 12, .max_bytes = 4 << 20};
   const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
     run_gpu_sequence(comm, bench, shape);
   };
   ccl::Config config = gpu_config(seed);
-  config.p2p_disable = by_proxy;
+  config.p2p_disable = route != PeerRoute::device;
+  config.shm_disable = route == PeerRoute::proxy;
   REQUIRE_NOTHROW(run_on_gpus(ranks, shape.memory(), body, config, 1, plan));
 }
 
@@ -91,14 +96,14 @@ TEST_CASE("on the GPU, calls that fit the small-message kernels match a serial r
 
 TEST_CASE("through the proxy, random sequences of operations match a serial reference") {
   CCL_NEEDS_GPU();
-  // Two nodes of two, unequal nodes, a node a rank, and one node without peer access.
+  // Two nodes of two, unequal nodes, a node a rank, and one node without shared memory.
   const auto [ranks, hosts] =
       GENERATE(table<int, int>({{4, 2}, {5, 2}, {7, 3}, {2, 2}, {4, 4}, {2, 1}, {3, 1}}));
   for (std::uint64_t seed = 300; seed < 304; ++seed) {
     const SequenceShape shape{
         .seed = seed + 4 * static_cast<std::uint64_t>(ranks), .batches = 10, .max_bytes = 6 << 20};
     ccl::Config config = gpu_config(shape.seed);
-    config.p2p_disable = hosts == 1;
+    config.p2p_disable = config.shm_disable = hosts == 1;
     CAPTURE(seed, ranks, hosts);
     const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
       run_gpu_sequence(comm, bench, shape);
@@ -124,8 +129,8 @@ TEST_CASE("on the GPU, the counters may wrap") {
       ccl::detail::Plan plan = shuffled_plan(3, ++seed);
       plan.first_count = wrap - 12;
       CAPTURE(seed, wrap);
-      run_with_plan(plan, seed);
-      run_with_plan(plan, seed, true);
+      for (const PeerRoute route : {PeerRoute::device, PeerRoute::host, PeerRoute::proxy})
+        run_with_plan(plan, seed, route);
     }
   }
 }
@@ -216,17 +221,16 @@ TEST_CASE("processes that take turns on one GPU get the same results") {
   }
 }
 
-TEST_CASE("through the proxy, processes get the same results over Shm and Tcp") {
+TEST_CASE("through the proxy, processes get the same results") {
   CCL_NEEDS_GPU();
-  const std::string without_shm = GENERATE("0", "1");
-  for (Process& rank : start_ranks(
-           "[sequence_rank]", 2,
-           {{"CCL_P2P_DISABLE", "1"}, {"CCL_SHM_DISABLE", without_shm}, {"CCL_DEBUG", "INFO"}})) {
+  for (Process& rank :
+       start_ranks("[sequence_rank]", 2,
+                   {{"CCL_P2P_DISABLE", "1"}, {"CCL_SHM_DISABLE", "1"}, {"CCL_DEBUG", "INFO"}})) {
     const auto status = rank.wait();
-    CAPTURE(without_shm, rank.output());
+    CAPTURE(rank.output());
     CHECK(status == 0);
     CHECK(rank.printed("device proxy: for ranks"));
-    CHECK(rank.printed(without_shm == "1" ? ": Tcp" : ": Shm"));
+    CHECK(rank.printed(": Tcp"));
   }
 }
 

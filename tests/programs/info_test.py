@@ -121,9 +121,12 @@ class Info(unittest.TestCase):
         path = EXAMPLE
         self.assertEqual(bandwidth(NCCL_P2P_LEVEL="NVL"), bandwidth())
         self.assertEqual(bandwidth(NCCL_P2P_LEVEL="LOC"), bandwidth(NCCL_P2P_DISABLE="1"))
+        self.assertLess(bandwidth(NCCL_P2P_LEVEL="LOC"), bandwidth())
         path = self.scratch / "pcie.xml"
         path.write_text(EXAMPLE.read_text().replace("nvlink", "unknown"))
-        self.assertLess(bandwidth(NCCL_P2P_LEVEL="NVL"), bandwidth())
+        # Shared host memory fills PCIe as peer access does, and a proxy does not.
+        self.assertAlmostEqual(bandwidth(), bandwidth(NCCL_P2P_LEVEL="SYS"), delta=0.1)
+        self.assertLess(bandwidth(NCCL_SHM_DISABLE="1"), bandwidth())
 
     def test_the_example_is_explained(self) -> None:
         # Two rings round the square, each as wide as the two NVLinks of its narrow sides.

@@ -73,11 +73,10 @@ class JobPlan {
       return {topology, host_costs(topology, link_kinds, config_.host_chunk_size), config_};
     const bool may_map = !is_p2p_off(config_);
     const int channels = QueueSizes::max_channels(topology, link_kinds, may_map, config_.max_ctas);
-    const PeerAccess access = may_map ? peer_access() : PeerAccess::none;
     return {topology,
             device_costs(topology, link_kinds,
                          QueueSizes::of(topology, may_map, channels, config_.device_chunk_size),
-                         access, config_.zero_copy.value_or(true)),
+                         peer_access(), config_.zero_copy.value_or(true)),
             config_};
   }
 
@@ -120,16 +119,16 @@ class JobPlan {
                                {});
   }
 
-  /// Returns how far CCL_P2P_LEVEL lets peer access go.
+  /// Returns how far peer access goes.
   [[nodiscard]] PeerAccess peer_access() const {
     const auto is_beyond = [&](int rank, int peer) {
-      return std::max(rank, peer) < count_of(places) &&
-             routing->path_between(rank, peer) > config_.p2p_level.value_or(PathType::sys);
+      return std::max(rank, peer) < count_of(places) && routing->path_between(rank, peer).staged;
     };
     PeerAccess access = PeerAccess::all_pairs;
     for (int rank = 0; rank < count_of(places); ++rank) {
       for (int ring = 0; ring < routing->plan.rings(); ++ring) {
-        if (is_beyond(rank, routing->plan.place(rank, ring).next)) return PeerAccess::none;
+        if (is_beyond(rank, routing->plan.place(rank, ring).next))
+          return config_.shm_disable.value_or(false) ? PeerAccess::none : PeerAccess::through_host;
       }
       for (int peer = 0; peer < rank; ++peer) {
         if (is_beyond(rank, peer)) access = PeerAccess::along_rings;

@@ -17,7 +17,12 @@ CCL_IMPL Result<Bytes> CudaP2p::open(TransportContext& context) {
     return *error;
   const Result<std::string> bus_id = detail::bus_id_of(device);
   if (!bus_id) return bus_id.error();
+  const Result<detail::CudaDriver> driver = detail::CudaDriver::load();
+  if (!driver) return driver.error();
+  const Result<GpuUuid> uuid = driver->uuid_of(device);
+  if (!uuid) return uuid.error();
   context.membership().self.pci_bus_id = *bus_id;
+  context.membership().self.gpu_uuid = *uuid;
   // If this fails, so does the first CUDA call that needs it.
   context.membership().bind_thread = [device] { (void)detail::select_device(device); };
   if (!context.all_in_process()) {

@@ -57,15 +57,20 @@ cudaError_t cudaDeviceGetPCIBusId(char* id, int room, int device) {
   return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetByPCIBusId(int* device, const char* id) {
-  for (*device = 0; is_device(*device); ++*device) {
-    if (::strcasecmp(bus_id_of(*device).c_str(), id) == 0) return cudaSuccess;
-  }
-  return failure(cudaErrorInvalidDevice);
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
+  if (!is_device(device)) return CUDA_ERROR_INVALID_DEVICE;
+  *uuid = {{'G', static_cast<char>(Settings::get().host), static_cast<char>(device)}};
+  return CUDA_SUCCESS;
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = CUDART_VERSION;
+  return cudaSuccess;
 }
 
 cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned /*flags*/) {
   if (!is_device(peer) || peer == host_thread.device) return failure(cudaErrorInvalidDevice);
+  if (!Settings::get().peer_access) return failure(cudaErrorPeerAccessUnsupported);
   return AddressSpace::get().enable_peer_access(host_thread.device, peer)
              ? cudaSuccess
              : failure(cudaErrorPeerAccessAlreadyEnabled);
@@ -79,10 +84,13 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*d
 
 /// There is no MPS. A plugin can reach device memory, since the CPU can.
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
-  const bool is_supported =
-      attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS ||
+  const bool needs_virtual_memory =
+      attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED ||
+      attribute == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED ||
       attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED ||
       attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED;
+  const bool is_supported = attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS ||
+                            (needs_virtual_memory && Settings::get().virtual_memory);
   *value = is_supported ? 1 : 0;
   return CUDA_SUCCESS;
 }
@@ -103,6 +111,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function,
 #define CCL_ENTRY(symbol) {#symbol, reinterpret_cast<void*>(&(symbol))}
   const std::map<std::string_view, void*> functions{
       CCL_ENTRY(cuDeviceGetAttribute),
+      CCL_ENTRY(cuDeviceGetUuid),
       CCL_ENTRY(cuGetErrorString),
       CCL_ENTRY(cuMemAddressFree),
       CCL_ENTRY(cuMemAddressReserve),

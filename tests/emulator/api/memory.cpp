@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <filesystem>
 #include <memory>
 
 #include "../gpu/address_space.hpp"
@@ -20,6 +21,9 @@ namespace {
 
 using Kind = Allocation::Kind;
 
+/// The owner of memory that the virtual memory API has pinned on the host.
+constexpr int no_device = -1;
+
 /// The physical memory behind an allocation.
 class MemoryFile {
  public:
@@ -31,9 +35,17 @@ class MemoryFile {
   ~MemoryFile() { ::close(number); }
 
   static std::unique_ptr<MemoryFile> create(std::size_t bytes, int device) {
-    auto file = std::make_unique<MemoryFile>(::memfd_create("gpu", MFD_CLOEXEC), device);
+    const std::string name = fmt::format("gpu {}", device);
+    auto file = std::make_unique<MemoryFile>(::memfd_create(name.c_str(), MFD_CLOEXEC), device);
     if (::ftruncate(file->number, static_cast<off_t>(bytes)) != 0) fail("cannot size memory");
     return file;
+  }
+
+  /// Takes over a descriptor from another process. The file's name says whose memory it is.
+  static std::unique_ptr<MemoryFile> import(int descriptor) {
+    const std::string name =
+        std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", descriptor));
+    return std::make_unique<MemoryFile>(descriptor, std::stoi(name.substr(name.find(' '))));
   }
 
   const int number;
@@ -47,6 +59,10 @@ struct IpcHandle {
   int device;
   std::size_t bytes;
 };
+
+bool may_access(int device, int owner) {
+  return owner == device || owner == no_device || Settings::get().peer_access;
+}
 
 std::uintptr_t number_of(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
 
@@ -140,6 +156,8 @@ cudaError_t cudaHostRegister(void* address, std::size_t bytes, unsigned /*flags*
   return cudaSuccess;
 }
 
+cudaError_t cudaHostUnregister(void* address) { return deallocate(Kind::pinned, address); }
+
 cudaError_t cudaHostGetDevicePointer(void** on_device, void* address, unsigned /*flags*/) {
   *on_device = address;
   return AddressSpace::get().find(address) ? cudaSuccess : failure(cudaErrorInvalidValue);
@@ -159,6 +177,7 @@ cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
 }
 
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* address) {
+  if (!Settings::get().ipc) return failure(cudaErrorNotSupported);
   const auto memory = AddressSpace::get().find(address);
   if (!memory || memory->kind != Kind::malloc) return failure(cudaErrorInvalidValue);
   const IpcHandle own{::getpid(), memory->file, memory->device, memory->bytes};
@@ -171,6 +190,7 @@ cudaError_t cudaIpcOpenMemHandle(void** address, cudaIpcMemHandle_t handle, unsi
   IpcHandle peer{};
   std::memcpy(&peer, handle.reserved, sizeof peer);
   if (peer.process == ::getpid()) return failure(cudaErrorDeviceUninitialized);
+  if (!may_access(host_thread.device, peer.device)) return failure(cudaErrorPeerAccessUnsupported);
   const std::string path = fmt::format("/proc/{}/fd/{}", peer.process, peer.file);
   const int file = ::open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (file < 0) return failure(cudaErrorMapBufferObjectFailed);
@@ -199,7 +219,10 @@ CUresult cuMemGetAllocationGranularity(std::size_t* bytes, const CUmemAllocation
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t bytes,
                      const CUmemAllocationProp* kind, unsigned long long /*flags*/) {
-  *handle = number_of(MemoryFile::create(bytes, kind->location.id).release());
+  const bool on_host = kind->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA;
+  if (!Settings::get().virtual_memory || (on_host && !Settings::get().virtual_host_memory))
+    return CUDA_ERROR_NOT_SUPPORTED;
+  *handle = number_of(MemoryFile::create(bytes, on_host ? no_device : kind->location.id).release());
   return CUDA_SUCCESS;
 }
 
@@ -219,7 +242,7 @@ CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHa
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor,
                                         CUmemAllocationHandleType /*type*/) {
   const int copy = ::fcntl(static_cast<int>(number_of(descriptor)), F_DUPFD_CLOEXEC, 0);
-  *handle = number_of(new MemoryFile{copy, host_thread.device});
+  *handle = number_of(MemoryFile::import(copy).release());
   return CUDA_SUCCESS;
 }
 
@@ -263,8 +286,12 @@ CUresult cuMemUnmap(CUdeviceptr address, std::size_t /*bytes*/) {
 CUresult cuMemSetAccess(CUdeviceptr address, std::size_t /*bytes*/, const CUmemAccessDesc* access,
                         std::size_t count) {
   for (const CUmemAccessDesc& each : std::span{access, count}) {
-    if (!AddressSpace::get().grant_access(address, each.location.id))
-      return CUDA_ERROR_INVALID_VALUE;
+    const auto memory = AddressSpace::get().find(reinterpret_cast<void*>(address));
+    if (!memory) return CUDA_ERROR_INVALID_VALUE;
+    const int user =
+        each.location.type == CU_MEM_LOCATION_TYPE_DEVICE ? each.location.id : no_device;
+    if (!may_access(user, memory->device)) return CUDA_ERROR_INVALID_DEVICE;
+    AddressSpace::get().grant_access(address, user);
   }
   return CUDA_SUCCESS;
 }

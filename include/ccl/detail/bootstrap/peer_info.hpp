@@ -34,8 +34,8 @@ struct PeerInfo {
 
   [[gnu::cold]] void serialize(Archive& archive) {
     archive(peer.host_name, peer.pid, peer.host, peer.process, peer.network, peer.pci_bus_id,
-            shared_settings, nonce, mailbox_handle, endpoints.network, endpoints.local, cpus,
-            transport_address, topology_file, topology_digest);
+            peer.gpu_uuid, shared_settings, nonce, mailbox_handle, endpoints.network,
+            endpoints.local, cpus, transport_address, topology_file, topology_digest);
   }
 };
 

@@ -2,6 +2,9 @@
 
 #include <cuda.h>
 
+#include <bit>
+
+#include "../../peer.hpp"
 #include "runtime.hpp"
 
 namespace ccl::inline v1::detail {
@@ -42,8 +45,12 @@ class CudaDriver {
   CCL_DRIVER_FUNCTION(import_handle, cuMemImportFromShareableHandle);
   CCL_DRIVER_FUNCTION(range_handle, cuMemGetHandleForAddressRange);
   CCL_DRIVER_FUNCTION(device_attribute, cuDeviceGetAttribute);
+  CCL_DRIVER_FUNCTION(device_uuid, cuDeviceGetUuid);
   CCL_DRIVER_FUNCTION(wait_value, cuStreamWaitValue64);
 #undef CCL_DRIVER_FUNCTION
+
+  /// It is false if CCL_CUMEM_ENABLE is 0.
+  bool may_use_virtual_memory = true;
 
   static Result<CudaDriver> load() {
     CudaDriver driver;
@@ -54,6 +61,53 @@ class CudaDriver {
   [[nodiscard]] bool supports(int device, CUdevice_attribute attribute) const {
     int value = 0;
     return device_attribute(&value, attribute, device) == CUDA_SUCCESS && value != 0;
+  }
+
+  /// Returns whether the virtual memory API can make memory that processes share. Virtual GPUs and
+  /// WSL may lack it.
+  [[nodiscard]] bool has_virtual_memory(int device) const {
+    return may_use_virtual_memory &&
+           supports(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
+           supports(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+  }
+
+  /// Older drivers offer it too, but NCCL does not trust them with it.
+  [[nodiscard]] bool has_virtual_host_memory(int device) const {
+    int version = 0;
+    return has_virtual_memory(device) && cudaDriverGetVersion(&version) == cudaSuccess &&
+           version >= 12060;
+  }
+
+  /// Returns -1 if the system does not say.
+  [[nodiscard]] int numa_node_of(int device) const {
+    int node = -1;
+    const CUresult status = device_attribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device);
+    return status == CUDA_SUCCESS ? node : -1;
+  }
+
+  /// Unlike the runtime's UUID, the driver's tells the MIG instances of a GPU apart.
+  [[nodiscard]] Result<GpuUuid> uuid_of(int device) const {
+    CUuuid uuid{};
+    if (MaybeError error = failure(device_uuid(&uuid, device), "identify the GPU")) return *error;
+    return std::bit_cast<GpuUuid>(uuid);
+  }
+
+  /// Returns the number that a GPU has in this process.
+  [[nodiscard]] Result<int> device_with(const GpuUuid& uuid) const {
+    const Result<int> devices = count_devices();
+    for (int device = 0; devices && device < *devices; ++device) {
+      if (const Result<GpuUuid> own = uuid_of(device); own && *own == uuid) return device;
+    }
+    return Error{Errc::system, "another rank's GPU is not visible to this process"};
+  }
+
+  /// Returns an ID that no other allocation of this process ever has, or 0 for unknown memory.
+  [[nodiscard]] unsigned long long buffer_id_of(void* memory) const {
+    CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_BUFFER_ID;
+    unsigned long long id = 0;
+    void* value = &id;
+    pointer_attributes(1, &attribute, &value, reinterpret_cast<CUdeviceptr>(memory));
+    return id;
   }
 
   [[nodiscard]] MaybeError failure(CUresult status, std::string_view what) const {

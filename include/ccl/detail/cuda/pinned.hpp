@@ -42,18 +42,13 @@ class PinnedPool {
 
   /// Pins pages that other processes share, for the rest of this process's life.
   static Result<std::byte*> pin_shared(Mapping pages, std::size_t bytes) {
-    if (MaybeError error = pin(pages.data(), bytes)) return *error;
+    if (MaybeError error = pin_pages(pages.data(), bytes)) return *error;
     const std::lock_guard lock{state().mutex};
     return state().pages.emplace_back(std::move(pages)).data();
   }
 
  private:
   static constexpr std::size_t min_allocation = 64 << 10;
-
-  static MaybeError pin(void* memory, std::size_t bytes) {
-    constexpr unsigned flags = cudaHostRegisterMapped | cudaHostRegisterPortable;
-    return cuda_failure(cudaHostRegister(memory, bytes, flags), "pin shared memory");
-  }
 
   static Result<Block> find_or_allocate(const CudaDriver& driver, std::size_t bytes) {
     const std::lock_guard lock{state().mutex};
@@ -63,12 +58,12 @@ class PinnedPool {
       if (block.bytes < bytes || block.bytes > 2 * bytes) continue;
       free_blocks.erase(free_blocks.begin() + static_cast<std::ptrdiff_t>(index));
       // cudaDeviceReset unpins or frees the memory.
-      if (buffer_id_of(driver, block.memory) == block.buffer_id) return block;
+      if (driver.buffer_id_of(block.memory) == block.buffer_id) return block;
     }
     const std::size_t whole = max(bytes, min_allocation);
     const Result<void*> pinned = allocate(driver, whole);
     if (!pinned) return pinned.error();
-    const Block first{static_cast<std::byte*>(*pinned), bytes, buffer_id_of(driver, *pinned)};
+    const Block first{static_cast<std::byte*>(*pinned), bytes, driver.buffer_id_of(*pinned)};
     for (std::size_t end = 2 * bytes; end <= whole; end += bytes)
       free_blocks.push_back({first.memory + end - bytes, bytes, first.buffer_id});
     return first;
@@ -86,10 +81,10 @@ class PinnedPool {
     if (Result<Mapping> pages = Mapping::anonymous(bytes)) {
       void* const memory = pages->data();
       void* on_device = nullptr;
-      if (!pin(memory, bytes)) {
+      if (!pin_pages(memory, bytes)) {
         state().pages.push_back(std::move(*pages));
         if (!cuda_failure(cudaHostGetDevicePointer(&on_device, memory, 0), "") &&
-            on_device == memory && buffer_id_of(driver, memory) != 0) {
+            on_device == memory && driver.buffer_id_of(memory) != 0) {
           return memory;
         }
       }
@@ -105,15 +100,6 @@ class PinnedPool {
   static State& state() {
     static State& instance = *new State;
     return instance;
-  }
-
-  /// Returns an ID that no other allocation of this process ever has, or 0 for unknown memory.
-  static unsigned long long buffer_id_of(const CudaDriver& driver, void* memory) {
-    CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_BUFFER_ID;
-    unsigned long long id = 0;
-    void* value = &id;
-    driver.pointer_attributes(1, &attribute, &value, reinterpret_cast<CUdeviceptr>(memory));
-    return id;
   }
 };
 

@@ -75,6 +75,19 @@ inline MaybeError select_device(int device) {
   return status == cudaErrorInvalidDevice ? invalid_argument("{}", error->what()) : error;
 }
 
+/// Lets the current device use the memory that another has from cudaMalloc.
+inline MaybeError enable_peer_access_to(int device) {
+  const cudaError_t status = cudaDeviceEnablePeerAccess(device, 0);
+  const MaybeError error = cuda_failure(status, text("enable peer access to device {}", device));
+  return status == cudaErrorPeerAccessAlreadyEnabled ? MaybeError{} : error;
+}
+
+/// Pins host memory, and maps it on every device.
+inline MaybeError pin_pages(void* memory, std::size_t bytes) {
+  constexpr unsigned flags = cudaHostRegisterMapped | cudaHostRegisterPortable;
+  return cuda_failure(cudaHostRegister(memory, bytes, flags), "pin shared memory");
+}
+
 /// Makes a device current for a scope, and then restores the previous one.
 class DeviceScope {
  public:

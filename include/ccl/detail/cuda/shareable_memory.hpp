@@ -1,117 +1,173 @@
 #pragma once
 
-#include <cstdint>
+#include <cstring>
 
-#include "../os/descriptor.hpp"
-#include "../util/host_device.hpp"
-#include "driver.hpp"
+#include "deferred_free.hpp"
+#include "virtual_memory.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Device memory that other processes can map. The driver counts its users, so it stays valid for
-/// the peers of a process that has died.
+/// Device memory or pinned host memory that the GPUs of other ranks can map. It comes from the
+/// virtual memory API where that works. Otherwise it is from cudaMalloc, with a CUDA IPC handle, or
+/// it is shared memory that each process pins.
 class ShareableMemory {
  public:
-  /// With `for_pci`, a NIC or GDRCopy can pin the memory.
-  static Result<std::shared_ptr<ShareableMemory>> create(const CudaDriver& driver, int device,
-                                                         std::size_t bytes, bool for_pci = false) {
-    return make(driver, device, bytes, [&](CUmemGenericAllocationHandle* handle, std::size_t size) {
-      CUmemAllocationProp kind = properties(device);
-      kind.allocFlags.gpuDirectRDMACapable = for_pci ? 1 : 0;
-      return driver.failure(driver.create(handle, size, &kind, 0),
-                            text("allocate {} bytes of device memory", size));
-    });
+  using Made = Result<std::shared_ptr<ShareableMemory>>;
+
+  enum class Kind : std::uint32_t { none, device, host, legacy_device, legacy_host };
+
+  /// What another process needs in order to map the memory.
+  struct Handle {
+    Kind kind = Kind::none;
+    cudaIpcMemHandle_t ipc{};
+    Descriptor file{};
+  };
+
+  /// Allocates device memory. With `for_pci`, a NIC or GDRCopy can pin it.
+  [[gnu::cold]] static Made create(const CudaDriver& driver, int device, std::size_t bytes,
+                                   bool for_pci = false) {
+    if (driver.has_virtual_memory(device))
+      return adopt(Kind::device, device,
+                   VirtualMemory::create(driver, VirtualMemory::on_device(device), bytes, for_pci));
+    if (for_pci) return Error{Errc::system, "it takes CUDA's virtual memory API"};
+    // A smaller allocation would share its handle with the user's.
+    bytes = round_up<std::size_t>(bytes, 2 << 20);
+    const DeviceScope scope{device};
+    void* memory = nullptr;
+    if (MaybeError error = cuda_failure(cudaMalloc(&memory, bytes),
+                                        text("allocate {} bytes of device memory", bytes)))
+      return *error;
+    return adopt(Kind::legacy_device, device, memory, bytes,
+                 DeferredFree::own(driver, device, memory, &cudaFree));
   }
 
-  /// Maps the memory that another process has exported with `export_descriptor`.
-  static Result<std::shared_ptr<ShareableMemory>> import(const CudaDriver& driver, int device,
-                                                         std::size_t bytes,
-                                                         const Descriptor& file) {
-    return make(driver, device, bytes, [&](CUmemGenericAllocationHandle* handle, std::size_t) {
-      void* const number = reinterpret_cast<void*>(static_cast<std::intptr_t>(file.get()));
-      return driver.failure(driver.import_handle(handle, number, handle_type),
-                            "import a peer's device memory");
-    });
+  /// Allocates pinned memory in the NUMA node of `device`, which must be current.
+  [[gnu::cold]] static Made create_on_host(const CudaDriver& driver, int device,
+                                           std::size_t bytes) {
+    const int node = driver.numa_node_of(device);
+    if (driver.has_virtual_host_memory(device)) {
+      // Containers often forbid the system calls for NUMA that the driver needs here.
+      Made made = adopt(Kind::host, device,
+                        VirtualMemory::create(driver, VirtualMemory::on_host(max(node, 0)), bytes));
+      if (made) return made;
+    }
+    Result<Descriptor> file = create_shared_memory(bytes);
+    if (!file) return file.error();
+    return pin(driver, device, bytes, std::move(*file), node);
   }
 
-  explicit ShareableMemory(const CudaDriver& driver) : driver_{driver} {}
-  ShareableMemory(const ShareableMemory&) = delete;
-  ShareableMemory& operator=(const ShareableMemory&) = delete;
-  ~ShareableMemory() {
-    if (mapped_) driver_.unmap(address_, bytes_);
-    if (address_ != 0) driver_.free_addresses(address_, bytes_);
-    if (handle_) driver_.release(*handle_);
+  /// Maps the memory of another process on `device`, which must be current.
+  [[gnu::cold]] static Made import(const CudaDriver& driver, int device, std::size_t bytes,
+                                   Handle handle) {
+    if (handle.kind == Kind::none) return Error{Errc::system, "its memory cannot be shared"};
+    if (handle.kind == Kind::legacy_host) {
+      Made made = pin(driver, device, bytes, std::move(handle.file), -1);
+      if (made) (*made)->close_file();
+      return made;
+    }
+    if (handle.kind != Kind::legacy_device) {
+      const CUmemLocation like = handle.kind == Kind::host
+                                     ? VirtualMemory::on_host(max(driver.numa_node_of(device), 0))
+                                     : VirtualMemory::on_device(device);
+      return adopt(handle.kind, device, VirtualMemory::import(driver, like, bytes, handle.file));
+    }
+    void* memory = nullptr;
+    if (MaybeError error =
+            cuda_failure(cudaIpcOpenMemHandle(&memory, handle.ipc, cudaIpcMemLazyEnablePeerAccess),
+                         "open a peer's IPC handle"))
+      return *error;
+    return adopt(handle.kind, device, memory, bytes,
+                 DeferredFree::own(driver, device, memory, &cudaIpcCloseMemHandle));
   }
 
-  [[nodiscard]] std::byte* data() const { return reinterpret_cast<std::byte*>(address_); }
-
-  /// The size is rounded up to whole pages.
+  /// The address that kernels use.
+  [[nodiscard]] std::byte* data() const { return data_; }
+  /// The address that the CPU uses. Only the process that has allocated host memory has one.
+  [[nodiscard]] std::byte* host_data() const { return host_data_; }
+  /// The size may be rounded up to whole pages.
   [[nodiscard]] std::size_t size() const { return bytes_; }
+  /// The device for which the memory was allocated or imported.
+  [[nodiscard]] int device() const { return device_; }
 
   /// Returns an empty descriptor if the driver does not support DMA-BUF.
   [[nodiscard]] Descriptor export_dma_buf() const {
-    int number = -1;
-    const CUresult status =
-        driver_.range_handle(&number, address_, bytes_, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
-    return Descriptor{status == CUDA_SUCCESS ? number : -1};
+    return virtual_ ? virtual_->export_dma_buf() : Descriptor{};
   }
 
-  /// Lets a device of this process read and write the memory.
+  /// Lets another device of this process read and write the memory.
   [[nodiscard]] MaybeError grant_access(int device) const {
-    CUmemAccessDesc access{};
-    access.location = properties(device).location;
-    access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    return driver_.failure(driver_.set_access(address_, bytes_, &access, 1),
-                           text("give device {} access to the memory", device));
+    if (device == device_ || kind_ == Kind::legacy_host) return {};
+    if (virtual_) return virtual_->grant_access(VirtualMemory::on_device(device));
+    const DeviceScope scope{device};
+    return enable_peer_access_to(device_);
   }
 
-  [[nodiscard]] Result<Descriptor> export_descriptor() const {
-    int number = -1;
-    const CUresult status = driver_.export_handle(&number, *handle_, handle_type, 0);
-    if (MaybeError error = driver_.failure(status, "export device memory")) return *error;
-    return Descriptor{number};
+  /// Host memory can be exported only once.
+  [[nodiscard, gnu::cold]] Result<Handle> export_handle() {
+    Handle handle{kind_, {}, std::move(file_)};
+    if (kind_ == Kind::legacy_device) {
+      if (MaybeError error = cuda_failure(cudaIpcGetMemHandle(&handle.ipc, data_), "export memory"))
+        return *error;
+    } else if (virtual_) {
+      Result<Descriptor> file = virtual_->export_descriptor();
+      if (!file) return file.error();
+      handle.file = std::move(*file);
+    }
+    return handle;
   }
+
+  /// Frees the descriptor of host memory that will not be exported.
+  void close_file() { file_ = {}; }
 
  private:
-  static constexpr CUmemAllocationHandleType handle_type = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-
-  static CUmemAllocationProp properties(int device) {
-    CUmemAllocationProp kind{};
-    kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    kind.requestedHandleTypes = handle_type;
-    kind.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    kind.location.id = device;
-    return kind;
+  static Made adopt(Kind kind, int device, void* memory, std::size_t bytes,
+                    std::shared_ptr<void> legacy) {
+    auto made = std::make_shared<ShareableMemory>();
+    made->kind_ = kind;
+    made->device_ = device;
+    made->data_ = made->host_data_ = static_cast<std::byte*>(memory);
+    made->bytes_ = bytes;
+    made->legacy_ = std::move(legacy);
+    return made;
   }
 
-  template <class Obtain>
-  static Result<std::shared_ptr<ShareableMemory>> make(const CudaDriver& driver, int device,
-                                                       std::size_t bytes, const Obtain& obtain) {
-    const CUmemAllocationProp kind = properties(device);
-    std::size_t page = 0;
-    const CUresult status = driver.granularity(&page, &kind, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-    if (MaybeError error = driver.failure(status, "query the device's page size")) return *error;
-    auto memory = std::make_shared<ShareableMemory>(driver);
-    memory->bytes_ = round_up(bytes, page);
-    CUmemGenericAllocationHandle handle{};
-    if (MaybeError error = obtain(&handle, memory->bytes_)) return *error;
-    memory->handle_ = handle;
-    if (MaybeError error = memory->map(device)) return *error;
-    return memory;
+  static Made adopt(Kind kind, int device, const Result<std::shared_ptr<VirtualMemory>>& memory) {
+    if (!memory) return memory.error();
+    if (MaybeError error = (*memory)->grant_access(VirtualMemory::on_device(device))) return *error;
+    Made made = adopt(kind, device, (*memory)->data(), (*memory)->size(), nullptr);
+    (*made)->virtual_ = *memory;
+    return made;
   }
 
-  MaybeError map(int device) {
-    CUresult status = driver_.reserve_addresses(&address_, bytes_, 0, 0, 0);
-    if (status == CUDA_SUCCESS) status = driver_.map(address_, bytes_, 0, *handle_, 0);
-    mapped_ = status == CUDA_SUCCESS;
-    return mapped_ ? grant_access(device) : driver_.failure(status, "map device memory");
+  /// Pinning makes the pages present, in NUMA node `node` unless that is -1.
+  static Made pin(const CudaDriver& driver, int device, std::size_t bytes, Descriptor file,
+                  int node) {
+    Result<Mapping> pages = Mapping::shared(file, bytes);
+    if (!pages) return pages.error();
+    std::byte* const on_host = pages->data();
+    if (node >= 0) prefer_numa_node(on_host, bytes, node);
+    if (MaybeError error = pin_pages(on_host, bytes)) return *error;
+    std::shared_ptr<void> owner =
+        DeferredFree::own(driver, device, on_host, &cudaHostUnregister, std::move(*pages));
+    void* memory = nullptr;
+    if (MaybeError error =
+            cuda_failure(cudaHostGetDevicePointer(&memory, on_host, 0), "map shared memory"))
+      return *error;
+    Made made = adopt(Kind::legacy_host, device, memory, bytes, std::move(owner));
+    (*made)->host_data_ = on_host;
+    (*made)->file_ = std::move(file);
+    return made;
   }
 
-  CudaDriver driver_;
+  Kind kind_ = Kind::none;
+  int device_ = 0;
+  std::byte* data_ = nullptr;
+  std::byte* host_data_ = nullptr;
   std::size_t bytes_ = 0;
-  std::optional<CUmemGenericAllocationHandle> handle_;
-  CUdeviceptr address_ = 0;
-  bool mapped_ = false;
+  /// One of these two owns the memory.
+  std::shared_ptr<VirtualMemory> virtual_;
+  std::shared_ptr<void> legacy_;
+  Descriptor file_;
 };
 
 }  // namespace ccl::inline v1::detail

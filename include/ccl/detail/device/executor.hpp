@@ -22,9 +22,8 @@ class CudaExecutor final : public DeviceExecutor {
       return;
     }
     const Topology& topology = start.routing.topology;
-    const ExecutorCosts costs =
-        device_costs(topology, start.link_kinds, fabric_.resources->layout.sizes(),
-                     fabric_.peers.access(start.routing.plan), zero_copy());
+    const ExecutorCosts costs = device_costs(
+        topology, start.link_kinds, fabric_.resources->layout.sizes(), fabric_.access, zero_copy());
     launcher_.emplace(
         membership_, fabric_, windows_,
         CostModel{topology, takes_turns() ? time_sliced(costs) : costs, membership_.config},
@@ -46,7 +45,7 @@ class CudaExecutor final : public DeviceExecutor {
           new (std::nothrow) std::shared_ptr{std::move(fabric_.resources)};
     }
     launcher_.reset();
-    GraphKeepAlive::free_released();
+    free_unused_memory(fabric_.driver);
   }
 
   [[nodiscard]] int device() const override { return fabric_.device; }
@@ -57,7 +56,7 @@ class CudaExecutor final : public DeviceExecutor {
     return text(
         "device all_reduce: {}\ndevice calls: up to {} blocks, {} MiB of queues, zero copy {}\n{}",
         launcher_->model().describe(), layout.channels(), layout.bytes >> 20, zero_copy_scope(),
-        describe_proxy());
+        describe_host_queues() + describe_proxy());
   }
 
   [[nodiscard]] bool is_device_memory(const void* buffer) const override {
@@ -222,12 +221,18 @@ class CudaExecutor final : public DeviceExecutor {
     return membership_.config.zero_copy.value_or(true) && !takes_turns();
   }
 
+  [[nodiscard]] std::string describe_host_queues() const {
+    if (fabric_.peers.by_host.empty()) return {};
+    return text("device queues in host memory: for ranks{}; {} MiB pinned\n",
+                rank_list_text(fabric_.peers.by_host),
+                divide_up<std::size_t>(fabric_.resources->host_queues.pinned_bytes(), 1 << 20));
+  }
+
   [[nodiscard]] std::string describe_proxy() const {
     if (!fabric_.proxy) return {};
     const ProxyResources& proxy = fabric_.resources->proxy;
     return text("device proxy: for ranks{}; payloads {}; flags {}\n",
-                rank_list_text(fabric_.peers.unmapped_peers(control_.rank())), proxy.payloads,
-                proxy.flags);
+                rank_list_text(fabric_.peers.proxied_peers()), proxy.payloads, proxy.flags);
   }
 
   [[nodiscard]] const char* zero_copy_scope() const {

@@ -38,6 +38,7 @@ class KernelLauncher {
     }
     if (MaybeError error = graphs_.attach(*capture)) return error;
     for (const DeviceCall& job : jobs) record(job.call, capture->id != 0);
+    const auto lock = order_->lock();
     if (MaybeError error = order_->before_launch(queue_sets_, stream, *capture)) return error;
     if (MaybeError error = transfers ? launch_transfers(jobs, stream, alone, capture->id != 0)
                                      : launch_collectives(jobs, stream)) {

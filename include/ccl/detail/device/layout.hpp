@@ -48,12 +48,13 @@ struct alignas(64) Queue {
   std::byte* simple_outbox = nullptr;
   /// The peer's end of the connection.
   Queue* remote = nullptr;
-  /// It is null unless a proxy stands in for the peer. The proxy counts here, in place of
-  /// `acknowledged`, the messages that it has forwarded.
+  /// It is null if the peer has access to this GPU. Otherwise the peer, or the proxy that stands in
+  /// for it, counts here in place of `acknowledged`.
   const std::uint32_t* forwarded = nullptr;
   /// The distances between slots, which differ from queue to queue but not between its two ends.
   std::uint32_t simple_slot_bytes = 0;
   std::uint32_t ll_slot_bytes = 0;
+  bool proxied = false;
 };
 
 /// This 16-byte LL line of a header tells a proxy the payload's size times two, plus one for LL.

@@ -74,7 +74,7 @@ class ProxyResources {
       if (start.network.reach(group.peer).takes_device_memory)
         route = GpuDirectRoute::of(start.routing, start.context.config(), rank, group.peer,
                                    group.link_id);
-      if (route.holder >= 0 && route.holder != rank && !peers.are_mapped(rank, route.holder))
+      if (route.holder >= 0 && !peers.is_mapped(route.holder))
         route = {.unusable_reason = text("there is no peer access to the GPU near {}", route.nic)};
       if (route.holder < 0) {
         obstacle = route.unusable_reason;
@@ -105,20 +105,16 @@ class ProxyResources {
   MaybeError try_gpu_direct(const DeviceStart& start, const CudaDriver& driver, int own_device,
                             int holder, ProxyLayout& layout) {
     DeviceBlock& block = item(blocks_, holder);
-    int device = 0;
-    const cudaError_t status =
-        cudaDeviceGetByPCIBusId(&device, start.context.peer(holder).pci_bus_id.c_str());
-    if (MaybeError error = cuda_failure(status, "find the GPU near the NIC")) return error;
+    const Result<int> device = driver.device_with(start.context.peer(holder).gpu_uuid);
+    if (!device) return device.error();
     std::size_t bytes = 0;
     for (const int index : block.groups)
       bytes += layout.payload_bytes(item(layout.groups(), index));
-    const auto made = allocate_for_pci(driver, device, bytes);
+    const auto made = allocate_for_pci(driver, *device, bytes);
     if (!made) return made.error();
     const ShareableMemory& payload_memory = **made;
-    if (MaybeError error =
-            device == own_device ? MaybeError{} : payload_memory.grant_access(own_device))
-      return error;
-    const bool has_dma_buf = driver.supports(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
+    if (MaybeError error = payload_memory.grant_access(own_device)) return error;
+    const bool has_dma_buf = driver.supports(*device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
     const Descriptor file = has_dma_buf ? payload_memory.export_dma_buf() : Descriptor{};
     const auto registration = start.network.register_memory(
         {{payload_memory.data(), payload_memory.size()}, block.nics, true, true, file.get()});

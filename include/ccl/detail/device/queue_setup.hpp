@@ -59,7 +59,7 @@ inline Result<std::unique_ptr<Proxy>> create_queues(const DeviceStart& start,
   // Each ring gets a link for its NIC. If the CPU moves the data, each of two threads gets one.
   const bool offloaded = start.link_kinds.fast_network && plan.nodes() > 1;
   const int link_ids = offloaded ? plan.rings() : 2;
-  ProxyLayout proxied{plan, rank, own.layout.sizes(), peers.unmapped_peers(rank), link_ids};
+  ProxyLayout proxied{plan, rank, own.layout.sizes(), peers.proxied_peers(), link_ids};
   own.device_comm.has_proxy = !proxied.groups().empty();
   if (own.device_comm.has_proxy) {
     if (MaybeError error = own.proxy.allocate(start, driver, device, peers, proxied)) return *error;
@@ -75,8 +75,9 @@ inline Result<std::unique_ptr<Proxy>> create_queues(const DeviceStart& start,
   const DeviceCommExtras extras{.status_block = &own.status_block(),
                                 .timeout_ns = static_cast<std::uint64_t>(max_wait.count())};
   const Bytes image = own.layout.image(own.own(0), rank, plan, extras, [&](int channel, int peer) {
-    return peers.are_mapped(rank, peer) ? own.layout.queue(end(rank), end(peer), channel, plan)
-                                        : proxied.queue(own.proxy.memory, channel, peer, true);
+    if (peers.route_to(peer) == PeerRoute::host) return own.host_queues.queue(channel, peer);
+    return peers.is_mapped(peer) ? own.layout.queue(end(rank), end(peer), channel, plan)
+                                 : proxied.queue(own.proxy.memory, channel, peer, true);
   });
   if (MaybeError error = copy_now(own.own(0), image.data(), image.size())) return *error;
   if (!own.device_comm.has_proxy) return std::unique_ptr<Proxy>{};

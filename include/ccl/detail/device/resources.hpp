@@ -1,7 +1,7 @@
 #pragma once
 
-#include "../transport/p2p/peer_memory.hpp"
 #include "arena.hpp"
+#include "host_queues.hpp"
 #include "process_barrier.hpp"
 #include "proxy_resources.hpp"
 #include "stream_order.hpp"
@@ -17,6 +17,7 @@ struct DeviceResources {
   /// It is kept here because graphs refer to its events.
   std::shared_ptr<StreamOrder> order;
   ProxyResources proxy{};
+  HostQueues host_queues{};
   /// It exists only if the ranks are processes that take turns on one GPU.
   std::optional<ProcessBarrier> process_barrier{};
 
@@ -89,5 +90,11 @@ class GraphKeepAlive {
   Reference owner_ = std::make_shared<Owner>();
   unsigned long long last_capture_ = 0;
 };
+
+/// Frees what earlier communicators could not free when they ended.
+inline void free_unused_memory(const CudaDriver& driver) {
+  GraphKeepAlive::free_released();
+  if (DeferredFree::is_pending()) StreamOrder::if_all_idle([&] { DeferredFree::free_all(driver); });
+}
 
 }  // namespace ccl::inline v1::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "../../transport/cuda_p2p.hpp"
+#include "peer_connector.hpp"
 #include "queue_setup.hpp"
 
 namespace ccl::inline v1::detail {
@@ -18,6 +18,8 @@ struct DeviceConnectivity {
   /// since making a stream can wait for a running kernel, which may be waiting for the call that
   /// needs it.
   std::array<OwnedStream, 2> side_streams{};
+  /// It is the same on every rank.
+  PeerAccess access = PeerAccess::none;
   bool one_process = true;
   bool one_gpu = true;
   bool shares_gpu = false;
@@ -26,8 +28,8 @@ struct DeviceConnectivity {
   bool shared_addresses = false;
 };
 
-/// Sizes the arenas, maps them on the GPUs that can reach them, tests the mappings, and starts a
-/// proxy for the other peers. It is collective.
+/// Sizes the arenas, connects the GPUs of each node, and starts a proxy for the other peers. It is
+/// collective.
 class DeviceSetup {
  public:
   static Result<DeviceConnectivity> run(const DeviceStart& start) {
@@ -36,14 +38,15 @@ class DeviceSetup {
     cudaError_t status = cudaGetDevice(&device);
     if (status == cudaSuccess) status = cudaSetDevice(device);
     if (MaybeError error = cuda_failure(status, "start CUDA")) return *error;
-    const Result<CudaDriver> driver = CudaDriver::load();
+    Result<CudaDriver> driver = CudaDriver::load();
     if (!driver) return driver.error();
-    GraphKeepAlive::free_released();
+    driver->may_use_virtual_memory = start.context.config().cumem_enable.value_or(true);
+    free_unused_memory(*driver);
     DeviceSetup setup{start, {*driver, device}};
     if (start.context.size() > max_device_ranks) return std::move(setup.fabric_);
     setup.classify_peers();
     for (const auto stage :
-         {&DeviceSetup::agree_on_turns, &DeviceSetup::map_arenas, &DeviceSetup::test_mappings,
+         {&DeviceSetup::agree_on_turns, &DeviceSetup::map_arenas, &DeviceSetup::connect_peers,
           &DeviceSetup::create_queues, &DeviceSetup::open_process_barrier}) {
       if (MaybeError error = (setup.*stage)()) return *error;
     }
@@ -51,36 +54,19 @@ class DeviceSetup {
   }
 
  private:
-  /// These flags count only if all ranks set them.
-  static constexpr std::uint64_t has_kernels = 1;
-  static constexpr std::uint64_t has_peer_access = 2;
-
   DeviceSetup(const DeviceStart& start, DeviceConnectivity fabric)
       : start_{start},
         context_{start.context},
         agreement_{start.membership.agreement},
-        fabric_{std::move(fabric)} {}
-
-  /// Returns true for the same machine even if CCL_HOSTID says that the hosts differ.
-  [[nodiscard]] bool is_on_this_machine(const Peer& other) const {
-    return other.host_name == context_.self().host_name;
-  }
-
-  /// The peer must be on this node.
-  [[nodiscard]] bool is_within_p2p_level(int peer) const {
-    return start_.routing.path_between(context_.rank(), peer) <=
-           context_.config().p2p_level.value_or(PathType::sys);
-  }
+        fabric_{std::move(fabric)},
+        connector_{start, fabric_.driver, fabric_.device, fabric_.peers} {}
 
   void classify_peers() {
     for (int peer = 0; peer < context_.size(); ++peer) {
       if (peer == context_.rank()) continue;
       const Peer& other = context_.peer(peer);
-      if (device_obstacle(context_, peer).empty() && is_within_p2p_level(peer))
-        candidates_.push_back(peer);
       fabric_.one_process = fabric_.one_process && other.process == context_.self().process;
-      if (is_on_this_machine(other) && other.pci_bus_id == context_.self().pci_bus_id)
-        ++ranks_on_gpu_;
+      if (other.gpu_uuid == context_.self().gpu_uuid) ++ranks_on_gpu_;
     }
     fabric_.one_gpu = ranks_on_gpu_ == context_.size();
     fabric_.shares_gpu = ranks_on_gpu_ > 1;
@@ -95,12 +81,11 @@ class DeviceSetup {
     if (!membership.log.enabled(LogLevel::warn) || cudaGetDeviceCount(&devices) != cudaSuccess)
       return;
     for (int device = 0; device < devices; ++device) {
-      const Result<std::string> bus_id = bus_id_of(device);
+      const Result<GpuUuid> uuid = fabric_.driver.uuid_of(device);
       const auto uses_it = [&](const PeerInfo& peer_info) {
-        return is_on_this_machine(peer_info.peer) && peer_info.peer.pci_bus_id == *bus_id;
+        return peer_info.peer.gpu_uuid == *uuid;
       };
-      if (!bus_id ||
-          std::any_of(membership.peer_infos.begin(), membership.peer_infos.end(), uses_it))
+      if (!uuid || std::any_of(membership.peer_infos.begin(), membership.peer_infos.end(), uses_it))
         continue;
       return membership.log.warn_once(
           text("ranks share device {} while none uses device {}; call "
@@ -109,7 +94,15 @@ class DeviceSetup {
     }
   }
 
-  [[nodiscard]] bool may_map() const { return !is_p2p_off(context_.config()); }
+  /// Returns false if this rank's node has other ranks, and it has peer access to none of them.
+  [[nodiscard]] bool may_map() const {
+    return !is_p2p_off(context_.config()) &&
+           (start_.routing.local_ranks.size() == 1 || !fabric_.peers.by_device.empty());
+  }
+
+  [[nodiscard]] bool maps_all_ranks() const {
+    return count_of(fabric_.peers.by_device) + 1 == context_.size();
+  }
 
   MaybeError map_arenas() {
     if (MaybeError error = load_registered_kernels()) return error;
@@ -121,8 +114,7 @@ class DeviceSetup {
     const Result<int> channels = agree_on_channels();
     if (!channels) return channels.error();
     const ArenaLayout layout = lay_out_arena(start_, *channels, wants_turns_);
-    auto memory = PeerMemoryExchange::run(context_, fabric_.driver, fabric_.device, layout.bytes,
-                                          candidates_);
+    auto memory = connector_.map_arenas(layout.bytes);
     if (!memory) return memory.error();
     auto resources = create_resources(start_, fabric_.driver, layout, std::move(*memory));
     if (!resources) return resources.error();
@@ -144,79 +136,27 @@ class DeviceSetup {
     return std::popcount(*common);
   }
 
-  /// A mapping can succeed and stores through it still be lost, as behind some IOMMUs.
-  MaybeError test_mappings() {
-    DeviceResources& own = *fabric_.resources;
-    std::uint64_t reached = 0;
-    for (int peer = 0; peer < context_.size(); ++peer)
-      reached |= std::uint64_t{item(own.memory.blocks, peer) != nullptr} << peer;
+  MaybeError connect_peers() {
+    if (MaybeError error = connector_.connect(*fabric_.resources)) return error;
+    constexpr std::uint64_t shares_addresses = std::uint64_t{1} << 63;
+    const Routing& routing = start_.routing;
     const Result<std::uint64_t> all =
-        exchange_reachability(reached, (KernelRegistry::upload != nullptr ? has_kernels : 0) |
-                                           (enable_peer_access() ? has_peer_access : 0));
+        agreement_.agree(fabric_.peers.allowed_access(routing.plan, routing.local_ranks) |
+                         (enable_peer_access() ? shares_addresses : 0));
     if (!all) return all.error();
-    if ((*all & has_kernels) != 0) {
-      if (MaybeError error = write_probes()) return error;
-      if (const auto written = agreement_.agree(0); !written) return written.error();
-      std::vector<Extent> probes(static_cast<std::size_t>(context_.size()));
-      if (MaybeError error =
-              copy_now(probes.data(), own.own(own.layout.probes), probes.size() * sizeof(Extent)))
-        return error;
-      for (const int peer : candidates_) {
-        if (!fabric_.peers.are_mapped(context_.rank(), peer) || item(probes, peer).offset != 0)
-          continue;
-        reached &= ~(std::uint64_t{1} << peer);
-        own.memory.map_failure =
-            text("stores from the GPU of rank {} do not arrive at rank {}", peer, context_.rank());
-      }
-      if (const auto shared = exchange_reachability(reached, 0); !shared) return shared.error();
-    }
-    fabric_.all_mapped = fabric_.peers.all_mapped();
-    fabric_.shared_addresses = fabric_.all_mapped && (*all & has_peer_access) != 0;
-    if (!own.memory.map_failure.empty()) {
-      start_.membership.log.warn_once(
-          text("data between some GPUs of this host passes through host memory, since {}",
-               own.memory.map_failure));
-    }
+    fabric_.access = PeerMap::common_access(*all);
+    fabric_.all_mapped = fabric_.access == PeerAccess::all_pairs && routing.topology.nodes == 1;
+    fabric_.shared_addresses = (*all & shares_addresses) != 0;
     return {};
   }
 
-  /// Exchanges the masks of reachable peers. Returns the flags that every rank has set.
-  Result<std::uint64_t> exchange_reachability(std::uint64_t reached, std::uint64_t flags) {
-    Agreement::PerRankBytes payloads(static_cast<std::size_t>(context_.size()));
-    item(payloads, context_.rank()) = Encoder{}.value(reached).take();
-    Result<std::uint64_t> all = agreement_.agree(flags, &payloads);
-    std::vector<std::uint64_t> masks;
-    for (const Bytes& payload : payloads) masks.push_back(Decoder{payload}.value<std::uint64_t>());
-    fabric_.peers = PeerMap{std::move(masks)};
-    return all;
-  }
-
-  [[nodiscard]] MaybeError write_probes() const {
-    const DeviceResources& own = *fabric_.resources;
-    const Extent probe{1, 0};
-    const std::size_t offset =
-        own.layout.probes + static_cast<std::size_t>(context_.rank()) * sizeof probe;
-    return run_now("write to the peers' GPUs", [&](Stream stream) {
-      MaybeError error;
-      for (const int peer : candidates_) {
-        if (!error && fabric_.peers.are_mapped(context_.rank(), peer))
-          error = upload_parts(own.memory.of(peer) + offset, {&probe, 1}, stream);
-      }
-      return error;
-    });
-  }
-
+  /// Returns whether this rank's kernels can use all other ranks' memory from cudaMalloc.
   [[nodiscard]] bool enable_peer_access() const {
-    if (!fabric_.one_process || !context_.config().zero_copy.value_or(true) ||
-        count_of(candidates_) + 1 < context_.size())
+    if (!fabric_.one_process || !context_.config().zero_copy.value_or(true) || !maps_all_ranks())
       return false;
-    for (const int peer : candidates_) {
-      const std::string& bus_id = context_.peer(peer).pci_bus_id;
-      if (bus_id == context_.self().pci_bus_id) continue;
-      int device = 0;
-      cudaError_t status = cudaDeviceGetByPCIBusId(&device, bus_id.c_str());
-      if (status == cudaSuccess) status = cudaDeviceEnablePeerAccess(device, 0);
-      if (cuda_failure(status, "") && status != cudaErrorPeerAccessAlreadyEnabled) return false;
+    for (const int peer : fabric_.peers.by_device) {
+      const int device = item(fabric_.resources->memory.blocks, peer)->device();
+      if (device != fabric_.device && enable_peer_access_to(device)) return false;
     }
     return true;
   }
@@ -239,9 +179,8 @@ class DeviceSetup {
   }
 
   MaybeError agree_on_turns() {
-    if (fabric_.one_process || !has_one_rank_in_each_process()) return {};
-    const bool usable = fabric_.one_gpu && count_of(candidates_) + 1 == context_.size() &&
-                        context_.config().take_turns.value_or(true) &&
+    if (fabric_.one_process || !fabric_.one_gpu || !has_one_rank_in_each_process()) return {};
+    const bool usable = maps_all_ranks() && context_.config().take_turns.value_or(true) &&
                         ProcessBarrier::is_supported(fabric_.driver, fabric_.device);
     const Result<std::uint64_t> usable_on_all = agreement_.agree(usable ? 1 : 0);
     if (!usable_on_all) return usable_on_all.error();
@@ -272,8 +211,7 @@ class DeviceSetup {
   TransportContext& context_;
   Agreement& agreement_;
   DeviceConnectivity fabric_;
-  /// The peers whose memory may turn out to be mappable.
-  std::vector<int> candidates_;
+  PeerConnector connector_;
   int ranks_on_gpu_ = 1;
   bool wants_turns_ = false;
 };

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <list>
+#include <mutex>
 #include <span>
 #include <vector>
 
+#include "../util/function.hpp"
 #include "../util/lists.hpp"
 #include "capture.hpp"
 
@@ -25,7 +27,32 @@ class StreamOrder {
       : mixing_{mixing},
         serial_(static_cast<std::size_t>(sets)),
         inherited_(static_cast<std::size_t>(sets)),
-        plain_(static_cast<std::size_t>(sets)) {}
+        plain_(static_cast<std::size_t>(sets)) {
+    const std::lock_guard lock{all().mutex};
+    all().orders.push_back(this);
+  }
+  StreamOrder(const StreamOrder&) = delete;
+  StreamOrder& operator=(const StreamOrder&) = delete;
+  ~StreamOrder() {
+    const std::lock_guard lock{all().mutex};
+    std::erase(all().orders, this);
+  }
+
+  /// A call holds the lock from before it looks at the windows until after its launch.
+  [[nodiscard]] std::unique_lock<std::mutex> lock() const { return std::unique_lock{mutex_}; }
+  /// A launch can block, so other threads do not wait for it.
+  [[nodiscard]] std::unique_lock<std::mutex> try_lock() const { return {mutex_, std::try_to_lock}; }
+
+  /// Runs `body` if no communicator of the process has a kernel pending, and lets none launch one
+  /// meanwhile.
+  [[gnu::cold]] static void if_all_idle(const Function<void()>& body) {
+    const std::lock_guard list_lock{all().mutex};
+    std::list<std::unique_lock<std::mutex>> locks;
+    for (const StreamOrder* order : all().orders) {
+      if (!locks.emplace_back(order->try_lock()) || !order->is_idle()) return;
+    }
+    body();
+  }
 
   MaybeError before_launch(std::span<const int> sets, cudaStream_t stream, const Capture& capture) {
     for (const int set : sets) {
@@ -63,7 +90,7 @@ class StreamOrder {
   }
 
   /// Returns whether every kernel that was launched has ended. Without `mixing`, replays are not
-  /// counted.
+  /// counted. A thread that is not in a call of the communicator must hold the lock.
   [[nodiscard]] bool is_idle() const {
     const auto is_done = [](const OwnedEvent& event) {
       return !event || cudaEventQuery(event.get()) != cudaErrorNotReady;
@@ -75,6 +102,17 @@ class StreamOrder {
   }
 
  private:
+  struct Registry {
+    std::mutex mutex;
+    std::vector<const StreamOrder*> orders;
+  };
+
+  /// It is never destroyed, since a communicator may outlive any static.
+  static Registry& all() {
+    static Registry& instance = *new Registry;
+    return instance;
+  }
+
   /// An event that was recorded after a launch.
   struct LaunchEvent {
     OwnedEvent event;
@@ -175,6 +213,7 @@ class StreamOrder {
     return cuda_failure(cudaEventRecord(launch->event.get(), stream), "record an event");
   }
 
+  mutable std::mutex mutex_;
   bool mixing_;
   std::vector<OwnedEvent> serial_;
   /// The event of the last plain call before a set's first capture, if other sets shared it. A

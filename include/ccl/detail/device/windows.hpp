@@ -75,19 +75,23 @@ class Windows {
         const void* const leaked = mapping.release();
     }
 
+    /// Any thread may call it. Relaxed, here and below: the lock in `unmap` orders the flag before
+    /// every later launch, and guards the mappings.
     void drop() {
+      dropped.store(true, std::memory_order_relaxed);
       (void)unmap();
-      // Release, and acquire in `is_dropped`: the mappings pass to the communicator's thread.
-      dropped.store(true, std::memory_order_release);
     }
-    [[nodiscard]] bool is_dropped() const { return dropped.load(std::memory_order_acquire); }
+    [[nodiscard]] bool is_dropped() const { return dropped.load(std::memory_order_relaxed); }
 
     bool unmap() {
-      if (mappings.empty()) return true;
       const DeviceScope scope{device};
       const RelaxedCapture relaxed;
-      if (const auto alive = order.lock(); alive && !alive->is_idle()) return false;
-      mappings.clear();
+      // Closing them can wait for the user's kernels, so it comes after the lock is released.
+      std::vector<IpcMapping> closing;
+      const auto alive = order.lock();
+      const auto lock = alive ? alive->try_lock() : std::unique_lock<std::mutex>{};
+      if (alive && (!lock || (!mappings.empty() && !alive->is_idle()))) return false;
+      closing.swap(mappings);
       return true;
     }
 
@@ -123,7 +127,7 @@ class Windows {
       bases.push_back(info.address);
       if (peer.process == context_.self().process) {
         // A process cannot open its own handles, and its other GPUs need peer access.
-        if (peer.pci_bus_id != context_.self().pci_bus_id) return false;
+        if (peer.gpu_uuid != context_.self().gpu_uuid) return false;
         continue;
       }
       void* mapped = nullptr;

@@ -3,7 +3,9 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -63,6 +65,17 @@ class Mapping {
   const std::size_t into_page =
       reinterpret_cast<std::uintptr_t>(start) % static_cast<std::size_t>(::getpagesize());
   (void)::madvise(const_cast<std::byte*>(start - into_page), into_page + bytes, populate_write);
+}
+
+/// Asks that the pages of a mapping come from one NUMA node. Containers often refuse, and the pages
+/// then come from the node of the thread that first touches them.
+[[gnu::cold]] inline void prefer_numa_node(std::byte* start, std::size_t bytes, int node) {
+  constexpr int preferred = 1;  // MPOL_PREFERRED, whose header belongs to libnuma.
+  std::array<unsigned long, 16> mask{};
+  const auto bit = static_cast<std::size_t>(node);
+  if (bit >= 64 * mask.size()) return;
+  mask[bit / 64] = 1UL << bit % 64;
+  (void)::syscall(SYS_mbind, start, bytes, preferred, mask.data(), 64 * mask.size() + 1, 0);
 }
 
 /// Creates shared memory. It has no name, so it cannot outlive its users. It is sealed, so no

@@ -105,6 +105,7 @@ inline constexpr std::array settings_table{
     setting<&Config::reproducible, SwitchValue>("reproducible", InNccl::no),
     setting<&Config::sysfs_root, TextValue>("sysfs_root", InNccl::no),
     setting<&Config::take_turns, SwitchValue>("take_turns", InNccl::no),
+    setting<&Config::cumem_enable, SwitchValue>("cumem_enable", InNccl::no),
     setting<&Config::hold_on_failure, SwitchValue>("hold_on_failure", InNccl::no),
     setting<&Config::graph_mixing_support, SwitchValue>("graph_mixing_support", InNccl::yes),
     setting<&Config::host_chunk_size, HostChunkValue>("host_chunk_size", InNccl::no),

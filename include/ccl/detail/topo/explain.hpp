@@ -8,7 +8,8 @@ namespace ccl::inline v1::detail {
 
 /// Returns text such as "NVL, 40 GB/s (NVLink", which the caller completes with a reason.
 [[gnu::cold]] inline std::string hop_text(const Path& hop) {
-  return text("{}, {} ({}", name_of(hop.type), bandwidth_text(hop.bandwidth), meaning_of(hop.type));
+  return text("{}, {} ({}{}", name_of(hop.type), bandwidth_text(hop.bandwidth),
+              meaning_of(hop.type), hop.staged ? ", in host memory" : "");
 }
 
 /// Explains the path by which a ring goes from one site to another.

@@ -103,13 +103,15 @@ struct RouteOptions {
   /// A ring may leave a node by another NIC than it entered by.
   bool rings_cross = true;
   bool pxn = true;
+  std::optional<PathType> p2p_level{};
 
   /// A ring that crosses rails runs backward through every other node. It then keeps to one rail
   /// between any two, but only if their number is even.
   static RouteOptions of(const Config& config, int nodes) {
     const int cross_nic = config.cross_nic.value_or(2);
     return {cross_nic != 1, cross_nic == 1 || (cross_nic == 2 && nodes % 2 == 0),
-            !is_p2p_off(config) && gdr_level_of(config) >= PathType::pix};
+            !is_p2p_off(config) && gdr_level_of(config) >= PathType::pix,
+            is_p2p_off(config) ? PathType::loc : config.p2p_level};
   }
 };
 
@@ -131,15 +133,17 @@ class NodeRouter {
     const std::vector<int> none;
     const std::vector<int>& ports = single_node ? none : nic_ports;
     for (const int port : ports) routes.ports.push_back(machine[port].name);
-    const PathTable paths{machine, sites, ports, options.pxn};
+    const PathType p2p_level = options.p2p_level.value_or(default_p2p_level(machine, sites));
+    const PathTable paths{machine, sites, ports, options.pxn, p2p_level};
     add_sites(routes, machine, paths, sites);
     RingSet& rings = routes.rings;
     if (routes.on_gpus) {
       rings = RingSearch::run(machine, paths, options.rings_cross);
       spread_over_twins(rings.rings, machine, ports);
-      routes.local_bandwidth = ports.empty()
-                                   ? rings.bandwidth
-                                   : RingSearch::run(machine, {machine, sites, none}).bandwidth;
+      routes.local_bandwidth =
+          ports.empty()
+              ? rings.bandwidth
+              : RingSearch::run(machine, {machine, sites, none, false, p2p_level}).bandwidth;
       rate_direct_exchange(routes, machine, paths);
     } else {
       // Host memory has no links to share out, so one ring through the NUMA nodes is enough.

@@ -36,32 +36,47 @@ inline PathType gdr_level_of(const Config& config) {
   return config.net_gdr_level.value_or(PathType::p2c);
 }
 
+/// Returns the farthest path over which the GPUs of a job use peer access, unless CCL_P2P_LEVEL is
+/// set. As in NCCL, it passes no CPU, where it is slow or unreliable. The exception is a pair of
+/// GPUs on an AMD host.
+[[gnu::cold]] inline PathType default_p2p_level(const Machine& machine,
+                                                const std::vector<int>& gpus) {
+  // Without NVML, a path that seems to pass a CPU may be NVLink.
+  for (const int gpu : gpus) {
+    if (machine[gpu].sm == 0) return PathType::sys;
+  }
+  const bool is_amd = machine[machine.cpus.front()].model == "AuthenticAMD";
+  return is_amd && gpus.size() <= 2 ? PathType::sys : PathType::pxb;
+}
+
 struct Path {
   PathType type = PathType::loc;
   Bandwidth bandwidth = unlimited_bandwidth;  ///< The bandwidth of its slowest link.
   std::vector<int> links{};  ///< Other ranks do not need these, so they are not sent.
   int via = -1;              ///< The site that a PXN path leads through.
+  bool staged = false;       ///< True if two GPUs exchange data in host memory.
 
-  void serialize(Archive& archive) { archive(type, bandwidth, via); }
+  void serialize(Archive& archive) { archive(type, bandwidth, via, staged); }
 };
 
 /// Finds the path of data between two devices. That is NVLink if it joins them, and otherwise the
 /// path with the fewest hops.
 class PathFinder {
  public:
-  explicit PathFinder(const Machine& machine)
-      : machine_{machine}, searches_(machine.devices.size()) {}
+  explicit PathFinder(const Machine& machine, PathType p2p_level = PathType::sys)
+      : machine_{machine}, p2p_level_{p2p_level}, searches_(machine.devices.size()) {}
 
   [[gnu::cold]] Path between(int from, int to) {
     Path path;
     if (from == to) return path;
-    if (index_of(machine_[from].no_p2p, to) >= 0) {
-      // Without peer access, the data is staged in host memory.
-      append(path, from, machine_.cpu_of(from));
-      append(path, machine_.cpu_of(from), to);
-    } else if (!follow_nvlink(path, from, to)) {
-      append(path, from, to);
-    }
+    if (!follow_nvlink(path, from, to)) append(path, from, to);
+    classify(path, from, to);
+    if (machine_[from].kind != DeviceKind::gpu || machine_[to].kind != DeviceKind::gpu ||
+        (path.type <= p2p_level_ && index_of(machine_[from].no_p2p, to) < 0))
+      return path;
+    path = {.staged = true};
+    append(path, from, machine_.cpu_of(to));
+    append(path, machine_.cpu_of(to), to);
     classify(path, from, to);
     return path;
   }
@@ -140,6 +155,7 @@ class PathFinder {
   }
 
   const Machine& machine_;
+  PathType p2p_level_;
   std::vector<std::vector<int>> searches_;
 };
 
@@ -149,11 +165,12 @@ class PathTable {
  public:
   /// With `pxn`, a GPU reaches a distant RDMA port through another GPU where it can.
   [[gnu::cold]] PathTable(const Machine& machine, const std::vector<int>& sites,
-                          const std::vector<int>& ports, bool pxn = true)
+                          const std::vector<int>& ports, bool pxn = true,
+                          PathType p2p_level = PathType::sys)
       : sites_{count_of(sites)},
         endpoints_{sites_ + count_of(ports)},
         paths_(sites.size() * (sites.size() + 2 * ports.size())) {
-    PathFinder finder{machine};
+    PathFinder finder{machine, p2p_level};
     const auto device = [&](int endpoint) {
       return endpoint < sites_ ? item(sites, endpoint) : item(ports, endpoint - sites_);
     };

@@ -51,6 +51,17 @@ struct NodeRoutes {
     return item(item(sites, site).hops, count_of(sites) + port);
   }
 
+  /// Returns whether a ring goes from one GPU to another without NVLink.
+  [[nodiscard, gnu::cold]] bool leaves_nvlink(const NodeRing& ring) const {
+    const int count = on_gpus ? count_of(ring.sites) : 0;
+    // With a NIC, the ring does not return to its first site.
+    for (int index = ring.entry >= 0 ? 1 : 0; index < count; ++index) {
+      const Site& from = item(sites, item(ring.sites, (index + count - 1) % count));
+      if (item(from.hops, item(ring.sites, index)).type > PathType::nvb) return true;
+    }
+    return false;
+  }
+
   /// Returns the port that a site prefers for a ring, or -1 if there is none.
   [[nodiscard, gnu::cold]] int ring_port(int site, int ring_index) const {
     const NodeRing& ring = item(rings.rings, ring_index % count_of(rings.rings));
@@ -91,6 +102,7 @@ struct Topology {
   Bandwidth ring_bandwidth = unlimited_bandwidth;
   Bandwidth local_bandwidth = unlimited_bandwidth;
   Bandwidth direct_bandwidth = unlimited_bandwidth;
+  bool over_pcie = false;  ///< True if a ring goes from one GPU to another without NVLink.
 };
 
 /// A plan, together with the routes of the nodes.
@@ -111,8 +123,8 @@ struct Routing {
   [[nodiscard]] int site_of(int rank) const { return item(sites, rank); }
 
   /// Both ranks must be on one node.
-  [[nodiscard]] PathType path_between(int rank, int peer) const {
-    return item(item(node_of(rank).sites, site_of(rank)).hops, site_of(peer)).type;
+  [[nodiscard]] const Path& path_between(int rank, int peer) const {
+    return item(item(node_of(rank).sites, site_of(rank)).hops, site_of(peer));
   }
 
   /// Returns the port by which `rank` talks to `peer` on a ring's channels, or -1 if any will do.
@@ -229,6 +241,7 @@ class ClusterRouter {
       on_gpus = on_gpus || (node->on_gpus && count_of(node->sites) > 1);
       for (const NodeRing& ring : node->rings.rings) {
         plan.alternates = plan.alternates || ring.entry != ring.exit;
+        topology.over_pcie = topology.over_pcie || node->leaves_nvlink(ring);
       }
     }
     plan.chains = !topology.all_direct;

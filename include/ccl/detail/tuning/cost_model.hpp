@@ -57,6 +57,8 @@ struct ExecutorCosts {
   bool has_small_kernels = false;
   /// A payload for all peers is written once, and they all read that copy.
   bool shares_payloads = false;
+  /// If GPUs exchange data in host memory, the most that one rank can send that way. Otherwise 0.
+  Bandwidth host_bandwidth = 0;
 };
 
 /// How a call is run, and how long that is expected to take.
@@ -180,8 +182,10 @@ class CostModel {
   /// nodes, but that does not count where several ranks have to share it.
   [[nodiscard]] bool links_all_pairs() const {
     if (topology_.size <= 2) return true;
+    // Through host memory, no pair is much farther apart than the neighbours in a ring.
+    const bool are_alike = topology_.all_direct || costs_.host_bandwidth != 0;
     return topology_.size <= costs_.max_direct_ranks &&
-           (topology_.nodes == 1 ? topology_.all_direct : topology_.max_local_ranks == 1);
+           (topology_.nodes == 1 ? are_alike : topology_.max_local_ranks == 1);
   }
 
   [[nodiscard]] bool uses_network() const { return costs_.all_by_network || topology_.nodes > 1; }
@@ -314,6 +318,7 @@ class CostModel {
       const Bandwidth nics = assumed ? costs_.network_bandwidth : topology_.ring_bandwidth;
       links = min(links, nics / static_cast<Bandwidth>(topology_.max_local_ranks));
     }
+    if (costs_.host_bandwidth != 0) links = min(links, costs_.host_bandwidth);
     return uses_network() ? min(links, costs_.network_bandwidth * senders(choice)) : links;
   }
 

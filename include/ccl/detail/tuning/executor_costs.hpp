@@ -4,13 +4,19 @@
 
 namespace ccl::inline v1::detail {
 
-/// Which GPUs of a node can map each other's memory. The others' data goes through their proxies.
-enum class PeerAccess { none, along_rings, all_pairs };
+/// How well the GPUs of a node reach each other, worst first. With `none`, a ring needs a proxy.
+/// With `through_host`, no pair needs one, but a ring has queues in host memory.
+enum class PeerAccess { none, through_host, along_rings, all_pairs };
 
 constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_kinds,
                                      QueueSizes queues, PeerAccess access, bool zero_copy) {
   const bool all_mapped = access == PeerAccess::all_pairs && topology.nodes == 1;
   const bool proxied = access == PeerAccess::none || topology.nodes > 1;
+  const bool on_host = access == PeerAccess::through_host;
+  // The topology has no link for ranks on one GPU, or on its MIG instances. They share its PCIe.
+  const Bandwidth host_link = topology.local_bandwidth < unlimited_bandwidth
+                                  ? unlimited_bandwidth
+                                  : 48'000 / static_cast<Bandwidth>(topology.max_local_ranks);
   const bool slow =
       !link_kinds.fast_network && (topology.nodes > 1 || !link_kinds.memory_within_nodes);
   const std::uint64_t network_hop = slow ? 14'000 : 6000;
@@ -18,7 +24,7 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
   const Bandwidth copying = topology.nodes == 1 ? 5000 : unlimited_bandwidth;
   return {.on_device = true,
           .start = 1700,
-          .ll = {.hop = 1000,
+          .ll = {.hop = on_host ? 2500U : 1000U,
                  .network_hop = network_hop,
                  .step = 1000,
                  .message = 280,
@@ -28,7 +34,7 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
                  .max_bytes = proxied ? 16U << 10 : 384U << 10,
                  .channel_bytes = proxied ? 16U << 10 : 2048U,
                  .largest_chunk = queues.ll_payload},
-          .simple = {.hop = 2000,
+          .simple = {.hop = on_host ? 5000U : 2000U,
                      .network_hop = network_hop + 3000,
                      .step = 1200,
                      .message = 450,
@@ -39,12 +45,13 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
           .channels = queues.channels,
           .all_to_all_channels = queues.all_to_all_channels,
           .transfer_channels = queues.transfer_channels,
-          .max_direct_ranks = all_mapped ? 64 : (proxied ? 8 : 0),
+          .max_direct_ranks = all_mapped ? 64 : (proxied || on_host ? 8 : 0),
           .all_by_network = access == PeerAccess::none,
           .network_bandwidth = slow ? 2500 : copying,
           .network_offloads = link_kinds.fast_network && topology.nodes > 1,
           .zero_copy = zero_copy && all_mapped,
-          .has_small_kernels = all_mapped};
+          .has_small_kernels = all_mapped || (on_host && !proxied),
+          .host_bandwidth = on_host ? host_link : 0};
 }
 
 /// Adjusts the costs for processes that share a GPU, where each hop and round is a context switch.

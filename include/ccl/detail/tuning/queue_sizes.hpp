@@ -27,7 +27,10 @@ struct QueueSizes {
     const bool is_fast = may_map && (topology.nodes == 1 || link_kinds.fast_network);
     // More channels would leave slots too small to be of use.
     const int fitting = min(63, 512 / max(topology.max_local_ranks - 1, 1));
-    return max(min(asked.value_or(is_fast ? 32 : 8), fitting), 1);
+    // As in NCCL, PCIe gets two blocks for each that could fill it at full speed.
+    const auto filling = static_cast<int>(2 * divide_up(topology.ring_bandwidth, block_bandwidth));
+    const int on_pcie = min(round_up(max(filling, 4), topology.rings), 32);
+    return max(min(asked.value_or(topology.over_pcie ? on_pcie : (is_fast ? 32 : 8)), fitting), 1);
   }
 
   /// Returns how many channels each transfer can have if all transfers run at once, a block each.

@@ -120,7 +120,8 @@ class ProxyLayout {
             .remote = reinterpret_cast<Queue*>(out),
             .forwarded = reinterpret_cast<const std::uint32_t*>(in),
             .simple_slot_bytes = static_cast<std::uint32_t>(sizes_.simple_payload),
-            .ll_slot_bytes = static_cast<std::uint32_t>(ll_slot())};
+            .ll_slot_bytes = static_cast<std::uint32_t>(ll_slot()),
+            .proxied = true};
   }
 
  private:
