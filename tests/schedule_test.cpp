@@ -82,8 +82,13 @@ void require_sound(ScheduleCase scenario) {
   const std::string algorithm = algorithm_name(scenario.algorithm);
   const char* const collective = name_of(info_of(scenario.algorithm).collective);
   CAPTURE(algorithm, collective, size, scenario.root, scenario.count, scenario.channels,
-          scenario.in_place, scenario.ragged, fault);
+          scenario.in_place, scenario.ragged, scenario.rounds_per_pass, fault);
   REQUIRE(fault.empty());
+  // The Simple kernel takes the steps of several rounds in an order of its own.
+  const int of_kernel = info_of(scenario.algorithm).rounds_per_pass;
+  if (scenario.count > ScheduleChecker::largest_slice &&
+      std::exchange(scenario.rounds_per_pass, of_kernel) != of_kernel)
+    require_sound(scenario);
 }
 
 std::string fault_with(AlgorithmId id, std::function<void(int, Step&)> tamper,
@@ -164,6 +169,18 @@ TEST_CASE("deep trees do not deadlock when their lag exceeds the window") {
                    .channels = 4,
                    .in_place = true});
   }
+}
+
+TEST_CASE("a ring deadlocks if a pass has as many rounds as a link has slots") {
+  const Plan plan = plan_of(Shape::one_host, 4);
+  const auto fault_at = [&](int rounds_per_pass) {
+    return ScheduleChecker::fault_in({.algorithm = algorithm_id<RingAllReduce>,
+                                      .plan = &plan,
+                                      .count = 100,
+                                      .rounds_per_pass = rounds_per_pass});
+  };
+  CHECK(fault_at(schedule_window - 1).empty());
+  CHECK(fault_at(schedule_window) == "rank 0 is deadlocked");
 }
 
 TEST_CASE("the schedules of 100,000 ranks are sound") {

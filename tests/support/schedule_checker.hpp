@@ -34,6 +34,7 @@ struct ScheduleCase {
   bool in_place = false;
   /// The `_v` form, where the collective has one.
   bool ragged = false;
+  int rounds_per_pass = 1;
   /// Breaks a rank's steps, to show that the checker notices.
   std::function<void(int rank, detail::Step& step)> tamper{};
 };
@@ -228,7 +229,12 @@ class ScheduleChecker {
       detail::Position& position = positions[static_cast<std::size_t>(rank)];
       position = scenario_.plan->place(rank, channel);
       const auto start = [&](detail::AlgorithmId id, int root) {
-        walkers.push_back({rank, &at(rank), {{id, root}, position, at(rank).slicing.rounds}, {}});
+        const detail::Cursor cursor{{id, root},
+                                    position,
+                                    at(rank).slicing.rounds,
+                                    detail::all_passes,
+                                    scenario_.rounds_per_pass};
+        walkers.push_back({rank, &at(rank), cursor, {}});
         walkers.back().running = walkers.back().cursor.advance();
       };
       if (collective_ == Collective::transfer) {

@@ -85,6 +85,9 @@ struct AlgorithmDefaults {
   static constexpr int zero_copy_step = -1;
   /// For the direct kernels: the hops from an input to an output.
   static constexpr int hops = 1;
+  /// Under the Simple protocol, a kernel runs each step for this many rounds before the next step.
+  /// Where each step waits for the one before, the other rounds fill that wait.
+  static constexpr int rounds_per_pass = 1;
 
   /// Into how many equal parts it cuts a buffer that does not already have a part for each rank.
   static constexpr int parts(int /*size*/) { return 1; }

@@ -16,6 +16,7 @@ struct Ring : AlgorithmDefaults {
   static constexpr Links links = Links::rings;
   static constexpr bool neighbours_only = true;
   static constexpr bool overwrites_sent_input = false;
+  static constexpr int rounds_per_pass = schedule_window / 2;
 
  protected:
   /// Step `index` of two laps, of which the steps `first` to `last` run. The first lap reduces.

@@ -36,16 +36,20 @@ constexpr std::int64_t separate_passes(AlgorithmId id, std::int64_t rounds) {
 
 inline constexpr int all_passes = -1;
 
-/// Counts the passes over a schedule's steps. In pass p, a step works on round p - lag.
+/// Counts the passes over a schedule's steps. In pass p, a step works on round p - lag, or, if a
+/// pass has several rounds, on the p-th group of that many.
 class Passes {
  public:
   /// `only_pass` picks one of the `separate_passes`.
-  CCL_HOST_DEVICE constexpr explicit Passes(std::int64_t rounds, int only_pass = all_passes)
-      : rounds_{rounds}, only_pass_{only_pass} {}
+  CCL_HOST_DEVICE constexpr explicit Passes(std::int64_t rounds, int only_pass = all_passes,
+                                            int rounds_per_pass = 1)
+      : rounds_{rounds},
+        only_pass_{only_pass},
+        width_{rounds > 1 && only_pass == all_passes ? rounds_per_pass : 1} {}
 
   [[nodiscard]] CCL_HOST_DEVICE constexpr std::int64_t round(const Step& step) const {
     if (only_pass_ != all_passes) return only_pass_ - step.separate_lag();
-    return rounds_ == 1 ? 0 : pass_ - step.lag;
+    return rounds_ == 1 ? 0 : first_ + repeat_ - step.lag;
   }
 
   /// Returns whether the step has anything to do in this pass.
@@ -54,28 +58,39 @@ class Passes {
     return step.header_only ? round(step) == 0 : round(step) >= 0 && round(step) < rounds_;
   }
 
+  /// Moves the current step to its next round in this pass. Returns false if there is none, and
+  /// the next step begins.
+  CCL_HOST_DEVICE constexpr bool next_round() {
+    if (++repeat_ == width_) repeat_ = 0;
+    return repeat_ != 0;
+  }
+
   /// Moves to the next pass, given the last step's lag. Returns false if there is none.
   CCL_HOST_DEVICE constexpr bool next(int last_lag) {
     // With one round there is nothing to overlap, and the steps simply run in order.
-    return rounds_ != 1 && only_pass_ == all_passes && ++pass_ != rounds_ + last_lag;
+    return rounds_ != 1 && only_pass_ == all_passes && (first_ += width_) < rounds_ + last_lag;
   }
 
  private:
   std::int64_t rounds_;
   int only_pass_;
-  std::int64_t pass_ = 0;
+  int width_;
+  /// The first round of this pass, and how many the current step has run since.
+  std::int64_t first_ = 0;
+  int repeat_ = 0;
 };
 
 /// Walks one rank's steps for all rounds, in the order in which they must run.
 class Cursor {
  public:
   constexpr Cursor(Schedule schedule, const Position& position, std::int64_t rounds,
-                   int only_pass = all_passes)
-      : schedule_{schedule}, position_{&position}, passes_{rounds, only_pass} {}
+                   int only_pass = all_passes, int rounds_per_pass = 1)
+      : schedule_{schedule}, position_{&position}, passes_{rounds, only_pass, rounds_per_pass} {}
 
   /// Moves to the first step, or to the next. Returns false if there is none.
   constexpr bool advance() {
     do {
+      if (index_ >= 0 && passes_.next_round()) continue;
       if (++index_ == current_.steps) {
         if (!passes_.next(step().lag)) return false;
         index_ = 0;

@@ -81,6 +81,7 @@ struct AlgorithmInfo {
   int (*ll_small_messages_per_slot)(int size);
   int zero_copy_step;
   int hops;
+  int rounds_per_pass;
   Collective collective;
   KernelFamily kernel;
   Links links;
@@ -94,9 +95,9 @@ template <class... Rows>
 constexpr auto make_infos(AlgorithmList<Rows...> /*table*/) {
   return std::array{AlgorithmInfo{Rows::name, Rows::variant, Rows::at, Rows::cost, Rows::parts,
                                   Rows::ll_small_messages_per_slot, Rows::zero_copy_step,
-                                  Rows::hops, Rows::collective, Rows::kernel, Rows::links,
-                                  Rows::neighbours_only, Rows::single_reduction, Rows::uses_scratch,
-                                  Rows::overwrites_sent_input}...};
+                                  Rows::hops, Rows::rounds_per_pass, Rows::collective, Rows::kernel,
+                                  Rows::links, Rows::neighbours_only, Rows::single_reduction,
+                                  Rows::uses_scratch, Rows::overwrites_sent_input}...};
 }
 
 inline constexpr std::array algorithm_infos = make_infos(Algorithms{});
