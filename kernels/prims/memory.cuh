@@ -14,6 +14,11 @@ namespace ccl::inline v1::detail::kernels {
 
 using Word = std::uint64_t;
 
+inline constexpr int warp_size = 32;
+
+CCL_DEVICE int warp() { return static_cast<int>(threadIdx.x / warp_size); }
+CCL_DEVICE int lane() { return static_cast<int>(threadIdx.x % warp_size); }
+
 /// A line holds one word of data, with a flag beside each half. PTX keeps each 8 bytes of a vector
 /// access whole, so a half has arrived if its flag is right.
 struct Line {

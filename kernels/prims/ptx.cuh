@@ -69,9 +69,46 @@ __device__ __forceinline__ void increment_wrapping(std::uint32_t* counter, std::
   asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(counter), "r"(last) : "memory");
 }
 
-/// A fence and a relaxed store after it release what this thread has written, and what its block
-/// wrote before the last barrier.
+/// A fence and a relaxed store after it release what this thread has written, and what other
+/// threads of its block wrote before a barrier or a release that it has passed.
 __device__ __forceinline__ void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+/// These order accesses within a block, through a word of its shared memory.
+__device__ __forceinline__ std::uint32_t load_acquire_shared(const std::uint32_t* address) {
+  std::uint32_t value;
+  const auto offset = static_cast<std::uint32_t>(__cvta_generic_to_shared(address));
+  asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(offset) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void store_release_shared(std::uint32_t* address, std::uint32_t value) {
+  const auto offset = static_cast<std::uint32_t>(__cvta_generic_to_shared(address));
+  asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(offset), "r"(value) : "memory");
+}
+
+/// Acquires the next value of such a word.
+__device__ __forceinline__ std::uint32_t wait_for_change(const std::uint32_t* address,
+                                                         std::uint32_t old) {
+  std::uint32_t value = old;
+  while (value == old) value = load_acquire_shared(address);
+  return value;
+}
+
+/// A barrier for some whole warps of a block, `threads` in all. A thread that does not wait only
+/// counts itself in. Those that wait see what all of them wrote before.
+template <int Id, bool Waits>
+__device__ __forceinline__ void named_barrier(int threads) {
+  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare the instructions.
+  if constexpr (Waits) {
+    asm volatile("barrier.sync %0, %1;" ::"n"(Id), "r"(threads) : "memory");
+  } else {
+    asm volatile("barrier.arrive %0, %1;" ::"n"(Id), "r"(threads) : "memory");
+  }
+}
+
+/// All threads of a warp call these two. Only the first orders their accesses.
+__device__ __forceinline__ void sync_warp() { __syncwarp(); }
+__device__ __forceinline__ bool warp_any(bool vote) { return __any_sync(~0U, vote) != 0; }
 
 /// Reads the GPU's clock.
 __device__ __forceinline__ std::uint64_t nanoseconds() {

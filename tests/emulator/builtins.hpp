@@ -67,6 +67,7 @@ namespace ccl::inline v1::detail::kernels {
 
 using emulator::fence;
 using emulator::nanoseconds;
+using emulator::wait_for_change;
 
 inline void invariant(bool holds) {
   if (!holds) emulator::fail_in_kernel("an invariant does not hold");
@@ -111,6 +112,23 @@ Unit load_once(const std::byte* address) {
 inline void increment_wrapping(std::uint32_t* counter, std::uint32_t last) {
   emulator::atomic_update(counter, 4, [=](std::uint64_t old) { return old >= last ? 0 : old + 1; });
 }
+
+inline std::uint32_t load_acquire_shared(const std::uint32_t* address) { return *address; }
+
+inline void store_release_shared(std::uint32_t* address, std::uint32_t value) {
+  emulator::store_shared(address, value);
+}
+
+template <int Id, bool Waits>
+void named_barrier(int threads) {
+  emulator::named_barrier(Id, threads, Waits, false);
+}
+
+inline bool warp_any(bool vote) {
+  return emulator::named_barrier(emulator::first_warp_barrier + threadIdx.x / 32, 32, true, vote);
+}
+
+inline void sync_warp() { warp_any(false); }
 
 template <class T>
 T& shared_variable() {

@@ -47,6 +47,13 @@ void before_store(void* address, std::size_t bytes);
 void fence();
 /// Returns whether any thread of the block has passed true.
 bool barrier(bool vote);
+/// A barrier for `threads` of the block. Each warp has one of its own, from `first_warp_barrier`
+/// on.
+inline constexpr unsigned first_warp_barrier = 16;
+bool named_barrier(unsigned id, unsigned threads, bool waits, bool vote);
+/// These access a word of shared memory.
+void store_shared(std::uint32_t* address, std::uint32_t value);
+std::uint32_t wait_for_change(const std::uint32_t* address, std::uint32_t old);
 void sleep(std::uint64_t nanoseconds);
 std::uint64_t nanoseconds();
 /// Returns the block's storage for the variable that `key` stands for.

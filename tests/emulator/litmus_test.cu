@@ -119,6 +119,30 @@ TEST_CASE("a fence releases another thread's store only after a barrier") {
   CHECK(outcomes(release_for_block<true>, 2) == Outcomes{1});
 }
 
+/// The second warp writes the data and arrives at a barrier, at which the first one waits.
+template <bool WritesFirst>
+__global__ void release_for_warp(Memory* memory) {
+  if (blockIdx.x == 0 && warp() == 1) {
+    if (WritesFirst && lane() == 0) memory->data = 1;
+    named_barrier<1, false>(64);
+    if (!WritesFirst && lane() == 0) memory->data = 1;
+  } else if (blockIdx.x == 0) {
+    named_barrier<1, true>(64);
+    if (lane() != 0) return;
+    fence();
+    store_line(memory->line, 0, 0, 1);
+  } else if (threadIdx.x == 0) {
+    while (!load_line<true>(memory->line, 0).has(1)) {
+    }
+    memory->seen[0] = memory->data;
+  }
+}
+
+TEST_CASE("a fence releases only what another warp stored before it arrived at a barrier") {
+  CHECK(outcomes(release_for_warp<false>, 64) == Outcomes{0, 1});
+  CHECK(outcomes(release_for_warp<true>, 64) == Outcomes{1});
+}
+
 template <bool Fences>
 __global__ void store_then_load(Memory* memory) {
   store_relaxed(&memory->flags[blockIdx.x], 1);
@@ -298,7 +322,7 @@ TEST_CASE("a seed repeats a run, and another seed gives another") {
 
 TEST_CASE("a hang is a failure that gives the seed and says who waits where") {
   check_failure("[hang]",
-                {"TEST_SEED=7", "GPU 0, launch 1, block 0 of 1", "31 are at a barrier",
+                {"TEST_SEED=7", "GPU 0, launch 1, block 0 of 1", "31 wait for others",
                  "thread 0 reads 0x0", "at litmus_test.cu:"},
                 {{"TEST_SEED", "7"}, {"EMULATOR_HANG_MS", "50"}});
   check_failure("[busy_hang]", {"have hung", "at litmus_test.cu:"}, {{"EMULATOR_HANG_MS", "50"}});

@@ -98,12 +98,17 @@ void Block::resume(Thread& thread) {
   thread.fiber = std::move(thread.fiber).resume();
   in_kernel = false;
   stale_.restore();
-  release_barrier_if_full();
+  // As on a GPU, the block's barrier does not wait for threads that have ended.
+  if (live_threads_ != 0 && barriers_[0].arrivals.size() == live_threads_) release(barriers_[0]);
 }
 
 template <class List>
 void Block::suspend_in(List& list) {
   list.push_back(running_);
+  suspend();
+}
+
+void Block::suspend() {
   scheduler_ = std::move(scheduler_).resume();
   while (inspect_) {
     inspect_();
@@ -208,24 +213,53 @@ void Block::before_store(void* address, std::size_t bytes) {
 
 void Block::fence() {
   maybe_preempt();
-  stores_.fence(origin());
+  stores_.fence([this](StoreBuffer::Origin origin) {
+    return origin.thread == running_->index || origin.barriers < threads_[origin.thread].completed;
+  });
   stale_.acquire();
 }
 
 bool Block::barrier(bool vote) {
-  end_wait();
-  vote_ = vote_ || vote;
-  suspend_in(at_barrier_);
-  return last_vote_;
+  arrive(barriers_[0], true, vote);
+  suspend();
+  return barriers_[0].last_vote;
 }
 
-/// As on a GPU, a barrier does not wait for threads that have ended.
-void Block::release_barrier_if_full() {
-  if (at_barrier_.empty() || at_barrier_.size() < live_threads_) return;
-  runnable_.swap(at_barrier_);
-  last_vote_ = std::exchange(vote_, false);
-  ++barriers_;
+bool Block::named_barrier(unsigned id, unsigned threads, bool waits, bool vote) {
+  Barrier& barrier = barriers_.at(id);
+  arrive(barrier, waits, vote);
+  if (barrier.arrivals.size() == threads) release(barrier);
+  waits ? suspend() : maybe_preempt();
+  return barrier.last_vote;
+}
+
+void Block::arrive(Barrier& barrier, bool waits, bool vote) {
+  end_wait();
+  barrier.arrivals.push_back({running_, ++running_->arrivals, waits});
+  barrier.vote = barrier.vote || vote;
+}
+
+void Block::release(Barrier& barrier) {
+  for (const auto [thread, number, waits] : barrier.arrivals) {
+    thread->completed = std::max(thread->completed, number);
+    if (waits) runnable_.push_back(thread);
+  }
+  barrier.arrivals.clear();
+  barrier.last_vote = std::exchange(barrier.vote, false);
   Scheduler::get().note_progress();
+}
+
+void Block::store_shared(std::uint32_t* address, std::uint32_t value) {
+  maybe_preempt();
+  *address = value;
+  std::vector<Thread*>& waiting = awaiting_shared_[address];
+  runnable_.insert(runnable_.end(), waiting.begin(), waiting.end());
+  waiting.clear();
+}
+
+std::uint32_t Block::wait_for_change(const std::uint32_t* address, std::uint32_t old) {
+  while (*address == old) suspend_in(awaiting_shared_[address]);
+  return *address;
 }
 
 void Block::sleep(Clock::duration length) {
@@ -282,9 +316,9 @@ std::string Block::backtrace_of(Thread& thread) {
 
 std::string Block::describe() {
   const std::string text = fmt::format(
-      "GPU {}, launch {}, block {} of {}: {} threads poll, {} run, {} sleep, {} are at a barrier\n",
+      "GPU {}, launch {}, block {} of {}: {} threads poll, {} run, {} sleep, {} wait for others\n",
       device_, launch_.number, index_, launch_.blocks, polling_.size(), runnable_.size(),
-      sleeping_.size(), at_barrier_.size());
+      sleeping_.size(), live_threads_ - polling_.size() - runnable_.size() - sleeping_.size());
   if (polling_.empty()) {
     const std::vector<Thread*>& others = runnable_.empty() ? sleeping_ : runnable_;
     return others.empty() || !others.front()->fiber ? text : text + backtrace_of(*others.front());
@@ -318,6 +352,18 @@ void before_load(const void* address, std::size_t bytes) {
 void before_store(void* address, std::size_t bytes) { current_block->before_store(address, bytes); }
 void fence() { current_block->fence(); }
 bool barrier(bool vote) { return current_block->barrier(vote); }
+
+bool named_barrier(unsigned id, unsigned threads, bool waits, bool vote) {
+  return current_block->named_barrier(id, threads, waits, vote);
+}
+
+void store_shared(std::uint32_t* address, std::uint32_t value) {
+  current_block->store_shared(address, value);
+}
+
+std::uint32_t wait_for_change(const std::uint32_t* address, std::uint32_t old) {
+  return current_block->wait_for_change(address, old);
+}
 
 void sleep(std::uint64_t nanoseconds) {
   current_block->sleep(std::chrono::nanoseconds{nanoseconds});

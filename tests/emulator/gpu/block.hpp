@@ -1,9 +1,11 @@
 #pragma once
 
+#include <array>
 #include <boost/context/fiber.hpp>
 #include <cstddef>
 #include <deque>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -48,6 +50,9 @@ class Block final : public Task {
   void before_store(void* address, std::size_t bytes);
   void fence();
   bool barrier(bool vote);
+  bool named_barrier(unsigned id, unsigned threads, bool waits, bool vote);
+  void store_shared(std::uint32_t* address, std::uint32_t value);
+  std::uint32_t wait_for_change(const std::uint32_t* address, std::uint32_t old);
   void sleep(Clock::duration length);
   void* shared_memory(const void* key, std::size_t bytes);
   [[noreturn]] void fail_here(const std::string& what) const;
@@ -60,6 +65,20 @@ class Block final : public Task {
     /// How many loads it may still make before it is suspended for polling.
     std::size_t free_loads = 0;
     Clock::time_point sleeps_until;
+    /// How many barriers it has arrived at, and how many there were up to the last that is full.
+    unsigned arrivals = 0;
+    unsigned completed = 0;
+  };
+
+  struct Barrier {
+    struct Arrival {
+      Thread* thread;
+      unsigned number;
+      bool waits;
+    };
+    std::vector<Arrival> arrivals;
+    bool vote = false;
+    bool last_vote = false;
   };
 
   struct Variable {
@@ -68,16 +87,18 @@ class Block final : public Task {
   };
 
   void resume(Thread& thread);
+  void suspend();
   template <class List>
   void suspend_in(List& list);
   void maybe_preempt();
   void note_load(Cell cell, std::uint64_t value);
   void end_wait();
-  void release_barrier_if_full();
+  void arrive(Barrier& barrier, bool waits, bool vote);
+  void release(Barrier& barrier);
   void let_poll(Thread& thread);
   void check_access(std::uintptr_t address, std::size_t bytes, bool writes);
   std::byte* allocate(std::size_t bytes);
-  [[nodiscard]] StoreBuffer::Origin origin() const { return {running_->index, barriers_}; }
+  [[nodiscard]] StoreBuffer::Origin origin() const { return {running_->index, running_->arrivals}; }
   std::string backtrace_of(Thread& thread);
 
   const Launch& launch_;
@@ -95,20 +116,19 @@ class Block final : public Task {
   void** arguments_;
   std::vector<Variable> variables_;
 
-  /// A thread that has not ended is running, or is in one of the four lists.
+  /// A thread that has not ended is running, waits at a barrier, or is in one of these lists.
   std::vector<Thread> threads_;
   std::size_t live_threads_;
   Thread* running_ = nullptr;
   std::vector<Thread*> runnable_;
-  std::vector<Thread*> at_barrier_;
+  std::map<const std::uint32_t*, std::vector<Thread*>> awaiting_shared_;
   std::deque<Thread*> polling_;
   std::vector<Thread*> sleeping_;
   /// Where the running thread returns to.
   boost::context::fiber scheduler_;
 
-  unsigned barriers_ = 0;
-  bool vote_ = false;
-  bool last_vote_ = false;
+  /// The first is the whole block's.
+  std::array<Barrier, first_warp_barrier + 32> barriers_;
   /// If it is set, a resumed thread only calls it.
   std::function<void()> inspect_;
 };

@@ -16,7 +16,7 @@ namespace ccl::emulator {
 /// code, so it is in memory while the block has its turn, and is taken out again between turns.
 class StoreBuffer {
  public:
-  /// Who made a store, and after how many barriers of the block.
+  /// Who made a store, and how many barriers that thread had arrived at before.
   struct Origin {
     unsigned thread;
     unsigned barriers;
@@ -45,11 +45,11 @@ class StoreBuffer {
     if (holds(cell)) publish(slot_of(cell));
   }
 
-  /// Publishes what that thread has stored, and what any has stored before the last barrier.
-  void fence(Origin by) {
+  /// Publishes the stores whose origin a fence covers.
+  template <class Covers>
+  void fence(const Covers& covers) {
     for_each_slot([&](std::size_t slot) {
-      const Origin& origin = entries_[slot].origin;
-      if (origin.thread == by.thread || origin.barriers != by.barriers) publish(slot);
+      if (covers(entries_[slot].origin)) publish(slot);
     });
   }
 
