@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(block_threads)
   const int block = static_cast<int>(blockIdx.x);
   Channel channel{comm, block};
   const bool ok =
-      channel.begin(work) && run_steps(LL<Reduction>{channel, work, reduction, block, work.pass});
+      channel.begin(work) && run_steps<Reduction>(LL{channel, work, reduction, block, work.pass});
   exit_block(comm, collective_queue_set, channel.end(ok && channel.flush()), &work, 1);
 }
 
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(block_threads)
     const Work& work = list.works[i];
     if (block >= work.slicing.channels) continue;
     ok = channel.begin(work) &&
-         run_steps(LL<Reduction>{channel, work, reduction, block, all_passes});
+         run_steps<Reduction>(LL{channel, work, reduction, block, all_passes});
   }
   exit_block(comm, collective_queue_set, channel.end(ok && channel.flush()), list.works,
              list.count);
@@ -64,9 +64,18 @@ CCL_DEVICE bool run_simple(const Channel& channel, const Work& work, const Reduc
     const ZeroCopy::Outcome outcome = ZeroCopy{channel, work, step}.run(reduction);
     if (outcome != ZeroCopy::Outcome::unreachable) return outcome == ZeroCopy::Outcome::done;
   }
-  const int block = static_cast<int>(blockIdx.x);
-  return run_steps(Simple<Reduction>{channel, work, reduction, block, work.pass}) &&
-         channel.flush();
+  const auto control = [&](Pipeline& pipeline) {
+    int rounds_per_pass = 1;
+    bool overwrites_sent_input = false;
+    const auto look_up = [&]<class Row>(Row) {
+      rounds_per_pass = Row::rounds_per_pass;
+      overwrites_sent_input = Row::overwrites_sent_input;
+    };
+    visit_row<Reduction>(work.schedule.algorithm, look_up, Algorithms{});
+    return run_steps<Reduction>(Simple{channel, work, pipeline, static_cast<int>(blockIdx.x),
+                                       work.pass, rounds_per_pass, overwrites_sent_input});
+  };
+  return Pipeline::run(reduction, control) && channel.flush();
 }
 
 template <class Reduction>

@@ -17,22 +17,44 @@ CCL_DEVICE void run_pass(Primitives<Receive, Protocol>& prims) {
   prims.recv();
 }
 
-/// Runs one round of a transfer on one of its channels, or all rounds if `round` is `all_passes`.
-CCL_DEVICE bool run_transfer(const DeviceComm& comm, const Work& work, int share, int round) {
+/// Runs this block's channels of a transfer, which are `first` and every `work.blocks`th after it.
+CCL_DEVICE bool run_transfer(const DeviceComm& comm, const Work& work, int first) {
   // The previous transfer's threads may still be using shared memory.
   __syncthreads();
-  Channel channel{comm, work.first_channel + share, work.schedule.root};
+  Channel channel{comm, work.first_channel + first, work.schedule.root};
   if (!channel.begin(work)) return false;
-  // When passes run separately, a receive is one pass behind its round.
-  const int pass = round == all_passes || work.is_send() ? round : round + 1;
-  const auto run = [&](auto protocol) {
-    return work.is_send() ? run_algorithm<Send>(protocol) && channel.flush()
-                          : run_algorithm<Receive>(protocol);
+  const auto all_channels = [&](const auto& visit) {
+    for (int share = first; share < work.slicing.channels; share += work.blocks) {
+      channel.select(work.first_channel + share);
+      if (!visit(share)) return false;
+    }
+    return true;
+  };
+  // The channels are served round by round. The peer may have spread them over its blocks
+  // differently, and would otherwise wait on one that this block has not reached.
+  const auto all_rounds = [&](const auto& make_protocol) {
+    for (int round = 0; round < work.slicing.rounds; ++round) {
+      const bool ok = all_channels([&](int share) {
+        // When passes run separately, a receive is one pass behind its round.
+        auto protocol = make_protocol(share, work.is_send() ? round : round + 1);
+        return work.is_send() ? run_algorithm<Send>(protocol) : run_algorithm<Receive>(protocol);
+      });
+      if (!ok) return false;
+    }
+    return true;
   };
   const NoReduction none;
-  return channel.end(work.protocol == Protocol::ll
-                         ? run(LL<NoReduction>{channel, work, none, share, pass})
-                         : run(Simple<NoReduction>{channel, work, none, share, pass}));
+  const auto control = [&](Pipeline& pipeline) {
+    return all_rounds(
+        [&](int share, int pass) { return Simple{channel, work, pipeline, share, pass}; });
+  };
+  const bool moved =
+      work.protocol == Protocol::ll
+          ? all_rounds([&](int share, int pass) { return LL{channel, work, none, share, pass}; })
+          : Pipeline::run(none, control);
+  if (moved && all_channels([&](int) { return channel.flush(); })) return true;
+  all_channels([&](int) { return !channel.end(false); });
+  return false;
 }
 
 /// Counts a captured transfer, since the host does not know how often a graph is replayed.
@@ -51,13 +73,7 @@ __global__ void __launch_bounds__(block_threads, 1)
     if (first < 0 || first >= work.blocks) continue;
     if (work.captured && first == 0 && threadIdx.x == blockDim.x - 1)
       count_replay(*comm.extras, work.queue_set());
-    // A block with several channels serves them round by round. The peer may have spread them over
-    // its blocks differently, and would otherwise wait on one that this block has not reached.
-    const bool by_rounds = work.slicing.channels > work.blocks;
-    for (int round = 0; ok && round < (by_rounds ? work.slicing.rounds : 1); ++round) {
-      for (int share = first; ok && share < work.slicing.channels; share += work.blocks)
-        ok = run_transfer(comm, work, share, by_rounds ? round : all_passes);
-    }
+    if (first < work.slicing.channels) ok = run_transfer(comm, work, first);
   }
   exit_block(comm, list.works[0].queue_set(), ok, list.works, list.count);
 }

@@ -18,10 +18,12 @@ class ZeroCopy {
   template <class Reduction>
   CCL_DEVICE Outcome run(const Reduction& reduction) {
     bool reachable = true;
-    if (!__syncthreads_or(channel_.is_connection_thread() && !exchange_addresses(reachable))) {
+    if (!__syncthreads_or(has_rank_ && !exchange_addresses(reachable))) {
       if (__syncthreads_or(!reachable)) return Outcome::unreachable;
-      const int ends = step_.to.count() + 1;
-      move_data<false>(reduction, step_, scatters() ? ends : 1, scatters() ? 1 : ends);
+      Move move = Move::of(step_, workspace().entries);
+      move.destinations = step_.to.count() + 1;
+      if (scatters()) move.sources = move.destinations;
+      move_simple(reduction, move, Tiles{warp(), block_threads / warp_size});
       __syncthreads();
       if (!__syncthreads_or(has_peer_ && !signal_done())) return Outcome::done;
     }
@@ -34,7 +36,7 @@ class ZeroCopy {
 
   /// Swaps buffer addresses with this thread's peer, and fills in that peer's endpoints.
   CCL_DEVICE bool exchange_addresses(bool& reachable) {
-    const int peer = channel_.peer();
+    const int peer = lane();
     Header<address_words> addresses =
         make_header<address_words>(channel_.signature(work_), work_.weight);
     addresses.words[input_word] =
@@ -43,27 +45,27 @@ class ZeroCopy {
         work_.output - base(BufferAccess::output_window, channel_.comm.rank);
     addresses.words[access_word] = work_.access;
     if (has_peer_) {
-      PeerConnection connection = channel_.connection();
+      PeerConnection connection = channel_.sole_connection();
       if (!connection.reserve()) return false;
       // Releases what the stream's earlier work did to the buffers.
       fence();
       connection.post(addresses);
       if (!receive_addresses(connection, addresses)) return false;
-      connection.release();
+      connection.release().send();
     }
     reachable = work_.access != BufferAccess::none && addresses.words[access_word] == work_.access;
 
     const Extent slice = slice_of(channel_.comm.rank);
     const int destination = has_peer_ ? step_.to.index_of(peer) : step_.to.count();
     if (scatters()) {
-      workspace().sources[destination] = Endpoint::plain(work_.input, slice_of(peer));
+      workspace().entries[destination].source = Endpoint::plain(work_.input, slice_of(peer));
     } else if (has_peer_ ? step_.from.index_of(peer) >= 0 : step_.load) {
-      workspace().sources[step_.position_of(peer)] =
+      workspace().entries[step_.position_of(peer)].source =
           Endpoint::plain(addresses.words[input_word] + base(BufferAccess::input_window, peer),
                           slice, addresses.weight());
     }
     if (destination >= 0) {
-      workspace().destinations[destination] = Endpoint::plain(
+      workspace().entries[destination].destination = Endpoint::plain(
           addresses.words[output_word] + base(BufferAccess::output_window, peer), slice);
     }
     return true;
@@ -77,7 +79,7 @@ class ZeroCopy {
     const WaitContext& context = workspace().context;
     std::uint64_t deadline = 0;
     std::uint32_t polls = 0;
-    for (WaitPolicy wait; !wait.should_abort(context, channel_.peer());) {
+    for (WaitPolicy wait; !wait.should_abort(context, lane());) {
       const Arrival arrival = connection.poll<true>(addresses);
       if (arrival != Arrival::pending) return arrival == Arrival::matched;
       const int failed_peer = ++polls % 4096 == 0 ? find_failed_peer() : -1;
@@ -93,7 +95,7 @@ class ZeroCopy {
     const DeviceComm& comm = channel_.comm;
 #pragma unroll 1
     for (int peer = 0; peer < comm.size; ++peer) {
-      if (load_relaxed(&comm.queues[blockIdx.x * comm.size + peer].closed) != 0) return peer;
+      if (load_relaxed(&comm.queue(static_cast<int>(blockIdx.x), peer)->closed) != 0) return peer;
     }
     return -1;
   }
@@ -102,13 +104,13 @@ class ZeroCopy {
 
   /// Tells the peer that this block has left its buffers, and waits to hear the same.
   CCL_DEVICE bool signal_done() const {
-    PeerConnection connection = channel_.connection();
+    PeerConnection connection = channel_.sole_connection();
     Header<> header = make_header(channel_.signature(work_), 0);
     if (!connection.reserve()) return false;
     fence();
     connection.post(header);
     if (!connection.receive<true>(header)) return false;
-    connection.release();
+    connection.release().send();
     return true;
   }
 
@@ -120,7 +122,7 @@ class ZeroCopy {
     // A process's kernels outlive its sockets by a moment.
     constexpr std::uint64_t dying_ns = 500'000'000;
     const DeviceCommExtras& extras = *channel_.comm.extras;
-    PeerConnection connection = channel_.connection();
+    PeerConnection connection = channel_.sole_connection();
     connection.close();
     store_relaxed(&extras.status_block->awaiting_peers, 1);
     const std::uint64_t start = nanoseconds();
@@ -131,7 +133,7 @@ class ZeroCopy {
       const bool started =
           connection.received() != first_message_ ||
           connection.has_arrived(first_message_, make_header(channel_.signature(work_), 0));
-      if ((load_relaxed(&extras.status_block->dead) >> channel_.peer() & 1) == 0) alive_at = now;
+      if ((load_relaxed(&extras.status_block->dead) >> lane() & 1) == 0) alive_at = now;
       if (now - start > (started ? extras.timeout_ns : in_flight_ns) || now - alive_at > dying_ns)
         break;
     }
@@ -152,9 +154,11 @@ class ZeroCopy {
   const Channel& channel_;
   const Work& work_;
   const Step& step_;
-  bool has_peer_ = channel_.is_connection_thread() && channel_.peer() != channel_.comm.rank;
+  /// Zero copy is for so few ranks that each has a connection thread of its own.
+  bool has_rank_ = static_cast<int>(threadIdx.x) < channel_.comm.size;
+  bool has_peer_ = has_rank_ && lane() != channel_.comm.rank;
   /// The number of the peer's first message in this call.
-  std::uint32_t first_message_ = has_peer_ ? channel_.connection().received() : 0;
+  std::uint32_t first_message_ = has_peer_ ? channel_.sole_connection().received() : 0;
 };
 
 }  // namespace ccl::inline v1::detail::kernels

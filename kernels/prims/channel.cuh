@@ -1,39 +1,35 @@
 #pragma once
 
-#include "peer_connection.cuh"
+#include "step_entry.cuh"
 
 namespace ccl::inline v1::detail::kernels {
 
-/// A place where a step reads or writes: a user's buffer, or a slot of a queue.
-struct Endpoint {
-  std::byte* address;
-  /// Only sources have a size and a weight.
-  std::uint64_t bytes;
-  Weight weight;
-  /// The flag of its LL lines, or 0 for plain memory.
-  std::uint32_t flag;
-  int rank;
-
-  CCL_DEVICE static Endpoint plain(std::uintptr_t buffer, Extent slice, Weight weight = 0) {
-    return {reinterpret_cast<std::byte*>(buffer + slice.offset), slice.bytes, weight, 0, -1};
-  }
+/// The queue that a connection thread is working on.
+struct CachedQueue {
+  Queue queue;
+  /// Where it lives in device memory, or null.
+  Queue* stored;
+  /// The range of the ranks to which this thread has sent through a proxy.
+  int first_proxied;
+  int last_proxied;
 };
 
 /// A block's shared memory.
 struct Workspace {
-  Queue queues[max_device_ranks];
+  CachedQueue queues[warp_size];
   ChannelState state;
   WaitContext context;
-  Endpoint sources[max_device_ranks];
-  Endpoint destinations[max_device_ranks];
+  StepEntry entries[max_cached_ranks];
 };
 
 CCL_DEVICE Workspace& workspace() { return shared_variable<Workspace>(); }
 
-/// The channel that a block runs. Thread p is the connection thread for rank p: it waits for that
-/// peer, and exchanges headers and credits with it. All threads move the data.
+/// The channel that a block runs. The threads of the first warp are its connection threads: thread
+/// t waits for the ranks t, t + 32 and so on, and exchanges headers and credits with them.
 class Channel {
  public:
+  static_assert(max_cached_ranks == warp_size);
+
   /// A transfer passes the one peer that it talks to.
   CCL_DEVICE Channel(const DeviceComm& own, int index, int only_peer = -1)
       : comm{own}, index_{index}, only_peer_{only_peer} {
@@ -44,7 +40,13 @@ class Channel {
           reinterpret_cast<const uint4*>(&comm.channels[index])[from_end];
     }
     if (from_end == 0) workspace().context.extras = comm.extras;
-    if (is_connection_thread()) workspace().queues[peer()] = load_queue(stored_queue());
+    if (is_connection_thread()) {
+      cached().stored = nullptr;
+      cached().first_proxied = comm.size;
+      cached().last_proxied = -1;
+      // The load overlaps that of the state.
+      if (comm.size <= max_cached_ranks && serves(lane())) (void)connect(lane());
+    }
     __syncthreads();
     sequence_ = workspace().state.calls;
   }
@@ -61,34 +63,90 @@ class Channel {
     return workspace().state.failed == 0;
   }
 
-  /// Waits until the proxy has forwarded all messages, so that the program may exit after the
-  /// kernel. A receive must not call it, since a send may be using the same queue.
+  /// Moves on to another of a transfer's channels.
+  CCL_DEVICE void select(int index) { index_ = index; }
+
+  /// Waits until the proxy has forwarded all that was sent, so that the program may exit after the
+  /// kernel.
   CCL_DEVICE bool flush() const {
     if (!comm.has_proxy) return true;
-    return !__syncthreads_or(is_connection_thread() && connection().is_proxied() &&
-                             !connection().reserve(queue_slots));
+    bool ok = true;
+    if (is_connection_thread()) {
+#pragma unroll 1
+      for (int peer = cached().first_proxied; ok && peer <= cached().last_proxied;
+           peer += warp_size) {
+        if (comm.queue(index_, peer) == nullptr) continue;
+        PeerConnection connection = connect(peer);
+        ok = !connection.is_proxied() || connection.reserve(queue_slots);
+      }
+    }
+    return !__syncthreads_or(!ok);
   }
 
   /// Returns `ok`. If that is false, it tells the peers that this channel has given up.
   CCL_DEVICE bool end(bool ok) const {
-    if (!ok && is_connection_thread() && peer() != comm.rank) connection().close();
-    return ok;
+    if (ok || !is_connection_thread()) return ok;
+#pragma unroll 1
+    for (int peer = lane(); peer < comm.size; peer += warp_size) {
+      if (peer == comm.rank || !serves(peer)) continue;
+      if (const Queue* const queue = comm.queue(index_, peer)) close_queue(*queue);
+    }
+    return false;
   }
 
   CCL_DEVICE Position position() const {
     Position me = workspace().state.position;
-    me.ring = workspace().state.ring;
+    if (comm.size <= max_cached_ranks) me.ring = workspace().state.ring;
     return me;
   }
 
-  CCL_DEVICE static int peer() { return static_cast<int>(threadIdx.x); }
+  CCL_DEVICE static bool is_connection_thread() { return threadIdx.x < warp_size; }
 
-  CCL_DEVICE bool is_connection_thread() const {
-    return only_peer_ < 0 ? peer() < comm.size : peer() == only_peer_;
+  /// Returns the first rank from `peer` on that this connection thread has to attend to in a step,
+  /// or one past all ranks. `peer` is one of the thread's ranks.
+  CCL_DEVICE int next_peer(const Step& step, int peer) const {
+    if (only_peer_ >= 0)
+      return peer <= only_peer_ && only_peer_ % warp_size == lane() ? only_peer_ : comm.size;
+    if (comm.size <= max_cached_ranks || is_wide(step)) return peer;
+    int next = comm.size;
+    const auto consider = [&](int rank) {
+      if (rank >= peer && rank % warp_size == lane()) next = min(next, rank);
+    };
+    consider(comm.rank);
+#pragma unroll 1
+    for (int i = 0; i < step.from.count(); ++i) consider(step.from[i]);
+#pragma unroll 1
+    for (int i = 0; i < step.to.count(); ++i) consider(step.to[i]);
+    return next;
   }
 
-  CCL_DEVICE PeerConnection connection() const {
-    return {comm, workspace().queues[peer()], stored_queue(), workspace().context, peer()};
+  /// Returns room in device memory for the entries of a step that has too many for shared memory,
+  /// and otherwise null.
+  CCL_DEVICE StepEntry* wide_entries(const Step& step) const {
+    return comm.size > max_cached_ranks && is_wide(step)
+               ? reinterpret_cast<StepEntry*>(workspace().state.endpoints)
+               : nullptr;
+  }
+
+  /// Makes the queue to one of this connection thread's ranks the one that it works on.
+  CCL_DEVICE PeerConnection connect(int peer) const {
+    Queue* const stored = comm.queue(index_, peer);
+    invariant(stored != nullptr);
+    if (cached().stored != stored) {
+      cached().queue = load_queue(*stored);
+      cached().stored = stored;
+    }
+    return {cached().queue, *stored, workspace().context, peer};
+  }
+
+  /// The same, where each connection thread has only one rank.
+  CCL_DEVICE PeerConnection sole_connection() const {
+    return {cached().queue, *cached().stored, workspace().context, lane()};
+  }
+
+  CCL_DEVICE static void note_proxied_send(int peer) {
+    cached().first_proxied = min(cached().first_proxied, peer);
+    cached().last_proxied = max(cached().last_proxied, peer);
   }
 
   CCL_DEVICE Signature signature(const Work& work) const {
@@ -100,27 +158,17 @@ class Channel {
   const DeviceComm& comm;
 
  private:
-  CCL_DEVICE Queue& stored_queue() const { return comm.queues[index_ * comm.size + peer()]; }
+  CCL_DEVICE static CachedQueue& cached() { return workspace().queues[threadIdx.x]; }
+  CCL_DEVICE static bool is_wide(const Step& step) {
+    return step.from.everyone() || step.to.everyone();
+  }
+  CCL_DEVICE bool serves(int peer) const {
+    return only_peer_ < 0 ? peer < comm.size : peer == only_peer_;
+  }
 
   int index_;
   int only_peer_;
   std::uint32_t sequence_;
-};
-
-/// The warps that serve one of several copies. With fewer warps than copies, each serves several.
-struct WarpGroup {
-  CCL_DEVICE explicit WarpGroup(int copies) {
-    const int warp = static_cast<int>(threadIdx.x / 32);
-    warps = static_cast<int>(blockDim.x / 32);
-    first_copy = copies == 1 ? 0 : warp % copies;
-    thread = copies == 1 ? threadIdx.x : warp / copies * 32 + threadIdx.x % 32;
-    threads = copies == 1 ? blockDim.x : (warps - first_copy + copies - 1) / copies * 32;
-  }
-
-  int warps;
-  int first_copy;
-  std::uint32_t thread;
-  std::uint32_t threads;
 };
 
 }  // namespace ccl::inline v1::detail::kernels

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "channel.cuh"
 #include "pack.cuh"
+#include "step_entry.cuh"
 
 // Moves the data of a step under the LL protocol. Each function returns false if a wait was
 // aborted.
@@ -91,13 +91,27 @@ CCL_DEVICE bool load_words(const WaitContext& context, std::uint32_t bytes, cons
   }
 }
 
-/// Copies source r to the `fanout` destinations from r * fanout on.
-__device__ __noinline__ inline bool copy_ll(int copies, int fanout) {
-  const Workspace& shared = workspace();
+/// The warps that serve one of several copies. With fewer warps than copies, each serves several.
+struct WarpGroup {
+  CCL_DEVICE explicit WarpGroup(int copies) {
+    warps = static_cast<int>(blockDim.x / warp_size);
+    first_copy = copies == 1 ? 0 : warp() % copies;
+    thread = copies == 1 ? threadIdx.x : warp() / copies * warp_size + lane();
+    threads = copies == 1 ? blockDim.x : (warps - first_copy + copies - 1) / copies * warp_size;
+  }
+
+  int warps;
+  int first_copy;
+  std::uint32_t thread;
+  std::uint32_t threads;
+};
+
+__device__ __noinline__ inline bool copy_ll(const StepEntry* entries, int copies, int fanout,
+                                            const WaitContext& context) {
   constexpr int in_flight = 4;
   const WarpGroup group{copies};
   for (int copy = group.first_copy; copy < copies; copy += group.warps) {
-    const Endpoint& from = shared.sources[copy];
+    const Endpoint& from = entries[copy].source;
     const auto bytes = static_cast<std::uint32_t>(from.bytes);
     const std::uint32_t words = divide_up<std::uint32_t>(bytes, sizeof(Word));
     for (std::uint32_t first = group.thread; first < words; first += in_flight * group.threads) {
@@ -106,14 +120,14 @@ __device__ __noinline__ inline bool copy_ll(int copies, int fanout) {
         return Fetch{index < words ? &from : nullptr, index};
       };
       Word loaded[in_flight];
-      if (!load_words(shared.context, bytes, fetch, loaded)) return false;
+      if (!load_words(context, bytes, fetch, loaded)) return false;
 #pragma unroll
       for (int i = 0; i < in_flight; ++i) {
         const std::uint32_t index = first + i * group.threads;
         if (index >= words) break;
 #pragma unroll 1
         for (int to = 0; to < fanout; ++to) {
-          store_word(shared.destinations[copy * fanout + to], index, bytes, loaded[i]);
+          store_word(entries[copy + to].destination, index, bytes, loaded[i]);
         }
       }
     }
@@ -121,14 +135,13 @@ __device__ __noinline__ inline bool copy_ll(int copies, int fanout) {
   return true;
 }
 
-/// Reduces the first `operands` sources into the first `fanout` destinations.
 template <class Reduction>
-__device__ __noinline__ bool reduce_ll(const Reduction reduction, int operands, int fanout,
-                                       bool finish) {
-  const Workspace& shared = workspace();
+__device__ __noinline__ bool reduce_ll(const Reduction reduction, const StepEntry* entries,
+                                       int operands, int fanout, bool finish,
+                                       const WaitContext& context) {
   using Totals = Pack<Reduction, Word>;
   constexpr int in_flight = max(4 / Totals::units, 1);
-  const auto bytes = static_cast<std::uint32_t>(shared.sources[0].bytes);
+  const auto bytes = static_cast<std::uint32_t>(entries[0].source.bytes);
   const std::uint32_t words = divide_up<std::uint32_t>(bytes, sizeof(Word));
 
   for (std::uint32_t pack = threadIdx.x; pack * Totals::bytes < bytes; pack += blockDim.x) {
@@ -141,18 +154,18 @@ __device__ __noinline__ bool reduce_ll(const Reduction reduction, int operands, 
       const auto fetch = [&](int i) {
         const int operand = base + i / Totals::units;
         const std::uint32_t index = first + i % Totals::units;
-        return Fetch{operand < operands && index < words ? &shared.sources[operand] : nullptr,
+        return Fetch{operand < operands && index < words ? &entries[operand].source : nullptr,
                      index};
       };
       Word loaded[in_flight * Totals::units];
-      if (!load_words(shared.context, bytes, fetch, loaded)) return false;
+      if (!load_words(context, bytes, fetch, loaded)) return false;
 #pragma unroll
       for (int i = 0; i < in_flight; ++i) {
         if (base + i >= operands) break;
         typename Totals::Bits bits;
 #pragma unroll
         for (int w = 0; w < Totals::units; ++w) bits.unit[w] = loaded[i * Totals::units + w];
-        totals.add(reduction, bits, shared.sources[base + i].weight, base + i == 0, valid);
+        totals.add(reduction, bits, entries[base + i].source.weight, base + i == 0, valid);
       }
     }
     const auto result = totals.result(reduction, finish);
@@ -161,11 +174,22 @@ __device__ __noinline__ bool reduce_ll(const Reduction reduction, int operands, 
 #pragma unroll
       for (int w = 0; w < Totals::units; ++w) {
         if (w > 0 && first + w >= words) break;
-        store_word(shared.destinations[to], first + w, bytes, result.unit[w]);
+        store_word(entries[to].destination, first + w, bytes, result.unit[w]);
       }
     }
   }
   return true;
+}
+
+template <class Reduction>
+CCL_DEVICE bool move_ll(const Reduction& reduction, const Move& move, const WaitContext& context) {
+  if (move.sources == 0) return true;
+  if constexpr (Reduces<Reduction>) {
+    if (move.reduces)
+      return reduce_ll(reduction, move.entries, move.sources, move.destinations, move.finish,
+                       context);
+  }
+  return copy_ll(move.entries, move.sources, move.fanout(), context);
 }
 
 }  // namespace ccl::inline v1::detail::kernels

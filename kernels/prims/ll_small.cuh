@@ -74,7 +74,7 @@ class LLSmall {
     }
     if (peer_ < 0) return;
     count_block_exit(comm_.exits[collective_queue_set]);
-    if (peer_sends_) connection().release();
+    if (peer_sends_) connection().release().send();
   }
 
   CCL_DEVICE static bool next_pass(int /*last_lag*/) { return false; }
@@ -154,7 +154,7 @@ class LLSmall {
       sends |= names_peer(step.to);
       peer_sends_ |= names_peer(step.from);
     });
-    PeerConnection connection{comm_, queue, global_queue(), shared().context, peer_};
+    PeerConnection connection{queue, global_queue(), shared().context, peer_};
     const bool ready = !failed && (!sends || connection.reserve(messages));
 #pragma unroll
     for (int i = 0; i < messages; ++i) {
@@ -187,7 +187,7 @@ class LLSmall {
   CCL_DEVICE bool receive(const Poll& poll) {
     bool ok = true;
     if (row_ == 0 && peer_sends_) {
-      if (message_ > 0) connection().release();
+      if (message_ > 0) connection().release().send();
       Header<> header = make_header(shared().context.signature, 0);
       ok = connection().template receive<false>(header);
       if (message_ == 0) shared().weights[peer_] = header.weight();
@@ -356,9 +356,11 @@ class LLSmall {
   }
 
   CCL_DEVICE bool is_connection_thread() const { return peer_ >= 0 && peer_ < comm_.size; }
-  CCL_DEVICE Queue& global_queue() const { return comm_.queues[blockIdx.x * comm_.size + peer_]; }
+  CCL_DEVICE Queue& global_queue() const {
+    return *comm_.queue(static_cast<int>(blockIdx.x), peer_);
+  }
   CCL_DEVICE PeerConnection connection() const {
-    return {comm_, shared().queues[peer_], global_queue(), shared().context, peer_};
+    return {shared().queues[peer_], global_queue(), shared().context, peer_};
   }
   CCL_DEVICE static Shared& shared() { return shared_variable<Shared>(); }
 
@@ -366,7 +368,7 @@ class LLSmall {
   const Reduction& reduction_;
   /// The offset of this thread's word within a part, or past all parts if it has none.
   std::uint32_t offset_;
-  int peer_ = static_cast<int>(threadIdx.x + 32 - blockDim.x);
+  int peer_ = static_cast<int>(threadIdx.x + warp_size - blockDim.x);
   bool peer_sends_ = false;
   /// The input: a word of every part, or only the one that the schedule loads.
   bool holds_all_parts_ = is_ring;

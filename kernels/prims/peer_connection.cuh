@@ -41,15 +41,44 @@ CCL_DEVICE Queue load_queue(const Queue& stored) {
           stored.proxied};
 }
 
+/// Tells the peer that this rank has given up, and no longer touches its buffers.
+CCL_DEVICE void close_queue(const Queue& queue) {
+  if (queue.remote == nullptr) return;
+  fence();
+  store_relaxed(&queue.remote->closed, 1);
+}
+
+/// The line of a header that is written last, and that the receiver acquires. It may be empty.
+struct LastHeaderLine {
+  std::byte* line;
+  Word word;
+  std::uint32_t flag;
+
+  CCL_DEVICE void post() const {
+    if (line != nullptr) store_line(line, 0, word, flag);
+  }
+};
+
+/// Lets a sender use a slot again. It may be empty.
+struct Credit {
+  std::uint32_t* counter;
+  std::uint32_t count;
+
+  /// A barrier must have shown that the block's loads from the slot have returned. The store needs
+  /// no fence: a load that has returned cannot see what the peer writes later.
+  CCL_DEVICE void send() const {
+    if (counter != nullptr) store_relaxed(counter, count);
+  }
+};
+
 enum class Arrival { pending, matched, mismatched };
 
 /// One thread's connection to one peer: a queue of slots in each direction. The counters in
 /// `cached` are written through to `stored`, where the next kernel finds them.
 class PeerConnection {
  public:
-  CCL_DEVICE PeerConnection(const DeviceComm& comm, Queue& cached, Queue& stored,
-                            const WaitContext& context, int peer)
-      : comm_{comm}, cached_{cached}, stored_{stored}, context_{context}, peer_{peer} {}
+  CCL_DEVICE PeerConnection(Queue& cached, Queue& stored, const WaitContext& context, int peer)
+      : cached_{cached}, stored_{stored}, context_{context}, peer_{peer} {}
 
   CCL_DEVICE std::uint32_t outgoing_flag() const { return flag_of(cached_.sent); }
   CCL_DEVICE std::uint32_t incoming_flag() const { return flag_of(cached_.received); }
@@ -83,13 +112,20 @@ class PeerConnection {
     return true;
   }
 
+  /// Takes the reserved slot, and writes all of its header but the line that it returns.
   template <int Words>
-  CCL_DEVICE void post(const Header<Words>& header) {
+  CCL_DEVICE LastHeaderLine start_post(const Header<Words>& header) {
     std::byte* const lines = slot(cached_.outbox, cached_.sent);
     const std::uint32_t flag = outgoing_flag();
 #pragma unroll
-    for (int i = 0; i < Words; ++i) store_line(lines, i, header.words[i], flag);
+    for (int i = 1; i < Words; ++i) store_line(lines, i, header.words[i], flag);
     stored_.sent = ++cached_.sent;
+    return {lines, header.words[0], flag};
+  }
+
+  template <int Words>
+  CCL_DEVICE void post(const Header<Words>& header) {
+    start_post(header).post();
   }
 
   /// Polls once for the next header, and checks it against the signature in `header`. With
@@ -135,14 +171,13 @@ class PeerConnection {
     return false;
   }
 
-  /// Frees the oldest slot, once a barrier has shown that the block's loads from it have returned.
-  /// The store needs no fence: a load that has returned cannot see what the peer writes later.
-  CCL_DEVICE void release() {
+  /// Ends the use of the oldest slot's header and LL lines, and returns the credit for the slot.
+  [[nodiscard]] CCL_DEVICE Credit release() {
     if (must_clear_slot(cached_.received)) {
-      clear_slot(slot(cached_.inbox, cached_.received), comm_.ll_slot_bytes);
+      clear_slot(slot(cached_.inbox, cached_.received), cached_.ll_slot_bytes);
     }
     stored_.received = ++cached_.received;
-    store_relaxed(&cached_.remote->acknowledged, cached_.received);
+    return {&cached_.remote->acknowledged, cached_.received};
   }
 
   CCL_DEVICE std::uint32_t received() const { return cached_.received; }
@@ -163,10 +198,7 @@ class PeerConnection {
 
   CCL_DEVICE bool is_closed() const { return load_relaxed(&stored_.closed) != 0; }
 
-  CCL_DEVICE void close() {
-    fence();
-    store_relaxed(&cached_.remote->closed, 1);
-  }
+  CCL_DEVICE void close() const { close_queue(cached_); }
 
  private:
   __device__ __noinline__ static void clear_slot(std::byte* lines, std::uint32_t bytes) {
@@ -175,13 +207,12 @@ class PeerConnection {
   }
 
   CCL_DEVICE std::byte* slot(std::byte* slots, std::uint32_t count) const {
-    return slots + count % queue_slots * comm_.ll_slot_bytes;
+    return slots + count % queue_slots * cached_.ll_slot_bytes;
   }
   CCL_DEVICE std::byte* simple_slot(std::byte* slots, std::uint32_t count) const {
-    return slots + count % queue_slots * comm_.simple_slot_bytes;
+    return slots + count % queue_slots * cached_.simple_slot_bytes;
   }
 
-  const DeviceComm& comm_;
   Queue& cached_;
   Queue& stored_;
   const WaitContext& context_;

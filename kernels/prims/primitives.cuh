@@ -40,16 +40,18 @@ struct PrimitiveLookup {
   CCL_DEVICE Position position() const { return me; }
 };
 
-/// The operations that the kernels are written in, named as in NCCL. All threads of a block call
-/// them together. Each runs the next step of the schedule of `Row`, which is the one that the host
-/// runs and the tests prove. The step supplies the peers and the part of the buffers. The name
-/// fixes what the step does with them, and the emulator checks that the two agree.
+/// The operations that the kernels are written in, named as in NCCL. Each runs the next step of the
+/// schedule of `Row`, which is the one that the host runs and the tests prove. The step supplies
+/// the peers and the part of the buffers. The name fixes what the step does with them, and the
+/// emulator checks that the two agree.
 ///
 ///   recv:  take a message from each source      reduce:  combine them with this rank's input
 ///   copy:  store the result in the output       send:    send the result to each destination
 ///
 /// Without `recv`, the result is the input. `Protocol` is `LL`, `Simple` or `LLSmall`, and moves
-/// the bytes. Once a wait has been aborted, the remaining primitives do nothing.
+/// the bytes. All threads of a block call the primitives, except under `Simple`, where one warp
+/// calls them and the others do the work. Once a wait has been aborted, the remaining primitives do
+/// nothing.
 template <class Row, class Protocol>
 class Primitives {
  public:
@@ -98,7 +100,11 @@ class Primitives {
       for (int i = 0; i < times; ++i) {
         const Step step = entry(index_++).step;
         invariant(Shape::of(step) == ShapeBits);
-        ok_ = ok_ && protocol_.template run<ShapeBits>(step);
+        if constexpr (requires { protocol_.run(step); }) {
+          ok_ = ok_ && protocol_.run(Shape::apply(ShapeBits, step));
+        } else {
+          ok_ = ok_ && protocol_.template run<ShapeBits>(step);
+        }
       }
     }
   }

@@ -1,141 +1,152 @@
 #pragma once
 
+#include "channel.cuh"
 #include "ll.cuh"
+#include "pipeline.cuh"
 #include "primitives.cuh"
-#include "simple.cuh"
 
-// The LL and simple protocols, which run any step by sending one message through each queue that
+// The LL and Simple protocols, which run any step by sending one message through each queue that
 // it names. They differ in how the payload is written (ll.cuh, simple.cuh), and in whether the
-// header goes before or after it.
+// header is complete before or after it.
 namespace ccl::inline v1::detail::kernels {
 
-/// A connection thread's part in one step.
+/// A connection thread's part in one round of one step.
 template <bool IsLL>
-class StepConnection {
+class StepConnections {
  public:
-  CCL_DEVICE StepConnection(const Channel& channel, const Work& work, const Step& step)
-      : channel_{channel}, work_{work}, step_{step} {}
+  /// `share` says which of the round's slices are this channel's.
+  CCL_DEVICE StepConnections(const Channel& channel, const Work& work, const Step& step, int share,
+                             std::int64_t round)
+      : channel_{channel}, work_{work}, step_{step}, share_{share}, round_{round} {}
 
-  /// Waits for a free slot and for the peer's header, and fills in the step's endpoints.
-  CCL_DEVICE bool wait(int channel_index, std::int64_t round) {
-    const int peer = channel_.peer();
-    const bool is_reduce = step_.action == Action::reduce;
-    PeerConnection connection = channel_.connection();
-    const auto slice_of = [&](int part) { return work_.slicing.slice(part, channel_index, round); };
-    const int input_part = work_.slicing.input_part(step_, peer);
-    const int output_part = work_.slicing.output_part(step_, peer);
-    const Extent slice = slice_of(step_.action == Action::gather ? output_part : input_part);
-    const bool has_message = is_reduce || work_.slicing.has_message(slice, round);
-    // The thread of this rank sets up the user's buffers. A transfer has only the peer's thread.
-    const bool is_own =
-        is_reduce && (peer == channel_.comm.rank || is_transfer(work_.schedule.algorithm));
+  /// Waits for free slots and for the peers' headers, and fills in the step's entries.
+  CCL_DEVICE bool wait(StepEntry* entries) const {
+    return all_peers([&](int peer) { return wait_for(peer, entries); });
+  }
 
-    if (is_own && step_.load) {
-      workspace().sources[step_.position_of(channel_.comm.rank)] =
-          Endpoint::plain(work_.input, slice, work_.weight);
-    }
-    if (is_own && step_.store) {
-      workspace().destinations[step_.to.count()] =
-          Endpoint::plain(work_.output, output_part == input_part ? slice : slice_of(output_part));
-    }
-    if (const int index = step_.to.index_of(peer); index >= 0) {
-      if (!is_reduce) workspace().sources[index] = Endpoint::plain(work_.input, slice);
-      sends_ = has_message;
-      bytes_ = step_.header_only ? 0 : static_cast<std::uint32_t>(slice.bytes);
-      if (sends_ && !connection.reserve()) return false;
-      workspace().destinations[index] = {connection.outgoing_payload(IsLL), 0, 0,
-                                         IsLL ? connection.outgoing_flag() : 0, peer};
-      // LL data carries its own flags, so the header can go ahead of it.
-      if (IsLL && sends_) post();
-    }
-    if (const int index = step_.from.index_of(peer); index >= 0) {
-      if (!is_reduce) workspace().destinations[index] = Endpoint::plain(work_.output, slice);
-      Header<> header = header_of(is_reduce ? input_part : output_part, 0);
-      receives_ = has_message;
-      if (receives_ && !connection.receive<!IsLL>(header)) return false;
-      workspace().sources[is_reduce ? step_.position_of(peer) : index] = {
-          connection.incoming_payload(IsLL), slice.bytes, header.weight(),
-          IsLL ? connection.incoming_flag() : 0, peer};
+  /// Frees the slots that an LL step has read.
+  CCL_DEVICE void release() const {
+    all_peers([&](int peer) {
+      if (step_.from.index_of(peer) >= 0 && has_message(peer))
+        channel_.connect(peer).release().send();
+      return true;
+    });
+  }
+
+ private:
+  template <class Visit>
+  CCL_DEVICE bool all_peers(const Visit& visit) const {
+#pragma unroll 1
+    for (int peer = lane(); (peer = channel_.next_peer(step_, peer)) < channel_.comm.size;
+         peer += warp_size) {
+      if (!visit(peer)) return false;
     }
     return true;
   }
 
-  /// Frees the slot that was read, and publishes the one that was written.
-  CCL_DEVICE void release_and_post() const {
-    if (receives_) channel_.connection().release();
-    if (!IsLL && sends_) {
-      fence();
-      post();
-    }
+  CCL_DEVICE bool is_reduce() const { return step_.action == Action::reduce; }
+  CCL_DEVICE Extent slice_of(int part) const { return work_.slicing.slice(part, share_, round_); }
+
+  /// Returns the part that this rank and `peer` exchange.
+  CCL_DEVICE int part_for(int peer) const {
+    return step_.action == Action::gather ? work_.slicing.output_part(step_, peer)
+                                          : work_.slicing.input_part(step_, peer);
   }
 
- private:
+  CCL_DEVICE bool has_message(int peer) const {
+    return !work_.slicing.pairwise() || work_.slicing.has_message(slice_of(part_for(peer)), round_);
+  }
+
   CCL_DEVICE Header<> header_of(int part, Weight weight) const {
     return make_header(signature_of_part(channel_.signature(work_), work_.slicing, part), weight);
   }
 
-  CCL_DEVICE void post() const {
+  CCL_DEVICE bool wait_for(int peer, StepEntry* entries) const {
+    const int part = part_for(peer);
+    const Extent slice = slice_of(part);
+    // The thread of this rank sets up the user's buffers. A transfer has only the peer's thread.
+    if (is_reduce() && (peer == channel_.comm.rank || is_transfer(work_.schedule.algorithm))) {
+      if (step_.load) {
+        entries[step_.position_of(channel_.comm.rank)].source =
+            Endpoint::plain(work_.input, slice, work_.weight);
+      }
+      if (step_.store) {
+        const int output_part = work_.slicing.output_part(step_, peer);
+        entries[step_.to.count()].destination =
+            Endpoint::plain(work_.output, output_part == part ? slice : slice_of(output_part));
+      }
+    }
+    const int to = step_.to.index_of(peer);
+    const int from = step_.from.index_of(peer);
+    if (to < 0 && from < 0) return true;
+    PeerConnection connection = channel_.connect(peer);
+    const bool exchanges = work_.slicing.has_message(slice, round_);
+    if (to >= 0) {
+      if (!is_reduce()) entries[to].source = Endpoint::plain(work_.input, slice);
+      if (exchanges && !connection.reserve()) return false;
+      entries[to].destination = {connection.outgoing_payload(IsLL), 0, 0,
+                                 IsLL ? connection.outgoing_flag() : 0, peer};
+      const LastHeaderLine last =
+          exchanges ? start_message(connection, peer, part, slice) : LastHeaderLine{};
+      // LL data carries its own flags, so the whole header can go ahead of it.
+      if constexpr (IsLL) last.post();
+      if constexpr (!IsLL) entries[to].header = last;
+    }
+    if (from >= 0) {
+      if (!is_reduce()) entries[from].destination = Endpoint::plain(work_.output, slice);
+      Header<> header = header_of(part, 0);
+      if (exchanges && !connection.receive<!IsLL>(header)) return false;
+      entries[is_reduce() ? step_.position_of(peer) : from].source = {
+          connection.incoming_payload(IsLL), slice.bytes, header.weight(),
+          IsLL ? connection.incoming_flag() : 0, peer};
+      if constexpr (!IsLL) entries[from].credit = exchanges ? connection.release() : Credit{};
+    }
+    return true;
+  }
+
+  CCL_DEVICE LastHeaderLine start_message(PeerConnection& connection, int peer, int part,
+                                          Extent slice) const {
+    if (connection.is_proxied()) {
+      connection.post_size(step_.header_only ? 0 : static_cast<std::uint32_t>(slice.bytes), IsLL);
+      Channel::note_proxied_send(peer);
+    }
     const bool is_raw_input = step_.action == Action::scatter || (step_.load && step_.only_moves());
-    PeerConnection connection = channel_.connection();
-    if (connection.is_proxied()) connection.post_size(bytes_, IsLL);
-    connection.post(header_of(work_.slicing.input_part(step_, channel_.peer()),
-                              is_raw_input ? work_.weight : 0));
+    return connection.start_post(header_of(part, is_raw_input ? work_.weight : 0));
   }
 
   const Channel& channel_;
   const Work& work_;
   const Step& step_;
-  std::uint32_t bytes_ = 0;
-  bool sends_ = false;
-  bool receives_ = false;
+  int share_;
+  std::int64_t round_;
 };
 
-/// Moves a step's data from the channel's sources to its destinations.
-template <bool IsLL, class Reduction>
-CCL_DEVICE bool move_data(const Reduction& reduction, const Step& step, int copies, int fanout) {
-  if (step.only_moves()) {
-    if constexpr (IsLL) return copy_ll(copies, fanout);
-    if constexpr (!IsLL) copy_simple(copies, fanout);
-  } else if constexpr (Reduces<Reduction>) {
-    if constexpr (IsLL) return reduce_ll(reduction, step.operands(), fanout, step.finish);
-    if constexpr (!IsLL) reduce_simple(reduction, step.operands(), fanout, step.finish);
-  }
-  return true;
-}
-
-/// Runs the steps of one call on one channel. `channel_index` says which of each round's slices are
-/// this block's, and `pass` picks one pass or `all_passes`.
-template <bool IsLL, class Reduction>
-class QueueProtocol {
+/// Runs the steps of one call on one channel, with all threads of the block in each step.
+template <class Reduction>
+class LL {
  public:
-  CCL_DEVICE QueueProtocol(const Channel& channel, const Work& call, const Reduction& reduction,
-                           int channel_index, int pass)
+  /// `share` says which of each round's slices are this channel's, and `pass` picks one pass or
+  /// `all_passes`.
+  CCL_DEVICE LL(const Channel& channel, const Work& call, const Reduction& reduction, int share,
+                int pass)
       : work{call},
         channel_{channel},
         reduction_{reduction},
-        channel_index_{channel_index},
+        share_{share},
         passes_{call.slicing.rounds, pass} {}
 
   /// Runs a step of any shape, if it is due in this pass. Returns false, on all threads, if a wait
   /// was aborted.
   CCL_DEVICE bool run(const Step& step) const {
     if (!passes_.is_due(step)) return true;
-    StepConnection<IsLL> connection{channel_, work, step};
-    if (__syncthreads_or(channel_.is_connection_thread() &&
-                         !connection.wait(channel_index_, passes_.round(step))))
+    const StepConnections<true> connections{channel_, work, step, share_, passes_.round(step)};
+    StepEntry* const wide = channel_.wide_entries(step);
+    StepEntry* const entries = wide != nullptr ? wide : workspace().entries;
+    if (__syncthreads_or(Channel::is_connection_thread() && !connections.wait(entries)) ||
+        __syncthreads_or(!move_ll(reduction_, Move::of(step, entries), workspace().context)))
       return false;
-    const bool is_reduce = step.action == Action::reduce;
-    const int copies = is_reduce ? 1 : step.from.count() + step.to.count();
-    const int fanout = is_reduce ? step.to.count() + (step.store ? 1 : 0) : 1;
-    if (__syncthreads_or(!step.header_only && !move_data<IsLL>(reduction_, step, copies, fanout)))
-      return false;
-    connection.release_and_post();
+    if (Channel::is_connection_thread()) connections.release();
     return true;
-  }
-
-  template <unsigned ShapeBits>
-  CCL_DEVICE bool run(const Step& step) const {
-    return run(Shape::apply(ShapeBits, step));
   }
 
   CCL_DEVICE bool next_pass(int last_lag) { return passes_.next(last_lag); }
@@ -146,13 +157,65 @@ class QueueProtocol {
  private:
   const Channel& channel_;
   const Reduction& reduction_;
-  int channel_index_;
+  int share_;
   Passes passes_;
 };
 
-template <class Reduction>
-using LL = QueueProtocol<true, Reduction>;
-template <class Reduction>
-using Simple = QueueProtocol<false, Reduction>;
+/// Turns the steps of one call on one channel into tasks. Only the pipeline's control warp runs it.
+class Simple {
+ public:
+  /// The last two arguments are the algorithm's properties of those names.
+  CCL_DEVICE Simple(const Channel& channel, const Work& call, Pipeline& pipeline, int share,
+                    int pass, int rounds_per_pass = 1, bool overwrites_sent_input = false)
+      : work{call},
+        channel_{channel},
+        pipeline_{pipeline},
+        share_{share},
+        passes_{call.slicing.rounds, pass, rounds_per_pass},
+        overwrites_sent_input_{overwrites_sent_input} {}
+
+  /// Issues a step of any shape, for each round in which it is due in this pass. Returns false, on
+  /// all threads of the warp, if a wait was aborted.
+  CCL_DEVICE bool run(const Step& step) {
+    do {
+      if (passes_.is_due(step) && !issue(step)) return false;
+    } while (passes_.next_round());
+    return true;
+  }
+
+  CCL_DEVICE bool next_pass(int last_lag) {
+    pass_start_ = pipeline_.issued();
+    return passes_.next(last_lag);
+  }
+
+  CCL_DEVICE Position position() const { return channel_.position(); }
+
+  const Work& work;
+
+ private:
+  CCL_DEVICE bool issue(const Step& step) const {
+    StepEntry* const entries = pipeline_.prepare(channel_.wide_entries(step));
+    const StepConnections<false> connections{channel_, work, step, share_, passes_.round(step)};
+    if (warp_any(!connections.wait(entries))) return false;
+    // Workers do not wait for each other, so one could overwrite what another has yet to send.
+    if (overwrites_sent_input_ && step.from.count() > 0) {
+      const bool lags = step.lag > 0 && work.slicing.rounds > 1;
+      Pipeline::wait_until_moved(lags ? pass_start_ : pipeline_.issued());
+    }
+    const Slicing& slicing = work.slicing;
+    const std::uint64_t bits = work.input | work.output | slicing.part_bytes | slicing.slice_bytes;
+    const bool aligned = bits % sizeof(uint4) == 0 && slicing.table == nullptr;
+    pipeline_.issue(Move::of(step, entries, aligned), step.from.count(), step.to.count());
+    return true;
+  }
+
+  const Channel& channel_;
+  Pipeline& pipeline_;
+  int share_;
+  Passes passes_;
+  bool overwrites_sent_input_;
+  /// The number of tasks before this pass.
+  std::uint32_t pass_start_ = 0;
+};
 
 }  // namespace ccl::inline v1::detail::kernels

@@ -1,19 +1,38 @@
 #pragma once
 
-#include "channel.cuh"
 #include "pack.cuh"
+#include "step_entry.cuh"
 
-// Moves the data of a step between plain buffers, for the simple protocol and for zero copy. A few
+// Moves the data of a step between plain buffers, for the Simple protocol and for zero copy. A few
 // blocks must keep the memory system busy, so every thread has many loads in flight before it uses
 // the first. That takes all the registers, so these functions are not inlined: what the caller
 // needs afterwards is saved once, outside the loops.
 namespace ccl::inline v1::detail::kernels {
 
-CCL_DEVICE std::uintptr_t address_bits(const Endpoint* endpoints, int count, std::uint32_t offset) {
+/// Deals tiles, which are what a warp moves at once, to the warps in turn. The turn carries over
+/// from one range to the next, so all warps get equally many, however short the ranges are.
+struct Tiles {
+  /// The index of this warp's next tile, counted from the start of the next range.
+  int next;
+  int warps;
+
+  template <class Visit>
+  CCL_DEVICE void deal(int count, const Visit& visit) {
+#pragma unroll 1
+    for (; next < count; next += warps) visit(static_cast<std::uint64_t>(next));
+    next -= count;
+  }
+};
+
+CCL_DEVICE std::uintptr_t address_bits(const StepEntry* entries, int sources, int destinations,
+                                       std::uint32_t offset) {
   std::uintptr_t bits = 0;
 #pragma unroll 1
-  for (int i = 0; i < count; ++i)
-    bits |= reinterpret_cast<std::uintptr_t>(endpoints[i].address) + offset;
+  for (int i = 0; i < max(sources, destinations); ++i) {
+    if (i < sources) bits |= reinterpret_cast<std::uintptr_t>(entries[i].source.address) + offset;
+    if (i < destinations)
+      bits |= reinterpret_cast<std::uintptr_t>(entries[i].destination.address) + offset;
+  }
   return bits;
 }
 
@@ -23,131 +42,142 @@ struct ByteRange {
   std::uint64_t end;
 };
 
-/// Runs `wide` on as much as it can take, and `narrow` on the rest. `wide` returns where it
-/// stopped. A long, misaligned range is first advanced to a cache line of its last destination,
-/// since a store that straddles sectors costs double. Buffers that are off by the same amount are
-/// then aligned.
-template <std::uint32_t Element, class Wide, class Narrow>
-CCL_DEVICE void by_alignment(const Endpoint* from, int operands, const Endpoint* to, int fanout,
-                             const Wide& wide, const Narrow& narrow) {
+/// Where wide accesses can start, and the bits of all addresses from there on.
+struct Alignment {
+  std::uint32_t head;
+  std::uintptr_t bits;
+};
+
+/// A long, misaligned range is advanced to a cache line of its last destination, since a store that
+/// straddles sectors costs double. Buffers that are off by the same amount are then aligned.
+template <std::uint32_t Element>
+CCL_DEVICE Alignment align(const StepEntry* entries, int sources, int destinations) {
   constexpr std::uint32_t line = 128;
   constexpr std::uint64_t min_worthwhile = 64 << 10;
-  const auto last = reinterpret_cast<std::uintptr_t>(to[fanout - 1].address);
+  const auto last = reinterpret_cast<std::uintptr_t>(entries[destinations - 1].destination.address);
   const auto to_line = static_cast<std::uint32_t>(-last % line);
-  const std::uint64_t bytes = from[0].bytes;
-  const bool shifts = last % sizeof(uint4) != 0 && bytes >= min_worthwhile;
+  const bool shifts = last % sizeof(uint4) != 0 && entries[0].source.bytes >= min_worthwhile;
   const std::uint32_t head = shifts && to_line % Element == 0 ? to_line : 0;
-  const std::uintptr_t bits = address_bits(from, operands, head) | address_bits(to, fanout, head);
-  ByteRange rest{wide(ByteRange{head, bytes}, bits), bytes};
-  if (rest.begin == bytes) rest = {0, head};
+  return {head, address_bits(entries, sources, destinations, head)};
+}
+
+/// Runs `narrow` on the first `head` and the last `tail` of `bytes`, and returns the range between.
+/// That is moved last, so that nothing else has to stay in the registers meanwhile.
+template <class Narrow>
+CCL_DEVICE ByteRange trim(std::uint64_t bytes, std::uint32_t head, std::uint64_t tail,
+                          const Narrow& narrow) {
 #pragma unroll 1
-  while (rest.begin != rest.end) {
-    narrow(rest);
-    rest = {0, rest.end == bytes ? head : 0};
+  for (ByteRange rest{bytes - tail, bytes};; rest = {0, head}) {
+    if (rest.begin != rest.end) narrow(rest);
+    if (rest.end != bytes || head == 0) return {head, bytes - tail};
   }
 }
 
-/// Copies the whole units of a range, and returns where they end.
+/// The range holds whole units.
 template <class Unit, int InFlight>
-CCL_DEVICE std::uint64_t copy_units(const Endpoint& from, const Endpoint* to, int fanout,
-                                    ByteRange range, const WarpGroup& group) {
-  const std::uint64_t end = range.end - (range.end - range.begin) % sizeof(Unit);
-  // A warp takes a whole tile, so that its accesses differ only by constants.
-  constexpr std::uint32_t stride = 32 * sizeof(Unit);
-  constexpr std::uint32_t tile = InFlight * stride;
-  std::uint64_t offset = range.begin + group.thread / 32 * tile + group.thread % 32 * sizeof(Unit);
-#pragma unroll 1
-  for (; offset < end; offset += group.threads / 32 * tile) {
-    const auto left = static_cast<std::uint32_t>(min<std::uint64_t>(end - offset, tile));
-    const std::byte* const source = from.address + offset;
+CCL_DEVICE void copy_units(const StepEntry* entries, int fanout, ByteRange range, Tiles& tiles) {
+  const std::uint64_t end = range.end;
+  constexpr std::uint32_t stride = warp_size * sizeof(Unit);
+  constexpr std::uint64_t tile = InFlight * stride;
+  const std::byte* const from = entries[0].source.address;
+  tiles.deal(static_cast<int>(divide_up(end - range.begin, tile)), [&](std::uint64_t index) {
+    const std::uint64_t offset = range.begin + index * tile + lane() * sizeof(Unit);
+    if (offset >= end) return;
+    const auto left = static_cast<std::uint32_t>(min(end - offset, tile));
     Unit units[InFlight]{};
 #pragma unroll
     for (int i = 0; i < InFlight; ++i) {
-      if (i * stride < left) units[i] = load_once<Unit>(source + i * stride);
+      if (i * stride < left) units[i] = load_once<Unit>(from + offset + i * stride);
     }
 #pragma unroll 1
     for (int j = 0; j < fanout; ++j) {
+      std::byte* const to = entries[j].destination.address;
       // In place, the data is already where it belongs.
-      if (to[j].address == from.address) continue;
-      Unit* const target = global<Unit>(to[j].address + offset);
+      if (to == from) continue;
+      Unit* const target = global<Unit>(to + offset);
 #pragma unroll
       for (int i = 0; i < InFlight; ++i) {
-        if (i * stride < left) target[i * 32] = units[i];
+        if (i * stride < left) target[i * warp_size] = units[i];
       }
     }
-  }
-  return end;
+  });
 }
 
-/// Copies source r to the `fanout` destinations from r * fanout on.
-__device__ __noinline__ inline void copy_simple(int copies, int fanout) {
-  const Workspace& shared = workspace();
-  const WarpGroup group{copies};
-  for (int copy = group.first_copy; copy < copies; copy += group.warps) {
-    const Endpoint from = shared.sources[copy];
-    const Endpoint* const to = shared.destinations + copy * fanout;
-    if (fanout == 1 && to->address == from.address) continue;
-    const auto wide = [&](ByteRange range, std::uintptr_t bits) {
-      if (bits % sizeof(uint4) == 0) return copy_units<uint4, 8>(from, to, fanout, range, group);
-      if (bits % sizeof(unsigned) != 0) return range.begin;
-      return copy_units<unsigned, 16>(from, to, fanout, range, group);
-    };
-    by_alignment<1>(&from, 1, to, fanout, wide, [&](ByteRange range) {
-      copy_units<unsigned char, 8>(from, to, fanout, range, group);
+__device__ __noinline__ inline Tiles copy_simple(const Move move, Tiles tiles) {
+  const int fanout = move.fanout();
+#pragma unroll 1
+  for (const StepEntry* copy = move.entries; copy != move.entries + move.sources; ++copy) {
+    if (fanout == 1 && copy->destination.address == copy->source.address) continue;
+    const auto [head, bits] = move.aligned ? Alignment{} : align<1>(copy, 1, fanout);
+    const std::uint64_t bytes = copy->source.bytes;
+    const bool is_aligned = bits % sizeof(uint4) == 0;
+    std::uint64_t tail = bytes - head;
+    if (bits % sizeof(unsigned) == 0) tail &= (is_aligned ? sizeof(uint4) : sizeof(unsigned)) - 1;
+    const ByteRange body = trim(bytes, head, tail, [&](ByteRange range) {
+      copy_units<unsigned char, 8>(copy, fanout, range, tiles);
     });
+    is_aligned ? copy_units<uint4, 16>(copy, fanout, body, tiles)
+               : copy_units<unsigned, 16>(copy, fanout, body, tiles);
   }
+  return tiles;
 }
 
-/// Reduces `bytes` at every `stride` of a range, element by element. It is the exact path of `avg`.
+/// Reduces a thread's packs of `bytes` in a tile, element by element. It is the exact path of
+/// `avg`.
 template <class Reduction>
-__device__ __noinline__ void reduce_slowly(const Reduction reduction, int operands, int fanout,
-                                           bool finish, ByteRange range, std::uint32_t bytes,
-                                           std::uint32_t stride) {
+__device__ __noinline__ void reduce_slowly(const Reduction reduction, const Move move,
+                                           ByteRange range, std::uint32_t bytes) {
   using Value = typename Reduction::Value;
-  const Workspace& shared = workspace();
+  const std::uint32_t stride = warp_size * bytes;
 #pragma unroll 1
   for (std::uint64_t at = range.begin; at < range.end;) {
     const auto operand = [&](int index) {
-      const Endpoint& source = shared.sources[index];
+      const Endpoint& source = move.entries[index].source;
       return reduction.to_accumulator(*global<const Value>(source.address + at), source.weight);
     };
     auto total = operand(0);
 #pragma unroll 1
-    for (int index = 1; index < operands; ++index) total = reduction.combine(total, operand(index));
-    const Value result = finish ? reduction.finish(total) : reduction.to_element(total);
+    for (int index = 1; index < move.sources; ++index)
+      total = reduction.combine(total, operand(index));
+    const Value result = move.finish ? reduction.finish(total) : reduction.to_element(total);
 #pragma unroll 1
-    for (int to = 0; to < fanout; ++to)
-      *global<Value>(shared.destinations[to].address + at) = result;
+    for (int to = 0; to < move.destinations; ++to)
+      *global<Value>(move.entries[to].destination.address + at) = result;
     at += sizeof(Value);
     if ((at - range.begin) % stride == bytes) at += stride - bytes;
   }
 }
 
-/// Reduces the whole packs of a range, and returns where they end. A thread loads `Depth` packs
-/// from each of `Width` sources at a time.
+/// Reduces a range of whole packs. A thread loads up to `Depth`
+/// packs from each of `Width` sources at a time.
 template <class Unit, int Width, int Depth, class Reduction>
-CCL_DEVICE std::uint64_t reduce_units(const Workspace& shared, const Reduction& exact, int operands,
-                                      int fanout, bool finish, ByteRange range) {
+CCL_DEVICE void reduce_units(const Reduction& exact, const Move& move, ByteRange range,
+                             Tiles& tiles) {
   const auto& reduction = fast_form(exact);
   using Totals = Pack<FastForm<Reduction>, Unit>;
   using Bits = typename Totals::Bits;
   // Wide packs and wide totals leave room for fewer in the registers.
-  constexpr int depth = max<int>(Depth * sizeof(uint4) / max(Totals::total_bytes, 16U), 1);
+  constexpr int register_bytes = 96 * 4;
   constexpr int width = Totals::bytes > 64 ? 1 : (Totals::bytes > 32 ? min(Width, 4) : Width);
-  constexpr std::uint32_t stride = block_threads * Totals::bytes;
-  const std::uint64_t end = range.end - (range.end - range.begin) % Totals::bytes;
+  constexpr int fitting = register_bytes / (width * max(Totals::bytes, 4U) + Totals::total_bytes);
+  constexpr int depth = max(min(fitting, Depth), 1);
+  constexpr std::uint32_t stride = warp_size * Totals::bytes;
+  constexpr std::uint64_t tile = depth * stride;
+  const std::uint64_t end = range.end;
+  const int operands = move.sources;
 
-#pragma unroll 1
-  for (std::uint64_t offset = range.begin + threadIdx.x * Totals::bytes; offset < end;
-       offset += depth * stride) {
-    const auto left = static_cast<std::uint32_t>(min<std::uint64_t>(end - offset, ~0U));
+  tiles.deal(static_cast<int>(divide_up(end - range.begin, tile)), [&](std::uint64_t index) {
+    const std::uint64_t offset = range.begin + index * tile + lane() * Totals::bytes;
+    if (offset >= end) return;
+    const auto left = static_cast<std::uint32_t>(min(end - offset, tile));
     Totals totals[depth];
     const auto add_sources = [&](int base, auto is_first) {
       Bits bits[width][depth]{};
 #pragma unroll
       for (int s = 0; s < width; ++s) {
         const bool present = base + s < operands;
-        const std::byte* const source = shared.sources[present ? base + s : 0].address + offset;
+        const std::byte* const source =
+            move.entries[present ? base + s : 0].source.address + offset;
 #pragma unroll
         for (int i = 0; i < depth; ++i) {
 #pragma unroll
@@ -158,13 +188,14 @@ CCL_DEVICE std::uint64_t reduce_units(const Workspace& shared, const Reduction& 
         }
       }
 #pragma unroll
-      for (int s = 0; s < width; ++s) {
-        if (base + s >= operands) break;
-        const Weight weight = shared.sources[base + s].weight;
+      for (int i = 0; i < depth; ++i) {
 #pragma unroll
-        for (int i = 0; i < depth; ++i) {
-          totals[i].add(reduction, bits[s][i], weight, decltype(is_first)::value && s == 0,
-                        i * stride < left ? Totals::elements : 0);
+        for (int s = 0; s < width; ++s) {
+          const bool first = decltype(is_first)::value && s == 0;
+          if (first || base + s < operands) {
+            totals[i].add(reduction, bits[s][i], move.entries[base + s].source.weight, first,
+                          i * stride < left ? Totals::elements : 0);
+          }
         }
       }
     };
@@ -176,18 +207,14 @@ CCL_DEVICE std::uint64_t reduce_units(const Workspace& shared, const Reduction& 
       typename Reduction::Wide zero = 0;
 #pragma unroll
       for (int i = 0; i < depth; ++i) zero += totals[i].times_zero();
-      if (is_nan(zero)) {
-        reduce_slowly(exact, operands, fanout, finish, {offset, offset + min(left, depth * stride)},
-                      Totals::bytes, stride);
-        continue;
-      }
+      if (is_nan(zero)) return reduce_slowly(exact, move, {offset, offset + left}, Totals::bytes);
     }
     Bits results[depth];
 #pragma unroll
-    for (int i = 0; i < depth; ++i) results[i] = totals[i].result(reduction, finish);
+    for (int i = 0; i < depth; ++i) results[i] = totals[i].result(reduction, move.finish);
 #pragma unroll 1
-    for (int to = 0; to < fanout; ++to) {
-      Unit* const target = global<Unit>(shared.destinations[to].address + offset);
+    for (int to = 0; to < move.destinations; ++to) {
+      Unit* const target = global<Unit>(move.entries[to].destination.address + offset);
 #pragma unroll
       for (int i = 0; i < depth; ++i) {
 #pragma unroll
@@ -196,34 +223,42 @@ CCL_DEVICE std::uint64_t reduce_units(const Workspace& shared, const Reduction& 
         }
       }
     }
-  }
-  return end;
+  });
 }
 
-/// Reduces the first `operands` sources into the first `fanout` destinations.
 template <class Reduction>
-__device__ __noinline__ void reduce_simple(const Reduction reduction, int operands, int fanout,
-                                           bool finish) {
-  const Workspace& shared = workspace();
-  const auto wide = [&](ByteRange range, std::uintptr_t bits) {
-    if (bits % sizeof(uint4) != 0) return range.begin;
-    if (operands <= 2) {
-      __builtin_assume(operands <= 2);
-      return reduce_units<uint4, 2, 4>(shared, reduction, operands, fanout, finish, range);
-    }
-    if (operands <= 4) {
-      __builtin_assume(operands <= 4);
-      return reduce_units<uint4, 4, 2>(shared, reduction, operands, fanout, finish, range);
-    }
-    return reduce_units<uint4, 8, 1>(shared, reduction, operands, fanout, finish, range);
-  };
+__device__ __noinline__ Tiles reduce_simple(const Reduction reduction, const Move move,
+                                            Tiles tiles) {
   using Value = typename Reduction::Value;
   using Narrow = UnsignedOfSize<min<std::size_t>(alignof(Value), 8)>;
-  constexpr int depth = sizeof(Value) <= 4 ? 12 : 4;
-  by_alignment<sizeof(Value)>(
-      shared.sources, operands, shared.destinations, fanout, wide, [&](ByteRange range) {
-        reduce_units<Narrow, 2, depth>(shared, reduction, operands, fanout, finish, range);
-      });
+  const auto [head, bits] =
+      move.aligned ? Alignment{}
+                   : align<sizeof(Value)>(move.entries, move.sources, move.destinations);
+  const std::uint64_t bytes = move.entries[0].source.bytes;
+  std::uint64_t tail = bytes - head;
+  if (bits % sizeof(uint4) == 0) tail %= Pack<FastForm<Reduction>, uint4>::bytes;
+  const ByteRange body = trim(bytes, head, tail, [&](ByteRange range) {
+    reduce_units<Narrow, 2, sizeof(Value) <= 4 ? 12 : 4>(reduction, move, range, tiles);
+  });
+  if (move.sources == 2) {
+    __builtin_assume(move.sources == 2);
+    reduce_units<uint4, 2, 8>(reduction, move, body, tiles);
+  } else if (move.sources <= 4) {
+    __builtin_assume(move.sources <= 4);
+    reduce_units<uint4, 4, 4>(reduction, move, body, tiles);
+  } else {
+    reduce_units<uint4, 8, 2>(reduction, move, body, tiles);
+  }
+  return tiles;
+}
+
+/// Moves this warp's tiles of a step, and returns whose turn it is then.
+template <class Reduction>
+CCL_DEVICE Tiles move_simple(const Reduction& reduction, const Move& move, Tiles tiles) {
+  if constexpr (Reduces<Reduction>) {
+    if (move.reduces) return reduce_simple(reduction, move, tiles);
+  }
+  return copy_simple(move, tiles);
 }
 
 }  // namespace ccl::inline v1::detail::kernels

@@ -41,9 +41,9 @@ CCL_DEVICE ScheduleEntry step_of(const Work& work, const Position& me, int index
   }
 }
 
-/// Returns false, on all threads, if a wait was aborted.
-template <bool IsLL, class Reduction>
-CCL_DEVICE bool run_steps(QueueProtocol<IsLL, Reduction> protocol) {
+/// Returns false, on all threads that call it, if a wait was aborted.
+template <class Reduction, class Protocol>
+CCL_DEVICE bool run_steps(Protocol protocol) {
   const Work& work = protocol.work;
   for (int index = 0;;) {
     ScheduleEntry entry;

@@ -57,7 +57,7 @@ __device__ __noinline__ inline void check_unread_headers(const WaitContext& cont
     const Queue& queue = extras.queues[peer];
     if (queue.inbox == nullptr) continue;
     const std::uint32_t count = load_relaxed(&queue.received);
-    const std::byte* const lines = queue.inbox + count % queue_slots * extras.ll_slot_bytes;
+    const std::byte* const lines = queue.inbox + count % queue_slots * queue.ll_slot_bytes;
     bool same_number = true;
     bool differs = false;
 #pragma unroll 1

@@ -81,7 +81,7 @@ struct alignas(64) ChannelState {
   /// Room for `endpoint_bytes_per_rank` for each rank. It exists only with more than
   /// `max_cached_ranks`, in the channels that have a queue to every peer.
   std::byte* endpoints = nullptr;
-  int ring[max_device_ranks]{};
+  int ring[max_cached_ranks]{};
 };
 
 enum class FaultKind : std::uint32_t { none, mismatch, departure, peer_failed };

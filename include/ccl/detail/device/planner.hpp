@@ -52,14 +52,14 @@ class LaunchPlanner {
     return {work, small, small_threads(work), is_ring(work) ? nullptr : batch};
   }
 
-  /// Returns a thread for each word that a step handles, and at least one for each peer.
+  /// Returns a thread for each word that a step handles, and at least two warps.
   [[nodiscard]] int ll_threads(const Work& work) const {
     const AlgorithmId id = work.schedule.algorithm;
     const bool scatters =
         info_of(id).kernel == KernelFamily::direct && id != algorithm_id<OneShotAllReduce>;
     const auto copies = static_cast<std::uint64_t>(scatters ? std::max(size_ - 1, 1) : 1);
     const std::uint64_t warps = divide_up<std::uint64_t>(work.slicing.slice_bytes, 32 * 8) * copies;
-    return static_cast<int>(std::clamp<std::uint64_t>(32 * warps, max_device_ranks, block_threads));
+    return static_cast<int>(std::clamp<std::uint64_t>(32 * warps, 64, block_threads));
   }
 
  private:
