@@ -13,6 +13,10 @@ class Proxy(FaultCase):
                 "proxy:60 sleep:300@1 healthy"
             ).succeed()
 
+    def test_an_idle_proxy_sleeps_on_its_links_and_does_not_poll_them(self) -> None:
+        for stack in ("shm", "tcp"):
+            Job(self, 2, stack).start("idle_proxy").succeed()
+
     def test_a_killed_rank_ends_the_others_proxies(self) -> None:
         job = Job(self, 3, "tcp").start("ready proxy:100000000 rescue shrink proxy:20").ready()
         job[2].kill()

@@ -18,7 +18,8 @@ namespace ccl::testing {
 class MockKernel {
  public:
   /// With `gdr`, the NIC accesses the payloads in place where it can, as it would on a GPU.
-  MockKernel(detail::Core& core, bool gdr)
+  MockKernel(detail::Core& core, bool gdr) : MockKernel{core, core, gdr} {}
+  MockKernel(detail::Core& core, detail::Network& network, bool gdr)
       : core_{core},
         sizes_{4, 2, 1, 1, 1024, 16 << 10},
         plan_{core.routing.plan},
@@ -43,13 +44,13 @@ class MockKernel {
       }
     }
     proxy_ =
-        std::move(*detail::Proxy::start({core.membership, core.context, core, core.routing, {}},
+        std::move(*detail::Proxy::start({core.membership, core.context, network, core.routing, {}},
                                         layout_, memory, 1 + core.rank() % 2));
     proxy_->prepare({detail::algorithm_id<detail::OneShotAllReduce>}, sizes_.all_to_all_channels);
   }
 
-  /// Sends that many messages on every queue, and checks as many from it. Queues take turns at
-  /// random, so some fill up while others drain.
+  /// Goes on until that many messages have been sent on every queue, and as many checked. Queues
+  /// take turns at random, so some fill up while others drain.
   void run(std::uint32_t messages) {
     std::mt19937 random{static_cast<unsigned>(core_.rank())};
     const std::uint32_t last = layout_.first_count() + messages;

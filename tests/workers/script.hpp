@@ -12,7 +12,7 @@
 
 #include "../support/internals.hpp"
 #include "checked_calls.hpp"
-#include "mock_kernel.hpp"
+#include "idle_proxy.hpp"
 #include "process_steps.hpp"
 #include "speech.hpp"
 #include "tagged_calls.hpp"
@@ -118,6 +118,8 @@ class Script {
     } else if (name == "proxy" || name == "direct_proxy") {
       MockKernel{ccl::testing::core_of(comm_), name != "proxy"}.run(
           static_cast<std::uint32_t>(number));
+    } else if (name == "idle_proxy") {
+      check_idle_proxy(comm_);
     } else if (name == "registered") {
       check_registered(count);
     } else if (name == "send_unreadable_to") {

@@ -42,7 +42,7 @@ class ProxyConnection {
   bool advance(Network& network) {
     if (!connected_) return connect(network);
     moved_ = false;
-    while (!close_received_ && receive()) moved_ = true;
+    while (!is_armed_ && !close_received_ && receive()) moved_ = true;
     // A peer that has sent its close message needs nothing more, and may have closed the link.
     for (std::size_t index = 0; index < channels_.size() && !close_received_ && !close_sent_;
          ++index) {
@@ -52,6 +52,24 @@ class ProxyConnection {
     if (close_received_) send_close();
     retire();
     return moved_;
+  }
+
+  /// Prepares for a sleep. Until `disarm`, a link that has a descriptor is not polled for messages.
+  /// The descriptor is negative if there is none.
+  pollfd arm() {
+    // A link that is armed reports a peer that has left, even one that never asked for the link.
+    if (!has_received_ || close_received_) return {-1, 0, 0};
+    const Wakeup wakeup = link_->arm(Need::message);
+    is_armed_ = wakeup.descriptor >= 0;
+    if (!is_armed_) link_->disarm();
+    return {wakeup.descriptor, wakeup.events, 0};
+  }
+
+  /// Returns whether a message has arrived that the descriptor may not show.
+  bool missed_message() { return is_armed_ && link_->poll(); }
+
+  void disarm() {
+    if (std::exchange(is_armed_, false)) link_->disarm();
   }
 
   /// A link that closes with messages unread may lose those it has sent, so both ends agree on the
@@ -87,6 +105,8 @@ class ProxyConnection {
   [[gnu::cold]] bool open(Network& network) {
     // A plugin may call CUDA on this thread, to flush what it has received.
     if (bind_thread_) bind_thread_();
+    // An LL message is an acknowledgement and the words without their flags.
+    spec_.largest_posted = min(8 + (ll_slot_ - header_bytes) / 2, spec_.largest_payload);
     Result<std::unique_ptr<Link>> link = network.connect(spec_);
     if (!link) return alarm_.failed(link.error()), false;
     link_ = std::move(*link);
@@ -221,7 +241,7 @@ class ProxyConnection {
       deliver(channels_[index], envelope, message.payload, (code & ll_bit) != 0);
     }
     link_->release();
-    return true;
+    return has_received_ = true;
   }
 
   /// The header goes last, so that only one thread of the kernel polls across the bus.
@@ -264,6 +284,8 @@ class ProxyConnection {
   std::deque<Channel*> in_flight_;
   std::atomic<bool> requested_{false};
   bool connected_ = false;
+  bool has_received_ = false;
+  bool is_armed_ = false;
   bool moved_ = false;
   bool close_sent_ = false;
   bool close_received_ = false;

@@ -27,7 +27,8 @@ class Proxy {
     for (std::vector<ProxyConnection*>& connections : assigned) {
       ProxyThread& thread =
           proxy->threads_.emplace_back(start.network, start.membership.control.health());
-      if (MaybeError error = thread.start(std::move(connections))) return *error;
+      for (ProxyConnection* connection : connections) thread.add(*connection);
+      if (MaybeError error = thread.start()) return *error;
     }
     return proxy;
   }

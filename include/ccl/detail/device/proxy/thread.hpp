@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/prctl.h>
+
 #include "connection.hpp"
 
 namespace ccl::inline v1::detail {
@@ -12,8 +14,7 @@ class ProxyThread {
   ProxyThread& operator=(const ProxyThread&) = delete;
   ~ProxyThread() { request_stop(); }
 
-  [[gnu::cold]] MaybeError start(std::vector<ProxyConnection*> connections) {
-    connections_ = std::move(connections);
+  [[gnu::cold]] MaybeError start() {
     auto doorbell = Doorbell::create();
     if (!doorbell) return doorbell.error();
     doorbell_ = std::move(*doorbell);
@@ -21,6 +22,14 @@ class ProxyThread {
     if (!thread) return thread.error();
     thread_ = std::move(*thread);
     return {};
+  }
+
+  /// Any thread may call it. The connection must live until this thread has stopped.
+  [[gnu::cold]] void add(ProxyConnection& connection) {
+    const std::lock_guard lock{mutex_};
+    added_.push_back(&connection);
+    // Relaxed: the mutex guards the list.
+    has_added_.store(true, std::memory_order_relaxed);
   }
 
   void wake() const {
@@ -44,14 +53,16 @@ class ProxyThread {
 
  private:
   static constexpr std::chrono::seconds close_timeout{2};
+  static constexpr std::chrono::microseconds yield_after{20};
+  static constexpr std::chrono::milliseconds sleep_after{2};
 
   void run() {
+    // The default slack of 50 us is longer than the shortest sleep.
+    (void)::prctl(PR_SET_TIMERSLACK, 1000UL);
     Clock::time_point busy_at = Clock::now();
     Clock::time_point deadline = Clock::time_point::max();
     while (!health_.failed()) {
-      bool moved = false;
-      for (ProxyConnection* connection : connections_)
-        moved = connection->advance(network_) || moved;
+      const bool moved = advance();
       const Clock::time_point now = Clock::now();
       if (stopping_.load(std::memory_order_relaxed)) {
         deadline = std::min(deadline, now + close_timeout);
@@ -59,32 +70,68 @@ class ProxyThread {
         for (ProxyConnection* connection : connections_) closed = connection->close() && closed;
         if (closed || now >= deadline) break;
       }
-      if (moved || back_off(now - busy_at)) busy_at = Clock::now();
+      if (moved) {
+        busy_at = now;
+      } else if (now - busy_at > sleep_after) {
+        if (sleep(busy_at)) busy_at = Clock::now();
+      } else if (now - busy_at > yield_after) {
+        ::sched_yield();
+      }
     }
     const std::lock_guard lock{mutex_};
     has_ended_ = true;
     ended_.notify_all();
   }
 
-  /// Nothing signals that a replayed kernel has started, so the thread sleeps only for a small
-  /// share of the time that it has been idle. Returns whether a launch woke it.
-  bool back_off(Clock::duration idle) {
-    using namespace std::chrono_literals;
-    if (idle < 2ms) {
-      if (idle > 20us) ::sched_yield();
-      return false;
+  bool advance() {
+    if (has_added_.load(std::memory_order_relaxed)) {
+      const std::lock_guard lock{mutex_};
+      connections_ = added_;
+      has_added_.store(false, std::memory_order_relaxed);
     }
+    bool moved = false;
+    for (ProxyConnection* connection : connections_) moved = connection->advance(network_) || moved;
+    return moved;
+  }
+
+  /// Returns true when a message arrives, a call is launched or a kernel has posted something.
+  ///
+  /// Nothing signals a post, since a kernel may start long after its launch or be replayed, and a
+  /// CUDA call here could block behind a kernel that waits for this thread. So the thread looks at
+  /// the queues, and at links without a descriptor, each time a small share of the idle time has
+  /// passed.
+  bool sleep(Clock::time_point idle_since) {
+    using namespace std::chrono_literals;
     sleeping_.store(true, std::memory_order_relaxed);
-    pollfd bell = doorbell_->as_pollfd();
-    sleep_on({&bell, 1}, std::min<Clock::duration>(idle / 32, 4ms));
+    wakeups_.assign(1, doorbell_->as_pollfd());
+    for (ProxyConnection* connection : connections_) {
+      if (const pollfd wakeup = connection->arm(); wakeup.fd >= 0) wakeups_.push_back(wakeup);
+    }
+    bool has_work = false;
+    for (std::uint64_t sleeps = 0; !has_work && !health_.failed(); ++sleeps) {
+      // A link in memory may miss a message that is posted while it is being armed.
+      for (std::size_t index = 0; sleeps < 2 && index < connections_.size(); ++index)
+        has_work = has_work || connections_[index]->missed_message();
+      if (has_work) break;
+      sleep_on(wakeups_,
+               std::clamp<Clock::duration>((Clock::now() - idle_since) / 1024, 30us, 1ms));
+      for (const pollfd& wakeup : wakeups_) has_work = has_work || wakeup.revents != 0;
+      has_work = has_work || advance();
+      if (stopping_.load(std::memory_order_relaxed)) break;
+    }
+    for (ProxyConnection* connection : connections_) connection->disarm();
     sleeping_.store(false, std::memory_order_relaxed);
-    if (bell.revents != 0) doorbell_->clear();
-    return bell.revents != 0;
+    if (wakeups_.front().revents != 0) doorbell_->clear();
+    return has_work;
   }
 
   Network& network_;
   const Health& health_;
+  /// Others add to the first list, and this thread works on its copy.
+  std::vector<ProxyConnection*> added_;
   std::vector<ProxyConnection*> connections_;
+  std::atomic<bool> has_added_{false};
+  std::vector<pollfd> wakeups_;
   std::shared_ptr<Doorbell> doorbell_;
   std::atomic<bool> sleeping_{false};
   std::atomic<bool> stopping_{false};
