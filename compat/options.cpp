@@ -15,6 +15,7 @@ Options options_of(const ncclConfig_t* given) {
     require(config.maxCTAs > 0, "maxCTAs is {}, not positive", config.maxCTAs);
     options.config.max_ctas = config.maxCTAs;
   }
+  choose_network(config, options.config);
   return options;
 }
 

@@ -28,6 +28,14 @@ inline ccl::Config default_config() {
   return config;
 }
 
+/// As in NCCL, `NCCL_NET` wins over the config's name.
+inline void choose_network(const ncclConfig_t& given, ccl::Config& config) {
+  if (given.trafficClass != NCCL_CONFIG_UNDEF_INT) config.traffic_class = given.trafficClass;
+  if (given.netName == nullptr) return;
+  const auto settings = ccl::detail::load_settings({});
+  if (settings && !settings->config.net) config.net = given.netName;
+}
+
 /// Translates NCCL's config, which may be null.
 Options options_of(const ncclConfig_t* given);
 

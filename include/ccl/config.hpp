@@ -70,6 +70,8 @@ struct Config {
   std::optional<int> ib_retry_cnt{};
   std::optional<int> ib_qps_per_connection{};
   std::optional<bool> cumem_enable{};
+  std::optional<int> ib_pci_relaxed_ordering{};
+  std::optional<int> traffic_class{};
 };
 
 }  // namespace ccl::inline v1

@@ -82,7 +82,8 @@ class Link {
                    std::size_t /*offset*/) {
     return false;
   }
-  /// Makes what was put before the oldest message visible to the GPU.
+  /// Makes what was put before the oldest message visible to the GPU. A link may instead
+  /// hold the message back until it is.
   virtual void settle() {}
 };
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -63,6 +64,10 @@ struct LinkSpec {
   detail::MemoryLinkSpec internal{};
   /// Whether the link may be polled for a message that never comes. Both ends get the same.
   bool may_never_receive = false;
+  /// If it is set, larger payloads are `put` where that is possible, from memory that was
+  /// registered together with the landing. It is at most `largest_payload`, and both ends get the
+  /// same.
+  std::optional<std::size_t> largest_posted{};
 };
 
 /// Memory that links will `lend` from or `put` into.

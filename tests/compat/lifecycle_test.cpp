@@ -105,6 +105,24 @@ TEST_CASE("a config is read as far as its size says") {
   CHECK(occurrences(complaint(0), "NCCL_CONFIG_INITIALIZER") == 1);
 }
 
+TEST_CASE("a config names the network unless NCCL_NET does, and gives its traffic class") {
+  ncclConfig_t given = NCCL_CONFIG_INITIALIZER;
+  const auto resolved = [&](const std::optional<std::string>& net) {
+    const ScopedVariable variable{"NCCL_NET", net};
+    ccl::Config config;
+    compat::choose_network(given, config);
+    return ccl::detail::resolve_settings(config);
+  };
+  CHECK_FALSE((resolved({})->net || resolved({})->traffic_class));
+  given.netName = "socket";
+  given.trafficClass = 106;
+  CHECK(resolved({})->net == "Socket");
+  CHECK(resolved("IB")->net == "IB");
+  CHECK(resolved({})->traffic_class == 106);
+  given.trafficClass = 256;
+  CHECK_FALSE(resolved({}));
+}
+
 TEST_CASE("there is no timeout unless CCL_TIMEOUT gives one") {
   using namespace std::chrono_literals;
   const auto timeout_with = [](const std::optional<std::string>& value) {

@@ -1,6 +1,7 @@
 """Network plugins, with one that runs over loopback sockets."""
 
 import os
+import re
 import tempfile
 import unittest
 from pathlib import Path
@@ -75,6 +76,11 @@ class Plugins(FaultCase):
         ]:
             self.job(2, NCCL_NET=name).start("sum:1 describe").hear([0], line)
 
+    def test_a_plugin_is_given_the_traffic_class(self) -> None:
+        for version in ("v10", "v11"):
+            job = self.job(2, version, CCL_TRAFFIC_CLASS="41", LOOPBACK_NET_CLASS="41")
+            job.start("sum:1 describe").hear([0], "to rank 1 .*: NetPlugin")
+
     def test_a_stack_without_the_named_network_warns_and_uses_its_own(self) -> None:
         job = self.job(2, NCCL_NET="IB").start("sum:1")
         job.succeed()
@@ -100,6 +106,13 @@ class Plugins(FaultCase):
                 job.start_rank(rank, step)
             self.succeed_in_order(job)
         self.job(2).start("direct_proxy:1").hear([0], "system.*does not take this GPU's memory")
+
+    def test_payloads_that_arrive_during_a_flush_share_the_next(self) -> None:
+        job = self.job(2, LOOPBACK_NET_MEMORY="3").start("direct_proxy:60")
+        self.succeed_in_order(job)
+        counts = re.findall(r"loopback: (\d+) flushes for (\d+) payloads", job.output())
+        flushes, payloads = (sum(map(int, column)) for column in zip(*counts, strict=True))
+        self.assertLess(flushes, payloads)
 
     def test_a_failure_to_connect_names_the_pair_and_the_devices(self) -> None:
         job = self.job(2)

@@ -32,18 +32,29 @@ class Rdma(FaultCase):
 
     def test_queue_pairs_get_the_fabrics_settings_even_if_a_step_times_out(self) -> None:
         spy = str(self.build / "tests/libverbs-spy.so")
-        job = Job(self, 2, "rdma", LD_PRELOAD=spy, VERBS_SPY_TIMEOUTS="2")
+        job = Job(self, 2, "rdma", LD_PRELOAD=spy, VERBS_SPY_TIMEOUTS="2", CCL_TRAFFIC_CLASS="40")
         settings = {"TC": 106, "SL": 3, "TIMEOUT": 22, "RETRY_CNT": 5, "QPS_PER_CONNECTION": 3}
         env = {f"NCCL_IB_{name}": str(value) for name, value in settings.items()}
+        env["NCCL_IB_PCI_RELAXED_ORDERING"] = "0"
         steps = "sum:1 ready proxy:6"
         job.start_rank(0, steps, (), CCL_HOSTID="one", **env)
         job.start_rank(1, steps, CCL_HOSTID="other")
         job.succeed()
         for rank, wanted in enumerate(
-            ["tc 106 sl 3 timeout 22 retry 5", "tc 0 sl 0 timeout 20 retry 6"]
+            ["tc 106 sl 3 timeout 22 retry 5", "tc 40 sl 0 timeout 20 retry 6"]
         ):
             first_call = job[rank].output().partition("ready")[0]
             self.assertEqual(re.findall("spy: (.*) pkey 0", first_call), 2 * 3 * [wanted])
+        for rank, ordering in enumerate(["strict", "relaxed"]):
+            orderings = re.findall(r"spy: (\w+) ordering", job[rank].output())
+            self.assertEqual(set(orderings), {ordering})
+
+    def test_payloads_that_arrive_during_a_flush_share_the_next(self) -> None:
+        spy = str(self.build / "tests/libverbs-spy.so")
+        job = self.launch(2, "direct_proxy:20", LD_PRELOAD=spy, CCL_IB_HCA="rxe0")
+        job.succeed()
+        flushes, puts = (job.output().count(f"spy: {what}") for what in ("flush", "put"))
+        self.assertTrue(0 < flushes < 3 * puts // 4, f"{flushes} flushes for {puts} payloads")
 
     def test_a_low_limit_on_locked_memory_is_found_at_joining(self) -> None:
         job = Job(self, 2, "rdma")
@@ -86,8 +97,8 @@ class Rdma(FaultCase):
 
     def test_the_proxy_stages_and_puts_straight_into_registered_memory(self) -> None:
         job = Job(self, 2, "rdma")
-        job.start_rank(0, "direct_proxy:30 split", CCL_HOSTID="one")
-        job.start_rank(1, "proxy:30 split", CCL_HOSTID="other")
+        job.start_rank(0, "direct_proxy:30 idle_proxy split", CCL_HOSTID="one")
+        job.start_rank(1, "proxy:30 idle_proxy split", CCL_HOSTID="other")
         job.succeed()
 
     def test_a_rank_that_is_killed_in_mid_transfer_is_named_and_the_rest_go_on(self) -> None:

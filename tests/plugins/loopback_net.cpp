@@ -4,10 +4,12 @@
 // Where a network interface has the name of a device, the device uses that instead of loopback.
 //
 // Like NCCL's own for InfiniBand, it holds back a send until its receive is posted. It prints a
-// line if a comm is closed with requests in flight. These variables of the environment change it:
+// line if a comm is closed with requests in flight, and one with its number of flushes. These
+// variables of the environment change it:
 //
 // LOOPBACK_NET_FAULT      init, devices, connect or isend fails; with "silence" it never connects
 // LOOPBACK_NET_MEMORY     its ptrSupport; what it receives into device memory shows only at iflush
+// LOOPBACK_NET_CLASS      the traffic class that it must be given, from version 10 on
 // LOOPBACK_NET_TOPO_FILE  init sets NCCL_TOPO_FILE to this, as aws-ofi-nccl does
 
 #include <arpa/inet.h>
@@ -93,8 +95,12 @@ struct End {
   ~End() {
     if (!requests.empty() || !regions.empty())
       (void)std::fputs("loopback: a comm was closed while it was in use\n", stderr);
+    if (flushes != 0)
+      (void)std::fprintf(stderr, "loopback: %d flushes for %d payloads\n", flushes, flushed);
     ::close(socket);
   }
+
+  [[nodiscard]] bool is_full() const { return requests.size() + (flush.size != 0 ? 1 : 0) == 8; }
 
   /// Real plugins say "not yet" too.
   bool stalls() { return ++calls % 3 == 1; }
@@ -105,7 +111,10 @@ struct End {
   int calls = 0;
   std::deque<Request> requests;
   std::deque<Request> unflushed;
+  /// Its size is the number of payloads that the flush in flight will show.
   Request flush{this, nullptr, 0};
+  int flushes = 0;
+  int flushed = 0;
   std::list<Region> regions;
 };
 
@@ -215,10 +224,9 @@ const Region* region_of(const End& end, const void* handle, const char* data, st
 
 /// Each receive sends a byte, which lets one send start.
 int start(End& end, void* data, std::uint64_t size, void* handle, void** request) {
-  constexpr std::size_t max_requests = 8;
   char* const bytes = static_cast<char*>(data);
   const Region* const region = region_of(end, handle, bytes, size);
-  if (region == nullptr || end.requests.size() == max_requests) return misuse;
+  if (region == nullptr || end.is_full()) return misuse;
   *request = nullptr;
   if (end.stalls()) return 0;
   char credit = 0;
@@ -231,13 +239,16 @@ int start(End& end, void* data, std::uint64_t size, void* handle, void** request
   return 0;
 }
 
+/// A flush shows all that was received before it began.
 int flush(void* comm, int count, void** data, int* sizes, void** regions, void** request) {
   End& end = end_of(comm);
-  if (count != 1 || end.gpu != current_gpu() || end.unflushed.empty() ||
-      end.unflushed.front().data != *data ||
-      region_of(end, *regions, end.unflushed.front().data, static_cast<std::uint64_t>(*sizes)) ==
+  if (count != 1 || end.gpu != current_gpu() || end.unflushed.empty() || end.is_full() ||
+      end.flush.size != 0 ||
+      region_of(end, *regions, static_cast<char*>(*data), static_cast<std::uint64_t>(*sizes)) ==
           nullptr)
     return misuse;
+  end.flush.size = end.unflushed.size();
+  ++end.flushes;
   *request = &end.flush;
   return 0;
 }
@@ -262,10 +273,11 @@ int test(void* handle, int* done, int* size) {
   End& end = *request.end;
   *done = 0;
   if (&request == &end.flush) {
-    if (end.stalls()) return 0;
-    const Request& oldest = end.unflushed.front();
-    oldest.hidden.copy(oldest.data, oldest.size);
-    end.unflushed.pop_front();
+    if (++end.flush.moved % 16 != 0) return 0;
+    for (; end.flush.size != 0; --end.flush.size, ++end.flushed, end.unflushed.pop_front()) {
+      const Request& oldest = end.unflushed.front();
+      oldest.hidden.copy(oldest.data, oldest.size);
+    }
     *done = 1;
     return 0;
   }
@@ -298,6 +310,11 @@ int close_end(void* end) {
 
 struct Settings {
   int traffic_class;
+
+  [[nodiscard]] bool is_expected() const {
+    const char* const expected = std::getenv("LOOPBACK_NET_CLASS");
+    return traffic_class == (expected != nullptr ? std::stoi(expected) : -1);
+  }
 };
 
 /// Like aws-ofi-nccl, it needs a communicator to connect on one thread of its own, on which its GPU
@@ -319,7 +336,7 @@ bool is_usable(void* handle) {
 int init_with_profiler(Logger log, void* /*profiler*/) { return init(log); }
 int init_with_context(void** context, std::uint64_t /*id*/, Settings* settings, Logger log,
                       void* /*profiler*/) {
-  const int result = settings->traffic_class == -1 ? init(log) : misuse;
+  const int result = settings->is_expected() ? init(log) : misuse;
   if (result == 0) *context = new Context;
   return result;
 }
@@ -335,7 +352,7 @@ int connect_offloading(int device, void* handle, void** out, void** offload) {
 }
 int connect_with_settings(int device, Settings* settings, void* handle, void** out,
                           void** offload) {
-  return settings->traffic_class == -1 ? connect_offloading(device, handle, out, offload) : misuse;
+  return settings->is_expected() ? connect_offloading(device, handle, out, offload) : misuse;
 }
 int connect_in(void* context, int device, void* handle, void** out, void** offload) {
   return is_usable(context) ? connect_offloading(device, handle, out, offload) : misuse;

@@ -101,7 +101,8 @@ class NetPlugin {
     while (!names.empty() && !plugin_) {
       const std::string first{detail::trimmed(detail::take_until(names, ','))};
       if (first.empty()) continue;
-      auto loaded = detail::Plugin::load(first, network_name(membership.config));
+      auto loaded = detail::Plugin::load(first, network_name(membership.config),
+                                         {membership.config.traffic_class.value_or(-1)});
       if (loaded) {
         plugin_ = std::move(*loaded);
       } else {

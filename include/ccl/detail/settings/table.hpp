@@ -115,7 +115,7 @@ inline constexpr std::array settings_table{
     setting<&Config::net, NetValue>("net", InNccl::yes),
     setting<&Config::p2p_level, PathLevelValue>("p2p_level", InNccl::yes),
     setting<&Config::net_gdr_level, PathLevelValue>("net_gdr_level", InNccl::yes),
-    setting<&Config::cross_nic, CrossNicValue>("cross_nic", InNccl::yes),
+    setting<&Config::cross_nic, ZeroToTwoValue>("cross_nic", InNccl::yes),
     setting<&Config::ib_tc, TrafficClassValue>("ib_tc", InNccl::yes),
     setting<&Config::ib_sl, ServiceLevelValue>("ib_sl", InNccl::yes),
     setting<&Config::ib_pkey, PartitionIndexValue>("ib_pkey", InNccl::yes),
@@ -123,6 +123,9 @@ inline constexpr std::array settings_table{
     setting<&Config::ib_retry_cnt, RetryCountValue>("ib_retry_cnt", InNccl::yes),
     setting<&Config::ib_qps_per_connection, QueuePairCountValue>("ib_qps_per_connection",
                                                                  InNccl::yes),
+    setting<&Config::ib_pci_relaxed_ordering, ZeroToTwoValue>("ib_pci_relaxed_ordering",
+                                                              InNccl::yes),
+    setting<&Config::traffic_class, TrafficClassValue>("traffic_class", InNccl::no),
 };
 
 /// Returns a line for each setting that all ranks must agree on, because it changes what a rank

@@ -49,7 +49,7 @@ struct IntegerValue {
   static std::string show(int value) { return text("{}", value); }
 };
 
-struct CrossNicValue : IntegerValue<0, 2> {
+struct ZeroToTwoValue : IntegerValue<0, 2> {
   static constexpr std::string_view accepted = "0, 1 or 2";
 };
 

@@ -25,10 +25,11 @@ class Plugin {
   /// `name` is a path, a library's file name, or the NAME of libnccl-net-NAME.so. If `network` is
   /// set, a plugin that calls itself otherwise is not started.
   [[gnu::cold]] static Result<std::unique_ptr<Plugin>> load(
-      const std::string& name, const std::optional<std::string>& network) {
+      const std::string& name, const std::optional<std::string>& network, PluginConfig config) {
     Result<Library> library = open_library(name);
     if (!library) return library.error();
     auto plugin = std::make_unique<Plugin>();
+    plugin->config_ = config;
     while (!library->find(plugin->table_, text("ncclNetPlugin_v{}", plugin->version_).c_str())) {
       if (--plugin->version_ >= oldest_plugin_version) continue;
       return Error{Errc::system, text("it exports none of ncclNetPlugin_v{} to _v{}",

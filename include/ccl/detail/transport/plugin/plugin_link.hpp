@@ -65,11 +65,11 @@ class PluginLink final : public Link {
 
   Message poll() override {
     if (!connected_) return {};
-    if (recv_.messages_done() == released_) {
+    if (visible_ == released_) {
       uses_socket_ ? read_announcements() : expect(released_ + 1);
       progress();
     }
-    if (recv_.messages_done() == released_ || !is_visible()) return {};
+    if (visible_ == released_) return {};
     return {&header_in(incoming(released_)).envelope, incoming(released_) + header_bytes};
   }
 
@@ -168,6 +168,8 @@ class PluginLink final : public Link {
     if (!uses_socket_) socket_ = {};
     // Otherwise no message has a second part, so no receive needs to wait for a placement.
     if (connection_.shared() != nullptr || connection_.peer_has_landing()) placed_ = 0;
+    // One request is kept free for the flush.
+    if (connection_.shared() != nullptr && connection_.shared()->on_device) ++recv_.in_flight;
     return true;
   }
 
@@ -293,6 +295,7 @@ class PluginLink final : public Link {
     do {
       post_receives();
     } while (complete(recv_));
+    if (MaybeError error = errors_.has_failed() ? MaybeError{} : flush_received()) report(*error);
     if (send_.failure) report(*send_.failure);
     // A proxy polls all the time, so a peer that has left matters only once a call waits for it.
     if (recv_.failure && recv_.failure->code() != Errc::peer_lost) report(*recv_.failure);
@@ -302,20 +305,26 @@ class PluginLink final : public Link {
     if (!errors_.has_failed()) errors_.failed(connection_.on_route(cause));
   }
 
-  /// Returns whether the GPU sees the oldest message's payload, which takes a flush by the plugin.
-  bool is_visible() {
-    if (flushed_ <= released_) {
-      flushed_ = released_ + 1;
-      const std::span<std::byte> part = second_part_of(released_);
-      if (!part.empty() && is_shared(part.data()) && connection_.shared()->on_device) {
-        const PluginConnection::Comm& comm = connection_.recv();
-        flush_failure_ = plugin_.iflush(comm.handle.get(), part.data(), part.size(),
-                                        comm.shared.get(), &flush_request_);
-      }
+  /// The GPU sees a payload only after a flush by the plugin. A flush covers all that the comm has
+  /// received, so the payloads that arrive during one share the next.
+  MaybeError flush_received() {
+    if (flush_request_ != nullptr) {
+      if (MaybeError error = plugin_.test(flush_request_)) return error;
+      if (flush_request_ != nullptr) return {};
+      visible_ = flushed_;
     }
-    if (!flush_failure_ && flush_request_ != nullptr) flush_failure_ = plugin_.test(flush_request_);
-    if (flush_failure_) report(*flush_failure_);
-    return !flush_failure_ && flush_request_ == nullptr;
+    std::span<std::byte> latest;
+    for (; flushed_ != recv_.messages_done(); ++flushed_) {
+      const std::span<std::byte> part = second_part_of(flushed_);
+      if (!part.empty() && is_shared(part.data()) && connection_.shared()->on_device) latest = part;
+      if (latest.empty()) visible_ = flushed_ + 1;
+    }
+    if (latest.empty()) return {};
+    const PluginConnection::Comm& comm = connection_.recv();
+    MaybeError error = plugin_.iflush(comm.handle.get(), latest.data(), latest.size(),
+                                      comm.shared.get(), &flush_request_);
+    if (!error && flush_request_ == nullptr) visible_ = flushed_;
+    return error;
   }
 
   Plugin& plugin_;
@@ -333,13 +342,13 @@ class PluginLink final : public Link {
   std::array<const std::byte*, slots> second_parts_{};
   std::uint64_t announced_ = 0;
   Side recv_;
-  /// These count the incoming messages whose placement is known, whose flush has begun, and that
-  /// this rank has released.
+  /// These count the incoming messages whose placement is known, whose flush has begun, whose
+  /// flush has ended, and that this rank has released.
   std::uint64_t placed_ = ~std::uint64_t{0};
   std::uint64_t flushed_ = 0;
+  std::uint64_t visible_ = 0;
   std::uint64_t released_ = 0;
   void* flush_request_ = nullptr;
-  MaybeError flush_failure_;
 };
 
 }  // namespace ccl::inline v1::detail

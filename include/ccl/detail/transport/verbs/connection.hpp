@@ -160,15 +160,19 @@ class VerbsConnection {
     if (!slots) return slots.error();
     Result<CompletionQueue> completions = CompletionQueue::create(*port, queue_pairs);
     if (!completions) return completions.error();
-    epoll_event event{EPOLLIN, {}};
-    if (::epoll_ctl(events_.get(), EPOLL_CTL_ADD, completions->event_descriptor(), &event) != 0)
-      return system_error(errno, "cannot watch a completion queue");
+    if (MaybeError error = watch(*completions)) return error;
     rails_.push_back({port, route, std::move(*slots), std::move(*completions)});
     if (!is_on_device(*port)) return {};
     Result<Loopback> loopback = Loopback::create(*port);
     if (!loopback) return loopback.error();
-    rails_.back().loopback.emplace(std::move(*loopback));
-    return {};
+    return watch(rails_.back().loopback.emplace(std::move(*loopback)).completions());
+  }
+
+  MaybeError watch(const CompletionQueue& completions) {
+    epoll_event event{EPOLLIN, {}};
+    if (::epoll_ctl(events_.get(), EPOLL_CTL_ADD, completions.event_descriptor(), &event) == 0)
+      return {};
+    return system_error(errno, "cannot watch a completion queue");
   }
 
   MaybeError add_queue_pair(const Rail& rail, bool takes_landing) {

@@ -32,9 +32,24 @@ class Loopback {
                     std::move(*qp)};
   }
 
-  /// Makes earlier RDMA writes visible to the GPU, which their completion does not guarantee. A
-  /// read from the same memory cannot pass a write on PCIe, so its completion does.
-  MaybeError flush(RemoteAddress memory) { return execute(IBV_WR_RDMA_READ, 0, 1, memory); }
+  /// Asks that earlier RDMA writes become visible to the GPU, which their completion does not
+  /// guarantee. Returns the number of the flush that will do so.
+  std::uint64_t request_flush() { return requested_ = begun_ + 1; }
+  [[nodiscard]] std::uint64_t flushes_done() const { return done_; }
+
+  /// A flush reads from the same memory, since a read cannot pass a write on PCIe. One is in flight
+  /// at a time, and the requests made meanwhile share the next.
+  MaybeError advance_flushes(RemoteAddress memory) {
+    if (ibv_wc wc; done_ != begun_ && completions_.poll({&wc, 1}) > 0) {
+      if (MaybeError error = check(wc.status)) return error;
+      ++done_;
+    }
+    if (done_ != begun_ || begun_ == requested_) return {};
+    ++begun_;
+    return post(IBV_WR_RDMA_READ, 0, 1, memory);
+  }
+
+  CompletionQueue& completions() { return completions_; }
 
   /// Writes a pattern to the start of the memory, and reads it back.
   [[gnu::cold]] MaybeError test(RemoteAddress memory) {
@@ -59,20 +74,30 @@ class Loopback {
         completions_{std::move(completions)},
         qp_{std::move(qp)} {}
 
-  /// Posts one request and polls for it. That takes microseconds, unless the device is broken.
-  MaybeError execute(ibv_wr_opcode opcode, std::size_t offset, std::size_t bytes,
-                     RemoteAddress memory) {
+  MaybeError post(ibv_wr_opcode opcode, std::size_t offset, std::size_t bytes,
+                  RemoteAddress memory) {
     ibv_sge sge = QueuePair::make_sge(scratch_.data() + offset, bytes, mr_->lkey);
     if (const int cause = qp_.post_send({opcode, {&sge, 1}, memory}))
       return verbs_error(cause, "post a request");
+    return {};
+  }
+
+  [[nodiscard]] MaybeError check(ibv_wc_status status) const {
+    if (status == IBV_WC_SUCCESS) return {};
+    return Error{Errc::system,
+                 text("{} cannot reach the memory: {}", port_->device, ibv_wc_status_str(status))};
+  }
+
+  /// Posts one request and polls for it. That takes microseconds, unless the device is broken.
+  MaybeError execute(ibv_wr_opcode opcode, std::size_t offset, std::size_t bytes,
+                     RemoteAddress memory) {
+    if (MaybeError error = post(opcode, offset, bytes, memory)) return error;
     const Clock::time_point deadline = Clock::now() + patience;
     ibv_wc wc{};
     wc.status = IBV_WC_RESP_TIMEOUT_ERR;
     while (completions_.poll({&wc, 1}) == 0 && Clock::now() < deadline) {
     }
-    if (wc.status == IBV_WC_SUCCESS) return {};
-    return Error{Errc::system, text("{} cannot reach the memory: {}", port_->device,
-                                    ibv_wc_status_str(wc.status))};
+    return check(wc.status);
   }
 
   const VerbsPort* port_;
@@ -80,6 +105,10 @@ class Loopback {
   MemoryRegion mr_;
   CompletionQueue completions_;
   QueuePair qp_;
+  /// These count flushes.
+  std::uint64_t requested_ = 0;
+  std::uint64_t begun_ = 0;
+  std::uint64_t done_ = 0;
 };
 
 }  // namespace ccl::inline v1::detail

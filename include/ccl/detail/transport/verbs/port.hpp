@@ -46,12 +46,17 @@ struct QueuePairSettings {
   std::uint8_t timeout = 0;
   std::uint8_t retry_count = 0;
 
-  static QueuePairSettings of(const Config& config) {
+  static QueuePairSettings of(const Config& config, bool is_ethernet) {
     const auto byte = [](int value) { return static_cast<std::uint8_t>(value < 0 ? 0 : value); };
+    // As in NCCL, the communicator's traffic class stands in for whichever the fabric uses.
+    const auto or_class = [&](std::optional<int> own, bool applies) {
+      return byte(own.value_or(-1) >= 0 || !applies ? own.value_or(0)
+                                                    : config.traffic_class.value_or(0));
+    };
     const int timeout = config.ib_timeout.value_or(20);
     return {.pkey_index = static_cast<std::uint16_t>(config.ib_pkey.value_or(0)),
-            .traffic_class = byte(config.ib_tc.value_or(0)),
-            .service_level = byte(config.ib_sl.value_or(0)),
+            .traffic_class = or_class(config.ib_tc, is_ethernet),
+            .service_level = or_class(config.ib_sl, !is_ethernet),
             // The field has five bits, and NCCL's manual gives larger values as unlimited.
             .timeout = byte(timeout < 32 ? timeout : 0),
             // NCCL's default is 7, which Soft-RoCE takes as unlimited.
@@ -70,6 +75,7 @@ struct VerbsPort {
   int gid_index = 0;
   Subnet subnet{};
   QueuePairSettings settings{};
+  bool relaxed_ordering = false;
 
   [[nodiscard]] bool is_ethernet() const { return port_attr.link_layer == IBV_LINK_LAYER_ETHERNET; }
 
@@ -80,9 +86,11 @@ struct VerbsPort {
   /// needs the kernel module nvidia-peermem.
   [[nodiscard, gnu::cold]] Result<MemoryRegion> register_memory(const Memory& memory) const {
     // Read-only pages can be registered only without write access.
-    const unsigned access = memory.is_landing ? IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
-                                                    IBV_ACCESS_REMOTE_READ
-                                              : 0;
+    constexpr unsigned writable =
+        IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+    // Relaxed ordering is an optional flag, which is dropped if the kernel or the NIC lacks it.
+    const unsigned access = (memory.is_landing ? writable : 0) |
+                            (relaxed_ordering ? unsigned{IBV_ACCESS_RELAXED_ORDERING} : 0);
     void* const start = const_cast<std::byte*>(memory.bytes.data());
     const std::uintptr_t address = address_of(memory.bytes);
     const std::size_t size = memory.bytes.size();
@@ -221,7 +229,12 @@ class PortScan {
     if (best < 0)
       return asked < 0 ? "has no GID" : text("has no GID at CCL_IB_GID_INDEX={}", asked);
     port.subnet = subnet_of(port.subnet.gid, port.is_ethernet());
-    port.settings = QueuePairSettings::of(config_);
+    port.settings = QueuePairSettings::of(config_, port.is_ethernet());
+    if (port.settings.service_level > 15) {
+      return text("is InfiniBand, where the traffic class is a service level of 0 to 15, not {}",
+                  int{port.settings.service_level});
+    }
+    port.relaxed_ordering = config_.ib_pci_relaxed_ordering != 0;
     if (port.settings.pkey_index != 0 && port.settings.pkey_index >= port.port_attr.pkey_tbl_len) {
       return text("has no partition key at CCL_IB_PKEY={}, which is an index and not the key",
                   port.settings.pkey_index);

@@ -22,7 +22,7 @@ struct RemoteAddress {
 };
 
 /// The depth of each queue pair's send queue and of its receive queue.
-inline constexpr int queue_pair_depth = 32;
+inline constexpr int queue_pair_depth = 96;
 
 /// A completion queue, with a descriptor to sleep on.
 class CompletionQueue {

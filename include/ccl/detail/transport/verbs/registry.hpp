@@ -19,7 +19,7 @@ class MemoryRegistry {
   /// Registers memory with every port, until the returned handle is destroyed. Device memory is
   /// accepted only if every port passes a loopback test of it.
   [[gnu::cold]] Result<std::shared_ptr<void>> add(const VerbsPorts& ports, const Memory& memory) {
-    auto entry = std::make_shared<Entry>(Entry{memory.bytes, memory.on_device, ports, {}});
+    auto entry = std::make_shared<Entry>(Entry{memory.on_device, ports, {}});
     for (const auto& port : ports) {
       Result<MemoryRegion> mr = port->register_memory(memory);
       if (!mr) return mr.error();
@@ -31,8 +31,8 @@ class MemoryRegistry {
       if (MaybeError error = loopback->test(start)) return *error;
     }
     const std::lock_guard lock{mutex_};
-    std::erase_if(entries_, [](const auto& known) { return known.expired(); });
-    entries_.emplace_back(entry);
+    std::erase_if(entries_, [](const auto& known) { return known.entry.expired(); });
+    entries_.push_back({memory.bytes, entry});
     return std::shared_ptr<void>{std::move(entry)};
   }
 
@@ -40,11 +40,12 @@ class MemoryRegistry {
   std::optional<Keys> find(const VerbsPort& port, ByteView bytes) {
     const std::lock_guard lock{mutex_};
     for (const auto& known : entries_) {
-      const std::shared_ptr<const Entry> entry = known.lock();
-      if (!entry || address_of(bytes) < address_of(entry->bytes) ||
-          address_of(bytes) + bytes.size() > address_of(entry->bytes) + entry->bytes.size()) {
+      if (address_of(bytes) < address_of(known.bytes) ||
+          address_of(bytes) + bytes.size() > address_of(known.bytes) + known.bytes.size()) {
         continue;
       }
+      const std::shared_ptr<const Entry> entry = known.entry.lock();
+      if (!entry) continue;
       for (const MemoryRegion& mr : entry->mrs) {
         if (mr->pd == port.pd.get()) return Keys{mr->lkey, mr->rkey, entry->on_device};
       }
@@ -54,14 +55,19 @@ class MemoryRegistry {
 
  private:
   struct Entry {
-    ByteView bytes;
     bool on_device;
     VerbsPorts ports;
     std::vector<MemoryRegion> mrs;
   };
 
+  /// Every message searches these, so the bounds are checked without locking the entry.
+  struct Known {
+    ByteView bytes;
+    std::weak_ptr<const Entry> entry;
+  };
+
   std::mutex mutex_;
-  std::vector<std::weak_ptr<const Entry>> entries_;
+  std::vector<Known> entries_;
 };
 
 }  // namespace ccl::inline v1::detail
