@@ -11,6 +11,7 @@ host_tests = [
   'failure_test.cpp',
   'from_environment_test.cpp',
   'group_test.cpp',
+  'host_threads_test.cpp',
   'interfaces_test.cpp',
   'joining_test.cpp',
   'launcher_test.cpp',

@@ -72,6 +72,7 @@ struct Config {
   std::optional<bool> cumem_enable{};
   std::optional<int> ib_pci_relaxed_ordering{};
   std::optional<int> traffic_class{};
+  std::optional<int> host_threads{};
 };
 
 }  // namespace ccl::inline v1

@@ -21,6 +21,7 @@ class TransportContext;
 namespace detail {
 
 class SharedOutbox;
+class WorkerPool;
 
 /// Further parameters of ccl's own links through memory. Both ends get the same.
 struct MemoryLinkSpec {
@@ -28,6 +29,10 @@ struct MemoryLinkSpec {
   std::size_t preferred_buffer_bytes = 0;
   /// This rank's shared outbox, if the link should refer to payloads in it.
   SharedOutbox* outbox = nullptr;
+  /// The threads that share long copies with the link's user, if there are any.
+  WorkerPool* workers = nullptr;
+  /// How many buffers that change hands each end starts with.
+  std::size_t swap_buffers = 0;
 };
 
 }  // namespace detail

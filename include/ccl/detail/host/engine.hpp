@@ -37,12 +37,17 @@ class HostEngine {
         chooser_{{routing.topology,
                   host_costs(routing.topology, link_kinds, membership.config.host_chunk_size),
                   membership.config}},
+        workers_{membership, is_all_in_memory(routing.topology, link_kinds)},
         links_{control_.size(),
                transfer_link_ids + routing.plan.trees(),
                transfer_link_ids,
                {.largest_payload = std::max<std::size_t>(chooser_.model().largest_chunk(),
                                                          largest_element(membership.config)),
-                .internal = {preferred_link_bytes(routing.topology, membership.config)}},
+                .internal = {.preferred_buffer_bytes =
+                                 preferred_link_bytes(routing.topology, membership.config),
+                             .workers = &workers_.pool(),
+                             .swap_buffers =
+                                 swap_buffers_in_link(routing.topology, membership.config)}},
                is_all_in_memory(routing.topology, link_kinds),
                routing,
                network},
@@ -78,6 +83,7 @@ class HostEngine {
 
   [[nodiscard]] Membership& membership() const { return membership_; }
   [[nodiscard]] CallTracker& tracker() const { return tracker_; }
+  [[nodiscard]] CallWorkers& workers() { return workers_; }
   [[nodiscard]] LinkTable& links() { return links_; }
 
   /// The caller sets this before its first transfer. It needs no turn to read it.
@@ -104,6 +110,7 @@ class HostEngine {
     bool moved = false;
     while (!collectives_.empty()) {
       if (!started_ && !control_.health().failed()) start(collectives_.front());
+      workers_.engage_for(collectives_.front());
       moved = (started_ && operation_.advance()) || moved;
       if (operation_.halted()) on_halt();
       if (started_ && !operation_.halted() && operation_.done()) {
@@ -207,12 +214,13 @@ class HostEngine {
 
   std::vector<Position> positions_;
   Chooser chooser_;
+  CallWorkers workers_;
   LinkTable links_;
   std::atomic<std::uint32_t> completed_;
   CallQueue collectives_;
   /// Whether `operation_` is running the first collective.
   bool started_ = false;
-  HostOperation operation_;
+  HostOperation operation_{workers_.pool()};
   StallTimer timer_;
   StallReporter stalls_{membership_.diagnosis, WaitKind::host_collective};
   std::vector<Blocker> armed_;

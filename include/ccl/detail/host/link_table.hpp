@@ -35,6 +35,7 @@ class LinkTable {
       : size_{size},
         direct_link_id_{direct_link_id},
         in_memory_{in_memory},
+        swap_buffers_{spec.internal.swap_buffers},
         spec_{std::move(spec)},
         routing_{routing},
         network_{network},
@@ -60,6 +61,7 @@ class LinkTable {
     spec_.channel = static_cast<std::uint32_t>(link_id);
     spec_.nics = routing_.nics_to(peer);
     spec_.internal.outbox = row(link_id).outbox.get();
+    spec_.internal.swap_buffers = link_id == direct_link_id_ ? swap_buffers_ : 0;
     // The links before that one carry transfers, whose receives may be for any source.
     spec_.may_never_receive = link_id < direct_link_id_;
     auto link =
@@ -73,6 +75,7 @@ class LinkTable {
   int size_;
   int direct_link_id_;
   bool in_memory_;
+  std::size_t swap_buffers_;
   /// The settings that all links share.
   LinkSpec spec_;
   const Routing& routing_;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cached_plan.hpp"
-#include "host_call.hpp"
+#include "call_workers.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -25,6 +25,8 @@ struct CallMismatch {
 /// The object is reused from call to call, so that only the first calls allocate.
 class HostOperation {
  public:
+  explicit HostOperation(WorkerPool& workers) : workers_{workers} {}
+
   /// Starts a call from its cached plan, or returns false if there is none. The arguments must
   /// outlive the operation.
   bool start_cached(const Call& call, const Reducer& reducer) {
@@ -226,7 +228,8 @@ class HostOperation {
     if (step.store) room = uncached_output_ ? scratch_.data() : stored;
     const std::byte* const result = step.reduces ? reduce(step, room) : operands_[0].data;
     const bool shares = step.outbox != nullptr && step.outbox->accepts(step.bytes);
-    const std::byte* const payload = shares ? step.outbox->put(result, step.bytes) : result;
+    const std::byte* const payload =
+        shares ? step.outbox->put(result, step.bytes, &workers_) : result;
     for (int i = 0; i < step.targets; ++i) post(step, targets[i], payload);
     if (shares) step.outbox->prefetch_next(step.bytes);
     if (step.store && result != stored) copy(step, stored, result);
@@ -261,9 +264,12 @@ class HostOperation {
 
   const std::byte* reduce(const ResolvedStep& step, std::byte* result) {
     const std::size_t count = static_cast<std::size_t>(step.sources) + (step.load ? 1 : 0);
-    if (step.bytes != 0)
-      reducer_->run(reducer_->reduction,
-                    {{operands_.data(), count}, result, step.bytes, step.finish});
+    const ReduceTask task{{operands_.data(), count}, result, step.bytes, step.finish};
+    if (workers_.splits(step.bytes)) {
+      reduce_in_pieces(workers_, *reducer_, task);
+    } else if (step.bytes != 0) {
+      reducer_->run(reducer_->reduction, task);
+    }
     return result;
   }
 
@@ -292,9 +298,8 @@ class HostOperation {
 
   void copy(const ResolvedStep& step, std::byte* to, const std::byte* from) {
     if (step.bytes == 0) return;
-    if (uncached_output_) return output_copier_.copy(to, from, step.bytes);
-    if (step.sources != 0) return copy_uncached(to, from, step.bytes);
-    copy_cached(to, from, step.bytes);
+    if (uncached_output_) return output_copier_.copy(to, from, step.bytes, &workers_);
+    copy_with(&workers_, step.sources != 0 ? &copy_uncached : &copy_cached, to, from, step.bytes);
   }
 
   [[nodiscard]] Operand own_operand(const ResolvedStep& step) const {
@@ -307,6 +312,7 @@ class HostOperation {
                                         step.store_offset);
   }
 
+  WorkerPool& workers_;
   const Call* call_ = nullptr;
   const Reducer* reducer_ = nullptr;
   AlgorithmId algorithm_{};

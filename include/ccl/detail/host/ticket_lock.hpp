@@ -4,15 +4,9 @@
 
 #include <atomic>
 
-namespace ccl::inline v1::detail {
+#include "../os/spinning.hpp"
 
-inline void cpu_relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
+namespace ccl::inline v1::detail {
 
 /// A lock that is held only briefly. It takes one atomic instruction where a mutex takes two, and
 /// is fair, so a thread that takes it in a loop cannot keep another out.

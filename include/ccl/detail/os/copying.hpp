@@ -6,8 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "../util/deadline.hpp"
-#include "../util/host_device.hpp"
+#include "worker_pool.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -83,6 +82,17 @@ inline void copy_uncached(std::byte* to, const std::byte* from, std::size_t byte
   constexpr std::size_t min_interleaved = 16 << 10;
   if (bytes < min_interleaved) return copy_cached(to, from, bytes);
   copy_interleaved<false>(to, from, bytes);
+}
+
+using CopyFunction = void (*)(std::byte* to, const std::byte* from, std::size_t bytes);
+
+/// Shares a copy with the workers, if there are any and it is long enough.
+inline void copy_with(WorkerPool* workers, CopyFunction copy, std::byte* to, const std::byte* from,
+                      std::size_t bytes) {
+  if (workers == nullptr || !workers->splits(bytes)) return copy(to, from, bytes);
+  workers->run(bytes, [=](std::size_t begin, std::size_t end) {
+    copy(to + begin, from + begin, end - begin);
+  });
 }
 
 /// Prefetches cache lines that this core will soon write.
@@ -176,14 +186,11 @@ class TimedCopier {
 
   [[nodiscard]] bool streams() const { return policy_.streams(); }
 
-  void copy(std::byte* to, const std::byte* from, std::size_t bytes) {
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes, WorkerPool* workers) {
     const Mode mode = policy_.next_mode();
     const Clock::time_point start = mode == Mode::usual ? Clock::time_point{} : Clock::now();
-    if (policy_.streams() != (mode == Mode::trial)) {
-      copy_interleaved<true>(to, from, bytes);
-    } else {
-      cached_copy_(to, from, bytes);
-    }
+    const bool streaming = policy_.streams() != (mode == Mode::trial);
+    copy_with(workers, streaming ? &copy_interleaved<true> : cached_copy_, to, from, bytes);
     if (mode == Mode::usual) return;
     policy_.record(
         mode, static_cast<double>((Clock::now() - start).count()) / static_cast<double>(bytes));
@@ -191,11 +198,11 @@ class TimedCopier {
 
  private:
   using Mode = StreamingPolicy::Mode;
-  using Copy = void (*)(std::byte*, const std::byte*, std::size_t);
 
-  TimedCopier(Copy cached_copy, double margin) : cached_copy_{cached_copy}, policy_{margin} {}
+  TimedCopier(CopyFunction cached_copy, double margin)
+      : cached_copy_{cached_copy}, policy_{margin} {}
 
-  Copy cached_copy_;
+  CopyFunction cached_copy_;
   StreamingPolicy policy_;
 };
 

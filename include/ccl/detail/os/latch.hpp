@@ -10,6 +10,10 @@
 
 namespace ccl::inline v1::detail {
 
+inline void futex(const void* word, int operation, std::uint32_t value) {
+  (void)::syscall(SYS_futex, word, operation, value, nullptr, nullptr, 0);
+}
+
 /// A one-shot event. A waiter may destroy it as soon as it is open, which std::latch does not
 /// allow.
 class Latch {
@@ -36,10 +40,6 @@ class Latch {
   static constexpr std::uint32_t closed = 0;
   static constexpr std::uint32_t has_waiters = 1;
   static constexpr std::uint32_t opened = 2;
-
-  static void futex(const void* word, int operation, std::uint32_t value) {
-    (void)::syscall(SYS_futex, word, operation, value, nullptr, nullptr, 0);
-  }
 
   std::atomic<std::uint32_t> state_{closed};
 };

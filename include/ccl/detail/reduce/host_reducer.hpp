@@ -31,6 +31,9 @@ struct Reducer {
   const void* reduction = nullptr;
   /// Slices are multiples of this: whole elements, and whole cache lines where that is no burden.
   std::size_t granule = 64;
+  /// Whether several threads may each run it on a piece of a slice. A user's functor may have
+  /// state, so it gets one thread.
+  bool is_divisible = false;
 };
 
 inline constexpr std::size_t largest_reducible_element = 65536;
@@ -276,7 +279,8 @@ template <class Reduction>
 Reducer make_reducer(const Reduction& reduction,
                      [[maybe_unused]] VectorLevel level = best_vector_level()) {
   constexpr std::size_t granule = granule_of(sizeof(typename Reduction::Value));
-  Reducer reducer{&reduce_baseline<Reduction>, &reduction, granule};
+  Reducer reducer{&reduce_baseline<Reduction>, &reduction, granule,
+                  granule == 64 && !is_functor_reduction<Reduction>};
 #if defined(__x86_64__)
   if (level == VectorLevel::avx2) reducer.run = &reduce_avx2<Reduction>;
   if (level == VectorLevel::avx512) reducer.run = &reduce_avx512<Reduction>;

@@ -109,6 +109,7 @@ inline constexpr std::array settings_table{
     setting<&Config::hold_on_failure, SwitchValue>("hold_on_failure", InNccl::no),
     setting<&Config::graph_mixing_support, SwitchValue>("graph_mixing_support", InNccl::yes),
     setting<&Config::host_chunk_size, HostChunkValue>("host_chunk_size", InNccl::no),
+    setting<&Config::host_threads, IntegerValue<1>>("host_threads", InNccl::no),
     setting<&Config::device_chunk_size, DeviceChunkValue>("device_chunk_size", InNccl::no),
     setting<&Config::port_range, PortRangeValue>("port_range", InNccl::no),
     setting<&Config::socket_family, SocketFamilyValue>("socket_family", InNccl::yes),

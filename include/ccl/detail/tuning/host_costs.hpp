@@ -60,4 +60,11 @@ inline std::size_t preferred_link_bytes(const Topology& topology, const Config& 
              chunks_in_link * min<std::size_t>(all_pairs_chunk(topology.size), 64 << 10));
 }
 
+/// Returns how many swap buffers each end of a link for direct algorithms starts with. That is the
+/// most messages by which a two-shot all-reduce is ahead of its receives, apart from the outbox.
+inline std::size_t swap_buffers_in_link(const Topology& topology, const Config& config) {
+  if (config.host_chunk_size || topology.size > max_direct_host_ranks) return 0;
+  return topology.size == 2 ? 4 : 2;
+}
+
 }  // namespace ccl::inline v1::detail

@@ -51,6 +51,7 @@ struct TransferState {
       : membership{engine.membership()},
         tracker{engine.tracker()},
         links{engine.links()},
+        workers{engine.workers()},
         largest_slice{engine.model().largest_chunk()} {}
 
   [[nodiscard]] int rank() const { return membership.control.rank(); }
@@ -92,6 +93,7 @@ struct TransferState {
   Membership& membership;
   CallTracker& tracker;
   LinkTable& links;
+  CallWorkers& workers;
   std::uint64_t largest_slice;
   StallReporter stalls{membership.diagnosis, WaitKind::host_transfer};
   /// The receives from any source that have no message yet.

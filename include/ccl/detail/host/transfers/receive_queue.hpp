@@ -180,15 +180,17 @@ class ReceiveQueue {
   void copy_to(HostCall& job, const std::byte* from, std::size_t bytes) {
     auto* const to = reinterpret_cast<std::byte*>(job.call.output + job.bytes_done);
     job.bytes_done += bytes;
-    if (bytes > max_short_slice) return copy_long(to, from, bytes, job.call.written.bytes);
+    if (bytes > max_short_slice) return copy_long(job, to, from, bytes);
     if (bytes != 0) std::memcpy(to, from, bytes);
   }
 
-  [[gnu::noinline]] void copy_long(std::byte* to, const std::byte* from, std::size_t bytes,
-                                   std::uint64_t total) {
-    if (state_.links.in_memory() && outgrows_cache(total, 2))
-      return state_.output_copier.copy(to, from, bytes);
-    copy_uncached(to, from, bytes);
+  [[gnu::noinline]] void copy_long(const HostCall& job, std::byte* to, const std::byte* from,
+                                   std::size_t bytes) {
+    state_.workers.engage_for(job);
+    WorkerPool* const workers = &state_.workers.pool();
+    if (state_.links.in_memory() && outgrows_cache(job.call.written.bytes, 2))
+      return state_.output_copier.copy(to, from, bytes, workers);
+    copy_with(workers, &copy_uncached, to, from, bytes);
   }
 
   void finish(HostCall& job) {

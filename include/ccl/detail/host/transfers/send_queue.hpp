@@ -103,6 +103,7 @@ class SendQueue {
     const Envelope frame = make_frame(job.call.signature, FrameKind::slice, 0, bytes);
     const auto* const payload = reinterpret_cast<const std::byte*>(job.call.input + job.bytes_done);
     if ((job.bytes_done | job.number) == 0) state_.record(job.call);
+    state_.workers.engage_for(job);
     unflushed_ =
         !(bytes >= min_lent_bytes ? link_->lend(frame, payload) : link_->post(frame, payload));
     job.bytes_done += bytes;

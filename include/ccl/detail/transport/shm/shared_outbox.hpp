@@ -70,11 +70,11 @@ class SharedOutbox {
 
   /// Copies a payload in, and returns the pointer to post. Every link must have room for the
   /// message.
-  const std::byte* put(const std::byte* payload, std::size_t payload_bytes) {
+  const std::byte* put(const std::byte* payload, std::size_t payload_bytes, WorkerPool* workers) {
     if (ring_.is_unused()) prefault(memory_.data(), bytes());
     std::byte* const target = memory_.data() + ring_.allocate(payload_bytes);
     if (payload_bytes >= min_timed_bytes) {
-      copier_.copy(target, payload, payload_bytes);
+      copier_.copy(target, payload, payload_bytes, workers);
     } else {
       copy_cached(target, payload, payload_bytes);
     }

@@ -2,6 +2,7 @@
 
 #include "../link_errors.hpp"
 #include "shared_outbox.hpp"
+#include "swap_buffers.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -12,7 +13,9 @@ namespace ccl::inline v1::detail {
 /// the peer.
 class SlotLink : public Link {
  public:
-  static std::size_t memory_needed(const LinkSpec& spec) { return 2 * side_bytes(spec); }
+  static std::size_t memory_needed(const LinkSpec& spec) {
+    return 2 * side_bytes(spec) + swap_buffers(spec).bytes();
+  }
 
   /// Sizes a ring that takes payloads of every size, such as the outbox that a rank's links share.
   static PayloadRing payload_ring(const LinkSpec& spec) {
@@ -25,6 +28,8 @@ class SlotLink : public Link {
         max_medium_bytes_{max_medium_bytes(spec)},
         medium_{medium_ring(spec)},
         large_{payload_ring(spec)},
+        swap_{swap_buffers(spec)},
+        workers_{spec.internal.workers},
         first_count_{first_count},
         context_{context},
         peer_{spec.peer},
@@ -38,6 +43,7 @@ class SlotLink : public Link {
       if (sent_ - acknowledged_ == slots) return nullptr;
     }
     if (bytes <= max_slot_bytes) return payload_in(slot(outbound_, sent_), bytes);
+    if (!swap_.empty()) return swap_.next();
     // A payload that will be streamed into a ring is built in a staging area behind the rings.
     if (copier_.streams()) return ring_start(outbound_, Area::large_ring) + large_.bytes();
     const Area area = area_for(bytes);
@@ -51,7 +57,7 @@ class SlotLink : public Link {
     if (own_outbox_ != nullptr && own_outbox_->offset_of(payload) < own_outbox_->bytes()) {
       location = {Area::outbox, own_outbox_->offset_of(payload)};
     } else if (bytes > max_slot_bytes) {
-      location = copy_to_ring(payload, bytes);
+      location = copy_long(payload, bytes);
     } else if (bytes != 0 && payload != payload_in(target, bytes)) {
       std::memcpy(payload_in(target, bytes), payload, bytes);
     }
@@ -79,6 +85,10 @@ class SlotLink : public Link {
     if (bytes > sizeof location)
       std::memcpy(&location, source.small_payload.data(), sizeof location);
     if (location.area == Area::slot) return {&source.envelope, payload_in(source, bytes)};
+    if (location.area == Area::swap) {
+      polled_swap_ = location.offset;
+      return {&source.envelope, swap_.at(location.offset)};
+    }
     const std::byte*& area = inbound_areas_[static_cast<std::size_t>(location.area)];
     if (area == nullptr) area = first_read_of(location.area);
     return {&source.envelope, area + location.offset};
@@ -88,6 +98,7 @@ class SlotLink : public Link {
     // Acknowledgements are piggybacked on messages, which saves fetching the peer's counter.
     const std::uint32_t acknowledged = slot(inbound_, received_).acknowledged;
     if (acknowledged - acknowledged_ <= sent_ - acknowledged_) acknowledged_ = acknowledged;
+    if (polled_swap_) swap_.keep(*std::exchange(polled_swap_, {}));
     // Release: pairs with `reserve`.
     inbound_->released.store(++received_ - first_count_, std::memory_order_release);
     wake_if(inbound_->writer_asleep);
@@ -105,6 +116,7 @@ class SlotLink : public Link {
   void attach(std::byte* memory) {
     outbound_ = reinterpret_cast<Fifo*>(memory + (context_.rank() < peer_ ? 0 : side_bytes_));
     inbound_ = reinterpret_cast<Fifo*>(memory + (context_.rank() > peer_ ? 0 : side_bytes_));
+    swap_.attach(memory + 2 * side_bytes_, context_.rank() < peer_);
   }
 
   void attach_outboxes(const SharedOutbox& own, const std::byte* peers) {
@@ -142,7 +154,7 @@ class SlotLink : public Link {
   static constexpr std::uint32_t slots = 8;
   static_assert(slots >= window && (slots & (slots - 1)) == 0);
 
-  enum class Area : std::uint64_t { slot, medium_ring, large_ring, outbox };
+  enum class Area : std::uint64_t { slot, medium_ring, large_ring, outbox, swap };
 
   struct Location {
     Area area;
@@ -186,6 +198,10 @@ class SlotLink : public Link {
     return {max_medium_bytes(spec), slots, 0};
   }
 
+  static SwapBuffers swap_buffers(const LinkSpec& spec) {
+    return {spec.largest_payload, spec.internal.swap_buffers};
+  }
+
   static std::size_t side_bytes(const LinkSpec& spec) {
     return sizeof(Fifo) + slots * slot_bytes + medium_ring(spec).bytes() +
            payload_ring(spec).bytes() + round_up(spec.largest_payload, alignof(Fifo));
@@ -215,12 +231,16 @@ class SlotLink : public Link {
            (area == Area::large_ring ? medium_.bytes() : 0);
   }
 
-  [[gnu::noinline]] Location copy_to_ring(const std::byte* payload, std::size_t bytes) {
+  [[gnu::noinline]] Location copy_long(const std::byte* payload, std::size_t bytes) {
+    if (!swap_.empty()) {
+      if (payload != swap_.next()) copy_with(workers_, &copy_cached, swap_.next(), payload, bytes);
+      return {Area::swap, swap_.give()};
+    }
     const Area area = area_for(bytes);
     std::byte* const start = ring_start(outbound_, area);
     if (ring(area).is_unused()) prefault(start, ring(area).bytes());
     const std::size_t offset = ring(area).allocate(bytes);
-    if (payload != start + offset) copier_.copy(start + offset, payload, bytes);
+    if (payload != start + offset) copier_.copy(start + offset, payload, bytes, workers_);
     return {area, offset};
   }
 
@@ -247,6 +267,10 @@ class SlotLink : public Link {
   std::size_t max_medium_bytes_;
   PayloadRing medium_;
   PayloadRing large_;
+  SwapBuffers swap_;
+  /// The offset of the oldest message's payload, if `poll` has found it in a swap buffer.
+  std::optional<std::size_t> polled_swap_;
+  WorkerPool* workers_;
   std::uint32_t first_count_;
   Fifo* outbound_ = nullptr;
   Fifo* inbound_ = nullptr;

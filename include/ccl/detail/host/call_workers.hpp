@@ -1,0 +1,67 @@
+#pragma once
+
+#include "../os/worker_pool.hpp"
+#include "host_call.hpp"
+#include "own_cpus.hpp"
+
+namespace ccl::inline v1::detail {
+
+/// A communicator's worker threads, and the rules for when a call gets them.
+class CallWorkers {
+ public:
+  CallWorkers(const Membership& membership, bool in_memory)
+      : membership_{membership}, may_start_{in_memory && membership.control.size() > 1} {
+    if constexpr (WorkerPool::is_available)
+      SharedCpus::get().add(membership.peer_infos, membership.self.host_name);
+  }
+
+  [[nodiscard]] WorkerPool& pool() { return pool_; }
+
+  /// Call this before working on `job`. A call that nobody waits for gets no workers, since the
+  /// program is computing on their cores.
+  void engage_for(const HostCall& job) {
+    if constexpr (WorkerPool::is_available) {
+      const bool is_wanted =
+          max(job.call.read.bytes, job.call.written.bytes) >= min_bytes && job.is_awaited();
+      if (is_wanted && may_start_) start();
+      pool_.set_engaged(is_wanted);
+    }
+  }
+
+ private:
+  static constexpr std::uint64_t min_bytes = 1 << 20;
+
+  [[gnu::cold, gnu::noinline]] void start() {
+    may_start_ = false;
+    const Config& config = membership_.config;
+    Bytes cpus = membership_.peer_info(membership_.control.rank()).cpus;
+    int threads = config.host_threads.value_or(0);
+    if (threads == 0) {
+      threads = SharedCpus::get().narrow(cpus, cpu_quota(read_or_empty("/proc/self/cgroup", 8192),
+                                                         config.sysfs_root.value_or("/sys")));
+    }
+    pool_.start(min(threads, WorkerPool::max_threads) - 1, cpus);
+  }
+
+  const Membership& membership_;
+  bool may_start_;
+  WorkerPool pool_;
+};
+
+/// Like `reducer.run`, but spread over the workers where that is possible.
+[[gnu::noinline]] inline void reduce_in_pieces(WorkerPool& workers, const Reducer& reducer,
+                                               const ReduceTask& task) {
+  constexpr std::size_t max_operands = 32;
+  if (!reducer.is_divisible || task.operands.size() > max_operands)
+    return reducer.run(reducer.reduction, task);
+  workers.run(task.bytes, [&reducer, &task](std::size_t begin, std::size_t end) {
+    std::array<Operand, max_operands> operands;
+    std::size_t count = 0;
+    for (const Operand& whole : task.operands)
+      operands[count++] = {whole.data + begin, whole.weight};
+    reducer.run(reducer.reduction,
+                {{operands.data(), count}, task.result + begin, end - begin, task.finish});
+  });
+}
+
+}  // namespace ccl::inline v1::detail
