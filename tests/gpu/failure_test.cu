@@ -1,9 +1,11 @@
+#include <ccl/detail/cuda/deferred_free.hpp>
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
 
 #include "../support/catch.hpp"
 #include "../support/own_ranks.hpp"
+#include "../support/own_resources.hpp"
 #include "../support/skip.hpp"
 #include "floats.cuh"
 
@@ -87,7 +89,7 @@ TEST_CASE("a rank of the test of a killed process", "[.][doomed_rank]") {
   select_gpu();
   const Workbench bench{room};
   auto comm = GpuCommunicator::from_environment();
-  const ccl::Registration registration = comm.register_buffer(bench.bytes());
+  ccl::Registration registration = comm.register_buffer(bench.bytes());
   const std::span<float> data = filled(bench, large, 0);
   const ccl::Error error = error_of(comm, bench, [&] {
     for (int call = 0;; ++call) {
@@ -99,6 +101,11 @@ TEST_CASE("a rank of the test of a killed process", "[.][doomed_rank]") {
   CHECK(error.code() == Errc::peer_lost);
   CHECK(error.culprit() == 1);
   CHECK_NOTHROW(expect_all(bench, filled(bench, small, 4), 4));
+  registration = {};
+  comm = {};
+  CHECK_FALSE(ccl::detail::DeferredFree::is_pending());
+  // Processes that take turns keep the page of their barrier.
+  CHECK(Resources::now().shared_mappings <= (std::getenv("CCL_P2P_DISABLE") != nullptr ? 0 : 1));
 }
 
 TEST_CASE("a process that is killed in mid-call is named, and the survivor's GPU stays usable") {
