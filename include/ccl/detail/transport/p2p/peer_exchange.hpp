@@ -55,7 +55,7 @@ class PeerExchange {
     }
     const Header header{message.code, message.file ? 1U : 0U, message.handle};
     ByteView rest = std::as_bytes(std::span{&header, 1});
-    const MaybeError error = context_->await(peer, [&] {
+    MaybeError error = context_->await(peer, [&] {
       rest = rest.subspan(errors(peer).check(send_some(line.socket.get(), rest)));
       return rest.empty();
     });
@@ -68,7 +68,7 @@ class PeerExchange {
     if (line.boxes) return receive_from_thread(line);
     Header header{};
     std::span<std::byte> rest = std::as_writable_bytes(std::span{&header, 1});
-    const MaybeError error = context_->await(peer, [&] {
+    MaybeError error = context_->await(peer, [&] {
       rest = rest.subspan(errors(peer).check(receive_some(line.socket.get(), rest)));
       return rest.empty();
     });

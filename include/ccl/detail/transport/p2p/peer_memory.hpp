@@ -28,7 +28,7 @@ struct PeerMemory {
 /// Maps what a peer has offered on `device`, which must be current.
 [[gnu::cold]] inline ShareableMemory::Made map_offer(PeerMessage offer, const CudaDriver& driver,
                                                      int device, std::size_t bytes) {
-  if (const auto memory = std::static_pointer_cast<ShareableMemory>(offer.object)) {
+  if (auto memory = std::static_pointer_cast<ShareableMemory>(offer.object)) {
     if (MaybeError error = memory->grant_access(device)) return *error;
     return memory;
   }
