@@ -1,6 +1,7 @@
 #pragma once
 
 #include "direct.cuh"
+#include "install.cuh"
 #include "prims/ll_small.cuh"
 #include "prims/step_loop.cuh"
 #include "ring.cuh"

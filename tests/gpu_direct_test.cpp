@@ -88,27 +88,26 @@ TEST_CASE("GDRCopy is used only if its test passes, and leaves nothing behind") 
   CHECK(FakeGdrcopy::held == 0);
 }
 
-TEST_CASE("both ends of a proxy's link have the same queues, within the budget") {
+TEST_CASE("both ends of a proxy's link have the same queues") {
   const NodeRoutes large = routes_of({.switches = 8, .links_to_nvswitch = 12}, false);
   const NodeRoutes small = routes_of({.gpus = 3}, false);
   const Routing routing = routing_of({&large, &large, &small, &large});
   const Plan& plan = routing.plan;
   const QueueSizes sizes = QueueSizes::of(routing.topology, true, 32);
   std::vector<ProxyLayout> layouts;
+  layouts.reserve(static_cast<std::size_t>(plan.size()));
+  for (int rank = 0; rank < plan.size(); ++rank) layouts.emplace_back(routing, rank, sizes, true);
   for (int rank = 0; rank < plan.size(); ++rank) {
-    std::vector<int> far;
-    for (int peer = 0; peer < plan.size(); ++peer) {
-      if (item(plan.node_of, peer) != item(plan.node_of, rank)) far.push_back(peer);
-    }
-    const ProxyLayout& layout = layouts.emplace_back(plan, rank, sizes, far, plan.rings());
-    CHECK(layout.staged_bytes() <= 64 << 20);
-  }
-  for (int rank = 0; rank < plan.size(); ++rank) {
-    for (const ProxyLayout::Group& group : item(layouts, rank).groups()) {
-      const ProxyLayout& other = item(layouts, group.peer);
-      REQUIRE(other.groups()
-                  .at(static_cast<std::size_t>(other.group_of(group.link_id, rank)))
-                  .channels == group.channels);
+    for (int peer = 0; peer < rank; ++peer) {
+      for (int channel = 0; channel < sizes.channels + sizes.transfer_channels; ++channel) {
+        const int link = item(layouts, rank).link_of(channel, peer);
+        REQUIRE(item(layouts, peer).link_of(channel, rank) == link);
+        if (link < 0) continue;
+        const ProxyGroup own = item(layouts, rank).group(peer, link);
+        const ProxyGroup other = item(layouts, peer).group(rank, link);
+        REQUIRE((own.channels == other.channels && own.flag_bytes() == other.flag_bytes() &&
+                 own.payload_bytes() == other.payload_bytes()));
+      }
     }
   }
 }

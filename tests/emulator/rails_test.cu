@@ -79,7 +79,6 @@ std::string run_on_rails(int hosts, ccl::Config config, int links_to_nvswitch = 
     failures.watch([&] {
       must(cudaSetDevice(rank % 2));
       comm = Comm{ccl::detail::item(bootstraps, rank), own};
-      if (rank == 0) description = comm.describe();
       const Workbench& bench = ccl::detail::item(benches, rank);
       const std::size_t count = medium * static_cast<std::size_t>(size);
       const std::span<float> in = filled(bench, count, rank);
@@ -89,6 +88,7 @@ std::string run_on_rails(int hosts, ccl::Config config, int links_to_nvswitch = 
       for (int peer = 0; peer < size; ++peer)
         expect_all(bench, out.subspan(medium * static_cast<std::size_t>(peer), medium), peer);
       expect_all(bench, in, size * (size - 1) / 2);
+      if (rank == 0) description = comm.describe();
       comm.barrier();
     });
   };

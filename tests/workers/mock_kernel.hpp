@@ -5,7 +5,6 @@
 #include <ccl/detail/device/proxy/proxy.hpp>
 #include <cstring>
 #include <memory>
-#include <numeric>
 #include <random>
 #include <thread>
 #include <vector>
@@ -20,40 +19,43 @@ class MockKernel {
   /// With `gdr`, the NIC accesses the payloads in place where it can, as it would on a GPU.
   MockKernel(detail::Core& core, bool gdr) : MockKernel{core, core, gdr} {}
   MockKernel(detail::Core& core, detail::Network& network, bool gdr)
-      : core_{core},
-        sizes_{4, 2, 1, 1, 1024, 16 << 10},
-        plan_{core.routing.plan},
-        layout_{wrapping(plan_), core.rank(), sizes_, peers(), 2} {
-    const std::size_t flags = layout_.flag_bytes();
-    const std::size_t payloads = layout_.staged_bytes();
-    memory_ = std::move(*detail::Mapping::anonymous(2 * flags + payloads));
-    std::byte* const start = memory_.data();
-    const detail::ProxyMemory memory{start, {start + flags, start + flags}, start + 2 * flags};
+      : core_{core}, proxy_{{core.membership, core.context, network, core.routing, {}}} {
+    std::vector<detail::ProxyGroup> groups;
+    for (const int peer : peers()) {
+      groups.push_back({peer, 0, 0, slots, first_count, {0, 2, 4}});
+      groups.push_back({peer, 1, 1, slots, first_count, {1}});
+    }
+    std::size_t flags = 0;
+    std::size_t payloads = 0;
+    for (const detail::ProxyGroup& group : groups) {
+      flags += group.flag_bytes();
+      payloads += group.payload_bytes();
+    }
+    memory_ = std::move(*detail::Mapping::anonymous(payloads + 2 * flags));
     if (gdr) {
-      std::vector<int> all(layout_.groups().size());
-      std::iota(all.begin(), all.end(), 0);
-      layout_.keep_on_device(all, memory.staged);
-      const auto registration = core.register_memory({{memory.staged, payloads}, {}, true, true});
+      const auto registration = core.register_memory({{memory_.data(), payloads}, {}, true, true});
       if (!registration) throw Error{registration.error()};
       registration_ = *registration;
     }
-    for (const int peer : peers()) {
-      for (int channel = 0; channel <= sizes_.channels; ++channel) {
-        const detail::Queue queue = layout_.queue(memory, channel, peer, true);
-        if (queue.inbox != nullptr) ends_.push_back({queue, channel, peer});
-      }
+    if (const MaybeError error = proxy_.start(1 + core.rank() % 2)) throw Error{*error};
+    std::byte* next = memory_.data();
+    const auto take = [&next](std::size_t bytes) { return std::exchange(next, next + bytes); };
+    for (detail::ProxyGroup& group : groups) group.payloads = take(group.payload_bytes());
+    for (detail::ProxyGroup& group : groups) {
+      group.outgoing = take(group.flag_bytes());
+      group.incoming.proxy = group.incoming.kernel = take(group.flag_bytes());
+      for (std::size_t index = 0; index < group.channels.size(); ++index)
+        ends_.push_back({group.queue(index, true), group.channels[index], group.peer});
+      proxy_.add(group).request();
     }
-    proxy_ =
-        std::move(*detail::Proxy::start({core.membership, core.context, network, core.routing, {}},
-                                        layout_, memory, 1 + core.rank() % 2));
-    proxy_->prepare({detail::algorithm_id<detail::OneShotAllReduce>}, sizes_.all_to_all_channels);
+    proxy_.wake(2);
   }
 
   /// Goes on until that many messages have been sent on every queue, and as many checked. Queues
   /// take turns at random, so some fill up while others drain.
   void run(std::uint32_t messages) {
     std::mt19937 random{static_cast<unsigned>(core_.rank())};
-    const std::uint32_t last = layout_.first_count() + messages;
+    const std::uint32_t last = first_count + messages;
     for (bool done = false; !done; std::this_thread::yield()) {
       if (const MaybeError error = core_.failure()) throw Error{*error};
       done = true;
@@ -80,10 +82,9 @@ class MockKernel {
     std::vector<std::uint64_t> words;
   };
 
-  static const detail::Plan& wrapping(detail::Plan& plan) {
-    plan.first_count = 0U - 16;
-    return plan;
-  }
+  static constexpr detail::SlotSizes slots{1024, 16 << 10};
+  /// The counts soon wrap.
+  static constexpr std::uint32_t first_count = 0U - 12;
 
   [[nodiscard]] std::vector<int> peers() const {
     std::vector<int> others;
@@ -93,22 +94,22 @@ class MockKernel {
     return others;
   }
 
-  [[nodiscard]] Payload payload_of(int from, int to, int channel, std::uint32_t count) const {
+  static Payload payload_of(int from, int to, int channel, std::uint32_t count) {
     std::mt19937_64 random{std::uint64_t{count} << 32 |
                            static_cast<unsigned>(from << 16 | to << 8 | channel)};
     const bool ll = random() % 2 == 0;
-    const std::size_t max_words = (ll ? sizes_.ll_payload : sizes_.simple_payload) / 8;
+    const std::size_t max_words = (ll ? slots.ll : slots.simple) / 8;
     const std::size_t words = random() % 3 == 0 ? max_words * (random() % 2) : random() % max_words;
     Payload made{ll, std::vector<std::uint64_t>(words, random())};
     for (std::size_t i = 0; i < words; ++i) made.words[i] += i;
     return made;
   }
 
-  [[nodiscard]] std::byte* slot(std::byte* ring, std::uint32_t count) const {
-    return ring + count % detail::queue_slots * layout_.ll_slot();
+  static std::byte* slot(std::byte* ring, std::uint32_t count) {
+    return ring + count % detail::queue_slots * slots.ll_slot();
   }
-  [[nodiscard]] std::byte* payload(std::byte* ring, std::uint32_t count) const {
-    return ring + count % detail::queue_slots * sizes_.simple_payload;
+  static std::byte* payload(std::byte* ring, std::uint32_t count) {
+    return ring + count % detail::queue_slots * slots.simple;
   }
 
   void send(End& end) const {
@@ -146,13 +147,10 @@ class MockKernel {
   }
 
   detail::Core& core_;
-  detail::QueueSizes sizes_;
-  detail::Plan plan_;
-  detail::ProxyLayout layout_;
   detail::Mapping memory_;
   std::shared_ptr<void> registration_;
   std::vector<End> ends_;
-  std::unique_ptr<detail::Proxy> proxy_;
+  detail::Proxy proxy_;
 };
 
 }  // namespace ccl::testing

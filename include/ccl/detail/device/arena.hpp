@@ -4,35 +4,40 @@
 
 #include "../tuning/executor_costs.hpp"
 #include "../util/function.hpp"
-#include "layout.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// The layout of a rank's arena, its one block of device memory. It is the same on every rank.
+/// The layout of the arenas of one node. An arena is a rank's one block of device memory: its
+/// tables, and an inbox for each queue from a rank of the node. All have the same size and tables.
 class ArenaLayout {
  public:
-  ArenaLayout(int size, const QueueSizes& sizes, int rings = 1)
-      : size_{size}, sizes_{sizes}, ll_slot_{header_bytes + 2 * sizes.ll_payload} {
-    const std::size_t slots = inboxes() * queue_slots;
+  /// `writers` are the ranks that may write into each other's arenas, in ascending order.
+  [[gnu::cold]] ArenaLayout(const Plan& plan, const QueueSizes& sizes, std::vector<int> writers)
+      : sizes_{sizes}, writers_{std::move(writers)} {
+    table_.size = plan.size();
+    table_.collective_channels = static_cast<std::uint8_t>(channels());
+    table_.all_to_all_channels = static_cast<std::uint8_t>(sizes.all_to_all_channels);
+    const Offsets slots = place_inboxes(plan);
     std::size_t end = 0;
-    const auto add = [&end](std::size_t needed) {
+    const auto add = [&end](int count, std::size_t each) {
+      const std::size_t needed = static_cast<std::size_t>(count) * each;
       return std::exchange(end, end + round_up<std::size_t>(needed, 256));
     };
-    extras = add(sizeof(DeviceCommExtras));
-    channel_states = add(all_channels() * sizeof(ChannelState));
-    queues = add(all_channels() * ranks() * sizeof(Queue));
-    windows = add(max_windows * ranks() * sizeof(std::uintptr_t));
-    const auto sets = static_cast<std::size_t>(count_queue_sets(size));
-    exits_ = add(sets * sizeof(KernelExit));
-    replayed_ = add(sets * sizeof(std::uint32_t));
-    const bool cached = size <= max_cached_ranks;
-    rings_ = add(cached ? 0 : static_cast<std::size_t>(rings) * ranks() * sizeof(int));
-    endpoints_ = add(cached ? 0 : all_channels() * ranks() * endpoint_bytes_per_rank);
-    parts = add(2 * ranks() * sizeof(Extent));
-    probes = add(ranks() * sizeof(Extent));
-    counter = add(sizeof(*BarrierArrival::counter));
-    ll_slots = add(slots * ll_slot_);
-    simple_slots = add(slots * sizes.simple_payload);
+    const int size = plan.size();
+    const int uncached = size > max_cached_ranks ? size : 0;
+    extras = add(1, sizeof(DeviceCommExtras));
+    channel_states = add(all_channels(), sizeof(ChannelState));
+    queues = add(table_.queue_index(all_channels(), 0, {}), sizeof(Queue));
+    rings_ = add(plan.rings() * uncached, sizeof(int));
+    probes = add(size, sizeof(Extent));
+    windows = add(max_windows * (size - uncached), sizeof(std::uintptr_t));
+    exits_ = add(count_queue_sets(size), sizeof(KernelExit));
+    replayed_ = add(count_queue_sets(size), sizeof(std::uint32_t));
+    endpoints_ = add(sizes.all_to_all_channels * uncached, endpoint_bytes_per_rank);
+    parts = add(2 * size, sizeof(Extent));
+    counter = add(1, sizeof(*BarrierArrival::counter));
+    ll_slots = add(1, slots.ll);
+    simple_slots = add(1, slots.simple);
     bytes = end;
   }
 
@@ -41,83 +46,77 @@ class ArenaLayout {
   [[nodiscard]] const QueueSizes& sizes() const { return sizes_; }
 
   [[nodiscard]] DeviceComm device_comm(std::byte* own, int rank) const {
-    return {reinterpret_cast<Queue*>(own + queues),
-            reinterpret_cast<ChannelState*>(own + channel_states),
-            reinterpret_cast<DeviceCommExtras*>(own + extras),
-            rank,
-            size_,
-            static_cast<std::uint32_t>(ll_slot_),
-            static_cast<std::uint32_t>(sizes_.simple_payload),
-            false,
-            reinterpret_cast<KernelExit*>(own + exits_)};
-  }
-
-  /// Returns the initial contents of a rank's arena, up to `probes`. `queue_to` takes a channel and
-  /// a peer.
-  [[nodiscard]] Bytes image(std::byte* own, int rank, const Plan& plan, DeviceCommExtras initial,
-                            const Function<Queue(int, int)>& queue_to) const {
-    Bytes out(probes);
-    const auto put = [&out]<class T>(std::size_t table, std::size_t index, const T& value) {
-      std::memcpy(out.data() + table + index * sizeof(T), &value, sizeof(T));
-    };
-
-    initial.windows = reinterpret_cast<const std::uintptr_t*>(own + windows);
-    initial.queues = reinterpret_cast<const Queue*>(own + queues);
-    initial.replayed = reinterpret_cast<std::uint32_t*>(own + replayed_);
-    initial.size = size_;
-    initial.channels = static_cast<int>(all_channels());
-    initial.ll_slot_bytes = static_cast<std::uint32_t>(ll_slot_);
-    put(extras, 0, initial);
-    for (int channel = 0; channel < channels() + sizes_.transfer_channels; ++channel) {
-      ChannelState state{.calls = channel < channels() ? plan.first_count : 0,
-                         .position = plan.place(rank, channel)};
-      std::copy_n(std::exchange(state.position.ring, nullptr),
-                  min(size_, static_cast<int>(std::size(state.ring))), state.ring);
-      if (size_ > max_cached_ranks) {
-        const std::size_t ring =
-            rings_ + static_cast<std::size_t>(channel % plan.rings()) * ranks() * sizeof(int);
-        std::memcpy(out.data() + ring, item(plan.orders, channel % plan.rings()).data(),
-                    ranks() * sizeof(int));
-        state.position.ring = reinterpret_cast<const int*>(own + ring);
-        state.endpoints = own + endpoints_ + queue_index(channel, 0) * endpoint_bytes_per_rank;
-      }
-      put(channel_states, static_cast<std::size_t>(channel), state);
-      for (int peer = 0; peer < size_; ++peer) {
-        if (peer == rank && channel < channels()) continue;
-        Queue queue = queue_to(channel, peer);
-        // A failed kernel closes all of its channel's queues, so an unused queue points to itself.
-        if (queue.remote == nullptr)
-          queue.remote = reinterpret_cast<Queue*>(own + queues) + queue_index(channel, peer);
-        put(queues, queue_index(channel, peer), queue);
-      }
-    }
-    return out;
+    DeviceComm comm = table_;
+    comm.queues = reinterpret_cast<Queue*>(own + queues);
+    comm.channels = reinterpret_cast<ChannelState*>(own + channel_states);
+    comm.extras = reinterpret_cast<DeviceCommExtras*>(own + extras);
+    comm.exits = reinterpret_cast<KernelExit*>(own + exits_);
+    comm.rank = rank;
+    return comm;
   }
 
   /// A rank whose arena is mapped here.
   struct End {
     std::byte* arena;
     int rank;
-    /// The rank's index among those that may write into each other's arenas.
-    int inbox;
   };
 
-  [[nodiscard]] Queue queue(End own, End other, int channel, const Plan& plan) const {
-    // The counters start past the values at which slots are cleared, since fresh slots are clear.
-    const std::uint32_t count = plan.first_count + queue_slots;
-    const std::size_t in = first_slot(channel, own.inbox, other.inbox);
-    const std::size_t out = first_slot(channel, other.inbox, own.inbox);
-    return {
-        .sent = count,
-        .received = count,
-        .acknowledged = count,
-        .inbox = own.arena + ll_slots + in * ll_slot_,
-        .outbox = other.arena + ll_slots + out * ll_slot_,
-        .simple_inbox = own.arena + simple_slots + in * sizes_.simple_payload,
-        .simple_outbox = other.arena + simple_slots + out * sizes_.simple_payload,
-        .remote = reinterpret_cast<Queue*>(other.arena + queues) + queue_index(channel, own.rank),
-        .simple_slot_bytes = static_cast<std::uint32_t>(sizes_.simple_payload),
-        .ll_slot_bytes = static_cast<std::uint32_t>(ll_slot_)};
+  /// Returns where the rank keeps a queue, or null if the channel has none to that peer.
+  [[nodiscard]] Queue* stored_queue(End own, int channel, int peer) const {
+    const int index = table_.queue_index(channel, peer, inboxes(own.rank, channel).position);
+    return index < 0 ? nullptr : reinterpret_cast<Queue*>(own.arena + queues) + index;
+  }
+
+  /// Returns the initial contents of a rank's arena, up to `probes`. `queue_to` takes a channel and
+  /// a peer, and may return an empty queue if that is made later.
+  [[nodiscard, gnu::cold]] Bytes image(End own, const Plan& plan, DeviceCommExtras initial,
+                                       const Function<Queue(int, int)>& queue_to) const {
+    Bytes out(probes);
+    const auto put = [&]<class T>(const T* address, const T& value) {
+      const auto offset = reinterpret_cast<const std::byte*>(address) - own.arena;
+      std::memcpy(out.data() + offset, &value, sizeof(T));
+    };
+    const DeviceComm comm = device_comm(own.arena, own.rank);
+    initial.windows = reinterpret_cast<const std::uintptr_t*>(own.arena + windows);
+    initial.queues = comm.queues;
+    initial.replayed = reinterpret_cast<std::uint32_t*>(own.arena + replayed_);
+    initial.size = comm.size;
+    initial.channels = all_channels();
+    put(comm.extras, initial);
+    for (int channel = 0; channel < all_channels(); ++channel) {
+      const Position& position = inboxes(own.rank, channel).position;
+      ChannelState state{.calls = channel < channels() ? plan.first_count : 0,
+                         .position = position};
+      store_ring(state, channel, plan, own.arena, out);
+      put(comm.channels + channel, state);
+      for (int peer = 0; peer < comm.size; ++peer) {
+        Queue* const stored = stored_queue(own, channel, peer);
+        if (stored == nullptr) continue;
+        const bool exists = sizes_.kind_of(position, channel, peer) != QueueKind::none;
+        Queue queue = exists ? queue_to(channel, peer) : Queue{};
+        // The counters start past the values at which slots are cleared, since fresh slots are
+        // clear.
+        queue.sent = queue.received = queue.acknowledged = plan.first_count + queue_slots;
+        // A failed kernel closes all of its channel's queues, so an unused queue points to itself.
+        if (queue.remote == nullptr) queue.remote = stored;
+        put(stored, queue);
+      }
+    }
+    return out;
+  }
+
+  [[nodiscard]] Queue queue(End own, End other, int channel) const {
+    const Position& position = inboxes(own.rank, channel).position;
+    const SlotSizes slots = sizes_.slots(sizes_.kind_of(position, channel, other.rank));
+    const Offsets in = inbox(inboxes(own.rank, channel), channel, writer_index(other.rank));
+    const Offsets out = inbox(inboxes(other.rank, channel), channel, writer_index(own.rank));
+    return {.inbox = own.arena + ll_slots + in.ll,
+            .outbox = other.arena + ll_slots + out.ll,
+            .simple_inbox = own.arena + simple_slots + in.simple,
+            .simple_outbox = other.arena + simple_slots + out.simple,
+            .remote = stored_queue(other, channel, own.rank),
+            .simple_slot_bytes = static_cast<std::uint32_t>(slots.simple),
+            .ll_slot_bytes = static_cast<std::uint32_t>(slots.ll_slot())};
   }
 
   // These are offsets in the arena. All before `simple_slots` must start as zero or as in the
@@ -125,42 +124,110 @@ class ArenaLayout {
   std::size_t extras = 0;
   std::size_t channel_states = 0;
   std::size_t queues = 0;
+  std::size_t probes = 0;
   std::size_t windows = 0;
   std::size_t parts = 0;
-  std::size_t probes = 0;
   std::size_t counter = 0;
   std::size_t ll_slots = 0;
   std::size_t simple_slots = 0;
   std::size_t bytes = 0;
 
  private:
-  [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(size_); }
-  [[nodiscard]] std::size_t all_channels() const {
-    return static_cast<std::size_t>(channels()) +
-           static_cast<std::size_t>(sizes_.transfer_channels);
-  }
-  [[nodiscard]] std::size_t inboxes() const {
-    return all_channels() * static_cast<std::size_t>(sizes_.mapped_ranks) -
-           static_cast<std::size_t>(channels());
+  /// A place among the LL slots, and one among the Simple slots.
+  struct Offsets {
+    std::size_t ll = 0;
+    std::size_t simple = 0;
+
+    void add(int count, SlotSizes slots) {
+      ll += static_cast<std::size_t>(count) * slots.ll_bytes();
+      simple += static_cast<std::size_t>(count) * slots.simple_bytes();
+    }
+  };
+
+  /// One rank's inboxes of one channel, which lie in the order of their writers.
+  struct Inboxes {
+    Position position;
+    Offsets start;
+  };
+
+  [[nodiscard]] int all_channels() const { return channels() + sizes_.transfer_channels; }
+
+  /// Returns -1 for a rank that is not among the writers.
+  [[nodiscard]] int writer_index(int rank) const {
+    const auto found = std::lower_bound(writers_.begin(), writers_.end(), rank);
+    return found != writers_.end() && *found == rank ? static_cast<int>(found - writers_.begin())
+                                                     : -1;
   }
 
-  [[nodiscard]] std::size_t queue_index(int channel, int peer) const {
-    return static_cast<std::size_t>(channel) * ranks() + static_cast<std::size_t>(peer);
+  [[nodiscard]] const Inboxes& inboxes(int owner, int channel) const {
+    return item(inboxes_, writer_index(owner) * all_channels() + channel);
   }
 
-  /// Only transfers go from a rank to itself.
-  [[nodiscard]] std::size_t first_slot(int channel, int owner, int sender) const {
-    const int own_before = channel >= channels() ? channels() : channel + (sender > owner ? 1 : 0);
-    const int inbox = channel * sizes_.mapped_ranks + sender - own_before;
-    return static_cast<std::size_t>(inbox) * queue_slots;
+  /// Returns where the inbox for the writer with that index starts.
+  [[nodiscard]] Offsets inbox(const Inboxes& all, int channel, int writer) const {
+    Offsets offsets = all.start;
+    if (channel >= channels())
+      return offsets.add(writer, sizes_.slots(QueueKind::transfer)), offsets;
+    const Position& position = all.position;
+    // Only transfers go from a rank to itself.
+    int others = writer - (writer_index(position.rank) < writer ? 1 : 0);
+    for (int slot = 0; slot < max_neighbours; ++slot) {
+      const int peer = neighbour_in(position, slot);
+      const int index = writer_index(peer);
+      if (index < 0 || index >= writer || peer == position.rank ||
+          neighbour_slot(position, peer) != slot)
+        continue;
+      offsets.add(1, sizes_.slots(sizes_.kind_of(position, channel, peer)));
+      --others;
+    }
+    if (channel < sizes_.all_to_all_channels) offsets.add(others, sizes_.slots(QueueKind::direct));
+    return offsets;
   }
 
-  int size_;
+  /// Returns the most room that any rank's inboxes take.
+  Offsets place_inboxes(const Plan& plan) {
+    Offsets most;
+    for (const int owner : writers_) {
+      Offsets end;
+      for (int channel = 0; channel < all_channels(); ++channel) {
+        // Transfers follow no ring or tree.
+        inboxes_.push_back(
+            {channel < channels() ? plan.place(owner, channel) : Position{owner, plan.size()},
+             end});
+        // Graphs may keep the layout for longer than the plan lives.
+        inboxes_.back().position.ring = nullptr;
+        end = inbox(inboxes_.back(), channel, count_of(writers_));
+      }
+      most = {max(most.ll, end.ll), max(most.simple, end.simple)};
+    }
+    return most;
+  }
+
+  /// A ring that does not fit the channel's state lies in `image`, beside room for its endpoints.
+  void store_ring(ChannelState& state, int channel, const Plan& plan, std::byte* arena,
+                  Bytes& image) const {
+    const std::vector<int>& ring = item(plan.orders, channel % plan.rings());
+    std::copy_n(ring.begin(), min(ring.size(), std::size(state.ring)), state.ring);
+    if (plan.size() <= max_cached_ranks) return;
+    const std::size_t ring_bytes = ring.size() * sizeof(int);
+    const std::size_t offset =
+        rings_ + static_cast<std::size_t>(channel % plan.rings()) * ring_bytes;
+    std::memcpy(image.data() + offset, ring.data(), ring_bytes);
+    state.position.ring = reinterpret_cast<const int*>(arena + offset);
+    if (channel >= sizes_.all_to_all_channels) return;
+    state.endpoints = arena + endpoints_ +
+                      static_cast<std::size_t>(channel) * ring.size() * endpoint_bytes_per_rank;
+  }
+
   QueueSizes sizes_;
-  std::size_t ll_slot_;
+  std::vector<int> writers_;
+  /// By writer and then by channel.
+  std::vector<Inboxes> inboxes_;
+  /// Has only the members that index the table of queues.
+  DeviceComm table_{};
+  std::size_t rings_ = 0;
   std::size_t exits_ = 0;
   std::size_t replayed_ = 0;
-  std::size_t rings_ = 0;
   std::size_t endpoints_ = 0;
 };
 

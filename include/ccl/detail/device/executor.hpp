@@ -218,7 +218,8 @@ class CudaExecutor final : public DeviceExecutor {
   }
 
   [[nodiscard]] bool zero_copy() const {
-    return membership_.config.zero_copy.value_or(true) && !takes_turns();
+    return membership_.config.zero_copy.value_or(true) && !takes_turns() &&
+           fabric_.peers.size <= max_cached_ranks;
   }
 
   [[nodiscard]] std::string describe_host_queues() const {
@@ -230,13 +231,13 @@ class CudaExecutor final : public DeviceExecutor {
 
   [[nodiscard]] std::string describe_proxy() const {
     if (!fabric_.proxy) return {};
-    const ProxyResources& proxy = fabric_.resources->proxy;
-    return text("device proxy: for ranks{}; payloads {}; flags {}\n",
-                rank_list_text(fabric_.peers.proxied_peers()), proxy.payloads, proxy.flags);
+    return text("device proxy: for ranks{}; {}\n", rank_list_text(fabric_.peers.proxied_peers()),
+                fabric_.resources->proxy.describe());
   }
 
   [[nodiscard]] const char* zero_copy_scope() const {
     if (takes_turns()) return "off, because the processes take turns on one GPU";
+    if (control_.size() > max_cached_ranks) return "off, because there are more than 32 ranks";
     if (!zero_copy()) return "off, because CCL_ZERO_COPY is 0";
     if (!fabric_.all_mapped) return "off, because not all GPUs reach each other";
     return fabric_.shared_addresses ? "between the user's buffers" : "between registered buffers";

@@ -2,7 +2,6 @@
 
 #include "../transport/p2p/peer_memory.hpp"
 #include "../tuning/queue_sizes.hpp"
-#include "layout.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -23,10 +22,9 @@ class HostQueues {
                                    int device, const QueueSizes& sizes, const Plan& plan, int rank,
                                    std::vector<int>& peers, bool accept) {
     if (peers.empty()) return {};
-    sizes_ = sizes;
     // The counters start past the values at which slots are cleared, since fresh slots are clear.
     first_count_ = plan.first_count + queue_slots;
-    choose_channels(plan, rank, peers);
+    choose_channels(sizes, plan, rank, peers);
     for (Pair& pair : pairs_) {
       if (accept) pair.inbox = keep(create_inbox(driver, device, pair), rank, pair.peer);
       if (MaybeError error = offer_memory(exchange, pair.peer, pair.inbox)) return error;
@@ -49,11 +47,10 @@ class HostQueues {
   /// Returns an empty queue if the channel has none to this peer.
   [[nodiscard]] Queue queue(int channel, int peer) const {
     const Pair& pair = pair_with(peer);
-    const int found = index_of(pair.channels, channel);
-    if (found < 0) return {};
-    const auto index = static_cast<std::size_t>(found);
-    const std::size_t flags = index * flags_stride();
-    const std::size_t payloads = flag_bytes(pair) + index * queue_slots * sizes_.simple_payload;
+    const auto found = std::ranges::find(pair.queues, channel, &Placed::channel);
+    if (found == pair.queues.end()) return {};
+    const std::size_t flags = found->flags;
+    const std::size_t payloads = flag_bytes(pair) + found->payloads;
     std::byte* const in = pair.inbox->data();
     std::byte* const out = pair.outbox->data();
     return {.sent = first_count_,
@@ -65,8 +62,8 @@ class HostQueues {
             .simple_outbox = out + payloads,
             .remote = reinterpret_cast<Queue*>(out + flags),
             .forwarded = &reinterpret_cast<const Queue*>(in + flags)->acknowledged,
-            .simple_slot_bytes = static_cast<std::uint32_t>(sizes_.simple_payload),
-            .ll_slot_bytes = static_cast<std::uint32_t>(ll_slot())};
+            .simple_slot_bytes = static_cast<std::uint32_t>(found->slots.simple),
+            .ll_slot_bytes = static_cast<std::uint32_t>(found->slots.ll_slot())};
   }
 
   /// Returns the size of this rank's inboxes.
@@ -81,23 +78,35 @@ class HostQueues {
   static constexpr std::size_t counter_bytes = 128;
   static_assert(sizeof(Queue) <= counter_bytes);
 
-  /// The peer has the same channels.
+  /// A queue, and where its counters and its Simple slots start among those of its inbox.
+  struct Placed {
+    int channel;
+    SlotSizes slots;
+    std::size_t flags;
+    std::size_t payloads;
+  };
+
+  /// The peer has the same queues.
   struct Pair {
     int peer;
-    std::vector<int> channels{};
+    std::vector<Placed> queues{};
+    std::size_t flags = 0;
+    std::size_t payloads = 0;
     std::shared_ptr<ShareableMemory> inbox{};
     std::shared_ptr<ShareableMemory> outbox{};
   };
 
-  void choose_channels(const Plan& plan, int rank, const std::vector<int>& peers) {
+  void choose_channels(const QueueSizes& sizes, const Plan& plan, int rank,
+                       const std::vector<int>& peers) {
     for (const int peer : peers) pairs_.push_back({peer});
-    for (int channel = 0; channel < sizes_.channels + sizes_.transfer_channels; ++channel) {
+    for (int channel = 0; channel < sizes.channels + sizes.transfer_channels; ++channel) {
       const Position own = plan.place(rank, channel);
       for (Pair& pair : pairs_) {
-        if (channel < sizes_.all_to_all_channels || channel >= sizes_.channels ||
-            pair.peer == own.previous || pair.peer == own.next || pair.peer == own.parent ||
-            own.children.index_of(pair.peer) >= 0)
-          pair.channels.push_back(channel);
+        const SlotSizes slots = sizes.slots(sizes.kind_of(own, channel, pair.peer));
+        if (slots.simple == 0) continue;
+        pair.queues.push_back({channel, slots, pair.flags, pair.payloads});
+        pair.flags += counter_bytes + slots.ll_bytes();
+        pair.payloads += slots.simple_bytes();
       }
     }
   }
@@ -108,8 +117,8 @@ class HostQueues {
     if (!inbox) return inbox;
     std::byte* const flags = (*inbox)->host_data();
     std::memset(flags, 0, flag_bytes(pair));
-    for (std::size_t index = 0; index < pair.channels.size(); ++index)
-      new (flags + index * flags_stride()) Queue{.acknowledged = first_count_};
+    for (const Placed& queue : pair.queues)
+      new (flags + queue.flags) Queue{.acknowledged = first_count_};
     return inbox;
   }
 
@@ -123,17 +132,12 @@ class HostQueues {
     return *std::ranges::lower_bound(pairs_, peer, {}, &Pair::peer);
   }
 
-  [[nodiscard]] std::size_t ll_slot() const { return header_bytes + 2 * sizes_.ll_payload; }
-  [[nodiscard]] std::size_t flags_stride() const { return counter_bytes + queue_slots * ll_slot(); }
   /// An inbox starts with all its counters, headers and LL slots. The Simple slots follow.
-  [[nodiscard]] std::size_t flag_bytes(const Pair& pair) const {
-    return round_up<std::size_t>(pair.channels.size() * flags_stride(), 4096);
+  static std::size_t flag_bytes(const Pair& pair) {
+    return round_up<std::size_t>(pair.flags, 4096);
   }
-  [[nodiscard]] std::size_t bytes(const Pair& pair) const {
-    return flag_bytes(pair) + pair.channels.size() * queue_slots * sizes_.simple_payload;
-  }
+  static std::size_t bytes(const Pair& pair) { return flag_bytes(pair) + pair.payloads; }
 
-  QueueSizes sizes_{};
   std::uint32_t first_count_ = 0;
   std::vector<Pair> pairs_;
 };

@@ -23,7 +23,8 @@ inline MaybeError load_kernel(const void* kernel) {
 }
 
 inline MaybeError load_registered_kernels() {
-  std::vector<const void*> kernels{KernelRegistry::arrive, KernelRegistry::upload};
+  std::vector<const void*> kernels{KernelRegistry::arrive, KernelRegistry::upload,
+                                   KernelRegistry::install};
   for (const KernelRegistry* entry = KernelRegistry::first; entry != nullptr; entry = entry->next) {
     const KernelSet& set = entry->kernels;
     kernels.insert(kernels.end(), set.ll_small.begin(), set.ll_small.end());

@@ -46,6 +46,7 @@ struct __attribute__((visibility("hidden"))) KernelRegistry {
   /// then makes no device call.
   static inline const void* upload = nullptr;
   static inline const void* arrive = nullptr;
+  static inline const void* install = nullptr;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -52,7 +52,9 @@ class KernelWatch {
   }
 
   /// A failed kernel waits until its peers have left its buffers, which a dead peer never confirms.
+  /// Only zero copy lets them in.
   void publish_dead_ranks() {
+    if (control_.size() > max_cached_ranks) return;
     std::uint64_t dead = 0;
     for (int peer = 0; peer < control_.size(); ++peer) {
       if (control_.mailbox_of(peer) != nullptr) continue;
@@ -180,7 +182,8 @@ class KernelWatch {
   std::atomic<bool> forwarded_{false};
   /// Only the control thread uses these.
   std::array<Stall, stall_kinds> stalls_{};
-  std::array<int, max_device_ranks> reports_since_leaving_{};
+  std::vector<int> reports_since_leaving_ =
+      std::vector<int>(static_cast<std::size_t>(control_.size()));
 };
 
 }  // namespace ccl::inline v1::detail

@@ -80,6 +80,8 @@ struct __attribute__((visibility("hidden"))) KernelsOf {
     KernelRegistry::upload = kernel_address(&kernels::upload_kernel<PartTable>);
 [[gnu::visibility("hidden")]] inline const void* const arrive_registration =
     KernelRegistry::arrive = kernel_address(&kernels::arrive_kernel<BarrierArrival>);
+[[gnu::visibility("hidden")]] inline const void* const install_registration =
+    KernelRegistry::install = kernel_address(&kernels::install_kernel<QueueBatch>);
 
 }  // namespace ccl::inline v1::detail
 

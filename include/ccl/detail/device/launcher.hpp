@@ -1,6 +1,7 @@
 #pragma once
 
 #include "planner.hpp"
+#include "transfer_order.hpp"
 #include "windows.hpp"
 
 namespace ccl::inline v1::detail {
@@ -32,16 +33,15 @@ class KernelLauncher {
     const Result<Capture> capture = Capture::of(stream);
     if (!capture) return capture.error();
     const bool transfers = jobs.front().call.is_transfer();
-    queue_sets_.clear();
-    for (const DeviceCall& job : jobs) {
-      if (index_of(queue_sets_, queue_set_of(job)) < 0) queue_sets_.push_back(queue_set_of(job));
-    }
+    if (transfers) transfer_order_.sort(jobs);
+    queue_sets_ = transfers ? transfer_order_.queue_sets() : std::span{&collective_queue_set, 1};
     if (MaybeError error = graphs_.attach(*capture)) return error;
     for (const DeviceCall& job : jobs) record(job.call, capture->id != 0);
+    capture_ = capture->id;
     const auto lock = order_->lock();
     if (MaybeError error = order_->before_launch(queue_sets_, stream, *capture)) return error;
-    if (MaybeError error = transfers ? launch_transfers(jobs, stream, alone, capture->id != 0)
-                                     : launch_collectives(jobs, stream)) {
+    if (MaybeError error =
+            transfers ? launch_transfers(jobs, stream, alone) : launch_collectives(jobs, stream)) {
       return error;
     }
     return order_->after_launch(queue_sets_, stream, *capture);
@@ -50,11 +50,7 @@ class KernelLauncher {
  private:
   /// Fewer calls than this are faster launched one by one than as a long list.
   static constexpr std::size_t min_batched = 4;
-
-  static int queue_set_of(const DeviceCall& job) {
-    return job.call.is_transfer() ? transfer_queue_set(job.call.peer, job.call.sends)
-                                  : collective_queue_set;
-  }
+  static constexpr int small_blocks_a_processor = 4;
 
   void record(const Call& call, bool captured) {
     Signature signature = call.signature;
@@ -72,7 +68,28 @@ class KernelLauncher {
     return job.reduction.empty() ? nothing.data() : job.reduction.data();
   }
 
-  LaunchPlan plan(const DeviceCall& job) { return planner_.plan(job, windows_.may_share()); }
+  LaunchPlan plan(const DeviceCall& job) {
+    return planner_.plan(job, windows_.may_share() && fabric_.peers.size <= max_cached_ranks);
+  }
+
+  Work plan_transfer(const DeviceCall& job) {
+    const Call& call = job.call;
+    Work work = plan(job).work;
+    work.captured = capture_ != 0;
+    work.first_channel = static_cast<std::uint16_t>(resources_.layout.channels());
+    if (!fabric_.proxy || !fabric_.proxy->serves(call.peer)) return work;
+    const Choice choice =
+        choose_proxied_transfer(fabric_.proxy->transfers_to(call.peer), call.signature.bytes());
+    work.protocol = choice.ll ? Protocol::ll : Protocol::simple;
+    work.slicing = slice_call(call, work.schedule.algorithm, fabric_.peers.size,
+                              {choice.channels, job.kernels->granule, choice.chunk});
+    return work;
+  }
+
+  /// Puts the queues in place that the prepared works are the first to use.
+  MaybeError install_queues(Stream stream) {
+    return fabric_.proxy ? fabric_.proxy->install(queue_sets_, stream, capture_) : MaybeError{};
+  }
 
   /// Has the proxy make the links that the work needs, and traces it.
   void prepare(const DeviceCall& job, const Work& work) const {
@@ -118,6 +135,7 @@ class KernelLauncher {
     Work& work = planned.work;
     if (work.protocol == Protocol::zero_copy) expose_buffers(work);
     prepare(job, work);
+    if (MaybeError error = install_queues(stream)) return error;
     if (!job.call.parts.empty()) {
       std::byte* const table = resources_.own(resources_.layout.parts);
       work.slicing.table = reinterpret_cast<const Extent*>(table);
@@ -171,83 +189,40 @@ class KernelLauncher {
       blocks = std::max(blocks, work.slicing.channels);
       threads = std::max(threads, planner_.ll_threads(work));
     }
+    if (MaybeError error = install_queues(stream)) return error;
     return launch_kernel(jobs.front().kernels->ll_batch, blocks, threads, stream,
                          &resources_.device_comm, &list, reduction_of(jobs.front()));
   }
 
-  /// Launches the first transfer of every queue set, then the second, and so on. So in a group that
-  /// needs several launches, a receive never waits behind the sends that it would make room for.
-  MaybeError launch_transfers(std::span<const DeviceCall> jobs, Stream stream, bool alone,
-                              bool captured) {
-    std::array<int, max_queue_sets> seen{};
-    ordered_.clear();
-    for (const DeviceCall& job : jobs) {
-      ordered_.emplace_back(seen[static_cast<std::size_t>(queue_set_of(job))]++, &job);
-    }
-    std::sort(ordered_.begin(), ordered_.end());
+  MaybeError launch_transfers(std::span<const DeviceCall> jobs, Stream stream, bool alone) {
     const auto sends = [](const DeviceCall& job) { return job.call.sends; };
     const bool exchanges = std::ranges::any_of(jobs, sends) && !std::ranges::all_of(jobs, sends);
     // Other ranks' kernels must fit on a shared GPU beside transfers that may wait for long.
     const int channels = resources_.layout.channels();
-    const int block_limit =
+    const TransferOrder::Blocks limits{
+        channels,
         fabric_.shares_gpu && !(alone && exchanges)
-            ? QueueSizes::guaranteed_transfer_channels(channels, resources_.device_comm.size)
-            : channels;
-    for (std::span rest{ordered_}; !rest.empty();) {
-      std::size_t count = std::min<std::size_t>(rest.size(), LongWorkList::capacity);
-      while (count < rest.size() && rest[count].first == rest[count - 1].first) --count;
-      if (MaybeError error = launch_transfer_list(rest.first(count), block_limit, stream, captured))
+            ? QueueSizes::guaranteed_transfer_channels(channels, fabric_.peers.size)
+            : channels,
+        small_blocks_a_processor * fabric_.processors};
+    for (std::span rest = transfer_order_.transfers(); !rest.empty();) {
+      const std::span launched = rest.first(TransferOrder::count_for_launch(rest));
+      rest = rest.subspan(launched.size());
+      LongWorkList& list = empty_list();
+      for (const TransferOrder::Transfer& transfer : launched)
+        prepare(*transfer.job, list.works[list.count++] = plan_transfer(*transfer.job));
+      if (MaybeError error = install_queues(stream)) return error;
+      const int blocks = transfer_order_.assign_blocks(launched, list.works, limits);
+      // More blocks than this rank's share of the GPU fit only if they are smaller.
+      const int threads = block_threads / (blocks > channels ? small_blocks_a_processor : 1);
+      // A short list has the same layout as the start of a long one.
+      const KernelSet& kernels = *jobs.front().kernels;
+      const bool few = list.count <= ShortWorkList::capacity;
+      if (MaybeError error = launch_kernel(few ? kernels.few_transfers : kernels.many_transfers,
+                                           blocks, threads, stream, &resources_.device_comm, &list))
         return error;
-      rest = rest.subspan(count);
     }
     return {};
-  }
-
-  /// A transfer, and how many of its queue set come before it in the group.
-  using OrderedJob = std::pair<int, const DeviceCall*>;
-
-  MaybeError launch_transfer_list(std::span<const OrderedJob> jobs, int block_limit, Stream stream,
-                                  bool captured) {
-    LongWorkList& list = empty_list();
-    std::array<int, max_queue_sets> blocks_of_set{};
-    for (const auto& [order, job] : jobs) {
-      Work& work = list.works[list.count++] = plan(*job).work;
-      work.captured = captured;
-      prepare(*job, work);
-      int& wanted = item(blocks_of_set, queue_set_of(*job));
-      wanted = std::max(wanted, work.slicing.channels);
-    }
-    // Receives from one peer into one buffer keep their order only within one block.
-    for (std::size_t later = 0; later < jobs.size(); ++later) {
-      const DeviceCall& job = *jobs[later].second;
-      if (jobs[later].first == 0 || job.call.sends) continue;
-      for (const auto& [order, earlier] : jobs.first(later)) {
-        if (queue_set_of(*earlier) == queue_set_of(job) && job.call.conflicts_with(earlier->call))
-          item(blocks_of_set, queue_set_of(job)) = 1;
-      }
-    }
-    // The queue sets share this rank's part of the GPU, but each needs a block.
-    const int sets = max_queue_sets - static_cast<int>(std::ranges::count(blocks_of_set, 0));
-    const int max_blocks = std::clamp(resources_.layout.channels() / sets, 1, block_limit);
-    std::array<int, max_queue_sets> first_blocks{};
-    int blocks = 0;
-    for (std::size_t set = 0; set < first_blocks.size(); ++set) {
-      blocks_of_set[set] = std::min(blocks_of_set[set], max_blocks);
-      first_blocks[set] = std::exchange(blocks, blocks + blocks_of_set[set]);
-    }
-    for (std::size_t i = 0; i < jobs.size(); ++i) {
-      const auto set = static_cast<std::size_t>(queue_set_of(*jobs[i].second));
-      list.works[i].first_block = static_cast<std::uint16_t>(first_blocks[set]);
-      list.works[i].blocks = static_cast<std::uint16_t>(blocks_of_set[set]);
-      list.works[i].first_channel = static_cast<std::uint16_t>(resources_.layout.channels());
-    }
-    // A short list has the same layout as the start of a long one.
-    const DeviceCall& any = *jobs.front().second;
-    const bool few = list.count <= ShortWorkList::capacity;
-    // More blocks than this rank's share of the GPU fit only if they are smaller.
-    const int threads = blocks > resources_.layout.channels() ? block_threads / 4 : block_threads;
-    return launch_kernel(few ? any.kernels->few_transfers : any.kernels->many_transfers, blocks,
-                         threads, stream, &resources_.device_comm, &list);
   }
 
   LongWorkList& empty_list() {
@@ -266,8 +241,10 @@ class KernelLauncher {
   std::shared_ptr<StreamOrder> order_;
   GraphKeepAlive graphs_;
   std::uint32_t last_call_;
-  std::vector<int> queue_sets_;
-  std::vector<OrderedJob> ordered_;
+  TransferOrder transfer_order_{fabric_.peers.rank, fabric_.peers.size};
+  /// The queue sets of the calls that are being launched, and the ID of their capture or 0.
+  std::span<const int> queue_sets_;
+  unsigned long long capture_ = 0;
   std::unique_ptr<LongWorkList> list_;
 };
 

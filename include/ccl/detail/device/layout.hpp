@@ -24,7 +24,6 @@ inline constexpr std::uint8_t poison_byte = 0xff;
 /// The kernels of one queue set run one after the other. There is a set for the collectives, one
 /// for the sends to each peer, and one for the receives from each peer.
 inline constexpr int collective_queue_set = 0;
-inline constexpr int max_queue_sets = 1 + 2 * max_device_ranks;
 
 constexpr int count_queue_sets(int size) { return 1 + 2 * size; }
 
@@ -70,6 +69,24 @@ CCL_HOST_DEVICE constexpr bool must_clear_slot(std::uint32_t count) {
 CCL_HOST_DEVICE constexpr std::uint32_t flag_of(std::uint32_t count) { return count | 0x80000000U; }
 
 inline constexpr std::size_t endpoint_bytes_per_rank = 128;
+
+/// A rank's neighbours in a channel have slots: two in the ring, and then those in the tree.
+inline constexpr int ring_neighbours = 2;
+inline constexpr int max_neighbours = 6;
+
+/// Returns -1 for an empty slot.
+CCL_HOST_DEVICE constexpr int neighbour_in(const Position& me, int slot) {
+  if (slot > ring_neighbours) return me.children[slot - ring_neighbours - 1];
+  return slot == 0 ? me.previous : (slot == 1 ? me.next : me.parent);
+}
+
+/// Returns the first slot that has the peer, or -1 if it is no neighbour.
+CCL_HOST_DEVICE constexpr int neighbour_slot(const Position& me, int peer) {
+  for (int slot = 0; slot < max_neighbours; ++slot) {
+    if (neighbour_in(me, slot) == peer) return slot;
+  }
+  return -1;
+}
 
 /// A channel's state in device memory.
 struct alignas(64) ChannelState {
@@ -166,7 +183,6 @@ struct DeviceCommExtras {
   int size = 0;
   /// The number of channels, including those for transfers.
   int channels = 0;
-  std::uint32_t ll_slot_bytes = 0;
   /// The one thread that reports a fault sets it.
   std::uint32_t fault_claim = 0;
   /// When each stall report is next due. The thread that writes a report also uses this as a lock.
@@ -180,14 +196,15 @@ struct DeviceCommExtras {
 
 /// A rank's device state, as kernels get it.
 struct DeviceComm {
-  /// The queues, by channel and then by peer.
+  /// The queues, in the order of `queue_index`.
   Queue* queues = nullptr;
   ChannelState* channels = nullptr;
   DeviceCommExtras* extras = nullptr;
   int rank = 0;
   int size = 1;
-  std::uint32_t ll_slot_bytes = 0;
-  std::uint32_t simple_slot_bytes = 0;
+  /// The first channels of the collectives reach every peer, and the others only neighbours.
+  std::uint8_t all_to_all_channels = 0;
+  std::uint8_t collective_channels = 0;
   bool has_proxy = false;
   /// One for each queue set.
   KernelExit* exits = nullptr;
@@ -195,8 +212,37 @@ struct DeviceComm {
   /// Returns null if the channel has no queue to the peer. Up to `max_cached_ranks` it never does,
   /// and loads nothing. A queue that has not been made has no `inbox`, but can be closed.
   [[nodiscard]] CCL_HOST_DEVICE Queue* queue(int channel, int peer) const {
-    return queues + channel * size + peer;
+    if (size <= max_cached_ranks) return queues + channel * size + peer;
+    const int index = queue_index(channel, peer, channels[channel].position);
+    return index < 0 ? nullptr : queues + index;
   }
+
+  /// The table goes channel by channel. In a large communicator, a channel that reaches only its
+  /// neighbours has an entry for each of their slots. All others have one for each rank.
+  [[nodiscard]] CCL_HOST_DEVICE constexpr int queue_index(int channel, int peer,
+                                                          const Position& me) const {
+    if (size <= max_cached_ranks || channel < all_to_all_channels) return channel * size + peer;
+    const int by_slot = min<int>(channel, collective_channels) - all_to_all_channels;
+    const int first = (channel - by_slot) * size + by_slot * max_neighbours;
+    if (channel >= collective_channels) return first + peer;
+    const int slot = neighbour_slot(me, peer);
+    return slot < 0 ? -1 : first + slot;
+  }
+};
+
+/// A queue that is made after the communicator, and its place in the table.
+struct QueuePatch {
+  Queue queue{};
+  Queue* target = nullptr;
+};
+
+/// The queues that one call has made, in pinned host memory.
+struct alignas(QueuePatch) QueueBatch {
+  static constexpr int threads = 128;
+  const QueuePatch* patches = nullptr;
+  int count = 0;
+  /// A kernel sets it when the queues are in the table.
+  std::uint32_t installed = 0;
 };
 
 enum class Protocol : std::uint8_t {

@@ -13,13 +13,15 @@ struct DeviceConnectivity {
   std::shared_ptr<DeviceResources> resources{};
   PeerMap peers{};
   /// It is null if this rank's GPU reaches all others.
-  std::unique_ptr<Proxy> proxy{};
+  std::unique_ptr<ProxiedQueues> proxy{};
   /// One stream for a group's collectives, and one for its transfers. They are made in advance,
   /// since making a stream can wait for a running kernel, which may be waiting for the call that
   /// needs it.
   std::array<OwnedStream, 2> side_streams{};
   /// It is the same on every rank.
   PeerAccess access = PeerAccess::none;
+  /// The multiprocessors of the GPU, divided by the ranks that share it.
+  int processors = 1;
   bool one_process = true;
   bool one_gpu = true;
   bool shares_gpu = false;
@@ -130,7 +132,8 @@ class DeviceSetup {
     if (MaybeError error = cuda_failure(status, "query the GPU")) return *error;
     const int limit = QueueSizes::max_channels(start_.routing.topology, start_.link_kinds,
                                                may_map(), context_.config().max_ctas);
-    const int channels = std::clamp(processors / ranks_on_gpu_, 1, limit);
+    fabric_.processors = std::max(processors / ranks_on_gpu_, 1);
+    const int channels = std::min(fabric_.processors, limit);
     const Result<std::uint64_t> common = agreement_.agree((std::uint64_t{1} << channels) - 1);
     if (!common) return common.error();
     return std::popcount(*common);

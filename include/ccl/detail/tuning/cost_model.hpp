@@ -24,6 +24,10 @@ struct ProtocolCosts {
   /// A call takes one more channel for each this many bytes in its largest part.
   std::uint64_t channel_bytes = 1;
   std::uint64_t largest_chunk = 1;
+  /// In a kernel, these take its place for all but rings. LL cannot run what has no chunk.
+  std::uint64_t tree_chunk = 0;
+  std::uint64_t direct_chunk = 0;
+  std::uint64_t transfer_chunk = 0;
 };
 
 /// What an executor costs and what it can do. This must be the same on every rank.
@@ -86,7 +90,7 @@ class CostModel {
   /// Returns the largest slice that a small-message kernel takes, or 0 if there is none.
   [[nodiscard]] std::uint64_t small_slice(AlgorithmId id) const {
     if (!costs_.has_small_kernels) return 0;
-    return small_slice_limit(id, topology_.size, costs_.ll.largest_chunk);
+    return small_slice_limit(id, topology_.size, chunk_of(id, costs_.ll));
   }
 
   [[nodiscard]] bool needs_single_reduction(const Call& call) const {
@@ -155,7 +159,7 @@ class CostModel {
         continue;
       const Cost cost = row.cost(cost_input(query.bytes));
       for (const bool ll : {true, false}) {
-        if (!cost.usable || (ll && !allows_ll(query))) continue;
+        if (!cost.usable || (ll && (!allows_ll(query) || chunk_of(id, costs_.ll) == 0))) continue;
         const Choice choice = tune(id, ll, cost);
         if (best.channels == 0 || choice.nanoseconds < best.nanoseconds) best = choice;
       }
@@ -217,6 +221,14 @@ class CostModel {
     return info_of(id).neighbours_only ? costs_.channels : costs_.all_to_all_channels;
   }
 
+  /// Returns the largest chunk that fits all the queues which an algorithm may use.
+  [[nodiscard]] std::uint64_t chunk_of(AlgorithmId id, const ProtocolCosts& protocol) const {
+    const AlgorithmInfo& row = info_of(id);
+    if (!costs_.on_device || row.links == Links::rings) return protocol.largest_chunk;
+    if (is_transfer(id)) return protocol.transfer_chunk;
+    return row.neighbours_only ? protocol.tree_chunk : protocol.direct_chunk;
+  }
+
   /// Gives each ring or tree equally many channels.
   [[nodiscard]] int channels_for(AlgorithmId id, std::uint64_t wanted) const {
     const int rings = costs_.on_device ? topology_.rings : min(topology_.rings, max_host_rings);
@@ -230,14 +242,14 @@ class CostModel {
   /// Picks the number of channels and the chunk size.
   [[nodiscard]] Choice tune(AlgorithmId id, bool ll, const Cost& cost) const {
     const ProtocolCosts& protocol = ll ? costs_.ll : costs_.simple;
+    const std::uint64_t chunk = chunk_of(id, protocol);
     std::uint64_t channels = divide_up(cost.part, protocol.channel_bytes);
     if (is_transfer(id)) {
       // Channels that may have to share a block pay only if their slots are full.
       const int own = QueueSizes::guaranteed_transfer_channels(costs_.channels, topology_.size);
-      channels =
-          max(min(channels, static_cast<std::uint64_t>(own)), cost.part / protocol.largest_chunk);
+      channels = max(min(channels, static_cast<std::uint64_t>(own)), cost.part / chunk);
     }
-    Choice best{id, ll, channels_for(id, channels), protocol.largest_chunk};
+    Choice best{id, ll, channels_for(id, channels), chunk};
     if (info_of(id).links == Links::all_pairs)
       best.chunk = min(best.chunk, costs_.largest_all_pairs_chunk);
     best.nanoseconds = predict(best, cost);

@@ -33,7 +33,10 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
                  .inflation = proxied ? 1U : 2U,
                  .max_bytes = proxied ? 16U << 10 : 384U << 10,
                  .channel_bytes = proxied ? 16U << 10 : 2048U,
-                 .largest_chunk = queues.ll_payload},
+                 .largest_chunk = queues.slots(queues.ring).ll,
+                 .tree_chunk = queues.slots(queues.tree).ll,
+                 .direct_chunk = queues.slots(queues.direct).ll,
+                 .transfer_chunk = queues.slots(queues.transfer).ll},
           .simple = {.hop = on_host ? 5000U : 2000U,
                      .network_hop = network_hop + 3000,
                      .step = 1200,
@@ -41,7 +44,10 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
                      .network_message = network_message,
                      .channel_bandwidth = block_bandwidth,
                      .channel_bytes = proxied ? 64U << 10 : 8192U,
-                     .largest_chunk = queues.simple_payload},
+                     .largest_chunk = queues.ring,
+                     .tree_chunk = queues.tree,
+                     .direct_chunk = queues.direct,
+                     .transfer_chunk = queues.transfer},
           .channels = queues.channels,
           .all_to_all_channels = queues.all_to_all_channels,
           .transfer_channels = queues.transfer_channels,
@@ -52,6 +58,16 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
           .zero_copy = zero_copy && all_mapped,
           .has_small_kernels = all_mapped || (on_host && !proxied),
           .host_bandwidth = on_host ? host_link : 0};
+}
+
+/// Returns how a transfer through a proxy is sent. Its queues differ from peer to peer.
+constexpr Choice choose_proxied_transfer(const TransferQueues& queues, std::uint64_t bytes) {
+  if (bytes <= queues.slots.ll && queues.slots.ll != 0)
+    return {.ll = true, .channels = 1, .chunk = queues.slots.ll};
+  // Each message costs the proxy some time, so one channel takes what it can in a short slice.
+  const std::uint64_t wanted = divide_up(bytes, min<std::uint64_t>(queues.slots.simple, 64 << 10));
+  const auto channels = min<std::uint64_t>(wanted, static_cast<std::uint64_t>(queues.channels));
+  return {.channels = max(static_cast<int>(channels), 1), .chunk = queues.slots.simple};
 }
 
 /// Adjusts the costs for processes that share a GPU, where each hop and round is a context switch.

@@ -14,19 +14,16 @@ namespace ccl::inline v1::detail {
 /// when its slot at the peer is free, so no channel ever blocks another.
 class ProxyConnection {
  public:
-  [[gnu::cold]] ProxyConnection(TransportContext& context, const ProxyLayout& layout,
-                                const ProxyLayout::Group& group, const ProxyMemory& memory,
+  [[gnu::cold]] ProxyConnection(TransportContext& context, const ProxyGroup& group,
                                 std::vector<std::string> nics)
       : bind_thread_{context.membership().bind_thread},
         alarm_{context, group.peer},
         spec_{group.peer, first_link_id + static_cast<std::uint32_t>(group.link_id),
-              layout.sizes().simple_payload, std::move(nics)},
-        ll_slot_{layout.ll_slot()} {
-    spec_.landing = layout.simple_inboxes(memory, group);
-    const std::uint32_t first = layout.first_count();
-    for (const int channel : group.channels) {
-      Channel& added = channels_.emplace_back(
-          Channel{layout.queue(memory, channel, group.peer, false), first, first});
+              group.slots.simple, std::move(nics), group.simple_inboxes()},
+        ll_slot_{group.slots.ll_slot()} {
+    const std::uint32_t first = group.first_count;
+    for (std::size_t index = 0; index < group.channels.size(); ++index) {
+      Channel& added = channels_.emplace_back(Channel{group.queue(index, false), first, first});
       added.queue.remote->acknowledged = first;
       publish_forwarded(added);
     }

@@ -38,7 +38,7 @@ struct GdrcopyApi {
 /// Device memory in the CPU's address space.
 class GdrcopyMapping {
  public:
-  /// Copies from the device through CUDA, to test the mapping.
+  /// Copies from the device through CUDA, to test the mapping. Without it there is no test.
   using ReadBack = Function<MaybeError(void* to, const void* from, std::size_t bytes)>;
 
   /// `memory` must be whole pages of the GPU. A test of the mapping leaves its first 8 bytes zero.
@@ -56,6 +56,7 @@ class GdrcopyMapping {
     if (cause == 0) cause = api.map(own->session_, own->pin_, &mapped, bytes);
     if (cause != 0) return system_error(cause, "it cannot map device memory");
     own->data_ = static_cast<std::byte*>(mapped);
+    if (!read_back) return own;
     for (const std::uint64_t algorithm : {std::uint64_t{0x0123456789abcdef}, std::uint64_t{0}}) {
       auto* const word = static_cast<volatile std::uint64_t*>(mapped);
       *word = algorithm;
