@@ -75,7 +75,8 @@ class JobPlan {
     const int channels = QueueSizes::max_channels(topology, link_kinds, may_map, config_.max_ctas);
     return {topology,
             device_costs(topology, link_kinds,
-                         QueueSizes::of(topology, may_map, channels, config_.device_chunk_size),
+                         QueueSizes::of(topology, may_join_node(config_), channels,
+                                        config_.device_chunk_size),
                          peer_access(), config_.zero_copy.value_or(true)),
             config_};
   }

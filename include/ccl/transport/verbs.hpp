@@ -116,8 +116,11 @@ class Verbs {
     // Each peer may get a link for each direction of transfers, and one for direct schedules. Each
     // rail has two trees, in which a rank has at most five neighbours, the ring's included.
     const std::size_t links = 3 * peers + (2 * rails - 1) * detail::min<std::size_t>(peers, 5);
-    // A proxy has a link to each peer on each port. One more stands for the queues' own memory.
-    return rails * links + (has_proxy(context) ? peers * ports_.size() : 0) + 1;
+    // A proxy has links to each peer for direct calls and for transfers, and to its neighbours on
+    // each port for rings and for trees. One more stands for the queues' own memory.
+    const std::size_t proxied = peers * detail::max<std::size_t>(ports_.size(), 2) +
+                                2 * detail::min<std::size_t>(peers, 5) * ports_.size();
+    return rails * links + (has_proxy(context) ? proxied : 0) + 1;
   }
 
   /// Returns why the links would not fit in `ulimit -l`, and then gives up the ports. The ranks

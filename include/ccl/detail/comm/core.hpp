@@ -185,7 +185,7 @@ struct Core final : HostNetwork {
                                 name_of(given.collective));
       }
     }
-    return on_device ? device->check_joined() : std::nullopt;
+    return std::nullopt;
   }
 
   MaybeError run_task(const Function<MaybeError(Core&)>& task, const std::source_location& where) {

@@ -14,25 +14,19 @@ class CudaExecutor final : public DeviceExecutor {
   CudaExecutor(const DeviceStart& start, DeviceConnectivity fabric)
       : membership_{start.membership},
         control_{membership_.control},
-        first_call_{start.routing.plan.first_count},
         fabric_{std::move(fabric)},
         windows_{fabric_, start.context, zero_copy()} {
-    if (!fabric_.resources) {
-      membership_.log.warn("device calls will fail: {}", too_many_ranks().what());
-      return;
-    }
     const Topology& topology = start.routing.topology;
     const ExecutorCosts costs = device_costs(
         topology, start.link_kinds, fabric_.resources->layout.sizes(), fabric_.access, zero_copy());
     launcher_.emplace(
         membership_, fabric_, windows_,
         CostModel{topology, takes_turns() ? time_sliced(costs) : costs, membership_.config},
-        first_call_);
+        start.routing.plan.first_count);
     watch_.emplace(membership_, *fabric_.resources);
   }
 
   ~CudaExecutor() override {
-    if (!launcher_) return;
     watch_.reset();
     fabric_.proxy.reset();
     const DeviceScope scope{fabric_.device};
@@ -51,7 +45,6 @@ class CudaExecutor final : public DeviceExecutor {
   [[nodiscard]] int device() const override { return fabric_.device; }
 
   [[nodiscard]] std::string describe() const override {
-    if (!launcher_) return text("device calls: none, since {}\n", too_many_ranks().what());
     const ArenaLayout& layout = fabric_.resources->layout;
     return text(
         "device all_reduce: {}\ndevice calls: up to {} blocks, {} MiB of queues, zero copy {}\n{}",
@@ -75,10 +68,6 @@ class CudaExecutor final : public DeviceExecutor {
     }
     return invalid_argument("a buffer is on device {}, but the communicator is bound to device {}",
                             pointer.device, fabric_.device);
-  }
-
-  [[nodiscard]] MaybeError check_joined() const override {
-    return launcher_ ? MaybeError{} : too_many_ranks();
   }
 
   MaybeError launch(const DeviceCall& job) override {
@@ -119,22 +108,18 @@ class CudaExecutor final : public DeviceExecutor {
     return windows_.open(buffer, all_gather);
   }
 
-  void collect_faults() override {
-    if (watch_) watch_->collect_faults();
-  }
+  void collect_faults() override { watch_->collect_faults(); }
 
-  void release_streams() override {
-    if (watch_) watch_->release_streams();
-  }
+  void release_streams() override { watch_->release_streams(); }
 
   // Relaxed, here and below: these words guard no other data.
   [[nodiscard]] bool has_failed_call() const override {
-    return launcher_ && std::atomic_ref{fabric_.resources->status_block().call_failed}.load(
-                            std::memory_order_relaxed) != 0;
+    return std::atomic_ref{fabric_.resources->status_block().call_failed}.load(
+               std::memory_order_relaxed) != 0;
   }
 
   void count_replays() override {
-    for (int peer = 0; launcher_ && peer < control_.size(); ++peer) {
+    for (int peer = 0; peer < control_.size(); ++peer) {
       for (const bool sends : {false, true}) {
         const std::atomic_ref count{
             fabric_.resources->status_block().replayed[transfer_queue_set(peer, sends)]};
@@ -147,18 +132,16 @@ class CudaExecutor final : public DeviceExecutor {
   [[nodiscard]] bool is_idle() const override {
     const DeviceScope scope{fabric_.device};
     const RelaxedCapture relaxed;
-    return !launcher_ || launcher_->order()->is_idle();
+    return launcher_->order()->is_idle();
   }
 
   void synchronize() override {
-    if (!launcher_) return;
     const DeviceScope scope{fabric_.device};
     const RelaxedCapture relaxed;
     await_idle(Clock::time_point::max());
   }
 
   std::uint32_t drain() override {
-    if (!launcher_) return first_call_;
     release_streams();
     const DeviceScope scope{fabric_.device};
     const RelaxedCapture relaxed;
@@ -208,14 +191,7 @@ class CudaExecutor final : public DeviceExecutor {
     }
   }
 
-  [[nodiscard]] Error too_many_ranks() const {
-    return invalid_argument("device calls take at most {} ranks, and there are {}",
-                            max_device_ranks, control_.size());
-  }
-
-  [[nodiscard]] bool takes_turns() const {
-    return fabric_.resources && fabric_.resources->process_barrier;
-  }
+  [[nodiscard]] bool takes_turns() const { return fabric_.resources->process_barrier.has_value(); }
 
   [[nodiscard]] bool zero_copy() const {
     return membership_.config.zero_copy.value_or(true) && !takes_turns() &&
@@ -259,9 +235,9 @@ class CudaExecutor final : public DeviceExecutor {
 
   Membership& membership_;
   ControlPlane& control_;
-  std::uint32_t first_call_;
   DeviceConnectivity fabric_;
   Windows windows_;
+  /// These two are empty only in the destructor, which ends them in another order.
   std::optional<KernelLauncher> launcher_;
   std::optional<KernelWatch> watch_;
   std::array<GroupChain, 2> chains_{GroupChain{fabric_.side_streams[0].get()},

@@ -36,9 +36,6 @@ class DeviceExecutor {
   /// Returns `invalid_argument` unless this rank's kernels can use the buffer.
   [[nodiscard]] virtual MaybeError check_buffer(const void* buffer) const = 0;
 
-  /// Returns `invalid_argument` unless the communicator can make device calls.
-  [[nodiscard]] virtual MaybeError check_joined() const = 0;
-
   virtual MaybeError launch(const DeviceCall& job) = 0;
   /// Fills the output of a call that could not be launched, as a failed kernel would.
   virtual void poison(const DeviceCall& job) = 0;

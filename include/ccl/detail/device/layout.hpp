@@ -7,7 +7,6 @@
 // local.
 namespace ccl::inline v1::detail {
 
-inline constexpr int max_device_ranks = 64;
 /// Up to this many ranks, a block keeps a channel's queues and ring in shared memory.
 inline constexpr int max_cached_ranks = 32;
 inline constexpr int max_windows = 64;

@@ -25,8 +25,8 @@ class ProcessBarrier {
     const int end = is_root ? context.size() : 1;
     for (int peer = first; peer < end; ++peer)
       context.request_socket(peer, SocketKind::local, topic);
-    Result<Descriptor> file =
-        is_root ? create_shared_memory(file_bytes) : Result<Descriptor>{Descriptor{}};
+    Result<Descriptor> file = is_root ? create_shared_memory(file_bytes(context.size()))
+                                      : Result<Descriptor>{Descriptor{}};
     for (int peer = first; file && peer < end; ++peer) {
       const Result<Socket> socket = await_socket(context, peer, topic);
       if (!socket) return socket.error();
@@ -39,9 +39,10 @@ class ProcessBarrier {
   /// `counter` must be the same word of device memory on every rank.
   static Result<ProcessBarrier> open(const Descriptor& file, const DeviceComm& device_comm,
                                      std::byte* counter) {
-    Result<Mapping> pages = Mapping::shared(file, file_bytes);
+    const std::size_t bytes = file_bytes(device_comm.size);
+    Result<Mapping> pages = Mapping::shared(file, bytes);
     if (!pages) return pages.error();
-    const Result<std::byte*> slots = PinnedPool::pin_shared(std::move(*pages), file_bytes);
+    const Result<std::byte*> slots = PinnedPool::pin_shared(std::move(*pages), bytes);
     if (!slots) return slots.error();
     void* on_device = nullptr;
     if (MaybeError error =
@@ -95,7 +96,10 @@ class ProcessBarrier {
 
  private:
   static constexpr std::uint64_t topic = std::uint64_t{1} << 56 | 1;
-  static constexpr std::size_t file_bytes = max_device_ranks * sizeof(BarrierSlot);
+
+  static std::size_t file_bytes(int size) {
+    return static_cast<std::size_t>(size) * sizeof(BarrierSlot);
+  }
 
   ProcessBarrier(const DeviceComm& device_comm, BarrierSlot* slots, const BarrierArrival& arrival)
       : device_comm_{device_comm}, slots_{slots}, arrival_{arrival} {}

@@ -10,8 +10,8 @@ inline ArenaLayout lay_out_arena(const DeviceStart& start, int channels, bool ti
   const Config& config = start.context.config();
   const bool may_map = !is_p2p_off(config);
   return {start.routing.plan,
-          QueueSizes::of(start.routing.topology, may_map, channels, config.device_chunk_size,
-                         time_sliced),
+          QueueSizes::of(start.routing.topology, may_join_node(config), channels,
+                         config.device_chunk_size, time_sliced),
           may_map ? start.routing.local_ranks : std::vector{start.context.rank()}};
 }
 

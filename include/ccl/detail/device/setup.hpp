@@ -9,7 +9,6 @@ namespace ccl::inline v1::detail {
 struct DeviceConnectivity {
   CudaDriver driver;
   int device = 0;
-  /// It is null if there are too many ranks.
   std::shared_ptr<DeviceResources> resources{};
   PeerMap peers{};
   /// It is null if this rank's GPU reaches all others.
@@ -45,7 +44,6 @@ class DeviceSetup {
     driver->may_use_virtual_memory = start.context.config().cumem_enable.value_or(true);
     free_unused_memory(*driver);
     DeviceSetup setup{start, {*driver, device}};
-    if (start.context.size() > max_device_ranks) return std::move(setup.fabric_);
     setup.classify_peers();
     for (const auto stage :
          {&DeviceSetup::agree_on_turns, &DeviceSetup::map_arenas, &DeviceSetup::connect_peers,
@@ -68,7 +66,9 @@ class DeviceSetup {
       if (peer == context_.rank()) continue;
       const Peer& other = context_.peer(peer);
       fabric_.one_process = fabric_.one_process && other.process == context_.self().process;
-      if (other.gpu_uuid == context_.self().gpu_uuid) ++ranks_on_gpu_;
+      if (other.gpu_uuid != context_.self().gpu_uuid) continue;
+      ++ranks_on_gpu_;
+      if (other.process == context_.self().process) ++threads_on_gpu_;
     }
     fabric_.one_gpu = ranks_on_gpu_ == context_.size();
     fabric_.shares_gpu = ranks_on_gpu_ > 1;
@@ -130,6 +130,13 @@ class DeviceSetup {
     const cudaError_t status =
         cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, fabric_.device);
     if (MaybeError error = cuda_failure(status, "query the GPU")) return *error;
+    // Without MPS, other processes have the whole GPU in their turn.
+    const bool has_mps = fabric_.driver.supports(fabric_.device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED);
+    if (const int at_once = has_mps ? ranks_on_gpu_ : threads_on_gpu_; at_once > processors) {
+      return invalid_argument(
+          "{} ranks share device {}, but it has only {} multiprocessors, and each rank needs one",
+          at_once, fabric_.device, processors);
+    }
     const int limit = QueueSizes::max_channels(start_.routing.topology, start_.link_kinds,
                                                may_map(), context_.config().max_ctas);
     fabric_.processors = std::max(processors / ranks_on_gpu_, 1);
@@ -216,6 +223,8 @@ class DeviceSetup {
   DeviceConnectivity fabric_;
   PeerConnector connector_;
   int ranks_on_gpu_ = 1;
+  /// Those of them that are in this process.
+  int threads_on_gpu_ = 1;
   bool wants_turns_ = false;
 };
 

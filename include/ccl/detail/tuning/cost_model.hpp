@@ -135,6 +135,8 @@ class CostModel {
 
  private:
   static constexpr std::uint64_t smallest_chunk = 8192;
+  /// A block that works in its peers' buffers has no pipeline, and is slower than one with queues.
+  static constexpr Bandwidth zero_copy_bandwidth = 16'000;
   /// The host's one thread gains nothing from more rings, and each takes links of its own.
   static constexpr int max_host_rings = 4;
   /// A transfer has only a few channels to share the LL protocol's extra work.
@@ -292,13 +294,16 @@ class CostModel {
         (small ? 0 : (zero_copy ? 1 : cost.steps)) * protocol.step +
         cost.messages * (uses_network() ? protocol.network_message : protocol.message);
     if (!costs_.on_device) round_time *= channels;
-    const std::uint64_t stalls = cost.lockstep ? (rounds - 1) * latency : 0;
+    // In the Simple protocol, the rounds of one pass wait together.
+    const auto together = static_cast<std::uint64_t>(
+        costs_.on_device && !choice.ll ? info_of(choice.algorithm).rounds_per_pass : 1);
+    const std::uint64_t stalls = cost.lockstep ? (rounds - 1) / together * latency : 0;
 
     const std::uint64_t moved = (zero_copy ? cost.sent / 2 : cost.sent) + cost.copied / 2;
     // A call leaves channels idle only while the work of each is too little to count.
     const auto workers = static_cast<Bandwidth>(max(max_device_channels(choice.algorithm), 1));
-    const std::uint64_t copy_time =
-        time_for(moved, protocol.channel_bandwidth * (costs_.on_device ? workers : 1));
+    const Bandwidth each = zero_copy ? zero_copy_bandwidth : protocol.channel_bandwidth;
+    const std::uint64_t copy_time = time_for(moved, each * (costs_.on_device ? workers : 1));
     // The bandwidth of the rings already allows for the links within the nodes.
     const bool is_ring = info_of(choice.algorithm).links == Links::rings;
     std::uint64_t link_time =

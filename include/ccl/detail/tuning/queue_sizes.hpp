@@ -80,12 +80,13 @@ struct QueueSizes {
   }
 
   /// The slots grow until they fill the budgets. `chunk` sets their size instead, as far as the
-  /// queues to all proxied peers can have it.
-  [[gnu::cold]] static constexpr QueueSizes of(const Topology& topology, bool may_map, int channels,
-                                               std::optional<int> chunk = {},
+  /// queues to all proxied peers can have it. `joins_node` is false if the GPUs of a node may use
+  /// neither peer access nor host memory.
+  [[gnu::cold]] static constexpr QueueSizes of(const Topology& topology, bool joins_node,
+                                               int channels, std::optional<int> chunk = {},
                                                bool time_sliced = false) {
     const int local = topology.max_local_ranks;
-    const bool has_proxy = topology.nodes > 1 || (!may_map && local > 1);
+    const bool has_proxy = topology.nodes > 1 || (!joins_node && local > 1);
     QueueSizes sizes{channels, channels, max(min(64 / local, channels / 2), 1), smallest_ll};
     if (has_proxy) {
       // Two blocks can fill a NIC, and four do so with ease. Many peers need large slots more.
