@@ -147,14 +147,13 @@ class VendorPlugin(FaultCase):
         plugin = os.environ["TEST_NET_PLUGIN"]
         job = Job(self, size, "plugin", CCL_NET_PLUGIN=plugin, CCL_SOCKET_IFNAME="eth0", **env)
         for rank, host in enumerate(Lab(self).cluster(size)):
-            job.start_rank(rank, steps, host.enter, CCL_COMM_ID="10.1.0.1:23456")
+            job.start_rank(rank, f"describe {steps}", host.enter, CCL_COMM_ID="10.1.0.1:23456")
+        job.hear([0], "to rank 1 .*: NetPlugin")
         return job
 
     def test_every_call_works(self) -> None:
         for algorithm in ("auto", "ring"):
-            job = self.launch(3, f"{WORK} proxy:40 sum:1 describe", CCL_ALGO=algorithm)
-            job.succeed()
-            job.hear([0], "to rank 1 .*: NetPlugin")
+            self.launch(3, f"{WORK} proxy:40 sum:1", CCL_ALGO=algorithm).succeed()
 
     def test_a_communicator_outlives_another_that_ended_in_mid_call(self) -> None:
         steps = "second second.sum:1 sum:1 barrier@0 sleep:500@1 abort@1 rescue shrink"
