@@ -99,6 +99,21 @@ class Plugins(FaultCase):
         job.hear([0], f"invalid_argument .*{path}")
         self.assertIn("INFO plugin: Loopback 11 is starting", job.output())
 
+    def test_a_device_is_placed_by_its_pci_path_and_has_the_plugins_speed(self) -> None:
+        sysfs = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        card = sysfs / "bus/pci/devices/0000:4f:00.0"
+        card.mkdir(parents=True)
+        (card / "class").write_text("0x020000")
+        for version in ("v7", "v8", "v11"):
+            job = self.job(2, version, CCL_SYSFS_ROOT=str(sysfs), LOOPBACK_NET_PCI_PATH=str(card))
+            dump = sysfs / f"{version}.xml"
+            for rank in range(2):
+                job.start_rank(
+                    rank, "sum:1 describe", CCL_HOSTID=f"host{rank}", CCL_TOPO_DUMP_FILE=str(dump)
+                )
+            job.hear([0], "link 0 -> 1: NIC loop0")
+            self.assertRegex(dump.read_text(), r'4f:00.0.*\s*<nic>\s*<net name="loop0".*"400000"')
+
     def test_the_proxy_moves_device_memory_if_the_plugin_takes_it(self) -> None:
         for steps in [("direct_proxy:40", "direct_proxy:40"), ("direct_proxy:40", "proxy:40")]:
             job = self.job(2, LOOPBACK_NET_MEMORY="3")

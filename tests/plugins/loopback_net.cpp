@@ -10,6 +10,7 @@
 // LOOPBACK_NET_FAULT      init, devices, connect or isend fails; with "silence" it never connects
 // LOOPBACK_NET_MEMORY     its ptrSupport; what it receives into device memory shows only at iflush
 // LOOPBACK_NET_CLASS      the traffic class that it must be given, from version 10 on
+// LOOPBACK_NET_PCI_PATH   the pciPath of its first device, which has 400 Gb/s
 // LOOPBACK_NET_TOPO_FILE  init sets NCCL_TOPO_FILE to this, as aws-ofi-nccl does
 
 #include <arpa/inet.h>
@@ -138,10 +139,16 @@ struct Properties {
   const char* pci_path;
   std::uint64_t guid;
   int pointer_support;
+  /// Versions 8 and 9 each put a flag before the speed and the port.
+  int flags_speed_and_port[4];
 };
 
 int properties(int device, Properties* out) {
-  *out = {device == 0 ? "loop0" : "loop1", nullptr, 0, memory_kinds()};
+  *out = {device == 0 ? "loop0" : "loop1", nullptr, 0, memory_kinds(), {}};
+  if (device == 0) out->pci_path = std::getenv("LOOPBACK_NET_PCI_PATH");
+  int* const speed = out->flags_speed_and_port + (version >= 8 ? 1 : 0) + (version >= 9 ? 1 : 0);
+  speed[0] = 400'000;
+  speed[1] = 1;
   return 0;
 }
 

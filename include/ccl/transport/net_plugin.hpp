@@ -33,6 +33,7 @@ class NetPlugin {
     Result<Config> completed = detail::resolve_settings(context.config());
     if (!completed) return completed.error();
     membership.config = std::move(*completed);
+    membership.plugin_nics = plugin_->nics();
     setup_thread_.emplace(membership.bind_thread ? membership.bind_thread
                                                  : detail::SetupThread::inherit_cuda_context());
     if (MaybeError error = context.listen(SocketKind::network)) return *error;

@@ -84,7 +84,7 @@ class Planner {
     const std::string path = config.topo_file.value_or("the detected topology");
     const bool is_foreign = config.topo_file && map_ranks_to_file_gpus(path, ranks);
     XmlElement system =
-        is_foreign ? file_ : detect(config, ranks, nics, spread || dumps ? read_gpus : nullptr);
+        is_foreign ? file_ : detect(membership, ranks, nics, spread || dumps ? read_gpus : nullptr);
     const Result<Machine> machine = MachineBuilder::build(system, path);
     if (!machine) return machine.error();
 
@@ -138,14 +138,16 @@ class Planner {
   }
 
   /// Returns the topology file, completed with what sysfs and NVML show.
-  [[nodiscard]] XmlElement detect(const Config& config, const std::vector<RankLocation>& ranks,
+  [[nodiscard]] XmlElement detect(const Membership& membership,
+                                  const std::vector<RankLocation>& ranks,
                                   const std::vector<std::string>& nics, ReadGpus read_gpus) const {
     std::vector<XmlElement> gpus;
     if (read_gpus != nullptr) gpus = read_gpus();
     for (const RankLocation& rank : ranks) {
       if (!rank.bus_id.empty()) gpus.push_back({"pci", {{"busid", rank.bus_id}}, {{"gpu"}}});
     }
-    return Detection::complete(file_, Sysfs{config.sysfs_root.value_or("/sys")}, gpus, nics);
+    return Detection::complete(file_, Sysfs{membership.config.sysfs_root.value_or("/sys")}, gpus,
+                               nics, membership.plugin_nics);
   }
 
   static NodeRoutes single_site_routes(const std::vector<RankLocation>& ranks) {

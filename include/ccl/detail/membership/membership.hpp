@@ -3,6 +3,7 @@
 #include "../control/connector.hpp"
 #include "../fault/shrink/member.hpp"
 #include "../fault/transfer_counts.hpp"
+#include "../topo/plugin_nic.hpp"
 #include "agreement.hpp"
 
 namespace ccl::inline v1::detail {
@@ -57,6 +58,8 @@ struct Membership {
   Peer self;
   /// Makes the rank's GPU current on the calling thread. It is empty if the stack has no GPU.
   Function<void()> bind_thread;
+  /// The devices of the stack's network plugin, for the topology.
+  std::vector<PluginNic> plugin_nics;
   /// Empty until the bootstrap's exchange has finished.
   std::vector<PeerInfo> peer_infos;
   ControlPlane control;

@@ -8,6 +8,7 @@
 #include "../os/file.hpp"
 #include "../util/function.hpp"
 #include "machine.hpp"
+#include "plugin_nic.hpp"
 #include "xml.hpp"
 
 namespace ccl::inline v1::detail {
@@ -68,7 +69,8 @@ class Detection {
   /// interfaces that must not be left out.
   [[gnu::cold]] static XmlElement complete(XmlElement system, const Sysfs& sysfs,
                                            const std::vector<XmlElement>& gpus,
-                                           const std::vector<std::string>& nics) {
+                                           const std::vector<std::string>& nics,
+                                           const std::vector<PluginNic>& plugin_nics = {}) {
     system.name = "system";
     system.set_default("version", "1");
     Detection detection{system, sysfs};
@@ -82,6 +84,7 @@ class Detection {
       if (is_gpu && sysfs.read(pci_devices, id, "vendor") == "0x10de") detection.device(id);
     }
     for (const XmlElement& gpu : gpus) merge(detection.device(gpu["busid"]), gpu);
+    for (const PluginNic& nic : plugin_nics) detection.add_plugin_nic(nic);
     detection.add_rdma_ports();
     detection.add_interfaces(nics);
     detection.cpu("");
@@ -171,6 +174,25 @@ class Detection {
     set_width("max_link_width", "max_link_width");
   }
 
+  /// As in NCCL, a plugin's word on the place and the speed of its device counts. A device whose
+  /// place is not known may still be found by its name.
+  [[gnu::cold]] void add_plugin_nic(const PluginNic& nic) {
+    std::string id;
+    for (std::string_view rest = nic.pci_path; !rest.empty();) {
+      const std::string_view name = take_until(rest, '/');
+      if (parse_bus_id(name)) id = canonical_bus_id(name);
+    }
+    if (id.empty() ||
+        (find_pci(system_, id) == nullptr && sysfs_.read(pci_devices, id, "class").empty()))
+      return;
+    XmlElement net = make_net(nic.name, count_of(plugin_names_), nic.megabits);
+    XmlElement found;
+    found.add("nic").children.push_back(
+        net.set("port", text("{}", std::clamp(nic.port, 0, 0xffff))));
+    merge(device(id), found);
+    plugin_names_.push_back(nic.name);
+  }
+
   /// Adds each active port of an RDMA device.
   [[gnu::cold]] void add_rdma_ports() {
     int count = 0;
@@ -218,6 +240,7 @@ class Detection {
 
   /// Adds a <net> to its <pci>, or to the first <cpu> if the device is virtual.
   void add_port(const char* directory, const XmlElement& net) {
+    if (index_of(plugin_names_, net["name"]) >= 0) return;
     const std::vector<std::string> path = sysfs_.pci_path(directory, net["name"], "device");
     XmlElement found;
     found.add("nic").children.push_back(net);
@@ -248,6 +271,7 @@ class Detection {
 
   XmlElement& system_;
   const Sysfs& sysfs_;
+  std::vector<std::string> plugin_names_;
 };
 
 }  // namespace ccl::inline v1::detail

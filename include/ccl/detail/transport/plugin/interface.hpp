@@ -59,11 +59,15 @@ struct PluginProperties {
   std::array<int, 58> fields;
 
   [[nodiscard]] int memory_kinds() const { return fields[0]; }
+  [[nodiscard]] int megabits(int version) const { return fields[speed_index(version)]; }
+  [[nodiscard]] int port(int version) const { return fields[speed_index(version) + 1]; }
 
   /// Checks `netDeviceType`. Such a plugin leaves its data for an NCCL kernel to unpack.
   [[nodiscard]] bool needs_device_code(int version) const {
-    return version >= 7 && fields[version == 7 ? 6 : (version == 8 ? 7 : 8)] != 0;
+    return version >= 7 && fields[speed_index(version) + 5] != 0;
   }
+
+  static std::size_t speed_index(int version) { return version < 8 ? 1 : (version == 8 ? 2 : 3); }
 };
 
 /// Mirrors `ncclNetCommConfig_vN_t`.

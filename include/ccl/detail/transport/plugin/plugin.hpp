@@ -1,6 +1,7 @@
 #pragma once
 
 #include "../../os/library.hpp"
+#include "../../topo/plugin_nic.hpp"
 #include "interface.hpp"
 #include "plugin_log.hpp"
 
@@ -54,6 +55,7 @@ class Plugin {
   }
   [[nodiscard]] int version() const { return version_; }
   [[nodiscard]] const std::vector<std::string>& devices() const { return devices_; }
+  [[nodiscard]] const std::vector<PluginNic>& nics() const { return nics_; }
   [[nodiscard]] const PluginTable& table() const { return *table_; }
 
   /// Returns whether every device reaches device memory, given a dma-buf for it or not.
@@ -184,7 +186,12 @@ class Plugin {
       if ((memory_kinds_ & plugin_host_memory) == 0 || properties.needs_device_code(version_)) {
         return Error{Errc::system, "it does not deliver data to host memory"};
       }
-      devices_.emplace_back(properties.name != nullptr ? properties.name : "");
+      std::string name = properties.name != nullptr ? properties.name : "";
+      // The plan tells devices apart by name, which the ports of one card may share.
+      if (index_of(devices_, name) >= 0) name += text("#{}", device);
+      devices_.push_back(name);
+      nics_.push_back({name, properties.pci_path != nullptr ? properties.pci_path : "",
+                       properties.megabits(version_), properties.port(version_)});
     }
     if (table.reg_mr_dma_buf == nullptr) memory_kinds_ &= ~plugin_dma_buf;
     if (table.iflush == nullptr) memory_kinds_ &= plugin_host_memory;
@@ -225,6 +232,7 @@ class Plugin {
   /// The kinds of memory that all its devices take.
   int memory_kinds_ = ~0;
   std::vector<std::string> devices_;
+  std::vector<PluginNic> nics_;
 };
 
 }  // namespace ccl::inline v1::detail
