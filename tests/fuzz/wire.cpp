@@ -29,8 +29,10 @@ static void check_peer_info(ccl::ByteView bytes) {
 static void check_control_plane(ccl::ByteView bytes, bool shrinks) {
   constexpr int size = 4;
   std::vector<std::shared_ptr<Mailbox>> mailboxes(size);
-  for (auto& mailbox : mailboxes) mailbox = *Mailbox::create();
-  Membership rank{0, size, {}, {}, mailboxes[0], false};
+  Membership rank{0, size, {}, {}, *Family::create(), false};
+  ControlThread& thread = rank.family->thread;
+  for (auto& mailbox : mailboxes) mailbox = std::make_shared<Mailbox>(thread.loop());
+  mailboxes[0] = rank.mailbox;
   rank.peer_infos.resize(size);
   rank.diagnosis.report(WaitKind::host_collective,
                         Wait{{Activity::host, {}, true}, 1, Clock::now() - std::chrono::hours{1}});
@@ -43,7 +45,8 @@ static void check_control_plane(ccl::ByteView bytes, bool shrinks) {
   const Connection connection{rank.control.loop(), Descriptor{ends[0]}, 1024,
                               [&](ccl::ByteView frame) { rank.control.receive(frame); },
                               [&] { closed.open(); }};
-  insist(!rank.control.start(mailboxes, nullptr));
+  rank.control.start(thread, mailboxes, [] { return std::unique_ptr<ControlChannel>{}; });
+  insist(!thread.start());
   closed.wait();
   rank.control.leave({});
 }

@@ -183,6 +183,32 @@ class Script {
       while (true) {
         for (const char* side : {"row", "column"}) check_sum(related_comms_.at(side), 1001);
       }
+    } else if (name == "splits") {
+      make_splits(number);
+    } else if (name == "use_splits") {
+      // The ranks take turns at being so late that the others sleep.
+      for (int index = 0; index < count_of_splits(); index += 1 + count_of_splits() / 8) {
+        Comm& own = splits_.at(static_cast<std::size_t>(count_of_splits() - 1 - index));
+        if (own.rank() == index % own.size())
+          std::this_thread::sleep_for(std::chrono::milliseconds{5});
+        check_sum(own, static_cast<std::size_t>(number));
+        check_ring_of_sends(own, static_cast<std::size_t>(number));
+      }
+    } else if (name == "watch_splits") {
+      for (Comm& own : splits_) {
+        wait_until([&] { return own.status().has_value(); }, "status of a split");
+        try {
+          own.check();
+        } catch (const Error& error) {
+          expect(error.culprit_in_job() == number, error.what());
+        }
+      }
+    } else if (name == "drop_splits") {
+      splits_.clear();
+    } else if (name == "split_often") {
+      split_often(number);
+    } else if (name == "drop") {
+      comm_ = {};
     } else if (name == "second") {
       related_comms_["second"] = Comm::from_environment();
     } else if (name == "row_in_thread") {
@@ -194,6 +220,27 @@ class Script {
       return false;
     }
     return true;
+  }
+
+  [[nodiscard]] int count_of_splits() const { return static_cast<int>(splits_.size()); }
+
+  /// For ranks that are processes. Every other split has the ranks in reverse.
+  void make_splits(int count) {
+    for (int index = 0; index < count; ++index) {
+      splits_.push_back(comm_.split(0, index % 2 == 0 ? comm_.rank() : -comm_.rank()));
+      splits_.back().barrier();
+    }
+    wait_until([] { return Resources::now().threads == 1; }, "one thread");
+  }
+
+  /// Makes and destroys splits of changing shapes, whose links carry different amounts of data.
+  void split_often(int rounds) {
+    for (int round = 0; round < rounds; ++round) {
+      Comm child = comm_.split(comm_.rank() % (1 + round / 4 % 2), round % 3 * -comm_.rank());
+      const std::size_t count = round % 5 == 4 ? 20'011 : static_cast<std::size_t>(1 + round);
+      if (round % 7 != 6) check_sum(child, count);
+      if (round % 2 == 1) check_ring_of_sends(child, count);
+    }
   }
 
   void check_row_in_thread(std::chrono::milliseconds delay) {
@@ -342,6 +389,7 @@ class Script {
   /// The first, which it keeps through a shrink.
   int rank_;
   std::map<std::string, Comm> related_comms_;
+  std::vector<Comm> splits_;
   std::jthread row_thread_;
   std::jthread aborter_;
   Numbers background_data_ = Numbers(transfer_count);

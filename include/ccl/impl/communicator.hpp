@@ -23,8 +23,13 @@ CCL_IMPL const ControlSockets* control_sockets() {
         return error ? error : membership.listen(SocketKind::network);
       },
       [](Membership& membership) -> std::unique_ptr<ControlChannel> {
-        return std::make_unique<SocketControlChannel>(membership.control, membership.connector(),
-                                                      membership.config);
+        Family& family = *membership.family;
+        if (!family.connections) {
+          family.connections = std::make_shared<LocalConnections>(
+              family.thread.loop(), *family.listeners, membership.control.max_message_size());
+        }
+        return std::make_unique<SocketControlChannel>(membership.control, *membership.sockets,
+                                                      *family.connections, membership.config);
       }};
   return &sockets;
 }

@@ -30,7 +30,7 @@ CCL_IMPL Socket TransportContext::take_socket(int peer, std::uint64_t topic) {
 }
 
 CCL_IMPL void TransportContext::wake(int rank) const {
-  membership_->control.mailbox_of(rank)->doorbell()->ring();
+  membership_->control.mailbox_of(rank)->doorbell().ring();
 }
 
 CCL_IMPL bool TransportContext::has_left(int rank) const {

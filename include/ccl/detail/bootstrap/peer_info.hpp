@@ -8,7 +8,7 @@
 namespace ccl::inline v1::detail {
 
 /// Rises with any change to what ranks send each other, from the PeerInfo on.
-inline constexpr std::uint32_t protocol_version = 4;
+inline constexpr std::uint32_t protocol_version = 5;
 
 /// The addresses at which a rank listens.
 struct Endpoints {

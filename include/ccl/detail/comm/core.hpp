@@ -55,7 +55,12 @@ struct Core final : HostNetwork {
       calls.device = device->drain();
       device->stop_sending();
     }
-    if (was_initialised) check_at_end()->wait();
+    if (was_initialised) {
+      check_at_end();
+      std::shared_ptr<Latch> settled;
+      control().loop().run_now([&] { settled = membership.transfers.exchange_totals(); });
+      settled->wait();
+    }
     spare_calls.available.clear();
     spare_calls.returned.clear();
     if (unchecked.use_count() > 1) unchecked->check_at_exit();
@@ -78,9 +83,9 @@ struct Core final : HostNetwork {
     for (const PeerInfo& peer_info : membership.peer_infos)
       spans_processes = spans_processes || peer_info.peer.process != membership.self.process;
     const auto look_for_losses = [this] {
-      std::shared_ptr<Latch> settled = check_at_end();
+      check_at_end();
       unchecked->print_if_unchecked();
-      return settled;
+      return membership.transfers.exchange_totals();
     };
     exit_hooks[0].emplace(look_for_losses, ExitHook::Stage::prepare);
     exit_hooks[1].emplace([this] {
@@ -89,9 +94,9 @@ struct Core final : HostNetwork {
     });
   }
 
-  /// Looks for calls that failed and sends that were lost. It does not wait for peers, or call
-  /// CUDA.
-  std::shared_ptr<Latch> check_at_end() {
+  /// Looks for calls that failed, and completes the counts of transfers. It does not wait for
+  /// peers, or call CUDA.
+  void check_at_end() {
     if (host->engine().has_failed_call() || (device && device->has_failed_call())) {
       // The control thread may not have read the kernel's report yet.
       if (device) device->collect_faults();
@@ -99,7 +104,6 @@ struct Core final : HostNetwork {
           Error{Errc::system, "a kernel gave up as the process was exiting"}));
     }
     if (device) device->count_replays();
-    return membership.transfers.exchange_totals();
   }
 
   /// Called when an exception is ending this rank, which must not wait for its peers.
@@ -264,6 +268,7 @@ struct Core final : HostNetwork {
   Membership& membership = *own_membership;
   /// The settings of the communicators that are split or shrunk from this one.
   Config child_config = membership.config;
+  std::uint64_t splits = 0;
   TransportContext context{membership};
   std::size_t largest_host_element = HostEngine::largest_element(membership.config);
   TransportFactory factory;

@@ -18,6 +18,8 @@ struct InitOptions {
   Function<MaybeError()> check_cancelled{};
   /// Set in a split or a shrink, which must then activate the result.
   const RelatedComms* parent = nullptr;
+  /// Set in a split, to the communicator whose family it joins.
+  const Membership* split_of = nullptr;
   Origin origin{};
   /// If set, it is called with a failure after the exchange, and returns the error to give for it.
   Function<Error(RelatedComms&, const Error&)> on_failure{};
@@ -81,16 +83,19 @@ class Init {
     const Result<Log> log = Log::open(config_, rank);
     if (!log) return log.error();
     if (rank == 0) log->version("ccl {}", version);
-    const auto mailbox = Mailbox::create();
-    if (!mailbox) return mailbox.error();
+    const Membership* const parent = options_.split_of;
+    const Result<std::shared_ptr<Family>> family = parent ? parent->family : Family::create();
+    if (!family) return family.error();
     const Result<Key> nonce = random_key();
     if (!nonce) return nonce.error();
 
-    core_ = CoreSlot{new Core{std::make_shared<Membership>(rank, size, config_, *log, *mailbox,
+    core_ = CoreSlot{new Core{std::make_shared<Membership>(rank, size, config_, *log, *family,
                                                            transport.device_backend != nullptr,
                                                            options_.origin, options_.parent)}};
     Membership& membership = core_->membership;
-    membership.self = identify_self(config_.hostid);
+    membership.self = parent ? parent->self : identify_self(config_.hostid);
+    // There may be more splits than the process has descriptors.
+    if (!parent) membership.control.doorbell().open();
     membership.in_process = bootstrap_.sockets == nullptr || size == 1;
     membership.root = options_.root;
     membership.agreement.check_cancelled = options_.check_cancelled;
@@ -105,7 +110,7 @@ class Init {
     // A plugin may have added settings.
     config_ = membership.config;
 
-    mailbox_handle_.emplace(*mailbox);
+    mailbox_handle_.emplace(membership.mailbox);
     PeerInfo peer_info{.peer = membership.self,
                        .shared_settings = shared_settings(),
                        .nonce = *nonce,
@@ -162,12 +167,17 @@ class Init {
     if (MaybeError error = read_offers(*offers, ranks, membership.peer_infos, mailboxes))
       return error;
 
-    membership.key =
-        derive_key(options_.token, Encoder{}.value(membership.peer_info(0).nonce).take());
+    Family& family = *membership.family;
+    if (options_.split_of == nullptr) {
+      family.key =
+          derive_key(options_.token, Encoder{}.value(membership.peer_info(0).nonce).take());
+      if (MaybeError error = family.thread.start()) return error;
+    }
     membership.related_comms.register_comm();
-    return membership.control.start(
-        std::move(mailboxes),
-        membership.in_process ? nullptr : bootstrap_.sockets->make_control_channel(membership));
+    membership.control.start(family.thread, std::move(mailboxes), [&] {
+      return membership.in_process ? nullptr : bootstrap_.sockets->make_control_channel(membership);
+    });
+    return {};
   }
 
   [[nodiscard]] std::vector<int> all_ranks() const {
@@ -381,7 +391,7 @@ inline Result<CoreSlot> join_child(Core& parent, const std::vector<int>& members
                                .size = count_of(members),
                                .exchange = std::move(exchange),
                                .sockets = parent.sockets};
-  options.token = parent.membership.key;
+  options.token = parent.membership.family->key;
   options.root = parent.membership.root;
   options.parent = &parent.membership.related_comms;
   return Init::run(bootstrap, options, parent.child_config, parent.factory);

@@ -13,6 +13,9 @@ class Split {
     Split split{parent};
     if (const MaybeError error = split.find_members(color, key)) return *error;
     Origin origin = parent.control().attribution().derive(split.name(color), split.members_);
+    // All ranks of the parent count its splits alike.
+    const Key of_split{parent.control().attribution().context(), ++parent.splits};
+    origin.context = siphash(of_split, Encoder{}.value(color).take());
     if (color < 0) {
       if (const auto offers = split.exchange({}); !offers) return offers.error();
       return CoreSlot{};
@@ -21,8 +24,9 @@ class Split {
     const auto on_failure = [&](RelatedComms& child, const Error& error) {
       return split.first_cause(child, error);
     };
-    Result<CoreSlot> child = join_child(parent, split.members_, exchange,
-                                        {.origin = std::move(origin), .on_failure = on_failure});
+    Result<CoreSlot> child = join_child(
+        parent, split.members_, exchange,
+        {.split_of = &parent.membership, .origin = std::move(origin), .on_failure = on_failure});
     if (child) (*child)->membership.related_comms.activate();
     return child;
   }

@@ -13,6 +13,9 @@ struct Origin {
   std::string name = first_name;
   /// The job rank of each rank. It is empty for the job's first communicator.
   std::vector<int> job_ranks{};
+  /// Tells a split from the communicators whose sockets it shares, like MPI's context ID. It is the
+  /// same on all its ranks, and 0 unless the communicator is a split.
+  std::uint64_t context = 0;
 };
 
 /// Rewrites a communicator's errors so that they name the root cause in the whole job. Any thread
@@ -26,6 +29,8 @@ class Attribution {
         has_related_comms_{!origin_.job_ranks.empty()} {}
 
   [[nodiscard]] const std::string& name() const { return origin_.name; }
+
+  [[nodiscard]] std::uint64_t context() const { return origin_.context; }
 
   /// Call this after the bootstrap, before other threads read `id`. The nonce itself is secret.
   void assign_id() { id_ = siphash(peer_infos_.front().nonce, {}); }

@@ -1,60 +1,48 @@
 #pragma once
 
-#include "../socket/acceptor.hpp"
-#include "dialer.hpp"
+#include "listeners.hpp"
 
 namespace ccl::inline v1::detail {
 
-/// Owns a rank's listeners and makes every socket between ranks. It works on the control thread, so
+/// Makes every socket between the ranks of a communicator. It works on the control thread, so
 /// all sockets are authenticated alike, and none waits for its rank to be in a call.
 class Connector {
  public:
   /// `key` and `peer_infos` are first read after the bootstrap.
-  [[gnu::cold]] Connector(ControlPlane& control, const Key& key, const Config& config,
-                          const std::vector<PeerInfo>& peer_infos)
+  [[gnu::cold]] Connector(ControlPlane& control, Listeners& listeners, const Key& key,
+                          const Config& config, const std::vector<PeerInfo>& peer_infos)
       : control_{control},
-        key_{key},
-        config_{config},
+        listeners_{listeners},
         routes_{control.rank(), config, peer_infos},
         dialer_{control, routes_, key, config,
-                [this](Descriptor& socket, SocketHeader header) { on_incoming(socket, header); }} {}
+                [this](Descriptor& socket, SocketHeader header) { on_incoming(socket, header); }} {
+    control.loop().run_now([this] {
+      user_ = listeners_.users.insert(
+          listeners_.users.end(),
+          {control_.attribution().context(), &control_, &dialer_,
+           [this](Descriptor& socket, SocketHeader header) { on_incoming(socket, header); }});
+    });
+  }
+  Connector(const Connector&) = delete;
+  Connector& operator=(const Connector&) = delete;
+  ~Connector() {
+    control_.loop().run_now([this] { listeners_.users.erase(user_); });
+  }
 
+  /// Where this rank listens.
   Endpoints endpoints;
   /// Takes the incoming sockets that have one of the control channel's topics.
   Function<void(Descriptor&, SocketHeader)> on_control_socket;
 
-  /// Call this before the control thread starts. It does nothing if the rank has such a listener
-  /// already. `root` guides the choice of interface.
-  [[gnu::cold]] MaybeError listen(SocketKind kind, const SocketAddress& root) {
-    std::optional<Acceptor>& acceptor = acceptors_[static_cast<std::size_t>(kind)];
-    if (acceptor) return {};
-    Listener listener{};
-    if (kind == SocketKind::local) {
-      Result<Listener> made = listen_on(SocketAddress::unix_name(""));
-      if (!made) return made.error();
-      endpoints.local = made->address;
-      listener = std::move(*made);
-    } else {
-      Result<NetworkListener> made = listen_for_peers(config_, root);
-      if (!made) return made.error();
-      endpoints.network.swap(made->routes);
-      listener = std::move(made->listener);
-    }
-    acceptor.emplace(
-        control_.loop(), std::move(listener), key_,
-        [this, kind](Descriptor& socket, SocketHeader header) {
-          kind == SocketKind::local ? on_incoming(socket, header)
-                                    : dialer_.on_accepted(socket, header);
-        },
-        [this, rank = control_.rank()](const Error& cause) noexcept {
-          control_.fail(rank_error(cause.code(), rank, "rank {} {}", rank, cause.what()));
-        });
-    // One address and port can lead to different ranks from different hosts.
-    acceptor->admits = [this](const SocketHeader& header) noexcept {
-      return header.to == control_.rank() && control_.is_rank(header.from) &&
-             (!is_subflow(header.topic) || dialer_.has_room_for_subflow());
-    };
-    return {};
+  /// Call this before the bootstrap's exchange. `root` guides the choice of interface.
+  [[gnu::cold]] MaybeError listen(SocketKind kind, const Config& config,
+                                  const SocketAddress& root) {
+    MaybeError error;
+    control_.loop().run_now([&] {
+      error = listeners_.listen(kind, config, root);
+      endpoints = listeners_.endpoints;
+    });
+    return error;
   }
 
   // Any thread may call the functions of this group, which serve the transports.
@@ -213,11 +201,10 @@ class Connector {
   }
 
   ControlPlane& control_;
-  const Key& key_;
-  const Config& config_;
+  Listeners& listeners_;
+  std::list<Listeners::User>::iterator user_;
   PeerRoutes routes_;
   Dialer dialer_;
-  std::array<std::optional<Acceptor>, 2> acceptors_;  ///< By SocketKind.
   Timer probe_timer_;
 
   std::mutex mutex_;  ///< Guards what follows.

@@ -51,8 +51,9 @@ class ControlChannel {
   /// Records that the peer has left in order, so the end of its connections is no failure.
   virtual void expect_close(int peer) noexcept = 0;
 
-  /// Ends every connection with `last_message`, and calls `done` once the peers have read it.
-  virtual void close(const Bytes& last_message, Function<void()> done) noexcept = 0;
+  /// Sends `last_message` to every neighbour. Returns true if it will arrive without this object.
+  /// Otherwise it calls `done` once that is so.
+  virtual bool close(const Bytes& last_message, Function<void()> done) noexcept = 0;
 };
 
 }  // namespace ccl::inline v1::detail

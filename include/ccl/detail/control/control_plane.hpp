@@ -1,17 +1,18 @@
 #pragma once
 
 #include "../os/log.hpp"
-#include "../os/thread.hpp"
 #include "attribution.hpp"
+#include "control_thread.hpp"
 #include "health.hpp"
 #include "mailbox.hpp"
 
 // The control plane keeps the ranks of a communicator in touch for as long as it exists. Each rank
-// has one control thread, which sleeps in an event loop and works whatever the program is doing. It
-// reaches the ranks of its own process through their Mailbox, and the others through a
-// ControlChannel, whose sockets the Connector makes. Failures and departures are flooded from
-// neighbour to neighbour and recorded in Health, which the data path polls. The services in fault/
-// and membership/ send their own messages over the same connections.
+// has one control thread, which sleeps in an event loop and works whatever the program is doing. A
+// communicator shares it with its splits. The thread reaches the ranks of its own process through
+// their Mailbox, and the others through a ControlChannel, whose sockets the Connector makes.
+// Failures and departures are flooded from neighbour to neighbour and recorded in Health, which the
+// data path polls. The services in fault/ and membership/ send their own messages over the same
+// connections.
 //
 // Functions that run only on the control thread are noexcept, here and in fault/. An exception
 // would end the process there in any case, and their unwinding code would be in every program.
@@ -41,7 +42,7 @@ enum class MessageKind : std::uint8_t {
   return {Errc::system, cause.what(), cause.culprit()};
 }
 
-/// One rank's control thread, and the protocol that spreads failures and departures.
+/// One rank's part in the protocol that spreads a communicator's failures and departures.
 class ControlPlane {
  public:
   /// A handler must read the whole message, or the message counts as malformed.
@@ -66,7 +67,7 @@ class ControlPlane {
   [[nodiscard]] const Attribution& attribution() const { return attribution_; }
   [[nodiscard]] Attribution& attribution() { return attribution_; }
   [[nodiscard]] EventLoop& loop() const { return mailbox_.loop(); }
-  [[nodiscard]] const Doorbell& doorbell() const { return *mailbox_.doorbell(); }
+  [[nodiscard]] LazyDoorbell& doorbell() const { return mailbox_.doorbell(); }
 
   /// Returns null for a rank in another process.
   [[nodiscard]] Mailbox* mailbox_of(int rank) const { return item(mailboxes_, rank).get(); }
@@ -151,29 +152,25 @@ class ControlPlane {
     handlers_[static_cast<std::size_t>(kind)] = std::move(handler);
   }
 
-  /// `channel` is null if every rank has a mailbox.
-  [[gnu::cold]] MaybeError start(std::vector<std::shared_ptr<Mailbox>> mailboxes,
-                                 std::unique_ptr<ControlChannel> channel) {
+  /// `make_channel` runs like a callback, and returns null if every rank has a mailbox.
+  [[gnu::cold]] void start(ControlThread& thread, std::vector<std::shared_ptr<Mailbox>> mailboxes,
+                           const Function<std::unique_ptr<ControlChannel>()>& make_channel) {
     mailboxes_.swap(mailboxes);
-    channel_ = std::move(channel);
     mailbox_.set_receiver([this](ByteView message) { receive(message); });
-    auto thread = Thread::start("ccl-control", [this] {
-      loop().run();
-      stopped_->open();
+    loop().run_now([&] {
+      channel_ = make_channel();
+      thread_ = &thread;
+      thread.add_user();
+      loop().begin();
     });
-    if (!thread) return thread.error();
-    thread_ = std::move(*thread);
-    return {};
   }
 
-  /// Tells the other ranks that this one is done, and joins the control thread.
+  /// Tells the other ranks that this one is done. None of its callbacks runs afterwards.
   [[gnu::cold]] void leave(CallCounts calls) {
-    if (!thread_) return;
+    if (thread_ == nullptr || mailbox_.closed()) return;
     mailbox_.close();
-    announce_exit(calls);
-    thread_ = {};
-    channel_.reset();
-    for (Timer* timer : {&symptom_timer_, &hook_timer_, &leave_timer_}) *timer = {};
+    loop().run_now([this, calls] { send_leave(calls); });
+    stopped_->wait();
   }
 
   // Only the control thread may call the remaining functions.
@@ -310,10 +307,16 @@ class ControlPlane {
     flood_failure();
     const Bytes message = wrap(MessageKind::leave, pack(calls));
     send_to_local_neighbours(message);
-    if (!channel_) return loop().stop();
-    const auto stop = [this] { loop().stop(); };
-    leave_timer_ = loop().after(leave_timeout, stop);
-    channel_->close(message, stop);
+    const auto stop_soon = [this] { loop().post([this]() noexcept { stop(); }); };
+    if (!channel_ || channel_->close(message, stop_soon)) return stop_soon();
+    leave_timer_ = loop().after(leave_timeout, stop_soon);
+  }
+
+  /// The owner may destroy this object as soon as the latch opens.
+  [[gnu::cold]] void stop() noexcept {
+    channel_.reset();
+    loop().end();
+    thread_->remove_user(std::shared_ptr{stopped_});
   }
 
   /// Returns false if there is no hook.
@@ -348,7 +351,7 @@ class ControlPlane {
   Timer hook_timer_;
   Timer leave_timer_;
 
-  Thread thread_;
+  ControlThread* thread_ = nullptr;  ///< Set from `start` on.
 };
 
 }  // namespace ccl::inline v1::detail

@@ -163,7 +163,7 @@ class Dialer {
     }
     attempt->race.emplace(
         control_.loop(), std::move(path.routes), key_,
-        SocketHeader{control_.rank(), peer, attempt->topic},
+        SocketHeader{control_.rank(), peer, attempt->topic, control_.attribution().context()},
         [this, attempt](Dialed& outcome) noexcept { on_raced(attempt, outcome); }, path.source);
   }
 

@@ -9,24 +9,15 @@ namespace ccl::inline v1::detail {
 /// they can safely send to a rank that has left.
 class Mailbox {
  public:
-  [[gnu::cold]] static Result<std::shared_ptr<Mailbox>> create() {
-    auto loop = EventLoop::create();
-    if (!loop) return loop.error();
-    auto doorbell = Doorbell::create();
-    if (!doorbell) return doorbell.error();
-    return std::make_shared<Mailbox>(std::move(*loop), std::move(*doorbell));
-  }
-
-  Mailbox(std::unique_ptr<EventLoop> loop, std::shared_ptr<Doorbell> doorbell)
-      : loop_{std::move(loop)}, doorbell_{std::move(doorbell)} {}
+  explicit Mailbox(const EventLoop& of_thread) : loop_{of_thread.share()} {}
 
   /// The loop runs on the rank's control thread.
   [[nodiscard]] EventLoop& loop() const { return *loop_; }
 
   /// The doorbell wakes whichever thread is waiting in one of the rank's calls.
-  [[nodiscard]] const std::shared_ptr<Doorbell>& doorbell() const { return doorbell_; }
+  [[nodiscard]] LazyDoorbell& doorbell() { return doorbell_; }
 
-  /// Call this only while the loop is not running.
+  /// Call this before the loop begins.
   void set_receiver(Function<void(ByteView)> receiver) { receiver_.swap(receiver); }
 
   /// Release and acquire: whoever finds it closed sees every message that the rank sent.
@@ -60,7 +51,7 @@ class Mailbox {
   };
 
   std::unique_ptr<EventLoop> loop_;
-  std::shared_ptr<Doorbell> doorbell_;
+  LazyDoorbell doorbell_;
   Function<void(ByteView)> receiver_;
   std::atomic<bool> closed_{false};
   std::mutex mutex_;

@@ -71,7 +71,7 @@ class HostEngine {
     return positions_.size() + min<std::size_t>(static_cast<std::size_t>(control_.size()), 64);
   }
 
-  [[nodiscard]] const Doorbell& doorbell() const { return control_.doorbell(); }
+  [[nodiscard]] LazyDoorbell& doorbell() const { return control_.doorbell(); }
   [[nodiscard]] const CostModel& model() const { return chooser_.model(); }
   [[nodiscard]] std::uint32_t completed_calls() const {
     return completed_.load(std::memory_order_relaxed);

@@ -97,7 +97,7 @@ class SharedEngine {
   /// `disarm` must follow in either case.
   [[gnu::noinline]] bool arm(std::vector<pollfd>& wakeups) {
     const Turn turn{*this};
-    ++sleepers_;
+    if (sleepers_++ == 0 && engine_) engine_->doorbell().open();
     if (has_stopped()) return true;
     if (std::exchange(armed_for_, &wakeups) != nullptr) engine_->disarm();
     engine_->arm(wakeups);
@@ -111,6 +111,7 @@ class SharedEngine {
   [[gnu::noinline]] void disarm(const std::vector<pollfd>& wakeups) {
     const Turn turn{*this};
     has_sleeper_to_wake_ = --sleepers_ != 0;
+    if (sleepers_ == 0 && engine_) engine_->doorbell().close();
     if (armed_for_ != &wakeups) return;
     armed_for_ = nullptr;
     engine_->disarm();

@@ -5,6 +5,7 @@
 #include "../fault/transfer_counts.hpp"
 #include "../topo/plugin_nic.hpp"
 #include "agreement.hpp"
+#include "family.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -22,39 +23,38 @@ namespace ccl::inline v1::detail {
 /// transports share it.
 struct Membership {
   [[gnu::cold]] Membership(int rank, int size, const Config& resolved, const Log& own_log,
-                           std::shared_ptr<Mailbox> own_mailbox, bool has_device,
-                           Origin origin = {}, const RelatedComms* parent = nullptr)
+                           std::shared_ptr<Family> own_family, bool has_device, Origin origin = {},
+                           const RelatedComms* parent = nullptr)
       : config{resolved},
         log{own_log},
-        mailbox{std::move(own_mailbox)},
+        family{std::move(own_family)},
         control{rank,      size, *mailbox, failure_log(config, log, rank), std::move(origin),
                 peer_infos},
         related_comms{control, parent},
         diagnosis{control, related_comms, log, timeout_of(config), has_device} {}
-  /// The control thread must stop before the services that it calls are destroyed.
+  /// The control plane must stop before the services that it calls are destroyed.
   [[gnu::cold]] ~Membership() { control.leave({}); }
 
   [[nodiscard]] const PeerInfo& peer_info(int rank) const { return item(peer_infos, rank); }
 
   Connector& connector() {
-    if (!sockets) sockets = std::make_shared<Connector>(control, key, config, peer_infos);
+    if (!sockets) make_connector();
     return *sockets;
   }
 
   /// Call this before the bootstrap's exchange. A second call for the same kind does nothing.
   [[gnu::cold]] MaybeError listen(SocketKind kind) {
-    return connector().listen(kind, in_process ? SocketAddress::unix_name("") : root);
+    return connector().listen(kind, config, in_process ? SocketAddress::unix_name("") : root);
   }
 
   Config config;
   Log log;
-  std::shared_ptr<Mailbox> mailbox;
+  std::shared_ptr<Family> family;
+  std::shared_ptr<Mailbox> mailbox = std::make_shared<Mailbox>(family->thread.loop());
   /// Whether the bootstrap promised that all ranks are threads of this process.
   bool in_process = false;
   /// The address of the bootstrap's root, if it has one. It guides the choice of interface.
   SocketAddress root;
-  /// Authenticates the sockets between the ranks.
-  Key key{};
   Peer self;
   /// Makes the rank's GPU current on the calling thread. It is empty if the stack has no GPU.
   Function<void()> bind_thread;
@@ -70,6 +70,16 @@ struct Membership {
   Recovery recovery{control, related_comms, timeout_of(config)};
   /// A shared_ptr erases the destructor, so a program that asks for no socket has no socket code.
   std::shared_ptr<Connector> sockets;
+
+ private:
+  [[gnu::cold]] void make_connector() {
+    control.loop().run_now([this] {
+      if (!family->listeners)
+        family->listeners = std::make_shared<Listeners>(family->thread.loop(), family->key);
+    });
+    sockets =
+        std::make_shared<Connector>(control, *family->listeners, family->key, config, peer_infos);
+  }
 };
 
 }  // namespace ccl::inline v1::detail

@@ -42,6 +42,8 @@ class Acceptor {
 
   /// If this is set, a client whose header it rejects is refused like one without the key.
   Function<bool(const SocketHeader&)> admits;
+  /// If this is set, it is called in place of `on_exhausted` for the client that took the spare.
+  Function<void(const Error&, const SocketHeader&)> on_spare_taken;
 
  private:
   struct Client {
@@ -108,8 +110,9 @@ class Acceptor {
     return static_cast<bool>(spare_);
   }
 
-  [[gnu::cold]] void report_exhaustion(int cause) const {
-    on_exhausted_(system_error(cause, "cannot accept a connection"));
+  [[gnu::cold]] void report_exhaustion(int cause, const SocketHeader* client = nullptr) const {
+    const Error error = system_error(cause, "cannot accept a connection");
+    client != nullptr&& on_spare_taken ? on_spare_taken(error, *client) : on_exhausted_(error);
   }
 
   [[gnu::cold]] void read(ClientIterator client) {
@@ -133,7 +136,7 @@ class Acceptor {
     const Key proof = valid ? mac(HandshakeRole::server) : Key{};
     if (!send_whole(socket, proof) || !valid) return drop(client);
 
-    if (!restore_spare()) report_exhaustion(errno);
+    if (!restore_spare()) report_exhaustion(errno, &response.header);
     Descriptor accepted = std::move(client->socket);
     pending_.erase(client);
     on_accepted(accepted, response.header);

@@ -41,6 +41,12 @@ class Connection {
   /// Returns whether the kernel has taken all output, which it delivers even if this process exits.
   [[nodiscard]] bool flushed() const { return output_.empty(); }
 
+  /// Returns whether the kernel holds input that has not been read.
+  [[nodiscard]] bool has_input() const {
+    std::byte first{};
+    return ::recv(socket_.get(), &first, 1, MSG_PEEK | MSG_DONTWAIT) > 0;
+  }
+
   /// Returns the errno value that broke the connection, or 0.
   [[nodiscard]] int failure() const { return failure_; }
 

@@ -90,7 +90,7 @@ class ClientHandshake {
     if (!proof_.complete()) return;
     if (!same_key(proof_.message, expected_proof_)) {
       return reject(header_.from != header_.to
-                        ? "belongs to another rank or job"
+                        ? "belongs to another rank or job, or has left the communicator"
                         : "belongs to another job: its ID or CCL_SECRET differs");
     }
     watch_ = {};

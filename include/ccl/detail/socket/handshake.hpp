@@ -21,13 +21,15 @@ namespace ccl::inline v1::detail {
 
 inline constexpr std::uint32_t wire_magic = 0x6c6363cc;
 /// Rises with any change to the handshake or to the messages between a rank and the root.
-inline constexpr std::uint32_t wire_version = 4;
+inline constexpr std::uint32_t wire_version = 5;
 
 /// Says which ranks a socket joins, and what it is for. It is all zeros for a socket to the root.
 struct SocketHeader {
   int from = 0;
   int to = 0;
   std::uint64_t topic = 0;
+  /// Tells apart the communicators that share a listener.
+  std::uint64_t context = 0;
 };
 
 struct HandshakeChallenge {
