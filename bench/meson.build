@@ -83,6 +83,7 @@ if mpi_dep.found()
     'solver/main.cpp',
     dependencies: [bench_dep, cli11_dep, mpi_dep],
   )
+  host_programs += executable('ccl-split', 'split/main.cpp', dependencies: [bench_dep, mpi_dep])
 endif
 
 # Only ./dev bench builds the next programs. It installs two more MPIs into .cache.

@@ -33,6 +33,8 @@ struct MemoryLinkSpec {
   WorkerPool* workers = nullptr;
   /// How many buffers that change hands each end starts with.
   std::size_t swap_buffers = 0;
+  /// Whether the link carries host calls, whose waits end when the rank's doorbell rings.
+  bool is_host_link = false;
 };
 
 }  // namespace detail

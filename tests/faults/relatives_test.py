@@ -70,6 +70,47 @@ class Doom(GridCase):
         job.hear([0, 1, 2], "shrunk to 0 1 2[.]")
 
 
+class Sharing(GridCase):
+    """Splits share a thread, listeners and connections. From the 17th on they keep no sockets."""
+
+    under_sanitizers = True
+
+    def test_splits_outlive_their_parent(self) -> None:
+        for stack, size in [("shm", 2), ("shm", 6), ("tcp", 3)]:
+            Job(self, size, stack).start("splits:18 drop use_splits:20011 use_splits:1").succeed()
+
+    def test_a_dead_rank_is_named_in_every_split(self) -> None:
+        for parent in ("", "drop"):
+            job = Job(self, 6, "shm").start(f"splits:18 {parent} ready watch_splits:4").ready()
+            job[4].kill()
+            job.succeed(4)
+
+    def test_a_rank_that_has_left_a_split_is_not_missed_there(self) -> None:
+        steps = f"{GRID} row.drop@1 die@1 watch rescue sleep:400 row.healthy@0 column.healthy@0"
+        Job(self, 4, "shm").start(steps).succeed(1)
+
+    def test_a_failure_stays_in_its_communicator(self) -> None:
+        steps = (
+            f"splits:2 {GRID} barrier row.abort@0 abort@3 watch rescue column.sum:5 use_splits:5"
+        )
+        Job(self, 4, "shm").start(steps).succeed()
+
+    def test_a_send_to_a_rank_that_has_left_fails_without_a_socket(self) -> None:
+        # Ranks 0 and 3 are no neighbours.
+        sends = "row.send_to:3@0 " * 20
+        job = Job(self, 6, "shm", CCL_TIMEOUT=FOR_EVER)
+        job.start(f"splits:16 grid:6 row.barrier row.drop@3 {sends} pause")
+        job.hear([0], "peer_lost by 3: ")
+
+    def test_links_are_used_again_by_later_splits(self) -> None:
+        for size in (2, 3, 5):
+            Job(self, size, "shm").start("split_often:40").succeed()
+
+    def test_relatives_are_split_from_several_threads_at_once(self) -> None:
+        for stack in ("shm", "in_process"):
+            Job(self, 3, stack).start("split_in_threads:3").succeed()
+
+
 class FirstCause(GridCase):
     under_sanitizers = True
 

@@ -206,7 +206,12 @@ class Script {
     } else if (name == "drop_splits") {
       splits_.clear();
     } else if (name == "split_often") {
-      split_often(number);
+      split_often(comm_, number);
+    } else if (name == "split_in_threads") {
+      std::vector<std::jthread> threads;
+      for (int index = 0; index < number; ++index) {
+        threads.emplace_back([own = comm_.split(0, 0)]() mutable { split_often(own, 12); });
+      }
     } else if (name == "drop") {
       comm_ = {};
     } else if (name == "second") {
@@ -234,9 +239,9 @@ class Script {
   }
 
   /// Makes and destroys splits of changing shapes, whose links carry different amounts of data.
-  void split_often(int rounds) {
+  static void split_often(Comm& parent, int rounds) {
     for (int round = 0; round < rounds; ++round) {
-      Comm child = comm_.split(comm_.rank() % (1 + round / 4 % 2), round % 3 * -comm_.rank());
+      Comm child = parent.split(parent.rank() % (1 + round / 4 % 2), round % 3 * -parent.rank());
       const std::size_t count = round % 5 == 4 ? 20'011 : static_cast<std::size_t>(1 + round);
       if (round % 7 != 6) check_sum(child, count);
       if (round % 2 == 1) check_ring_of_sends(child, count);

@@ -6,6 +6,7 @@
 #include "call_guard.hpp"
 #include "overlap.hpp"
 #include "planner.hpp"
+#include "route_cache.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -266,8 +267,10 @@ struct Core final : HostNetwork {
   bool has_successor = false;
   std::shared_ptr<Membership> own_membership;
   Membership& membership = *own_membership;
-  /// The settings of the communicators that are split or shrunk from this one.
-  Config child_config = membership.config;
+  /// The settings of the communicators that are split or shrunk from this one, if they differ.
+  std::optional<Config> child_config;
+  /// Communicators with the same settings share it.
+  std::shared_ptr<RouteCache> route_cache;
   std::uint64_t splits = 0;
   TransportContext context{membership};
   std::size_t largest_host_element = HostEngine::largest_element(membership.config);

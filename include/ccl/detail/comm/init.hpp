@@ -9,6 +9,10 @@
 
 namespace ccl::inline v1::detail {
 
+/// Does what `Agreement::agree` does.
+using Agree =
+    Function<Result<std::uint64_t>(std::uint64_t flags, Agreement::PerRankBytes& gathered)>;
+
 /// What a rank may know before the bootstrap exchange, from an ID or from a parent communicator.
 struct InitOptions {
   /// A secret that the ranks already share, and never send.
@@ -19,7 +23,10 @@ struct InitOptions {
   /// Set in a split or a shrink, which must then activate the result.
   const RelatedComms* parent = nullptr;
   /// Set in a split, to the communicator whose family it joins.
-  const Membership* split_of = nullptr;
+  const Core* split_of = nullptr;
+  /// If set, it is called once the exchange has succeeded, and before the ranks next meet. It may
+  /// return a faster way for them to meet, which is called once and replaces both agreements.
+  Function<Agree(Membership&)> on_exchanged{};
   Origin origin{};
   /// If set, it is called with a failure after the exchange, and returns the error to give for it.
   Function<Error(RelatedComms&, const Error&)> on_failure{};
@@ -77,13 +84,16 @@ class Init {
     const int size = bootstrap_.size;
     if (MaybeError error = check_size(size)) return error;
     if (MaybeError error = check_rank(rank, size)) return error;
-    Result<Config> config = resolve_settings(config_);
-    if (!config) return config.error();
-    config_ = std::move(*config);
-    const Result<Log> log = Log::open(config_, rank);
+    const Membership* const parent = options_.split_of ? &options_.split_of->membership : nullptr;
+    const bool inherits = parent != nullptr && !options_.split_of->child_config;
+    if (!inherits) {
+      Result<Config> config = resolve_settings(config_);
+      if (!config) return config.error();
+      config_ = std::move(*config);
+    }
+    const Result<Log> log = inherits ? parent->log.for_rank(rank) : Log::open(config_, rank);
     if (!log) return log.error();
     if (rank == 0) log->version("ccl {}", version);
-    const Membership* const parent = options_.split_of;
     const Result<std::shared_ptr<Family>> family = parent ? parent->family : Family::create();
     if (!family) return family.error();
     const Result<Key> nonce = random_key();
@@ -100,6 +110,7 @@ class Init {
     membership.root = options_.root;
     membership.agreement.check_cancelled = options_.check_cancelled;
     core_->sockets = bootstrap_.sockets;
+    core_->route_cache = inherits ? options_.split_of->route_cache : std::make_shared<RouteCache>();
     if (!membership.in_process) {
       if (MaybeError error = bootstrap_.sockets->listen(membership)) return error;
     }
@@ -235,6 +246,7 @@ class Init {
   MaybeError connect_and_plan() {
     Core& core = *core_;
     if (MaybeError error = has_whole_table_ ? std::nullopt : complete_table()) return error;
+    const Agree shortcut = options_.on_exchanged ? options_.on_exchanged(core.membership) : Agree{};
     LinkKinds link_kinds{true, true, true};
     Agreement::PerRankBytes node_routes(static_cast<std::size_t>(core.size()));
     // An error waits for the barrier, or this rank could be gone before a peer had connected to it.
@@ -245,11 +257,12 @@ class Init {
       return route_node(item(node_routes, core.rank()));
     });
     // From here on every rank listens to the control plane, and so hears of any failure.
-    const auto agreed = core.membership.agreement.agree(
-        (own_error ? 0 : is_ready) | (link_kinds.memory_within_nodes ? has_memory_links : 0) |
-            (link_kinds.fast_network ? has_fast_network : 0) |
-            (link_kinds.separate_processes ? has_own_process : 0),
-        &node_routes);
+    const std::uint64_t flags = (own_error ? 0 : is_ready) |
+                                (link_kinds.memory_within_nodes ? has_memory_links : 0) |
+                                (link_kinds.fast_network ? has_fast_network : 0) |
+                                (link_kinds.separate_processes ? has_own_process : 0);
+    const auto agreed = shortcut ? shortcut(flags, node_routes)
+                                 : core.membership.agreement.agree(flags, &node_routes);
     if (!agreed) return agreed.error();
     core.membership.agreement.announces_waits = false;
     mailbox_handle_->free_slot();
@@ -274,8 +287,9 @@ class Init {
 
     // A rank may have finished already, and then die or abort. The others still get the
     // communicator, so that they can shrink it.
-    const std::uint64_t module = core.module_flags();
-    const auto done = core.membership.agreement.agree(module);
+    const std::uint64_t module = shortcut ? 0 : core.module_flags();
+    const auto done =
+        shortcut ? Result<std::uint64_t>{module} : core.membership.agreement.agree(module);
     if (!done && !can_happen_after_init(done.error().code())) return done.error();
     core.membership.agreement.check_cancelled = {};
     core.finish_init(done && *done == module);
@@ -286,6 +300,9 @@ class Init {
   MaybeError route_node(Bytes& node_routes) {
     std::vector<std::string> nics;
     if (planner_.has_several_nodes()) nics = core_->transport->nics(core_->context);
+    const Bytes inputs = planner_.inputs(core_->membership, nics);
+    if (!config_.topo_dump_file) node_routes = core_->route_cache->find(inputs);
+    if (!node_routes.empty()) return {};
     const DeviceBackend* const backend = core_->factory.device_backend;
     std::string idle_rdma_device;
     Result<NodeRoutes> routes = planner_.route_node(
@@ -295,6 +312,7 @@ class Init {
       routes->warnings.push_back(why_no_rdma(idle_rdma_device));
     for (const std::string& warning : routes->warnings) core_->membership.log.warn_once(warning);
     node_routes = encode_routes(*routes);
+    core_->route_cache->add(inputs, node_routes);
     return {};
   }
 
@@ -394,7 +412,9 @@ inline Result<CoreSlot> join_child(Core& parent, const std::vector<int>& members
   options.token = parent.membership.family->key;
   options.root = parent.membership.root;
   options.parent = &parent.membership.related_comms;
-  return Init::run(bootstrap, options, parent.child_config, parent.factory);
+  return Init::run(bootstrap, options,
+                   parent.child_config ? *parent.child_config : parent.membership.config,
+                   parent.factory);
 }
 
 /// Returns the communicator that `Init::run` made, or raises its error.

@@ -61,6 +61,21 @@ class Planner {
   }
   [[nodiscard]] bool has_several_nodes() const { return leaders_.size() > 1; }
 
+  /// Returns all that the result of `route_node` depends on, apart from the settings.
+  [[nodiscard, gnu::cold]] Bytes inputs(const Membership& membership,
+                                        const std::vector<std::string>& nics) const {
+    const int own = membership.control.rank();
+    Encoder out;
+    out.value(leaders_.size()).value(membership.peer_info(own).topology_digest).value(nics.size());
+    for (const std::string& nic : nics) out.string(nic);
+    for (int rank = own; rank < count_of(node_of_); ++rank) {
+      const PeerInfo& peer_info = membership.peer_info(rank);
+      if (item(node_of_, rank) == item(node_of_, own))
+        out.string(peer_info.peer.pci_bus_id).bytes(peer_info.cpus);
+    }
+    return out.take();
+  }
+
   /// Runs on a leader. `nics` names the NICs that the transport can use. If it names no RDMA
   /// device although the job could use one between nodes, `idle_rdma_device` is set to that one.
   [[gnu::cold]] Result<NodeRoutes> route_node(const Membership& membership,

@@ -39,8 +39,11 @@ class ControlChannel {
   /// A message to a rank ahead arrives unless the communicator fails. Any other may be lost.
   virtual void send(int peer, const Bytes& message) noexcept = 0;
 
-  /// Returns whether the peer is a neighbour whose connection is open.
+  /// Returns whether a lasting connection to the peer is open.
   [[nodiscard]] virtual bool is_connected(int peer) const noexcept = 0;
+
+  /// Returns whether such a connection would serve the communicator's splits too.
+  [[nodiscard]] virtual bool is_shared(int peer) const noexcept = 0;
 
   /// Sends to every neighbour, including those that connect later.
   virtual void broadcast(const Bytes& message) noexcept = 0;

@@ -33,7 +33,8 @@ enum class MessageKind : std::uint8_t {
   departure,  ///< The same news, forwarded by other ranks.
   cause,
   departure_cause,
-  gone
+  gone,
+  wake,  ///< Rings the doorbell, for a link that has no socket.
 };
 
 /// `invalid_argument` promises that a communicator still works, so a failure never has that code.
@@ -185,6 +186,11 @@ class ControlPlane {
     return !is_gone(rank) && (mailbox_of(rank) != nullptr || channel_->is_connected(rank));
   }
 
+  /// Returns whether a split could reach the rank with no connection of its own.
+  [[nodiscard]] bool shares_connection(int rank) const noexcept {
+    return is_connected(rank) && (mailbox_of(rank) != nullptr || channel_->is_shared(rank));
+  }
+
   /// Replaces the mailboxes that `start` was given, once the whole table of peers is known.
   void set_mailboxes(std::vector<std::shared_ptr<Mailbox>>& all) noexcept { mailboxes_.swap(all); }
 
@@ -227,6 +233,8 @@ class ControlPlane {
     MaybeError error;
     if (kind == MessageKind::failure) {
       if (unpack(in, error) && error) fail_explained(*error);
+    } else if (kind == MessageKind::wake) {
+      doorbell().ring();
     } else if (kind == MessageKind::cause) {
       if (unpack(in, error)) attribution_.set_cause(from, error);
     } else if (kind == MessageKind::departure_cause) {

@@ -48,6 +48,10 @@ class SocketControlChannel final : public ControlChannel {
            }) != nullptr;
   }
 
+  [[nodiscard]] bool is_shared(int peer) const noexcept override {
+    return connector_.is_local(peer);
+  }
+
   [[gnu::cold]] void send(int peer, const Bytes& message) noexcept override {
     // A neighbour that has failed to connect would keep the message for ever.
     const bool may_connect = !control_.health().failed();

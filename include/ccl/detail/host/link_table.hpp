@@ -60,6 +60,7 @@ class LinkTable {
     spec_.peer = peer;
     spec_.channel = static_cast<std::uint32_t>(link_id);
     spec_.nics = routing_.nics_to(peer);
+    spec_.internal.is_host_link = true;
     spec_.internal.outbox = row(link_id).outbox.get();
     spec_.internal.swap_buffers = link_id == direct_link_id_ ? swap_buffers_ : 0;
     // The links before that one carry transfers, whose receives may be for any source.

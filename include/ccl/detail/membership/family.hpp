@@ -1,6 +1,7 @@
 #pragma once
 
 #include "../control/listeners.hpp"
+#include "spare_links.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -27,6 +28,9 @@ struct Family {
   // asks for no socket has no socket code.
   std::shared_ptr<Listeners> listeners;
   std::shared_ptr<LocalConnections> connections;
+  SpareLinks spare_links;
+  /// Each split whose links keep their sockets holds a copy, so that they can be counted.
+  std::shared_ptr<void> socket_allowance = std::make_shared<char>();
 };
 
 }  // namespace ccl::inline v1::detail

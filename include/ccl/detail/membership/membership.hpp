@@ -56,6 +56,12 @@ struct Membership {
   /// The address of the bootstrap's root, if it has one. It guides the choice of interface.
   SocketAddress root;
   Peer self;
+  /// Whether the host links through shared memory close their sockets once they are connected. It
+  /// is the same on all ranks.
+  bool saves_descriptors = false;
+  std::shared_ptr<void> socket_allowance;
+  /// Those that the peers have agreed to use for this communicator.
+  SpareLinks spare_links;
   /// Makes the rank's GPU current on the calling thread. It is empty if the stack has no GPU.
   Function<void()> bind_thread;
   /// The devices of the stack's network plugin, for the topology.

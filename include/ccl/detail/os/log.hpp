@@ -45,6 +45,13 @@ inline std::string expand_log_path(std::string_view pattern, std::string_view ho
 class LogSink {
  public:
   explicit LogSink(int rank) : rank_{rank < 0 ? "-" : text("{}", rank)} {}
+  /// Writes where `other` does.
+  LogSink(const LogSink& other, int rank)
+      : host_{other.host_},
+        rank_{text("{}", rank)},
+        file_{other.file_},
+        warning_fd_{other.warning_fd_},
+        other_fd_{other.other_fd_} {}
 
   MaybeError open(std::string_view pattern, Clock::time_point deadline) {
     const std::string path = expand_log_path(pattern, host_, ::getpid());
@@ -54,10 +61,11 @@ class LogSink {
       warning_fd_ = other_fd_ = path == "/dev/stdout" ? STDOUT_FILENO : STDERR_FILENO;
       return std::nullopt;
     }
-    file_ = open_for_writing(path, O_APPEND, deadline);
-    if (const int cause = errno; !file_)
+    Descriptor file = open_for_writing(path, O_APPEND, deadline);
+    if (const int cause = errno; !file)
       return file_error(cause, text("cannot open the log file {} (CCL_DEBUG_FILE)", path));
-    const int fd = warning_fd_ = other_fd_ = file_.get();
+    const int fd = warning_fd_ = other_fd_ = file.get();
+    file_ = std::make_shared<Descriptor>(std::move(file));
     // Every writer holds a shared lock, so a rank that starts late erases no other rank's lines.
     once_per_process(path, [fd] {
       if (::flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return;
@@ -87,7 +95,7 @@ class LogSink {
  private:
   std::string host_ = short_host_name();
   std::string rank_;
-  Descriptor file_;
+  std::shared_ptr<Descriptor> file_;
   int warning_fd_ = STDERR_FILENO;
   int other_fd_ = STDOUT_FILENO;
   std::atomic<bool> stalled_{false};
@@ -108,6 +116,13 @@ class Log {
     if (!log.level_set_ || !config.debug_file) return log;
     if (MaybeError error = log.sink_->open(*config.debug_file, deadline_after(timeout_of(config))))
       return *error;
+    return log;
+  }
+
+  /// Returns a log with the same destination and level.
+  [[nodiscard]] Log for_rank(int rank) const {
+    Log log = *this;
+    if (compiled_in && sink_) log.sink_ = std::make_shared<LogSink>(*sink_, rank);
     return log;
   }
 

@@ -2,48 +2,89 @@
 
 #include <poll.h>
 
+#include "../../membership/membership.hpp"
 #include "slot_link.hpp"
 
 namespace ccl::inline v1::detail {
 
 /// A link between two processes of one host. The lower rank creates the memory and passes it over a
-/// unix socket. The socket then stays open to wake a sleeping peer.
+/// unix socket. The socket then stays open to wake a sleeping peer, unless the communicator saves
+/// descriptors. In that case the control plane wakes the peer, and there is no outbox.
 class ShmLink final : public SlotLink {
  public:
   ShmLink(TransportContext& context, const LinkSpec& spec) : SlotLink{context, spec}, spec_{spec} {
-    context.request_socket(spec.peer, SocketKind::local, spec.channel);
+    if (!take_spare()) context.request_socket(spec.peer, SocketKind::local, spec.channel);
   }
   ~ShmLink() override {
-    if (attached() && guard_.original()) set_closed_flag();
+    if (!attached() || !guard_.original()) return;
+    set_closed_flag();
+    const bool is_split = control().attribution().context() != 0;
+    if (is_split && spec_.internal.is_host_link && socket_ && !hung_up_ && has_used_only_slots())
+      keep_as_spare();
   }
 
   bool flush() override {
+    if (attached()) return true;
     if (!socket_) socket_ = context().take_socket(peer(), spec_.channel);
-    if (!attached() && socket_ && !errors().has_failed()) {
+    if (socket_ && !errors().has_failed()) {
       if (const MaybeError error = connect()) errors().failed(*error);
     }
     return attached();
   }
 
   Wakeup arm(Need need) override {
-    // A peer that died, or never mapped the memory, has closed only its socket.
-    if (attached()) prepare_to_sleep(need, hung_up_);
+    // A peer that died, or never mapped the memory, has not set the closed flag.
+    if (attached()) prepare_to_sleep(need, socket_ ? hung_up_ : control().is_gone(peer()));
     if (!socket_ || hung_up_ || errors().has_failed()) return {};
     return {socket_.get(), POLLIN};
   }
 
   void disarm() override {
     SlotLink::disarm();
-    std::array<std::byte, 64> wakeups{};
-    if (attached()) hung_up_ = receive_some(socket_.get(), wakeups).ended;
+    if (attached() && socket_) hung_up_ = read_wakeups(socket_.get()).ended;
   }
 
  private:
+  [[nodiscard]] Membership& membership() const { return context().membership(); }
+  [[nodiscard]] ControlPlane& control() const { return membership().control; }
+
+  static SocketTransfer read_wakeups(int socket) {
+    std::array<std::byte, 64> wakeups{};
+    return receive_some(socket, wakeups);
+  }
+
+  /// Both ends have the same spare and the same layout, and so decide alike.
+  bool take_spare() {
+    std::list<SpareLink> found = membership().spare_links.take_if([this](const SpareLink& spare) {
+      return spare.id.peer == control().attribution().job_rank(peer()) &&
+             spare.id.channel == spec_.channel && spec_.internal.is_host_link;
+    });
+    if (found.empty() || found.front().layout != layout(spec_)) return false;
+    socket_ = std::move(found.front().socket);
+    memory_ = std::move(found.front().memory);
+    return true;
+  }
+
+  void keep_as_spare() {
+    const auto reset = [reset_memory = make_reset(), socket = socket_.get()] {
+      reset_memory();
+      while (read_wakeups(socket).bytes != 0) continue;
+    };
+    const Attribution& names = control().attribution();
+    membership().family->spare_links.add({{names.context(), spec_.channel, names.job_rank(peer())},
+                                          layout(spec_),
+                                          std::move(socket_),
+                                          std::move(memory_),
+                                          reset});
+  }
+
   /// Continues to connect from where the last call had to stop.
   MaybeError connect() {
     if (MaybeError error = share_memory()) return error;
     if (memory_.data() == nullptr) return {};
-    if (SharedOutbox* const outbox = spec_.internal.outbox) {
+    if (membership().saves_descriptors && spec_.internal.is_host_link) {
+      socket_ = {};
+    } else if (SharedOutbox* const outbox = spec_.internal.outbox) {
       if (MaybeError error = exchange_outboxes(*outbox)) return error;
       if (!sent_outbox_ || peer_outbox_.data() == nullptr) return {};
       attach_outboxes(*outbox, peer_outbox_.data());
@@ -91,6 +132,7 @@ class ShmLink final : public SlotLink {
   }
 
   void wake_peer() override {
+    if (!socket_) return control().send(peer(), MessageKind::wake, {});
     const std::byte wakeup{};
     (void)send_some(socket_.get(), {&wakeup, 1});
   }

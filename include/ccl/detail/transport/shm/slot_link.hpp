@@ -126,6 +126,29 @@ class SlotLink : public Link {
 
   [[nodiscard]] bool attached() const { return outbound_ != nullptr; }
 
+  /// Two links with the same layout have their slots in the same places.
+  [[nodiscard]] static std::array<std::size_t, 2> layout(const LinkSpec& spec) {
+    return {memory_needed(spec), side_bytes(spec)};
+  }
+
+  /// Returns whether all payloads have fitted into the slots, so that few pages are present.
+  [[nodiscard]] bool has_used_only_slots() const {
+    return medium_.is_unused() && large_.is_unused() &&
+           inbound_areas_ == decltype(inbound_areas_){};
+  }
+
+  /// Returns a function that makes this rank's half of the memory fit to be attached again.
+  /// Relaxed: the ranks must meet before they use it.
+  [[nodiscard]] Function<void()> make_reset() const {
+    return [fifo = outbound_, used = min(sent_ - first_count_, slots)] {
+      for (auto* word :
+           {&fifo->released, &fifo->reader_asleep, &fifo->writer_asleep, &fifo->closed})
+        word->store(0, std::memory_order_relaxed);
+      for (std::uint32_t index = 0; index < used; ++index)
+        slot(fifo, index).sequence.store(0, std::memory_order_relaxed);
+    };
+  }
+
   /// Asks the peer to wake this rank, and reports a peer that has closed its end or `has_left`
   /// without providing what is needed.
   ///
