@@ -109,6 +109,67 @@ TEST_CASE("a new watch of a descriptor replaces the old", "[event_loop]") {
   CHECK(seen == EPOLLOUT);
 }
 
+TEST_CASE("a shared loop runs its callbacks only between its beginning and its end",
+          "[event_loop]") {
+  const auto loop = value_of(EventLoop::create());
+  const auto guest = loop->share();
+  std::string calls;
+  guest->post([&] { calls += 'a'; });
+  run_for(*loop, 1ms);
+  CHECK(calls.empty());
+
+  const Descriptor source = readable();
+  const Function<void()> kept = [&] { calls += 'x'; };
+  guest->begin();
+  const Watch watch = guest->watch(source.get(), EPOLLIN, [&](std::uint32_t) { calls += 'x'; });
+  const Timer timer = guest->after(0ms, kept);
+  guest->post([&] {
+    guest->post(kept);
+    guest->end();
+    guest->post(kept);
+  });
+  guest->post_preallocated(kept);
+  loop->post([&] { calls += 'b'; });
+  run_for(*loop, 5ms);
+  CHECK(calls == "ab");
+}
+
+TEST_CASE("a task that is run at once keeps its order, and its timer wakes the loop",
+          "[event_loop]") {
+  const auto loop = value_of(EventLoop::create());
+  const Thread thread = value_of(Thread::start("loop", [&] { loop->run(); }));
+  std::string calls;
+  Timer timer;
+  Latch fired;
+  loop->post([&] { calls += 'a'; });
+  loop->run_now([&] {
+    calls += 'b';
+    loop->post([&] { calls += 'c'; });
+  });
+  CHECK(calls == "abc");
+  loop->run_now([&] { timer = loop->after(1ms, [&] { fired.open(); }); });
+  fired.wait();
+  loop->run_now([&] { timer = {}; });
+  loop->stop();
+}
+
+TEST_CASE("a lazy doorbell remembers a ring for which it had no descriptor", "[event_loop]") {
+  LazyDoorbell doorbell;
+  const auto is_ringing = [&] {
+    pollfd bell = doorbell.as_pollfd();
+    return ::poll(&bell, 1, 0) == 1;
+  };
+  doorbell.ring();
+  doorbell.open();
+  CHECK(is_ringing());
+  doorbell.clear();
+  CHECK_FALSE(is_ringing());
+  doorbell.ring();
+  CHECK(is_ringing());
+  doorbell.close();
+  CHECK(doorbell.as_pollfd().fd < 0);
+}
+
 TEST_CASE("an idle loop sleeps", "[event_loop]") {
   const auto loop = value_of(EventLoop::create());
   loop->post([] {});

@@ -104,10 +104,10 @@ class Limits(FolderCase):
                 job.resume()
                 job.hear(range(3), f"system by {poor}: .*rank {poor}.*ulimit -n is {free}")
 
-    def test_a_thousand_splits_live_under_a_limit_of_1024_descriptors(self) -> None:
+    def test_more_splits_live_than_there_are_descriptors(self) -> None:
         job = Job(self, 4, CCL_DEBUG="WARN", CCL_DEBUG_FILE=str(self.folder / "log"))
         for rank in range(4):
-            job.start_rank(rank, "splits:1000 use_splits:1001", ulimit("-n 1024"))
+            job.start_rank(rank, "splits:140 use_splits:1001", ulimit("-n 128"))
         job.succeed()
 
     def join_under(self, poor: int, flag: str, limit: int) -> bool:

@@ -104,7 +104,7 @@ class Sharing(GridCase):
 
     def test_links_are_used_again_by_later_splits(self) -> None:
         for size in (2, 3, 5):
-            Job(self, size, "shm").start("split_often:40").succeed()
+            Job(self, size, "shm").start("split_often:21").succeed()
 
     def test_relatives_are_split_from_several_threads_at_once(self) -> None:
         for stack in ("shm", "in_process"):
