@@ -133,7 +133,7 @@ class SlotLink : public Link {
 
   /// Returns whether all payloads have fitted into the slots, so that few pages are present.
   [[nodiscard]] bool has_used_only_slots() const {
-    return medium_.is_unused() && large_.is_unused() &&
+    return medium_.is_unused() && large_.is_unused() && swap_.is_unused() &&
            inbound_areas_ == decltype(inbound_areas_){};
   }
 

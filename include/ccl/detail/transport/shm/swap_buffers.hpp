@@ -26,6 +26,7 @@ class SwapBuffers {
       offsets_[held_] = ((is_lower_rank ? 0 : count_) + held_) * buffer_bytes_;
   }
 
+  [[nodiscard]] bool is_unused() const { return !is_present_; }
   [[nodiscard]] bool empty() const { return held_ == 0; }
 
   /// Returns the buffer for the next payload.
