@@ -76,7 +76,7 @@ class Verdicts(unittest.TestCase):
         result = finished(cell("ccl", 8, 1), cell("mpi", 8, 2))
         self.assertNotIn("†", tables.report({"host-tcp": result}))
         with mock.patch.dict("os.environ", {"CCL_ALGO": "ring", "CCL_SECRET": "x"}, clear=True):
-            result.departures = options.departures(options.parse(["--rounds", "3"]))
+            result.departures = options.departures(options.parse(["--rounds", "3"]), "cpu")
         self.assertEqual(result.departures, ["--rounds 3", "CCL_ALGO=ring"])
         self.assertIn("| met † |", tables.report({"host-tcp": result}))
 
@@ -196,7 +196,7 @@ class Scheduling(unittest.TestCase):
         report = tables.report(measured)
         self.assertIn("| `all_gather`, µs | 256 B | 4 KiB | 64 KiB | 1 MiB | 16 MiB | 256", report)
         self.assertIn("| µs | 4 blocks, 16 MiB | 4 blocks, 256 MiB | 8 blocks, 16 MiB |", report)
-        program.measure("--rows", "processes*", "--workloads", "*+4blocks", "--ranks", "4")
+        program.measure("--rows", "processes*", "--workloads", "all_r*+4blocks", "--ranks", "4")
         self.assertEqual(program.runs[3:], [["all_reduce+4blocks"]] * 3)
 
     def test_only_processes_that_share_a_gpu_run_under_mps(self) -> None:
@@ -204,6 +204,11 @@ class Scheduling(unittest.TestCase):
             program = FakeGpuProgram(gpus)
             program.measure("--rows", "processes,gpu", "--ranks", "2")
             self.assertEqual([setup.mps for setup in program.setups], expected)
+
+    def test_nccl_is_not_timed_as_shared_memory_where_it_would_not_use_it(self) -> None:
+        for gpus, outcome in [(1, "skipped: on one GPU, NCCL ignores"), (2, "met")]:
+            found = outcomes(FakeGpuProgram(gpus).measure("--rows", "processes-shm"))
+            self.assertIn(outcome, found["processes-shm"])
 
     def test_the_delayed_program_is_held_against_the_plain_one(self) -> None:
         measured = FakeGpuProgram(1).measure("--rows", "processes-delay", "--ranks", "2")

@@ -17,7 +17,10 @@ def size_label(size: int) -> str:
 
 def workload_label(workload: str) -> str:
     blocks = re.search(r"\+(\d+)blocks", workload)
-    return f"{blocks[1]} blocks" if blocks else workload.partition("+")[0]
+    collective = workload.partition("+")[0]
+    if not blocks:
+        return collective
+    return f"{collective}, {blocks[1]} blocks".removeprefix("all_reduce, ")
 
 
 def place_label(row: Row, place: Place) -> str:

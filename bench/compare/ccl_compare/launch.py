@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -97,7 +98,8 @@ def open_mpi_flags(setup: Setup, ranks: int, bind_to: str | None) -> list[str]:
 def command_of(setup: Setup, ranks: int, options: argparse.Namespace) -> list[str]:
     program = str(program_of(setup))
     if setup.device == "cuda":
-        command = [program, "--ranks", str(ranks), "--nodes", str(options.nodes or 1)]
+        nodes = ranks if setup.separate_hosts else options.nodes or 1
+        command = [program, "--ranks", str(ranks), "--nodes", str(nodes)]
         command += ["--processes"] if setup.processes else []
         if options.nccl:
             command += ["--nccl", str(options.nccl.resolve() / "lib/libnccl.so.2")]
@@ -175,6 +177,28 @@ class Launcher(contextlib.ExitStack):
 
 
 def launch(setup: Setup, ranks: int, flags: list[str], options: argparse.Namespace) -> Run:
+    """Fails a run in which NCCL took another path than the one that the row is about."""
+    if not setup.nccl_transport:
+        return run_program(setup, ranks, flags, options)
+    with tempfile.TemporaryDirectory() as logs:
+        variables = {
+            "NCCL_DEBUG": "INFO",
+            "NCCL_DEBUG_SUBSYS": "INIT",
+            "NCCL_DEBUG_FILE": f"{logs}/%p",
+            # ccl would write to the same files.
+            "CCL_DEBUG_FILE": os.devnull,
+        }
+        logged = replace(setup, environment=(*setup.environment, *variables.items()))
+        run = run_program(logged, ranks, flags, options)
+        log = "".join(path.read_text(errors="replace") for path in Path(logs).iterdir())
+    used = sorted(set(re.findall(r" via (P2P|SHM|NET)/", log)))
+    if "nccl" in run.facts and not run.failure and used != [setup.nccl_transport]:
+        run.cells = []
+        run.failure = f"NCCL connected by {used}, and not by {setup.nccl_transport}"
+    return run
+
+
+def run_program(setup: Setup, ranks: int, flags: list[str], options: argparse.Namespace) -> Run:
     limit = ["timeout", "--foreground", "--kill-after=5", str(RUN_LIMIT_S[setup.device])]
     stage_limit = ["--timeout", str(options.timeout or STAGE_LIMIT_S[setup.device])]
     # Files, since a stray rank would hold a pipe open.
@@ -190,7 +214,8 @@ def launch(setup: Setup, ranks: int, flags: list[str], options: argparse.Namespa
         output.seek(0)
         error_output.seek(0)
         run, errors = read_output(output.read(), ranks), error_output.read()
-    sys.stderr.write(errors)
+    # The programs set these variables for NCCL.
+    sys.stderr.write(re.sub(r".* ccl does not read these settings of NCCL: .*\n", "", errors))
     if status != 0:
         run.failure = cause_of(status, errors)
     return run

@@ -49,7 +49,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="ccl-compare",
         description=DESCRIPTION,
-        epilog="rows:\n" + "\n".join(f"  {name:22}{row.title}" for name, row in ROWS.items()),
+        epilog="rows:\n" + "\n".join(f"  {name:29}{row.title}" for name, row in ROWS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
@@ -131,7 +131,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def departures(options: argparse.Namespace) -> list[str]:
+def departures(options: argparse.Namespace, device: str) -> list[str]:
     """The flags and variables with which a figure is not the one that the targets are about."""
     found = [f"--rounds {options.rounds}"] if options.rounds < MIN_ROUNDS else []
     for name in ("ranks", "sizes", "workloads", "largest", "bind_to", "nodes", "max_ctas"):
@@ -139,8 +139,9 @@ def departures(options: argparse.Namespace) -> list[str]:
             text = ",".join(map(str, value)) if isinstance(value, list) else value
             found.append(f"--{name.replace('_', '-')} {text}")
     harmless = ("CCL_SECRET", "CCL_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_VERSION")
+    prefixes = ("CCL_", "NCCL_", *(["OMPI_MCA_"] if device == "cpu" else []))
     return found + sorted(
         f"{name}={value}"
         for name, value in os.environ.items()
-        if name.startswith(("CCL_", "NCCL_", "OMPI_MCA_")) and name not in harmless
+        if name.startswith(prefixes) and name not in harmless
     )

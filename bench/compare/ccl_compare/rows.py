@@ -43,6 +43,10 @@ class Setup:
     processes: bool = False
     # The processes share a GPU, under a daemon of their own.
     mps: bool = False
+    # Each rank pretends to be on a host of its own.
+    separate_hosts: bool = False
+    # NCCL's log must show that all of its connections are of this kind.
+    nccl_transport: str = ""
 
     @property
     def device(self) -> str:
@@ -105,7 +109,7 @@ def forced(algorithm: str) -> Row:
     return Row(f"gpu-{algorithm}", title, replace(NCCL, environment=variables), (Goal(1.2),), GRAPH)
 
 
-PROCESSES = replace(NCCL, floors=("gemm",), processes=True)
+PROCESSES = replace(NCCL, floors=("latency", "gemm"), processes=True)
 PROCESSES_ALONE = replace(GPU_ALONE, processes=True)
 STEPS_OF_16 = tuple(256 << 4 * step for step in range(6))
 LARGE = (16 * MIB, 256 * MIB)
@@ -113,16 +117,10 @@ MAIN_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 FEW_BLOCKS = tuple(f"all_reduce+{blocks}blocks" for blocks in (4, 8, 16))
 
 
-def without_peer_access(name: str, medium: str, *switches: str) -> Row:
-    variables = tuple((f"{library}_{one}", "1") for one in switches for library in ("CCL", "NCCL"))
-    return Row(
-        f"processes-{name}",
-        f"GPU processes without peer access, over {medium}, against NCCL",
-        replace(PROCESSES, environment=variables, round_bytes=16 * MIB),
-        (Goal(1.2),),
-        sizes=STEPS_OF_16[:-1],
-    )
-
+# Without NVLink, NCCL gives a peer 2 blocks, and no setting raises that.
+EQUAL_TRANSFERS = ("sendrecv+2blocks", "all_to_all+4blocks")
+NO_P2P = (("CCL_P2P_DISABLE", "1"), ("NCCL_P2P_DISABLE", "1"))
+THROUGH_HOST = replace(PROCESSES, floors=(), round_bytes=16 * MIB)
 
 PROCESS_ROWS = (
     Row(
@@ -143,7 +141,15 @@ PROCESS_ROWS = (
     ),
     Row(
         "processes-transfers",
-        "GPU processes, sendrecv and all_to_all, against NCCL",
+        "GPU processes, transfers with equal blocks, against NCCL",
+        PROCESSES,
+        tuple(Goal(1.2, workload=workload) for workload in EQUAL_TRANSFERS),
+        EQUAL_TRANSFERS,
+        sizes=LARGE,
+    ),
+    Row(
+        "processes-transfers-default",
+        "GPU processes, transfers with each library's own choice of blocks, against NCCL",
         PROCESSES,
         (Goal(1.2, workload="sendrecv"), Goal(1.2, workload="all_to_all")),
         ("sendrecv", "all_to_all"),
@@ -158,8 +164,20 @@ PROCESS_ROWS = (
         ranks=2,
         sizes=(16 * MIB, 64 * MIB, 256 * MIB),
     ),
-    without_peer_access("shm", "shared memory", "P2P_DISABLE"),
-    without_peer_access("sockets", "sockets", "P2P_DISABLE", "SHM_DISABLE"),
+    Row(
+        "processes-shm",
+        "GPU processes without peer access, over shared memory, against NCCL",
+        replace(THROUGH_HOST, environment=NO_P2P, nccl_transport="SHM"),
+        (Goal(1.2),),
+        sizes=STEPS_OF_16[:-1],
+    ),
+    Row(
+        "processes-sockets",
+        "GPU processes over sockets against NCCL",
+        replace(THROUGH_HOST, separate_hosts=True, nccl_transport="NET"),
+        (Goal(1.2),),
+        sizes=STEPS_OF_16[:-1],
+    ),
     Row(
         "processes-delay",
         "GPU processes with every flag delayed by 2.5 µs",

@@ -64,7 +64,8 @@ class Session:
         self.options = options
         self.launch = launch
         self.results: Results = {
-            row.name: Result(departures=departures(options)) for row in options.rows
+            row.name: Result(departures=departures(options, row.setup.device))
+            for row in options.rows
         }
         self.gpu_probe: Run | None = None
 
@@ -130,7 +131,10 @@ class Session:
         if cause := probe.failure or (probe.facts.get("no_nccl", "") if needs_peer else ""):
             return cause
         most = max(rank_counts(row, self.machine_of(row.setup), self.options))
-        return why_unavailable(self.setup_of(row, most, row.setup.program), self.options)
+        setup = self.setup_of(row, most, row.setup.program)
+        if setup.mps and setup.nccl_transport == "SHM" and needs_peer:
+            return "on one GPU, NCCL ignores NCCL_P2P_DISABLE; --only ccl times ccl alone"
+        return why_unavailable(setup, self.options)
 
     def record(self, row: Row, run: Run, cells: list[Cell]) -> None:
         result = self.results[row.name]

@@ -156,7 +156,7 @@ def section(row: Row, result: Result) -> Iterator[str]:
         for key, cap in result.facts.items()
         if key.startswith("blocks_")
     ]
-    if caps:
+    if caps and "blocks" not in row.workloads[-1]:
         notes.append(f"most blocks a rank: {', '.join(caps)} ranks")
     yield "; ".join(notes) + ".\n"
     if row.kind is Kind.SPEED:
