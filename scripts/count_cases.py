@@ -16,6 +16,7 @@ def main() -> int:
     passed = 0
     failures: list[str] = []
     skips: Counter[str] = Counter(options.skip)
+    cpu_seconds: dict[str, float] = {}
     for log in options.logs:
         if not log.exists():
             failures.append(f"building {log.parent.parent.name}")
@@ -28,6 +29,11 @@ def main() -> int:
             failures += [f"{log.parent.parent.name}: {name}" for name in failed]
             passed += len(re.findall(r"^ok [^#\n]*$", test["stdout"], re.MULTILINE))
             skips.update(re.findall(r"^ok .*? # SKIP (.*)", test["stdout"], re.MULTILINE))
+            times = re.findall(r"^# (\S+) s of CPU", test["stdout"], re.MULTILINE)
+            cpu_seconds[test["name"]] = sum(map(float, times))
+    print(f"The cases took {sum(cpu_seconds.values()):.0f} s of CPU time. These files took most:")
+    for name in sorted(cpu_seconds, key=lambda name: -cpu_seconds[name])[:10]:
+        print(f"{cpu_seconds[name]:6.0f} s  {name}")
     for reason, count in skips.items():
         print(f"skipped {count}: {reason}")
     for failure in failures:

@@ -18,7 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--catch-version", default="3", help="the version of Catch2 in that program")
     parser.addoption("--skip", metavar="REASON", help="skip every case")
     parser.addoption("--sanitized", action="store_true", help="keep only `under_sanitizers` cases")
-    parser.addoption("--also-sanitized", action="store_true", help="the asan suite has this file")
+    parser.addoption("--asan-follows", action="store_true", help="skip `under_sanitizers` cases")
     parser.addoption("--tap", action="store_true", help="print TAP; use it with -p no:terminal")
 
 
@@ -39,15 +39,10 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Func
     if reason := config.getoption("skip"):
         for item in items:
             item.add_marker(pytest.mark.skip(reason=reason))
-    if config.getoption("also_sanitized") and os.environ.get("DEV_ASAN_FOLLOWS"):
-        for item in filter(is_same_under_asan, items):
-            item.add_marker(pytest.mark.skip(reason="the asan suite runs the same case"))
-
-
-def is_same_under_asan(item: pytest.Item) -> bool:
-    if isinstance(item, CatchCase):
-        return "CCL_TEST_SANITIZED" not in item.path.read_text()
-    return item.cls.under_sanitizers
+    if config.getoption("asan_follows"):
+        for item in items:
+            if item.cls.under_sanitizers:
+                item.add_marker(pytest.mark.skip(reason="the asan suite runs the same case"))
 
 
 def run_catch(config: pytest.Config, *arguments: str) -> Finished:
@@ -97,6 +92,7 @@ class TapReporter:
 
     def __init__(self) -> None:
         self.count = 0
+        self.cpu_seconds = 0.0
         self.reports: list[pytest.TestReport | pytest.CollectReport] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -121,7 +117,9 @@ class TapReporter:
             line = f"not {line}"
         elif skips:
             line += f" # SKIP {' '.join(skips[0].removeprefix('Skipped: ').split())}"
-        print(line, flush=True)
+        # It includes the children that have ended, and for the first case the start of pytest.
+        before, self.cpu_seconds = self.cpu_seconds, sum(os.times()[:4])
+        print(f"{line}\n# {self.cpu_seconds - before:.2f} s of CPU", flush=True)
 
     def pytest_sessionfinish(self) -> None:
         print(f"1..{self.count}", flush=True)

@@ -164,13 +164,23 @@ test_main = static_library(
   kwargs: test_defaults + {'dependencies': catch_dep},
 )
 
+few_cores = run_command('nproc', check: true).stdout().strip().to_int() < 6
 # Most of a file's compile time goes into Catch2 and the headers, so many files share a compilation.
 merge = find_program('../scripts/merge_tests.py')
 merging = {'command': [merge, '@OUTPUT@', '@INPUT@']}
-host_sources = [custom_target(input: host_tests, output: 'host_tests.cpp', kwargs: merging)]
-if not sanitizers.contains('thread')
-  host_sources += custom_target(input: pure_tests, output: 'pure_tests.cpp', kwargs: merging)
+host_files = host_tests + (sanitizers.contains('thread') ? [] : pure_tests)
+if get_option('asan_follows')
+  # Only these do more without a sanitizer.
+  host_files = run_command('grep', '-l', 'CCL_TEST_SANITIZED', host_files, check: true).stdout().split()
 endif
+host_sources = []
+host_units = {'host_tests.cpp': host_files}
+if not few_cores and host_files == host_tests + pure_tests
+  host_units = {'host_tests.cpp': host_tests, 'pure_tests.cpp': pure_tests}
+endif
+foreach unit, inputs : host_units
+  host_sources += custom_target(input: inputs, output: unit, kwargs: merging)
+endforeach
 
 # The tests find their workers beside their own executable.
 ccl_tests = executable(
@@ -247,7 +257,6 @@ if have_cuda
   endif
   merged_gpu_tests = custom_target(input: gpu_tests, output: 'gpu_tests.cu', kwargs: merging)
   # Apart they take nearly twice the work, but finish sooner where there are cores for it.
-  few_cores = run_command('nproc', check: true).stdout().strip().to_int() < 6
   gpu_sources = few_cores ? merged_gpu_tests : gpu_tests
   ccl_gpu_tests = executable(
     'ccl-gpu-tests',
@@ -301,7 +310,7 @@ test_env = {
 #   pytest   another pytest than the one in PATH
 #   args     more options for pytest; conftest.py defines them
 # Meson starts the tests in this order, so the long ones come first.
-host_group = {'files': host_tests + pure_tests, 'program': ccl_tests, 'needs': test_programs}
+host_group = {'files': host_files, 'program': ccl_tests, 'needs': test_programs}
 if meson.is_cross_build()
   test_env += {
     'TEST_EMULATOR': find_program('qemu-aarch64', native: true).full_path(),
@@ -319,7 +328,7 @@ elif sanitized
   suites = {
     suite: [
       shared + {'files': sanitized_fault_tests, 'args': '--sanitized'},
-      shared + {'files': host_tests + (suite == 'asan' ? pure_tests : []), 'program': ccl_tests},
+      shared + {'files': host_files, 'program': ccl_tests},
     ],
   }
 else
@@ -343,9 +352,13 @@ else
     'structure': [{'files': structure_tests}],
     'faults': [
       {'files': other_fault_tests, 'needs': [test_programs, have_program_libraries ? ccl_info : []]},
-      {'files': sanitized_fault_tests, 'needs': test_programs, 'args': '--also-sanitized'},
+      {
+        'files': sanitized_fault_tests,
+        'needs': test_programs,
+        'args': get_option('asan_follows') ? '--asan-follows' : [],
+      },
     ],
-    'host': [host_group + {'args': '--also-sanitized'}],
+    'host': [host_group],
     'portability': [{'files': portability_tests, 'alone': true}],
   }
   # It is slow, so it runs only if it is named.
