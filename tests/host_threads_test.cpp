@@ -54,12 +54,12 @@ TEST_CASE("the pieces of a pool's work cover each byte once, and workers take so
   WorkerPool pool;
   pool.start(3, {});
   CHECK_FALSE(pool.splits(1 << 20));
-  pool.set_engaged(true);
+  pool.set_engaged(true, true);
   std::mt19937 random{3};  // NOLINT(cert-msc*)
   std::set<std::thread::id> threads;
   std::mutex mutex;
   for (int turn = 0; turn < 200 || threads.size() < 4; ++turn) {
-    const std::size_t bytes = 2 * WorkerPool::min_piece_bytes + random() % 100'000;
+    const std::size_t bytes = 2 * WorkerPool::min_piece_bytes + random() % 200'000;
     REQUIRE(pool.splits(bytes));
     std::set<std::pair<std::size_t, std::size_t>> pieces;
     pool.run(bytes, [&](std::size_t begin, std::size_t end) {
@@ -152,6 +152,8 @@ TEST_CASE("a rank's threads get the CPUs that no other rank has, within the quot
   // A communicator of only some ranks does not free the others' CPUs or quota.
   shared->add(ranks_on({0x003f, 0xfc00}), "here");
   CHECK(threads(0x003f, 9, 0x000f) == 3);
+  CHECK(ccl::detail::fewest_own_cpus(ranks_on({0x003f, 0x03f0, 0xfc00})) == 4);
+  CHECK(ccl::detail::fewest_own_cpus(ranks_on({0x00ff, 0x00ff})) == 0);
 }
 
 TEST_CASE("the quota is the tightest of a process's cgroups and their ancestors") {

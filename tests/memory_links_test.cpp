@@ -2,8 +2,12 @@
 #include <ccl/detail/os/mapping.hpp>
 #include <ccl/detail/tuning/host_costs.hpp>
 #include <cstddef>
+#include <numeric>
+#include <random>
+#include <vector>
 
 #include "support/catch.hpp"
+#include "support/findings.hpp"
 #include "support/skip.hpp"
 #include "support/worker_job.hpp"
 
@@ -39,4 +43,39 @@ TEST_CASE("payloads for a link's slots and for both of its rings alternate") {
   const char* const steps = "all_to_all:3 all_to_all:2500 sum:120011 all_to_all:600 sum:26";
   ccl::testing::WorkerJob::over("in_process", size, steps, {{"CCL_ALGO", "ring"}})
       .require_success(size);
+}
+
+TEST_CASE("payloads arrive whole while swap buffers go round, pile up and run out") {
+  const int size = GENERATE(2, 3, 4);
+  const auto body = [size](ccl::Communicator<ccl::Shm>& comm, ccl::testing::Findings& expect) {
+    std::mt19937 random{5};  // NOLINT(cert-msc*)
+    const auto below = [&](int limit) {
+      return static_cast<int>(random() % static_cast<unsigned>(limit));
+    };
+    for (int turn = 0; turn < 120; ++turn) {
+      const auto count = static_cast<std::size_t>(1 + below(turn % 3 == 0 ? 90'000 : 1500));
+      const auto data_of = [&](int rank) {
+        std::vector<int> data(count);
+        std::iota(data.begin(), data.end(), 1000 * turn + rank);
+        return data;
+      };
+      const std::vector<int> in = data_of(comm.rank());
+      std::vector<int> out(count);
+      // The first transfers come before the collective that maps the buffers.
+      if (turn % 10 == 9) {
+        comm.all_reduce(in, out, ccl::max);
+        expect(out == data_of(size - 1));
+      }
+      const int shift = 1 + below(size - 1);
+      const int from = (comm.rank() + size - shift) % size;
+      // For a while rank 0 only receives, and so collects all the buffers.
+      const int silent = turn / 20 % 2 == 1 ? 0 : -1;
+      ccl::group([&] {
+        if (comm.rank() != silent) comm.send(in, (comm.rank() + shift) % size);
+        if (from != silent) comm.recv(out, from);
+      });
+      expect(from == silent || out == data_of(from));
+    }
+  };
+  ccl::testing::check_on_ranks<ccl::Shm>(size, body);
 }

@@ -21,6 +21,7 @@ class TransportContext;
 namespace detail {
 
 class SharedOutbox;
+class SwapBuffers;
 class WorkerPool;
 
 /// Further parameters of ccl's own links through memory. Both ends get the same.
@@ -31,10 +32,12 @@ struct MemoryLinkSpec {
   SharedOutbox* outbox = nullptr;
   /// The threads that share long copies with the link's user, if there are any.
   WorkerPool* workers = nullptr;
-  /// How many buffers that change hands each end starts with.
+  /// How many swap buffers the link's memory has for each end.
   std::size_t swap_buffers = 0;
   /// Whether the link carries host calls, whose waits end when the rank's doorbell rings.
   bool is_host_link = false;
+  /// The swap buffers that the link shares with other links of this rank, if it does.
+  SwapBuffers* common_swap = nullptr;
 };
 
 }  // namespace detail

@@ -21,15 +21,17 @@ class CallWorkers {
   /// program is computing on their cores.
   void engage_for(const HostCall& job) {
     if constexpr (WorkerPool::is_available) {
-      const bool is_wanted =
-          max(job.call.read.bytes, job.call.written.bytes) >= min_bytes && job.is_awaited();
+      const std::uint64_t bytes = max(job.call.read.bytes, job.call.written.bytes);
+      const bool is_wanted = bytes >= min_bytes && job.is_awaited();
       if (is_wanted && may_start_) start();
-      pool_.set_engaged(is_wanted);
+      pool_.set_engaged(is_wanted, bytes >= min_waking_bytes);
     }
   }
 
  private:
-  static constexpr std::uint64_t min_bytes = 1 << 20;
+  static constexpr std::uint64_t min_bytes = 256 << 10;
+  /// A shorter call may be over before a worker is awake.
+  static constexpr std::uint64_t min_waking_bytes = 1 << 20;
 
   [[gnu::cold, gnu::noinline]] void start() {
     may_start_ = false;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "../membership/membership.hpp"
+#include "../tuning/host_costs.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -31,6 +32,24 @@ namespace ccl::inline v1::detail {
     }
   }
   return static_cast<int>(cpus);
+}
+
+/// Returns the fewest CPUs that any of one host's ranks has to itself. All ranks find the same.
+[[gnu::cold]] inline int fewest_own_cpus(const std::vector<PeerInfo>& ranks) {
+  if (ranks.size() < 2 || ranks.size() > max_direct_host_ranks) return 1;
+  int fewest = INT_MAX;
+  for (const PeerInfo& rank : ranks) {
+    int count = 0;
+    for (std::size_t i = 0; i < rank.cpus.size(); ++i) {
+      std::byte own = rank.cpus[i];
+      for (const PeerInfo& other : ranks) {
+        if (&other != &rank && i < other.cpus.size()) own &= ~other.cpus[i];
+      }
+      count += std::popcount(std::to_integer<unsigned>(own));
+    }
+    fewest = min(fewest, count);
+  }
+  return fewest;
 }
 
 /// Remembers which CPUs more than one rank may run on. It covers the whole process, since a

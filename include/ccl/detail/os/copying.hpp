@@ -51,6 +51,36 @@ template <bool Streaming>
   copy_16_bytes<Streaming>(to + 32, from + 32);
   copy_16_bytes<Streaming>(to + 48, from + 48);
 }
+
+inline constexpr std::size_t interleaved_parts = 4;
+
+/// One store for each line lets more lines be on their way at once.
+template <bool Streaming>
+__attribute__((target("avx512f"))) void copy_parts_avx512(std::byte* to, const std::byte* from,
+                                                          std::size_t part_bytes) {
+  using Vector = long long __attribute__((vector_size(64), may_alias));
+  for (std::size_t line = 0; line < part_bytes; line += cache_line) {
+    for (std::size_t at = line; at < interleaved_parts * part_bytes; at += part_bytes) {
+      auto* const target = reinterpret_cast<Vector*>(to + at);
+      Vector value;
+      std::memcpy(&value, from + at, sizeof value);
+      if constexpr (Streaming) {
+        asm volatile("vmovntdq %1, %0" : "=m"(*target) : "v"(value));
+      } else {
+        *target = value;
+      }
+    }
+  }
+}
+
+template <bool Streaming>
+void copy_parts(std::byte* to, const std::byte* from, std::size_t part_bytes) {
+  if (__builtin_cpu_supports("avx512f")) return copy_parts_avx512<Streaming>(to, from, part_bytes);
+  for (std::size_t line = 0; line < part_bytes; line += cache_line) {
+    for (std::size_t at = line; at < interleaved_parts * part_bytes; at += part_bytes)
+      copy_line<Streaming>(to + at, from + at);
+  }
+}
 #endif
 
 /// Copies four parts of the buffer side by side, since a core prefetches only so far ahead in each.
@@ -58,14 +88,11 @@ template <bool Streaming>
 template <bool Streaming>
 void copy_interleaved(std::byte* to, const std::byte* from, std::size_t bytes) {
 #if defined(__x86_64__)
-  constexpr std::size_t parts = 4;
+  constexpr std::size_t parts = interleaved_parts;
   const std::size_t head = min(-reinterpret_cast<std::uintptr_t>(to) % cache_line, bytes);
   const std::size_t part_bytes = (bytes - head) / (parts * cache_line) * cache_line;
   std::memcpy(to, from, head);
-  for (std::size_t line = head; line < head + part_bytes; line += cache_line) {
-    for (std::size_t at = line; at < head + parts * part_bytes; at += part_bytes)
-      copy_line<Streaming>(to + at, from + at);
-  }
+  copy_parts<Streaming>(to + head, from + head, part_bytes);
   std::size_t done = head + parts * part_bytes;
   for (; bytes - done >= cache_line; done += cache_line)
     copy_line<Streaming>(to + done, from + done);

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "../../os/copying.hpp"
-#include "../../os/mapping.hpp"
+#include "swap_buffers.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -40,12 +39,19 @@ class PayloadRing {
 
 /// A send buffer that all peers map, so that a payload for all of them is written only once. Each
 /// payload must be posted on every link that has joined. The links' limit on unread messages then
-/// keeps the ring from overtaking a reader.
+/// keeps the ring from overtaking a reader. Behind the ring lie the swap buffers for transfers.
 class SharedOutbox {
  public:
-  SharedOutbox(const PayloadRing& ring, int peers) : ring_{ring}, unjoined_{peers} {}
+  SharedOutbox(const PayloadRing& ring, int rank, int peers, SwapBuffers& swap)
+      : ring_{ring}, rank_{rank}, unjoined_{peers}, swap_{swap} {}
 
-  [[nodiscard]] std::size_t bytes() const { return ring_.bytes(); }
+  [[nodiscard]] std::size_t ring_bytes() const { return ring_.bytes(); }
+  [[nodiscard]] std::size_t bytes() const { return ring_bytes() + swap_.area_bytes(); }
+
+  /// `outbox` is where that rank's outbox is mapped.
+  void attach_swap_area(int rank, std::byte* outbox) {
+    swap_.attach(rank, outbox + ring_bytes(), rank == rank_);
+  }
 
   /// Returns the descriptor to pass to a peer. The first call creates the memory.
   Result<int> file() {
@@ -60,7 +66,9 @@ class SharedOutbox {
 
   /// Each link calls this once, after it has passed the descriptor to its peer.
   void join() {
-    if (--unjoined_ == 0) file_ = {};
+    if (--unjoined_ != 0) return;
+    file_ = {};
+    attach_swap_area(rank_, memory_.data());
   }
 
   /// Returns whether `put` is possible and worthwhile for a payload that goes to all peers.
@@ -71,7 +79,7 @@ class SharedOutbox {
   /// Copies a payload in, and returns the pointer to post. Every link must have room for the
   /// message.
   const std::byte* put(const std::byte* payload, std::size_t payload_bytes, WorkerPool* workers) {
-    if (ring_.is_unused()) prefault(memory_.data(), bytes());
+    if (ring_.is_unused()) prefault(memory_.data(), ring_bytes());
     std::byte* const target = memory_.data() + ring_.allocate(payload_bytes);
     if (payload_bytes >= min_timed_bytes) {
       copier_.copy(target, payload, payload_bytes, workers);
@@ -89,7 +97,7 @@ class SharedOutbox {
       prefetch_for_writing(memory_.data() + ring_.next_offset(last_bytes), last_bytes);
   }
 
-  /// Returns the offset of a payload in this memory, or at least `bytes()` if it is elsewhere.
+  /// Returns the offset of a payload in the ring, or at least `ring_bytes()` if it is elsewhere.
   [[nodiscard]] std::size_t offset_of(const std::byte* payload) const {
     return reinterpret_cast<std::uintptr_t>(payload) -
            reinterpret_cast<std::uintptr_t>(memory_.data());
@@ -102,7 +110,9 @@ class SharedOutbox {
   static constexpr std::size_t max_prefetch_bytes = 4096;
 
   PayloadRing ring_;
+  int rank_;
   int unjoined_;
+  SwapBuffers& swap_;
   Descriptor file_;
   Mapping memory_;
   TimedCopier copier_ = TimedCopier::to_peer();

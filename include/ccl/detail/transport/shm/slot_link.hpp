@@ -2,7 +2,6 @@
 
 #include "../link_errors.hpp"
 #include "shared_outbox.hpp"
-#include "swap_buffers.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -14,7 +13,7 @@ namespace ccl::inline v1::detail {
 class SlotLink : public Link {
  public:
   static std::size_t memory_needed(const LinkSpec& spec) {
-    return 2 * side_bytes(spec) + swap_buffers(spec).bytes();
+    return 2 * (side_bytes(spec) + swap_buffers(spec).area_bytes());
   }
 
   /// Sizes a ring that takes payloads of every size, such as the outbox that a rank's links share.
@@ -28,7 +27,9 @@ class SlotLink : public Link {
         max_medium_bytes_{max_medium_bytes(spec)},
         medium_{medium_ring(spec)},
         large_{payload_ring(spec)},
-        swap_{swap_buffers(spec)},
+        own_swap_{swap_buffers(spec)},
+        swap_{spec.internal.common_swap != nullptr ? *spec.internal.common_swap : own_swap_},
+        has_swap_areas_{spec.internal.swap_buffers != 0},
         workers_{spec.internal.workers},
         first_count_{first_count},
         context_{context},
@@ -42,8 +43,8 @@ class SlotLink : public Link {
       acknowledged_ = outbound_->released.load(std::memory_order_acquire) + first_count_;
       if (sent_ - acknowledged_ == slots) return nullptr;
     }
+    if (can_swap(bytes)) return swap_.next();
     if (bytes <= max_slot_bytes) return payload_in(slot(outbound_, sent_), bytes);
-    if (!swap_.empty()) return swap_.next();
     // A payload that will be streamed into a ring is built in a staging area behind the rings.
     if (copier_.streams()) return ring_start(outbound_, Area::large_ring) + large_.bytes();
     const Area area = area_for(bytes);
@@ -54,10 +55,12 @@ class SlotLink : public Link {
     Slot& target = slot(outbound_, sent_);
     const std::size_t bytes = envelope.payload_bytes;
     Location location{};
-    if (own_outbox_ != nullptr && own_outbox_->offset_of(payload) < own_outbox_->bytes()) {
+    if (own_outbox_ != nullptr && own_outbox_->offset_of(payload) < own_outbox_->ring_bytes()) {
       location = {Area::outbox, own_outbox_->offset_of(payload)};
+    } else if (can_swap(bytes)) {
+      location = copy_to_swap_buffer(payload, bytes);
     } else if (bytes > max_slot_bytes) {
-      location = copy_long(payload, bytes);
+      location = copy_to_ring(payload, bytes);
     } else if (bytes != 0 && payload != payload_in(target, bytes)) {
       std::memcpy(payload_in(target, bytes), payload, bytes);
     }
@@ -84,11 +87,12 @@ class SlotLink : public Link {
     Location location{};
     if (bytes > sizeof location)
       std::memcpy(&location, source.small_payload.data(), sizeof location);
-    if (location.area == Area::slot) return {&source.envelope, payload_in(source, bytes)};
     if (location.area == Area::swap) {
       polled_swap_ = location.offset;
       return {&source.envelope, swap_.at(location.offset)};
     }
+    if (bytes >= SwapBuffers::min_payload && !has_swap_areas_) allow_swapping();
+    if (location.area == Area::slot) return {&source.envelope, payload_in(source, bytes)};
     const std::byte*& area = inbound_areas_[static_cast<std::size_t>(location.area)];
     if (area == nullptr) area = first_read_of(location.area);
     return {&source.envelope, area + location.offset};
@@ -116,10 +120,13 @@ class SlotLink : public Link {
   void attach(std::byte* memory) {
     outbound_ = reinterpret_cast<Fifo*>(memory + (context_.rank() < peer_ ? 0 : side_bytes_));
     inbound_ = reinterpret_cast<Fifo*>(memory + (context_.rank() > peer_ ? 0 : side_bytes_));
-    swap_.attach(memory + 2 * side_bytes_, context_.rank() < peer_);
+    if (!has_swap_areas_) return;
+    swap_.attach(0, memory + 2 * side_bytes_, context_.rank() < peer_);
+    swap_.attach(1, memory + 2 * side_bytes_ + swap_.area_bytes(), context_.rank() > peer_);
   }
 
-  void attach_outboxes(const SharedOutbox& own, const std::byte* peers) {
+  void attach_outboxes(SharedOutbox& own, std::byte* peers) {
+    own.attach_swap_area(peer_, peers);
     own_outbox_ = &own;
     peer_outbox_ = peers;
   }
@@ -141,8 +148,8 @@ class SlotLink : public Link {
   /// Relaxed: the ranks must meet before they use it.
   [[nodiscard]] Function<void()> make_reset() const {
     return [fifo = outbound_, used = min(sent_ - first_count_, slots)] {
-      for (auto* word :
-           {&fifo->released, &fifo->reader_asleep, &fifo->writer_asleep, &fifo->closed})
+      for (auto* word : {&fifo->released, &fifo->reader_asleep, &fifo->writer_asleep, &fifo->closed,
+                         &fifo->reader_swaps})
         word->store(0, std::memory_order_relaxed);
       for (std::uint32_t index = 0; index < used; ++index)
         slot(fifo, index).sequence.store(0, std::memory_order_relaxed);
@@ -181,6 +188,7 @@ class SlotLink : public Link {
 
   struct Location {
     Area area;
+    /// For a swap buffer, this is its number.
     std::uint64_t offset;
   };
 
@@ -201,6 +209,9 @@ class SlotLink : public Link {
     alignas(128) std::atomic<std::uint32_t> reader_asleep;
     std::atomic<std::uint32_t> writer_asleep;
     std::atomic<std::uint32_t> closed;
+    /// Whether the reader has mapped all swap buffers, if they are not in this link's memory. It is
+    /// relaxed, since it guards no data.
+    std::atomic<std::uint32_t> reader_swaps;
   };
 
   /// This is no power of two, or the slots' first lines would compete for one set of the cache.
@@ -222,7 +233,7 @@ class SlotLink : public Link {
   }
 
   static SwapBuffers swap_buffers(const LinkSpec& spec) {
-    return {spec.largest_payload, spec.internal.swap_buffers};
+    return {spec.largest_payload, spec.internal.swap_buffers, 2};
   }
 
   static std::size_t side_bytes(const LinkSpec& spec) {
@@ -254,11 +265,23 @@ class SlotLink : public Link {
            (area == Area::large_ring ? medium_.bytes() : 0);
   }
 
-  [[gnu::noinline]] Location copy_long(const std::byte* payload, std::size_t bytes) {
-    if (!swap_.empty()) {
-      if (payload != swap_.next()) copy_with(workers_, &copy_cached, swap_.next(), payload, bytes);
-      return {Area::swap, swap_.give()};
-    }
+  [[nodiscard]] bool can_swap(std::size_t bytes) const {
+    return bytes >= SwapBuffers::min_payload && !swap_.empty() &&
+           (has_swap_areas_ || outbound_->reader_swaps.load(std::memory_order_relaxed) != 0);
+  }
+
+  void allow_swapping() {
+    if (swap_.is_complete() && inbound_->reader_swaps.load(std::memory_order_relaxed) == 0)
+      inbound_->reader_swaps.store(1, std::memory_order_relaxed);
+  }
+
+  [[gnu::noinline]] Location copy_to_swap_buffer(const std::byte* payload, std::size_t bytes) {
+    std::byte* const buffer = swap_.next();
+    if (payload != buffer) copy_with(workers_, &copy_cached, buffer, payload, bytes);
+    return {Area::swap, swap_.give()};
+  }
+
+  [[gnu::noinline]] Location copy_to_ring(const std::byte* payload, std::size_t bytes) {
     const Area area = area_for(bytes);
     std::byte* const start = ring_start(outbound_, area);
     if (ring(area).is_unused()) prefault(start, ring(area).bytes());
@@ -269,7 +292,7 @@ class SlotLink : public Link {
 
   [[gnu::cold]] const std::byte* first_read_of(Area area) {
     const std::byte* const start = area == Area::outbox ? peer_outbox_ : ring_start(inbound_, area);
-    prefault(start, area == Area::outbox ? own_outbox_->bytes() : ring(area).bytes());
+    prefault(start, area == Area::outbox ? own_outbox_->ring_bytes() : ring(area).bytes());
     return start;
   }
 
@@ -290,8 +313,10 @@ class SlotLink : public Link {
   std::size_t max_medium_bytes_;
   PayloadRing medium_;
   PayloadRing large_;
-  SwapBuffers swap_;
-  /// The offset of the oldest message's payload, if `poll` has found it in a swap buffer.
+  SwapBuffers own_swap_;
+  SwapBuffers& swap_;
+  bool has_swap_areas_;
+  /// The number of the swap buffer in which `poll` has found the oldest message's payload.
   std::optional<std::size_t> polled_swap_;
   WorkerPool* workers_;
   std::uint32_t first_count_;
