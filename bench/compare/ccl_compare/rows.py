@@ -275,6 +275,13 @@ HOST_ROWS = (
         (Goal(2.6),),
     ),
     Row(
+        "host-sendrecv-mpi-5",
+        "Host sendrecv against Open MPI 5",
+        Setup("open-mpi-5", "mpi", "Open MPI"),
+        (Goal(1.3),),
+        ("sendrecv",),
+    ),
+    Row(
         "host-mpich",
         "Host shared memory against MPICH",
         Setup("mpich", "mpi", "MPICH"),
