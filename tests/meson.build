@@ -53,6 +53,7 @@ gpu_tests = [
   'gpu/failed_output_test.cu',
   'gpu/failure_test.cu',
   'gpu/host_queues_test.cu',
+  'gpu/many_ranks_test.cu',
   'gpu/numerics_test.cu',
   'gpu/program_test.cu',
   'gpu/property_test.cu',

@@ -6,6 +6,7 @@ emulated_tests = [
   'gpu/calls_test.cu',
   'gpu/failed_output_test.cu',
   'gpu/proxy_test.cu',
+  'gpu/many_ranks_test.cu',
   'gpu/host_queues_test.cu',
 ] + emulator_tests
 emulator_suite = {'files': emulated_tests}

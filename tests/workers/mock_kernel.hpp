@@ -46,9 +46,8 @@ class MockKernel {
       group.incoming.proxy = group.incoming.kernel = take(group.flag_bytes());
       for (std::size_t index = 0; index < group.channels.size(); ++index)
         ends_.push_back({group.queue(index, true), group.channels[index], group.peer});
-      proxy_.add(group).request();
+      proxy_.add(group);
     }
-    proxy_.wake(2);
   }
 
   /// Goes on until that many messages have been sent on every queue, and as many checked. Queues

@@ -21,7 +21,7 @@ class ProxiedQueues {
         peers_{std::move(peers)},
         resources_{resources},
         layout_{start.routing, peers_.rank, resources.layout.sizes(), is_offloaded()},
-        links_(static_cast<std::size_t>(peers_.size)),
+        by_peer_(static_cast<std::size_t>(peers_.size)),
         prepared_(static_cast<std::size_t>(algorithm_count * (peers_.size + 1))),
         ordered_(static_cast<std::size_t>(count_queue_sets(peers_.size))),
         proxy_{start} {}
@@ -54,18 +54,17 @@ class ProxiedQueues {
   /// kernel. That kernel follows all earlier ones of its queue `sets`, within the `capture` if that
   /// is not 0.
   MaybeError install(std::span<const int> sets, Stream stream, unsigned long long capture) {
-    if (missing_.empty() && installed_ == batches_.size()) return {};
+    if (made_ == groups_.size() && installed_ == batches_.size()) return {};
     return install_batches(sets, stream, capture);
   }
 
   void stop() { proxy_.stop(); }
 
  private:
-  struct GroupLink {
-    int id;
-    /// It is null while the group is among `missing_`.
-    ProxyConnection* connection = nullptr;
-    bool requested = false;
+  struct Group {
+    ProxyGroup queues;
+    /// A call has used it. The proxy serves it from then on, once it has its memory.
+    bool is_used = false;
   };
 
   /// Says how many batches are in place for the next kernel of a queue set, in one capture or none.
@@ -91,50 +90,48 @@ class ProxiedQueues {
     return spare >= 0;
   }
 
-  /// Returns the link of a queue, or null if no proxy serves it.
-  [[gnu::cold]] GroupLink* find_or_add(int channel, int peer) {
+  /// Returns the group of a queue, or null if no proxy serves it.
+  [[gnu::cold]] Group* find_or_add(int channel, int peer) {
     if (peer < 0 || !serves(peer)) return nullptr;
-    const int id = layout_.link_of(channel, peer);
-    for (GroupLink& link : item(links_, peer)) {
-      if (link.id == id) return &link;
+    const int link_id = layout_.link_of(channel, peer);
+    for (Group* const group : item(by_peer_, peer)) {
+      if (group->queues.link_id == link_id) return group;
     }
-    missing_.push_back(layout_.group(peer, id));
-    return &item(links_, peer).emplace_back(GroupLink{id});
+    return item(by_peer_, peer)
+        .emplace_back(&groups_.emplace_back(Group{layout_.group(peer, link_id)}));
   }
 
   [[gnu::cold]] void request_links(Schedule schedule, int channel) {
     for (Cursor cursor{schedule, layout_.place(channel), 1}; cursor.advance();) {
       for (const Peers& peers : {cursor.step().from, cursor.step().to}) {
         for (int index = 0; index < peers.count(); ++index) {
-          GroupLink* const link = find_or_add(channel, peers[index]);
-          if (link == nullptr) continue;
-          link->requested = true;
-          if (link->connection != nullptr) link->connection->request();
+          Group* const group = find_or_add(channel, peers[index]);
+          if (group == nullptr || std::exchange(group->is_used, true)) continue;
+          if (group->queues.outgoing != nullptr) proxy_.add(group->queues);
         }
       }
     }
   }
 
-  /// Gives the missing groups their memory and their connections, and returns their queues.
+  /// Gives the new groups their memory, and returns their queues.
   [[gnu::cold]] Result<std::vector<QueuePatch>> make_groups(bool at_setup) {
-    std::vector<ProxyGroup> groups = std::exchange(missing_, {});
+    std::vector<ProxyGroup> groups;
+    for (std::size_t index = made_; index < groups_.size(); ++index)
+      groups.push_back(groups_[index].queues);
     if (MaybeError error =
             resources_.proxy.allocate({start_, driver_, device_, peers_, at_setup}, groups))
       return *error;
     const ArenaLayout::End own{resources_.own(0), peers_.rank};
     std::vector<QueuePatch> patches;
     for (const ProxyGroup& group : groups) {
-      for (GroupLink& link : item(links_, group.peer)) {
-        if (link.id != group.link_id) continue;
-        link.connection = &proxy_.add(group);
-        if (link.requested) link.connection->request();
-      }
+      Group& made = groups_[made_++];
+      made.queues = group;
+      if (made.is_used) proxy_.add(group);
       for (std::size_t index = 0; index < group.channels.size(); ++index) {
         patches.push_back({group.queue(index, true),
                            resources_.layout.stored_queue(own, group.channels[index], group.peer)});
       }
     }
-    proxy_.wake(layout_.sizes().channels);
     return patches;
   }
 
@@ -158,7 +155,7 @@ class ProxiedQueues {
 
   [[gnu::cold]] MaybeError install_batches(std::span<const int> sets, Stream stream,
                                            unsigned long long capture) {
-    if (MaybeError error = missing_.empty() ? MaybeError{} : add_batch()) return error;
+    if (MaybeError error = made_ == groups_.size() ? MaybeError{} : add_batch()) return error;
     while (installed_ < batches_.size() && is_installed(*batches_[installed_])) ++installed_;
     const Ordered before = item(ordered_, sets.front());
     for (std::size_t index = max(installed_, before.capture == capture ? before.batches : 0);
@@ -178,9 +175,10 @@ class ProxiedQueues {
   PeerMap peers_;
   DeviceResources& resources_;
   ProxyLayout layout_;
-  /// By peer.
-  std::vector<std::vector<GroupLink>> links_;
-  std::vector<ProxyGroup> missing_;
+  /// The first `made_` have their memory.
+  std::deque<Group> groups_;
+  std::size_t made_ = 0;
+  std::vector<std::vector<Group*>> by_peer_;
   /// For each root and algorithm, the number of channels whose links have been requested.
   std::vector<int> prepared_;
   /// The queues that calls have made, in pinned memory. The first `installed_` are in place for

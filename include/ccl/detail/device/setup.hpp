@@ -54,6 +54,9 @@ class DeviceSetup {
   }
 
  private:
+  /// No GPU runs more, however small they are.
+  static constexpr int max_concurrent_kernels = 128;
+
   DeviceSetup(const DeviceStart& start, DeviceConnectivity fabric)
       : start_{start},
         context_{start.context},
@@ -132,10 +135,11 @@ class DeviceSetup {
     if (MaybeError error = cuda_failure(status, "query the GPU")) return *error;
     // Without MPS, other processes have the whole GPU in their turn.
     const bool has_mps = fabric_.driver.supports(fabric_.device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED);
-    if (const int at_once = has_mps ? ranks_on_gpu_ : threads_on_gpu_; at_once > processors) {
+    const int at_once = has_mps ? ranks_on_gpu_ : threads_on_gpu_;
+    if (const int most = std::min(processors, max_concurrent_kernels); at_once > most) {
       return invalid_argument(
-          "{} ranks share device {}, but it has only {} multiprocessors, and each rank needs one",
-          at_once, fabric_.device, processors);
+          "{} ranks share device {}, but it can run the kernels of only {} at once", at_once,
+          fabric_.device, most);
     }
     const int limit = QueueSizes::max_channels(start_.routing.topology, start_.link_kinds,
                                                may_map(), context_.config().max_ctas);

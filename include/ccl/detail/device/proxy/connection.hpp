@@ -29,12 +29,6 @@ class ProxyConnection {
     }
   }
 
-  /// Asks for the link to be made. Both ends must ask before data moves. Any thread may call it.
-  void request() {
-    // Relaxed: it guards no data.
-    requested_.store(true, std::memory_order_relaxed);
-  }
-
   /// Returns whether anything moved.
   bool advance(Network& network) {
     if (!connected_) return connect(network);
@@ -72,7 +66,7 @@ class ProxyConnection {
   /// A link that closes with messages unread may lose those it has sent, so both ends agree on the
   /// end. Returns true once they have.
   bool close() {
-    if (!connected_) return !requested_.load(std::memory_order_relaxed) || alarm_.has_failed();
+    if (!connected_) return alarm_.has_failed();
     send_close();
     return (close_received_ && in_flight_.empty()) || alarm_.has_failed();
   }
@@ -111,7 +105,7 @@ class ProxyConnection {
   }
 
   bool connect(Network& network) {
-    if (!requested_.load(std::memory_order_relaxed) || alarm_.has_failed()) return false;
+    if (alarm_.has_failed()) return false;
     if (!link_) return open(network);
     return connected_ = link_->flush();
   }
@@ -279,7 +273,6 @@ class ProxyConnection {
   std::unique_ptr<Link> link_;
   /// The channel of each message that the link has not finished, or null for a control message.
   std::deque<Channel*> in_flight_;
-  std::atomic<bool> requested_{false};
   bool connected_ = false;
   bool has_received_ = false;
   bool is_armed_ = false;

@@ -23,15 +23,14 @@ class Proxy {
     return {};
   }
 
-  /// Serves a group, whose memory must outlive the proxy. Its link is made once it is requested.
-  [[gnu::cold]] ProxyConnection& add(const ProxyGroup& group) {
+  /// Makes the link of a group, whose memory must outlive the proxy. The peer must do so too.
+  [[gnu::cold]] void add(const ProxyGroup& group) {
     const Routing& routing = start_.routing;
     const int port = routing.port_to(start_.context.rank(), group.peer, group.ring);
     std::vector<std::string> nics;
     if (port >= 0) nics.push_back(item(routing.own_node().ports, port));
     ProxyConnection& connection = connections_.emplace_back(start_.context, group, std::move(nics));
     item(threads_, group.ring % count_of(threads_)).add(connection);
-    return connection;
   }
 
   /// Wakes the threads that serve a call on that many channels.

@@ -24,12 +24,13 @@ class ProxyThread {
     return {};
   }
 
-  /// Any thread may call it. The connection must live until this thread has stopped.
+  /// Any thread may call it, after `start`. The connection must live until this thread has stopped.
   [[gnu::cold]] void add(ProxyConnection& connection) {
     const std::lock_guard lock{mutex_};
     added_.push_back(&connection);
     // Relaxed: the mutex guards the list.
     has_added_.store(true, std::memory_order_relaxed);
+    doorbell_->ring();
   }
 
   void wake() const {
@@ -72,7 +73,7 @@ class ProxyThread {
       }
       if (moved) {
         busy_at = now;
-      } else if (now - busy_at > sleep_after) {
+      } else if (now - busy_at > sleep_after || connections_.empty()) {
         if (sleep(busy_at)) busy_at = Clock::now();
       } else if (now - busy_at > yield_after) {
         ::sched_yield();
@@ -102,7 +103,7 @@ class ProxyThread {
   /// passed.
   bool sleep(Clock::time_point idle_since) {
     using namespace std::chrono_literals;
-    sleeping_.store(true, std::memory_order_relaxed);
+    sleeping_.store(!connections_.empty(), std::memory_order_relaxed);
     wakeups_.assign(1, doorbell_->as_pollfd());
     for (ProxyConnection* connection : connections_) {
       if (const pollfd wakeup = connection->arm(); wakeup.fd >= 0) wakeups_.push_back(wakeup);
@@ -113,8 +114,8 @@ class ProxyThread {
       for (std::size_t index = 0; sleeps < 2 && index < connections_.size(); ++index)
         has_work = has_work || connections_[index]->missed_message();
       if (has_work) break;
-      sleep_on(wakeups_,
-               std::clamp<Clock::duration>((Clock::now() - idle_since) / 1024, 30us, 1ms));
+      const auto nap = std::clamp<Clock::duration>((Clock::now() - idle_since) / 1024, 30us, 1ms);
+      sleep_on(wakeups_, connections_.empty() ? 1s : nap);
       for (const pollfd& wakeup : wakeups_) has_work = has_work || wakeup.revents != 0;
       has_work = has_work || advance();
       if (stopping_.load(std::memory_order_relaxed)) break;
