@@ -127,12 +127,15 @@ class PeerExchange {
   [[nodiscard]] Result<PeerMessage> receive_from_thread(const Line& line) const {
     std::list<PeerMessage>& waiting = line.boxes->messages[context_->rank() < line.peer ? 1 : 0];
     std::list<PeerMessage> taken;
-    const MaybeError error = context_->await(line.peer, [&] {
+    const auto has_arrived = [&] {
       const std::lock_guard lock{line.boxes->mutex};
       if (!waiting.empty()) taken.splice(taken.end(), waiting, waiting.begin());
       return !taken.empty();
-    });
-    if (error) return *error;
+    };
+    // The sender wakes this rank, and many threads that polled would starve each other.
+    if (MaybeError error = context_->membership().agreement.await(line.peer, has_arrived,
+                                                                  Diagnosis::stall_threshold))
+      return *error;
     return std::move(taken.front());
   }
 
