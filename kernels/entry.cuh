@@ -19,6 +19,7 @@ __global__ void __launch_bounds__(max_small_threads)
     ll_small_kernel(const __grid_constant__ DeviceComm comm, const __grid_constant__ Work work,
                     const __grid_constant__ Reduction reduction) {
   LLSmall<Row, Reduction> protocol{comm, work, reduction};
+  wait_for_previous_kernel();
   protocol.end(protocol.begin() && run_algorithm<Row>(protocol) && protocol.check_headers());
 }
 
@@ -27,6 +28,7 @@ __global__ void __launch_bounds__(block_threads)
     ll_kernel(const __grid_constant__ DeviceComm comm, const __grid_constant__ Work work,
               const __grid_constant__ Reduction reduction) {
   const int block = static_cast<int>(blockIdx.x);
+  wait_for_previous_kernel();
   Channel channel{comm, block};
   const bool ok =
       channel.begin(work) && run_steps<Reduction>(LL{channel, work, reduction, block, work.pass});
@@ -40,6 +42,7 @@ __global__ void __launch_bounds__(block_threads)
                     const __grid_constant__ LongWorkList list,
                     const __grid_constant__ Reduction reduction) {
   const int block = static_cast<int>(blockIdx.x);
+  wait_for_previous_kernel();
   Channel channel{comm, block};
   bool ok = true;
   for (int i = 0; ok && i < list.count; ++i) {
@@ -53,7 +56,7 @@ __global__ void __launch_bounds__(block_threads)
 }
 
 template <class Reduction>
-CCL_DEVICE bool run_simple(const Channel& channel, const Work& work, const Reduction& reduction) {
+CCL_DEVICE bool run_simple(Channel& channel, const Work& work, const Reduction& reduction) {
   if (work.protocol == Protocol::zero_copy) {
     const Position me{.rank = channel.comm.rank, .size = channel.comm.size};
     Step step;
@@ -65,24 +68,22 @@ CCL_DEVICE bool run_simple(const Channel& channel, const Work& work, const Reduc
     const ZeroCopy::Outcome outcome = ZeroCopy{channel, work, step}.run(reduction);
     if (outcome != ZeroCopy::Outcome::unreachable) return outcome == ZeroCopy::Outcome::done;
   }
-  const auto control = [&](Pipeline& pipeline) {
-    int rounds_per_pass = 1;
-    bool overwrites_sent_input = false;
-    const auto look_up = [&]<class Row>(Row) {
-      rounds_per_pass = Row::rounds_per_pass;
-      overwrites_sent_input = Row::overwrites_sent_input;
-    };
+  const auto control = [&](Pipeline<false>& pipeline) {
+    if (!Channel::is_connection_thread()) channel.join_as_second_warp();
+    SimpleTraits traits{};
+    const auto look_up = [&]<class Row>(Row) { traits = SimpleTraits::of<Row>(); };
     visit_row<Reduction>(work.schedule.algorithm, look_up, Algorithms{});
-    return run_steps<Reduction>(Simple{channel, work, pipeline, static_cast<int>(blockIdx.x),
-                                       work.pass, rounds_per_pass, overwrites_sent_input});
+    const int block = static_cast<int>(blockIdx.x);
+    return run_steps<Reduction>(Simple{channel, work, pipeline, block, work.pass, traits});
   };
-  return Pipeline::run(reduction, control) && channel.flush();
+  return Pipeline<false>::run(reduction, control) && channel.flush();
 }
 
 template <class Reduction>
 __global__ void __launch_bounds__(block_threads, 1)
     simple_kernel(const __grid_constant__ DeviceComm comm, const __grid_constant__ Work work,
                   const __grid_constant__ Reduction reduction) {
+  wait_for_previous_kernel();
   Channel channel{comm, static_cast<int>(blockIdx.x)};
   const bool ok = channel.begin(work) && run_simple(channel, work, reduction);
   exit_block(comm, collective_queue_set, channel.end(ok), &work, 1);

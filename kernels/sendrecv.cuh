@@ -44,14 +44,15 @@ CCL_DEVICE bool run_transfer(const DeviceComm& comm, const Work& work, int first
     return true;
   };
   const NoReduction none;
-  const auto control = [&](Pipeline& pipeline) {
-    return all_rounds(
-        [&](int share, int pass) { return Simple{channel, work, pipeline, share, pass}; });
+  const auto control = [&](Pipeline<true>& pipeline) {
+    return all_rounds([&](int share, int pass) {
+      return Simple{channel, work, pipeline, share, pass, SimpleTraits::of<Send>()};
+    });
   };
   const bool moved =
       work.protocol == Protocol::ll
           ? all_rounds([&](int share, int pass) { return LL{channel, work, none, share, pass}; })
-          : Pipeline::run(none, control);
+          : Pipeline<true>::run(none, control);
   if (moved && all_channels([&](int) { return channel.flush(); })) return true;
   all_channels([&](int) { return !channel.end(false); });
   return false;
@@ -66,6 +67,7 @@ template <int Capacity>
 __global__ void __launch_bounds__(block_threads, 1)
     sendrecv_kernel(const __grid_constant__ DeviceComm comm,
                     const __grid_constant__ WorkList<Capacity> list) {
+  wait_for_previous_kernel();
   bool ok = true;
   for (int i = 0; ok && i < list.count; ++i) {
     const Work& work = list.works[i];

@@ -41,9 +41,7 @@ class Channel {
     }
     if (from_end == 0) workspace().context.extras = comm.extras;
     if (is_connection_thread()) {
-      cached().stored = nullptr;
-      cached().first_proxied = comm.size;
-      cached().last_proxied = -1;
+      clear_cache();
       // The load overlaps that of the state.
       if (comm.size <= max_cached_ranks && serves(lane())) (void)connect(lane());
     }
@@ -61,6 +59,13 @@ class Channel {
       if (only_peer_ < 0) comm.channels[index_].calls = sequence_;
     }
     return workspace().state.failed == 0;
+  }
+
+  /// Makes the threads of a second warp connection threads too. The two warps must keep to
+  /// different directions.
+  CCL_DEVICE void join_as_second_warp() {
+    cache_ = shared_variable<CachedQueue[warp_size]>();
+    clear_cache();
   }
 
   /// Moves on to another of a transfer's channels.
@@ -144,7 +149,18 @@ class Channel {
     return {cached().queue, *cached().stored, workspace().context, lane()};
   }
 
-  CCL_DEVICE static void note_proxied_send(int peer) {
+  /// Returns the next of the slots from which all peers read, or null if there are none. `count` is
+  /// how many this kernel has taken. The slot is free once every peer's queue has room, since each
+  /// peer has then consumed all but its last three messages.
+  CCL_DEVICE std::byte* take_shared_slot(std::uint32_t& count) const {
+    const ChannelState& state = workspace().state;
+    if (state.shared_slots == nullptr) return nullptr;
+    const std::uint32_t index = state.shared_count + count++;
+    if (lane() == 0) comm.channels[index_].shared_count = index + 1;
+    return state.shared_slots + index % queue_slots * state.shared_slot_bytes;
+  }
+
+  CCL_DEVICE void note_proxied_send(int peer) const {
     cached().first_proxied = min(cached().first_proxied, peer);
     cached().last_proxied = max(cached().last_proxied, peer);
   }
@@ -158,7 +174,12 @@ class Channel {
   const DeviceComm& comm;
 
  private:
-  CCL_DEVICE static CachedQueue& cached() { return workspace().queues[threadIdx.x]; }
+  CCL_DEVICE CachedQueue& cached() const { return cache_[lane()]; }
+  CCL_DEVICE void clear_cache() const {
+    cached().stored = nullptr;
+    cached().first_proxied = comm.size;
+    cached().last_proxied = -1;
+  }
   CCL_DEVICE static bool is_wide(const Step& step) {
     return step.from.everyone() || step.to.everyone();
   }
@@ -166,6 +187,7 @@ class Channel {
     return only_peer_ < 0 ? peer < comm.size : peer == only_peer_;
   }
 
+  CachedQueue* cache_ = workspace().queues;
   int index_;
   int only_peer_;
   std::uint32_t sequence_;

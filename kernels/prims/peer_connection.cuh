@@ -92,6 +92,14 @@ class PeerConnection {
               : simple_slot(cached_.simple_inbox, cached_.received);
   }
 
+  /// The peer maps this rank's whole arena, so a distance from the queue names a place in it.
+  CCL_DEVICE Word distance_to(const std::byte* own) const {
+    return static_cast<Word>(own - reinterpret_cast<const std::byte*>(&stored_));
+  }
+  CCL_DEVICE std::byte* at_peer(Word distance) const {
+    return reinterpret_cast<std::byte*>(cached_.remote) + distance;
+  }
+
   CCL_DEVICE bool is_proxied() const { return cached_.proxied; }
 
   /// Tells a proxy the size and the protocol of the message that is posted next.

@@ -49,9 +49,9 @@ struct PrimitiveLookup {
 ///   copy:  store the result in the output       send:    send the result to each destination
 ///
 /// Without `recv`, the result is the input. `Protocol` is `LL`, `Simple` or `LLSmall`, and moves
-/// the bytes. All threads of a block call the primitives, except under `Simple`, where one warp
-/// calls them and the others do the work. Once a wait has been aborted, the remaining primitives do
-/// nothing.
+/// the bytes. All threads of a block call the primitives, except under `Simple`, where the
+/// control warps call them and the others do the work. Once a wait has been aborted, the remaining
+/// primitives do nothing.
 template <class Row, class Protocol>
 class Primitives {
  public:

@@ -110,6 +110,14 @@ __device__ __forceinline__ void named_barrier(int threads) {
 __device__ __forceinline__ void sync_warp() { __syncwarp(); }
 __device__ __forceinline__ bool warp_any(bool vote) { return __any_sync(~0U, vote) != 0; }
 
+/// A kernel of a call does this before any access to global memory, since it may have been started
+/// while the stream's previous kernel was still ending.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 /// Reads the GPU's clock.
 __device__ __forceinline__ std::uint64_t nanoseconds() {
   std::uint64_t now;

@@ -130,6 +130,8 @@ inline bool warp_any(bool vote) {
 
 inline void sync_warp() { warp_any(false); }
 
+inline void wait_for_previous_kernel() {}
+
 template <class T>
 T& shared_variable() {
   static char key;

@@ -88,6 +88,9 @@ struct AlgorithmDefaults {
   /// Under the Simple protocol, a kernel runs each step for this many rounds before the next step.
   /// Where each step waits for the one before, the other rounds fill that wait.
   static constexpr int rounds_per_pass = 1;
+  /// What a rank sends to all others in one step, they only gather. A kernel may write it once, and
+  /// let them fetch it.
+  static constexpr bool ends_in_all_gather = false;
 
   /// Into how many equal parts it cuts a buffer that does not already have a part for each rank.
   static constexpr int parts(int /*size*/) { return 1; }

@@ -57,6 +57,7 @@ struct DirectReduceScatter : Direct {
 
 struct DirectAllGather : Direct {
   static constexpr Collective collective = Collective::all_gather;
+  static constexpr bool ends_in_all_gather = true;
   static constexpr int zero_copy_step = 0;
 
   CCL_HOST_DEVICE static constexpr ScheduleEntry at(const Position& me, int /*root*/, int index) {

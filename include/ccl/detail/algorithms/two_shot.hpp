@@ -13,6 +13,7 @@ struct TwoShot : Direct {
   static constexpr const char* variant = " (two-shot)";
   static constexpr int zero_copy_step = 1;
   static constexpr int hops = 2;
+  static constexpr bool ends_in_all_gather = true;
 
   static constexpr int parts(int size) { return size; }
   static constexpr Cost cost(const CostInput& in) {

@@ -89,6 +89,9 @@ class ShareableMemory {
   /// The device for which the memory was allocated or imported.
   [[nodiscard]] int device() const { return device_; }
 
+  /// Returns whether the peers' mappings stay valid when the rank that allocated it has ended.
+  [[nodiscard]] bool outlives_owner() const { return kind_ != Kind::legacy_device; }
+
   /// Returns an empty descriptor if the driver does not support DMA-BUF.
   [[nodiscard]] Descriptor export_dma_buf() const {
     return virtual_ ? virtual_->export_dma_buf() : Descriptor{};

@@ -38,6 +38,7 @@ class ArenaLayout {
     counter = add(1, sizeof(*BarrierArrival::counter));
     ll_slots = add(1, slots.ll);
     simple_slots = add(1, slots.simple);
+    shared_slots_ = add(sizes.all_to_all_channels, sizes.shared_bytes());
     bytes = end;
   }
 
@@ -68,9 +69,11 @@ class ArenaLayout {
   }
 
   /// Returns the initial contents of a rank's arena, up to `probes`. `queue_to` takes a channel and
-  /// a peer, and may return an empty queue if that is made later.
+  /// a peer, and may return an empty queue if that is made later. `readable` says that all peers
+  /// may read this arena.
   [[nodiscard, gnu::cold]] Bytes image(End own, const Plan& plan, DeviceCommExtras initial,
-                                       const Function<Queue(int, int)>& queue_to) const {
+                                       const Function<Queue(int, int)>& queue_to,
+                                       bool readable = false) const {
     Bytes out(probes);
     const auto put = [&]<class T>(const T* address, const T& value) {
       const auto offset = reinterpret_cast<const std::byte*>(address) - own.arena;
@@ -88,6 +91,11 @@ class ArenaLayout {
       ChannelState state{.calls = channel < channels() ? plan.first_count : 0,
                          .position = position};
       store_ring(state, channel, plan, own.arena, out);
+      if (readable && sizes_.has_shared_slots && channel < sizes_.all_to_all_channels) {
+        state.shared_slots =
+            own.arena + shared_slots_ + static_cast<std::size_t>(channel) * sizes_.shared_bytes();
+        state.shared_slot_bytes = static_cast<std::uint32_t>(sizes_.direct);
+      }
       put(comm.channels + channel, state);
       for (int peer = 0; peer < comm.size; ++peer) {
         Queue* const stored = stored_queue(own, channel, peer);
@@ -229,6 +237,7 @@ class ArenaLayout {
   std::size_t exits_ = 0;
   std::size_t replayed_ = 0;
   std::size_t endpoints_ = 0;
+  std::size_t shared_slots_ = 0;
 };
 
 }  // namespace ccl::inline v1::detail

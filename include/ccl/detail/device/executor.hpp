@@ -17,8 +17,9 @@ class CudaExecutor final : public DeviceExecutor {
         fabric_{std::move(fabric)},
         windows_{fabric_, start.context, zero_copy()} {
     const Topology& topology = start.routing.topology;
-    const ExecutorCosts costs = device_costs(
-        topology, start.link_kinds, fabric_.resources->layout.sizes(), fabric_.access, zero_copy());
+    const ExecutorCosts costs =
+        device_costs(topology, start.link_kinds, fabric_.resources->layout.sizes(), fabric_.access,
+                     zero_copy() && fabric_.shared_addresses);
     launcher_.emplace(
         membership_, fabric_, windows_,
         CostModel{topology, takes_turns() ? time_sliced(costs) : costs, membership_.config},

@@ -37,14 +37,48 @@ inline MaybeError load_registered_kernels() {
   return {};
 }
 
+/// What is launched, and where.
+struct KernelLaunch {
+  const void* kernel;
+  int blocks;
+  int threads;
+  Stream stream;
+  /// The GPU may start the kernel while the stream's previous one ends, which hides most of the
+  /// time between the two. It is CUDA's programmatic dependent launch.
+  bool starts_early = false;
+};
+
 template <class... Parameters>
-MaybeError launch_kernel(const void* kernel, int blocks, int threads, Stream stream,
-                         const Parameters*... parameters) {
+MaybeError launch_kernel(const KernelLaunch& launch, const Parameters*... parameters) {
   void* arguments[] = {const_cast<void*>(static_cast<const void*>(parameters))...};
-  return cuda_failure(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)),
-                                       dim3(static_cast<unsigned>(threads)), arguments, 0, stream),
-                      "launch a kernel");
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(launch.blocks)),
+                                  dim3(static_cast<unsigned>(launch.threads)),
+                                  0,
+                                  launch.stream,
+                                  &early,
+                                  launch.starts_early ? 1U : 0U};
+  return cuda_failure(cudaLaunchKernelExC(&config, launch.kernel, arguments), "launch a kernel");
 }
+
+/// Knows which of the calls' kernels may start early. Only those that were compiled for sm_90 or
+/// later wait for the previous kernel by themselves, and each file may have other targets.
+class EarlyStarts {
+ public:
+  bool allows(const void* kernel) {
+    for (const auto& [known, allowed] : kernels_) {
+      if (known == kernel) return allowed;
+    }
+    cudaFuncAttributes attributes{};
+    const bool found = !cuda_failure(cudaFuncGetAttributes(&attributes, kernel), "");
+    return kernels_.emplace_back(kernel, found && attributes.ptxVersion >= 90).second;
+  }
+
+ private:
+  std::vector<std::pair<const void*, bool>> kernels_;
+};
 
 /// Writes `parts` to device memory, in stream order.
 inline MaybeError upload_parts(std::byte* target, std::span<const Extent> parts, Stream stream) {
@@ -52,8 +86,8 @@ inline MaybeError upload_parts(std::byte* target, std::span<const Extent> parts,
     PartTable table{};
     for (; !parts.empty() && table.count < PartTable::capacity; parts = parts.subspan(1))
       table.parts[table.count++] = parts.front();
-    if (MaybeError error =
-            launch_kernel(KernelRegistry::upload, 1, PartTable::capacity, stream, &target, &table))
+    if (MaybeError error = launch_kernel({KernelRegistry::upload, 1, PartTable::capacity, stream},
+                                         &target, &table))
       return error;
   }
   return {};

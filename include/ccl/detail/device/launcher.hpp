@@ -142,8 +142,8 @@ class KernelLauncher {
       if (MaybeError error = upload_parts(table, job.call.parts, stream)) return error;
     }
     const auto launch_work = [&] {
-      return launch_kernel(planned.kernel, work.slicing.channels, planned.threads, stream,
-                           &resources_.device_comm, &work, reduction_of(job));
+      return launch_call(planned.kernel, work.slicing.channels, planned.threads, stream, &work,
+                         reduction_of(job));
     };
     // With counts for each pair, the ranks do not agree on the number of passes.
     if (!resources_.process_barrier || work.slicing.pairwise() ||
@@ -190,8 +190,8 @@ class KernelLauncher {
       threads = std::max(threads, planner_.ll_threads(work));
     }
     if (MaybeError error = install_queues(stream)) return error;
-    return launch_kernel(jobs.front().kernels->ll_batch, blocks, threads, stream,
-                         &resources_.device_comm, &list, reduction_of(jobs.front()));
+    return launch_call(jobs.front().kernels->ll_batch, blocks, threads, stream, &list,
+                       reduction_of(jobs.front()));
   }
 
   MaybeError launch_transfers(std::span<const DeviceCall> jobs, Stream stream, bool alone) {
@@ -218,11 +218,20 @@ class KernelLauncher {
       // A short list has the same layout as the start of a long one.
       const KernelSet& kernels = *jobs.front().kernels;
       const bool few = list.count <= ShortWorkList::capacity;
-      if (MaybeError error = launch_kernel(few ? kernels.few_transfers : kernels.many_transfers,
-                                           blocks, threads, stream, &resources_.device_comm, &list))
+      if (MaybeError error = launch_call(few ? kernels.few_transfers : kernels.many_transfers,
+                                         blocks, threads, stream, &list))
         return error;
     }
     return {};
+  }
+
+  template <class... Parameters>
+  MaybeError launch_call(const void* kernel, int blocks, int threads, Stream stream,
+                         const Parameters*... parameters) {
+    // A graph keeps ordinary edges, since the user may edit it.
+    const bool early = capture_ == 0 && early_starts_.allows(kernel);
+    return launch_kernel({kernel, blocks, threads, stream, early}, &resources_.device_comm,
+                         parameters...);
   }
 
   LongWorkList& empty_list() {
@@ -240,6 +249,7 @@ class KernelLauncher {
   LaunchPlanner planner_;
   std::shared_ptr<StreamOrder> order_;
   GraphKeepAlive graphs_;
+  EarlyStarts early_starts_;
   std::uint32_t last_call_;
   TransferOrder transfer_order_{fabric_.peers.rank, fabric_.peers.size};
   /// The queue sets of the calls that are being launched, and the ID of their capture or 0.

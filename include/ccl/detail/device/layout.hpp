@@ -97,6 +97,11 @@ struct alignas(64) ChannelState {
   /// Room for `endpoint_bytes_per_rank` for each rank. It exists only with more than
   /// `max_cached_ranks`, in the channels that have a queue to every peer.
   std::byte* endpoints = nullptr;
+  /// A ring of slots in this rank's arena for payloads that every peer gathers, or null. A header
+  /// then holds the slot's distance from the sender's `Queue` in place of a weight.
+  std::byte* shared_slots = nullptr;
+  std::uint32_t shared_slot_bytes = 0;
+  std::uint32_t shared_count = 0;
   int ring[max_cached_ranks]{};
 };
 

@@ -60,7 +60,7 @@ class ProcessBarrier {
     BarrierArrival arrival = arrival_;
     arrival.signature = call;
     if (MaybeError error =
-            launch_kernel(KernelRegistry::arrive, 1, 1, stream, &device_comm_, &arrival))
+            launch_kernel({KernelRegistry::arrive, 1, 1, stream}, &device_comm_, &arrival))
       return error;
     const auto flag = reinterpret_cast<CUdeviceptr>(&arrival.slots[device_comm_.rank].released);
     return driver.failure(driver.wait_value(stream, flag, 1, CU_STREAM_WAIT_VALUE_GEQ),

@@ -161,8 +161,8 @@ class ProxiedQueues {
     for (std::size_t index = max(installed_, before.capture == capture ? before.batches : 0);
          index < batches_.size(); ++index) {
       if (is_installed(*batches_[index])) continue;
-      if (MaybeError error = launch_kernel(KernelRegistry::install, 1, QueueBatch::threads, stream,
-                                           &batches_[index]))
+      if (MaybeError error = launch_kernel(
+              {KernelRegistry::install, 1, QueueBatch::threads, stream}, &batches_[index]))
         return error;
     }
     for (const int set : sets) item(ordered_, set) = {batches_.size(), capture};

@@ -53,7 +53,10 @@ inline Result<std::unique_ptr<ProxiedQueues>> create_queues(const DeviceStart& s
       timeout.count() != 0 ? timeout : default_timeout, std::chrono::years{1});
   const DeviceCommExtras extras{.status_block = &own.status_block(),
                                 .timeout_ns = static_cast<std::uint64_t>(max_wait.count())};
-  Bytes image = own.layout.image(end(peers.rank), start.routing.plan, extras, queue_to);
+  // A peer may still be reading when this rank has left.
+  const bool readable = count_of(peers.by_device) + 1 == peers.size &&
+                        item(own.memory.blocks, peers.rank)->outlives_owner();
+  Bytes image = own.layout.image(end(peers.rank), start.routing.plan, extras, queue_to, readable);
 
   std::unique_ptr<ProxiedQueues> proxied;
   own.device_comm.has_proxy = !peers.proxied_peers().empty();

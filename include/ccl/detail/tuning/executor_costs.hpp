@@ -8,9 +8,11 @@ namespace ccl::inline v1::detail {
 /// With `through_host`, no pair needs one, but a ring has queues in host memory.
 enum class PeerAccess { none, through_host, along_rings, all_pairs };
 
+/// `zero_copy` says whether the peers can reach ordinary buffers.
 constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_kinds,
                                      QueueSizes queues, PeerAccess access, bool zero_copy) {
   const bool all_mapped = access == PeerAccess::all_pairs && topology.nodes == 1;
+  const bool skips_queues = zero_copy && all_mapped;
   const bool proxied = access == PeerAccess::none || topology.nodes > 1;
   const bool on_host = access == PeerAccess::through_host;
   // The topology has no link for ranks on one GPU, or on its MIG instances. They share its PCIe.
@@ -22,42 +24,43 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
   const std::uint64_t network_hop = slow ? 14'000 : 6000;
   const std::uint64_t network_message = slow ? 6000 : 300;
   const Bandwidth copying = topology.nodes == 1 ? 5000 : unlimited_bandwidth;
-  return {.on_device = true,
-          .start = 1700,
-          .ll = {.hop = on_host ? 2500U : 1000U,
-                 .network_hop = network_hop,
-                 .step = 1000,
-                 .message = 280,
+  return {
+      .on_device = true,
+      .start = 1700,
+      .ll = {.hop = on_host ? 2500U : 1000U,
+             .network_hop = network_hop,
+             .step = 1000,
+             .message = 280,
+             .network_message = network_message,
+             .channel_bandwidth = 7000,
+             .inflation = proxied ? 1U : 2U,
+             .max_bytes = proxied ? 16U << 10 : (on_host || skips_queues ? 384U << 10 : 1U << 20),
+             .channel_bytes = proxied ? 16U << 10 : 2048U,
+             .largest_chunk = queues.slots(queues.ring).ll,
+             .tree_chunk = queues.slots(queues.tree).ll,
+             .direct_chunk = queues.slots(queues.direct).ll,
+             .transfer_chunk = queues.slots(QueueKind::transfer).ll},
+      .simple = {.hop = on_host ? 5000U : (skips_queues ? 2000U : 4000U),
+                 .network_hop = network_hop + 3000,
+                 .step = skips_queues ? 1200U : 2000U,
+                 .message = 450,
                  .network_message = network_message,
-                 .channel_bandwidth = 7000,
-                 .inflation = proxied ? 1U : 2U,
-                 .max_bytes = proxied ? 16U << 10 : 384U << 10,
-                 .channel_bytes = proxied ? 16U << 10 : 2048U,
-                 .largest_chunk = queues.slots(queues.ring).ll,
-                 .tree_chunk = queues.slots(queues.tree).ll,
-                 .direct_chunk = queues.slots(queues.direct).ll,
-                 .transfer_chunk = queues.slots(queues.transfer).ll},
-          .simple = {.hop = on_host ? 5000U : 2000U,
-                     .network_hop = network_hop + 3000,
-                     .step = 1200,
-                     .message = 450,
-                     .network_message = network_message,
-                     .channel_bandwidth = block_bandwidth,
-                     .channel_bytes = proxied ? 64U << 10 : 8192U,
-                     .largest_chunk = queues.ring,
-                     .tree_chunk = queues.tree,
-                     .direct_chunk = queues.direct,
-                     .transfer_chunk = queues.transfer},
-          .channels = queues.channels,
-          .all_to_all_channels = queues.all_to_all_channels,
-          .transfer_channels = queues.transfer_channels,
-          .max_direct_ranks = all_mapped ? 64 : (proxied || on_host ? 8 : 0),
-          .all_by_network = access == PeerAccess::none,
-          .network_bandwidth = slow ? 2500 : copying,
-          .network_offloads = link_kinds.fast_network && topology.nodes > 1,
-          .zero_copy = zero_copy && all_mapped,
-          .has_small_kernels = all_mapped || (on_host && !proxied),
-          .host_bandwidth = on_host ? host_link : 0};
+                 .channel_bandwidth = block_bandwidth,
+                 .channel_bytes = proxied ? 64U << 10 : 8192U,
+                 .largest_chunk = queues.ring,
+                 .tree_chunk = queues.tree,
+                 .direct_chunk = queues.direct,
+                 .transfer_chunk = queues.transfer},
+      .channels = queues.channels,
+      .all_to_all_channels = queues.all_to_all_channels,
+      .transfer_channels = queues.transfer_channels,
+      .max_direct_ranks = all_mapped ? 64 : (proxied || on_host ? 8 : 0),
+      .all_by_network = access == PeerAccess::none,
+      .network_bandwidth = slow ? 2500 : copying,
+      .network_offloads = link_kinds.fast_network && topology.nodes > 1,
+      .zero_copy = skips_queues,
+      .has_small_kernels = all_mapped || (on_host && !proxied),
+      .host_bandwidth = on_host ? host_link : 0};
 }
 
 /// Returns how a transfer through a proxy is sent. Its queues differ from peer to peer.

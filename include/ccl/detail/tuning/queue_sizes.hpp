@@ -48,6 +48,9 @@ struct QueueSizes {
   /// The Simple payloads of transfers through a proxy. See `proxied_transfers`.
   std::size_t near_transfer = 0;
   std::size_t far_transfer = 0;
+  /// Each channel has slots of the size `direct` from which all peers read. Reads are slow over
+  /// PCIe.
+  bool has_shared_slots = false;
 
   /// The memory of a rank's queues within its node, and that of the processes that share one GPU,
   /// where a round can cost each of them a time slice. A little is left for the arena's tables.
@@ -87,7 +90,8 @@ struct QueueSizes {
                                                bool time_sliced = false) {
     const int local = topology.max_local_ranks;
     const bool has_proxy = topology.nodes > 1 || (!joins_node && local > 1);
-    QueueSizes sizes{channels, channels, max(min(64 / local, channels / 2), 1), smallest_ll};
+    QueueSizes sizes{channels, channels, max(min(60 / local, channels / 2), 1), smallest_ll};
+    sizes.has_shared_slots = !has_proxy && topology.all_direct && !topology.over_pcie && local > 2;
     if (has_proxy) {
       // Two blocks can fill a NIC, and four do so with ease. Many peers need large slots more.
       const auto fits = [&](int wanted, std::size_t slot) {
@@ -119,7 +123,14 @@ struct QueueSizes {
 
   [[nodiscard]] constexpr SlotSizes slots(QueueKind kind) const {
     const std::array simple{ring, tree, direct, transfer, std::size_t{0}};
-    return slots(simple[static_cast<std::size_t>(kind)]);
+    SlotSizes sizes = slots(simple[static_cast<std::size_t>(kind)]);
+    // Only short transfers use LL, and they can spread over several channels.
+    if (kind == QueueKind::transfer) sizes.ll = min(sizes.ll, max(sizes.simple / 16, smallest_ll));
+    return sizes;
+  }
+
+  [[nodiscard]] constexpr std::size_t shared_bytes() const {
+    return has_shared_slots ? slots(direct).simple_bytes() : 0;
   }
 
   /// A queue that serves several kinds of call has the kind with the largest slots. `own` is the
@@ -186,9 +197,9 @@ struct QueueSizes {
              times(in_tree, slots(max(tree, least)).bytes());
     };
     const std::size_t others = times(peers - in_ring - in_tree, slots(direct).bytes());
-    return times(all_to_all_channels, neighbours(direct) + others) +
+    return times(all_to_all_channels, neighbours(direct) + others + shared_bytes()) +
            times(channels - all_to_all_channels, neighbours(0)) +
-           times(transfer_channels * (peers + 1), slots(transfer).bytes());
+           times(transfer_channels * (peers + 1), slots(QueueKind::transfer).bytes());
   }
 
   [[nodiscard]] constexpr bool fits_proxy(const Topology& topology) const {
@@ -219,10 +230,10 @@ struct QueueSizes {
     ring = tree = direct = transfer = smallest_slot;
     std::array shares{Share{&direct, most, all_to_all_channels * peers, mostly_direct ? 8 : 3},
                       Share{&ring, most, channels * min(topology.size - 1, ring_neighbours),
-                            mostly_direct ? 4 : 12},
+                            mostly_direct ? 1 : 12},
                       Share{&tree, mostly_direct ? 0 : most, 2 * channels, 3},
                       Share{&transfer, most, transfer_channels * local, mostly_direct ? 4 : 3},
-                      Share{&ll, largest_ll, 2 * (channels + transfer_channels) * peers, 2}};
+                      Share{&ll, largest_ll, 2 * channels * peers, mostly_direct ? 4 : 2}};
     // Room for LL comes before all else.
     const auto memory = [this](const Share& share) {
       if (*share.size >= share.most) return ~std::size_t{0};
