@@ -35,6 +35,8 @@ class CallWorkers {
 
   [[gnu::cold, gnu::noinline]] void start() {
     may_start_ = false;
+    // A program with many splits would otherwise come to have threads for each.
+    if (membership_.saves_descriptors) return;
     const Config& config = membership_.config;
     Bytes cpus = membership_.peer_info(membership_.control.rank()).cpus;
     int threads = config.host_threads.value_or(0);

@@ -40,7 +40,10 @@ class LinkTable {
         in_memory_{in_memory},
         swap_buffers_{in_memory ? spec.internal.swap_buffers : 0},
         spec_{std::move(spec)},
-        common_swap_{spec_.largest_payload, swap_buffers_ != 0 ? SwapBuffers::max_count : 0, size},
+        common_swap_{
+            spec_.largest_payload, swap_buffers_ != 0 ? SwapBuffers::max_count : 0, size,
+            // With one peer, a slot's lines are fetched back while the rank waits for the answer.
+            size == 2 ? 2048U : 512U},
         routing_{routing},
         network_{network},
         rows_(static_cast<std::size_t>(link_ids)) {

@@ -26,9 +26,10 @@ constexpr std::size_t all_pairs_chunk(int size) {
 /// threads each take a piece of it.
 constexpr ExecutorCosts host_costs(const Topology& topology, LinkKinds link_kinds,
                                    std::optional<int> chunk, int own_cpus = 1) {
-  const int for_one_thread = topology.size <= 2 ? 64 << 10 : 32 << 10;
+  const int size = topology.size;
+  const int for_one_thread = size <= 2 ? 64 << 10 : 32 << 10;
   // The bounds keep a rank's links, with their swap buffers, under 8 MiB.
-  const int most_pieces = topology.size <= 6 ? 4 : (topology.size <= 11 ? 2 : 1);
+  const int most_pieces = size <= 3 ? 8 : (size <= 6 ? 4 : (size <= 11 ? 2 : 1));
   const int in_memory = max(for_one_thread, min(own_cpus, most_pieces) * (32 << 10));
   const int default_chunk = is_all_in_memory(topology, link_kinds) ? in_memory : 256 << 10;
   const bool fast = link_kinds.fast_network;

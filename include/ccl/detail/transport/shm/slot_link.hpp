@@ -91,7 +91,7 @@ class SlotLink : public Link {
       polled_swap_ = location.offset;
       return {&source.envelope, swap_.at(location.offset)};
     }
-    if (bytes >= SwapBuffers::min_payload && !has_swap_areas_) allow_swapping();
+    if (swap_.suits(bytes) && !has_swap_areas_) allow_swapping();
     if (location.area == Area::slot) return {&source.envelope, payload_in(source, bytes)};
     const std::byte*& area = inbound_areas_[static_cast<std::size_t>(location.area)];
     if (area == nullptr) area = first_read_of(location.area);
@@ -266,7 +266,7 @@ class SlotLink : public Link {
   }
 
   [[nodiscard]] bool can_swap(std::size_t bytes) const {
-    return bytes >= SwapBuffers::min_payload && !swap_.empty() &&
+    return swap_.suits(bytes) && !swap_.empty() &&
            (has_swap_areas_ || outbound_->reader_swaps.load(std::memory_order_relaxed) != 0);
   }
 

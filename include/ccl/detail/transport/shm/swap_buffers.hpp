@@ -15,14 +15,19 @@ class SwapBuffers {
  public:
   static constexpr std::size_t max_ranks = 16;
   static constexpr std::size_t max_count = 4;
-  /// A shorter payload is read faster from the message's own slot.
-  static constexpr std::size_t min_payload = 512;
 
-  /// Each of the ranks starts with `count` buffers.
-  SwapBuffers(std::size_t largest_payload, std::size_t count, int ranks)
-      : buffer_bytes_{round_up(largest_payload, 2 * cache_line)},
+  /// Each of the ranks starts with `count` buffers. A payload of less than `min_payload` is read
+  /// faster from the message's own slot.
+  SwapBuffers(std::size_t largest_payload, std::size_t count, int ranks,
+              std::size_t min_payload = 512)
+      : min_payload_{min_payload},
+        buffer_bytes_{round_up(largest_payload, 2 * cache_line)},
         count_{min(count, max_count)},
         unattached_{ranks} {}
+
+  [[nodiscard]] bool suits(std::size_t payload_bytes) const {
+    return payload_bytes >= min_payload_;
+  }
 
   [[nodiscard]] std::size_t area_bytes() const { return count_ * buffer_bytes_; }
 
@@ -64,6 +69,7 @@ class SwapBuffers {
   };
 
   std::size_t held_count_ = 0;
+  std::size_t min_payload_;
   std::size_t buffer_bytes_;
   std::size_t count_;
   int unattached_;
