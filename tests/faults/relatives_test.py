@@ -89,6 +89,16 @@ class Sharing(GridCase):
         steps = f"{GRID} row.drop@1 die@1 watch rescue sleep:400 row.healthy@0 column.healthy@0"
         Job(self, 4, "shm").start(steps).succeed(1)
 
+    def test_a_stopped_rank_learns_that_its_peer_has_left_every_split(self) -> None:
+        # The kernel takes fewer single messages than that.
+        steps = "idle_splits:320 ready pause return@0 sleep:500 healthy healthy_splits"
+        job = Job(self, 2, "shm").start(steps).ready()
+        job[1].stop()
+        job.resume()
+        job.succeed(1)
+        job[1].wake()
+        job.succeed()
+
     def test_a_failure_stays_in_its_communicator(self) -> None:
         steps = (
             f"splits:2 {GRID} barrier row.abort@0 abort@3 watch rescue column.sum:5 use_splits:5"

@@ -203,15 +203,16 @@ class Script {
           expect(error.culprit_in_job() == number, error.what());
         }
       }
-    } else if (name == "drop_splits") {
-      splits_.clear();
+    } else if (name == "idle_splits") {
+      while (count_of_splits() < number) splits_.push_back(comm_.split(0, 0));
+    } else if (name == "healthy_splits") {
+      for (Comm& own : splits_) own.check();
     } else if (name == "split_often") {
       split_often(comm_, number);
     } else if (name == "split_in_threads") {
-      std::vector<std::jthread> threads;
-      for (int index = 0; index < number; ++index) {
-        threads.emplace_back([own = comm_.split(0, 0)]() mutable { split_often(own, 12); });
-      }
+      std::vector<std::jthread> threads(static_cast<std::size_t>(number));
+      for (std::jthread& thread : threads)
+        thread = std::jthread{[own = comm_.split(0, 0)]() mutable { split_often(own, 12); }};
     } else if (name == "drop") {
       comm_ = {};
     } else if (name == "second") {

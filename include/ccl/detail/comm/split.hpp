@@ -102,6 +102,7 @@ class Split {
     if (!all) return all.error();
     flag = all_set;
     std::vector<Bytes> entries;
+    entries.reserve(members_.size());
     for (const int rank : members_) {
       entries.push_back(copy_bytes(
           Decoder{ByteView{*all}.subspan(static_cast<std::size_t>(rank) * padded.size())}.bytes()));

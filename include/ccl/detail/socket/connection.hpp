@@ -30,7 +30,11 @@ class Connection {
     const auto size = static_cast<std::uint32_t>(frame.size());
     append(output_, std::as_bytes(std::span{&size, 1}));
     append(output_, frame);
-    if (idle) flush();
+    if (!idle) return;
+    // The kernel charges hundreds of bytes for each write. So frames for a peer that has stopped
+    // reading wait here, which leaves room to write them all at once when the connection closes.
+    pollfd room{socket_.get(), POLLOUT, 0};
+    ++writes_ % 32 == 0 && ::poll(&room, 1, 0) == 0 ? update_watch() : flush();
   }
 
   void close_after_sending() {
@@ -136,6 +140,7 @@ class Connection {
   Bytes input_;
   Bytes output_;
   std::size_t sent_ = 0;  ///< The bytes of `output_` that the kernel has taken.
+  unsigned writes_ = 0;
   int failure_ = 0;
   bool closing_ = false;
   bool peer_finished_ = false;
