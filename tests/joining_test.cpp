@@ -1,3 +1,4 @@
+#include <ccl/detail/fault/shrink/messages.hpp>
 #include <string>
 
 #include "support/catch.hpp"
@@ -9,6 +10,26 @@ namespace {
 
 using namespace ccl::testing;
 using ccl::detail::text;
+
+TEST_CASE("the members of a shrink take few bytes, and must be ranks", "[joining]") {
+  using namespace ccl::detail;
+  constexpr int size = 100'000;
+  ShrinkMessage sent{ShrinkKind::members};
+  sent.proposal.members = ranks_where(size, [](int rank) { return rank != 0 && rank / 8 != 77; });
+  sent.excluded = {0, 2, 3, size - 1};
+  const ccl::Bytes bytes = pack(sent);
+  CHECK(bytes.size() < 100);
+
+  ShrinkMessage received{.size = size};
+  Decoder in{bytes};
+  REQUIRE(unpack(in, received));
+  CHECK((received.proposal.members == sent.proposal.members));
+  CHECK(received.excluded == sent.excluded);
+
+  ShrinkMessage of_smaller{.size = size - 1};
+  Decoder again{bytes};
+  CHECK_FALSE(unpack(again, of_smaller));
+}
 
 TEST_CASE("an ID reaches other processes as text", "[joining]") {
   WorkerJob job;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <climits>
 #include <string>
 
 #include "../../bytes.hpp"
@@ -24,6 +25,21 @@ namespace ccl::inline v1::detail {
   for (const int behind : ranks_ahead(rank, size, -1)) {
     if (index_of(ranks, behind) < 0) ranks.push_back(behind);
   }
+  return ranks;
+}
+
+/// Up to this many ranks, the bootstrap's root or a shrink's leader sends each rank the whole
+/// table, which is faster.
+inline constexpr int max_ranks_for_whole_table = 32;
+
+/// Returns the ranks whose PeerInfo a rank needs in order to start its control plane and all-gather
+/// the rest. The list is empty in a small job.
+[[gnu::cold]] inline std::vector<int> first_peers(int rank, int size) {
+  if (size <= max_ranks_for_whole_table || rank < 0 || rank >= size || size > INT_MAX / 4)
+    return {};
+  std::vector<int> ranks = neighbours(rank, size);
+  ranks.push_back(rank);
+  if (index_of(ranks, 0) < 0) ranks.push_back(0);
   return ranks;
 }
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <climits>
-
 #include "../control/control_channel.hpp"
 #include "../os/archive.hpp"
 
@@ -10,20 +8,6 @@
 // thus gets every entry once, in log N messages.
 
 namespace ccl::inline v1::detail {
-
-/// Up to this many ranks, the bootstrap's root sends each rank the whole table, which is faster.
-inline constexpr int max_ranks_for_whole_table = 32;
-
-/// Returns the ranks whose PeerInfo a rank needs in order to start its control plane and all-gather
-/// the rest. The list is empty in a small job.
-[[gnu::cold]] inline std::vector<int> first_peers(int rank, int size) {
-  if (size <= max_ranks_for_whole_table || rank < 0 || rank >= size || size > INT_MAX / 4)
-    return {};
-  std::vector<int> ranks = neighbours(rank, size);
-  ranks.push_back(rank);
-  if (index_of(ranks, 0) < 0) ranks.push_back(0);
-  return ranks;
-}
 
 /// Writes the entries that `rank` passes on in this round. Empty ones are left out.
 [[gnu::cold]] inline void write_gathered(Encoder& out, const std::vector<Bytes>& entries, int rank,

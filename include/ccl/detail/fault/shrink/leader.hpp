@@ -72,24 +72,49 @@ class RecoveryLeader {
   /// Starts a step, by sending `request_` to `recipients_`.
   [[gnu::cold]] void send(ShrinkKind step) noexcept {
     request_.kind = step;
-    request_.peer_infos.clear();
-    if (step == ShrinkKind::table) {
-      for (const int rank : recipients_) {
-        request_.peer_infos.push_back(item(replies_, rank).peer_infos.front());
-      }
-    }
     sent_at_ = control_.loop().now();
+    if (step == ShrinkKind::table) {
+      offers_.clear();
+      for (const int rank : recipients_) offers_.push_back(item(replies_, rank).peer_infos.front());
+      sends_whole_table_ = needs_whole_table();
+      for (int member = 0; member < count_of(recipients_); ++member) send_table(member);
+      return;
+    }
     const Bytes message = pack(request_);
     for (const int rank : recipients_) control_.send(rank, MessageKind::recovery, message);
+  }
+
+  /// The members of a large communicator all-gather most of the table themselves, as when they
+  /// first joined. But all must hear if one cannot join, and threads have no way to a rank whose
+  /// entry they lack.
+  [[nodiscard, gnu::cold]] bool needs_whole_table() const noexcept {
+    bool are_threads = true;
+    for (const int rank : recipients_) {
+      if (!decode_peer_info(item(replies_, rank).peer_infos.front(), rank)) return true;
+      are_threads = are_threads && control_.mailbox_of(rank) != nullptr;
+    }
+    return are_threads || count_of(recipients_) <= max_ranks_for_whole_table;
+  }
+
+  [[gnu::cold]] void send_table(int member) noexcept {
+    const int members = count_of(recipients_);
+    ShrinkMessage table{ShrinkKind::table, request_.ballot};
+    for (const int other : sends_whole_table_ ? ranks_where(members, [](int) { return true; })
+                                              : first_peers(member, members)) {
+      table.peer_infos.push_back(item(offers_, other));
+    }
+    control_.send(item(recipients_, member), MessageKind::recovery, pack(table));
   }
 
   /// A request is repeated only to a rank that has just shown that it listens, so repeats cannot
   /// pile up. Only `prepare` is ignored by a rank that gets it too early, and is repeated at once.
   [[gnu::cold]] void resend(int rank) noexcept {
-    if (index_of(recipients_, rank) < 0 || is_reply(item(replies_, rank))) return;
+    const int member = index_of(recipients_, rank);
+    if (member < 0 || is_reply(item(replies_, rank))) return;
     const auto delay = std::chrono::seconds{1} + Participants::fan_in_time(control_.size());
-    if (request_.kind == ShrinkKind::prepare || control_.loop().now() - sent_at_ >= delay)
-      control_.send(rank, MessageKind::recovery, pack(request_));
+    if (request_.kind != ShrinkKind::prepare && control_.loop().now() - sent_at_ < delay) return;
+    if (request_.kind == ShrinkKind::table) return send_table(member);
+    control_.send(rank, MessageKind::recovery, pack(request_));
   }
 
   [[gnu::cold]] void send_abort(const Error& error) noexcept {
@@ -203,6 +228,8 @@ class RecoveryLeader {
   ShrinkMessage request_;
   std::vector<int> recipients_;         ///< Sorted.
   std::vector<ShrinkMessage> replies_;  ///< Each rank's latest reply, perhaps to an earlier step.
+  std::vector<Bytes> offers_;           ///< The PeerInfo of each member.
+  bool sends_whole_table_ = false;
   Clock::time_point sent_at_;
   std::vector<int> last_members_;
   int failed_rounds_ = 0;

@@ -15,8 +15,8 @@ class Recovery {
            std::chrono::milliseconds timeout)
       : control_{control}, related_comms_{related_comms}, timeout_{timeout} {
     control.set_handler(MessageKind::recovery, [this](int from, Decoder& in) noexcept {
-      ShrinkMessage message;
-      if (!unpack(in, message) || !message.has_valid_ranks(control_.size())) return in.reject();
+      ShrinkMessage message{.size = control_.size()};
+      if (!unpack(in, message)) return in.reject();
       receive(from, message);
     });
   }
@@ -52,7 +52,14 @@ class Recovery {
     reply(std::move(offer));
     changed_.wait(lock, [&] { return is_obsolete(ballot) || table_ballot_ == ballot; });
     if (is_obsolete(ballot)) return obsolete_error();
-    return std::move(table_);
+    const int members = count_of(proposed_.members);
+    const std::vector<int> sent =
+        first_peers(index_of(proposed_.members, control_.rank()), members);
+    if (table_.size() != sent.size()) return std::move(table_);
+    std::vector<Bytes> table(proposed_.members.size());
+    for (int index = 0; index < count_of(sent); ++index)
+      item(table, item(sent, index)).swap(item(table_, index));
+    return table;
   }
 
   /// Returns an error if joining the proposal with this ballot is no longer of use.

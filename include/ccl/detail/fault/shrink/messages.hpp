@@ -8,7 +8,7 @@
 //   leader     member
 //   prepare    promise     who takes part, whom each excludes, and what each accepted before
 //   members    offer       the proposed ranks, in order; the PeerInfo of each
-//   table      joined      every PeerInfo; whether the member could join
+//   table      joined      the PeerInfos; whether the member could join
 //   accept     accepted
 //   decided
 //
@@ -60,6 +60,7 @@ struct ShrinkMessage {
   Proposal proposal{};
   /// In a promise, the ballot in which the sender accepted the proposal.
   std::uint64_t accepted_ballot = 0;
+  /// In a table, those of all members, or else those of the recipient's `first_peers`.
   std::vector<Bytes> peer_infos{};
   MaybeError error{};
   /// The ranks that the sender has passed to `shrink`, sorted.
@@ -68,26 +69,37 @@ struct ShrinkMessage {
   std::list<PendingShrink> shrinks{};
   /// In `absent`, whether a call of the sender is waiting for another rank.
   bool is_waiting = false;
+  /// The size of the communicator. It is not sent, and must be set before the message is read.
+  int size = 0;
 
   static std::uint64_t first_ballot(std::uint64_t term) { return term << 32; }
   [[nodiscard]] std::uint64_t term() const { return ballot >> 32; }
 
   [[gnu::cold]] void serialize(Archive& archive) {
-    archive(kind, ballot, proposal.ballot, proposal.members, proposal.may_omit_live_ranks,
-            accepted_ballot, peer_infos, error, excluded, shrinks, is_waiting);
+    archive(kind, ballot, proposal.ballot, proposal.may_omit_live_ranks, accepted_ballot,
+            peer_infos, error, shrinks, is_waiting);
+    serialize_ranks(archive, proposal.members);
+    serialize_ranks(archive, excluded);
     archive.require(kind <= ShrinkKind::aborted && (kind != ShrinkKind::aborted || error) &&
                     (kind != ShrinkKind::offer || peer_infos.size() == 1));
   }
 
-  /// Returns whether both lists of ranks are sorted, unique and within a communicator of `size`.
-  [[nodiscard]] bool has_valid_ranks(int size) const {
-    for (const std::vector<int>* ranks : {&proposal.members, &excluded}) {
-      int previous = -1;
-      for (const int rank : *ranks) {
-        if (rank >= size || rank <= std::exchange(previous, rank)) return false;
-      }
+  /// Every rank gets the list of members, so a sorted list travels as the bounds of its runs.
+  [[gnu::cold]] void serialize_ranks(Archive& archive, std::vector<int>& ranks) const {
+    std::vector<int> bounds;
+    for (const int rank : ranks) {
+      !bounds.empty() && bounds.back() == rank ? bounds.pop_back() : bounds.push_back(rank);
+      bounds.push_back(rank + 1);
     }
-    return true;
+    archive(bounds);
+    if (!archive.is_reading()) return;
+    int previous = -1;
+    for (int index = 0; index < count_of(bounds); ++index) {
+      const int bound = item(bounds, index);
+      if (bound <= previous || bound > size) return archive.require(false);
+      for (int rank = previous; index % 2 == 1 && rank < bound; ++rank) ranks.push_back(rank);
+      previous = bound;
+    }
   }
 };
 
