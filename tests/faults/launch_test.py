@@ -117,6 +117,17 @@ class Nesting(LaunchCase):
         self.check_ranks(self.start([str(daemon), *script[1:]]), 3)
 
 
+class StoppedLauncher(LaunchCase):
+    def test_the_timeout_holds_while_mpirun_does_not_answer(self) -> None:
+        # The sizes say that another rank is on another host, so the ranks meet through mpirun.
+        folder = self.folder()
+        output = folder / "output"
+        script = self.script(f'kill -STOP $PPID; OMPI_COMM_WORLD_SIZE=2 "$@" >{output} 2>&1')
+        self.start([*self.mpirun(1), *script], CCL_TIMEOUT="1", TMPDIR=str(folder))
+        eventually(lambda: output.exists() and output.read_text())
+        self.assertIn("mpirun has not answered PMIx_Init within 1 s", output.read_text())
+
+
 class Neighbours(LaunchCase):
     def test_the_jobs_of_two_scripts_never_mix(self) -> None:
         master = "MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"

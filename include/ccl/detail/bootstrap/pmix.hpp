@@ -1,5 +1,9 @@
 #pragma once
 
+#include <condition_variable>
+
+#include "../os/thread.hpp"
+#include "../util/deadline.hpp"
 #include "launcher_variables.hpp"
 #include "name_service.hpp"
 
@@ -12,10 +16,12 @@ class Pmix final : public NameService {
   Pmix(const Pmix&) = delete;
   Pmix& operator=(const Pmix&) = delete;
   ~Pmix() override {
-    if (finalizes_) finalize_(nullptr, 0);
+    if (finalizes_ && !is_stuck_) sign_off(finalize_);
   }
 
-  [[gnu::cold]] MaybeError connect(const Variables& environment) {
+  [[gnu::cold]] MaybeError connect(const Variables& environment,
+                                   std::chrono::milliseconds timeout) {
+    timeout_ = timeout;
     if (environment.find("PMIX_NAMESPACE") == nullptr) {
       return invalid_argument(
           "PMIX_NAMESPACE is not set, so the ranks cannot ask mpirun for rank 0's address");
@@ -39,27 +45,35 @@ class Pmix final : public NameService {
     // Open MPI 5 if it has not. The library counts its users, so one that is there stays connected.
     const bool stays =
         is_initialized() == 0 && environment.find("OMPI_MCA_orte_hnp_uri") != nullptr;
-    Process self;
-    if (const int status = init(&self, nullptr, 0)) return failed("PMIx_Init", status);
+    const auto self = std::make_shared<Process>();
+    if (MaybeError error = call("PMIx_Init", [init, self] { return init(self.get(), nullptr, 0); }))
+      return error;
     finalizes_ = !stays;
-    if (stays) on_clean_exit([finalize = finalize_] { finalize(nullptr, 0); });
-    text("ccl-{}", self.name_space.data()).copy(key_.data(), key_.size() - 1);
+    if (stays) on_clean_exit([finalize = finalize_] { sign_off(finalize); });
+    text("ccl-{}", self->name_space.data()).copy(key_.data(), key_.size() - 1);
     return {};
   }
 
   [[gnu::cold]] MaybeError publish(const std::string& word) override {
-    const Info info{key_, 0, {string_type, const_cast<char*>(word.c_str())}};
-    if (const int status = publish_(&info, 1)) return failed("PMIx_Publish", status);
-    return {};
+    return call("PMIx_Publish", [publish = publish_, key = key_, word] {
+      const Info info{key, 0, {string_type, const_cast<char*>(word.c_str())}};
+      return publish(&info, 1);
+    });
   }
 
   [[gnu::cold]] Result<std::string> look_up() override {
-    Published entry{.key = key_};
-    const int status = look_up_(&entry, 1, nullptr, 0);
-    if (status != 0 && status != not_found) return failed("PMIx_Lookup", status);
-    if (entry.value.type != string_type || entry.value.string == nullptr) return std::string{};
-    const ScopeExit free_string{[&] { std::free(entry.value.string); }};
-    return std::string{entry.value.string};
+    const auto word = std::make_shared<std::string>();
+    const MaybeError error = call("PMIx_Lookup", [look_up = look_up_, key = key_, word] {
+      Published entry{.key = key};
+      const int status = look_up(&entry, 1, nullptr, 0);
+      if (entry.value.type == string_type && entry.value.string != nullptr) {
+        const ScopeExit free_string{[&] { std::free(entry.value.string); }};
+        *word = entry.value.string;
+      }
+      return status == not_found ? 0 : status;
+    });
+    if (error) return *error;
+    return *word;
   }
 
  private:
@@ -89,8 +103,46 @@ class Pmix final : public NameService {
   static constexpr const char* plugin_name = "/mca_pmix_pmix";
   static constexpr const char* usual_library = "libpmix.so.2";
 
-  static Error failed(const char* function, int status) {
-    return invalid_argument("{} failed with status {}", function, status);
+  /// PMIx waits for mpirun without a limit. So `function` runs on a thread of its own, which is
+  /// left behind at the timeout, and it must own all that it uses. Returns its status, if it has
+  /// ended.
+  [[gnu::cold]] static Result<std::optional<int>> run_within(std::chrono::milliseconds timeout,
+                                                             const Function<int()>& function) {
+    struct Outcome {
+      std::mutex mutex;
+      std::condition_variable changed;
+      std::optional<int> status;
+    };
+    const auto outcome = std::make_shared<Outcome>();
+    // PMIx's own thread inherits the name.
+    const MaybeError error = Thread::start_detached("pmix", [outcome, function] {
+      const int status = function();
+      const std::lock_guard lock{outcome->mutex};
+      outcome->status = status;
+      outcome->changed.notify_one();
+    });
+    if (error) return *error;
+    RunningClock clock;
+    const Clock::time_point deadline = deadline_after(timeout, clock.now());
+    std::unique_lock lock{outcome->mutex};
+    while (!outcome->status && clock.now() < deadline)
+      outcome->changed.wait_for(lock, RunningClock::max_sleep);
+    return outcome->status;
+  }
+
+  [[gnu::cold]] MaybeError call(const char* name, const Function<int()>& function) {
+    const Result<std::optional<int>> status = run_within(timeout_, function);
+    if (!status) return status.error();
+    is_stuck_ = !*status;
+    if (is_stuck_)
+      return invalid_argument("mpirun has not answered {} within {}", name,
+                              duration_text(timeout_));
+    if (**status != 0) return invalid_argument("{} failed with status {}", name, **status);
+    return {};
+  }
+
+  [[gnu::cold]] static void sign_off(int (*finalize)(const Info*, std::size_t)) {
+    (void)run_within(std::chrono::seconds{5}, [finalize] { return finalize(nullptr, 0); });
   }
 
   /// Open MPI often brings its own PMIx, in a folder that the loader does not search, and version 4
@@ -112,7 +164,9 @@ class Pmix final : public NameService {
   int (*finalize_)(const Info*, std::size_t) = nullptr;
   int (*publish_)(const Info*, std::size_t) = nullptr;
   int (*look_up_)(Published*, std::size_t, const Info*, std::size_t) = nullptr;
+  std::chrono::milliseconds timeout_{};
   bool finalizes_ = false;
+  bool is_stuck_ = false;  ///< A call is still waiting for mpirun.
   EntryKey key_{};
 };
 

@@ -92,8 +92,8 @@ namespace ccl::inline v1::detail {
   Pmi pmi;
   Pmix pmix;
   const bool is_pmi = launch.channel == LauncherChannel::pmi;
-  if (const MaybeError error =
-          is_pmi ? pmi.connect(environment, timeout_of(config)) : pmix.connect(environment)) {
+  if (const MaybeError error = is_pmi ? pmi.connect(environment, timeout_of(config))
+                                      : pmix.connect(environment, timeout_of(config))) {
     return needs_address_error(launch, error->what());
   }
   const Result<std::string> entry =
