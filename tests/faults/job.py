@@ -15,6 +15,8 @@ from pathlib import Path
 from scripts.process import BUILD
 
 WAIT_LIMIT_S = 90
+# In an emulated guest, each look takes milliseconds from the ranks.
+POLL_S = 0.1 if "TEST_IN_GUEST" in os.environ else 0.005
 LAUNCH_VARIABLES = (
     "CCL_",
     "NCCL_",
@@ -45,7 +47,7 @@ def eventually(condition: Callable[[], object]) -> bool:
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.005)
+        time.sleep(POLL_S)
     return True
 
 
