@@ -3,6 +3,8 @@
 unoptimised = get_option('optimization') == '0'
 bench_dep = unoptimised ? ccl_compiled_dep : ccl_dep
 bench_mode = unoptimised ? [separate] : []
+# It also compiles each target's files together, so that their headers are read once.
+merged = unoptimised ? ['unity=on', 'unity_size=100'] : []
 
 bench_common = static_library(
   'bench_common',
@@ -10,6 +12,7 @@ bench_common = static_library(
   # They call none of the runtime, and so need not parse it.
   cpp_args: separate,
   dependencies: [ccl_dep, cli11_dep, json_dep],
+  override_options: merged,
 )
 
 perf_common = static_library(
@@ -17,6 +20,7 @@ perf_common = static_library(
   ['perf/cpu.cpp', 'perf/main.cpp', 'perf/options.cpp', 'perf/report.cpp'],
   link_with: bench_common,
   dependencies: [bench_dep, cli11_dep, json_dep],
+  override_options: merged,
 )
 gpu_programs += executable(
   'ccl-perf',
@@ -38,6 +42,7 @@ host_programs += executable(
   'scale/main.cpp',
   'scale/startup.cpp',
   dependencies: [bench_dep, cli11_dep],
+  override_options: merged,
 )
 
 host_programs += executable('ccl-links', 'links/main.cpp', dependencies: bench_dep)

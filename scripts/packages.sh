@@ -159,28 +159,34 @@ want_current_fmt() {
 }
 
 # want_torch DIRECTORY: conda-forge's build for the CPU is a fifteenth of the size of PyPI's.
-want_torch() {
+want_torch() (
+  # In CI, the linters and the tests both ask for it.
+  mkdir -p "$(dirname "$1")" && exec 9>"$1.lock" && flock 9
   [[ ! -v DEV_TORCH_PYTHON && ! -x $1/bin/pytest ]] && command -v micromamba >/dev/null || return 0
   echo "dev: installing PyTorch into $1" >&2
   timeout 900 micromamba create --quiet --yes --prefix "$1" --channel conda-forge \
     'pytorch >=2.11 cpu_generic*' meson-python pip pytest pytest-timeout >&2 ||
     echo "dev: going on without PyTorch" >&2
-}
+)
 
 # want_packaged_nccl ROOT: without the network, the copy from an earlier run is used.
 want_packaged_nccl() {
   (cd "$1" && python3 -m scripts.packaged_nccl) || echo "dev: going on without the newest NCCL" >&2
 }
 
-# need_lint_tools DIRECTORY: Debian 12 has no ruff, so the Python linters go into a virtual
-# environment there.
-need_lint_tools() {
+need_lint_packages() {
   probe git command -v git
   probe clang-format-19 command -v clang-format-19
   probe clang-tidy-22 command -v clang-tidy-22
   probe shellcheck command -v shellcheck
   probe python3-venv python3 -c 'import ensurepip'
   install_missing
+}
+
+# need_lint_tools DIRECTORY: Debian 12 has no ruff, so the Python linters go into a virtual
+# environment there.
+need_lint_tools() {
+  need_lint_packages
   [[ -x $1/bin/ruff && -x $1/bin/mypy && -x $1/bin/pytest ]] && return
   # mypy reads pytest's types.
   local packages=(ruff==0.12.12 mypy==1.17.1 pytest==8.4.1)

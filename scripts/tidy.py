@@ -22,10 +22,9 @@ LIMIT_S = 3600
 # These have nothing but #include lines for files that are checked anyway.
 ONLY_INCLUDES = r"compat/library\.cpp|include/ccl/impl/src\.cpp"
 # These define what a header declares, so they cannot be merged into a namespace of their own.
-UNMERGEABLE = (
-    r"tests/support/.*|tools/info/options\.cpp"
-    r"|bench/\w+/(plan|rounds|gloo|layout|options|report)\.cpp"
-)
+DEFINITIONS = r"tools/info/options\.cpp|bench/\w+/(plan|rounds|gloo|layout|options|report)\.cpp"
+# These replace operator new or configure Catch2, so they cannot be merged at all.
+UNMERGEABLE = r"tests/support/.*"
 NEEDS_CUDA = r".*\.cu|compat/.*|tests/(compat|emulator)/.*|include/ccl/impl/src_cuda\.cpp"
 TORCH_PYTHON = Path(os.environ.get("DEV_TORCH_PYTHON", ROOT / ".cache/torch/bin/python"))
 
@@ -64,6 +63,7 @@ def units_of(files: list[str]) -> list[Unit]:
     emulated_tests, files = matching(r"tests/emulator/.*\.cu", files)
     emulator, files = matching(r"tests/emulator/.*", files)
     device, files = matching(r".*\.cu|(tests/)?compat/.*", files)
+    definitions, files = matching(DEFINITIONS, files)
     alone, files = matching(UNMERGEABLE, files)
     return [
         Unit(files, host),
@@ -71,6 +71,7 @@ def units_of(files: list[str]) -> list[Unit]:
         Unit(binding, [*light, *torch_flags()] if binding else [], in_namespaces=False),
         Unit(emulated_tests, emulated),
         Unit(emulator, [*light, *toolkit, "-DBOOST_STACKTRACE_LINK"], in_namespaces=False),
+        Unit(definitions, [*light, *host], in_namespaces=False),
         *(Unit([file], [*light, *host], in_namespaces=False) for file in alone),
     ]
 

@@ -12,7 +12,7 @@ for word; do
   [[ $previous != -o ]] || output=$word
   [[ $word == -c ]] || preprocess+=("$word")
   case $word in
-    -f*color* | -O0) ;;
+    -f*color* | -O0 | -ffunction-sections) ;;
     -f* | -O* | -m* | -std=*) flags+=("$word") ;;
   esac
   previous=$word
