@@ -30,8 +30,7 @@ __global__ void __launch_bounds__(block_threads)
   const int block = static_cast<int>(blockIdx.x);
   wait_for_previous_kernel();
   Channel channel{comm, block};
-  const bool ok =
-      channel.begin(work) && run_steps<Reduction>(LL{channel, work, reduction, block, work.pass});
+  const bool ok = channel.begin(work) && run_steps(LL{channel, work, reduction, block, work.pass});
   exit_block(comm, collective_queue_set, channel.end(ok && channel.flush()), &work, 1);
 }
 
@@ -48,15 +47,14 @@ __global__ void __launch_bounds__(block_threads)
   for (int i = 0; ok && i < list.count; ++i) {
     const Work& work = list.works[i];
     if (block >= work.slicing.channels) continue;
-    ok = channel.begin(work) &&
-         run_steps<Reduction>(LL{channel, work, reduction, block, all_passes});
+    ok = channel.begin(work) && run_steps(LL{channel, work, reduction, block, all_passes});
   }
   exit_block(comm, collective_queue_set, channel.end(ok && channel.flush()), list.works,
              list.count);
 }
 
 template <class Reduction>
-CCL_DEVICE bool run_simple(Channel& channel, const Work& work, const Reduction& reduction) {
+CCL_DEVICE bool run_simple(const Channel& channel, const Work& work, const Reduction& reduction) {
   if (work.protocol == Protocol::zero_copy) {
     const Position me{.rank = channel.comm.rank, .size = channel.comm.size};
     Step step;
@@ -68,15 +66,14 @@ CCL_DEVICE bool run_simple(Channel& channel, const Work& work, const Reduction& 
     const ZeroCopy::Outcome outcome = ZeroCopy{channel, work, step}.run(reduction);
     if (outcome != ZeroCopy::Outcome::unreachable) return outcome == ZeroCopy::Outcome::done;
   }
-  const auto control = [&](Pipeline<false>& pipeline) {
-    if (!Channel::is_connection_thread()) channel.join_as_second_warp();
+  const auto control = [&](Pipeline<max_cached_ranks>& pipeline) {
     SimpleTraits traits{};
     const auto look_up = [&]<class Row>(Row) { traits = SimpleTraits::of<Row>(); };
     visit_row<Reduction>(work.schedule.algorithm, look_up, Algorithms{});
     const int block = static_cast<int>(blockIdx.x);
     return run_steps<Reduction>(Simple{channel, work, pipeline, block, work.pass, traits});
   };
-  return Pipeline<false>::run(reduction, control) && channel.flush();
+  return Pipeline<max_cached_ranks>::run(reduction, control) && channel.flush();
 }
 
 template <class Reduction>

@@ -44,7 +44,7 @@ CCL_DEVICE bool run_transfer(const DeviceComm& comm, const Work& work, int first
     return true;
   };
   const NoReduction none;
-  const auto control = [&](Pipeline<true>& pipeline) {
+  const auto control = [&](Pipeline<1>& pipeline) {
     return all_rounds([&](int share, int pass) {
       return Simple{channel, work, pipeline, share, pass, SimpleTraits::of<Send>()};
     });
@@ -52,7 +52,7 @@ CCL_DEVICE bool run_transfer(const DeviceComm& comm, const Work& work, int first
   const bool moved =
       work.protocol == Protocol::ll
           ? all_rounds([&](int share, int pass) { return LL{channel, work, none, share, pass}; })
-          : Pipeline<true>::run(none, control);
+          : Pipeline<1>::run(none, control);
   if (moved && all_channels([&](int) { return channel.flush(); })) return true;
   all_channels([&](int) { return !channel.end(false); });
   return false;

@@ -41,7 +41,9 @@ class Channel {
     }
     if (from_end == 0) workspace().context.extras = comm.extras;
     if (is_connection_thread()) {
-      clear_cache();
+      cached().stored = nullptr;
+      cached().first_proxied = comm.size;
+      cached().last_proxied = -1;
       // The load overlaps that of the state.
       if (comm.size <= max_cached_ranks && serves(lane())) (void)connect(lane());
     }
@@ -59,13 +61,6 @@ class Channel {
       if (only_peer_ < 0) comm.channels[index_].calls = sequence_;
     }
     return workspace().state.failed == 0;
-  }
-
-  /// Makes the threads of a second warp connection threads too. The two warps must keep to
-  /// different directions.
-  CCL_DEVICE void join_as_second_warp() {
-    cache_ = shared_variable<CachedQueue[warp_size]>();
-    clear_cache();
   }
 
   /// Moves on to another of a transfer's channels.
@@ -107,22 +102,15 @@ class Channel {
 
   CCL_DEVICE static bool is_connection_thread() { return threadIdx.x < warp_size; }
 
-  /// Returns the first rank from `peer` on that this connection thread has to attend to in a step,
-  /// or one past all ranks. `peer` is one of the thread's ranks.
-  CCL_DEVICE int next_peer(const Step& step, int peer) const {
-    if (only_peer_ >= 0)
-      return peer <= only_peer_ && only_peer_ % warp_size == lane() ? only_peer_ : comm.size;
-    if (comm.size <= max_cached_ranks || is_wide(step)) return peer;
-    int next = comm.size;
-    const auto consider = [&](int rank) {
-      if (rank >= peer && rank % warp_size == lane()) next = min(next, rank);
-    };
-    consider(comm.rank);
+  /// Calls `visit` with each rank that this connection thread has to attend to in a step, until it
+  /// returns false.
+  template <class Visit>
+  CCL_DEVICE bool all_peers(const Step& step, const Visit& visit) const {
 #pragma unroll 1
-    for (int i = 0; i < step.from.count(); ++i) consider(step.from[i]);
-#pragma unroll 1
-    for (int i = 0; i < step.to.count(); ++i) consider(step.to[i]);
-    return next;
+    for (int peer = lane(); (peer = next_peer(step, peer)) < comm.size; peer += warp_size) {
+      if (!visit(peer)) return false;
+    }
+    return true;
   }
 
   /// Returns room in device memory for the entries of a step that has too many for shared memory,
@@ -149,18 +137,19 @@ class Channel {
     return {cached().queue, *cached().stored, workspace().context, lane()};
   }
 
-  /// Returns the next of the slots from which all peers read, or null if there are none. `count` is
+  CCL_DEVICE static bool has_shared_slots() { return workspace().state.shared_slots != nullptr; }
+
+  /// Returns the next of the slots from which all peers read. `count` is
   /// how many this kernel has taken. The slot is free once every peer's queue has room, since each
   /// peer has then consumed all but its last three messages.
   CCL_DEVICE std::byte* take_shared_slot(std::uint32_t& count) const {
     const ChannelState& state = workspace().state;
-    if (state.shared_slots == nullptr) return nullptr;
     const std::uint32_t index = state.shared_count + count++;
     if (lane() == 0) comm.channels[index_].shared_count = index + 1;
     return state.shared_slots + index % queue_slots * state.shared_slot_bytes;
   }
 
-  CCL_DEVICE void note_proxied_send(int peer) const {
+  CCL_DEVICE static void note_proxied_send(int peer) {
     cached().first_proxied = min(cached().first_proxied, peer);
     cached().last_proxied = max(cached().last_proxied, peer);
   }
@@ -174,12 +163,7 @@ class Channel {
   const DeviceComm& comm;
 
  private:
-  CCL_DEVICE CachedQueue& cached() const { return cache_[lane()]; }
-  CCL_DEVICE void clear_cache() const {
-    cached().stored = nullptr;
-    cached().first_proxied = comm.size;
-    cached().last_proxied = -1;
-  }
+  CCL_DEVICE static CachedQueue& cached() { return workspace().queues[threadIdx.x]; }
   CCL_DEVICE static bool is_wide(const Step& step) {
     return step.from.everyone() || step.to.everyone();
   }
@@ -187,7 +171,23 @@ class Channel {
     return only_peer_ < 0 ? peer < comm.size : peer == only_peer_;
   }
 
-  CachedQueue* cache_ = workspace().queues;
+  /// Returns the first such rank from `peer` on, which is one of the thread's, or one past all.
+  CCL_DEVICE int next_peer(const Step& step, int peer) const {
+    if (only_peer_ >= 0)
+      return peer <= only_peer_ && only_peer_ % warp_size == lane() ? only_peer_ : comm.size;
+    if (comm.size <= max_cached_ranks || is_wide(step)) return peer;
+    int next = comm.size;
+    const auto consider = [&](int rank) {
+      if (rank >= peer && rank % warp_size == lane()) next = min(next, rank);
+    };
+    consider(comm.rank);
+#pragma unroll 1
+    for (int i = 0; i < step.from.count(); ++i) consider(step.from[i]);
+#pragma unroll 1
+    for (int i = 0; i < step.to.count(); ++i) consider(step.to[i]);
+    return next;
+  }
+
   int index_;
   int only_peer_;
   std::uint32_t sequence_;

@@ -50,7 +50,7 @@ struct PrimitiveLookup {
 ///
 /// Without `recv`, the result is the input. `Protocol` is `LL`, `Simple` or `LLSmall`, and moves
 /// the bytes. All threads of a block call the primitives, except under `Simple`, where the
-/// control warps call them and the others do the work. Once a wait has been aborted, the remaining
+/// control warp calls them and the others do the work. Once a wait has been aborted, the remaining
 /// primitives do nothing.
 template <class Row, class Protocol>
 class Primitives {

@@ -1,141 +1,14 @@
 #pragma once
 
-#include "channel.cuh"
 #include "ll.cuh"
 #include "pipeline.cuh"
 #include "primitives.cuh"
+#include "step_connection.cuh"
 
 // The LL and Simple protocols, which run any step by sending one message through each queue that
 // it names. They differ in how the payload is written (ll.cuh, simple.cuh), and in whether the
 // header is complete before or after it.
 namespace ccl::inline v1::detail::kernels {
-
-/// A connection thread's part in one round of one step.
-template <bool IsLL>
-class StepConnections {
- public:
-  /// `share` says which of the round's slices are this channel's. With a `shared_slot`, the
-  /// result goes there and to the output, and the peers get only a header.
-  CCL_DEVICE StepConnections(const Channel& channel, const Work& work, const Step& step, int share,
-                             std::int64_t round, std::byte* shared_slot = nullptr)
-      : channel_{channel},
-        work_{work},
-        step_{step},
-        share_{share},
-        round_{round},
-        shared_slot_{shared_slot} {}
-
-  /// Waits for free slots and for the peers' headers, and fills in the step's entries.
-  CCL_DEVICE bool wait(StepEntry* entries, Directions directions = {}) const {
-    if (!directions.sends && step_.from.count() == 0) return true;
-    if (!directions.receives && step_.action == Action::gather) return true;
-    return all_peers([&](int peer) { return wait_for(peer, entries, directions); });
-  }
-
-  /// Frees the slots that an LL step has read.
-  CCL_DEVICE void release() const {
-    all_peers([&](int peer) {
-      if (step_.from.index_of(peer) >= 0 && has_message(peer))
-        channel_.connect(peer).release().send();
-      return true;
-    });
-  }
-
- private:
-  template <class Visit>
-  CCL_DEVICE bool all_peers(const Visit& visit) const {
-#pragma unroll 1
-    for (int peer = lane(); (peer = channel_.next_peer(step_, peer)) < channel_.comm.size;
-         peer += warp_size) {
-      if (!visit(peer)) return false;
-    }
-    return true;
-  }
-
-  CCL_DEVICE bool is_reduce() const { return step_.action == Action::reduce; }
-  CCL_DEVICE Extent slice_of(int part) const { return work_.slicing.slice(part, share_, round_); }
-
-  /// Returns the part that this rank and `peer` exchange.
-  CCL_DEVICE int part_for(int peer) const {
-    return step_.action == Action::gather ? work_.slicing.output_part(step_, peer)
-                                          : work_.slicing.input_part(step_, peer);
-  }
-
-  CCL_DEVICE bool has_message(int peer) const {
-    return !work_.slicing.pairwise() || work_.slicing.has_message(slice_of(part_for(peer)), round_);
-  }
-
-  CCL_DEVICE Header<> header_of(int part, Weight weight) const {
-    return make_header(signature_of_part(channel_.signature(work_), work_.slicing, part), weight);
-  }
-
-  CCL_DEVICE bool wait_for(int peer, StepEntry* entries, Directions directions) const {
-    const int part = part_for(peer);
-    const Extent slice = slice_of(part);
-    // The thread of this rank sets up the user's buffers. A transfer has only the peer's thread.
-    if (directions.sends && is_reduce() &&
-        (peer == channel_.comm.rank || is_transfer(work_.schedule.algorithm))) {
-      if (step_.load) {
-        entries[step_.position_of(channel_.comm.rank)].source =
-            Endpoint::plain(work_.input, slice, work_.weight);
-      }
-      if (step_.store) {
-        const int output_part = work_.slicing.output_part(step_, peer);
-        if (shared_slot_ != nullptr) entries[0].destination = {shared_slot_, 0, 0, 0, peer};
-        entries[shared_slot_ != nullptr ? 1 : step_.to.count()].destination =
-            Endpoint::plain(work_.output, output_part == part ? slice : slice_of(output_part));
-      }
-    }
-    const int to = directions.sends ? step_.to.index_of(peer) : -1;
-    const int from = directions.receives ? step_.from.index_of(peer) : -1;
-    if (to < 0 && from < 0) return true;
-    PeerConnection connection = channel_.connect(peer);
-    const bool exchanges = work_.slicing.has_message(slice, round_);
-    if (to >= 0) {
-      if (!is_reduce()) entries[to].source = Endpoint::plain(work_.input, slice);
-      if (exchanges && !connection.reserve()) return false;
-      if (shared_slot_ == nullptr) {
-        entries[to].destination = {connection.outgoing_payload(IsLL), 0, 0,
-                                   IsLL ? connection.outgoing_flag() : 0, peer};
-      }
-      const LastHeaderLine last =
-          exchanges ? start_message(connection, peer, part, slice) : LastHeaderLine{};
-      // LL data carries its own flags, so the whole header can go ahead of it.
-      if constexpr (IsLL) last.post();
-      if constexpr (!IsLL) entries[to].header = last;
-    }
-    if (from >= 0) {
-      if (!is_reduce()) entries[from].destination = Endpoint::plain(work_.output, slice);
-      Header<> header = header_of(part, 0);
-      if (exchanges && !connection.receive<!IsLL>(header)) return false;
-      const bool is_shared = !IsLL && !is_reduce() && header.weight() != 0;
-      entries[is_reduce() ? step_.position_of(peer) : from].source = {
-          is_shared ? connection.at_peer(header.weight()) : connection.incoming_payload(IsLL),
-          slice.bytes, header.weight(), IsLL ? connection.incoming_flag() : 0, peer};
-      if constexpr (!IsLL) entries[from].credit = exchanges ? connection.release() : Credit{};
-    }
-    return true;
-  }
-
-  CCL_DEVICE LastHeaderLine start_message(PeerConnection& connection, int peer, int part,
-                                          Extent slice) const {
-    if (connection.is_proxied()) {
-      connection.post_size(step_.header_only ? 0 : static_cast<std::uint32_t>(slice.bytes), IsLL);
-      channel_.note_proxied_send(peer);
-    }
-    if (shared_slot_ != nullptr)
-      return connection.start_post(header_of(part, connection.distance_to(shared_slot_)));
-    const bool is_raw_input = step_.action == Action::scatter || (step_.load && step_.only_moves());
-    return connection.start_post(header_of(part, is_raw_input ? work_.weight : 0));
-  }
-
-  const Channel& channel_;
-  const Work& work_;
-  const Step& step_;
-  int share_;
-  std::int64_t round_;
-  std::byte* shared_slot_;
-};
 
 /// Runs the steps of one call on one channel, with all threads of the block in each step.
 template <class Reduction>
@@ -155,13 +28,18 @@ class LL {
   /// was aborted.
   CCL_DEVICE bool run(const Step& step) const {
     if (!passes_.is_due(step)) return true;
-    const StepConnections<true> connections{channel_, work, step, share_, passes_.round(step)};
+    const auto all_connections = [&](const auto& visit) {
+      return !Channel::is_connection_thread() || channel_.all_peers(step, [&](int peer) {
+        const Role role = Role::of(work, step, channel_.comm.rank, peer, false);
+        return visit(StepConnection<true>{channel_, work, role, peer, share_, passes_.round(step)});
+      });
+    };
     StepEntry* const wide = channel_.wide_entries(step);
     StepEntry* const entries = wide != nullptr ? wide : workspace().entries;
-    if (__syncthreads_or(Channel::is_connection_thread() && !connections.wait(entries)) ||
+    if (__syncthreads_or(!all_connections([&](const auto& each) { return each.wait(entries); })) ||
         __syncthreads_or(!move_ll(reduction_, Move::of(step, entries), workspace().context)))
       return false;
-    if (Channel::is_connection_thread()) connections.release();
+    all_connections([](const auto& each) { return each.release(), true; });
     return true;
   }
 
@@ -189,7 +67,17 @@ struct SimpleTraits {
   }
 };
 
-/// Turns the steps of one call on one channel into tasks. Only the control warps run it.
+/// What the Simple protocol works out for a step. It is the same in every round.
+struct StepPlan {
+  Step step;
+  Task task;
+  /// The result goes to a slot from which all peers read.
+  bool shares;
+  /// It may overwrite what an earlier step sends.
+  bool overwrites;
+};
+
+/// Turns the steps of one call on one channel into tasks. Only the control warp runs it.
 template <class Pipeline>
 class Simple {
  public:
@@ -202,13 +90,36 @@ class Simple {
         passes_{call.slicing.rounds, pass, traits.rounds_per_pass},
         traits_{traits} {}
 
-  /// Issues a step of any shape, for each round in which it is due in this pass. Returns false, on
-  /// all threads of the warp, if a wait was aborted.
-  CCL_DEVICE bool run(const Step& step) {
+  CCL_DEVICE StepPlan plan_of(const Step& step) const {
+    const Slicing& slicing = work.slicing;
+    const std::uint64_t bits = work.input | work.output | slicing.part_bytes | slicing.slice_bytes;
+    Move move = Move::of(step, nullptr, bits % sizeof(uint4) == 0 && slicing.table == nullptr);
+    const bool shares = traits_.ends_in_all_gather && step.action == Action::reduce &&
+                        step.to.everyone() && Channel::has_shared_slots();
+    if (shares) move.destinations = 2;
+    return {step,
+            {move, step.from.count(), step.to.count()},
+            shares,
+            traits_.overwrites_sent_input && step.from.count() > 0};
+  }
+
+  CCL_DEVICE Role role_of(const StepPlan& plan, int peer) const {
+    return Role::of(work, plan.step, channel_.comm.rank, peer, plan.shares);
+  }
+
+  /// Issues a step of any shape, for each round in which it is due in this pass. `role` returns the
+  /// role of a rank. Returns false, on all threads of the warp, if a wait was aborted.
+  template <class RoleOf>
+  CCL_DEVICE bool run(const StepPlan& plan, const RoleOf& role) {
     do {
-      if (passes_.is_due(step) && !issue(step)) return false;
+      if (passes_.is_due(plan.step) && !issue(plan, role)) return false;
     } while (passes_.next_round());
     return true;
+  }
+
+  CCL_DEVICE bool run(const Step& step) {
+    const StepPlan plan = plan_of(step);
+    return run(plan, [&](int peer) { return role_of(plan, peer); });
   }
 
   CCL_DEVICE bool next_pass(int last_lag) {
@@ -221,27 +132,23 @@ class Simple {
   const Work& work;
 
  private:
-  CCL_DEVICE bool issue(const Step& step) {
-    const Directions directions = Pipeline::directions();
-    StepEntry* const entries = pipeline_.prepare(channel_.wide_entries(step));
-    const bool is_gathered = directions.sends && traits_.ends_in_all_gather &&
-                             step.action == Action::reduce && step.to.everyone();
-    std::byte* const shared_slot =
-        is_gathered ? channel_.take_shared_slot(shared_slots_taken_) : nullptr;
-    const StepConnections<false> connections{channel_,   work, step, share_, passes_.round(step),
-                                             shared_slot};
-    if (warp_any(entries == nullptr || !connections.wait(entries, directions))) return false;
+  template <class RoleOf>
+  CCL_DEVICE bool issue(const StepPlan& plan, const RoleOf& role_of_peer) {
+    StepEntry* const entries = pipeline_.prepare(channel_.wide_entries(plan.step));
+    std::byte* const shared =
+        plan.shares ? channel_.take_shared_slot(shared_slots_taken_) : nullptr;
+    const std::int64_t round = passes_.round(plan.step);
+    const bool ok = channel_.all_peers(plan.step, [&](int peer) {
+      const Role role = role_of_peer(peer);
+      return StepConnection<false>{channel_, work, role, peer, share_, round}.wait(entries, shared);
+    });
+    if (warp_any(!ok)) return false;
     // Workers do not wait for each other, so one could overwrite what another has yet to send.
-    if (directions.receives && traits_.overwrites_sent_input && step.from.count() > 0) {
-      const bool lags = step.lag > 0 && work.slicing.rounds > 1;
+    if (plan.overwrites) {
+      const bool lags = plan.step.lag > 0 && work.slicing.rounds > 1;
       Pipeline::wait_until_moved(lags ? pass_start_ : pipeline_.issued());
     }
-    const Slicing& slicing = work.slicing;
-    const std::uint64_t bits = work.input | work.output | slicing.part_bytes | slicing.slice_bytes;
-    const bool aligned = bits % sizeof(uint4) == 0 && slicing.table == nullptr;
-    Move move = Move::of(step, entries, aligned);
-    if (shared_slot != nullptr) move.destinations = 2;
-    pipeline_.issue(move, step.from.count(), step.to.count());
+    pipeline_.issue(plan.task, entries);
     return true;
   }
 

@@ -41,19 +41,71 @@ CCL_DEVICE ScheduleEntry step_of(const Work& work, const Position& me, int index
   }
 }
 
-/// Returns false, on all threads that call it, if a wait was aborted.
-template <class Reduction, class Protocol>
-CCL_DEVICE bool run_steps(Protocol protocol) {
-  const Work& work = protocol.work;
+template <class Reduction>
+CCL_DEVICE ScheduleEntry entry_at(const Work& work, const Position& me, int index) {
+  ScheduleEntry entry;
+  const auto look_up = [&]<class Row>(Row) { entry = step_of<Row>(work, me, index); };
+  visit_row<Reduction>(work.schedule.algorithm, look_up, Algorithms{});
+  return entry;
+}
+
+/// Returns false, on all threads, if a wait was aborted.
+template <class Reduction>
+CCL_DEVICE bool run_steps(LL<Reduction> protocol) {
   for (int index = 0;;) {
-    ScheduleEntry entry;
-    const auto look_up = [&]<class Row>(Row) {
-      entry = step_of<Row>(work, protocol.position(), index);
-    };
-    visit_row<Reduction>(work.schedule.algorithm, look_up, Algorithms{});
+    const ScheduleEntry entry = entry_at<Reduction>(protocol.work, protocol.position(), index);
     if (!protocol.run(entry.step)) return false;
     if (++index < entry.steps) continue;
     if (!protocol.next_pass(entry.step.lag)) return true;
+    index = 0;
+  }
+}
+
+/// The latest steps of a schedule, kept for the next pass. Working a step out takes one warp longer
+/// than the block needs to move a small slot, and its code would not fit the instruction cache.
+struct StepCache {
+  static constexpr int size = 4;
+
+  struct Line {
+    int index;
+    int steps;
+    StepPlan plan;
+    /// Each connection thread's latest rank, or -1, and its role.
+    int peers[warp_size];
+    Role roles[warp_size];
+  };
+
+  Line lines[size];
+};
+
+/// Returns false, on all threads of the control warp, if a wait was aborted.
+template <class Reduction, class Pipeline>
+CCL_DEVICE bool run_steps(Simple<Pipeline> protocol) {
+  StepCache& cache = shared_variable<StepCache>();
+  if (lane() < StepCache::size) cache.lines[lane()].index = -1;
+  sync_warp();
+  for (int index = 0;;) {
+    StepCache::Line& line = cache.lines[index % StepCache::size];
+    if (line.index != index) {
+      const ScheduleEntry entry = entry_at<Reduction>(protocol.work, protocol.position(), index);
+      // Other threads may still be reading the line.
+      sync_warp();
+      if (lane() == 0) {
+        line.index = index;
+        line.steps = entry.steps;
+        line.plan = protocol.plan_of(entry.step);
+      }
+      line.peers[lane()] = -1;
+      sync_warp();
+    }
+    const auto role_of = [&](int peer) {
+      if (line.peers[lane()] != peer) line.roles[lane()] = protocol.role_of(line.plan, peer);
+      line.peers[lane()] = peer;
+      return line.roles[lane()];
+    };
+    if (!protocol.run(line.plan, role_of)) return false;
+    if (++index < line.steps) continue;
+    if (!protocol.next_pass(line.plan.step.lag)) return true;
     index = 0;
   }
 }

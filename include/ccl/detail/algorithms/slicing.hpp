@@ -38,7 +38,11 @@ struct Slicing {
 
   [[nodiscard]] CCL_HOST_DEVICE constexpr Extent slice(int index, int channel,
                                                        std::int64_t round) const {
-    const Extent whole = part(index);
+    return slice_of(part(index), channel, round);
+  }
+
+  [[nodiscard]] CCL_HOST_DEVICE constexpr Extent slice_of(Extent whole, int channel,
+                                                          std::int64_t round) const {
     const std::uint64_t skipped =
         min(static_cast<std::uint64_t>(round * channels + channel) * slice_bytes, whole.bytes);
     return {whole.offset + skipped, min(slice_bytes, whole.bytes - skipped)};
