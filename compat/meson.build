@@ -7,6 +7,12 @@ if verbs_dep.found()
   compat_deps += loaded_verbs_dep
 endif
 compat_nvcc_args = [cuda_level, '-Xcompiler=-fPIC,-fvisibility=hidden', '-Xfatbin=-compress-all']
+if not get_option('compat_kernels_run')
+  # The flag is new in CUDA 12.9.
+  if run_command(nvcc, '--help', check: true).stdout().contains('--Ofast-compile')
+    compat_nvcc_args += ['--Ofast-compile=max', '-Xptxas=--suppress-stack-size-warning']
+  endif
+endif
 
 compat_types = get_option('compat_types')
 assert(compat_types.length() > 0, 'compat_types must name at least one type')
