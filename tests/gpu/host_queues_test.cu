@@ -54,6 +54,34 @@ TEST_CASE("processes get the same results through host memory, and without virtu
   }
 }
 
+TEST_CASE("a rank of the test of repeated splits", "[.][splitting_rank]") {
+  select_gpu();
+  const Workbench bench{room};
+  auto comm = GpuCommunicator::from_environment();
+  const auto split_and_sum = [&] {
+    GpuCommunicator child = comm.split(0, comm.rank());
+    const std::span<float> data = filled(bench, medium, 1);
+    child.all_reduce(data, ccl::sum, bench.stream());
+    expect_all(bench, data, 2);
+  };
+  split_and_sum();
+  const int mappings = Resources::now().shared_mappings;
+  for (int round = 0; round < 3; ++round) split_and_sum();
+  CHECK(Resources::now().shared_mappings <= mappings);
+  CHECK_FALSE(ccl::detail::DeferredFree::is_pending());
+}
+
+TEST_CASE("processes free the pinned memory of a split while its parent lives") {
+  CCL_NEEDS_GPU();
+  for (Process& rank :
+       start_ranks("[splitting_rank]", 2,
+                   {{"CCL_P2P_DISABLE", "1"}, {"CCL_CUMEM_ENABLE", GENERATE("0", "1")}})) {
+    const auto status = rank.wait();
+    CAPTURE(rank.output());
+    CHECK(status == 0);
+  }
+}
+
 TEST_CASE("peer access stops at the CPU, unless CCL_P2P_LEVEL lets it pass") {
   CCL_NEEDS_GPU();
   const TemporaryDirectory folder;

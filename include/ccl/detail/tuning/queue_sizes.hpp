@@ -73,7 +73,9 @@ struct QueueSizes {
     const int on_pcie = min(round_up(max(filling, 4), topology.rings), 32);
     // NICs get twice that, since their queues wait longer.
     const int on_nics = min(round_up(max(2 * filling, 8), topology.rings), 32);
-    const int on_others = is_fast ? (topology.nodes > 1 ? on_nics : 32) : 8;
+    // Ranks on one GPU, or on its MIG instances, also use PCIe if they have no peer access.
+    const int on_one_gpu = topology.nodes == 1 && link_kinds.memory_within_nodes ? 4 : 8;
+    const int on_others = is_fast ? (topology.nodes > 1 ? on_nics : 32) : on_one_gpu;
     return max(min(asked.value_or(topology.over_pcie ? on_pcie : on_others), fitting), 1);
   }
 
