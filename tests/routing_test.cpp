@@ -133,6 +133,25 @@ TEST_CASE("rings over PCIe take few blocks") {
   CHECK(blocks({.nvlinks = cube}) == 32);
 }
 
+TEST_CASE(
+    "through host memory, small calls are direct, and the speed is that of the slowest link") {
+  const NodeRoutes routes = routes_of({}, true);
+  const Topology topology = routing_of({&routes}).topology;
+  const CostModel model{
+      topology,
+      device_costs(topology, {}, QueueSizes::of(topology, true, 4), PeerAccess::through_host, true),
+      {}};
+  CHECK(info_of(model.choose(Collective::all_reduce, 64, false).algorithm).links ==
+        Links::all_pairs);
+  constexpr std::uint64_t bytes = 1 << 30;
+  const Choice large = model.choose(Collective::all_reduce, bytes, false);
+  CHECK(info_of(large.algorithm).links == Links::rings);
+  CHECK(large.chunk <= 64 << 10);
+  const Bandwidth bus_bandwidth = 2 * (bytes - bytes / 8) * 1000 / large.nanoseconds;
+  CHECK(bus_bandwidth > 15'000);
+  CHECK(bus_bandwidth <= 16'000);
+}
+
 TEST_CASE("between nodes every NIC carries a ring, entered and left by the GPUs beside it") {
   for (const Server& server :
        {Server{.switches = 8, .links_to_nvswitch = 12}, Server{.links_to_nvswitch = 12},

@@ -19,6 +19,13 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
   const Bandwidth host_link = topology.local_bandwidth < unlimited_bandwidth
                                   ? unlimited_bandwidth
                                   : 48'000 / static_cast<Bandwidth>(topology.max_local_ranks);
+  // A round through host memory takes about 16 µs at least. With longer slices than fill the link
+  // meanwhile, its two directions overlap less.
+  const std::size_t filling = 16 * min(host_link, topology.local_bandwidth);
+  const std::size_t longest =
+      on_host && !proxied ? std::bit_ceil(max<std::size_t>(
+                                filling / static_cast<std::size_t>(queues.channels), 32 << 10))
+                          : ~std::size_t{0};
   const bool slow =
       !link_kinds.fast_network && (topology.nodes > 1 || !link_kinds.memory_within_nodes);
   const std::uint64_t network_hop = slow ? 14'000 : 6000;
@@ -40,16 +47,16 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
              .tree_chunk = queues.slots(queues.tree).ll,
              .direct_chunk = queues.slots(queues.direct).ll,
              .transfer_chunk = queues.slots(QueueKind::transfer).ll},
-      .simple = {.hop = on_host ? 5000U : (skips_queues ? 2000U : 4000U),
+      .simple = {.hop = on_host ? 3000U : (skips_queues ? 2000U : 4000U),
                  .network_hop = network_hop + 3000,
-                 .step = skips_queues ? 1200U : 2000U,
+                 .step = on_host ? 4000U : (skips_queues ? 1200U : 2000U),
                  .message = 450,
                  .network_message = network_message,
                  .channel_bandwidth = block_bandwidth,
                  .channel_bytes = proxied ? 64U << 10 : 8192U,
-                 .largest_chunk = queues.ring,
-                 .tree_chunk = queues.tree,
-                 .direct_chunk = queues.direct,
+                 .largest_chunk = min(queues.ring, longest),
+                 .tree_chunk = min(queues.tree, longest),
+                 .direct_chunk = min(queues.direct, longest),
                  .transfer_chunk = queues.transfer},
       .channels = queues.channels,
       .all_to_all_channels = queues.all_to_all_channels,
