@@ -30,7 +30,7 @@ def main() -> int:
             passed += len(re.findall(r"^ok [^#\n]*$", test["stdout"], re.MULTILINE))
             skips.update(re.findall(r"^ok .*? # SKIP (.*)", test["stdout"], re.MULTILINE))
             times = re.findall(r"^# (\S+) s of CPU", test["stdout"], re.MULTILINE)
-            cpu_seconds[test["name"]] = sum(map(float, times))
+            cpu_seconds[f"{log.parent.parent.name}: {test['name']}"] = sum(map(float, times))
     print(f"The cases took {sum(cpu_seconds.values()):.0f} s of CPU time. These files took most:")
     for name in sorted(cpu_seconds, key=lambda name: -cpu_seconds[name])[:10]:
         print(f"{cpu_seconds[name]:6.0f} s  {name}")
