@@ -152,8 +152,11 @@ TEST_CASE("a rank's threads get the CPUs that no other rank has, within the quot
   // A communicator of only some ranks does not free the others' CPUs or quota.
   shared->add(ranks_on({0x003f, 0xfc00}), "here");
   CHECK(threads(0x003f, 9, 0x000f) == 3);
-  CHECK(ccl::detail::fewest_own_cpus(ranks_on({0x003f, 0x03f0, 0xfc00})) == 4);
-  CHECK(ccl::detail::fewest_own_cpus(ranks_on({0x00ff, 0x00ff})) == 0);
+  using ccl::detail::count_cpus;
+  CHECK(count_cpus(ranks_on({0x003f, 0x03f0, 0xfc00})).own == 4);
+  CHECK(count_cpus(ranks_on({0x0101, 0x0101})).own == 0);
+  CHECK(count_cpus(ranks_on({0x0101, 0x0101})).suffice);
+  CHECK_FALSE(count_cpus(ranks_on({0x0101, 0x0101, 0x0001})).suffice);
 }
 
 TEST_CASE("the quota is the tightest of a process's cgroups and their ancestors") {

@@ -79,3 +79,9 @@ TEST_CASE("payloads arrive whole while swap buffers go round, pile up and run ou
   };
   ccl::testing::check_on_ranks<ccl::Shm>(size, body);
 }
+
+TEST_CASE("a rank may leave after recursive doubling, which connects links that it does not use") {
+  const char* const steps = GENERATE("sum:1", "sum:1001 split others:9001");
+  ccl::testing::WorkerJob::over("shm", 8, steps, {{"CCL_ALGO", "recursive_doubling"}})
+      .require_success(8);
+}

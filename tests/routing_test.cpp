@@ -335,6 +335,20 @@ TEST_CASE("on one Hopper GPU, the model makes the choices that were measured to 
   CHECK(choice.ll == ll);
 }
 
+TEST_CASE("in memory, short floats and ranks that share CPUs keep to one hop") {
+  const Topology topology = routing_of_hosts(std::vector(16, 0)).topology;
+  const auto model_for = [&](HostCpus cpus) {
+    return CostModel{topology, host_costs(topology, {.separate_processes = true}, {}, cpus), {}};
+  };
+  CHECK(model_for({.suffice = false}).choose(Collective::all_reduce, 8, false).algorithm ==
+        algorithm_id<OneShotAllReduce>);
+  Call call;
+  call.signature.collective = Collective::all_reduce;
+  call.signature.element = ElementKind::ieee_float;
+  call.signature.element_size = GENERATE(2U, 4U);
+  CHECK(model_for({}).needs_single_reduction(call) == (call.signature.element_size == 2));
+}
+
 TEST_CASE("in one host's memory, the model makes the choices that were measured to be fastest") {
   using enum Collective;
   const auto [ranks, processes, collective, kib, algorithm] =
@@ -348,7 +362,11 @@ TEST_CASE("in one host's memory, the model makes the choices that were measured 
            {4, true, all_reduce, 8, algorithm_id<OneShotAllReduce>},
            {4, true, all_reduce, 32, algorithm_id<TwoShotAllReduce>},
            {8, false, all_reduce, 1, algorithm_id<TwoShotAllReduce>},
-           {8, true, all_reduce, 1, algorithm_id<OneShotAllReduce>},
+           {8, true, all_reduce, 1, algorithm_id<RecursiveDoubling>},
+           {16, true, all_reduce, 0, algorithm_id<RecursiveDoubling>},
+           {16, true, all_reduce, 1, algorithm_id<RecursiveDoubling>},
+           {16, true, all_reduce, 32, algorithm_id<TwoShotAllReduce>},
+           {8, true, all_reduce, 0, algorithm_id<OneShotAllReduce>},
            {8, true, all_reduce, 16, algorithm_id<TwoShotAllReduce>},
            {8, true, broadcast, 256, algorithm_id<DirectBroadcast>},
            {8, true, reduce, 16384, algorithm_id<RingReduce>}}));

@@ -36,7 +36,7 @@ class HostEngine {
         tracker_{tracker},
         chooser_{{routing.topology,
                   host_costs(routing.topology, link_kinds, membership.config.host_chunk_size,
-                             fewest_own_cpus(membership.peer_infos)),
+                             count_cpus(membership.peer_infos)),
                   membership.config}},
         workers_{membership, is_all_in_memory(routing.topology, link_kinds)},
         links_{control_.rank(),

@@ -51,6 +51,9 @@ class HostOperation {
         call, algorithm_, size,
         {choice.channels, reducer.granule, max<std::uint64_t>(choice.chunk, reducer.granule)});
     const Schedule schedule = call.schedule(algorithm_);
+    // The swap buffers of transfers are in the outboxes, which come with the links to all peers.
+    if (links.row(first_link_id).outbox && algorithm_ == algorithm_id<RecursiveDoubling>)
+      connect({algorithm_id<OneShotAllReduce>}, positions[0], links, first_link_id);
     for (int index = 0; index < choice.channels; ++index) {
       const Position& position = item(positions, index);
       connect(schedule, position, links, first_link_id + index);

@@ -34,22 +34,29 @@ namespace ccl::inline v1::detail {
   return static_cast<int>(cpus);
 }
 
-/// Returns the fewest CPUs that any of one host's ranks has to itself. All ranks find the same.
-[[gnu::cold]] inline int fewest_own_cpus(const std::vector<PeerInfo>& ranks) {
-  if (ranks.size() < 2 || ranks.size() > max_direct_host_ranks) return 1;
-  int fewest = INT_MAX;
+/// Counts the CPUs of ranks that are all on one host. Larger jobs have no use for the result.
+[[gnu::cold]] inline HostCpus count_cpus(const std::vector<PeerInfo>& ranks) {
+  if (ranks.size() < 2 || ranks.size() > max_direct_host_ranks) return {};
+  Bytes taken;
+  Bytes shared;
   for (const PeerInfo& rank : ranks) {
-    int count = 0;
+    taken.resize(max(taken.size(), rank.cpus.size()));
+    shared.resize(taken.size());
     for (std::size_t i = 0; i < rank.cpus.size(); ++i) {
-      std::byte own = rank.cpus[i];
-      for (const PeerInfo& other : ranks) {
-        if (&other != &rank && i < other.cpus.size()) own &= ~other.cpus[i];
-      }
-      count += std::popcount(std::to_integer<unsigned>(own));
+      shared[i] |= taken[i] & rank.cpus[i];
+      taken[i] |= rank.cpus[i];
     }
-    fewest = min(fewest, count);
   }
-  return fewest;
+  const auto count = [](const Bytes& mask, const Bytes& without) {
+    int cpus = 0;
+    for (std::size_t i = 0; i < mask.size(); ++i)
+      cpus += std::popcount(
+          std::to_integer<unsigned>(without.empty() ? mask[i] : mask[i] & ~without[i]));
+    return cpus;
+  };
+  HostCpus cpus{.own = INT_MAX, .suffice = count(taken, {}) >= count_of(ranks)};
+  for (const PeerInfo& rank : ranks) cpus.own = min(cpus.own, count(rank.cpus, shared));
+  return cpus;
 }
 
 /// Remembers which CPUs more than one rank may run on. It covers the whole process, since a

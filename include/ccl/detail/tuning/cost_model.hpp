@@ -61,6 +61,10 @@ struct ExecutorCosts {
   bool has_small_kernels = false;
   /// A payload for all peers is written once, and they all read that copy.
   bool shares_payloads = false;
+  /// In memory, the time of each hop of recursive doubling after the first, or 0 if it is not used.
+  std::uint64_t doubling_hop = 0;
+  /// The chunk for short parts that go to every peer, or 0 if it is the usual one.
+  std::uint64_t short_all_pairs_chunk = 0;
   /// If GPUs exchange data in host memory, the most that one rank can send that way. Otherwise 0.
   Bandwidth host_bandwidth = 0;
 };
@@ -94,6 +98,10 @@ class CostModel {
   }
 
   [[nodiscard]] bool needs_single_reduction(const Call& call) const {
+    // The little time that recursive doubling saves in memory is not worth rounding at each hop.
+    if (costs_.doubling_hop != 0 && call.signature.collective == Collective::all_reduce &&
+        is_short_float(call.signature) && !rules_.of(Collective::all_reduce).restricts())
+      return true;
     return call.single_reduction || (reproducible_ && call.signature.op != OpCode::none);
   }
 
@@ -178,7 +186,16 @@ class CostModel {
     return !query.single_reduction || row.single_reduction;
   }
 
+  static bool is_short_float(const Signature& call) {
+    return call.element >= ElementKind::ieee_float && call.element_size <= 2;
+  }
+
+  [[nodiscard]] bool doubles_in_memory(const AlgorithmInfo& row) const {
+    return costs_.doubling_hop != 0 && &row == &info_of(algorithm_id<RecursiveDoubling>);
+  }
+
   [[nodiscard]] bool suits_links(const AlgorithmInfo& row) const {
+    if (doubles_in_memory(row)) return true;
     // Between a few ranks in one host's memory, a hop costs too little to pay for the extra copies.
     if (row.uses_scratch) return uses_network() || !links_all_pairs();
     return row.links != Links::all_pairs || links_all_pairs();
@@ -252,8 +269,12 @@ class CostModel {
       channels = max(min(channels, static_cast<std::uint64_t>(own)), cost.part / chunk);
     }
     Choice best{id, ll, channels_for(id, channels), chunk};
-    if (info_of(id).links == Links::all_pairs)
+    if (info_of(id).links == Links::all_pairs) {
       best.chunk = min(best.chunk, costs_.largest_all_pairs_chunk);
+      // Longer parts come from main memory, which is read faster in long runs.
+      if (cost.part <= 32 * costs_.short_all_pairs_chunk && costs_.short_all_pairs_chunk != 0)
+        best.chunk = min(best.chunk, costs_.short_all_pairs_chunk);
+    }
     best.nanoseconds = predict(best, cost);
     for (Choice finer = best; cost.pipelined && (finer.chunk /= 2) >= smallest_chunk;) {
       finer.nanoseconds = predict(finer, cost);
@@ -280,6 +301,8 @@ class CostModel {
     // Without queues, only one fence has to wait for data.
     std::uint64_t latency = (zero_copy ? 1 : cost.hops - network_hops) * local_hop +
                             network_hops * protocol.network_hop;
+    if (doubles_in_memory(info_of(choice.algorithm)))
+      latency = local_hop + (cost.hops - 1) * costs_.doubling_hop;
     const std::uint64_t chunk = divide_up(share, rounds);
     const Bandwidth links = link_bandwidth(choice);
     if (cost.pipelined && cost.hops > 0) {

@@ -21,16 +21,23 @@ constexpr std::size_t all_pairs_chunk(int size) {
   return std::bit_floor(max<std::size_t>((each - slots) / chunks_in_link, 2048));
 }
 
+/// The CPUs of the ranks of a job on one host. This must be the same on every rank.
+struct HostCpus {
+  /// The fewest that any rank has to itself.
+  int own = 1;
+  /// Whether there are as many as ranks.
+  bool suffice = true;
+};
+
 /// Returns the host executor's costs. In memory, the default chunk is small enough to be still in
-/// the cache when the peer reads it. `own_cpus` is how many CPUs each rank has to itself, whose
-/// threads each take a piece of it.
+/// the cache when the peer reads it. Each of a rank's threads takes a piece of it.
 constexpr ExecutorCosts host_costs(const Topology& topology, LinkKinds link_kinds,
-                                   std::optional<int> chunk, int own_cpus = 1) {
+                                   std::optional<int> chunk, HostCpus cpus = {}) {
   const int size = topology.size;
   const int for_one_thread = size <= 2 ? 64 << 10 : 32 << 10;
   // The bounds keep a rank's links, with their swap buffers, under 8 MiB.
   const int most_pieces = size <= 3 ? 8 : (size <= 6 ? 4 : (size <= 11 ? 2 : 1));
-  const int in_memory = max(for_one_thread, min(own_cpus, most_pieces) * (32 << 10));
+  const int in_memory = max(for_one_thread, min(cpus.own, most_pieces) * (32 << 10));
   const int default_chunk = is_all_in_memory(topology, link_kinds) ? in_memory : 256 << 10;
   const bool fast = link_kinds.fast_network;
   const bool has_outboxes = link_kinds.separate_processes && topology.size <= max_direct_host_ranks;
@@ -53,7 +60,14 @@ constexpr ExecutorCosts host_costs(const Topology& topology, LinkKinds link_kind
           .all_by_network = !link_kinds.memory_within_nodes,
           .network_bandwidth = fast ? 8000U : 2500U,
           .network_offloads = fast,
-          .shares_payloads = writes_once && topology.size > 2};
+          .shares_payloads = writes_once && topology.size > 2,
+          // Ranks that take turns on a CPU need a switch for each hop.
+          .doubling_hop = writes_once && size > 2 && cpus.suffice ? 150U : 0U,
+          // The swap buffers of all links should stay in the core's own cache.
+          .short_all_pairs_chunk =
+              is_all_in_memory(topology, link_kinds) && size >= 8 && cpus.own <= 1 && !chunk
+                  ? 16U << 10
+                  : 0U};
 }
 
 /// Returns how large a link's buffer in memory should be. Together, a rank's links should exceed a
