@@ -137,6 +137,10 @@ class LLSmall {
     call.sequence = state.calls + 1;
     const int ring_member = state.ring[peer_];
     Queue queue = load_queue(global_queue());
+    // Clearing what only other protocols use saves its loads and its registers.
+    queue.simple_inbox = queue.simple_outbox = nullptr;
+    queue.simple_slot_bytes = 0;
+    queue.proxied = false;
     // All connection threads store the same values here.
     shared().context = {comm_.extras, call};
     if constexpr (is_ring) {
@@ -357,6 +361,7 @@ class LLSmall {
 
   CCL_DEVICE bool is_connection_thread() const { return peer_ >= 0 && peer_ < comm_.size; }
   CCL_DEVICE Queue& global_queue() const {
+    __builtin_assume(comm_.size <= max_small_ranks);
     return *comm_.queue(static_cast<int>(blockIdx.x), peer_);
   }
   CCL_DEVICE PeerConnection connection() const {

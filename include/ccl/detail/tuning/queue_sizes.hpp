@@ -54,7 +54,7 @@ struct QueueSizes {
 
   /// The memory of a rank's queues within its node, and that of the processes that share one GPU,
   /// where a round can cost each of them a time slice. A little is left for the arena's tables.
-  static constexpr std::size_t local_budget = (32 << 20) - (256 << 10);
+  static constexpr std::size_t local_budget = (28 << 20) - (256 << 10);
   static constexpr std::size_t time_sliced_budget = 256 << 20;
   /// The memory of a rank's proxied queues to its neighbours, and to all peers. Direct calls and
   /// transfers each have the second.
@@ -92,7 +92,7 @@ struct QueueSizes {
                                                bool time_sliced = false) {
     const int local = topology.max_local_ranks;
     const bool has_proxy = topology.nodes > 1 || (!joins_node && local > 1);
-    QueueSizes sizes{channels, channels, max(min(60 / local, channels / 2), 1), smallest_ll};
+    QueueSizes sizes{channels, channels, std::clamp(min(56 / local, channels / 2), 1, 10), smallest_ll};
     sizes.has_shared_slots = !has_proxy && topology.all_direct && !topology.over_pcie && local > 2;
     if (has_proxy) {
       // Two blocks can fill a NIC, and four do so with ease. Many peers need large slots more.
