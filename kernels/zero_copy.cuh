@@ -21,6 +21,7 @@ class ZeroCopy {
     if (!__syncthreads_or(has_rank_ && !exchange_addresses(reachable))) {
       if (__syncthreads_or(!reachable)) return Outcome::unreachable;
       Move move = Move::of(step_, workspace().entries);
+      move.staged = false;
       move.destinations = step_.to.count() + 1;
       if (scatters()) move.sources = move.destinations;
       move_simple(reduction, move, Tiles{warp(), block_threads / warp_size});

@@ -73,6 +73,18 @@ CCL_DEVICE ByteRange trim(std::uint64_t bytes, std::uint32_t head, std::uint64_t
   }
 }
 
+/// Only 16-byte units are moved in whole tiles, which need no checks of their bounds. That keeps
+/// the loops of a large call short enough for the instruction cache.
+template <class Unit>
+inline constexpr bool has_whole_tiles = sizeof(Unit) == sizeof(uint4);
+
+/// Returns how many of a tile's bytes lie from `offset` on.
+template <class Unit>
+CCL_DEVICE std::uint32_t bytes_left(std::uint64_t offset, std::uint64_t end, std::uint64_t tile) {
+  return static_cast<std::uint32_t>(has_whole_tiles<Unit> ? tile
+                                                          : min(end - min(offset, end), tile));
+}
+
 /// The range holds whole units.
 template <class Unit, int InFlight>
 CCL_DEVICE void copy_units(const StepEntry* entries, int fanout, ByteRange range, Tiles& tiles) {
@@ -82,8 +94,8 @@ CCL_DEVICE void copy_units(const StepEntry* entries, int fanout, ByteRange range
   const std::byte* const from = entries[0].source.address;
   tiles.deal(static_cast<int>(divide_up(end - range.begin, tile)), [&](std::uint64_t index) {
     const std::uint64_t offset = range.begin + index * tile + lane() * sizeof(Unit);
-    if (offset >= end) return;
-    const auto left = static_cast<std::uint32_t>(min(end - offset, tile));
+    const std::uint32_t left = bytes_left<Unit>(offset, end, tile);
+    if (left == 0) return;
     Unit units[InFlight]{};
 #pragma unroll
     for (int i = 0; i < InFlight; ++i) {
@@ -110,14 +122,17 @@ __device__ __noinline__ inline Tiles copy_simple(const Move move, Tiles tiles) {
     if (fanout == 1 && copy->destination.address == copy->source.address) continue;
     const auto [head, bits] = move.aligned ? Alignment{} : align<1>(copy, 1, fanout);
     const std::uint64_t bytes = copy->source.bytes;
-    const bool is_aligned = bits % sizeof(uint4) == 0;
-    std::uint64_t tail = bytes - head;
-    if (bits % sizeof(unsigned) == 0) tail &= (is_aligned ? sizeof(uint4) : sizeof(unsigned)) - 1;
-    const ByteRange body = trim(bytes, head, tail, [&](ByteRange range) {
+    const std::uint64_t tail =
+        bits % sizeof(unsigned) == 0 ? (bytes - head) % sizeof(unsigned) : bytes - head;
+    const ByteRange words = trim(bytes, head, tail, [&](ByteRange range) {
       copy_units<unsigned char, 8>(copy, fanout, range, tiles);
     });
-    is_aligned ? copy_units<uint4, 16>(copy, fanout, body, tiles)
-               : copy_units<unsigned, 16>(copy, fanout, body, tiles);
+    constexpr int depth = 16;
+    const std::uint64_t rest = words.end - words.begin;
+    const std::uint64_t wide_end =
+        words.end - (bits % sizeof(uint4) == 0 ? rest % (depth * warp_size * sizeof(uint4)) : rest);
+    if (wide_end != words.end) copy_units<unsigned, 16>(copy, fanout, {wide_end, words.end}, tiles);
+    copy_units<uint4, depth>(copy, fanout, {words.begin, wide_end}, tiles);
   }
   return tiles;
 }
@@ -148,28 +163,39 @@ __device__ __noinline__ void reduce_slowly(const Reduction reduction, const Move
   }
 }
 
-/// Reduces a range of whole packs. A thread loads up to `Depth`
-/// packs from each of `Width` sources at a time.
+/// A thread loads `depth` packs from each of `width` sources at a time. Wide packs and wide totals
+/// leave room for fewer in the registers than `Depth` and `Width`.
+template <class Reduction, class Unit, int Width, int Depth>
+struct ReduceTile {
+  using Totals = Pack<FastForm<Reduction>, Unit>;
+  static constexpr int register_bytes = 96 * 4;
+  static constexpr int width = Totals::bytes > 64 ? 1
+                                                  : (Totals::bytes > 32 ? min(Width, 4) : Width);
+  static constexpr int fitting =
+      register_bytes / (width * max(Totals::bytes, 4U) + Totals::total_bytes);
+  static constexpr int depth = max(min(fitting, Depth), 1);
+  static constexpr std::uint64_t bytes = depth * warp_size * Totals::bytes;
+};
+
+/// Reduces a range of whole packs.
 template <class Unit, int Width, int Depth, class Reduction>
 CCL_DEVICE void reduce_units(const Reduction& exact, const Move& move, ByteRange range,
                              Tiles& tiles) {
   const auto& reduction = fast_form(exact);
-  using Totals = Pack<FastForm<Reduction>, Unit>;
+  using Tile = ReduceTile<Reduction, Unit, Width, Depth>;
+  using Totals = typename Tile::Totals;
   using Bits = typename Totals::Bits;
-  // Wide packs and wide totals leave room for fewer in the registers.
-  constexpr int register_bytes = 96 * 4;
-  constexpr int width = Totals::bytes > 64 ? 1 : (Totals::bytes > 32 ? min(Width, 4) : Width);
-  constexpr int fitting = register_bytes / (width * max(Totals::bytes, 4U) + Totals::total_bytes);
-  constexpr int depth = max(min(fitting, Depth), 1);
+  constexpr int width = Tile::width;
+  constexpr int depth = Tile::depth;
   constexpr std::uint32_t stride = warp_size * Totals::bytes;
-  constexpr std::uint64_t tile = depth * stride;
+  constexpr std::uint64_t tile = Tile::bytes;
   const std::uint64_t end = range.end;
   const int operands = move.sources;
 
   tiles.deal(static_cast<int>(divide_up(end - range.begin, tile)), [&](std::uint64_t index) {
     const std::uint64_t offset = range.begin + index * tile + lane() * Totals::bytes;
-    if (offset >= end) return;
-    const auto left = static_cast<std::uint32_t>(min(end - offset, tile));
+    const std::uint32_t left = bytes_left<Unit>(offset, end, tile);
+    if (left == 0) return;
     Totals totals[depth];
     const auto add_sources = [&](int base, auto is_first) {
       Bits bits[width][depth]{};
@@ -235,12 +261,18 @@ __device__ __noinline__ Tiles reduce_simple(const Reduction reduction, const Mov
       move.aligned ? Alignment{}
                    : align<sizeof(Value)>(move.entries, move.sources, move.destinations);
   const std::uint64_t bytes = move.entries[0].source.bytes;
+  // With zero copy, memory is busy enough, and deeper loads of a pair only slow it.
+  const bool is_pair = move.sources == 2 && move.staged;
   std::uint64_t tail = bytes - head;
-  if (bits % sizeof(uint4) == 0) tail %= Pack<FastForm<Reduction>, uint4>::bytes;
+  if (bits % sizeof(uint4) == 0) {
+    tail = is_pair             ? tail % ReduceTile<Reduction, uint4, 2, 8>::bytes
+           : move.sources <= 4 ? tail % ReduceTile<Reduction, uint4, 4, 4>::bytes
+                               : tail % ReduceTile<Reduction, uint4, 8, 2>::bytes;
+  }
   const ByteRange body = trim(bytes, head, tail, [&](ByteRange range) {
     reduce_units<Narrow, 2, sizeof(Value) <= 4 ? 12 : 4>(reduction, move, range, tiles);
   });
-  if (move.sources == 2) {
+  if (is_pair) {
     __builtin_assume(move.sources == 2);
     reduce_units<uint4, 2, 8>(reduction, move, body, tiles);
   } else if (move.sources <= 4) {

@@ -39,6 +39,8 @@ struct Move {
   bool finish;
   /// All addresses are known to be multiples of 16.
   bool aligned;
+  /// The data passes through queues.
+  bool staged = true;
 
   CCL_DEVICE static Move of(const Step& step, const StepEntry* entries, bool aligned = false) {
     const bool is_reduce = step.action == Action::reduce;

@@ -92,7 +92,8 @@ struct QueueSizes {
                                                bool time_sliced = false) {
     const int local = topology.max_local_ranks;
     const bool has_proxy = topology.nodes > 1 || (!joins_node && local > 1);
-    QueueSizes sizes{channels, channels, std::clamp(min(56 / local, channels / 2), 1, 10), smallest_ll};
+    QueueSizes sizes{channels, channels, std::clamp(min(56 / local, channels / 2), 1, 10),
+                     smallest_ll};
     sizes.has_shared_slots = !has_proxy && topology.all_direct && !topology.over_pcie && local > 2;
     if (has_proxy) {
       // Two blocks can fill a NIC, and four do so with ease. Many peers need large slots more.
