@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -47,13 +48,15 @@ void check_calls(GpuCommunicator& comm, const Workbench& bench, const Kinds& kin
   comm.check();
 }
 
-/// Sends `count` floats to every rank, and receives as many from each, in one group.
-void exchange_with_all(GpuCommunicator& comm, const Workbench& bench, std::span<float> from,
-                       std::span<float> to) {
+/// Sends `from` to the ranks that are `first` to `end` places ahead, and receives a part of `to`
+/// from those that are as far behind, in one group.
+void exchange(GpuCommunicator& comm, const Workbench& bench, std::span<float> from,
+              std::span<float> to, int first, int end) {
   ccl::group([&] {
-    for (int peer = 0; peer < comm.size(); ++peer) {
-      comm.send(from, peer, bench.stream());
-      comm.recv(to.subspan(from.size() * static_cast<std::size_t>(peer), from.size()), peer,
+    for (int distance = first; distance < end; ++distance) {
+      const int behind = (comm.rank() + comm.size() - distance) % comm.size();
+      comm.send(from, (comm.rank() + distance) % comm.size(), bench.stream());
+      comm.recv(to.subspan(from.size() * static_cast<std::size_t>(behind), from.size()), behind,
                 bench.stream());
     }
   });
@@ -71,7 +74,12 @@ void check_exchange_with_all(GpuCommunicator& comm, const Workbench& bench) {
   const std::span<float> from = filled(bench, small, comm.rank());
   const std::span<float> to =
       filled(bench, small * static_cast<std::size_t>(comm.size()), -1, small);
-  run_apart(comm, bench, [&] { exchange_with_all(comm, bench, from, to); });
+  // A group's second launch would hold up the other streams of its hardware queue.
+  constexpr int in_one_launch = ccl::detail::LongWorkList::capacity / 2;
+  for (int first = 0; first < comm.size(); first += in_one_launch) {
+    const int end = std::min(first + in_one_launch, comm.size());
+    run_apart(comm, bench, [&] { exchange(comm, bench, from, to, first, end); });
+  }
   expect_ranks(bench, to, comm.size());
 }
 
@@ -91,7 +99,7 @@ TEST_CASE("a queue to another node is made by the first call that uses it, even 
     const std::span<float> from = filled(bench, all, comm.rank());
     const std::span<float> to = bench.span<float>(all, all);
     const auto call = [&] {
-      if (transfers) return exchange_with_all(comm, bench, from.first(small), to);
+      if (transfers) return exchange(comm, bench, from.first(small), to, 0, comm.size());
       comm.all_to_all(from, to, bench.stream());
     };
     const auto check = [&](const auto& run) {
