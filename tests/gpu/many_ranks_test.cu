@@ -203,11 +203,9 @@ TEST_CASE("every call is right on 66 ranks of two nodes", "[.][many_of_two_nodes
 
 TEST_CASE("calls are right on 1024 ranks of 32 nodes", "[.][thousand_ranks]") {
   using enum Collective;
-  // An all-to-all would take a million links.
+  // The other calls would take a million links, or a million steps round the ring.
   const auto body = [](GpuCommunicator& comm, const Workbench& bench) {
-    check_calls(
-        comm, bench,
-        {all_reduce, reduce, broadcast, barrier, all_gather, reduce_scatter, transfer, gather}, 1);
+    check_calls(comm, bench, {all_reduce, barrier, reduce, broadcast, gather, transfer}, 1);
   };
   REQUIRE_NOTHROW(run_on_gpus(1024, 64 << 10, body, for_many(), 32));
 }
