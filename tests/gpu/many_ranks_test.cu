@@ -239,7 +239,10 @@ TEST_CASE("every call is right on 128 ranks") {
     if (hosts == 1) check_calls(comm, bench, all_kinds(), 20'000);
     check_exchange_with_all(comm, bench);
   };
-  REQUIRE_NOTHROW(run_on_gpus(128, 21 << 20, body, {.timeout = std::chrono::seconds{30}}, hosts));
+  ccl::Config config{.timeout = std::chrono::seconds{60}};
+  // The one process would otherwise have to pin several GiB for all ranks' proxies.
+  if (hosts > 1) config.device_chunk_size = 8 << 10;
+  REQUIRE_NOTHROW(run_on_gpus(128, 21 << 20, body, config, hosts));
 }
 
 #endif
