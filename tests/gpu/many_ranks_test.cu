@@ -191,7 +191,8 @@ TEST_CASE("rings and trees between nodes are right on more than 64 ranks") {
   REQUIRE_NOTHROW(run_on_gpus(66, 64 << 10, body, for_many(8), 2));
 }
 
-// The next two take minutes, since every rank's proxy polls. Run them with EMULATOR_SMS=17 and 256.
+// The next two need many cores, since every rank's proxy polls. Run the first with EMULATOR_SMS=17,
+// and the second with EMULATOR_GPUS=8 and EMULATOR_HANG_MS=600000.
 
 TEST_CASE("every call is right on 66 ranks of two nodes", "[.][many_of_two_nodes]") {
   const auto body = [](GpuCommunicator& comm, const Workbench& bench) {
@@ -219,6 +220,28 @@ TEST_CASE("three threads on a GPU with two multiprocessors", "[.][crowded_gpu]")
         expect_error(error, ccl::Errc::invalid_argument,
                      "3 ranks share device 0, but it can run the kernels of only 2 at once"));
   }
+}
+
+TEST_CASE("33 threads on a GPU, with a long group", "[.][long_group]") {
+  const auto body = [](GpuCommunicator& comm, const Workbench& bench) {
+    const auto send_many = [&] {
+      for (int index = 0; index < 241; ++index) comm.send(bench.span<float>(1), 1, bench.stream());
+    };
+    if (comm.rank() != 0) return;
+    (void)error_of(comm, bench, [&] { ccl::group(send_many); });
+    comm.check();
+  };
+  try {
+    run_on_gpus(33, 64, body, for_many());
+    FAIL("the group was launched");
+  } catch (const ccl::Error& error) {
+    CAPTURE(error.what());
+    CHECK(std::string{error.what()}.find("can have only 240") != std::string::npos);
+  }
+}
+
+TEST_CASE("a group of two launches is refused if the ranks share hardware queues") {
+  run_alone("[long_group]", {{"EMULATOR_GPUS", "1"}});
 }
 
 TEST_CASE("a communicator is refused if a GPU cannot run all its ranks at once") {

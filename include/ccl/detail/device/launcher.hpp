@@ -195,6 +195,12 @@ class KernelLauncher {
   }
 
   MaybeError launch_transfers(std::span<const DeviceCall> jobs, Stream stream, bool alone) {
+    // A second launch would wait in a hardware queue, ahead of another rank's first.
+    if (fabric_.shares_hardware_queues && jobs.size() > LongWorkList::capacity) {
+      return Error{Errc::system, text("a group has {} transfers, but it can have only {} if more "
+                                      "than 32 threads share a GPU",
+                                      jobs.size(), LongWorkList::capacity)};
+    }
     const auto sends = [](const DeviceCall& job) { return job.call.sends; };
     const bool exchanges = std::ranges::any_of(jobs, sends) && !std::ranges::all_of(jobs, sends);
     // Other ranks' kernels must fit on a shared GPU beside transfers that may wait for long.

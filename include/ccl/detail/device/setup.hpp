@@ -24,6 +24,8 @@ struct DeviceConnectivity {
   bool one_process = true;
   bool one_gpu = true;
   bool shares_gpu = false;
+  /// The process has more ranks on the GPU than it can have hardware queues.
+  bool shares_hardware_queues = false;
   bool all_mapped = false;
   /// Every rank's kernels can use any address that another got from cudaMalloc.
   bool shared_addresses = false;
@@ -56,6 +58,7 @@ class DeviceSetup {
  private:
   /// No GPU runs more, however small they are.
   static constexpr int max_concurrent_kernels = 128;
+  static constexpr int max_hardware_queues = 32;
 
   DeviceSetup(const DeviceStart& start, DeviceConnectivity fabric)
       : start_{start},
@@ -75,6 +78,7 @@ class DeviceSetup {
     }
     fabric_.one_gpu = ranks_on_gpu_ == context_.size();
     fabric_.shares_gpu = ranks_on_gpu_ > 1;
+    fabric_.shares_hardware_queues = threads_on_gpu_ > max_hardware_queues;
     // A split or a shrink sees only some of the job's ranks, and the others may use the other GPUs.
     const bool is_whole_job = start_.membership.control.attribution().name() == Origin::first_name;
     if (fabric_.shares_gpu && is_whole_job) warn_of_idle_gpu();
