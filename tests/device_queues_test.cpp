@@ -75,7 +75,7 @@ TEST_CASE("a rank's arena keeps to the memory that the manual states") {
         return ArenaLayout{routing.plan, sizes, routing.local_ranks}.bytes;
       };
       CAPTURE(size, channels);
-      REQUIRE(bytes(false) <= 32 * mib);
+      REQUIRE(bytes(false) <= 28 * mib);
       REQUIRE(bytes(true) <= 258 * mib);
     }
   }
