@@ -60,10 +60,13 @@ struct SimpleTraits {
   int rounds_per_pass;
   bool overwrites_sent_input;
   bool ends_in_all_gather;
+  /// Only its first step sends, and only what it receives can overwrite that.
+  bool has_one_hop;
 
   template <class Row>
   CCL_DEVICE static SimpleTraits of() {
-    return {Row::rounds_per_pass, Row::overwrites_sent_input, Row::ends_in_all_gather};
+    return {Row::rounds_per_pass, Row::overwrites_sent_input, Row::ends_in_all_gather,
+            Row::kernel == KernelFamily::direct && Row::hops == 1};
   }
 };
 
@@ -100,7 +103,7 @@ class Simple {
     return {step,
             {move, step.from.count(), step.to.count()},
             shares,
-            traits_.overwrites_sent_input && step.from.count() > 0};
+            traits_.overwrites_sent_input && (step.from.count() > 0 || !traits_.has_one_hop)};
   }
 
   CCL_DEVICE Role role_of(const StepPlan& plan, int peer) const {
@@ -145,7 +148,7 @@ class Simple {
     if (warp_any(!ok)) return false;
     // Workers do not wait for each other, so one could overwrite what another has yet to send.
     if (plan.overwrites) {
-      const bool lags = plan.step.lag > 0 && work.slicing.rounds > 1;
+      const bool lags = traits_.has_one_hop && plan.step.lag > 0 && work.slicing.rounds > 1;
       Pipeline::wait_until_moved(lags ? pass_start_ : pipeline_.issued());
     }
     pipeline_.issue(plan.task, entries);

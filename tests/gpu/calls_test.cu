@@ -161,6 +161,22 @@ TEST_CASE("a group may hold more transfers than one launch") {
   }));
 }
 
+TEST_CASE("an all-to-all in place overwrites nothing that it has yet to send") {
+  CCL_NEEDS_GPU();
+  // The parts take one round, and then several.
+  const std::size_t count = GENERATE(as<std::size_t>{}, 40'000, 150'000);
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    for (int call = 0; call < 6; ++call) {
+      const std::span<float> both = filled(bench, 2 * count, 2 * call + comm.rank());
+      comm.all_to_all(std::span<const float>{both}, both, bench.stream());
+      expect_all(bench, both.first(count), 2 * call);
+      expect_all(bench, both.last(count), 2 * call + 1);
+    }
+  };
+  const ccl::Config config{.max_ctas = 1, .device_chunk_size = 256 << 10};
+  REQUIRE_NOTHROW(run_on_gpus(2, room, body, config));
+}
+
 TEST_CASE("a group sends to and receives from every rank at once") {
   CCL_NEEDS_GPU();
   const int ranks = GENERATE(3, 8);
