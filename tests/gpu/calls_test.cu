@@ -166,7 +166,7 @@ TEST_CASE("an all-to-all in place overwrites nothing that it has yet to send") {
   // The parts take one round, and then several.
   const std::size_t count = GENERATE(as<std::size_t>{}, 40'000, 150'000);
   const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
-    for (int call = 0; call < 6; ++call) {
+    for (int call = 0; call < 16; ++call) {
       const std::span<float> both = filled(bench, 2 * count, 2 * call + comm.rank());
       comm.all_to_all(std::span<const float>{both}, both, bench.stream());
       expect_all(bench, both.first(count), 2 * call);

@@ -48,6 +48,7 @@ Block::Block(const Launch& launch, int device, unsigned index, Random seed,
       index_{index},
       on_exit_{std::move(on_exit)},
       stores_{seed.fork(0)},
+      slow_warp_{seed.fork(1).below(32)},
       arguments_{reinterpret_cast<void**>(allocate(launch.arguments.size() * sizeof(void*)))},
       threads_(launch.threads),
       live_threads_{launch.threads} {
@@ -66,12 +67,15 @@ Task::State Block::take_turn() {
   stores_.begin_turn();
   wake();
   if (runnable_.empty() || random.one_in(4)) stores_.publish_random_half();
+  const bool starves = !random.one_in(4);
+  std::vector<Thread*> starved;
   for (auto left = std::uint64_t{4} << random.below(10); left > 0 && !runnable_.empty(); --left) {
     std::swap(runnable_[random.below(runnable_.size())], runnable_.back());
     Thread& thread = *runnable_.back();
     runnable_.pop_back();
-    resume(thread);
+    starves && thread.index / 32 == slow_warp_ ? starved.push_back(&thread) : resume(thread);
   }
+  runnable_.insert(runnable_.end(), starved.begin(), starved.end());
   stores_.end_turn();
   if (!runnable_.empty()) return State::runnable;
   if (!stores_.empty()) return State::draining;

@@ -106,6 +106,8 @@ class Block final : public Task {
   unsigned index_;
   std::function<void()> on_exit_;
   StoreBuffer stores_;
+  /// If the block has this warp, it runs in only some of the turns.
+  std::uint64_t slow_warp_;
   StaleReads stale_;
   /// The allocations that the block has been found to have access to.
   std::vector<Allocation> accessible_;
