@@ -187,11 +187,14 @@ inline SocketTransfer receive_some(int socket, std::span<std::byte> buffer) {
       [&] { return ::recv(socket, buffer.data(), buffer.size(), MSG_DONTWAIT); });
 }
 
-inline SocketTransfer send_parts(int socket, std::span<iovec> parts) {
+/// With `has_more`, the kernel holds back a partial packet until the next call.
+inline SocketTransfer send_parts(int socket, std::span<iovec> parts, bool has_more = false) {
   msghdr message{};
   message.msg_iov = parts.data();
   message.msg_iovlen = parts.size();
-  return socket_transfer([&] { return ::sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT); });
+  return socket_transfer([&] {
+    return ::sendmsg(socket, &message, MSG_NOSIGNAL | (has_more ? MSG_MORE : 0) | MSG_DONTWAIT);
+  });
 }
 
 inline SocketTransfer receive_parts(int socket, std::span<iovec> parts) {

@@ -35,11 +35,7 @@ class ProxyConnection {
     moved_ = false;
     while (!is_armed_ && !close_received_ && receive()) moved_ = true;
     // A peer that has sent its close message needs nothing more, and may have closed the link.
-    for (std::size_t index = 0; index < channels_.size() && !close_received_ && !close_sent_;
-         ++index) {
-      while (send(index)) moved_ = true;
-      acknowledge(index);
-    }
+    if (!close_received_ && !close_sent_) forward();
     if (close_received_) send_close();
     retire();
     return moved_;
@@ -117,6 +113,14 @@ class ProxyConnection {
     return count % queue_slots * spec_.largest_payload;
   }
 
+  void forward() {
+    bool has_sent = false;
+    for (std::size_t index = 0; index < channels_.size(); ++index) {
+      while (send(index)) moved_ = has_sent = true;
+    }
+    for (std::size_t index = 0; index < channels_.size(); ++index) acknowledge(index, has_sent);
+  }
+
   bool send(std::size_t index) {
     Queue& queue = channels_[index].queue;
     std::byte* const slot = ll_slot(queue.outbox, queue.sent);
@@ -173,10 +177,11 @@ class ProxyConnection {
     return std::atomic_ref{channel.queue.remote->acknowledged}.load(std::memory_order_acquire);
   }
 
-  /// Acknowledges several messages at once. The slots in the peer's outbox make up for the delay.
-  void acknowledge(std::size_t index) {
+  /// Acknowledges several messages at once, beside data if the peer can wait for that. The slots in
+  /// the peer's outbox make up for the delay.
+  void acknowledge(std::size_t index, bool has_sent) {
     Channel& channel = channels_[index];
-    if (channel.last_ack == channel.queue.received) return;
+    if (channel.queue.received - channel.last_ack < (has_sent ? 2U : 3U)) return;
     const std::uint32_t consumed = consumed_by_kernel(channel);
     if (consumed - channel.last_ack >= (channel.last_was_ll ? 3U : 2U) &&
         send_control(ack_code, index, consumed))

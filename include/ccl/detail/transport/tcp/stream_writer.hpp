@@ -45,7 +45,8 @@ class StreamWriter {
   [[nodiscard]] int socket() const { return flow_->socket.get(); }
 
   /// Sends what the sockets take of a frame, from the offset `sent` on. Returns the new offset.
-  std::size_t write(ByteView head, ByteView body, std::size_t sent) {
+  /// `has_more` promises that another frame follows at once, so that both can share a packet.
+  std::size_t write(ByteView head, ByteView body, std::size_t sent, bool has_more) {
     const std::size_t total = head.size() + body.size();
     while (sent < total && !errors_.has_failed()) {
       if (left_ == 0) begin_segment(total - sent, sent == 0 ? total : 0);
@@ -56,7 +57,9 @@ class StreamWriter {
                   sizeof header_),
           part_of(head, sent, end),
           part_of(body, sent - min(sent, head.size()), end - min(end, head.size()))};
-      const std::size_t taken = errors_.check(send_parts(flow_->socket.get(), parts), flow_->ends);
+      const bool continues = has_more && header_.next_flow == flow_->number;
+      const std::size_t taken =
+          errors_.check(send_parts(flow_->socket.get(), parts, continues), flow_->ends);
       sent += taken - min(taken, header_left);
       left_ -= taken;
       if (left_ != 0) break;

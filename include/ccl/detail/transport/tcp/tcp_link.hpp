@@ -112,7 +112,8 @@ class TcpLink final : public Link {
   bool enqueue(const Header& header, const std::byte* payload) {
     std::memcpy(outgoing(queued_), &header, sizeof header);
     payload_of(queued_++) = payload;
-    return flush();
+    // A proxy flushes after each pass over its queues, so the messages of a pass share packets.
+    return (!can_put() || queued_ == window) && flush();
   }
 
   [[gnu::cold]] bool take_socket() {
@@ -128,7 +129,7 @@ class TcpLink final : public Link {
   bool send_oldest() {
     const Header& header = header_at(outgoing(0));
     const ByteView payload{payload_of(0), header.envelope.payload_bytes + header.put_bytes};
-    sent_ = writer_.write({outgoing(0), sizeof header}, payload, sent_);
+    sent_ = writer_.write({outgoing(0), sizeof header}, payload, sent_, queued_ > 1);
     return sent_ == sizeof header + payload.size();
   }
 
