@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <ccl/detail/device/peer_map.hpp>
 #include <ccl/detail/device/proxy/gdrcopy.hpp>
 #include <ccl/detail/device/proxy/gpu_direct.hpp>
 #include <ccl/detail/device/proxy/layout.hpp>
+#include <ccl/detail/device/proxy/poll_schedule.hpp>
 #include <cerrno>
 #include <cstring>
 #include <string>
@@ -132,4 +134,20 @@ TEST_CASE("a rank knows its own routes, and the ranks agree on the worst") {
   CHECK(access({0, 4, {1, 3}, {2}}, crossed, four) == PeerAccess::through_host);
   CHECK(access({0, 4, {1, 3}}, crossed, four) == PeerAccess::none);
   CHECK(access({0, 4, {1}}, crossed, {0, 1}) == PeerAccess::all_pairs);
+}
+
+TEST_CASE("among many connections, a proxy polls the busy ones always and the others in turn") {
+  PollSchedule schedule;
+  std::vector<std::size_t> polls(1000);
+  const auto run = [&](std::size_t passes, bool polls_all) {
+    polls.assign(polls.size(), 0);
+    while (passes-- != 0)
+      schedule.pass(polls.size(), polls_all, [&](std::size_t at) { return ++polls[at], at == 7; });
+  };
+  run(300, false);
+  run(PollSchedule::max_period, false);
+  CHECK(polls[7] == PollSchedule::max_period);
+  CHECK(std::ranges::count(polls, 1U) == 999);
+  run(2, true);
+  CHECK(std::ranges::count(polls, 2U) == 1000);
 }

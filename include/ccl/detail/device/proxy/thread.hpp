@@ -3,6 +3,7 @@
 #include <sys/prctl.h>
 
 #include "connection.hpp"
+#include "poll_schedule.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -63,7 +64,7 @@ class ProxyThread {
     Clock::time_point busy_at = Clock::now();
     Clock::time_point deadline = Clock::time_point::max();
     while (!health_.failed()) {
-      const bool moved = advance();
+      const bool moved = advance(false);
       const Clock::time_point now = Clock::now();
       if (stopping_.load(std::memory_order_relaxed)) {
         deadline = std::min(deadline, now + close_timeout);
@@ -84,15 +85,15 @@ class ProxyThread {
     ended_.notify_all();
   }
 
-  bool advance() {
+  bool advance(bool polls_all) {
     if (has_added_.load(std::memory_order_relaxed)) {
       const std::lock_guard lock{mutex_};
       connections_ = added_;
       has_added_.store(false, std::memory_order_relaxed);
     }
-    bool moved = false;
-    for (ProxyConnection* connection : connections_) moved = connection->advance(network_) || moved;
-    return moved;
+    return schedule_.pass(connections_.size(), polls_all, [this](std::size_t index) {
+      return connections_[index]->advance(network_);
+    });
   }
 
   /// Returns true when a message arrives, a call is launched or a kernel has posted something.
@@ -117,7 +118,7 @@ class ProxyThread {
       const auto nap = std::clamp<Clock::duration>((Clock::now() - idle_since) / 1024, 30us, 1ms);
       sleep_on(wakeups_, connections_.empty() ? 1s : nap);
       for (const pollfd& wakeup : wakeups_) has_work = has_work || wakeup.revents != 0;
-      has_work = has_work || advance();
+      has_work = has_work || advance(true);
       if (stopping_.load(std::memory_order_relaxed)) break;
     }
     for (ProxyConnection* connection : connections_) connection->disarm();
@@ -132,6 +133,7 @@ class ProxyThread {
   std::vector<ProxyConnection*> added_;
   std::vector<ProxyConnection*> connections_;
   std::atomic<bool> has_added_{false};
+  PollSchedule schedule_;
   std::vector<pollfd> wakeups_;
   std::shared_ptr<Doorbell> doorbell_;
   std::atomic<bool> sleeping_{false};
