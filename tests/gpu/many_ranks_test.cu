@@ -204,9 +204,9 @@ TEST_CASE("every call is right on 66 ranks of two nodes", "[.][many_of_two_nodes
 
 TEST_CASE("calls are right on 1024 ranks of 32 nodes", "[.][thousand_ranks]") {
   using enum Collective;
-  // The other calls would take a million links, or a million steps round the ring.
+  // The other calls would take a link to every rank, or a million steps round the ring.
   const auto body = [](GpuCommunicator& comm, const Workbench& bench) {
-    check_calls(comm, bench, {all_reduce, barrier, reduce, broadcast, gather, transfer}, 1);
+    check_calls(comm, bench, {all_reduce, barrier, reduce, broadcast, transfer}, 1);
   };
   REQUIRE_NOTHROW(run_on_gpus(1024, 64 << 10, body, for_many(), 32));
 }
