@@ -352,6 +352,19 @@ TEST_CASE("in memory, short floats and ranks that share CPUs keep to one hop") {
   CHECK(model_for({}).needs_single_reduction(call) == (call.signature.element_size == 2));
 }
 
+TEST_CASE("over sockets, the model makes the choices that were measured to be fastest for GPUs") {
+  const Topology topology = routing_of_hosts({0, 1, 2, 3, 4, 5, 6, 7}).topology;
+  const ExecutorCosts costs =
+      device_costs(topology, {}, QueueSizes::of(topology, true, 8), PeerAccess::all_pairs, true);
+  const auto choose = [model = CostModel{topology, costs, {}}](std::uint64_t kib) {
+    return model.choose(Collective::all_reduce, kib << 10, false);
+  };
+  CHECK(choose(4).ll);
+  CHECK_FALSE(choose(16).ll);
+  CHECK(choose(256).algorithm == algorithm_id<TwoShotAllReduce>);
+  CHECK(choose(16384).algorithm == algorithm_id<RingAllReduce>);
+}
+
 TEST_CASE("in one host's memory, the model makes the choices that were measured to be fastest") {
   using enum Collective;
   const auto [ranks, processes, collective, kib, algorithm] =

@@ -359,7 +359,12 @@ class CostModel {
       links = min(links, nics / static_cast<Bandwidth>(topology_.max_local_ranks));
     }
     if (costs_.host_bandwidth != 0) links = min(links, costs_.host_bandwidth);
-    return uses_network() ? min(links, costs_.network_bandwidth * senders(choice)) : links;
+    if (!uses_network()) return links;
+    // A proxy that copies was measured a fifth slower to many peers at once than round a ring.
+    const bool is_scattered = costs_.on_device && !costs_.network_offloads && topology_.size > 2 &&
+                              info_of(choice.algorithm).links == Links::all_pairs;
+    links = min(links, costs_.network_bandwidth * senders(choice));
+    return is_scattered ? links - links / 5 : links;
   }
 
   /// Returns how many ranks of a node share the sending to other nodes.

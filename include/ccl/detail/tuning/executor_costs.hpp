@@ -31,6 +31,8 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
       !link_kinds.fast_network && (topology.nodes > 1 || !link_kinds.memory_within_nodes);
   const std::uint64_t network_hop = slow ? 14'000 : 6000;
   const std::uint64_t network_message = slow ? 6000 : 300;
+  // Over sockets, the proxy's threads gain from sharing even short calls.
+  const std::uint32_t ll_limit = slow ? 8 << 10 : 16 << 10;
   const Bandwidth copying = topology.nodes == 1 ? 5000 : unlimited_bandwidth;
   return {.on_device = true,
           .start = 1700,
@@ -41,7 +43,7 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
                  .network_message = network_message,
                  .channel_bandwidth = 7000,
                  .inflation = proxied ? 1U : 2U,
-                 .max_bytes = proxied ? 16U << 10 : (on_host ? 64U << 10 : largest_ll),
+                 .max_bytes = proxied ? ll_limit : (on_host ? 64U << 10 : largest_ll),
                  .channel_bytes = proxied ? 16U << 10 : 2048U,
                  .largest_chunk = queues.slots(queues.ring).ll,
                  .tree_chunk = queues.slots(queues.tree).ll,
@@ -53,7 +55,7 @@ constexpr ExecutorCosts device_costs(const Topology& topology, LinkKinds link_ki
                      .message = 450,
                      .network_message = network_message,
                      .channel_bandwidth = block_bandwidth,
-                     .channel_bytes = proxied ? 64U << 10 : 8192U,
+                     .channel_bytes = proxied ? 4 * ll_limit : 8192U,
                      .largest_chunk = min(queues.ring, longest),
                      .tree_chunk = min(queues.tree, longest),
                      .direct_chunk = min(queues.direct, longest),
