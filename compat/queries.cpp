@@ -2,8 +2,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <span>
-#include <string_view>
 
 #include "comm.hpp"
 
@@ -24,12 +22,8 @@ int translate(ncclTeam_t from, int rank, ncclTeam_t to) {
   return to.rank + (rank - from.rank) * from.stride;
 }
 
-/// Returns a number that is the same on all of a communicator's ranks, and reveals nothing of their
-/// key.
 std::uint64_t hash_of(Communicator& joined) {
-  constexpr std::string_view purpose = "commHash";
-  return ccl::detail::derive_key(core_of(joined).membership.key,
-                                 std::as_bytes(std::span{purpose}))[0];
+  return core_of(joined).membership.control.attribution().id();
 }
 
 /// Runs a query for a function that returns no result code.
