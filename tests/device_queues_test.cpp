@@ -222,6 +222,7 @@ TEST_CASE("a group with transfers to every peer ends, however few blocks run at 
   std::vector<std::vector<std::size_t>> unfinished(blocks.size());
   for (int rank = 0; rank < size; ++rank) {
     std::vector<DeviceCall> jobs;
+    jobs.reserve(2 * blocks.size());
     for (int index = 0; index < 2 * size; ++index)
       jobs.push_back({{.peer = index % size, .sends = index < size}, nullptr, {}});
     TransferOrder order{rank, size};

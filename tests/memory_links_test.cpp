@@ -53,7 +53,7 @@ TEST_CASE("payloads arrive whole while swap buffers go round, pile up and run ou
       return static_cast<int>(random() % static_cast<unsigned>(limit));
     };
     for (int turn = 0; turn < 120; ++turn) {
-      const auto count = static_cast<std::size_t>(1 + below(turn % 3 == 0 ? 90'000 : 1500));
+      const auto count = 1 + static_cast<std::size_t>(below(turn % 3 == 0 ? 90'000 : 1500));
       const auto data_of = [&](int rank) {
         std::vector<int> data(count);
         std::iota(data.begin(), data.end(), 1000 * turn + rank);

@@ -73,7 +73,11 @@ Task::State Block::take_turn() {
     std::swap(runnable_[random.below(runnable_.size())], runnable_.back());
     Thread& thread = *runnable_.back();
     runnable_.pop_back();
-    starves && thread.index / 32 == slow_warp_ ? starved.push_back(&thread) : resume(thread);
+    if (starves && thread.index / 32 == slow_warp_) {
+      starved.push_back(&thread);
+    } else {
+      resume(thread);
+    }
   }
   runnable_.insert(runnable_.end(), starved.begin(), starved.end());
   stores_.end_turn();
