@@ -234,8 +234,10 @@ class KernelLauncher {
   template <class... Parameters>
   MaybeError launch_call(const void* kernel, int blocks, int threads, Stream stream,
                          const Parameters*... parameters) {
-    // A graph keeps ordinary edges, since the user may edit it.
-    const bool early = capture_ == 0 && early_starts_.allows(kernel);
+    // A graph keeps ordinary edges, since the user may edit it. In a shared hardware queue, an
+    // early start may wait for another rank's kernel instead of the stream's previous one.
+    const bool early =
+        capture_ == 0 && !fabric_.shares_hardware_queues && early_starts_.allows(kernel);
     return launch_kernel({kernel, blocks, threads, stream, early}, &resources_.device_comm,
                          parameters...);
   }
