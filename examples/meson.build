@@ -9,7 +9,12 @@ if have_cuda
     cuda_objects.process('cuda_all_reduce.cu'),
     dependencies: [ccl_dep, cudart_dep],
   )
-  gpu_program_sources += files('cuda_all_reduce.cu')
+  gpu_programs += executable(
+    'custom_collective',
+    cuda_objects.process('custom_collective.cu', extra_args: separate),
+    dependencies: [ccl_compiled_dep, cudart_dep],
+  )
+  gpu_program_sources += files('cuda_all_reduce.cu', 'custom_collective.cu')
 endif
 
 host_programs += executable('own_transport', 'own_transport.cpp', kwargs: compiled)

@@ -54,10 +54,12 @@ gpu_tests = [
   'gpu/failure_test.cu',
   'gpu/host_queues_test.cu',
   'gpu/many_ranks_test.cu',
+  'gpu/norm_test.cu',
   'gpu/numerics_test.cu',
   'gpu/program_test.cu',
   'gpu/property_test.cu',
   'gpu/proxy_test.cu',
+  'gpu/window_test.cu',
 ]
 emulator_tests = [
   'emulator/drivers_test.cu',

@@ -11,6 +11,7 @@
 
 #include "bootstrap/socket.hpp"
 #include "detail/api/default_stream.hpp"
+#include "detail/api/norm_call.hpp"
 #include "detail/api/refused_calls.hpp"
 #include "detail/api/typed_call.hpp"
 #include "detail/util/raise.hpp"
@@ -213,6 +214,22 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
     return call_on_value<Collective::exclusive_scan>({}, value, op, where, &init);
   }
   // NOLINTEND(performance-unnecessary-value-param)
+
+  /// Adds the sum of all ranks' `in` to `residual`, and writes RMSNorm(`residual`) times `weight`
+  /// to `out`. A row has as many elements as `weight`. The other three have the same size, in whole
+  /// rows, and `out` may be `in`. The elements are `bfloat16`, `float16` or `float`, in device
+  /// memory. All ranks pass the same shape and `epsilon`. A row's bits depend on no other row.
+  template <detail::Range In, detail::Range Residual, detail::Range Weight, detail::Range Out>
+  void all_reduce_rms_norm(In&& in, Residual&& residual, Weight&& weight, Out&& out, float epsilon,
+                           detail::Stream stream, Where where = Where::current()) {
+    using detail::buffer_of;
+    if constexpr (detail::check_norm_types<detail::HasDeviceTransport<T>, In, Residual, Weight,
+                                           Out>()) {
+      detail::norm_call<detail::ElementOf<Out>>(
+          any_, {.input = buffer_of(in), .output = buffer_of(out), .where = where},
+          buffer_of(residual), buffer_of(weight), epsilon, stream);
+    }
+  }
 
   /// Like `all_reduce`, but only rank `root` gets the result. On the other ranks `out` is not
   /// touched, and may be empty.
@@ -438,6 +455,27 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
   [[nodiscard]] Registration register_buffer(R&& range, Where where = Where::current()) {
     if constexpr (detail::check_buffer<R>()) {
       return any_.register_buffer(detail::buffer_of(range), sizeof(detail::ElementOf<R>), where);
+    } else {
+      return {};
+    }
+  }
+
+  /// Collective. Lets your own kernels reach every rank's buffer, through the result's `view()`.
+  /// The buffers are from cudaMalloc and have the same size and type. Throws `invalid_argument` on
+  /// all ranks if there are more than 16, or if two have no peer access. Inside a group, the result
+  /// is empty until the group ends.
+  template <detail::Range R>
+  [[nodiscard]] Window<detail::ElementOf<R>> register_window(R&& range,
+                                                             Where where = Where::current()) {
+    using E = detail::ElementOf<R>;
+    static_assert(detail::HasDeviceTransport<T>,
+                  "ccl: a window needs a stack with CudaP2p, such as ccl::CudaStack");
+    static_assert(detail::Writable<R>, "ccl: a window's buffer must not be const");
+    if constexpr (detail::check_buffer<R>()) {
+      return Window<E>{any_.register_window({.input = detail::buffer_of(range),
+                                             .element = detail::Element<E>::kind,
+                                             .element_size = sizeof(E),
+                                             .where = where})};
     } else {
       return {};
     }

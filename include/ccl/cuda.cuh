@@ -8,8 +8,14 @@
 #include <cuda_fp8.h>
 
 #include "ccl.hpp"
-#include "detail/device/kernels.hpp"
+#include "detail/device/norm_kernels.hpp"
 #include "transport/cuda_p2p.hpp"
+
+#if defined(__CUDACC__) && __has_include("kernels/device_view.cuh")
+#include "kernels/device_view.cuh"
+#elif defined(__CUDACC__)
+#include "../../kernels/device_view.cuh"
+#endif
 
 // CUDA's narrow floats have the same bits as ccl's, and share their reductions.
 namespace ccl::inline v1::detail {

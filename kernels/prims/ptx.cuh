@@ -20,6 +20,12 @@ __device__ __forceinline__ std::uint64_t load_relaxed(const std::uint64_t* addre
   return value;
 }
 
+__device__ __forceinline__ std::uint32_t load_acquire(const std::uint32_t* address) {
+  std::uint32_t value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
 __device__ __forceinline__ void store_relaxed(std::uint32_t* address, std::uint32_t value) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
@@ -109,6 +115,21 @@ __device__ __forceinline__ void named_barrier(int threads) {
 /// All threads of a warp call these two. Only the first orders their accesses.
 __device__ __forceinline__ void sync_warp() { __syncwarp(); }
 __device__ __forceinline__ bool warp_any(bool vote) { return __any_sync(~0U, vote) != 0; }
+
+/// All threads of a warp call it, and get the same bits.
+__device__ __forceinline__ float warp_sum(float value) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(~0U, value, distance);
+  return value;
+}
+
+__device__ __forceinline__ float reciprocal_sqrt(float value) { return rsqrtf(value); }
+
+/// Asks for a line to be brought into the L2 cache.
+__device__ __forceinline__ void prefetch(const std::byte* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 /// A kernel of a call does this before any access to global memory, since it may have been started
 /// while the stream's previous kernel was still ending.

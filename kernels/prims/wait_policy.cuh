@@ -132,10 +132,10 @@ class WaitPolicy {
     return since_ == 0;
   }
 
- private:
   /// This is about a millisecond. A check is rare because it crosses the bus to the host.
   static constexpr std::uint32_t polls_between_checks = 2048;
 
+ private:
   std::uint32_t polls_ = 0;
   std::uint64_t since_ = 0;
 };

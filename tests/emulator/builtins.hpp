@@ -81,6 +81,10 @@ inline std::uint64_t load_relaxed(const std::uint64_t* address) {
   return emulator::atomic_load(address, 8, emulator::Order::relaxed);
 }
 
+inline std::uint32_t load_acquire(const std::uint32_t* address) {
+  return static_cast<std::uint32_t>(emulator::atomic_load(address, 4, emulator::Order::acquire));
+}
+
 inline void store_relaxed(std::uint32_t* address, std::uint32_t value) {
   emulator::atomic_store(address, 4, value);
 }
@@ -137,6 +141,26 @@ T& shared_variable() {
   static char key;
   return *static_cast<T*>(emulator::shared_memory(&key, sizeof(T)));
 }
+
+inline float warp_sum(float value) {
+  struct Warps {
+    float values[32][32];
+  };
+  float* const values = shared_variable<Warps>().values[threadIdx.x / 32];
+  values[threadIdx.x % 32] = value;
+  sync_warp();
+  for (unsigned distance = 16; threadIdx.x % 32 == 0 && distance > 0; distance /= 2) {
+    for (unsigned lane = 0; lane < distance; ++lane) values[lane] += values[lane + distance];
+  }
+  sync_warp();
+  const float total = values[0];
+  sync_warp();
+  return total;
+}
+
+inline float reciprocal_sqrt(float value) { return 1 / std::sqrt(value); }
+
+inline void prefetch(const std::byte* /*address*/) {}
 
 template <class T, class Byte>
 T* global(Byte* address) {

@@ -8,6 +8,8 @@ emulated_tests = [
   'gpu/proxy_test.cu',
   'gpu/many_ranks_test.cu',
   'gpu/host_queues_test.cu',
+  'gpu/norm_test.cu',
+  'gpu/window_test.cu',
 ] + emulator_tests
 emulator_suite = {'files': emulated_tests}
 

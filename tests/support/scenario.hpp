@@ -208,7 +208,8 @@ class RankPart {
         return comm.scatter_v(in, out, root_counts(), root, how...);
       case Collective::scan:
       case Collective::exclusive_scan:
-        std::abort();  // They are never drawn, since they cannot run on a device.
+      case Collective::all_reduce_rms_norm:
+        std::abort();  // They are never drawn: each runs on only one kind of memory.
       case Collective::barrier:
         return comm.barrier(how...);
       case Collective::transfer:
@@ -281,6 +282,7 @@ class RankPart {
       case Collective::barrier:
       case Collective::scan:
       case Collective::exclusive_scan:
+      case Collective::all_reduce_rms_norm:
         break;
       case Collective::transfer: {
         const int from = (rank_ + ranks_ - operation_.root) % ranks_;

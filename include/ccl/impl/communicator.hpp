@@ -3,6 +3,7 @@
 #include "../detail/comm/launched_job.hpp"
 #include "../detail/comm/shrink.hpp"
 #include "../detail/comm/split.hpp"
+#include "../detail/comm/submit_norm.hpp"
 #include "../detail/comm/submit_transfer.hpp"
 #include "../detail/comm/thread_job.hpp"
 #include "../detail/control/socket_control_channel.hpp"
@@ -136,6 +137,12 @@ CCL_IMPL void AnyCommunicator::run(Arguments& given, const AnyReduction& reducti
     raise_from(handle, *error, given.where);
 }
 
+CCL_IMPL void AnyCommunicator::run_norm(Arguments& given, Buffer residual, Buffer weight,
+                                        float epsilon, const DeviceArguments& device) const {
+  if (const MaybeError error = submit_norm(handle, given, residual, weight, epsilon, device))
+    raise_from(handle, *error, given.where);
+}
+
 CCL_IMPL Request AnyCommunicator::start(Arguments& given, const AnyReduction& reduction,
                                         const Reducer& reducer) const {
   Request request;
@@ -196,20 +203,26 @@ CCL_IMPL AnyCommunicator AnyCommunicator::shrink(const std::vector<int>& exclude
   return {slot};
 }
 
-/// What a `Registration` keeps alive. A group fills it in after the handle has been returned.
+/// What a `Registration` or a `Window` keeps alive. A group fills it in after the handle has been
+/// returned.
 struct RegistrationState {
   /// Null if no transport gains by knowing of the buffer.
   std::shared_ptr<void> hold;
   bool done = false;
+  WindowHandle window;
   ForkGuard guard;
+
+  /// A forked child must not end its parent's registration.
+  static std::shared_ptr<RegistrationState> make() {
+    return {new RegistrationState, [](RegistrationState* own) {
+              if (own->guard.original()) delete own;
+            }};
+  }
 };
 
 CCL_IMPL Registration AnyCommunicator::register_buffer(Buffer buffer, std::size_t element_size,
                                                        const Where& where) const {
-  // A forked child must not end its parent's registration.
-  const std::shared_ptr<RegistrationState> state{new RegistrationState, [](RegistrationState* own) {
-                                                   if (own->guard.original()) delete own;
-                                                 }};
+  const std::shared_ptr state = RegistrationState::make();
   const auto task = [buffer, element_size, state](Core& own) -> MaybeError {
     if (buffer.count >= impossible_bytes / element_size)
       return invalid_argument("register_buffer: no memory can hold {} elements", buffer.count);
@@ -220,6 +233,28 @@ CCL_IMPL Registration AnyCommunicator::register_buffer(Buffer buffer, std::size_
   };
   submit_task(handle, "register_buffer", where, task);
   return Registration{{state, &state->done}};
+}
+
+CCL_IMPL std::shared_ptr<const WindowHandle> AnyCommunicator::register_window(
+    const Arguments& given) const {
+  const std::shared_ptr state = RegistrationState::make();
+  const auto task = [given, state](Core& own) -> MaybeError {
+    const Buffer buffer = given.input;
+    if (buffer.count >= impossible_bytes / given.element_size)
+      return invalid_argument("register_window: no memory can hold {} elements", buffer.count);
+    const WindowRequest request{
+        {static_cast<const std::byte*>(buffer.data), buffer.count * given.element_size},
+        given.element,
+        given.element_size,
+        given.where};
+    auto held = own.device->register_window(
+        request, [&](ByteView bytes) { return own.all_gather(bytes); }, state->window);
+    if (!held) return held.error();
+    state->hold = std::move(*held);
+    return {};
+  };
+  submit_task(handle, "register_window", given.where, task);
+  return {state, &state->window};
 }
 
 CCL_IMPL void AnyCommunicator::abort() const noexcept {

@@ -43,6 +43,11 @@ inline std::string describe(const Signature& call) {
       {"", "a functor", "sum", "prod", "min", "max", "avg", "bit_and", "bit_or", "bit_xor",
        "logical_and", "logical_or", "scaled_sum"});
   if (call.collective == Collective::barrier) return "barrier()";
+  if (call.collective == Collective::all_reduce_rms_norm) {
+    const NormShape shape = NormShape::of(call);
+    return text("all_reduce_rms_norm({} x {} x {}, epsilon {})", shape.rows, shape.length,
+                element_name(call), same_bits<float>(shape.epsilon_bits));
+  }
   std::string out = text("{}({} x {}", name_of(call.collective), call.count, element_name(call));
   if (call.op != OpCode::none) out += text(", {}", name_of(call.op, ops));
   if (call.root >= 0) out += text(", root {}", call.root);

@@ -27,6 +27,7 @@ enum class Collective : std::uint8_t {
   scatter_v,
   scan,
   exclusive_scan,
+  all_reduce_rms_norm,
 };
 
 /// Returns the collective whose algorithms serve this one.
@@ -95,14 +96,37 @@ struct Signature {
 };
 static_assert(sizeof(Signature) == 24 && std::has_unique_object_representations_v<Signature>);
 
+/// The part of an all_reduce_rms_norm's signature that other calls do not have. It takes the place
+/// of the count, the root and the digest.
+struct NormShape {
+  std::uint32_t rows;
+  std::uint32_t length;
+  /// The sign bit is clear, so the root is negative, as in any call that has none.
+  std::uint32_t epsilon_bits;
+
+  void store_in(Signature& call) const {
+    call.count = std::uint64_t{rows} << 32 | length;
+    call.root = static_cast<std::int16_t>(~epsilon_bits >> 16);
+    call.digest = static_cast<std::uint16_t>(epsilon_bits);
+  }
+
+  static NormShape of(const Signature& call) {
+    return {static_cast<std::uint32_t>(call.count >> 32), static_cast<std::uint32_t>(call.count),
+            static_cast<std::uint32_t>(~call.root) << 16 | call.digest};
+  }
+};
+
 /// Returns the name that a profiler shows, such as "ccl all_reduce".
 inline const char* range_name_of(Collective collective) {
-  static constexpr std::array names{
-      "ccl all_reduce",     "ccl reduce",           "ccl broadcast",    "ccl all_gather",
-      "ccl reduce_scatter", "ccl all_to_all",       "ccl gather",       "ccl scatter",
-      "ccl all_gather_v",   "ccl reduce_scatter_v", "ccl all_to_all_v", "ccl barrier",
-      "ccl send/recv",      "ccl gather_v",         "ccl scatter_v",    "ccl scan",
-      "ccl exclusive_scan"};
+  static constexpr std::array names{"ccl all_reduce",     "ccl reduce",
+                                    "ccl broadcast",      "ccl all_gather",
+                                    "ccl reduce_scatter", "ccl all_to_all",
+                                    "ccl gather",         "ccl scatter",
+                                    "ccl all_gather_v",   "ccl reduce_scatter_v",
+                                    "ccl all_to_all_v",   "ccl barrier",
+                                    "ccl send/recv",      "ccl gather_v",
+                                    "ccl scatter_v",      "ccl scan",
+                                    "ccl exclusive_scan", "ccl all_reduce_rms_norm"};
   const auto index = static_cast<std::size_t>(collective);
   return index < names.size() ? names[index] : "ccl unknown";
 }

@@ -3,6 +3,7 @@
 #include "../../registration.hpp"
 #include "../../request.hpp"
 #include "../../tag.hpp"
+#include "../../window.hpp"
 #include "any_bootstrap.hpp"
 #include "any_transport.hpp"
 #include "arguments.hpp"
@@ -46,6 +47,8 @@ struct AnyCommunicator {
   void run(Arguments& given, const AnyReduction& reduction, const DeviceArguments& device) const;
   [[nodiscard]] Request start(Arguments& given, const AnyReduction& reduction,
                               const Reducer& reducer) const;
+  void run_norm(Arguments& given, Buffer residual, Buffer weight, float epsilon,
+                const DeviceArguments& device) const;
   /// Sends and receives on host memory come here, so that other programs do not contain their code.
   void transfer(Arguments& given) const;
   [[nodiscard]] Request start_transfer(Arguments& given) const;
@@ -57,6 +60,8 @@ struct AnyCommunicator {
   [[nodiscard]] AnyCommunicator shrink(const std::vector<int>& excluded, const Where& where) const;
   [[nodiscard]] Registration register_buffer(Buffer buffer, std::size_t element_size,
                                              const Where& where) const;
+  /// The buffer is the input of `given`.
+  [[nodiscard]] std::shared_ptr<const WindowHandle> register_window(const Arguments& given) const;
 
   void abort() const noexcept;
   void synchronize(const Where& where) const;

@@ -27,11 +27,11 @@ struct CountList {
 /// The arguments, not yet checked. Keep this small: compilers clear a larger struct slowly.
 struct Arguments {
   Collective collective = Collective::barrier;
-  /// The tag of a send or receive.
+  /// The tag of a send or receive, or the length of a norm's rows.
   int tag = 0;
   Buffer input{};
   Buffer output{};
-  /// The root of a collective, or the peer of a send or receive.
+  /// The root of a collective, the peer of a send or receive, or the bits of a norm's epsilon.
   int root = -1;
   bool sends = false;
   /// One count for each rank. all_to_all_v has two lists, for the input and then the output.

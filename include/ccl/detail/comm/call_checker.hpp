@@ -71,6 +71,13 @@ class CallChecker {
       case Collective::scan:
       case Collective::all_reduce:
         return expect(out_, "output", in_.count, "as many as the input");
+      case Collective::all_reduce_rms_norm: {
+        const auto length = static_cast<std::uint32_t>(given_.tag);
+        NormShape{static_cast<std::uint32_t>(in_.count / length), length,
+                  static_cast<std::uint32_t>(given_.root)}
+            .store_in(call.signature);
+        return expect(out_, "output", in_.count, "as many as the input");
+      }
       case Collective::reduce:
         return expect_at_root(call, out_, "output", in_.count, "as many as the input");
       case Collective::broadcast:

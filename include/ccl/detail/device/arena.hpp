@@ -4,6 +4,7 @@
 
 #include "../tuning/executor_costs.hpp"
 #include "../util/function.hpp"
+#include "norm_work.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -12,8 +13,9 @@ namespace ccl::inline v1::detail {
 class ArenaLayout {
  public:
   /// `writers` are the ranks that may write into each other's arenas, in ascending order.
-  [[gnu::cold]] ArenaLayout(const Plan& plan, const QueueSizes& sizes, std::vector<int> writers)
-      : sizes_{sizes}, writers_{std::move(writers)} {
+  [[gnu::cold]] ArenaLayout(const Plan& plan, const QueueSizes& sizes, std::vector<int> writers,
+                            int fused_blocks = 0)
+      : norm_blocks{fused_blocks}, sizes_{sizes}, writers_{std::move(writers)} {
     table_.size = plan.size();
     table_.collective_channels = static_cast<std::uint8_t>(channels());
     table_.all_to_all_channels = static_cast<std::uint8_t>(sizes.all_to_all_channels);
@@ -36,6 +38,10 @@ class ArenaLayout {
     endpoints_ = add(sizes.all_to_all_channels * uncached, endpoint_bytes_per_rank);
     parts = add(2 * size, sizeof(Extent));
     counter = add(1, sizeof(*BarrierArrival::counter));
+    const bool has_windows = size <= max_window_ranks && count_of(writers_) == size;
+    window_counters = add(has_windows ? max_window_blocks * size : 0, sizeof(SignalCounters));
+    norm_counters = add(norm_blocks * size, sizeof(SignalCounters));
+    norm_inboxes = add(2 * norm_blocks, norm_inbox_bytes);
     ll_slots = add(1, slots.ll);
     simple_slots = add(1, slots.simple);
     shared_slots_ = add(sizes.all_to_all_channels, sizes.shared_bytes());
@@ -127,6 +133,9 @@ class ArenaLayout {
             .ll_slot_bytes = static_cast<std::uint32_t>(slots.ll_slot())};
   }
 
+  /// The most blocks of a fused all_reduce_rms_norm, or 0 if there is no room for one.
+  int norm_blocks = 0;
+
   // These are offsets in the arena. All before `simple_slots` must start as zero or as in the
   // image.
   std::size_t extras = 0;
@@ -136,6 +145,9 @@ class ArenaLayout {
   std::size_t windows = 0;
   std::size_t parts = 0;
   std::size_t counter = 0;
+  std::size_t window_counters = 0;
+  std::size_t norm_counters = 0;
+  std::size_t norm_inboxes = 0;
   std::size_t ll_slots = 0;
   std::size_t simple_slots = 0;
   std::size_t bytes = 0;

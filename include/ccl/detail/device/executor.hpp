@@ -50,7 +50,7 @@ class CudaExecutor final : public DeviceExecutor {
     return text(
         "device all_reduce: {}\ndevice calls: up to {} blocks, {} MiB of queues, zero copy {}\n{}",
         launcher_->model().describe(), layout.channels(), layout.bytes >> 20, zero_copy_scope(),
-        describe_host_queues() + describe_proxy());
+        launcher_->norms().describe() + describe_host_queues() + describe_proxy());
   }
 
   [[nodiscard]] bool is_device_memory(const void* buffer) const override {
@@ -78,7 +78,7 @@ class CudaExecutor final : public DeviceExecutor {
     return error;
   }
 
-  void poison(const DeviceCall& job) override { poison(job.call, job.stream); }
+  void poison(const DeviceCall& job) override { poison(job, job.stream); }
 
   MaybeError fork(std::span<const DeviceCall> jobs, std::vector<Stream>& taken) override {
     for (const DeviceCall& job : jobs) chains_[job.call.is_transfer() ? 1 : 0].jobs.push_back(job);
@@ -92,7 +92,7 @@ class CudaExecutor final : public DeviceExecutor {
       if (!error && !chain.jobs.empty())
         error = launcher_->launch(chain.jobs, chain.stream(), alone);
       for (const DeviceCall& job : chain.jobs) {
-        if (error) poison(job.call, chain.stream());
+        if (error) poison(job, chain.stream());
       }
       return error;
     });
@@ -107,6 +107,16 @@ class CudaExecutor final : public DeviceExecutor {
     const DeviceScope scope{fabric_.device};
     const RelaxedCapture relaxed;
     return windows_.open(buffer, all_gather);
+  }
+
+  Result<std::shared_ptr<void>> register_window(const WindowRequest& request,
+                                                const AllGather& all_gather,
+                                                WindowHandle& handle) override {
+    const DeviceScope scope{fabric_.device};
+    const RelaxedCapture relaxed;
+    auto held = PeerWindow::open(fabric_, membership_, request, all_gather, handle);
+    if (held) handle.number = watch_->add_window(request.where);
+    return held;
   }
 
   void collect_faults() override { watch_->collect_faults(); }
@@ -169,11 +179,15 @@ class CudaExecutor final : public DeviceExecutor {
 
  private:
   /// The caller reports the failure in any case, so an error here is ignored.
-  void poison(const Call& call, Stream stream) const {
+  void poison(const DeviceCall& job, Stream stream) const {
+    const Call& call = job.call;
     if (call.written.bytes == 0) return;
     const DeviceScope scope{fabric_.device};
     void* const output = reinterpret_cast<void*>(call.written.offset);
     (void)cuda_failure(cudaMemsetAsync(output, poison_byte, call.written.bytes, stream), "");
+    if (!NormPlanner::is_norm(job)) return;
+    void* const residual = NormPlanner::operands_of(job).residual;
+    (void)cuda_failure(cudaMemsetAsync(residual, poison_byte, call.written.bytes, stream), "");
   }
 
   /// Kernels end by themselves on a failure or a timeout, unless they are stuck behind other work.

@@ -4,7 +4,7 @@
 #include "../membership/membership.hpp"
 #include "../transport/network.hpp"
 #include "../tuning/executor_costs.hpp"
-#include "kernel_set.hpp"
+#include "norm_work.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -14,6 +14,14 @@ struct DeviceCall {
   const KernelSet* kernels = nullptr;
   ByteView reduction;
   Stream stream = nullptr;
+};
+
+/// A buffer that is to become part of a window.
+struct WindowRequest {
+  ByteView buffer;
+  ElementKind element;
+  std::uint32_t element_size;
+  std::source_location where;
 };
 
 /// Returns every rank's bytes, in rank order. All ranks must pass equally many.
@@ -49,6 +57,12 @@ class DeviceExecutor {
   /// This call is collective. The buffer stays registered while the result lives.
   virtual Result<std::shared_ptr<void>> register_buffer(ByteView buffer,
                                                         const AllGather& all_gather) = 0;
+
+  /// This call is collective too. If it succeeds it sets `handle`, which is valid while the result
+  /// lives.
+  virtual Result<std::shared_ptr<void>> register_window(const WindowRequest& request,
+                                                        const AllGather& all_gather,
+                                                        WindowHandle& handle) = 0;
 
   /// Fails the communicator if a kernel has reported a fault. Any thread may call it.
   virtual void collect_faults() = 0;

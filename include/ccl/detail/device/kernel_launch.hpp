@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "../cuda/runtime.hpp"
-#include "kernel_set.hpp"
 #include "layout.hpp"
+#include "norm_work.hpp"
 
 // Loads and launches kernels by their addresses, which needs no nvcc.
 namespace ccl::inline v1::detail {
@@ -30,6 +30,9 @@ inline MaybeError load_registered_kernels() {
     kernels.insert(kernels.end(), set.ll_small.begin(), set.ll_small.end());
     kernels.insert(kernels.end(),
                    {set.ll, set.ll_batch, set.simple, set.few_transfers, set.many_transfers});
+    if (set.norm == nullptr) continue;
+    kernels.insert(kernels.end(), set.norm->one_shot.begin(), set.norm->one_shot.end());
+    kernels.insert(kernels.end(), {set.norm->two_shot, set.norm->local});
   }
   for (const void* kernel : kernels) {
     if (MaybeError error = load_kernel(kernel)) return error;

@@ -10,6 +10,8 @@ namespace ccl::inline v1::detail {
 
 using Stream = CUstream_st*;
 
+struct NormKernels;
+
 /// The addresses of the kernels that can run a call, as cudaLaunchKernel takes them.
 struct KernelSet {
   /// By algorithm. It is null if there is no such kernel, or if elements do not fit 8-byte words.
@@ -23,6 +25,8 @@ struct KernelSet {
   const void* many_transfers = nullptr;
   /// Slices are multiples of this many bytes, so that they hold whole elements and whole vectors.
   std::uint32_t granule = 512;
+  /// Only all_reduce_rms_norm has these, beside those of its all-reduce.
+  const NormKernels* norm = nullptr;
 };
 
 /// `get()` returns the kernels for a call of that kind. kernels.hpp defines it.
@@ -36,6 +40,13 @@ struct KernelsOf;
 struct __attribute__((visibility("hidden"))) KernelRegistry {
   explicit KernelRegistry(const KernelSet& set) noexcept : kernels{set}, next{first} {
     first = this;
+  }
+
+  /// Returns whether the program calls all_reduce_rms_norm anywhere.
+  static bool has_norm() {
+    const KernelRegistry* entry = first;
+    while (entry != nullptr && entry->kernels.norm == nullptr) entry = entry->next;
+    return entry != nullptr;
   }
 
   const KernelSet& kernels;

@@ -29,6 +29,13 @@ class KernelWatch {
     std::atomic_ref{status_block_.hold}.store(0, std::memory_order_relaxed);
   }
 
+  /// Returns the number by which the user's kernels refer to a window that was made at `where`.
+  std::uint32_t add_window(const std::source_location& where) {
+    const std::lock_guard lock{windows_mutex_};
+    windows_.push_back(where);
+    return static_cast<std::uint32_t>(windows_.size() - 1);
+  }
+
   /// If a kernel has reported a fault, the communicator has failed when this returns. The control
   /// thread must not call it.
   void collect_faults() {
@@ -97,14 +104,34 @@ class KernelWatch {
                         text("the kernel of rank {} gave up, while rank {} was in {}", fault.peer,
                              control_.rank(), own.to_string()),
                         fault.peer});
-    } else {
+    } else if (kind == FaultKind::departure) {
       control_.fail(departure_error(control_.rank(), own, fault.peer));
+    } else {
+      control_.fail(rank_error(Errc::aborted, control_.rank(), "a kernel of rank {} {}, at {}",
+                               control_.rank(), describe_misuse(kind, fault.peer), own.place));
     }
     return true;
   }
 
+  [[nodiscard, gnu::cold]] std::string describe_misuse(FaultKind kind, int peer) const {
+    if (kind == FaultKind::bad_grid) return text("has more than {} blocks", max_window_blocks);
+    if (kind == FaultKind::bad_range)
+      return text("put elements past the end of rank {}'s buffer", peer);
+    return text("named rank {}, but ranks go from 0 to {}", peer, control_.size() - 1);
+  }
+
   [[nodiscard, gnu::cold]] CallRecord call_record(const Signature& call, bool numbered,
                                                   int peer) const {
+    if (call.collective == Collective::transfer && call.is_probe()) {
+      const std::lock_guard lock{windows_mutex_};
+      const std::source_location& where = windows_[call.count];
+      return {Activity::device,
+              call,
+              false,
+              peer,
+              false,
+              text("the window of {}", call_site_text(where.file_name(), where.line()))};
+    }
     const Journals& journals = diagnosis_.journals();
     CallRecord receiving = journals.located({Activity::device, call, numbered, peer, false});
     if (!receiving.is_transfer() || !receiving.place.empty()) return receiving;
@@ -180,6 +207,8 @@ class KernelWatch {
   StatusBlock& status_block_;
   std::optional<ProcessBarrier>& process_barrier_;
   std::atomic<bool> forwarded_{false};
+  mutable std::mutex windows_mutex_;
+  std::vector<std::source_location> windows_;
   /// Only the control thread uses these.
   std::array<Stall, stall_kinds> stalls_{};
   std::vector<int> reports_since_leaving_ =

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "norm_planner.hpp"
 #include "planner.hpp"
 #include "transfer_order.hpp"
 #include "windows.hpp"
@@ -22,6 +23,7 @@ class KernelLauncher {
         last_call_{first_call} {}
 
   [[nodiscard]] const CostModel& model() const { return planner_.model(); }
+  [[nodiscard]] const NormPlanner& norms() const { return norms_; }
   [[nodiscard]] const std::shared_ptr<StreamOrder>& order() const { return order_; }
   [[nodiscard]] GraphKeepAlive& graphs() { return graphs_; }
 
@@ -131,8 +133,23 @@ class KernelLauncher {
   }
 
   MaybeError launch_one(const DeviceCall& job, Stream stream) {
+    if (!NormPlanner::is_norm(job)) return launch_as(job.call.signature, job, stream);
+    if (!norms_.is_fused()) {
+      if (MaybeError error = launch_as(job.call.signature, NormPlanner::all_reduce_of(job), stream))
+        return error;
+    }
+    const NormLaunch planned = norms_.plan(job);
+    if (log_.enabled(LogLevel::trace))
+      log_.trace("device {}, {} blocks", describe(job.call.signature), planned.blocks);
+    return launch_call(planned.kernel, planned.blocks, planned.threads, stream, &planned.work,
+                       &norms_.inboxes());
+  }
+
+  /// The ranks compare `signature`, which is that of the call that the user has made.
+  MaybeError launch_as(const Signature& signature, const DeviceCall& job, Stream stream) {
     LaunchPlan planned = plan(job);
     Work& work = planned.work;
+    work.signature = signature;
     if (work.protocol == Protocol::zero_copy) expose_buffers(work);
     prepare(job, work);
     if (MaybeError error = install_queues(stream)) return error;
@@ -170,7 +187,7 @@ class KernelLauncher {
       const auto conflicts = [&](const DeviceCall& other) {
         return job.call.conflicts_with(other.call);
       };
-      if (plan(job).batch_kernel != first.kernels->ll_batch ||
+      if (NormPlanner::is_norm(job) || plan(job).batch_kernel != first.kernels->ll_batch ||
           !std::ranges::equal(job.reduction, first.reduction) ||
           std::ranges::any_of(jobs.first(count), conflicts))
         break;
@@ -255,6 +272,7 @@ class KernelLauncher {
   const DeviceResources& resources_;
   const Windows& windows_;
   LaunchPlanner planner_;
+  NormPlanner norms_{fabric_};
   std::shared_ptr<StreamOrder> order_;
   GraphKeepAlive graphs_;
   EarlyStarts early_starts_;

@@ -105,7 +105,21 @@ struct alignas(64) ChannelState {
   int ring[max_cached_ranks]{};
 };
 
-enum class FaultKind : std::uint32_t { none, mismatch, departure, peer_failed };
+/// The last three are wrong uses of a `DeviceView`.
+enum class FaultKind : std::uint32_t {
+  none,
+  mismatch,
+  departure,
+  peer_failed,
+  bad_peer,
+  bad_range,
+  bad_grid
+};
+
+/// A wait of the user's own kernel is reported as a receive whose elements have no size.
+CCL_HOST_DEVICE constexpr Signature window_signature(std::uint32_t window) {
+  return {.count = window, .collective = Collective::transfer};
+}
 
 struct Fault {
   Signature own{};

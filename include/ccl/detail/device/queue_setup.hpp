@@ -5,14 +5,15 @@
 // The steps of setup that size a rank's arena and fill it with queues.
 namespace ccl::inline v1::detail {
 
-/// `channels` must be the same on every rank. `time_sliced` is for processes that take turns.
-inline ArenaLayout lay_out_arena(const DeviceStart& start, int channels, bool time_sliced) {
+/// Both counts must be the same on every rank. `time_sliced` is for processes that take turns.
+inline ArenaLayout lay_out_arena(const DeviceStart& start, int channels, bool time_sliced,
+                                 int norm_blocks) {
   const Config& config = start.context.config();
   const bool may_map = !is_p2p_off(config);
   return {start.routing.plan,
           QueueSizes::of(start.routing.topology, may_join_node(config), channels,
                          config.device_chunk_size, time_sliced),
-          may_map ? start.routing.local_ranks : std::vector{start.context.rank()}};
+          may_map ? start.routing.local_ranks : std::vector{start.context.rank()}, norm_blocks};
 }
 
 /// Takes the arenas, clears the rank's own, and adds the status block.

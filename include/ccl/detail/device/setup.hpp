@@ -122,7 +122,7 @@ class DeviceSetup {
     }
     const Result<int> channels = agree_on_channels();
     if (!channels) return channels.error();
-    const ArenaLayout layout = lay_out_arena(start_, *channels, wants_turns_);
+    const ArenaLayout layout = lay_out_arena(start_, *channels, wants_turns_, norm_blocks_);
     auto memory = connector_.map_arenas(layout.bytes);
     if (!memory) return memory.error();
     auto resources = create_resources(start_, fabric_.driver, layout, std::move(*memory));
@@ -149,9 +149,31 @@ class DeviceSetup {
                                                may_map(), context_.config().max_ctas);
     fabric_.processors = std::max(processors / ranks_on_gpu_, 1);
     const int channels = std::min(fabric_.processors, limit);
-    const Result<std::uint64_t> common = agreement_.agree((std::uint64_t{1} << channels) - 1);
+    constexpr std::uint64_t fuses = std::uint64_t{1} << 63;
+    const Result<std::uint64_t> common =
+        agreement_.agree(((std::uint64_t{1} << channels) - 1) | (may_fuse_norm() ? fuses : 0));
     if (!common) return common.error();
-    return std::popcount(*common);
+    if (MaybeError error = (*common & fuses) != 0 ? agree_on_norm_blocks() : MaybeError{})
+      return *error;
+    return std::popcount(*common & ~fuses);
+  }
+
+  /// Only a program that calls all_reduce_rms_norm pays for its inboxes. They are made now, so that
+  /// the first call neither allocates nor waits for the other ranks' hosts.
+  [[nodiscard]] bool may_fuse_norm() const {
+    return KernelRegistry::has_norm() && context_.size() > 1 && context_.size() <= max_norm_ranks &&
+           maps_all_ranks() && may_map() && !wants_turns_;
+  }
+
+  /// The norm's own work on the rows wants more blocks than the links do.
+  MaybeError agree_on_norm_blocks() {
+    const int most =
+        std::min(context_.config().max_ctas.value_or(max_norm_blocks), max_norm_blocks);
+    const Result<std::uint64_t> common =
+        agreement_.agree(~std::uint64_t{0} >> (64 - std::min(fabric_.processors, most)));
+    if (!common) return common.error();
+    norm_blocks_ = std::popcount(*common);
+    return {};
   }
 
   MaybeError connect_peers() {
@@ -234,6 +256,7 @@ class DeviceSetup {
   /// Those of them that are in this process.
   int threads_on_gpu_ = 1;
   bool wants_turns_ = false;
+  int norm_blocks_ = 0;
 };
 
 }  // namespace ccl::inline v1::detail

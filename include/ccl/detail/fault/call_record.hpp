@@ -42,7 +42,8 @@ struct CallRecord {
     if (activity == Activity::joining) return "the communicator's constructor";
     std::string out = activity == Activity::device ? "device " : "";
     if (numbered) out += text("call {}, ", call.sequence);
-    out += is_transfer() && is_on_host() && call.is_probe() ? "probe" : describe(call);
+    const char* const sizeless = is_on_host() ? "probe" : "wait for a signal";
+    out += is_transfer() && call.is_probe() ? sizeless : describe(call);
     if (tag() != 0 || unexpected_source >= 0) out += text(" with tag {}", tag());
     if (takes_any_source()) {
       out += " from any rank";
