@@ -23,6 +23,19 @@ class CudaCcl final : public DeviceCcl {
 #endif
   }
 
+  void enqueue_norm([[maybe_unused]] const Call& call, [[maybe_unused]] const NormBuffers& norm,
+                    [[maybe_unused]] cudaStream_t stream) override {
+#if defined(BENCH_BFLOAT16)
+    using T = __nv_bfloat16;
+    const std::span<T> in = view_as<T>(call.in);
+    comm_.all_reduce_rms_norm(in, std::span{static_cast<T*>(norm.residual), in.size()},
+                              std::span{static_cast<const T*>(norm.weight), norm.length},
+                              view_as<T>(call.out), norm_epsilon, stream);
+#else
+    throw std::runtime_error{"+bf16 needs ccl-compare-cuda-bf16"};
+#endif
+  }
+
   void check() const override { comm_.check(); }
   [[nodiscard]] std::string describe() const override { return comm_.describe(); }
 

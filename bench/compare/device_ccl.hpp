@@ -11,6 +11,15 @@
 
 namespace bench {
 
+inline constexpr float norm_epsilon = 1e-5F;
+
+/// What all_reduce_rms_norm takes beside a call's buffers. The elements are bfloat16.
+struct NormBuffers {
+  void* residual;
+  const void* weight;
+  unsigned length;
+};
+
 /// A communicator of ccl. Only device_ccl.cu includes ccl's kernels, so a change to them recompiles
 /// no other file.
 class DeviceCcl {
@@ -18,6 +27,7 @@ class DeviceCcl {
   virtual ~DeviceCcl() = default;
   /// The elements are floats or bfloat16, and the op is the sum.
   virtual void enqueue(const Call& call, bool bfloat16, cudaStream_t stream) = 0;
+  virtual void enqueue_norm(const Call& call, const NormBuffers& norm, cudaStream_t stream) = 0;
   virtual void check() const = 0;
   [[nodiscard]] virtual std::string describe() const = 0;
 };

@@ -15,6 +15,7 @@
 #include "device_floors.cuh"
 #include "device_job.cuh"
 #include "gemm.cuh"
+#include "rms_norm.cuh"
 #include "task.hpp"
 
 namespace bench {
@@ -31,6 +32,8 @@ class DeviceComparison final : public Comparison {
     stream_ = make_stream();
     data_.emplace(stream_.get());
     if (std::ranges::any_of(plan().workloads, &Workload::gemm)) gemm_.emplace();
+    if (std::ranges::any_of(plan().workloads, &Workload::row_length))
+      norm_.emplace(plan().capacity(place_.ranks), *data_, stream_.get());
     // Streams get hardware queues in order of creation, so NCCL's come after all of ours.
     job_.barrier();
     add_libraries(std::nullopt);
@@ -71,6 +74,12 @@ class DeviceComparison final : public Comparison {
     RawSpan out;
     /// Each half is a buffer of the lead-in.
     RawSpan small;
+  };
+
+  /// The calls of a round. Those with a norm each add to its residual.
+  struct Repeats {
+    int calls;
+    unsigned row_length;
   };
 
   /// Enqueues one call or several.
@@ -138,6 +147,8 @@ class DeviceComparison final : public Comparison {
   void add_last_ccl(std::string_view name, std::optional<int> ctas) {
     const auto enqueue = [this, comm = ccl_comms_.back().get()](const Call& call,
                                                                 const Workload& workload) {
+      if (workload.row_length != 0)
+        return comm->enqueue_norm(call, norm_->buffers(workload.row_length), stream_.get());
       comm->enqueue(call, workload.bfloat16, stream_.get());
     };
     libraries_.push_back({name, ctas, buffers_, enqueue});
@@ -150,6 +161,7 @@ class DeviceComparison final : public Comparison {
     const Nccl::Handle& comm = nccl_comms_.emplace_back(job_.join_nccl(place_, ctas));
     const auto enqueue = [this, &nccl, &comm](const Call& call, const Workload& workload) {
       nccl.enqueue(comm, call, workload.bfloat16, stream_.get());
+      if (workload.row_length != 0) norm_->enqueue(call.out, workload.row_length);
     };
     if (plan().has("nccl")) libraries_.push_back({"nccl", ctas, buffers_, enqueue});
     if (plan().has("windows"))
@@ -201,8 +213,10 @@ class DeviceComparison final : public Comparison {
       const Batch lead_in = lead_in_of(leader, workload.graph);
       const Batch with_gemm = [this, call] { gemm_->beside(stream_.get(), call); };
       const Batch timed = repeat(workload.gemm ? with_gemm : call, calls, workload.graph);
+      const bool is_floor = name == "gemm" || name == "latency" || name == "copy";
+      const Repeats repeats{calls, is_floor ? 0 : workload.row_length};
       found.push_back({name, message, [=, this](std::uint32_t seed) {
-                         return time_round(name, message, task, lead_in, timed, seed) / calls;
+                         return time_round(name, message, task, lead_in, timed, repeats, seed);
                        }});
     };
     const auto task_in = [&](const Buffers& buffers) {
@@ -246,17 +260,22 @@ class DeviceComparison final : public Comparison {
 
   template <class T>
   double time_round(std::string_view library, const Message& message, const Task<T>& task,
-                    const Batch& lead_in, const Batch& timed, std::uint32_t seed) {
+                    const Batch& lead_in, const Batch& timed, Repeats repeats, std::uint32_t seed) {
     const int digits = std::is_same_v<T, float> ? 24 : 8;
     const Pattern pattern{.ranks = place_.ranks, .seed = seed, .digits = digits};
     task.reset(*data_, pattern);
+    const RawSpan out = std::as_writable_bytes(task.out);
+    if (repeats.row_length != 0) norm_->reset(out);
     double seconds = 0;
     with_all([&] {
       lead_in();
       seconds = timer_.seconds(stream_.get(), timed);
     });
-    require_correct(task.count_wrong(*data_, pattern), library, place_.rank, message.bytes);
-    return job_.largest(place_.rank, seconds);
+    const std::uint64_t wrong =
+        repeats.row_length != 0 ? norm_->count_wrong(out, repeats.row_length, pattern, repeats.calls)
+                                : task.count_wrong(*data_, pattern);
+    require_correct(wrong, library, place_.rank, message.bytes);
+    return job_.largest(place_.rank, seconds) / repeats.calls;
   }
 
   DeviceJob& job_;
@@ -269,6 +288,7 @@ class DeviceComparison final : public Comparison {
   StreamTimer timer_;
   std::optional<DeviceData> data_;
   std::optional<Gemm> gemm_;
+  std::optional<RmsNorm> norm_;
   std::list<Nccl::Handle> nccl_comms_;
   std::vector<Nccl::Handle> window_memory_;
   std::vector<Nccl::Handle> windows_;

@@ -28,6 +28,17 @@ Message parse_message(const std::string& text) {
   return message;
 }
 
+/// The norm kernel beside NCCL has a warp for each 256 elements, and takes only aligned rows.
+void check_rows(const Workload& workload) {
+  const unsigned length = workload.row_length;
+  if (length % 256 != 0 || length > max_row_length)
+    throw UsageError{"the rows of '" + workload.name + "' are not a multiple of 256, up to 8192"};
+  for (const Message& message : workload.messages) {
+    if (message.bytes % (std::size_t{2} * length) != 0 || message.offset != 0)
+      throw UsageError{"'" + workload.name + "' takes only whole rows, with no offset"};
+  }
+}
+
 /// `text` may end in sizes of its own, as in `all_reduce=1K/1M`.
 Workload parse_workload(const std::string& text, std::vector<std::string> sizes) {
   const std::size_t equals = text.find('=');
@@ -39,8 +50,8 @@ Workload parse_workload(const std::string& text, std::vector<std::string> sizes)
   if (found == collectives.end() || words.front().ends_with("_v")) throw unknown();
   Workload workload{name, *found};
   for (const std::string& word : std::span{words}.subspan(1)) {
-    int ctas = 0;
-    const char* unit = std::from_chars(word.data(), word.data() + word.size(), ctas).ptr;
+    int number = 0;
+    const char* unit = std::from_chars(word.data(), word.data() + word.size(), number).ptr;
     if (word == "graph") {
       workload.graph = true;
     } else if (word == "gemm") {
@@ -49,13 +60,17 @@ Workload parse_workload(const std::string& text, std::vector<std::string> sizes)
       workload.bfloat16 = true;
     } else if (word == "async" && name == "sendrecv+async") {
       workload.async = true;
-    } else if (ctas > 0 && unit == std::string_view{"blocks"}) {
-      workload.ctas = ctas;
+    } else if (number > 0 && unit == std::string_view{"blocks"}) {
+      workload.ctas = number;
+    } else if (number > 0 && unit == std::string_view{"norm"} && workload.bfloat16 &&
+               found->kind == Kind::all_reduce) {
+      workload.row_length = static_cast<unsigned>(number);
     } else {
       throw unknown();
     }
   }
   for (const std::string& size : sizes) workload.messages.push_back(parse_message(size));
+  if (workload.row_length != 0) check_rows(workload);
   return workload;
 }
 
@@ -71,7 +86,7 @@ std::optional<Plan> parse_plan(CLI::App& app, Arguments arguments,
   auto timeout = plan.timeout.count();
   app.description("ccl-compare runs this program.")->require_option();
   app.add_option("--workloads", workloads,
-                 "COLLECTIVE[+graph][+bf16][+gemm][+Nblocks][=SIZE/SIZE...] or sendrecv+async,...")
+                 "COLLECTIVE[+graph][+bf16[+Nnorm]][+gemm][+Nblocks][=SIZE/SIZE...] or sendrecv+async,...")
       ->delimiter(',');
   app.add_option("--sizes", sizes, "BYTES[@OFFSET],...")->delimiter(',');
   app.add_option("--libraries", plan.libraries, "the libraries that take turns")

@@ -25,6 +25,8 @@ struct Message {
   std::size_t offset = 0;
 };
 
+inline constexpr unsigned max_row_length = 8192;
+
 /// A collective and the way it is called, spelled as in `all_reduce+graph+bf16`.
 struct Workload {
   std::string name;
@@ -38,6 +40,8 @@ struct Workload {
   bool gemm = false;
   /// The blocks of a rank, spelled as in `+4blocks`. The libraries make communicators for them.
   std::optional<int> ctas{};
+  /// If it is not 0, a residual and RMSNorm follow, on rows of this length: `+bf16+4096norm`.
+  unsigned row_length = 0;
 };
 
 struct Plan {

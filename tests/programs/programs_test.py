@@ -98,6 +98,10 @@ class Examples(ProgramCase):
         output = self.output_of([*self.mpirun(2), self.with_gpu("examples/cuda_all_reduce")])
         self.assertEqual(output.count("of 2: sum 3, correct"), 2, output)
 
+    def test_a_collective_in_a_kernel_of_its_own(self) -> None:
+        output = self.output_of_job([self.with_gpu("examples/custom_collective")], 3)
+        self.assertEqual(output.count("of 3: sum 6, correct"), 3, output)
+
 
 class Solver(ProgramCase):
     def test_it_finds_the_known_solution_as_quickly_on_any_ranks(self) -> None:

@@ -16,6 +16,8 @@ def size_label(size: int) -> str:
 
 
 def workload_label(workload: str) -> str:
+    if norm := re.search(r"\+(\d+)norm", workload):
+        return f"rows of {norm[1]}"
     blocks = re.search(r"\+(\d+)blocks", workload)
     collective = workload.partition("+")[0]
     if not blocks:

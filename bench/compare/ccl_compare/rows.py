@@ -165,6 +165,14 @@ PROCESS_ROWS = (
         sizes=(16 * MIB, 64 * MIB, 256 * MIB),
     ),
     Row(
+        "processes-norm",
+        "GPU processes, all_reduce_rms_norm in graphs, against NCCL and a norm kernel",
+        replace(PROCESSES, program="cuda-bf16", floors=(), max_calls=50),
+        (Goal(2.5),),
+        tuple(f"all_reduce+graph+bf16+{length}norm" for length in (4096, 8192)),
+        sizes=(16 * KIB, 64 * KIB, 512 * KIB, 2 * MIB),
+    ),
+    Row(
         "processes-shm",
         "GPU processes without peer access, over shared memory, against NCCL",
         replace(THROUGH_HOST, environment=NO_P2P, nccl_transport="SHM"),
