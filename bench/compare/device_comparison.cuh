@@ -272,8 +272,9 @@ class DeviceComparison final : public Comparison {
       seconds = timer_.seconds(stream_.get(), timed);
     });
     const std::uint64_t wrong =
-        repeats.row_length != 0 ? norm_->count_wrong(out, repeats.row_length, pattern, repeats.calls)
-                                : task.count_wrong(*data_, pattern);
+        repeats.row_length != 0
+            ? norm_->count_wrong(out, repeats.row_length, pattern, repeats.calls)
+            : task.count_wrong(*data_, pattern);
     require_correct(wrong, library, place_.rank, message.bytes);
     return job_.largest(place_.rank, seconds) / repeats.calls;
   }

@@ -85,8 +85,9 @@ std::optional<Plan> parse_plan(CLI::App& app, Arguments arguments,
   std::vector<std::string> sizes;
   auto timeout = plan.timeout.count();
   app.description("ccl-compare runs this program.")->require_option();
-  app.add_option("--workloads", workloads,
-                 "COLLECTIVE[+graph][+bf16[+Nnorm]][+gemm][+Nblocks][=SIZE/SIZE...] or sendrecv+async,...")
+  app.add_option(
+         "--workloads", workloads,
+         "COLLECTIVE[+graph][+bf16[+Nnorm]][+gemm][+Nblocks][=SIZE/SIZE...] or sendrecv+async,...")
       ->delimiter(',');
   app.add_option("--sizes", sizes, "BYTES[@OFFSET],...")->delimiter(',');
   app.add_option("--libraries", plan.libraries, "the libraries that take turns")

@@ -111,6 +111,16 @@ HOST_MISUSES = [
         NO_DEVICE,
     ),
     Misuse(
+        "comm.all_reduce_rms_norm(vec<float>, vec<float>, vec<float>, vec<float>, 1, stream)",
+        "comm.all_reduce(vec<float>, ccl::sum)",
+        NO_DEVICE,
+    ),
+    Misuse(
+        "(void)comm.register_window(vec<int>)",
+        "(void)comm.register_buffer(vec<int>)",
+        "ccl: a window needs a stack with CudaP2p",
+    ),
+    Misuse(
         "comm.scan(vec<int>, ccl::avg)",
         "comm.scan(vec<int>, ccl::sum)",
         "ccl: a scan cannot take avg",
