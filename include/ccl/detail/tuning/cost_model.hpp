@@ -317,16 +317,19 @@ class CostModel {
         (small ? 0 : (zero_copy ? 1 : cost.steps)) * protocol.step +
         cost.messages * (uses_network() ? protocol.network_message : protocol.message);
     if (!costs_.on_device) round_time *= channels;
-    // In the Simple protocol, the rounds of one pass wait together.
-    const auto together = static_cast<std::uint64_t>(
-        costs_.on_device && !choice.ll ? info_of(choice.algorithm).rounds_per_pass : 1);
-    const std::uint64_t stalls = cost.lockstep ? (rounds - 1) / together * latency : 0;
 
     const std::uint64_t moved = (zero_copy ? cost.sent / 2 : cost.sent) + cost.copied / 2;
     // A call leaves channels idle only while the work of each is too little to count.
     const auto workers = static_cast<Bandwidth>(max(max_device_channels(choice.algorithm), 1));
     const Bandwidth each = zero_copy ? zero_copy_bandwidth : protocol.channel_bandwidth;
     const std::uint64_t copy_time = time_for(moved, each * (costs_.on_device ? workers : 1));
+    // In the Simple protocol, a block works on the other rounds of a pass while one waits. Costs
+    // that were fitted to zero copy are too low for a ring already.
+    const auto together = static_cast<std::uint64_t>(
+        costs_.on_device && !choice.ll ? info_of(choice.algorithm).rounds_per_pass : 1);
+    const std::uint64_t other_rounds = (together - 1) * (copy_time / rounds + round_time);
+    const std::uint64_t hidden = costs_.zero_copy ? 0 : min(latency, other_rounds);
+    const std::uint64_t stalls = cost.lockstep ? (rounds - 1) / together * (latency - hidden) : 0;
     // The bandwidth of the rings already allows for the links within the nodes.
     const bool is_ring = info_of(choice.algorithm).links == Links::rings;
     std::uint64_t link_time =
