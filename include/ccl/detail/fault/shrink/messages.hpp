@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../../util/lists.hpp"
 #include "../call_record.hpp"
 
 // The survivors of a failure agree on a new communicator by Paxos. The proposed value is a

@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "../../membership/membership.hpp"
 #include "../descriptor_passing.hpp"
 
 namespace ccl::inline v1::detail {
