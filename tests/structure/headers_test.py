@@ -1,5 +1,6 @@
 """Every header compiles with nothing before it but what it includes itself."""
 
+import os
 import tempfile
 import unittest
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,8 @@ WITH_PACKAGE = {
     "ompi-c": {"bootstrap/mpi.hpp"},
 }
 HOST_ONLY = set(HEADERS).difference(DEVICE_CODE, WITH_TOOLKIT, *WITH_PACKAGE.values())
+PRIVATE = {name for name in HEADERS if name.startswith(("detail/", "impl/", "kernels/"))}
+slow = unittest.skipIf("DEV_QUICK" in os.environ, "the private headers take minutes, one by one")
 
 # Most headers include one of these, so each is precompiled once. The largest comes first.
 BASES = (
@@ -59,8 +62,7 @@ def chains(headers: set[str]) -> list[list[str]]:
     below = {header: reachable_from(header, HEADERS) for header in headers}
     found: list[list[str]] = []
     for header in sorted(headers, key=lambda name: (-len(below[name]), name)):
-        private = header.startswith(("detail/", "impl/", "kernels/"))
-        fitting = [chain for chain in found if private and header in below[chain[0]]]
+        fitting = [chain for chain in found if header in PRIVATE & below[chain[0]]]
         if fitting:
             min(fitting, key=lambda chain: len(below[chain[0]])).insert(0, header)
         else:
@@ -106,8 +108,12 @@ class Headers(unittest.TestCase):
             for index, header in enumerate(chain):
                 self.assertLessEqual(set(chain[:index]), reachable_from(header, HEADERS))
 
-    def test_host_headers(self) -> None:
-        self.assert_each_compiles_after_its_base(HOST_ONLY, [])
+    def test_public_host_headers(self) -> None:
+        self.assert_each_compiles_after_its_base(HOST_ONLY - PRIVATE, [])
+
+    @slow
+    def test_private_host_headers(self) -> None:
+        self.assert_each_compiles_after_its_base(HOST_ONLY & PRIVATE, [])
 
     def assert_compiles_with(self, package: str) -> None:
         flags = run(["pkg-config", "--cflags", package], 60)
@@ -122,6 +128,7 @@ class Headers(unittest.TestCase):
     def test_mpi_header(self) -> None:
         self.assert_compiles_with("ompi-c")
 
+    @slow
     @unittest.skipUnless(NVCC, "no CUDA toolkit")
     def test_host_headers_that_call_cuda(self) -> None:
         flags = ["-idirafter", f"{CUDA_ROOT}/include"]
