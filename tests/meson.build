@@ -7,6 +7,7 @@ host_tests = [
   'failure_test.cpp',
   'from_environment_test.cpp',
   'group_test.cpp',
+  'grow_test.cpp',
   'host_threads_test.cpp',
   'joining_test.cpp',
   'launcher_test.cpp',
@@ -87,6 +88,7 @@ sanitized_fault_tests = [
 other_fault_tests = [
   'faults/check_test.py',
   'faults/firewall_test.py',
+  'faults/grow_test.py',
   'faults/launch_test.py',
   'faults/limits_test.py',
   'faults/process_test.py',

@@ -84,6 +84,19 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
     return wrap(Any::from_environment(config, detail::transport_factory<T>(), where));
   }
 
+  /// Joins the running job that `id` is from, and returns when its members have let this rank in
+  /// with `grow`. It fails if they have other settings, if the member that made the ID leaves, or
+  /// after `CCL_TIMEOUT`. A CUDA stack binds the current device.
+  static Communicator join(const UniqueId& id, const Config& config = {},
+                           Where where = Where::current()) {
+    return wrap(Any::join_running(&id, config, detail::transport_factory<T>(), where));
+  }
+
+  /// The same for the job at `CCL_COMM_ID`, whichever of its ranks are left.
+  static Communicator join(const Config& config = {}, Where where = Where::current()) {
+    return wrap(Any::join_running(nullptr, config, detail::transport_factory<T>(), where));
+  }
+
   /// Returns a rank for each of the devices, for one thread to drive inside `ccl::group`.
   static std::vector<Communicator> create_all(const std::vector<int>& devices,
                                               const Config& config = {},
@@ -447,6 +460,20 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
                                     Where where = Where::current()) {
     return wrap(any_.shrink(excluded, where));
   }
+
+  /// Returns an ID with which any number of newcomers can `join`. It passes on to the results of
+  /// `shrink` and `grow`, and is good for as long as this rank holds the latest of them.
+  [[nodiscard]] UniqueId invite(Where where = Where::current()) { return any_.invite(where); }
+
+  /// Collective. Returns how many newcomers wait in `join`, the same on every rank. From the first
+  /// call on, a job with `CCL_COMM_ID` takes newcomers there. It cannot be called inside a group.
+  [[nodiscard]] int waiting(Where where = Where::current()) { return any_.waiting(where); }
+
+  /// Collective. Returns a communicator of these ranks, with their numbers, followed by the
+  /// newcomers that wait. One that dies or cannot join is left out, so the size may stay the same.
+  /// If it throws, this communicator has failed and can be shrunk. Inside a group, the result is
+  /// empty until the group ends.
+  [[nodiscard]] Communicator grow(Where where = Where::current()) { return wrap(any_.grow(where)); }
 
   /// Collective. Lets ranks in other processes reach a device buffer directly, which saves large
   /// calls a copy, or lets RDMA send straight from a host buffer. The buffer must outlive the

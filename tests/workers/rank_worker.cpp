@@ -4,6 +4,7 @@
 // RANKS  launched                       one rank, from the environment
 //        local:SIZE                     run_local
 //        threads:FIRST:COUNT:SIZE[:ID]  some ranks of a job; without an ID it makes and prints one
+//        newcomer:NUMBER[:ID]           joins a running job, and signs its lines with the number
 // STEP   NAME[:NUMBER][@RANK]           see `Script`; with a rank, only that one takes the step
 //
 // Each rank ends by printing "rank R: done", or its error, which makes the exit status 1.
@@ -51,6 +52,10 @@ void run(const Words& ranks, const Words& steps) {
   };
   if (ranks.at(0) == "threads") return run_threads<Transport>(ranks, steps);
   if (ranks[0] == "local") return ccl::run_local<Transport>(std::stoi(ranks.at(1)), perform);
+  if (ranks[0] == "newcomer") {
+    Comm comm = ranks.size() > 2 ? Comm::join(ccl::UniqueId::parse(ranks[2])) : Comm::join();
+    return Script<Transport>{comm, std::stoi(ranks.at(1))}.run(steps);
+  }
   Comm comm = Comm::from_environment();
   perform(comm);
 }

@@ -37,6 +37,7 @@ class Script {
 
  public:
   explicit Script(Comm& comm) : Script{comm, comm.rank()} {}
+  Script(Comm& comm, int rank) : comm_{comm}, rank_{rank} {}
 
   void run(const Words& steps) {
     for (auto step = steps.begin(); step != steps.end(); ++step) {
@@ -53,8 +54,6 @@ class Script {
 
  private:
   static constexpr std::size_t transfer_count = 100'003;
-
-  Script(Comm& comm, int rank) : comm_{comm}, rank_{rank} {}
 
   /// False if the rank is to return.
   bool take(const std::string& step) {
@@ -106,6 +105,14 @@ class Script {
       std::string list;
       for (const int member : members) list += text(" {}", member);
       say(rank_, text("shrunk to{}.", list));
+    } else if (name == "invite") {
+      say(rank_, text("id {} made", comm_.invite().to_string()));
+    } else if (name == "grow_to") {
+      while (comm_.size() < number) {
+        wait_until([this] { return comm_.waiting() > 0; }, "newcomers");
+        comm_ = comm_.grow();
+      }
+      say(rank_, text("grown to rank {} of {}", comm_.rank(), comm_.size()));
     } else if (name == "shrink_and_drop") {
       Comm rest = comm_.shrink();
       check_sum(rest, 1);

@@ -1,6 +1,8 @@
 #pragma once
 
+#include "../detail/comm/grow.hpp"
 #include "../detail/comm/launched_job.hpp"
+#include "../detail/comm/newcomer.hpp"
 #include "../detail/comm/shrink.hpp"
 #include "../detail/comm/split.hpp"
 #include "../detail/comm/submit_norm.hpp"
@@ -52,6 +54,14 @@ CCL_IMPL AnyCommunicator AnyCommunicator::from_environment(const Config& config,
                                                            TransportFactory transport,
                                                            const Where& where) {
   return adopt(join_launched_job(config, transport, where), where);
+}
+
+CCL_IMPL AnyCommunicator AnyCommunicator::join_running(const UniqueId* id, const Config& config,
+                                                       TransportFactory transport,
+                                                       const Where& where) {
+  if (id == nullptr) return adopt(Newcomer::run(nullptr, config, transport), where);
+  const Result<RootContact> contact = contact_of(*id);
+  return adopt(Newcomer::run(&contact, config, transport), where);
 }
 
 CCL_IMPL std::vector<AnyCommunicator> AnyCommunicator::create_all(const std::vector<int>& devices,
@@ -168,13 +178,13 @@ CCL_IMPL bool AnyCommunicator::can_return_value(const Where& where) const {
 }
 
 /// Makes a communicator on the parent's device, in the slot that its user already holds.
-inline MaybeError make_child(CoreSlot& slot, Core& parent,
-                             const Function<Result<CoreSlot>()>& make) {
+inline MaybeError make_child(CoreSlot& slot, Core& parent, const Function<Result<CoreSlot>()>& make,
+                             bool same_job = true) {
   const auto fill = [&]() -> MaybeError {
     Result<CoreSlot> child = make();
     if (!child) return child.error();
     slot = std::move(*child);
-    if (slot) slot->unchecked->relate_to(*parent.unchecked);
+    if (slot && same_job) slot->unchecked->relate_to(*parent.unchecked);
     return {};
   };
   return parent.device ? parent.factory.device_backend->on_device(parent.device->device(), fill)
@@ -200,6 +210,47 @@ CCL_IMPL AnyCommunicator AnyCommunicator::shrink(const std::vector<int>& exclude
     return error;
   };
   submit_task(handle, "shrink", where, task, true);
+  return {slot};
+}
+
+CCL_IMPL UniqueId AnyCommunicator::invite(const Where& where) const {
+  CallGuard guard;
+  MaybeError error = enter(handle, guard, "invite", where);
+  if (!error) error = start_newcomer_queue(*core());
+  const Result<RootContact> contact =
+      error ? *error : core()->admission.queue->invite(core()->membership.config);
+  return id_or_raise(contact ? contact : located(contact.error(), where));
+}
+
+CCL_IMPL int AnyCommunicator::waiting(const Where& where) const {
+  int count = 0;
+  if (!can_return_value(where)) return count;
+  // If the communicator cannot be entered, the call below says why.
+  if (CallGuard guard; !enter(handle, guard, "waiting", where)) count = own_newcomers(*core());
+  Arguments given{.collective = Collective::all_reduce,
+                  .input = {&count, 1},
+                  .output = {&count, 1},
+                  .element = ElementKind::growth,
+                  .element_size = sizeof count,
+                  .op = OpCode::sum,
+                  .where = where};
+  // The general loop would be instantiated in every program.
+  const Reducer add{[](const void*, const ReduceTask& task) {
+    if (task.bytes == 0) return;
+    int total = 0;
+    for (const Operand& operand : task.operands) total += load_unaligned<int>(operand.data);
+    std::memcpy(task.result, &total, sizeof total);
+  }};
+  run(given, AnyReduction{}, add);
+  return count;
+}
+
+CCL_IMPL AnyCommunicator AnyCommunicator::grow(const Where& where) const {
+  const auto slot = std::make_shared<CoreSlot>();
+  const auto task = [slot](Core& parent) {
+    return make_child(*slot, parent, [&] { return Grow::run(parent); }, false);
+  };
+  submit_task(handle, "grow", where, task);
   return {slot};
 }
 

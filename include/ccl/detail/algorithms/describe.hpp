@@ -31,6 +31,7 @@ inline std::string element_name(const Signature& call) {
       return "float8_e4m3";
     case ElementKind::float8_e5m2:
       return "float8_e5m2";
+    case ElementKind::growth:
     case ElementKind::other:
       break;
   }
@@ -48,6 +49,8 @@ inline std::string describe(const Signature& call) {
     return text("all_reduce_rms_norm({} x {} x {}, epsilon {})", shape.rows, shape.length,
                 element_name(call), same_bits<float>(shape.epsilon_bits));
   }
+  if (call.element == ElementKind::growth)
+    return call.collective == Collective::all_reduce ? "waiting()" : "grow()";
   std::string out = text("{}({} x {}", name_of(call.collective), call.count, element_name(call));
   if (call.op != OpCode::none) out += text(", {}", name_of(call.op, ops));
   if (call.root >= 0) out += text(", root {}", call.root);

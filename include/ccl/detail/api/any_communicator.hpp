@@ -31,6 +31,9 @@ struct AnyCommunicator {
                               TransportFactory transport, const Where& where);
   static AnyCommunicator from_environment(const Config& config, TransportFactory transport,
                                           const Where& where);
+  /// `id` is null for the job at CCL_COMM_ID.
+  static AnyCommunicator join_running(const UniqueId* id, const Config& config,
+                                      TransportFactory transport, const Where& where);
   static std::vector<AnyCommunicator> create_all(const std::vector<int>& devices,
                                                  const Config& config, TransportFactory transport,
                                                  const Where& where);
@@ -58,6 +61,9 @@ struct AnyCommunicator {
 
   [[nodiscard]] AnyCommunicator split(int color, int key, const Where& where) const;
   [[nodiscard]] AnyCommunicator shrink(const std::vector<int>& excluded, const Where& where) const;
+  [[nodiscard]] UniqueId invite(const Where& where) const;
+  [[nodiscard]] int waiting(const Where& where) const;
+  [[nodiscard]] AnyCommunicator grow(const Where& where) const;
   [[nodiscard]] Registration register_buffer(Buffer buffer, std::size_t element_size,
                                              const Where& where) const;
   /// The buffer is the input of `given`.

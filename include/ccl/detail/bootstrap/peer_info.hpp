@@ -8,7 +8,7 @@
 namespace ccl::inline v1::detail {
 
 /// Rises with any change to what ranks send each other, from the PeerInfo on.
-inline constexpr std::uint32_t protocol_version = 5;
+inline constexpr std::uint32_t protocol_version = 6;
 
 /// The addresses at which a rank listens.
 struct Endpoints {
@@ -63,18 +63,22 @@ inline Bytes encode_peer_info(const Error& cause) {
   return rank_error(Errc::system, rank, "the bootstrap damaged what rank {} sent", rank);
 }
 
+/// Returns the first lines in which two texts differ, or two equal lines if there are none.
+[[gnu::cold]] inline std::array<std::string_view, 2> first_difference(std::string_view one,
+                                                                      std::string_view other) {
+  std::array<std::string_view, 2> lines;
+  while (lines[0] == lines[1] && !(one.empty() && other.empty()))
+    lines = {take_until(one, '\n'), take_until(other, '\n')};
+  return lines;
+}
+
 /// Names the first setting on which a rank differs from rank 0, so all ranks give the same error.
 [[gnu::cold]] inline MaybeError compare_shared_settings(const std::vector<PeerInfo>& peer_infos) {
   for (int rank = 1; rank < count_of(peer_infos); ++rank) {
-    std::string_view expected = peer_infos[0].shared_settings;
-    std::string_view actual = item(peer_infos, rank).shared_settings;
+    const std::string_view expected = peer_infos[0].shared_settings;
+    const std::string_view actual = item(peer_infos, rank).shared_settings;
     if (expected == actual) continue;
-    std::string_view expected_line;
-    std::string_view actual_line;
-    while (expected_line == actual_line && !(expected.empty() && actual.empty())) {
-      expected_line = take_until(expected, '\n');
-      actual_line = take_until(actual, '\n');
-    }
+    const auto [expected_line, actual_line] = first_difference(expected, actual);
     return rank_error(Errc::mismatch, rank, "ranks disagree: rank 0 has {}, but rank {} has {}",
                       expected_line, rank, actual_line);
   }

@@ -183,11 +183,7 @@ class Rendezvous {
       if (!user) return fail(user.error());
       if (*user == PeerUser::other) {
         if (route == guess_) return;
-        return fail_to_reach(rank_error(
-            Errc::mismatch, -1,
-            "the listener at {} belongs to another user of this host; pick another port, or give "
-            "the ranks of both users the same CCL_SECRET",
-            route.to_string()));
+        return fail_to_reach(other_user_error(route));
       }
     }
     attempt.outcome = text("{} accepted the connection, but did not reply", route.to_string());

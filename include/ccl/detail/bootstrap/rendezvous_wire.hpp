@@ -87,6 +87,13 @@ inline Key mask_token(const Key& token, const Key& own_token, const Key& nonce) 
   return in.ok();
 }
 
+[[gnu::cold]] inline Error other_user_error(const SocketAddress& route) {
+  return {Errc::mismatch,
+          text("the listener at {} belongs to another user of this host; pick another port, or "
+               "give the ranks of both users the same CCL_SECRET",
+               route.to_string())};
+}
+
 [[gnu::cold]] inline Error used_up_error() {
   return invalid_argument("the ID is used up: each communicator needs a new one");
 }

@@ -47,6 +47,9 @@ struct RootOptions {
   /// If this is set, the root calls it once it has run for `remote_delay`, and listens there too.
   Function<RemoteAccess()> remote_access{};
   std::chrono::milliseconds remote_delay{};
+  /// If this is set, it may take the sockets that have a topic, and the root runs until it is
+  /// destroyed.
+  Function<void(Descriptor&, std::uint64_t topic)> on_topic{};
 };
 
 /// The server that collects each rank's offer and sends every rank the table, like NCCL's bootstrap
@@ -74,7 +77,7 @@ class Root {
     root.loop_->run();
   }
 
-  [[gnu::cold]] Root(std::unique_ptr<EventLoop> loop, Listener&& listener, const Key& token,
+  [[gnu::cold]] Root(std::shared_ptr<EventLoop> loop, Listener&& listener, const Key& token,
                      const RootOptions& options)
       : loop_{std::move(loop)}, token_{token}, options_{options} {
     accept_at(std::move(listener), token_);
@@ -129,23 +132,30 @@ class Root {
     for (Session& session : sessions_) session.addresses = addresses_;
     acceptors_.emplace_back(
         *loop_, std::move(listener), token,
-        [this, &token](Descriptor& socket, SocketHeader) { on_accepted(socket, token); },
+        [this, &token](Descriptor& socket, SocketHeader header) {
+          on_accepted(socket, token, header.topic);
+        },
         [this](const Error& cause) { on_exhausted(cause); });
   }
 
-  [[gnu::cold]] void on_accepted(Descriptor& socket, const Key& token) {
+  [[gnu::cold]] void on_accepted(Descriptor& socket, const Key& token, std::uint64_t topic) {
     if (clients_.size() >= options_.max_connections + extra_connections) {
       return hang_up(socket.get());
     }
     const Result<PeerUser> user =
         options_.same_user_only ? peer_user(socket.get()) : PeerUser::unknown;
+    const bool other_user = user && (*user == PeerUser::other || *user == PeerUser::closed);
+    if (topic != 0) {
+      if (options_.on_topic && user && !other_user) options_.on_topic(socket, topic);
+      return;
+    }
     if (!user) on_exhausted(user.error());
     if (!user && !fatal_error_) return hang_up(socket.get());
     const auto client = clients_.emplace(clients_.end());
     ++count(Stage::connected);
     client->has_remote_token = &token == &remote_token_;
     // Another user stays connected until its request, so that it can find out whose root this is.
-    client->other_user = user && (*user == PeerUser::other || *user == PeerUser::closed);
+    client->other_user = other_user;
     client->connection.emplace(
         *loop_, std::move(socket), max_rendezvous_frame,
         [this, client](ByteView frame) { on_request(client, frame); },
@@ -329,13 +339,14 @@ class Root {
 
   /// A client that is still connecting retries, and finds the next root or none.
   [[gnu::cold]] void stop() {
+    if (options_.on_topic) return;
     remote_timer_ = {};
     acceptors_.clear();
     clients_.clear();
     loop_->stop();
   }
 
-  std::unique_ptr<EventLoop> loop_;
+  std::shared_ptr<EventLoop> loop_;
   Key token_;
   Key remote_token_{};
   RootOptions options_;

@@ -40,6 +40,8 @@ struct RootBootstrap {
                                                            const MaybeError& withdrawal,
                                                            const Config& config) const {
     if (!root) return root.error();
+    if (root->kind == RootKind::invitation)
+      return invalid_argument("the ID is from invite(), so pass it to Communicator::join");
     if (size() < 1 || size() > max_rendezvous_ranks)
       return invalid_argument("the size is {}; it must be from 1 to {}", size(),
                               max_rendezvous_ranks);

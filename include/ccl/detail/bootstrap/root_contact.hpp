@@ -10,7 +10,8 @@ namespace ccl::inline v1::detail {
 enum class RootKind : std::uint8_t {
   generated = 1,  ///< The root was started with the ID, and serves one job once.
   fixed,          ///< A rank starts the root at the address whenever the ranks join.
-  published       ///< Like `fixed`, but rank 0 has picked the address among its own.
+  published,      ///< Like `fixed`, but rank 0 has picked the address among its own.
+  invitation      ///< There is no root, but a member of a running job that takes newcomers.
 };
 
 /// The contents of a UniqueId: the root's address, and the token that authenticates ranks to it.
@@ -39,7 +40,9 @@ struct RootContact {
   /// times.
   bool shares_port = false;
 
-  [[nodiscard]] bool fixed() const { return kind != RootKind::generated; }
+  [[nodiscard]] bool fixed() const {
+    return kind == RootKind::fixed || kind == RootKind::published;
+  }
 
   /// Returns whether the address is for this host only, and no launcher speaks of other hosts.
   [[nodiscard]] bool is_local() const {
@@ -85,7 +88,7 @@ struct RootContact {
       contact.other_addresses.push_back(host.with_port(contact.address.port()));
     }
     if (!in.ok() || contact.address.empty() || contact.kind < RootKind::generated ||
-        contact.kind > RootKind::published) {
+        contact.kind > RootKind::invitation) {
       return invalid_argument("the ID is corrupted: it names no root");
     }
     return contact;

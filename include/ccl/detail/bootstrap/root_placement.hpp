@@ -69,15 +69,20 @@ class RootPlacement {
   /// Starts a root in the process of `rank` that ends if no rank comes within `idle_timeout`.
   [[nodiscard, gnu::cold]] MaybeError start(Listener&& listener, int rank, FirstRank first,
                                             std::chrono::milliseconds idle_timeout) const {
-    RootOptions options{.reusable = true,
-                        .idle_timeout = idle_timeout,
-                        .same_user_only = root_.guessable,
-                        .rank = rank,
-                        .first = first,
-                        .address_hash = root_.address_hash(),
-                        .more_addresses = Routes(addresses_.begin() + 1, addresses_.end())};
-    if (root_.is_local() && root_.hosts == Hosts::unknown) admit_other_hosts_later(options);
-    return Root::start(std::move(listener), root_.token, options);
+    RootOptions own = options(rank, first, idle_timeout);
+    if (root_.is_local() && root_.hosts == Hosts::unknown) admit_other_hosts_later(own);
+    return Root::start(std::move(listener), root_.token, own);
+  }
+
+  [[nodiscard, gnu::cold]] RootOptions options(int rank, FirstRank first,
+                                               std::chrono::milliseconds idle_timeout) const {
+    return {.reusable = true,
+            .idle_timeout = idle_timeout,
+            .same_user_only = root_.guessable,
+            .rank = rank,
+            .first = first,
+            .address_hash = root_.address_hash(),
+            .more_addresses = Routes(addresses_.begin() + 1, addresses_.end())};
   }
 
   /// Rank 0 may not be on the host that the address names, so that host's ranks offer a root too.

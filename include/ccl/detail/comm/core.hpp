@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../api/any_communicator.hpp"
 #include "../transport/shm/thread_link.hpp"
 #include "../util/profiler_range.hpp"
 #include "call_checker.hpp"
@@ -24,6 +25,16 @@ struct DeviceBackend {
 struct ControlSockets {
   MaybeError (*listen)(Membership&);
   std::unique_ptr<ControlChannel> (*make_control_channel)(Membership&);
+};
+
+class NewcomerQueue;
+
+/// How newcomers reach a rank. A shrink or a grow passes it on to the new communicator.
+struct Admission {
+  /// A shared_ptr erases the destructor, so a program that never grows has none of that code.
+  std::shared_ptr<NewcomerQueue> queue{};
+  /// The address in CCL_COMM_ID is for the whole job, and so not for a split.
+  bool may_use_comm_id = false;
 };
 
 [[gnu::cold]] inline Error forked_error() {
@@ -271,7 +282,12 @@ struct Core final : HostNetwork {
   std::optional<Config> child_config;
   /// Communicators with the same settings share it.
   std::shared_ptr<RouteCache> route_cache;
+  /// Counts the splits, and the attempts to grow.
   std::uint64_t splits = 0;
+  Admission admission;
+  bool serves_comm_id = false;
+  /// The result of a grow that is not decided yet. If this communicator fails, its shrink decides.
+  CoreSlot grown;
   TransportContext context{membership};
   std::size_t largest_host_element = HostEngine::largest_element(membership.config);
   TransportFactory factory;

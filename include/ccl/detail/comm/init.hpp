@@ -110,6 +110,7 @@ class Init {
     membership.root = options_.root;
     membership.agreement.check_cancelled = options_.check_cancelled;
     core_->sockets = bootstrap_.sockets;
+    core_->admission.may_use_comm_id = options_.parent == nullptr;
     core_->route_cache = inherits ? options_.split_of->route_cache : std::make_shared<RouteCache>();
     if (!membership.in_process) {
       if (MaybeError error = bootstrap_.sockets->listen(membership)) return error;

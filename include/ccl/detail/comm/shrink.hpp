@@ -20,9 +20,18 @@ class Shrink {
 
     RelatedComms& related_comms = parent.membership.related_comms;
     related_comms.begin_shrink(excluded);
+    // A rank that is left out must not keep newcomers from the others.
+    Admission admission = std::exchange(parent.admission, {});
+    const Core* const grown = parent.grown.get();
     Result<CoreSlot> child = run_rounds(parent);
-    related_comms.end_shrink(child ? &(*child)->control() : nullptr);
-    if (!child) return parent.control().attribution().locate(child.error());
+    if (!child) {
+      related_comms.end_shrink(nullptr);
+      return parent.control().attribution().locate(child.error());
+    }
+    (*child)->admission = std::move(admission);
+    // A grown communicator has all the parent's ranks, and has failed with it.
+    related_comms.end_shrink(child->get() == grown ? &parent.control() : &(*child)->control());
+    if (child->get() == grown) return run(**child, excluded);
     (*child)->membership.related_comms.activate();
     return child;
   }
@@ -31,6 +40,7 @@ class Shrink {
   static Result<CoreSlot> run_rounds(Core& parent) {
     Recovery& recovery = parent.membership.recovery;
     std::vector<std::pair<std::uint64_t, CoreSlot>> joined;
+    if (parent.grown) joined.emplace_back(grow_ballot, std::move(parent.grown));
     for (std::uint64_t ballot = 0;;) {
       const Result<Proposal> proposal = recovery.next_update(ballot);
       if (!proposal) return proposal.error();
@@ -44,6 +54,9 @@ class Shrink {
       for (auto& [made_in, child] : joined) {
         if (made_in == ballot) return inherit(std::move(child), parent, *proposal);
       }
+      if (ballot == grow_ballot)
+        return Error{Errc::mismatch,
+                     "shrink: the others shrink the communicator that grow() returned"};
       return Error{
           Errc::timeout,
           text("shrink: the other ranks went on without rank {}, which did not take part in time",

@@ -62,6 +62,9 @@ class Diagnosis {
   /// connections. Any thread may call it. Relaxed: no other data depends on it.
   [[nodiscard]] bool is_alone() const { return is_alone_.load(std::memory_order_relaxed); }
 
+  /// Call it on the control thread.
+  [[nodiscard]] std::chrono::milliseconds timeout() const { return timeout_; }
+
   /// Replaces the timeout, for the waits in progress too. Any thread may call it.
   [[gnu::cold]] void set_timeout(std::chrono::milliseconds timeout) {
     control_.loop().post([this, timeout]() noexcept { timeout_ = timeout; });

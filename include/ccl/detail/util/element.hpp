@@ -22,6 +22,7 @@ enum class ElementKind : std::uint8_t {
   complex_float,
   float8_e4m3,
   float8_e5m2,
+  growth,  ///< What `waiting` and `grow` send. No type has it, so they match no other call.
 };
 
 /// The traits of an element type for the built-in ops. `Stored` has the same bits and replaces the

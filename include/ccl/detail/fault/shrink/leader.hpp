@@ -10,7 +10,7 @@ class RecoveryLeader {
   RecoveryLeader(ControlPlane& control, Participants& participants, std::uint64_t term) noexcept
       : control_{control},
         participants_{participants},
-        request_{.ballot = ShrinkMessage::first_ballot(term)},
+        request_{.ballot = ShrinkMessage::first_ballot(term) + grow_ballot},
         replies_(static_cast<std::size_t>(control.size())) {
     begin_round();
   }

@@ -74,6 +74,19 @@ class Recovery {
     reply({.kind = ShrinkKind::joined, .ballot = ballot, .error = std::move(error)});
   }
 
+  /// Call this when every rank is known to have joined a grown communicator.
+  void accept_grow() {
+    const std::lock_guard lock{mutex_};
+    accepted_.ballot = accepted_ballot_ = grow_ballot;
+  }
+
+  /// Call this when every rank is known to have accepted it. A later failure has no part in it.
+  void commit_grow() {
+    const std::lock_guard lock{mutex_};
+    accepted_.ballot = accepted_ballot_ = 0;
+    ++committed_grows_;
+  }
+
  private:
   /// How often each rank may lead. It matters where ranks can reach only some of the others.
   static constexpr std::uint64_t max_terms_per_rank = 8;
@@ -93,6 +106,7 @@ class Recovery {
 
   [[gnu::cold]] void send(int rank, ShrinkMessage& message) {
     if (participants_) message.excluded = excluded_;
+    if (accepted_.ballot == grow_ballot) message.accepted_grow = committed_grows_ + 1;
     control_.send(rank, MessageKind::recovery, pack(message));
   }
   void send(int rank, ShrinkMessage&& message) { send(rank, message); }
@@ -156,6 +170,8 @@ class Recovery {
     const std::lock_guard lock{mutex_};
     const ShrinkKind kind = message.kind;
     if (kind == ShrinkKind::decided) return on_decided(message);
+    if (message.accepted_grow != 0 && message.accepted_grow <= committed_grows_)
+      return send(from, {ShrinkKind::decided, 0, {grow_ballot}});
     if (kind == ShrinkKind::aborted && message.error->code() == Errc::mismatch) {
       return on_mismatch(message);
     }
@@ -292,6 +308,7 @@ class Recovery {
   ShrinkMessage last_reply_;
   Proposal accepted_;
   std::uint64_t accepted_ballot_ = 0;
+  std::uint64_t committed_grows_ = 0;
   MaybeError error_;
   ShrinkMessage mismatch_;  ///< The first mismatch that was heard of, if it has an error.
 };

@@ -20,6 +20,9 @@
 // and every rank that hears of that follows, including the old leader. So a leader that was only
 // slow remains a member.
 //
+// A grow that the failure has interrupted may have returned on some ranks. Then all have accepted
+// its communicator with `grow_ballot`, so that is what they decide on, and then shrink in turn.
+//
 // Every rank runs a Recovery, which is the Paxos acceptor and learner. The leader also runs a
 // RecoveryLeader, the proposer. Participants is the failure detector that both use.
 
@@ -42,6 +45,9 @@ enum class ShrinkKind : std::uint8_t {
   decided,
   aborted,  ///< The shrink fails with the message's error.
 };
+
+/// It is below the ballot of any leader.
+inline constexpr std::uint64_t grow_ballot = 1;
 
 /// A proposed communicator.
 struct Proposal {
@@ -70,6 +76,8 @@ struct ShrinkMessage {
   std::list<PendingShrink> shrinks{};
   /// In `absent`, whether a call of the sender is waiting for another rank.
   bool is_waiting = false;
+  /// If the sender has accepted a grow, its number among the communicator's grows, from 1.
+  std::uint64_t accepted_grow = 0;
   /// The size of the communicator. It is not sent, and must be set before the message is read.
   int size = 0;
 
@@ -78,7 +86,7 @@ struct ShrinkMessage {
 
   [[gnu::cold]] void serialize(Archive& archive) {
     archive(kind, ballot, proposal.ballot, proposal.may_omit_live_ranks, accepted_ballot,
-            peer_infos, error, shrinks, is_waiting);
+            peer_infos, error, shrinks, is_waiting, accepted_grow);
     serialize_ranks(archive, proposal.members);
     serialize_ranks(archive, excluded);
     archive.require(kind <= ShrinkKind::aborted && (kind != ShrinkKind::aborted || error) &&
