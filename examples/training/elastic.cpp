@@ -1,7 +1,9 @@
-// Training that survives `kill -9` of any ranks: the rest shrink the communicator, go back to the
-// last step that all of them finished, share out the samples anew and go on.
+// Training that heals. After `kill -9` of any ranks, the rest shrink the communicator, share out
+// the samples anew and go on. A process that is started with --join is let in between two steps.
 //
-//   for r in 0 1 2; do CCL_RANK=$r CCL_SIZE=3 build/examples/elastic & done; sleep 0.5; kill -9 $!
+//   export CCL_COMM_ID=localhost:23456
+//   for r in 2 1 0; do CCL_RANK=$r CCL_SIZE=3 build/examples/elastic & done
+//   sleep 0.2; kill -9 $!; build/examples/elastic --join
 //
 // A launcher ends the survivors too, unless it is told not to:
 //
@@ -12,6 +14,7 @@
 #include <ccl/ccl.hpp>
 #include <cstdio>
 #include <random>
+#include <string_view>
 #include <utility>
 
 #include "data.hpp"
@@ -47,21 +50,38 @@ static State after_step(State state, const std::vector<Sample>& samples,
   return state;
 }
 
-int main() {
+/// Gives every rank the state of the one that has got furthest. A failure may leave the ranks a
+/// step apart, and a newcomer is at step 0.
+static State shared(State state, ccl::Communicator<>& comm) {
+  const auto [step, root] = comm.all_reduce(std::pair{state.step, comm.rank()}, ccl::max);
+  for (Layer* layer : {&state.first, &state.second}) {
+    comm.broadcast(layer->weights(), root);
+    comm.broadcast(layer->velocity(), root);
+  }
+  state.step = step;
+  return state;
+}
+
+int main(int argc, char** argv) {
   (void)std::setvbuf(stdout, nullptr, _IOLBF, 0);
-  auto comm = ccl::Communicator<>::from_environment();
+  const bool joins = argc == 2 && std::string_view{argv[1]} == "--join";
+  if (argc > 1 && !joins) {
+    (void)std::fputs("usage: elastic [--join]\n", stderr);
+    return 2;
+  }
+  auto comm = joins ? ccl::Communicator<>::join() : ccl::Communicator<>::from_environment();
   const std::vector<Sample> samples = make_spirals(sample_count);
   std::mt19937 random{0};
-  State current{{features, hidden_units, random}, {hidden_units, classes, random}};
-  // A step needs every rank, so a failure leaves no rank more than one step ahead of another.
-  State previous = current;
+  // The functions above work on a copy, so a call that throws leaves this whole.
+  State state{{features, hidden_units, random}, {hidden_units, classes, random}};
 
   while (true) {
     try {
-      if (comm.all_reduce(current.step, ccl::min) < current.step) current = previous;
-      while (current.step <= steps)
-        previous = std::exchange(current, after_step(current, samples, comm));
-      return 0;
+      state = shared(state, comm);
+      while (state.step <= steps && comm.waiting() == 0) state = after_step(state, samples, comm);
+      if (state.step > steps) return 0;
+      comm = comm.grow();
+      if (comm.rank() == 0) std::printf("grown to %d ranks\n", comm.size());
     } catch (const ccl::Error& error) {
       if (error.code() != ccl::Errc::peer_lost && error.code() != ccl::Errc::timeout) throw;
       comm = comm.shrink();

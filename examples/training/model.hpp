@@ -28,6 +28,7 @@ class Layer {
 
   std::span<float> weights() { return weights_; }
   std::span<float> gradient() { return gradient_; }
+  std::span<float> velocity() { return velocity_; }
 
   [[nodiscard]] Batch forward(const Batch& in) const {
     Batch out(in.size() / inputs_ * outputs_);

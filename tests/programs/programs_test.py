@@ -1,8 +1,10 @@
 """Runs the examples and benchmarks in build/ as a user would."""
 
 import json
+import random
 import re
 import shutil
+import time
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -135,20 +137,35 @@ class Training(ProgramCase):
             for loss, expected in zip(self.losses(ranks), alone, strict=True):
                 self.assertAlmostEqual(loss, expected, delta=expected / 1000, msg=f"{ranks} ranks")
 
-    def test_training_outlives_two_ranks_with_the_losses_of_the_one_rank_run(self) -> None:
+    def test_training_heals_with_the_losses_of_the_one_rank_run(self) -> None:
         program = [BUILD / "examples/elastic"]
         job = {"CCL_SIZE": "4", "CCL_COMM_ID": free_address(), "CCL_TIMEOUT": "60"}
         ranks = [Child(program, {"CCL_RANK": str(rank), **job}) for rank in range(4)]
-        for child in ranks:
-            self.addCleanup(child.close)
-        for victim, moment in [(2, "step  50"), (0, "size 3")]:
-            self.assertTrue(eventually(lambda: moment in ranks[0].output()))  # noqa: B023
-            ranks[victim].kill()
-        self.assertEqual([ranks[rank].process.wait(120) for rank in (1, 3)], [0, 0])
-        self.assertRegex(ranks[1].output(), r"going on with 2 ranks(.|\n)*step 500, size 2")
+        started = list(ranks)
+        self.addCleanup(lambda: [child.close() for child in started])
+
+        def output() -> str:
+            return "".join(child.output() for child in started)
+
+        self.assertTrue(eventually(lambda: "step  50" in output()))
+        dice = random.Random(1)
+        for victims in ([0], dice.sample(range(4), 2), [dice.randrange(4)]):
+            healed = output().count("grown to 4")
+            for rank in sorted(victims, reverse=True):
+                ranks.pop(rank).kill()
+            ranks += [Child([*program, "--join"], job) for _ in victims]
+            started += ranks[-len(victims) :]
+            # Pauses keep a fast machine from finishing before the newcomers have come.
+            while output().count("grown to 4") == healed and not ranks[0].has_ended():
+                ranks[0].stop()
+                time.sleep(0.05)
+                ranks[0].wake()
+                time.sleep(0.005)
+        self.assertEqual([child.process.wait(120) for child in ranks], [0] * 4, output())
+        self.assertIn("step 500, size 4", output())
         row = r"step +(\d+), size \d: loss (\S+)"
         alone = dict(re.findall(row, self.output_of(program)))
-        for step, loss in re.findall(row, ranks[0].output() + ranks[1].output()):
+        for step, loss in re.findall(row, output()):
             self.assertAlmostEqual(float(loss), float(alone[step]), delta=float(loss) / 1000)
 
 
