@@ -1,10 +1,13 @@
 """In each round 3 to 8 processes make random checked calls, in most rounds on the rows and columns
 of a grid, in some with a receive pending, and pause now and then. One is killed, is stopped, throws
 or disagrees. All others must name it in the right error, shrink to the same ranks and work again.
+In other rounds the job grows again and again, while a member or a newcomer is killed or stopped.
+All others must end up in one communicator, and no grow may fail because of a newcomer.
 
 A process plays many rounds. It is told "SEED RANK SIZE TIMEOUT_MS ODD_BATCH LAST_BATCH WIDTH
-PENDING SECRET", and at the end "release". It writes "chaos TIME_NS" and then: idle, ready,
-"disagrees RANK", throws, left, "error CODE CULPRIT_IN_JOB TEXT", "shrunk RANK SIZE" or done.
+PENDING SECRET NEWCOMERS VICTIM ADDRESS", and at the end "release". It writes "chaos TIME_NS" and
+then: idle, ready, "disagrees RANK", throws, left, "error CODE CULPRIT_IN_JOB TEXT", "shrunk RANK
+SIZE", "grown FIRST_RANK..." or done.
 """
 
 import argparse
@@ -18,11 +21,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.faults.job import Child, eventually
+from tests.faults.job import Child, eventually, free_address
 
 MAX_RANKS = 8
-# There are seven, so that each fault meets every algorithm and transport, which the seed picks too.
-FAULTS = ("kill", "disagree", "kill twice", "stop", "throw", "kill and pause", "disagree")
+SHRINK_FAULTS = ("kill", "disagree", "kill twice", "stop", "throw", "kill and pause", "disagree")
+GROWTH_FAULTS = ("kill in a grow", "kill rank 0 in a grow", "kill a newcomer", "stop a newcomer")
+# There are 11, so that each fault meets every algorithm and transport, which the seed picks too.
+FAULTS = (*SHRINK_FAULTS, *GROWTH_FAULTS)
 STOP_TIMEOUT_S = 3
 
 
@@ -98,9 +103,9 @@ class Round:
         for rank, player in enumerate(self.ranks):
             batch = self.dice.randrange(4) if rank == self.victim else -1
             odd, last = (batch if self.fault == kind else -1 for kind in ("disagree", "throw"))
-            work = f"{odd} {last} {self.width} {int(self.pending)}"
+            work = f"{odd} {last} {self.width} {int(self.pending)} {secret}"
             player.round_start = len(player.output())
-            player.tell(f"{self.seed} {rank} {len(self.ranks)} {timeout_ms} {work} {secret}")
+            player.tell(f"{self.seed} {rank} {len(self.ranks)} {timeout_ms} {work} 0 0 -")
         for player in self.ranks:
             player.first("ready")
 
@@ -188,6 +193,52 @@ class Round:
         )
 
 
+class GrowthRound(Round):
+    def __init__(self, seed: int, players: list[Player]) -> None:
+        super().__init__(seed, players)
+        self.members = self.dice.randint(3, 5)
+        self.ranks = players[: self.dice.randint(self.members + 2, MAX_RANKS)]
+        first = self.members if "newcomer" in self.fault else 0
+        last = len(self.ranks) if first else 1 if "rank 0" in self.fault else self.members
+        self.victim = self.dice.randrange(first, last)
+        self.lost = {self.victim}
+        timeout_ms = 1000 * (STOP_TIMEOUT_S if "stop" in self.fault else 60)
+        newcomers = f"{len(self.ranks) - self.members} {self.victim} {free_address()}"
+        self.orders = f"{self.members} {timeout_ms} -1 -1 0 0 {secrets.token_hex(8)} {newcomers}"
+
+    def start_ranks(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            self.ranks[rank].tell(f"{self.seed} {rank} {self.orders}")
+
+    def play(self) -> float:
+        """Returns the seconds from the fault until the job is complete."""
+        for player in self.ranks:
+            player.first("idle")
+            player.round_start = len(player.output())
+        self.start_ranks(range(self.members))
+        for player in self.ranks[: self.members]:
+            player.first("ready")
+        # One newcomer comes only after the fault, so that the job is still growing then.
+        newcomers = range(self.members, len(self.ranks))
+        late = next(rank for rank in newcomers if rank != self.victim)
+        self.start_ranks(rank for rank in newcomers if rank != late)
+        victim = self.ranks[self.victim]
+        time.sleep(self.dice.random() ** 2 / 8)
+        began_ns = time.monotonic_ns()
+        victim.stop() if "stop" in self.fault else victim.kill()
+        self.start_ranks([late])
+
+        ends = [player.first("grown") for player in self.survivors()]
+        order = list(map(int, ends[0].words))
+        rest = [rank for rank in range(len(self.ranks)) if rank != self.victim]
+        kept = [rank for rank in rest if rank < self.members]
+        require(all(end.words == ends[0].words for end in ends), "the ranks differ on their order")
+        require(sorted(order) == rest and order[: len(kept)] == kept, f"the ranks are {order}")
+        for player in self.survivors():
+            player.tell("release")
+        return (max(end.time_ns for end in ends) - began_ns) / 1e9
+
+
 def play(program: str | Path, seeds: Iterable[int]) -> list[tuple[str, float]]:
     """Returns each round's fault, and the time to detect it."""
 
@@ -200,7 +251,8 @@ def play(program: str | Path, seeds: Iterable[int]) -> list[tuple[str, float]]:
     results = []
     try:
         for seed in seeds:
-            current = Round(seed, players)
+            grows = FAULTS[seed % len(FAULTS)] in GROWTH_FAULTS
+            current = (GrowthRound if grows else Round)(seed, players)
             try:
                 results.append((current.fault, current.play()))
             except AssertionError as error:
@@ -235,7 +287,8 @@ def main() -> int:
         print(*(f"FAILED: {type(one).__name__}: {one}" for one in failures), sep="\n\n")
         return 1
     results = [row for job in jobs for row in job.result()]
-    print(f"{len(results)} rounds passed. Seconds to detect, with a timeout of {STOP_TIMEOUT_S} s:")
+    print(f"{len(results)} rounds passed.")
+    print(f"Seconds to detect the fault, or to grow, with a timeout of {STOP_TIMEOUT_S} s:")
     for fault in dict.fromkeys(FAULTS):
         if times := sorted(seconds for kind, seconds in results if kind == fault):
             median = statistics.median(times)

@@ -10,6 +10,7 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "sequence.hpp"
@@ -31,6 +32,10 @@ struct ChaosRound {
   /// Whether a receive is pending during each batch.
   bool pending = false;
   std::string secret;
+  /// How many ranks from `size` on join later. Only a round that has any uses what follows.
+  int newcomers = 0;
+  int victim = -1;
+  std::string address;
 };
 
 inline void chaos_line(const std::string& words) {
@@ -197,16 +202,56 @@ void play_chaos_round(const ChaosRound& round, SequenceShape shape, const Run& r
   std::cin >> release;
 }
 
+/// Grows again and again, until all ranks but the victim are in.
+template <class Comm, class Run>
+void play_growth_round(const ChaosRound& round, SequenceShape shape, const Run& run) {
+  Config config = chaos_config(round);
+  config.comm_id = round.address;
+  const bool is_newcomer = round.rank >= round.size;
+  if (is_newcomer) {
+    config.rank = config.size = std::nullopt;
+    config.timeout = std::chrono::seconds{60};
+    chaos_line("ready");
+  }
+  Comm comm = is_newcomer ? Comm::join(config) : Comm::from_environment(config);
+  if (!is_newcomer) chaos_line("ready");
+  shape.batches = 1;
+  std::vector<int> ranks;
+  const auto is_complete = [&] {
+    ranks = comm.all_gather(round.rank);
+    const bool has_victim = std::ranges::count(ranks, round.victim) != 0;
+    if (!has_victim && comm.size() == round.size + round.newcomers - 1) return true;
+    if (has_victim) {
+      (void)comm.waiting();
+      comm = comm.grow();
+    } else if (!succeeds([&] { comm = comm.waiting() > 0 ? comm.grow() : std::move(comm); })) {
+      throw std::logic_error{"a grow has failed, although no member has"};
+    }
+    return false;
+  };
+  const auto work = [&] {
+    while (!is_complete()) std::this_thread::yield();
+    shape.seed = round.seed;
+    run(comm, shape);
+  };
+  while (!succeeds(work)) comm = comm.shrink();
+  std::string line = "grown";
+  for (const int rank : ranks) line += detail::text(" {}", rank);
+  chaos_line(line);
+  std::cin >> line;
+}
+
 /// Returns the number of rounds.
 template <class Comm, class Run>
 int play_chaos(const SequenceShape& shape, const Run& run) {
   int rounds = 0;
   chaos_line("idle");
-  for (ChaosRound round;
-       std::cin >> round.seed >> round.rank >> round.size >> round.timeout_ms >> round.odd_batch >>
-       round.last_batch >> round.width >> round.pending >> round.secret;
+  for (ChaosRound round; std::cin >> round.seed >> round.rank >> round.size >> round.timeout_ms >>
+                         round.odd_batch >> round.last_batch >> round.width >> round.pending >>
+                         round.secret >> round.newcomers >> round.victim >> round.address;
        ++rounds) {
-    play_chaos_round<Comm>(round, shape, run);
+    round.newcomers == 0 ? play_chaos_round<Comm>(round, shape, run)
+                         : play_growth_round<Comm>(round, shape, run);
     chaos_line("idle");
   }
   return rounds;
