@@ -59,6 +59,10 @@ void interrupt(const Joined& joined, int device) {
 
 }  // namespace
 
+ccl::detail::CudaExecutor& executor_of(Communicator& communicator) {
+  return static_cast<ccl::detail::CudaExecutor&>(*core_of(communicator).device);
+}
+
 ncclComm_t Comm::publish(std::shared_ptr<Comm> comm) {
   const std::lock_guard lock{handles().mutex};
   auto* const handle = reinterpret_cast<ncclComm_t>(handles().last += alignof(std::max_align_t));
@@ -118,6 +122,8 @@ Joined Comm::usable() {
   std::unique_lock lock{mutex_};
   const Joined& joined = await(lock);
   if (revoked_) throw Failure{ncclInvalidUsage, "the communicator was revoked"};
+  if (executor_of(*joined).is_suspended())
+    throw Failure{ncclInvalidUsage, "the communicator is suspended; call ncclCommResume first"};
   return joined;
 }
 

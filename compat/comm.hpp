@@ -19,6 +19,10 @@
 #include <ccl/transport/verbs.hpp>
 #endif
 
+namespace ccl::inline v1::detail {
+class CudaExecutor;
+}  // namespace ccl::inline v1::detail
+
 namespace compat {
 
 #if defined(CCL_COMPAT_VERBS)
@@ -33,6 +37,8 @@ using Communicator =
 inline ccl::detail::Core& core_of(Communicator& communicator) {
   return *ccl::detail::CommunicatorAccess::any(communicator).core();
 }
+
+ccl::detail::CudaExecutor& executor_of(Communicator& communicator);
 
 /// Every call that is running, or waits for the end of its group, holds one of these.
 using Joined = std::shared_ptr<Communicator>;
@@ -76,7 +82,7 @@ class Comm : public std::enable_shared_from_this<Comm> {
 
   /// Throws unless joining has succeeded.
   Joined joined();
-  /// Like `joined`, and also throws if the communicator has been revoked.
+  /// Like `joined`, and also throws if the communicator has been revoked or is suspended.
   Joined usable();
 
   /// Runs a query, which does not count as a running call.

@@ -15,4 +15,5 @@
 #include "queries.cpp"
 #include "refusals.cpp"
 #include "regrouping.cpp"
+#include "suspension.cpp"
 // NOLINTEND(bugprone-suspicious-include)

@@ -7,8 +7,6 @@
 namespace compat {
 namespace {
 
-constexpr const char* no_suspension =
-    "ccl does not suspend a communicator or account for its memory";
 constexpr const char* no_one_sided_calls = "ccl has no one-sided calls";
 constexpr const char* no_parameters =
     "ccl does not have NCCL's parameters; ccl-info shows its settings";
@@ -31,16 +29,7 @@ ncclResult_t refuse_one_sided(const char* function) {
 
 using compat::no_device_code;
 using compat::no_parameters;
-using compat::no_suspension;
 using compat::refuse;
-
-ncclResult_t ncclCommSuspend(ncclComm_t, int) { return refuse(__func__, no_suspension); }
-
-ncclResult_t ncclCommResume(ncclComm_t) { return refuse(__func__, no_suspension); }
-
-ncclResult_t ncclCommMemStats(ncclComm_t, ncclCommMemStat_t, uint64_t* value) {
-  return refuse(__func__, no_suspension, value);
-}
 
 ncclResult_t ncclPutSignal(const void*, size_t, ncclDataType_t, int, ncclWindow_t, size_t, int, int,
                            unsigned int, ncclComm_t, cudaStream_t) {

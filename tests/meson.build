@@ -51,6 +51,7 @@ pure_tests = [
 ]
 gpu_tests = [
   'gpu/calls_test.cu',
+  'gpu/elastic_test.cu',
   'gpu/failed_output_test.cu',
   'gpu/failure_test.cu',
   'gpu/host_queues_test.cu',

@@ -74,7 +74,7 @@ class Library(ScratchTest):
         declarations = HEADER.read_text().partition("/* Not offered")[2]
         functions = {name: kind for kind, name in re.findall(r"(\w+) (nccl\w+)\(", declarations)}
         del functions["ncclGroupSimulateEnd"]
-        self.assertIn("ncclCommSuspend", functions)
+        self.assertIn("ncclPutSignal", functions)
         output = output_of([sys.executable, "-c", CALL_WITH_ZEROS, str(LIBRARY), *functions])
         for name, kind in functions.items():
             result = {"ncclResult_t": "5\n", "void": ""}.get(kind, "0\n")

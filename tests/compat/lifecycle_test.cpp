@@ -65,7 +65,7 @@ TEST_CASE("what is not offered says so") {
 
 TEST_CASE("a refusal leaves nothing in the outputs") {
   std::uint64_t bytes = 1;
-  refused(ncclCommMemStats(nullptr, ncclStatGpuMemTotal, &bytes), ncclInvalidUsage, "memory");
+  refused(ncclCommMemStats(nullptr, ncclStatGpuMemTotal, &bytes), ncclInvalidArgument, "null");
   CHECK(bytes == 0);
   void* pointer = &bytes;
   refused(ncclGetPeerDevicePointer(nullptr, 0, 0, &pointer), ncclInvalidUsage, "device code");

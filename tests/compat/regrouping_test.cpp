@@ -1,5 +1,6 @@
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <utility>
 
@@ -142,4 +143,38 @@ TEST_CASE("revoking ends what is pending, and the communicator can still be shru
     return ncclCommShrink(rank.comm, &excluded, 1, child, nullptr, NCCL_SHRINK_DEFAULT);
   });
   trio.check_sums({3, 3});
+}
+
+TEST_CASE("a suspended communicator has given its memory back, and works again after resuming") {
+  CCL_COMPAT_NEEDS_GPU();
+  Trio trio;
+  trio.join();
+  trio.check_sums({6, 6, 6});
+  ncclComm_t first = trio.ranks[0].comm;
+  const auto statistic = [&](ncclCommMemStat_t which) {
+    std::uint64_t value = 0;
+    ok(ncclCommMemStats(first, which, &value));
+    return value;
+  };
+  const auto free_memory = [] {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    ok(cudaMemGetInfo(&free, &total));
+    return free;
+  };
+  const std::uint64_t releasable = statistic(ncclStatGpuMemSuspend);
+  CHECK(releasable > 0);
+  CHECK(statistic(ncclStatGpuMemTotal) == releasable + statistic(ncclStatGpuMemPersist));
+  refused(ncclCommResume(first), ncclInvalidUsage, "not suspended");
+
+  const std::size_t before = free_memory();
+  trio.together([](NcclRank& rank) { return ncclCommSuspend(rank.comm, NCCL_SUSPEND_MEM); });
+  CHECK(free_memory() >= before + 3 * releasable);
+  CHECK(statistic(ncclStatGpuMemSuspended) == 1);
+  refused(trio.ranks[0].add(), ncclInvalidUsage, "call ncclCommResume");
+  refused(ncclCommSuspend(first, NCCL_SUSPEND_MEM), ncclInvalidUsage, "suspended already");
+
+  trio.together([](NcclRank& rank) { return ncclCommResume(rank.comm); });
+  CHECK(statistic(ncclStatGpuMemSuspended) == 0);
+  trio.check_sums({6, 6, 6});
 }

@@ -10,6 +10,7 @@ emulated_tests = [
   'gpu/host_queues_test.cu',
   'gpu/norm_test.cu',
   'gpu/window_test.cu',
+  'gpu/elastic_test.cu',
 ] + emulator_tests
 emulator_suite = {'files': emulated_tests}
 

@@ -163,6 +163,11 @@ cudaError_t cudaHostGetDevicePointer(void** on_device, void* address, unsigned /
   return AddressSpace::get().find(address) ? cudaSuccess : failure(cudaErrorInvalidValue);
 }
 
+cudaError_t cudaDeviceSynchronize() {
+  Scheduler::get().wait_for_device(host_thread.device);
+  return cudaSuccess;
+}
+
 /// Unlike the real one, it keeps streams and events.
 cudaError_t cudaDeviceReset() {
   Scheduler::get().wait_for_device(host_thread.device);

@@ -89,6 +89,9 @@ class ShareableMemory {
   /// The device for which the memory was allocated or imported.
   [[nodiscard]] int device() const { return device_; }
 
+  /// Returns null unless the memory is from the virtual memory API.
+  [[nodiscard]] VirtualMemory* virtual_memory() const { return virtual_.get(); }
+
   /// Returns whether the peers' mappings stay valid when the rank that allocated it has ended.
   [[nodiscard]] bool outlives_owner() const { return kind_ != Kind::legacy_device; }
 

@@ -22,14 +22,10 @@ class VirtualMemory {
   static Result<std::shared_ptr<VirtualMemory>> create(const CudaDriver& driver,
                                                        CUmemLocation place, std::size_t bytes,
                                                        bool for_pci = false) {
-    auto memory = make(driver, place, bytes, [&](Handle* handle, std::size_t size) {
-      CUmemAllocationProp kind = properties(place);
-      kind.allocFlags.gpuDirectRDMACapable = for_pci ? 1 : 0;
-      return driver.failure(driver.create(handle, size, &kind, 0),
-                            text("allocate {} bytes of {} memory", size,
-                                 place.type == CU_MEM_LOCATION_TYPE_DEVICE ? "device" : "pinned"));
-    });
-    if (!memory || place.type == CU_MEM_LOCATION_TYPE_DEVICE) return memory;
+    auto memory = reserve(driver, place, bytes);
+    if (!memory) return memory;
+    if (MaybeError error = (*memory)->allocate(place, for_pci)) return *error;
+    if (place.type == CU_MEM_LOCATION_TYPE_DEVICE) return memory;
     if (MaybeError error = (*memory)->grant_access(place)) return *error;
     return memory;
   }
@@ -38,20 +34,44 @@ class VirtualMemory {
   /// has access at first.
   static Result<std::shared_ptr<VirtualMemory>> import(const CudaDriver& driver, CUmemLocation like,
                                                        std::size_t bytes, const Descriptor& file) {
-    return make(driver, like, bytes, [&](Handle* handle, std::size_t) {
-      void* const number = reinterpret_cast<void*>(static_cast<std::intptr_t>(file.get()));
-      return driver.failure(driver.import_handle(handle, number, handle_type),
-                            "import a peer's memory");
-    });
+    auto memory = reserve(driver, like, bytes);
+    if (!memory) return memory;
+    if (MaybeError error = (*memory)->import(file)) return *error;
+    return memory;
   }
 
   explicit VirtualMemory(const CudaDriver& driver) : driver_{driver} {}
   VirtualMemory(const VirtualMemory&) = delete;
   VirtualMemory& operator=(const VirtualMemory&) = delete;
   ~VirtualMemory() {
-    if (mapped_) driver_.unmap(address_, bytes_);
+    release();
     if (address_ != 0) driver_.free_addresses(address_, bytes_);
+  }
+
+  /// Lets go of the memory, and keeps its addresses. The next two functions put memory there again.
+  void release() {
+    if (std::exchange(mapped_, false)) driver_.unmap(address_, bytes_);
     if (handle_) driver_.release(*handle_);
+    handle_.reset();
+  }
+
+  MaybeError allocate(CUmemLocation place, bool for_pci = false) {
+    CUmemAllocationProp kind = properties(place);
+    kind.allocFlags.gpuDirectRDMACapable = for_pci ? 1 : 0;
+    Handle handle{};
+    const MaybeError error =
+        driver_.failure(driver_.create(&handle, bytes_, &kind, 0),
+                        text("allocate {} bytes of {} memory", bytes_,
+                             place.type == CU_MEM_LOCATION_TYPE_DEVICE ? "device" : "pinned"));
+    return error ? error : map(handle);
+  }
+
+  MaybeError import(const Descriptor& file) {
+    void* const number = reinterpret_cast<void*>(static_cast<std::intptr_t>(file.get()));
+    Handle handle{};
+    const MaybeError error = driver_.failure(driver_.import_handle(&handle, number, handle_type),
+                                             "import a peer's memory");
+    return error ? error : map(handle);
   }
 
   [[nodiscard]] std::byte* data() const { return reinterpret_cast<std::byte*>(address_); }
@@ -100,23 +120,24 @@ class VirtualMemory {
     return kind;
   }
 
-  template <class Obtain>
-  static Result<std::shared_ptr<VirtualMemory>> make(const CudaDriver& driver, CUmemLocation place,
-                                                     std::size_t bytes, const Obtain& obtain) {
+  static Result<std::shared_ptr<VirtualMemory>> reserve(const CudaDriver& driver,
+                                                        CUmemLocation place, std::size_t bytes) {
     const CUmemAllocationProp kind = properties(place);
     std::size_t page = 0;
     CUresult status = driver.granularity(&page, &kind, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     if (MaybeError error = driver.failure(status, "query the device's page size")) return *error;
     auto memory = std::make_shared<VirtualMemory>(driver);
-    const std::size_t size = memory->bytes_ = round_up(bytes, page);
-    Handle handle{};
-    if (MaybeError error = obtain(&handle, size)) return *error;
-    memory->handle_ = handle;
-    status = driver.reserve_addresses(&memory->address_, size, page, 0, 0);
-    if (status == CUDA_SUCCESS) status = driver.map(memory->address_, size, 0, handle, 0);
+    memory->bytes_ = round_up(bytes, page);
+    status = driver.reserve_addresses(&memory->address_, memory->bytes_, page, 0, 0);
     if (MaybeError error = driver.failure(status, "map memory for the GPU")) return *error;
-    memory->mapped_ = true;
     return memory;
+  }
+
+  MaybeError map(Handle handle) {
+    handle_ = handle;
+    const CUresult status = driver_.map(address_, bytes_, 0, handle, 0);
+    mapped_ = status == CUDA_SUCCESS;
+    return driver_.failure(status, "map memory for the GPU");
   }
 
   CudaDriver driver_;

@@ -4,6 +4,7 @@
 #include "group_chain.hpp"
 #include "kernel_watch.hpp"
 #include "launcher.hpp"
+#include "suspension.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -14,6 +15,7 @@ class CudaExecutor final : public DeviceExecutor {
   CudaExecutor(const DeviceStart& start, DeviceConnectivity fabric)
       : membership_{start.membership},
         control_{membership_.control},
+        context_{start.context},
         fabric_{std::move(fabric)},
         windows_{fabric_, start.context, zero_copy()} {
     const Topology& topology = start.routing.topology;
@@ -164,7 +166,8 @@ class CudaExecutor final : public DeviceExecutor {
     std::uint32_t calls = launcher_->last_call();
     // Only the device knows how often a graph was replayed.
     if (launcher_->graphs().was_captured() && !control_.health().failed()) {
-      const std::uint32_t* const counter = &fabric_.resources->device_comm.channels->calls;
+      const void* const counter =
+          suspension_.locate(*fabric_.resources, &fabric_.resources->device_comm.channels->calls);
       Stream stream = fabric_.side_streams[0].get();
       (void)cuda_failure(cudaMemcpyAsync(&calls, counter, sizeof calls, cudaMemcpyDefault, stream),
                          "");
@@ -175,6 +178,40 @@ class CudaExecutor final : public DeviceExecutor {
 
   void stop_sending() override {
     if (fabric_.proxy) fabric_.proxy->stop();
+  }
+
+  // The remaining functions serve the drop-in's ncclCommSuspend. They are not virtual, so other
+  // programs do not contain them.
+
+  /// Like `synchronize`, but also waits for the replays of graphs that record no event.
+  void await_kernels() {
+    synchronize();
+    if (membership_.config.graph_mixing_support.value_or(true) || control_.health().failed() ||
+        !launcher_->graphs().was_captured())
+      return;
+    const DeviceScope scope{fabric_.device};
+    (void)fail_on(cuda_failure(cudaDeviceSynchronize(), "wait for the GPU"));
+  }
+
+  /// Gives the arena back. Every rank must have been through `await_kernels`, and nothing may be
+  /// launched until `resume`, which is collective. An error of either fails the communicator.
+  MaybeError suspend() {
+    const DeviceScope scope{fabric_.device};
+    const RelaxedCapture relaxed;
+    return fail_on(suspension_.suspend(fabric_, context_));
+  }
+  MaybeError resume() {
+    const DeviceScope scope{fabric_.device};
+    const RelaxedCapture relaxed;
+    return fail_on(suspension_.resume(fabric_, context_));
+  }
+  [[nodiscard]] bool is_suspended() const { return suspension_.is_active(); }
+
+  /// Returns the bytes of device memory that `suspend` gives back, and those that it keeps.
+  [[nodiscard]] std::array<std::size_t, 2> memory_use() const {
+    const ShareableMemory& arena = *item(fabric_.resources->memory.blocks, control_.rank());
+    const std::size_t releasable = arena.virtual_memory() != nullptr ? arena.size() : 0;
+    return {releasable, arena.size() - releasable + fabric_.resources->proxy.device_bytes()};
   }
 
  private:
@@ -250,8 +287,10 @@ class CudaExecutor final : public DeviceExecutor {
 
   Membership& membership_;
   ControlPlane& control_;
+  TransportContext& context_;
   DeviceConnectivity fabric_;
   Windows windows_;
+  Suspension suspension_;
   /// These two are empty only in the destructor, which ends them in another order.
   std::optional<KernelLauncher> launcher_;
   std::optional<KernelWatch> watch_;

@@ -66,16 +66,20 @@ class ProxyResources {
     return pinned_.emplace_back(std::move(*pinned)).get();
   }
 
+  [[nodiscard]] std::size_t device_bytes() const {
+    std::size_t bytes = 0;
+    for (const DeviceBlock& block : payload_blocks_) bytes += block.memory->size();
+    for (const DeviceBlock& block : flag_blocks_) bytes += block.memory->size();
+    return bytes;
+  }
+
   /// Says where the payloads and the flags of the queues so far are, and why, and what they take.
   [[nodiscard, gnu::cold]] std::string describe() const {
     std::string payloads = is_direct_ ? "by GPUDirect RDMA" : "";
     std::vector<int> holders;
-    std::size_t on_device = 0;
     for (const DeviceBlock& block : payload_blocks_) {
       if (block.is_foreign && index_of(holders, block.holder) < 0) holders.push_back(block.holder);
-      on_device += block.memory->size();
     }
-    for (const DeviceBlock& block : flag_blocks_) on_device += block.memory->size();
     if (!holders.empty())
       payloads += text(", some through the GPUs of ranks{} (PXN)", rank_list_text(holders));
     if (!obstacle_.empty()) {
@@ -86,7 +90,7 @@ class ProxyResources {
                 payloads.empty() ? "are placed on first use" : payloads,
                 no_gdrcopy_ ? text("in pinned memory (no GDRCopy: {})", no_gdrcopy_->what())
                             : "on the device, by GDRCopy",
-                pinned_bytes_ >> 10, on_device >> 10);
+                pinned_bytes_ >> 10, device_bytes() >> 10);
   }
 
  private:
