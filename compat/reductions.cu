@@ -84,7 +84,7 @@ class Reduction {
   void run() {
     switch (operation_.op) {
       case ncclSum:
-        return reduce(ccl::sum);
+        return sum();
       case ncclProd:
         return reduce(ccl::prod);
       case ncclMax:
@@ -105,6 +105,15 @@ class Reduction {
     if (operation_.kind == Kind::reduce)
       return comm_.reduce(in_, out_, op, operation_.root, operation_.stream, no_location);
     comm_.reduce_scatter(in_, out_, op, operation_.stream, no_location);
+  }
+
+  /// Any reduction can be pairwise, up a tree. The sums of inference have faster kernels for it.
+  void sum() {
+    if constexpr (!std::is_integral_v<T> && (sizeof(T) == 2 || sizeof(T) == 4)) {
+      if (core_of(comm_).folds_pairwise)
+        return reduce(ccl::reproducible(ccl::sum, ccl::Order::pairwise));
+    }
+    reduce(ccl::sum);
   }
 
   /// NCCL divides an integer sum that has wrapped, where ccl::avg would give the true mean.

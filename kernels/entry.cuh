@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device_counts.cuh"
 #include "direct.cuh"
 #include "install.cuh"
 #include "prims/ll_small.cuh"
@@ -31,7 +32,8 @@ __global__ void __launch_bounds__(block_threads)
   wait_for_previous_kernel();
   Channel channel{comm, block};
   const bool ok = channel.begin(work) && run_steps(LL{channel, work, reduction, block, work.pass});
-  exit_block(comm, collective_queue_set, channel.end(ok && channel.flush()), &work, 1);
+  exit_block<growth_of<Reduction>>(comm, collective_queue_set, channel.end(ok && channel.flush()),
+                                   &work, 1);
 }
 
 /// Runs many small calls of a group, one after the other.
@@ -49,29 +51,36 @@ __global__ void __launch_bounds__(block_threads)
     if (block >= work.slicing.channels) continue;
     ok = channel.begin(work) && run_steps(LL{channel, work, reduction, block, all_passes});
   }
-  exit_block(comm, collective_queue_set, channel.end(ok && channel.flush()), list.works,
-             list.count);
+  exit_block<growth_of<Reduction>>(comm, collective_queue_set, channel.end(ok && channel.flush()),
+                                   list.works, list.count);
 }
 
 template <class Reduction>
+inline constexpr bool has_zero_copy =
+    growth_of<Reduction> == 1 && !std::is_same_v<Reduction, DeviceCounts>;
+
+template <class Reduction>
 CCL_DEVICE bool run_simple(const Channel& channel, const Work& work, const Reduction& reduction) {
-  if (work.protocol == Protocol::zero_copy) {
-    const Position me{.rank = channel.comm.rank, .size = channel.comm.size};
-    Step step;
-    const auto look_up = [&]<class Row>(Row) {
-      if constexpr (Row::zero_copy_step >= 0)
-        step = Row::at(me, work.schedule.root, Row::zero_copy_step).step;
-    };
-    visit_row<Reduction>(work.schedule.algorithm, look_up, Algorithms{});
-    const ZeroCopy::Outcome outcome = ZeroCopy{channel, work, step}.run(reduction);
-    if (outcome != ZeroCopy::Outcome::unreachable) return outcome == ZeroCopy::Outcome::done;
+  if constexpr (has_zero_copy<Reduction>) {
+    if (work.protocol == Protocol::zero_copy) {
+      const Position me{.rank = channel.comm.rank, .size = channel.comm.size};
+      Step step;
+      const auto look_up = [&]<class Row>(Row) {
+        if constexpr (Row::zero_copy_step >= 0)
+          step = Row::at(me, work.schedule.root, Row::zero_copy_step).step;
+      };
+      visit_row<Reduction>(work.schedule.algorithm, look_up, Algorithms{});
+      const ZeroCopy::Outcome outcome = ZeroCopy{channel, work, step}.run(reduction);
+      if (outcome != ZeroCopy::Outcome::unreachable) return outcome == ZeroCopy::Outcome::done;
+    }
   }
   const auto control = [&](Pipeline<max_cached_ranks>& pipeline) {
     SimpleTraits traits{};
     const auto look_up = [&]<class Row>(Row) { traits = SimpleTraits::of<Row>(); };
     visit_row<Reduction>(work.schedule.algorithm, look_up, Algorithms{});
     const int block = static_cast<int>(blockIdx.x);
-    return run_steps<Reduction>(Simple{channel, work, pipeline, block, work.pass, traits});
+    return run_steps<Reduction>(Simple<Pipeline<max_cached_ranks>, growth_of<Reduction>>{
+        channel, work, pipeline, block, work.pass, traits});
   };
   return Pipeline<max_cached_ranks>::run(reduction, control) && channel.flush();
 }
@@ -83,6 +92,20 @@ __global__ void __launch_bounds__(block_threads, 1)
   wait_for_previous_kernel();
   Channel channel{comm, static_cast<int>(blockIdx.x)};
   const bool ok = channel.begin(work) && run_simple(channel, work, reduction);
+  exit_block<growth_of<Reduction>>(comm, collective_queue_set, channel.end(ok), &work, 1);
+}
+
+/// An all_to_all_v whose counts are in device memory.
+template <class Counts>
+__global__ void __launch_bounds__(block_threads, 1)
+    device_counts_kernel(const __grid_constant__ DeviceComm comm, const __grid_constant__ Work work,
+                         const __grid_constant__ Counts counts) {
+  wait_for_previous_kernel();
+  Channel channel{comm, static_cast<int>(blockIdx.x)};
+  const CountExchange exchange{channel, work, counts};
+  const bool ok = channel.begin(work) && exchange.run() &&
+                  run_simple(channel, CountExchange::planned(), counts);
+  exchange.write_counts(ok);
   exit_block(comm, collective_queue_set, channel.end(ok), &work, 1);
 }
 

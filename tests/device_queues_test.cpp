@@ -179,7 +179,7 @@ TEST_CASE("a call uses only queues that can be made, and its chunks fit their sl
     const CostModel model{routing.topology, costs, {.algo = algorithm}};
     for (int kind = 0; kind < static_cast<int>(Collective::transfer); ++kind) {
       for (const std::uint64_t bytes : {8U, 1U << 30}) {
-        const Choice choice = model.choose(static_cast<Collective>(kind), bytes, false);
+        const Choice choice = model.choose(static_cast<Collective>(kind), bytes, Folding::any);
         bool fits = choice.chunk >= 2048;
         for (const int rank : {0, size / 2}) {
           for (int channel = 0; channel < choice.channels; ++channel) {

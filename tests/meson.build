@@ -51,6 +51,7 @@ pure_tests = [
 ]
 gpu_tests = [
   'gpu/calls_test.cu',
+  'gpu/device_counts_test.cu',
   'gpu/elastic_test.cu',
   'gpu/failed_output_test.cu',
   'gpu/failure_test.cu',
@@ -58,6 +59,7 @@ gpu_tests = [
   'gpu/many_ranks_test.cu',
   'gpu/norm_test.cu',
   'gpu/numerics_test.cu',
+  'gpu/orders_test.cu',
   'gpu/program_test.cu',
   'gpu/property_test.cu',
   'gpu/proxy_test.cu',

@@ -59,7 +59,7 @@ using Names = std::set<std::string>;
 Names algorithms_of(const CostModel& model, Collective collective = Collective::all_reduce) {
   Names used;
   for (int power = 3; power < 34; ++power)
-    used.insert(info_of(model.choose(collective, 1ULL << power, false).algorithm).name);
+    used.insert(info_of(model.choose(collective, 1ULL << power, Folding::any).algorithm).name);
   return used;
 }
 
@@ -142,10 +142,10 @@ TEST_CASE(
       topology,
       device_costs(topology, {}, QueueSizes::of(topology, true, 4), PeerAccess::through_host, true),
       {}};
-  CHECK(info_of(model.choose(Collective::all_reduce, 64, false).algorithm).links ==
+  CHECK(info_of(model.choose(Collective::all_reduce, 64, Folding::any).algorithm).links ==
         Links::all_pairs);
   constexpr std::uint64_t bytes = 1 << 30;
-  const Choice large = model.choose(Collective::all_reduce, bytes, false);
+  const Choice large = model.choose(Collective::all_reduce, bytes, Folding::any);
   CHECK(info_of(large.algorithm).links == Links::rings);
   CHECK(large.chunk <= 64 << 10);
   const Bandwidth bus_bandwidth = 2 * (bytes - bytes / 8) * 1000 / large.nanoseconds;
@@ -303,13 +303,14 @@ TEST_CASE("the model takes more channels, the simple protocol and larger chunks 
   const Topology topology = routing_of({128, &node}).topology;
   const int channels = QueueSizes::max_channels(topology, {true, true}, true, {});
   const CostModel model = device_model(topology, {}, channels);
-  const Choice small = model.choose(Collective::all_reduce, 64, false);
-  const Choice medium = model.choose(Collective::all_reduce, 4 << 20, false);
-  const Choice large = model.choose(Collective::all_reduce, 1ULL << 33, false);
+  const Choice small = model.choose(Collective::all_reduce, 64, Folding::any);
+  const Choice medium = model.choose(Collective::all_reduce, 4 << 20, Folding::any);
+  const Choice large = model.choose(Collective::all_reduce, 1ULL << 33, Folding::any);
   CHECK((small.algorithm == algorithm_id<TreeAllReduce> && small.ll && small.channels == 1));
   CHECK((medium.algorithm == algorithm_id<TreeAllReduce> && !medium.ll &&
          medium.chunk < large.chunk));
-  CHECK(device_model(topology).choose(Collective::all_reduce, 1ULL << 33, false).channels == 32);
+  CHECK(device_model(topology).choose(Collective::all_reduce, 1ULL << 33, Folding::any).channels ==
+        32);
   const auto size = static_cast<std::uint64_t>(model.topology().size);
   const Bandwidth bus_bandwidth = 2 * (size - 1) * ((1ULL << 33) / size) * 1000 / large.nanoseconds;
   CHECK(bus_bandwidth <= 96'000);
@@ -332,7 +333,7 @@ TEST_CASE("on one Hopper GPU, the model makes the choices that were measured to 
   const ExecutorCosts costs = device_costs(topology, {}, QueueSizes::of(topology, true, channels),
                                            PeerAccess::all_pairs, true);
   const Choice choice =
-      CostModel{topology, costs, {}}.choose(Collective::all_reduce, kib << 10, false);
+      CostModel{topology, costs, {}}.choose(Collective::all_reduce, kib << 10, Folding::any);
   CAPTURE(ranks, kib);
   CHECK(choice.algorithm == algorithm);
   CHECK(choice.ll == ll);
@@ -343,13 +344,15 @@ TEST_CASE("in memory, short floats and ranks that share CPUs keep to one hop") {
   const auto model_for = [&](HostCpus cpus) {
     return CostModel{topology, host_costs(topology, {.separate_processes = true}, {}, cpus), {}};
   };
-  CHECK(model_for({.suffice = false}).choose(Collective::all_reduce, 8, false).algorithm ==
+  CHECK(model_for({.suffice = false}).choose(Collective::all_reduce, 8, Folding::any).algorithm ==
         algorithm_id<OneShotAllReduce>);
   Call call;
   call.signature.collective = Collective::all_reduce;
   call.signature.element = ElementKind::ieee_float;
+  call.signature.op = OpCode::sum;
   call.signature.element_size = GENERATE(2U, 4U);
-  CHECK(model_for({}).needs_single_reduction(call) == (call.signature.element_size == 2));
+  CHECK((model_for({}).folding_of(call) == Folding::one_step) ==
+        (call.signature.element_size == 2));
 }
 
 TEST_CASE("over sockets, the model makes the choices that were measured to be fastest for GPUs") {
@@ -357,7 +360,7 @@ TEST_CASE("over sockets, the model makes the choices that were measured to be fa
   const ExecutorCosts costs =
       device_costs(topology, {}, QueueSizes::of(topology, true, 8), PeerAccess::all_pairs, true);
   const auto choose = [model = CostModel{topology, costs, {}}](std::uint64_t kib) {
-    return model.choose(Collective::all_reduce, kib << 10, false);
+    return model.choose(Collective::all_reduce, kib << 10, Folding::any);
   };
   CHECK(choose(4).ll);
   CHECK_FALSE(choose(16).ll);
@@ -390,7 +393,7 @@ TEST_CASE("in one host's memory, the model makes the choices that were measured 
       routing_of_hosts(std::vector(static_cast<std::size_t>(ranks), 0)).topology;
   const CostModel model{topology, host_costs(topology, {.separate_processes = processes}, {}), {}};
   CAPTURE(ranks, processes, kib);
-  CHECK(model.choose(collective, kib << 10, false).algorithm == algorithm);
+  CHECK(model.choose(collective, kib << 10, Folding::any).algorithm == algorithm);
 }
 
 TEST_CASE("between many hosts, all but large calls take the algorithms of few hops") {
@@ -405,18 +408,22 @@ TEST_CASE("between many hosts, all but large calls take the algorithms of few ho
                                                               {reduce_scatter_v, 128, "bruck"},
                                                               {reduce_scatter, 1 << 20, "ring"}}));
   CAPTURE(collective, kib);
-  CHECK(info_of(model_of_hosts(32).choose(collective, kib << 10, false).algorithm).name == name);
+  CHECK(info_of(model_of_hosts(32).choose(collective, kib << 10, Folding::any).algorithm).name ==
+        name);
 }
 
 TEST_CASE("CCL_ALGO forces any row by its name, wherever that row can run") {
   for (const AlgorithmInfo& row : algorithm_infos) {
+    // These serve only reproducible calls.
+    if (row.is_pairwise) continue;
     CAPTURE(row.name, row.collective);
     const ccl::Config config{.algo = AlgorithmValue::parse(row.name)};
     REQUIRE(config.algo);
     const CostModel host = model_of_hosts(5, config);
     CHECK(algorithms_of(host, row.collective) == Names{row.name});
-    CHECK(info_of(host.choose(row.collective, 1024, true).algorithm).single_reduction);
-    CHECK_FALSE(info_of(host.choose(row.collective, 1024, false, 1 << 20).algorithm).uses_scratch);
+    CHECK(info_of(host.choose(row.collective, 1024, Folding::one_step).algorithm).single_reduction);
+    CHECK_FALSE(
+        info_of(host.choose(row.collective, 1024, Folding::any, 1 << 20).algorithm).uses_scratch);
     if (is_scan(row.collective)) continue;  // No device call is a scan.
     const Names on_device = algorithms_of(device_model(host.topology(), config), row.collective);
     CHECK(on_device.contains(row.name) == (row.kernel != KernelFamily::none));

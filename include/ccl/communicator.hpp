@@ -387,6 +387,18 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
                                                    where);
   }
 
+  /// The same with counts in device memory, so that a graph can replay it with other counts. Its
+  /// kernel reads `in_counts`, and writes to `out_counts` how many elements each rank has sent.
+  /// `in` and `out` may be larger than the counts need, and must not overlap. If one is too small,
+  /// all ranks get a `mismatch` that names its rank, and nothing past it is touched.
+  template <detail::Range In, class InCount, detail::Range Out, class OutCount>
+  void all_to_all_v(In&& in, OnDevice<InCount> in_counts, Out&& out, OnDevice<OutCount> out_counts,
+                    detail::Stream stream, Where where = Where::current()) {
+    const detail::StreamWithCounts how{stream, in_counts, std::ranges::size(in), out_counts,
+                                       std::ranges::size(out)};
+    call<Collective::all_to_all_v, In, Out>({}, in, out, NoOp{}, how, where);
+  }
+
   /// Sends `in` to rank `peer`, which must `recv` the same number and type of elements. Messages
   /// between two ranks arrive in order. It may wait for the `recv`, so put an exchange, or a send
   /// to oneself, in a `ccl::group`.

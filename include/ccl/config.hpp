@@ -4,6 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "order.hpp"
+
 namespace ccl::inline v1 {
 
 enum class Algorithm { automatic, ring, tree, direct };
@@ -73,6 +75,8 @@ struct Config {
   std::optional<int> ib_pci_relaxed_ordering{};
   std::optional<int> traffic_class{};
   std::optional<int> host_threads{};
+  /// The order of `reproducible`, which it turns on unless that is false.
+  std::optional<Order> reproducible_order{};
 };
 
 }  // namespace ccl::inline v1

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "detail/util/element.hpp"
+#include "order.hpp"
 
 namespace ccl::inline v1 {
 namespace detail {
@@ -37,9 +38,17 @@ struct ScaledSum {
   Factor factor;
 };
 
+/// Only a call that names its order, and so has `AnyOrder`, needs the pairwise kernels.
+template <class Op, bool AnyOrder>
+struct Reproducible {
+  Op op;
+  Order order;
+};
+
 }  // namespace ops
 
 using ops::BuiltinOp;
+using ops::Reproducible;
 using ops::ScaledSum;
 
 template <class Op>
@@ -49,10 +58,17 @@ inline constexpr OpCode op_code<BuiltinOp<Code>> = Code;
 template <class Factor>
 inline constexpr OpCode op_code<ScaledSum<Factor>> = OpCode::scaled_sum;
 
+template <class Op>
+inline constexpr bool is_reproducible = false;
+template <class Op, bool AnyOrder>
+inline constexpr bool is_reproducible<Reproducible<Op, AnyOrder>> = true;
+
 template <class T, class Op>
 consteval bool op_fits() {
   constexpr OpCode code = op_code<Op>;
-  if constexpr (code == OpCode::functor) {
+  if constexpr (is_reproducible<Op>) {
+    return op_fits<T, decltype(Op::op)>();
+  } else if constexpr (code == OpCode::functor) {
 #if defined(__NVCC__) && defined(__CUDACC_EXTENDED_LAMBDA__)
     // nvcc hides the signature of a __device__ lambda from host code. The kernel checks it.
     if constexpr (__nv_is_extended_device_lambda_closure_type(Op))
@@ -100,6 +116,19 @@ template <class Factor>
   requires(detail::IntegerElement<Factor> || detail::RealElement<Factor>)
 constexpr detail::ScaledSum<Factor> scaled_sum(Factor factor) {
   return {factor};
+}
+
+/// Makes one call fold with `op` in a fixed order, which is rank order unless another is named. An
+/// element's result then does not depend on the size of the buffers, on its offset or on the
+/// topology, and is the same on the host and on the GPU. All ranks must ask for the same order. It
+/// replaces that of CCL_REPRODUCIBLE.
+template <class Op>
+constexpr detail::Reproducible<Op, false> reproducible(Op op) {
+  return {std::move(op), Order::rank};
+}
+template <class Op>
+constexpr detail::Reproducible<Op, true> reproducible(Op op, Order order) {
+  return {std::move(op), order};
 }
 
 /// Whether `Op` can reduce elements of type `T`.

@@ -54,12 +54,13 @@ __device__ __noinline__ inline bool wait_for_other_blocks(const DeviceComm& comm
 }
 
 /// Every block ends here. If the kernel has failed, one block poisons the outputs of all its calls.
+template <std::uint32_t Growth = 1>
 CCL_DEVICE void exit_block(const DeviceComm& comm, int queue_set, bool ok, const Work* works,
                            int count) {
   KernelExit& state = comm.exits[queue_set];
   if (ok) return count_block_exit(state);
   if (!wait_for_other_blocks(comm, state)) return;
-  for (int i = 0; i < count; ++i) poison(works[i].output, works[i].written(comm.rank));
+  for (int i = 0; i < count; ++i) poison(works[i].output, works[i].written(comm.rank, Growth));
   while (load_relaxed(&comm.extras->status_block->hold) != 0) __nanosleep(millisecond);
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "exit.cuh"
-#include "ll.cuh"
+#include "ordered.cuh"
 #include "primitives.cuh"
 
 namespace ccl::inline v1::detail::kernels {
@@ -237,7 +237,10 @@ class LLSmall {
     const std::uint32_t count = bytes(step.part);
     RankWords words;
     if (!receive_all([&](int) { return count; }, words)) return false;
-    if constexpr (Reduces<Reduction>) {
+    if constexpr (is_ordered_reduction<Reduction>) {
+      const auto word_of = [&](int rank) { return rank == comm_.rank ? word : words[rank]; };
+      word = fold_small(reduction_, comm_.size, word_of, shared().weights, elements(count));
+    } else if constexpr (Reduces<Reduction>) {
       Pack<Reduction, Word> totals;
       for_each_rank([&](int rank) {
         totals.add(reduction_, {rank == comm_.rank ? word : words[rank]}, shared().weights[rank],

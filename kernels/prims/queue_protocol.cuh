@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ll.cuh"
+#include "ordered.cuh"
 #include "pipeline.cuh"
 #include "primitives.cuh"
 #include "step_connection.cuh"
@@ -31,7 +31,8 @@ class LL {
     const auto all_connections = [&](const auto& visit) {
       return !Channel::is_connection_thread() || channel_.all_peers(step, [&](int peer) {
         const Role role = Role::of(work, step, channel_.comm.rank, peer, false);
-        return visit(StepConnection<true>{channel_, work, role, peer, share_, passes_.round(step)});
+        return visit(StepConnection<true, growth_of<Reduction>>{channel_, work, role, peer, share_,
+                                                                passes_.round(step)});
       });
     };
     StepEntry* const wide = channel_.wide_entries(step);
@@ -81,7 +82,7 @@ struct StepPlan {
 };
 
 /// Turns the steps of one call on one channel into tasks. Only the control warp runs it.
-template <class Pipeline>
+template <class Pipeline, std::uint32_t Growth = 1>
 class Simple {
  public:
   CCL_DEVICE Simple(const Channel& channel, const Work& call, Pipeline& pipeline, int share,
@@ -143,7 +144,8 @@ class Simple {
     const std::int64_t round = passes_.round(plan.step);
     const bool ok = channel_.all_peers(plan.step, [&](int peer) {
       const Role role = role_of_peer(peer);
-      return StepConnection<false>{channel_, work, role, peer, share_, round}.wait(entries, shared);
+      return StepConnection<false, Growth>{channel_, work, role, peer, share_, round}.wait(entries,
+                                                                                           shared);
     });
     if (warp_any(!ok)) return false;
     // Workers do not wait for each other, so one could overwrite what another has yet to send.

@@ -51,8 +51,9 @@ struct Role {
   }
 };
 
-/// One round of a role.
-template <bool IsLL>
+/// One round of a role. Results are `Growth` times as large as inputs. Only the direct algorithms
+/// allow more than 1, and in them a peer that is sent a result also sends an operand.
+template <bool IsLL, std::uint32_t Growth>
 class StepConnection {
  public:
   /// `share` says which of the round's slices are this channel's.
@@ -72,7 +73,7 @@ class StepConnection {
       entries[role_.input].source = Endpoint::plain(work_.input, slice_, work_.weight);
     if (role_.output >= 0) {
       entries[role_.output].destination =
-          Endpoint::plain(work_.output + role_.output_shift, slice_);
+          Endpoint::plain(work_.output + role_.output_shift, grown(slice_, Growth));
       if (shared_slot != nullptr) entries[0].destination = {shared_slot, 0, 0, 0, peer_};
     }
     if (role_.to < 0 && role_.from < 0) return true;
@@ -87,6 +88,10 @@ class StepConnection {
   }
 
  private:
+  CCL_DEVICE std::uint64_t bytes(bool is_result) const {
+    return slice_.bytes * (is_result ? Growth : 1);
+  }
+
   CCL_DEVICE Header<> header(Weight weight) const {
     Signature call = channel_.signature(work_);
     call.count = role_.count;
@@ -103,8 +108,8 @@ class StepConnection {
     if (has_message_) {
       if (!connection.reserve()) return false;
       if (connection.is_proxied()) {
-        connection.post_size(role_.header_only ? 0 : static_cast<std::uint32_t>(slice_.bytes),
-                             IsLL);
+        connection.post_size(
+            role_.header_only ? 0 : static_cast<std::uint32_t>(bytes(role_.from >= 0)), IsLL);
         Channel::note_proxied_send(peer_);
       }
       last = connection.start_post(
@@ -122,7 +127,7 @@ class StepConnection {
     const bool is_shared = !IsLL && role_.gathers && got.weight() != 0;
     entries[role_.source].source = {
         is_shared ? connection.at_peer(got.weight()) : connection.incoming_payload(IsLL),
-        slice_.bytes, got.weight(), IsLL ? connection.incoming_flag() : 0, peer_};
+        bytes(role_.gathers), got.weight(), IsLL ? connection.incoming_flag() : 0, peer_};
     if constexpr (!IsLL)
       entries[role_.from].credit = has_message_ ? connection.release() : Credit{};
     return true;

@@ -9,10 +9,12 @@
 namespace ccl::inline v1::detail::kernels {
 
 /// Whether the collective kernels of a reduction serve a row. Those of `NoReduction` serve
-/// all-reduce too, which is the barrier.
+/// all-reduce too, which is the barrier. Those of an `OrderedReduction` serve only fixed orders.
 template <class Reduction, class Row>
 inline constexpr bool serves =
     Row::kernel != KernelFamily::none && Row::kernel != KernelFamily::sendrecv &&
+    (!is_ordered_reduction<Reduction> || Row::single_reduction || Row::is_pairwise) &&
+    (!Row::is_pairwise || (Reduces<Reduction> && growth_of<Reduction> == 1)) &&
     (Row::collective == Collective::all_reduce ||
      Reduces<Reduction> ==
          (Row::collective == Collective::reduce || Row::collective == Collective::reduce_scatter));
@@ -80,7 +82,7 @@ struct StepCache {
 
 /// Returns false, on all threads of the control warp, if a wait was aborted.
 template <class Reduction, class Pipeline>
-CCL_DEVICE bool run_steps(Simple<Pipeline> protocol) {
+CCL_DEVICE bool run_steps(Simple<Pipeline, growth_of<Reduction>> protocol) {
   StepCache& cache = shared_variable<StepCache>();
   if (lane() < StepCache::size) cache.lines[lane()].index = -1;
   sync_warp();

@@ -11,6 +11,8 @@ emulated_tests = [
   'gpu/norm_test.cu',
   'gpu/window_test.cu',
   'gpu/elastic_test.cu',
+  'gpu/orders_test.cu',
+  'gpu/device_counts_test.cu',
 ] + emulator_tests
 emulator_suite = {'files': emulated_tests}
 

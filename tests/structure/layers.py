@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from scripts.process import ROOT
 
 VOCABULARY = (
-    "bootstrap bytes config data_type error float8 float16 link ops peer registration request "
+    "bootstrap bytes config data_type error float8 float16 link on_device ops order peer registration request "
     "result socket_kind tag transport version"
 )
 

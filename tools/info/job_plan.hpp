@@ -89,7 +89,7 @@ class JobPlan {
 
   /// Returns the algorithm and protocol that an all-reduce of this size would use.
   [[nodiscard]] Choice choice_for(std::uint64_t bytes) const {
-    return model().choose(Collective::all_reduce, bytes, config_.reproducible.value_or(false));
+    return model().choose(Collective::all_reduce, bytes, model().default_folding());
   }
 
   /// Returns what nccl-tests would report for a large all-reduce.

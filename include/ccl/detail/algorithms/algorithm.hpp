@@ -76,6 +76,8 @@ struct AlgorithmDefaults {
   static constexpr bool neighbours_only = false;
   /// All contributions to an element meet in one step, in rank order.
   static constexpr bool single_reduction = false;
+  /// Its steps fold two operands each, in the pairwise order. It serves only calls that need that.
+  static constexpr bool is_pairwise = false;
   /// Its steps use scratch. Only the host executor has that.
   static constexpr bool uses_scratch = false;
   /// In place, it may overwrite input that a peer has not yet received, so links must copy it.

@@ -32,6 +32,11 @@ struct Call {
 
   [[nodiscard]] bool is_transfer() const { return signature.collective == Collective::transfer; }
 
+  /// A reduction that has no partial results is folded in rank order, whichever is asked for.
+  [[nodiscard]] bool folds_pairwise() const {
+    return signature.has(CallFlag::pairwise) && !single_reduction;
+  }
+
   /// Returns whether one of the calls writes memory that the other uses.
   [[nodiscard]] bool conflicts_with(const Call& other) const {
     return overlap(written, other.written) || overlap(written, other.read) ||
@@ -58,6 +63,8 @@ constexpr std::uint64_t min_slice(const Signature& call) {
 
 inline Slicing slice_call(const Call& call, AlgorithmId id, int size, SliceLimits limits) {
   const Collective collective = call.signature.collective;
+  // Slices are cut from the input, and their results must fit a message too.
+  if (call.signature.has(CallFlag::widens)) limits.largest_slice /= call.signature.growth();
   if (info_of(id).uses_scratch) {
     limits.granule = min_slice(call.signature);
     limits.largest_slice /= static_cast<std::uint64_t>(part_count(id, size));

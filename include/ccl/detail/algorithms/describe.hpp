@@ -51,8 +51,13 @@ inline std::string describe(const Signature& call) {
   }
   if (call.element == ElementKind::growth)
     return call.collective == Collective::all_reduce ? "waiting()" : "grow()";
+  if (call.has(CallFlag::device_counts) && call.count == 0)
+    return text("{}({}, counts on the device)", name_of(call.collective), element_name(call));
   std::string out = text("{}({} x {}", name_of(call.collective), call.count, element_name(call));
+  if (call.has(CallFlag::widens)) out += " to float32";
   if (call.op != OpCode::none) out += text(", {}", name_of(call.op, ops));
+  if (call.has(CallFlag::reproducible))
+    out += call.has(CallFlag::pairwise) ? " in pairwise order" : " in rank order";
   if (call.root >= 0) out += text(", root {}", call.root);
   const bool has_own_types = call.element == ElementKind::other || call.op == OpCode::functor;
   if (call.collective == Collective::exclusive_scan) {

@@ -54,9 +54,38 @@ constexpr bool is_scan(Collective collective) {
   return collective == Collective::scan || collective == Collective::exclusive_scan;
 }
 
+/// The bits of a signature's `flags`.
+struct CallFlag {
+  /// The op was wrapped in `ccl::reproducible`.
+  static constexpr std::uint8_t reproducible = 1;
+  /// The call, or else CCL_REPRODUCIBLE, asks for the pairwise order.
+  static constexpr std::uint8_t pairwise = 2;
+  /// The signature describes the input, and the output is `float`.
+  static constexpr std::uint8_t widens = 4;
+  /// The counts of an all_to_all_v are in device memory.
+  static constexpr std::uint8_t device_counts = 8;
+};
+
+constexpr bool is_integer(ElementKind element) {
+  return element != ElementKind::other && element < ElementKind::ieee_float;
+}
+
+/// Returns whether a reduction's result is the same however its operands are grouped.
+constexpr bool is_associative(ElementKind element, OpCode op) {
+  if (op == OpCode::functor) return false;
+  return op == OpCode::min || op == OpCode::max || is_integer(element);
+}
+
+/// Returns whether `ccl::reproducible` gives such a reduction kernels that fold pairwise in one
+/// step.
+constexpr bool has_pairwise_kernels(ElementKind element, OpCode op, std::size_t element_size) {
+  return !is_associative(element, op) && sizeof(std::uint64_t) % element_size == 0;
+}
+
 /// What all ranks must agree on in a call. It is sent with every message of that call.
 struct Signature {
   /// The elements in one rank's part if the parts are equal, and otherwise in the whole buffer.
+  /// Its top byte is always 0, and a proxy uses that.
   std::uint64_t count = 0;
   /// The call's number, from 1. Host and device calls are counted apart. A transfer has its tag.
   std::uint32_t sequence = 0;
@@ -69,7 +98,16 @@ struct Signature {
   ElementKind element = ElementKind::other;
   OpCode op = OpCode::none;
   Collective collective = Collective::all_reduce;
-  std::uint8_t unused = 0;
+  std::uint8_t flags = 0;
+
+  [[nodiscard]] CCL_HOST_DEVICE constexpr bool has(std::uint8_t flag) const {
+    return (flags & flag) != 0;
+  }
+
+  /// Returns how many times larger an element of the output is than one of the input.
+  [[nodiscard]] constexpr std::uint32_t growth() const {
+    return has(CallFlag::widens) ? (element_size == 1 ? 4 : 2) : 1;
+  }
 
   [[nodiscard]] std::uint64_t bytes() const { return count * element_size; }
 
@@ -99,19 +137,24 @@ static_assert(sizeof(Signature) == 24 && std::has_unique_object_representations_
 /// The part of an all_reduce_rms_norm's signature that other calls do not have. It takes the place
 /// of the count, the root and the digest.
 struct NormShape {
+  /// Both fit the 56 bits of a count that a proxy carries.
+  static constexpr int length_bits = 29;
+  static constexpr int row_bits = 27;
+
   std::uint32_t rows;
   std::uint32_t length;
   /// The sign bit is clear, so the root is negative, as in any call that has none.
   std::uint32_t epsilon_bits;
 
   void store_in(Signature& call) const {
-    call.count = std::uint64_t{rows} << 32 | length;
+    call.count = std::uint64_t{rows} << length_bits | length;
     call.root = static_cast<std::int16_t>(~epsilon_bits >> 16);
     call.digest = static_cast<std::uint16_t>(epsilon_bits);
   }
 
   static NormShape of(const Signature& call) {
-    return {static_cast<std::uint32_t>(call.count >> 32), static_cast<std::uint32_t>(call.count),
+    return {static_cast<std::uint32_t>(call.count >> length_bits),
+            static_cast<std::uint32_t>(call.count % (1U << length_bits)),
             static_cast<std::uint32_t>(~call.root) << 16 | call.digest};
   }
 };
@@ -136,7 +179,7 @@ inline const char* name_of(Collective collective) { return range_name_of(collect
 /// Compares all but the calls' numbers. Pairwise counts may differ between the ranks.
 CCL_HOST_DEVICE constexpr bool is_same_call(const Signature& a, const Signature& b) {
   return a.collective == b.collective && a.root == b.root && a.digest == b.digest && a.op == b.op &&
-         a.element == b.element && a.element_size == b.element_size &&
+         a.element == b.element && a.element_size == b.element_size && a.flags == b.flags &&
          (a.count == b.count || has_pairwise_counts(a.collective));
 }
 

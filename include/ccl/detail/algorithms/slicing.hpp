@@ -14,6 +14,11 @@ constexpr bool overlap(Extent a, Extent b) {
   return max(a.offset, b.offset) < min(a.offset + a.bytes, b.offset + b.bytes);
 }
 
+/// Returns where the results of a range of the input lie, if they are `growth` times as large.
+CCL_HOST_DEVICE constexpr Extent grown(Extent input, std::uint32_t growth) {
+  return {input.offset * growth, input.bytes * growth};
+}
+
 /// Cuts a buffer into parts, and each part into slices that are dealt to the channels round by
 /// round. Slices past the end are empty but are still sent, so even an empty call is checked.
 struct Slicing {

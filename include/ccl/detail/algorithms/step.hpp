@@ -14,6 +14,15 @@ class Peers {
   /// Returns one peer, or none if `rank` is negative.
   CCL_HOST_DEVICE static constexpr Peers of(int rank) { return {rank < 0 ? 0 : 1, rank, false}; }
 
+  /// Returns those of the two that are not negative, in this order.
+  CCL_HOST_DEVICE static constexpr Peers of(int first, int second) {
+    Peers peers = of(first < 0 ? second : first);
+    if (first < 0 || second < 0) return peers;
+    peers.second_ = second;
+    peers.count_ = 2;
+    return peers;
+  }
+
   CCL_HOST_DEVICE static constexpr Peers all_but(int rank, int size) {
     return {size - 1, rank, true};
   }

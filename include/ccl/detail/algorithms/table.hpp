@@ -2,6 +2,7 @@
 
 #include "bruck_reduce_scatter.hpp"
 #include "one_shot.hpp"
+#include "pairwise_tree.hpp"
 #include "recursive_doubling.hpp"
 #include "scan.hpp"
 #include "tree.hpp"
@@ -48,7 +49,10 @@ using Algorithms = AlgorithmList<
     DirectScan<Collective::scan>,
     DirectScan<Collective::exclusive_scan>,
     ChainScan<Collective::scan>,
-    ChainScan<Collective::exclusive_scan>>;
+    ChainScan<Collective::exclusive_scan>,
+    PairwiseTree<Collective::all_reduce>,
+    PairwiseTree<Collective::reduce>,
+    PairwiseTree<Collective::reduce_scatter>>;
 // clang-format on
 
 inline constexpr int algorithm_count = Algorithms::count;
@@ -87,17 +91,18 @@ struct AlgorithmInfo {
   Links links;
   bool neighbours_only;
   bool single_reduction;
+  bool is_pairwise;
   bool uses_scratch;
   bool overwrites_sent_input;
 };
 
 template <class... Rows>
 constexpr auto make_infos(AlgorithmList<Rows...> /*table*/) {
-  return std::array{AlgorithmInfo{Rows::name, Rows::variant, Rows::at, Rows::cost, Rows::parts,
-                                  Rows::ll_small_messages_per_slot, Rows::zero_copy_step,
-                                  Rows::hops, Rows::rounds_per_pass, Rows::collective, Rows::kernel,
-                                  Rows::links, Rows::neighbours_only, Rows::single_reduction,
-                                  Rows::uses_scratch, Rows::overwrites_sent_input}...};
+  return std::array{AlgorithmInfo{
+      Rows::name, Rows::variant, Rows::at, Rows::cost, Rows::parts,
+      Rows::ll_small_messages_per_slot, Rows::zero_copy_step, Rows::hops, Rows::rounds_per_pass,
+      Rows::collective, Rows::kernel, Rows::links, Rows::neighbours_only, Rows::single_reduction,
+      Rows::is_pairwise, Rows::uses_scratch, Rows::overwrites_sent_input}...};
 }
 
 inline constexpr std::array algorithm_infos = make_infos(Algorithms{});

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "../device/kernel_set.hpp"
+#include "../reduce/widening.hpp"
 #include "../reduce/with_init.hpp"
 
 // A call with its types erased, as the typed front end hands it to the runtime.
@@ -34,6 +35,8 @@ struct Arguments {
   /// The root of a collective, the peer of a send or receive, or the bits of a norm's epsilon.
   int root = -1;
   bool sends = false;
+  /// See `CallFlag`.
+  std::uint8_t flags = 0;
   /// One count for each rank. all_to_all_v has two lists, for the input and then the output.
   const CountList* counts = nullptr;
   ElementKind element = ElementKind::other;

@@ -10,20 +10,41 @@ namespace ccl::inline v1::detail {
 template <class How>
 using Outcome = std::conditional_t<std::same_as<How, Async>, Request, void>;
 
+/// `Narrow` is the type of an input that is reduced to `float`, and otherwise `void`.
+template <Collective Kind, class Narrow, bool MayBePairwise, class Reduction>
+const KernelSet& kernels_for([[maybe_unused]] const AnyCommunicator& comm,
+                             [[maybe_unused]] const Arguments& given) {
+  if constexpr (!std::is_void_v<Narrow>) {
+    return KernelsOf<OrderedReduction<Reduction, Narrow>, Kind>::get();
+  } else {
+    if constexpr (MayBePairwise && !needs_single_reduction<Reduction>) {
+      if ((given.flags & CallFlag::pairwise) != 0 && comm.size() > 2)
+        return KernelsOf<OrderedReduction<Reduction>, Kind>::get();
+    }
+    return KernelsOf<Reduction, Kind>::get();
+  }
+}
+
 /// `Reduction` is `NoOp` in a call that only moves data.
-template <Collective Kind, class Reduction, class How>
+template <Collective Kind, class Narrow = void, bool MayBePairwise = false, class Reduction,
+          class How>
 Outcome<How> submit(const AnyCommunicator& comm, Arguments& given,
                     const BoundReduction<Reduction>& bound, const How& how) {
   constexpr bool reduces = !std::same_as<Reduction, NoOp>;
   AnyReduction reduction;
   if constexpr (reduces) reduction = erase_reduction(bound);
-  if constexpr (OnStream<How>) {
+  if constexpr (std::same_as<How, StreamWithCounts>) {
+    given.flags = CallFlag::device_counts;
+    const BoundReduction<DeviceCounts> counts{how.counts};
+    comm.run(given, erase_reduction(counts),
+             DeviceArguments{&KernelsOf<DeviceCounts, Kind>::get(), sizeof(DeviceCounts), how});
+  } else if constexpr (OnStream<How>) {
     if constexpr (is_functor_reduction<Reduction>) {
       static_assert(std::is_class_v<decltype(Reduction::op)>,
                     "ccl: with a stream, the op must be a functor that is callable on the device");
     }
     comm.run(given, reduction,
-             DeviceArguments{&KernelsOf<Reduction, Kind>::get(),
+             DeviceArguments{&kernels_for<Kind, Narrow, MayBePairwise, Reduction>(comm, given),
                              is_stateless<Reduction> ? 0 : sizeof(Reduction), how});
   } else if constexpr (Kind == Collective::transfer && std::same_as<How, Async>) {
     return comm.start_transfer(given);
@@ -32,6 +53,7 @@ Outcome<How> submit(const AnyCommunicator& comm, Arguments& given,
   } else {
     Reducer reducer;
     if constexpr (reduces) reducer = make_reducer(bound.reduction);
+    if constexpr (!std::is_void_v<Narrow>) reducer = widening<Narrow>(reducer);
     if constexpr (std::same_as<How, Async>) {
       return comm.start(given, reduction, reducer);
     } else {
@@ -42,12 +64,20 @@ Outcome<How> submit(const AnyCommunicator& comm, Arguments& given,
 
 /// `In` and `Out` are the types as the user passed them, so that a temporary is seen as one. Only
 /// an exclusive scan has an `init`.
-template <bool HasDevice, Collective Kind, class In, class Out, class Op, class How>
+template <bool HasDevice, Collective Kind, class In, class Out, bool AnyOrder = false, class Op,
+          class How>
 Outcome<How> typed_call(const AnyCommunicator& comm, Arguments& given,
                         std::remove_reference_t<In>& input, std::remove_reference_t<Out>& output,
                         const Op& op, const How& how, [[maybe_unused]] const ElementOf<Out>* init) {
+  using Input = ElementOf<In>;
   using T = ElementOf<Out>;
-  if constexpr (!check_types<In, Out, Op>()) {  // NOLINT(bugprone-branch-clone)
+  if constexpr (is_reproducible<Op>) {
+    given.flags = CallFlag::reproducible;
+    if (op.order == Order::pairwise) given.flags |= CallFlag::pairwise;
+    constexpr bool any_order = std::same_as<Op, Reproducible<decltype(Op::op), true>>;
+    return typed_call<HasDevice, Kind, In, Out, any_order>(comm, given, input, output, op.op, how,
+                                                           init);
+  } else if constexpr (!check_types<Kind, In, Out, Op>()) {  // NOLINT(bugprone-branch-clone)
     return Outcome<How>();
   } else if constexpr (!check_mode<HasDevice, Kind, T, Op, How>()) {
     return Outcome<How>();
@@ -55,8 +85,8 @@ Outcome<How> typed_call(const AnyCommunicator& comm, Arguments& given,
     given.collective = Kind;
     given.input = buffer_of(input);
     given.output = buffer_of(output);
-    given.element = Element<T>::kind;
-    given.element_size = sizeof(T);
+    given.element = Element<Input>::kind;
+    given.element_size = sizeof(Input);
     given.holds_addresses = holds_addresses<T>();
     given.type_digest = type_digest<T>(op);
     if constexpr (std::same_as<Op, NoOp>) {
@@ -68,7 +98,15 @@ Outcome<How> typed_call(const AnyCommunicator& comm, Arguments& given,
     } else {
       given.op = op_code<Op>;
       const int ranks = op_code<Op> == OpCode::avg ? max(comm.size(), 1) : 1;
-      return submit<Kind>(comm, given, bind_reduction<T>(op, ranks), how);
+      if constexpr (Widens<Kind, Input, T, Op>) {
+        given.flags |= CallFlag::widens;
+        return submit<Kind, typename Element<Input>::Stored>(comm, given,
+                                                             bind_reduction<T>(op, ranks), how);
+      } else {
+        constexpr bool pairwise =
+            AnyOrder && has_pairwise_kernels(Element<T>::kind, op_code<Op>, sizeof(T));
+        return submit<Kind, void, pairwise>(comm, given, bind_reduction<T>(op, ranks), how);
+      }
     }
   }
 }

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <limits>
 #include <ranges>
 #include <variant>
 
+#include "../../on_device.hpp"
 #include "arguments.hpp"
 
 // The rules for the types of a call. Each broken rule is one static_assert, and the call is then
@@ -88,7 +90,12 @@ consteval bool check_buffer() {
   return contiguous && lasts && plain;
 }
 
-template <class In, class Out, class Op>
+/// Whether a call reduces narrow floats to `float`.
+template <Collective Kind, class Input, class Output, class Op>
+concept Widens = !is_scan(Kind) && !std::same_as<Op, NoOp> && RealElement<Input> &&
+                 sizeof(Input) < sizeof(float) && std::same_as<Output, float>;
+
+template <Collective Kind, class In, class Out, class Op>
 consteval bool check_types() {
   using T = ElementOf<Out>;
   // The buffers are checked one at a time, so that a mistake in both is reported once.
@@ -97,7 +104,7 @@ consteval bool check_types() {
   } else if constexpr (!check_buffer<Out>()) {
     return false;
   } else {
-    constexpr bool same = std::same_as<ElementOf<In>, T>;
+    constexpr bool same = std::same_as<ElementOf<In>, T> || Widens<Kind, ElementOf<In>, T, Op>;
     constexpr bool fits = std::same_as<Op, NoOp> || reducible<T, Op>;
     constexpr bool small = std::same_as<Op, NoOp> || sizeof(T) <= largest_reducible_element;
     static_assert(Writable<Out>, "ccl: the output buffer must not be const");
@@ -150,6 +157,30 @@ CountList counts_of(R& range) {
   };
   return {const_cast<void*>(static_cast<const void*>(std::addressof(range))), append};
 }
+
+/// How a call with counts on the device runs.
+struct StreamWithCounts {
+  template <class InCount, class OutCount>
+  StreamWithCounts(Stream own, OnDevice<InCount> in, std::uint64_t in_size, OnDevice<OutCount> out,
+                   std::uint64_t out_size)
+      : stream{own},
+        counts{array_of(in), array_of(out), in_size,
+               // No more can be received than a count can say.
+               min<std::uint64_t>(out_size, std::numeric_limits<OutCount>::max())} {
+    static_assert(!std::is_const_v<OutCount>, "ccl: the call writes the output's counts");
+  }
+
+  operator Stream() const { return stream; }
+
+  template <class Count>
+  static CountArray array_of(OnDevice<Count> given) {
+    return {reinterpret_cast<std::uintptr_t>(given.counts.data()), given.counts.size(),
+            sizeof(Count), std::is_signed_v<Count>};
+  }
+
+  Stream stream;
+  DeviceCounts counts;
+};
 
 template <Contiguous R>
 Buffer buffer_of(R& range) {

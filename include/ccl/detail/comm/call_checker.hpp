@@ -34,7 +34,9 @@ class CallChecker {
                       .element_size = given_.element_size,
                       .element = given_.element,
                       .op = given_.op,
-                      .collective = given_.collective};
+                      .collective = given_.collective,
+                      .flags = given_.flags};
+    growth_ = call.signature.growth();
     call.where = given_.where;
     check_size(max(in_.count, out_.count));
     check_shape(call);
@@ -44,12 +46,12 @@ class CallChecker {
       refuse("a buffer that is not empty is a null pointer");
     }
     call.input = in_.address() - input_offset_;
-    call.output = out_.address() - output_offset_;
+    call.output = out_.address() - output_offset_ * growth_;
     call.read = {in_.address(), in_.count * given_.element_size};
     // In place, the root of a broadcast has its result already.
     const bool keeps = given_.collective == Collective::broadcast && call.input == call.output &&
                        rank_ == given_.root;
-    call.written = {out_.address(), keeps ? 0 : out_.count * given_.element_size};
+    call.written = {out_.address(), keeps ? 0 : output_bytes()};
     return std::move(error_);
   }
 
@@ -69,6 +71,8 @@ class CallChecker {
         call.signature.digest ^= given_.init_digest;
         [[fallthrough]];
       case Collective::scan:
+        if (call.signature.has(CallFlag::pairwise)) refuse("a scan cannot take the pairwise order");
+        [[fallthrough]];
       case Collective::all_reduce:
         return expect(out_, "output", in_.count, "as many as the input");
       case Collective::all_reduce_rms_norm: {
@@ -111,7 +115,9 @@ class CallChecker {
         output_offset_ = check_shared_counts(call, out_, "output", in_, "input");
         return;
       case Collective::all_to_all_v:
-        return check_pairwise_counts(call);
+        if (!call.signature.has(CallFlag::device_counts)) return check_pairwise_counts(call);
+        call.signature.count = 0;
+        return;
       case Collective::gather_v:
       case Collective::scatter_v:
         return check_root_counts(call, given_.collective == Collective::gather_v);
@@ -132,7 +138,9 @@ class CallChecker {
   void check_overlap() {
     if (in_.data == nullptr || out_.data == nullptr) return;
     const Extent input{in_.address(), in_.count * given_.element_size};
-    if (!overlap(input, {out_.address(), out_.count * given_.element_size})) return;
+    if (!overlap(input, {out_.address(), output_bytes()})) return;
+    if ((given_.flags & (CallFlag::widens | CallFlag::device_counts)) != 0)
+      return refuse("the input and the output overlap, but this call cannot work in place");
     const std::uint64_t distance = input_offset_ - output_offset_ + own_part_distance_;
     if (in_.address() - out_.address() == distance && parts_coincide_) return;
     refuse(
@@ -238,6 +246,9 @@ class CallChecker {
 
   [[nodiscard]] std::uint64_t ranks() const { return static_cast<std::uint64_t>(size_); }
   [[nodiscard]] std::size_t own_index() const { return static_cast<std::size_t>(rank_); }
+  [[nodiscard]] std::uint64_t output_bytes() const {
+    return out_.count * given_.element_size * growth_;
+  }
   [[nodiscard]] std::uint64_t for_all(const Buffer& part) const { return part.count * ranks(); }
   [[nodiscard]] std::uint64_t own_offset(const Buffer& part) const {
     return part.count * given_.element_size * own_index();
@@ -250,6 +261,7 @@ class CallChecker {
   int size_;
   std::vector<std::int64_t>& counts_;
   std::vector<Extent>& parts_;
+  std::uint64_t growth_ = 1;
   /// For a buffer that holds only this rank's part, the offset of that part in the whole.
   std::uint64_t input_offset_ = 0;
   std::uint64_t output_offset_ = 0;

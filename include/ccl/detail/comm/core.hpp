@@ -176,6 +176,9 @@ struct Core final : HostNetwork {
 
   [[gnu::always_inline]] MaybeError check(Arguments& given, bool on_device, Call& call) {
     if (!compares_types) given.type_digest = 0;
+    if (folds_pairwise && given.op != OpCode::none && !is_scan(given.collective) &&
+        (given.flags & CallFlag::reproducible) == 0)
+      given.flags |= CallFlag::pairwise;
     if (MaybeError error = CallChecker{given, rank(), size(), counts, parts}.check(call))
       return error;
     if (given.holds_addresses &&
@@ -290,6 +293,8 @@ struct Core final : HostNetwork {
   CoreSlot grown;
   TransportContext context{membership};
   std::size_t largest_host_element = HostEngine::largest_element(membership.config);
+  /// Whether CCL_REPRODUCIBLE asks for the pairwise order.
+  bool folds_pairwise = membership.config.reproducible_order == Order::pairwise;
   TransportFactory factory;
   std::unique_ptr<AnyTransport> transport;
   /// The caller, the progress thread and the proxy all use the transport.

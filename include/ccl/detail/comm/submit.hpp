@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device_counts.hpp"
 #include "request_state.hpp"
 
 // Sends a call on its way: to an executor at once, or into the group that is open.
@@ -132,6 +133,10 @@ inline MaybeError submit_to_device(const CoreHandle& core, Arguments& given,
     const bool has_failed = error->code() != Errc::invalid_argument;
     if (has_failed && !(*core)->check(given, true, job.call)) (*core)->device->poison(job);
     return error;
+  }
+  if (job.call.signature.has(CallFlag::device_counts)) {
+    const auto& counts = *static_cast<const DeviceCounts*>(reduction.object);
+    if (MaybeError error = check_device_counts(**core, job.call, counts)) return error;
   }
   if (open_group == nullptr) return (*core)->device->launch(job);
   Deferred& call = defer(Deferred::Kind::device, core);

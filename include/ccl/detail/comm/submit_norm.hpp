@@ -11,13 +11,13 @@ namespace ccl::inline v1::detail {
 inline MaybeError check_norm(const Core& core, const Arguments& given, Buffer residual,
                              Buffer weight, float epsilon) {
   constexpr std::uint64_t max_length = 1 << 28;
-  constexpr std::uint64_t max_rows = INT_MAX;
+  constexpr std::uint64_t max_rows = (1 << NormShape::row_bits) - 1;
   const std::uint64_t count = given.input.count;
   if (weight.count == 0 || weight.count > max_length)
     return invalid_argument("the weight has {} elements, but must have 1 to 2^28", weight.count);
   if (count % weight.count != 0 || count / weight.count > max_rows) {
     return invalid_argument(
-        "the input has {} elements, but must have fewer than 2^31 whole rows "
+        "the input has {} elements, but must have fewer than 2^27 whole rows "
         "of {}, the length of the weight",
         count, weight.count);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../algorithms/slicing.hpp"
 #include "../algorithms/table.hpp"
 
 /// What `cudaStream_t` points to. Naming it keeps CUDA's headers out of host programs.
@@ -27,6 +28,25 @@ struct KernelSet {
   std::uint32_t granule = 512;
   /// Only all_reduce_rms_norm has these, beside those of its all-reduce.
   const NormKernels* norm = nullptr;
+};
+
+/// One integer of 4 or 8 bytes for each rank, in device memory.
+struct CountArray {
+  std::uintptr_t address = 0;
+  std::uint64_t length = 0;
+  std::uint32_t count_size = 0;
+  bool is_signed = false;
+
+  [[nodiscard]] Extent extent() const { return {address, length * count_size}; }
+};
+
+/// What the kernel of an all_to_all_v with counts on the device takes in place of a reduction.
+struct DeviceCounts {
+  CountArray input;
+  CountArray output;
+  /// The most elements that the buffers hold.
+  std::uint64_t input_capacity = 0;
+  std::uint64_t output_capacity = 0;
 };
 
 /// `get()` returns the kernels for a call of that kind. kernels.hpp defines it.

@@ -104,6 +104,16 @@ class KernelWatch {
                         text("the kernel of rank {} gave up, while rank {} was in {}", fault.peer,
                              control_.rank(), own.to_string()),
                         fault.peer});
+    } else if (kind == FaultKind::input_too_small) {
+      control_.fail(rank_error(Errc::mismatch, fault.peer,
+                               "rank {} is in {}, but a count is negative or they add up to more "
+                               "than the {} elements of its input",
+                               fault.peer, own.to_string(), fault.capacity));
+    } else if (kind == FaultKind::output_too_small) {
+      control_.fail(
+          rank_error(Errc::mismatch, fault.peer,
+                     "rank {} is in {}, and is sent {} elements, but its output holds only {}",
+                     fault.peer, own.to_string(), fault.count, fault.capacity));
     } else if (kind == FaultKind::departure) {
       control_.fail(departure_error(control_.rank(), own, fault.peer));
     } else {

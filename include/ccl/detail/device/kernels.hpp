@@ -37,6 +37,8 @@ struct __attribute__((visibility("hidden"))) KernelsOf {
     if constexpr (Kind == Collective::transfer) {
       return {.few_transfers = kernel_address(&kernels::sendrecv_kernel<ShortWorkList::capacity>),
               .many_transfers = kernel_address(&kernels::sendrecv_kernel<LongWorkList::capacity>)};
+    } else if constexpr (std::is_same_v<Reduction, DeviceCounts>) {
+      return {.simple = kernel_address(&kernels::device_counts_kernel<Reduction>)};
     } else {
       return {.ll_small = {small_kernel<Rows>()...},
               .ll = kernel_address(&kernels::ll_kernel<Op>),
@@ -55,8 +57,8 @@ struct __attribute__((visibility("hidden"))) KernelsOf {
   static const void* small_kernel() {
     constexpr bool serves = Kind == Collective::barrier ? std::is_same_v<Row, OneShotAllReduce>
                                                         : Row::collective == Kind;
-    if constexpr (serves && kernels::HasKernel<Row> &&
-                  Row::ll_small_messages_per_slot(max_small_ranks) > 0 &&
+    if constexpr (serves && kernels::serves<Op, Row> && growth_of<Op> == 1 &&
+                  kernels::HasKernel<Row> && Row::ll_small_messages_per_slot(max_small_ranks) > 0 &&
                   sizeof(kernels::Word) % element_size() == 0) {
       return kernel_address(&kernels::ll_small_kernel<Row, Op>);
     }

@@ -153,7 +153,7 @@ class KernelLauncher {
     if (work.protocol == Protocol::zero_copy) expose_buffers(work);
     prepare(job, work);
     if (MaybeError error = install_queues(stream)) return error;
-    if (!job.call.parts.empty()) {
+    if (!job.call.parts.empty() || work.slicing.pairwise()) {
       std::byte* const table = resources_.own(resources_.layout.parts);
       work.slicing.table = reinterpret_cast<const Extent*>(table);
       if (MaybeError error = upload_parts(table, job.call.parts, stream)) return error;
@@ -181,6 +181,7 @@ class KernelLauncher {
   /// between calls, so no call may depend on an earlier one.
   [[nodiscard]] std::size_t count_batchable(std::span<const DeviceCall> jobs) {
     const DeviceCall& first = jobs.front();
+    if (first.kernels->ll_batch == nullptr) return 0;
     std::size_t count = 0;
     for (const DeviceCall& job :
          jobs.first(std::min<std::size_t>(jobs.size(), LongWorkList::capacity))) {

@@ -111,6 +111,8 @@ enum class FaultKind : std::uint32_t {
   mismatch,
   departure,
   peer_failed,
+  input_too_small,
+  output_too_small,
   bad_peer,
   bad_range,
   bad_grid
@@ -124,6 +126,9 @@ CCL_HOST_DEVICE constexpr Signature window_signature(std::uint32_t window) {
 struct Fault {
   Signature own{};
   Signature other{};
+  /// If a buffer is too small for counts on the device, their sum and what the buffer holds.
+  std::uint64_t count = 0;
+  std::uint64_t capacity = 0;
   int peer = -1;
   /// The kernel writes it last.
   FaultKind kind = FaultKind::none;
@@ -314,12 +319,12 @@ struct Work {
   }
 
   /// Returns the bytes that the call writes, relative to `output`.
-  [[nodiscard]] CCL_HOST_DEVICE constexpr Extent written(int rank) const {
+  [[nodiscard]] CCL_HOST_DEVICE constexpr Extent written(int rank, std::uint32_t growth) const {
     const Collective collective = signature.collective;
     const bool own_part = collective == Collective::reduce_scatter ||
                           collective == Collective::reduce_scatter_v ||
                           collective == Collective::scatter;
-    return {own_part ? slicing.part(rank).offset : 0, written_bytes};
+    return {own_part ? slicing.part(rank).offset * growth : 0, written_bytes};
   }
 };
 

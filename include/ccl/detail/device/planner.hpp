@@ -40,7 +40,8 @@ class LaunchPlanner {
               .weight = call.weight,
               .schedule = call.schedule(choice.algorithm)};
     if (!choice.ll) {
-      const bool zero_copy = may_share && row.zero_copy_step >= 0 && call.parts.empty();
+      const bool zero_copy = may_share && row.zero_copy_step >= 0 && call.parts.empty() &&
+                             !call.signature.has(CallFlag::widens | CallFlag::device_counts);
       work.protocol = zero_copy ? Protocol::zero_copy : Protocol::simple;
       return {work, kernels.simple};
     }

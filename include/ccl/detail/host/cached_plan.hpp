@@ -20,7 +20,9 @@ enum class Source : std::uint8_t { input, scratch, scratch_partial };
 struct ResolvedStep {
   std::uint64_t load_offset = 0;
   std::uint64_t store_offset = 0;
+  /// The size of each operand, and that of what the step sends and stores.
   std::uint64_t bytes = 0;
+  std::uint64_t result_bytes = 0;
   /// The count in its messages' signature.
   std::uint64_t count = 0;
   /// This is null unless the result goes to all peers, and their links share an outbox.
@@ -66,7 +68,8 @@ struct StepResolver {
       const int part = scatters ? peers[i] : slicing.output_part(step, peers[i]);
       const Extent piece = slice(part);
       if (!slicing.has_message(piece, round)) continue;
-      ResolvedStep& out = add(part, piece);
+      // What is gathered has been reduced already.
+      ResolvedStep& out = add(part, scatters ? piece : grown(piece, call.growth()));
       (scatters ? out.targets : out.sources) = 1;
       (scatters ? out.load : out.store) = true;
       plan.peers.push_back({links[peers[i]], peers[i]});
@@ -81,7 +84,7 @@ struct StepResolver {
       out.loads_from = step.partial ? Source::scratch_partial : Source::scratch;
       out.stores_to_scratch = true;
     } else if (step.store) {
-      out.store_offset = slice(slicing.output_part(step, rank)).offset;
+      out.store_offset = slice(slicing.output_part(step, rank)).offset * call.growth();
     }
     out.sources = step.from.count();
     out.targets = step.to.count();
@@ -90,6 +93,7 @@ struct StepResolver {
     out.store = step.store;
     out.stores_received = step.stores_received;
     out.reduces = !step.only_moves();
+    if (out.reduces) out.result_bytes *= call.growth();
     out.finish = step.finish;
     out.own_position = out.reduces ? step.position_of(rank) : 0;
     for (int i = 0; i < out.sources + out.targets; ++i) {
@@ -125,7 +129,7 @@ struct StepResolver {
   [[nodiscard]] Extent slice(int part) const { return slicing.slice(part, channel, round); }
 
   [[nodiscard]] ResolvedStep& add(int part, Extent piece) const {
-    plan.steps.push_back({piece.offset, piece.offset, piece.bytes,
+    plan.steps.push_back({piece.offset, piece.offset, piece.bytes, piece.bytes,
                           signature_of_part(call, slicing, part).count, nullptr,
                           count_of(plan.peers)});
     return plan.steps.back();

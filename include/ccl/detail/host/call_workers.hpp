@@ -1,6 +1,7 @@
 #pragma once
 
 #include "../os/worker_pool.hpp"
+#include "../reduce/pairwise.hpp"
 #include "host_call.hpp"
 #include "own_cpus.hpp"
 
@@ -52,19 +53,22 @@ class CallWorkers {
   WorkerPool pool_;
 };
 
-/// Like `reducer.run`, but spread over the workers where that is possible.
+/// Like `reduce_on_host`, but spread over the workers where that is possible.
 [[gnu::noinline]] inline void reduce_in_pieces(WorkerPool& workers, const Reducer& reducer,
                                                const ReduceTask& task) {
   constexpr std::size_t max_operands = 32;
   if (!reducer.is_divisible || task.operands.size() > max_operands)
-    return reducer.run(reducer.reduction, task);
+    return reduce_on_host(reducer, task);
   workers.run(task.bytes, [&reducer, &task](std::size_t begin, std::size_t end) {
     std::array<Operand, max_operands> operands;
     std::size_t count = 0;
     for (const Operand& whole : task.operands)
       operands[count++] = {whole.data + begin, whole.weight};
-    reducer.run(reducer.reduction,
-                {{operands.data(), count}, task.result + begin, end - begin, task.finish});
+    reduce_on_host(reducer, {{operands.data(), count},
+                             task.result + begin * reducer.growth,
+                             end - begin,
+                             task.finish,
+                             task.pairwise});
   });
 }
 

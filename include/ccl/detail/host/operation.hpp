@@ -66,9 +66,10 @@ class HostOperation {
     // An algorithm with scratch has one channel, and its reductions never go to the output.
     const bool uses_scratch = info_of(algorithm_).uses_scratch;
     uncached_output_ = !uses_scratch && links.in_memory() && !reads_output(call) &&
-                       outgrows_cache(slicing_.total, size);
+                       outgrows_cache(slicing_.total * reducer.growth, size);
     if (uses_scratch || uncached_output_)
-      grow_scratch(slicing_.slice_bytes * static_cast<std::uint64_t>(uses_scratch ? parts_ : 1));
+      grow_scratch(slicing_.slice_bytes *
+                   static_cast<std::uint64_t>(uses_scratch ? parts_ : reducer.growth));
     const bool cacheable = choice.channels == 1 && slicing_.rounds == 1 && call.parts.empty();
     for (Channel& channel : used_channels()) refill(channel, cacheable);
     if (cacheable) plan_cache_.add(call, algorithm_, channels_[0].current);
@@ -217,7 +218,7 @@ class HostOperation {
     }
     std::byte* room = nullptr;
     for (int i = 0; i < step.targets; ++i) {
-      room = targets[i].link->reserve(step.bytes);
+      room = targets[i].link->reserve(step.result_bytes);
       if (room != nullptr) continue;
       channel.blocker = {targets[i].link, targets[i].peer, Need::room};
       return false;
@@ -230,11 +231,11 @@ class HostOperation {
     std::byte* const stored = step.store ? output(step) : nullptr;
     if (step.store) room = uncached_output_ ? scratch_.data() : stored;
     const std::byte* const result = step.reduces ? reduce(step, room) : operands_[0].data;
-    const bool shares = step.outbox != nullptr && step.outbox->accepts(step.bytes);
+    const bool shares = step.outbox != nullptr && step.outbox->accepts(step.result_bytes);
     const std::byte* const payload =
-        shares ? step.outbox->put(result, step.bytes, &workers_) : result;
+        shares ? step.outbox->put(result, step.result_bytes, &workers_) : result;
     for (int i = 0; i < step.targets; ++i) post(step, targets[i], payload);
-    if (shares) step.outbox->prefetch_next(step.bytes);
+    if (shares) step.outbox->prefetch_next(step.result_bytes);
     if (step.store && result != stored) copy(step, stored, result);
     if (step.stores_received) copy(step, output(step), operands_[0].data);
     for (int i = 0; i < step.sources; ++i) sources[i].link->release();
@@ -267,11 +268,12 @@ class HostOperation {
 
   const std::byte* reduce(const ResolvedStep& step, std::byte* result) {
     const std::size_t count = static_cast<std::size_t>(step.sources) + (step.load ? 1 : 0);
-    const ReduceTask task{{operands_.data(), count}, result, step.bytes, step.finish};
+    const ReduceTask task{
+        {operands_.data(), count}, result, step.bytes, step.finish, call_->folds_pairwise()};
     if (workers_.splits(step.bytes)) {
       reduce_in_pieces(workers_, *reducer_, task);
     } else if (step.bytes != 0) {
-      reducer_->run(reducer_->reduction, task);
+      reduce_on_host(*reducer_, task);
     }
     return result;
   }
@@ -279,8 +281,8 @@ class HostOperation {
   void post(const ResolvedStep& step, const StepPeer& target, const std::byte* payload) {
     envelope_.tag[0] = step.count;
     envelope_.tag[weight_word] = step.reduces ? 0 : operands_[0].weight;
-    envelope_.payload_bytes = step.bytes;
-    const bool lends = step.bytes >= min_lent_bytes && can_lend(step);
+    envelope_.payload_bytes = step.result_bytes;
+    const bool lends = step.result_bytes >= min_lent_bytes && can_lend(step);
     if (!(lends ? target.link->lend(envelope_, payload) : target.link->post(envelope_, payload)))
       add_unflushed(target);
   }
@@ -301,8 +303,9 @@ class HostOperation {
 
   void copy(const ResolvedStep& step, std::byte* to, const std::byte* from) {
     if (step.bytes == 0) return;
-    if (uncached_output_) return output_copier_.copy(to, from, step.bytes, &workers_);
-    copy_with(&workers_, step.sources != 0 ? &copy_uncached : &copy_cached, to, from, step.bytes);
+    if (uncached_output_) return output_copier_.copy(to, from, step.result_bytes, &workers_);
+    copy_with(&workers_, step.sources != 0 ? &copy_uncached : &copy_cached, to, from,
+              step.result_bytes);
   }
 
   [[nodiscard]] Operand own_operand(const ResolvedStep& step) const {

@@ -19,8 +19,11 @@ struct Operand {
 struct ReduceTask {
   std::span<const Operand> operands;
   std::byte* result = nullptr;
+  /// The size of each operand.
   std::size_t bytes = 0;
   bool finish = false;
+  /// A `ReduceFunction` ignores this: see pairwise.hpp.
+  bool pairwise = false;
 };
 
 using ReduceFunction = void (*)(const void* reduction, const ReduceTask& task);
@@ -34,6 +37,9 @@ struct Reducer {
   /// Whether several threads may each run it on a piece of a slice. A user's functor may have
   /// state, so it gets one thread.
   bool is_divisible = false;
+  /// How many times larger the result is than an operand. If it is larger, `widen` runs the task.
+  std::uint8_t growth = 1;
+  void (*widen)(const Reducer& reducer, const ReduceTask& task) = nullptr;
 };
 
 inline constexpr std::size_t largest_reducible_element = 65536;

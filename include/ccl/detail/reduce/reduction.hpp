@@ -105,6 +105,24 @@ struct FunctorReduction {
 template <class Reduction>
 inline constexpr bool is_functor_reduction = is_instance<Reduction, FunctorReduction>;
 
+/// Names the kernels that fold pairwise with `Inner`, or that first convert their `Input` to the
+/// floats which `Inner` takes. It has the bytes of an `Inner`, so the host never makes one.
+template <class Inner, class Input = typename Inner::Value>
+struct OrderedReduction {
+  using Value = Input;
+  Inner inner;
+};
+
+template <class Reduction>
+inline constexpr bool is_ordered_reduction = is_instance<Reduction, OrderedReduction>;
+
+/// How many times larger a result is than an input.
+template <class Reduction>
+inline constexpr std::uint32_t growth_of = 1;
+template <class Inner, class Input>
+inline constexpr std::uint32_t growth_of<OrderedReduction<Inner, Input>> =
+    std::is_same_v<Input, typename Inner::Value> ? 1 : sizeof(float) / sizeof(Input);
+
 /// The one byte of a stateless reduction means nothing, and must not be compared.
 template <class Reduction>
 inline constexpr bool is_stateless = std::is_empty_v<Reduction>;

@@ -53,6 +53,25 @@ inline constexpr SettingType algorithm_setting_type{
       return AlgorithmRules::text_of(config);
     }};
 
+/// CCL_REPRODUCIBLE fills `reproducible`, and `reproducible_order` if it is pairwise. Its pointers
+/// lead to the whole Config.
+inline constexpr SettingType reproducible_setting_type{
+    "0 or 1 (also false or true, no or yes, off or on), rank or pairwise",
+    [](void* field, std::string_view input) {
+      Config& config = *static_cast<Config*>(field);
+      const std::string word = upper_case(input);
+      config.reproducible_order.reset();
+      if (word == "PAIRWISE") config.reproducible_order = Order::pairwise;
+      config.reproducible = SwitchValue::parse(word == "RANK" || word == "PAIRWISE" ? "1" : input);
+      return config.reproducible.has_value();
+    },
+    [](const void* field) -> std::optional<std::string> {
+      const Config& config = *static_cast<const Config*>(field);
+      if (!config.reproducible && !config.reproducible_order) return std::nullopt;
+      if (!config.reproducible.value_or(true)) return "0";
+      return config.reproducible_order == Order::pairwise ? "pairwise" : "1";
+    }};
+
 struct Setting {
   std::string_view field;  ///< The field of Config.
   InNccl in_nccl;
@@ -102,7 +121,8 @@ inline constexpr std::array settings_table{
     Setting{"algo", InNccl::yes, &algorithm_setting_type,
             [](Config& config) -> void* { return &config; }},
     setting<&Config::zero_copy, SwitchValue>("zero_copy", InNccl::no),
-    setting<&Config::reproducible, SwitchValue>("reproducible", InNccl::no),
+    Setting{"reproducible", InNccl::no, &reproducible_setting_type,
+            [](Config& config) -> void* { return &config; }},
     setting<&Config::sysfs_root, TextValue>("sysfs_root", InNccl::no),
     setting<&Config::take_turns, SwitchValue>("take_turns", InNccl::no),
     setting<&Config::cumem_enable, SwitchValue>("cumem_enable", InNccl::no),

@@ -13,14 +13,14 @@ class Chooser {
 
   [[nodiscard]] Choice choose(const Call& call) {
     const Collective collective = call.signature.collective;
-    const bool single_reduction = model_.needs_single_reduction(call);
+    const Folding folding = model_.folding_of(call);
     const unsigned size_class = class_of(bytes_of(call));
     const auto granule_bits = static_cast<unsigned>(std::bit_width(min_slice(call.signature) - 1));
-    const unsigned key = size_class << 12 | granule_bits << 6 |
-                         static_cast<unsigned>(collective) << 1 | (single_reduction ? 1 : 0);
+    const unsigned key = size_class << 13 | granule_bits << 7 |
+                         static_cast<unsigned>(collective) << 2 | static_cast<unsigned>(folding);
     Entry& entry = cache_[key * 0x9e3779b1U >> 24];
     if (entry.key != key) {
-      entry = {key, model_.choose(collective, largest_in(size_class), single_reduction,
+      entry = {key, model_.choose(collective, largest_in(size_class), folding,
                                   std::uint64_t{1} << granule_bits)};
     }
     Choice choice = entry.choice;

@@ -69,6 +69,17 @@ struct ExecutorCosts {
   Bandwidth host_bandwidth = 0;
 };
 
+/// Which algorithms give a call the result that it needs.
+enum class Folding : std::uint8_t {
+  any,
+  /// Those with a `single_reduction`.
+  one_step,
+  /// Those that are pairwise.
+  in_pairs,
+  /// Both of these, since the executor folds the operands of one step pairwise too.
+  pairwise,
+};
+
 /// How a call is run, and how long that is expected to take.
 struct Choice {
   AlgorithmId algorithm{};
@@ -86,7 +97,8 @@ class CostModel {
       : topology_{topology},
         costs_{costs},
         rules_{config},
-        reproducible_{config.reproducible.value_or(false)} {}
+        reproducible_{config.reproducible.value_or(false)},
+        pairwise_{config.reproducible_order == Order::pairwise} {}
 
   [[nodiscard]] const Topology& topology() const { return topology_; }
   [[nodiscard]] std::uint64_t largest_chunk() const { return costs_.simple.largest_chunk; }
@@ -97,19 +109,36 @@ class CostModel {
     return small_slice_limit(id, topology_.size, chunk_of(id, costs_.ll));
   }
 
-  [[nodiscard]] bool needs_single_reduction(const Call& call) const {
-    // The little time that recursive doubling saves in memory is not worth rounding at each hop.
-    if (costs_.doubling_hop != 0 && call.signature.collective == Collective::all_reduce &&
-        is_short_float(call.signature) && !rules_.of(Collective::all_reduce).restricts())
-      return true;
-    return call.single_reduction || (reproducible_ && call.signature.op != OpCode::none);
+  [[nodiscard]] Folding folding_of(const Call& call) const {
+    const Signature& what = call.signature;
+    if (call.single_reduction || what.has(CallFlag::widens)) return Folding::one_step;
+    if (what.op == OpCode::none) return Folding::any;
+    if (!reproducible_ && !what.has(CallFlag::reproducible)) {
+      // The little time that recursive doubling saves in memory is not worth rounding at each hop.
+      const bool rounds = costs_.doubling_hop != 0 && what.collective == Collective::all_reduce &&
+                          is_short_float(what) && !rules_.of(Collective::all_reduce).restricts();
+      return rounds ? Folding::one_step : Folding::any;
+    }
+    // The built-in ops on integers commute too. Among floats, `min` picks the first of two zeros.
+    const bool associates = is_associative(what.element, what.op);
+    if (associates && is_integer(what.element)) return Folding::any;
+    if (associates && !is_scan(what.collective)) return Folding::pairwise;
+    if (!what.has(CallFlag::pairwise)) return Folding::one_step;
+    return pairwise_folding(what.has(CallFlag::reproducible) &&
+                            has_pairwise_kernels(what.element, what.op, what.element_size));
+  }
+
+  /// Returns the folding of a plain sum of floats.
+  [[nodiscard]] Folding default_folding() const {
+    if (!reproducible_) return Folding::any;
+    return pairwise_ ? pairwise_folding(false) : Folding::one_step;
   }
 
   /// `bytes` is the size of the larger buffer. `granule` is the call's `min_slice`. CCL_ALGO is
   /// ignored if none of the rows that it allows can run the call.
   [[nodiscard, gnu::cold]] Choice choose(Collective collective, std::uint64_t bytes,
-                                         bool single_reduction, std::uint64_t granule = 1) const {
-    const Query query{collective, bytes, single_reduction, granule};
+                                         Folding folding, std::uint64_t granule = 1) const {
+    const Query query{collective, bytes, folding, granule};
     const AlgorithmRule direct{1U << static_cast<unsigned>(Algorithm::direct), true};
     AlgorithmRule rule = topology_.size == 1 ? direct : rules_.of(collective);
     if (costs_.prefers_direct && rule.allows(Direct::name)) rule = direct;
@@ -127,7 +156,7 @@ class CostModel {
     const AlgorithmRule& rule = rules_.of(Collective::all_reduce);
     bool follows_rule = true;
     for (std::uint64_t bytes = 64; bytes <= std::uint64_t{1} << 36; bytes *= 2) {
-      const AlgorithmId id = choose(Collective::all_reduce, bytes, reproducible_).algorithm;
+      const AlgorithmId id = choose(Collective::all_reduce, bytes, default_folding()).algorithm;
       const std::string name = algorithm_name(id);
       follows_rule = follows_rule && rule.allows(info_of(id).name);
       if (name != previous) out += out.empty() ? name : text(", from {} B {}", bytes, name);
@@ -153,7 +182,7 @@ class CostModel {
   struct Query {
     Collective collective;
     std::uint64_t bytes;
-    bool single_reduction;
+    Folding folding;
     std::uint64_t granule;
   };
 
@@ -183,7 +212,15 @@ class CostModel {
     if (costs_.on_device && row.kernel == KernelFamily::none) return false;
     const auto slots = static_cast<std::uint64_t>(part_count(id, topology_.size));
     if (row.uses_scratch && slots * query.granule > largest_chunk()) return false;
-    return !query.single_reduction || row.single_reduction;
+    if (row.is_pairwise) return query.folding >= Folding::in_pairs;
+    return query.folding == Folding::any ||
+           (row.single_reduction && query.folding != Folding::in_pairs);
+  }
+
+  /// The usual kernels fold from the left, which is pairwise only for two operands.
+  [[nodiscard]] Folding pairwise_folding(bool has_kernels) const {
+    return has_kernels || !costs_.on_device || topology_.size <= 2 ? Folding::pairwise
+                                                                   : Folding::in_pairs;
   }
 
   static bool is_short_float(const Signature& call) {
@@ -381,6 +418,7 @@ class CostModel {
   ExecutorCosts costs_;
   AlgorithmRules rules_;
   bool reproducible_;
+  bool pairwise_;
 };
 
 }  // namespace ccl::inline v1::detail

@@ -71,13 +71,13 @@ class ProxyConnection {
   /// The proxy's link IDs start after all that host calls use.
   static constexpr std::uint32_t first_link_id = 1 << 16;
 
-  /// A message's code travels in the one byte that a signature leaves free. It is the channel's
-  /// index, with `ll_bit` for an LL message, or one of the two control codes.
+  /// A message's code travels in the top byte of the signature's count, which is free. It is the
+  /// channel's index, with `ll_bit` for an LL message, or one of the two control codes.
   static constexpr unsigned ll_bit = 0x80;
   static constexpr unsigned ack_code = 0xfe;
   static constexpr unsigned close_code = 0xff;
   static constexpr int code_shift = 56;
-  static_assert(offsetof(Signature, unused) == 23);
+  static_assert(offsetof(Signature, count) == 0);
 
   /// In `queue`, `sent` counts what was posted, `acknowledged` what the peer's kernel has consumed
   /// of that, and `received` what was delivered here.
@@ -134,7 +134,7 @@ class ProxyConnection {
       if (!read_line(slot, line, flag, envelope.tag[line])) return false;
     }
     const bool ll = size_and_protocol % 2 == 1;
-    envelope.tag[2] |= std::uint64_t{index | (ll ? ll_bit : 0)} << code_shift;
+    envelope.tag[0] |= std::uint64_t{index | (ll ? ll_bit : 0)} << code_shift;
     if (!(ll ? send_ll(channels_[index], envelope) : send_simple(index, envelope))) return false;
     ++queue.sent;
     in_flight_.push_back(&channels_[index]);
@@ -193,7 +193,7 @@ class ProxyConnection {
   bool send_control(unsigned code, std::uint64_t first, std::uint64_t second) {
     std::byte* const buffer = link_->reserve(0);
     if (buffer == nullptr) return false;
-    link_->post({{first, second, std::uint64_t{code} << code_shift, 0}, 0}, buffer);
+    link_->post({{first | std::uint64_t{code} << code_shift, second, 0, 0}, 0}, buffer);
     in_flight_.push_back(nullptr);
     return moved_ = true;
   }
@@ -223,8 +223,8 @@ class ProxyConnection {
     const Message message = link_->poll();
     if (!message) return false;
     Envelope envelope = *message.envelope;
-    const auto code = static_cast<unsigned>(envelope.tag[2] >> code_shift);
-    envelope.tag[2] &= ~(std::uint64_t{0xff} << code_shift);
+    const auto code = static_cast<unsigned>(envelope.tag[0] >> code_shift);
+    envelope.tag[0] &= ~(std::uint64_t{0xff} << code_shift);
     const std::size_t index = code == ack_code ? envelope.tag[0] : code & ~ll_bit;
     if (code == close_code) {
       close_received_ = true;
