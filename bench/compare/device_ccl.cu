@@ -36,6 +36,29 @@ class CudaCcl final : public DeviceCcl {
 #endif
   }
 
+// The program's variants do without these kernels, and compile sooner.
+#if !defined(BENCH_BFLOAT16) && CCL_FLAG_DELAY_NS == 0
+  void enqueue(const Call& call, ccl::Order order, cudaStream_t stream) override {
+    comm_.all_reduce(view_as<float>(call.in), view_as<float>(call.out),
+                     ccl::reproducible(ccl::sum, order), stream);
+  }
+
+  void enqueue(const Call& call, std::span<std::size_t> sent, std::span<std::size_t> received,
+               cudaStream_t stream) override {
+    comm_.all_to_all_v(view_as<float>(call.in), ccl::on_device(sent), view_as<float>(call.out),
+                       ccl::on_device(received), stream);
+  }
+#else
+  void enqueue(const Call& /*call*/, ccl::Order /*order*/, cudaStream_t /*stream*/) override {
+    throw std::runtime_error{"+rank and +pairwise need ccl-compare-cuda"};
+  }
+
+  void enqueue(const Call& /*call*/, std::span<std::size_t> /*sent*/,
+               std::span<std::size_t> /*received*/, cudaStream_t /*stream*/) override {
+    throw std::runtime_error{"+device needs ccl-compare-cuda"};
+  }
+#endif
+
   void check() const override { comm_.check(); }
   [[nodiscard]] std::string describe() const override { return comm_.describe(); }
 

@@ -28,6 +28,10 @@ class DeviceCcl {
   /// The elements are floats or bfloat16, and the op is the sum.
   virtual void enqueue(const Call& call, bool bfloat16, cudaStream_t stream) = 0;
   virtual void enqueue_norm(const Call& call, const NormBuffers& norm, cudaStream_t stream) = 0;
+  /// These take floats. The first is an all-reduce, and the second an all_to_all_v.
+  virtual void enqueue(const Call& call, ccl::Order order, cudaStream_t stream) = 0;
+  virtual void enqueue(const Call& call, std::span<std::size_t> sent,
+                       std::span<std::size_t> received, cudaStream_t stream) = 0;
   virtual void check() const = 0;
   [[nodiscard]] virtual std::string describe() const = 0;
 };

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "../common/device_data.cuh"
+#include "device_counts.cuh"
 #include "device_floors.cuh"
 #include "device_job.cuh"
 #include "gemm.cuh"
@@ -134,19 +135,24 @@ class DeviceComparison final : public Comparison {
     job_.watchdog.enter("starting ccl");
     if (ctas) ccl_comms_.push_back(job_.join_ccl(place_, ctas));
     add_last_ccl("ccl", ctas);
+    if (plan().has("default")) add_last_ccl("default", ctas);
     for (const auto& [name, algorithm] : forced_algorithms) {
       if (!plan().has(name)) continue;
       ccl_comms_.push_back(job_.join_ccl(place_, ctas, algorithm));
       add_last_ccl(name, ctas);
     }
-    if (plan().has("nccl") || plan().has("windows")) add_nccl(ctas);
+    if (!job_.nccl_name().empty()) add_nccl(ctas);
     for (const Library& library : libraries_)
       data_->fill(view_as<float>(library.buffers.small), {Pattern{}, 0});
   }
 
   void add_last_ccl(std::string_view name, std::optional<int> ctas) {
-    const auto enqueue = [this, comm = ccl_comms_.back().get()](const Call& call,
-                                                                const Workload& workload) {
+    const auto enqueue = [this, name, comm = ccl_comms_.back().get()](const Call& call,
+                                                                      const Workload& workload) {
+      if (call.kind == Kind::all_to_all_v)
+        return comm->enqueue(call, counts_.sent(), counts_.received(), stream_.get());
+      if (workload.order && name != "default")
+        return comm->enqueue(call, *workload.order, stream_.get());
       if (workload.row_length != 0)
         return comm->enqueue_norm(call, norm_->buffers(workload.row_length), stream_.get());
       comm->enqueue(call, workload.bfloat16, stream_.get());
@@ -160,10 +166,14 @@ class DeviceComparison final : public Comparison {
     const Nccl& nccl = job_.nccl_of(place_.rank);
     const Nccl::Handle& comm = nccl_comms_.emplace_back(job_.join_nccl(place_, ctas));
     const auto enqueue = [this, &nccl, &comm](const Call& call, const Workload& workload) {
+      if (call.kind == Kind::all_to_all_v)
+        return counts_.exchange_by_nccl(nccl, comm, call, stream_.get());
       nccl.enqueue(comm, call, workload.bfloat16, stream_.get());
       if (workload.row_length != 0) norm_->enqueue(call.out, workload.row_length);
     };
-    if (plan().has("nccl")) libraries_.push_back({"nccl", ctas, buffers_, enqueue});
+    for (const std::string_view name : {"nccl", "pinned"}) {
+      if (plan().has(name)) libraries_.push_back({name, ctas, buffers_, enqueue});
+    }
     if (plan().has("windows"))
       libraries_.push_back({"windows", ctas, make_windows(nccl, comm), enqueue});
   }
@@ -227,6 +237,7 @@ class DeviceComparison final : public Comparison {
     for (Library& library : libraries_) {
       if (!plan().has(library.name) || library.ctas != workload.ctas) continue;
       const Task<T> task = task_in(library.buffers);
+      if (task.kind == Kind::all_to_all_v) counts_.set(task.counts, stream_.get());
       const Call call = call_of(task);
       add(library.name, library, task,
           [&library, call, &workload] { library.enqueue(call, workload); });
@@ -283,6 +294,7 @@ class DeviceComparison final : public Comparison {
   Position place_;
   std::vector<DeviceMemory<std::byte>> memory_;
   Buffers buffers_ = make_ordinary_buffers();
+  DeviceCounts counts_{place_.ranks};
   double free_before_ = free_memory();
   std::vector<std::unique_ptr<DeviceCcl>> ccl_comms_;
   Stream stream_;

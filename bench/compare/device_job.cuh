@@ -43,8 +43,7 @@ class DeviceJob {
     if (max_on_a_gpu > 1 && only_rank) require_mps();
     if (max_ctas_)
       print_fact("blocks_" + std::to_string(options.ranks), std::to_string(*max_ctas_));
-    if (options.plan.has("nccl") || options.plan.has("windows"))
-      load_nccl(max_on_a_gpu > 1, only_rank);
+    if (!nccl_name().empty()) load_nccl(max_on_a_gpu > 1, only_rank);
   }
 
   [[nodiscard]] int gpu_of(int rank) const { return rank % gpus_; }
@@ -54,6 +53,14 @@ class DeviceJob {
   }
 
   [[nodiscard]] const Nccl& nccl_of(int rank) const { return nccl_.at(node_of(rank)); }
+
+  /// Returns the name under which NCCL takes part, which is empty if it does not.
+  [[nodiscard]] std::string_view nccl_name() const {
+    for (const std::string_view name : {"windows", "pinned", "nccl"}) {
+      if (options.plan.has(name)) return name;
+    }
+    return {};
+  }
 
   // Every rank calls each of the remaining functions.
 
@@ -71,6 +78,7 @@ class DeviceJob {
   }
 
   Nccl::Handle join_nccl(Position place, std::optional<int> ctas = {}) {
+    if (options.plan.has("pinned")) ctas = 1;
     const int most = ctas.value_or(max_ctas_.value_or(Nccl::unset));
     // The kernels for windows are faster where they may choose fewer blocks.
     const int least = options.plan.has("windows") ? Nccl::unset : most;
@@ -125,7 +133,7 @@ class DeviceJob {
       for (int node = 0; node < options.nodes; ++node)
         nccl_.emplace(node, Nccl::as_host(options.nccl_path, host_name(node)));
     }
-    print_fact(options.plan.has("windows") ? "windows" : "nccl", nccl_.begin()->second.version());
+    print_fact(nccl_name(), nccl_.begin()->second.version());
   }
 
   SharedState& shared_;

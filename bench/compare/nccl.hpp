@@ -92,7 +92,8 @@ class Nccl {
             }};
   }
 
-  /// The elements are floats or bfloat16, and the op is the sum.
+  /// The elements are floats or bfloat16, and the op is the sum. An all_to_all_v has the counts
+  /// that are sent, and then those that are received.
   void enqueue(const Handle& handle, const Call& call, bool bfloat16, cudaStream_t stream) const {
     constexpr int sum = 0;
     const int type = bfloat16 ? 9 : 7;
@@ -114,6 +115,21 @@ class Nccl {
       case Kind::all_to_all:
         return invoke(all_to_all_, in, out, in_count / static_cast<std::size_t>(call.place.ranks),
                       type, comm, stream);
+      case Kind::all_to_all_v: {
+        const std::size_t ranks = call.counts.size() / 2;
+        std::size_t sent = 0;
+        std::size_t received = 0;
+        invoke(group_start_);
+        for (std::size_t peer = 0; peer < ranks; ++peer) {
+          invoke(send_, call.in.data() + sent * element_size, call.counts[peer], type,
+                 static_cast<int>(peer), comm, stream);
+          invoke(recv_, call.out.data() + received * element_size, call.counts[ranks + peer], type,
+                 static_cast<int>(peer), comm, stream);
+          sent += call.counts[peer];
+          received += call.counts[ranks + peer];
+        }
+        return invoke(group_end_);
+      }
       case Kind::sendrecv:
         invoke(group_start_);
         invoke(send_, in, in_count, type, call.place.next(), comm, stream);

@@ -47,7 +47,9 @@ Workload parse_workload(const std::string& text, std::vector<std::string> sizes)
   const std::vector<std::string> words = split(name, '+');
   const auto unknown = [&] { return UsageError{"'" + name + "' is not compared"}; };
   const auto found = std::ranges::find(collectives, words.front(), &Collective::name);
-  if (found == collectives.end() || words.front().ends_with("_v")) throw unknown();
+  const bool has_device_counts = name == "all_to_all_v+device";
+  if (found == collectives.end() || (words.front().ends_with("_v") && !has_device_counts))
+    throw unknown();
   Workload workload{name, *found};
   for (const std::string& word : std::span{words}.subspan(1)) {
     int number = 0;
@@ -65,7 +67,9 @@ Workload parse_workload(const std::string& text, std::vector<std::string> sizes)
     } else if (number > 0 && unit == std::string_view{"norm"} && workload.bfloat16 &&
                found->kind == Kind::all_reduce) {
       workload.row_length = static_cast<unsigned>(number);
-    } else {
+    } else if (name == "all_reduce+rank" || name == "all_reduce+pairwise") {
+      workload.order = word == "rank" ? ccl::Order::rank : ccl::Order::pairwise;
+    } else if (!has_device_counts) {
       throw unknown();
     }
   }
@@ -87,7 +91,8 @@ std::optional<Plan> parse_plan(CLI::App& app, Arguments arguments,
   app.description("ccl-compare runs this program.")->require_option();
   app.add_option(
          "--workloads", workloads,
-         "COLLECTIVE[+graph][+bf16[+Nnorm]][+gemm][+Nblocks][=SIZE/SIZE...] or sendrecv+async,...")
+         "COLLECTIVE[+graph][+bf16[+Nnorm]][+gemm][+Nblocks][=SIZE/SIZE...] or sendrecv+async, "
+         "all_reduce+rank, all_reduce+pairwise, all_to_all_v+device,...")
       ->delimiter(',');
   app.add_option("--sizes", sizes, "BYTES[@OFFSET],...")->delimiter(',');
   app.add_option("--libraries", plan.libraries, "the libraries that take turns")
@@ -117,7 +122,13 @@ std::size_t Plan::capacity(int ranks) const {
 
 std::optional<Plan> parse_host_plan(Arguments arguments) {
   CLI::App app;
-  return parse_plan(app, arguments, {"mpi", "gloo"});
+  std::optional<Plan> plan = parse_plan(app, arguments, {"mpi", "gloo"});
+  const auto needs_device = [](const Workload& workload) {
+    return workload.order || workload.collective.kind == Kind::all_to_all_v;
+  };
+  if (plan && std::ranges::any_of(plan->workloads, needs_device))
+    throw UsageError{"+rank, +pairwise and +device need device memory"};
+  return plan;
 }
 
 std::optional<DeviceOptions> parse_device_options(Arguments arguments) {
@@ -136,7 +147,8 @@ std::optional<DeviceOptions> parse_device_options(Arguments arguments) {
   app.add_option("--nccl", options.nccl_path, "the libnccl.so.2 to load");
   app.add_flag("--start-up", options.start_up, "time only the joining, of one library");
   app.add_flag("--describe", options.describe, "only say what this machine has");
-  const std::optional<Plan> plan = parse_plan(app, arguments, {"nccl", "windows", "gemm"});
+  const std::optional<Plan> plan =
+      parse_plan(app, arguments, {"nccl", "windows", "pinned", "default", "gemm"});
   if (!plan) return std::nullopt;
   if (std::ranges::any_of(plan->workloads, &Workload::async))
     throw UsageError{"+async needs host memory"};

@@ -42,11 +42,14 @@ struct Workload {
   std::optional<int> ctas{};
   /// If it is not 0, a residual and RMSNorm follow, on rows of this length: `+bf16+4096norm`.
   unsigned row_length = 0;
+  /// ccl's call is reproducible, spelled `+rank` or `+pairwise`.
+  std::optional<ccl::Order> order{};
 };
 
 struct Plan {
   std::vector<Workload> workloads;
-  /// The lower bounds, `latency`, `copy` and `gemm`, count as libraries.
+  /// The lower bounds, `latency`, `copy` and `gemm`, count as libraries. So does `default`, which
+  /// is ccl without the workload's order, and `pinned`, which is NCCL with one channel.
   std::vector<std::string> libraries;
   int rounds = 7;
   int max_calls = 4000;

@@ -34,6 +34,7 @@ struct Task {
   std::span<T> in;
   std::span<T> out;
   std::vector<Piece> expected;
+  std::vector<std::size_t> counts{};
   bool async = false;
 
   /// `Data` is `HostData` or `DeviceData`.
@@ -63,8 +64,12 @@ Task<T> make_task(const Collective& collective, const Message& message, Position
   };
   Layout layout = at(message.bytes);
   if (layout.in.count == 0) layout = at(min_part * static_cast<std::size_t>(place.ranks));
-  return {collective.kind, place, in.subspan(message.offset, layout.in.count),
-          out.subspan(output_offset(message), layout.out.count), std::move(layout.expected)};
+  return {collective.kind,
+          place,
+          in.subspan(message.offset, layout.in.count),
+          out.subspan(output_offset(message), layout.out.count),
+          std::move(layout.expected),
+          std::move(layout.counts)};
 }
 
 template <class T>

@@ -7,6 +7,7 @@ import io
 import sys
 import tempfile
 import unittest
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 from xml.etree import ElementTree
@@ -209,6 +210,16 @@ class Scheduling(unittest.TestCase):
         for gpus, outcome in [(1, "skipped: on one GPU, NCCL ignores"), (2, "met")]:
             found = outcomes(FakeGpuProgram(gpus).measure("--rows", "processes-shm"))
             self.assertIn(outcome, found["processes-shm"])
+
+    def test_a_reproducible_call_is_held_against_pinned_nccl_and_the_default(self) -> None:
+        name = "processes-reproducible"
+        result = FakeGpuProgram(1).measure("--rows", name)[name]
+        self.assertEqual({one.library for one in result.cells}, {"ccl", "pinned", "default"})
+        result.cells = [
+            replace(one, samples=[0.95]) if one.library == "default" else one
+            for one in result.cells
+        ]
+        self.assertEqual(verdicts(name, result), [("3.00x", "missed"), ("0.95x", "met")])
 
     def test_the_delayed_program_is_held_against_the_plain_one(self) -> None:
         measured = FakeGpuProgram(1).measure("--rows", "processes-delay", "--ranks", "2")

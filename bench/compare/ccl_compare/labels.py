@@ -19,7 +19,9 @@ def workload_label(workload: str) -> str:
     if norm := re.search(r"\+(\d+)norm", workload):
         return f"rows of {norm[1]}"
     blocks = re.search(r"\+(\d+)blocks", workload)
-    collective = workload.partition("+")[0]
+    collective, _, variant = workload.partition("+")
+    if variant in ("rank", "pairwise"):
+        return f"{variant} order"
     if not blocks:
         return collective
     return f"{collective}, {blocks[1]} blocks".removeprefix("all_reduce, ")
@@ -38,4 +40,5 @@ def number_label(value: float) -> str:
 def library_label(row: Row, library: str) -> str:
     latency = "empty kernel" if row.setup.device == "cuda" else "cache-line round trip"
     labels = {"latency": latency, "gemm": "GEMM alone", "delayed": "ccl, delayed"}
+    labels["default"] = "ccl's default"
     return {row.setup.peer: row.setup.peer_name, **labels}.get(library, library)

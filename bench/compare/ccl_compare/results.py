@@ -61,14 +61,14 @@ class Result:
     def workloads(self) -> list[str]:
         return list(dict.fromkeys(cell.workload for cell in self.cells))
 
-    def ratios(self) -> dict[Place, float]:
-        """The best other library's time over ccl's."""
+    def ratios(self, against: str | None = None) -> dict[Place, float]:
+        """The time of `against`, or else of the best other library, over ccl's."""
         ours: dict[Place, float] = {}
         theirs: dict[Place, list[float]] = {}
         for cell in self.cells:
             if cell.library == "ccl":
                 ours[cell.place] = cell.value
-            elif cell.library not in FLOORS:
+            elif cell.library == against or (not against and cell.library not in FLOORS):
                 theirs.setdefault(cell.place, []).append(cell.value)
         return {place: min(theirs[place]) / ours[place] for place in ours if place in theirs}
 

@@ -9,7 +9,7 @@ SIZES = {
     "cuda": (8, KIB, 32 * KIB, 256 * KIB, MIB, 16 * MIB, 256 * MIB),
 }
 MIN_ROUNDS = 7
-FLOORS = ("latency", "copy", "gemm")
+FLOORS = ("latency", "copy", "gemm", "default")
 ALGORITHMS = ("direct", "ring", "tree")
 DELAYED_PROGRAM = "cuda-delayed"
 
@@ -64,6 +64,8 @@ class Goal:
     ranks: int | None = None
     size: int | None = None
     workload: str | None = None
+    # A floor that takes the peer's place.
+    against: str | None = None
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,17 @@ FEW_BLOCKS = tuple(f"all_reduce+{blocks}blocks" for blocks in (4, 8, 16))
 EQUAL_TRANSFERS = ("sendrecv+2blocks", "all_to_all+4blocks")
 NO_P2P = (("CCL_P2P_DISABLE", "1"), ("NCCL_P2P_DISABLE", "1"))
 THROUGH_HOST = replace(PROCESSES, floors=(), round_bytes=16 * MIB)
+# How NCCL's users get the same bits at every size. The program also gives it a single channel.
+PINNED = Setup(
+    "cuda",
+    "pinned",
+    "NCCL, pinned",
+    floors=("default",),
+    round_bytes=64 * MIB,
+    environment=(("NCCL_ALGO", "allreduce:tree"), ("NCCL_PROTO", "Simple"), ("CCL_ALGO", "auto")),
+    processes=True,
+)
+BATCHES = (8 * KIB, 128 * KIB, 2 * MIB, 32 * MIB)
 
 PROCESS_ROWS = (
     Row(
@@ -163,6 +176,24 @@ PROCESS_ROWS = (
         ("all_reduce+gemm",),
         ranks=2,
         sizes=(16 * MIB, 64 * MIB, 256 * MIB),
+    ),
+    Row(
+        "processes-reproducible",
+        "GPU processes, reproducible, against pinned NCCL",
+        PINNED,
+        (Goal(10.2), Goal(0.9, against="default")),
+        ("all_reduce+rank", "all_reduce+pairwise"),
+        ranks=4,
+        sizes=BATCHES,
+    ),
+    Row(
+        "processes-device-counts",
+        "GPU processes, all_to_all_v with counts on the device, against NCCL",
+        replace(PROCESSES, floors=(), round_bytes=64 * MIB),
+        (NO_CELL_BEHIND,),
+        ("all_to_all_v+device",),
+        ranks=4,
+        sizes=BATCHES,
     ),
     Row(
         "processes-norm",

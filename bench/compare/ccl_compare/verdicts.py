@@ -21,6 +21,7 @@ def target_of(row: Row, goal: Goal) -> str:
     scope = f" for {goal.workload}" if goal.workload else ""
     scope += f" at {goal.ranks} ranks" if goal.ranks else ""
     scope += f" at {size_label(goal.size)}" if goal.size else ""
+    scope += f" against {library_label(row, goal.against)}" if goal.against else ""
     if row.kind is Kind.MEMORY:
         return f"at most {goal.bound:g} MiB{scope}"
     if row.kind is Kind.DELAY:
@@ -53,7 +54,7 @@ def measure(row: Row, goal: Goal, result: Result) -> tuple[str, bool] | None:
             return None
         steep = sum(factor > goal.bound for factor in factors)
         return f"{steep} of {len(factors)} over, worst {max(factors):.2f}x", steep == 0
-    ratios = {key: ratio for key, ratio in result.ratios().items() if covers(goal, key)}
+    ratios = {key: ratio for key, ratio in result.ratios(goal.against).items() if covers(goal, key)}
     if not ratios:
         return None
     if row.kind is Kind.DELAY:
