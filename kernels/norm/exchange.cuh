@@ -332,7 +332,9 @@ class NormControl {
       if (is_first && has_header) ok = ok && exchange_headers(queue, context);
       more = rounds_.advance();
       if (more) prefetch_round();
-      if (serves) ok = ok && signals.wait(SignalKind::barrier, count, context);
+      // A header shows as well that the peer has ended its previous kernel, and saves a load.
+      const bool is_known = has_header && is_first && !more;
+      if (serves && !is_known) ok = ok && signals.wait(SignalKind::barrier, count, context);
       if (!__syncthreads_or(!ok)) continue;
       if (has_header) close_queue(stored_queue());
       return false;

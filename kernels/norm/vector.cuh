@@ -20,7 +20,7 @@ using PairOf = std::conditional_t<std::is_same_v<T, bfloat16>, __nv_bfloat162, _
 template <class Pair>
 CCL_DEVICE std::uint32_t word_of(const Pair& pair) {
   std::uint32_t word;
-  memcpy(&word, &pair, sizeof word);
+  memcpy(&word, static_cast<const void*>(&pair), sizeof word);
   return word;
 }
 

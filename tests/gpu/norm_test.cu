@@ -177,10 +177,14 @@ TEST_CASE(
     };
     run_on_gpus(ranks, norm_room, body, config, hosts);
   };
+  ccl::Config pairwise{.p2p_disable = true};
+  pairwise.reproducible = true;
+  pairwise.reproducible_order = ccl::Order::pairwise;
   CAPTURE(ranks);
   REQUIRE_NOTHROW(run(true, {}, 1));
   if (ranks == 2) REQUIRE_NOTHROW(run(false, {.p2p_disable = true}, 1));
   if (ranks == 3) REQUIRE_NOTHROW(run(false, {.algo = ccl::Algorithm::ring}, 2));
+  if (ranks == 8) REQUIRE_NOTHROW(run(false, pairwise, 1));
 }
 
 TEST_CASE("all_reduce_rms_norm takes rows of several pieces, and rows longer than a round") {
@@ -194,6 +198,27 @@ TEST_CASE("all_reduce_rms_norm takes rows of several pieces, and rows longer tha
   CAPTURE(ranks);
   REQUIRE_NOTHROW(run_on_gpus(ranks, norm_room, body));
   if (ranks == 2) REQUIRE_NOTHROW(run_on_gpus(ranks, norm_room, body, {.p2p_disable = true}));
+}
+
+TEST_CASE("all_reduce_rms_norm is right for random ranks, blocks and shapes") {
+  CCL_NEEDS_GPU();
+  const char* const given = std::getenv("TEST_SEED");
+  const unsigned long seed = given != nullptr ? std::stoul(given) : 0;
+  std::mt19937_64 random{seed};
+  const int ranks = 2 + static_cast<int>((seed + 5) % 7);
+  const int blocks = 1 + static_cast<int>(random() % 5);
+  std::vector<Shape> shapes;
+  for (const std::size_t longest : {40U, 400U, is_emulated ? 3000U : 20'000U}) {
+    const std::size_t length = 1 + random() % longest;
+    for (const std::size_t most_rows : {2U, longest > 1000 ? 7U : 30U})
+      shapes.push_back({1 + random() % most_rows, length, random() % 2, random() % 2 == 0});
+  }
+  KnownRows known;
+  const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
+    for (const Shape& shape : shapes) known.run<float>(comm, bench, shape);
+  };
+  CAPTURE(seed, ranks, blocks);
+  REQUIRE_NOTHROW(run_on_gpus(ranks, norm_room, body, {.max_ctas = blocks}));
 }
 
 TEST_CASE("all_reduce_rms_norm gives the rows of a model the same bits in any batch") {
@@ -249,9 +274,9 @@ TEST_CASE("no value of all_reduce_rms_norm is mistaken for one that has not arri
   const auto body = [](GpuCommunicator& comm, const Workbench& bench) {
     constexpr std::size_t length = 8;
     const std::array<std::uint32_t, 3> patterns{0xffffffff, 0x80000000, 0};
-    std::vector<float> values;
-    for (std::size_t i = 0; i < 6 * length; ++i)
-      values.push_back(std::bit_cast<float>(patterns[i / length % 3]));
+    std::vector<float> values(6 * length);
+    for (std::size_t i = 0; i < values.size(); ++i)
+      values[i] = std::bit_cast<float>(patterns[i / length % 3]);
     for (const std::size_t count : {length, values.size()}) {
       const std::span<float> in = bench.upload(values).first(count);
       const std::span<float> residual = bench.upload(values, 64).first(count);

@@ -1,3 +1,4 @@
+#include <latch>
 #include <thread>
 
 #include "../support/catch.hpp"
@@ -154,10 +155,12 @@ TEST_CASE("a wait on a window ends on abort, on a timeout, and when the peer lea
   CCL_NEEDS_GPU();
   load_kernels();
   const Errc ending = GENERATE(Errc::aborted, Errc::timeout, Errc::peer_lost);
+  std::latch registered{3};
   const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
     const std::span<float> buffer = filled(bench, 8, 0);
     const int line = __LINE__ + 1;
     const ccl::Window<float> window = comm.register_window(buffer);
+    registered.arrive_and_wait();
     if (ending == Errc::timeout) comm.set_timeout(600ms);
     if (comm.rank() == 2) {
       if (ending == Errc::aborted) comm.abort();
@@ -183,9 +186,11 @@ TEST_CASE("a kernel that leaves a window's bounds fails the communicator, and wr
       {{"named rank 2, but ranks go from 0 to 1", 4, 2, 1},
        {"put elements past the end of rank 0's buffer", 3, 0, 1},
        {"has more than 256 blocks", 4, 0, View::max_blocks + 1}}));
+  std::latch registered{2};
   const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
     const std::span<float> memory = filled(bench, 8, 10 + comm.rank());
     const ccl::Window<float> window = comm.register_window(memory.first(count));
+    registered.arrive_and_wait();
     const ccl::Error error = error_of(comm, bench, [&] {
       if (comm.rank() == 1) launch(&put_and_wait, blocks, 1, bench, window.view(), peer);
       while (!comm.status()) std::this_thread::sleep_for(1ms);

@@ -2,6 +2,7 @@
 
 #include "../device/norm_work.hpp"
 #include "any_communicator.hpp"
+#include "typing.hpp"
 
 // The typed part of all_reduce_rms_norm.
 namespace ccl::inline v1::detail {

@@ -7,7 +7,7 @@ namespace ccl::inline v1::detail {
 /// Returns a handle whose counters lie at `offset` in every rank's arena, and that has no buffers.
 inline WindowHandle handle_with_counters(const DeviceResources& resources, std::size_t offset) {
   const DeviceComm& comm = resources.device_comm;
-  WindowHandle handle{.extras = comm.extras, .rank = comm.rank, .size = comm.size};
+  WindowHandle handle{.rank = comm.rank, .size = comm.size, .extras = comm.extras};
   for (int peer = 0; peer < comm.size; ++peer)
     handle.counters[peer] = reinterpret_cast<SignalCounters*>(resources.memory.of(peer) + offset);
   return handle;

@@ -28,6 +28,8 @@ struct alignas(32) SignalCounters {
 
 /// One buffer of every rank, as this rank's kernels address it.
 struct WindowHandle {
+  int rank = 0;
+  int size = 0;
   std::byte* buffers[max_window_ranks]{};
   /// Each rank's counters go by block and then by peer.
   SignalCounters* counters[max_window_ranks]{};
@@ -35,8 +37,6 @@ struct WindowHandle {
   std::uint64_t bytes = 0;
   /// Tells the host which window a wait belongs to.
   std::uint32_t number = 0;
-  int rank = 0;
-  int size = 0;
 };
 
 }  // namespace ccl::inline v1::detail
