@@ -124,10 +124,11 @@ std::optional<Plan> parse_host_plan(Arguments arguments) {
   CLI::App app;
   std::optional<Plan> plan = parse_plan(app, arguments, {"mpi", "gloo"});
   const auto needs_device = [](const Workload& workload) {
-    return workload.order || workload.collective.kind == Kind::all_to_all_v;
+    return workload.order || workload.row_length != 0 ||
+           workload.collective.kind == Kind::all_to_all_v;
   };
   if (plan && std::ranges::any_of(plan->workloads, needs_device))
-    throw UsageError{"+rank, +pairwise and +device need device memory"};
+    throw UsageError{"+rank, +pairwise, +Nnorm and +device need device memory"};
   return plan;
 }
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from scripts.process import ROOT
 
 VOCABULARY = (
-    "bootstrap bytes config data_type error float8 float16 link on_device ops order peer registration request "
-    "result socket_kind tag transport version"
+    "bootstrap bytes config data_type error float8 float16 link on_device ops order peer "
+    "registration request result socket_kind tag transport version"
 )
 
 # Lowest first. An entry is a header, or a folder if it ends in a slash; kernels/ is named where it
