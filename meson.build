@@ -169,13 +169,13 @@ if verbs_dep.found()
   )
 endif
 
-# Only ccl-info and the benchmarks need these two, so the rest installs without them.
+# Only the tools and the benchmarks need these two, so the rest installs without them.
 cli11_dep = dependency('CLI11', version: '>=2.1', required: false, include_type: 'system')
 json_dep = dependency('nlohmann_json', version: '>=3.9', required: false, include_type: 'system')
 have_program_libraries = cli11_dep.found() and json_dep.found()
 if not have_program_libraries
   warning(
-    'ccl-info and the benchmarks are left out, since they need CLI11 and nlohmann-json',
+    'ccl-info, ccl-status and the benchmarks are left out, since they need CLI11 and nlohmann-json',
     '(Debian and Ubuntu: libcli11-dev nlohmann-json3-dev).',
   )
 endif
@@ -206,7 +206,7 @@ gpu_programs = []
 # Without a GPU, nvcc only checks these files.
 gpu_program_sources = []
 if have_program_libraries
-  host_programs += ccl_info
+  host_programs += [ccl_info, ccl_status]
   subdir('bench')
 endif
 subdir('examples')

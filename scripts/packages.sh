@@ -50,7 +50,7 @@ need_build_tools() {
 want_program_libraries() {
   probe libcli11-dev pkg-config --exists CLI11
   probe nlohmann-json3-dev pkg-config --exists nlohmann_json
-  install_missing || echo "dev: going on without ccl-info and the benchmarks" >&2
+  install_missing || echo "dev: going on without the tools and the benchmarks" >&2
 }
 
 # Prints a Python that has matplotlib. Debian's package serves only Debian's own interpreter.

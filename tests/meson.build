@@ -63,6 +63,7 @@ gpu_tests = [
   'gpu/program_test.cu',
   'gpu/property_test.cu',
   'gpu/proxy_test.cu',
+  'gpu/status_test.cu',
   'gpu/window_test.cu',
 ]
 emulator_tests = [
@@ -87,6 +88,7 @@ sanitized_fault_tests = [
   'faults/proxy_test.py',
   'faults/relatives_test.py',
   'faults/shrink_test.py',
+  'faults/trace_test.py',
 ]
 other_fault_tests = [
   'faults/check_test.py',
@@ -97,6 +99,7 @@ other_fault_tests = [
   'faults/process_test.py',
   'faults/profiler_test.py',
   'faults/rails_test.py',
+  'faults/status_test.py',
   'faults/striping_test.py',
   'faults/verbs_loader_test.py',
 ]
@@ -254,6 +257,7 @@ if mpi_dep.found()
   )
 endif
 
+status_tool = have_program_libraries ? ccl_status : []
 gpu_suite = {'skip': 'no CUDA toolkit'}
 compat_suite = {'skip': 'no CUDA toolkit, or -Dcompat=false'}
 if have_cuda
@@ -284,7 +288,10 @@ if have_cuda
       ['-MD', '-MF', '@DEPFILE@', '@INPUT@', '-o', '@OUTPUT@'],
     ],
   )
-  gpu_suite = have_gpu ? {'program': ccl_gpu_tests} : {'skip': 'no GPU', 'needs': checked_gpu_tests}
+  gpu_suite = {'skip': 'no GPU', 'needs': checked_gpu_tests}
+  if have_gpu
+    gpu_suite = {'program': ccl_gpu_tests, 'needs': status_tool}
+  endif
 endif
 if have_cuda and get_option('compat')
   ccl_compat_tests = executable(
@@ -359,7 +366,7 @@ else
     'packaging': [{'files': packaging_tests}],
     'structure': [{'files': structure_tests}],
     'faults': [
-      {'files': other_fault_tests, 'needs': [test_programs, have_program_libraries ? ccl_info : []]},
+      {'files': other_fault_tests, 'needs': [test_programs, have_program_libraries ? [ccl_info, ccl_status] : []]},
       {
         'files': sanitized_fault_tests,
         'needs': test_programs,

@@ -7,3 +7,13 @@ ccl_info = executable(
   install: true,
 )
 installed_programs += ccl_info
+
+# It only speaks to ranks, and so needs none of the runtime.
+ccl_status = executable(
+  'ccl-status',
+  'status/main.cpp',
+  dependencies: [ccl_dep, cli11_dep, json_dep],
+  override_options: installed_options,
+  install: true,
+)
+installed_programs += ccl_status

@@ -77,6 +77,7 @@ struct Config {
   std::optional<int> host_threads{};
   /// The order of `reproducible`, which it turns on unless that is false.
   std::optional<Order> reproducible_order{};
+  std::optional<std::string> trace_file{};
 };
 
 }  // namespace ccl::inline v1

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ccl/detail/device/layout.hpp>
+#include <ccl/detail/util/has_status.hpp>
 
 #include "memory.cuh"
 
@@ -103,6 +104,24 @@ CCL_DEVICE void report_stall(const WaitContext& context, int peer, std::uint64_t
   if (has_call_number(call)) check_unread_headers(context);
 }
 
+/// Adds the time since the last count to the rank's total, so threads that wait together count
+/// once.
+CCL_DEVICE void count_wait(DeviceCommExtras& extras, int peer, std::uint64_t waited,
+                           std::uint64_t now) {
+  constexpr std::uint64_t interval_ns = 250'000;
+  unsigned long long* const until = &extras.waits_counted_until;
+  const unsigned long long seen = load_relaxed(reinterpret_cast<const std::uint64_t*>(until));
+  // A time too far ahead means that the clock was set back.
+  const bool is_due =
+      now >= seen ? now - seen >= interval_ns : seen - now > stall_report_interval_ns;
+  if (!is_due || atomicCAS(until, seen, now) != seen) return;
+  const std::uint64_t total =
+      load_relaxed(&extras.waited_ns) + min<std::uint64_t>(waited, now - seen);
+  store_relaxed(&extras.waited_ns, total);
+  store_relaxed(&extras.status_block->awaited, static_cast<std::uint32_t>(peer));
+  store_relaxed(&extras.status_block->waited_ns, total);
+}
+
 /// Checks the status block. Returns 0 if the wait must end. Otherwise it returns the time at which
 /// the wait began, which the next call gets as `since`.
 __device__ __noinline__ inline std::uint64_t check_status(const WaitContext& context, int peer,
@@ -118,6 +137,7 @@ __device__ __noinline__ inline std::uint64_t check_status(const WaitContext& con
   }
   const std::uint64_t now = nanoseconds();
   if (since == 0 || now < since) return now;
+  if constexpr (has_status) count_wait(*context.extras, peer, now - since, now);
   if (now - since >= stall_report_interval_ns) report_stall(context, peer, now - since, now);
   return since;
 }

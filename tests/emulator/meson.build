@@ -6,6 +6,7 @@ emulated_tests = [
   'gpu/calls_test.cu',
   'gpu/failed_output_test.cu',
   'gpu/proxy_test.cu',
+  'gpu/status_test.cu',
   'gpu/many_ranks_test.cu',
   'gpu/host_queues_test.cu',
   'gpu/norm_test.cu',
@@ -97,4 +98,4 @@ ccl_emulator_tests = executable(
   link_with: [test_main, emulator_library, nvml_library],
   kwargs: test_defaults + {'dependencies': [ccl_compiled_dep, catch_dep, cuda_headers_dep]},
 )
-emulator_suite += {'program': ccl_emulator_tests, 'needs': net_plugins}
+emulator_suite += {'program': ccl_emulator_tests, 'needs': [net_plugins, status_tool]}

@@ -27,14 +27,15 @@ class Install(ScratchTest):
         paths = {path.removeprefix("/usr/local/") for path in plan.values()}
         return {path for path in paths if not path.startswith(("include/ccl", "share/"))}
 
-    def test_by_default_meson_installs_the_runtime_ccl_info_and_the_drop_in_out_of_the_way(
+    def test_by_default_meson_installs_the_runtime_the_tools_and_the_drop_in_out_of_the_way(
         self,
     ) -> None:
         drop_in = {"lib/ccl/lib/libnccl.so.2", "lib/ccl/lib/libnccl.so", "lib/ccl/include/nccl.h"}
-        builds_info = run(["pkg-config", "--exists", "CLI11", "nlohmann_json"], 60).status == 0
+        tools = {"bin/ccl-info", "bin/ccl-status"}
+        builds_tools = run(["pkg-config", "--exists", "CLI11", "nlohmann_json"], 60).status == 0
         self.assertEqual(
             self.planned_beside_the_headers(),
-            {"lib/libccl.a", *["bin/ccl-info"] * builds_info, *(drop_in if NVCC else ())},
+            {"lib/libccl.a", *(tools if builds_tools else ()), *(drop_in if NVCC else ())},
         )
 
     def test_an_embedded_installation_is_only_headers(self) -> None:

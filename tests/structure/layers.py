@@ -41,6 +41,7 @@ RUNTIME = [
     ["detail/bootstrap/"],
     ["detail/control/"],
     ["detail/fault/"],
+    ["detail/status/"],
     ["detail/membership/"],
     ["detail/cuda/"],
     ["detail/transport/"],

@@ -13,6 +13,7 @@
 #include "../support/internals.hpp"
 #include "checked_calls.hpp"
 #include "idle_proxy.hpp"
+#include "odd_file.hpp"
 #include "process_steps.hpp"
 #include "speech.hpp"
 #include "tagged_calls.hpp"
@@ -78,6 +79,16 @@ class Script {
       check_sum(comm_, count);
     } else if (name == "sum_for_ever") {
       while (true) check_sum(comm_, count);
+    } else if (name == "sums") {
+      for (int call = 0; call < number; ++call) check_sum(comm_, 1);
+    } else if (name == "steps_of") {
+      // A training loop whose computation takes this many microseconds.
+      for (int step = 0; step < 20; ++step) {
+        std::this_thread::sleep_for(std::chrono::microseconds{number});
+        check_sum(comm_, 1001);
+      }
+    } else if (name == "barrier_in_odd_file") {
+      barrier_in_odd_file(untyped(comm_));
     } else if (name == "all_to_all") {
       check_all_to_all(comm_, count);
     } else if (name == "others") {

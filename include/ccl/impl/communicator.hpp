@@ -9,6 +9,7 @@
 #include "../detail/comm/submit_transfer.hpp"
 #include "../detail/comm/thread_job.hpp"
 #include "../detail/control/socket_control_channel.hpp"
+#include "../detail/membership/status_service.hpp"
 #include "group.hpp"
 #include "unique_id.hpp"
 
@@ -35,6 +36,10 @@ CCL_IMPL const ControlSockets* control_sockets() {
                                                       *family.connections, membership.config);
       }};
   return &sockets;
+}
+
+CCL_IMPL void start_status_service([[maybe_unused]] Membership& membership) {
+  if constexpr (has_status) StatusService::start(membership);
 }
 
 CCL_IMPL AnyCommunicator AnyCommunicator::join(const AnyBootstrap& bootstrap, const Config& config,

@@ -1,6 +1,11 @@
 #pragma once
 
 #include "../../transport.hpp"
+#include "../util/has_status.hpp"
+
+namespace ccl::inline v1 {
+class InProcess;
+}  // namespace ccl::inline v1
 
 namespace ccl::inline v1::detail {
 
@@ -110,16 +115,24 @@ std::unique_ptr<AnyTransport> make_transport() {
   return std::unique_ptr<AnyTransport>{new ErasedTransport<T>{}};
 }
 
+struct Membership;
+void start_status_service(Membership& membership);
+
 /// The stack that the user chose at compile time, as a value.
 struct TransportFactory {
   std::unique_ptr<AnyTransport> (*make)() = nullptr;
   /// Null if the stack does not carry device memory.
   const DeviceBackend* device_backend = nullptr;
+  /// Null for `InProcess` alone, whose programs contain no socket code.
+  void (*start_status)(Membership&) = nullptr;
 };
 
 template <Transport T>
 TransportFactory transport_factory() {
-  return {&make_transport<T>, device_backend_of<T>()};
+  TransportFactory factory{&make_transport<T>, device_backend_of<T>()};
+  if constexpr (has_status && !std::same_as<T, InProcess>)
+    factory.start_status = &start_status_service;
+  return factory;
 }
 
 }  // namespace ccl::inline v1::detail

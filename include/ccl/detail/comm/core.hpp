@@ -156,6 +156,7 @@ struct Core final : HostNetwork {
   MaybeError admit(Arguments& given, bool on_device, Call& call) {
     if (MaybeError error = failure()) return error;
     membership.related_comms.on_call();
+    membership.monitor.on_call(on_device);
     if (MaybeError error = check(given, on_device, call)) return error;
     if (!pending.may_overlap(call.read) && !pending.may_overlap(call.written)) return std::nullopt;
     return pending.check({&call, &call.signature, this, on_device});

@@ -3,6 +3,7 @@
 #include <exception>
 
 #include "../../version.hpp"
+#include "../membership/tracing.hpp"
 #include "../settings/settings.hpp"
 #include "../util/raise.hpp"
 #include "describe.hpp"
@@ -186,6 +187,9 @@ class Init {
       if (MaybeError error = family.thread.start()) return error;
     }
     membership.related_comms.register_comm();
+    if (has_status && options_.split_of == nullptr)
+      membership.clock_sync = std::make_shared<ClockSync>(membership.control);
+    if (core_->factory.start_status != nullptr) core_->factory.start_status(membership);
     membership.control.start(family.thread, std::move(mailboxes), [&] {
       return membership.in_process ? nullptr : bootstrap_.sockets->make_control_channel(membership);
     });
@@ -254,6 +258,11 @@ class Init {
     MaybeError own_error = catching([&]() -> MaybeError {
       if (MaybeError error = check_reachability(link_kinds)) return error;
       core.transport->after_reach(core.context);
+      if constexpr (has_status) {
+        const Membership* const parent =
+            options_.split_of ? &options_.split_of->membership : nullptr;
+        if (MaybeError error = start_trace(core.membership, parent)) return error;
+      }
       if (!planner_.is_leader(core.rank())) return {};
       return route_node(item(node_routes, core.rank()));
     });
@@ -272,6 +281,7 @@ class Init {
     if ((*agreed & is_ready) == 0) return core.membership.agreement.agree(0).error();
     link_kinds = {(*agreed & has_memory_links) != 0, (*agreed & has_fast_network) != 0,
                   (*agreed & has_own_process) != 0};
+    if (has_status && options_.split_of == nullptr) set_trace_clock(core.membership);
 
     core.routing = planner_.join(node_routes, core.rank());
     if (!options_.plan.orders.empty()) {

@@ -21,11 +21,13 @@ namespace ccl::inline v1::detail {
 
 /// Every control message starts with its kind and its sender's rank.
 enum class MessageKind : std::uint8_t {
-  // The services in fault/ and membership/ handle these, and the Relay the last.
+  // The services in fault/, status/ and membership/ handle these, and the Relay the last.
   agreement,
   status_query,
   recovery,
   transfers,
+  survey,
+  clock,
   relay,
   // The control plane handles the others itself.
   failure,
@@ -248,6 +250,8 @@ class ControlPlane {
       if (in.finished() && is_rank(leaver)) on_departure(leaver, calls, kind == MessageKind::leave);
     } else if (kind <= MessageKind::relay && in.ok() && handlers_[static_cast<std::size_t>(kind)]) {
       handlers_[static_cast<std::size_t>(kind)](from, in);
+    } else if (kind == MessageKind::survey || kind == MessageKind::clock) {
+      (void)in.rest();  // An embedded build may be in a job with others.
     }
     if (!in.finished()) {
       fail(rank_error(Errc::system, -1, "rank {} got a bad control message", rank_));

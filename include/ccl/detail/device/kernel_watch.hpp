@@ -77,6 +77,7 @@ class KernelWatch {
 
   void inspect() {
     if (!control_.health().failed()) forward_fault();
+    if constexpr (has_status) update_monitor();
     if (control_.health().failed()) {
       publish_dead_ranks();
       return stop_kernels();
@@ -86,6 +87,31 @@ class KernelWatch {
       std::atomic_ref{status_block_.departure}.store(word, std::memory_order_relaxed);
     }
     for (std::size_t kind = 0; kind < stalls_.size(); ++kind) track_stall(kind);
+  }
+
+  /// The time since the last look goes to the peer that a kernel has waited for last.
+  void update_monitor() {
+    const auto total = static_cast<std::int64_t>(
+        std::atomic_ref{status_block_.waited_ns}.load(std::memory_order_relaxed));
+    if (total > waited_ns_) {
+      const auto peer =
+          static_cast<int>(std::atomic_ref{status_block_.awaited}.load(std::memory_order_relaxed));
+      if (control_.is_rank(peer))
+        membership_.monitor.add_kernel_wait(peer, std::chrono::nanoseconds{total - waited_ns_});
+      waited_ns_ = total;
+    }
+    const Timeline* const timeline = membership_.monitor.timeline();
+    if (timeline != nullptr && control_.health().failed() && !std::exchange(has_traced_, true))
+      timeline->kernels_failed(*control_.health().recorded());
+  }
+
+  /// No kernel runs while a stream waits at the process barrier, so the host counts that wait.
+  void count_barrier_wait(const StallReport& report) {
+    const Clock::time_point now = Clock::now();
+    membership_.monitor.add_kernel_wait(
+        static_cast<int>(report.peer),
+        std::min<std::chrono::nanoseconds>(std::chrono::nanoseconds{report.waited_ns},
+                                           now - std::exchange(barrier_counted_until_, now)));
   }
 
   bool forward_fault() {
@@ -175,6 +201,7 @@ class KernelWatch {
       stall.version = report->version;
     } else if (process_barrier_ && line == WaitKind::device_collective) {
       report = process_barrier_->stall_report([this](int peer) { return control_.is_gone(peer); });
+      if (has_status && report) count_barrier_wait(*report);
     }
     if (!report) return;
     check_peer(*report, line == WaitKind::device_collective);
@@ -221,6 +248,9 @@ class KernelWatch {
   std::vector<std::source_location> windows_;
   /// Only the control thread uses these.
   std::array<Stall, stall_kinds> stalls_{};
+  std::int64_t waited_ns_ = 0;
+  Clock::time_point barrier_counted_until_;
+  bool has_traced_ = false;
   std::vector<int> reports_since_leaving_ =
       std::vector<int>(static_cast<std::size_t>(control_.size()));
 };

@@ -13,6 +13,7 @@ class KernelLauncher {
   KernelLauncher(Membership& membership, const DeviceConnectivity& fabric, const Windows& windows,
                  const CostModel& model, std::uint32_t first_call)
       : log_{membership.log},
+        monitor_{membership.monitor},
         journals_{membership.diagnosis.journals()},
         transfers_{membership.transfers},
         fabric_{fabric},
@@ -96,11 +97,16 @@ class KernelLauncher {
   /// Has the proxy make the links that the work needs, and traces it.
   void prepare(const DeviceCall& job, const Work& work) const {
     if (fabric_.proxy) fabric_.proxy->prepare(work.schedule, work.slicing.channels);
-    if (!log_.enabled(LogLevel::trace)) return;
+    if (!log_.enabled(LogLevel::trace) && monitor_.timeline() == nullptr) return;
     const bool shared = work.access != BufferAccess::none;
-    log_.trace("device {}, {}, {} blocks", describe(job.call, work.schedule.algorithm),
-               work.protocol <= Protocol::ll_small ? "LL" : (shared ? "zero copy" : "Simple"),
+    const char* const protocol =
+        work.protocol <= Protocol::ll_small ? "LL" : (shared ? "zero copy" : "Simple");
+    log_.trace("device {}, {}, {} blocks", describe(job.call, work.schedule.algorithm), protocol,
                work.slicing.channels);
+    if (has_status && monitor_.timeline() != nullptr) {
+      monitor_.timeline()->launched(job.call, algorithm_name(work.schedule.algorithm), protocol,
+                                    work.slicing.channels);
+    }
   }
 
   /// Finds out how the peers can reach the buffers of a zero-copy call.
@@ -267,6 +273,7 @@ class KernelLauncher {
   }
 
   const Log& log_;
+  const Monitor& monitor_;
   Journals& journals_;
   TransferCounts& transfers_;
   const DeviceConnectivity& fabric_;

@@ -168,6 +168,9 @@ struct StatusBlock {
   std::uint32_t* replayed = nullptr;
   Fault fault{};
   StallReport stall_reports[stall_kinds]{};
+  /// For how long some thread of the kernels has waited, and the peer of the latest such wait.
+  std::uint64_t waited_ns = 0;
+  std::uint32_t awaited = 0;
 };
 
 /// A rank's slot in the process barrier, in host memory that the processes share.
@@ -215,6 +218,9 @@ struct DeviceCommExtras {
   std::uint64_t timeout_ns = 0;
   /// The device's own copy of `StatusBlock::replayed`.
   std::uint32_t* replayed = nullptr;
+  /// The device's own copy of `StatusBlock::waited_ns`, and the time up to which it counts.
+  std::uint64_t waited_ns = 0;
+  unsigned long long waits_counted_until = 0;
 };
 
 /// A rank's device state, as kernels get it.

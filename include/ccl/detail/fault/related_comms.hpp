@@ -45,6 +45,12 @@ class RelatedComms {
     is_active_ = true;
   }
 
+  /// Returns whether the communicator has been joined, and not replaced since.
+  [[nodiscard]] bool is_active() const {
+    const std::lock_guard lock{registry_.mutex};
+    return is_active_;
+  }
+
   /// Call this for each accepted call. Relaxed: the load only decides whether to take the lock.
   void on_call() {
     if (fast_caller_.load(std::memory_order_relaxed) != ::pthread_self()) on_call_slow();

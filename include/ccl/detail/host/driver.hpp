@@ -4,6 +4,34 @@
 
 namespace ccl::inline v1::detail {
 
+/// Has a thread's idle time counted as a wait of the first of its engines that waits for a peer.
+class WaitScope {
+ public:
+  WaitScope(std::span<SharedEngine* const> engines, bool is_waiter)
+      : engines_{engines}, is_waiter_{is_waiter} {}
+  WaitScope(const WaitScope&) = delete;
+  WaitScope& operator=(const WaitScope&) = delete;
+  ~WaitScope() { end(); }
+
+  /// Call this before the thread gives up its core. Shorter waits are not worth reading the clock.
+  void note(Clock::time_point now) {
+    if (!has_status || (waiting_ != nullptr && waiting_->note_wait(is_waiter_, now))) return;
+    end();
+    for (SharedEngine* engine : engines_) {
+      if (waiting_ == nullptr && engine->note_wait(is_waiter_, now)) waiting_ = engine;
+    }
+  }
+
+  void end() {
+    if (has_status && waiting_ != nullptr) std::exchange(waiting_, nullptr)->end_wait();
+  }
+
+ private:
+  std::span<SharedEngine* const> engines_;
+  bool is_waiter_;
+  SharedEngine* waiting_ = nullptr;
+};
+
 /// Makes an idle thread spin, then yield its core, and then sleep.
 class Backoff {
  public:
@@ -16,7 +44,7 @@ class Backoff {
   [[nodiscard]] bool has_waited_long() const { return has_waited_long_; }
 
   /// Returns false once it is time to sleep.
-  bool spin_or_yield() {
+  bool spin_or_yield(WaitScope& wait) {
     const unsigned spins = oversubscribed_ ? 0 : spin_turns;
     if (++idle_turns_ <= spins) {
       cpu_relax();
@@ -28,8 +56,10 @@ class Backoff {
       sleep_ = min_sleep;
     }
     if (now - yielding_since_ >= wake_time) has_waited_long_ = true;
-    if (now - yielding_since_ >= (oversubscribed_ ? oversubscribed_yield_time : yield_time))
-      return false;
+    const bool must_sleep =
+        now - yielding_since_ >= (oversubscribed_ ? oversubscribed_yield_time : yield_time);
+    if (must_sleep || idle_turns_ == spins + 1) wait.note(now);
+    if (must_sleep) return false;
     ::sched_yield();
     return true;
   }
@@ -60,6 +90,7 @@ struct Driver {
   bool drive(const Function<bool()>& done,
              Clock::time_point deadline = Clock::time_point::max()) const {
     Backoff backoff{oversubscribed};
+    WaitScope wait{engines, is_waiter};
     bool may_hand_over = is_waiter;
     while (true) {
       if (backoff.has_waited_long() && std::exchange(may_hand_over, false))
@@ -74,8 +105,11 @@ struct Driver {
         sleep({}, [] { return true; });
         return done();
       }
-      if (moved || (!backoff.spin_or_yield() && sleep(std::min(backoff.next_sleep(), left), done)))
+      if (moved ||
+          (!backoff.spin_or_yield(wait) && sleep(std::min(backoff.next_sleep(), left), done))) {
         backoff.reset();
+        wait.end();
+      }
     }
   }
 

@@ -20,6 +20,8 @@ class AnyTransfers {
   virtual void list_blockers(std::vector<Blocker>& out) const = 0;
   virtual void inspect(Clock::time_point now) = 0;
   virtual void withdraw(HostCall& job) = 0;
+  /// Returns a peer that a transfer needs, or -1 if there are only receives from any source.
+  [[nodiscard]] virtual int awaited() const = 0;
 
   /// This is exact after `advance`.
   bool busy = false;
@@ -59,6 +61,7 @@ class HostEngine {
     }
     armed_.reserve(max_waits());
     blockers_.reserve(max_waits());
+    if (membership.monitor.timeline() != nullptr) tracker.traced = &membership.monitor;
   }
 
   /// A reduced element must fit in one message.
@@ -131,6 +134,18 @@ class HostEngine {
     return moved;
   }
 
+  /// Tells the monitor whom the engine waits for, and returns whether there is anyone. A transfer
+  /// may be pending for long on purpose, so it counts only while the program waits.
+  bool note_wait(bool is_waiter, Clock::time_point now) {
+    int peer = started_ ? operation_.awaited() : Monitor::nobody;
+    if (!started_ && is_waiter && has_transfers()) peer = transfers_->awaited();
+    if (peer != Monitor::nobody) membership_.monitor.wait_for(peer, now);
+    return peer != Monitor::nobody;
+  }
+
+  /// Returns whether each call goes to the log or to the trace.
+  [[nodiscard]] bool records_calls() const { return records_calls_; }
+
   /// Prepares the links for a sleep, and lists the descriptors that end the sleep.
   void arm(std::vector<pollfd>& wakeups) {
     armed_.clear();
@@ -173,12 +188,17 @@ class HostEngine {
       operation_.start(call, job.reducer, chooser_.choose(call), positions_, links_,
                        transfer_link_ids);
     }
-    if (membership_.log.enabled(LogLevel::trace)) trace(call);
+    if (records_calls_) trace(job);
     started_ = timer_.moved = true;
   }
 
-  [[gnu::cold]] void trace(const Call& call) const {
-    membership_.log.trace("host {}", describe(call, operation_.algorithm()));
+  [[gnu::cold]] void trace(HostCall& job) const {
+    if (membership_.log.enabled(LogLevel::trace))
+      membership_.log.trace("host {}", describe(job.call, operation_.algorithm()));
+    if (has_status && tracker_.traced != nullptr) {
+      job.slice = membership_.monitor.timeline()->begin_call(
+          job.call, algorithm_name(operation_.algorithm()));
+    }
   }
 
   /// After a mismatch, the queue waits until the diagnosis fails the communicator.
@@ -222,6 +242,8 @@ class HostEngine {
   CallQueue collectives_;
   /// Whether `operation_` is running the first collective.
   bool started_ = false;
+  bool records_calls_ =
+      membership_.log.enabled(LogLevel::trace) || membership_.monitor.timeline() != nullptr;
   HostOperation operation_{workers_.pool()};
   StallTimer timer_;
   StallReporter stalls_{membership_.diagnosis, WaitKind::host_collective};

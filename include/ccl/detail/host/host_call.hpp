@@ -52,6 +52,8 @@ struct HostCall {
   std::uint64_t bytes_done = 0;
   /// A receive is numbered when it is queued. Either end of an offered message has its number.
   std::uint64_t number = 0;
+  /// Its slice in the trace, if it has begun and the rank is traced.
+  int slice = -1;
 };
 
 using CallQueue = IntrusiveQueue<HostCall>;
@@ -78,6 +80,7 @@ struct Blocker {
 struct CallTracker {
   void finish(HostCall& job) {
     changed = true;
+    if (has_status && traced != nullptr) end_slice(job);
     if (job.in_background) {
       --background_calls;
       if (job.is_urgent) finish_urgent(job);
@@ -101,6 +104,17 @@ struct CallTracker {
     ++due_callbacks;
   }
 
+  /// A wait belongs to its call, so it ends first.
+  [[gnu::cold, gnu::noinline]] void end_slice(HostCall& job) const {
+    traced->end_wait();
+    const Timeline& timeline = *traced->timeline();
+    // A collective that finds the communicator failed never starts.
+    if (job.slice < 0) job.slice = timeline.begin_call(job.call, {});
+    timeline.end_call(std::exchange(job.slice, -1), job.error);
+  }
+
+  /// Null unless the rank is traced.
+  Monitor* traced = nullptr;
   /// Whether a call has been queued or has ended, which a sleeping thread must hear of.
   bool changed = false;
   int background_calls = 0;

@@ -105,6 +105,14 @@ class HostOperation {
   [[nodiscard]] const MaybeError& error() const { return error_; }
   [[nodiscard]] std::optional<CallMismatch> take_mismatch() { return std::exchange(mismatch_, {}); }
 
+  /// Returns the first peer that `list_blockers` would give, or `Monitor::nobody`.
+  [[nodiscard]] int awaited() const {
+    for (const Channel& channel : std::span{channels_.data(), channel_count_}) {
+      if (channel.running() && !halted_) return channel.blocker.peer;
+    }
+    return unflushed_.empty() ? Monitor::nobody : unflushed_.front().peer;
+  }
+
   void list_blockers(std::vector<Blocker>& out) const {
     if (halted_) return;
     for (const Channel& channel : std::span{channels_.data(), channel_count_}) {

@@ -65,6 +65,17 @@ class SharedEngine {
     return engine_->advance();
   }
 
+  /// Takes a turn for `HostEngine::note_wait`. If it returns true, `end_wait` must follow.
+  bool note_wait(bool is_waiter, Clock::time_point now) {
+    const Turn turn{*this};
+    return !has_stopped() && engine_->note_wait(is_waiter, now);
+  }
+
+  void end_wait() {
+    const Turn turn{*this};
+    if (engine_) engine_->membership().monitor.end_wait();
+  }
+
   /// A waiter calls this when it stops waiting.
   void leave() {
     if (!is_shared_) return;

@@ -1,11 +1,13 @@
 #pragma once
 
 #include "../control/listeners.hpp"
+#include "../status/monitor.hpp"
 #include "spare_links.hpp"
 
 namespace ccl::inline v1::detail {
 
 class LocalConnections;
+class StatusServer;
 
 /// What one rank's communicator shares with all that are split from it, directly or not. A shrink
 /// starts a new family, since the old one's connections may be what has failed.
@@ -24,10 +26,12 @@ struct Family {
   ControlThread thread;
   /// Authenticates the sockets between the ranks. It is set before the thread starts.
   Key key{};
-  // Only the control thread uses these two. A shared_ptr erases the destructor, so a program that
+  WaitTotals wait_totals;
+  // Only the control thread uses these three. A shared_ptr erases the destructor, so a program that
   // asks for no socket has no socket code.
   std::shared_ptr<Listeners> listeners;
   std::shared_ptr<LocalConnections> connections;
+  std::shared_ptr<StatusServer> status;
   SpareLinks spare_links;
   /// Each split whose links keep their sockets holds a copy, so that they can be counted.
   std::shared_ptr<void> socket_allowance = std::make_shared<char>();

@@ -3,6 +3,7 @@
 #include "../control/connector.hpp"
 #include "../fault/shrink/member.hpp"
 #include "../fault/transfer_counts.hpp"
+#include "../status/clock_sync.hpp"
 #include "../topo/plugin_nic.hpp"
 #include "agreement.hpp"
 #include "family.hpp"
@@ -74,6 +75,10 @@ struct Membership {
   Agreement agreement{control, diagnosis};
   TransferCounts transfers{control, log};
   Recovery recovery{control, related_comms, timeout_of(config)};
+  Monitor monitor{control, family->wait_totals};
+  /// An embedded build has neither of these.
+  std::shared_ptr<ClockSync> clock_sync;
+  std::shared_ptr<void> status_service;
   /// A shared_ptr erases the destructor, so a program that asks for no socket has no socket code.
   std::shared_ptr<Connector> sockets;
 

@@ -22,8 +22,10 @@ inline void once_per_process(const std::string& key, const Function<void()>& act
   action();
 }
 
-/// Replaces `%h` with the host, `%p` with the process ID and `%%` with a percent sign.
-inline std::string expand_log_path(std::string_view pattern, std::string_view host, int pid) {
+/// Replaces `%h` with the host, `%p` with the process ID and `%%` with a percent sign. It
+/// replaces `%r` only if it is given a rank.
+inline std::string expand_log_path(std::string_view pattern, std::string_view host, int pid,
+                                   int rank = -1) {
   std::string path;
   while (!pattern.empty()) {
     std::size_t used = 2;
@@ -31,6 +33,8 @@ inline std::string expand_log_path(std::string_view pattern, std::string_view ho
       path += host;
     } else if (pattern.starts_with("%p")) {
       path += text("{}", pid);
+    } else if (pattern.starts_with("%r") && rank >= 0) {
+      path += text("{}", rank);
     } else {
       path += pattern.front();
       if (!pattern.starts_with("%%")) used = 1;

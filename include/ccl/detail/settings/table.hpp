@@ -114,6 +114,7 @@ inline constexpr std::array settings_table{
     setting<&Config::max_ctas, IntegerValue<1>>("max_ctas", InNccl::yes),
     setting<&Config::debug, LogLevelValue>("debug", InNccl::yes),
     setting<&Config::debug_file, TextValue>("debug_file", InNccl::yes),
+    setting<&Config::trace_file, TextValue>("trace_file", InNccl::no),
     setting<&Config::p2p_disable, SwitchValue>("p2p_disable", InNccl::yes),
     setting<&Config::shm_disable, SwitchValue>("shm_disable", InNccl::yes),
     setting<&Config::ib_disable, SwitchValue>("ib_disable", InNccl::yes),

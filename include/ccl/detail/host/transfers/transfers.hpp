@@ -11,10 +11,12 @@ namespace ccl::inline v1::detail {
 class Transfers final : public AnyTransfers {
  public:
   explicit Transfers(HostEngine& engine)
-      : state_{engine}, by_rank_(static_cast<std::size_t>(state_.membership.control.size())) {}
+      : state_{engine},
+        records_calls_{engine.records_calls()},
+        by_rank_(static_cast<std::size_t>(state_.membership.control.size())) {}
 
   void enqueue(HostCall& job) override {
-    if (state_.membership.log.enabled(LogLevel::trace)) trace(job.call);
+    if (records_calls_) trace(job);
     if (health().failed()) return refuse(job);
     if (job.call.sends) {
       Pair& pair = pair_of(job.call.peer);
@@ -55,6 +57,13 @@ class Transfers final : public AnyTransfers {
       if (pair.sends.busy()) pair.sends.list_blockers(out);
       if (is_receiving(pair)) pair.receives.list_blockers(out);
     }
+  }
+
+  [[nodiscard]] int awaited() const override {
+    for (const Pair& pair : active_) {
+      if (pair.sends.busy() || pair.receives.busy()) return pair.peer;
+    }
+    return -1;
   }
 
   void inspect(Clock::time_point now) override {
@@ -218,13 +227,18 @@ class Transfers final : public AnyTransfers {
     state_.tracker.fail(job, health().failure());
   }
 
-  [[gnu::cold, gnu::noinline]] void trace(const Call& call) const {
+  [[gnu::cold, gnu::noinline]] void trace(HostCall& job) const {
+    const Call& call = job.call;
+    if (has_status && state_.tracker.traced != nullptr)
+      job.slice = state_.membership.monitor.timeline()->begin_call(call, {});
+    if (!state_.membership.log.enabled(LogLevel::trace)) return;
     state_.membership.log.trace(
         "host {}",
         CallRecord{Activity::host, call.signature, false, call.peer, call.sends}.to_string());
   }
 
   TransferState state_;
+  bool records_calls_;
   std::vector<std::unique_ptr<Pair>> by_rank_;
   /// The ranks that have a pair.
   std::vector<int> peers_;

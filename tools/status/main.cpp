@@ -1,0 +1,102 @@
+// ccl-status: shows what each rank of a running job is doing, and who holds the job up.
+
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <stdexcept>
+#include <thread>
+
+#include "collector.hpp"
+#include "output.hpp"
+
+namespace {
+
+using namespace status;
+
+struct StatusOptions {
+  int pid = 0;
+  bool watch = false;
+  bool json = false;
+  double over = 0;
+};
+
+std::vector<Job> look(const StatusOptions& options, bool prints_notes) {
+  const Discovery found = discover();
+  for (const std::string& note : found.notes) {
+    if (prints_notes) fmt::print(stderr, "ccl-status: {}\n", note);
+  }
+  std::vector<Job> jobs = Collector::collect(found.ranks);
+  std::erase_if(jobs, [&](const Job& job) {
+    const auto is_meant = [&](int pid) { return descends_from(pid, options.pid); };
+    return options.pid != 0 && std::ranges::none_of(job.local_pids, is_meant);
+  });
+  return jobs;
+}
+
+/// Waits for the time of `--over`, and returns the jobs with only the waits of that time.
+std::vector<Job> look_again(const StatusOptions& options, const std::vector<Job>& earlier) {
+  const Clock::time_point start = Clock::now();
+  std::this_thread::sleep_for(Seconds{options.over});
+  std::vector<Job> jobs = look(options, false);
+  for (Job& job : jobs) {
+    const auto is_same = [&](const Job& other) { return other.communicator == job.communicator; };
+    if (const Job* const before = find_in(earlier, is_same))
+      job.subtract(*before, Clock::now() - start);
+  }
+  return jobs;
+}
+
+void show(const StatusOptions& options) {
+  for (bool is_first = true; is_first || options.watch; is_first = false) {
+    if (!is_first && options.over == 0) std::this_thread::sleep_for(std::chrono::seconds{1});
+    std::vector<Job> jobs = look(options, is_first);
+    if (options.over > 0) jobs = look_again(options, jobs);
+    const bool is_missing = jobs.empty() && options.pid != 0;
+    if (options.json) {
+      print_json(jobs);
+    } else if (!is_missing) {
+      if (!is_first) fmt::print("\n");
+      print_text(jobs);
+    }
+    if (std::fflush(stdout) != 0) throw ccl::Error{system_error(errno, "cannot write")};
+    if (is_missing)
+      throw std::runtime_error{text("process {} is in no running job of this user", options.pid)};
+  }
+}
+
+int run_status(int argc, char** argv) {
+  StatusOptions options;
+  CLI::App app{"Shows what each rank of this user's jobs is doing, and who holds a job up.",
+               "ccl-status"};
+  app.add_option("PID", options.pid, "show only the jobs of this process or of its children")
+      ->option_text(" ")
+      ->check(CLI::Range{1, INT_MAX});
+  app.add_flag("--watch", options.watch, "repeat every second");
+  app.add_flag("--json", options.json, "print JSON, one line for each report");
+  app.add_option("--over", options.over, "count only the waits of the next SECONDS")
+      ->option_text("SECONDS")
+      ->check(CLI::Range{0.01, 86400.0});
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    fmt::print("{}", app.help());
+    return 0;
+  } catch (const CLI::ParseError& error) {
+    fmt::print(stderr, "ccl-status: {}\n", escaped(error.what()));
+    return 2;
+  }
+  show(options);
+  return 0;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return run_status(argc, argv);
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "ccl-status: {}\n", error.what());
+    return 1;
+  }
+}
