@@ -24,7 +24,8 @@ class RelatedComms {
   }
   [[gnu::cold]] ~RelatedComms() {
     const std::lock_guard lock{registry_.mutex};
-    erase_where(registry_.comms, [this](const RelatedComms* one) { return one == this; });
+    for (std::list<RelatedComms*>* comms : {&registry_.comms, &job_->comms})
+      erase_where(*comms, [this](const RelatedComms* one) { return one == this; });
     if (job_->source != this) return;
     job_->source = nullptr;
     job_->reader = caller_;
@@ -37,6 +38,7 @@ class RelatedComms {
     const std::lock_guard lock{registry_.mutex};
     if (job_->id == 0) job_->id = id();
     registry_.comms.push_back(this);
+    job_->comms.push_back(this);
   }
 
   /// Call this when init can no longer fail. Its failure then affects siblings.
@@ -64,7 +66,7 @@ class RelatedComms {
     if (!job_->cause || caller_ == ::pthread_self()) job_->reader = ::pthread_self();
     if (!job_->cause) set_cause(failure);
     const std::optional<int> culprit = failure.culprit_in_job();
-    for (RelatedComms* other : registry_.comms) {
+    for (RelatedComms* other : job_->comms) {
       if (is_sibling(other) && (!culprit || other->contains(*culprit)))
         other->sibling_failure_ = failure;
     }
@@ -75,7 +77,7 @@ class RelatedComms {
   [[nodiscard, gnu::cold]] MaybeError cause() const noexcept {
     const std::lock_guard lock{registry_.mutex};
     if (job_->cause) return job_->cause;
-    for (RelatedComms* other : registry_.comms) {
+    for (RelatedComms* other : job_->comms) {
       if (!is_sibling(other) || !other->failed()) continue;
       for (const std::optional<RankWait>& wait : other->waits_) {
         if (wait && wait->in.activity == Activity::host) return other->failure();
@@ -92,7 +94,7 @@ class RelatedComms {
 
   [[nodiscard, gnu::cold]] bool any_has_failed() const noexcept {
     const std::lock_guard lock{registry_.mutex};
-    for (RelatedComms* other : registry_.comms) {
+    for (RelatedComms* other : job_->comms) {
       if (is_sibling(other) && other->failed()) return true;
     }
     return false;
@@ -102,7 +104,7 @@ class RelatedComms {
   [[nodiscard, gnu::cold]] MaybeError timeout_by(int job_rank,
                                                  bool only_if_shrinking) const noexcept {
     const std::lock_guard lock{registry_.mutex};
-    for (RelatedComms* other : registry_.comms) {
+    for (RelatedComms* other : job_->comms) {
       if (!is_sibling(other) || (only_if_shrinking && !other->control_.is_shrinking())) continue;
       MaybeError error = other->failure();
       if (error && error->code() == Errc::timeout && error->culprit_in_job() == job_rank)
@@ -176,7 +178,7 @@ class RelatedComms {
         ++kept;
         continue;
       }
-      for (RelatedComms* other : registry_.comms) {
+      for (RelatedComms* other : job_->comms) {
         if (is_sibling(other) && other->contains(job_rank)) other->has_lost_rank_ = true;
       }
     }
@@ -187,7 +189,7 @@ class RelatedComms {
   [[nodiscard, gnu::cold]] std::list<PendingShrink> shrinks() const noexcept {
     const std::lock_guard lock{registry_.mutex};
     std::list<PendingShrink> pending;
-    for (RelatedComms* other : registry_.comms) {
+    for (RelatedComms* other : job_->comms) {
       const std::optional<ShrinkCall>& shrink = other->shrink_;
       if (!is_sibling(other) || !shrink || shrink->has_ended) continue;
       if (Clock::now() - shrink->since < stall_threshold) continue;
@@ -244,6 +246,8 @@ class RelatedComms {
   /// The state that one rank's communicators of a job share.
   struct Job {
     std::uint64_t id = 0;
+    /// Oldest first. A stalled rank looks at them often, and the process may have many other ranks.
+    std::list<RelatedComms*> comms;
     MaybeError cause;                      ///< The failure that the rank is handling.
     const RelatedComms* source = nullptr;  ///< The communicator that had it.
     pthread_t reader{};                    ///< The thread that has seen it.
@@ -268,14 +272,14 @@ class RelatedComms {
     return control_.attribution().rank_of(job_rank).has_value();
   }
 
-  /// A communicator that a shrink has replaced is no sibling.
+  /// `other` is one of the job's. A communicator that a shrink has replaced is no sibling.
   [[nodiscard]] bool is_sibling(const RelatedComms* other) const {
-    return other != this && other->job_ == job_ && other->is_active_;
+    return other != this && other->is_active_;
   }
 
   /// Returns this rank's handle of the communicator that is being shrunk, unless it is excluded.
   [[nodiscard]] const RelatedComms* sibling_needed_by(const PendingShrink& shrink) const {
-    for (RelatedComms* other : registry_.comms) {
+    for (RelatedComms* other : job_->comms) {
       if (!is_sibling(other) || other->id() != shrink.communicator) continue;
       if (index_of(shrink.excluded, other->control_.rank()) < 0) return other;
     }
@@ -284,7 +288,7 @@ class RelatedComms {
 
   /// Makes the next call on each sibling check whether it ends the handling of the cause.
   void force_slow_path() const {
-    for (RelatedComms* other : registry_.comms) {
+    for (RelatedComms* other : job_->comms) {
       if (is_sibling(other)) other->fast_caller_.store({}, std::memory_order_relaxed);
     }
   }
@@ -304,7 +308,7 @@ class RelatedComms {
     job_->in_flight = in_flight;
     job_->send_deadline = Clock::now() + send_timeout;
     control_.send_cause(cause, in_flight);
-    for (RelatedComms* other : registry_.comms) {
+    for (RelatedComms* other : job_->comms) {
       if (is_sibling(other) && !other->has_lost_rank_) other->control_.send_cause(cause, in_flight);
     }
   }
