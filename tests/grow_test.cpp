@@ -5,6 +5,7 @@
 #include <random>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "support/catch.hpp"
@@ -12,6 +13,7 @@
 #include "support/ids.hpp"
 #include "support/internals.hpp"
 #include "support/own_resources.hpp"
+#include "support/sockets.hpp"
 #include "workers/checked_calls.hpp"
 
 namespace {
@@ -38,11 +40,6 @@ void grow_to(Comm& comm, int size) {
     comm = comm.grow();
   }
   check_sum(comm, 1001);
-}
-
-std::string free_address() {
-  const auto listener = ccl::detail::listen_on(ccl::detail::SocketAddress::loopback());
-  return listener->address.to_string();
 }
 
 }  // namespace
@@ -176,7 +173,9 @@ TEST_CASE("a newcomer that no transport reaches is left out, and the others get 
 }
 
 TEST_CASE("a job takes newcomers at CCL_COMM_ID, with or without its first rank") {
-  const ccl::Config config{.comm_id = free_address(), .secret = "ours", .timeout = 120s};
+  const ReservedPort port;
+  const ccl::Config config{
+      .comm_id = port.address().to_string(), .secret = "ours", .timeout = 120s};
   const auto replacement = [&] {
     Comm comm = Comm::join(config);
     check_sum(comm, 1001);
@@ -245,8 +244,8 @@ TEST_CASE("whenever a failure strikes a grow, the members end up in one communic
       const bool threw = code_thrown_by([&] { grown = comm.grow(); }).has_value();
       striker = {};
       // Half of the ranks that have grown keep the parent, and so must answer for it.
-      const Comm parent = threw || round % 2 == 0 ? Comm{} : std::move(comm);
-      comm = threw ? comm.shrink() : std::move(grown);
+      Comm parent = std::exchange(comm, threw ? comm.shrink() : std::move(grown));
+      if (threw || round % 2 == 0) parent = {};
       expect(heal(comm) == members + 1 && comm.rank() == rank);
     });
     CHECK(newcomer.get() == members + 1);

@@ -13,6 +13,7 @@ SIZE", "grown FIRST_RANK..." or done.
 import argparse
 import random
 import secrets
+import socket
 import statistics
 import sys
 import time
@@ -21,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.faults.job import Child, eventually, free_address
+from tests.faults.job import Child, eventually
 
 MAX_RANKS = 8
 SHRINK_FAULTS = ("kill", "disagree", "kill twice", "stop", "throw", "kill and pause", "disagree")
@@ -202,9 +203,7 @@ class GrowthRound(Round):
         last = len(self.ranks) if first else 1 if "rank 0" in self.fault else self.members
         self.victim = self.dice.randrange(first, last)
         self.lost = {self.victim}
-        timeout_ms = 1000 * (STOP_TIMEOUT_S if "stop" in self.fault else 60)
-        newcomers = f"{len(self.ranks) - self.members} {self.victim} {free_address()}"
-        self.orders = f"{self.members} {timeout_ms} -1 -1 0 0 {secrets.token_hex(8)} {newcomers}"
+        self.orders = ""
 
     def start_ranks(self, ranks: Iterable[int]) -> None:
         for rank in ranks:
@@ -212,6 +211,17 @@ class GrowthRound(Round):
 
     def play(self) -> float:
         """Returns the seconds from the fault until the job is complete."""
+        # A socket that is bound but does not listen keeps other programs from getting the port.
+        with socket.socket() as port:
+            port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            port.bind(("127.0.0.1", 0))
+            timeout_ms = 1000 * (STOP_TIMEOUT_S if "stop" in self.fault else 60)
+            self.orders = f"{self.members} {timeout_ms} -1 -1 0 0 {secrets.token_hex(8)} "
+            self.orders += f"{len(self.ranks) - self.members} {self.victim} "
+            self.orders += f"127.0.0.1:{port.getsockname()[1]}"
+            return self.strike_and_check()
+
+    def strike_and_check(self) -> float:
         for player in self.ranks:
             player.first("idle")
             player.round_start = len(player.output())
