@@ -1,4 +1,3 @@
-#include <ccl/detail/device/executor.hpp>
 #include <future>
 #include <thread>
 
@@ -6,6 +5,7 @@
 #include "../support/own_ranks.hpp"
 #include "../support/skip.hpp"
 #include "floats.cuh"
+#include "suspension.cuh"
 
 using namespace ccl::testing;
 
@@ -28,25 +28,17 @@ std::size_t free_device_memory(GpuCommunicator& comm) {
 
 /// A graph and a message that has not been received must both outlast a suspension.
 void suspend_and_resume(GpuCommunicator& comm, const Workbench& bench) {
-  auto& device = static_cast<ccl::detail::CudaExecutor&>(*core_of(comm).device);
-  const auto suspend = [&] {
-    device.await_kernels();
-    comm.barrier();
-    expect(!device.suspend() && device.is_suspended(), "a suspension");
-  };
   const std::span<float> data = bench.span<float>(small);
   const Replay replay =
       bench.instantiate(bench.capture([&] { comm.all_reduce(data, ccl::sum, bench.stream()); }));
-  const auto [releasable, kept] = device.memory_use();
-  expect(releasable > 0 && kept == 0, "memory that can be given back");
   for (const int round : {1, 2}) {
     sum_ones(comm, bench, medium);
     if (comm.rank() == 0) comm.send(filled(bench, small, round), 1, bench.stream());
     bench.wait();
     const std::size_t before = free_device_memory(comm);
-    suspend();
+    const std::size_t releasable = set_suspended(comm, true);
     expect(free_device_memory(comm) >= before + releasable, "the memory to be free");
-    expect(!device.resume() && !device.is_suspended(), "a resumption");
+    set_suspended(comm, false);
     expect(free_device_memory(comm) < before + releasable, "the memory to be taken again");
     if (comm.rank() == 1) {
       comm.recv(data, 0, bench.stream());
@@ -57,7 +49,7 @@ void suspend_and_resume(GpuCommunicator& comm, const Workbench& bench) {
     expect_all(bench, data, round * comm.size());
   }
   // The communicator may also end while it is suspended.
-  suspend();
+  set_suspended(comm, true);
 }
 
 }  // namespace

@@ -89,7 +89,8 @@ class JoinAddress {
     if (listens && !root_) listen();
     const bool dials = is_newcomer() || ((is_here || is_first) && !contact_.is_local());
     if (!dials || race_ || (root_ && is_here)) return;
-    const SocketHeader header{.topic = is_newcomer() ? newcomer_topic : member_topic};
+    SocketHeader header;
+    header.topic = is_newcomer() ? newcomer_topic : member_topic;
     race_.emplace(*loop_, routes_, contact_.token, header, [this](Dialed& outcome) {
       race_.reset();
       outcome.socket ? on_dialed(*outcome.socket, outcome.address)

@@ -172,11 +172,13 @@ class Grow {
       queue().send_ticket(newcomer, ticket);
       ++ticket.rank;
     }
+    const ControlSockets* const sockets =
+        size_ > parent_.size() ? control_sockets() : parent_.sockets;
     const AnyBootstrap bootstrap{
         .rank = parent_.rank(),
         .size = size_,
         .exchange = [this](ByteView offer, const Config&) { return exchange(offer); },
-        .sockets = size_ > parent_.size() ? control_sockets() : parent_.sockets};
+        .sockets = sockets};
     const InitOptions options{
         .token = token,
         .root = root_,
