@@ -208,3 +208,25 @@ TEST_CASE("buffers and windows are registered once, and bad calls leave the comm
           ncclInvalidArgument, "not an op");
   trio.check_sums({6, 6, 6});
 }
+
+TEST_CASE("CCL_REPRODUCIBLE gives either order") {
+  CCL_COMPAT_NEEDS_GPU();
+  // In bfloat16, 256 + 1 rounds to 256, and the pairwise order rounds after each fold.
+  using Bits = std::vector<std::uint16_t>;
+  constexpr std::uint16_t one = 0x3f80;
+  constexpr std::uint16_t large = 0x4380;
+  const bool pairwise = GENERATE(false, true);
+  const ScopedVariable order{"CCL_REPRODUCIBLE", pairwise ? "pairwise" : "1"};
+  Trio trio;
+  trio.join();
+  for (const NcclRank& rank : trio.ranks) rank.write(Bits{rank.number == 0 ? large : one});
+  const auto reduced = [&](ncclRedOp_t op) {
+    trio.together([&](NcclRank& r) {
+      return ncclAllReduce(r.in(), r.out(), 1, ncclBfloat16, op, r.comm, r.stream());
+    });
+    return trio.ranks[2].read<std::uint16_t>(1)[0];
+  };
+  // These are 256 or 258, and 85.5 or 86.
+  CHECK(reduced(ncclSum) == (pairwise ? large : 0x4381));
+  CHECK(reduced(ncclAvg) == (pairwise ? 0x42ab : 0x42ac));
+}

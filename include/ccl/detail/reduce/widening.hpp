@@ -6,16 +6,16 @@
 // the reduction of floats does the rest.
 namespace ccl::inline v1::detail {
 
-using WidenFunction = void (*)(const std::byte* from, std::byte* to, std::size_t count);
+using WidenFunction = void (*)(const std::byte* from, float* to, std::size_t count);
 
 template <class T, class Halves>
-[[gnu::always_inline]] inline void widen_range(const std::byte* from, std::byte* to,
-                                               std::size_t count) {
+[[gnu::always_inline]] inline void widen_range(const std::byte* __restrict from,
+                                               float* __restrict to, std::size_t count) {
   // Loops of a fixed length are vectorised even at -O2.
   constexpr std::size_t width = 64;
   std::size_t done = 0;
   for (; done + width <= count; done += width) {
-    alignas(64) float wide[width];
+    float* const wide = to + done;
     if constexpr (std::same_as<Halves, NoHalves> || std::same_as<T, bfloat16>) {
       for (std::size_t i = 0; i < width; ++i)
         wide[i] = widen(load_unaligned<T>(from + (done + i) * sizeof(T)));
@@ -30,22 +30,18 @@ template <class T, class Halves>
         }
       }
     }
-    std::memcpy(to + done * sizeof(float), wide, sizeof wide);
   }
-  for (; done < count; ++done) {
-    const float wide = widen(load_unaligned<T>(from + done * sizeof(T)));
-    std::memcpy(to + done * sizeof wide, &wide, sizeof wide);
-  }
+  for (; done < count; ++done) to[done] = widen(load_unaligned<T>(from + done * sizeof(T)));
 }
 
 template <class T>
-void widen_baseline(const std::byte* from, std::byte* to, std::size_t count) {
+void widen_baseline(const std::byte* from, float* to, std::size_t count) {
   widen_range<T, BaselineHalves>(from, to, count);
 }
 
 #if defined(__x86_64__)
 template <class T>
-__attribute__((target("avx2"))) void widen_avx2(const std::byte* from, std::byte* to,
+__attribute__((target("avx2"))) void widen_avx2(const std::byte* from, float* to,
                                                 std::size_t count) {
   widen_range<T, Avx2Halves>(from, to, count);
 }
@@ -61,9 +57,10 @@ inline void reduce_widened(const Reducer& reducer, const ReduceTask& task, Widen
   const std::size_t total = task.bytes * reducer.growth;
   for (std::size_t done = 0; done < total; done += room.block_bytes()) {
     const std::size_t bytes = min(room.block_bytes(), total - done);
+    const std::size_t offset = done / reducer.growth;
     for (std::size_t i = 0; i < count; ++i) {
       std::byte* const block = room.data() + i * room.block_bytes();
-      widen(task.operands[i].data + done / reducer.growth, block, bytes / sizeof(float));
+      widen(task.operands[i].data + offset, reinterpret_cast<float*>(block), bytes / sizeof(float));
       operands[i] = {block, task.operands[i].weight};
     }
     reduce_in_order(reducer, {operands, task.result + done, bytes, task.finish, task.pairwise});
