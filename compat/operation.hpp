@@ -34,6 +34,8 @@ struct Operation {
   std::span<std::byte> out{};
   ncclDataType_t type = ncclUint8;
   ncclRedOp_t op = ncclSum;
+  /// CCL_REPRODUCIBLE asks for the pairwise order.
+  bool pairwise = false;
   /// A copy, since the op may be destroyed before its group ends.
   std::optional<Multiplier> multiplier{};
   /// The root, or the peer of a send or receive.

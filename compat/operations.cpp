@@ -96,6 +96,7 @@ Operation checked(const Arguments& given) {
   require(given.in != nullptr || operation.in.empty(), "the input is null");
   require(given.out != nullptr || operation.out.empty(), "the output is null");
   if (operation.reduces()) resolve_op(operation, *owner);
+  operation.pairwise = core_of(*operation.comm).folds_pairwise;
   return operation;
 }
 

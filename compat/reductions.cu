@@ -110,8 +110,7 @@ class Reduction {
   /// Any reduction can be pairwise, up a tree. The sums of inference have faster kernels for it.
   void sum() {
     if constexpr (!std::is_integral_v<T> && (sizeof(T) == 2 || sizeof(T) == 4)) {
-      if (core_of(comm_).folds_pairwise)
-        return reduce(ccl::reproducible(ccl::sum, ccl::Order::pairwise));
+      if (operation_.pairwise) return reduce(ccl::reproducible(ccl::sum, ccl::Order::pairwise));
     }
     reduce(ccl::sum);
   }

@@ -79,7 +79,7 @@ auto random_counts(int most) {
 }
 
 void replay_with_new_counts(int ranks, int most, const ccl::Config& config, int hosts = 1) {
-  const auto capacity = static_cast<std::size_t>(ranks * most);
+  const auto capacity = static_cast<std::size_t>(ranks) * static_cast<std::size_t>(most);
   const auto body = [&](GpuCommunicator& comm, const Workbench& bench) {
     const Exchange exchange{comm, bench, capacity};
     const Replay replay = bench.instantiate(bench.capture([&] { exchange.call(comm); }));

@@ -121,7 +121,7 @@ template <class Reduction>
 inline constexpr std::uint32_t growth_of = 1;
 template <class Inner, class Input>
 inline constexpr std::uint32_t growth_of<OrderedReduction<Inner, Input>> =
-    std::is_same_v<Input, typename Inner::Value> ? 1 : sizeof(float) / sizeof(Input);
+    static_cast<std::uint32_t>(divide_up(sizeof(typename Inner::Value), sizeof(Input)));
 
 /// The one byte of a stateless reduction means nothing, and must not be compared.
 template <class Reduction>
