@@ -146,9 +146,10 @@ class CountExchange {
     return false;
   }
 
-  /// With many ranks the blocks share one table. They all write the same values to it.
+  /// With many ranks, the block's table is in device memory.
   CCL_DEVICE Extent* parts() const {
-    return size() <= max_cached_ranks ? shared().parts : const_cast<Extent*>(work_.slicing.table);
+    if (size() <= max_cached_ranks) return shared().parts;
+    return const_cast<Extent*>(work_.slicing.table) + 2 * size() * static_cast<int>(blockIdx.x);
   }
 
   CCL_DEVICE int size() const { return channel_.comm.size; }

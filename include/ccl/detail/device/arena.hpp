@@ -36,7 +36,8 @@ class ArenaLayout {
     exits_ = add(count_queue_sets(size), sizeof(KernelExit));
     replayed_ = add(count_queue_sets(size), sizeof(std::uint32_t));
     endpoints_ = add(sizes.all_to_all_channels * uncached, endpoint_bytes_per_rank);
-    parts = add(2 * size, sizeof(Extent));
+    // With counts on the device, each block makes a table of its own.
+    parts = add(2 * max(size, sizes.all_to_all_channels * uncached), sizeof(Extent));
     counter = add(1, sizeof(*BarrierArrival::counter));
     const bool has_windows = size <= max_window_ranks && count_of(writers_) == size;
     window_counters = add(has_windows ? max_window_blocks * size : 0, sizeof(SignalCounters));
