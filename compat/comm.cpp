@@ -1,6 +1,7 @@
 #include "comm.hpp"
 
 #include <atomic>
+#include <ccl/detail/device/executor.hpp>
 #include <chrono>
 #include <cstdint>
 #include <future>

@@ -1,4 +1,5 @@
 // Giving a communicator's device memory back, and taking it again.
+#include <ccl/detail/device/executor.hpp>
 #include <cstdint>
 
 #include "group.hpp"
