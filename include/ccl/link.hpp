@@ -61,7 +61,7 @@ class Link {
   virtual bool flush() = 0;
 
   /// `arm` is called before the rank sleeps, and `disarm` after it. The link is polled once more
-  /// after `arm`.
+  /// after `arm`, which may then be called again to see whether the descriptor has changed.
   virtual Wakeup arm(Need need) = 0;
   virtual void disarm() {}
 

@@ -5,7 +5,9 @@
 
 namespace ccl::testing {
 
-/// Gives out the links of another network, and counts how often they are polled.
+/// Gives out the links of another network, and counts how often they are polled. After any traffic,
+/// the poll that follows `arm` changes a link's descriptor, as when TCP moves on to another
+/// subflow.
 class CountingNetwork final : public detail::Network {
  public:
   explicit CountingNetwork(detail::Network& real) : real_{real} {}
@@ -30,17 +32,35 @@ class CountingNetwork final : public detail::Network {
 
     std::byte* reserve(std::size_t bytes) override { return real_->reserve(bytes); }
     bool post(const Envelope& envelope, const std::byte* payload) override {
+      is_on_old_flow_ = true;
       return real_->post(envelope, payload);
     }
-    Message poll() override { return ++polls_, real_->poll(); }
-    void release() override { real_->release(); }
+    Message poll() override {
+      ++polls_;
+      is_on_old_flow_ = is_on_old_flow_ && !is_armed_;
+      return real_->poll();
+    }
+    void release() override {
+      is_on_old_flow_ = true;
+      real_->release();
+    }
     bool flush() override { return real_->flush(); }
-    Wakeup arm(Need need) override { return real_->arm(need); }
-    void disarm() override { real_->disarm(); }
+    Wakeup arm(Need need) override {
+      is_armed_ = true;
+      const Wakeup wakeup = real_->arm(need);
+      return is_on_old_flow_ ? Wakeup{old_flow_.as_pollfd().fd, POLLIN} : wakeup;
+    }
+    void disarm() override {
+      is_armed_ = false;
+      real_->disarm();
+    }
 
    private:
     std::unique_ptr<Link> real_;
     std::atomic<int>& polls_;
+    detail::Doorbell old_flow_;  ///< Nothing arrives on it.
+    bool is_on_old_flow_ = false;
+    bool is_armed_ = false;
   };
 
   detail::Network& real_;
@@ -57,6 +77,8 @@ inline void check_idle_proxy(auto& comm) {
     std::this_thread::sleep_for(std::chrono::milliseconds{100});
   }
   comm.barrier();
+  // Rank 0's proxy is asleep again when the answers come.
+  if (comm.rank() != 0) std::this_thread::sleep_for(std::chrono::milliseconds{50});
   kernel.run(10);
 }
 

@@ -48,12 +48,17 @@ class ProxyConnection {
     if (!has_received_ || close_received_) return {-1, 0, 0};
     const Wakeup wakeup = link_->arm(Need::message);
     is_armed_ = wakeup.descriptor >= 0;
+    armed_descriptor_ = wakeup.descriptor;
     if (!is_armed_) link_->disarm();
     return {wakeup.descriptor, wakeup.events, 0};
   }
 
-  /// Returns whether a message has arrived that the descriptor may not show.
-  bool missed_message() { return is_armed_ && link_->poll(); }
+  /// Returns whether a message has arrived that the descriptor may not show. The poll may also read
+  /// a part of one, whose rest comes through another descriptor.
+  bool missed_message() {
+    return is_armed_ &&
+           (link_->poll() || link_->arm(Need::message).descriptor != armed_descriptor_);
+  }
 
   void disarm() {
     if (std::exchange(is_armed_, false)) link_->disarm();
@@ -278,6 +283,7 @@ class ProxyConnection {
   std::unique_ptr<Link> link_;
   /// The channel of each message that the link has not finished, or null for a control message.
   std::deque<Channel*> in_flight_;
+  int armed_descriptor_ = -1;
   bool connected_ = false;
   bool has_received_ = false;
   bool is_armed_ = false;
