@@ -275,6 +275,8 @@ class DeviceComparison final : public Comparison {
     const int digits = std::is_same_v<T, float> ? 24 : 8;
     const Pattern pattern{.ranks = place_.ranks, .seed = seed, .digits = digits};
     task.reset(*data_, pattern);
+    // The turn before may have had another size.
+    if (task.kind == Kind::all_to_all_v) counts_.set(task.counts, stream_.get());
     const RawSpan out = std::as_writable_bytes(task.out);
     if (repeats.row_length != 0) norm_->reset(out);
     double seconds = 0;
