@@ -68,7 +68,8 @@ class SeasonedStream {
     must(cudaGetDevice(&device));
     static auto& stocks = *new std::map<int, std::vector<cudaStream_t>>;
     std::vector<cudaStream_t>& stock = stocks[device];
-    for (int left = stock.empty() ? 8 : 0; left > 0; --left) {
+    // Streams get hardware queues in order of creation, so two batches could share some.
+    for (int left = stock.empty() ? 16 : 0; left > 0; --left) {
       must(cudaStreamCreateWithFlags(&stock.emplace_back(), cudaStreamNonBlocking));
       must(cudaLaunchKernel(detail::kernel_address(&do_nothing), 1, 1, nullptr, 0, stock.back()));
       must(cudaStreamSynchronize(stock.back()));
