@@ -301,7 +301,7 @@ if have_cuda and get_option('compat')
     link_with: [test_main, compat_library],
     kwargs: test_defaults + {'dependencies': [ccl_dep, catch_dep, cudart_dep]},
   )
-  compat_suite = {'program': ccl_compat_tests}
+  compat_suite = {'program': ccl_compat_tests, 'needs': status_tool}
 endif
 
 subdir('emulator')

@@ -10,6 +10,7 @@
 #include <string>
 
 #include "../../compat/options.hpp"
+#include "../support/status_tool.hpp"
 #include "support.hpp"
 
 using namespace ccl::testing;
@@ -218,4 +219,17 @@ TEST_CASE("properties deny what ccl lacks, and stay within a client's structure"
     CHECK(ncclTeamRankToWorld(rank.comm, ncclTeamLsa(rank.comm), 0) == rank.number);
   }
   CHECK(hashes.size() == 1);
+}
+
+TEST_CASE("ccl-status names the rank that has not made its call") {
+  CCL_COMPAT_NEEDS_GPU();
+  if (status_tool().empty()) CCL_SKIP("ccl-status has not been built");
+  Trio trio;
+  trio.join();
+  trio.check_sums({6, 6, 6});
+  ok(trio.ranks[0].add());
+  ok(trio.ranks[1].add());
+  CHECK_NOTHROW(expect_status({R"("size":3,"culprit":2)", "all_reduce(1 x float32, sum)"}));
+  ok(trio.ranks[2].add());
+  trio.check_sums({6, 6, 6});
 }

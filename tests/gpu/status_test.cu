@@ -1,37 +1,12 @@
-#include <filesystem>
 #include <string>
 
 #include "../support/catch.hpp"
 #include "../support/environment.hpp"
-#include "../support/process.hpp"
 #include "../support/skip.hpp"
+#include "../support/status_tool.hpp"
 #include "floats.cuh"
 
 using namespace ccl::testing;
-
-namespace {
-
-/// Returns nothing if it has not been built.
-std::string status_tool() {
-  for (const char* folder : {"../tools/", "../../tools/"}) {
-    std::string path = sibling_program(folder + std::string{"ccl-status"});
-    if (std::filesystem::exists(path)) return path;
-  }
-  return {};
-}
-
-/// Asks until the answer has all these words.
-void expect_status(std::initializer_list<std::string_view> words) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds{8};
-  while (true) {
-    Process tool{status_tool(), {"--json", std::to_string(::getpid())}};
-    (void)tool.wait();
-    if (std::ranges::all_of(words, [&](std::string_view one) { return tool.printed(one); })) return;
-    expect(std::chrono::steady_clock::now() < deadline, "another status than " + tool.output());
-  }
-}
-
-}  // namespace
 
 TEST_CASE("ccl-status and the trace show whom a kernel waits for") {
   CCL_NEEDS_GPU();

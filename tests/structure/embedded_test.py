@@ -37,6 +37,8 @@ class Embedded(unittest.TestCase):
         imported = re.findall(r"^\s+U (\w+)", listing, re.MULTILINE)
         self.assertIn("pthread_create", imported)
         self.assertEqual([name for name in imported if SOCKET_CALLS.fullmatch(name)], [])
+        # Only traces and the answers to ccl-status use these.
+        self.assertEqual({"pwrite", "rename", "pipe2"} & set(imported), set())
 
     def test_format_strings_keep_to_what_works_without_fmt(self) -> None:
         code = "".join(text for name, text in read_headers().items() if name.endswith(".hpp"))

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import json
 import os
 import re
 import signal
@@ -13,7 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from scripts.process import run
+from scripts.process import BUILD, run
+from scripts.toolchain import built
+from tests.faults.job import eventually
 from tests.torch.ranks import LIMIT_S, dist, fork_ranks, join, meet, on_ranks, torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -360,3 +363,20 @@ def test_the_build_finds_pytorch_behind_pips_isolation_or_says_what_to_run(tmp_p
     assert found.output.startswith(torch.__version__), found.describe()
     missing = run([sys.executable, "-S", script], LIMIT_S, {"PYTHONPATH": ""})
     assert missing.status == 1 and "pip install --no-build-isolation" in missing.output
+
+
+@pytest.mark.skipif(not built("tools/ccl-status"), reason="no CLI11, or no nlohmann-json")
+@on_ranks(3)
+def test_ccl_status_follows_waits_across_groups() -> None:
+    pair = dist.new_group([1, 2])
+    if dist.get_rank() == 2:
+
+        def culprits() -> dict[int, int | None]:
+            output = run([BUILD / "tools/ccl-status", "--json", str(os.getpid())], 60).output
+            return {job["size"]: job["culprit"] for job in json.loads(output)["jobs"]}
+
+        assert eventually(lambda: culprits() == {3: 2, 2: 1}), culprits()
+    if dist.get_rank() > 0:
+        dist.barrier(pair)
+    if dist.get_rank() < 2:
+        (dist.recv if dist.get_rank() == 0 else dist.send)(torch.ones(1), 1 - dist.get_rank())

@@ -16,7 +16,7 @@ if torch_python.found()
   )
   torch_suite = {
     'files': torch_tests,
-    'needs': torch_package,
+    'needs': [torch_package, status_tool],
     'wrapper': 'PYTHONPATH=' + torch_package.full_path(),
     'pytest': [torch_python.full_path(), '-m', 'pytest'],
   }

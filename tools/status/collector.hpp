@@ -106,7 +106,6 @@ class Collector {
       caller.surveys = true;
       caller.connection->send(pack(std::vector<int>{}));
     }
-    caller.job->local_pids.push_back(local->rank.pid);
   }
 
   static Rank* find_rank(Job& job, int rank) {
@@ -155,7 +154,6 @@ class Collector {
           job.family == local.marker.family ? job.rank_of(local.marker.job_rank) : std::nullopt;
       if (!own) continue;
       is_found = true;
-      if (index_of(job.local_pids, local.pid) < 0) job.local_pids.push_back(local.pid);
       const std::uint64_t process = item(job.ranks, *own).member.peer.process;
       for (Rank& rank : job.ranks) {
         if (rank.member.peer.process == process) rank.is_stopped = local.is_stopped;
@@ -185,7 +183,6 @@ class Collector {
     if (job == nullptr) job = &add_job(marker.family, 0, static_cast<int>(marker.size));
     Rank* const rank = find_rank(*job, static_cast<int>(marker.rank));
     if (rank == nullptr) return;
-    job->local_pids.push_back(local.pid);
     rank->member.job_rank = static_cast<int>(marker.job_rank);
     rank->member.peer.pid = local.pid;
     rank->member.peer.host_name = own_host_name();

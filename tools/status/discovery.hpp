@@ -48,33 +48,50 @@ inline bool is_stopped(int pid) {
   return name_end != std::string::npos && (line[name_end + 2] == 'T' || line[name_end + 2] == 't');
 }
 
-inline void add_ranks_of(int pid, Discovery& found) {
+/// Returns why the process's ranks cannot be asked, if that is so.
+inline std::optional<std::string> add_ranks_of(int pid, std::vector<LocalRank>& ranks) {
   const std::string prefix = text("/memfd:{}", StatusMarker::prefix);
   for (const std::filesystem::path& descriptor : entries_of(text("/proc/{}/fd", pid))) {
     const std::string target = link_target(descriptor);
     if (!target.starts_with(prefix) || !is_own(descriptor)) continue;
     const StatusMarker marker = StatusMarker::parse(std::string_view{target}.substr(prefix.size()));
-    if (marker.version != StatusMarker::current_version)
-      return found.notes.push_back(text("process {} uses another version of ccl", pid));
-    if (link_target(text("/proc/{}/ns/net", pid)) != link_target("/proc/self/ns/net")) {
-      return found.notes.push_back(
-          text("process {} is in another network namespace; run ccl-status in its container", pid));
-    }
+    if (marker.version != StatusMarker::current_version) return "uses another version of ccl";
+    if (link_target(text("/proc/{}/ns/net", pid)) != link_target("/proc/self/ns/net"))
+      return "is in another network namespace; run ccl-status in its container";
     // A child that has not yet closed its parent's descriptors has the same marker.
     const auto is_same = [&](const LocalRank& other) {
       return other.marker.family == marker.family && other.marker.rank == marker.rank;
     };
-    if (marker.rank >= 0 && marker.rank < marker.size && find_in(found.ranks, is_same) == nullptr)
-      found.ranks.push_back({pid, marker, is_stopped(pid)});
+    if (marker.rank >= 0 && marker.rank < marker.size && find_in(ranks, is_same) == nullptr)
+      ranks.push_back({pid, marker, is_stopped(pid)});
   }
+  return std::nullopt;
 }
 
-inline Discovery discover() {
+/// Returns whether `pid` is `ancestor`, or was started by it.
+inline bool descends_from(int pid, int ancestor) {
+  ProcessStatus process = process_status(pid);
+  while (process && process.pid != ancestor) process = parent_of(process);
+  return static_cast<bool>(process);
+}
+
+/// Unless `wanted` is 0, it leaves out the jobs that have no rank in that process or its children.
+inline Discovery discover(int wanted) {
   Discovery found;
+  std::vector<std::int64_t> families;
   for (const std::filesystem::path& process : entries_of("/proc")) {
-    const std::optional<std::int64_t> pid = parse_digits(process.filename().native());
-    if (pid && is_own(process)) add_ranks_of(static_cast<int>(*pid), found);
+    const auto pid = static_cast<int>(parse_digits(process.filename().native()).value_or(0));
+    if (pid == 0 || !is_own(process)) continue;
+    const std::size_t ranks = found.ranks.size();
+    const std::optional<std::string> obstacle = add_ranks_of(pid, found.ranks);
+    if (!obstacle && found.ranks.size() == ranks) continue;
+    if (wanted != 0 && !descends_from(pid, wanted)) continue;
+    if (obstacle) found.notes.push_back(text("process {} {}", pid, *obstacle));
+    for (const LocalRank& rank : std::span{found.ranks}.subspan(ranks))
+      families.push_back(rank.marker.family);
   }
+  std::erase_if(found.ranks,
+                [&](const LocalRank& rank) { return index_of(families, rank.marker.family) < 0; });
   return found;
 }
 
@@ -89,13 +106,6 @@ inline bool ring(const LocalRank& rank, std::uint64_t socket_number) {
   // With a reader of its own, the write raises no signal. A stopped rank's pipe may be full.
   const Descriptor pipe = open_path(text("/proc/self/fd/{}", path.get()), O_RDWR);
   return pipe && (::write(pipe.get(), &socket_number, sizeof socket_number) > 0 || errno == EAGAIN);
-}
-
-/// Returns whether `pid` is `ancestor`, or was started by it.
-inline bool descends_from(int pid, int ancestor) {
-  ProcessStatus process = process_status(pid);
-  while (process && process.pid != ancestor) process = parent_of(process);
-  return static_cast<bool>(process);
 }
 
 }  // namespace status

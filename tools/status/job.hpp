@@ -62,8 +62,6 @@ struct Job {
   std::uint64_t communicator = 0;
   std::string name;
   std::vector<Rank> ranks;
-  /// The processes through which it was found, by their numbers in this host's /proc.
-  std::vector<int> local_pids;
   /// The time over which the ranks' totals were counted.
   Seconds span{};
 

@@ -22,16 +22,11 @@ struct StatusOptions {
 };
 
 std::vector<Job> look(const StatusOptions& options, bool prints_notes) {
-  const Discovery found = discover();
+  const Discovery found = discover(options.pid);
   for (const std::string& note : found.notes) {
     if (prints_notes) fmt::print(stderr, "ccl-status: {}\n", note);
   }
-  std::vector<Job> jobs = Collector::collect(found.ranks);
-  std::erase_if(jobs, [&](const Job& job) {
-    const auto is_meant = [&](int pid) { return descends_from(pid, options.pid); };
-    return options.pid != 0 && std::ranges::none_of(job.local_pids, is_meant);
-  });
-  return jobs;
+  return Collector::collect(found.ranks);
 }
 
 /// Waits for the time of `--over`, and returns the jobs with only the waits of that time.
@@ -49,7 +44,7 @@ std::vector<Job> look_again(const StatusOptions& options, const std::vector<Job>
 
 void show(const StatusOptions& options) {
   for (bool is_first = true; is_first || options.watch; is_first = false) {
-    if (!is_first && options.over == 0) std::this_thread::sleep_for(std::chrono::seconds{1});
+    if (!is_first && !(options.over > 0)) std::this_thread::sleep_for(std::chrono::seconds{1});
     std::vector<Job> jobs = look(options, is_first);
     if (options.over > 0) jobs = look_again(options, jobs);
     const bool is_missing = jobs.empty() && options.pid != 0;

@@ -72,7 +72,8 @@ class Verdict {
       return text("it waits for {} of another job in {}", wait->awaited_name, wait->in.to_string());
     if (own.report) return latest_call_of(number);
     if (own.member.is_gone) return "it has died or left";
-    return own.is_stopped ? "it is stopped" : "it does not answer, so it is stopped or cut off";
+    return own.is_stopped ? "it is stopped"
+                          : "it does not answer, so it is stopped, cut off or overloaded";
   }
 
   bool find_failure() {
