@@ -22,7 +22,7 @@ inline Json to_json(const Job& job, const Rank& rank) {
   const ccl::Peer& peer = rank.member.peer;
   const CallRecord* const call = rank.call();
   const std::optional<Seconds> waiting = rank.waiting_time();
-  const auto if_known = [](bool is_known, Json value) { return is_known ? value : Json(); };
+  const auto if_known = [](bool is_known, const Json& value) { return is_known ? value : Json(); };
   Json out;
   out["rank"] = rank.member.rank;
   out["job_rank"] = if_known(rank.member.job_rank >= 0, rank.member.job_rank);

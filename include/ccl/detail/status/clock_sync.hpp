@@ -72,8 +72,9 @@ class ClockSync {
 
   void on_answer(const Message& answer) noexcept {
     const std::int64_t remote = answer.answered_at + answer.offset;
-    lowest_ = answers_ == 0 ? remote - now() : max(lowest_, remote - now());
-    highest_ = answers_ == 0 ? remote - answer.asked_at : min(highest_, remote - answer.asked_at);
+    lowest_ = answers_ == 0 ? remote - now() : std::max(lowest_, remote - now());
+    highest_ =
+        answers_ == 0 ? remote - answer.asked_at : std::min(highest_, remote - answer.asked_at);
     if (++answers_ < questions_in_round) return ask();
     answers_ = 0;
     const auto fits = [&](std::int64_t offset) { return offset >= lowest_ && offset <= highest_; };
