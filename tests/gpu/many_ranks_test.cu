@@ -192,7 +192,8 @@ TEST_CASE("rings and trees between nodes are right on more than 64 ranks") {
 }
 
 // The next two need many cores, since every rank's proxy polls. Run the first with EMULATOR_SMS=17,
-// and the second with EMULATOR_GPUS=8 and EMULATOR_HANG_MS=600000.
+// and the second with EMULATOR_GPUS=8 and EMULATOR_HANG_MS=600000. On two cores that takes half an
+// hour, and the thread named "emulator" needs a higher priority than the others.
 
 TEST_CASE("every call is right on 66 ranks of two nodes", "[.][many_of_two_nodes]") {
   const auto body = [](GpuCommunicator& comm, const Workbench& bench) {
