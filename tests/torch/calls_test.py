@@ -403,3 +403,22 @@ def test_groups_leak_nothing() -> None:
         assert allocated - bytes_before < 20000
 
     assert fork_ranks(2, body) == [0, 0]
+
+
+@pytest.mark.parametrize("order", ["rank", "pairwise"])
+def test_the_reproducible_orders_hold_at_every_size(
+    order: str, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("CCL_REPRODUCIBLE", order)
+
+    @on_ranks(4)
+    def check() -> None:
+        torch.manual_seed(0)
+        a, b, c, d = terms = torch.randn(4, CHUNK + 5)
+        expected = a + b + c + d if order == "rank" else (a + b) + (c + d)
+        for count in (100, 20_000, CHUNK + 5):
+            tensor = terms[dist.get_rank(), :count].clone()
+            dist.all_reduce(tensor)
+            assert same(tensor, expected[:count])
+
+    check()
