@@ -1,5 +1,7 @@
 """Newcomers on hosts of their own. tests/grow_test.cpp and the chaos test cover one host."""
 
+import tempfile
+
 from tests.faults.network import Lab
 from tests.faults.network_case import WORK, NetworkCase
 
@@ -26,3 +28,14 @@ class Grow(NetworkCase):
         job.spawn(2, f"newcomer:2:{job[1].output().split()[3]} {steps}", hosts[1].enter)
         job.succeed()
         job.hear([2], "done")
+
+    def test_without_a_secret_a_newcomer_needs_the_users_key(self) -> None:
+        hosts = Lab(self).cluster(3)
+        home, other = (self.enterContext(tempfile.TemporaryDirectory()) for _ in range(2))
+        steps = f"grow_to:3 {WORK}"
+        job = self.launch(hosts[:2], steps, CCL_SECRET="", HOME=home)
+        job.spawn(2, f"newcomer:2 {steps}", hosts[2].enter, HOME=other)
+        job.end(0, 1)
+        self.assertRegex(job[2].output(), "mismatch .*~/.ccl.key")
+        job.spawn(2, f"newcomer:2 {steps}", hosts[2].enter)
+        job.succeed()

@@ -41,20 +41,21 @@ class NewcomerQueue {
     loop_->run_now([&] {
       acceptor_.emplace(
           *loop_, std::move(listener->listener), invitation_.token,
-          [this](Descriptor& socket, SocketHeader) { add(socket, invitation_); },
+          [this](Descriptor& socket, SocketHeader) { add(socket, invitation_, invitation_.token); },
           [](const Error&) {});
     });
     return invitation_;
   }
 
   /// Takes newcomers at a fixed address too. A later call changes only the role.
-  [[gnu::cold]] void serve(const RootContact& contact, const Config& config,
+  [[gnu::cold]] void serve(const RootContact& contact, const Key& key, const Config& config,
                            JoinAddress::Role role) {
     loop_->run_now([&] {
       if (address_) return address_->set_role(role);
       address_.emplace(
           loop_, contact, config, role,
-          [this, contact](Descriptor& socket) { add(socket, contact); }, [](const Error&) {});
+          [this, contact, key](Descriptor& socket) { add(socket, contact, key); },
+          [](const Error&) {});
     });
   }
 
@@ -83,7 +84,7 @@ class NewcomerQueue {
   [[gnu::cold]] void send_ticket(int newcomer, Ticket ticket) {
     visit(newcomer, [&](Entry& entry) {
       entry.offer = {ticket.nonce};
-      ticket.token = mask_token(ticket.token, entry.token, ticket.nonce);
+      ticket.token = mask_token(ticket.token, entry.key, ticket.nonce);
       entry.connection->send(pack(NewcomerReply{.ticket = ticket}));
     });
   }
@@ -111,7 +112,7 @@ class NewcomerQueue {
  private:
   struct Entry {
     int number = 0;
-    Key token{};
+    Key key{};
     SocketAddress address{};
     bool is_queued = false;  ///< Whether its trial offer has been accepted.
     NewcomerOffer offer{};
@@ -127,11 +128,11 @@ class NewcomerQueue {
   }
 
   /// A newcomer for which there is no room dials again.
-  [[gnu::cold]] void add(Descriptor& socket, const RootContact& contact) {
+  [[gnu::cold]] void add(Descriptor& socket, const RootContact& contact, const Key& key) {
     if (entries_.size() >= capacity_) return;
     Entry& entry = entries_.emplace_back();
     entry.number = last_number_ = last_number_ % INT_MAX + 1;
-    entry.token = contact.token;
+    entry.key = key;
     entry.address = contact.address;
     entry.connection.emplace(
         *loop_, std::move(socket), max_rendezvous_frame,
@@ -146,6 +147,11 @@ class NewcomerQueue {
     if (entry.is_queued) {
       if (offer.nonce == entry.offer.nonce) entry.offer = std::move(offer);
       return;
+    }
+    if (offer.nonce != trial_nonce(entry.key)) {
+      return remove(entry, Error{Errc::mismatch,
+                                 "the job has another ~/.ccl.key than this newcomer; hosts that "
+                                 "share no home need a copy, or the same CCL_SECRET"});
     }
     if (const MaybeError refusal = check_settings(offer.peer_info)) return remove(entry, refusal);
     entry.is_queued = true;

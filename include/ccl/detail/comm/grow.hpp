@@ -39,10 +39,11 @@ namespace ccl::inline v1::detail {
     if (membership.peer_info(rank).peer.network == membership.self.network) return;
   }
   const Result<RootContact> contact = contact_at(*config.comm_id, config);
-  if (const MaybeError error = contact ? start_newcomer_queue(core) : contact.error())
+  const Result<Key> key = contact ? newcomer_key(*contact) : contact.error();
+  if (const MaybeError error = key ? start_newcomer_queue(core) : key.error())
     return membership.log.warn("newcomers cannot reach this rank: {}", error->what());
   using Role = JoinAddress::Role;
-  core.admission.queue->serve(*contact, config,
+  core.admission.queue->serve(*contact, *key, config,
                               core.rank() == 0 ? Role::first_member : Role::member);
 }
 

@@ -25,9 +25,11 @@ class Newcomer {
       return invalid_argument(
           "join: the ID is from UniqueId::generate(), and starts a new job; get one from invite()");
     }
+    const Result<Key> key = newcomer_key(*contact);
+    if (!key) return key.error();
     Result<std::unique_ptr<EventLoop>> loop = EventLoop::create();
     if (!loop) return loop.error();
-    Newcomer newcomer{std::move(*loop), *contact, *config, transport};
+    Newcomer newcomer{std::move(*loop), *contact, *key, *config, transport};
     if (MaybeError error = newcomer.make_trial_offer()) return *error;
     return newcomer.wait_and_join();
   }
@@ -38,9 +40,13 @@ class Newcomer {
   static constexpr std::size_t max_reply =
       max_rendezvous_frame + max_rendezvous_ranks * (sizeof(int) + max_rendezvous_offer);
 
-  Newcomer(std::unique_ptr<EventLoop> loop, const RootContact& contact, const Config& config,
-           TransportFactory transport)
-      : loop_{std::move(loop)}, contact_{contact}, config_{config}, transport_{transport} {}
+  Newcomer(std::unique_ptr<EventLoop> loop, const RootContact& contact, const Key& key,
+           const Config& config, TransportFactory transport)
+      : loop_{std::move(loop)},
+        contact_{contact},
+        key_{key},
+        config_{config},
+        transport_{transport} {}
 
   /// Goes through joining as far as the exchange. So a newcomer that cannot open its transports, or
   /// has other settings, finds that out before any member waits for it.
@@ -87,9 +93,8 @@ class Newcomer {
                                  .size = ticket.size,
                                  .exchange = exchange,
                                  .sockets = control_sockets()};
-    return Init::run(bootstrap,
-                     {mask_token(ticket.token, contact_.token, ticket.nonce), ticket.root}, config_,
-                     transport_);
+    return Init::run(bootstrap, {mask_token(ticket.token, key_, ticket.nonce), ticket.root},
+                     config_, transport_);
   }
 
   static Error superseded() { return {Errc::peer_lost, "the attempt to join was given up"}; }
@@ -107,7 +112,7 @@ class Newcomer {
           address_->set_paused(false);
           loop_->stop();
         });
-    connection_->send(pack(NewcomerOffer{{}, trial_offer_}));
+    connection_->send(pack(NewcomerOffer{trial_nonce(key_), trial_offer_}));
   }
 
   void on_reply(ByteView frame) {
@@ -147,6 +152,7 @@ class Newcomer {
 
   std::shared_ptr<EventLoop> loop_;
   const RootContact& contact_;
+  Key key_;
   const Config& config_;
   TransportFactory transport_;
   Bytes trial_offer_;
