@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ccl/detail/device/kernel_set.hpp>
+
 #include "prims/step_loop.cuh"
 
 // The start of an all_to_all_v whose counts are in device memory. Each block swaps the counts with

@@ -26,6 +26,7 @@ constexpr auto nap_length = 30us;
 constexpr auto first_tick = 5ms;
 constexpr Clock::duration max_tick_period = 50ms;
 constexpr auto max_counted_gap = 5ms;
+constexpr int max_overdue_turns = 500;
 
 }  // namespace
 
@@ -186,8 +187,11 @@ void Scheduler::check_for_hang() {
   if (std::exchange(has_progressed_, false)) {
     stalled_for_ = {};
     next_tick_ = first_tick;
+    overdue_turns_ = 0;
   }
   if (stalled_for_ <= std::chrono::milliseconds{Settings::get().hang_ms}) return;
+  // Only a suspended thread can tell which word it polls, so one that a tick has woken gets time.
+  if (!runnable_.empty() && ++overdue_turns_ < max_overdue_turns) return;
 
   std::set<std::string> waits;
   for (Entry& entry : waiting_) waits.insert(entry.task->describe());

@@ -117,6 +117,7 @@ class Scheduler {
   std::deque<Entry> waiting_;
   std::uint64_t now_ = 0;
   std::size_t turns_since_wake_ = 0;
+  int overdue_turns_ = 0;
   bool has_progressed_ = false;
   Clock::time_point last_check_;
   Clock::duration stalled_for_{};
