@@ -45,7 +45,10 @@ class Participants {
     if (message.is_waiting && now() < last_extension_) {
       state.deadline = std::max(state.deadline, now() + silence_limit_);
     }
-    if (state.silent_since) state.round_trip = now() - *state.silent_since;
+    if (state.silent_since) {
+      state.round_trip = now() - *state.silent_since;
+      if (!is_silent(state)) slowest_answer_ = std::max(slowest_answer_, state.round_trip);
+    }
     state.silent_since.reset();
     if (message.kind == ShrinkKind::withdrawn) {
       state.withdrawn = true;
@@ -63,7 +66,7 @@ class Participants {
     if (rank == control_.rank()) return true;
     const State& state = item(states_, rank);
     if (control_.is_gone(rank) || state.withdrawn || state.excluded) return false;
-    if (state.silent_since && now() - *state.silent_since > silence_limit_) return false;
+    if (is_silent(state)) return false;
     // An overdue rank is pinged once more, since it may be present by now, or gone.
     const bool has_answered = state.pinged && !state.silent_since;
     if (has_answered && !state.present && *state.pinged > state.deadline) return false;
@@ -98,6 +101,13 @@ class Participants {
 
   [[nodiscard]] Clock::time_point now() const { return control_.loop().now(); }
 
+  /// If others are slow to answer too, the cause may be a backlog at this rank or an overloaded
+  /// host.
+  [[nodiscard]] bool is_silent(const State& state) const {
+    const auto allowance = std::min<Clock::duration>(2 * slowest_answer_, default_timeout);
+    return state.silent_since && now() - *state.silent_since > silence_limit_ + allowance;
+  }
+
   /// Slow answers make pings rarer. At a fixed rate they would use up the CPU of an overloaded
   /// host, and the shrink would never end.
   [[nodiscard]] Clock::duration backoff(const State& state) const {
@@ -117,6 +127,7 @@ class Participants {
   std::chrono::milliseconds ping_interval_ =
       std::chrono::milliseconds{200} + fan_in_time(control_.size());
   std::chrono::milliseconds silence_limit_{};
+  Clock::duration slowest_answer_{};
   Clock::time_point last_extension_;  ///< No deadline is extended after this time.
   std::vector<State> states_;
 };
