@@ -8,6 +8,20 @@ from tests.faults.job import Child, FaultCase, Job, eventually
 WORK = "sum:20011 others:3 split"
 
 
+def lose_one_of(case: FaultCase, size: int) -> None:
+    job = Job(case, size, "host").start("ready watch rescue shrink sum:1").ready()
+    job[7].kill()
+    job.succeed(7)
+    job.hear(job.others(7), f"shrunk to {' '.join(map(str, job.others(7)))}[.]")
+
+
+class ManyRanks(FaultCase):
+    """Sanitized, so many ranks would take half a minute of CPU time."""
+
+    def test_members_gather_the_table_themselves(self) -> None:
+        lose_one_of(self, 40)
+
+
 class Shrink(FaultCase):
     under_sanitizers = True
 
@@ -25,10 +39,7 @@ class Shrink(FaultCase):
             job.hear(job.others(*victims), f"shrunk to {rest}[.]")
 
     def test_with_ranks_that_are_no_neighbours_of_the_leader(self) -> None:
-        job = Job(self, 40, "host").start("ready watch rescue shrink sum:1").ready()
-        job[7].kill()
-        job.succeed(7)
-        job.hear(job.others(7), f"shrunk to {' '.join(map(str, job.others(7)))}[.]")
+        lose_one_of(self, 16)
 
     def test_after_an_abort_or_a_mismatch_all_go_on(self) -> None:
         for stack in ("in_process", "tcp"):
