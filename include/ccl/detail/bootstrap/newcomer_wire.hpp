@@ -18,7 +18,7 @@ namespace ccl::inline v1::detail {
 /// other hosts reach it and its token holds no secret, this is the user's key.
 [[gnu::cold]] inline Result<Key> newcomer_key(const RootContact& contact) {
   if (!contact.guessable || contact.is_local()) return contact.token;
-  const Result<Key> key = token_with_user_key("newcomers", true);
+  Result<Key> key = token_with_user_key("newcomers", true);
   if (key) return key;
   return invalid_argument(
       "newcomers need a key that keeps strangers out, but {}; set CCL_SECRET to the same random "
