@@ -176,6 +176,15 @@ TEST_CASE("wrong buffers for counts on the device are refused, and a group takes
     expect_refusal("on the host and not pinned", [&](Exchange& e) { e.in_counts = on_host; });
     expect_refusal("its counts overlap", [&](Exchange& e) { e.in_counts = bench.span<int>(1); });
     expect_refusal("cannot work in place", [](Exchange& e) { e.out = e.in; });
+    for (int* counts : {right.in_counts.data(), reinterpret_cast<int*>(right.out_counts.data())}) {
+      const auto calls = [&] {
+        right.call(comm);
+        comm.send(bench.span<int>(1, 3), 0, bench.stream());
+        comm.recv(std::span{counts, 1}, 0, bench.stream());
+      };
+      expect_error(error_of(comm, bench, [&] { ccl::group(calls); }), ccl::Errc::invalid_argument,
+                   "two calls in a group overlap");
+    }
     const auto five = [](int, int) { return 5; };
     right.prepare(five);
     ccl::group([&] {

@@ -324,6 +324,30 @@ TEST_CASE("all_reduce_rms_norm refuses wrong arguments, and the communicator sta
   }));
 }
 
+TEST_CASE("a group's transfers may not race with the residual or the weight of a norm") {
+  CCL_NEEDS_GPU();
+  REQUIRE_NOTHROW(run_on_gpus(1, norm_room, [](GpuCommunicator& comm, const Workbench& bench) {
+    const NormCall<float> call{comm, bench, {1, 8}};
+    const std::span<float> other = bench.span<float>(8, 1000);
+    const auto beside = [&](std::span<float> sent, std::span<float> received) {
+      ccl::group([&] {
+        call.run();
+        comm.send(sent, 0, bench.stream());
+        comm.recv(received, 0, bench.stream());
+      });
+    };
+    const auto refused = [&](std::span<float> sent, std::span<float> received) {
+      expect_error(error_of(comm, bench, [&] { beside(sent, received); }), Errc::invalid_argument,
+                   "two calls in a group overlap");
+    };
+    refused(call.residual, other);
+    refused(other, call.residual);
+    refused(other, call.weight);
+    beside(call.weight, other);
+    (void)call.checked_rows();
+  }));
+}
+
 TEST_CASE("ranks that disagree on an all_reduce_rms_norm get a mismatch, and no plausible values") {
   CCL_NEEDS_GPU();
   const auto [odd_call, p2p_disable] = GENERATE(

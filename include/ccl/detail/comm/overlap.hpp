@@ -20,11 +20,10 @@ struct QueuedCall {
 
   /// A communicator's collectives run in order, and so do its transfers of one peer, direction and
   /// tag. Receives from any source may take their messages from several peers at once.
-  [[nodiscard]] bool races_with(const QueuedCall& other) const {
-    const bool ordered = core == other.core && on_device == other.on_device &&
-                         call->peer == other.call->peer && call->sends == other.call->sends &&
-                         signature->tag() == other.signature->tag() && call->peer != any_source;
-    return !ordered && call->conflicts_with(*other.call);
+  [[nodiscard]] bool is_ordered_with(const QueuedCall& other) const {
+    return core == other.core && on_device == other.on_device && call->peer == other.call->peer &&
+           call->sends == other.call->sends && signature->tag() == other.signature->tag() &&
+           call->peer != any_source;
   }
 
   [[nodiscard, gnu::cold]] std::string to_string() const {
@@ -36,6 +35,7 @@ struct QueuedCall {
 /// One buffer of a call.
 struct BufferUse {
   Extent memory;
+  bool is_written;
   QueuedCall by;
 };
 
@@ -45,6 +45,7 @@ inline bool may_overlap(const DeferredCalls& group) {
   constexpr int max_calls = 12;
   int calls = 0;
   for (const Deferred& first : group) {
+    if (first.device && first.device->extra.read.bytes != 0) return true;
     for (const Deferred& second : group) {
       if (&second == &first) break;
       if (first.call().conflicts_with(second.call())) return true;
@@ -59,15 +60,20 @@ inline bool may_overlap(const DeferredCalls& group) {
                                                   std::vector<BufferUse>& uses) {
   uses.clear();
   for (const Deferred& deferred : group) {
-    for (const Extent memory : {deferred.call().read, deferred.call().written}) {
-      if (memory.bytes != 0) uses.push_back({memory, QueuedCall::of(deferred)});
-    }
+    const auto add = [&](const auto& buffers) {
+      const QueuedCall by = QueuedCall::of(deferred);
+      if (buffers.read.bytes != 0) uses.push_back({buffers.read, false, by});
+      if (buffers.written.bytes != 0) uses.push_back({buffers.written, true, by});
+    };
+    add(deferred.call());
+    if (deferred.device) add(deferred.device->extra);
   }
   std::ranges::sort(uses, {}, [](const BufferUse& use) { return use.memory.offset; });
   for (auto first = uses.begin(); first != uses.end(); ++first) {
     for (auto next = first + 1; next != uses.end() && overlap(first->memory, next->memory);
          ++next) {
-      if (!first->by.races_with(next->by)) continue;
+      if (!first->is_written && !next->is_written) continue;
+      if (first->by.is_ordered_with(next->by)) continue;
       return invalid_argument(
           "the buffers of two calls in a group overlap, and at least one is written: {}, and {}",
           first->by.to_string(), next->by.to_string());
@@ -209,7 +215,7 @@ class PendingBuffers {
 
   [[gnu::noinline]] static bool is_refused(const QueuedCall& call, const Deferred& other,
                                            MaybeError& error) {
-    if (other.host.is_done() || !call.races_with(QueuedCall::of(other))) return false;
+    if (other.host.is_done() || call.is_ordered_with(QueuedCall::of(other))) return false;
     error = invalid_argument(
         "{}: a buffer overlaps one of the pending request for {}, and at least one is written",
         name_of(call.call->signature.collective), QueuedCall::of(other).to_string());

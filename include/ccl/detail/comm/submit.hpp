@@ -117,7 +117,8 @@ MaybeError start_on_host(const CoreHandle& handle, Arguments& given, const Kind&
 
 /// Launches the call's kernel, or adds the call to the open group.
 inline MaybeError submit_to_device(const CoreHandle& core, Arguments& given,
-                                   const AnyReduction& reduction, const DeviceArguments& device) {
+                                   const AnyReduction& reduction, const DeviceArguments& device,
+                                   const ExtraBuffers& extra = {}) {
   const ProfilerRange range{range_name_of(given.collective)};
   const auto bytes_at = [&](const void* object) {
     return ByteView{static_cast<const std::byte*>(object), device.reduction_bytes};
@@ -126,7 +127,8 @@ inline MaybeError submit_to_device(const CoreHandle& core, Arguments& given,
       .call = {.weight = reduction.weight, .single_reduction = reduction.single_reduction},
       .kernels = device.kernels,
       .reduction = bytes_at(reduction.object),
-      .stream = device.stream};
+      .stream = device.stream,
+      .extra = extra};
   CallGuard guard;
   if (MaybeError error = enter(core, guard, name_of(given.collective), given.where)) return error;
   if (MaybeError error = (*core)->admit(given, true, job.call)) {
@@ -137,6 +139,7 @@ inline MaybeError submit_to_device(const CoreHandle& core, Arguments& given,
   if (job.call.signature.has(CallFlag::device_counts)) {
     const auto& counts = *static_cast<const DeviceCounts*>(reduction.object);
     if (MaybeError error = check_device_counts(**core, job.call, counts)) return error;
+    job.extra = {counts.input.extent(), counts.output.extent()};
   }
   if (open_group == nullptr) return (*core)->device->launch(job);
   Deferred& call = defer(Deferred::Kind::device, core);

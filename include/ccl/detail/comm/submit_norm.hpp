@@ -7,6 +7,10 @@
 
 namespace ccl::inline v1::detail {
 
+inline Extent extent_of(Buffer buffer, const Arguments& given) {
+  return {buffer.address(), buffer.count * given.element_size};
+}
+
 /// Checks what an all-reduce does not have. `CallChecker` does the rest.
 inline MaybeError check_norm(const Core& core, const Arguments& given, Buffer residual,
                              Buffer weight, float epsilon) {
@@ -28,8 +32,7 @@ inline MaybeError check_norm(const Core& core, const Arguments& given, Buffer re
   if (!(epsilon >= 0 && epsilon <= FLT_MAX))
     return invalid_argument("epsilon must be finite and not negative");
   const auto overlaps = [&](Buffer a, Buffer b) {
-    return overlap({a.address(), a.count * given.element_size},
-                   {b.address(), b.count * given.element_size});
+    return overlap(extent_of(a, given), extent_of(b, given));
   };
   if (overlaps(residual, given.input) || overlaps(residual, given.output) ||
       overlaps(residual, weight) || overlaps(weight, given.output))
@@ -56,7 +59,8 @@ inline MaybeError submit_norm(const CoreHandle& core, Arguments& given, Buffer r
        epsilon}};
   given.tag = static_cast<int>(weight.count);
   given.root = same_bits<int>(epsilon) & INT_MAX;
-  return submit_to_device(core, given, erase_reduction(operands), device);
+  return submit_to_device(core, given, erase_reduction(operands), device,
+                          {extent_of(weight, given), extent_of(residual, given)});
 }
 
 }  // namespace ccl::inline v1::detail

@@ -8,12 +8,19 @@
 
 namespace ccl::inline v1::detail {
 
+/// What a call uses beside its input and output: a norm's weight and residual, or device counts.
+struct ExtraBuffers {
+  Extent read{};
+  Extent written{};
+};
+
 /// A checked device call, with what the typed front end adds to it.
 struct DeviceCall {
   Call call;
   const KernelSet* kernels = nullptr;
   ByteView reduction;
   Stream stream = nullptr;
+  ExtraBuffers extra{};
 };
 
 /// A buffer that is to become part of a window.
