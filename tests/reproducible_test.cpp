@@ -79,8 +79,14 @@ std::vector<T> split_sums(int ranks) {
 
 TEST_CASE("CCL_REPRODUCIBLE reduces in rank order whatever the size, offset and algorithm") {
   // The values would show another order.
-  REQUIRE(serial_sums<float, float>(ccl::Order::rank, 5) !=
-          serial_sums<float, float>(ccl::Order::pairwise, 5));
+  const std::vector<float> in_rank_order = serial_sums<float, float>(ccl::Order::rank, 5);
+  int differences = 0;
+  for (std::size_t i = 0; i < awkward_period; ++i) {
+    const float backwards = awkward(4, i) + awkward(3, i) + awkward(2, i) + awkward(1, i);
+    differences += backwards + awkward(0, i) != in_rank_order[i] ? 1 : 0;
+  }
+  REQUIRE(differences > 50);
+  REQUIRE(in_rank_order != serial_sums<float, float>(ccl::Order::pairwise, 5));
   for (const Algorithm algorithm : all_algorithms) {
     CAPTURE(algorithm);
     check_on_ranks(5, check_rank_order<ccl::HostStack>, {.algo = algorithm, .reproducible = true});
