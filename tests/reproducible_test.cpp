@@ -55,8 +55,6 @@ void check_sums(ccl::Communicator<>& comm, Findings& expect, ccl::Order order) {
                     serial_sums<In, Out>(order, comm.size()));
 }
 
-float factor_of(int rank) { return 0.3F * static_cast<float>(rank + 1); }
-
 /// Returns the sums of eight terms, of which each of `ranks` first adds its own pairwise.
 template <class T>
 std::vector<T> split_sums(int ranks) {

@@ -44,8 +44,6 @@ void run_ranks(int ranks, const Body& body, const ccl::Config& config = {}, int 
   CHECK_NOTHROW(run_on_gpus(ranks, 2 * count * sizeof(float), body, config, hosts));
 }
 
-float factor_of(int rank) { return 0.3F * static_cast<float>(rank + 1); }
-
 /// Each rank has a factor of its own, which must be applied once at whatever level its input joins.
 template <class Out>
 void check_scaled_sums(GpuCommunicator& comm, const Workbench& bench, ccl::Order order) {

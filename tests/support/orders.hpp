@@ -20,6 +20,8 @@ inline float awkward(int rank, std::size_t index) {
   return std::ldexp(static_cast<float>(bits >> 8) - 8e6F, static_cast<int>(bits % 13) - 26);
 }
 
+inline float factor_of(int rank) { return 0.3F * static_cast<float>(rank + 1); }
+
 /// Repeats a period's values, and starts with the one at `first`.
 template <class T>
 std::vector<T> repeated(const std::vector<T>& period, std::size_t count, std::size_t first = 0) {
