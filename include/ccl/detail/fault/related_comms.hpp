@@ -18,7 +18,7 @@ class RelatedComms {
   /// `parent` is null for a job's first communicator.
   [[gnu::cold]] RelatedComms(ControlPlane& control, const RelatedComms* parent)
       : control_{control},
-        registry_{parent != nullptr ? parent->registry_ : Registry::get()},
+        registry_{parent != nullptr ? parent->registry_ : instance_of_process<Registry>()},
         job_{parent != nullptr ? parent->job_ : std::make_shared<Job>()} {
     control.health().on_read = [this](const Error& failure) { on_failure_read(failure); };
   }
@@ -229,16 +229,6 @@ class RelatedComms {
   /// Lists the communicators of the process. Each shared library may have its own registry, so a
   /// job uses that of its first communicator.
   struct Registry {
-    /// It is never destroyed, since a communicator may outlive any static. A fork starts a new one.
-    static Registry& get() {
-      static Registry* current = nullptr;
-      const auto no_fork = ForkWatch::get().hold();
-      if (current == nullptr || !current->guard.original()) current = new Registry{current};
-      return *current;
-    }
-
-    Registry* of_parent_process = nullptr;  ///< Only keeps that reachable for leak checkers.
-    ForkGuard guard{};
     std::mutex mutex{};                ///< Also guards each communicator's members and its job.
     std::list<RelatedComms*> comms{};  ///< Oldest first.
   };

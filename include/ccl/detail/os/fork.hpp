@@ -80,4 +80,19 @@ class ForkGuard {
   unsigned generation_ = watch_->generation();
 };
 
+/// Returns the process's one `T`. It is never destroyed, since a communicator may outlive any
+/// static. A forked child gets a new one.
+template <class T>
+T& instance_of_process() {
+  struct Instance {
+    Instance* of_parent_process = nullptr;  ///< Only keeps that reachable for leak checkers.
+    ForkGuard guard{};
+    T value{};
+  };
+  static Instance* current = nullptr;
+  const auto no_fork = ForkWatch::get().hold();
+  if (current == nullptr || !current->guard.original()) current = new Instance{current};
+  return current->value;
+}
+
 }  // namespace ccl::inline v1::detail

@@ -18,7 +18,7 @@ class TraceFiles {
   };
 
   [[gnu::cold]] static Result<TraceFile*> open(const Request& request, const Log& log) {
-    TraceFiles& files = get();
+    auto& files = instance_of_process<TraceFiles>();
     const std::lock_guard lock{files.mutex_};
     const std::string path = path_of(request);
     for (Entry& entry : files.entries_) {
@@ -51,16 +51,6 @@ class TraceFiles {
     TraceFile file;
   };
 
-  explicit TraceFiles(TraceFiles* of_parent_process) : of_parent_process_{of_parent_process} {}
-
-  /// It is never destroyed, since a communicator may outlive any static. A fork starts a new one.
-  static TraceFiles& get() {
-    static TraceFiles* current = nullptr;
-    const auto no_fork = ForkWatch::get().hold();
-    if (current == nullptr || !current->guard_.original()) current = new TraceFiles{current};
-    return *current;
-  }
-
   /// Inserts the suffix before the extension.
   static std::string with_suffix(std::string path, const std::string& suffix) {
     const std::size_t dot = path.find_last_of("./");
@@ -78,8 +68,6 @@ class TraceFiles {
     return is_own ? path : with_suffix(path, text("-{}", request.rank));
   }
 
-  [[maybe_unused]] TraceFiles* of_parent_process_;  ///< Keeps that reachable for leak checkers.
-  ForkGuard guard_;
   std::mutex mutex_;
   std::list<Entry> entries_;
 };
