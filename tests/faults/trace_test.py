@@ -1,6 +1,7 @@
 """The files that CCL_TRACE_FILE writes."""
 
 import json
+import shutil
 import subprocess
 from typing import Any
 
@@ -109,6 +110,42 @@ class Trace(FolderCase):
         self.assertEqual(len(self.files()), 4)
         self.assertTrue(named(self.events("trace-1.json.old"), "all_reduce"))
         self.assertEqual(named(self.events("trace-1.json"), "barrier")[0]["args"]["number"], 201)
+
+    def test_a_newcomer_is_told_from_the_member_that_had_its_number(self) -> None:
+        steps = "invite@1 barrier die@0 watch rescue shrink grow_to:3"
+        job = self.job(3).start(f"{steps} barrier")
+        job.hear([1], "id .* made")
+        job.spawn(3, f"newcomer:3:{job[1].output().split()[3]} sleep:100 barrier")
+        job.succeed(0)
+        traces = [self.events(name) for name in self.files()]
+        self.assertEqual(len({events[0]["pid"] for events in traces}), 4)
+        awaited = {event["args"].get("peer_pid") for events in traces for event in events}
+        self.assertIn(job[3].process.pid, awaited)
+
+    def test_a_job_starts_and_shrinks_on_a_disk_that_is_or_becomes_full(self) -> None:
+        def on_small_disk(then: str) -> list[str]:
+            script = f'mount -t tmpfs -o size=4k none {self.folder} && {then} && exec "$@"'
+            return ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+
+        if subprocess.run([*on_small_disk("true"), "true"], check=False).returncode != 0:
+            self.skipTest("no mount namespaces")
+        job = self.job(3)
+        job.env["CCL_SHM_DISABLE"] = "1"
+        for rank, then in enumerate(("true", "true", f"echo > {self.folder}/other")):
+            job.start_rank(rank, "sums:20 die@0 watch rescue shrink sum:1", on_small_disk(then))
+        job.succeed(0)
+        self.assertEqual(job.output().count("ends here: No space left"), 3, job.output())
+
+    def test_a_removed_file_is_begun_again_and_a_removed_folder_ends_the_trace(self) -> None:
+        for rank in range(3):
+            (self.folder / str(rank)).mkdir()
+        job = self.job(3, "%r/trace").start("ready pause die@0 watch rescue shrink sum:1").ready()
+        (self.folder / "1/trace").unlink()
+        shutil.rmtree(self.folder / "2")
+        job.resume()
+        job.succeed(0)
+        self.assertTrue(named(self.events("1/trace"), "all_reduce"))
+        self.assertIn("ends here: No such file", job[2].output())
 
     def test_a_file_that_cannot_be_written_is_an_error_on_all_ranks(self) -> None:
         (self.folder / "link-1").symlink_to(self.folder / "target")

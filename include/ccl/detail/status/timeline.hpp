@@ -80,7 +80,10 @@ class Timeline {
   }
 
   [[nodiscard]] std::string peer_field(int peer) const {
-    return peer < 0 ? std::string{} : json_field("peer", control_.attribution().job_rank(peer));
+    if (peer < 0) return {};
+    // A grow and another job number the ranks anew, while the files keep their names.
+    const Attribution& names = control_.attribution();
+    return json_field("peer", names.job_rank(peer)) + json_field("peer_pid", names.peer(peer).pid);
   }
 
   [[nodiscard]] std::string args_of(const Call& call, const std::string& algorithm) const {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <climits>
 #include <list>
 
 #include "../os/fork.hpp"
@@ -33,21 +35,23 @@ class TraceFile {
   TraceFile(int rank, Log log) : rank_{rank}, log_{std::move(log)} {}
 
   /// Locks the file, and renames any earlier one. Returns an errno value, which is EWOULDBLOCK if
-  /// another process is writing it.
+  /// another process is writing it. A full disk is no error, but ends the trace.
   [[gnu::cold]] int open(const std::string& path) {
     if (const int failure = lock(path)) return failure;
-    const std::unique_ptr<char, void (*)(void*)> absolute{::realpath(path.c_str(), nullptr),
-                                                          &::free};
-    if (!absolute) return errno;
-    path_ = absolute.get();
-    if (const int failure = status().st_size == 0 ? 0 : rotate()) return failure;
-    return start();
+    std::array<char, PATH_MAX> absolute{};
+    if (::realpath(path.c_str(), absolute.data()) == nullptr) return errno;
+    path_ = absolute.data();
+    if (const int failure = status(file_).st_size == 0 ? 0 : rotate()) return failure;
+    end_on(start());
+    return 0;
   }
 
-  /// Returns false if the file has been removed, or could not be written.
-  [[nodiscard]] bool exists() {
+  /// Begins the file again if it has been removed.
+  [[gnu::cold]] void renew() {
     const std::lock_guard lock{mutex_};
-    return status().st_nlink != 0;
+    if (!file_ || status(file_).st_nlink != 0) return;
+    kept_bytes_ = 0;
+    end_on(open(std::string{path_}));
   }
 
   /// The track lives as long as the file does. A program may make splits without end, so from some
@@ -134,9 +138,9 @@ class TraceFile {
     return latest_ = std::max(latest_ + 1, now.count() + offset_);
   }
 
-  [[nodiscard]] struct stat status() const {
+  static struct stat status(const Descriptor& file) {
     struct stat found{};
-    (void)::fstat(file_.get(), &found);
+    (void)::fstat(file.get(), &found);
     return found;
   }
 
@@ -146,10 +150,11 @@ class TraceFile {
       return ::open(path.c_str(), O_WRONLY | O_CREAT | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0666);
     });
     if (!file) return errno;
-    file_ = std::move(file);
-    if (!S_ISREG(status().st_mode)) return ESPIPE;
+    if (!S_ISREG(status(file).st_mode)) return ESPIPE;
     // Some network file systems have no locks.
-    return ::flock(file_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK ? EWOULDBLOCK : 0;
+    if (::flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return EWOULDBLOCK;
+    file_ = std::move(file);
+    return 0;
   }
 
   int rotate() {
@@ -160,7 +165,7 @@ class TraceFile {
   [[nodiscard]] std::string event(const char* phase, std::string_view name, int row,
                                   const std::string& fields, const std::string& args) const {
     return text(",\n{}\"ph\":\"{}\",\"name\":{},\"pid\":{},\"tid\":{}{},\"args\":{}{}{}{}", '{',
-                phase, escaped(name, true), rank_, first_thread_ + row, fields, '{',
+                phase, escaped(name, true), process_, first_thread_ + row, fields, '{',
                 args.substr(args.empty() ? 0 : 1), '}', '}');
   }
 
@@ -224,7 +229,6 @@ class TraceFile {
     return count;
   }
 
-  /// A trace must never fail a job, so an error only ends it.
   void append(const std::string& events) {
     if (!file_) return;
     int failure = write(events);
@@ -233,6 +237,11 @@ class TraceFile {
       if (failure == 0) failure = start();
       if (failure == 0) failure = write(events);
     }
+    end_on(failure);
+  }
+
+  /// A trace must never fail a running job, so an error only ends it.
+  void end_on(int failure) {
     if (failure == 0) return;
     // This needs no new space, since the file has ended here before.
     if (kept_bytes_ != 0 && write_at_end(end_of_file()) > 0) {
@@ -245,7 +254,9 @@ class TraceFile {
 
   int rank_;
   Log log_;
-  /// Viewers mix up rows of the same number, and after a grow two files may be of the same rank.
+  /// Viewers merge processes and rows of the same number, and two files may be of the same rank,
+  /// as after a grow. The rank stays readable in the last digits.
+  int process_ = static_cast<int>(process_hash(rank_) % 20'000) * 100'000 + rank_;
   int first_thread_ = static_cast<int>(process_hash(rank_) % 1'000'000 + 1) * 1000;
   /// A write beyond `ulimit -f` would raise a signal.
   std::size_t limit_ = std::min<std::size_t>(max_file_bytes, resource_limit(RLIMIT_FSIZE));

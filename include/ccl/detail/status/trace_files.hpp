@@ -24,7 +24,9 @@ class TraceFiles {
     for (Entry& entry : files.entries_) {
       const bool is_same_rank = request.is_whole_process && entry.request.is_whole_process &&
                                 request.pattern == entry.request.pattern;
-      if ((is_same_rank || entry.path == path) && entry.file.exists()) return &entry.file;
+      if (!is_same_rank && entry.path != path) continue;
+      entry.file.renew();
+      return &entry.file;
     }
     TraceFile& file = files.entries_.emplace_back(request, path, log).file;
     int failure = file.open(path);
