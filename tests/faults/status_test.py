@@ -51,6 +51,13 @@ class Status(NetworkCase):
             prefix,
         )
 
+    def watch_until(self, child: Child, pattern: str, *flags: str) -> Child:
+        watch = Child([STATUS, "--watch", "--json", *flags, str(child.process.pid)], {})
+        self.addCleanup(watch.close)
+        eventually(lambda: watch.has_ended() or re.search(pattern, watch.output()))
+        self.assertRegex(watch.output(), pattern)
+        return watch
+
     def test_the_late_rank_is_named_with_its_line_at_the_end_of_a_chain(self) -> None:
         job = Job(self, 3).start("barrier ready pause@2 recv_from:2@1 recv_from:1@0").ready()
         report = self.report_when(
@@ -74,6 +81,20 @@ class Status(NetworkCase):
         )
         self.assertRegex(report["ranks"][1]["communicator"], "split with colour 1")
         self.assertRegex(report["ranks"][3]["call"], r"all_reduce\(1 x int64, sum\)")
+
+    def test_threads_are_shown_without_the_first_and_without_their_parent(self) -> None:
+        job = Job(self, 3)
+        job.spawn(0, "local:3 barrier return@0 pause@2 recv_from:2@1")
+        self.assertEqual(self.report_with(job[0], "gone waiting running")["culprit"], 2)
+        job[0].stop()
+        self.report_with(job[0], "unknown stopped stopped")
+
+        job = Job(self, 4)
+        job.spawn(0, "local:4 grid:2 column.drop barrier drop ready pause@3 row.barrier pause")
+        job.ready()
+        # Each row is a job now, and the one that is held up comes last.
+        self.watch_until(job[0], r'"culprit":null.*"culprit":1')
+        self.assertRegex(run_status(str(job[0].process.pid)).stdout, r"\nRank 1 .* up: .*\n\Z")
 
     def test_a_deadlock_is_blamed_on_the_rank_in_the_odd_call(self) -> None:
         job = Job(self, 3).start("ready recv_from:0@1 barrier").ready()
@@ -104,6 +125,19 @@ class Status(NetworkCase):
         report = self.report_with(job[1], "waiting running")
         self.assertEqual((report["culprit"], column(report, "job_rank")), (1, [1, 2]))
 
+    def test_the_rank_that_has_not_called_shrink_is_named(self) -> None:
+        job = Job(self, 3).start("barrier die@0 watch rescue pause@2 shrink")
+        report = self.report_with(job[1], "gone shrinking failed")
+        self.assertEqual(report["culprit"], 2)
+        self.assertRegex(report["summary"], r"^Rank 2 .* at \S+:\d+, and rank 1 .* shrink.* died")
+
+    def test_a_newcomer_shows_the_grown_job(self) -> None:
+        job = Job(self, 2).start("invite@0 grow_to:3 pause@1 barrier")
+        job.hear([0], "id .* made")
+        job.spawn(2, f"newcomer:2:{job[0].output().split()[3]} barrier")
+        job.hear([0, 1], "grown")
+        self.assertEqual(self.report_with(job[2], "waiting running waiting")["culprit"], 1)
+
     def test_one_host_shows_a_job_whose_other_ranks_are_mostly_stopped(self) -> None:
         first, second = Lab(self).cluster(2)
         # With six ranks, 0 and 3 are not neighbours.
@@ -133,6 +167,16 @@ class Status(NetworkCase):
         )["jobs"]
         self.assertIsNone(recent["straggler"])
 
+    def test_a_rank_that_is_five_percent_slower_is_found_among_sixteen(self) -> None:
+        job = Job(self, 16)
+        for rank in range(16):
+            job.start_rank(rank, f"steps_of:{210_000 if rank == 11 else 200_000} " * 20)
+        self.watch_until(job[0], '"straggler":11,')
+
+    def test_a_rank_that_was_late_once_does_not_stay_a_straggler(self) -> None:
+        job = Job(self, 2).start("barrier sleep:30@1 barrier ready pause").ready()
+        self.watch_until(job[0], '"straggler":null')
+
     def test_names_and_paths_stay_text(self) -> None:
         host = Lab(self).host("plain")
         rename = r"import socket; socket.sethostname(b'\x1b]0;x\x07\xff\xe2\x80\xae')"
@@ -159,16 +203,25 @@ class Status(NetworkCase):
             refused = run_status("--json", str(job[0].process.pid), prefix=stranger)
             self.assertEqual((refused.returncode, json.loads(refused.stdout)), (1, {"jobs": []}))
 
-    def test_watch_repeats_until_the_job_ends(self) -> None:
-        job = Job(self, 2).start("ready pause").ready()
-        watch = Child([STATUS, "--watch", "--json", "--over=0.02", str(job[0].process.pid)], {})
-        self.addCleanup(watch.close)
-        self.assertTrue(eventually(lambda: watch.output().count('"size":2') >= 2), watch.output())
+    def test_watch_waits_for_the_job_and_repeats_until_it_ends(self) -> None:
+        job = Job(self, 2)
+        job.start_rank(0, "pause")
+        watch = self.watch_until(job[0], r'"jobs":\[\]', "--over=0.02")
+        job.start_rank(1, "pause")
+        eventually(lambda: watch.has_ended() or watch.output().count('"size":2') >= 2)
+        self.assertFalse(watch.has_ended(), watch.output())
         job.resume()
         job.succeed()
         self.assertTrue(eventually(watch.has_ended))
         self.assertIn("is in no running job", watch.output())
 
     def test_bad_arguments_are_refused(self) -> None:
-        for words in (["abc"], ["0"], ["--over", "-1"], ["--nothing"]):
+        for words in (["abc"], ["0"], ["--over", "-1"], ["--over", "nan"], ["--nothing"]):
             self.assertEqual(run_status(*words).returncode, 2, words)
+
+    def test_a_process_that_is_no_rank_is_refused_without_waiting(self) -> None:
+        other = Child(["cat"], {})
+        self.addCleanup(other.close)
+        refused = run_status("--over=600", str(other.process.pid))
+        self.assertEqual((refused.returncode, refused.stdout), (1, ""))
+        self.assertIn("is in no running job", refused.stderr)

@@ -42,10 +42,15 @@ inline bool is_own(const std::string& path) {
   return ::stat(path.c_str(), &found) == 0 && found.st_uid == ::geteuid();
 }
 
-inline bool is_stopped(int pid) {
+/// Returns the state's letter in proc_pid_stat(5). A process that is gone counts as a zombie.
+inline char state_of(int pid) {
   const std::string line = process_file(pid, "stat");
   const std::size_t name_end = line.rfind(") ");
-  return name_end != std::string::npos && (line[name_end + 2] == 'T' || line[name_end + 2] == 't');
+  return name_end != std::string::npos ? line[name_end + 2] : 'Z';
+}
+
+inline bool is_stopped(int pid) {
+  return std::string_view{"Tt"}.find(state_of(pid)) != std::string_view::npos;
 }
 
 /// Returns why the process's ranks cannot be asked, if that is so.

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
+#include <cmath>
 #include <cstdio>
 #include <stdexcept>
 #include <thread>
@@ -43,20 +44,25 @@ std::vector<Job> look_again(const StatusOptions& options, const std::vector<Job>
 }
 
 void show(const StatusOptions& options) {
-  for (bool is_first = true; is_first || options.watch; is_first = false) {
-    if (!is_first && !(options.over > 0)) std::this_thread::sleep_for(std::chrono::seconds{1});
+  for (bool is_first = true;; is_first = false) {
     std::vector<Job> jobs = look(options, is_first);
-    if (options.over > 0) jobs = look_again(options, jobs);
+    const bool looks_again = options.over > 0 && !jobs.empty();
+    if (looks_again) jobs = look_again(options, jobs);
+    sort_by_concern(jobs);
     const bool is_missing = jobs.empty() && options.pid != 0;
+    const std::string missing = text("process {} is in no running job of this user", options.pid);
+    // A process that is watched may be joining, or between two communicators.
+    const bool fails = is_missing && (!options.watch || state_of(options.pid) == 'Z');
     if (options.json) {
       print_json(jobs);
-    } else if (!is_missing) {
+    } else if (!fails) {
       if (!is_first) fmt::print("\n");
-      print_text(jobs);
+      is_missing ? fmt::print("P{}.\n", missing.substr(1)) : print_text(jobs);
     }
     if (std::fflush(stdout) != 0) throw ccl::Error{system_error(errno, "cannot write")};
-    if (is_missing)
-      throw std::runtime_error{text("process {} is in no running job of this user", options.pid)};
+    if (fails) throw std::runtime_error{missing};
+    if (!options.watch) return;
+    if (!looks_again) std::this_thread::sleep_for(std::chrono::seconds{1});
   }
 }
 
@@ -74,6 +80,7 @@ int run_status(int argc, char** argv) {
       ->check(CLI::Range{0.01, 86400.0});
   try {
     app.parse(argc, argv);
+    if (std::isnan(options.over)) throw CLI::ValidationError{"--over", "it must be a number"};
   } catch (const CLI::CallForHelp&) {
     fmt::print("{}", app.help());
     return 0;

@@ -6,6 +6,7 @@
 #include <ccl/detail/control/attribution.hpp>
 #include <ccl/detail/status/escape.hpp>
 #include <nlohmann/json.hpp>
+#include <tuple>
 
 #include "verdict.hpp"
 
@@ -39,6 +40,16 @@ inline Json to_json(const Job& job, const Rank& rank) {
   out["waited_for_s"] = rank.waited_for.count();
   out["error"] = rank.report && rank.report->failure ? Json(rank.report->failure->what()) : Json();
   return out;
+}
+
+/// Gives the jobs an order that holds from one report to the next. The last sentence is then about
+/// the largest job that is held up, which under PyTorch is the group of all ranks.
+inline void sort_by_concern(std::vector<Job>& jobs) {
+  std::ranges::sort(jobs, {}, [](const Job& job) {
+    const Verdict verdict{job};
+    return std::tuple{verdict.culprit.has_value(), verdict.straggler.has_value(), job.ranks.size(),
+                      job.family, job.communicator};
+  });
 }
 
 /// Prints one line of ASCII, in which bytes that are not UTF-8 are replaced.

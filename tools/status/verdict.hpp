@@ -48,8 +48,9 @@ class Verdict {
   /// A straggler costs the others at least this much of their time.
   static constexpr double min_share = 0.015;
   static constexpr Seconds min_lead{0.02};
-  /// It must also stand out from the others by this many median absolute deviations.
-  static constexpr double min_deviations = 4;
+  /// It must also stand out from the others by this many median absolute deviations. Among 16
+  /// ranks, normal noise passes 4 in a quarter of all cases, and 7 in 3%.
+  static constexpr double min_deviations = 7;
 
   [[nodiscard]] const Rank& rank(int number) const { return item(job_.ranks, number); }
   [[nodiscard]] Seconds length_of(const Edge& edge) const {
@@ -62,7 +63,7 @@ class Verdict {
 
   [[nodiscard]] std::string latest_call_of(int number) const {
     const RankReport& report = *rank(number).report;
-    if (!report.latest_call) return "it has made no call yet";
+    if (!report.latest_call) return "it has made no call in this job yet";
     return "its latest call is " + report.latest_call->to_string();
   }
 
@@ -83,7 +84,25 @@ class Verdict {
     const ccl::Error& failure = *failed->report->failure;
     culprit = job_.rank_of(failure.culprit_in_job().value_or(-1));
     sentence = text("The job has failed: {}.", failure.what());
+    find_rank_missing_from_shrink(failure);
     return true;
+  }
+
+  /// The shrink may leave out the rank that the failure blames, so any other comes first.
+  void find_rank_missing_from_shrink(const ccl::Error& failure) {
+    const Rank* const waiter =
+        find_in(job_.ranks, [](const Rank& one) { return one.state() == "shrinking"; });
+    const auto is_missing = [](const Rank& one) {
+      return one.state() != "shrinking" && one.state() != "gone";
+    };
+    const Rank* missing = find_in(
+        job_.ranks, [&](const Rank& one) { return is_missing(one) && one.member.rank != culprit; });
+    if (missing == nullptr) missing = find_in(job_.ranks, is_missing);
+    if (waiter == nullptr || missing == nullptr) return;
+    culprit = missing->member.rank;
+    sentence = text(
+        "{} holds the job up: {}, and rank {} waits for it in shrink() after this failure: {}.",
+        name_of(*culprit), condition_of(*culprit), waiter->member.rank, failure.what());
   }
 
   /// Counts the ranks that wait for this one, directly or through others.

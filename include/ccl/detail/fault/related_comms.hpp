@@ -185,6 +185,12 @@ class RelatedComms {
     if (job_->cause) set_cause({});
   }
 
+  /// Returns whether this rank is in its call of `shrink`.
+  [[nodiscard]] bool is_in_shrink() const {
+    const std::lock_guard lock{registry_.mutex};
+    return shrink_ && !shrink_->has_ended;
+  }
+
   /// Returns the siblings' calls of `shrink` that have stalled.
   [[nodiscard, gnu::cold]] std::list<PendingShrink> shrinks() const noexcept {
     const std::lock_guard lock{registry_.mutex};

@@ -33,14 +33,13 @@ class StatusService {
   }
 
  private:
-  /// One rank of a process is enough, since it asks the others.
+  /// The first rank of a process is enough only until it leaves, so the others may answer too.
   void open_server(const Membership& membership) const {
     family_.wait_totals.start(membership.control);
     family_.status = std::make_shared<StatusServer>(family_.thread.loop(), family_.wait_totals);
-    for (int rank = 0; rank < membership.control.rank(); ++rank) {
-      if (membership.peer_info(rank).peer.process == membership.self.process) return;
-    }
-    if (!family_.status->open(membership.control))
+    int first = 0;
+    while (membership.peer_info(first).peer.process != membership.self.process) ++first;
+    if (!family_.status->open(membership.control, first != membership.control.rank()))
       membership.log.info("{}", system_error(errno, "ccl-status will not find this rank").what());
   }
 

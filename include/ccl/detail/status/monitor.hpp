@@ -24,16 +24,13 @@ struct WaitTotals {
   }
 
   /// A negative job rank stands for any source, which has the last entry.
-  void add(int job_rank, Clock::duration waited, Clock::time_point now) {
+  void add(int job_rank, Clock::duration waited) {
     if (by_job_rank.empty()) return;
     (job_rank < 0 ? by_job_rank.back() : item(by_job_rank, job_rank))
         .fetch_add(waited.count(), std::memory_order_relaxed);
-    span.store((now - since).count(), std::memory_order_relaxed);
   }
 
   std::vector<std::atomic<Clock::rep>> by_job_rank;
-  /// The time from joining to the latest wait.
-  std::atomic<Clock::rep> span{0};
   Clock::time_point since;
 };
 
@@ -94,7 +91,7 @@ class Monitor {
 
   /// The control thread calls this with what the kernels have waited since it last looked.
   [[gnu::cold]] void add_kernel_wait(int peer, std::chrono::nanoseconds waited) {
-    totals_.add(control_.attribution().job_rank(peer), waited, Clock::now());
+    totals_.add(control_.attribution().job_rank(peer), waited);
     if (timeline_) timeline_->kernel_waited(peer, waited);
   }
 
@@ -103,7 +100,7 @@ class Monitor {
     const int peer = awaited();
     if (now <= counted_until_) return;
     totals_.add(peer < 0 ? peer : control_.attribution().job_rank(peer),
-                now - std::exchange(counted_until_, now), now);
+                now - std::exchange(counted_until_, now));
   }
 
   const ControlPlane& control_;

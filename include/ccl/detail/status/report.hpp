@@ -12,7 +12,7 @@ namespace ccl::inline v1::detail {
 struct StatusMarker {
   static constexpr std::string_view prefix = "ccl-status ";
   /// Rises with any change to this file.
-  static constexpr std::int64_t current_version = 1;
+  static constexpr std::int64_t current_version = 2;
 
   std::int64_t version = current_version;
   /// Identifies the communicator and its splits.
@@ -85,17 +85,17 @@ struct RankReport {
   std::optional<int> awaited{};
   Clock::duration awaited_for{};
   MaybeError failure{};
+  bool is_in_shrink = false;
   /// The rank's neighbours that have died or left.
   std::vector<int> gone{};
-  /// All its waits, the time over which they were spread, and the ranks that it has waited for
-  /// most.
+  /// All its waits, the time since it joined, and the ranks that it has waited for most.
   Clock::duration waited{};
   Clock::duration span{};
   std::vector<Total> totals{};
 
   [[gnu::cold]] void serialize(Archive& archive) {
-    archive(rank, waits, latest_call, latest_communicator, awaited, awaited_for, failure, gone,
-            waited, span, totals);
+    archive(rank, waits, latest_call, latest_communicator, awaited, awaited_for, failure,
+            is_in_shrink, gone, waited, span, totals);
   }
 };
 

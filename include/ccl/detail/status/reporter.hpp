@@ -49,6 +49,7 @@ class Reporter {
     }
     report.failure = asked.control.health().recorded();
     if (!report.failure) report.failure = latest.control.health().recorded();
+    report.is_in_shrink = asked.related_comms.is_in_shrink();
     for (const int rank : neighbours(asked.control.rank(), asked.control.size())) {
       if (asked.control.is_gone(rank)) report.gone.push_back(rank);
     }
@@ -79,7 +80,7 @@ class Reporter {
   }
 
   void add_totals(RankReport& report) const {
-    report.span = Clock::duration{totals_.span.load(std::memory_order_relaxed)};
+    report.span = Clock::now() - totals_.since;
     const int any_source = count_of(totals_.by_job_rank) - 1;
     for (int rank = 0; rank <= any_source; ++rank) {
       const Clock::duration waited{item(totals_.by_job_rank, rank).load(std::memory_order_relaxed)};

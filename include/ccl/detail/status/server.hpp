@@ -18,8 +18,10 @@ class StatusServer {
   Reporter reporter;
 
   /// Lets the tool find this rank. Returns false, with errno set, if the system does not allow it.
-  [[gnu::cold]] bool open(const ControlPlane& control) noexcept {
+  /// Any rank can ask the others, so one that `is_optional` takes only spare descriptors.
+  [[gnu::cold]] bool open(const ControlPlane& control, bool is_optional) noexcept {
     Descriptor pipe = open_pipe();
+    if (is_optional && 8 * static_cast<std::size_t>(pipe.get()) > descriptor_limit()) return true;
     struct stat status{};
     if (!pipe || ::fstat(pipe.get(), &status) != 0) return false;
     greeting_ = {static_cast<std::int64_t>(control.attribution().id() >> 1),

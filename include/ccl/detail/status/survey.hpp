@@ -31,10 +31,6 @@ class Survey {
     int asker;
     Clock::time_point since;
   };
-  struct Neighbour {
-    int rank;
-    int unanswered = 0;
-  };
 
   static constexpr std::chrono::seconds lifetime{5};
   /// Questions must not fill the connection to a stopped rank, since TCP would then end it.
@@ -55,9 +51,7 @@ class Survey {
     const auto id = in.value<std::uint64_t>();
     const auto hops = in.value<std::uint8_t>();
     if (!in.ok()) return;
-    for (Neighbour& neighbour : neighbours_) {
-      if (neighbour.rank == from) neighbour.unanswered = 0;
-    }
+    if (const int at = index_of(neighbours_, from); at >= 0) item(unanswered_, at) = 0;
     hops == 0 ? on_question(id, from) : pass_back(id, hops, in.rest());
   }
 
@@ -67,14 +61,14 @@ class Survey {
     if (find(id) != nullptr) return;
     known_.push_back({id, asker, now});
     if (neighbours_.empty()) {
-      for (const int rank : neighbours(control_.rank(), control_.size()))
-        neighbours_.push_back({rank});
+      neighbours_ = neighbours(control_.rank(), control_.size());
+      unanswered_ = std::vector<int>(neighbours_.size());
     }
-    for (Neighbour& neighbour : neighbours_) {
-      if (neighbour.unanswered == max_unanswered || !control_.is_connected(neighbour.rank))
-        continue;
-      ++neighbour.unanswered;
-      send_question(id, neighbour.rank);
+    for (int at = 0; at < count_of(neighbours_); ++at) {
+      const int rank = item(neighbours_, at);
+      if (item(unanswered_, at) == max_unanswered || !control_.is_connected(rank)) continue;
+      ++item(unanswered_, at);
+      send_question(id, rank);
     }
     pass_back(id, 0, make_report_());
   }
@@ -91,7 +85,8 @@ class Survey {
   Function<Bytes()> make_report_;
   Function<void(std::uint64_t, ByteView)> on_report_;
   std::list<Known> known_;  ///< Oldest first.
-  std::list<Neighbour> neighbours_;
+  std::vector<int> neighbours_;
+  std::vector<int> unanswered_;  ///< The questions to each neighbour since its latest message.
 };
 
 }  // namespace ccl::inline v1::detail
