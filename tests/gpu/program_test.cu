@@ -20,9 +20,15 @@ std::uint64_t first_program() {
 
 TEST_CASE("random programs of threads match a serial reference") {
   CCL_NEEDS_GPU();
-  // The ranks use peer access, host memory, the proxy, or two of those at once.
-  const auto [ranks, hosts, without_p2p] = GENERATE(table<int, int, bool>(
-      {{2, 1, false}, {3, 1, false}, {4, 1, false}, {2, 1, true}, {3, 3, false}, {4, 2, false}}));
+  // The ranks use peer access, host memory, the proxy, or two of those at once. With two ranks,
+  // every send shares its queues with a receive.
+  const auto [ranks, hosts, without_p2p] = GENERATE(table<int, int, bool>({{2, 1, false},
+                                                                           {3, 1, false},
+                                                                           {4, 1, false},
+                                                                           {2, 1, true},
+                                                                           {2, 2, false},
+                                                                           {3, 3, false},
+                                                                           {4, 2, false}}));
   const std::uint64_t seed = first_program() + static_cast<std::uint64_t>(100 * ranks + 20 * hosts);
   // Ranks that share a GPU must leave room for all of each other's kernels.
   const ccl::Config config{.max_ctas = 12 / ranks, .p2p_disable = without_p2p};
@@ -51,10 +57,13 @@ TEST_CASE("random programs of processes match a serial reference") {
       GENERATE(table<int, std::string, std::string>({{2, "CCL_TAKE_TURNS", "1"},
                                                      {3, "CCL_TAKE_TURNS", "1"},
                                                      {3, "CCL_TAKE_TURNS", "0"},
-                                                     {2, "CCL_P2P_DISABLE", "1"}}));
+                                                     {2, "CCL_P2P_DISABLE", "1"},
+                                                     {2, "CCL_SHM_DISABLE", "1"}}));
   const std::string seed =
       std::to_string(first_program() + 900 + 12 * static_cast<std::size_t>(ranks));
   Environment settings{{name, value}, {"SEED", seed}};
+  // With neither shared memory nor peer access, the ranks use the proxy.
+  if (name == "CCL_SHM_DISABLE") settings["CCL_P2P_DISABLE"] = "1";
   // Processes take turns only if they share a GPU.
   if (name == "CCL_TAKE_TURNS" && value == "1")
     settings["CUDA_VISIBLE_DEVICES"] = first_visible_gpu();
