@@ -50,7 +50,7 @@ std::size_t proxied_bytes(const Routing& routing, const QueueSizes& sizes, int r
     if (item(routing.plan.node_of, peer) == item(routing.plan.node_of, rank)) continue;
     std::set<int> links;
     for (int channel = 0; channel < sizes.channels + sizes.transfer_channels; ++channel) {
-      if (is_used(layout.place(channel), channel, peer))
+      if (is_used(layout.position(channel), channel, peer))
         links.insert(layout.link_of(channel, peer));
     }
     links.erase(-1);
@@ -124,7 +124,7 @@ TEST_CASE("the two ends of a queue in the arenas agree, and no two inboxes overl
     std::map<const std::byte*, std::size_t> inboxes;
     for (int channel = 0; channel < sizes.channels + sizes.transfer_channels; ++channel) {
       for (const int peer : routing.local_ranks) {
-        if (sizes.kind_of(routing.plan.place(rank, channel), channel, peer) == QueueKind::none)
+        if (sizes.kind_of(routing.plan.position(rank, channel), channel, peer) == QueueKind::none)
           continue;
         const Queue own = layout.queue(end(rank), end(peer), channel);
         const Queue other = layout.queue(end(peer), end(rank), channel);
@@ -161,7 +161,7 @@ TEST_CASE("a kernel that fails can close every queue that it finds, even those n
         REQUIRE((queue->remote == queue && found.insert(queue).second));
       } else {
         REQUIRE(size > max_cached_ranks);
-        REQUIRE(sizes.kind_of(routing.plan.place(0, channel), channel, peer) == QueueKind::none);
+        REQUIRE(sizes.kind_of(routing.plan.position(0, channel), channel, peer) == QueueKind::none);
       }
     }
   }
@@ -179,11 +179,12 @@ TEST_CASE("a call uses only queues that can be made, and its chunks fit their sl
     const CostModel model{routing.topology, costs, {.algo = algorithm}};
     for (int kind = 0; kind < static_cast<int>(Collective::transfer); ++kind) {
       for (const std::uint64_t bytes : {8U, 1U << 30}) {
-        const Choice choice = model.choose(static_cast<Collective>(kind), bytes, Folding::any);
+        const Choice choice =
+            model.choose(static_cast<Collective>(kind), bytes, RequiredOrder::any);
         bool fits = choice.chunk >= 2048;
         for (const int rank : {0, size / 2}) {
           for (int channel = 0; channel < choice.channels; ++channel) {
-            const Position place = routing.plan.place(rank, channel);
+            const Position place = routing.plan.position(rank, channel);
             each_peer({choice.algorithm, size / 2}, place, [&](int peer) {
               const SlotSizes slots = sizes.slots(sizes.kind_of(place, channel, peer));
               fits = fits && choice.chunk <= (choice.ll ? slots.ll : slots.simple);

@@ -77,7 +77,7 @@ TEST_CASE("data follows the plan's trees") {
   std::vector<Edges> trees(4);
   for (int tree = 0; Edges & edges : trees) {
     for (int rank = 0; rank < 5; ++rank) {
-      const int parent = plan.place(rank, tree).parent;
+      const int parent = plan.position(rank, tree).parent;
       if (parent >= 0) edges.insert({{rank, parent}, {parent, rank}});
     }
     ++tree;

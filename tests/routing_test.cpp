@@ -59,7 +59,8 @@ using Names = std::set<std::string>;
 Names algorithms_of(const CostModel& model, Collective collective = Collective::all_reduce) {
   Names used;
   for (int power = 3; power < 34; ++power)
-    used.insert(info_of(model.choose(collective, 1ULL << power, Folding::any).algorithm).name);
+    used.insert(
+        info_of(model.choose(collective, 1ULL << power, RequiredOrder::any).algorithm).name);
   return used;
 }
 
@@ -142,10 +143,10 @@ TEST_CASE(
       topology,
       device_costs(topology, {}, QueueSizes::of(topology, true, 4), PeerAccess::through_host, true),
       {}};
-  CHECK(info_of(model.choose(Collective::all_reduce, 64, Folding::any).algorithm).links ==
+  CHECK(info_of(model.choose(Collective::all_reduce, 64, RequiredOrder::any).algorithm).links ==
         Links::all_pairs);
   constexpr std::uint64_t bytes = 1 << 30;
-  const Choice large = model.choose(Collective::all_reduce, bytes, Folding::any);
+  const Choice large = model.choose(Collective::all_reduce, bytes, RequiredOrder::any);
   CHECK(info_of(large.algorithm).links == Links::rings);
   CHECK(large.chunk <= 64 << 10);
   const Bandwidth bus_bandwidth = 2 * (bytes - bytes / 8) * 1000 / large.nanoseconds;
@@ -192,7 +193,7 @@ TEST_CASE("rings fill all rails and keep to one between two nodes, however many 
   CHECK(routing.plan.alternates == (cross_nic == 2 && nodes == 2));
   for (int ring = 0; ring < routing.plan.rings(); ++ring) {
     for (int rank = 0; rank < 8 * nodes; ++rank) {
-      const int next = routing.plan.place(rank, ring).next;
+      const int next = routing.plan.position(rank, ring).next;
       if (next / 8 == rank / 8) continue;
       CHECK(routing.port_to(rank, next, ring) == node.ring_port(rank % 8, ring));
       CHECK(routing.port_to(next, rank, ring) == node.ring_port(next % 8, ring));
@@ -256,11 +257,11 @@ TEST_CASE("unequal nodes join into rings and trees that enter each node once") {
     int ring_crossings = 0;
     int tree_crossings = 0;
     for (int rank = 0; rank < plan.size(); ++rank) {
-      const Position place = plan.place(rank, channel);
+      const Position place = plan.position(rank, channel);
       ring_crossings += crosses(rank, place.next) ? 1 : 0;
       tree_crossings += crosses(rank, place.parent) ? 1 : 0;
       CHECK((place.parent < 0 ? rank == place.top
-                              : plan.place(place.parent, channel).children.index_of(rank) >= 0));
+                              : plan.position(place.parent, channel).children.index_of(rank) >= 0));
     }
     CHECK(ring_crossings == 5);
     CHECK(tree_crossings == 4);
@@ -272,7 +273,7 @@ TEST_CASE("trees keep to NVLink where not all pairs have it") {
   const Plan plan = routing_of({&node}).plan;
   for (int tree = 0; tree < plan.trees(); ++tree) {
     for (int rank = 0; rank < 8; ++rank) {
-      const int parent = plan.place(rank, tree).parent;
+      const int parent = plan.position(rank, tree).parent;
       CHECK((parent < 0 || cube(rank, parent) > 0));
     }
   }
@@ -303,14 +304,15 @@ TEST_CASE("the model takes more channels, the simple protocol and larger chunks 
   const Topology topology = routing_of({128, &node}).topology;
   const int channels = QueueSizes::max_channels(topology, {true, true}, true, {});
   const CostModel model = device_model(topology, {}, channels);
-  const Choice small = model.choose(Collective::all_reduce, 64, Folding::any);
-  const Choice medium = model.choose(Collective::all_reduce, 4 << 20, Folding::any);
-  const Choice large = model.choose(Collective::all_reduce, 1ULL << 33, Folding::any);
+  const Choice small = model.choose(Collective::all_reduce, 64, RequiredOrder::any);
+  const Choice medium = model.choose(Collective::all_reduce, 4 << 20, RequiredOrder::any);
+  const Choice large = model.choose(Collective::all_reduce, 1ULL << 33, RequiredOrder::any);
   CHECK((small.algorithm == algorithm_id<TreeAllReduce> && small.ll && small.channels == 1));
   CHECK((medium.algorithm == algorithm_id<TreeAllReduce> && !medium.ll &&
          medium.chunk < large.chunk));
-  CHECK(device_model(topology).choose(Collective::all_reduce, 1ULL << 33, Folding::any).channels ==
-        32);
+  CHECK(device_model(topology)
+            .choose(Collective::all_reduce, 1ULL << 33, RequiredOrder::any)
+            .channels == 32);
   const auto size = static_cast<std::uint64_t>(model.topology().size);
   const Bandwidth bus_bandwidth = 2 * (size - 1) * ((1ULL << 33) / size) * 1000 / large.nanoseconds;
   CHECK(bus_bandwidth <= 96'000);
@@ -333,7 +335,7 @@ TEST_CASE("on one Hopper GPU, the model makes the choices that were measured to 
   const ExecutorCosts costs = device_costs(topology, {}, QueueSizes::of(topology, true, channels),
                                            PeerAccess::all_pairs, true);
   const Choice choice =
-      CostModel{topology, costs, {}}.choose(Collective::all_reduce, kib << 10, Folding::any);
+      CostModel{topology, costs, {}}.choose(Collective::all_reduce, kib << 10, RequiredOrder::any);
   CAPTURE(ranks, kib);
   CHECK(choice.algorithm == algorithm);
   CHECK(choice.ll == ll);
@@ -344,14 +346,15 @@ TEST_CASE("in memory, short floats and ranks that share CPUs keep to one hop") {
   const auto model_for = [&](HostCpus cpus) {
     return CostModel{topology, host_costs(topology, {.separate_processes = true}, {}, cpus), {}};
   };
-  CHECK(model_for({.suffice = false}).choose(Collective::all_reduce, 8, Folding::any).algorithm ==
-        algorithm_id<OneShotAllReduce>);
+  CHECK(model_for({.suffice = false})
+            .choose(Collective::all_reduce, 8, RequiredOrder::any)
+            .algorithm == algorithm_id<OneShotAllReduce>);
   Call call;
   call.signature.collective = Collective::all_reduce;
   call.signature.element = ElementKind::ieee_float;
   call.signature.op = OpCode::sum;
   call.signature.element_size = GENERATE(2U, 4U);
-  CHECK((model_for({}).folding_of(call) == Folding::one_step) ==
+  CHECK((model_for({}).required_order(call) == RequiredOrder::single_reduction) ==
         (call.signature.element_size == 2));
 }
 
@@ -360,7 +363,7 @@ TEST_CASE("over sockets, the model makes the choices that were measured to be fa
   const ExecutorCosts costs =
       device_costs(topology, {}, QueueSizes::of(topology, true, 8), PeerAccess::all_pairs, true);
   const auto choose = [model = CostModel{topology, costs, {}}](std::uint64_t kib) {
-    return model.choose(Collective::all_reduce, kib << 10, Folding::any);
+    return model.choose(Collective::all_reduce, kib << 10, RequiredOrder::any);
   };
   CHECK(choose(4).ll);
   CHECK_FALSE(choose(16).ll);
@@ -393,7 +396,7 @@ TEST_CASE("in one host's memory, the model makes the choices that were measured 
       routing_of_hosts(std::vector(static_cast<std::size_t>(ranks), 0)).topology;
   const CostModel model{topology, host_costs(topology, {.separate_processes = processes}, {}), {}};
   CAPTURE(ranks, processes, kib);
-  CHECK(model.choose(collective, kib << 10, Folding::any).algorithm == algorithm);
+  CHECK(model.choose(collective, kib << 10, RequiredOrder::any).algorithm == algorithm);
 }
 
 TEST_CASE("between many hosts, all but large calls take the algorithms of few hops") {
@@ -408,8 +411,8 @@ TEST_CASE("between many hosts, all but large calls take the algorithms of few ho
                                                               {reduce_scatter_v, 128, "bruck"},
                                                               {reduce_scatter, 1 << 20, "ring"}}));
   CAPTURE(collective, kib);
-  CHECK(info_of(model_of_hosts(32).choose(collective, kib << 10, Folding::any).algorithm).name ==
-        name);
+  CHECK(info_of(model_of_hosts(32).choose(collective, kib << 10, RequiredOrder::any).algorithm)
+            .name == name);
 }
 
 TEST_CASE("CCL_ALGO forces any row by its name, wherever that row can run") {
@@ -421,9 +424,10 @@ TEST_CASE("CCL_ALGO forces any row by its name, wherever that row can run") {
     REQUIRE(config.algo);
     const CostModel host = model_of_hosts(5, config);
     CHECK(algorithms_of(host, row.collective) == Names{row.name});
-    CHECK(info_of(host.choose(row.collective, 1024, Folding::one_step).algorithm).single_reduction);
-    CHECK_FALSE(
-        info_of(host.choose(row.collective, 1024, Folding::any, 1 << 20).algorithm).uses_scratch);
+    CHECK(info_of(host.choose(row.collective, 1024, RequiredOrder::single_reduction).algorithm)
+              .single_reduction);
+    CHECK_FALSE(info_of(host.choose(row.collective, 1024, RequiredOrder::any, 1 << 20).algorithm)
+                    .uses_scratch);
     if (is_scan(row.collective)) continue;  // No device call is a scan.
     const Names on_device = algorithms_of(device_model(host.topology(), config), row.collective);
     CHECK(on_device.contains(row.name) == (row.kernel != KernelFamily::none));

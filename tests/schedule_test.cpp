@@ -197,7 +197,7 @@ TEST_CASE("a ring by host enters each host once") {
     const Plan plan = ccl::testing::routing_of_hosts(hosts).plan;
     int crossings = 0;
     for (std::size_t rank = 0; rank < hosts.size(); ++rank) {
-      const int next = plan.place(static_cast<int>(rank), 0).next;
+      const int next = plan.position(static_cast<int>(rank), 0).next;
       crossings += hosts[rank] != hosts[static_cast<std::size_t>(next)] ? 1 : 0;
     }
     CHECK(crossings == *std::max_element(hosts.begin(), hosts.end()) + 1);
@@ -208,7 +208,7 @@ TEST_CASE("at most one rank has children in both trees") {
   for (int size = 1; size <= max_ranks; ++size) {
     const Plan plan = ccl::testing::routing_of_hosts(hosts_of(Shape::one_host, size)).plan;
     const auto has_children = [&](int rank, int tree) {
-      return plan.place(rank, tree).children.count() > 0;
+      return plan.position(rank, tree).children.count() > 0;
     };
     int busy = 0;
     for (int rank = 0; rank < size; ++rank) busy += has_children(rank, 0) && has_children(rank, 1);
@@ -321,7 +321,7 @@ TEST_CASE("in separate passes, a direct schedule has the same steps and none of 
     };
     const auto walk = [&](Traffic& traffic, int pass) {
       for (int rank = 0; rank < size; ++rank) {
-        const Position place = plan.place(rank, 0);
+        const Position place = plan.position(rank, 0);
         for (Cursor cursor{{id, 1}, place, rounds, pass}; cursor.advance(); ++traffic.steps) {
           const Step& step = cursor.step();
           for (int i = 0; i < step.to.count(); ++i)

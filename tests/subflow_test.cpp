@@ -79,7 +79,7 @@ struct Simulation {
 
   void review() {
     for (const int number : numbers) scheduler.observe(number, item(flows, number));
-    scheduler.judge(now += std::chrono::microseconds{step_us});
+    scheduler.evaluate(now += std::chrono::microseconds{step_us});
     for (int path = 0; path < count_of(path_rates); ++path) {
       for (int i = 1; i < scheduler.wanted_per_path() && scheduler.is_preferred(path); ++i)
         open(path + i * max_paths);

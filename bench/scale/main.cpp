@@ -90,7 +90,7 @@ void time_plans(const std::vector<int>& sizes) {
           encode_routes(NodeRouter::run(machine, machine.gpus, machine.ports, false)));
       routing = routing_of({nodes, &node});
       for (int channel = 0; channel < routing.plan.trees(); ++channel)
-        places.push_back(routing.plan.place(0, channel));
+        places.push_back(routing.plan.position(0, channel));
     });
     const std::size_t held = heap_in_use() - before;
     const double checking = milliseconds_of([&] { check_schedules(routing.plan); });

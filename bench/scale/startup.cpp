@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <ccl/ccl.hpp>
 #include <ccl/detail/bootstrap/root_session.hpp>
-#include <ccl/detail/comm/planner.hpp>
+#include <ccl/detail/comm/route_planner.hpp>
 #include <ccl/detail/settings/settings.hpp>
 #include <ctime>
 #include <stdexcept>
@@ -121,7 +121,7 @@ Traffic run_rank(const std::vector<Bytes>& offers, const Bytes& routes, int rank
     std::vector<PeerInfo> infos;
     infos.reserve(offers.size());
     for (const Bytes& offer : offers) infos.push_back(*decode_peer_info(offer, count_of(infos)));
-    Planner planner;
+    RoutePlanner planner;
     require(!compare_shared_settings(infos) && !planner.find_nodes(infos), "the ranks disagree");
     require(planner.join(node_routes, rank).plan.size() == size, "the plan has the wrong size");
   });

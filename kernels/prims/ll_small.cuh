@@ -91,7 +91,7 @@ class LLSmall {
  private:
   using RankWords = Word[max_small_ranks];
 
-  static constexpr bool is_ring = Row::kernel == KernelFamily::ring;
+  static constexpr bool is_ring = Row::links == Links::rings;
   static constexpr bool reduces_all_ranks =
       !is_ring && (Reduces<Reduction> || Row::collective == Collective::all_reduce);
   /// Whether the algorithm cuts the buffer into parts, of which the last may be short or empty.

@@ -11,10 +11,10 @@ namespace ccl::inline v1::detail::kernels {
 template <std::size_t Size>
 using UnitOfSize = std::conditional_t<Size == sizeof(uint4), uint4, UnsignedOfSize<Size>>;
 
-/// Folds the operands of `Depth` results, each one `Unit` long, and takes `Width` operands at a
+/// Reduce the operands of `Depth` results, each one `Unit` long, and takes `Width` operands at a
 /// time.
 template <class Reduction, class Unit, int Width, int Depth>
-class Fold {
+class OrderedReduce {
   using Input = typename Reduction::Value;
   using Totals = Pack<decltype(Reduction::inner), Unit>;
 
@@ -26,7 +26,8 @@ class Fold {
 
   /// The first `valid` elements exist, counted from the first result, and results start `stride`
   /// elements apart.
-  CCL_DEVICE Fold(const Reduction& reduction, int operands, bool finish, int valid, int stride)
+  CCL_DEVICE OrderedReduce(const Reduction& reduction, int operands, bool finish, int valid,
+                           int stride)
       : reduction_{reduction}, count_{operands}, finish_{finish}, valid_{valid}, stride_{stride} {}
 
   /// `load(first, operands)` fetches the operands from `first` on, or returns false. The pairwise
@@ -154,8 +155,8 @@ CCL_DEVICE auto in_order_of_call(const Move& move, const Run& run) {
 template <bool Pairwise, class Unit, int Width, int Depth, class Reduction>
 CCL_DEVICE void fold_units(const Reduction& reduction, const Move& move, ByteRange range,
                            Tiles& tiles) {
-  using Folds = Fold<Reduction, Unit, Width, Depth>;
-  using Narrow = typename Folds::Narrow;
+  using Reduce = OrderedReduce<Reduction, Unit, Width, Depth>;
+  using Narrow = typename Reduce::Narrow;
   constexpr std::uint32_t stride = warp_size * sizeof(Narrow);
   constexpr std::uint64_t tile = Depth * stride;
   // A single element may be less aligned than an integer of its size.
@@ -165,7 +166,7 @@ CCL_DEVICE void fold_units(const Reduction& reduction, const Move& move, ByteRan
     const std::uint64_t offset = range.begin + index * tile + lane() * sizeof(Narrow);
     if (offset >= range.end) return;
     const auto left = static_cast<std::uint32_t>(min(range.end - offset, tile));
-    const auto load = [&](int first, typename Folds::Operands& operands) {
+    const auto load = [&](int first, typename Reduce::Operands& operands) {
 #pragma unroll
       for (int i = 0; i < Width; ++i) {
         const bool present = first + i < move.sources;
@@ -183,8 +184,8 @@ CCL_DEVICE void fold_units(const Reduction& reduction, const Move& move, ByteRan
       return true;
     };
     Unit results[Depth];
-    Folds{reduction, move.sources, move.finish,
-          static_cast<int>(left / sizeof(typename Reduction::Value)), warp_size * Folds::elements}
+    Reduce{reduction, move.sources, move.finish,
+           static_cast<int>(left / sizeof(typename Reduction::Value)), warp_size * Reduce::elements}
         .template run<Pairwise>(
             load, [&](int operand) { return move.entries[operand].source.weight; }, results);
 #pragma unroll 1
@@ -239,10 +240,10 @@ __device__ __noinline__ bool fold_ll(const Reduction reduction, const Move move,
                                      const WaitContext& context) {
   constexpr int growth = growth_of<Reduction>;
   constexpr int width = 4;
-  using Folds = Fold<Reduction, Word, width, growth>;
+  using Reduce = OrderedReduce<Reduction, Word, width, growth>;
   const auto bytes = static_cast<std::uint32_t>(move.entries[0].source.bytes);
   for (std::uint32_t index = threadIdx.x; index * sizeof(Word) < bytes; index += blockDim.x) {
-    const auto load = [&](int first, typename Folds::Operands& operands) {
+    const auto load = [&](int first, typename Reduce::Operands& operands) {
       const auto fetch = [&](int i) {
         return Fetch{first + i < move.sources ? &move.entries[first + i].source : nullptr, index};
       };
@@ -251,21 +252,22 @@ __device__ __noinline__ bool fold_ll(const Reduction reduction, const Move move,
 #pragma unroll
       for (int i = 0; i < width * growth; ++i) {
         operands[i % growth][i / growth] =
-            static_cast<typename Folds::Narrow>(words[i / growth] >> i % growth * (64 / growth));
+            static_cast<typename Reduce::Narrow>(words[i / growth] >> i % growth * (64 / growth));
       }
       return true;
     };
     const auto valid =
         static_cast<int>((bytes - index * sizeof(Word)) / sizeof(typename Reduction::Value));
     Word results[growth];
-    if (!Folds{reduction, move.sources, move.finish, valid, Folds::elements}.template run<Pairwise>(
-            load, [&](int operand) { return move.entries[operand].source.weight; }, results))
+    if (!Reduce{reduction, move.sources, move.finish, valid, Reduce::elements}
+             .template run<Pairwise>(
+                 load, [&](int operand) { return move.entries[operand].source.weight; }, results))
       return false;
 #pragma unroll 1
     for (int to = 0; to < move.destinations; ++to) {
 #pragma unroll
       for (int d = 0; d < growth; ++d) {
-        if (d * Folds::elements < valid)
+        if (d * Reduce::elements < valid)
           store_word(move.entries[to].destination, index * growth + d, bytes * growth, results[d]);
       }
     }
@@ -282,18 +284,18 @@ CCL_DEVICE bool move_ll(const OrderedReduction<Inner, Input>& reduction, const M
   });
 }
 
-/// Folds a word of each of a few ranks pairwise. `word_of` takes a constant, once it is unrolled.
+/// Reduce a word of each of a few ranks pairwise. `word_of` takes a constant, once it is unrolled.
 template <class Reduction, class WordOf>
 CCL_DEVICE Word fold_small(const Reduction& reduction, int ranks, const WordOf& word_of,
                            const Weight* weights, int valid) {
-  using Folds = Fold<Reduction, Word, max_small_ranks, 1>;
-  const auto load = [&](int /*first*/, typename Folds::Operands& operands) {
+  using Reduce = OrderedReduce<Reduction, Word, max_small_ranks, 1>;
+  const auto load = [&](int /*first*/, typename Reduce::Operands& operands) {
 #pragma unroll
     for (int rank = 0; rank < max_small_ranks; ++rank) operands[0][rank] = word_of(rank);
     return true;
   };
   Word result[1];
-  Folds{reduction, ranks, true, valid, 0}.template run<true, true>(
+  Reduce{reduction, ranks, true, valid, 0}.template run<true, true>(
       load, [&](int rank) { return weights[rank]; }, result);
   return result[0];
 }

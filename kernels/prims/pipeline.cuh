@@ -81,13 +81,13 @@ class Pipeline {
   /// steps share `wide_entries`, and so run one at a time.
   CCL_DEVICE StepEntry* prepare(StepEntry* wide_entries) const {
     shared().posted.wait_for(issued_ - (wide_entries != nullptr ? 1 : depth));
-    return wide_entries != nullptr ? wide_entries : place_of(issued_).entries;
+    return wide_entries != nullptr ? wide_entries : slot_of(issued_).entries;
   }
 
   CCL_DEVICE void issue(const Task& task, const StepEntry* entries) {
     if (lane() == 0) {
-      place_of(issued_).task = task;
-      place_of(issued_).task.move.entries = entries;
+      slot_of(issued_).task = task;
+      slot_of(issued_).task.move.entries = entries;
     }
     shared().issued.advance(++issued_);
   }
@@ -105,30 +105,30 @@ class Pipeline {
   /// The most tasks under way. Each has a barrier of its own, after the block's barrier 0.
   static constexpr std::uint32_t depth = 4;
 
-  struct Place {
+  struct TaskSlot {
     Task task;
     StepEntry entries[Entries];
   };
 
   struct Shared {
-    Place places[depth];
+    TaskSlot slots[depth];
     Progress issued;
     Progress moved;
     Progress posted;
   };
 
   CCL_DEVICE static Shared& shared() { return shared_variable<Shared>(); }
-  CCL_DEVICE static Place& place_of(std::uint32_t index) { return shared().places[index % depth]; }
-  CCL_DEVICE static const Task& task_of(std::uint32_t index) { return place_of(index).task; }
+  CCL_DEVICE static TaskSlot& slot_of(std::uint32_t index) { return shared().slots[index % depth]; }
+  CCL_DEVICE static const Task& task_of(std::uint32_t index) { return slot_of(index).task; }
   CCL_DEVICE static int workers() {
     return static_cast<int>(blockDim.x) / warp_size - first_worker;
   }
 
   /// The numbers are constants, since a kernel would otherwise reserve all 16 barriers.
   template <bool Waits, std::uint32_t Slot = 0>
-  CCL_DEVICE static void meet_after(std::uint32_t index) {
+  CCL_DEVICE static void task_barrier(std::uint32_t index) {
     if constexpr (Slot + 1 < depth) {
-      if (index % depth != Slot) return meet_after<Waits, Slot + 1>(index);
+      if (index % depth != Slot) return task_barrier<Waits, Slot + 1>(index);
     }
     named_barrier<1 + Slot, Waits>((workers() + 1) * warp_size);
   }
@@ -138,7 +138,7 @@ class Pipeline {
     Tiles tiles{warp() - first_worker, workers()};
     for (std::uint32_t index = 0; shared().issued.wait_for(index) > 0; ++index) {
       tiles = move_simple(reduction, task_of(index).move, tiles);
-      meet_after<false>(index);
+      task_barrier<false>(index);
     }
   }
 
@@ -146,7 +146,7 @@ class Pipeline {
     std::uint32_t index = 0;
     for (; shared().issued.wait_for(index) > 0; shared().moved.advance(++index)) {
       const Task& task = task_of(index);
-      meet_after<true>(index);
+      task_barrier<true>(index);
       if constexpr (CCL_FLAG_DELAY_NS != 0) {
         for (const std::uint64_t due = nanoseconds() + CCL_FLAG_DELAY_NS; nanoseconds() < due;) {
         }

@@ -14,14 +14,14 @@ namespace ccl::inline v1::detail::kernels {
 template <class Reduction>
 class LL {
  public:
-  /// `share` says which of each round's slices are this channel's, and `pass` picks one pass or
-  /// `all_passes`.
-  CCL_DEVICE LL(const Channel& channel, const Work& call, const Reduction& reduction, int share,
-                int pass)
+  /// `channel_in_call` counts from the call's first channel, and picks the slice of each round.
+  /// `pass` is one pass or `all_passes`.
+  CCL_DEVICE LL(const Channel& channel, const Work& call, const Reduction& reduction,
+                int channel_in_call, int pass)
       : work{call},
         channel_{channel},
         reduction_{reduction},
-        share_{share},
+        channel_in_call_{channel_in_call},
         passes_{call.slicing.rounds, pass} {}
 
   /// Runs a step of any shape, if it is due in this pass. Returns false, on all threads, if a wait
@@ -31,8 +31,8 @@ class LL {
     const auto all_connections = [&](const auto& visit) {
       return !Channel::is_connection_thread() || channel_.all_peers(step, [&](int peer) {
         const Role role = Role::of(work, step, channel_.comm.rank, peer, false);
-        return visit(StepConnection<true, growth_of<Reduction>>{channel_, work, role, peer, share_,
-                                                                passes_.round(step)});
+        return visit(StepConnection<true, growth_of<Reduction>>{
+            channel_, work, role, peer, channel_in_call_, passes_.round(step)});
       });
     };
     StepEntry* const wide = channel_.wide_entries(step);
@@ -52,7 +52,7 @@ class LL {
  private:
   const Channel& channel_;
   const Reduction& reduction_;
-  int share_;
+  int channel_in_call_;
   Passes passes_;
 };
 
@@ -85,12 +85,12 @@ struct StepPlan {
 template <class Pipeline, std::uint32_t Growth = 1>
 class Simple {
  public:
-  CCL_DEVICE Simple(const Channel& channel, const Work& call, Pipeline& pipeline, int share,
-                    int pass, SimpleTraits traits)
+  CCL_DEVICE Simple(const Channel& channel, const Work& call, Pipeline& pipeline,
+                    int channel_in_call, int pass, SimpleTraits traits)
       : work{call},
         channel_{channel},
         pipeline_{pipeline},
-        share_{share},
+        channel_in_call_{channel_in_call},
         passes_{call.slicing.rounds, pass, traits.rounds_per_pass},
         traits_{traits} {}
 
@@ -144,8 +144,8 @@ class Simple {
     const std::int64_t round = passes_.round(plan.step);
     const bool ok = channel_.all_peers(plan.step, [&](int peer) {
       const Role role = role_of_peer(peer);
-      return StepConnection<false, Growth>{channel_, work, role, peer, share_, round}.wait(entries,
-                                                                                           shared);
+      return StepConnection<false, Growth>{channel_, work, role, peer, channel_in_call_, round}
+          .wait(entries, shared);
     });
     if (warp_any(!ok)) return false;
     // Workers do not wait for each other, so one could overwrite what another has yet to send.
@@ -159,7 +159,7 @@ class Simple {
 
   const Channel& channel_;
   Pipeline& pipeline_;
-  int share_;
+  int channel_in_call_;
   Passes passes_;
   SimpleTraits traits_;
   std::uint32_t shared_slots_taken_ = 0;

@@ -56,14 +56,13 @@ struct Role {
 template <bool IsLL, std::uint32_t Growth>
 class StepConnection {
  public:
-  /// `share` says which of the round's slices are this channel's.
   CCL_DEVICE StepConnection(const Channel& channel, const Work& work, const Role& role, int peer,
-                            int share, std::int64_t round)
+                            int channel_in_call, std::int64_t round)
       : channel_{channel},
         work_{work},
         role_{role},
         peer_{peer},
-        slice_{work.slicing.slice_of(role.part, share, round)},
+        slice_{work.slicing.slice_of(role.part, channel_in_call, round)},
         has_message_{work.slicing.has_message(slice_, round)} {}
 
   /// Waits for a free slot and for the peer's header, and fills in the role's entries. With a

@@ -65,10 +65,10 @@ __device__ __noinline__ inline void check_unread_headers(const WaitContext& cont
     for (int i = 0; i < signature_words; ++i) {
       const Line line = load_line(lines, i);
       const Word difference = line.word() ^ context.sent().words[i];
-      // The second word starts with the call's number. Pairwise counts may differ.
+      // The second word starts with the call's number. Per-peer counts may differ.
       same_number &=
           line.has(flag_of(count)) && (i != 1 || static_cast<std::uint32_t>(difference) == 0);
-      differs |= difference != 0 && (i != 0 || !has_pairwise_counts(context.signature.collective));
+      differs |= difference != 0 && (i != 0 || !has_per_peer_counts(context.signature.collective));
     }
     if (same_number && differs)
       return report(context, FaultKind::mismatch, peer, context.sent(), lines);

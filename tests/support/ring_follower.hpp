@@ -19,8 +19,8 @@ inline std::string fault_in_ring_part(const detail::Plan& plan, int channel, int
   int contributions = 0;
   int finishes = 0;
   int sender = -1;
-  for (int rank = plan.place(part, channel).next, index = 0; rank >= 0; ++index) {
-    const detail::ScheduleEntry entry = schedule.at(plan.place(rank, channel), index);
+  for (int rank = plan.position(part, channel).next, index = 0; rank >= 0; ++index) {
+    const detail::ScheduleEntry entry = schedule.at(plan.position(rank, channel), index);
     const detail::Step& step = entry.step;
     const std::string who = "rank " + std::to_string(rank);
     if (index >= entry.steps || step.part != part) return who + " expects another part";

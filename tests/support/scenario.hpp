@@ -227,7 +227,7 @@ class RankPart {
     const bool is_root = rank_ == operation_.root;
     for (int peer = 0; peer < ranks_; ++peer) {
       const bool pairwise = collective == Collective::all_to_all_v;
-      const bool even = !has_pairwise_counts(collective) &&
+      const bool even = !has_per_peer_counts(collective) &&
                         collective != Collective::all_gather_v &&
                         collective != Collective::reduce_scatter_v;
       counts_.push_back(even ? count : operation_.uneven(pairwise ? rank_ : 0, peer));

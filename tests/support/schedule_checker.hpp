@@ -181,7 +181,7 @@ class ScheduleChecker {
       own.readable.bytes = add_parts(own, [&](int peer) { return ragged_count(rank, peer); });
       own.writable.bytes = add_parts(own, [&](int peer) { return ragged_count(peer, rank); });
       call.signature.count = own.readable.bytes;
-    } else if (has_pairwise_counts(collective_)) {
+    } else if (has_per_peer_counts(collective_)) {
       own.readable.bytes = add_parts(own, [&](int peer) { return rooted_count(rank, peer); });
       own.writable.bytes = add_parts(own, [&](int peer) { return rooted_count(peer, rank); });
     } else if (is(Collective::all_gather_v, Collective::reduce_scatter_v)) {
@@ -227,7 +227,7 @@ class ScheduleChecker {
     // In the ring's order, so that one sweep takes a message all the way round.
     for (const int rank : detail::item(scenario_.plan->orders, channel % scenario_.plan->rings())) {
       detail::Position& position = positions[static_cast<std::size_t>(rank)];
-      position = scenario_.plan->place(rank, channel);
+      position = scenario_.plan->position(rank, channel);
       const auto start = [&](detail::AlgorithmId id, int root) {
         const detail::Cursor cursor{{id, root},
                                     position,
@@ -275,7 +275,7 @@ class ScheduleChecker {
     if (tampered_) scenario_.tamper(walker.rank, step);
     const detail::Slicing& slicing = walker.own->slicing;
     const std::int64_t round = walker.cursor.round();
-    const bool all_travel = step.action == detail::Action::reduce || !slicing.pairwise();
+    const bool all_travel = step.action == detail::Action::reduce || !slicing.per_peer_counts();
     const auto has_message = [&](int part) {
       return slicing.has_message(slicing.slice(part, channel_, round), round);
     };
@@ -290,7 +290,8 @@ class ScheduleChecker {
       if (link.sent - link.received != detail::schedule_window) continue;
       if (all_travel || has_message(step.to[i])) return false;
     }
-    if (step.header_only && slicing.pairwise() && size_ > 1 && slicing.part(step.part).bytes != 0)
+    if (step.header_only && slicing.per_peer_counts() && size_ > 1 &&
+        slicing.part(step.part).bytes != 0)
       fail(walker.rank, "gives a header a count that its peer cannot know");
     if (is_scan(collective_) && !step.header_only) {
       fold(walker, step, round);
@@ -487,7 +488,7 @@ class ScheduleChecker {
   }
 
   void check_outputs() {
-    const bool uneven = has_pairwise_counts(collective_);
+    const bool uneven = has_per_peer_counts(collective_);
     const bool pairs = uneven || collective_ == Collective::all_to_all;
     const bool transfer = collective_ == Collective::transfer;
     std::vector<Symbol> whole = pairs || transfer ? std::vector<Symbol>{} : shared_result();

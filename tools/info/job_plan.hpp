@@ -89,7 +89,7 @@ class JobPlan {
 
   /// Returns the algorithm and protocol that an all-reduce of this size would use.
   [[nodiscard]] Choice choice_for(std::uint64_t bytes) const {
-    return model().choose(Collective::all_reduce, bytes, model().default_folding());
+    return model().choose(Collective::all_reduce, bytes, model().default_order());
   }
 
   /// Returns what nccl-tests would report for a large all-reduce.
@@ -128,7 +128,7 @@ class JobPlan {
     PeerAccess access = PeerAccess::all_pairs;
     for (int rank = 0; rank < count_of(places); ++rank) {
       for (int ring = 0; ring < routing->plan.rings(); ++ring) {
-        if (is_beyond(rank, routing->plan.place(rank, ring).next))
+        if (is_beyond(rank, routing->plan.position(rank, ring).next))
           return config_.shm_disable.value_or(false) ? PeerAccess::none : PeerAccess::through_host;
       }
       for (int peer = 0; peer < rank; ++peer) {

@@ -56,7 +56,7 @@ inline Json nics_json(const Machine& machine) {
 inline Json ring_nics_json(const Routing& routing, int ring) {
   const auto name = [&](int position, bool sends) {
     const Position place =
-        routing.plan.place(item(item(routing.plan.orders, ring), position), ring);
+        routing.plan.position(item(item(routing.plan.orders, ring), position), ring);
     const int port = routing.port_to(place.rank, sends ? place.next : place.previous, ring);
     return port < 0 ? Json{} : Json(item(routing.own_node().ports, port));
   };
@@ -84,7 +84,8 @@ inline Json to_json(const JobPlan& job) {
   }
   for (int tree = 0; tree < plan.trees(); ++tree) {
     Json& parents = report["trees"].emplace_back(Json::array());
-    for (int rank = 0; rank < plan.size(); ++rank) parents.push_back(plan.place(rank, tree).parent);
+    for (int rank = 0; rank < plan.size(); ++rank)
+      parents.push_back(plan.position(rank, tree).parent);
   }
   for (const std::uint64_t bytes : JobPlan::sizes()) {
     const Choice choice = job.choice_for(bytes);

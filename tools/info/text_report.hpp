@@ -137,7 +137,7 @@ class TextReport {
     for (int tree = 0; tree < plan.trees(); ++tree) {
       fmt::print("  tree {}:", tree);
       for (int rank = 0; rank < std::min(plan.size(), max_shown); ++rank) {
-        const int parent = plan.place(rank, tree).parent;
+        const int parent = plan.position(rank, tree).parent;
         fmt::print(" {}", parent < 0 ? "-" : text("{}", parent));
       }
       fmt::print("{}\n", plan.size() > max_shown ? " ..." : "");

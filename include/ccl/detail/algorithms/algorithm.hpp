@@ -5,8 +5,16 @@
 
 namespace ccl::inline v1::detail {
 
-/// The kernel that runs an algorithm on device memory. `none` means host memory only.
-enum class KernelFamily : std::uint8_t { none, ring, tree, direct, sendrecv };
+/// The kernels that run an algorithm on device memory.
+enum class KernelFamily : std::uint8_t {
+  /// It runs on host memory only.
+  none,
+  /// The LL and Simple kernels, which run any schedule that needs no scratch.
+  generic,
+  /// The same, for a schedule whose passes can also be separate launches. See `separate_passes`.
+  direct,
+  sendrecv,
+};
 
 /// The links that an algorithm uses: between some pairs of its own choosing, between all pairs, or
 /// along the plan's rings or trees.

@@ -16,7 +16,7 @@ struct Call {
   /// so these are numbers, not pointers.
   std::uintptr_t input = 0;
   std::uintptr_t output = 0;
-  /// A call with counts has one part for each rank. Pairwise counts list the input's parts and then
+  /// A call with counts has one part for each rank. Per-peer counts list the input's parts and then
   /// the output's.
   std::span<const Extent> parts{};
   Weight weight = 0;
@@ -75,7 +75,7 @@ inline Slicing slice_call(const Call& call, AlgorithmId id, int size, SliceLimit
   const auto copies = static_cast<std::uint64_t>(has_part_per_rank(collective) ? size : 1);
   Slicing slicing = slice_parts(call.signature.bytes() * copies, part, limits);
   if (!call.parts.empty()) slicing.table = call.parts.data();
-  if (has_pairwise_counts(collective)) {
+  if (has_per_peer_counts(collective)) {
     // Ranks know different sizes, so the slices cannot depend on them.
     slicing.slice_bytes = limits.largest_slice;
     slicing.output_index = size;
@@ -85,7 +85,7 @@ inline Slicing slice_call(const Call& call, AlgorithmId id, int size, SliceLimit
 
 /// Returns the signature of the message that carries a part.
 CCL_HOST_DEVICE Signature signature_of_part(Signature call, const Slicing& slicing, int part) {
-  if (slicing.pairwise()) call.count = slicing.part(part).bytes / call.element_size;
+  if (slicing.per_peer_counts()) call.count = slicing.part(part).bytes / call.element_size;
   return call;
 }
 

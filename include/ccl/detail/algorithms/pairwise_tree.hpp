@@ -60,7 +60,7 @@ struct PairwiseTree : AlgorithmDefaults {
   static constexpr const char* name = "tree";
   static constexpr const char* variant = " (pairwise)";
   static constexpr Collective collective = Kind;
-  static constexpr KernelFamily kernel = KernelFamily::tree;
+  static constexpr KernelFamily kernel = KernelFamily::generic;
   static constexpr bool is_pairwise = true;
   static constexpr bool overwrites_sent_input = false;
 

@@ -35,15 +35,15 @@ struct Plan {
   [[nodiscard]] bool runs_backward(int node) const { return alternates && node % 2 == 1; }
 
   /// The result points into the plan.
-  [[nodiscard, gnu::cold]] Position place(int rank, int channel) const {
+  [[nodiscard, gnu::cold]] Position position(int rank, int channel) const {
     const std::vector<int>& ring = item(orders, channel % rings());
     const bool second = channel / rings() % 2 == 1;
-    Position place = in_tree(rank, ring, second);
-    place.ring = ring.data();
-    place.previous = item(ring, (place.ring_position + size() - 1) % size());
-    place.next = item(ring, (place.ring_position + 1) % size());
-    place.next_is_leaf = in_tree(place.next, ring, second).children.count() == 0;
-    return place;
+    Position me = in_tree(rank, ring, second);
+    me.ring = ring.data();
+    me.previous = item(ring, (me.ring_position + size() - 1) % size());
+    me.next = item(ring, (me.ring_position + 1) % size());
+    me.next_is_leaf = in_tree(me.next, ring, second).children.count() == 0;
+    return me;
   }
 
  private:
@@ -70,27 +70,27 @@ struct Plan {
   [[nodiscard]] Position in_tree(int rank, const std::vector<int>& ring, bool second) const {
     const int node = node_of.empty() ? 0 : item(node_of, rank);
     const Members own = members(node, ring, second);
-    int position = 0;
-    while (own.ranks[position] != rank) ++position;
-    const int index = own.backward ? own.count - 1 - position : position;
+    int offset = 0;
+    while (own.ranks[offset] != rank) ++offset;
+    const int index = own.backward ? own.count - 1 - offset : offset;
     const BinaryTree within{own.count, second && nodes() == 1};
     const BinaryTree between{nodes(), second};
     const auto head = [&](int of) { return members(of, ring, second)[chains ? 0 : within.top()]; };
 
-    Position place{.rank = rank,
-                   .size = size(),
-                   .ring_position = static_cast<int>(own.ranks - ring.data()) + position,
-                   .parent = own[chains ? index - 1 : within.parent(index)],
-                   .depth = between.depth(node) + (chains ? index : within.depth(index)),
-                   .top = head(between.top())};
-    if (place.parent < 0) {
-      place.parent = head(between.parent(node));
-      place.children.add(head(between.left_child(node)));
-      place.children.add(head(between.right_child(node)));
+    Position me{.rank = rank,
+                .size = size(),
+                .ring_position = static_cast<int>(own.ranks - ring.data()) + offset,
+                .parent = own[chains ? index - 1 : within.parent(index)],
+                .depth = between.depth(node) + (chains ? index : within.depth(index)),
+                .top = head(between.top())};
+    if (me.parent < 0) {
+      me.parent = head(between.parent(node));
+      me.children.add(head(between.left_child(node)));
+      me.children.add(head(between.right_child(node)));
     }
-    place.children.add(chains ? -1 : own[within.left_child(index)]);
-    place.children.add(own[chains ? index + 1 : within.right_child(index)]);
-    return place;
+    me.children.add(chains ? -1 : own[within.left_child(index)]);
+    me.children.add(own[chains ? index + 1 : within.right_child(index)]);
+    return me;
   }
 };
 

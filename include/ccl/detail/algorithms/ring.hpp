@@ -12,7 +12,7 @@ namespace ccl::inline v1::detail {
 
 struct Ring : AlgorithmDefaults {
   static constexpr const char* name = "ring";
-  static constexpr KernelFamily kernel = KernelFamily::ring;
+  static constexpr KernelFamily kernel = KernelFamily::generic;
   static constexpr Links links = Links::rings;
   static constexpr bool neighbours_only = true;
   static constexpr bool overwrites_sent_input = false;

@@ -15,7 +15,7 @@ struct Schedule {
   }
 };
 
-constexpr bool has_sole_step(AlgorithmId id) { return info_of(id).zero_copy_step >= 0; }
+constexpr bool has_zero_copy_step(AlgorithmId id) { return info_of(id).zero_copy_step >= 0; }
 
 /// The small-message kernels give each word a thread. These are their limits: the most ranks, and
 /// the most bytes of a part in one channel.

@@ -45,7 +45,7 @@ constexpr bool has_part_per_rank(Collective collective) {
 }
 
 /// Returns whether only the two ranks of a pair know how much they send each other.
-CCL_HOST_DEVICE constexpr bool has_pairwise_counts(Collective collective) {
+CCL_HOST_DEVICE constexpr bool has_per_peer_counts(Collective collective) {
   return collective == Collective::all_to_all_v || collective == Collective::gather_v ||
          collective == Collective::scatter_v;
 }
@@ -176,11 +176,11 @@ inline const char* range_name_of(Collective collective) {
 
 inline const char* name_of(Collective collective) { return range_name_of(collective) + 4; }
 
-/// Compares all but the calls' numbers. Pairwise counts may differ between the ranks.
+/// Compares all but the calls' numbers. Per-peer counts may differ between the ranks.
 CCL_HOST_DEVICE constexpr bool is_same_call(const Signature& a, const Signature& b) {
   return a.collective == b.collective && a.root == b.root && a.digest == b.digest && a.op == b.op &&
          a.element == b.element && a.element_size == b.element_size && a.flags == b.flags &&
-         (a.count == b.count || has_pairwise_counts(a.collective));
+         (a.count == b.count || has_per_peer_counts(a.collective));
 }
 
 }  // namespace ccl::inline v1::detail

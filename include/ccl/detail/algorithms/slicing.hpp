@@ -33,7 +33,7 @@ struct Slicing {
   /// ranks of a pair then know its size, and it is sent for as many rounds as that size needs.
   int output_index = 0;
 
-  [[nodiscard]] CCL_HOST_DEVICE constexpr bool pairwise() const { return output_index != 0; }
+  [[nodiscard]] CCL_HOST_DEVICE constexpr bool per_peer_counts() const { return output_index != 0; }
 
   [[nodiscard]] CCL_HOST_DEVICE constexpr Extent part(int index) const {
     if (table != nullptr) return table[index];
@@ -64,7 +64,7 @@ struct Slicing {
 
   /// Returns whether a scatter or a gather has a message for this slice.
   [[nodiscard]] CCL_HOST_DEVICE constexpr bool has_message(Extent piece, std::int64_t round) const {
-    return !pairwise() || round == 0 || piece.bytes > 0;
+    return !per_peer_counts() || round == 0 || piece.bytes > 0;
   }
 };
 

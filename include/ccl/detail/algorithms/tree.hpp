@@ -14,7 +14,7 @@ namespace ccl::inline v1::detail {
 
 struct Tree : AlgorithmDefaults {
   static constexpr const char* name = "tree";
-  static constexpr KernelFamily kernel = KernelFamily::tree;
+  static constexpr KernelFamily kernel = KernelFamily::generic;
   static constexpr Links links = Links::trees;
   static constexpr bool overwrites_sent_input = false;
 

@@ -141,8 +141,8 @@ class Rendezvous {
     Result<Listener> listener = placement_->listen();
     if (!listener) {
       if (has_started_root_) return;
-      const Milliseconds patience = root_.shares_port ? warning_delay(timeout_) : probe_time;
-      if (!listen_error_) probe_timer_ = loop_.after(patience, [this] { fail(*listen_error_); });
+      const Milliseconds time_limit = root_.shares_port ? warning_delay(timeout_) : probe_time;
+      if (!listen_error_) probe_timer_ = loop_.after(time_limit, [this] { fail(*listen_error_); });
       listen_error_ = listener.error();
       return;
     }
@@ -225,10 +225,10 @@ class Rendezvous {
 
   /// Another job may hold the address only for the moment, and a name may be out of date.
   [[nodiscard, gnu::cold]] bool is_rejected_for_good(const Attempt& attempt) const {
-    Milliseconds patience = warning_delay(timeout_);
-    if (is_only_address() && !root_.shares_port) patience = RootPlacement::offer_time * 3 / 2;
-    if (root_.is_local()) patience = {};
-    return attempt.rejections > 1 && loop_.now() - attempt.first_rejection >= patience;
+    Milliseconds time_limit = warning_delay(timeout_);
+    if (is_only_address() && !root_.shares_port) time_limit = RootPlacement::offer_time * 3 / 2;
+    if (root_.is_local()) time_limit = {};
+    return attempt.rejections > 1 && loop_.now() - attempt.first_rejection >= time_limit;
   }
 
   /// A fixed root in a process with no rank of this session may exit. Rank 0 then starts another.

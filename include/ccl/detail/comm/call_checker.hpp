@@ -115,7 +115,7 @@ class CallChecker {
         output_offset_ = check_shared_counts(call, out_, "output", in_, "input");
         return;
       case Collective::all_to_all_v:
-        if (!call.signature.has(CallFlag::device_counts)) return check_pairwise_counts(call);
+        if (!call.signature.has(CallFlag::device_counts)) return check_per_peer_counts(call);
         call.signature.count = 0;
         return;
       case Collective::gather_v:
@@ -163,7 +163,7 @@ class CallChecker {
     return parts_[own_index()].offset;
   }
 
-  void check_pairwise_counts(Call& call) {
+  void check_per_peer_counts(Call& call) {
     parts_.clear();
     add_parts(given_.counts[0], in_, "input");
     add_parts(given_.counts[1], out_, "output");

@@ -6,8 +6,8 @@
 #include "call_checker.hpp"
 #include "call_guard.hpp"
 #include "overlap.hpp"
-#include "planner.hpp"
 #include "route_cache.hpp"
+#include "route_planner.hpp"
 
 namespace ccl::inline v1::detail {
 
@@ -17,7 +17,7 @@ struct DeviceBackend {
   MaybeError (*select)(int device);
   /// Runs `body` with `device` current.
   MaybeError (*on_device)(int device, const Function<MaybeError()>& body);
-  Planner::ReadGpus read_gpus;
+  RoutePlanner::ReadGpus read_gpus;
   Result<std::unique_ptr<DeviceExecutor>> (*start)(const DeviceStart& start);
 };
 

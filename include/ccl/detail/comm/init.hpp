@@ -409,7 +409,7 @@ class Init {
   std::optional<MailboxHandle> mailbox_handle_;
   Bytes offer_;
   bool has_whole_table_ = false;
-  Planner planner_;
+  RoutePlanner planner_;
 };
 
 /// Joins a communicator that is split or shrunk from `parent`. `members` are the parent's ranks in

@@ -46,10 +46,10 @@ class LocalConnections {
   }
 
   /// The message waits until a connection is open. A peer that is not in the communicator says so,
-  /// unless the message `is_news`, which needs no answer.
+  /// unless the message `is_notice`, which needs no answer.
   [[gnu::cold]] void send(int peer, std::uint64_t context, const Bytes& message,
-                          bool is_news) noexcept {
-    send_frame(get(peer), is_news ? Frame::news : Frame::message, context, message);
+                          bool is_notice) noexcept {
+    send_frame(get(peer), is_notice ? Frame::notice : Frame::message, context, message);
   }
 
   [[gnu::cold]] void add(int job_rank, std::uint64_t context, Descriptor& socket) noexcept {
@@ -79,7 +79,7 @@ class LocalConnections {
   void cancel_close() noexcept { on_closed_ = {}; }
 
  private:
-  enum class Frame : std::uint8_t { message, news, absent };
+  enum class Frame : std::uint8_t { message, notice, absent };
 
   static constexpr std::chrono::milliseconds liveness_interval{100};
 

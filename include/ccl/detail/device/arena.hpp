@@ -213,7 +213,7 @@ class ArenaLayout {
       for (int channel = 0; channel < all_channels(); ++channel) {
         // Transfers follow no ring or tree.
         inboxes_.push_back(
-            {channel < channels() ? plan.place(owner, channel) : Position{owner, plan.size()},
+            {channel < channels() ? plan.position(owner, channel) : Position{owner, plan.size()},
              end});
         // Graphs may keep the layout for longer than the plan lives.
         inboxes_.back().position.ring = nullptr;

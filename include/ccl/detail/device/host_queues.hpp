@@ -100,7 +100,7 @@ class HostQueues {
                        const std::vector<int>& peers) {
     for (const int peer : peers) pairs_.push_back({peer});
     for (int channel = 0; channel < sizes.channels + sizes.transfer_channels; ++channel) {
-      const Position own = plan.place(rank, channel);
+      const Position own = plan.position(rank, channel);
       for (Pair& pair : pairs_) {
         const SlotSizes slots = sizes.slots(sizes.kind_of(own, channel, pair.peer));
         if (slots.simple == 0) continue;

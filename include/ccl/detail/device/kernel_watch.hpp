@@ -189,26 +189,26 @@ class KernelWatch {
   }
 
   void track_stall(std::size_t kind) {
-    const auto line =
+    const auto wait_kind =
         static_cast<WaitKind>(static_cast<std::size_t>(WaitKind::device_collective) + kind);
     Stall& stall = stalls_[kind];
     if (stall.wait && Clock::now() - stall.wait->confirmed > report_lifetime) {
       stall.wait.reset();
-      diagnosis_.report(line, {});
+      diagnosis_.report(wait_kind, {});
     }
     std::optional<StallReport> report = read(status_block_.stall_reports[kind], stall.version);
     if (report) {
       stall.version = report->version;
-    } else if (process_barrier_ && line == WaitKind::device_collective) {
+    } else if (process_barrier_ && wait_kind == WaitKind::device_collective) {
       report = process_barrier_->stall_report([this](int peer) { return control_.is_gone(peer); });
       if (has_status && report) count_barrier_wait(*report);
     }
     if (!report) return;
-    check_peer(*report, line == WaitKind::device_collective);
+    check_peer(*report, wait_kind == WaitKind::device_collective);
     // The first block reports the same wait, and knows the call's number too.
-    if (line == WaitKind::device_channel && stalls_[0].wait) return;
-    if (update(stall, *report, line == WaitKind::device_collective))
-      diagnosis_.report(line, stall.wait);
+    if (wait_kind == WaitKind::device_channel && stalls_[0].wait) return;
+    if (update(stall, *report, wait_kind == WaitKind::device_collective))
+      diagnosis_.report(wait_kind, stall.wait);
   }
 
   /// Suspects an awaited peer that has left. By the third report, the waiting thread has surely

@@ -159,7 +159,7 @@ class KernelLauncher {
     if (work.protocol == Protocol::zero_copy) expose_buffers(work);
     prepare(job, work);
     if (MaybeError error = install_queues(stream)) return error;
-    if (!job.call.parts.empty() || work.slicing.pairwise()) {
+    if (!job.call.parts.empty() || work.slicing.per_peer_counts()) {
       std::byte* const table = resources_.own(resources_.layout.parts);
       work.slicing.table = reinterpret_cast<const Extent*>(table);
       if (MaybeError error = upload_parts(table, job.call.parts, stream)) return error;
@@ -169,7 +169,7 @@ class KernelLauncher {
                          reduction_of(job));
     };
     // With counts for each pair, the ranks do not agree on the number of passes.
-    if (!resources_.process_barrier || work.slicing.pairwise() ||
+    if (!resources_.process_barrier || work.slicing.per_peer_counts() ||
         info_of(work.schedule.algorithm).kernel != KernelFamily::direct)
       return launch_work();
     // Processes that take turns launch each pass after a barrier, so that no kernel has to wait.

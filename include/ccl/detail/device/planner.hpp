@@ -65,7 +65,7 @@ class LaunchPlanner {
 
  private:
   static bool is_ring(const Work& work) {
-    return info_of(work.schedule.algorithm).kernel == KernelFamily::ring;
+    return info_of(work.schedule.algorithm).links == Links::rings;
   }
 
   /// A small ring has one header for a whole lap, so only its data shows that all ranks have come.

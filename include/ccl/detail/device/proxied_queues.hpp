@@ -32,7 +32,7 @@ class ProxiedQueues {
       return *error;
     for (int channel = 0; channel < layout_.sizes().channels; ++channel) {
       for (int slot = 0; slot < max_neighbours; ++slot)
-        find_or_add(channel, neighbour_in(layout_.place(channel), slot));
+        find_or_add(channel, neighbour_in(layout_.position(channel), slot));
     }
     return make_groups(true);
   }
@@ -102,7 +102,7 @@ class ProxiedQueues {
   }
 
   [[gnu::cold]] void request_links(Schedule schedule, int channel) {
-    for (Cursor cursor{schedule, layout_.place(channel), 1}; cursor.advance();) {
+    for (Cursor cursor{schedule, layout_.position(channel), 1}; cursor.advance();) {
       for (const Peers& peers : {cursor.step().from, cursor.step().to}) {
         for (int index = 0; index < peers.count(); ++index) {
           Group* const group = find_or_add(channel, peers[index]);

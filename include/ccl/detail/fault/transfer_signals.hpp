@@ -30,10 +30,10 @@ class TransferSignals {
 
   /// Returns whether the peer knows all signals, or will send no more anyway.
   [[nodiscard]] bool is_confirmed_by(int peer) const {
-    return item(peers_, peer).confirmed == item(peers_, peer).told;
+    return item(peers_, peer).confirmed == item(peers_, peer).sent;
   }
   [[nodiscard]] bool is_held_by(int peer) const {
-    return (item(peers_, peer).heard & hold_bit) != 0;
+    return (item(peers_, peer).received & hold_bit) != 0;
   }
   [[nodiscard]] bool is_sender(int peer) const { return item(peers_, peer).is_sender; }
   [[nodiscard]] int senders() const { return senders_; }
@@ -54,7 +54,7 @@ class TransferSignals {
 
   [[gnu::cold]] void receive(int from, unsigned flag, std::uint32_t word) noexcept {
     Peer& peer = item(peers_, from);
-    std::atomic<std::uint32_t>& known = flag == signal_flag ? peer.heard : peer.confirmed;
+    std::atomic<std::uint32_t>& known = flag == signal_flag ? peer.received : peer.confirmed;
     if (comes_before(known, word)) known = word;
     if (flag == confirmation_flag) return control_.doorbell().ring();
     if ((word & sends_bit) != 0) add_sender(peer);
@@ -77,9 +77,9 @@ class TransferSignals {
 
  private:
   struct Peer {
-    std::atomic<std::uint32_t> told{0};
+    std::atomic<std::uint32_t> sent{0};
     std::atomic<std::uint32_t> confirmed{0};
-    std::atomic<std::uint32_t> heard{0};
+    std::atomic<std::uint32_t> received{0};
     std::atomic<std::uint32_t> sent_in_all{0};
     std::atomic<bool> is_sender{false};
     std::atomic<bool> is_leaving{false};
@@ -92,7 +92,7 @@ class TransferSignals {
   static constexpr std::chrono::milliseconds max_retry_interval{5000};
 
   [[gnu::cold]] void add(int peer, std::uint32_t amount) {
-    item(peers_, peer).told += amount;
+    item(peers_, peer).sent += amount;
     control_.loop().post([this, peer]() noexcept {
       if (!send(peer)) return;
       if (index_of(unconfirmed_, peer) < 0) unconfirmed_.push_back(peer);
@@ -109,7 +109,7 @@ class TransferSignals {
   /// Returns false if there is nothing left to send.
   [[gnu::cold]] bool send(int rank) noexcept {
     if (is_confirmed_by(rank) || control_.health().failed()) return false;
-    const std::uint32_t word = item(peers_, rank).told;
+    const std::uint32_t word = item(peers_, rank).sent;
     if (control_.is_gone_or_refused(rank)) {
       receive(rank, confirmation_flag, word);
       return false;

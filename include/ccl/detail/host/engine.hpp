@@ -57,7 +57,7 @@ class HostEngine {
                network},
         completed_{routing.plan.first_count} {
     for (int channel = 0; channel < routing.plan.trees(); ++channel) {
-      positions_.push_back(routing.plan.place(control_.rank(), channel));
+      positions_.push_back(routing.plan.position(control_.rank(), channel));
     }
     armed_.reserve(max_waits());
     blockers_.reserve(max_waits());

@@ -99,7 +99,7 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
         engine_->advance();
       }
       tracker_.changed = true;
-      assign(Duty::stopping);
+      set_state(ProgressState::stopping);
     }
     thread_ = {};
   }
@@ -147,49 +147,51 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
 
   void progress_loop() {
     int quiet_ticks = 0;
-    for (Duty duty = Duty::parked; duty != Duty::stopping;) {
-      const bool has_rung = duty == Duty::driving || await_alarm(duty == Duty::watching);
+    for (ProgressState state = ProgressState::parked; state != ProgressState::stopping;) {
+      const bool is_woken =
+          state == ProgressState::driving || await_wakeup(state == ProgressState::watching);
       // The lock is held by a caller that this thread may just have interrupted.
-      if (!has_rung && lock_.is_locked()) continue;
+      if (!is_woken && lock_.is_locked()) continue;
       {
         const Turn turn{*this};
         const bool has_had_waiter = std::exchange(has_had_waiter_, false);
         quiet_ticks = std::exchange(has_new_calls_, false) ? 0 : min(quiet_ticks + 1, INT16_MAX);
-        if (duty_ == Duty::watching && !has_rung) {
+        if (state_ == ProgressState::watching && !is_woken) {
           if (tracker_.background_calls == 0 || sleepers_ != 0) {
-            if (quiet_ticks >= max_quiet_ticks) duty_ = Duty::parked;
+            if (quiet_ticks >= max_quiet_ticks) state_ = ProgressState::parked;
           } else if (!has_had_waiter) {
-            duty_ = Duty::driving;
+            state_ = ProgressState::driving;
           }
         }
-        duty = duty_;
+        state = state_;
       }
-      if (duty == Duty::driving) duty = drive_in_background();
+      if (state == ProgressState::driving) state = drive_in_background();
       run_callbacks();
     }
   }
 
-  /// Returns whether the alarm has rung, as against a tick having passed.
-  bool await_alarm(bool ticks) {
-    std::unique_lock lock{alarm_mutex_};
-    const auto has_rung = [this] { return alarm_has_rung_; };
-    ticks ? void(alarm_.wait_for(lock, tick, has_rung)) : alarm_.wait(lock, has_rung);
-    return std::exchange(alarm_has_rung_, false);
+  /// Returns true if the thread was woken, and false if a tick has passed.
+  bool await_wakeup(bool ticks) {
+    std::unique_lock lock{wakeup_mutex_};
+    const auto is_woken = [this] { return is_woken_; };
+    ticks ? void(wakeup_.wait_for(lock, tick, is_woken)) : wakeup_.wait(lock, is_woken);
+    return std::exchange(is_woken_, false);
   }
 
-  /// Returns the thread's next duty, which is to go on driving if it only has callbacks to run.
-  Duty drive_in_background() {
-    Duty duty{};
+  /// Returns the thread's next state, which is to go on driving if it only has callbacks to run.
+  ProgressState drive_in_background() {
+    ProgressState state{};
     const auto should_pause = [&] {
       const Turn turn{*this};
-      if (duty_ == Duty::driving && tracker_.background_calls == 0) duty_ = Duty::watching;
-      duty = duty_;
-      return duty != Duty::driving || tracker_.due_callbacks != 0;
+      if (state_ == ProgressState::driving && tracker_.background_calls == 0)
+        state_ = ProgressState::watching;
+      state = state_;
+      return state != ProgressState::driving || tracker_.due_callbacks != 0;
     };
     SharedEngine* const self = this;
     // This thread never spins, since the caller may be computing on this core.
     Driver{{&self, 1}, true, false}.drive(should_pause);
-    return duty;
+    return state;
   }
 
   void run_callbacks() {

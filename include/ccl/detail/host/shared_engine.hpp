@@ -8,7 +8,7 @@
 namespace ccl::inline v1::detail {
 
 /// What the progress thread is asked to do.
-enum class Duty : std::uint8_t {
+enum class ProgressState : std::uint8_t {
   /// It sleeps until it is woken.
   parked,
   /// It looks now and then whether the callers have left calls behind.
@@ -54,7 +54,7 @@ class SharedEngine {
   [[nodiscard]] HostEngine& engine() { return *engine_; }
 
   /// Call this during a turn. Once it is true all calls are done, and the engine may be gone.
-  [[nodiscard]] bool has_stopped() const { return duty_ == Duty::stopping; }
+  [[nodiscard]] bool has_stopped() const { return state_ == ProgressState::stopping; }
 
   /// Takes a turn to advance the engine, and returns whether anything moved. `is_waiter` is false
   /// for a thread that may not come back, such as one that tests a request.
@@ -85,9 +85,9 @@ class SharedEngine {
 
   /// Makes sure that the calls in the background go on without this thread.
   void leave_in_turn() {
-    if (tracker_.background_calls == 0 || duty_ >= Duty::driving) return;
-    if (duty_ == Duty::parked || tracker_.urgent_calls != 0)
-      assign(tracker_.urgent_calls != 0 ? Duty::driving : Duty::watching);
+    if (tracker_.background_calls == 0 || state_ >= ProgressState::driving) return;
+    if (state_ == ProgressState::parked || tracker_.urgent_calls != 0)
+      set_state(tracker_.urgent_calls != 0 ? ProgressState::driving : ProgressState::watching);
   }
 
   /// Wakes the progress thread, if the latest call in the background is this thread's.
@@ -95,7 +95,8 @@ class SharedEngine {
     if (starter_.load(std::memory_order_relaxed) != ::pthread_self()) return;
     const Turn turn{*this};
     starter_.store({}, std::memory_order_relaxed);
-    if (tracker_.background_calls != 0 && duty_ < Duty::driving) assign(Duty::driving);
+    if (tracker_.background_calls != 0 && state_ < ProgressState::driving)
+      set_state(ProgressState::driving);
   }
 
   /// Lends out a list for the descriptors of a sleep, so that a sleep does not allocate.
@@ -143,27 +144,27 @@ class SharedEngine {
 
   /// Has the progress thread stop driving until its next tick.
   void pause_thread() {
-    if (duty_ != Duty::driving) return;
-    duty_ = Duty::watching;
+    if (state_ != ProgressState::driving) return;
+    state_ = ProgressState::watching;
     tracker_.changed = true;
   }
 
-  [[gnu::noinline]] void assign(Duty duty) {
-    duty_ = duty;
-    ring_alarm();
+  [[gnu::noinline]] void set_state(ProgressState state) {
+    state_ = state;
+    wake_thread();
   }
 
-  void ring_alarm() {
+  void wake_thread() {
     {
-      const std::lock_guard lock{alarm_mutex_};
-      alarm_has_rung_ = true;
+      const std::lock_guard lock{wakeup_mutex_};
+      is_woken_ = true;
     }
-    alarm_.notify_one();
+    wakeup_.notify_one();
   }
 
   [[gnu::noinline]] void wake_others() {
     if (std::exchange(has_sleeper_to_wake_, false) && engine_) engine_->doorbell().ring();
-    if (tracker_.due_callbacks != 0) ring_alarm();
+    if (tracker_.due_callbacks != 0) wake_thread();
   }
 
   /// The caller sets this before any other thread knows of the engine.
@@ -174,7 +175,7 @@ class SharedEngine {
   std::atomic<pthread_t> starter_{};
 
   // These need a turn.
-  Duty duty_ = Duty::parked;
+  ProgressState state_ = ProgressState::parked;
   /// Whether a waiter has taken a turn since the progress thread last looked.
   bool has_had_waiter_ = false;
   bool has_sleeper_to_wake_ = false;
@@ -186,9 +187,9 @@ class SharedEngine {
   std::vector<pollfd> wakeups_;
 
   /// The progress thread sleeps on this while it does not drive.
-  std::mutex alarm_mutex_;
-  std::condition_variable alarm_;
-  bool alarm_has_rung_ = false;
+  std::mutex wakeup_mutex_;
+  std::condition_variable wakeup_;
+  bool is_woken_ = false;
 };
 
 }  // namespace ccl::inline v1::detail

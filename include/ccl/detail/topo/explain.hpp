@@ -63,7 +63,7 @@ namespace ccl::inline v1::detail {
     item(rings, index_of(links, link)) += text(" {}", ring);
   };
   for (int ring = 0; ring < routing.plan.rings() && routing.topology.size > 1; ++ring) {
-    const Position position = routing.plan.place(rank, ring);
+    const Position position = routing.plan.position(rank, ring);
     if (index_of(routing.local_ranks, position.previous) < 0) {
       add(text("{} <- {}: {}", rank, position.previous,
                explain_port(routing, rank, position.previous, ring)),
@@ -88,7 +88,7 @@ namespace ccl::inline v1::detail {
   for (int ring = 0; ring < plan.rings(); ++ring)
     out += text("ring {}:{}\n", ring, rank_list_text(item(plan.orders, ring)));
   for (int tree = 0; tree < plan.trees(); ++tree) {
-    const Position position = plan.place(rank, tree);
+    const Position position = plan.position(rank, tree);
     out += text("tree {}: parent {}, children", tree,
                 position.parent < 0 ? "none" : text("{}", position.parent));
     for (int index = 0; index < position.children.count(); ++index)

@@ -13,14 +13,14 @@ class Chooser {
 
   [[nodiscard]] Choice choose(const Call& call) {
     const Collective collective = call.signature.collective;
-    const Folding folding = model_.folding_of(call);
+    const RequiredOrder order = model_.required_order(call);
     const unsigned size_class = class_of(bytes_of(call));
     const auto granule_bits = static_cast<unsigned>(std::bit_width(min_slice(call.signature) - 1));
     const unsigned key = size_class << 13 | granule_bits << 7 |
-                         static_cast<unsigned>(collective) << 2 | static_cast<unsigned>(folding);
+                         static_cast<unsigned>(collective) << 2 | static_cast<unsigned>(order);
     Entry& entry = cache_[key * 0x9e3779b1U >> 24];
     if (entry.key != key) {
-      entry = {key, model_.choose(collective, largest_in(size_class), folding,
+      entry = {key, model_.choose(collective, largest_in(size_class), order,
                                   std::uint64_t{1} << granule_bits)};
     }
     Choice choice = entry.choice;
@@ -40,8 +40,8 @@ class Chooser {
   [[nodiscard]] std::uint64_t bytes_of(const Call& call) const {
     const Collective collective = call.signature.collective;
     const int size = model_.topology().size;
-    // With pairwise counts the ranks know different sizes, but must all make the same choice.
-    if (has_pairwise_counts(collective)) return largest;
+    // With per-peer counts the ranks know different sizes, but must all make the same choice.
+    if (has_per_peer_counts(collective)) return largest;
     if (call.parts.empty() && !has_part_per_rank(collective)) return call.signature.bytes();
     return largest_part(call) * static_cast<std::uint64_t>(size);
   }

@@ -70,12 +70,12 @@ struct ExecutorCosts {
 };
 
 /// Which algorithms give a call the result that it needs.
-enum class Folding : std::uint8_t {
+enum class RequiredOrder : std::uint8_t {
   any,
   /// Those with a `single_reduction`.
-  one_step,
+  single_reduction,
   /// Those that are pairwise.
-  in_pairs,
+  pairwise_tree,
   /// Both of these, since the executor folds the operands of one step pairwise too.
   pairwise,
 };
@@ -109,36 +109,36 @@ class CostModel {
     return small_slice_limit(id, topology_.size, chunk_of(id, costs_.ll));
   }
 
-  [[nodiscard]] Folding folding_of(const Call& call) const {
+  [[nodiscard]] RequiredOrder required_order(const Call& call) const {
     const Signature& what = call.signature;
-    if (call.single_reduction || what.has(CallFlag::widens)) return Folding::one_step;
-    if (what.op == OpCode::none) return Folding::any;
+    if (call.single_reduction || what.has(CallFlag::widens)) return RequiredOrder::single_reduction;
+    if (what.op == OpCode::none) return RequiredOrder::any;
     if (!reproducible_ && !what.has(CallFlag::reproducible)) {
       // The little time that recursive doubling saves in memory is not worth rounding at each hop.
       const bool rounds = costs_.doubling_hop != 0 && what.collective == Collective::all_reduce &&
                           is_short_float(what) && !rules_.of(Collective::all_reduce).restricts();
-      return rounds ? Folding::one_step : Folding::any;
+      return rounds ? RequiredOrder::single_reduction : RequiredOrder::any;
     }
     // The built-in ops on integers commute too. Among floats, `min` picks the first of two zeros.
     const bool associates = is_associative(what.element, what.op);
-    if (associates && is_integer(what.element)) return Folding::any;
-    if (associates && !is_scan(what.collective)) return Folding::pairwise;
-    if (!what.has(CallFlag::pairwise)) return Folding::one_step;
-    return pairwise_folding(what.has(CallFlag::reproducible) &&
-                            has_pairwise_kernels(what.element, what.op, what.element_size));
+    if (associates && is_integer(what.element)) return RequiredOrder::any;
+    if (associates && !is_scan(what.collective)) return RequiredOrder::pairwise;
+    if (!what.has(CallFlag::pairwise)) return RequiredOrder::single_reduction;
+    return pairwise_order(what.has(CallFlag::reproducible) &&
+                          has_pairwise_kernels(what.element, what.op, what.element_size));
   }
 
-  /// Returns the folding of a plain sum of floats.
-  [[nodiscard]] Folding default_folding() const {
-    if (!reproducible_) return Folding::any;
-    return pairwise_ ? pairwise_folding(false) : Folding::one_step;
+  /// Returns the order that a plain sum of floats requires.
+  [[nodiscard]] RequiredOrder default_order() const {
+    if (!reproducible_) return RequiredOrder::any;
+    return pairwise_ ? pairwise_order(false) : RequiredOrder::single_reduction;
   }
 
   /// `bytes` is the size of the larger buffer. `granule` is the call's `min_slice`. CCL_ALGO is
   /// ignored if none of the rows that it allows can run the call.
   [[nodiscard, gnu::cold]] Choice choose(Collective collective, std::uint64_t bytes,
-                                         Folding folding, std::uint64_t granule = 1) const {
-    const Query query{collective, bytes, folding, granule};
+                                         RequiredOrder order, std::uint64_t granule = 1) const {
+    const Query query{collective, bytes, order, granule};
     const AlgorithmRule direct{1U << static_cast<unsigned>(Algorithm::direct), true};
     AlgorithmRule rule = topology_.size == 1 ? direct : rules_.of(collective);
     if (costs_.prefers_direct && rule.allows(Direct::name)) rule = direct;
@@ -156,7 +156,7 @@ class CostModel {
     const AlgorithmRule& rule = rules_.of(Collective::all_reduce);
     bool follows_rule = true;
     for (std::uint64_t bytes = 64; bytes <= std::uint64_t{1} << 36; bytes *= 2) {
-      const AlgorithmId id = choose(Collective::all_reduce, bytes, default_folding()).algorithm;
+      const AlgorithmId id = choose(Collective::all_reduce, bytes, default_order()).algorithm;
       const std::string name = algorithm_name(id);
       follows_rule = follows_rule && rule.allows(info_of(id).name);
       if (name != previous) out += out.empty() ? name : text(", from {} B {}", bytes, name);
@@ -182,7 +182,7 @@ class CostModel {
   struct Query {
     Collective collective;
     std::uint64_t bytes;
-    Folding folding;
+    RequiredOrder order;
     std::uint64_t granule;
   };
 
@@ -212,15 +212,15 @@ class CostModel {
     if (costs_.on_device && row.kernel == KernelFamily::none) return false;
     const auto slots = static_cast<std::uint64_t>(part_count(id, topology_.size));
     if (row.uses_scratch && slots * query.granule > largest_chunk()) return false;
-    if (row.is_pairwise) return query.folding >= Folding::in_pairs;
-    return query.folding == Folding::any ||
-           (row.single_reduction && query.folding != Folding::in_pairs);
+    if (row.is_pairwise) return query.order >= RequiredOrder::pairwise_tree;
+    return query.order == RequiredOrder::any ||
+           (row.single_reduction && query.order != RequiredOrder::pairwise_tree);
   }
 
   /// The usual kernels fold from the left, which is pairwise only for two operands.
-  [[nodiscard]] Folding pairwise_folding(bool has_kernels) const {
-    return has_kernels || !costs_.on_device || topology_.size <= 2 ? Folding::pairwise
-                                                                   : Folding::in_pairs;
+  [[nodiscard]] RequiredOrder pairwise_order(bool has_kernels) const {
+    return has_kernels || !costs_.on_device || topology_.size <= 2 ? RequiredOrder::pairwise
+                                                                   : RequiredOrder::pairwise_tree;
   }
 
   static bool is_short_float(const Signature& call) {
@@ -329,7 +329,7 @@ class CostModel {
     const ProtocolCosts& protocol = choice.ll ? costs_.ll : costs_.simple;
     const auto channels = static_cast<std::uint64_t>(choice.channels);
     const std::uint64_t share = divide_up(cost.part, channels);
-    const bool zero_copy = costs_.zero_copy && !choice.ll && has_sole_step(choice.algorithm);
+    const bool zero_copy = costs_.zero_copy && !choice.ll && has_zero_copy_step(choice.algorithm);
     const std::uint64_t rounds =
         zero_copy ? 1 : max<std::uint64_t>(divide_up(share, choice.chunk), 1);
 

@@ -17,7 +17,7 @@ class ProxyConnection {
   [[gnu::cold]] ProxyConnection(TransportContext& context, const ProxyGroup& group,
                                 std::vector<std::string> nics)
       : bind_thread_{context.membership().bind_thread},
-        alarm_{context, group.peer},
+        errors_{context, group.peer},
         spec_{group.peer, first_link_id + static_cast<std::uint32_t>(group.link_id),
               group.slots.simple, std::move(nics), group.simple_inboxes()},
         ll_slot_{group.slots.ll_slot()} {
@@ -67,9 +67,9 @@ class ProxyConnection {
   /// A link that closes with messages unread may lose those it has sent, so both ends agree on the
   /// end. Returns true once they have.
   bool close() {
-    if (!connected_) return alarm_.has_failed();
+    if (!connected_) return errors_.has_failed();
     send_close();
-    return (close_received_ && in_flight_.empty()) || alarm_.has_failed();
+    return (close_received_ && in_flight_.empty()) || errors_.has_failed();
   }
 
  private:
@@ -100,13 +100,13 @@ class ProxyConnection {
     // An LL message is an acknowledgement and the words without their flags.
     spec_.largest_posted = min(8 + (ll_slot_ - header_bytes) / 2, spec_.largest_payload);
     Result<std::unique_ptr<Link>> link = network.connect(spec_);
-    if (!link) return alarm_.failed(link.error()), false;
+    if (!link) return errors_.failed(link.error()), false;
     link_ = std::move(*link);
     return true;
   }
 
   bool connect(Network& network) {
-    if (alarm_.has_failed()) return false;
+    if (errors_.has_failed()) return false;
     if (!link_) return open(network);
     return connected_ = link_->flush();
   }
@@ -234,7 +234,8 @@ class ProxyConnection {
     if (code == close_code) {
       close_received_ = true;
     } else if (index >= channels_.size()) {
-      return alarm_.failed({Errc::mismatch, "a proxy's message names a channel that is not there"}),
+      return errors_.failed(
+                 {Errc::mismatch, "a proxy's message names a channel that is not there"}),
              false;
     } else if (code == ack_code) {
       channels_[index].queue.acknowledged = static_cast<std::uint32_t>(envelope.tag[1]);
@@ -276,7 +277,7 @@ class ProxyConnection {
   }
 
   Function<void()> bind_thread_;
-  LinkErrorReporter alarm_;
+  LinkErrorReporter errors_;
   LinkSpec spec_;
   std::size_t ll_slot_;
   std::vector<Channel> channels_;

@@ -76,19 +76,19 @@ class ProxyLayout {
         other_links_{offloaded ? max(ring_links_ / routing.topology.max_local_ranks, 1) : 2},
         first_count_{routing.plan.first_count + queue_slots} {
     for (int channel = 0; channel < sizes.channels + sizes.transfer_channels; ++channel)
-      positions_.push_back(routing.plan.place(rank, channel));
+      positions_.push_back(routing.plan.position(rank, channel));
   }
 
   [[nodiscard]] const QueueSizes& sizes() const { return sizes_; }
-  [[nodiscard]] const Position& place(int channel) const { return item(positions_, channel); }
+  [[nodiscard]] const Position& position(int channel) const { return item(positions_, channel); }
 
   [[nodiscard]] TransferQueues transfers_to(int peer) const {
-    return sizes_.proxied_transfers(place(0).rank, peer, place(0).size);
+    return sizes_.proxied_transfers(position(0).rank, peer, position(0).size);
   }
 
   /// Returns the `link_id` of the group that has a queue, or -1 if there is no such queue.
   [[nodiscard]] int link_of(int channel, int peer) const {
-    const QueueKind kind = sizes_.kind_of(place(channel), channel, peer);
+    const QueueKind kind = sizes_.kind_of(position(channel), channel, peer);
     const int first = kind == QueueKind::transfer ? sizes_.channels : 0;
     if (kind == QueueKind::none || (first != 0 && channel - first >= transfers_to(peer).channels))
       return -1;

@@ -115,8 +115,9 @@ class ProxyThread {
       for (std::size_t index = 0; sleeps < 2 && index < connections_.size(); ++index)
         has_work = has_work || connections_[index]->missed_message();
       if (has_work) break;
-      const auto nap = std::clamp<Clock::duration>((Clock::now() - idle_since) / 1024, 30us, 1ms);
-      sleep_on(wakeups_, connections_.empty() ? 1s : nap);
+      const auto interval =
+          std::clamp<Clock::duration>((Clock::now() - idle_since) / 1024, 30us, 1ms);
+      sleep_on(wakeups_, connections_.empty() ? 1s : interval);
       for (const pollfd& wakeup : wakeups_) has_work = has_work || wakeup.revents != 0;
       has_work = has_work || advance(true);
       if (stopping_.load(std::memory_order_relaxed)) break;

@@ -26,56 +26,57 @@ class PeerExchange {
                                                  const std::vector<int>& peers) {
     PeerExchange exchange{context};
     for (const int peer : peers) {
-      Line& line = exchange.lines_.emplace_back(Line{peer});
+      Connection& connection = exchange.connections_.emplace_back(Connection{peer});
       if (context.peer(peer).process != context.self().process) {
         context.request_socket(peer, SocketKind::local, topic);
         continue;
       }
-      auto boxes = context.share<Boxes>(peer, topic, [] { return std::make_shared<Boxes>(); });
-      if (!boxes) return boxes.error();
-      line.boxes = std::move(*boxes);
+      auto queues =
+          context.share<ThreadQueues>(peer, topic, [] { return std::make_shared<ThreadQueues>(); });
+      if (!queues) return queues.error();
+      connection.queues = std::move(*queues);
     }
-    for (Line& line : exchange.lines_) {
-      if (line.boxes) continue;
-      Result<Socket> socket = await_socket(context, line.peer, topic);
+    for (Connection& connection : exchange.connections_) {
+      if (connection.queues) continue;
+      Result<Socket> socket = await_socket(context, connection.peer, topic);
       if (!socket) return socket.error();
-      line.socket = std::move(*socket);
+      connection.socket = std::move(*socket);
     }
     return exchange;
   }
 
-  [[nodiscard]] bool is_thread(int peer) const { return line_to(peer).boxes != nullptr; }
+  [[nodiscard]] bool is_thread(int peer) const { return connection_to(peer).queues != nullptr; }
 
   [[gnu::cold]] MaybeError send(int peer, PeerMessage message) const {
-    const Line& line = line_to(peer);
-    if (line.boxes) {
-      const std::lock_guard lock{line.boxes->mutex};
-      line.boxes->messages[context_->rank() < peer ? 0 : 1].push_back(std::move(message));
+    const Connection& connection = connection_to(peer);
+    if (connection.queues) {
+      const std::lock_guard lock{connection.queues->mutex};
+      connection.queues->messages[context_->rank() < peer ? 0 : 1].push_back(std::move(message));
       context_->wake(peer);
       return {};
     }
     const Header header{message.code, message.file ? 1U : 0U, message.handle};
     ByteView rest = std::as_bytes(std::span{&header, 1});
     MaybeError error = context_->await(peer, [&] {
-      rest = rest.subspan(errors(peer).check(send_some(line.socket.get(), rest)));
+      rest = rest.subspan(errors(peer).check(send_some(connection.socket.get(), rest)));
       return rest.empty();
     });
     if (error || !message.file) return error;
-    return pass_descriptor(*context_, peer, line.socket, message.file);
+    return pass_descriptor(*context_, peer, connection.socket, message.file);
   }
 
   [[gnu::cold]] Result<PeerMessage> receive(int peer) const {
-    const Line& line = line_to(peer);
-    if (line.boxes) return receive_from_thread(line);
+    const Connection& connection = connection_to(peer);
+    if (connection.queues) return receive_from_thread(connection);
     Header header{};
     std::span<std::byte> rest = std::as_writable_bytes(std::span{&header, 1});
     MaybeError error = context_->await(peer, [&] {
-      rest = rest.subspan(errors(peer).check(receive_some(line.socket.get(), rest)));
+      rest = rest.subspan(errors(peer).check(receive_some(connection.socket.get(), rest)));
       return rest.empty();
     });
     if (error) return *error;
     if (header.has_file == 0) return PeerMessage{header.code, header.handle};
-    Result<Descriptor> file = await_descriptor(*context_, peer, line.socket);
+    Result<Descriptor> file = await_descriptor(*context_, peer, connection.socket);
     if (!file) return file.error();
     return PeerMessage{header.code, header.handle, std::move(*file)};
   }
@@ -106,42 +107,43 @@ class PeerExchange {
   };
 
   /// Where two threads leave their messages for each other. The lower rank's come first.
-  struct Boxes {
+  struct ThreadQueues {
     std::mutex mutex;
     std::array<std::list<PeerMessage>, 2> messages;
   };
 
-  struct Line {
+  struct Connection {
     int peer;
-    std::shared_ptr<Boxes> boxes{};
+    std::shared_ptr<ThreadQueues> queues{};
     Socket socket{};
   };
 
   explicit PeerExchange(TransportContext& context) : context_{&context} {}
 
-  [[nodiscard]] const Line& line_to(int peer) const {
-    return *std::ranges::lower_bound(lines_, peer, {}, &Line::peer);
+  [[nodiscard]] const Connection& connection_to(int peer) const {
+    return *std::ranges::lower_bound(connections_, peer, {}, &Connection::peer);
   }
 
   [[nodiscard]] LinkErrorReporter errors(int peer) const { return {*context_, peer}; }
 
-  [[nodiscard]] Result<PeerMessage> receive_from_thread(const Line& line) const {
-    std::list<PeerMessage>& waiting = line.boxes->messages[context_->rank() < line.peer ? 1 : 0];
+  [[nodiscard]] Result<PeerMessage> receive_from_thread(const Connection& connection) const {
+    std::list<PeerMessage>& waiting =
+        connection.queues->messages[context_->rank() < connection.peer ? 1 : 0];
     std::list<PeerMessage> taken;
     const auto has_arrived = [&] {
-      const std::lock_guard lock{line.boxes->mutex};
+      const std::lock_guard lock{connection.queues->mutex};
       if (!waiting.empty()) taken.splice(taken.end(), waiting, waiting.begin());
       return !taken.empty();
     };
     // The sender wakes this rank, and many threads that polled would starve each other.
-    if (MaybeError error = context_->membership().agreement.await(line.peer, has_arrived,
+    if (MaybeError error = context_->membership().agreement.await(connection.peer, has_arrived,
                                                                   Diagnosis::stall_threshold))
       return *error;
     return std::move(taken.front());
   }
 
   TransportContext* context_;
-  std::vector<Line> lines_;
+  std::vector<Connection> connections_;
 };
 
 }  // namespace ccl::inline v1::detail

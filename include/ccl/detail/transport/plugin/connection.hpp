@@ -142,13 +142,13 @@ class PluginConnection {
   void warn_if_slow() {
     constexpr std::chrono::milliseconds longest{10'000};
     const std::chrono::milliseconds half = timeout_of(context_.config()) / 2;
-    const auto patience = half.count() == 0 ? longest : std::min(half, longest);
-    if (Clock::now() - started_ < patience || std::exchange(has_warned_, true)) return;
+    const auto time_limit = half.count() == 0 ? longest : std::min(half, longest);
+    if (Clock::now() - started_ < time_limit || std::exchange(has_warned_, true)) return;
     context_.membership().log.warn(
         "the plugin {} has not connected {} of rank {} and {} of rank {} after {}; its {} is "
         "pending",
         plugin_.name(), own_offer_.device.data(), context_.rank(), peer_offer_.device.data(), peer_,
-        duration_text(patience), send_.handle ? "accept" : "connect");
+        duration_text(time_limit), send_.handle ? "accept" : "connect");
   }
 
   TransportContext& context_;

@@ -125,7 +125,7 @@ class StreamWriter {
       connector().dial(spec_.peer, SocketKind::network, topic(number));
   }
 
-  /// Takes in new subflows, and has the scheduler judge the old ones now and then.
+  /// Takes in new subflows, and has the scheduler evaluate the old ones now and then.
   void review() {
     const Clock::time_point now = Clock::now();
     if (now < next_review_ && scheduler_->has_share(flow_->number)) return;
@@ -151,7 +151,7 @@ class StreamWriter {
     const bool is_main_busy =
         send_counters(main_.socket.get()).value_or(SendCounters{}).unsent_bytes != 0;
     if (std::exchange(small_segments_, 0) > 0 || is_main_busy) scheduler_->discard();
-    if (scheduler_->judge(now) || has_changed) follow_scheduler();
+    if (scheduler_->evaluate(now) || has_changed) follow_scheduler();
   }
 
   [[gnu::cold]] void open_subflow(Socket& socket, int number) {

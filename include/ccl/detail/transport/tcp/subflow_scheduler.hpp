@@ -30,14 +30,14 @@ struct SendCounters {
 /// apart from a trial at growing intervals.
 class SubflowScheduler {
  public:
-  /// Rates are judged after this much busy time, which the kernel counts in ticks of 1 to 10 ms.
+  /// Rates are evaluated after this much busy time, which the kernel counts in ticks of 1 to 10 ms.
   static constexpr std::chrono::milliseconds period{20};
 
   /// `reported_speed` is that of the local interface, or 0.
   [[gnu::cold]] void add(int number, int reported_speed, const SendCounters& counters) {
     Flow& flow = flows_[static_cast<std::size_t>(number)];
     flow.is_open = true;
-    flow.judged = flow.latest = counters;
+    flow.evaluated = flow.latest = counters;
     if (number < max_paths) paths_[path_of(number)].reported_speed = reported_speed;
     end_ = std::max(end_, number + 1);
     settled_periods_ = 0;
@@ -48,7 +48,7 @@ class SubflowScheduler {
     if (std::exchange(flows_[static_cast<std::size_t>(number)].is_open, false)) plan();
   }
 
-  /// Call this for every subflow, and then `judge`.
+  /// Call this for every subflow, and then `evaluate`.
   void observe(int number, const SendCounters& counters) {
     Flow& flow = flows_[static_cast<std::size_t>(number)];
     if (counters.acknowledged_bytes != flow.latest.acknowledged_bytes) {
@@ -58,17 +58,17 @@ class SubflowScheduler {
     flow.backlog = counters.unsent_bytes;
   }
 
-  /// Makes `judge` ignore what has been observed, since it says nothing about rates.
+  /// Makes `evaluate` ignore what has been observed, since it says nothing about rates.
   void discard() {
-    for (Flow& flow : flows_) flow.judged = flow.latest;
+    for (Flow& flow : flows_) flow.evaluated = flow.latest;
   }
 
   /// Revises the shares if a period has passed, and returns whether it has.
-  bool judge(Clock::time_point now) {
+  bool evaluate(Clock::time_point now) {
     bool is_due = false;
     for (const Flow& flow : flows_) {
-      is_due =
-          is_due || std::chrono::microseconds(flow.latest.busy_us - flow.judged.busy_us) >= period;
+      is_due = is_due ||
+               std::chrono::microseconds(flow.latest.busy_us - flow.evaluated.busy_us) >= period;
     }
     if (is_due) revise(now);
     return is_due;
@@ -128,7 +128,7 @@ class SubflowScheduler {
   struct Flow {
     bool is_open = false;
     SendCounters latest;
-    SendCounters judged;
+    SendCounters evaluated;
     std::uint64_t lowest_sample = UINT64_MAX;  ///< The lowest delivery rate in this period.
     // These are sums over the recent periods.
     double bytes = 0;
@@ -161,7 +161,7 @@ class SubflowScheduler {
     for (int number = 0; number < end_; ++number) {
       Flow& flow = flows_[static_cast<std::size_t>(number)];
       const std::size_t path = path_of(number);
-      const SendCounters before = std::exchange(flow.judged, flow.latest);
+      const SendCounters before = std::exchange(flow.evaluated, flow.latest);
       const auto bytes =
           static_cast<double>(flow.latest.acknowledged_bytes - before.acknowledged_bytes);
       const auto busy = static_cast<double>(flow.latest.busy_us - before.busy_us);
@@ -187,14 +187,14 @@ class SubflowScheduler {
       } else if (has_sent[index]) {
         // A late receiver delays acknowledgements by up to 40 ms, which makes any path seem slow.
         // So the kernel's samples must agree before a path is left out.
-        judge_path(path, seems_slow && (path.is_slow || 2 * samples[index] < best), now);
+        evaluate_path(path, seems_slow && (path.is_slow || 2 * samples[index] < best), now);
       }
     }
     if (!has_stopped_growing_) consider_growing(all_bytes, longest_us, best);
     plan();
   }
 
-  static void judge_path(Path& path, bool is_slow, Clock::time_point now) {
+  static void evaluate_path(Path& path, bool is_slow, Clock::time_point now) {
     path.trial_periods_left = is_slow ? std::max(path.trial_periods_left - 1, 0) : 0;
     path.is_slow = is_slow;
     if (!is_slow || path.trial_periods_left > 0) return;

@@ -22,7 +22,7 @@ class Loopback {
     if (!completions) return completions.error();
     Result<QueuePair> qp = QueuePair::create(port, *completions);
     if (!qp) return qp.error();
-    for (const Clock::time_point deadline = Clock::now() + patience;;) {
+    for (const Clock::time_point deadline = Clock::now() + time_limit;;) {
       const Result<bool> connected = qp->connect(qp->address(), deadline);
       if (!connected) return connected.error();
       if (*connected) break;
@@ -64,7 +64,7 @@ class Loopback {
 
  private:
   static constexpr std::size_t probe_bytes = 128;
-  static constexpr std::chrono::seconds patience{5};
+  static constexpr std::chrono::seconds time_limit{5};
 
   Loopback(const VerbsPort& port, Mapping scratch, MemoryRegion mr, CompletionQueue completions,
            QueuePair qp)
@@ -92,7 +92,7 @@ class Loopback {
   MaybeError execute(ibv_wr_opcode opcode, std::size_t offset, std::size_t bytes,
                      RemoteAddress memory) {
     if (MaybeError error = post(opcode, offset, bytes, memory)) return error;
-    const Clock::time_point deadline = Clock::now() + patience;
+    const Clock::time_point deadline = Clock::now() + time_limit;
     ibv_wc wc{};
     wc.status = IBV_WC_RESP_TIMEOUT_ERR;
     while (completions_.poll({&wc, 1}) == 0 && Clock::now() < deadline) {

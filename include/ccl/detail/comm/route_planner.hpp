@@ -11,7 +11,7 @@ namespace ccl::inline v1::detail {
 /// Works out the rings and trees while a rank joins. The first rank of each node, its leader,
 /// detects the node's topology and searches it for routes. Every rank then combines the leaders'
 /// results into the same plan.
-class Planner {
+class RoutePlanner {
  public:
   using ReadGpus = std::vector<XmlElement> (*)();
 
