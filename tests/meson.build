@@ -29,6 +29,7 @@ pure_tests = [
   'arguments_test.cpp',
   'calls_test.cpp',
   'copying_test.cpp',
+  'cost_model_test.cpp',
   'device_queues_test.cpp',
   'discovery_test.cpp',
   'element_types_test.cpp',

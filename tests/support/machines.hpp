@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <ccl/detail/topo/machine_builder.hpp>
 #include <ccl/detail/topo/node_router.hpp>
 #include <ccl/detail/topo/routing.hpp>
@@ -65,6 +66,9 @@ struct Server {
     add("fffffff:ffff:ff", links_to_nvswitch, "0x068000");
   }
 };
+
+/// Returns the NVLinks between two GPUs at the corners of a cube.
+inline int cube(int a, int b) { return std::has_single_bit(static_cast<unsigned>(a ^ b)) ? 2 : 0; }
 
 inline Result<detail::Machine> try_machine(const std::string& xml) {
   const Result<detail::XmlElement> system = detail::XmlReader::read(xml, "file");
