@@ -311,7 +311,7 @@ struct Core final : HostNetwork {
   /// How many exceptions were in flight when the communicator was made.
   int exceptions = std::uncaught_exceptions();
   CurrentCall current_call;
-  PendingBuffers& pending = PendingBuffers::get();
+  PendingBuffers& pending = instance_of_process<PendingBuffers>();
   /// Whether all ranks run the same file, and so give their types the same names.
   bool compares_types = false;
   bool spans_processes = false;

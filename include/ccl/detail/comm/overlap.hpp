@@ -106,16 +106,6 @@ struct alignas(cache_line) PendingBucket {
 /// Each shared library may have its own table, so a user of one keeps a pointer to it.
 class PendingBuffers {
  public:
-  /// It is never destroyed, since a request may outlive any static. A forked child has none of its
-  /// parent's requests, and may find their locks held.
-  static PendingBuffers& get() {
-    static constinit PendingBuffers only;
-    static ForkGuard guard;
-    const auto no_fork = ForkWatch::get().hold();
-    if (!std::exchange(guard, {}).original()) std::construct_at(&only);
-    return only;
-  }
-
   /// Lists the buffers of a host call, which must not move until they are removed.
   void add(Deferred& deferred) {
     const Call& call = deferred.host.call;

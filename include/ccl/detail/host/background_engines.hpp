@@ -9,7 +9,7 @@ namespace ccl::inline v1::detail {
 /// Each shared library may have its own list, so an engine keeps a pointer to the one it is in.
 class BackgroundEngines {
  public:
-  /// It is never destroyed. A forked child has none of its parent's threads.
+  /// Like `instance_of_process`, but it does not allocate, since any call's wait may be the first.
   [[gnu::cold]] static BackgroundEngines& get() {
     static constinit BackgroundEngines only;
     static ForkGuard guard;

@@ -183,8 +183,6 @@ class PlanCache {
     entry.plan = plan;
   }
 
-  void clear() { added_ = used_ = 0; }
-
  private:
   std::array<Entry, 8> entries_;
   std::size_t added_ = 0;

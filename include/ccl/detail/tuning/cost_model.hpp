@@ -94,11 +94,13 @@ struct Choice {
 class CostModel {
  public:
   CostModel(const Topology& topology, const ExecutorCosts& costs, const Config& config)
-      : topology_{topology},
-        costs_{costs},
-        rules_{config},
-        reproducible_{config.reproducible.value_or(false)},
-        pairwise_{config.reproducible_order == Order::pairwise} {}
+      : topology_{topology}, costs_{costs}, rules_{config} {
+    if (config.reproducible.value_or(false)) {
+      default_order_ = config.reproducible_order == Order::pairwise
+                           ? pairwise_order(false)
+                           : RequiredOrder::single_reduction;
+    }
+  }
 
   [[nodiscard]] const Topology& topology() const { return topology_; }
   [[nodiscard]] std::uint64_t largest_chunk() const { return costs_.simple.largest_chunk; }
@@ -113,7 +115,7 @@ class CostModel {
     const Signature& what = call.signature;
     if (call.single_reduction || what.has(CallFlag::widens)) return RequiredOrder::single_reduction;
     if (what.op == OpCode::none) return RequiredOrder::any;
-    if (!reproducible_ && !what.has(CallFlag::reproducible)) {
+    if (default_order_ == RequiredOrder::any && !what.has(CallFlag::reproducible)) {
       // The little time that recursive doubling saves in memory is not worth rounding at each hop.
       const bool rounds = costs_.doubling_hop != 0 && what.collective == Collective::all_reduce &&
                           is_short_float(what) && !rules_.of(Collective::all_reduce).restricts();
@@ -129,10 +131,7 @@ class CostModel {
   }
 
   /// Returns the order that a plain sum of floats requires.
-  [[nodiscard]] RequiredOrder default_order() const {
-    if (!reproducible_) return RequiredOrder::any;
-    return pairwise_ ? pairwise_order(false) : RequiredOrder::single_reduction;
-  }
+  [[nodiscard]] RequiredOrder default_order() const { return default_order_; }
 
   /// `bytes` is the size of the larger buffer. `granule` is the call's `min_slice`. CCL_ALGO is
   /// ignored if none of the rows that it allows can run the call.
@@ -162,7 +161,7 @@ class CostModel {
       if (name != previous) out += out.empty() ? name : text(", from {} B {}", bytes, name);
       previous = name;
     }
-    if (reproducible_) return out + ", because CCL_REPRODUCIBLE is set";
+    if (default_order_ != RequiredOrder::any) return out + ", because CCL_REPRODUCIBLE is set";
     if (rule.restricts())
       return out + (follows_rule ? ", because CCL_ALGO says so"
                                  : "; CCL_ALGO is ignored, since it cannot run this call");
@@ -417,8 +416,8 @@ class CostModel {
   Topology topology_;
   ExecutorCosts costs_;
   AlgorithmRules rules_;
-  bool reproducible_;
-  bool pairwise_;
+  /// It is `any` unless CCL_REPRODUCIBLE is set.
+  RequiredOrder default_order_ = RequiredOrder::any;
 };
 
 }  // namespace ccl::inline v1::detail
