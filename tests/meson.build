@@ -35,6 +35,7 @@ pure_tests = [
   'element_types_test.cpp',
   'gpu_direct_test.cpp',
   'interfaces_test.cpp',
+  'norm_lines_test.cpp',
   'numerics_test.cpp',
   'plan_test.cpp',
   'rails_test.cpp',

@@ -1,9 +1,11 @@
 #include <algorithm>
 #include <ccl/detail/algorithms/describe.hpp>
+#include <ccl/detail/device/layout.hpp>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <random>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -82,7 +84,7 @@ void require_sound(ScheduleCase scenario) {
   const std::string algorithm = algorithm_name(scenario.algorithm);
   const char* const collective = name_of(info_of(scenario.algorithm).collective);
   CAPTURE(algorithm, collective, size, scenario.root, scenario.count, scenario.channels,
-          scenario.in_place, scenario.ragged, scenario.rounds_per_pass, fault);
+          scenario.in_place, scenario.ragged, scenario.rounds_per_pass, scenario.zero_copy, fault);
   REQUIRE(fault.empty());
   // The Simple kernel takes the steps of several rounds in an order of its own.
   const int of_kernel = info_of(scenario.algorithm).rounds_per_pass;
@@ -98,6 +100,32 @@ std::string fault_with(AlgorithmId id, std::function<void(int, Step&)> tamper,
   REQUIRE(ScheduleChecker::fault_in(scenario).empty());
   scenario.tamper = std::move(tamper);
   return ScheduleChecker::fault_in(scenario);
+}
+
+/// Calls `visit(position, step)` for every rank's steps of one round.
+template <class Visit>
+void for_each_step(Schedule schedule, const Plan& plan, const Visit& visit) {
+  for (int rank = 0; rank < plan.size(); ++rank) {
+    const Position me = plan.position(rank, 0);
+    for (Cursor cursor{schedule, me, 1}; cursor.advance();) visit(me, cursor.step());
+  }
+}
+
+/// Checks what kernels/prims/ll_small.cuh takes for granted in a direct schedule.
+void require_fit_for_small_kernel(Schedule schedule, const Plan& plan) {
+  std::map<std::pair<int, int>, int> messages;
+  std::map<int, std::set<int>> loaded_parts;
+  for_each_step(schedule, plan, [&](const Position& me, const Step& step) {
+    REQUIRE(schedule.at(me, 0).steps <= max_small_direct_steps);
+    // It reduces all ranks at once or not at all, and talks to all peers or to one.
+    REQUIRE((step.only_moves() || (step.from.everyone() && step.load)));
+    for (const Peers& peers : {step.from, step.to})
+      REQUIRE((peers.everyone() || peers.count() <= 1));
+    for (int i = 0; i < step.to.count(); ++i) ++messages[{me.rank, step.to[i]}];
+    if (step.load) loaded_parts[me.rank].insert(step.part);
+  });
+  for (const auto& [queue, count] : messages) REQUIRE(count == info_of(schedule.algorithm).hops);
+  for (const auto& [rank, parts] : loaded_parts) REQUIRE(parts.size() == 1);
 }
 
 }  // namespace
@@ -148,6 +176,57 @@ TEST_CASE("rooted schedules are sound for every root and node shape") {
         for (int root = 0; root < size && has_root(id); ++root)
           require_sound({id, &plan, root, 23, 2});
       }
+    }
+  }
+}
+
+TEST_CASE("a zero-copy step alone gives the result of its whole schedule") {
+  for (int size = 1; size <= max_cached_ranks; ++size) {
+    const Plan plan = plan_of(Shape::one_host, size);
+    for (const AlgorithmId id : all_rows()) {
+      if (!has_zero_copy_step(id)) continue;
+      ScheduleCase scenario{id, &plan, size / 2, 5 * parts_of(id, size) - 1, 2};
+      scenario.zero_copy = true;
+      require_sound(scenario);
+      scenario.in_place = true;
+      // The launcher refuses zero copy to this one call.
+      if (id == algorithm_id<DirectAllToAll> && size > 1) {
+        CHECK_FALSE(ScheduleChecker::fault_in(scenario).empty());
+      } else {
+        require_sound(scenario);
+      }
+    }
+  }
+}
+
+TEST_CASE("a direct row that has a small-message kernel fits that kernel") {
+  for (int size = 2; size <= max_small_ranks; ++size) {
+    const Plan plan = plan_of(Shape::shuffled, size);
+    for (const AlgorithmId id : all_rows()) {
+      const AlgorithmInfo& row = info_of(id);
+      if (row.kernel != KernelFamily::direct || row.ll_small_messages_per_slot(size) == 0) continue;
+      for (int root = 0; root < size; ++root) {
+        CAPTURE(name_of(row.collective), row.variant, size, root);
+        require_fit_for_small_kernel({id, root}, plan);
+      }
+    }
+  }
+}
+
+TEST_CASE("a row keeps to its neighbours, or reduces in one step, if it says so") {
+  for (int size = 2; size <= 12; ++size) {
+    const Plan plan = plan_of(static_cast<Shape>(size % shapes), size);
+    for (const AlgorithmId id : all_rows()) {
+      const AlgorithmInfo& row = info_of(id);
+      CAPTURE(row.name, name_of(row.collective), size);
+      for_each_step({id, size / 2}, plan, [&](const Position& me, const Step& step) {
+        if (row.single_reduction && !step.only_moves())
+          REQUIRE((step.from.everyone() && step.finish));
+        for (const Peers& peers : {step.from, step.to}) {
+          for (int i = 0; i < peers.count() && row.neighbours_only; ++i)
+            REQUIRE(neighbour_slot(me, peers[i]) >= 0);
+        }
+      });
     }
   }
 }

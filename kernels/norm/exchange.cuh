@@ -1,10 +1,13 @@
 #pragma once
 
+#include <ccl/detail/device/norm_lines.hpp>
+
 #include "../prims/peer_connection.cuh"
 #include "../prims/peer_signals.cuh"
 #include "rows.cuh"
 
-// How the blocks of one number sum their rows across the ranks.
+// Sums a block's rows with those of the same block on the other ranks. These exchanges use no
+// queues for their data, and so follow no schedule of the table.
 //
 // Data is its own flag, as in Lamport's buffers: an inbox is zero until a vector arrives, and its
 // reader clears it again. So the workers never wait at a fence. A block has two inboxes, and may
@@ -92,6 +95,9 @@ class Inboxes {
   CCL_DEVICE int rank() const { return call_.comm.rank; }
   CCL_DEVICE int size() const { return call_.comm.size; }
   CCL_DEVICE const NormWork& work() const { return call_.work; }
+  CCL_DEVICE TwoShotLines two_shot_lines() const {
+    return {call_.comm, call_.work, static_cast<int>(blockIdx.x), warp()};
+  }
 
   CCL_DEVICE std::byte* line(int owner, std::uint32_t number) const {
     const std::uint32_t inbox = 2 * blockIdx.x + round_ % 2;
@@ -249,9 +255,8 @@ class OneShotExchange<T, 2, max_norm_slots> {
   Inboxes inboxes_;
 };
 
-/// Each warp's lines have an owner, which adds them up and sends the sums to all ranks. The warps
-/// form groups in which each has another owner, and a group shares the work on what its rank owns.
-/// That passes through the rank's own inbox too.
+/// A reduce-scatter and then an all-gather, by the lines that `TwoShotLines` gives. A rank's own
+/// terms and sums pass through its inbox too.
 template <class T>
 class TwoShotExchange {
  public:
@@ -261,39 +266,23 @@ class TwoShotExchange {
 
   CCL_DEVICE void send(const RowVector (&values)[slots], int used, std::uint32_t round) {
     inboxes_.begin_round(round);
-    const int place = modulo_ranks(warp());
-    const int group = warp() - place;
-    std::byte* const first = inboxes_.line(owner(), first_term + group + inboxes_.rank());
+    const TwoShotLines lines = inboxes_.two_shot_lines();
+    std::byte* const first = inboxes_.line(lines.owner(), lines.term_line());
 #pragma unroll
     for (int slot = 0; slot < slots; ++slot) {
       if (slot < used) inboxes_.send(first, slot * norm_term_lines, SentVector::of(values[slot]));
     }
-    const auto workers = static_cast<int>(inboxes_.work().workers);
-    const int members = min(workers / warp_size - group, inboxes_.size());
-    const int owned =
-        modulo_ranks(inboxes_.rank() + max_norm_blocks * inboxes_.size() - blockIdx.x);
-#pragma unroll 1
-    for (int slot = place; owned < members && slot < used; slot += members)
-      reduce(first_term + slot * norm_term_lines + group, slot * norm_sum_lines + group + owned);
+    lines.for_each_sum(used, [&](std::uint32_t terms, std::uint32_t sum) { reduce(terms, sum); });
     // The other warps would slow down those that reduce, if they polled meanwhile.
-    named_barrier<1, true>(workers);
+    named_barrier<1, true>(static_cast<int>(inboxes_.work().workers));
   }
 
   CCL_DEVICE bool receive(RowVector (&values)[slots], int used) {
-    inboxes_.take_slots(values, used, owner());
+    inboxes_.take_slots(values, used, inboxes_.two_shot_lines().owner());
     return inboxes_.is_ok();
   }
 
  private:
-  static constexpr std::uint32_t first_term = slots * norm_sum_lines;
-
-  CCL_DEVICE int modulo_ranks(std::uint32_t number) const {
-    return number - (number * inboxes_.work().ranks_reciprocal >> 16) * inboxes_.size();
-  }
-
-  /// The blocks begin with different ranks, which evens out a last group that is not full.
-  CCL_DEVICE int owner() const { return modulo_ranks(warp() + blockIdx.x); }
-
   CCL_DEVICE void reduce(std::uint32_t term_line, std::uint32_t sum_line) {
     const auto exists = [&](int rank) { return rank < inboxes_.size(); };
     std::byte* const first = inboxes_.line(inboxes_.rank(), term_line);

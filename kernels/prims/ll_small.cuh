@@ -98,7 +98,6 @@ class LLSmall {
   static constexpr bool cuts_buffer = Row::parts(max_small_ranks) > 1;
   /// Each queue that is used at all carries this many messages.
   static constexpr int messages = is_ring ? 2 : Row::hops;
-  static constexpr int max_direct_steps = 4;
 
   struct alignas(16) Slot {
     std::byte* lines;
@@ -121,7 +120,7 @@ class LLSmall {
     const auto entry = [&](int index) { return Row::at(me, work.schedule.root, index); };
     const int steps = is_ring ? 2 : entry(0).steps;
 #pragma unroll
-    for (int index = 0; index < max_direct_steps; ++index) {
+    for (int index = 0; index < max_small_direct_steps; ++index) {
       if (index < steps) visit(entry(index).step);
     }
   }

@@ -24,6 +24,7 @@ FRONT_END = [
         "detail/device/kernels.hpp",
         "detail/device/layout.hpp",
         "detail/device/norm_kernels.hpp",
+        "detail/device/norm_lines.hpp",
         "detail/device/norm_work.hpp",
         "detail/device/window_handle.hpp",
     ],

@@ -35,6 +35,8 @@ struct ScheduleCase {
   /// The `_v` form, where the collective has one.
   bool ragged = false;
   int rounds_per_pass = 1;
+  /// Runs only the row's `zero_copy_step`, in the peers' buffers.
+  bool zero_copy = false;
   /// Breaks a rank's steps, to show that the checker notices.
   std::function<void(int rank, detail::Step& step)> tamper{};
 };
@@ -52,7 +54,8 @@ class ScheduleChecker {
   static std::string fault_in(const ScheduleCase& scenario) {
     try {
       ScheduleChecker checker{scenario};
-      for (int channel = 0; channel < scenario.channels; ++channel) checker.run_channel(channel);
+      for (int channel = 0; channel < scenario.channels; ++channel)
+        scenario.zero_copy ? checker.run_zero_copy(channel) : checker.run_channel(channel);
       checker.check_outputs();
       return {};
     } catch (const std::logic_error& fault) {
@@ -265,6 +268,47 @@ class ScheduleChecker {
     }
   }
 
+  /// Follows kernels/zero_copy.cuh. The ranks run unordered there, so one that overwrites another's
+  /// input must be found out. Hence the channels take the ranks in opposite orders.
+  void run_zero_copy(int channel) {
+    const detail::Schedule schedule{scenario_.algorithm, scenario_.root};
+    for (int turn = 0; turn < size_; ++turn) {
+      const int rank = channel % 2 == 0 ? turn : size_ - 1 - turn;
+      Step step =
+          schedule.at({.rank = rank, .size = size_}, info_of(scenario_.algorithm).zero_copy_step)
+              .step;
+      if (tampered_) scenario_.tamper(rank, step);
+      for (std::int64_t round = 0; round < at(rank).slicing.rounds; ++round) {
+        const auto slice = [&](int part) { return at(rank).slicing.slice(part, channel, round); };
+        const bool scatters_input = step.action == detail::Action::scatter;
+        Packet result = scatters_input ? Packet{} : reduce_inputs(rank, step, slice(rank));
+        for (int i = 0; i <= step.to.count(); ++i) {
+          const int target = i < step.to.count() ? step.to[i] : rank;
+          if (scatters_input) result = load(rank, slice(target));
+          store(target, slice(rank), result);
+        }
+      }
+    }
+  }
+
+  /// Runs a step whose operands are all inputs.
+  Packet reduce_inputs(int rank, const Step& step, Extent piece) {
+    const Packet total = new_packet(piece.bytes);
+    for (int i = 0; i < step.operands(); ++i) {
+      const Packet operand = load(i < step.from.count() ? step.from[i] : rank, piece);
+      const Symbol factor = step.only_moves() ? 1 : operand.weight;
+      for (std::uint64_t k = 0; k < piece.bytes; ++k)
+        elements_[total.first + k].sum += elements_[operand.first + k].sum * factor;
+    }
+    if (step.finish) finish(total);
+    return total;
+  }
+
+  void finish(const Packet& total) const {
+    for (auto i = total.first; i < total.first + total.count; ++i)
+      elements_[i].sum = hash(elements_[i].sum);
+  }
+
   [[gnu::always_inline]] Queue& queue(int from, int to) {
     return size_ <= max_dense ? queues_[from * size_ + to]
                               : sparse_[std::int64_t{from} * size_ + to];
@@ -322,17 +366,16 @@ class ScheduleChecker {
       if (moves) total.weight = operand.weight;
     };
     if (step.load)
-      add(in_scratch ? load_scratch(walker, piece, step.partial) : load(walker, piece),
+      add(in_scratch ? load_scratch(walker, piece, step.partial) : load(walker.rank, piece),
           walker.rank);
     for (int i = 0; i < step.from.count(); ++i)
       add(receive(walker, step.from[i], piece), step.from[i]);
-    for (std::uint64_t k = 0; k < piece.bytes && step.finish; ++k) {
-      elements_[total.first + k].sum = hash(elements_[total.first + k].sum);
-    }
+    if (step.finish) finish(total);
     for (int i = 0; i < step.to.count(); ++i) send(walker, step.to[i], total);
     if (!step.store) return;
     if (in_scratch) return store_scratch(walker, piece, total);
-    store(walker, slicing.slice(slicing.output_part(step, walker.rank), channel_, round), total);
+    store(walker.rank, slicing.slice(slicing.output_part(step, walker.rank), channel_, round),
+          total);
   }
 
   /// This op neither commutes nor associates, so only the fold from the left gives the right sum.
@@ -351,7 +394,7 @@ class ScheduleChecker {
     };
     for (int i = 0; i < step.from.count(); ++i)
       operand_of(step.from[i]) = receive(walker, step.from[i], piece);
-    if (step.load) operand_of(walker.rank) = load(walker, piece);
+    if (step.load) operand_of(walker.rank) = load(walker.rank, piece);
     const Packet total = step.only_moves() ? operands.at(0) : new_packet(piece.bytes);
     for (std::uint64_t k = 0; k < piece.bytes && !step.only_moves(); ++k) {
       Symbol sum = step.finish ? init() : 0;
@@ -360,8 +403,8 @@ class ScheduleChecker {
       elements_[total.first + k].sum = sum;
     }
     for (int i = 0; i < step.to.count(); ++i) send(walker, step.to[i], total);
-    if (step.store) store(walker, piece, total);
-    if (step.stores_received) store(walker, piece, operands.at(0));
+    if (step.store) store(walker.rank, piece, total);
+    if (step.stores_received) store(walker.rank, piece, operands.at(0));
   }
 
   [[nodiscard]] Extent slice_in_slot(const Walker& walker, const Step& step, int slot,
@@ -389,9 +432,9 @@ class ScheduleChecker {
       const Extent piece = slice_in_slot(walker, step, slot, round);
       in_scratch = {in_scratch.offset + in_scratch.bytes, piece.bytes};
       if (step.action == detail::Action::to_scratch) {
-        store_scratch(walker, in_scratch, load(walker, piece));
+        store_scratch(walker, in_scratch, load(walker.rank, piece));
       } else {
-        store(walker, piece, load_scratch(walker, in_scratch, false));
+        store(walker.rank, piece, load_scratch(walker, in_scratch, false));
       }
     }
   }
@@ -401,12 +444,13 @@ class ScheduleChecker {
     for (int i = 0; i < step.to.count(); ++i) {
       const int peer = step.to[i];
       const Extent piece = slicing.slice(detail::Slicing::input_part(step, peer), channel_, round);
-      if (slicing.has_message(piece, round)) send(walker, peer, load(walker, piece));
+      if (slicing.has_message(piece, round)) send(walker, peer, load(walker.rank, piece));
     }
     for (int i = 0; i < step.from.count(); ++i) {
       const int peer = step.from[i];
       const Extent piece = slicing.slice(slicing.output_part(step, peer), channel_, round);
-      if (slicing.has_message(piece, round)) store(walker, piece, receive(walker, peer, piece));
+      if (slicing.has_message(piece, round))
+        store(walker.rank, piece, receive(walker, peer, piece));
     }
   }
 
@@ -440,12 +484,13 @@ class ScheduleChecker {
     return {used_ - count, count, weight};
   }
 
-  Packet load(const Walker& walker, Extent piece) {
-    if (piece.bytes > largest_slice) fail(walker.rank, "reads more than a slot holds");
-    if (outside(piece, walker.own->readable)) fail(walker.rank, "reads outside its input");
-    const Packet packet = new_packet(piece.bytes, weight_of(walker.rank));
+  Packet load(int rank, Extent piece) {
+    const Rank& own = at(rank);
+    if (piece.bytes > largest_slice) fail(rank, "reads more than a slot holds");
+    if (outside(piece, own.readable)) fail(rank, "reads outside its input");
+    const Packet packet = new_packet(piece.bytes, weight_of(rank));
     for (std::uint64_t k = 0; k < piece.bytes; ++k) {
-      elements_[packet.first + k] = walker.own->cells[piece.offset + k].input;
+      elements_[packet.first + k] = own.cells[piece.offset + k].input;
     }
     return packet;
   }
@@ -460,10 +505,11 @@ class ScheduleChecker {
     std::copy_n(elements_ + packet.first, range.bytes, walker.own->scratch.data() + range.offset);
   }
 
-  void store(Walker& walker, Extent piece, const Packet& packet) const {
-    if (outside(piece, walker.own->writable)) fail(walker.rank, "writes outside its output");
+  void store(int rank, Extent piece, const Packet& packet) {
+    const Rank& own = at(rank);
+    if (outside(piece, own.writable)) fail(rank, "writes outside its output");
     for (std::uint64_t k = 0; k < piece.bytes; ++k) {
-      Cell& cell = walker.own->cells[piece.offset + k];
+      Cell& cell = own.cells[piece.offset + k];
       cell.output = elements_[packet.first + k];
       ++cell.stores;
       if (overwrites_input_) cell.input = cell.output;

@@ -17,9 +17,10 @@ struct Schedule {
 
 constexpr bool has_zero_copy_step(AlgorithmId id) { return info_of(id).zero_copy_step >= 0; }
 
-/// The small-message kernels give each word a thread. These are their limits: the most ranks, and
-/// the most bytes of a part in one channel.
+/// The small-message kernels give each word a thread. These are their limits: the most ranks, the
+/// most steps of a direct schedule, and the most bytes of a part in one channel.
 inline constexpr int max_small_ranks = 8;
+inline constexpr int max_small_direct_steps = 4;
 inline constexpr std::uint64_t max_small_slice = 8192;
 
 /// Returns the largest slice that an algorithm's small-message kernel takes, or 0 if it has none.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "norm_lines.hpp"
 #include "peer_window.hpp"
 
 namespace ccl::inline v1::detail {
@@ -107,8 +108,7 @@ class NormPlanner {
       work.slot_column[slot] = slot % work.row_pieces * work.piece_bytes;
       work.slot_offset[slot] = slot / work.row_pieces * work.row_bytes + work.slot_column[slot];
     }
-    if (is_fused())
-      work.ranks_reciprocal = 0x10000U / static_cast<std::uint32_t>(inboxes_.size) + 1;
+    if (is_fused()) work.ranks_reciprocal = TwoShotLines::reciprocal_of(inboxes_.size);
     const std::uintptr_t addresses = call.input | call.output |
                                      reinterpret_cast<std::uintptr_t>(operands.residual) |
                                      reinterpret_cast<std::uintptr_t>(operands.weight);
