@@ -2,9 +2,9 @@
 
 #include "prims/primitives.cuh"
 
-// The direct kernels, in which a primitive talks to all other ranks at once, or to the root. Their
-// schedules are in algorithms/one_shot.hpp, two_shot.hpp and direct.hpp. Large calls skip the
-// queues where they can: see zero_copy.cuh.
+// The direct algorithms, in which a primitive talks to all other ranks at once, or to the root.
+// Their schedules are in algorithms/one_shot.hpp, two_shot.hpp and direct.hpp, and ring.cuh
+// explains how `run_pass` is called. Large calls skip the queues where they can: see zero_copy.cuh.
 namespace ccl::inline v1::detail::kernels {
 
 template <class Protocol>
@@ -38,6 +38,9 @@ CCL_DEVICE void run_pass(Primitives<DirectAllToAll, Protocol>& prims) {
   prims.copy();
   prims.gather();
 }
+
+// In a call with a root, some ranks would only send, and never notice that the others are in a
+// different call. The first `header_only` sends those ranks a header, and the second checks it.
 
 template <class Protocol>
 CCL_DEVICE void run_pass(Primitives<DirectBroadcast, Protocol>& prims) {

@@ -10,8 +10,9 @@
 #include "tree.cuh"
 #include "zero_copy.cuh"
 
-// The entry points of the collectives' kernels, one for each protocol. A call is one launch, and
-// each block is one channel. The algorithms are in ring.cuh, tree.cuh and direct.cuh.
+// The entry points of the collectives' kernels, one for each protocol. device/planner.hpp chooses
+// among them. A call is one launch, and each block is one channel. The algorithms are in ring.cuh,
+// tree.cuh and direct.cuh.
 namespace ccl::inline v1::detail::kernels {
 
 /// Small calls have a kernel for each algorithm, so that the compiler folds the schedule away.
@@ -59,6 +60,8 @@ template <class Reduction>
 inline constexpr bool has_zero_copy =
     growth_of<Reduction> == 1 && !std::is_same_v<Reduction, DeviceCounts>;
 
+/// Runs a call by zero copy if it was planned so and all buffers are within reach, and otherwise by
+/// the Simple protocol.
 template <class Reduction>
 CCL_DEVICE bool run_simple(const Channel& channel, const Work& work, const Reduction& reduction) {
   if constexpr (has_zero_copy<Reduction>) {

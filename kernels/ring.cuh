@@ -2,14 +2,14 @@
 
 #include "prims/primitives.cuh"
 
-// The ring kernel. Each block runs one channel's ring: it receives from the previous rank and sends
-// to the next. Every primitive takes its peers and its part of the buffers from the next step of
-// the schedule in algorithms/ring.hpp, and one pass moves one slice of each part.
+// The ring all-reduce, NCCL's `runRing`. Each block runs one channel's ring: it receives from the
+// previous rank and sends to the next. The buffer has a part for each rank, and one call of
+// `run_pass` moves the next slice of every part. Each primitive takes its peers and its part from
+// the next step of the schedule in algorithms/ring.hpp, so there are no offsets here.
 //
-// Small calls compile this function as it stands. For LL and Simple, the loop in
-// prims/step_loop.cuh asks it which primitive comes next, and runs that in the one copy of the step
-// code. Reduce-scatter, all-gather, broadcast and reduce run in that loop straight from their
-// schedules.
+// The `__global__` functions are in entry.cuh. The one for small calls inlines `run_pass`. Those
+// for LL and Simple have a loop that looks up the next primitive here (prims/step_loop.cuh). The
+// ring's other collectives need no `run_pass`, since that loop can also follow a schedule directly.
 namespace ccl::inline v1::detail::kernels {
 
 template <class Protocol>

@@ -3,8 +3,9 @@
 #include "prims/exit.cuh"
 #include "prims/queue_protocol.cuh"
 
-// The kernel for sends and receives. One launch runs a list of them. Each peer and direction has
-// blocks of its own, so none waits for another.
+// The kernel for sends and receives, which ccl calls transfers. One launch runs a group's list of
+// them. Each peer and direction has blocks of its own, so none waits for another. A transfer is
+// divided among channels as a collective is, but one block may have to serve several of those.
 namespace ccl::inline v1::detail::kernels {
 
 template <class Protocol>
@@ -24,9 +25,9 @@ CCL_DEVICE bool run_transfer(const DeviceComm& comm, const Work& work, int first
   Channel channel{comm, work.first_channel + first, work.schedule.root};
   if (!channel.begin(work)) return false;
   const auto all_channels = [&](const auto& visit) {
-    for (int share = first; share < work.slicing.channels; share += work.blocks) {
-      channel.select(work.first_channel + share);
-      if (!visit(share)) return false;
+    for (int index = first; index < work.slicing.channels; index += work.blocks) {
+      channel.select(work.first_channel + index);
+      if (!visit(index)) return false;
     }
     return true;
   };
@@ -34,9 +35,9 @@ CCL_DEVICE bool run_transfer(const DeviceComm& comm, const Work& work, int first
   // differently, and would otherwise wait on one that this block has not reached.
   const auto all_rounds = [&](const auto& make_protocol) {
     for (int round = 0; round < work.slicing.rounds; ++round) {
-      const bool ok = all_channels([&](int share) {
-        // When passes run separately, a receive is one pass behind its round.
-        auto protocol = make_protocol(share, work.is_send() ? round : round + 1);
+      const bool ok = all_channels([&](int index) {
+        // The protocol runs only the given pass. A receive handles round r in pass r + 1.
+        auto protocol = make_protocol(index, work.is_send() ? round : round + 1);
         return work.is_send() ? run_algorithm<Send>(protocol) : run_algorithm<Receive>(protocol);
       });
       if (!ok) return false;
@@ -44,15 +45,16 @@ CCL_DEVICE bool run_transfer(const DeviceComm& comm, const Work& work, int first
     return true;
   };
   const NoReduction none;
-  const auto control = [&](Pipeline<1>& pipeline) {
-    return all_rounds([&](int share, int pass) {
-      return Simple{channel, work, pipeline, share, pass, SimpleTraits::of<Send>()};
+  const auto run_simple = [&](Pipeline<1>& pipeline) {
+    return all_rounds([&](int index, int pass) {
+      return Simple{channel, work, pipeline, index, pass, SimpleTraits::of<Send>()};
     });
   };
   const bool moved =
       work.protocol == Protocol::ll
-          ? all_rounds([&](int share, int pass) { return LL{channel, work, none, share, pass}; })
-          : Pipeline<1>::run(none, control);
+          ? all_rounds([&](int index, int pass) { return LL{channel, work, none, index, pass}; })
+          : Pipeline<1>::run(none, run_simple);
+  // Waits for the proxy to forward what was sent, or else tells the peer that this has failed.
   if (moved && all_channels([&](int) { return channel.flush(); })) return true;
   all_channels([&](int) { return !channel.end(false); });
   return false;

@@ -2,11 +2,11 @@
 
 #include "prims/primitives.cuh"
 
-// The tree kernel. Each block runs one channel's tree, by the schedule in algorithms/tree.hpp. The
-// step down lags behind the step up, so one pass sends a new slice up and an older one down.
+// The tree all-reduce. Each block runs one channel's tree, by the schedule in algorithms/tree.hpp.
+// The broadcast runs some slices behind the reduce, so one call of `run_pass` sends a new slice up
+// and an older one down. The rank without a parent is the "top", since "root" is a call's argument.
 //
-// Broadcast and reduce go only one way, and run straight from their schedules
-// (prims/step_loop.cuh).
+// ring.cuh explains how `run_pass` is called. The tree's broadcast and reduce need none.
 namespace ccl::inline v1::detail::kernels {
 
 template <class Protocol>

@@ -72,6 +72,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
                         Caller caller = Where::current())
       : Communicator{bootstrap, Config{}, caller.where} {}
 
+  /// The same, with settings.
   template <class B>
     requires Bootstrap<std::remove_reference_t<B>>
   Communicator(B&& bootstrap, const Config& config, Where where = Where::current())
@@ -106,6 +107,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
       ranks.push_back(wrap(std::move(rank)));
     return ranks;
   }
+  /// The same for any range of device numbers.
   template <detail::CountRange Devices>
     requires(!std::same_as<Devices, std::vector<int>>)
   static std::vector<Communicator> create_all(const Devices& devices, const Config& config = {},
@@ -121,6 +123,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
   /// Leaves the job. That harms only the ranks that still need this one, which get `peer_lost`.
   ~Communicator() = default;
 
+  /// Returns false if the communicator is empty. One that has failed is not empty.
   explicit operator bool() const noexcept { return any_.core() != nullptr; }
 
   /// Returns this rank's number, from 0, or -1 if the communicator is empty.
@@ -166,6 +169,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
   [[nodiscard]] Value all_reduce(Value value, Op op, Where where = Where::current()) {
     return call_on_value<Collective::all_reduce>({}, value, op, where);
   }
+  /// The same for a temporary `std::array`, which counts as one value.
   template <class E, std::size_t N, class Op>
   [[nodiscard]] std::array<E, N> all_reduce(std::array<E, N>&& value, Op op,
                                             Where where = Where::current()) {
@@ -192,6 +196,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
   [[nodiscard]] Value scan(Value value, Op op, Where where = Where::current()) {
     return call_on_value<Collective::scan>({}, value, op, where);
   }
+  /// The same for a temporary `std::array`, which counts as one value.
   template <class E, std::size_t N, class Op>
   [[nodiscard]] std::array<E, N> scan(std::array<E, N>&& value, Op op,
                                       Where where = Where::current()) {
@@ -220,6 +225,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
                                      Where where = Where::current()) {
     return call_on_value<Collective::exclusive_scan>({}, value, op, where, &init);
   }
+  /// The same for a temporary `std::array`, which counts as one value.
   template <class E, std::size_t N, class Op>
   [[nodiscard]] std::array<E, N> exclusive_scan(std::array<E, N>&& value,
                                                 const std::type_identity_t<std::array<E, N>>& init,
@@ -272,6 +278,7 @@ class Communicator : public detail::DefaultStreamCalls<Communicator<T>>, detail:
   [[nodiscard]] Value broadcast(Value value, int root, Where where = Where::current()) {
     return call_on_value<Collective::broadcast>({.root = root}, value, NoOp{}, where);
   }
+  /// The same for a temporary `std::array`, which counts as one value.
   template <class E, std::size_t N>
   [[nodiscard]] std::array<E, N> broadcast(std::array<E, N>&& value, int root,
                                            Where where = Where::current()) {

@@ -8,6 +8,7 @@
 
 namespace ccl::inline v1 {
 
+/// The values of `Config::algo`. With `automatic`, each call takes the one predicted to be fastest.
 enum class Algorithm { automatic, ring, tree, direct };
 
 /// Each level includes those before it.

@@ -36,7 +36,8 @@ enum class DataType {
 
 #pragma GCC diagnostic pop
 
-/// Calls `fn(std::type_identity<T>{})` with the type that `type` names, and returns its result.
+/// Calls `fn(std::type_identity<T>{})` with the type that `type` names, and returns its result. A
+/// value that is no enumerator is an `invalid_argument`.
 template <class Body>
 decltype(auto) visit(DataType type, Body&& fn) {
   switch (type) {

@@ -11,6 +11,7 @@ namespace ccl::inline v1 {
 /// `invalid_argument` leaves a communicator usable. Every other code fails it on all ranks.
 enum class Errc { invalid_argument = 1, mismatch, peer_lost, timeout, aborted, system };
 
+/// Returns the enumerator's name.
 constexpr std::string_view to_string(Errc code) noexcept {
   switch (code) {
     case Errc::invalid_argument:
@@ -32,6 +33,7 @@ constexpr std::string_view to_string(Errc code) noexcept {
 /// What every failed call throws. `what()` names the cause, the call and the rank at fault.
 class Error : public std::runtime_error {
  public:
+  /// Your own bootstraps and transports return errors. `culprit` is the rank at fault, if known.
   Error(Errc code, const std::string& message, std::optional<int> culprit = std::nullopt)
       : Error{code, message, culprit, culprit} {}
   Error(Errc code, const std::string& message, std::optional<int> culprit,
@@ -55,6 +57,7 @@ class Error : public std::runtime_error {
   std::optional<int> culprit_in_job_;
 };
 
+/// If a handler returns, the failed call returns too, and its outputs are unspecified.
 using ErrorHandler = void (*)(const Error&);
 
 namespace detail {

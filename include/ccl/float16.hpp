@@ -86,10 +86,10 @@ class ShortFloat {
 
 }  // namespace detail::formats
 
-/// IEEE 754 binary16.
+/// IEEE 754 binary16. It converts to and from `float`, and rounds to nearest even.
 using float16 = detail::formats::ShortFloat<detail::formats::HalfFormat>;
 
-/// The upper half of a `float`.
+/// The upper half of a `float`. It converts as `float16` does.
 using bfloat16 = detail::formats::ShortFloat<detail::formats::BrainFormat>;
 
 }  // namespace ccl::inline v1

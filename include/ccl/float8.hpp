@@ -55,6 +55,7 @@ struct ByteFormat {
 
 }  // namespace detail::formats
 
+/// 8-bit floats with 4 or 5 bits of exponent. They convert to and from `float`, and saturate.
 using float8_e4m3 = detail::formats::ShortFloat<detail::formats::ByteFormat<3>>;
 using float8_e5m2 = detail::formats::ShortFloat<detail::formats::ByteFormat<2>>;
 

@@ -12,6 +12,7 @@ struct Envelope {
   std::uint64_t payload_bytes = 0;
 };
 
+/// What `Link::poll` returns. It converts to false if no message has arrived.
 struct Message {
   const Envelope* envelope = nullptr;
   const std::byte* payload = nullptr;
@@ -54,6 +55,7 @@ class Link {
 
   /// Returns the oldest message, if it has arrived. It stays in place until `release`.
   virtual Message poll() = 0;
+  /// Discards the message that `poll` has returned, which makes room for the sender.
   virtual void release() = 0;
 
   /// Goes on connecting and sending. Returns true when the link is connected and all that was

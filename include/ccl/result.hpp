@@ -14,7 +14,8 @@ namespace ccl::inline v1 {
 /// exceptions.
 using MaybeError = std::optional<Error>;
 
-/// A value, or the reason why there is none.
+/// A value, or the reason why there is none. It converts to true if it has the value. Asking for
+/// the one that it does not have traps.
 template <class T>
 class CCL_NODISCARD_CLASS Result {
  public:

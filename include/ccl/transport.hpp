@@ -57,13 +57,16 @@ struct Reach {
   /// Whether its links take the device memory that `register_memory` has accepted.
   bool takes_device_memory = false;
 
+  /// Returns the verdict for a peer that is out of reach.
   static Reach no(std::string reason) { return {.reason = std::move(reason)}; }
 };
 
+/// Describes the link that `connect` is to make.
 struct LinkSpec {
   int peer = 0;
   /// Tells apart the links between one pair of ranks.
   std::uint32_t channel = 0;
+  /// No message will have more bytes than this.
   std::size_t largest_payload = 0;
   /// The NICs that the plan gives this end, or none if any will do.
   std::vector<std::string> nics{};

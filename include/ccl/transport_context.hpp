@@ -30,9 +30,10 @@ class TransportContext {
   [[nodiscard]] int size() const;
   /// Returns the settings, completed from the environment and the settings files.
   [[nodiscard]] const Config& config() const;
+  /// Returns what the other ranks know of this one.
   [[nodiscard]] const Peer& self() const;
 
-  /// Do not call this in `open`, when the ranks have not met yet.
+  /// Returns what is known of a rank. Do not call this in `open`, when the ranks have not met yet.
   [[nodiscard]] const Peer& peer(int rank) const;
 
   /// Returns whether the bootstrap promised that all ranks share this process. It works in `open`.

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(max_norm_workers + warp_size, 1)
   while (load_relaxed(&comm.extras->status_block->hold) != 0) __nanosleep(millisecond);
 }
 
-/// The input holds the sums already, unless their all-reduce has failed.
+/// The exchange after a separate all-reduce. The input holds the sums already, unless that failed.
 struct NoExchange {
   static constexpr int slots = max_norm_slots;
   std::uint32_t failed;

@@ -72,18 +72,18 @@ struct SentVector {
   CCL_DEVICE RowVector bits() const { return {{~word(0), word(1), ~word(2), word(3)}}; }
 };
 
-/// The preset of vectors that nobody reads.
+/// Stands in for the vectors that a thread does not wait for. It looks as if it had arrived.
 struct Unused {
   CCL_DEVICE SentVector operator()(int /*index*/) const { return {{1, 1}}; }
 };
 
-/// A worker thread's vector in each line of the current round's inboxes. A line is named by one
-/// that varies and a constant number of lines after it, which costs no instruction.
+/// Gives a worker thread its vector in each line of the current round's inboxes. A line is
+/// addressed by a pointer and a constant number of lines after it, which costs no instruction.
 class Inboxes {
  public:
   CCL_DEVICE explicit Inboxes(const FusedCall& call) : call_{call} {}
 
-  /// It comes after the loads of the input, which would otherwise wait for these.
+  /// Call this after loading the input, whose loads would otherwise wait behind these two.
   CCL_DEVICE void begin_round(std::uint32_t of_call) {
     round_ = call_.rounds() + of_call;
     failed_ = call_.failed();
@@ -110,9 +110,9 @@ class Inboxes {
     if (is_ok()) store_pair(first + after * norm_line_bytes, vector.halves[0], vector.halves[1]);
   }
 
-  /// Waits for the vectors that are `wanted`, loading all of them at once. Those stay in the inbox,
-  /// `Stride` lines apart. The others are `preset`, anew after each check, which needs the
-  /// registers.
+  /// Waits for the vectors that are `wanted`, loading all of them at once. They lie `Stride` lines
+  /// apart, and stay in the inbox. The others get the value `preset(i)`. That is set again after
+  /// each `check_round`, so that they need not be kept in registers during it.
   template <int Stride, int Count, class Wanted, class Preset, class SenderOf>
   CCL_DEVICE void receive(const std::byte* first, SentVector (&vectors)[Count],
                           const Wanted& wanted, const Preset& preset, const SenderOf& sender_of) {
@@ -304,7 +304,7 @@ class NormControl {
  public:
   CCL_DEVICE explicit NormControl(const FusedCall& call) : call_{call}, rounds_{call.work} {}
 
-  /// Passes the workers' barrier in each round, and returns what they do.
+  /// Joins the workers' barrier in each round, and returns the same result as they do.
   CCL_DEVICE bool run() {
     const bool serves = lane() < call_.comm.size && lane() != call_.comm.rank;
     const PeerSignals signals = call_.signals(serves ? lane() : call_.comm.rank);

@@ -139,9 +139,9 @@ class Channel {
 
   CCL_DEVICE static bool has_shared_slots() { return workspace().state.shared_slots != nullptr; }
 
-  /// Returns the next of the slots from which all peers read. `count` is
-  /// how many this kernel has taken. The slot is free once every peer's queue has room, since each
-  /// peer has then consumed all but its last three messages.
+  /// Returns the next of the slots from which all peers read. `count` is how many this kernel has
+  /// taken. The slot is free once every peer's queue has room, since each peer has then consumed
+  /// all but its last three messages.
   CCL_DEVICE std::byte* take_shared_slot(std::uint32_t& count) const {
     const ChannelState& state = workspace().state;
     const std::uint32_t index = state.shared_count + count++;
@@ -171,7 +171,7 @@ class Channel {
     return only_peer_ < 0 ? peer < comm.size : peer == only_peer_;
   }
 
-  /// Returns the first such rank from `peer` on, which is one of the thread's, or one past all.
+  /// Returns this thread's first rank from `peer` on that the step involves, or `size` or more.
   CCL_DEVICE int next_peer(const Step& step, int peer) const {
     if (only_peer_ >= 0)
       return peer <= only_peer_ && only_peer_ % warp_size == lane() ? only_peer_ : comm.size;

@@ -27,8 +27,8 @@ class Progress {
     if (lane() == 0) store_release_shared(&value_, 2 * tasks + (is_final ? 1 : 0));
   }
 
-  /// Waits until `task` has passed. Returns how many have from it on, or 0 if it never
-  /// will.
+  /// Waits until `task` has passed the stage. Returns how many tasks have passed, counted from that
+  /// one, or 0 if the stage has ended without it.
   CCL_DEVICE int wait_for(std::uint32_t task) const {
     for (std::uint32_t seen = load_acquire_shared(&value_);;
          seen = wait_for_change(&value_, seen)) {
@@ -124,7 +124,8 @@ class Pipeline {
     return static_cast<int>(blockDim.x) / warp_size - first_worker;
   }
 
-  /// The numbers are constants, since a kernel would otherwise reserve all 16 barriers.
+  /// The workers arrive at a task's barrier, and the release warp waits there. The barriers'
+  /// numbers are constants, since a kernel would otherwise reserve all 16.
   template <bool Waits, std::uint32_t Slot = 0>
   CCL_DEVICE static void task_barrier(std::uint32_t index) {
     if constexpr (Slot + 1 < depth) {
@@ -157,7 +158,7 @@ class Pipeline {
     shared().moved.advance(index, true);
   }
 
-  /// One fence serves all the tasks that were moved before it, so a slow fence is a rarer one.
+  /// One fence serves all the tasks that were moved before it, so slow fences are made less often.
   CCL_DEVICE static void post_headers() {
     int fenced = 0;
     for (std::uint32_t index = 0;; shared().posted.advance(++index)) {

@@ -29,7 +29,8 @@ struct Shape {
   }
 };
 
-/// Takes the place of a protocol to find which primitive of a pass has the index `wanted`.
+/// A protocol that moves nothing. Running `run_pass` on it counts the primitives, and records the
+/// shape of the one with the index `wanted`.
 struct PrimitiveLookup {
   const Work& work;
   Position me;

@@ -284,7 +284,7 @@ __device__ __noinline__ Tiles reduce_simple(const Reduction reduction, const Mov
   return tiles;
 }
 
-/// Moves this warp's tiles of a step, and returns whose turn it is then.
+/// Moves this warp's tiles of a step, and returns the `Tiles` for the next step.
 template <class Reduction>
 CCL_DEVICE Tiles move_simple(const Reduction& reduction, const Move& move, Tiles tiles) {
   if constexpr (Reduces<Reduction>) {

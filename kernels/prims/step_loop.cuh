@@ -29,6 +29,7 @@ CCL_DEVICE void visit_row(AlgorithmId id, const Visit& visit,
   if constexpr (sizeof...(Rest) > 0) visit_row<Reduction>(id, visit, AlgorithmList<Rest...>{});
 }
 
+/// Returns a step of the schedule, in the shape of the primitive that `run_pass` has for it.
 template <class Row>
 CCL_DEVICE ScheduleEntry step_of(const Work& work, const Position& me, int index) {
   const ScheduleEntry entry = Row::at(me, work.schedule.root, index);

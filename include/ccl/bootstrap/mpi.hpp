@@ -26,6 +26,7 @@ class MpiBootstrap {
   /// The tag of its messages, which is the largest that every MPI allows.
   static constexpr int tag = 32767;
 
+  /// It does not communicate. Joining fails unless `comm` is valid and MPI is initialised.
   explicit MpiBootstrap(MPI_Comm comm) : comm_{comm} {
     int started = 0;
     int ended = 0;

@@ -43,6 +43,7 @@ class CudaP2p {
   Stack<InProcess, Shm> host_;
 };
 
+/// The stack for host and device memory, with TCP between hosts.
 using CudaStack = Stack<CudaP2p, HostStack>;
 
 }  // namespace ccl::inline v1

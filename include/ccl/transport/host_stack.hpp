@@ -7,6 +7,7 @@
 
 namespace ccl::inline v1 {
 
+/// The default stack, for host memory on one host or several.
 using HostStack = Stack<InProcess, Shm, Tcp>;
 
 }  // namespace ccl::inline v1

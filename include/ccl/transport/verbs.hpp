@@ -157,6 +157,7 @@ class Verbs {
   Bytes own_address_;
 };
 
+/// Like `HostStack`, but with RDMA between hosts where both ranks have it.
 using RdmaStack = Stack<InProcess, Shm, Verbs, Tcp>;
 
 }  // namespace ccl::inline v1

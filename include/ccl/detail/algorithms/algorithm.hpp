@@ -91,7 +91,7 @@ struct AlgorithmDefaults {
   /// In place, it may overwrite input that a peer has not yet received, so links must copy it.
   static constexpr bool overwrites_sent_input = true;
   /// The index of the step that all data passes through, or -1. Kernels that can address each
-  /// other's buffers run only that step.
+  /// other's buffers run only that step, on the part that has their rank's number.
   static constexpr int zero_copy_step = -1;
   /// For the direct kernels: the hops from an input to an output.
   static constexpr int hops = 1;

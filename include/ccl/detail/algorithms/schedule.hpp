@@ -37,8 +37,9 @@ constexpr std::int64_t separate_passes(AlgorithmId id, std::int64_t rounds) {
 
 inline constexpr int all_passes = -1;
 
-/// Counts the passes over a schedule's steps. In pass p, a step works on round p - lag, or, if a
-/// pass has several rounds, on the p-th group of that many.
+/// Counts the passes over a schedule's steps. A round is one slice of each part on each channel. In
+/// pass p, a step works on round p - lag. If a pass has k rounds, it works on the k rounds from
+/// p k - lag on.
 class Passes {
  public:
   /// `only_pass` picks one of the `separate_passes`.

@@ -3,7 +3,7 @@
 #include "device_counts.hpp"
 #include "request_state.hpp"
 
-// Sends a call on its way: to an executor at once, or into the group that is open.
+// Passes a call to an executor, or adds it to the open group.
 namespace ccl::inline v1::detail {
 
 inline Error empty_communicator() {

@@ -217,6 +217,7 @@ class HostOperation {
     moved_ = std::erase_if(unflushed_, finished) != 0;
   }
 
+  /// Moves the bytes of one step. Returns false if a message or room in a link is missing.
   bool run(Channel& channel, const ResolvedStep& step) {
     const StepPeer* const sources = channel.peers + step.first_peer;
     const StepPeer* const targets = sources + step.sources;

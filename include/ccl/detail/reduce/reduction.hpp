@@ -15,8 +15,8 @@ inline constexpr bool is_instance = false;
 template <template <class...> class Template, class... Types>
 inline constexpr bool is_instance<Template<Types...>, Template> = true;
 
-/// A rank's scale factor. It travels beside the unscaled input, so that whoever reduces the input
-/// rounds only once. Zero stands for a factor of one.
+/// A rank's factor in a `scaled_sum`, NCCL's PreMulSum. It travels beside the unscaled input, so
+/// that whoever reduces the input rounds only once. Zero stands for a factor of one.
 using Weight = std::uint64_t;
 
 template <class Factor>
