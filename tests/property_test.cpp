@@ -58,5 +58,6 @@ TEST_CASE("random sequences of operations match a serial reference, through memo
 
 TEST_CASE("a rank of the chaos test", "[.][chaos_rank]") {
   using Comm = ccl::Communicator<>;
-  REQUIRE_NOTHROW(play_chaos<Comm>({.max_bytes = 1 << 19}, run_host_sequence<Comm>));
+  REQUIRE_NOTHROW(
+      play_chaos<Comm>({.max_bytes = 1 << 19}, run_host_sequence<Comm>, LeakCheck{true}));
 }

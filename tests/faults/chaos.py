@@ -3,6 +3,8 @@ of a grid, in some with a receive pending, and pause now and then. One is killed
 or disagrees. All others must name it in the right error, shrink to the same ranks and work again.
 In other rounds the job grows again and again, while a member or a newcomer is killed or stopped.
 All others must end up in one communicator, and no grow may fail because of a newcomer.
+After each round, each process checks that it holds no more threads, descriptors, shared memory or
+heap than before.
 
 A process plays many rounds. It is told "SEED RANK SIZE TIMEOUT_MS ODD_BATCH LAST_BATCH WIDTH
 PENDING SECRET NEWCOMERS VICTIM ADDRESS", and at the end "release". It writes "chaos TIME_NS" and
@@ -254,7 +256,10 @@ def play(program: str | Path, seeds: Iterable[int]) -> list[tuple[str, float]]:
 
     def start_player() -> Player:
         # With more hardware queues each, this many processes would use up those of a GPU.
-        return Player([program, "[chaos_rank]"], {"CUDA_DEVICE_MAX_CONNECTIONS": "4"})
+        env = {"CUDA_DEVICE_MAX_CONNECTIONS": "4"}
+        # Blocks in malloc's cache, and the headers of its arenas, would count as in use.
+        env["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1"
+        return Player([program, "[chaos_rank]"], env)
 
     # Two spare processes start up while the others play.
     players = [start_player() for _ in range(MAX_RANKS + 2)]

@@ -159,7 +159,7 @@ TEST_CASE("a rank of the chaos test on the GPU", "[.][chaos_rank]") {
       throw;
     }
   };
-  REQUIRE_NOTHROW(play_chaos<GpuCommunicator>(largest, run));
+  REQUIRE_NOTHROW(play_chaos<GpuCommunicator>(largest, run, LeakCheck{false}));
 }
 
 TEST_CASE("on the GPU, processes work with CUDA_LAUNCH_BLOCKING") {

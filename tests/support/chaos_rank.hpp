@@ -1,11 +1,14 @@
 #pragma once
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <array>
 #include <chrono>
 #include <exception>
 #include <functional>
 #include <iostream>
+#include <optional>
 #include <random>
 #include <span>
 #include <stdexcept>
@@ -13,6 +16,7 @@
 #include <thread>
 #include <vector>
 
+#include "own_resources.hpp"
 #include "sequence.hpp"
 
 // A process of tests/faults/chaos.py, which explains the lines that it reads and writes.
@@ -241,9 +245,57 @@ void play_growth_round(const ChaosRound& round, SequenceShape shape, const Run& 
   std::cin >> line;
 }
 
+/// Compares what the process holds after each round with what it held after its first, in which
+/// the C library and CUDA have made what they keep.
+class LeakCheck {
+ public:
+  /// CUDA's own use of the heap keeps growing, so only a host rank can check that.
+  explicit LeakCheck(bool checks_heap) : checks_heap_{checks_heap} {}
+
+  void after_round() {
+    // A root's thread, and memory that a kernel may still use, outlast their communicator a little.
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds{30};
+    Resources held = Resources::now();
+    while (held.threads > 0 || has_grown(held)) {
+      if (std::chrono::steady_clock::now() > deadline) throw std::runtime_error{describe(held)};
+      std::this_thread::sleep_for(std::chrono::milliseconds{5});
+      held = Resources::now();
+    }
+    if (first_) return;
+    first_ = held;
+    first_heap_ = heap();
+  }
+
+ private:
+  /// The C library keeps a few hundred bytes for each stack that it caches.
+  static constexpr std::size_t heap_slack = 8 << 10;
+
+  [[nodiscard]] std::size_t heap() const {
+    const struct mallinfo2 use = ::mallinfo2();
+    return checks_heap_ ? use.uordblks + use.hblkhd : 0;
+  }
+
+  [[nodiscard]] bool has_grown(const Resources& held) const {
+    return first_ && (held.descriptors > first_->descriptors || held.shared_mappings > 0 ||
+                      heap() > first_heap_ + heap_slack);
+  }
+
+  [[nodiscard]] std::string describe(const Resources& held) const {
+    return detail::text(
+        "a leak: {} threads, {} shared mappings, {} descriptors ({} at first), {} bytes of heap "
+        "({} at first)",
+        held.threads, held.shared_mappings, held.descriptors, first_.value_or(held).descriptors,
+        heap(), first_heap_);
+  }
+
+  bool checks_heap_;
+  std::optional<Resources> first_;
+  std::size_t first_heap_ = 0;
+};
+
 /// Returns the number of rounds.
 template <class Comm, class Run>
-int play_chaos(const SequenceShape& shape, const Run& run) {
+int play_chaos(const SequenceShape& shape, const Run& run, LeakCheck leaks) {
   int rounds = 0;
   chaos_line("idle");
   for (ChaosRound round; std::cin >> round.seed >> round.rank >> round.size >> round.timeout_ms >>
@@ -252,6 +304,7 @@ int play_chaos(const SequenceShape& shape, const Run& run) {
        ++rounds) {
     round.newcomers == 0 ? play_chaos_round<Comm>(round, shape, run)
                          : play_growth_round<Comm>(round, shape, run);
+    leaks.after_round();
     chaos_line("idle");
   }
   return rounds;
