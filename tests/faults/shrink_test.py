@@ -110,6 +110,23 @@ class Shrink(FaultCase):
         job[0].wake()
         job.hear([1, 2, 3], "shrunk to (0 )?1 2 3[.]")
 
+    def test_a_slow_answer_lengthens_the_grace_period_of_the_others(self) -> None:
+        # The leader's is 3.2 s, plus twice the time that rank 1 takes.
+        job = Job(self, 4, "shm")
+        for rank in range(4):
+            steps = "ready watch rescue pause@0 shrink sum:1"
+            job.start_rank(rank, steps, CCL_TIMEOUT="3" if rank == 0 else "60")
+        job.ready()[3].kill()
+        job.hear([1, 2], "shrinking")
+        job[1].stop()
+        job[2].stop()
+        job.resume()
+        job.hear([0], "shrinking")
+        for rank, delay in [(1, 1.5), (2, 2.5)]:
+            time.sleep(delay)
+            job[rank].wake()
+        job.hear([0, 1, 2], "shrunk to 0 1 2[.]")
+
     def test_different_lists_are_a_mismatch(self) -> None:
         for lists, words in [
             ("shrink@0 shrink_without:3@1 shrink@2 shrink@3", r"rank 1 is in shrink\({3}\), but"),
