@@ -2,6 +2,7 @@
 #include <chrono>
 #include <functional>
 #include <future>
+#include <optional>
 #include <random>
 #include <string>
 #include <thread>
@@ -41,6 +42,21 @@ void grow_to(Comm& comm, int size) {
   }
   check_sum(comm, 1001);
 }
+
+/// Lets a thread pause while it joins: before the exchange in `open`, and after it in `reach`.
+struct Pausing : ccl::InProcess {
+  static inline thread_local std::function<void()> on_open;
+  static inline thread_local std::function<void()> on_reach;
+
+  static ccl::Result<ccl::Bytes> open(ccl::TransportContext& /*context*/) {
+    if (on_open) on_open();
+    return ccl::Bytes{};
+  }
+  static ccl::Reach reach(ccl::TransportContext& context, int peer, ccl::ByteView address) {
+    if (on_reach) std::exchange(on_reach, {})();
+    return InProcess::reach(context, peer, address);
+  }
+};
 
 }  // namespace
 
@@ -170,6 +186,69 @@ TEST_CASE("a newcomer that no transport reaches is left out, and the others get 
                            {.debug = ccl::LogLevel::none});
   CHECK(distant.get());
   CHECK(near.get() == 3);
+}
+
+TEST_CASE("a pause in a grow costs only a newcomer that has paused, whatever the timeouts") {
+  using Slow = ccl::Communicator<Pausing>;
+  const bool newcomer_pauses = GENERATE(true, false);
+  std::promise<void> over;
+  std::future<std::optional<Errc>> newcomer;
+  const auto join = [&](const ccl::UniqueId& id) {
+    // It opens its transport once on trial.
+    Pausing::on_open = [&, opened = 0]() mutable {
+      if (newcomer_pauses && ++opened == 2) over.get_future().wait_for(20s);
+    };
+    return code_thrown_by([&] { Slow::join(id, {.debug = ccl::LogLevel::none}).barrier(); });
+  };
+  const auto member = [&](Slow& comm, Findings& expect) {
+    if (comm.rank() == 0) newcomer = std::async(std::launch::async, join, comm.invite());
+    await_newcomers(comm, 1);
+    if (comm.rank() == 1) comm.set_timeout(1400ms);
+    if (comm.rank() == 0 && !newcomer_pauses)
+      Pausing::on_reach = [] { std::this_thread::sleep_for(2s); };
+    comm = comm.grow();
+    expect(comm.size() == (newcomer_pauses ? 2 : 3));
+    comm.barrier();
+  };
+  CHECK_NOTHROW(check_on_ranks<Pausing>(2, member, {.debug = ccl::LogLevel::none}));
+  over.set_value();
+  CHECK(newcomer.get() == (newcomer_pauses ? std::optional{Errc::timeout} : std::nullopt));
+}
+
+TEST_CASE("a job that replaces a live rank again and again holds a bounded number of things") {
+  Comm comm{ccl::UniqueId::generate(), 0, 1, {.debug = ccl::LogLevel::none}};
+  const auto replace = [&](int times) {
+    for (int time = 0; time < times; ++time) {
+      auto newcomer = in_background(
+          [id = comm.invite()] { return Comm::join(id, {.debug = ccl::LogLevel::none}); });
+      await_newcomers(comm, 1);
+      comm = comm.grow();
+      const Comm left_out = newcomer.get();
+      comm.abort();
+      comm = comm.shrink({1});
+    }
+    return Resources::now().descriptors;
+  };
+  const int at_the_start = replace(1);
+  const int for_each = replace(1) - at_the_start;
+  CHECK(replace(12) < at_the_start + 10 * for_each);
+}
+
+TEST_CASE("a newcomer to a split never takes the job's CCL_COMM_ID") {
+  const ReservedPort port;
+  ccl::Config config{.comm_id = port.address().to_string(), .timeout = 120s};
+  Comm whole{ccl::UniqueId::generate(config), 0, 1, config};
+  Comm part = whole.split(0, 0);
+  auto newcomer = in_background([&config, id = part.invite()] { return Comm::join(id, config); });
+  await_newcomers(part, 1);
+  part = part.grow();
+  Comm joined = newcomer.get();
+  part.abort();
+  part = {};
+  joined = joined.shrink();
+  CHECK(joined.waiting() == 0);
+  config.timeout = 500ms;
+  CHECK(throws([&] { Comm::join(config); }, Errc::timeout, {"refused"}));
 }
 
 TEST_CASE("a job takes newcomers at CCL_COMM_ID, with or without its first rank") {

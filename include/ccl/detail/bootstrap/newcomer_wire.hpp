@@ -46,9 +46,10 @@ struct Ticket {
   Key token{};
   int rank = 0;
   int size = 0;
-  SocketAddress root{};  ///< Guides the choice of interface.
+  SocketAddress root{};          ///< Guides the choice of interface.
+  bool may_use_comm_id = false;  ///< See `Admission`.
 
-  void serialize(Archive& archive) { archive(nonce, token, rank, size, root); }
+  void serialize(Archive& archive) { archive(nonce, token, rank, size, root, may_use_comm_id); }
 };
 
 /// It holds one of these at most.

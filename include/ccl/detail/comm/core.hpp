@@ -222,11 +222,12 @@ struct Core final : HostNetwork {
     return job.error;
   }
 
-  Result<Bytes> all_gather(ByteView own) {
+  Result<Bytes> all_gather(ByteView own, ElementKind element = ElementKind::other) {
     Bytes all(own.size() * static_cast<std::size_t>(size()));
     const MaybeError error = run_on_host({.collective = Collective::all_gather,
                                           .input = {own.data(), own.size()},
-                                          .output = {all.data(), all.size()}});
+                                          .output = {all.data(), all.size()},
+                                          .element = element});
     if (error) return *error;
     return all;
   }

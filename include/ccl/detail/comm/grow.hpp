@@ -79,6 +79,8 @@ class Grow {
   /// Those steps include loading kernels.
   static constexpr Milliseconds longest_offer_wait{5000};
   static constexpr Milliseconds longest_join_wait{30'000};
+  /// Each holds a thread and descriptors, and a job that heals may shrink any number of times.
+  static constexpr int max_ancestors = 8;
 
   explicit Grow(Core& parent) : parent_{parent} {
     if (own_newcomers(parent) > 0) candidates_ = queue().list();
@@ -87,48 +89,37 @@ class Grow {
 
   [[nodiscard]] NewcomerQueue& queue() const { return *parent_.admission.queue; }
 
-  [[nodiscard]] Milliseconds limit(Milliseconds longest) const {
-    return timeout_.count() == 0 ? longest : std::min(timeout_, longest);
-  }
-
   /// Some members may wait in the parent while others wait for a newcomer. Those must give up
   /// first.
   void extend_timeout() const {
     constexpr Milliseconds time_to_diagnose{2000};
     if (deadline_after(timeout_) == Clock::time_point::max()) return;
-    parent_.membership.diagnosis.set_timeout(timeout_ + limit(longest_join_wait) +
-                                             time_to_diagnose);
+    parent_.membership.diagnosis.set_timeout(timeout_ + patience_ + time_to_diagnose);
   }
 
   /// Returns every member's `own`, one after another.
   [[nodiscard]] Result<Bytes> all_gather(ByteView own) const {
-    const auto gather = [&](Collective kind, Buffer in, Buffer out, const CountList* counts) {
-      return parent_.run_on_host({.collective = kind,
-                                  .input = in,
-                                  .output = out,
-                                  .counts = counts,
-                                  .element = ElementKind::growth});
-    };
-    const auto size = static_cast<std::int64_t>(own.size());
-    std::vector<std::int64_t> sizes(static_cast<std::size_t>(parent_.size()));
-    MaybeError error = gather(Collective::all_gather, {&size, sizeof size},
-                              {sizes.data(), sizes.size() * sizeof size}, nullptr);
-    if (error) return *error;
+    const Result<Bytes> heads =
+        parent_.all_gather(pack(static_cast<std::int64_t>(own.size())), ElementKind::growth);
+    if (!heads) return heads.error();
+    std::vector<std::int64_t> sizes;
     std::int64_t total = 0;
-    for (const std::int64_t one : sizes) total += one;
+    for (Decoder in{*heads}; !in.finished();) total += sizes.emplace_back(in.value<std::int64_t>());
     Bytes all(static_cast<std::size_t>(total));
+    if (all.empty()) return all;
     const CountList counts{&sizes, [](void* range, std::vector<std::int64_t>& list) {
                              list = *static_cast<std::vector<std::int64_t>*>(range);
                            }};
-    if (total != 0) {
-      error = gather(Collective::all_gather_v, {own.data(), own.size()}, {all.data(), all.size()},
-                     &counts);
-    }
+    const MaybeError error = parent_.run_on_host({.collective = Collective::all_gather_v,
+                                                  .input = {own.data(), own.size()},
+                                                  .output = {all.data(), all.size()},
+                                                  .counts = &counts,
+                                                  .element = ElementKind::growth});
     if (error) return *error;
     return all;
   }
 
-  /// Settles the new size and the newcomers' ranks, and which interfaces the ranks use.
+  /// Settles the new size, the newcomers' ranks, how long they may take, and the ranks' interfaces.
   MaybeError count() {
     const Membership& membership = parent_.membership;
     const auto is_local = [](const SocketAddress& one) {
@@ -142,20 +133,23 @@ class Grow {
       newcomers_.push_back(newcomer);
       if (address.empty() || is_local(address)) address = known;
     }
-    const Result<Bytes> all = all_gather(
-        newcomers_.empty() ? Bytes{} : pack(parent_.rank(), count_of(newcomers_), address));
+    const Result<Bytes> all = all_gather(pack(timeout_.count(), count_of(newcomers_), address));
     if (!all) return all.error();
 
     // A job that has kept to one host listens wherever its newcomers may come from.
     root_ = membership.root;
     bool stays_local = membership.in_process || is_local(root_);
     size_ = parent_.size();
-    for (Decoder in{*all}; in.ok() && !in.finished();) {
-      const int member = in.value<int>();
+    Decoder in{*all};
+    for (int member = 0; member < parent_.size(); ++member) {
+      const Milliseconds timeout{in.value<Milliseconds::rep>()};
+      if (timeout.count() != 0) patience_ = std::min(patience_, timeout);
       const int count = std::min(in.value<int>(), std::max(max_size_ - size_, 0));
       address = SocketAddress::decode(in);
-      if (stays_local) root_ = address;
-      stays_local = stays_local && is_local(address);
+      if (stays_local && !address.empty()) {
+        root_ = address;
+        stays_local = is_local(address);
+      }
       if (member == parent_.rank()) {
         first_rank_ = size_;
         newcomers_.resize(static_cast<std::size_t>(count));
@@ -168,25 +162,25 @@ class Grow {
   Result<CoreSlot> join() {
     const Key token = derive_key(parent_.membership.family->key,
                                  pack(parent_.control().attribution().context(), ++parent_.splits));
-    Ticket ticket{derive_key(token, bytes_of("ticket")), token, first_rank_, size_, root_};
+    Ticket ticket{derive_key(token, bytes_of("ticket")), token, first_rank_, size_, root_,
+                  parent_.admission.may_use_comm_id};
     for (const int newcomer : newcomers_) {
       queue().send_ticket(newcomer, ticket);
       ++ticket.rank;
     }
-    const ControlSockets* const sockets =
-        size_ > parent_.size() ? control_sockets() : parent_.sockets;
+    const bool has_newcomers = size_ > parent_.size();
     const AnyBootstrap bootstrap{
         .rank = parent_.rank(),
         .size = size_,
         .exchange = [this](ByteView offer, const Config&) { return exchange(offer); },
-        .sockets = sockets};
+        .sockets = has_newcomers ? control_sockets() : parent_.sockets};
     const InitOptions options{
         .token = token,
         .root = root_,
         .check_cancelled = [this] { return parent_.control().health().recorded(); },
         .on_exchanged =
-            [this](Membership& child) {
-              child.diagnosis.set_timeout(limit(longest_join_wait));
+            [&](Membership& child) {
+              child.diagnosis.set_timeout(has_newcomers ? patience_ : timeout_);
               return Agree{};
             }};
     return Init::run(bootstrap, options, parent_.membership.config, parent_.factory);
@@ -195,7 +189,7 @@ class Grow {
   Result<std::vector<Bytes>> exchange(ByteView offer) {
     Encoder own;
     own.value(parent_.rank()).bytes(offer);
-    const Milliseconds patience = limit(longest_offer_wait);
+    const Milliseconds patience = std::min(patience_, longest_offer_wait);
     RunningClock clock;
     const Clock::time_point deadline = clock.now() + patience;
     for (int index = 0; index < count_of(newcomers_); ++index) {
@@ -241,7 +235,8 @@ class Grow {
   }
 
   /// If it is not clear which newcomer is at fault, the next attempt has only half of them. One
-  /// that seems lost may have given up because of another, and so gets a second attempt.
+  /// that seems lost may have given up because of another, and so gets a second attempt. So does
+  /// one whose attempt a member has failed.
   void refuse_culprit(const Error& error) {
     const int count = size_ - parent_.size();
     const bool is_clear = blames_newcomer(error) || count == 1;
@@ -249,7 +244,8 @@ class Grow {
     const int index = (count == 1 ? parent_.size() : error.culprit().value_or(-1)) - first_rank_;
     if (!is_clear || index < 0 || index >= count_of(newcomers_)) return;
     const int newcomer = item(newcomers_, index);
-    if (error.code() != Errc::peer_lost || index_of(suspects_, newcomer) >= 0) refuse(index, error);
+    const bool is_at_fault = blames_newcomer(error) && error.code() != Errc::peer_lost;
+    if (is_at_fault || index_of(suspects_, newcomer) >= 0) refuse(index, error);
     suspects_.push_back(newcomer);
   }
 
@@ -278,7 +274,9 @@ class Grow {
     recovery.commit_grow();
     for (const int newcomer : newcomers_) queue().remove(newcomer);
     CoreSlot child = std::move(parent_.grown);
-    child->ancestors = parent_.ancestors;
+    const auto& ancestors = parent_.ancestors;
+    child->ancestors.assign(ancestors.end() - std::min(count_of(ancestors), max_ancestors),
+                            ancestors.end());
     child->admission = std::exchange(parent_.admission, {});
     // If this fails, so does the program's next call.
     (void)child->membership.agreement.agree(0);
@@ -288,6 +286,8 @@ class Grow {
 
   Core& parent_;
   Milliseconds timeout_{};  ///< The parent's own.
+  /// No more than any member's timeout, or that member would give up on one that waits.
+  Milliseconds patience_ = longest_join_wait;
   /// The newcomers that were in this rank's queue at the start.
   std::vector<int> candidates_;
   std::vector<int> suspects_;

@@ -75,7 +75,9 @@ class Newcomer {
     while (true) {
       while (!error_ && !ticket_) loop_->run();
       if (error_) return *error_;
-      Result<CoreSlot> core = join(*std::exchange(ticket_, std::nullopt));
+      const Ticket ticket = *std::exchange(ticket_, std::nullopt);
+      Result<CoreSlot> core = join(ticket);
+      if (core) (*core)->admission.may_use_comm_id = ticket.may_use_comm_id;
       // After a failure the member sends another ticket or a refusal, or has gone.
       if (core && (*core)->membership.agreement.agree(0)) return core;
     }
@@ -120,7 +122,8 @@ class Newcomer {
     NewcomerReply reply;
     if (!unpack(in, reply)) return fail({Errc::mismatch, "the job sent a malformed reply"});
     if (reply.refusal) return fail(*reply.refusal);
-    is_queued_ = true;
+    last_outcome_ = std::exchange(is_queued_, true) ? "its members have not finished grow()"
+                                                    : "its members have not called grow()";
     ticket_ = reply.ticket;
     table_.swap(reply.table);
     loop_->stop();
@@ -141,8 +144,7 @@ class Newcomer {
                                   ? contact_.address.to_string()
                                   : text("{}:{}", contact_.name, contact_.address.port());
     fail({Errc::timeout, text("the job at {} did not let this newcomer in within {}: {}", place,
-                              duration_text(timeout_of(config_)),
-                              is_queued_ ? "its members have not called grow()" : last_outcome_)});
+                              duration_text(timeout_of(config_)), last_outcome_)});
   }
 
   void fail(const Error& error) {
