@@ -136,6 +136,11 @@ bool Comm::is_ready() {
   return true;
 }
 
+bool Comm::has_ended() {
+  const std::lock_guard lock{mutex_};
+  return failure_ != nullptr;
+}
+
 bool Comm::is_revoked() {
   const std::lock_guard lock{mutex_};
   return revoked_;

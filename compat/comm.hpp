@@ -95,6 +95,8 @@ class Comm : public std::enable_shared_from_this<Comm> {
   /// Returns false while the communicator is joining or occupied, and throws if it has failed.
   bool is_ready();
 
+  /// Returns whether it was aborted, or could not be made.
+  bool has_ended();
   bool is_revoked();
   /// Ends the pending operations, and refuses further ones.
   void revoke();
@@ -110,6 +112,8 @@ class Comm : public std::enable_shared_from_this<Comm> {
   std::map<int, Multiplier> multipliers;
   std::map<ncclWindow_t, std::shared_ptr<Window>> windows;
   std::multimap<const void*, std::size_t> buffers;
+  /// From ncclCommGetUniqueId, until a grow uses it.
+  ccl::UniqueId id_for_growing;
 
  private:
   const Joined& await(std::unique_lock<std::mutex>& lock);

@@ -299,7 +299,7 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* chil
 ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int excluded_count, ncclComm_t* child,
                             ncclConfig_t* config, int flags);
 ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* id);
-/* A new rank passes no `comm`. The others pass -1 as `rank`, and at least one of them the ID. */
+/* A new rank passes no `comm`. The others pass -1 as `rank`, and need not pass the ID. */
 ncclResult_t ncclCommGrow(ncclComm_t comm, int size, const ncclUniqueId* id, int rank,
                           ncclComm_t* child, ncclConfig_t* config);
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);

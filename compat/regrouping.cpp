@@ -1,8 +1,11 @@
 // Communicators that are made from another: split, shrunk or grown.
 #include <algorithm>
 #include <bit>
+#include <ccl/detail/comm/init.hpp>
 #include <ccl/impl/unique_id.hpp>
+#include <chrono>
 #include <cstddef>
+#include <future>
 #include <numeric>
 #include <span>
 #include <utility>
@@ -88,14 +91,70 @@ ncclResult_t shrink(const std::shared_ptr<Comm>& parent, const std::vector<int>&
   }));
 }
 
-/// Gives every rank the first ID that any rank has.
-ccl::UniqueId share_id(Communicator& parent, const ccl::UniqueId& own) {
-  std::vector<ccl::UniqueId> ids(static_cast<std::size_t>(parent.size()));
-  parent.all_gather(std::as_bytes(std::span{&own, 1}), std::as_writable_bytes(std::span{ids}), {},
+template <class T>
+std::vector<T> all_gather(Communicator& parent, const T& own) {
+  std::vector<T> all(static_cast<std::size_t>(parent.size()));
+  parent.all_gather(std::as_bytes(std::span{&own, 1}), std::as_writable_bytes(std::span{all}), {},
                     no_location);
-  const auto given = std::ranges::find_if_not(ids, &ccl::UniqueId::empty);
-  require(given != ids.end(), "no rank of the communicator passed an ID");
-  return *given;
+  return all;
+}
+
+/// Gives every rank the ID that some rank has.
+ccl::UniqueId share_id(Communicator& parent, const ccl::UniqueId& own) {
+  std::vector<ccl::UniqueId> ids = all_gather(parent, own);
+  std::erase(ids, ccl::UniqueId{});
+  require(!ids.empty(), "no rank of the communicator has an ID from ncclCommGetUniqueId");
+  require(std::ranges::count(ids, ids.front()) == std::ssize(ids),
+          "the ranks of the communicator have different IDs from ncclCommGetUniqueId");
+  return ids.front();
+}
+
+/// A newcomer may never come. So this gives up if the parent fails, or if the child is aborted.
+ccl::Result<ccl::detail::CoreSlot> join_as_member(ccl::detail::Core& parent, Comm& child,
+                                                  const ccl::UniqueId& id, int size) {
+  namespace detail = ccl::detail;
+  const ccl::Result<detail::RootContact> root = detail::contact_of(id);
+  if (!root) return root.error();
+  const auto cancellation = [&]() -> ccl::MaybeError {
+    if (!child.has_ended()) return parent.control().health().recorded();
+    return detail::rank_error(ccl::Errc::aborted, parent.rank(), "rank {} aborted", parent.rank());
+  };
+  const ccl::SocketBootstrap bootstrap{id, parent.rank(), size};
+  auto joining = std::async(std::launch::async, [&] {
+    select_device(child.device);
+    return detail::Init::run(detail::AnyBootstrap::of(bootstrap),
+                             {root->token, root->address, cancellation}, child.options.config,
+                             parent.factory);
+  });
+  while (joining.wait_for(std::chrono::milliseconds{50}) != std::future_status::ready) {
+    // This ends the wait at the root, for all ranks. The later waits poll `cancellation`.
+    if (const ccl::MaybeError cause = cancellation())
+      bootstrap.withdraw(*cause, child.options.config);
+  }
+  return joining.get();
+}
+
+/// The members vote on the parent, so that a newcomer's death gives all of them the same result.
+Communicator enlarge(Communicator& parent, Comm& child, const ccl::UniqueId& own, int size) {
+  ccl::UniqueId id;
+  try {
+    id = share_id(parent, own);
+  } catch (const ccl::Error& error) {
+    // The newcomers would wait for ever.
+    if (own) ccl::SocketBootstrap{own, parent.rank(), size}.withdraw(error, child.options.config);
+    throw;
+  }
+  auto core = join_as_member(core_of(parent), child, id, size);
+  const ccl::MaybeError failure = core ? (*core)->failure() : core.error();
+  const std::vector<int> has_failed = all_gather(parent, failure ? 1 : 0);
+  if (failure) throw *failure;
+  Communicator grown;
+  ccl::detail::CommunicatorAccess::any(grown) = ccl::detail::adopt(std::move(core), no_location);
+  if (const int rank = ccl::detail::index_of(has_failed, 1); rank >= 0) {
+    grown.check(no_location);
+    throw Failure{ncclRemoteError, fmt::format("the grow has failed on rank {}", rank)};
+  }
+  return grown;
 }
 
 ncclResult_t grow(const std::shared_ptr<Comm>& parent, int size, const ncclUniqueId* id,
@@ -103,10 +162,12 @@ ncclResult_t grow(const std::shared_ptr<Comm>& parent, int size, const ncclUniqu
   const Joined old = parent->joined();
   require(size > old->size(), "{} ranks cannot grow to {}", old->size(), size);
   const std::shared_ptr<Comm> child = child_of(*parent, config);
-  const ccl::UniqueId own = id ? std::bit_cast<ccl::UniqueId>(*id) : ccl::UniqueId{};
-  return submit(making(place, child, parent, [=] {
-    return Communicator{share_id(*old, own), old->rank(), size, child->options.config};
-  }));
+  // As in NCCL, even the rank that has made the ID need not pass it.
+  ccl::UniqueId own = std::exchange(parent->id_for_growing, {});
+  if (id != nullptr) own = std::bit_cast<ccl::UniqueId>(*id);
+  Task task = making(place, child, parent, [=] { return enlarge(*old, *child, own, size); });
+  task.in_background = !child->options.blocking;
+  return submit(std::move(task));
 }
 
 }  // namespace
@@ -140,7 +201,9 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int excluded_count, 
 ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* id) {
   return guarded(__func__, [&] {
     required(id, "id") = {};
-    *id = std::bit_cast<ncclUniqueId>(Comm::find(comm)->ask(compat::new_id));
+    const std::shared_ptr<Comm> found = Comm::find(comm);
+    found->id_for_growing = found->ask(compat::new_id);
+    *id = std::bit_cast<ncclUniqueId>(found->id_for_growing);
   });
 }
 
@@ -148,7 +211,10 @@ ncclResult_t ncclCommGrow(ncclComm_t comm, int size, const ncclUniqueId* id, int
                           ncclComm_t* child, ncclConfig_t* config) {
   return grouped(__func__, [&] {
     required(child, "child") = nullptr;
-    if (comm == nullptr) return compat::join(child, size, required(id, "id"), rank, config);
+    if (comm == nullptr) {
+      const ncclResult_t result = compat::join(child, size, required(id, "id"), rank, config);
+      return result == ncclInProgress ? ncclSuccess : result;
+    }
     require(rank == -1, "a rank of the communicator passed {} as its rank, not -1", rank);
     return compat::grow(Comm::find(comm), size, id, *child, config);
   });

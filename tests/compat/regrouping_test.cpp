@@ -1,7 +1,9 @@
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "support.hpp"
@@ -17,6 +19,25 @@ void replace(Trio& trio, const Make& make) {
   trio.together([&](NcclRank& rank) { return make(rank, &others.at(rank.index())); });
   trio.swap(others);
   for (ncclComm_t parent : others) ok(ncclCommAbort(parent));
+}
+
+/// Ranks 0 and 1 make a communicator. Returns rank 1's ID for growing it.
+ncclUniqueId join_two_and_invite(Trio& trio) {
+  ncclUniqueId id;
+  ok(ncclGetUniqueId(&id));
+  trio.together([&](NcclRank& rank) {
+    return rank.number == 2 ? ncclSuccess : ncclCommInitRank(&rank.comm, 2, id, rank.number);
+  });
+  ok(ncclCommGetUniqueId(trio.ranks[1].comm, &id));
+  return id;
+}
+
+void start_growing(const NcclRank& rank, int size, const ncclUniqueId& id,
+                   std::array<ncclComm_t, 3>& children) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ok(ncclCommGrow(rank.comm, size, rank.number == 0 ? nullptr : &id, rank.number == 2 ? 2 : -1,
+                  &children.at(rank.index()), &config));
 }
 
 }  // namespace
@@ -114,17 +135,63 @@ TEST_CASE("a communicator that was split off with blocking = 0 splits without wa
 TEST_CASE("a communicator grows by a rank") {
   CCL_COMPAT_NEEDS_GPU();
   Trio trio;
-  ncclUniqueId id;
-  ok(ncclGetUniqueId(&id));
-  trio.together([&](NcclRank& rank) {
-    return rank.number == 2 ? ncclSuccess : ncclCommInitRank(&rank.comm, 2, id, rank.number);
-  });
-  ok(ncclCommGetUniqueId(trio.ranks[1].comm, &id));
+  const ncclUniqueId id = join_two_and_invite(trio);
+  // NCCL's header has the rank that made the ID pass it, and NCCL's example does not.
+  const int first_with_id = GENERATE(1, 2);
   replace(trio, [&](NcclRank& rank, ncclComm_t* child) {
-    return ncclCommGrow(rank.comm, 3, rank.number == 0 ? nullptr : &id, rank.number == 2 ? 2 : -1,
-                        child, nullptr);
+    return ncclCommGrow(rank.comm, 3, rank.number < first_with_id ? nullptr : &id,
+                        rank.number == 2 ? 2 : -1, child, nullptr);
   });
   trio.check_sums({6, 6, 6});
+}
+
+TEST_CASE("a grow that a newcomer spoils fails on all members, and leaves them their parent") {
+  CCL_COMPAT_NEEDS_GPU();
+  const ScopedVariable in_case_it_waits{"CCL_TIMEOUT", "60"};
+  Trio trio;
+  const ncclUniqueId id = join_two_and_invite(trio);
+  std::array<ncclComm_t, 3> children{};
+  for (const int rank : {0, 1}) start_growing(trio.ranks[rank], 3, id, children);
+  CHECK(state_of(children[0]) == ncclInProgress);
+  ncclResult_t expected = ncclRemoteError;
+  SECTION("it never comes, and one member aborts") {
+    ok(ncclCommAbort(std::exchange(children[0], nullptr)));
+  }
+  SECTION("it has other settings") {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.maxCTAs = 3;
+    expected = ncclInvalidUsage;
+    refused(ncclCommGrow(nullptr, 3, &id, 2, &children[2], &config), expected, "CCL_MAX_CTAS");
+    CHECK(state_after(children[0], ncclInProgress) == expected);
+  }
+  CHECK(state_after(children[1], ncclInProgress) == expected);
+  for (ncclComm_t child : children) ok(ncclCommAbort(child));
+  for (const int rank : {0, 1}) ok(state_after(trio.ranks[rank].comm, ncclInProgress));
+  trio.check_sums({3, 3});
+}
+
+TEST_CASE("a grow that loses a member fails on all ranks, and the rest can shrink") {
+  CCL_COMPAT_NEEDS_GPU();
+  const ScopedVariable in_case_it_waits{"CCL_TIMEOUT", "60"};
+  Trio trio;
+  const ncclUniqueId id = join_two_and_invite(trio);
+  std::array<ncclComm_t, 3> children{};
+  // The fourth rank never comes.
+  for (const int rank : {1, 2}) start_growing(trio.ranks[rank], 4, id, children);
+  if (GENERATE(false, true)) {
+    start_growing(trio.ranks[0], 4, id, children);
+    std::this_thread::sleep_for(std::chrono::milliseconds{200});
+  }
+  trio.ranks[0].abort();
+  CHECK(state_after(children[1], ncclInProgress) == ncclRemoteError);
+  CHECK(state_after(children[2], ncclInProgress) == ncclRemoteError);
+  for (ncclComm_t child : children) ok(ncclCommAbort(child));
+  replace(trio, [](NcclRank& rank, ncclComm_t* child) {
+    int excluded = 0;
+    if (rank.comm == nullptr) return ncclSuccess;
+    return ncclCommShrink(rank.comm, &excluded, 1, child, nullptr, NCCL_SHRINK_ABORT);
+  });
+  trio.check_sums({2});
 }
 
 TEST_CASE("revoking ends what is pending, and the communicator can still be shrunk") {
