@@ -94,7 +94,7 @@ class Grow {
   void extend_timeout() const {
     constexpr Milliseconds time_to_diagnose{2000};
     if (deadline_after(timeout_) == Clock::time_point::max()) return;
-    parent_.membership.diagnosis.set_timeout(timeout_ + patience_ + time_to_diagnose);
+    parent_.membership.diagnosis.set_timeout(timeout_ + newcomer_timeout_ + time_to_diagnose);
   }
 
   /// Returns every member's `own`, one after another.
@@ -143,7 +143,7 @@ class Grow {
     Decoder in{*all};
     for (int member = 0; member < parent_.size(); ++member) {
       const Milliseconds timeout{in.value<Milliseconds::rep>()};
-      if (timeout.count() != 0) patience_ = std::min(patience_, timeout);
+      if (timeout.count() != 0) newcomer_timeout_ = std::min(newcomer_timeout_, timeout);
       const int count = std::min(in.value<int>(), std::max(max_size_ - size_, 0));
       address = SocketAddress::decode(in);
       if (stays_local && !address.empty()) {
@@ -180,7 +180,7 @@ class Grow {
         .check_cancelled = [this] { return parent_.control().health().recorded(); },
         .on_exchanged =
             [&](Membership& child) {
-              child.diagnosis.set_timeout(has_newcomers ? patience_ : timeout_);
+              child.diagnosis.set_timeout(has_newcomers ? newcomer_timeout_ : timeout_);
               return Agree{};
             }};
     return Init::run(bootstrap, options, parent_.membership.config, parent_.factory);
@@ -189,16 +189,15 @@ class Grow {
   Result<std::vector<Bytes>> exchange(ByteView offer) {
     Encoder own;
     own.value(parent_.rank()).bytes(offer);
-    const Milliseconds patience = std::min(patience_, longest_offer_wait);
+    const Milliseconds limit = std::min(newcomer_timeout_, longest_offer_wait);
     RunningClock clock;
-    const Clock::time_point deadline = clock.now() + patience;
+    const Clock::time_point deadline = clock.now() + limit;
     for (int index = 0; index < count_of(newcomers_); ++index) {
       Bytes peer_info;
       while (!queue().take_offer(item(newcomers_, index), peer_info) &&
              !parent_.control().health().failed()) {
         if (clock.now() >= deadline) {
-          refuse(index,
-                 {Errc::timeout, text("it did not answer within {}", duration_text(patience))});
+          refuse(index, {Errc::timeout, text("it did not answer within {}", duration_text(limit))});
         }
         std::this_thread::sleep_for(std::chrono::microseconds{200});
       }
@@ -287,7 +286,7 @@ class Grow {
   Core& parent_;
   Milliseconds timeout_{};  ///< The parent's own.
   /// No more than any member's timeout, or that member would give up on one that waits.
-  Milliseconds patience_ = longest_join_wait;
+  Milliseconds newcomer_timeout_ = longest_join_wait;
   /// The newcomers that were in this rank's queue at the start.
   std::vector<int> candidates_;
   std::vector<int> suspects_;
