@@ -11,6 +11,7 @@
 
 #include "support/catch.hpp"
 #include "support/findings.hpp"
+#include "support/forwarding_link.hpp"
 #include "support/ids.hpp"
 #include "support/internals.hpp"
 #include "support/own_resources.hpp"
@@ -55,6 +56,28 @@ struct Pausing : ccl::InProcess {
   static ccl::Reach reach(ccl::TransportContext& context, int peer, ccl::ByteView address) {
     if (on_reach) std::exchange(on_reach, {})();
     return InProcess::reach(context, peer, address);
+  }
+};
+
+/// Lets a thread stop in the middle of a collective.
+struct Interrupted : ccl::InProcess {
+  static inline thread_local std::function<void(int peer)> on_post;
+
+  struct Link final : ForwardingLink {
+    Link(std::unique_ptr<ccl::Link> link, int to) : ForwardingLink{std::move(link)}, peer{to} {}
+    bool post(const ccl::Envelope& envelope, const std::byte* payload) override {
+      if (on_post) on_post(peer);
+      return ForwardingLink::post(envelope, payload);
+    }
+    int peer;
+  };
+
+  static ccl::Result<std::unique_ptr<ccl::Link>> connect(ccl::TransportContext& context,
+                                                         const ccl::LinkSpec& spec,
+                                                         ccl::ByteView address) {
+    auto link = InProcess::connect(context, spec, address);
+    if (!link) return link;
+    return std::unique_ptr<ccl::Link>{new Link{std::move(*link), spec.peer}};
   }
 };
 
@@ -341,7 +364,10 @@ TEST_CASE("a shrink decides a grow that the members have left at different steps
     const char step = steps.at(static_cast<std::size_t>(parent.rank()));
     Comm grown = parent.grow();
     ccl::detail::Core& core = core_of(parent);
-    if (step != 'j') core.membership.recovery.accept_grow();
+    // The barrier below stands for the commit, which completes only if all have accepted.
+    const std::uint32_t calls_ahead = steps.find('j') == std::string::npos ? 1 : 2;
+    if (step != 'j')
+      core.membership.recovery.accept_grow(core.host->engine().completed_calls() + calls_ahead);
     if (step == 'c') core.membership.recovery.commit_grow();
     parent.barrier();
     (void)code_thrown_by([&] { grown.barrier(); });
@@ -351,4 +377,28 @@ TEST_CASE("a shrink decides a grow that the members have left at different steps
     if (step == 'c' && !keeps_parent) parent = {};
     expect((step == 'c' ? grown : parent).shrink().all_reduce(1, ccl::sum) == 3);
   });
+}
+
+TEST_CASE("a member that stops in the last step of a grow costs the job no other") {
+  using Stopping = ccl::Communicator<Interrupted>;
+  std::promise<void> over;
+  const auto member = [&](Stopping& comm, Findings& expect) {
+    comm.barrier();
+    if (comm.rank() == 2) {
+      // Its sixth collective is the commit, which only rank 0 then completes.
+      Interrupted::on_post = [&, posts = 0](int peer) mutable {
+        if (peer == 1 && ++posts == 6) over.get_future().wait_for(60s);
+      };
+      expect(code_thrown_by([&] { comm.grow().barrier(); }).has_value());
+      return;
+    }
+    // It must not wait this long, since rank 0 does not.
+    if (comm.rank() == 1) comm.set_timeout(120s);
+    const bool threw = code_thrown_by([&] { comm = comm.grow(); }).has_value();
+    expect(threw == (comm.rank() == 1));
+    expect(comm.shrink().all_reduce(1, ccl::sum) == 2);
+    if (comm.rank() == 1) over.set_value();
+  };
+  check_on_ranks<Interrupted>(
+      3, member, {.timeout = 3s, .debug = ccl::LogLevel::none, .algo = ccl::Algorithm::direct});
 }

@@ -10,6 +10,7 @@
 
 #include "support/catch.hpp"
 #include "support/findings.hpp"
+#include "support/forwarding_link.hpp"
 #include "support/worker_job.hpp"
 
 // Tags, probes and receives from any source.
@@ -23,21 +24,10 @@ using namespace ccl::testing;
 using Comm = ccl::Communicator<>;
 
 /// Like a queue pair of RDMA, it does not notice that its peer has gone.
-class UnwatchedLink final : public ccl::Link {
- public:
-  explicit UnwatchedLink(std::unique_ptr<Link> link) : link_{std::move(link)} {}
-
-  std::byte* reserve(std::size_t bytes) override { return link_->reserve(bytes); }
-  bool post(const ccl::Envelope& envelope, const std::byte* payload) override {
-    return link_->post(envelope, payload);
-  }
-  ccl::Message poll() override { return link_->poll(); }
-  void release() override { link_->release(); }
-  bool flush() override { return link_->flush(); }
+struct UnwatchedLink final : ForwardingLink {
+  using ForwardingLink::ForwardingLink;
   ccl::Wakeup arm(ccl::Need /*need*/) override { return {}; }
-
- private:
-  std::unique_ptr<Link> link_;
+  void disarm() override {}
 };
 
 struct Unwatched : ccl::InProcess {

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "findings.hpp"
+#include "forwarding_link.hpp"
 #include "internals.hpp"
 
 namespace ccl::testing {
@@ -43,10 +44,10 @@ class Watched : public ccl::InProcess {
   }
 
  private:
-  class Tap final : public ccl::Link {
+  class Tap final : public ForwardingLink {
    public:
     Tap(std::unique_ptr<ccl::Link> link, int rank, const ccl::LinkSpec& spec)
-        : link_{std::move(link)}, rank_{rank}, spec_{spec} {}
+        : ForwardingLink{std::move(link)}, rank_{rank}, spec_{spec} {}
 
     bool post(const ccl::Envelope& envelope, const std::byte* payload) override {
       const std::lock_guard lock{traffic.mutex};
@@ -54,17 +55,10 @@ class Watched : public ccl::InProcess {
       traffic.largest_payload =
           detail::max<std::size_t>(traffic.largest_payload, envelope.payload_bytes);
       if (envelope.payload_bytes != 0) traffic.edges[spec_.channel].emplace(rank_, spec_.peer);
-      return link_->post(envelope, payload);
+      return ForwardingLink::post(envelope, payload);
     }
-    std::byte* reserve(std::size_t bytes) override { return link_->reserve(bytes); }
-    ccl::Message poll() override { return link_->poll(); }
-    void release() override { link_->release(); }
-    bool flush() override { return link_->flush(); }
-    ccl::Wakeup arm(ccl::Need need) override { return link_->arm(need); }
-    void disarm() override { link_->disarm(); }
 
    private:
-    std::unique_ptr<ccl::Link> link_;
     int rank_;
     ccl::LinkSpec spec_;
   };

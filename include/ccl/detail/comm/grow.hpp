@@ -266,10 +266,24 @@ class Grow {
     return failure;
   }
 
+  /// Other members may finish this collective and then give up on a member in the grown
+  /// communicator. This rank must join their shrink in time, whatever its own timeout is.
+  [[nodiscard]] Result<Bytes> await_commit() const {
+    ControlPlane& control = parent_.control();
+    const auto follow_failure = [&] {
+      const MaybeError failure = parent_.grown->control().health().recorded();
+      if (failure && control.is_rank(failure->culprit().value_or(-1))) control.fail(*failure);
+    };
+    Timer timer;
+    control.loop().run_now([&] { timer = control.loop().every(Milliseconds{20}, follow_failure); });
+    const ScopeExit cancel{[&] { control.loop().run_now([&] { timer = {}; }); }};
+    return all_gather({});
+  }
+
   Result<CoreSlot> commit() {
     Recovery& recovery = parent_.membership.recovery;
-    recovery.accept_grow();
-    if (const Result<Bytes> all = all_gather({}); !all) return leave_undecided(all.error());
+    recovery.accept_grow(parent_.host->engine().completed_calls() + 1);
+    if (const Result<Bytes> all = await_commit(); !all) return leave_undecided(all.error());
     recovery.commit_grow();
     for (const int newcomer : newcomers_) queue().remove(newcomer);
     CoreSlot child = std::move(parent_.grown);

@@ -74,10 +74,12 @@ class Recovery {
     reply({.kind = ShrinkKind::joined, .ballot = ballot, .error = std::move(error)});
   }
 
-  /// Call this when every rank is known to have joined a grown communicator.
-  void accept_grow() {
+  /// Call this when every rank is known to have joined a grown communicator. The host collective
+  /// with the number `commit_call` shows that all have accepted it.
+  void accept_grow(std::uint32_t commit_call) {
     const std::lock_guard lock{mutex_};
     accepted_.ballot = accepted_ballot_ = grow_ballot;
+    commit_call_ = commit_call;
   }
 
   /// Call this when every rank is known to have accepted it. A later failure has no part in it.
@@ -146,10 +148,21 @@ class Recovery {
     changed_.notify_all();
   }
 
+  /// A rank that has committed a grow may drop this communicator, and so cannot be asked or counted
+  /// towards a majority. The number of its last call tells instead.
+  [[nodiscard]] bool has_left_after_grow() const noexcept {
+    const std::optional<Departure> left = control_.health().departures().host;
+    return accepted_.ballot == grow_ballot && left && !comes_before(left->last_call, commit_call_);
+  }
+
   [[gnu::cold]] void tick() noexcept {
     const std::lock_guard lock{mutex_};
     if (term_ / size() >= max_terms_per_rank) {
       fail({Errc::timeout, "shrink found no rank that all the others can reach"});
+    }
+    if (!is_over() && has_left_after_grow()) {
+      ShrinkMessage decision{ShrinkKind::decided, 0, {grow_ballot}};
+      on_decided(decision);
     }
     if (is_over()) {
       tick_timer_ = {};
@@ -309,6 +322,7 @@ class Recovery {
   Proposal accepted_;
   std::uint64_t accepted_ballot_ = 0;
   std::uint64_t committed_grows_ = 0;
+  std::uint32_t commit_call_ = 0;
   MaybeError error_;
   ShrinkMessage mismatch_;  ///< The first mismatch that was heard of, if it has an error.
 };
