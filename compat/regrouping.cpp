@@ -147,7 +147,7 @@ Communicator enlarge(Communicator& parent, Comm& child, const ccl::UniqueId& own
   auto core = join_as_member(core_of(parent), child, id, size);
   const ccl::MaybeError failure = core ? (*core)->failure() : core.error();
   const std::vector<int> has_failed = all_gather(parent, failure ? 1 : 0);
-  if (failure) throw *failure;
+  if (failure) throw ccl::Error{*failure};
   Communicator grown;
   ccl::detail::CommunicatorAccess::any(grown) = ccl::detail::adopt(std::move(core), no_location);
   if (const int rank = ccl::detail::index_of(has_failed, 1); rank >= 0) {
