@@ -104,8 +104,7 @@ TEST_CASE("a rank of the test of a killed process", "[.][doomed_rank]") {
   registration = {};
   comm = {};
   CHECK_FALSE(ccl::detail::DeferredFree::is_pending());
-  // Processes that take turns keep the page of their barrier.
-  CHECK(Resources::now().shared_mappings <= (std::getenv("CCL_P2P_DISABLE") != nullptr ? 0 : 1));
+  CHECK(Resources::now().shared_mappings == 0);
 }
 
 TEST_CASE("a process that is killed in mid-call is named, and the survivor's GPU stays usable") {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <ccl/detail/os/socket.hpp>
 #include <filesystem>
@@ -47,7 +48,8 @@ struct Resources {
     for (const auto& task : std::filesystem::directory_iterator{"/proc/self/task"}) {
       std::string name;
       std::ifstream{task.path() / "comm"} >> name;
-      held.threads += name.starts_with("ccl-") && name != "ccl-tests" ? 1 : 0;
+      held.threads +=
+          name.starts_with("ccl-") && task.path().filename() != std::to_string(::getpid()) ? 1 : 0;
     }
     std::ifstream maps{"/proc/self/maps"};
     for (std::string line; std::getline(maps, line);) {

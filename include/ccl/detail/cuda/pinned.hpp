@@ -40,13 +40,6 @@ class PinnedPool {
     return Buffer{block->memory, ReturnToPool{*block}};
   }
 
-  /// Pins pages that other processes share, for the rest of this process's life.
-  static Result<std::byte*> pin_shared(Mapping pages, std::size_t bytes) {
-    if (MaybeError error = pin_pages(pages.data(), bytes)) return *error;
-    const std::lock_guard lock{state().mutex};
-    return state().pages.emplace_back(std::move(pages)).data();
-  }
-
  private:
   static constexpr std::size_t min_allocation = 64 << 10;
 

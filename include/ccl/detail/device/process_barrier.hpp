@@ -1,6 +1,6 @@
 #pragma once
 
-#include "../cuda/pinned.hpp"
+#include "../cuda/deferred_free.hpp"
 #include "../transport/descriptor_passing.hpp"
 #include "../util/deadline.hpp"
 #include "kernel_launch.hpp"
@@ -37,20 +37,22 @@ class ProcessBarrier {
   }
 
   /// `counter` must be the same word of device memory on every rank.
-  static Result<ProcessBarrier> open(const Descriptor& file, const DeviceComm& device_comm,
-                                     std::byte* counter) {
+  static Result<ProcessBarrier> open(const CudaDriver& driver, int device, const Descriptor& file,
+                                     const DeviceComm& device_comm, std::byte* counter) {
     const std::size_t bytes = file_bytes(device_comm.size);
     Result<Mapping> pages = Mapping::shared(file, bytes);
     if (!pages) return pages.error();
-    const Result<std::byte*> slots = PinnedPool::pin_shared(std::move(*pages), bytes);
-    if (!slots) return slots.error();
+    void* const on_host = pages->data();
+    if (MaybeError error = pin_pages(on_host, bytes)) return *error;
+    auto slots = std::static_pointer_cast<BarrierSlot[]>(
+        DeferredFree::own(driver, device, on_host, &cudaHostUnregister, std::move(*pages)));
     void* on_device = nullptr;
     if (MaybeError error =
-            cuda_failure(cudaHostGetDevicePointer(&on_device, *slots, 0), "map shared memory"))
+            cuda_failure(cudaHostGetDevicePointer(&on_device, on_host, 0), "map shared memory"))
       return *error;
     return ProcessBarrier{
         device_comm,
-        reinterpret_cast<BarrierSlot*>(*slots),
+        std::move(slots),
         {static_cast<BarrierSlot*>(on_device), reinterpret_cast<unsigned long long*>(counter)}};
   }
 
@@ -101,8 +103,9 @@ class ProcessBarrier {
     return static_cast<std::size_t>(size) * sizeof(BarrierSlot);
   }
 
-  ProcessBarrier(const DeviceComm& device_comm, BarrierSlot* slots, const BarrierArrival& arrival)
-      : device_comm_{device_comm}, slots_{slots}, arrival_{arrival} {}
+  ProcessBarrier(const DeviceComm& device_comm, std::shared_ptr<BarrierSlot[]> slots,
+                 const BarrierArrival& arrival)
+      : device_comm_{device_comm}, slots_{std::move(slots)}, arrival_{arrival} {}
 
   // Acquire: the kernel wrote its call, and then a fence, before its arrival.
   static std::uint64_t load(std::uint64_t& word) {
@@ -110,7 +113,7 @@ class ProcessBarrier {
   }
 
   DeviceComm device_comm_;
-  BarrierSlot* slots_;
+  std::shared_ptr<BarrierSlot[]> slots_;
   BarrierArrival arrival_;
   std::uint64_t seen_arrivals_ = 0;
   Clock::time_point seen_since_;

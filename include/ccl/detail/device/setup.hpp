@@ -235,7 +235,8 @@ class DeviceSetup {
     if (!slots) return slots.error();
     DeviceResources& own = *fabric_.resources;
     const Result<ProcessBarrier> opened =
-        ProcessBarrier::open(*slots, own.device_comm, own.memory.of(0) + own.layout.counter);
+        ProcessBarrier::open(fabric_.driver, fabric_.device, *slots, own.device_comm,
+                             own.memory.of(0) + own.layout.counter);
     if (!opened) {
       start_.membership.log.warn_once(
           text("processes that share the GPU will wait out each other's time slices, since they {}",
