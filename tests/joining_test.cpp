@@ -1,7 +1,10 @@
 #include <ccl/detail/fault/shrink/messages.hpp>
+#include <chrono>
 #include <string>
+#include <thread>
 
 #include "support/catch.hpp"
+#include "support/pausing.hpp"
 #include "support/skip.hpp"
 #include "support/sockets.hpp"
 #include "support/worker_job.hpp"
@@ -108,6 +111,25 @@ TEST_CASE("a rank with a bad setting tells those that are joining", "[joining]")
   job.require_end();
   job.check_said(1, "", value);
   job.check_said(0, "peer_lost by 1: rank 1 could not join", value);
+}
+
+TEST_CASE("a rank that joins just after the timeout fails the constructor, or nothing",
+          "[joining]") {
+  using namespace std::chrono_literals;
+  const auto bootstraps = ccl::InProcessBootstrap::create(2);
+  const auto fails_later = [&](std::size_t rank) {
+    if (rank == 1) Pausing::on_reach = [] { std::this_thread::sleep_for(620ms); };
+    ccl::Communicator<Pausing> comm;
+    try {
+      comm = {bootstraps[rank], {.timeout = 500ms, .debug = ccl::LogLevel::none}};
+    } catch (const ccl::Error&) {
+      return false;
+    }
+    std::this_thread::sleep_for(400ms);
+    return comm.status().has_value();
+  };
+  std::jthread late{fails_later, 1};
+  CHECK_FALSE(fails_later(0));
 }
 
 TEST_CASE("ranks are silent unless they are asked to trace", "[joining]") {

@@ -110,6 +110,17 @@ class Shrink(FaultCase):
         job[0].wake()
         job.hear([1, 2, 3], "shrunk to (0 )?1 2 3[.]")
 
+    def test_a_new_leader_gives_a_rank_that_is_on_its_way_time_to_come(self) -> None:
+        # Rank 1 takes over after 3.25 s. It cannot know that rank 3 has been waiting in a call.
+        steps = "ready watch rescue pause@3 pause@0 shrink sum:1"
+        job = Job(self, 5, "shm", CCL_TIMEOUT="3").start(steps)
+        job.ready()[4].kill()
+        job[0].stop()
+        job.hear([1, 2], "shrinking")
+        time.sleep(4)
+        job[3].end_input()
+        job.hear([1, 2, 3], "shrunk to 1 2 3[.]")
+
     def test_a_slow_answer_lengthens_the_grace_period_of_the_others(self) -> None:
         # The leader's is 3.2 s, plus twice the time that rank 1 takes.
         job = Job(self, 4, "shm")

@@ -51,6 +51,9 @@ class ControlPlane {
   /// A handler must read the whole message, or the message counts as malformed.
   using Handler = Function<void(int from, Decoder& message)>;
 
+  /// How long the news of a cause may take to arrive after its symptom.
+  static constexpr std::chrono::milliseconds symptom_grace{250};
+
   [[gnu::cold]] ControlPlane(int rank, int size, Mailbox& mailbox, Log log, Origin&& origin,
                              const std::vector<PeerInfo>& peer_infos)
       : rank_{rank},
@@ -259,7 +262,6 @@ class ControlPlane {
   }
 
  private:
-  static constexpr std::chrono::milliseconds symptom_grace{250};
   static constexpr std::chrono::milliseconds leave_timeout{250};
   static constexpr std::chrono::milliseconds hook_interval{20};
 

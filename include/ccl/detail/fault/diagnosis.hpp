@@ -105,6 +105,7 @@ class Diagnosis {
     bool warned = false;
     bool timed_out = false;
     std::optional<Clock::time_point> search_began{};
+    std::optional<Clock::time_point> grace_end{};
   };
 
   static constexpr std::chrono::milliseconds check_interval{50};
@@ -271,12 +272,17 @@ class Diagnosis {
       log_.warn("{}", error.what());
       stall.warned = true;
       stall.search_began.reset();
-    } else if (chain.end() == End::left || chain.end() == End::cycle || chain.ends_in_joining()) {
-      // A better explanation may be on its way: why the rank has left, that a rank in the cycle
-      // cannot reach the next, or that the communicator which is being split has failed.
+    } else if (chain.end() == End::left || chain.end() == End::cycle) {
+      // A better explanation may be on its way: why the rank has left, or that a rank in the cycle
+      // cannot reach the next.
       if (chain.end() == End::cycle) control_.attribution().set_deadlock(error);
       control_.suspect(error, true);
       if (chain.end() == End::cycle) chain.notify_other_jobs(status_query_, error);
+    } else if (chain.ends_in_joining()) {
+      // The communicator that is being split may be about to fail. But the wait may also end, and
+      // a communicator that has been joined must not fail for it afterwards.
+      if (!stall.grace_end) stall.grace_end = now + ControlPlane::symptom_grace;
+      if (now >= *stall.grace_end) control_.fail_explained(error);
     } else if (chain.end() != End::late || !control_.attribution().has_deadlock()) {
       // A rank that has already given up on a deadlock looks late, but the deadlock is the cause.
       control_.fail_explained(error);

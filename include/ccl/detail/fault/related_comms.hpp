@@ -76,6 +76,8 @@ class RelatedComms {
   /// Returns the failure that this rank is handling, or that is about to end a host call's wait.
   [[nodiscard, gnu::cold]] MaybeError cause() const noexcept {
     const std::lock_guard lock{registry_.mutex};
+    // A rank that a shrink has not yet given this communicator is merely late in it.
+    if (!is_active_) return {};
     if (job_->cause) return job_->cause;
     for (RelatedComms* other : job_->comms) {
       if (!is_sibling(other) || !other->failed()) continue;

@@ -45,6 +45,10 @@ class Participants {
     if (message.is_waiting && now() < last_extension_) {
       state.deadline = std::max(state.deadline, now() + silence_limit_);
     }
+    // Such a wait may also have ended just before this rank first asked, as a new leader does.
+    if (!std::exchange(state.was_heard, true)) {
+      state.deadline = std::max(state.deadline, std::min(now() + silence_limit_, last_extension_));
+    }
     if (state.silent_since) {
       state.round_trip = now() - *state.silent_since;
       if (!is_silent(state)) slowest_answer_ = std::max(slowest_answer_, state.round_trip);
@@ -90,6 +94,7 @@ class Participants {
 
  private:
   struct State {
+    bool was_heard = false;
     bool present = false;
     bool withdrawn = false;
     bool excluded = false;
