@@ -16,6 +16,7 @@
 #include "support/findings.hpp"
 #include "support/internals.hpp"
 #include "support/own_ranks.hpp"
+#include "support/sampling.hpp"
 
 // What a process says, and with which status it ends.
 namespace {
@@ -111,6 +112,7 @@ TEST_CASE("a rank of the test of lost sends", "[.][sending_rank]") {
 TEST_CASE("a send that is never received is reported once, whoever leaves first") {
   const auto [size, received] = GENERATE(table<int, int>({{2, 0}, {2, 1}, {2, 2}, {8, 0}, {8, 2}}));
   const std::string chosen = GENERATE("together", "sender first", "receiver first", "exit");
+  if (!is_sampled()) return;
   std::string output;
   for (Process& process :
        start_ranks("[sending_rank]", size,

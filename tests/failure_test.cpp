@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "support/catch.hpp"
+#include "support/sampling.hpp"
 #include "support/sockets.hpp"
 #include "support/worker_job.hpp"
 
@@ -59,6 +60,7 @@ TEST_CASE("every survivor names a rank that is killed", "[failure]") {
   const int victim = GENERATE(0, 3);
   const std::string steps = GENERATE("ready watch", "ready pause@0 pause@3 sum:1",
                                      "sum:200003 ready sum_for_ever:200003");
+  if (!is_sampled()) return;
   CAPTURE(stack, victim, steps);
   // With six ranks, 0 and 3 are neighbours in neither the ring nor the control plane.
   WorkerJob job{6, stack, steps, {{"CCL_ALGO", "ring"}}};
@@ -94,6 +96,7 @@ TEST_CASE("a rank that throws or returns early is named", "[failure]") {
   const std::string stack = GENERATE("in_process", "shm", "tcp");
   const std::string earlier = GENERATE("", "sum:1001 ");
   const auto [leaving, leaver] = GENERATE(table<std::string, int>({{"throw", 0}, {"return", 3}}));
+  if (!is_sampled()) return;
   CAPTURE(stack, earlier, leaving);
   WorkerJob job = WorkerJob::over(stack, 6, text("{}{}@{} sum:1001", earlier, leaving, leaver));
   job.require_end();
@@ -107,6 +110,7 @@ TEST_CASE("a rank that leaves is named by one that sends to it or receives from 
   const int leaver = 3 - waiter;
   const bool sends = GENERATE(false, true);
   const std::string delay = GENERATE("0", "100");
+  if (!is_sampled()) return;
   CAPTURE(stack, waiter, sends, delay);
   // A link takes the first few messages whether or not anyone will read them.
   std::string steps = text("sleep:{}@{}", delay, leaver);
@@ -125,6 +129,7 @@ TEST_CASE("a rank that finishes first harms no one", "[failure]") {
                "sleep:100@3 send_to:3@0 recv_from:0@3", "sleep:100@0 send_to:0@3 recv_from:3@0",
                // Longer than a broken link is given to explain itself.
                "sum:1 sleep:600@2 healthy@2 send_to:1@2 recv_from:2@1");
+  if (!is_sampled()) return;
   CAPTURE(stack, steps);
   WorkerJob::over(stack, 4, steps).require_success(4);
 }
@@ -162,6 +167,7 @@ TEST_CASE("calls that differ are both shown, and stay inside their buffers", "[f
        {"fenced_sum:50000", "all_reduce(50000 x int64, sum)"},
        {"fenced_max:100", "all_reduce(100 x int64, max)"},
        {"fenced_double_sum:100", "all_reduce(100 x float64, sum)"}}));
+  if (!is_sampled()) return;
   CAPTURE(stack, algorithm, step);
   WorkerJob job = WorkerJob::over(stack, 3, "fenced_sum:100@0 fenced_sum:100@2 " + step + "@1",
                                   {{"CCL_ALGO", algorithm}});

@@ -167,7 +167,8 @@ host_defaults = test_defaults + {'dependencies': [runtime_dep, catch_dep]}
 sanitizers = '@0@'.format(get_option('b_sanitize'))
 sanitized = sanitizers.contains('address') or sanitizers.contains('thread')
 if sanitized
-  host_defaults += {'cpp_args': '-DCCL_TEST_SANITIZED'}
+  thread = sanitizers.contains('thread') ? ['-DCCL_TEST_THREAD_SANITIZED'] : []
+  host_defaults += {'cpp_args': ['-DCCL_TEST_SANITIZED', thread]}
 endif
 # Nearly all of it is Catch2's own code, which is slow to compile sanitized and is not under test.
 test_main = static_library(

@@ -6,6 +6,7 @@
 
 #include "support/catch.hpp"
 #include "support/chaos_rank.hpp"
+#include "support/sampling.hpp"
 #include "support/tour.hpp"
 
 namespace {
@@ -24,6 +25,7 @@ void run_seeds(std::uint64_t first, bool separate_hosts) {
   constexpr std::uint64_t seeds_each = 6;
   constexpr std::array sizes{1, 2, 3, 4, 5, 6, 7, 8, 17};
   for (std::uint64_t seed = first; seed < first + seeds_each * all_algorithms.size(); ++seed) {
+    if (!is_sampled()) continue;
     const ccl::Algorithm algorithm = all_algorithms[(seed - first) / seeds_each];
     const int ranks = sizes[seed % sizes.size()];
     const SequenceShape shape{

@@ -22,6 +22,12 @@ using ccl::testing::ScheduleCase;
 using ccl::testing::ScheduleChecker;
 
 constexpr int max_ranks = 130;
+// The time of a proof grows as the cube of the ranks, and a sanitizer would add nothing to it.
+#if defined(CCL_TEST_SANITIZED)
+constexpr int max_proved_ranks = 47;
+#else
+constexpr int max_proved_ranks = max_ranks;
+#endif
 
 enum class Shape { one_host, equal_hosts, unequal_hosts, interleaved_hosts, shuffled };
 constexpr int shapes = 5;
@@ -132,7 +138,7 @@ void require_fit_for_small_kernel(Schedule schedule, const Plan& plan) {
 
 TEST_CASE("every schedule is sound for 1 to 130 ranks, in place and out of place") {
   // The shape and the root take turns as the ranks grow.
-  for (int size = 1; size <= max_ranks; ++size) {
+  for (int size = 1; size <= max_proved_ranks; ++size) {
     const Plan plan = plan_of(static_cast<Shape>(size % shapes), size);
     const int root = (size - 1) * (size % 3) / 2;
     for (const AlgorithmId id : all_rows()) {

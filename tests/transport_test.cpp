@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "support/catch.hpp"
+#include "support/sampling.hpp"
 #include "support/skip.hpp"
 #include "support/sockets.hpp"
 #include "support/worker_job.hpp"
@@ -27,6 +28,7 @@ void check_transport(const WorkerJob& job, int a, int b, const std::string& tran
 void check_sums_over(const std::string& stack) {
   const std::string algorithm = GENERATE("ring", "tree", "direct", "auto");
   const int size = GENERATE(1, 2, 3, 4, 5);
+  if (!is_sampled()) return;
   CAPTURE(algorithm, size);
   WorkerJob::over(stack, size, sums, {{"CCL_ALGO", algorithm}}).require_success(size);
 }
@@ -43,6 +45,7 @@ TEST_CASE("every operation is right over each stack", "[transport]") {
                                                 {"host", "Shm"},
                                                 {"nested", "Shm"}}));
   const int size = GENERATE(1, 2, 5);
+  if (!is_sampled()) return;
   CAPTURE(stack, size);
   WorkerJob job = WorkerJob::over(stack, size, all_calls + " describe");
   job.require_success(size);
@@ -103,6 +106,7 @@ TEST_CASE("Tcp uses IPv6 when the root does", "[transport]") {
 TEST_CASE("threads, processes and hosts mix in one job", "[transport]") {
   const std::string stack = GENERATE("host", "nested");
   const std::string algorithm = GENERATE("ring", "tree", "direct", "auto");
+  if (!is_sampled()) return;
   CAPTURE(stack, algorithm);
   const ReservedPort port;
   WorkerJob job{{{"CCL_COMM_ID", port.address().to_string()}, {"CCL_ALGO", algorithm}}};

@@ -1,5 +1,6 @@
 """The runtime is compiled once, and the program's own files only declare it."""
 
+import os
 import unittest
 
 from scripts.toolchain import NVCC, QUICKEST_CXX
@@ -43,6 +44,7 @@ class Compiled(WayTest):
         self.assertIn(VERSION, output_of([self.build_quietly("app", line)]))
 
     @unittest.skipUnless(NVCC, "no CUDA toolkit")
+    @unittest.skipIf("DEV_QUICK" in os.environ, "nvcc takes over a minute for the whole runtime")
     def test_by_hand_one_cu_file_holds_the_whole_runtime(self) -> None:
         folder = Consumer(self.scratch / "consumer").folder
         (folder / "runtime.cu").write_text("#include <ccl/impl/src.cuh>\n")
