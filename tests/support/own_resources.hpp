@@ -1,7 +1,6 @@
 #pragma once
 
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <ccl/detail/os/socket.hpp>
 #include <filesystem>
@@ -45,11 +44,13 @@ struct Resources {
          std::filesystem::directory_iterator{"/proc/self/fd"}) {
       ++held.descriptors;
     }
+    // A thread that nobody names, such as a sanitizer's, has the program's name.
+    std::string program;
+    std::ifstream{"/proc/self/comm"} >> program;
     for (const auto& task : std::filesystem::directory_iterator{"/proc/self/task"}) {
       std::string name;
       std::ifstream{task.path() / "comm"} >> name;
-      held.threads +=
-          name.starts_with("ccl-") && task.path().filename() != std::to_string(::getpid()) ? 1 : 0;
+      held.threads += name.starts_with("ccl-") && name != program ? 1 : 0;
     }
     std::ifstream maps{"/proc/self/maps"};
     for (std::string line; std::getline(maps, line);) {
