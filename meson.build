@@ -80,6 +80,11 @@ installed_options = ['werror=' + werror.to_string()]
 
 add_project_arguments(warnings, language: 'cpp')
 
+# An unoptimised build is only for testing. Without a sanitizer, nothing else checks its indices.
+if get_option('programs') and get_option('optimization') == '0' and '@0@'.format(get_option('b_sanitize')) in ['none', '[]']
+  add_project_arguments('-D_GLIBCXX_ASSERTIONS', language: 'cpp')
+endif
+
 # At -O3 GCC sees an overflow inside fmt 9's own headers that is not there.
 fmt_workaround = []
 if cpp.get_id() == 'gcc' and get_option('logging') and fmt_dep.version().version_compare('<10')

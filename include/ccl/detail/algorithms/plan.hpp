@@ -32,6 +32,9 @@ struct Plan {
   [[nodiscard]] int rings() const { return count_of(orders); }
   [[nodiscard]] int trees() const { return 2 * rings(); }
   [[nodiscard]] int nodes() const { return node_of.empty() ? 1 : count_of(node_starts) - 1; }
+  [[nodiscard]] int node_of_rank(int rank) const {
+    return node_of.empty() ? 0 : item(node_of, rank);
+  }
   [[nodiscard]] bool runs_backward(int node) const { return alternates && node % 2 == 1; }
 
   /// The result points into the plan.
@@ -68,7 +71,7 @@ struct Plan {
   }
 
   [[nodiscard]] Position in_tree(int rank, const std::vector<int>& ring, bool second) const {
-    const int node = node_of.empty() ? 0 : item(node_of, rank);
+    const int node = node_of_rank(rank);
     const Members own = members(node, ring, second);
     int offset = 0;
     while (own.ranks[offset] != rank) ++offset;

@@ -117,7 +117,7 @@ struct Routing {
   int own_rank = 0;
 
   [[nodiscard]] const NodeRoutes& node_of(int rank) const {
-    return item(kinds, item(kind_of, item(plan.node_of, rank)));
+    return item(kinds, item(kind_of, plan.node_of_rank(rank)));
   }
   [[nodiscard]] const NodeRoutes& own_node() const { return node_of(local_ranks.front()); }
   [[nodiscard]] int site_of(int rank) const { return item(sites, rank); }
