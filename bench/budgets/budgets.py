@@ -1,4 +1,4 @@
-"""Prints the compile time and the size of the two smallest examples."""
+"""Prints the compile time and the size of the smallest programs."""
 
 import argparse
 import os
@@ -11,6 +11,7 @@ from scripts.toolchain import CUDA_ROOT, NVCC
 
 FLAGS = ["-std=c++20", "-Iinclude"]
 SEPARATE = "-DCCL_SEPARATE_COMPILATION"
+EMBEDDED = ["-fno-exceptions", "-fno-rtti", "-DCCL_NO_ENV", "-DCCL_NO_LOG"]
 
 
 def output_of(command: Command) -> str:
@@ -75,6 +76,8 @@ def main() -> None:
             report.example("Host example, with that runtime", *host, "-O2", *runtime)
             report.example("Host example, header-only", *host, "-O2")
             report.example("Host example, header-only", *host, "-Os")
+            embedded = ["g++", *EMBEDDED], "bench/budgets/embedded.cpp"
+            report.example("Embedded program of threads, header-only", *embedded, "-Os")
         if options.only != "host" and NVCC is None:
             print("\nThere is no CUDA toolkit, so the CUDA example is left out.")
         elif options.only != "host":
