@@ -106,6 +106,14 @@ class Status(NetworkCase):
         report = self.report_when(job[0], lambda one: column(one, "state") == ["running"] * 2)
         self.assertEqual((report["culprit"], report["straggler"]), (None, None))
 
+    def test_a_rank_that_computes_beside_its_collective_is_in_no_deadlock(self) -> None:
+        job = Job(self, 2).start("ready sum_in_background@1 recv_from:1@0 pause").ready()
+        report = self.report_when(
+            job[0], lambda one: column(one, "waits_for") == [1, 0] and one["culprit"] is not None
+        )
+        self.assertEqual(report["culprit"], 1)
+        self.assertRegex(report["summary"], "holds the job up: its latest call is .*all_reduce")
+
     def test_ranks_that_are_stopped_and_dead(self) -> None:
         job = Job(self, 3).start("barrier ready freeze@0 barrier rescue pause")
         job.ready()

@@ -178,6 +178,8 @@ class Script {
       background_ = comm_.send(background_data_, number, async);
     } else if (name == "recv_in_background") {
       background_ = comm_.recv(background_data_, number, async);
+    } else if (name == "sum_in_background") {
+      background_ = comm_.all_reduce(background_data_, sum, async);
     } else if (name == "cancel") {
       expect(background_.cancel(), "cancel");
     } else if (name == "poll") {

@@ -69,7 +69,7 @@ class Verdict {
 
   [[nodiscard]] std::string condition_of(int number) const {
     const Rank& own = rank(number);
-    if (const RankWait* const wait = own.longest_wait())
+    if (const RankWait* const wait = own.longest_wait(); wait != nullptr && own.report->is_blocked)
       return text("it waits for {} of another job in {}", wait->awaited_name, wait->in.to_string());
     if (own.report) return latest_call_of(number);
     if (own.member.is_gone) return "it has died or left";
@@ -133,12 +133,15 @@ class Verdict {
       most_behind = behind;
       blamed = &edge;
     }
-    if (blamed == nullptr) return false;
-    culprit = blamed->to;
+    if (blamed != nullptr) blame_awaited(*blamed);
+    return blamed != nullptr;
+  }
+
+  void blame_awaited(const Edge& edge) {
+    culprit = edge.to;
     sentence = text("{} holds the job up: {}, and rank {} has waited {} for it in {}.",
-                    name_of(blamed->to), condition_of(blamed->to), blamed->from,
-                    seconds_text(length_of(*blamed)), blamed->wait->in.to_string());
-    return true;
+                    name_of(edge.to), condition_of(edge.to), edge.from,
+                    seconds_text(length_of(edge)), edge.wait->in.to_string());
   }
 
   [[nodiscard]] int count_in_same_call(const Edge& edge) const {
@@ -173,6 +176,12 @@ class Verdict {
     constexpr std::size_t max_shown = 4;
     std::vector<Edge> cycle = find_cycle();
     if (cycle.empty()) return false;
+    // A rank that only has a request pending can still end the circle, and so is merely late.
+    if (const Edge* const edge =
+            find_in(cycle, [this](const Edge& one) { return !rank(one.to).report->is_blocked; })) {
+      blame_awaited(*edge);
+      return true;
+    }
     std::ranges::rotate(cycle, std::ranges::min_element(cycle, {}, [this](const Edge& edge) {
                           return count_in_same_call(edge);
                         }));

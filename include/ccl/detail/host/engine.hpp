@@ -139,7 +139,7 @@ class HostEngine {
   bool note_wait(bool is_waiter, Clock::time_point now) {
     int peer = started_ ? operation_.awaited() : Monitor::nobody;
     if (!started_ && is_waiter && has_transfers()) peer = transfers_->awaited();
-    if (peer != Monitor::nobody) membership_.monitor.wait_for(peer, now);
+    if (peer != Monitor::nobody) membership_.monitor.wait_for(peer, is_waiter, now);
     return peer != Monitor::nobody;
   }
 

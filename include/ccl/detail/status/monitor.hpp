@@ -69,11 +69,16 @@ class Monitor {
   [[nodiscard]] Clock::time_point awaited_since() const {
     return awaited_since_.load(std::memory_order_relaxed);
   }
+  /// Returns whether a thread of the program is in that wait, and not only the progress thread.
+  [[nodiscard]] bool has_waiter() const {
+    return awaited() != nobody && has_waiter_.load(std::memory_order_relaxed);
+  }
 
   // The functions of this group need a turn at the host engine.
 
   /// Begins a wait, or counts the time so far of one that goes on.
-  void wait_for(int peer, Clock::time_point now) {
+  void wait_for(int peer, bool is_waiter, Clock::time_point now) {
+    has_waiter_.store(is_waiter, std::memory_order_relaxed);
     if (peer == awaited()) return count_until(now);
     end_wait();
     counted_until_ = now;
@@ -108,6 +113,7 @@ class Monitor {
   /// A shared_ptr erases the destructor, so an embedded build has none of its code.
   std::shared_ptr<const Timeline> timeline_;
   std::atomic<std::uint64_t> latest_call_{0};
+  std::atomic<bool> has_waiter_{false};
   std::atomic<int> awaited_{nobody};
   std::atomic<Clock::time_point> awaited_since_{};
   Clock::time_point counted_until_;

@@ -12,7 +12,7 @@ namespace ccl::inline v1::detail {
 struct StatusMarker {
   static constexpr std::string_view prefix = "ccl-status ";
   /// Rises with any change to this file.
-  static constexpr std::int64_t current_version = 2;
+  static constexpr std::int64_t current_version = 3;
 
   std::int64_t version = current_version;
   /// Identifies the communicator and its splits.
@@ -79,6 +79,8 @@ struct RankReport {
   int rank = 0;
   /// The waits that have lasted long enough for the Diagnosis.
   std::list<RankWait> waits{};
+  /// Whether any of them holds up a thread or a stream, and is not just a pending request.
+  bool is_blocked = false;
   std::optional<CallRecord> latest_call{};
   std::string latest_communicator{};
   /// The job rank for which a host call is waiting, however briefly. It is -1 for any source.
@@ -94,8 +96,8 @@ struct RankReport {
   std::vector<Total> totals{};
 
   [[gnu::cold]] void serialize(Archive& archive) {
-    archive(rank, waits, latest_call, latest_communicator, awaited, awaited_for, failure,
-            is_in_shrink, gone, waited, span, totals);
+    archive(rank, waits, is_blocked, latest_call, latest_communicator, awaited, awaited_for,
+            failure, is_in_shrink, gone, waited, span, totals);
   }
 };
 

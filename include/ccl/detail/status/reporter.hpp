@@ -38,7 +38,12 @@ class Reporter {
 
   [[nodiscard, gnu::cold]] Bytes report(const Source& asked) const noexcept {
     RankReport report{asked.control.rank(), asked.related_comms.waits()};
-    erase_where(report.waits, [this](const RankWait& wait) { return is_in_background(wait); });
+    // A send or a receive in the background holds nothing up. A collective passes its wait on.
+    erase_where(report.waits, [this](const RankWait& wait) {
+      return wait.in.is_transfer() && is_in_background(wait);
+    });
+    for (const RankWait& wait : report.waits)
+      report.is_blocked = report.is_blocked || !is_in_background(wait);
     const Source& latest = called_last(asked);
     const Attribution& names = latest.control.attribution();
     report.latest_call = latest.journals.find(latest.monitor.latest_activity());
@@ -72,11 +77,10 @@ class Reporter {
     return *latest;
   }
 
-  /// A send or a receive for which no thread waits holds nothing up.
+  /// Returns whether this is a host call for which no thread waits.
   [[nodiscard]] bool is_in_background(const RankWait& wait) const {
     const Source* const source = find(wait.communicator);
-    return source != nullptr && wait.in.is_on_host() && wait.in.is_transfer() &&
-           source->monitor.awaited() == Monitor::nobody;
+    return source != nullptr && wait.in.is_on_host() && !source->monitor.has_waiter();
   }
 
   void add_totals(RankReport& report) const {
