@@ -234,7 +234,7 @@ TEST_CASE("a group with transfers to every peer ends, however few blocks run at 
               resident);
       for (const Work& work : works) {
         std::vector<Pending>& list = item(blocks, rank)[work.first_block];
-        const Call& call = rest.front().job->call;
+        const Call& call = rest.front().task->call;
         list.insert(list.begin(), {count_of(item(unfinished, rank)), call.peer, call.sends});
         rest = rest.subspan(1);
       }

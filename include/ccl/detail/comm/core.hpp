@@ -216,10 +216,10 @@ struct Core final : HostNetwork {
   /// Runs a collective that the library needs for a task.
   MaybeError run_on_host(Arguments given) {
     given.where = task_location;
-    HostCall job;
-    if (MaybeError error = admit(given, false, job.call)) return error;
-    host->run(job);
-    return job.error;
+    HostCall task;
+    if (MaybeError error = admit(given, false, task.call)) return error;
+    host->run(task);
+    return task.error;
   }
 
   Result<Bytes> all_gather(ByteView own, ElementKind element = ElementKind::other) {

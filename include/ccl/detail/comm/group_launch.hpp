@@ -105,13 +105,13 @@ class GroupLaunch {
   void enqueue_device_calls() {
     const std::vector<Core*> cores = cores_with(Deferred::Kind::device);
     std::vector<Stream> taken;
-    std::vector<DeviceCall> jobs;
+    std::vector<DeviceCall> tasks;
     for (Core* core : cores) {
-      jobs.clear();
+      tasks.clear();
       for (const Deferred& call : calls_) {
-        if (call.device && call.core == core) jobs.push_back(*call.device);
+        if (call.device && call.core == core) tasks.push_back(*call.device);
       }
-      record_error(*core, core->device->fork(jobs, taken));
+      record_error(*core, core->device->fork(tasks, taken));
     }
     for (Core* core : cores) record_error(*core, core->device->launch_forked());
     for (Core* core : cores) record_error(*core, core->device->join());

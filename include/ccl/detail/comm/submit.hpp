@@ -44,15 +44,15 @@ inline Deferred& defer(Deferred::Kind kind, const CoreHandle& core) {
 
 /// Tells `submit_to_host` and `start_on_host` how to treat a collective.
 struct HostCollective {
-  /// Turns the arguments into `job`, which may have been another call before.
-  MaybeError admit(Core& core, Arguments& given, HostCall& job) const {
-    job.reducer = reducer;
-    job.call.parts = {};
-    job.call.weight = reduction.weight;
-    job.call.single_reduction = reduction.single_reduction;
-    job.call.peer = -1;
-    job.call.sends = false;
-    return core.admit(given, false, job.call);
+  /// Turns the arguments into `task`, which may have been another call before.
+  MaybeError admit(Core& core, Arguments& given, HostCall& task) const {
+    task.reducer = reducer;
+    task.call.parts = {};
+    task.call.weight = reduction.weight;
+    task.call.single_reduction = reduction.single_reduction;
+    task.call.peer = -1;
+    task.call.sends = false;
+    return core.admit(given, false, task.call);
   }
 
   /// Makes an admitted call independent of its caller's stack.
@@ -82,10 +82,10 @@ MaybeError submit_to_host(const CoreHandle& core, Arguments& given, const Kind& 
   CallGuard guard;
   if (MaybeError error = enter(core, guard, name_of(given.collective), given.where)) return error;
   if (open_group != nullptr) return defer_host(core, given, kind);
-  HostCall job;
-  if (MaybeError error = kind.admit(**core, given, job)) return error;
-  (*core)->host->run(job);
-  return std::move(job.error);
+  HostCall task;
+  if (MaybeError error = kind.admit(**core, given, task)) return error;
+  (*core)->host->run(task);
+  return std::move(task.error);
 }
 
 /// Starts the call, and gives it to `request` unless it is done already.
@@ -123,7 +123,7 @@ inline MaybeError submit_to_device(const CoreHandle& core, Arguments& given,
   const auto bytes_at = [&](const void* object) {
     return ByteView{static_cast<const std::byte*>(object), device.reduction_bytes};
   };
-  DeviceCall job{
+  DeviceCall task{
       .call = {.weight = reduction.weight, .single_reduction = reduction.single_reduction},
       .kernels = device.kernels,
       .reduction = bytes_at(reduction.object),
@@ -131,19 +131,19 @@ inline MaybeError submit_to_device(const CoreHandle& core, Arguments& given,
       .extra = extra};
   CallGuard guard;
   if (MaybeError error = enter(core, guard, name_of(given.collective), given.where)) return error;
-  if (MaybeError error = (*core)->admit(given, true, job.call)) {
+  if (MaybeError error = (*core)->admit(given, true, task.call)) {
     const bool has_failed = error->code() != Errc::invalid_argument;
-    if (has_failed && !(*core)->check(given, true, job.call)) (*core)->device->poison(job);
+    if (has_failed && !(*core)->check(given, true, task.call)) (*core)->device->poison(task);
     return error;
   }
-  if (job.call.signature.has(CallFlag::device_counts)) {
+  if (task.call.signature.has(CallFlag::device_counts)) {
     const auto& counts = *static_cast<const DeviceCounts*>(reduction.object);
-    if (MaybeError error = check_device_counts(**core, job.call, counts)) return error;
-    job.extra = {counts.input.extent(), counts.output.extent()};
+    if (MaybeError error = check_device_counts(**core, task.call, counts)) return error;
+    task.extra = {counts.input.extent(), counts.output.extent()};
   }
-  if (open_group == nullptr) return (*core)->device->launch(job);
+  if (open_group == nullptr) return (*core)->device->launch(task);
   Deferred& call = defer(Deferred::Kind::device, core);
-  DeviceCall& kept = call.device.emplace(job);
+  DeviceCall& kept = call.device.emplace(task);
   call.detach(kept.call, reduction);
   kept.reduction = bytes_at(call.reduction.get());
   return {};

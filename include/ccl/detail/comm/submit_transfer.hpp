@@ -8,9 +8,9 @@ namespace ccl::inline v1::detail {
 
 /// Tells `submit_to_host` and `start_on_host` how to treat a send or a receive.
 struct HostTransfer {
-  [[gnu::always_inline]] static MaybeError admit(Core& core, Arguments& given, HostCall& job) {
-    if (admit_plain(core, given, job.call)) return std::nullopt;
-    return admit_any(core, given, job);
+  [[gnu::always_inline]] static MaybeError admit(Core& core, Arguments& given, HostCall& task) {
+    if (admit_plain(core, given, task.call)) return std::nullopt;
+    return admit_any(core, given, task);
   }
 
   /// A transfer has no op and no counts to copy.
@@ -44,8 +44,8 @@ struct HostTransfer {
            !core.pending.check({&call, &call.signature, &core, false});
   }
 
-  [[gnu::noinline]] static MaybeError admit_any(Core& core, Arguments& given, HostCall& job) {
-    if (MaybeError error = HostCollective{{}, {}}.admit(core, given, job)) return error;
+  [[gnu::noinline]] static MaybeError admit_any(Core& core, Arguments& given, HostCall& task) {
+    if (MaybeError error = HostCollective{{}, {}}.admit(core, given, task)) return error;
     HostEngine& engine = core.host->engine();
     if (engine.transfers()) return {};
     const HostExecutor::Turn turn{*core.host};
@@ -59,12 +59,12 @@ inline Result<MessageInfo> probe_on_host(const CoreHandle& core, Arguments& give
   if (open_group != nullptr) return invalid_argument("probe cannot return a value inside a group");
   const ProfilerRange range{"ccl probe"};
   CallGuard guard;
-  HostCall job;
+  HostCall task;
   if (const MaybeError error = enter(core, guard, "probe", given.where)) return *error;
-  if (const MaybeError error = HostTransfer::admit_any(**core, given, job)) return *error;
-  (*core)->host->run(job);
-  if (job.error) return *job.error;
-  return MessageInfo{job.source, job.bytes_done};
+  if (const MaybeError error = HostTransfer::admit_any(**core, given, task)) return *error;
+  (*core)->host->run(task);
+  if (task.error) return *task.error;
+  return MessageInfo{task.source, task.bytes_done};
 }
 
 }  // namespace ccl::inline v1::detail

@@ -73,28 +73,29 @@ class CudaExecutor final : public DeviceExecutor {
                             pointer.device, fabric_.device);
   }
 
-  MaybeError launch(const DeviceCall& job) override {
+  MaybeError launch(const DeviceCall& task) override {
     const DeviceScope scope{fabric_.device};
-    MaybeError error = fail_on(launcher_->launch({&job, 1}, job.stream));
-    if (error) poison(job);
+    MaybeError error = fail_on(launcher_->launch({&task, 1}, task.stream));
+    if (error) poison(task);
     return error;
   }
 
-  void poison(const DeviceCall& job) override { poison(job, job.stream); }
+  void poison(const DeviceCall& task) override { poison(task, task.stream); }
 
-  MaybeError fork(std::span<const DeviceCall> jobs, std::vector<Stream>& taken) override {
-    for (const DeviceCall& job : jobs) chains_[job.call.is_transfer() ? 1 : 0].jobs.push_back(job);
+  MaybeError fork(std::span<const DeviceCall> tasks, std::vector<Stream>& taken) override {
+    for (const DeviceCall& task : tasks)
+      chains_[task.call.is_transfer() ? 1 : 0].tasks.push_back(task);
     return each_chain([&](GroupChain& chain) { return chain.fork(taken); });
   }
 
   MaybeError launch_forked() override {
-    const bool alone = chains_[0].jobs.empty() || chains_[1].jobs.empty();
+    const bool alone = chains_[0].tasks.empty() || chains_[1].tasks.empty();
     return each_chain([&](GroupChain& chain) {
       MaybeError error = control_.health().failed() ? control_.health().failure() : MaybeError{};
-      if (!error && !chain.jobs.empty())
-        error = launcher_->launch(chain.jobs, chain.stream(), alone);
-      for (const DeviceCall& job : chain.jobs) {
-        if (error) poison(job, chain.stream());
+      if (!error && !chain.tasks.empty())
+        error = launcher_->launch(chain.tasks, chain.stream(), alone);
+      for (const DeviceCall& task : chain.tasks) {
+        if (error) poison(task, chain.stream());
       }
       return error;
     });
@@ -216,14 +217,14 @@ class CudaExecutor final : public DeviceExecutor {
 
  private:
   /// The caller reports the failure in any case, so an error here is ignored.
-  void poison(const DeviceCall& job, Stream stream) const {
-    const Call& call = job.call;
+  void poison(const DeviceCall& task, Stream stream) const {
+    const Call& call = task.call;
     if (call.written.bytes == 0) return;
     const DeviceScope scope{fabric_.device};
     void* const output = reinterpret_cast<void*>(call.written.offset);
     (void)cuda_failure(cudaMemsetAsync(output, poison_byte, call.written.bytes, stream), "");
-    if (!NormPlanner::is_norm(job)) return;
-    void* const residual = NormPlanner::operands_of(job).residual;
+    if (!NormPlanner::is_norm(task)) return;
+    void* const residual = NormPlanner::operands_of(task).residual;
     (void)cuda_failure(cudaMemsetAsync(residual, poison_byte, call.written.bytes, stream), "");
   }
 

@@ -12,16 +12,16 @@ class GroupChain {
  public:
   explicit GroupChain(Stream side) : side_{side} {}
 
-  std::vector<DeviceCall> jobs;
+  std::vector<DeviceCall> tasks;
 
   [[nodiscard]] Stream stream() const { return stream_; }
 
   MaybeError fork(std::vector<Stream>& taken) {
     streams_.clear();
-    for (const DeviceCall& job : jobs) {
-      if (std::ranges::count(streams_, job.stream) == 0) streams_.push_back(job.stream);
+    for (const DeviceCall& task : tasks) {
+      if (std::ranges::count(streams_, task.stream) == 0) streams_.push_back(task.stream);
     }
-    if (jobs.empty()) return {};
+    if (tasks.empty()) return {};
     stream_ = streams_.front();
     if (std::ranges::count(taken, stream_) != 0) stream_ = side_;
     taken.push_back(stream_);
@@ -33,7 +33,7 @@ class GroupChain {
   }
 
   MaybeError join() {
-    jobs.clear();
+    tasks.clear();
     for (Stream other : std::exchange(streams_, {})) {
       if (MaybeError error = wait_for_stream(other, stream_)) return error;
     }

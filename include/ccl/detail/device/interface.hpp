@@ -51,13 +51,13 @@ class DeviceExecutor {
   /// Returns `invalid_argument` unless this rank's kernels can use the buffer.
   [[nodiscard]] virtual MaybeError check_buffer(const void* buffer) const = 0;
 
-  virtual MaybeError launch(const DeviceCall& job) = 0;
+  virtual MaybeError launch(const DeviceCall& task) = 0;
   /// Fills the output of a call that could not be launched, as a failed kernel would.
-  virtual void poison(const DeviceCall& job) = 0;
+  virtual void poison(const DeviceCall& task) = 0;
 
   /// A group is launched in three passes over all its communicators, so that none waits for another
   /// that shares its stream. `taken` lists the streams that already have kernels of this group.
-  virtual MaybeError fork(std::span<const DeviceCall> jobs, std::vector<Stream>& taken) = 0;
+  virtual MaybeError fork(std::span<const DeviceCall> tasks, std::vector<Stream>& taken) = 0;
   virtual MaybeError launch_forked() = 0;
   virtual MaybeError join() = 0;
 

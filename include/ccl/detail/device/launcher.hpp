@@ -31,20 +31,20 @@ class KernelLauncher {
   /// Returns the number of the latest collective. It is right only if none was ever captured.
   [[nodiscard]] std::uint32_t last_call() const { return last_call_; }
 
-  /// The jobs are all collectives or all transfers. `alone` is false if their group has both.
-  MaybeError launch(std::span<const DeviceCall> jobs, Stream stream, bool alone = true) {
+  /// The tasks are all collectives or all transfers. `alone` is false if their group has both.
+  MaybeError launch(std::span<const DeviceCall> tasks, Stream stream, bool alone = true) {
     const Result<Capture> capture = Capture::of(stream);
     if (!capture) return capture.error();
-    const bool transfers = jobs.front().call.is_transfer();
-    if (transfers) transfer_order_.sort(jobs);
+    const bool transfers = tasks.front().call.is_transfer();
+    if (transfers) transfer_order_.sort(tasks);
     queue_sets_ = transfers ? transfer_order_.queue_sets() : std::span{&collective_queue_set, 1};
     if (MaybeError error = graphs_.attach(*capture)) return error;
-    for (const DeviceCall& job : jobs) record(job.call, capture->id != 0);
+    for (const DeviceCall& task : tasks) record(task.call, capture->id != 0);
     capture_ = capture->id;
     const auto lock = order_->lock();
     if (MaybeError error = order_->before_launch(queue_sets_, stream, *capture)) return error;
-    if (MaybeError error =
-            transfers ? launch_transfers(jobs, stream, alone) : launch_collectives(jobs, stream)) {
+    if (MaybeError error = transfers ? launch_transfers(tasks, stream, alone)
+                                     : launch_collectives(tasks, stream)) {
       return error;
     }
     return order_->after_launch(queue_sets_, stream, *capture);
@@ -66,18 +66,18 @@ class KernelLauncher {
   }
 
   /// A reduction without state is still a kernel parameter, so it needs an address.
-  static const void* reduction_of(const DeviceCall& job) {
+  static const void* reduction_of(const DeviceCall& task) {
     static constexpr std::array<std::byte, 16> nothing{};
-    return job.reduction.empty() ? nothing.data() : job.reduction.data();
+    return task.reduction.empty() ? nothing.data() : task.reduction.data();
   }
 
-  LaunchPlan plan(const DeviceCall& job) {
-    return planner_.plan(job, windows_.may_share() && fabric_.peers.size <= max_cached_ranks);
+  LaunchPlan plan(const DeviceCall& task) {
+    return planner_.plan(task, windows_.may_share() && fabric_.peers.size <= max_cached_ranks);
   }
 
-  Work plan_transfer(const DeviceCall& job) {
-    const Call& call = job.call;
-    Work work = plan(job).work;
+  Work plan_transfer(const DeviceCall& task) {
+    const Call& call = task.call;
+    Work work = plan(task).work;
     work.captured = capture_ != 0;
     work.first_channel = static_cast<std::uint16_t>(resources_.layout.channels());
     if (!fabric_.proxy || !fabric_.proxy->serves(call.peer)) return work;
@@ -85,7 +85,7 @@ class KernelLauncher {
         choose_proxied_transfer(fabric_.proxy->transfers_to(call.peer), call.signature.bytes());
     work.protocol = choice.ll ? Protocol::ll : Protocol::simple;
     work.slicing = slice_call(call, work.schedule.algorithm, fabric_.peers.size,
-                              {choice.channels, job.kernels->granule, choice.chunk});
+                              {choice.channels, task.kernels->granule, choice.chunk});
     return work;
   }
 
@@ -95,16 +95,16 @@ class KernelLauncher {
   }
 
   /// Has the proxy make the links that the work needs, and traces it.
-  void prepare(const DeviceCall& job, const Work& work) const {
+  void prepare(const DeviceCall& task, const Work& work) const {
     if (fabric_.proxy) fabric_.proxy->prepare(work.schedule, work.slicing.channels);
     if (!log_.enabled(LogLevel::trace) && monitor_.timeline() == nullptr) return;
     const bool shared = work.access != BufferAccess::none;
     const char* const protocol =
         work.protocol <= Protocol::ll_small ? "LL" : (shared ? "zero copy" : "Simple");
-    log_.trace("device {}, {}, {} blocks", describe(job.call, work.schedule.algorithm), protocol,
+    log_.trace("device {}, {}, {} blocks", describe(task.call, work.schedule.algorithm), protocol,
                work.slicing.channels);
     if (has_status && monitor_.timeline() != nullptr) {
-      monitor_.timeline()->launched(job.call, algorithm_name(work.schedule.algorithm), protocol,
+      monitor_.timeline()->launched(task.call, algorithm_name(work.schedule.algorithm), protocol,
                                     work.slicing.channels);
     }
   }
@@ -125,48 +125,49 @@ class KernelLauncher {
                                   view(work.output, collective == Collective::reduce_scatter));
   }
 
-  MaybeError launch_collectives(std::span<const DeviceCall> jobs, Stream stream) {
-    while (!jobs.empty()) {
+  MaybeError launch_collectives(std::span<const DeviceCall> tasks, Stream stream) {
+    while (!tasks.empty()) {
       const std::size_t batchable =
-          jobs.size() < min_batched || resources_.process_barrier ? 0 : count_batchable(jobs);
+          tasks.size() < min_batched || resources_.process_barrier ? 0 : count_batchable(tasks);
       const std::size_t count = batchable < min_batched ? 1 : batchable;
       const MaybeError error =
-          count == 1 ? launch_one(jobs.front(), stream) : launch_batch(jobs.first(count), stream);
+          count == 1 ? launch_one(tasks.front(), stream) : launch_batch(tasks.first(count), stream);
       if (error) return error;
-      jobs = jobs.subspan(count);
+      tasks = tasks.subspan(count);
     }
     return {};
   }
 
-  MaybeError launch_one(const DeviceCall& job, Stream stream) {
-    if (!NormPlanner::is_norm(job)) return launch_as(job.call.signature, job, stream);
+  MaybeError launch_one(const DeviceCall& task, Stream stream) {
+    if (!NormPlanner::is_norm(task)) return launch_as(task.call.signature, task, stream);
     if (!norms_.is_fused()) {
-      if (MaybeError error = launch_as(job.call.signature, NormPlanner::all_reduce_of(job), stream))
+      if (MaybeError error =
+              launch_as(task.call.signature, NormPlanner::all_reduce_of(task), stream))
         return error;
     }
-    const NormLaunch planned = norms_.plan(job);
+    const NormLaunch planned = norms_.plan(task);
     if (log_.enabled(LogLevel::trace))
-      log_.trace("device {}, {} blocks", describe(job.call.signature), planned.blocks);
+      log_.trace("device {}, {} blocks", describe(task.call.signature), planned.blocks);
     return launch_call(planned.kernel, planned.blocks, planned.threads, stream, &planned.work,
                        &norms_.inboxes());
   }
 
   /// The ranks compare `signature`, which is that of the call that the user has made.
-  MaybeError launch_as(const Signature& signature, const DeviceCall& job, Stream stream) {
-    LaunchPlan planned = plan(job);
+  MaybeError launch_as(const Signature& signature, const DeviceCall& task, Stream stream) {
+    LaunchPlan planned = plan(task);
     Work& work = planned.work;
     work.signature = signature;
     if (work.protocol == Protocol::zero_copy) expose_buffers(work);
-    prepare(job, work);
+    prepare(task, work);
     if (MaybeError error = install_queues(stream)) return error;
-    if (!job.call.parts.empty() || work.slicing.per_peer_counts()) {
+    if (!task.call.parts.empty() || work.slicing.per_peer_counts()) {
       std::byte* const table = resources_.own(resources_.layout.parts);
       work.slicing.table = reinterpret_cast<const Extent*>(table);
-      if (MaybeError error = upload_parts(table, job.call.parts, stream)) return error;
+      if (MaybeError error = upload_parts(table, task.call.parts, stream)) return error;
     }
     const auto launch_work = [&] {
       return launch_call(planned.kernel, work.slicing.channels, planned.threads, stream, &work,
-                         reduction_of(job));
+                         reduction_of(task));
     };
     // With counts for each pair, the ranks do not agree on the number of passes.
     if (!resources_.process_barrier || work.slicing.per_peer_counts() ||
@@ -183,50 +184,50 @@ class KernelLauncher {
     return error;
   }
 
-  /// Returns how many of the first jobs can share a kernel. Its blocks do not wait for each other
+  /// Returns how many of the first tasks can share a kernel. Its blocks do not wait for each other
   /// between calls, so no call may depend on an earlier one.
-  [[nodiscard]] std::size_t count_batchable(std::span<const DeviceCall> jobs) {
-    const DeviceCall& first = jobs.front();
+  [[nodiscard]] std::size_t count_batchable(std::span<const DeviceCall> tasks) {
+    const DeviceCall& first = tasks.front();
     if (first.kernels->ll_batch == nullptr) return 0;
     std::size_t count = 0;
-    for (const DeviceCall& job :
-         jobs.first(std::min<std::size_t>(jobs.size(), LongWorkList::capacity))) {
+    for (const DeviceCall& task :
+         tasks.first(std::min<std::size_t>(tasks.size(), LongWorkList::capacity))) {
       const auto conflicts = [&](const DeviceCall& other) {
-        return job.call.conflicts_with(other.call);
+        return task.call.conflicts_with(other.call);
       };
-      if (NormPlanner::is_norm(job) || plan(job).batch_kernel != first.kernels->ll_batch ||
-          !std::ranges::equal(job.reduction, first.reduction) ||
-          std::ranges::any_of(jobs.first(count), conflicts))
+      if (NormPlanner::is_norm(task) || plan(task).batch_kernel != first.kernels->ll_batch ||
+          !std::ranges::equal(task.reduction, first.reduction) ||
+          std::ranges::any_of(tasks.first(count), conflicts))
         break;
       ++count;
     }
     return count;
   }
 
-  MaybeError launch_batch(std::span<const DeviceCall> jobs, Stream stream) {
+  MaybeError launch_batch(std::span<const DeviceCall> tasks, Stream stream) {
     LongWorkList& list = empty_list();
     int blocks = 1;
     int threads = 0;
-    for (const DeviceCall& job : jobs) {
-      const Work& work = list.works[list.count++] = plan(job).work;
-      prepare(job, work);
+    for (const DeviceCall& task : tasks) {
+      const Work& work = list.works[list.count++] = plan(task).work;
+      prepare(task, work);
       blocks = std::max(blocks, work.slicing.channels);
       threads = std::max(threads, planner_.ll_threads(work));
     }
     if (MaybeError error = install_queues(stream)) return error;
-    return launch_call(jobs.front().kernels->ll_batch, blocks, threads, stream, &list,
-                       reduction_of(jobs.front()));
+    return launch_call(tasks.front().kernels->ll_batch, blocks, threads, stream, &list,
+                       reduction_of(tasks.front()));
   }
 
-  MaybeError launch_transfers(std::span<const DeviceCall> jobs, Stream stream, bool alone) {
+  MaybeError launch_transfers(std::span<const DeviceCall> tasks, Stream stream, bool alone) {
     // A second launch would wait in a hardware queue, ahead of another rank's first.
-    if (fabric_.shares_hardware_queues && jobs.size() > LongWorkList::capacity) {
+    if (fabric_.shares_hardware_queues && tasks.size() > LongWorkList::capacity) {
       return Error{Errc::system, text("a group has {} transfers, but it can have only {} if more "
                                       "than 32 threads share a GPU",
-                                      jobs.size(), LongWorkList::capacity)};
+                                      tasks.size(), LongWorkList::capacity)};
     }
-    const auto sends = [](const DeviceCall& job) { return job.call.sends; };
-    const bool exchanges = std::ranges::any_of(jobs, sends) && !std::ranges::all_of(jobs, sends);
+    const auto sends = [](const DeviceCall& task) { return task.call.sends; };
+    const bool exchanges = std::ranges::any_of(tasks, sends) && !std::ranges::all_of(tasks, sends);
     // Other ranks' kernels must fit on a shared GPU beside transfers that may wait for long.
     const int channels = resources_.layout.channels();
     const TransferOrder::Blocks limits{
@@ -240,13 +241,13 @@ class KernelLauncher {
       rest = rest.subspan(launched.size());
       LongWorkList& list = empty_list();
       for (const TransferOrder::Transfer& transfer : launched)
-        prepare(*transfer.job, list.works[list.count++] = plan_transfer(*transfer.job));
+        prepare(*transfer.task, list.works[list.count++] = plan_transfer(*transfer.task));
       if (MaybeError error = install_queues(stream)) return error;
       const int blocks = transfer_order_.assign_blocks(launched, list.works, limits);
       // More blocks than this rank's share of the GPU fit only if they are smaller.
       const int threads = block_threads / (blocks > channels ? small_blocks_a_processor : 1);
       // A short list has the same layout as the start of a long one.
-      const KernelSet& kernels = *jobs.front().kernels;
+      const KernelSet& kernels = *tasks.front().kernels;
       const bool few = list.count <= ShortWorkList::capacity;
       if (MaybeError error = launch_call(few ? kernels.few_transfers : kernels.many_transfers,
                                          blocks, threads, stream, &list))

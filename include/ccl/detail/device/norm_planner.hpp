@@ -35,19 +35,19 @@ class NormPlanner {
     return KernelRegistry::has_norm() ? "device all_reduce_rms_norm: two kernels\n" : "";
   }
 
-  [[nodiscard]] static bool is_norm(const DeviceCall& job) {
-    return job.call.signature.collective == Collective::all_reduce_rms_norm;
+  [[nodiscard]] static bool is_norm(const DeviceCall& task) {
+    return task.call.signature.collective == Collective::all_reduce_rms_norm;
   }
-  [[nodiscard]] static const NormOperands& operands_of(const DeviceCall& job) {
-    return *reinterpret_cast<const NormOperands*>(job.reduction.data());
+  [[nodiscard]] static const NormOperands& operands_of(const DeviceCall& task) {
+    return *reinterpret_cast<const NormOperands*>(task.reduction.data());
   }
 
   /// Returns the all-reduce into the output that precedes the kernel if that is not fused. It adds
   /// in rank order and rounds once, as the fused kernels do.
-  [[nodiscard]] static DeviceCall all_reduce_of(const DeviceCall& job) {
-    DeviceCall sum = job;
-    const Signature& call = job.call.signature;
-    sum.call.signature = {.count = job.call.written.bytes / call.element_size,
+  [[nodiscard]] static DeviceCall all_reduce_of(const DeviceCall& task) {
+    DeviceCall sum = task;
+    const Signature& call = task.call.signature;
+    sum.call.signature = {.count = task.call.written.bytes / call.element_size,
                           .element_size = call.element_size,
                           .element = call.element,
                           .op = OpCode::sum};
@@ -56,8 +56,8 @@ class NormPlanner {
     return sum;
   }
 
-  [[nodiscard]] NormLaunch plan(const DeviceCall& job) const {
-    NormLaunch launch{cut_rows(job)};
+  [[nodiscard]] NormLaunch plan(const DeviceCall& task) const {
+    NormLaunch launch{cut_rows(task)};
     NormWork& work = launch.work;
     const auto rows = static_cast<std::uint32_t>(work.bytes / work.row_bytes);
     const auto blocks = std::clamp<std::uint32_t>(
@@ -67,7 +67,7 @@ class NormPlanner {
     launch.blocks = static_cast<int>(blocks);
     launch.threads = static_cast<int>(work.workers) + (is_fused() ? 32 : 0);
 
-    const NormKernels& kernels = *job.kernels->norm;
+    const NormKernels& kernels = *task.kernels->norm;
     launch.kernel = is_fused() ? kernels.two_shot : kernels.local;
     int slots = max_norm_slots;
     const std::uint64_t pieces = std::uint64_t{divide_up(rows, blocks)} * work.row_pieces;
@@ -89,9 +89,9 @@ class NormPlanner {
   /// These blocks wait for nobody, so they need not fit on the GPU at once.
   static constexpr int max_local_blocks = 512;
 
-  [[nodiscard]] NormWork cut_rows(const DeviceCall& job) const {
-    const Call& call = job.call;
-    const NormOperands& operands = operands_of(job);
+  [[nodiscard]] NormWork cut_rows(const DeviceCall& task) const {
+    const Call& call = task.call;
+    const NormOperands& operands = operands_of(task);
     NormWork work{
         .signature = call.signature,
         .operands = operands,

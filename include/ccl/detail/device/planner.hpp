@@ -26,9 +26,9 @@ class LaunchPlanner {
   [[nodiscard]] const CostModel& model() const { return chooser_.model(); }
 
   /// `may_share` says whether any rank's buffers can be within the others' reach.
-  [[nodiscard]] LaunchPlan plan(const DeviceCall& job, bool may_share) {
-    const Call& call = job.call;
-    const KernelSet& kernels = *job.kernels;
+  [[nodiscard]] LaunchPlan plan(const DeviceCall& task, bool may_share) {
+    const Call& call = task.call;
+    const KernelSet& kernels = *task.kernels;
     const Choice choice = chooser_.choose(call);
     const AlgorithmInfo& row = info_of(choice.algorithm);
     const SliceLimits limits{choice.channels, kernels.granule, choice.chunk};

@@ -20,10 +20,10 @@ class TransferOrder {
     /// How many of its queue set come before it in the group.
     int turn;
     int distance;
-    const DeviceCall* job;
+    const DeviceCall* task;
 
     [[nodiscard]] int queue_set() const {
-      return transfer_queue_set(job->call.peer, job->call.sends);
+      return transfer_queue_set(task->call.peer, task->call.sends);
     }
     auto operator<=>(const Transfer&) const = default;
   };
@@ -39,13 +39,13 @@ class TransferOrder {
   TransferOrder(int rank, int size)
       : rank_{rank}, size_{size}, states_(static_cast<std::size_t>(count_queue_sets(size))) {}
 
-  /// The jobs must outlive the use of the order.
-  void sort(std::span<const DeviceCall> jobs) {
+  /// The tasks must outlive the use of the order.
+  void sort(std::span<const DeviceCall> tasks) {
     transfers_.clear();
     sets_.clear();
-    for (const DeviceCall& job : jobs) {
-      const int ahead = job.call.sends ? job.call.peer - rank_ : rank_ - job.call.peer;
-      Transfer& added = transfers_.emplace_back(Transfer{0, (ahead + size_) % size_, &job});
+    for (const DeviceCall& task : tasks) {
+      const int ahead = task.call.sends ? task.call.peer - rank_ : rank_ - task.call.peer;
+      Transfer& added = transfers_.emplace_back(Transfer{0, (ahead + size_) % size_, &task});
       added.turn = state_of(added).transfers++;
       if (added.turn == 0) sets_.push_back(added.queue_set());
     }
@@ -84,7 +84,7 @@ class TransferOrder {
     for (std::size_t index = 0; index < launched.size(); ++index) {
       SetState& set = state_of(launched[index]);
       if (set.first_block < 0) {
-        const int way = launched[index].job->call.sends ? 1 : 0;
+        const int way = launched[index].task->call.sends ? 1 : 0;
         set.blocks = each_way != 0 ? 1 : min(set.blocks, most);
         set.first_block = each_way != 0 ? 2 * (item(dealt, way)++ % each_way) + way : blocks;
         blocks = max(blocks, set.first_block + set.blocks);
@@ -110,10 +110,10 @@ class TransferOrder {
   void keep_overlapping_receives_in_order(std::span<const Transfer> launched) {
     for (std::size_t index = 0; index < launched.size(); ++index) {
       const Transfer& later = launched[index];
-      if (later.turn == 0 || later.job->call.sends) continue;
+      if (later.turn == 0 || later.task->call.sends) continue;
       for (const Transfer& earlier : launched.first(index)) {
         if (earlier.queue_set() == later.queue_set() &&
-            later.job->call.conflicts_with(earlier.job->call))
+            later.task->call.conflicts_with(earlier.task->call))
           state_of(later).blocks = 1;
       }
     }

@@ -18,12 +18,12 @@ class CallWorkers {
 
   [[nodiscard]] WorkerPool& pool() { return pool_; }
 
-  /// Call this before working on `job`. A call that nobody waits for gets no workers, since the
+  /// Call this before working on `task`. A call that nobody waits for gets no workers, since the
   /// program is computing on their cores.
-  void engage_for(const HostCall& job) {
+  void engage_for(const HostCall& task) {
     if constexpr (WorkerPool::is_available) {
-      const std::uint64_t bytes = max(job.call.read.bytes, job.call.written.bytes);
-      const bool is_wanted = bytes >= min_bytes && job.is_awaited();
+      const std::uint64_t bytes = max(task.call.read.bytes, task.call.written.bytes);
+      const bool is_wanted = bytes >= min_bytes && task.is_awaited();
       if (is_wanted && may_start_) start();
       pool_.set_engaged(is_wanted, bytes >= min_waking_bytes);
     }

@@ -15,11 +15,11 @@ class AnyTransfers {
   virtual ~AnyTransfers() = default;
 
   /// `HostEngine` documents these.
-  virtual void enqueue(HostCall& job) = 0;
+  virtual void enqueue(HostCall& task) = 0;
   virtual bool advance() = 0;
   virtual void list_blockers(std::vector<Blocker>& out) const = 0;
   virtual void inspect(Clock::time_point now) = 0;
-  virtual void withdraw(HostCall& job) = 0;
+  virtual void withdraw(HostCall& task) = 0;
   /// Returns a peer that a transfer needs, or -1 if there are only receives from any source.
   [[nodiscard]] virtual int awaited() const = 0;
 
@@ -97,13 +97,13 @@ class HostEngine {
   [[nodiscard]] bool busy() const { return !collectives_.empty() || has_transfers(); }
 
   /// A transfer may be done on return.
-  void enqueue(HostCall& job) {
+  void enqueue(HostCall& task) {
     tracker_.changed = true;
-    job.call.is_transfer() ? transfers_->enqueue(job) : collectives_.push(job);
+    task.call.is_transfer() ? transfers_->enqueue(task) : collectives_.push(task);
   }
 
   /// Cancels a receive, unless it has found its message.
-  void withdraw(HostCall& job) { transfers_->withdraw(job); }
+  void withdraw(HostCall& task) { transfers_->withdraw(task); }
 
   /// Does a bounded amount of work, and returns whether anything moved.
   bool advance() {
@@ -180,24 +180,24 @@ class HostEngine {
 
   [[nodiscard]] bool has_transfers() const { return transfers_ && transfers_->busy; }
 
-  void start(HostCall& job) {
-    Call& call = job.call;
+  void start(HostCall& task) {
+    Call& call = task.call;
     call.signature.number(completed_calls() + 1);
     membership_.diagnosis.journals().host.record(call.signature, true, -1, false, call.where);
-    if (!operation_.start_cached(call, job.reducer)) {
-      operation_.start(call, job.reducer, chooser_.choose(call), positions_, links_,
+    if (!operation_.start_cached(call, task.reducer)) {
+      operation_.start(call, task.reducer, chooser_.choose(call), positions_, links_,
                        transfer_link_ids);
     }
-    if (records_calls_) trace(job);
+    if (records_calls_) trace(task);
     started_ = timer_.moved = true;
   }
 
-  [[gnu::cold]] void trace(HostCall& job) const {
+  [[gnu::cold]] void trace(HostCall& task) const {
     if (membership_.log.enabled(LogLevel::trace))
-      membership_.log.trace("host {}", describe(job.call, operation_.algorithm()));
+      membership_.log.trace("host {}", describe(task.call, operation_.algorithm()));
     if (has_status && tracker_.traced != nullptr) {
-      job.slice = membership_.monitor.timeline()->begin_call(
-          job.call, algorithm_name(operation_.algorithm()));
+      task.slice = membership_.monitor.timeline()->begin_call(
+          task.call, algorithm_name(operation_.algorithm()));
     }
   }
 

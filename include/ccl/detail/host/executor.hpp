@@ -19,9 +19,9 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
 
   [[nodiscard]] bool oversubscribed() const { return oversubscribed_; }
 
-  /// Returns when the job is done.
-  void run(HostCall& job) {
-    run([&job](HostEngine& engine) { engine.enqueue(job); }, [&job] { return job.is_done(); });
+  /// Returns when the task is done.
+  void run(HostCall& task) {
+    run([&task](HostEngine& engine) { engine.enqueue(task); }, [&task] { return task.is_done(); });
   }
 
   /// Calls `enqueue(engine)`, and drives the engine on this thread until `done()`.
@@ -60,28 +60,28 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
   }
 
   /// Starts a call that goes on in the background. Call this during a turn.
-  void submit(HostCall& job) {
-    const std::uint64_t bytes = max(job.call.read.bytes, job.call.written.bytes);
-    job.in_background = true;
+  void submit(HostCall& task) {
+    const std::uint64_t bytes = max(task.call.read.bytes, task.call.written.bytes);
+    task.in_background = true;
     ++tracker_.background_calls;
-    if (bytes >= min_urgent_bytes) make_urgent(job);
+    if (bytes >= min_urgent_bytes) make_urgent(task);
     // In a burst of short calls, the two threads would otherwise switch once for each call.
     if (bytes <= max_short_bytes && tracker_.urgent_calls == 0) pause_thread();
     has_new_calls_ = true;
     starter_.store(::pthread_self(), std::memory_order_relaxed);
-    engine_->enqueue(job);
-    if (!job.call.is_transfer() && bytes <= max_started_bytes) engine_->advance_collectives();
+    engine_->enqueue(task);
+    if (!task.call.is_transfer() && bytes <= max_started_bytes) engine_->advance_collectives();
     leave_in_turn();
   }
 
-  /// Has the progress thread call `run` when a submitted job is done. Returns false if it is done.
-  [[gnu::noinline]] bool call_when_done(HostCall& job,
+  /// Has the progress thread call `run` when a submitted task is done. Returns false if it is done.
+  [[gnu::noinline]] bool call_when_done(HostCall& task,
                                         const Function<void(const MaybeError&)>& run) {
     const Turn turn{*this};
-    if (job.is_done()) return false;
-    job.callback = new Callback{run};
-    callbacks_.push(*job.callback);
-    make_urgent(job);
+    if (task.is_done()) return false;
+    task.callback = new Callback{run};
+    callbacks_.push(*task.callback);
+    make_urgent(task);
     leave_in_turn();
     return true;
   }
@@ -129,8 +129,8 @@ class HostExecutor : public SharedEngine, public std::enable_shared_from_this<Ho
     leave();
   }
 
-  void make_urgent(HostCall& job) {
-    if (!std::exchange(job.is_urgent, true)) ++tracker_.urgent_calls;
+  void make_urgent(HostCall& task) {
+    if (!std::exchange(task.is_urgent, true)) ++tracker_.urgent_calls;
   }
 
   /// Without a thread the communicator fails, and so does the call as soon as it is advanced.

@@ -78,39 +78,39 @@ struct Blocker {
 
 /// Ends an engine's calls, and counts what the threads that drive it need to know of them.
 struct CallTracker {
-  void finish(HostCall& job) {
+  void finish(HostCall& task) {
     changed = true;
-    if (has_status && traced != nullptr) end_slice(job);
-    if (job.in_background) {
+    if (has_status && traced != nullptr) end_slice(task);
+    if (task.in_background) {
       --background_calls;
-      if (job.is_urgent) finish_urgent(job);
+      if (task.is_urgent) finish_urgent(task);
     }
-    job.mark_done();
+    task.mark_done();
   }
 
-  [[gnu::cold]] void fail(HostCall& job, const MaybeError& error) {
-    job.error = error;
+  [[gnu::cold]] void fail(HostCall& task, const MaybeError& error) {
+    task.error = error;
     has_failed_call.store(true, std::memory_order_relaxed);
-    finish(job);
+    finish(task);
   }
 
-  [[gnu::noinline]] void finish_urgent(HostCall& job) {
+  [[gnu::noinline]] void finish_urgent(HostCall& task) {
     --urgent_calls;
-    job.is_urgent = false;
-    Callback* const callback = std::exchange(job.callback, nullptr);
+    task.is_urgent = false;
+    Callback* const callback = std::exchange(task.callback, nullptr);
     if (callback == nullptr) return;
-    callback->error = job.error;
+    callback->error = task.error;
     callback->is_due = true;
     ++due_callbacks;
   }
 
   /// A wait belongs to its call, so it ends first.
-  [[gnu::cold, gnu::noinline]] void end_slice(HostCall& job) const {
+  [[gnu::cold, gnu::noinline]] void end_slice(HostCall& task) const {
     traced->end_wait();
     const Timeline& timeline = *traced->timeline();
     // A collective that finds the communicator failed never starts.
-    if (job.slice < 0) job.slice = timeline.begin_call(job.call, {});
-    timeline.end_call(std::exchange(job.slice, -1), job.error);
+    if (task.slice < 0) task.slice = timeline.begin_call(task.call, {});
+    timeline.end_call(std::exchange(task.slice, -1), task.error);
   }
 
   /// Null unless the rank is traced.

@@ -42,7 +42,7 @@ inline std::uint64_t offer_of(const Envelope& frame) { return frame.tag[3] >> 8;
 inline constexpr std::size_t max_short_slice = 4096;
 
 inline const HostCall* first_needed(const CallQueue& receives) {
-  return find_in(receives, [](const HostCall& job) { return job.is_needed(); });
+  return find_in(receives, [](const HostCall& task) { return task.is_needed(); });
 }
 
 /// What the queues of all peers share.
@@ -79,14 +79,15 @@ struct TransferState {
   /// Adds the send that was lost to the error. The link that found its peer gone does not know it.
   [[gnu::cold]] void fail_all(CallQueue& queue) const {
     while (!queue.empty()) {
-      HostCall& job = queue.pop();
+      HostCall& task = queue.pop();
       MaybeError error = membership.control.health().failure();
-      if (job.call.sends && error->code() == Errc::peer_lost && error->culprit() == job.call.peer) {
-        const std::string send = text("; rank {} never received rank {}'s {}", job.call.peer,
-                                      rank(), record_of(job.call).to_string());
-        error = Error{error->code(), error->what() + send, job.call.peer, error->culprit_in_job()};
+      if (task.call.sends && error->code() == Errc::peer_lost &&
+          error->culprit() == task.call.peer) {
+        const std::string send = text("; rank {} never received rank {}'s {}", task.call.peer,
+                                      rank(), record_of(task.call).to_string());
+        error = Error{error->code(), error->what() + send, task.call.peer, error->culprit_in_job()};
       }
-      tracker.fail(job, error);
+      tracker.fail(task, error);
     }
   }
 

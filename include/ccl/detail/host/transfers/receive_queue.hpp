@@ -44,18 +44,19 @@ class ReceiveQueue {
     unflushed_ = link_ != nullptr;
   }
 
-  void enqueue(HostCall& job) {
+  void enqueue(HostCall& task) {
     if (link_ == nullptr) connect();
     if (!busy()) timer_.moved = true;
-    if (!take_unexpected(job)) posted_.push(job);
+    if (!take_unexpected(task)) posted_.push(task);
   }
 
   /// Gives a new receive or probe the oldest unexpected message with its tag, if there is one.
-  bool take_unexpected(HostCall& job) { return !unexpected_.empty() && search_unexpected(job); }
+  bool take_unexpected(HostCall& task) { return !unexpected_.empty() && search_unexpected(task); }
 
   /// Returns false if the receive is not waiting for a message.
-  bool withdraw(const HostCall& job) {
-    if (posted_.take_if([&](const HostCall& one) { return &one == &job; }) == nullptr) return false;
+  bool withdraw(const HostCall& task) {
+    if (posted_.take_if([&](const HostCall& one) { return &one == &task; }) == nullptr)
+      return false;
     state_.stalls.note_progress(timer_);
     return true;
   }
@@ -117,12 +118,12 @@ class ReceiveQueue {
     if (kind == FrameKind::offer_rest || arriving_ != nullptr) return continue_unexpected(message);
     if (kind == FrameKind::offer || matched_.empty()) {
       const Signature sent = signature_of(frame);
-      HostCall* const job = take_receive(sent.tag());
-      if (job == nullptr) return keep(message);
-      if (!match(*job, sent)) return true;
+      HostCall* const task = take_receive(sent.tag());
+      if (task == nullptr) return keep(message);
+      if (!match(*task, sent)) return true;
       ++messages_;
       if (kind == FrameKind::offer) {
-        accept(*job, offer_of(frame));
+        accept(*task, offer_of(frame));
         link_->release();
         return true;
       }
@@ -132,11 +133,11 @@ class ReceiveQueue {
 
   /// Removes the oldest receive or probe that takes the peer's messages with this tag.
   HostCall* take_receive(int tag) {
-    const auto has_tag = [tag](const HostCall& job) { return job.call.signature.tag() == tag; };
+    const auto has_tag = [tag](const HostCall& task) { return task.call.signature.tag() == tag; };
     if (state_.from_any.empty()) return posted_.take_if(has_tag);
     const HostCall* const named = find_in(posted_, has_tag);
-    HostCall* const any = state_.from_any.take_if([&](const HostCall& job) {
-      return has_tag(job) && (named == nullptr || job.number < named->number);
+    HostCall* const any = state_.from_any.take_if([&](const HostCall& task) {
+      return has_tag(task) && (named == nullptr || task.number < named->number);
     });
     if (any == nullptr) return posted_.take_if(has_tag);
     state_.stalls.note_progress(state_.from_any_timer);
@@ -144,58 +145,58 @@ class ReceiveQueue {
   }
 
   /// Returns whether the message is to be received, which it is not by a probe or after a mismatch.
-  bool match(HostCall& job, const Signature& sent) {
-    job.source = peer_;
-    if (job.call.signature.is_probe()) {
-      job.bytes_done = sent.bytes();
-      state_.tracker.finish(job);
+  bool match(HostCall& task, const Signature& sent) {
+    task.source = peer_;
+    if (task.call.signature.is_probe()) {
+      task.bytes_done = sent.bytes();
+      state_.tracker.finish(task);
       return false;
     }
-    job.bytes_done = job.number = 0;
-    matched_.push(job);
-    if (std::memcmp(&job.call.signature, &sent, sizeof sent) == 0) return true;
-    report_mismatch(job, sent);
+    task.bytes_done = task.number = 0;
+    matched_.push(task);
+    if (std::memcmp(&task.call.signature, &sent, sizeof sent) == 0) return true;
+    report_mismatch(task, sent);
     return false;
   }
 
   /// The queue then waits until the diagnosis fails the communicator.
-  [[gnu::cold, gnu::noinline]] void report_mismatch(const HostCall& job, const Signature& sent) {
+  [[gnu::cold, gnu::noinline]] void report_mismatch(const HostCall& task, const Signature& sent) {
     halted_ = true;
-    state_.membership.diagnosis.report_mismatch(record_of(job.call), peer_, sent);
+    state_.membership.diagnosis.report_mismatch(record_of(task.call), peer_, sent);
   }
 
   bool receive_slice(const Message& message) {
-    HostCall& job = matched_.front();
+    HostCall& task = matched_.front();
     const std::uint64_t bytes = message.envelope->payload_bytes;
-    if (bytes > job.call.written.bytes - job.bytes_done) {
-      report_mismatch(job, signature_of(*message.envelope));
+    if (bytes > task.call.written.bytes - task.bytes_done) {
+      report_mismatch(task, signature_of(*message.envelope));
       return false;
     }
-    copy_to(job, message.payload, bytes);
+    copy_to(task, message.payload, bytes);
     link_->release();
-    if (job.bytes_done == job.call.written.bytes) finish(matched_.pop());
+    if (task.bytes_done == task.call.written.bytes) finish(matched_.pop());
     return true;
   }
 
-  void copy_to(HostCall& job, const std::byte* from, std::size_t bytes) {
-    auto* const to = reinterpret_cast<std::byte*>(job.call.output + job.bytes_done);
-    job.bytes_done += bytes;
-    if (bytes > max_short_slice) return copy_long(job, to, from, bytes);
+  void copy_to(HostCall& task, const std::byte* from, std::size_t bytes) {
+    auto* const to = reinterpret_cast<std::byte*>(task.call.output + task.bytes_done);
+    task.bytes_done += bytes;
+    if (bytes > max_short_slice) return copy_long(task, to, from, bytes);
     if (bytes != 0) std::memcpy(to, from, bytes);
   }
 
-  [[gnu::noinline]] void copy_long(const HostCall& job, std::byte* to, const std::byte* from,
+  [[gnu::noinline]] void copy_long(const HostCall& task, std::byte* to, const std::byte* from,
                                    std::size_t bytes) {
-    state_.workers.engage_for(job);
+    state_.workers.engage_for(task);
     WorkerPool* const workers = &state_.workers.pool();
-    if (state_.links.in_memory() && outgrows_cache(job.call.written.bytes, 2))
+    if (state_.links.in_memory() && outgrows_cache(task.call.written.bytes, 2))
       return state_.output_copier.copy(to, from, bytes, workers);
     copy_with(workers, &copy_uncached, to, from, bytes);
   }
 
-  void finish(HostCall& job) {
+  void finish(HostCall& task) {
     state_.membership.transfers.count(Activity::host, peer_, false, 1);
-    state_.tracker.finish(job);
+    state_.tracker.finish(task);
   }
 
   [[nodiscard]] bool awaits_hold() const {
@@ -233,25 +234,25 @@ class ReceiveQueue {
     return true;
   }
 
-  [[gnu::noinline]] bool search_unexpected(HostCall& job) {
-    const int tag = job.call.signature.tag();
+  [[gnu::noinline]] bool search_unexpected(HostCall& task) {
+    const int tag = task.call.signature.tag();
     const auto has_tag = [tag](const Unexpected& one) { return one.signature.tag() == tag; };
     const Unexpected* const found = find_in(unexpected_, has_tag);
     if (found == nullptr) return false;
-    if (!match(job, found->signature)) return true;
+    if (!match(task, found->signature)) return true;
     const std::unique_ptr<Unexpected> message{unexpected_.take_if(has_tag)};
-    copy_to(job, message->data.data(), min(message->data.size(), job.call.written.bytes));
+    copy_to(task, message->data.data(), min(message->data.size(), task.call.written.bytes));
     unexpected_bytes_ -= sizeof(Unexpected) + message->data.size();
     publish_unexpected();
     if (is_holding_ && unexpected_bytes_ <= max_unexpected_bytes / 2) set_holding(false);
     state_.stalls.note_progress(timer_);
     if (message->offer != 0) {
-      accept(job, message->offer);
+      accept(task, message->offer);
     } else if (message.get() == arriving_) {
       arriving_ = nullptr;
     } else {
-      matched_.take_if([&](const HostCall& one) { return &one == &job; });
-      is_resuming_ ? copied_.push(job) : finish(job);
+      matched_.take_if([&](const HostCall& one) { return &one == &task; });
+      is_resuming_ ? copied_.push(task) : finish(task);
     }
     return true;
   }
@@ -269,12 +270,12 @@ class ReceiveQueue {
     state_.signals().toggle_hold(peer_);
   }
 
-  /// `job` is the last of the matched receives.
-  [[gnu::cold, gnu::noinline]] void accept(HostCall& job, std::uint64_t offer) {
+  /// `task` is the last of the matched receives.
+  [[gnu::cold, gnu::noinline]] void accept(HostCall& task, std::uint64_t offer) {
     if (return_link_ == nullptr) return_link_ = state_.return_link(peer_, link_);
     halted_ = halted_ || return_link_ == nullptr;
-    job.number = offer;
-    if (unaccepted_ == nullptr) unaccepted_ = &job;
+    task.number = offer;
+    if (unaccepted_ == nullptr) unaccepted_ = &task;
   }
 
   /// Does what is left of connecting, resuming and accepting. Returns whether anything moved.
@@ -288,8 +289,8 @@ class ReceiveQueue {
       moved = true;
     }
     for (; unaccepted_ != nullptr && return_link_->reserve(0) != nullptr; moved = true) {
-      const HostCall& job = *std::exchange(unaccepted_, unaccepted_->next);
-      unflushed_ = !return_link_->post(make_frame({}, FrameKind::accept, job.number, 0), nullptr);
+      const HostCall& task = *std::exchange(unaccepted_, unaccepted_->next);
+      unflushed_ = !return_link_->post(make_frame({}, FrameKind::accept, task.number, 0), nullptr);
     }
     return moved;
   }

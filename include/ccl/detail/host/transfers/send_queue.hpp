@@ -20,25 +20,25 @@ class SendQueue {
   }
 
   /// Sends a short message if nothing is in its way, and returns whether it did.
-  bool send_at_once(HostCall& job) {
-    const std::uint64_t bytes = job.call.read.bytes;
+  bool send_at_once(HostCall& task) {
+    const std::uint64_t bytes = task.call.read.bytes;
     if (busy() || link_ == nullptr || bytes >= min_lent_bytes ||
         state_.signals().is_held_by(peer_) || link_->reserve(bytes) == nullptr)
       return false;
-    unflushed_ = !link_->post(make_frame(job.call.signature, FrameKind::slice, 0, bytes),
-                              reinterpret_cast<const std::byte*>(job.call.input));
-    state_.record(job.call);
+    unflushed_ = !link_->post(make_frame(task.call.signature, FrameKind::slice, 0, bytes),
+                              reinterpret_cast<const std::byte*>(task.call.input));
+    state_.record(task.call);
     ++calls_;
     timer_.moved = true;
-    unflushed_ ? flushing_.push(job) : finish(job);
+    unflushed_ ? flushing_.push(task) : finish(task);
     return true;
   }
 
-  [[gnu::noinline]] void enqueue(HostCall& job) {
+  [[gnu::noinline]] void enqueue(HostCall& task) {
     if (link_ == nullptr) connect();
     if (calls_++ == 0) timer_.moved = true;
-    job.bytes_done = job.number = 0;
-    queued_.push(job);
+    task.bytes_done = task.number = 0;
+    queued_.push(task);
     advance();
   }
 
@@ -90,8 +90,8 @@ class SendQueue {
   }
 
   /// Cuts a message into as few slices as possible, all about equally long.
-  [[nodiscard]] std::uint64_t next_slice(const HostCall& job) const {
-    const std::uint64_t left = job.call.read.bytes - job.bytes_done;
+  [[nodiscard]] std::uint64_t next_slice(const HostCall& task) const {
+    const std::uint64_t left = task.call.read.bytes - task.bytes_done;
     const std::uint64_t largest = state_.largest_slice;
     if (left <= largest) return left;
     return min(round_up<std::uint64_t>(divide_up(left, divide_up(left, largest)), cache_line),
@@ -99,24 +99,25 @@ class SendQueue {
   }
 
   void send_slice(CallQueue& queue, std::uint64_t bytes) {
-    HostCall& job = queue.front();
-    const Envelope frame = make_frame(job.call.signature, FrameKind::slice, 0, bytes);
-    const auto* const payload = reinterpret_cast<const std::byte*>(job.call.input + job.bytes_done);
-    if ((job.bytes_done | job.number) == 0) state_.record(job.call);
-    state_.workers.engage_for(job);
+    HostCall& task = queue.front();
+    const Envelope frame = make_frame(task.call.signature, FrameKind::slice, 0, bytes);
+    const auto* const payload =
+        reinterpret_cast<const std::byte*>(task.call.input + task.bytes_done);
+    if ((task.bytes_done | task.number) == 0) state_.record(task.call);
+    state_.workers.engage_for(task);
     unflushed_ =
         !(bytes >= min_lent_bytes ? link_->lend(frame, payload) : link_->post(frame, payload));
-    job.bytes_done += bytes;
-    if (job.bytes_done != job.call.read.bytes) return;
+    task.bytes_done += bytes;
+    if (task.bytes_done != task.call.read.bytes) return;
     queue.pop();
-    if (job.number != 0) --open_offers_;
-    unflushed_ ? flushing_.push(job) : finish(job);
+    if (task.number != 0) --open_offers_;
+    unflushed_ ? flushing_.push(task) : finish(task);
   }
 
-  void finish(HostCall& job) {
+  void finish(HostCall& task) {
     --calls_;
-    state_.membership.transfers.count_send(peer_, job.call.signature.tag(), job.call.where);
-    state_.tracker.finish(job);
+    state_.membership.transfers.count_send(peer_, task.call.signature.tag(), task.call.where);
+    state_.tracker.finish(task);
   }
 
   /// Offers the queued sends, and reads which have been accepted. Returns whether there were any.
@@ -125,12 +126,12 @@ class SendQueue {
     if (return_link_ == nullptr) return false;
     bool moved = false;
     for (; !queued_.empty() && link_->reserve(0) != nullptr; moved = true) {
-      HostCall& job = queued_.pop();
-      if (job.bytes_done == 0) state_.record(job.call);
-      const FrameKind kind = job.bytes_done == 0 ? FrameKind::offer : FrameKind::offer_rest;
-      job.number = ++last_offer_;
-      unflushed_ = !link_->post(make_frame(job.call.signature, kind, job.number, 0), nullptr);
-      offered_.push(job);
+      HostCall& task = queued_.pop();
+      if (task.bytes_done == 0) state_.record(task.call);
+      const FrameKind kind = task.bytes_done == 0 ? FrameKind::offer : FrameKind::offer_rest;
+      task.number = ++last_offer_;
+      unflushed_ = !link_->post(make_frame(task.call.signature, kind, task.number, 0), nullptr);
+      offered_.push(task);
       ++open_offers_;
     }
     for (; !offered_.empty(); moved = true) {
@@ -138,9 +139,9 @@ class SendQueue {
       if (!answer) break;
       const std::uint64_t offer = offer_of(*answer.envelope);
       return_link_->release();
-      if (HostCall* job =
+      if (HostCall* task =
               offered_.take_if([=](const HostCall& one) { return one.number == offer; }))
-        accepted_.push(*job);
+        accepted_.push(*task);
     }
     return moved;
   }

@@ -15,20 +15,20 @@ class Transfers final : public AnyTransfers {
         records_calls_{engine.records_calls()},
         by_rank_(static_cast<std::size_t>(state_.membership.control.size())) {}
 
-  void enqueue(HostCall& job) override {
-    if (records_calls_) trace(job);
-    if (health().failed()) return refuse(job);
-    if (job.call.sends) {
-      Pair& pair = pair_of(job.call.peer);
-      if (!pair.sends.send_at_once(job)) pair.sends.enqueue(job);
+  void enqueue(HostCall& task) override {
+    if (records_calls_) trace(task);
+    if (health().failed()) return refuse(task);
+    if (task.call.sends) {
+      Pair& pair = pair_of(task.call.peer);
+      if (!pair.sends.send_at_once(task)) pair.sends.enqueue(task);
       if (pair.sends.busy()) activate(pair);
       return;
     }
-    state_.record(job.call);
-    job.number = ++receives_;
-    if (job.call.peer == any_source) return enqueue_from_any(job);
-    Pair& pair = pair_of(job.call.peer);
-    pair.receives.enqueue(job);
+    state_.record(task.call);
+    task.number = ++receives_;
+    if (task.call.peer == any_source) return enqueue_from_any(task);
+    Pair& pair = pair_of(task.call.peer);
+    pair.receives.enqueue(task);
     activate(pair);
   }
 
@@ -85,15 +85,15 @@ class Transfers final : public AnyTransfers {
       report(longest);
   }
 
-  [[gnu::cold]] void withdraw(HostCall& job) override {
-    if (job.call.peer == any_source) {
-      if (!state_.from_any.take_if([&](const HostCall& one) { return &one == &job; })) return;
+  [[gnu::cold]] void withdraw(HostCall& task) override {
+    if (task.call.peer == any_source) {
+      if (!state_.from_any.take_if([&](const HostCall& one) { return &one == &task; })) return;
       state_.stalls.note_progress(state_.from_any_timer);
-    } else if (!pair_of(job.call.peer).receives.withdraw(job)) {
+    } else if (!pair_of(task.call.peer).receives.withdraw(task)) {
       return;
     }
-    job.withdrawn = true;
-    state_.tracker.finish(job);
+    task.withdrawn = true;
+    state_.tracker.finish(task);
   }
 
  private:
@@ -135,16 +135,16 @@ class Transfers final : public AnyTransfers {
     if (!std::exchange(pair.is_active, true)) active_.push(pair);
   }
 
-  [[gnu::noinline]] void enqueue_from_any(HostCall& job) {
+  [[gnu::noinline]] void enqueue_from_any(HostCall& task) {
     busy = true;
     const std::size_t first = ++receives_from_any_;
     for (std::size_t i = 0; i < peers_.size(); ++i) {
       Pair& pair = pair_of(peers_[(first + i) % peers_.size()]);
       activate(pair);
-      if (pair.receives.take_unexpected(job)) return;
+      if (pair.receives.take_unexpected(task)) return;
     }
     if (state_.from_any.empty()) state_.from_any_timer.moved = true;
-    state_.from_any.push(job);
+    state_.from_any.push(task);
   }
 
   /// Connects to the ranks that send to this one. A link to any other rank would be wasted, and
@@ -163,7 +163,7 @@ class Transfers final : public AnyTransfers {
   /// waits for it, the program may still mean to cancel it.
   [[gnu::cold]] void check_senders() {
     const HostCall* const awaited =
-        find_in(state_.from_any, [](const HostCall& job) { return job.is_awaited(); });
+        find_in(state_.from_any, [](const HostCall& task) { return task.is_awaited(); });
     if (awaited == nullptr) return;
     const ControlPlane& control = state_.membership.control;
     const bool is_alone = state_.membership.diagnosis.is_alone();
@@ -223,14 +223,14 @@ class Transfers final : public AnyTransfers {
     busy = false;
   }
 
-  [[gnu::cold, gnu::noinline]] void refuse(HostCall& job) {
-    state_.tracker.fail(job, health().failure());
+  [[gnu::cold, gnu::noinline]] void refuse(HostCall& task) {
+    state_.tracker.fail(task, health().failure());
   }
 
-  [[gnu::cold, gnu::noinline]] void trace(HostCall& job) const {
-    const Call& call = job.call;
+  [[gnu::cold, gnu::noinline]] void trace(HostCall& task) const {
+    const Call& call = task.call;
     if (has_status && state_.tracker.traced != nullptr)
-      job.slice = state_.membership.monitor.timeline()->begin_call(call, {});
+      task.slice = state_.membership.monitor.timeline()->begin_call(call, {});
     if (!state_.membership.log.enabled(LogLevel::trace)) return;
     state_.membership.log.trace(
         "host {}",
