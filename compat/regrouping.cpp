@@ -99,10 +99,21 @@ std::vector<T> all_gather(Communicator& parent, const T& own) {
   return all;
 }
 
-/// Gives every rank the ID that some rank has.
-ccl::UniqueId share_id(Communicator& parent, const ccl::UniqueId& own) {
-  std::vector<ccl::UniqueId> ids = all_gather(parent, own);
-  std::erase(ids, ccl::UniqueId{});
+/// As in NCCL, even the rank that has made the ID need not pass it.
+struct OwnIds {
+  ccl::UniqueId passed;
+  ccl::UniqueId made;
+};
+
+/// Gives every rank the ID that some rank has. One that was only made may be from an earlier plan.
+ccl::UniqueId share_id(Communicator& parent, const OwnIds& own) {
+  std::vector<ccl::UniqueId> ids;
+  const std::vector<OwnIds> all = all_gather(parent, own);
+  const bool any_passed =
+      std::ranges::any_of(all, [](const OwnIds& one) { return static_cast<bool>(one.passed); });
+  for (const OwnIds& one : all) {
+    if (const ccl::UniqueId& id = any_passed ? one.passed : one.made) ids.push_back(id);
+  }
   require(!ids.empty(), "no rank of the communicator has an ID from ncclCommGetUniqueId");
   require(std::ranges::count(ids, ids.front()) == std::ssize(ids),
           "the ranks of the communicator have different IDs from ncclCommGetUniqueId");
@@ -135,13 +146,14 @@ ccl::Result<ccl::detail::CoreSlot> join_as_member(ccl::detail::Core& parent, Com
 }
 
 /// The members vote on the parent, so that a newcomer's death gives all of them the same result.
-Communicator enlarge(Communicator& parent, Comm& child, const ccl::UniqueId& own, int size) {
+Communicator enlarge(Communicator& parent, Comm& child, const OwnIds& own, int size) {
   ccl::UniqueId id;
   try {
     id = share_id(parent, own);
   } catch (const ccl::Error& error) {
     // The newcomers would wait for ever.
-    if (own) ccl::SocketBootstrap{own, parent.rank(), size}.withdraw(error, child.options.config);
+    if (const ccl::UniqueId& known = own.passed ? own.passed : own.made)
+      ccl::SocketBootstrap{known, parent.rank(), size}.withdraw(error, child.options.config);
     throw;
   }
   auto core = join_as_member(core_of(parent), child, id, size);
@@ -162,9 +174,8 @@ ncclResult_t grow(const std::shared_ptr<Comm>& parent, int size, const ncclUniqu
   const Joined old = parent->joined();
   require(size > old->size(), "{} ranks cannot grow to {}", old->size(), size);
   const std::shared_ptr<Comm> child = child_of(*parent, config);
-  // As in NCCL, even the rank that has made the ID need not pass it.
-  ccl::UniqueId own = std::exchange(parent->id_for_growing, {});
-  if (id != nullptr) own = std::bit_cast<ccl::UniqueId>(*id);
+  const OwnIds own{id != nullptr ? std::bit_cast<ccl::UniqueId>(*id) : ccl::UniqueId{},
+                   std::exchange(parent->id_for_growing, {})};
   Task task = making(place, child, parent, [=] { return enlarge(*old, *child, own, size); });
   task.in_background = !child->options.blocking;
   return submit(std::move(task));

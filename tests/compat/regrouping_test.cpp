@@ -145,6 +145,19 @@ TEST_CASE("a communicator grows by a rank") {
   trio.check_sums({6, 6, 6});
 }
 
+TEST_CASE("an ID that is passed to a grow counts, and not one that another rank has left unused") {
+  CCL_COMPAT_NEEDS_GPU();
+  Trio trio;
+  const ncclUniqueId id = join_two_and_invite(trio);
+  ncclUniqueId unused;
+  ok(ncclCommGetUniqueId(trio.ranks[0].comm, &unused));
+  replace(trio, [&](NcclRank& rank, ncclComm_t* child) {
+    return ncclCommGrow(rank.comm, 3, rank.number == 0 ? nullptr : &id, rank.number == 2 ? 2 : -1,
+                        child, nullptr);
+  });
+  trio.check_sums({6, 6, 6});
+}
+
 TEST_CASE("a grow that a newcomer spoils fails on all members, and leaves them their parent") {
   CCL_COMPAT_NEEDS_GPU();
   const ScopedVariable in_case_it_waits{"CCL_TIMEOUT", "60"};
