@@ -139,6 +139,11 @@ class Status(NetworkCase):
         self.assertEqual(report["culprit"], 2)
         self.assertRegex(report["summary"], r"^Rank 2 .* at \S+:\d+, and rank 1 .* shrink.* died")
 
+    def test_a_shrink_does_not_wait_for_a_rank_that_it_excludes(self) -> None:
+        job = Job(self, 4).start("barrier die@0 watch rescue pause@1 pause@3 shrink_without:1")
+        report = self.report_with(job[2], "gone failed shrinking failed")
+        self.assertEqual(report["culprit"], 3)
+
     def test_a_newcomer_shows_the_grown_job(self) -> None:
         job = Job(self, 2).start("invite@0 grow_to:3 pause@1 barrier")
         job.hear([0], "id .* made")

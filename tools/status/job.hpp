@@ -32,7 +32,7 @@ struct Rank {
   }
 
   [[nodiscard]] std::string_view state() const {
-    if (report && report->is_in_shrink) return "shrinking";
+    if (report && report->excluded_in_shrink) return "shrinking";
     if (report && report->failure) return "failed";
     if (report) return longest_wait() != nullptr || report->awaited ? "waiting" : "running";
     if (member.is_gone) return "gone";

@@ -92,13 +92,15 @@ class Verdict {
   void find_rank_missing_from_shrink(const ccl::Error& failure) {
     const Rank* const waiter =
         find_in(job_.ranks, [](const Rank& one) { return one.state() == "shrinking"; });
-    const auto is_missing = [](const Rank& one) {
-      return one.state() != "shrinking" && one.state() != "gone";
+    if (waiter == nullptr) return;
+    const auto is_missing = [waiter](const Rank& one) {
+      return one.state() != "shrinking" && one.state() != "gone" &&
+             index_of(*waiter->report->excluded_in_shrink, one.member.rank) < 0;
     };
     const Rank* missing = find_in(
         job_.ranks, [&](const Rank& one) { return is_missing(one) && one.member.rank != culprit; });
     if (missing == nullptr) missing = find_in(job_.ranks, is_missing);
-    if (waiter == nullptr || missing == nullptr) return;
+    if (missing == nullptr) return;
     culprit = missing->member.rank;
     sentence = text(
         "{} holds the job up: {}, and rank {} waits for it in shrink() after this failure: {}.",

@@ -187,10 +187,11 @@ class RelatedComms {
     if (job_->cause) set_cause({});
   }
 
-  /// Returns whether this rank is in its call of `shrink`.
-  [[nodiscard]] bool is_in_shrink() const {
+  /// If this rank is in its call of `shrink`, returns the ranks that it excludes.
+  [[nodiscard]] std::optional<std::vector<int>> excluded_in_shrink() const {
     const std::lock_guard lock{registry_.mutex};
-    return shrink_ && !shrink_->has_ended;
+    if (!shrink_ || shrink_->has_ended) return std::nullopt;
+    return shrink_->excluded;
   }
 
   /// Returns the siblings' calls of `shrink` that have stalled.

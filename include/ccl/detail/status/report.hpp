@@ -87,7 +87,8 @@ struct RankReport {
   std::optional<int> awaited{};
   Clock::duration awaited_for{};
   MaybeError failure{};
-  bool is_in_shrink = false;
+  /// It is set while the rank is in `shrink`.
+  std::optional<std::vector<int>> excluded_in_shrink{};
   /// The rank's neighbours that have died or left.
   std::vector<int> gone{};
   /// All its waits, the time since it joined, and the ranks that it has waited for most.
@@ -97,7 +98,7 @@ struct RankReport {
 
   [[gnu::cold]] void serialize(Archive& archive) {
     archive(rank, waits, is_blocked, latest_call, latest_communicator, awaited, awaited_for,
-            failure, is_in_shrink, gone, waited, span, totals);
+            failure, excluded_in_shrink, gone, waited, span, totals);
   }
 };
 

@@ -54,7 +54,7 @@ class Reporter {
     }
     report.failure = asked.control.health().recorded();
     if (!report.failure) report.failure = latest.control.health().recorded();
-    report.is_in_shrink = asked.related_comms.is_in_shrink();
+    report.excluded_in_shrink = asked.related_comms.excluded_in_shrink();
     for (const int rank : neighbours(asked.control.rank(), asked.control.size())) {
       if (asked.control.is_gone(rank)) report.gone.push_back(rank);
     }
