@@ -216,8 +216,8 @@ TEST_CASE("a job that replaces a live rank again and again holds a bounded numbe
     return Resources::now().descriptors;
   };
   const int at_the_start = replace(1);
-  const int for_each = replace(1) - at_the_start;
-  CHECK(replace(12) < at_the_start + 10 * for_each);
+  const int at_the_limit = replace(9);
+  CHECK(replace(6) - at_the_limit < (at_the_limit - at_the_start) / 3);
 }
 
 TEST_CASE("a newcomer to a split never takes the job's CCL_COMM_ID") {
@@ -327,10 +327,7 @@ TEST_CASE("a shrink decides a grow that the members have left at different steps
     const char step = steps.at(static_cast<std::size_t>(parent.rank()));
     Comm grown = parent.grow();
     ccl::detail::Core& core = core_of(parent);
-    // The barrier below stands for the commit, which completes only if all have accepted.
-    const std::uint32_t calls_ahead = steps.find('j') == std::string::npos ? 1 : 2;
-    if (step != 'j')
-      core.membership.recovery.accept_grow(core.host->engine().completed_calls() + calls_ahead);
+    if (step != 'j') core.membership.recovery.accept_grow();
     if (step == 'c') core.membership.recovery.commit_grow();
     parent.barrier();
     (void)code_thrown_by([&] { grown.barrier(); });

@@ -272,7 +272,10 @@ class Grow {
     ControlPlane& control = parent_.control();
     const auto follow_failure = [&] {
       const MaybeError failure = parent_.grown->control().health().recorded();
-      if (failure && control.is_rank(failure->culprit().value_or(-1))) control.fail(*failure);
+      const int culprit = failure ? failure->culprit().value_or(-1) : -1;
+      if (!control.is_rank(culprit) || !parent_.membership.recovery.is_behind_a_grow()) return;
+      control.fail_explained(
+          {failure->code(), failure->what(), culprit, control.attribution().job_rank(culprit)});
     };
     Timer timer;
     control.loop().run_now([&] { timer = control.loop().every(Milliseconds{20}, follow_failure); });
@@ -282,7 +285,7 @@ class Grow {
 
   Result<CoreSlot> commit() {
     Recovery& recovery = parent_.membership.recovery;
-    recovery.accept_grow(parent_.host->engine().completed_calls() + 1);
+    recovery.accept_grow();
     if (const Result<Bytes> all = await_commit(); !all) return leave_undecided(all.error());
     recovery.commit_grow();
     for (const int newcomer : newcomers_) queue().remove(newcomer);

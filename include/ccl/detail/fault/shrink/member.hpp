@@ -74,19 +74,26 @@ class Recovery {
     reply({.kind = ShrinkKind::joined, .ballot = ballot, .error = std::move(error)});
   }
 
-  /// Call this when every rank is known to have joined a grown communicator. The host collective
-  /// with the number `commit_call` shows that all have accepted it.
-  void accept_grow(std::uint32_t commit_call) {
+  /// Call this when every rank is known to have joined a grown communicator.
+  void accept_grow() {
     const std::lock_guard lock{mutex_};
     accepted_.ballot = accepted_ballot_ = grow_ballot;
-    commit_call_ = commit_call;
   }
 
   /// Call this when every rank is known to have accepted it. A later failure has no part in it.
   void commit_grow() {
     const std::lock_guard lock{mutex_};
     accepted_.ballot = accepted_ballot_ = 0;
-    ++committed_grows_;
+    control_.loop().post([this, grow = ++committed_grows_]() noexcept {
+      const std::lock_guard again{mutex_};
+      on_committed(grow);
+    });
+  }
+
+  /// Returns whether another rank has committed a grow that this one has only accepted.
+  [[nodiscard]] bool is_behind_a_grow() {
+    const std::lock_guard lock{mutex_};
+    return known_grows_ > committed_grows_;
   }
 
  private:
@@ -148,11 +155,11 @@ class Recovery {
     changed_.notify_all();
   }
 
-  /// A rank that has committed a grow may drop this communicator, and so cannot be asked or counted
-  /// towards a majority. The number of its last call tells instead.
-  [[nodiscard]] bool has_left_after_grow() const noexcept {
-    const std::optional<Departure> left = control_.health().departures().host;
-    return accepted_.ballot == grow_ballot && left && !comes_before(left->last_call, commit_call_);
+  [[gnu::cold]] void on_committed(std::uint64_t grow) noexcept {
+    if (grow <= known_grows_) return;
+    known_grows_ = grow;
+    control_.broadcast(MessageKind::recovery,
+                       pack(ShrinkMessage{.kind = ShrinkKind::committed, .accepted_grow = grow}));
   }
 
   [[gnu::cold]] void tick() noexcept {
@@ -160,7 +167,7 @@ class Recovery {
     if (term_ / size() >= max_terms_per_rank) {
       fail({Errc::timeout, "shrink found no rank that all the others can reach"});
     }
-    if (!is_over() && has_left_after_grow()) {
+    if (!is_over() && known_grows_ > committed_grows_) {
       ShrinkMessage decision{ShrinkKind::decided, 0, {grow_ballot}};
       on_decided(decision);
     }
@@ -183,6 +190,7 @@ class Recovery {
     const std::lock_guard lock{mutex_};
     const ShrinkKind kind = message.kind;
     if (kind == ShrinkKind::decided) return on_decided(message);
+    if (kind == ShrinkKind::committed) return on_committed(message.accepted_grow);
     if (message.accepted_grow != 0 && message.accepted_grow <= committed_grows_)
       return send(from, {ShrinkKind::decided, 0, {grow_ballot}});
     if (kind == ShrinkKind::aborted && message.error->code() == Errc::mismatch) {
@@ -322,7 +330,7 @@ class Recovery {
   Proposal accepted_;
   std::uint64_t accepted_ballot_ = 0;
   std::uint64_t committed_grows_ = 0;
-  std::uint32_t commit_call_ = 0;
+  std::uint64_t known_grows_ = 0;  ///< How many any rank is known to have committed.
   MaybeError error_;
   ShrinkMessage mismatch_;  ///< The first mismatch that was heard of, if it has an error.
 };

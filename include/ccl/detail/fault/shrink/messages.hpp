@@ -22,6 +22,8 @@
 //
 // A grow that the failure has interrupted may have returned on some ranks. Then all have accepted
 // its communicator with `grow_ballot`, so that is what they decide on, and then shrink in turn.
+// A rank that returns may drop this communicator, and so no longer count towards a majority. It
+// floods `committed` first, which decides the shrink of the others.
 //
 // Every rank runs a Recovery, which is the Paxos acceptor and learner. The leader also runs a
 // RecoveryLeader, the proposer. Participants is the failure detector that both use.
@@ -34,6 +36,7 @@ enum class ShrinkKind : std::uint8_t {
   absent,     ///< The rank has not called `shrink`.
   present,    ///< The rank is in `shrink`.
   withdrawn,  ///< The rank's `shrink` has failed.
+  committed,  ///< Some rank has committed the grow that `accepted_grow` names. It is flooded.
   prepare,
   promise,
   members,
