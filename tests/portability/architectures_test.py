@@ -15,7 +15,9 @@ class Architectures(ScratchTest):
         line = [str(NVCC), "-std=c++20", "-Iinclude", f"-arch={architecture}", "-cubin"]
         code = self.build_quietly("kernels.cubin", [*line, "tests/portability/kernels.cu"])
         # One for each of the three types, and one that only moves bytes.
-        self.assertEqual(len(set(re.findall(rb"\.text\._Z\w*4bulk\w*", code.read_bytes()))), 4)
+        self.assertEqual(
+            len(set(re.findall(rb"\.text\._Z\w*13simple_kernel\w*", code.read_bytes()))), 4
+        )
 
     def test_sm_75(self) -> None:
         self.check("sm_75")
